@@ -1,0 +1,31 @@
+"""Robot demonstration datasets as training batches for JAX."""
+
+from jaxtraj._base.errors import FormatError, JaxtrajError
+from jaxtraj._batches.batches import batches
+from jaxtraj._devices.device_source import DeviceSource
+from jaxtraj._devices.transfer import device_put
+from jaxtraj._episodes.build import from_episodes, from_steps
+from jaxtraj._episodes.concat import concat
+from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._load.load import load
+from jaxtraj._sampling.sampler import Sampler
+from jaxtraj._sampling.sources import EpisodeSource, StepSource, WindowSource
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DeviceSource",
+    "EpisodeSource",
+    "Episodes",
+    "FormatError",
+    "JaxtrajError",
+    "Sampler",
+    "StepSource",
+    "WindowSource",
+    "batches",
+    "concat",
+    "device_put",
+    "from_episodes",
+    "from_steps",
+    "load",
+]

@@ -1,0 +1,95 @@
+"""Exceptions, warnings, and the wording they share."""
+
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+from types import FrameType, ModuleType
+
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+
+
+class JaxtrajError(Exception):
+    """The base of every error that is about a dataset, a cache or this machine's limits.
+
+    Example:
+        >>> try:
+        ...     jaxtraj.load("demo.h5", keys=["acton"])
+        ... except jaxtraj.JaxtrajError as error:
+        ...     print("'action'" in str(error))
+        True
+    """
+
+    __module__ = "jaxtraj"
+
+    def __init__(self, message: str) -> None:
+        super().__init__("\n".join(printable(line) for line in message.split("\n")))
+
+
+class FormatError(JaxtrajError, ValueError):
+    """The data is unreadable or inconsistent. The message names the file, episode and key.
+
+    Example:
+        >>> jaxtraj.from_steps({"action": np.zeros((5, 2))}, [2, 2])
+        Traceback (most recent call last):
+        jaxtraj.FormatError: key 'action': has 5 rows, but the lengths add up to 4. ...
+    """
+
+    __module__ = "jaxtraj"
+
+
+class SelectionError(JaxtrajError, ValueError):
+    """The arguments ask for keys or episodes that the dataset does not have."""
+
+
+class MemoryLimitError(JaxtrajError, MemoryError):
+    """The request needs more memory than the process or a device may use."""
+
+
+class CacheError(JaxtrajError, OSError):
+    """The disk cache cannot be written or read."""
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that text from a dataset cannot steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def place(file: object = None, episode: str | None = None, key: str | None = None) -> str:
+    """The start of a message: `demo.h5, episode 'traj_3', key 'obs'`."""
+    parts = [] if file is None else [str(file)]
+    if episode is not None:
+        parts.append(f"episode {episode!r}")
+    if key is not None:
+        parts.append(f"key {key!r}")
+    return ", ".join(parts)
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    """`'a', 'b' and 3 more`."""
+    items = list(items)
+    shown = ", ".join(repr(item) for item in items[:most]) or "none"
+    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+def warn(message: str) -> None:
+    """Warns at the line of the user's code that called into the library."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+        frame, level = frame.f_back, level + 1
+    warnings.warn("\n".join(map(printable, message.split("\n"))), stacklevel=level)
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Imports an optional dependency, or says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{purpose} needs the module {module!r}. Install it with: "
+            f'pip install "jaxtraj[{extra}]" (in a checkout: pip install ".[{extra}]")'
+        ) from error

@@ -1,0 +1,1 @@
+"""The stream of batches: what each holds, reading ahead, and resuming."""

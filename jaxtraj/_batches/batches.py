@@ -1,0 +1,113 @@
+"""The `batches` function."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from jaxtraj._base.arguments import one_of, whole_number
+from jaxtraj._base.memory import require_memory
+from jaxtraj._batches.stream import Stream, Transform
+from jaxtraj._devices.agreement import data_facts, require_agreement
+from jaxtraj._devices.narrow import device_dtype
+from jaxtraj._devices.placement import DeviceArgument, Placement
+from jaxtraj._sampling.sampler import Sampler
+from jaxtraj._sampling.source import Source, require_no_mask_leaf, require_source
+
+if TYPE_CHECKING:
+    import grain
+
+
+def batches(
+    source: Source,
+    batch_size: int,
+    *,
+    seed: int = 0,
+    shuffle: bool = True,
+    num_epochs: int | None = None,
+    balance: str | None = None,
+    weights: Mapping[Any, float] | None = None,
+    remainder: str = "keep",
+    start: int = 0,
+    transform: Transform | None = None,
+    device: DeviceArgument | None = None,
+    num_threads: int | None = None,
+) -> "grain.IterDataset":
+    """A Grain dataset of batches with leaves of shape `(batch_size, ...)`, read ahead in threads.
+
+    Batch n is `source.take(sampler.indices(n * batch_size, (n + 1) * batch_size))`, whatever the
+    number of threads, devices or hosts. Its iterator has `get_state` and `set_state`.
+
+    Args:
+        source: A `StepSource`, `WindowSource` or `EpisodeSource`.
+        batch_size: Of the global batch, over all hosts.
+        seed: As for `Sampler`, like the next four.
+        shuffle: False gives the records in order.
+        num_epochs: `None` goes on for ever. Batches run across epochs.
+        balance: A meta key whose values get equal shares.
+        weights: The relative share for each value of `balance`.
+        remainder: For a short last batch: `"keep"`, `"drop"` or `"pad"`. With `"pad"`, every
+            batch has `mask["record"]`, and the filling rows are False in every mask.
+        start: The number of the first batch.
+        transform: `transform(batch, rng)` runs on each NumPy batch in the reading threads. `rng`
+            is fixed by the seed, the batch's number and the first row that this process holds.
+        device: As for `device_put`. Each process then reads only its own devices' rows, and
+            all processes must make this call. Without it, batches are NumPy arrays.
+        num_threads: By default, the cores that the process may use. 0 reads in the caller's
+            thread, with nothing ahead.
+
+    Example:
+        >>> source = jaxtraj.WindowSource(episodes, {"obs": range(-1, 1), "action": range(16)})
+        >>> batch = next(iter(jaxtraj.batches(source, 256, seed=0, device="all")))
+        >>> batch["obs"].shape, batch["mask"]["action"].shape
+        ((256, 2, 42), (256, 16))
+    """
+    # Importing Grain takes seconds and brings in Orbax, so it waits until it is needed.
+    from jaxtraj._batches.dataset import BatchDataset
+
+    require_source(source, "`batches`")
+    if not (transform is None or callable(transform)):
+        raise TypeError(f"`transform` must be a function of (batch, rng), not {transform!r}.")
+    start = whole_number("start", start, least=0)
+    if num_threads is not None:
+        num_threads = whole_number("num_threads", num_threads, least=0)
+    sampler = Sampler(
+        source, seed=seed, shuffle=shuffle, num_epochs=num_epochs, balance=balance, weights=weights
+    )
+    stream = Stream(
+        source,
+        sampler,
+        whole_number("batch_size", batch_size, least=1),
+        one_of("remainder", remainder, ("keep", "drop", "pad")),
+        transform,
+        None if device is None else Placement.of(device),
+    )
+    # First, so that a host whose data fails a check does not leave the others waiting.
+    if stream.placement is not None and stream.placement.spans_hosts:
+        options = {"batch_size": stream.batch_size, "remainder": remainder, "start": start}
+        require_agreement(stream.placement, data_facts(source) | options | {"sampler": sampler})
+    _check(stream, start)
+    return BatchDataset(stream, start, num_threads)
+
+
+def _check(stream: Stream, start: int) -> None:
+    source, placement = stream.source, stream.placement
+    if not stream.length:
+        raise ValueError(
+            f"There is no batch: {len(stream.sampler)} records do not fill one of "
+            f"{stream.batch_size}. Use remainder='pad' or 'keep', or a smaller batch size."
+        )
+    if start > stream.length:
+        raise ValueError(f"`start` is {start}, but there are only {stream.length} batches.")
+    if stream.remainder == "pad":
+        require_no_mask_leaf(source.episodes)
+        if "record" in source._masks:
+            raise ValueError("remainder='pad' needs mask['record']. Rename that key with `select`.")
+    if placement is not None:
+        placement.require_divisible(stream.batch_size, "Each batch")
+        if stream.remainder == "keep":
+            remedy = "Use remainder='pad' or 'drop'."
+            placement.require_divisible(stream.leftover, "The last batch", remedy)
+        if stream.transform is None:
+            for path, leaf in source.episodes._leaves.items():
+                device_dtype(path, leaf.column.dtype)
+    batch_bytes = source._record_bytes * min(len(stream.local_rows), len(stream.sampler))
+    require_memory(batch_bytes, "One batch", "Use a smaller batch size, or fewer keys or offsets.")

@@ -1,0 +1,1 @@
+"""Columns: the rows of one leaf, wherever they are kept."""

@@ -1,0 +1,64 @@
+"""Which dtypes a leaf may have, and conversions that never change a value unnoticed."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from jaxtraj._base.errors import FormatError
+from jaxtraj._columns.column import TEXT
+
+
+def is_numeric(dtype: np.dtype) -> bool:
+    # bfloat16 and its kin have kind "V", like structs and opaque bytes.
+    return dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes"
+
+
+def native(dtype: np.dtype) -> np.dtype:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def common_dtype(dtypes: Iterable[np.dtype]) -> np.dtype | None:
+    """The native dtype that holds all of these exactly, if there is one."""
+    distinct = {native(dtype) for dtype in dtypes}
+    if len(distinct) == 1:
+        return distinct.pop()
+    if TEXT in distinct:
+        return None
+    common = np.result_type(*distinct)
+    rounds = common.kind in "fc" and any(d.kind in "iu" and d.itemsize == 8 for d in distinct)
+    return None if rounds else common
+
+
+def misfit(values: np.ndarray, dtype: np.dtype) -> object | None:
+    """A value that would wrap in the integer `dtype`, or `None` if all fit."""
+    if dtype.kind not in "iu" or not values.size or np.can_cast(values.dtype, dtype):
+        return None
+    limits = np.iinfo(dtype)
+    extremes = values.min().item(), values.max().item()
+    return next((value for value in extremes if not limits.min <= value <= limits.max), None)
+
+
+def convert(values: np.ndarray, out: np.ndarray) -> None:
+    """Copies into `out`, rounding if need be but never wrapping or overflowing."""
+    problem = misfit(values, out.dtype)
+    if problem is None:
+        with np.errstate(over="ignore", invalid="ignore"):
+            np.copyto(out, values, casting="unsafe")
+        if out.dtype.kind == "f" and not np.can_cast(values.dtype, out.dtype):
+            infinite = np.isinf(out)
+            if infinite.any() and (lost := values[infinite & np.isfinite(values)]).size:
+                problem = lost[0].item()
+    if problem is not None:
+        raise FormatError(
+            f"the value {problem} does not fit in {out.dtype}. Give `dtypes` a wider type."
+        )
+
+
+def as_text(values: np.ndarray) -> np.ndarray:
+    """Strings or UTF-8 bytes as an object array of `str`."""
+    text = np.empty(values.size, TEXT)
+    text[:] = [
+        value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+        for value in values.ravel().tolist()
+    ]
+    return text.reshape(values.shape)

@@ -1,0 +1,1 @@
+"""The only layer that puts anything on a device."""

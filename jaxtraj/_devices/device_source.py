@@ -1,0 +1,221 @@
+"""A source whose columns live on the devices."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec, Sharding
+
+from jaxtraj._base.arguments import whole_number
+from jaxtraj._base.errors import MemoryLimitError
+from jaxtraj._base.memory import available_memory, format_bytes, require_memory
+from jaxtraj._base.paths import Tree, nest
+from jaxtraj._devices.agreement import data_facts, require_agreement
+from jaxtraj._devices.narrow import device_dtype, flatten_with_names, narrow
+from jaxtraj._devices.placement import DeviceArgument, Placement
+from jaxtraj._episodes.values import as_indices
+from jaxtraj._sampling.source import Source, require_source
+from jaxtraj._sampling.windows import Plan, Tables, locate, make_plan
+
+_USE_LESS = "Select fewer keys or episodes, resize the images, or use `batches(device=...)`."
+
+
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    plan: Plan
+    placement: Placement
+    size: int
+
+
+@jax.tree_util.register_pytree_node_class
+class DeviceSource:
+    """A copy of a source on every device, so that a training loop needs no host.
+
+    It is a pytree. Pass it to `jit` as an argument: closed over, its data would become a
+    constant of the program. Both methods work under `jit` and `lax.scan`.
+
+    Args:
+        source: A `StepSource`, `WindowSource` or `EpisodeSource`. Only its episodes are copied.
+        device: As for `device_put`; says how batches are split.
+
+    Example:
+        >>> on_device = jaxtraj.DeviceSource(jaxtraj.WindowSource(episodes, {"action": range(8)}))
+        >>> sample = jax.jit(lambda source, key: source.sample(key, 32))
+        >>> sample(on_device, jax.random.key(0))["action"].shape
+        (32, 8, 4)
+    """
+
+    __module__ = "jaxtraj"
+
+    def __init__(self, source: Source, device: DeviceArgument = "all") -> None:
+        require_source(source, "DeviceSource")
+        placement = Placement.of(device)
+        if placement.spans_hosts:
+            require_agreement(placement, data_facts(source))
+        plan, tables, needed = _compact(source)
+        names = {read.column: read.path for read in reversed(plan.reads)}
+        everywhere = _replicated(placement)
+        _require_room(source, needed, names, everywhere)
+
+        def copy(name: str, array: np.ndarray) -> jax.Array:
+            array = narrow(name, array)
+            return jax.make_array_from_callback(array.shape, everywhere, lambda _: array)
+
+        self._tables, self._records = jax.tree.map(
+            functools.partial(copy, "row numbers"),
+            (tables, source._records.find(np.arange(len(source)))),
+        )
+        self._columns = [
+            copy(names[number], column.take(rows))
+            for number, (column, rows) in enumerate(zip(source._columns, needed))
+        ]
+        self._static = _Static(plan, placement, len(source))
+
+    def __len__(self) -> int:
+        return self._static.size
+
+    def __repr__(self) -> str:
+        return f"DeviceSource(records={len(self)})"
+
+    def take(self, indices: Any) -> Tree:
+        """The batch of these records, equal to `device_put` of the host source's.
+
+        Args:
+            indices: Integers of shape `(B,)`. On a device they cannot be checked; one that is
+                out of range gives the nearest record.
+        """
+        if not isinstance(indices, jax.Array):
+            numbers = as_indices(indices, len(self), "record").astype(np.int32)
+            everywhere = _replicated(self._static.placement)
+            indices = jax.make_array_from_callback(numbers.shape, everywhere, lambda _: numbers)
+        if indices.ndim != 1 or not jnp.issubdtype(indices.dtype, jnp.integer):
+            raise TypeError(f"Expected integers of shape (B,), not {indices.dtype}{indices.shape}.")
+        return _take(self, indices)
+
+    def sample(self, key: jax.Array, batch_size: int) -> Tree:
+        """A batch of `batch_size` records drawn uniformly, with replacement."""
+        return _sample(self, key, whole_number("batch_size", batch_size, least=1))
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], _Static]:
+        return (self._columns, self._tables, self._records), self._static
+
+    @classmethod
+    def tree_unflatten(cls, static: _Static, children: tuple[Any, ...]) -> "DeviceSource":
+        source = object.__new__(cls)
+        source._columns, source._tables, source._records = children
+        source._static = static
+        return source
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _sample(source: DeviceSource, key: jax.Array, batch_size: int) -> Tree:
+    return _take(source, jax.random.randint(key, (batch_size,), 0, len(source), jnp.int32))
+
+
+@jax.jit
+def _take(source: DeviceSource, indices: jax.Array) -> Tree:
+    placement = source._static.placement
+    sharding = placement.sharding
+    # Inside the user's own `shard_map` or `pmap`, each device is already on its own.
+    if not isinstance(sharding, NamedSharding) or jax.sharding.get_abstract_mesh().manual_axes:
+        return _gather(source, indices)
+    placement.require_divisible(len(indices), "The batch")
+    if placement.for_pmap:
+        sharding = placement.pmap_sharding
+        indices = indices[placement.local_rows(len(indices))].reshape(sharding.mesh.size, -1)
+
+    # Each device gathers its own rows from its own copy, with no traffic between them.
+    rows = PartitionSpec(*tuple(sharding.spec)[:1])
+    gather = jax.shard_map(
+        _gather, mesh=sharding.mesh, in_specs=(PartitionSpec(), rows), out_specs=rows
+    )
+    batch = gather(source, _constrain(indices, sharding.update(spec=rows)))
+    names, leaves, structure = flatten_with_names(batch)
+    return structure.unflatten(
+        _constrain(
+            leaf, sharding if placement.for_pmap else placement.sharding_of(name, leaf.shape)
+        )
+        for name, leaf in zip(names, leaves)
+    )
+
+
+def _constrain(array: jax.Array, sharding: Any) -> jax.Array:
+    if AxisType.Explicit in sharding.mesh.axis_types:
+        return jax.sharding.reshard(array, sharding)
+    return jax.lax.with_sharding_constraint(array, sharding)
+
+
+def _gather(source: DeviceSource, indices: jax.Array) -> Tree:
+    plan = source._static.plan
+    episode, t = (table[indices.ravel()] for table in source._records)
+    rows, real = locate(jnp, plan, source._tables, episode, t)
+    arrays = {}
+    for read in plan.reads:
+        values = source._columns[read.column].at[rows[read.address]].get(mode="promise_in_bounds")
+        if read.zero_outside is not None:
+            inside = real[read.zero_outside]
+            inside = inside.reshape(inside.shape + (1,) * (values.ndim - inside.ndim))
+            values = jnp.where(inside, values, jnp.zeros((), values.dtype))
+        arrays[read.path] = values
+    batch = nest(arrays)
+    if plan.masks:
+        batch["mask"] = {key: real[number] for key, number in plan.masks}
+    return jax.tree.map(lambda leaf: leaf.reshape(indices.shape + leaf.shape[1:]), batch)
+
+
+def _compact(source: Source) -> tuple[Plan, Tables, list[np.ndarray]]:
+    """The plan and tables for columns cut down to the rows in use, and those rows."""
+    leaves, lengths = source.episodes._leaves, source.episodes.lengths
+    needed = []
+    for column in source._columns:
+        in_use = np.zeros(column.rows, bool)
+        for leaf in leaves.values():
+            if leaf.column is column:
+                in_use[leaf.rows(lengths)] = True
+        needed.append(np.flatnonzero(in_use))
+    compacted = {
+        path: leaf.replace(
+            starts=np.searchsorted(needed[source._columns.index(leaf.column)], leaf.starts)
+        )
+        for path, leaf in leaves.items()
+    }
+    plan, tables, _ = make_plan(compacted, lengths, source._windows, source._masks)
+    return plan, tables, needed
+
+
+def _replicated(placement: Placement) -> Sharding:
+    sharding = placement.pmap_sharding if placement.for_pmap else placement.sharding
+    return (
+        sharding.update(spec=PartitionSpec()) if isinstance(sharding, NamedSharding) else sharding
+    )
+
+
+def _require_room(
+    source: Source, needed: list[np.ndarray], names: dict[int, str], everywhere: Sharding
+) -> None:
+    sizes, host_bytes = {}, 0
+    for number, (column, rows) in enumerate(zip(source._columns, needed)):
+        dtype = device_dtype(names[number], column.dtype)
+        sizes[names[number]] = (
+            len(rows) * column.row_bytes * dtype.itemsize // column.dtype.itemsize
+        )
+        host_bytes = max(host_bytes, len(rows) * column.row_bytes)
+    total = sum(sizes.values()) + 8 * len(source)
+    devices: set[Any] = everywhere.addressable_devices
+    for device in devices:
+        usage = device.memory_stats() or {}
+        if "bytes_limit" in usage:
+            room = usage["bytes_limit"] - usage.get("bytes_in_use", 0)
+        else:  # CPU devices share the host's memory.
+            room = available_memory() // len(devices)
+        if total > room:
+            largest = sorted(sizes.items(), key=lambda item: -item[1])[:4]
+            raise MemoryLimitError(
+                f"DeviceSource needs {format_bytes(total)} on each device, but {device} has "
+                f"{format_bytes(room)} free. The largest keys: "
+                f"{', '.join(f'{name!r} {format_bytes(n)}' for name, n in largest)}. {_USE_LESS}"
+            )
+    require_memory(host_bytes, "Copying the largest key through the host", _USE_LESS)

@@ -1,0 +1,121 @@
+"""Moving host batches onto devices."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+
+from jaxtraj._devices.narrow import flatten_with_names, narrow
+from jaxtraj._devices.placement import DeviceArgument, Placement
+
+
+def device_put(batch: Any, device: DeviceArgument = "all", *, local: bool | None = None) -> Any:
+    """Puts a tree of arrays of shape `(B, ...)` on devices, split along its first axis.
+
+    64-bit leaves are narrowed as JAX would, but an integer that does not fit is an error, and so
+    is text. JAX may alias the arrays, so don't write to them afterwards.
+
+    Args:
+        batch: Any pytree. Leaves with no axis are replicated.
+        device: `"all"` (every device, on an Auto mesh with the axis `"data"`), a `Device`, a
+            `Mesh` (split over its first axis), a `Sharding`, or `"pmap"` (shape
+            `(local devices, B / devices, ...)`).
+        local: Needed under several processes: True if `batch` is this process's rows, of which
+            every process must have as many; False if it is the whole batch.
+
+    Example:
+        >>> batch = jaxtraj.device_put(jaxtraj.StepSource(episodes).take(range(64)))
+        >>> batch["action"].shape, batch["action"].sharding.spec == jax.P("data")
+        ((64, 4), True)
+    """
+    placement = Placement.of(device)
+    if local is None and jax.process_count() > 1:
+        raise ValueError(
+            f"With {jax.process_count()} processes, say what `batch` is: local=True for this "
+            "process's rows, or local=False for the whole batch."
+        )
+    return put_batch(batch, placement, is_local=bool(local))
+
+
+def put_batch(batch: Any, placement: Placement, is_local: bool) -> Any:
+    names, leaves, structure = flatten_with_names(batch)
+    leaves = [narrow(name, leaf) for name, leaf in zip(names, leaves)]
+    if placement.spans_hosts and not placement.for_pmap:
+        arrays = [_put_across_hosts(*named, placement, is_local) for named in zip(names, leaves)]
+        return structure.unflatten(arrays)
+    if placement.spans_hosts and not is_local:
+        leaves = [_own_rows(name, leaf, placement) for name, leaf in zip(names, leaves)]
+    layouts = [_layout(name, leaf.shape, placement) for name, leaf in zip(names, leaves)]
+    if placement.for_pmap:
+        leaves = [_with_device_axis(leaf, shape) for leaf, (shape, _) in zip(leaves, layouts)]
+    return structure.unflatten(jax.device_put(leaves, [sharding for _, sharding in layouts]))
+
+
+def put_stacked(stack: Any, count: int, placement: Placement) -> list[Any]:
+    """`count` batches from leaves of shape `(count, B, ...)`, for a single process.
+
+    A transfer costs far more for each leaf than for each byte. So the stack moves once and one
+    program on the devices cuts it up.
+    """
+    names, leaves, structure = flatten_with_names(stack)
+    layouts = [_layout(name, leaf.shape[1:], placement) for name, leaf in zip(names, leaves)]
+    shardings = tuple(sharding for _, sharding in layouts)
+    stacks = [
+        narrow(name, leaf).reshape(count, *shape)
+        for name, leaf, (shape, _) in zip(names, leaves, layouts)
+    ]
+    on_device = jax.device_put(stacks, [_with_leading_axis(sharding) for sharding in shardings])
+    return [structure.unflatten(batch) for batch in _unstacker(shardings, count)(on_device)]
+
+
+@functools.lru_cache(maxsize=16)
+def _unstacker(shardings: tuple[Sharding, ...], count: int) -> Callable[..., Any]:
+    def unstack(stacks: Sequence[jax.Array]) -> list[tuple[jax.Array, ...]]:
+        return list(zip(*map(jax.numpy.unstack, stacks)))
+
+    return jax.jit(unstack, out_shardings=[shardings] * count)
+
+
+def _with_leading_axis(sharding: Sharding) -> Sharding:
+    if isinstance(sharding, NamedSharding):
+        return sharding.update(spec=PartitionSpec(None, *sharding.spec))
+    return sharding
+
+
+def _layout(
+    name: str, shape: tuple[int, ...], placement: Placement
+) -> tuple[tuple[int, ...], Sharding]:
+    """The shape and sharding of a leaf that lies wholly on this process's devices."""
+    if not placement.for_pmap:
+        return shape, placement.sharding_of(name, shape)
+    devices = jax.local_device_count()
+    if shape:
+        placement.global_size(shape[0])
+    return (devices, *([shape[0] // devices, *shape[1:]] if shape else ())), placement.pmap_sharding
+
+
+def _with_device_axis(leaf: Any, shape: tuple[int, ...]) -> Any:
+    return leaf.reshape(shape) if leaf.ndim else leaf.reshape(1).repeat(shape[0])
+
+
+def _own_rows(name: str, leaf: Any, placement: Placement) -> Any:
+    placement.sharding_of(name, leaf.shape)
+    return leaf[placement.local_rows(len(leaf))] if leaf.ndim else leaf
+
+
+def _put_across_hosts(name: str, leaf: Any, placement: Placement, is_local: bool) -> jax.Array:
+    """Unlike `jax.device_put`, this needs no other host to take part."""
+    if not (is_local and leaf.ndim):
+        sharding = placement.sharding_of(name, leaf.shape)
+        return jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__)
+    shape = (placement.global_size(len(leaf)), *leaf.shape[1:])
+    rows = placement.local_rows(shape[0])
+
+    def shard(index: Any) -> Any:
+        first, last = np.searchsorted(rows, index[0].indices(shape[0])[:2])
+        return leaf[(slice(first, last), *index[1:])]
+
+    return jax.make_array_from_callback(shape, placement.sharding_of(name, shape), shard)

@@ -1,0 +1,1 @@
+"""Episodes: columns, the boundaries between episodes, and what is known about each."""

@@ -1,0 +1,358 @@
+"""The `Episodes` sequence."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, overload
+
+import jax
+import numpy as np
+
+from jaxtraj._base.arguments import whole_number
+from jaxtraj._base.errors import FormatError, SelectionError, listing, place, printable, warn
+from jaxtraj._base.memory import format_bytes, require_memory
+from jaxtraj._base.paths import Tree, as_patterns, covers, nest, no_match, root
+from jaxtraj._columns.column import TEXT
+from jaxtraj._episodes.implied import implied_leaf, recount
+from jaxtraj._episodes.leaf import Leaf
+from jaxtraj._episodes.meta import FrozenDict, Meta, column_of, comparable, make_meta
+from jaxtraj._episodes.selection import Selection, implied_paths
+from jaxtraj._episodes.split import held_out
+from jaxtraj._episodes.tasks import Tasks
+from jaxtraj._episodes.values import as_indices, as_rows, meta_rows, require_tree, stack_episodes
+
+_MOST_LEAVES_SHOWN = 16
+_READ_LESS = "Take fewer episodes or keys, or go through the episodes one at a time."
+
+
+class Episodes(Sequence[Tree]):
+    """An immutable sequence of episodes, each a tree of arrays of shape `(T, ...)`.
+
+    Get one from `load`, `from_episodes`, `from_steps` or `concat`. Subsets share storage with
+    their parent, and arrays that are views of it are read-only. To JAX it is the list of its
+    episodes, so `jax.tree.map(f, episodes)` returns a list of trees.
+
+    Example:
+        >>> episodes = jaxtraj.load("demo.h5")
+        >>> episodes[0]["action"].shape
+        (74, 4)
+        >>> len(episodes[2:8]), len(episodes[[4, 1]])
+        (6, 2)
+    """
+
+    __module__ = "jaxtraj"
+
+    def __init__(
+        self,
+        leaves: Mapping[str, Leaf],
+        meta: Sequence[Meta],
+        tasks: Tasks,
+        info: Mapping[str, Any],
+        cache: str,
+    ) -> None:
+        self._leaves = dict(leaves)
+        self._meta = tuple(meta)
+        self._tasks = tasks
+        self._info = FrozenDict(info)
+        self._cache = cache
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Episodes, (self._leaves, self._meta, self._tasks, self._info, self._cache)
+
+    @functools.cached_property
+    def lengths(self) -> np.ndarray:
+        """The number of steps of each episode, as int64 of shape `(len(self),)`."""
+        lengths = np.array([entry["length"] for entry in self._meta], np.int64)
+        lengths.flags.writeable = False
+        return lengths
+
+    @property
+    def num_steps(self) -> int:
+        """The sum of `lengths`."""
+        return int(self.lengths.sum())
+
+    @property
+    def paths(self) -> list[str]:
+        """The slash path of each leaf in stored order, which JAX's sorted order loses."""
+        return list(self._leaves)
+
+    @property
+    def spec(self) -> Tree:
+        """The tree of one step, as `jax.ShapeDtypeStruct`s."""
+        columns = {path: leaf.column for path, leaf in self._leaves.items()}
+        return nest({path: jax.ShapeDtypeStruct(c.shape, c.dtype) for path, c in columns.items()})
+
+    @property
+    def meta(self) -> Sequence[Mapping[str, Any]]:
+        """A read-only mapping for each episode; `pandas.DataFrame(episodes.meta)` tabulates them.
+
+        Each has `id`, `name`, `file`, `length`, `success`, `task`, `seed` (`None` where
+        unknown) and `splits`, then whatever else the dataset says of that episode.
+        """
+        return self._meta
+
+    @property
+    def tasks(self) -> list[str]:
+        """The dataset's distinct task texts. Subsets keep all, so a `task_id` keeps its meaning."""
+        return list(self._tasks.texts)
+
+    @property
+    def info(self) -> Mapping[str, Any]:
+        """`format`, `env_id`, `fps`, `splits`, `skipped`, then the dataset's own metadata."""
+        return self._info
+
+    @property
+    def cache(self) -> str:
+        """The cache mode that was taken: `"all"`, `"disk"`, `"low_dim"` or `"none"`."""
+        return self._cache
+
+    def __len__(self) -> int:
+        return len(self._meta)
+
+    def __iter__(self) -> Iterator[Tree]:
+        return map(self._episode, range(len(self)))
+
+    @overload
+    def __getitem__(self, index: int) -> Tree: ...
+
+    @overload
+    def __getitem__(self, index: slice | Sequence[int] | np.ndarray) -> "Episodes": ...
+
+    def __getitem__(self, index: Any) -> "Tree | Episodes":
+        """One episode for an integer; a subset for a slice, integers or a bool for each episode."""
+        if isinstance(index, slice):
+            return self._subset(np.arange(len(self))[index])
+        if isinstance(index, str):
+            raise TypeError(
+                f"Episodes are indexed by number. For a key, use episodes[0][{index!r}], "
+                f"episodes.steps()[{index!r}] or episodes.select({index!r})."
+            )
+        array = np.asarray(index)
+        if array.dtype == bool and array.ndim == 1:
+            return self._subset(np.arange(len(self))[array])
+        if array.ndim > 1 or isinstance(index, tuple):
+            raise TypeError("Index episodes with a number, a slice or a flat list.")
+        numbers = as_indices(array, len(self), "episode")
+        return self._subset(numbers) if numbers.ndim else self._episode(int(numbers))
+
+    def steps(self) -> Tree:
+        """One tree of all episodes end to end, with leaves of shape `(num_steps, ...)`.
+
+        Example:
+            >>> episodes.steps()["action"].shape == (episodes.num_steps, 4)
+            True
+        """
+        views = {path: leaf.whole_view(self.lengths) for path, leaf in self._leaves.items()}
+        copied = {path: self._leaves[path] for path, view in views.items() if view is None}
+        require_memory(self._nbytes(copied.values()), "steps()", _READ_LESS)
+        return nest(views | {p: x.column.take(x.rows(self.lengths)) for p, x in copied.items()})
+
+    def filter(
+        self, fn: Callable[[Mapping[str, Any]], object] | None = None, /, **equals: Any
+    ) -> "Episodes":
+        """The episodes whose meta has these values and passes `fn`; there may be none.
+
+        `splits="train"` keeps the episodes that belong to that split.
+
+        Example:
+            >>> len(episodes.filter(lambda meta: meta["length"] < 60, success=True)) < len(episodes)
+            True
+        """
+        keep = np.ones(len(self), bool)
+        for key, wanted in equals.items():
+            values, target = column_of(self._meta, key), comparable(wanted)
+            if key == "splits" and isinstance(wanted, str):
+                keep &= np.array([wanted in names for names in values], bool)
+            else:
+                keep &= np.array([comparable(value) == target for value in values], bool)
+        numbers = [n for n in np.flatnonzero(keep) if fn is None or fn(self._meta[n])]
+        return self._subset(np.array(numbers, np.int64))
+
+    def split(
+        self, fraction: float, *, seed: int = 0, by: str | None = None, stratify: str | None = None
+    ) -> tuple["Episodes", "Episodes"]:
+        """Returns `(rest, held_out)`, the same on every machine and in every release.
+
+        Args:
+            fraction: `round(fraction * n)` episodes are held out, but neither side is empty.
+            seed: Picks the episodes.
+            by: A meta key. Whole groups with one value of it are held out, and n counts them.
+            stratify: A meta key whose values keep their proportions on both sides.
+
+        Example:
+            >>> train, val = episodes[:20].split(0.1, seed=0)
+            >>> len(train), len(val)
+            (18, 2)
+        """
+        chosen = held_out(self._meta, fraction, seed, by, stratify)
+        return self[~chosen], self[chosen]
+
+    def with_meta(self, **columns: Iterable[Any]) -> "Episodes":
+        """Adds or replaces meta keys, from one value per episode. `task` also renumbers `tasks`.
+
+        Example:
+            >>> episodes[:2].with_meta(operator=[7, 9]).meta[1]["operator"]
+            9
+        """
+        rows = [old | new for old, new in zip(self._meta, meta_rows(columns, len(self)))]
+        meta = [make_meta(r["id"], str(r["name"]), r["file"], r["length"], r) for r in rows]
+        if "task" not in columns:
+            return self._with(meta=meta)
+        tasks = Tasks.of([entry["task"] for entry in meta])
+        return self._with(meta=meta, tasks=tasks, leaves=recount(self._leaves, meta, tasks))
+
+    def select(self, keys: str | Iterable[str] | Mapping[str, str]) -> "Episodes":
+        """Keeps some leaves, by path or as `{new path: old path}`. Nothing is read or copied.
+
+        A prefix takes its subtree. `next_obs`, `goal_obs`, `episode_id`, `step_id` and
+        `task_id` can be named here too; `["*", "step_id"]` adds one to the present leaves.
+
+        Example:
+            >>> episodes.select({"obs/state": "obs", "target": "action"}).paths
+            ['obs/state', 'target']
+        """
+        implied = implied_paths(self._leaves)
+        possible = [*self._leaves, *implied]
+        if isinstance(keys, Mapping):
+            pairs = list(_renamings(keys, possible))
+        else:
+            selection = Selection(keys)
+            selection.require_matches(possible)
+            pairs = [(p, p) for p in selection.choose(possible, {root(p) for p in implied})]
+        require_tree(new for new, _ in pairs)
+        leaves = {
+            new: self._leaves.get(old) or implied_leaf(old, self._leaves, self._meta, self._tasks)
+            for new, old in pairs
+        }
+        return self._with(leaves=leaves)
+
+    def trim(self, start: int = 0, end: int = 0) -> "Episodes":
+        """Leaves out the first `start` and last `end` steps of each episode.
+
+        `step_id` counts from the new first step; `goal_obs` stays as it is. Episodes with no
+        step left are dropped, with a warning.
+
+        Example:
+            >>> episodes.trim(start=4, end=10)[0]["action"].shape
+            (60, 4)
+        """
+        cut = whole_number("start", start, least=0) + whole_number("end", end, least=0)
+        kept = self[self.lengths > cut]
+        if len(self) and not len(kept):
+            raise SelectionError(
+                f"Trimming {cut} steps leaves no episode: the longest has {self.lengths.max()}."
+            )
+        if len(kept) < len(self):
+            names = [entry["name"] for entry in self._meta if entry["length"] <= cut]
+            warn(f"Trimming {cut} steps leaves nothing of {listing(names)}; they are left out.")
+        tasks = kept._tasks.with_ids(kept._tasks.ids.shifted(start))
+        meta = [
+            Meta(entry | {"length": entry["length"] - cut, "task": task})
+            for entry, task in zip(kept._meta, tasks.first())
+        ]
+        leaves = {path: leaf.shifted(start) for path, leaf in kept._leaves.items()}
+        return kept._with(leaves=recount(leaves, meta, tasks), meta=meta, tasks=tasks)
+
+    def derive(
+        self,
+        path: str,
+        fn: Callable[[Tree, Mapping[str, Any]], Any],
+        *,
+        keys: str | Iterable[str],
+    ) -> "Episodes":
+        """Adds a leaf, computed now and kept in RAM.
+
+        Args:
+            path: Where the new leaf goes.
+            fn: Takes the tree of one episode's `keys` and its meta; returns shape `(T, ...)`.
+            keys: What `fn` needs. No other leaf is read.
+
+        Example:
+            >>> speed = lambda episode, meta: np.abs(episode["action"]).sum(axis=1)
+            >>> episodes.derive("speed", speed, keys=["action"])[0]["speed"].shape
+            (74,)
+        """
+        [path] = as_patterns("path", [path])
+        require_tree([*self._leaves, path])
+        if not len(self):
+            raise SelectionError(f"Cannot derive {path!r}: there is no episode.")
+        patterns = as_patterns("keys", keys)
+        inputs = self.select(patterns) if patterns else self._with(leaves={})
+        arrays, places = [], []
+        for episode, entry in zip(inputs, self._meta):
+            places.append(place(entry["file"], entry["name"], path))
+            # A copy, in case `fn` reuses its buffer or returns a view of a large input.
+            arrays.append(np.array(as_rows(fn(episode, entry), places[-1])))
+            if len(arrays[-1]) != entry["length"]:
+                raise FormatError(
+                    f"{places[-1]}: the function returned {len(arrays[-1])} rows for "
+                    f"{entry['length']} steps. Return one row for each step."
+                )
+        leaf = Leaf.per_step(stack_episodes(arrays, places), self.lengths)
+        return self._with(leaves=self._leaves | {path: leaf})
+
+    def __repr__(self) -> str:
+        facts = [f"{len(self):,} episodes", f"{self.num_steps:,} steps"]
+        facts += [str(self._info[key]) for key in ("format", "env_id") if self._info.get(key)]
+        outcomes = [entry["success"] for entry in self._meta if entry["success"] is not None]
+        if outcomes:
+            facts.append(f"{sum(outcomes):,} successful")
+        if len(self._tasks.texts) > 1:
+            facts.append(f"{len(self._tasks.texts):,} tasks")
+        facts += [format_bytes(self._nbytes(self._leaves.values())), f"cache={self._cache!r}"]
+        shown = list(self._leaves.items())[:_MOST_LEAVES_SHOWN]
+        width = max((len(path) for path, _ in shown), default=0)
+        lines = [f"Episodes({', '.join(facts)})"]
+        for path, leaf in shown:
+            dtype = "text" if leaf.column.dtype == TEXT else leaf.column.dtype
+            lines.append(f"  {path:{width}}  {dtype}{list(leaf.column.shape)}")
+        if len(shown) < len(self._leaves):
+            lines.append(f"  and {len(self._leaves) - len(shown)} more; see .paths")
+        return "\n".join(map(printable, lines))
+
+    def _episode(self, number: int) -> Tree:
+        length = self._meta[number]["length"]
+        return nest({path: leaf.read(number, 0, length) for path, leaf in self._leaves.items()})
+
+    def _nbytes(self, leaves: Iterable[Leaf]) -> int:
+        return self.num_steps * sum(leaf.column.row_bytes for leaf in leaves)
+
+    def _subset(self, numbers: np.ndarray) -> "Episodes":
+        return self._with(
+            leaves={path: leaf.subset(numbers) for path, leaf in self._leaves.items()},
+            meta=[self._meta[number] for number in numbers.tolist()],
+            tasks=self._tasks.with_ids(self._tasks.ids.subset(numbers)),
+        )
+
+    def _with(self, **changes: Any) -> "Episodes":
+        fields: dict[str, Any] = {"leaves": self._leaves, "meta": self._meta, "tasks": self._tasks}
+        fields.update(info=self._info, cache=self._cache)
+        return Episodes(**fields | changes)
+
+
+def _renamings(table: Mapping[str, str], paths: list[str]) -> Iterator[tuple[str, str]]:
+    for new, old in zip(as_patterns("keys", table), as_patterns("keys", table.values())):
+        if "*" in old:
+            raise ValueError(f"Cannot rename the pattern {old!r}. Name a leaf or a branch.")
+        found = [path for path in paths if covers(old, path)]
+        if not found:
+            raise no_match("keys", old, paths)
+        yield from ((new + path[len(old) :], path) for path in found)
+
+
+def _children(episodes: Episodes) -> tuple[list[Tree], None]:
+    copied = [x for x in episodes._leaves.values() if x.stride and x.column.is_streamed]
+    require_memory(episodes._nbytes(copied), "Using these episodes as a pytree", _READ_LESS)
+    return list(episodes), None
+
+
+def _keyed_children(episodes: Episodes) -> tuple[list[tuple[Any, Tree]], None]:
+    trees = _children(episodes)[0]
+    return [(jax.tree_util.SequenceKey(n), tree) for n, tree in enumerate(trees)], None
+
+
+jax.tree_util.register_pytree_with_keys(
+    Episodes,
+    _keyed_children,
+    lambda _, trees: list(trees),  # type: ignore[arg-type, return-value]
+    _children,
+)

@@ -1,0 +1,104 @@
+"""A leaf: a column, and where each episode's steps lie in it."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxtraj._base.segments import expand, starts_of
+from jaxtraj._columns.column import Column, IndexedColumn, JoinedColumn, MemoryColumn
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Leaf:
+    """Step t of episode e is row `starts[e] + t * stride` of the column.
+
+    Subsets, trimming, alignment, `next_obs` and `goal_obs` all change these numbers only.
+
+    Attributes:
+        stride: 0 for a value that holds for the whole episode.
+        final: For an observation, the row of the last one that the file holds, if it is in
+            this column.
+        has_terminal: Whether the row after each episode's last step is that episode's too.
+        role: Marks a counter, which `concat` and `trim` renumber under whatever name it has.
+    """
+
+    column: Column
+    starts: np.ndarray
+    stride: int = 1
+    final: np.ndarray | None = None
+    has_terminal: bool = False
+    role: Literal["episode_id", "step_id", "task_id"] | None = None
+
+    @classmethod
+    def per_step(cls, values: np.ndarray, lengths: np.ndarray) -> "Leaf":
+        return cls(MemoryColumn(values), starts_of(lengths))
+
+    @classmethod
+    def per_episode(cls, values: np.ndarray) -> "Leaf":
+        return cls(MemoryColumn(values), np.arange(len(values)), stride=0)
+
+    def replace(self, **changes: Any) -> "Leaf":
+        return dataclasses.replace(self, **changes)
+
+    def subset(self, episodes: np.ndarray) -> "Leaf":
+        final = None if self.final is None else self.final[episodes]
+        return self.replace(starts=self.starts[episodes], final=final)
+
+    def shifted(self, steps: int) -> "Leaf":
+        return self.replace(starts=self.starts + steps * self.stride)
+
+    def rows(self, lengths: np.ndarray) -> np.ndarray:
+        """The row of every step, episodes end to end."""
+        return expand(self.starts, lengths, self.stride)
+
+    def read(self, episode: int, start: int, stop: int) -> np.ndarray:
+        """Steps `start` to `stop` of one episode; a read-only view where there can be one."""
+        first = int(self.starts[episode])
+        if not self.stride:
+            row = self.column.take(np.array([first]))
+            return np.broadcast_to(row, (stop - start, *self.column.shape))
+        view = self.column.view(first + start, first + stop)
+        return self.column.take(np.arange(first + start, first + stop)) if view is None else view
+
+    def whole_view(self, lengths: np.ndarray) -> np.ndarray | None:
+        """All steps as a view, if they lie end to end in memory."""
+        if not (self.stride and len(lengths)):
+            return None
+        first = int(self.starts[0])
+        if not np.array_equal(self.starts, first + starts_of(lengths)):
+            return None
+        return self.column.view(first, first + int(lengths.sum()))
+
+
+def join_leaves(
+    leaves: Sequence[Leaf],
+    lengths: Sequence[np.ndarray],
+    joined: dict[tuple[Column, ...], tuple[Column, np.ndarray]],
+) -> Leaf:
+    """One leaf for all the parts. `joined` lets leaves that shared a column go on sharing."""
+    if len({leaf.stride for leaf in leaves}) > 1:
+        leaves = [_stepping(leaf, counts) for leaf, counts in zip(leaves, lengths)]
+    columns = tuple(leaf.column for leaf in leaves)
+    if columns not in joined:
+        distinct = {column: number for number, column in enumerate(dict.fromkeys(columns))}
+        whole = JoinedColumn(list(distinct))
+        offsets = whole.starts[[distinct[column] for column in columns]]
+        joined[columns] = (whole if len(distinct) > 1 else columns[0]), offsets
+    column, offsets = joined[columns]
+    finals = [leaf.final + at for leaf, at in zip(leaves, offsets) if leaf.final is not None]
+    return Leaf(
+        column,
+        np.concatenate([leaf.starts + at for leaf, at in zip(leaves, offsets)]),
+        leaves[0].stride,
+        np.concatenate(finals) if len(finals) == len(leaves) else None,
+        all(leaf.has_terminal for leaf in leaves),
+        leaves[0].role if len({leaf.role for leaf in leaves}) == 1 else None,
+    )
+
+
+def _stepping(leaf: Leaf, lengths: np.ndarray) -> Leaf:
+    if leaf.stride:
+        return leaf
+    return Leaf(IndexedColumn(leaf.column, leaf.rows(lengths)), starts_of(lengths))

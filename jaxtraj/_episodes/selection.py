@@ -1,0 +1,98 @@
+"""Which leaves `keys` and `exclude` choose, including those that must be asked for by name."""
+
+import functools
+from collections.abc import Callable, Collection, Iterable
+
+from jaxtraj._base.errors import SelectionError
+from jaxtraj._base.paths import as_patterns, covers, depth, no_match, overlaps, reroot, root
+
+OBS_VIEWS = ("next_obs", "goal_obs")
+COUNTERS = ("episode_id", "step_id", "task_id")
+
+
+def implied_paths(paths: Collection[str]) -> list[str]:
+    """The keys that cost no storage, unless `paths` has its own of that name."""
+    taken = {root(path) for path in paths}
+    observations = [path for path in paths if root(path) == "obs"]
+    views = [reroot(path, view) for view in OBS_VIEWS for path in observations]
+    return [path for path in (*views, *COUNTERS) if root(path) not in taken]
+
+
+class Selection:
+    """The `keys` and `exclude` of one call."""
+
+    def __init__(self, keys: str | Iterable[str] | None, exclude: str | Iterable[str] = ()) -> None:
+        self.keys = ("*",) if keys is None else as_patterns("keys", keys)
+        self.exclude = () if exclude is None else as_patterns("exclude", exclude)
+        if not self.keys:
+            raise SelectionError("`keys` is empty. Name at least one key, or pass None.")
+
+    def names(self, top: str) -> bool:
+        """Whether a key asks for this top-level branch other than through a bare `*`."""
+        return any(root(key) != "*" and overlaps(key, top) for key in self.keys)
+
+    def spells_out(self, path: str) -> bool:
+        """Whether a key names this very leaf, rather than a branch above it."""
+        return any(_spells_out(key, path) for key in self.keys)
+
+    def touches(self, path: str, opt_in: Collection[str]) -> bool:
+        """Whether the path, or anything under it, may be chosen."""
+        if any(covers(pattern, path) for pattern in self.exclude):
+            return False
+        keys = (key for key in self.keys if root(key) != "*" or root(path) not in opt_in)
+        return any(overlaps(key, path) for key in keys)
+
+    def filter(self, opt_in: Collection[str]) -> Callable[[str], bool]:
+        """A test of which stored paths to look at. It errs towards yes."""
+
+        @functools.lru_cache(maxsize=4096)
+        def wants(path: str) -> bool:
+            if root(path) in ("obs", "next_obs") and any(map(self.names, OBS_VIEWS)):
+                return True
+            return self.touches(path, opt_in)
+
+        return wants
+
+    def choose(
+        self, paths: Collection[str], opt_in: Collection[str], text: Collection[str] = ()
+    ) -> list[str]:
+        """The chosen paths, in their given order.
+
+        Args:
+            paths: Every leaf there could be.
+            opt_in: Top-level branches that a leading `*` does not reach.
+            text: Leaves that only their full path reaches.
+        """
+
+        def reaches(key: str, path: str) -> bool:
+            if path in text and not _spells_out(key, path):
+                return False
+            return covers(key, path) and not (root(key) == "*" and root(path) in opt_in)
+
+        def chosen_by(keys: Iterable[str]) -> set[str]:
+            found = {path for key in keys for path in paths if reaches(key, path)}
+            return {p for p in found if not any(covers(out, p) for out in self.exclude)}
+
+        chosen = chosen_by(self.keys)
+        # A bare `next_obs` or `goal_obs` has the leaves that were chosen for `obs`.
+        if observations := {path for path in chosen if root(path) == "obs"}:
+            spelled_out = chosen_by(key for key in self.keys if depth(key) > 1)
+            views = [view for view in OBS_VIEWS if view in opt_in]
+            chosen -= {
+                path
+                for path in chosen - spelled_out
+                if root(path) in views and reroot(path, "obs") not in observations
+            }
+        return [path for path in paths if path in chosen]
+
+    def require_matches(self, paths: Collection[str], where: str = "") -> None:
+        for argument, patterns in (("keys", self.keys), ("exclude", self.exclude)):
+            for pattern in patterns:
+                # These are never loaded unasked, so excluding them is harmless anywhere.
+                harmless = argument == "exclude" and pattern in OBS_VIEWS
+                if not harmless and not any(covers(pattern, path) for path in paths):
+                    raise no_match(argument, pattern, paths, where)
+
+
+def _spells_out(key: str, path: str) -> bool:
+    return key.rpartition("/")[2] != "*" and depth(key) == depth(path) and covers(key, path)

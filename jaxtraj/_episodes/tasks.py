@@ -1,0 +1,58 @@
+"""The task texts of a dataset, and which of them holds at each step."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxtraj._columns.column import MemoryColumn
+from jaxtraj._episodes.leaf import Leaf, join_leaves
+
+UNKNOWN_TASK = -1
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tasks:
+    """Subsets keep all of `texts`, so that a `task_id` means the same on both sides of a split.
+
+    Attributes:
+        texts: The distinct tasks.
+        ids: An int32 leaf of places in `texts`, or `UNKNOWN_TASK`.
+    """
+
+    texts: tuple[str, ...]
+    ids: Leaf
+
+    @classmethod
+    def of(cls, tasks: Sequence[str | None], texts: Iterable[str] = ()) -> "Tasks":
+        """One task for each episode. `texts` come first in the numbering."""
+        for task in tasks:
+            if not (task is None or isinstance(task, str)):
+                raise TypeError(f"A `task` must be text or None, not {task!r}.")
+        numbers = numbering([*texts, *tasks])
+        ids = np.array([numbers.get(task, UNKNOWN_TASK) for task in tasks], np.int32)
+        return cls(tuple(numbers), Leaf.per_episode(ids))
+
+    def with_ids(self, ids: Leaf) -> "Tasks":
+        return Tasks(self.texts, ids)
+
+    def first(self) -> list[str | None]:
+        """Each episode's task at its first step."""
+        texts = [*self.texts, None]
+        return [texts[number] for number in self.ids.column.take(self.ids.starts).tolist()]
+
+
+def numbering(texts: Iterable[str | None]) -> dict[Any, int]:
+    distinct = dict.fromkeys(text for text in texts if text is not None)
+    return {text: number for number, text in enumerate(distinct)}
+
+
+def join_tasks(parts: Sequence[Tasks], lengths: Sequence[np.ndarray]) -> Tasks:
+    numbers = numbering(text for part in parts for text in part.texts)
+    leaves = []
+    for part in parts:
+        new_ids = np.array([*(numbers[text] for text in part.texts), UNKNOWN_TASK], np.int32)
+        old_ids = part.ids.column.take(np.arange(part.ids.column.rows))
+        leaves.append(part.ids.replace(column=MemoryColumn(new_ids[old_ids])))
+    return Tasks(tuple(numbers), join_leaves(leaves, lengths, {}))

@@ -1,0 +1,11 @@
+"""One module for each format. A new format adds its reader to `READERS`."""
+
+from jaxtraj._formats.maniskill import ManiSkillReader
+from jaxtraj._formats.reader import Reader
+from jaxtraj._formats.robomimic import RobomimicReader
+
+# The first that recognises a path reads it.
+READERS: tuple[type[Reader], ...] = (
+    ManiSkillReader,
+    RobomimicReader,
+)

@@ -1,0 +1,238 @@
+"""Walking an HDF5 file's groups, for the formats that keep their episodes in one."""
+
+import contextlib
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+from h5py import h5d, h5f, h5g, h5l, h5o
+
+from jaxtraj._base.errors import FormatError, place
+from jaxtraj._base.paths import natural_key, root
+from jaxtraj._columns.files import File
+from jaxtraj._columns.hdf5_describe import describe_dataset
+from jaxtraj._columns.hdf5_file import HDF5_ERRORS, damage_as_format_error, damaged, open_hdf5
+from jaxtraj._columns.stored import StoredArray
+from jaxtraj._formats.reader import Entry, Reader, ReadOptions, Unavailable, Wants
+
+MAX_DEPTH = 32
+MAX_NODES = 10_000
+
+Arrays = dict[str, StoredArray | Unavailable]
+
+
+class _Endless(FormatError):
+    """Ends the walk of a whole top-level key."""
+
+
+class Node(NamedTuple):
+    """An open group or dataset, with its path from the root and the files that lead to it."""
+
+    id: Any
+    name: bytes
+    files: tuple[File, ...]
+
+
+class HDF5Store:
+    """One file, opened on first use and again after `close`."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._handle: h5py.File | None = None
+        self._files: dict[str, File] = {}
+        self._by_offset = True
+        # Episodes repeat their layout, and opening a dataset as such is much quicker.
+        self._known_datasets: set[str] = set()
+
+    @property
+    def handle(self) -> h5py.File:
+        if self._handle is None:
+            self._handle = open_hdf5(self.path)
+            intent = self._handle.id.get_intent()
+            # The user's own writable handle may hold changes that are not on disk yet.
+            self._by_offset = not intent & h5f.ACC_RDWR
+            growing = bool(intent & (h5f.ACC_SWMR_READ | h5f.ACC_SWMR_WRITE))
+            self._file(self.path, growing).check()
+        return self._handle
+
+    def close(self) -> None:
+        if self._handle is not None:
+            handle, self._handle = self._handle, None
+            with contextlib.suppress(*HDF5_ERRORS):  # Nothing was written, so nothing is lost.
+                handle.close()
+
+    def group(self, name: str = "") -> Node:
+        """The group at this path from the root."""
+        node = Node(self.handle.id, b"", (self._file(self.path),))
+        for part in filter(None, name.split("/")):
+            link = part.encode()
+            node = self._child(node, link, node.id.links.get_info(link).type, h5g.open)
+        return node
+
+    def numbered(self, group: str, prefix: str) -> list[str]:
+        """The group's members named like `prefix7`, in natural order."""
+        with damage_as_format_error(self.path):
+            names = [name.decode(errors="replace") for name, _ in _links(self.group(group).id)]
+        pattern = re.compile(re.escape(prefix) + "[0-9]+")
+        return sorted(filter(pattern.fullmatch, names), key=natural_key)
+
+    def attributes(self, group: str, skip: Collection[str] = ()) -> dict[str, Any]:
+        """A group's attributes as plain Python values."""
+        stored = h5py.Group(self.group(group).id).attrs
+        values = {}
+        for name in stored:
+            if name not in skip:
+                with contextlib.suppress(TypeError):  # A type that NumPy has no match for.
+                    values[name] = _plain(stored[name])
+        return values
+
+    def arrays(self, group: str, renames: Mapping[str, str | None], wants: Wants) -> Arrays:
+        """The wanted arrays under a group, by their path in the episode tree.
+
+        Args:
+            group: The episode's group.
+            renames: New names for its direct members; `None` leaves one out.
+            wants: Decides on paths after renaming.
+        """
+        arrays: Arrays = {}
+        self._walk(self.group(group), "", renames, wants, arrays, [MAX_NODES])
+        return arrays
+
+    def _walk(
+        self,
+        group: Node,
+        prefix: str,
+        renames: Mapping[str, str | None],
+        wants: Wants,
+        arrays: Arrays,
+        nodes_left: list[int],
+    ) -> None:
+        seen = set()
+        for link, kind in _links(group.id):
+            stored_name = link.decode(errors="replace")
+            name = renames.get(stored_name, stored_name)
+            if name is None or not wants(path := prefix + name):
+                continue
+            if name in seen:
+                raise FormatError(f"two of its members would both be {path!r}. Rename one.")
+            seen.add(name)
+            nodes_left[0] -= 1
+            try:
+                if nodes_left[0] < 0 or path.count("/") >= MAX_DEPTH:
+                    raise _Endless(
+                        f"it nests over {MAX_DEPTH} levels deep or holds over {MAX_NODES} "
+                        "members, so its links probably form a cycle. Remove that link, or "
+                        "leave the key out with `exclude`."
+                    )
+                child = self._open(group, link, kind, path)
+                if isinstance(child.id, h5g.GroupID):
+                    self._walk(child, path + "/", {}, wants, arrays, nodes_left)
+                elif isinstance(child.id, h5d.DatasetID):
+                    self._known_datasets.add(path)
+                    array = describe_dataset(child.id, child.name, child.files, self._by_offset)
+                    if array is not None:
+                        arrays[path] = array
+            except FormatError as error:
+                if prefix and isinstance(error, _Endless):
+                    raise
+                arrays[path] = Unavailable(str(error))
+            except HDF5_ERRORS as error:
+                arrays[path] = Unavailable(damaged(error))
+
+    def _open(self, group: Node, link: bytes, kind: int, path: str) -> Node:
+        if path in self._known_datasets:
+            try:
+                return self._child(group, link, kind, h5d.open)
+            except (*HDF5_ERRORS, FormatError):
+                pass
+        return self._child(group, link, kind, h5o.open)
+
+    def _child(self, group: Node, link: bytes, kind: int, opener: Any) -> Node:
+        name = group.name + b"/" + link
+        if kind == h5l.TYPE_HARD:
+            return Node(opener(group.id, link), name, group.files)
+        try:
+            child = opener(group.id, link)
+        except HDF5_ERRORS as error:
+            target = group.id.links.get_val(link)
+            parts = target if isinstance(target, tuple) else (target,)
+            raise FormatError(
+                f"it is a link to {':'.join(map(os.fsdecode, parts))!r}, which is missing or "
+                "unreadable. Put the linked file beside this one, or leave the key out with "
+                "`exclude`."
+            ) from error
+        # Offsets refer to the file that holds the data.
+        holder = self._file(os.fsdecode(h5f.get_name(child)))
+        return Node(child, name, (*group.files, holder))
+
+    def _file(self, path: str, growing: bool = False) -> File:
+        if path not in self._files:
+            self._files[path] = File(path, growing=growing)
+        return self._files[path]
+
+
+class HDF5Reader(Reader):
+    """A format that keeps its episodes in one HDF5 file."""
+
+    def __init__(self, path: str, options: ReadOptions) -> None:
+        super().__init__(path, options)
+        self.store = HDF5Store(path)
+
+    def close(self) -> None:
+        self.store.close()
+
+    @contextlib.contextmanager
+    def about(self, entry: Entry) -> Iterator[None]:
+        """Names the file and episode in any error."""
+        try:
+            with damage_as_format_error():
+                yield
+        except FormatError as error:
+            raise FormatError(f"{place(entry.file, entry.name)}: {error}") from error
+
+    def episode_arrays(
+        self, group: str, renames: Mapping[str, str | None], wants: Wants
+    ) -> tuple[int, Arrays]:
+        """The episode's length and its wanted arrays, the actions among them in any case."""
+        arrays = self.store.arrays(group, renames, lambda p: wants(p) or root(p) == "action")
+        counted = [array for path, array in arrays.items() if root(path) == "action"]
+        if not counted:
+            everything = self.store.arrays(group, renames, lambda path: True)
+            ranked = sorted(everything.items(), key=lambda item: self._rank(item[0]))
+            counted = [array for _, array in ranked]
+        for array in counted:
+            if isinstance(array, StoredArray):
+                return array.shape[0], arrays
+        for array in counted:
+            if isinstance(array, Unavailable):
+                raise FormatError(f"its length is unknown, because of its actions: {array.reason}")
+        return 0, arrays
+
+    def _rank(self, path: str) -> int:
+        """Without actions, which arrays best tell the number of steps."""
+        if root(path) in ("reward", "done", "terminated", "truncated", "success"):
+            return 0
+        return 1 if root(path) == "obs" else 2 if root(path) in self.opt_in else 3
+
+
+def _links(group: h5g.GroupID) -> list[tuple[bytes, int]]:
+    """Each member's name and kind of link; in creation order if the file keeps it."""
+    found: list[tuple[int, bytes, int]] = []
+    group.links.iterate(
+        lambda name, link: found.append((link.corder if link.corder_valid else 0, name, link.type)),
+        info=True,
+    )
+    return [(name, kind) for _, name, kind in sorted(found)]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value if isinstance(value, str | int | float) else None

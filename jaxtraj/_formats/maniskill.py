@@ -1,0 +1,116 @@
+"""ManiSkill 2 and 3: a group `traj_N` for each episode, and a JSON file of the same stem."""
+
+import collections
+import os
+import re
+import shlex
+from typing import Any
+
+import numpy as np
+
+from jaxtraj._base.errors import FormatError, listing, warn
+from jaxtraj._columns.stored import StoredArray
+from jaxtraj._formats.hdf5_store import HDF5Reader
+from jaxtraj._formats.json_files import as_bool, as_dict, as_int, read_json
+from jaxtraj._formats.reader import Contents, Entry, Probe, ReadOptions, Wants
+
+_RENAMES = {"actions": "action", "rewards": "reward", "env_init_state": None}
+
+
+class ManiSkillReader(HDF5Reader):
+    format = "maniskill"
+    opt_in = ("env_states",)
+    terminal_roots = ("obs", "env_states")
+    has_stray_arrays = True
+
+    def __init__(self, path: str, options: ReadOptions) -> None:
+        super().__init__(path, options)
+        self._sidecar = _find_sidecar(path)
+        self._warned_of_lengths = False
+
+    @classmethod
+    def recognises(cls, probe: Probe) -> bool:
+        return any(re.fullmatch(r"traj_[0-9]+", name) for name in probe.hdf5_names)
+
+    def entries(self) -> list[Entry]:
+        names = self.store.numbered("", "traj_")
+        sidecar = read_json(self._sidecar) if self._sidecar else {}
+        records = self._records(sidecar.pop("episodes", None), names) if self._sidecar else {}
+        env_info = as_dict(sidecar.get("env_info"))
+        self.info = sidecar | {"env_id": env_info.get("env_id"), "splits": []}
+        return [Entry(name, self.path, self._meta(records.get(name, {}))) for name in names]
+
+    def contents(self, entry: Entry, wants: Wants) -> Contents:
+        with self.about(entry):
+            length, arrays = self.episode_arrays(entry.name, _RENAMES, wants)
+            meta = entry.meta
+            if (listed := as_int(meta.get("elapsed_steps"))) not in (None, length):
+                self._warn_of_length(entry, listed, length)
+                meta = self._meta({})
+            if meta["success"] is None and length:
+                flags = arrays.get("success") or self.store.arrays(
+                    entry.name, {}, lambda path: path == "success"
+                ).get("success")
+                if isinstance(flags, StoredArray) and flags.shape in ((length,), (length, 1)):
+                    meta = meta | {"success": as_bool(np.ravel(flags.load()).item(-1))}
+        return Contents(length, arrays, meta)
+
+    def advice_without_obs(self) -> str:
+        return (
+            "Add them by replaying the demonstrations in ManiSkill, then load the new file:\n"
+            "  python -m mani_skill.trajectory.replay_trajectory "
+            f"--traj-path {shlex.quote(self.path)} --use-first-env-state -o state --save-traj\n"
+            "For images, use `-o rgb` or `-o rgbd`."
+        )
+
+    def _records(self, listed: Any, names: list[str]) -> dict[str, dict[str, Any]]:
+        """The sidecar's record for each episode, matched by id and never by position."""
+        if not isinstance(listed, list | None):
+            raise FormatError(
+                f"{self._sidecar}: 'episodes' should be a list, not {type(listed).__name__}. "
+                "Repair the file, or remove it to load without it."
+            )
+        ids = [as_int(as_dict(record).get("episode_id")) for record in listed or []]
+        counts = collections.Counter(ids)
+        records = {
+            f"traj_{number}": record
+            for number, record in zip(ids, listed or [])
+            if number is not None and counts[number] == 1
+        }
+        unlisted = [name for name in names if name not in records]
+        if unlisted or len(ids) != len(names):
+            warn(
+                f"{self._sidecar} lists {len(ids)} episodes, and {self.path} holds {len(names)}. "
+                f"Listed but absent: {listing(sorted(records.keys() - set(names)))}. Without a "
+                f"record of their own, so that success is their last step's: {listing(unlisted)}."
+            )
+        return records
+
+    def _meta(self, record: dict[str, Any]) -> dict[str, Any]:
+        success = as_bool(record.get("success"))
+        if success is None:
+            success = as_bool(as_dict(record.get("info")).get("success"))
+        seed = as_int(record.get("episode_seed"))
+        if seed is None:
+            seed = as_int(as_dict(record.get("reset_kwargs")).get("seed"))
+        task = record.get("task") if isinstance(record.get("task"), str) else None
+        known = {"success": success, "seed": seed, "task": task, "splits": ()}
+        numbers = {k: as_int(record[k]) for k in ("episode_id", "elapsed_steps") if k in record}
+        return {"env_id": self.info["env_id"]} | record | known | numbers
+
+    def _warn_of_length(self, entry: Entry, listed: int | None, length: int) -> None:
+        if not self._warned_of_lengths:
+            self._warned_of_lengths = True
+            warn(
+                f"{self._sidecar} gives {entry.name!r} {listed} steps, but it has {length} in "
+                f"{self.path}. Such records may describe another recording, so they are "
+                "ignored, and success is the last step's."
+            )
+
+
+def _find_sidecar(path: str) -> str | None:
+    stems = [os.path.splitext(name)[0] for name in (path, os.path.realpath(path))]
+    candidates = (stem + suffix for stem in stems for suffix in (".json", ".JSON"))
+    return next(
+        (c for c in candidates if os.path.isfile(c) and not os.path.samefile(c, path)), None
+    )

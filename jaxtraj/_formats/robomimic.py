@@ -1,0 +1,124 @@
+"""robomimic, MimicGen, RoboCasa, LIBERO and Isaac Lab: a group `data/demo_N` for each episode."""
+
+import shlex
+from typing import Any
+
+from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
+from jaxtraj._columns.column import TEXT
+from jaxtraj._columns.hdf5_file import damage_as_format_error
+from jaxtraj._columns.stored import StoredArray
+from jaxtraj._formats.hdf5_store import HDF5Reader
+from jaxtraj._formats.json_files import as_bool, as_dict, as_int, embedded_json
+from jaxtraj._formats.reader import Contents, Entry, Probe, ReadOptions, Wants
+
+_NOT_PER_STEP = ("initial_state", "init_state", "src_demo_inds")
+_RENAMES: dict[str, str | None] = {"actions": "action", "rewards": "reward", "dones": "done"}
+_RENAMES |= dict.fromkeys(_NOT_PER_STEP)
+# The simulator's scene as XML, on every demo.
+_BULKY_ATTRIBUTES = ("model_file",)
+
+
+class RobomimicReader(HDF5Reader):
+    format = "robomimic"
+    opt_in = ("states",)
+    terminal_roots = ("obs", "states")
+    has_stray_arrays = True
+
+    def __init__(self, path: str, options: ReadOptions) -> None:
+        super().__init__(path, options)
+        self._filters: dict[str, set[str]] = {}
+        self._names: list[str] = []
+
+    @classmethod
+    def recognises(cls, probe: Probe) -> bool:
+        if "data" not in probe.hdf5_names:
+            return False
+        reader = cls(probe.path, ReadOptions())
+        try:
+            with damage_as_format_error(probe.path):
+                data = reader.store.handle.get("data")
+                if not hasattr(data, "keys"):
+                    return False
+                return not len(data) or bool(reader.store.numbered("data", "demo_"))
+        finally:
+            reader.close()
+
+    def entries(self) -> list[Entry]:
+        self._names = self.store.numbered("data", "demo_")
+        with damage_as_format_error(self.path):
+            shared = _parsed(self.store.attributes("data", _BULKY_ATTRIBUTES))
+            self._filters = self._read_filters()
+        env_args = as_dict(shared.get("env_args"))
+        env_id = env_args.get("env_name") or shared.get("env_name") or shared.get("env")
+        fps = as_dict(env_args.get("env_kwargs")).get("control_freq")
+        self.info = shared | {"env_id": env_id, "fps": fps, "splits": list(self._filters)}
+        task = _text(as_dict(shared.get("problem_info")).get("language_instruction"))
+        return [self._entry(name, task) for name in self._names]
+
+    def contents(self, entry: Entry, wants: Wants) -> Contents:
+        with self.about(entry):
+            if entry.where is not None:
+                raise FormatError(entry.where)
+            return Contents(*self.episode_arrays(f"data/{entry.name}", _RENAMES, wants))
+
+    def check_split(self, name: str) -> None:
+        if not self._filters[name]:
+            raise SelectionError(
+                f"{self.path}: the filter key {name!r} is empty. Choose another of "
+                f"{listing(self._filters)}, or split with `episodes.split`."
+            )
+        if absent := sorted(self._filters[name] - set(self._names)):
+            warn(
+                f"{self.path}: the filter key {name!r} names {len(absent)} demo(s) that the "
+                f"file lacks: {listing(absent)}. Going on with the others."
+            )
+
+    def advice_without_obs(self) -> str:
+        return (
+            "Extract them from the simulator states with robomimic, then load the new file:\n"
+            "  python robomimic/scripts/dataset_states_to_obs.py "
+            f"--dataset {shlex.quote(self.path)} --output_name low_dim.hdf5 --done_mode 2"
+        )
+
+    def _read_filters(self) -> dict[str, set[str]]:
+        if not hasattr(self.store.handle.get("mask"), "keys"):
+            return {}
+        # An empty list is stored as floats.
+        return {
+            name: set(array.load().ravel()) if array.dtype == TEXT else set()
+            for name, array in self.store.arrays("mask", {}, lambda path: True).items()
+            if isinstance(array, StoredArray)
+        }
+
+    def _entry(self, name: str, shared_task: str | None) -> Entry:
+        splits = tuple(key for key, names in self._filters.items() if name in names)
+        try:
+            with damage_as_format_error():
+                stored = _parsed(self.store.attributes(f"data/{name}", _BULKY_ATTRIBUTES))
+        except FormatError as error:  # Raised by `contents`, so that it costs this demo only.
+            return Entry(name, self.path, {"splits": splits}, where=str(error))
+        meta = {"env_id": self.info["env_id"]} | as_dict(stored.get("ep_meta")) | stored
+        instructions = (_text(meta.get(key)) for key in ("lang", "language_instruction", "task"))
+        known = {
+            "success": as_bool(stored.get("success")),
+            "task": next(filter(None, instructions), shared_task),
+            "seed": as_int(meta.get("seed")),
+            "splits": splits,
+        }
+        return Entry(name, self.path, meta | known)
+
+
+def _parsed(attributes: dict[str, Any]) -> dict[str, Any]:
+    """With each attribute that holds a JSON object as that object."""
+    objects = {key: embedded_json(value) for key, value in attributes.items()}
+    return attributes | {key: value for key, value in objects.items() if value is not None}
+
+
+def _text(value: Any) -> str | None:
+    if isinstance(value, list) and all(isinstance(part, str) for part in value):
+        value = " ".join(value)
+    if not isinstance(value, str):
+        return None
+    # LIBERO keeps the quotes of its task files around some instructions.
+    quoted = len(value) > 1 and value[0] == value[-1] == '"' and value.count('"') == 2
+    return (value[1:-1] if quoted else value) or None

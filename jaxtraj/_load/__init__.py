@@ -1,0 +1,1 @@
+"""From a path to `Episodes`: find, list, select, check, then cache."""

@@ -1,0 +1,88 @@
+"""Keeping only episodes whose arrays agree with each other and with their own length."""
+
+import collections
+from collections.abc import Sequence
+
+from jaxtraj._base.errors import FormatError, SelectionError, listing, place
+from jaxtraj._base.paths import find_clash, root, under
+from jaxtraj._formats.reader import Unavailable
+from jaxtraj._load.catalog import Described
+from jaxtraj._load.problems import Problems
+
+# For each path: `None` if absent, else the shape of a step and the rows beyond the last step.
+_Layout = tuple[tuple[tuple[int, ...], int] | None, ...]
+_REMEDY = "Leave the key out with `exclude`, or the episode with `where` or on_error='skip'."
+
+
+def consistent(
+    described: Sequence[Described], paths: Sequence[str], problems: Problems
+) -> list[Described]:
+    """The episodes with the most common layout; each of the others is a problem."""
+    laid_out: list[tuple[Described, _Layout]] = []
+    for episode in described:
+        try:
+            laid_out.append((episode, tuple(_layout(episode, path) for path in paths)))
+        except FormatError as error:
+            problems.add(error, episode.entry.file, episode.entry.name)
+    problems.require_survivors(len(laid_out))
+
+    usual = collections.Counter(layout for _, layout in laid_out).most_common(1)[0][0]
+    kept = [episode for episode, layout in laid_out if layout == usual]
+    odd = [(episode, layout) for episode, layout in laid_out if layout != usual]
+    foreign = {episode.entry.file for episode, _ in odd} - {e.entry.file for e in kept}
+    for episode, layout in odd:
+        at = next(n for n in range(len(paths)) if layout[n] != usual[n])
+        entry, example = episode.entry, kept[0].entry
+        message = (
+            f"{place(entry.file, entry.name, paths[at])}: {_words(layout[at], episode)}, but in "
+            f"{place(example.file, example.name)} it {_words(usual[at], kept[0])}. {_REMEDY}"
+        )
+        if entry.file in foreign:
+            message += (
+                f"\nThese files differ from {example.file}: {listing(sorted(foreign))}. Choose "
+                "files with a glob or a list, or the keys that all share with `keys`."
+            )
+        problems.add(FormatError(message), entry.file, entry.name)
+    if clash := find_clash(path for path, found in zip(paths, usual) if found is not None):
+        raise FormatError(
+            f"{kept[0].entry.file}: the keys {clash[0]!r} and {clash[1]!r} cannot both be leaves "
+            "of one tree. Leave the second out with `exclude`."
+        )
+    return kept
+
+
+def require_alignable(episode: Described, paths: Sequence[str], align: str) -> None:
+    for path in paths:
+        if root(path) == "obs" and (layout := _layout(episode, path)) and layout[1]:
+            raise SelectionError(
+                f"{place(episode.entry.file, key=path)}: align={align!r} is for data with one "
+                "observation for each action, but this has its terminal observation already. "
+                "Load without `align`."
+            )
+
+
+def _layout(episode: Described, path: str) -> tuple[tuple[int, ...], int] | None:
+    arrays, length = episode.contents.arrays, episode.contents.length
+    array = arrays.get(path)
+    if array is None:
+        above = (a for p, a in arrays.items() if isinstance(a, Unavailable) and under(path, p))
+        if (array := next(above, None)) is None:
+            return None
+    if isinstance(array, Unavailable):
+        where = place(episode.entry.file, episode.entry.name, path)
+        raise (array.error or FormatError)(f"{where}: {array.reason}")
+    surplus = array.shape[0] - length
+    if surplus and not (surplus == 1 and root(path) in episode.reader.terminal_roots):
+        allowed = f" or {length + 1}" if root(path) in episode.reader.terminal_roots else ""
+        raise FormatError(
+            f"{place(episode.entry.file, episode.entry.name, path)}: has {array.shape[0]} rows, "
+            f"but the episode has {length} steps, so {length}{allowed} were expected. {_REMEDY}"
+        )
+    return array.shape[1:], surplus
+
+
+def _words(layout: tuple[tuple[int, ...], int] | None, episode: Described) -> str:
+    if layout is None:
+        return "is missing"
+    length = episode.contents.length
+    return f"has {length + layout[1]} rows of shape {layout[0]} for {length} steps"

@@ -1,0 +1,144 @@
+"""Deciding which leaves a load gives, and which stored arrays they need."""
+
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+
+from jaxtraj._base.errors import FormatError, SelectionError, listing, place, warn
+from jaxtraj._base.paths import reroot, root, under
+from jaxtraj._columns.column import TEXT
+from jaxtraj._columns.stored import StoredArray
+from jaxtraj._episodes.selection import OBS_VIEWS, Selection, implied_paths
+from jaxtraj._formats.reader import Unavailable
+from jaxtraj._load.catalog import Described
+
+# Always per step, so a wrong number of rows is damage and not a stray array.
+_STEP_ROOTS = (
+    *("obs", "next_obs", "action", "reward", "env_states", "states"),
+    *("done", "terminated", "truncated", "success", "fail"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class LeafPlan:
+    """What to make of the stored arrays.
+
+    Attributes:
+        sources: For each leaf, in order, the stored path behind it; `None` for a counter.
+        is_implied: The leaves that are views of an observation, or counters.
+        has_stored_next: The observations for which the file holds `next_obs`.
+    """
+
+    sources: dict[str, str | None]
+    is_implied: frozenset[str]
+    has_stored_next: frozenset[str]
+
+    @property
+    def stored(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, self.sources.values())))
+
+
+def plan_leaves(described: Sequence[Described], selection: Selection, aligned: bool) -> LeafPlan:
+    reader, where = described[0].reader, described[0].entry.file
+    found = _survey(described)
+    stored_next = {path for path in found if root(path) == "next_obs"}
+    if aligned and stored_next:  # They belong to the pairing of actions that `align` replaces.
+        found = {path: array for path, array in found.items() if path not in stored_next}
+        stored_next = set()
+    implied = implied_paths(found)
+    possible = [*found, *implied]
+    opt_in = {*reader.opt_in, "next_obs", *map(root, implied)}
+    broken = [path for path, array in found.items() if _is_broken(array)]
+    _explain_missing_obs(described[0], found, selection)
+    # Nothing is known of what lies under a broken branch, so any key there may exist.
+    patterns = (*selection.keys, *selection.exclude)
+    selection.require_matches(
+        [*possible, *(key for key in patterns if any(under(key, path) for path in broken))], where
+    )
+
+    text = {
+        p for p, array in found.items() if isinstance(array, StoredArray) and array.dtype == TEXT
+    }
+    text |= {reroot(path, view) for path in text if root(path) == "obs" for view in OBS_VIEWS}
+    chosen = selection.choose(possible, opt_in, text)
+    chosen += [p for p in broken if p not in chosen and selection.touches(p, opt_in)]
+
+    sources: dict[str, str | None] = {}
+    left_out: dict[str, str] = {}
+    for path in chosen:
+        source = path if path in found else _source_of_view(path, stored_next)
+        array = found.get(source or "")
+        if isinstance(array, Unavailable) and array.optional and not selection.spells_out(path):
+            left_out[path] = array.reason
+        else:
+            sources[path] = source
+    if left_out:
+        first, reason = next(iter(left_out.items()))
+        warn(f"{where}: left out {listing(left_out)}. For {first!r}: {reason}")
+    # A recording of simulator states alone loads with no leaf, as its warning has said.
+    if not sources and not (selection.keys == ("*",) and all(root(p) in opt_in for p in found)):
+        raise SelectionError(
+            f"{where}: `keys` and `exclude` leave no key of {listing(found, 24)}. Text and "
+            "simulator state load only when `keys` names them."
+        )
+    followed = frozenset(reroot(path, "obs") for path in stored_next)
+    return LeafPlan(sources, frozenset(implied) & frozenset(sources), followed)
+
+
+def _survey(described: Sequence[Described]) -> dict[str, StoredArray | Unavailable]:
+    """An example of each leaf: all of the first episode's, and the wanted ones of the others."""
+    first = described[0]
+    with contextlib.closing(first.reader):
+        found = dict(first.reader.contents(first.entry, lambda path: True).arrays)
+    for episode in described:
+        for path, array in episode.contents.arrays.items():
+            if path not in found or isinstance(found[path], Unavailable):
+                found[path] = array
+    for path in [path for path, array in found.items() if _is_broken(array)]:
+        if any(other != path and under(other, path) for other in found):
+            del found[path]  # Other episodes show what this branch holds.
+    if first.reader.has_stray_arrays:
+        for path in [path for path in found if root(path) not in _STEP_ROOTS]:
+            if _is_stray(path, described, found[path]):
+                del found[path]
+    return found
+
+
+def _is_broken(array: StoredArray | Unavailable) -> bool:
+    return isinstance(array, Unavailable) and not array.optional
+
+
+def _is_stray(path: str, described: Sequence[Described], first: StoredArray | Unavailable) -> bool:
+    """Whether an array of an unknown name is something other than one row per step."""
+    tally: collections.Counter[bool] = collections.Counter()
+    row_counts = set()
+    for episode in described:
+        array = episode.contents.arrays.get(path)
+        if isinstance(array, StoredArray):
+            tally[array.shape[0] == episode.contents.length] += 1
+            row_counts.add(array.shape[0])
+    if not tally:  # Not wanted, so only the first episode's was looked at.
+        return isinstance(first, StoredArray) and first.shape[0] != described[0].contents.length
+    return tally[False] > tally[True] or (tally[False] > 0 and len(row_counts) == 1)
+
+
+def _source_of_view(path: str, stored_next: set[str]) -> str | None:
+    if root(path) not in OBS_VIEWS:
+        return None
+    following = reroot(path, "next_obs")
+    return following if following in stored_next else reroot(path, "obs")
+
+
+def _explain_missing_obs(
+    episode: Described, found: dict[str, StoredArray | Unavailable], selection: Selection
+) -> None:
+    advice = episode.reader.advice_without_obs()
+    if advice is None or any(root(path) == "obs" for path in found):
+        return
+    problem = "this is a raw recording with no observations"
+    for name in ("obs", *OBS_VIEWS):
+        if selection.names(name) and not any(root(path) == name for path in found):
+            raise FormatError(f"{place(episode.entry.file, key=name)}: {problem}. {advice}")
+    if "*" in selection.keys:
+        warn(f"{episode.entry.file}: {problem}. {advice}")

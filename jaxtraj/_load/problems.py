@@ -1,0 +1,42 @@
+"""Raising or recording what is unreadable, as `on_error` says."""
+
+import contextlib
+from collections.abc import Iterator
+
+from jaxtraj._base.arguments import one_of
+from jaxtraj._base.errors import FormatError, warn
+
+
+class Problems:
+    """The files and episodes that one call of `load` leaves out."""
+
+    def __init__(self, on_error: str) -> None:
+        self.skips = one_of("on_error", on_error, ("raise", "skip")) == "skip"
+        self.skipped: list[dict[str, str | None]] = []
+
+    def add(self, error: FormatError, file: str, episode: str | None = None) -> None:
+        if not self.skips:
+            raise error
+        self.skipped.append({"file": file, "episode": episode, "reason": str(error)})
+
+    @contextlib.contextmanager
+    def guard(self, file: str, episode: str | None = None) -> Iterator[None]:
+        try:
+            yield
+        except FormatError as error:
+            self.add(error, file, episode)
+
+    def require_survivors(self, survivors: int) -> None:
+        if self.skipped and not survivors:
+            raise FormatError(
+                f"No episode is left after skipping {len(self.skipped)} unreadable file(s) or "
+                f"episode(s). The first: {self.skipped[0]['reason']}"
+            )
+
+    def report(self) -> None:
+        if self.skipped:
+            reasons = "".join(f"\n  {entry['reason']}" for entry in self.skipped[:3])
+            warn(
+                f"Skipped {len(self.skipped)} unreadable file(s) or episode(s); "
+                f"info['skipped'] lists them all.{reasons}"
+            )

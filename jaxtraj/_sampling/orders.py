@@ -1,0 +1,151 @@
+"""The record at each position of the stream. A seed keeps its order, so none of this changes."""
+
+import math
+import numbers
+from collections.abc import Hashable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from jaxtraj._base.digest import digest
+from jaxtraj._base.errors import listing
+from jaxtraj._base.permutation import Domain, mix, permute, stream_key
+from jaxtraj._base.segments import Segments, expand, starts_of
+from jaxtraj._episodes.meta import column_of, comparable, group
+from jaxtraj._sampling.source import Source
+
+# Divisible by 1 to 12, so that simple ratios are met exactly.
+_CYCLE_UNIT = 55_440
+_MAX_CYCLE_UNITS = 19
+_SLOTS_OF_RAREST = 256
+
+
+class PlainOrder:
+    """Each epoch is a permutation of all records."""
+
+    fingerprint = None
+
+    def __init__(self, size: int, seed: int, shuffle: bool) -> None:
+        self._size = size
+        self._shuffle = shuffle
+        self._domain = Domain.of(size) if shuffle else None
+        self._key = stream_key(seed, "shuffle")
+
+    def at(self, start: int, stop: int) -> np.ndarray:
+        epoch, first = divmod(start, self._size)
+        epochs: Any = epoch
+        within = np.arange(first, first + stop - start)
+        if first + stop - start > self._size:
+            later = within // self._size
+            epochs, within = later + epoch, within - later * self._size
+        if self._domain is None:
+            return within
+        return permute(within, self._domain, mix(self._key, epochs))
+
+
+class MixedOrder:
+    """Groups take turns by a fixed cycle of slots; each runs through its own permutations.
+
+    The cycle says, for any position, whose turn it is and how many turns that group has had.
+    A group's slots are spread evenly but jittered: a regular pattern would give a host that
+    takes every k-th position one group only.
+    """
+
+    def __init__(
+        self, source: Source, seed: int, shuffle: bool, balance: str, weights: Mapping | None
+    ) -> None:
+        values = column_of(source.episodes.meta, balance)
+        counts = source._records.episodes.counts
+        used = np.flatnonzero(counts)
+        names, groups = group(values[number] for number in used.tolist())
+        if names == [None]:
+            raise ValueError(
+                f"Cannot balance by {balance!r}: it is None for every episode. Balance by another "
+                f"meta key, such as 'file', or set it with episodes.with_meta({balance}=[...])."
+            )
+        slots = _slot_counts(_shares(names, values, balance, weights))
+        sizes = np.bincount(groups, counts[used]).astype(np.int64)
+        self.fingerprint = digest(groups, slots)
+        self._shuffle = shuffle
+        self._domain = Domain.of(sizes)
+        self._slots = slots
+        self._firsts = starts_of(sizes)
+        self._keys = mix(stream_key(seed, "groups"), np.arange(len(names)))
+
+        owner, turn = np.repeat(np.arange(len(names)), slots), expand(0 * slots, slots)
+        jitter = mix(stream_key(seed, "slots"), np.arange(len(owner))) >> np.uint64(40)
+        times = (turn + (jitter / 2**24 if shuffle else 0.5)) / slots[owner]
+        in_time = np.argsort(times, kind="stable")
+        self._owner, self._turn = owner[in_time], turn[in_time]
+
+        # With the episodes sorted by group, each group's records are consecutive.
+        by_group = used[np.argsort(groups, kind="stable")]
+        self._sorted = Segments(counts[by_group])
+        self._to_record = starts_of(counts)[by_group] - starts_of(counts[by_group])
+
+    def at(self, start: int, stop: int) -> np.ndarray:
+        cycle, first = divmod(start, len(self._owner))
+        last = first + stop - start
+        if last > len(self._owner):
+            boundary = (cycle + 1) * len(self._owner)
+            return np.concatenate([self.at(start, boundary), self.at(boundary, stop)])
+
+        owner = self._owner[first:last]
+        # Turns before this cycle are divided once per group, which keeps the rest small.
+        past_epochs, past_turns = np.divmod(cycle * self._slots, self._domain.size)
+        turn = past_turns.take(owner) + self._turn[first:last]
+        domain = self._domain.at(owner)
+        epoch = (turn / domain.size).astype(np.int64)  # Exact: both are under 2**45.
+        within = turn - epoch * domain.size
+        if self._shuffle:
+            # Most groups see one or two epochs here, so their keys are computed by group.
+            epochs = np.arange(int(epoch.max()) + 1)
+            if len(epochs) * len(self._keys) < len(owner):
+                table = mix(self._keys[:, None], past_epochs[:, None] + epochs)
+                keys = table.ravel().take(owner * len(epochs) + epoch)
+            else:
+                keys = mix(self._keys.take(owner), past_epochs.take(owner) + epoch)
+            within = permute(within, domain, keys)
+        within += self._firsts.take(owner)
+        return within + self._to_record.take(self._sorted.find(within))
+
+
+def _shares(
+    names: Sequence[Hashable], values: Sequence[Any], balance: str, weights: Mapping | None
+) -> list[Fraction]:
+    if weights is None:
+        return [Fraction(1, len(names))] * len(names)
+    if not isinstance(weights, Mapping):
+        raise TypeError(f"`weights` maps each value of meta[{balance!r}] to a number.")
+    given = {comparable(name): weight for name, weight in weights.items()}
+    missing = [name for name in names if name not in given]
+    present = set(map(comparable, values))
+    unknown = [name for name in given if name not in present]
+    if missing or unknown:
+        raise ValueError(
+            f"`weights` must name exactly the values of meta[{balance!r}]: {listing(names, 20)}. "
+            f"Missing: {listing(missing)}. Unknown: {listing(unknown)}."
+        )
+    for name, weight in given.items():
+        if not (isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf):
+            raise ValueError(f"The weight of {name!r} must be 0 or more, not {weight!r}.")
+    exact = [Fraction(float(given[name])) for name in names]
+    if not (total := sum(exact)):
+        raise ValueError("`weights` are all zero for the groups that have records.")
+    return [weight / total for weight in exact]
+
+
+def _slot_counts(shares: list[Fraction]) -> np.ndarray:
+    """Whole numbers of slots in nearly these proportions."""
+    drawn = [share for share in shares if share]
+    if len(set(drawn)) == 1:
+        return np.array([bool(share) for share in shares]) * -(-_CYCLE_UNIT // len(drawn))
+    units = min(math.ceil(_SLOTS_OF_RAREST / min(drawn) / _CYCLE_UNIT), _MAX_CYCLE_UNITS)
+    slots = [round(share * units * _CYCLE_UNIT) for share in shares]
+    if np.count_nonzero(slots) < len(drawn):
+        raise ValueError(
+            f"`weights` gives a group a share of {float(min(drawn)):.1e}, under the least that "
+            "can be drawn, about one in a million. Raise it, or make it 0."
+        )
+    return np.array(slots, np.int64)

@@ -1,0 +1,131 @@
+"""The `Sampler`."""
+
+import operator
+import sys
+from collections.abc import Mapping, Sized
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxtraj._base.arguments import seed_number, whole_number
+from jaxtraj._base.digest import digest
+from jaxtraj._sampling.orders import MixedOrder, PlainOrder
+from jaxtraj._sampling.source import require_source
+
+if TYPE_CHECKING:
+    import grain
+
+# Positions are computed this many at a time, so that NumPy's cost per call does not count.
+_CHUNK = 1 << 15
+
+
+class Sampler:
+    """The order of records: a pure function of seed and position, and a Grain sampler.
+
+    Each epoch is a new permutation, computed without being stored, and the same in every release.
+
+    Args:
+        source: What to draw from.
+        seed: Picks the order.
+        shuffle: False gives the records in order.
+        num_epochs: `None` goes on for ever. An epoch is `len(source)` records.
+        balance: A meta key. The records are grouped by it, and each group gets an equal share
+            and runs through its own permutations.
+        weights: The relative share for each value of `balance`, instead of equal ones.
+
+    Example:
+        >>> sampler = jaxtraj.Sampler(jaxtraj.StepSource(episodes), seed=0, num_epochs=1)
+        >>> order = sampler.indices(0, episodes.num_steps)
+        >>> sorted(order) == list(range(episodes.num_steps)), sampler[3].record_key == int(order[3])
+        (True, True)
+    """
+
+    __module__ = "jaxtraj"
+
+    def __init__(
+        self,
+        source: Sized,
+        *,
+        seed: int = 0,
+        shuffle: bool = True,
+        num_epochs: int | None = None,
+        balance: str | None = None,
+        weights: Mapping[Any, float] | None = None,
+    ) -> None:
+        self._size = len(source)
+        if not self._size:
+            raise ValueError("The source has no record to sample.")
+        self._seed = seed_number(seed)
+        self._shuffle = bool(shuffle)
+        self._balance = balance
+        self._num_epochs = num_epochs
+        self._length = sys.maxsize
+        if num_epochs is not None:
+            self._num_epochs = whole_number("num_epochs", num_epochs, least=1)
+            self._length = min(self._length, self._size * self._num_epochs)
+        self._order: PlainOrder | MixedOrder
+        if balance is not None:
+            require_source(source, "`balance`")
+            self._order = MixedOrder(source, self._seed, self._shuffle, balance, weights)  # type: ignore[arg-type]
+        elif weights is not None:
+            raise ValueError("`weights` needs `balance`, the meta key whose values it weighs.")
+        else:
+            self._order = PlainOrder(self._size, self._seed, self._shuffle)
+        # The last two chunks: threads that read ahead straddle a boundary now and then.
+        self._recent: tuple[tuple[int, np.ndarray], ...] = ()
+
+    def indices(self, start: int, stop: int) -> np.ndarray:
+        """The record numbers at positions `start` to `stop`, as int64; fewer at the very end."""
+        start = whole_number("start", start, least=0)
+        stop = min(whole_number("stop", stop, least=0), self._length)
+        if stop <= start:
+            return np.empty(0, np.int64)
+        firsts = range(start - start % _CHUNK, stop, _CHUNK)
+        return np.concatenate([self._chunk(at)[max(start - at, 0) : stop - at] for at in firsts])
+
+    def __len__(self) -> int:
+        """The number of positions; `sys.maxsize` for an endless sampler, as in Grain."""
+        return self._length
+
+    def __getitem__(self, index: int) -> "grain.RecordMetadata":
+        import grain
+
+        index = operator.index(index)
+        if not 0 <= index < self._length:
+            raise IndexError(f"There is no position {index}: there are {self._length}.")
+        record = int(self._chunk(index - index % _CHUNK)[index % _CHUNK])
+        rng = np.random.Generator(np.random.Philox(key=self._seed << 64 | index))
+        return grain.RecordMetadata(index=index, record_key=record, rng=rng)
+
+    def __repr__(self) -> str:
+        mixture = ""
+        if self._balance is not None:
+            mixture = f", balance={self._balance!r}, mixture={self._order.fingerprint!r}"
+        return (
+            f"Sampler(records={self._size}, seed={self._seed}, shuffle={self._shuffle}, "
+            f"num_epochs={self._num_epochs}{mixture})"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_recent": ()}
+
+    @property
+    def _fingerprint(self) -> str:
+        """Of the order alone, which `num_epochs` only cuts short. Stored states carry it."""
+        return digest(self._size, self._seed, self._shuffle, self._order.fingerprint)
+
+    @property
+    def _shard_options(self) -> Any:
+        """Lets `grain.DataLoader` be built without `shard_options`, as with Grain's samplers."""
+        import grain
+
+        return grain.sharding.NoSharding()
+
+    def _chunk(self, first: int) -> np.ndarray:
+        recent = self._recent
+        for position, indices in recent:
+            if position == first:
+                return indices
+        indices = self._order.at(first, min(first + _CHUNK, self._length))
+        self._recent = ((first, indices), *recent[:1])
+        return indices

@@ -1,0 +1,153 @@
+"""What all sources share: record numbers in, one gather for each leaf, a batch out."""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxtraj._base.digest import digest
+from jaxtraj._base.errors import SelectionError, listing, warn
+from jaxtraj._base.memory import require_memory
+from jaxtraj._base.paths import Tree, nest, root
+from jaxtraj._columns.column import TEXT
+from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._episodes.values import as_indices
+from jaxtraj._sampling.records import Records
+from jaxtraj._sampling.windows import AT_T, Window, locate, make_plan
+
+Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
+# A batch of this size is checked against free memory first.
+_HUGE_BATCH_BYTES = 1 << 30
+
+
+class Source:
+    """A Grain `RandomAccessDataSource` that can also gather a whole batch at once."""
+
+    def __init__(
+        self,
+        episodes: Episodes,
+        records: Records,
+        windows: Mapping[str, Window],
+        masks: Mapping[str, Window],
+    ) -> None:
+        """`windows` is by leaf path, and `masks` by the key that the user gave."""
+        if masks:
+            require_no_mask_leaf(episodes)
+        _report_unused(episodes, records)
+        self.episodes = episodes
+        self._records = records
+        self._windows, self._masks = windows, masks
+        self._plan, self._tables, self._columns = make_plan(
+            episodes._leaves, episodes.lengths, windows, masks
+        )
+        self._record_bytes = sum(
+            leaf.column.row_bytes * len(windows.get(path, AT_T).steps)
+            for path, leaf in episodes._leaves.items()
+        )
+        # Stored iterator states carry this digest, so what goes into it never changes.
+        self._fingerprint = digest(
+            [entry["name"] for entry in episodes.meta],
+            episodes.lengths,
+            sorted((p, x.column.shape, x.column.dtype.name) for p, x in episodes._leaves.items()),
+            sorted((path, w.offsets, w.pad) for path, w in windows.items()),
+            sorted((key, w.offsets, w.pad) for key, w in masks.items()),
+            [records.episodes.counts, records.stride, records.steps],
+        )
+
+    def __len__(self) -> int:
+        return self._records.episodes.total
+
+    def __getitem__(self, index: int) -> Tree:
+        """One record, with no batch axis."""
+        return self.take(operator.index(index))
+
+    def __iter__(self) -> Iterator[Tree]:
+        return map(self.take, range(len(self)))
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}(records={len(self)}, episodes={len(self.episodes)}, "
+            f"fingerprint={self._fingerprint!r})"
+        )
+
+    def take(self, indices: Any) -> Tree:
+        """The records with these numbers, stacked, in fresh arrays.
+
+        Each leaf has the shape of `indices`, then its time axis if it has one, then its own.
+        """
+        numbers = as_indices(indices, len(self), "record")
+        if (nbytes := numbers.size * self._record_bytes) > _HUGE_BATCH_BYTES:
+            require_memory(nbytes, f"A batch of {numbers.size} records", "Take fewer at a time.")
+        return self._gather(numbers, np.empty)
+
+    def _gather(self, indices: np.ndarray, allocate: Allocate) -> Tree:
+        """`take` for valid indices, into arrays from `allocate`."""
+        plan = self._plan
+        rows, real = locate(np, plan, self._tables, *self._records.find(indices.ravel()))
+        shapes = [indices.shape + array.shape[1:] for array in rows]
+        rows = [array.ravel() for array in rows]
+
+        arrays = {}
+        for column, reads in self._gathers():
+            wanted = [rows[read.address] for read in reads]
+            joined = wanted[0] if len(wanted) == 1 else np.concatenate(wanted)
+            out = allocate((len(joined), *column.shape), column.dtype)
+            column.read(joined, out)
+            for read, own in zip(reads, wanted):
+                values, out = out[: len(own)], out[len(own) :]
+                if read.zero_outside is not None:
+                    values[~real[read.zero_outside].ravel()] = "" if column.dtype == TEXT else 0
+                arrays[read.path] = values.reshape(shapes[read.address] + column.shape)
+
+        batch = nest({read.path: arrays[read.path] for read in plan.reads})
+        if plan.masks:
+            batch["mask"] = {
+                key: real[number].copy().reshape(indices.shape + real[number].shape[1:])
+                for key, number in plan.masks
+            }
+        return batch
+
+    def _gathers(self) -> Iterator[tuple[Any, list[Any]]]:
+        """The reads to make together: `obs` and `next_obs` should decode a chunk only once."""
+        together: dict[int, list[Any]] = {}
+        for read in self._plan.reads:
+            if self._columns[read.column].is_streamed:
+                together.setdefault(read.column, []).append(read)
+            else:
+                yield self._columns[read.column], [read]
+        yield from ((self._columns[number], reads) for number, reads in together.items())
+
+    @property
+    def _is_streamed(self) -> bool:
+        return any(column.is_streamed for column in self._columns)
+
+
+def require_source(source: Any, caller: str) -> None:
+    if not isinstance(source, Source):
+        hint = " Wrap them: StepSource(episodes)." if isinstance(source, Episodes) else ""
+        raise TypeError(
+            f"{caller} takes a StepSource, WindowSource or EpisodeSource, not "
+            f"{type(source).__name__}.{hint}"
+        )
+
+
+def require_no_mask_leaf(episodes: Episodes) -> None:
+    if any(root(path) == "mask" for path in episodes.paths):
+        raise SelectionError(
+            "The data has a key named 'mask', where the padding masks would go. Rename or drop "
+            "it with `select`, as in episodes.select({'stored_mask': 'mask', 'obs': 'obs', ...})."
+        )
+
+
+def _report_unused(episodes: Episodes, records: Records) -> None:
+    unused = np.flatnonzero(records.episodes.counts == 0).tolist()
+    why = "too short for a window with pad='drop', or without an anchor"
+    if len(unused) == len(episodes):
+        raise SelectionError(
+            f"The source has no record: every episode is {why} (the longest has "
+            f"{episodes.lengths.max()} steps). Shorten the offsets, or use pad='edge'."
+        )
+    if unused:
+        names = listing(episodes.meta[number]["name"] for number in unused)
+        warn(f"{len(unused)} of {len(episodes)} episodes give no record, being {why}: {names}.")

@@ -1,0 +1,177 @@
+"""Steps, windows and padded episodes: three ways to turn arguments into one kind of plan."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxtraj._base.arguments import one_of, whole_number
+from jaxtraj._base.errors import SelectionError, listing, place
+from jaxtraj._base.paths import most_specific, no_match, root
+from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._sampling.records import Records
+from jaxtraj._sampling.source import Source
+from jaxtraj._sampling.windows import Window
+
+_MAX_OFFSET = 2**30  # Keeps t + offset within int32 on a device.
+
+
+class StepSource(Source):
+    """One record for each step, numbered by episode and then by step.
+
+    Args:
+        episodes: The data.
+        anchors: The path of a bool leaf that says which steps count.
+
+    Example:
+        >>> source = jaxtraj.StepSource(episodes)
+        >>> source[0]["action"].shape, source.take([5, 3, 8])["action"].shape
+        ((4,), (3, 4))
+    """
+
+    __module__ = "jaxtraj"
+
+    def __init__(self, episodes: Episodes, *, anchors: str | None = None) -> None:
+        _require_episodes(episodes)
+        records = Records.of(episodes.lengths, anchors=_anchor_flags(episodes, anchors))
+        super().__init__(episodes, records, {}, {})
+
+
+class WindowSource(Source):
+    """One record for each step t, with the steps around it. A window never leaves its episode.
+
+    `record["mask"]` has a bool array for each key of `offsets`, shaped as its offsets and True
+    for real data.
+
+    Args:
+        episodes: The data.
+        offsets: For a path, its steps relative to t. A sequence gives that subtree a time axis,
+            a single int gives none. The most specific path wins; other leaves come at t.
+        pad: For steps outside the episode: `"edge"` repeats the nearest, `"zero"` gives zeros,
+            and `"drop"` leaves out that t. Or a mapping from keys of `offsets` to these.
+        stride: Keeps t = 0, `stride`, 2 * `stride`, ... of each episode.
+        anchors: The path of a bool leaf that says which t count.
+
+    Example:
+        >>> source = jaxtraj.WindowSource(episodes, {"obs": range(-1, 1), "action": range(16)})
+        >>> record = source[0]
+        >>> record["obs"].shape, record["action"].shape, record["mask"]["obs"]
+        ((2, 42), (16, 4), array([False,  True]))
+    """
+
+    __module__ = "jaxtraj"
+
+    def __init__(
+        self,
+        episodes: Episodes,
+        offsets: Mapping[str, int | Iterable[int]],
+        *,
+        pad: str | Mapping[str, str] = "edge",
+        stride: int = 1,
+        anchors: str | None = None,
+    ) -> None:
+        _require_episodes(episodes)
+        if not isinstance(offsets, Mapping):
+            raise TypeError(
+                f"`offsets` maps paths to steps, as in {{'action': range(16)}}, not {offsets!r}."
+            )
+        winners = most_specific("offsets", offsets, episodes.paths)
+        pads = _pads(pad, offsets, ("edge", "zero", "drop"))
+        masks = {key: Window(_offsets(key, steps), pads[key]) for key, steps in offsets.items()}
+        records = Records.of(
+            episodes.lengths,
+            masks.values(),
+            whole_number("stride", stride, least=1),
+            _anchor_flags(episodes, anchors),
+        )
+        super().__init__(episodes, records, {p: masks[key] for p, key in winners.items()}, masks)
+
+
+class EpisodeSource(Source):
+    """One record for each episode, padded at the end to shape `(length, ...)`.
+
+    `record["mask"]` has a bool array of shape `(length,)` for each top-level key, True for
+    real steps.
+
+    Args:
+        episodes: The data.
+        length: By default the longest episode's. A longer episode is an error.
+        pad: `"zero"` or `"edge"`, or a mapping from top-level keys to these.
+
+    Example:
+        >>> record = jaxtraj.EpisodeSource(episodes, length=200)[0]
+        >>> record["action"].shape, int(record["mask"]["action"].sum())
+        ((200, 4), 74)
+    """
+
+    __module__ = "jaxtraj"
+
+    def __init__(
+        self,
+        episodes: Episodes,
+        *,
+        length: int | None = None,
+        pad: str | Mapping[str, str] = "zero",
+    ) -> None:
+        _require_episodes(episodes)
+        longest = episodes.meta[int(episodes.lengths.argmax())]
+        length = longest["length"] if length is None else whole_number("length", length, least=1)
+        if longest["length"] > length:
+            raise SelectionError(
+                f"{place(longest['file'], longest['name'])}: has {longest['length']} steps, more "
+                f"than length={length}. Raise `length`, drop long episodes with `filter`, or "
+                "cut them into pieces with a WindowSource and a `stride`."
+            )
+        pads = _pads(pad, dict.fromkeys(map(root, episodes.paths)), ("zero", "edge"))
+        steps = tuple(range(length))
+        masks = {key: Window(steps, mode) for key, mode in pads.items()}
+        windows = {path: masks[root(path)] for path in episodes.paths}
+        super().__init__(episodes, Records.of(np.ones_like(episodes.lengths)), windows, masks)
+
+
+def _require_episodes(episodes: Any) -> None:
+    if not isinstance(episodes, Episodes):
+        raise TypeError(
+            f"A source takes an Episodes, not {type(episodes).__name__}. For a list of trees, "
+            "use `jaxtraj.from_episodes`."
+        )
+    if not len(episodes):
+        raise SelectionError("The source has no record: there is no episode. Filter less.")
+    if not episodes.paths:
+        raise SelectionError("The episodes have no leaf. Name some with `keys` when loading.")
+
+
+def _offsets(key: str, steps: Any) -> tuple[int, ...] | int:
+    name = f"offsets[{key!r}]"
+    single = not isinstance(steps, Iterable) or getattr(steps, "ndim", None) == 0
+    if isinstance(steps, set | frozenset):
+        raise TypeError(f"`{name}` is a set, which has no order. Use a list or a range.")
+    offsets = tuple(whole_number(name, step) for step in ([steps] if single else steps))
+    if not offsets or max(map(abs, offsets)) > _MAX_OFFSET:
+        raise ValueError(f"`{name}` must have at least one step, each within 2**30 of t.")
+    return offsets[0] if single else offsets
+
+
+def _pads(pad: Any, keys: Mapping[str, Any], modes: tuple[str, ...]) -> dict[str, str]:
+    """The mode for each key; the first of `modes` is the default."""
+    if not isinstance(pad, Mapping):
+        return dict.fromkeys(keys, one_of("pad", pad, modes))
+    if unknown := [key for key in pad if key not in keys]:
+        raise ValueError(f"`pad` has {listing(unknown)}, but only {listing(keys)} are padded.")
+    return {key: one_of(f"pad[{key!r}]", pad.get(key, modes[0]), modes) for key in keys}
+
+
+def _anchor_flags(episodes: Episodes, path: str | None) -> np.ndarray | None:
+    if path is None:
+        return None
+    if not isinstance(path, str):
+        raise TypeError("`anchors` is the path of a bool leaf. Make one with `episodes.derive`.")
+    if path not in episodes._leaves:
+        raise no_match("anchors", path, episodes.paths)
+    leaf = episodes._leaves[path]
+    if leaf.column.dtype != bool or leaf.column.row_bytes != 1:
+        raise ValueError(
+            f"`anchors` needs one bool for each step, but {path!r} is {leaf.column.dtype} of "
+            f"shape {leaf.column.shape}. Make such a leaf with `episodes.derive`."
+        )
+    return leaf.column.take(leaf.rows(episodes.lengths)).ravel()

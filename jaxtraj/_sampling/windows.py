@@ -1,0 +1,113 @@
+"""The arithmetic from an episode and a step to rows and masks, on NumPy or under `jit`."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxtraj._columns.column import Column
+from jaxtraj._episodes.leaf import Leaf
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """Steps relative to t. A tuple gives a time axis; a single int gives none."""
+
+    offsets: tuple[int, ...] | int
+    pad: str = "edge"
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        return self.offsets if isinstance(self.offsets, tuple) else (self.offsets,)
+
+
+AT_T = Window(0)
+
+
+class Read(NamedTuple):
+    """How one leaf is gathered. The numbers are places in the lists of `Plan` and `Tables`."""
+
+    path: str
+    column: int
+    address: int
+    zero_outside: int | None  # The offsets whose padding becomes zero.
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The static side of a source. Leaves that lie alike share one address computation.
+
+    Attributes:
+        offsets: The distinct offsets.
+        addresses: Distinct `(starts, stride, offsets)`.
+        reads: One for each leaf.
+        masks: Each mask's key and offsets.
+    """
+
+    offsets: tuple[tuple[int, ...] | int, ...]
+    addresses: tuple[tuple[int, int, int], ...]
+    reads: tuple[Read, ...]
+    masks: tuple[tuple[str, int], ...]
+
+
+class Tables(NamedTuple):
+    """The arrays that the arithmetic looks things up in, each with one entry per episode."""
+
+    last_steps: Any
+    starts: Sequence[Any]
+
+
+def make_plan(
+    leaves: Mapping[str, Leaf],
+    lengths: np.ndarray,
+    windows: Mapping[str, Window],
+    masks: Mapping[str, Window],
+) -> tuple[Plan, Tables, list[Column]]:
+    """`windows` is by leaf path, and `masks` by the key that the user gave."""
+    offsets: dict[Any, int] = {}
+    starts: dict[bytes, int] = {}
+    addresses: dict[tuple[int, int, int], int] = {}
+    columns: dict[Column, int] = {}
+    reads = []
+    for path, leaf in leaves.items():
+        window = windows.get(path, AT_T)
+        steps = _number(offsets, window.offsets)
+        address = _number(starts, leaf.starts.astype(np.int64).tobytes()), leaf.stride, steps
+        zero = steps if window.pad == "zero" else None
+        reads.append(Read(path, _number(columns, leaf.column), _number(addresses, address), zero))
+    masked = tuple((key, _number(offsets, window.offsets)) for key, window in masks.items())
+    plan = Plan(tuple(offsets), tuple(addresses), tuple(reads), masked)
+    return plan, Tables(lengths - 1, [np.frombuffer(s, np.int64) for s in starts]), list(columns)
+
+
+def _number(numbers: dict[Any, int], value: Any) -> int:
+    return numbers.setdefault(value, len(numbers))
+
+
+def locate(xp: Any, plan: Plan, tables: Tables, episode: Any, t: Any) -> tuple[list, list]:
+    """The rows for each of `plan.addresses`, and what is real for each of `plan.offsets`.
+
+    A step outside the episode is moved to its nearest end, so a window never leaves it.
+    `xp` is `numpy` or `jax.numpy`.
+    """
+    steps, real = [], []
+    for offsets in plan.offsets:
+        if offsets == 0:
+            steps.append(t)
+            real.append(t >= 0)
+            continue
+        last = tables.last_steps[episode]
+        if isinstance(offsets, tuple):
+            # Time first: NumPy is several times quicker when the long axis is innermost.
+            wanted = t + xp.asarray(offsets, t.dtype)[:, None]
+        else:
+            wanted = t + offsets
+        steps.append(xp.minimum(xp.maximum(wanted, 0), last))
+        real.append((steps[-1] == wanted).T)
+    firsts = [starts[episode] for starts in tables.starts]
+    rows = [
+        (firsts[starts] + (steps[offsets] if stride else 0 * steps[offsets])).T
+        for starts, stride, offsets in plan.addresses
+    ]
+    return rows, real
