@@ -1,0 +1,92 @@
+"""Timing and reporting that all benchmarks share."""
+
+import dataclasses
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parent.parent
+# The real recordings, and a folder for the larger datasets that are tiled from them.
+DATA = Path(os.environ.get("JAXTRAJ_TEST_DATA", ROOT.parent / "shared" / "data"))
+SCRATCH = Path(os.environ.get("JAXTRAJ_BENCH_DIR", Path(tempfile.gettempdir()) / "jaxtraj-bench"))
+# Keeps peers from looking anything up on the network.
+OFFLINE = {"HF_HUB_OFFLINE": "1", "NO_GCE_CHECK": "true"}
+
+
+@dataclasses.dataclass
+class Row:
+    """One comparison made within one run.
+
+    Attributes:
+        against: The peer or the limit.
+        unit: `"s"` and `"MB"` are better when smaller; any rate is better when larger.
+        target: For `ratio`, which is above 1 when ours is better.
+    """
+
+    work: str
+    against: str
+    unit: str
+    ours: float
+    theirs: float
+    target: float | None = None
+
+    @property
+    def ratio(self) -> float:
+        return self.theirs / self.ours if self.unit in ("s", "MB") else self.ours / self.theirs
+
+    def __str__(self) -> str:
+        def figure(value: float) -> str:
+            return f"{value:,.0f} {self.unit}" if value >= 100 else f"{value:.3g} {self.unit}"
+
+        ratio = f"{self.ratio:,.0f}x" if self.ratio >= 100 else f"{self.ratio:.3g}x"
+        target = "" if self.target is None else f"{self.target:g}x"
+        missed = ", missed" if self.target is not None and self.ratio < self.target else ""
+        cells = [self.work, figure(self.ours), self.against, figure(self.theirs), ratio]
+        return f"| {' | '.join(cells)} | {target}{missed} |"
+
+
+def report(rows: Iterable[Row]) -> None:
+    """Prints a Markdown table as the rows arrive."""
+    print("| Work | jaxtraj | Against | Theirs | Ratio | Target |\n|---|---|---|---|---|---|")
+    for row in rows:
+        print(row, flush=True)
+
+
+def samples_per_second(batches: Iterable[Any], batch_size: int, seconds: float = 1.0) -> float:
+    """The median of five spells, after one to warm up. `batches` must be endless."""
+    iterator = iter(batches)
+    rates, stride = [], 1
+    for _ in range(6):
+        count, began = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - began) < seconds:
+            count += sum(1 for _ in itertools.islice(iterator, stride))
+        rates.append(count * batch_size / elapsed)
+        stride = max(1, count // 200)  # Keeps the clock out of the fastest loops.
+    return statistics.median(rates[1:])
+
+
+def median_seconds(work: Callable[[], object], repeats: int = 3) -> float:
+    times = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        result = work()
+        times.append(time.perf_counter() - began)
+        del result
+    return statistics.median(times)
+
+
+def in_own_process(script: Path, *arguments: object, python: str = sys.executable) -> Any:
+    """Runs a script, such as a peer in its own environment; returns its last line as JSON."""
+    command = [python, str(script), *map(str, arguments)]
+    done = subprocess.run(command, env=os.environ | OFFLINE, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
+    return json.loads(done.stdout.splitlines()[-1])

@@ -1,0 +1,30 @@
+import os
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+from pathlib import Path
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+ROOT = Path(__file__).parent.parent
+# Scripts that tests start must import this checkout, and the helpers beside the tests.
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("JAXTRAJ_CACHE_DIR", str(folder))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real recordings with their expected values."""
+    folder = Path(os.environ.get("JAXTRAJ_TEST_DATA", ROOT.parent / "shared" / "data"))
+    if not (folder / "recorded").is_dir():
+        pytest.skip("the real recordings are absent; set JAXTRAJ_TEST_DATA to their folder")
+    return folder

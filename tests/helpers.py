@@ -1,0 +1,114 @@
+"""What many tests share. Nothing here uses the library's insides."""
+
+import subprocess
+import sys
+import textwrap
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+import jaxtraj
+
+ROOT = Path(__file__).parent.parent
+CACHE_MODES = ("all", "low_dim", "disk", "none")
+
+
+def flat(tree, prefix=""):
+    """`{"a": {"b": x}}` as `{"a/b": x}`."""
+    leaves = {}
+    for key, value in tree.items():
+        leaves |= (
+            flat(value, f"{prefix}{key}/") if isinstance(value, dict) else {prefix + key: value}
+        )
+    return leaves
+
+
+def assert_same(found, expected, atol=0):
+    """Equal paths, shapes, dtypes and values. `atol` is for lossy uint8 images only."""
+    found, expected = flat(found), flat(expected)
+    assert sorted(found) == sorted(expected)
+    for path, value in expected.items():
+        got, value = np.asarray(found[path]), np.asarray(value)
+        assert (got.shape, got.dtype) == (value.shape, value.dtype), path
+        if atol and value.dtype == np.uint8:
+            np.testing.assert_allclose(got.astype(int), value.astype(int), atol=atol, err_msg=path)
+        else:
+            np.testing.assert_array_equal(got, value, err_msg=path)
+
+
+def stack(records):
+    records = [flat(record) for record in records]
+    return {path: np.stack([record[path] for record in records]) for path in records[0]}
+
+
+def load(path, **arguments):
+    """`jaxtraj.load` without the warning that cache="none" always gives."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "cache='none' reads")
+        return jaxtraj.load(path, **arguments)
+
+
+def naive_windows(episodes, offsets, pad="edge", stride=1, anchors=None):
+    """Every record of a window source, built one sample at a time from a list of trees."""
+    mode = {key: pad if isinstance(pad, str) else pad.get(key, "edge") for key in offsets}
+    records = []
+    for episode in map(flat, episodes):
+        length = len(next(iter(episode.values())))
+        for t in range(0, length, stride):
+            real = {
+                key: (t + np.array(o) >= 0) & (t + np.array(o) < length)
+                for key, o in offsets.items()
+            }
+            if any(mode[key] == "drop" and not real[key].all() for key in offsets):
+                continue
+            if anchors is not None and not episode[anchors][t]:
+                continue
+            record = {f"mask/{key}": value for key, value in real.items()}
+            for path, values in episode.items():
+                keys = [key for key in offsets if f"{path}/".startswith(f"{key}/")]
+                key = max(keys, key=len, default=None)
+                steps = offsets.get(key, 0)
+                rows = []
+                for step in t + np.atleast_1d(steps):
+                    row = values[min(max(step, 0), length - 1)]
+                    rows.append(
+                        row if 0 <= step < length or mode[key] == "edge" else np.zeros_like(row)
+                    )
+                record[path] = np.stack(rows) if np.ndim(steps) else rows[0]
+            records.append(record)
+    return records
+
+
+def random_trees(rng, lengths, terminal=True):
+    """Episodes in which no two values are alike, and none is zero."""
+
+    def values(rows, *shape):
+        return rng.uniform(1, 2, (rows, *shape)).astype(np.float32)
+
+    return [
+        {
+            "obs": {
+                "state": values(n + terminal, 3),
+                "arm": {"joints": values(n + terminal, 2, 2)},
+            },
+            "action": values(n, 2),
+            "reward": values(n),
+            "flag": rng.random(n) < 0.6,
+        }
+        for n in lengths
+    ]
+
+
+def without_terminal(trees):
+    return [{p: v[: len(t["action"])] for p, v in flat(t).items()} for t in trees]
+
+
+def run_script(folder, code, *arguments, timeout=120, **options):
+    """Runs the code as a plain script in a fresh interpreter, and returns what it printed."""
+    script = Path(folder) / "script.py"
+    script.write_text(textwrap.dedent(code))
+    command = [sys.executable, script, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout

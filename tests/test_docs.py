@@ -1,0 +1,55 @@
+"""Runs the manual's Python blocks and the docstrings' examples."""
+
+import doctest
+import re
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from helpers import ROOT
+from samples import write_sample, writers
+
+import jaxtraj
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def python_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture(scope="module")
+def datasets(tmp_path_factory):
+    """`demo.h5`, `examples/data`, and each format's sample under its name."""
+    folder = tmp_path_factory.mktemp("manual")
+    shutil.copytree(ROOT / "examples" / "data", folder / "examples" / "data")
+    for suffix in (".h5", ".json"):
+        shutil.copy(ROOT / "examples" / "data" / f"pickcube{suffix}", folder / f"demo{suffix}")
+    for name in writers():
+        write_sample(name, folder)
+    return folder
+
+
+@pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
+def test_the_blocks_of_a_page_run_in_order(page, datasets, monkeypatch):
+    monkeypatch.chdir(datasets)
+    names = {"__name__": "manual"}
+    for number, block in enumerate(python_blocks(page)):
+        exec(compile(block, f"{page.name}, block {number + 1}", "exec"), names)
+
+
+@pytest.mark.parametrize("name", jaxtraj.__all__)
+def test_each_public_name_has_an_example_that_holds(name, datasets, monkeypatch):
+    monkeypatch.chdir(datasets)
+    names = {"jax": jax, "jaxtraj": jaxtraj, "np": np, "episodes": jaxtraj.load("demo.h5")}
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    for test in doctest.DocTestFinder().find(getattr(jaxtraj, name), name, False, names):
+        runner.run(test)
+    assert runner.tries and not runner.failures
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
