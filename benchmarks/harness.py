@@ -90,3 +90,22 @@ def in_own_process(script: Path, *arguments: object, python: str = sys.executabl
     if done.returncode:
         raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def torch_peer(task: str, *arguments: object) -> Any:
+    """A task of `torch_peers.py`, or `None` if there is no environment for it."""
+    python = os.environ.get("JAXTRAJ_PEER_TORCH")
+    if python is None:
+        print(f"Skipping the peer for {task}: JAXTRAJ_PEER_TORCH is not set.", file=sys.stderr)
+        return None
+    return in_own_process(ROOT / "benchmarks" / "torch_peers.py", task, *arguments, python=python)
+
+
+def peak_megabytes() -> float:
+    """The most memory that this process has held so far."""
+    status = Path("/proc/self/status")
+    if status.exists():  # On Linux, `ru_maxrss` starts at the peak of the parent process.
+        return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6

@@ -1,0 +1,23 @@
+"""The time and memory of one `load` in a process that has done nothing else."""
+
+import json
+import statistics
+import sys
+import time
+from pathlib import Path
+
+from harness import in_own_process, peak_megabytes
+
+
+def fresh_load(path: Path, repeats: int = 3) -> dict[str, float]:
+    runs = [in_own_process(Path(__file__), path) for _ in range(repeats)]
+    return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+
+
+if __name__ == "__main__":
+    import jaxtraj
+
+    before, began = peak_megabytes(), time.perf_counter()
+    jaxtraj.load(sys.argv[1])
+    seconds = time.perf_counter() - began
+    print(json.dumps({"seconds": seconds, "megabytes": peak_megabytes() - before}))
