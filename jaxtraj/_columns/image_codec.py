@@ -1,52 +1,85 @@
-"""Decoding one JPEG or PNG file into pixels as they were stored, channels last."""
+"""Decoding one JPEG or PNG file into pixels as they were stored, channels last.
 
-import contextlib
-import io
-from collections.abc import Iterator
+Both decoders release the GIL and write into the output. They are the ones that report damage:
+Pillow gives made-up pixels for a cut-off frame that is padded with zeros.
+"""
+
+import struct
 from typing import Any
 
 import numpy as np
 
 from jaxtraj._base.errors import FormatError, require
 
-_CHANNELS = {"L": 1, "I;16": 1, "LA": 2, "RGB": 3, "RGBA": 4}
+MAX_PIXELS = 8192 * 8192
+
+_Layout = tuple[tuple[int, int, int], np.dtype]
+_UINT8, _UINT16 = np.dtype(np.uint8), np.dtype(np.uint16)
+_JPEG_START, _PNG_START = b"\xff\xd8", b"\x89PNG\r\n\x1a\n"
+_PNG_HEADER = struct.Struct(">8x4x4sIIBB")
+_PNG_CHUNK = struct.Struct(">I4s")
+# By colour type: grey, RGB, palette, grey with alpha, RGBA.
+_PNG_CHANNELS = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}
+_PURPOSE = "Decoding JPEG or PNG frames"
 
 
-def image_layout(data: Any) -> tuple[tuple[int, int, int], np.dtype]:
+def image_layout(data: Any) -> _Layout:
     """The `(height, width, channels)` and dtype of an encoded image, from its header."""
-    with _opened(data) as image:
-        return _layout(image)
+    shape, dtype = _layout(memoryview(data).cast("B"))
+    if not 0 < shape[0] * shape[1] <= MAX_PIXELS:
+        raise _damaged(f"it claims {shape[0]} x {shape[1]} pixels; the limit is {MAX_PIXELS:,}")
+    return shape, dtype
 
 
 def decode_image(data: Any, out: np.ndarray) -> None:
     """Fills `out`, of shape `(height, width[, channels])`. Bytes after the image are ignored."""
-    with _opened(data) as image:
-        shape, dtype = _layout(image)
-        if shape != (*out.shape, 1)[:3] or dtype != out.dtype:
-            raise FormatError(
-                f"a frame is {dtype} of shape {shape}, where {out.dtype} of shape {out.shape} was "
-                "expected. Leave the key out with `exclude`, or the episode with on_error='skip'."
-            )
-        out[...] = np.asarray(image).reshape(out.shape)
-
-
-def _layout(image: Any) -> tuple[tuple[int, int, int], np.dtype]:
-    if image.mode not in _CHANNELS:
-        raise FormatError(f"a frame has the pixel format {image.mode!r}. Save it as RGB or grey.")
-    dtype = np.dtype(np.uint16 if image.mode == "I;16" else np.uint8)
-    return (image.height, image.width, _CHANNELS[image.mode]), dtype
-
-
-@contextlib.contextmanager
-def _opened(data: Any) -> Iterator[Any]:
-    pillow = require("PIL.Image", "images", "Decoding JPEG or PNG frames")
-    try:
-        with pillow.open(io.BytesIO(data), formats=("JPEG", "PNG")) as image:
-            yield image
-    except FormatError:
-        raise
-    except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
+    data = memoryview(data).cast("B")
+    shape, dtype = _layout(data)
+    if shape != (out.shape if out.ndim != 2 else (*out.shape, 1)) or dtype != out.dtype:
         raise FormatError(
-            f"a frame does not decode as JPEG or PNG ({error}). The data is damaged; fetch it "
-            "again, or leave the episode out."
-        ) from error
+            f"a frame is {dtype} of shape {shape}, where {out.dtype} of shape {out.shape} was "
+            "expected. Leave the key out with `exclude`, or the episode with on_error='skip'."
+        )
+    pixels = out if out.flags.c_contiguous else np.empty(out.shape, dtype)
+    try:
+        if data[0] == _JPEG_START[0]:
+            colours = "GRAY" if shape[2] == 1 else "RGB"
+            require("simplejpeg", "images", _PURPOSE).decode_jpeg(data, colours, buffer=pixels)
+        else:
+            target = pixels.reshape(shape[:2] if shape[2] == 1 else shape)
+            require("imagecodecs", "images", _PURPOSE).png_decode(data, out=target)
+    except (ValueError, RuntimeError) as error:
+        raise _damaged(error) from error
+    if pixels is not out:
+        out[...] = pixels
+
+
+def _layout(data: memoryview) -> _Layout:
+    try:
+        if data[:2] == _JPEG_START:
+            jpeg = require("simplejpeg", "images", _PURPOSE)
+            height, width, colours, _ = jpeg.decode_jpeg_header(data)
+            return (height, width, 1 if colours == "Gray" else 3), _UINT8
+        if data[:8] == _PNG_START:
+            return _png_layout(data)
+    except (ValueError, KeyError, struct.error) as error:
+        raise _damaged(f"its header is not valid: {error}") from error
+    raise _damaged(f"it begins with {bytes(data[:8])!r}" if data else "it is empty")
+
+
+def _png_layout(data: memoryview) -> _Layout:
+    name, width, height, bits, colours = _PNG_HEADER.unpack_from(data)
+    channels = _PNG_CHANNELS[colours]
+    at = len(_PNG_START)
+    while name not in (b"IDAT", b"tRNS"):
+        size, name = _PNG_CHUNK.unpack_from(data, at)
+        at += size + 12
+    has_added_alpha = name == b"tRNS" and channels % 2 == 1
+    return (height, width, channels + has_added_alpha), _UINT16 if bits == 16 else _UINT8
+
+
+def _damaged(cause: object) -> FormatError:
+    return FormatError(
+        f"a frame does not decode as JPEG or PNG ({cause}). The data is damaged; fetch it "
+        "again, or leave the episode out."
+    )

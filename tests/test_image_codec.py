@@ -1,0 +1,89 @@
+"""The frame decoder against Pillow, and on damaged frames."""
+
+import io
+import struct
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from jaxtraj import FormatError
+from jaxtraj._columns.image_codec import decode_image, image_layout
+
+
+def encoded(mode, format, **options):
+    pixels = np.random.default_rng(0).integers(0, 256, (19, 27, 4), np.uint8)
+    image = Image.fromarray(pixels[..., :2].copy().view("u2")[..., 0] if mode == "I;16" else pixels)
+    stream = io.BytesIO()
+    image = image.convert("RGB") if mode == "P" else image
+    image.convert(mode).save(stream, format, **options)
+    return stream.getvalue()
+
+
+def decoded(data):
+    out = np.empty(*image_layout(data))
+    decode_image(data, out)
+    return out
+
+
+@pytest.mark.parametrize(
+    ("mode", "format", "options", "shown_as"),
+    [
+        *((mode, "PNG", {}, mode) for mode in ["L", "LA", "RGB", "RGBA", "I;16"]),
+        ("P", "PNG", {}, "RGB"),
+        ("P", "PNG", {"transparency": 3}, "RGBA"),
+        ("L", "PNG", {"transparency": 3}, "LA"),
+        ("L", "JPEG", {}, "L"),
+        ("RGB", "JPEG", {}, "RGB"),
+        ("RGB", "JPEG", {"subsampling": 0, "progressive": True}, "RGB"),
+    ],
+)
+def test_pixels_are_those_of_pillow(mode, format, options, shown_as):
+    data = encoded(mode, format, **options)
+    expected = np.atleast_3d(Image.open(io.BytesIO(data)).convert(shown_as))
+    for form in [data, data + bytes(99), bytearray(data), np.frombuffer(data, np.int8)]:
+        np.testing.assert_array_equal(decoded(form), expected, strict=True)
+    backwards = np.empty_like(expected).squeeze()[..., ::-1]
+    decode_image(data, backwards)
+    np.testing.assert_array_equal(backwards, expected.squeeze())
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_a_cut_frame_is_an_error_even_if_padded(format):
+    data = encoded("RGB", format)
+    for length in range(0, len(data) - 20, 7):
+        for padding in (0, len(data)):
+            with pytest.raises(FormatError, match="does not decode"):
+                decoded(data[:length] + bytes(padding))
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_altered_bytes_give_pixels_or_a_format_error(format):
+    rng, data = np.random.default_rng(0), encoded("RGB", format)
+    errors = 0
+    for _ in range(500):
+        altered, out = bytearray(data), np.empty((19, 27, 3), np.uint8)
+        altered[rng.integers(len(data))] ^= int(rng.integers(1, 256))
+        try:
+            decode_image(altered, out)
+        except FormatError:
+            errors += 1
+        else:
+            assert format == "JPEG" or (out == decoded(data)).all()  # Only PNG has checksums.
+    assert errors > 50
+
+
+def test_another_shape_or_an_absurd_one_is_refused():
+    data = encoded("RGB", "PNG")
+    with pytest.raises(FormatError, match=r"\(19, 27, 3\), where uint8 of shape \(27, 19, 3\)"):
+        decode_image(data, np.empty((27, 19, 3), np.uint8))
+    with pytest.raises(FormatError, match="claims 60000 x 60000 pixels"):
+        image_layout(data[:16] + struct.pack(">II", 60000, 60000) + data[24:])
+
+
+@pytest.mark.parametrize(("module", "format"), [("simplejpeg", "JPEG"), ("imagecodecs", "PNG")])
+def test_a_missing_extra_gives_the_install_command(module, format, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ImportError, match=r"jaxtraj\[images\]"):
+        decoded(encoded("RGB", format))
