@@ -2,6 +2,7 @@
 
 from jaxtraj._base.errors import FormatError, JaxtrajError
 from jaxtraj._batches.batches import batches
+from jaxtraj._columns.resize import resize
 from jaxtraj._devices.device_source import DeviceSource
 from jaxtraj._devices.transfer import device_put
 from jaxtraj._episodes.build import from_episodes, from_steps
@@ -28,4 +29,5 @@ __all__ = [
     "from_episodes",
     "from_steps",
     "load",
+    "resize",
 ]

@@ -10,6 +10,7 @@ from jaxtraj._base.errors import FormatError, listing, place
 from jaxtraj._base.paths import by_leaf, reroot, root
 from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.dtypes import common_dtype, is_numeric, native
+from jaxtraj._columns.resize import ResizedArray, Size
 from jaxtraj._columns.stored import SlicedArray, StoredArray
 from jaxtraj._columns.streamed import StreamedColumn
 from jaxtraj._episodes.episodes import Episodes
@@ -23,10 +24,10 @@ from jaxtraj._load.leaf_plan import LeafPlan
 
 @dataclasses.dataclass(frozen=True)
 class Decoding:
-    """The arguments of `load` that change a leaf's values."""
+    """The arguments of `load` that change a leaf's values. `resize` is by leaf, not by pattern."""
 
     dtypes: Mapping[str, Any]
-    resize: Mapping[str, Any]
+    resize: Mapping[str, Size]
     options: Mapping[str, Any]
 
 
@@ -76,17 +77,19 @@ class _Columns:
         self._owners = [(episode.entry.file, episode.entry.name) for episode in described]
         self._options = sorted(decoding.options.items())
         self._dtypes = _for_leaves("dtypes", decoding.dtypes, paths)
-        self._sizes = _for_leaves("resize", decoding.resize, paths)
+        self._sizes = decoding.resize
         self._made: dict[tuple[Any, ...], StreamedColumn] = {}
 
     def get(self, path: str, source: str, last_row_only: bool = False) -> StreamedColumn:
         arrays = [cast(StoredArray, e.contents.arrays[source]) for e in self._described]
         dtype = self._dtype(path, source, arrays)
         size = self._sizes.get(path)
-        identity = source, dtype, repr(size), last_row_only
+        identity = source, dtype, size, last_row_only
         if identity not in self._made:
             if last_row_only:
                 arrays = [SlicedArray(a, a.shape[0] - 1, a.shape[0]) for a in arrays]
+            if size is not None:
+                arrays = [ResizedArray(array, size) for array in arrays]
             variant = [self._options, size, last_row_only]
             self._made[identity] = StreamedColumn(arrays, dtype, source, self._owners, variant)
         return self._made[identity]

@@ -1,10 +1,11 @@
 """Keeping only episodes whose arrays agree with each other and with their own length."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from jaxtraj._base.errors import FormatError, SelectionError, listing, place
 from jaxtraj._base.paths import find_clash, root, under
+from jaxtraj._columns.resize import Size
 from jaxtraj._formats.reader import Unavailable
 from jaxtraj._load.catalog import Described
 from jaxtraj._load.problems import Problems
@@ -15,13 +16,16 @@ _REMEDY = "Leave the key out with `exclude`, or the episode with `where` or on_e
 
 
 def consistent(
-    described: Sequence[Described], paths: Sequence[str], problems: Problems
+    described: Sequence[Described],
+    paths: Sequence[str],
+    problems: Problems,
+    sizes: Mapping[str, Size],
 ) -> list[Described]:
-    """The episodes with the most common layout; each of the others is a problem."""
+    """The episodes with the most common layout once resized; each of the others is a problem."""
     laid_out: list[tuple[Described, _Layout]] = []
     for episode in described:
         try:
-            laid_out.append((episode, tuple(_layout(episode, path) for path in paths)))
+            laid_out.append((episode, tuple(_layout(episode, p, sizes.get(p)) for p in paths)))
         except FormatError as error:
             problems.add(error, episode.entry.file, episode.entry.name)
     problems.require_survivors(len(laid_out))
@@ -61,7 +65,9 @@ def require_alignable(episode: Described, paths: Sequence[str], align: str) -> N
             )
 
 
-def _layout(episode: Described, path: str) -> tuple[tuple[int, ...], int] | None:
+def _layout(
+    episode: Described, path: str, size: Size | None = None
+) -> tuple[tuple[int, ...], int] | None:
     arrays, length = episode.contents.arrays, episode.contents.length
     array = arrays.get(path)
     if array is None:
@@ -78,7 +84,7 @@ def _layout(episode: Described, path: str) -> tuple[tuple[int, ...], int] | None
             f"{place(episode.entry.file, episode.entry.name, path)}: has {array.shape[0]} rows, "
             f"but the episode has {length} steps, so {length}{allowed} were expected. {_REMEDY}"
         )
-    return array.shape[1:], surplus
+    return array.shape[1:] if size is None else size.applied_to(array.shape[1:]), surplus
 
 
 def _words(layout: tuple[tuple[int, ...], int] | None, episode: Described) -> str:

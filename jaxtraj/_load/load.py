@@ -17,6 +17,7 @@ from jaxtraj._load.consistency import consistent, require_alignable
 from jaxtraj._load.discover import PathArgument, discover
 from jaxtraj._load.leaf_plan import plan_leaves
 from jaxtraj._load.problems import Problems
+from jaxtraj._load.resizing import leaf_sizes, parse_sizes, stored_sizes
 
 
 def load(
@@ -62,7 +63,8 @@ def load(
         max_memory: What must fit for `"all"`: bytes, or text such as `"8GB"`. By default,
             `"auto"` allows half of what the process may still use.
         dtypes: `{path: dtype}`. A value that does not fit is an error.
-        resize: `{path: (height, width)}`, or `(height, width, "pad")` to keep the aspect.
+        resize: `{path: (height, width)}`, or `(height, width, "pad")` to keep the aspect; see
+            `jaxtraj.resize`. A prefix reaches the frames under it and leaves the rest alone.
         on_error: `"skip"` leaves out unreadable episodes and files with one warning, and lists
             them in `info["skipped"]`.
         format: Reads only datasets of this format, where a folder holds several.
@@ -148,14 +150,17 @@ class OpenDataset:
         selection = Selection(keys, exclude)
         self.problems = Problems(on_error)
         self._choice = Choice(split, bool(success_only), where, limit, align)
-        self._decoding = Decoding(dtypes or {}, resize or {}, options or {})
+        sizes = parse_sizes(resize)
 
         found = discover(path, format, self.problems)
         self._catalog = Catalog(found, ReadOptions(options or {}, cache, progress), self.problems)
         wants = selection.filter({*self._catalog.reader_type.opt_in, "next_obs"})
         described = self._catalog.describe(self._choice, wants)
         self._plan = plan_leaves(described, selection, aligned=align is not None)
-        self._described = consistent(described, self._plan.stored, self.problems)
+        sizes = leaf_sizes(sizes, self._plan, described)
+        self._decoding = Decoding(dtypes or {}, sizes, options or {})
+        resized = stored_sizes(sizes, self._plan)
+        self._described = consistent(described, self._plan.stored, self.problems, resized)
         if align is not None:
             require_alignable(self._described[0], self._plan.stored, align)
 

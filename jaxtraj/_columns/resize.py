@@ -1,0 +1,166 @@
+"""Resizing frames. Live frames and stored arrays go through the same code."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxtraj._base.arguments import whole_number
+from jaxtraj._base.errors import require
+from jaxtraj._base.threads import for_each
+from jaxtraj._columns.dtypes import is_numeric, native
+from jaxtraj._columns.stored import StoredArray
+
+# A longer last axis is the width of frames that have no channel axis.
+MAX_CHANNELS = 12
+# Full-size frames are held this much at a time, and up to 8 times that to decode nothing twice.
+_PIECE_BYTES = 16 << 20
+# Less than this is not worth starting a thread for.
+_TASK_BYTES = 1 << 19
+
+
+class Size(NamedTuple):
+    """A checked `size` argument."""
+
+    height: int
+    width: int
+    pad: bool
+
+    @classmethod
+    def parse(cls, name: str, value: Any) -> "Size":
+        forms = f"`{name}` must be (height, width) or (height, width, 'pad'), not {value!r}."
+        if isinstance(value, str | bytes) or not isinstance(value, Sequence | np.ndarray):
+            raise TypeError(forms)
+        if len(value) < 2 or list(value[2:]) not in ([], ["pad"]):
+            raise ValueError(forms)
+        height, width = (whole_number(name, side, least=1) for side in value[:2])
+        return cls(height, width, len(value) == 3)
+
+    def applied_to(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape after resizing. One of under two axes has no frames, and stays."""
+        at = height_axis(shape)
+        return shape if at < 0 else (*shape[:at], self.height, self.width, *shape[at + 2 :])
+
+
+def height_axis(shape: tuple[int, ...]) -> int:
+    return len(shape) - (3 if len(shape) > 2 and shape[-1] <= MAX_CHANNELS else 2)
+
+
+def is_colour(channels: int, dtype: np.dtype) -> bool:
+    """Whether neighbouring pixels may be blended, as depths and labels may not."""
+    return channels >= 3 if dtype == np.uint8 else channels == 3 and dtype.kind in "fV"
+
+
+def resize(images: Any, size: tuple[int, int] | tuple[int, int, str]) -> np.ndarray:
+    """Resizes live frames to the very pixels that `load(..., resize=...)` gives for stored ones.
+
+    Colour frames (uint8 with three or more channels, or float with three) are filtered
+    bilinearly, with antialiasing. All others, such as depth and segmentation, take the nearest
+    pixel. It runs on the host, so not under `jit`.
+
+    Args:
+        images: `(..., H, W, C)` with at most 12 channels, or `(..., H, W)` for wider frames.
+        size: `(height, width)`, or `(height, width, "pad")` to keep the aspect and fill the
+            margins on both sides with zeros.
+
+    Returns:
+        A new NumPy array of the same dtype, `(..., height, width, C)` or `(..., height, width)`.
+
+    Example:
+        >>> frames = np.full((2, 480, 640, 3), 200, np.uint8)
+        >>> jaxtraj.resize(frames, (96, 96)).shape
+        (2, 96, 96, 3)
+        >>> jaxtraj.resize(frames[0], (4, 2, "pad"))[:, 0, 0]
+        array([  0, 200, 200,   0], dtype=uint8)
+    """
+    target = Size.parse("size", size)
+    images = np.asarray(images)
+    if not is_numeric(images.dtype):
+        raise TypeError(f"`images` must be one array of numbers, not of {images.dtype}.")
+    at = height_axis(images.shape)
+    if at < 0 or 0 in images.shape[at:]:
+        raise ValueError(
+            f"`images` must have the shape (..., H, W, C) or (..., H, W), not {images.shape}."
+        )
+    out = np.empty(target.applied_to(images.shape), native(images.dtype))
+    _resize_into(images, out, target)
+    return out
+
+
+class ResizedArray(StoredArray):
+    """Another array's frames at a new size."""
+
+    __slots__ = ("_array", "_size")
+
+    def __init__(self, array: StoredArray, size: Size) -> None:
+        super().__init__(size.applied_to(array.shape), native(array.dtype), array.files)
+        self._array = array
+        self._size = size
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        shape, dtype = self._array.shape[1:], self._array.dtype
+        frame_bytes = dtype.itemsize * int(np.prod(shape))
+        for begin, end in self._pieces(rows, max(1, _PIECE_BYTES // max(1, frame_bytes))):
+            frames = np.empty((end - begin, *shape), dtype)
+            self._array.read(rows[begin:end], frames)
+            _resize_into(frames, out[begin:end], self._size)
+
+    def prepare(self) -> None:
+        self._array.prepare()
+
+    def cuts(self, rows: int) -> Sequence[int]:
+        return self._array.cuts(rows)
+
+    def _pieces(self, rows: np.ndarray, usual: int) -> list[tuple[int, int]]:
+        if len(rows) <= usual:
+            return [(0, len(rows))]
+        edges = sorted({0, *np.searchsorted(rows, self._array.cuts(usual)).tolist(), len(rows)})
+        most = 8 * usual
+        return [
+            (begin, min(begin + most, stop))
+            for start, stop in itertools.pairwise(edges)
+            for begin in range(start, stop, most)
+        ]
+
+
+def _resize_into(images: np.ndarray, out: np.ndarray, size: Size) -> None:
+    """`out` is C-contiguous."""
+    height, width, channels = (*images.shape[height_axis(images.shape) :], 1)[:3]
+    frames = images.reshape(-1, height, width, channels)
+    targets = out.reshape(-1, size.height, size.width, channels)
+    if size.pad:
+        targets[...] = 0
+        scale = min(size.height / height, size.width / width)
+        rows, columns = max(1, round(height * scale)), max(1, round(width * scale))
+        top, left = (size.height - rows) // 2, (size.width - columns) // 2
+        targets = targets[:, top : top + rows, left : left + columns]
+
+    if frames.shape == targets.shape:
+        targets[...] = frames
+    elif is_colour(channels, frames.dtype):
+        count = max(1, _TASK_BYTES // (height * width * channels * frames.itemsize))
+        for_each(
+            lambda at: _filter(frames[at : at + count], targets[at : at + count]),
+            range(0, len(frames), count),
+        )
+    else:
+        lines = frames[:, _nearest(height, targets.shape[1])]
+        targets[...] = lines[:, :, _nearest(width, targets.shape[2])]
+
+
+def _nearest(old: int, new: int) -> np.ndarray:
+    """The old pixel under the centre of each new one."""
+    return (2 * np.arange(new) + 1) * old // (2 * new)
+
+
+def _filter(frames: np.ndarray, targets: np.ndarray) -> None:
+    pillow = require("PIL.Image", "images", "Resizing frames")
+    size = targets.shape[2], targets.shape[1]
+    dtype = np.uint8 if frames.dtype == np.uint8 else np.float32
+    # Anything but RGB goes a channel at a time: Pillow would weigh colours by a fourth channel.
+    is_rgb = dtype is np.uint8 and frames.shape[3] == 3
+    for frame, target in zip(frames, targets):
+        for part in [slice(None)] if is_rgb else range(frames.shape[3]):
+            image = pillow.fromarray(np.ascontiguousarray(frame[..., part], dtype))
+            target[..., part] = np.asarray(image.resize(size, pillow.Resampling.BILINEAR))

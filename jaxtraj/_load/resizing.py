@@ -1,0 +1,89 @@
+"""Which leaves the `resize` argument reaches, and their sizes."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxtraj._base.errors import SelectionError, listing
+from jaxtraj._base.paths import covers, depth, most_specific, reroot, root
+from jaxtraj._columns.dtypes import is_numeric
+from jaxtraj._columns.resize import MAX_CHANNELS, Size, is_colour
+from jaxtraj._columns.stored import StoredArray
+from jaxtraj._episodes.selection import OBS_VIEWS
+from jaxtraj._load.catalog import Described
+from jaxtraj._load.leaf_plan import LeafPlan
+
+# Under a prefix, these tell frames from stacks of poses, and from other matrices.
+_MIN_SIDE = 8
+_FRAME_NAME = re.compile(r"depth|seg|mask|image|img|gr[ae]y", re.IGNORECASE)
+
+
+def parse_sizes(table: Any) -> dict[str, Size]:
+    if not (table is None or isinstance(table, Mapping)):
+        raise TypeError(
+            f"`resize` must map paths to sizes, as in {{'obs': (224, 224)}}, not {table!r}."
+        )
+    return {key: Size.parse(f"resize[{key!r}]", size) for key, size in (table or {}).items()}
+
+
+def leaf_sizes(
+    table: Mapping[str, Size], plan: LeafPlan, described: Sequence[Described]
+) -> dict[str, Size]:
+    """By leaf. A prefix or `*` reaches only frames; `obs` also stands for its views."""
+    if not table:
+        return {}
+    arrays = {
+        path: array
+        for path, source in plan.sources.items()
+        if source and (array := _example(described, source))
+    }
+    views = {path: reroot(path, "obs") for path in arrays if root(path) in OBS_VIEWS}
+    keys = most_specific("resize", table, dict.fromkeys([*plan.sources, *views.values()]))
+    for view, observation in views.items():
+        if observation in keys and root(keys.get(view, "*")) == "*":
+            keys[view] = keys[observation]
+
+    def has_frames(key: str, path: str) -> bool:
+        is_named = depth(key.strip("/")) == depth(path) and "*" not in key.rpartition("/")[2]
+        return _can_be_frames(arrays[path]) and (is_named or _looks_like_frames(path, arrays[path]))
+
+    for key in table:
+        pattern = key.strip("/")
+        reached = [p for p in arrays if covers(pattern, p) or covers(pattern, views.get(p, p))]
+        if arrays and not any(has_frames(key, path) for path in reached):
+            shapes = listing(f"{p}: {arrays[p].dtype} {arrays[p].shape[1:]}" for p in reached)
+            raise SelectionError(
+                f"{described[0].entry.file}: `resize` has {key!r}, which holds no frames: a step "
+                f"is {shapes}. Frames are (H, W, C) or (H, W), channels last. For a leaf of "
+                "unusual shape, give its full path."
+            )
+    return {p: table[keys[p]] for p in arrays if p in keys and has_frames(keys[p], p)}
+
+
+def stored_sizes(sizes: Mapping[str, Size], plan: LeafPlan) -> dict[str, Size]:
+    """By stored path, where no leaf keeps the stored size, which may then vary."""
+    kept = {source for path, source in plan.sources.items() if path not in sizes}
+    sources = {plan.sources[path]: size for path, size in sizes.items()}
+    return {source: size for source, size in sources.items() if source and source not in kept}
+
+
+def _example(described: Sequence[Described], source: str) -> StoredArray | None:
+    arrays = (episode.contents.arrays.get(source) for episode in described)
+    return next((array for array in arrays if isinstance(array, StoredArray)), None)
+
+
+def _can_be_frames(array: StoredArray) -> bool:
+    step = array.shape[1:]
+    if not is_numeric(array.dtype) or len(step) < 2 or 0 in step:
+        return False
+    return (step[-1] > MAX_CHANNELS) == (len(step) == 2)
+
+
+def _looks_like_frames(path: str, array: StoredArray) -> bool:
+    step = array.shape[1:]
+    if len(step) == 2:
+        return min(step) >= _MIN_SIDE and bool(_FRAME_NAME.search(path))
+    if array.dtype == "uint8" and step[-1] == 3:
+        return True
+    is_plausible = is_colour(step[-1], array.dtype) or (len(step) == 3 and step[-1] <= 4)
+    return is_plausible and min(step[-3:-1]) >= _MIN_SIDE

@@ -1,0 +1,173 @@
+"""`jaxtraj.resize` against a plain reference, and `resize=` against `jaxtraj.resize`."""
+
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+from helpers import CACHE_MODES, assert_same, flat, load
+from samples import write_sample, writers
+from samples.robomimic import write_file
+
+import jaxtraj
+from jaxtraj._base.threads import thread_budget
+
+
+def triangle_weights(old, new):
+    scale = old / new
+    distance = (np.arange(old) + 0.5) - (np.arange(new)[:, None] + 0.5) * scale
+    weights = np.maximum(0, 1 - np.abs(distance) / max(1, scale))
+    return weights / weights.sum(1, keepdims=True)
+
+
+def filtered(images, height, width):
+    rows, columns = map(triangle_weights, images.shape[-3:-1], (height, width))
+    return np.einsum("ah,...hwc,bw->...abc", rows, images.astype(float), columns, optimize=True)
+
+
+def pixels(rng, *shape):
+    return rng.integers(0, 256, shape, np.uint8)
+
+
+def write_demos(path, observations):
+    demos = [
+        {"actions": np.zeros((len(next(iter(obs.values()))), 2))}
+        | {f"obs/{key}": value for key, value in obs.items()}
+        for obs in observations
+    ]
+    return write_file(path, dict(enumerate(demos)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels", "atol"),
+    [
+        ("u1", 3, 1.01),
+        ("u1", 4, 1.01),
+        ("u1", 9, 1.01),
+        ("f4", 3, 1e-3),
+        (">f8", 3, 1e-3),
+        ("f2", 3, 0.2),
+    ],
+)
+def test_colour_frames_are_filtered_with_antialiasing(dtype, channels, atol):
+    rng = np.random.default_rng(0)
+    for leading in [(), (2,), (2, 3), (0,)] * 3:
+        old, new = rng.integers(1, 40, (2, 2)).tolist()
+        images = pixels(rng, *leading, *old, channels).astype(dtype)[..., ::-1, :]
+        found = jaxtraj.resize(images, new)
+        assert found.dtype == np.dtype(dtype).newbyteorder("=")
+        np.testing.assert_allclose(found, filtered(images, *new), atol=atol, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", ">i2", "i8", "f4", "?"])
+@pytest.mark.parametrize("channels", [(), (1,), (2,)])
+def test_depth_and_labels_take_the_pixel_under_the_centre(dtype, channels):
+    images = (pixels(np.random.default_rng(0), 2, 15, 21, *channels) % 5).astype(dtype)
+    np.testing.assert_array_equal(jaxtraj.resize(images, (3, 7)), images[:, 2::5, 1::3])
+    np.testing.assert_array_equal(jaxtraj.resize(images[0], (30, 21)), images[0].repeat(2, 0))
+
+
+def test_pad_keeps_the_aspect_and_centres():
+    wide = pixels(np.random.default_rng(0), 30, 40, 3)
+    expected = np.pad(jaxtraj.resize(wide, (15, 20)), [(2, 3), (0, 0), (0, 0)])
+    np.testing.assert_array_equal(jaxtraj.resize(wide, (20, 20, "pad")), expected)
+    expected = np.pad(wide, [(0, 0), (5, 5), (0, 0)])
+    np.testing.assert_array_equal(jaxtraj.resize(wide, (30, 50, "pad")), expected)
+    assert jaxtraj.resize(np.ones((1, 100)), (5, 5, "pad")).sum(1).tolist() == [0, 0, 5, 0, 0]
+
+
+@pytest.mark.parametrize("size", [96, "96", (96,), (0, 4), (4.0, 4), (4, 4, "crop"), (4, 4, 3)])
+def test_a_bad_size_is_refused_before_anything_is_read(size):
+    with pytest.raises((TypeError, ValueError), match="`size` must be"):
+        jaxtraj.resize(np.zeros((8, 8, 3)), size)
+    with pytest.raises((TypeError, ValueError), match=r"`resize\['obs'\]` must be"):
+        jaxtraj.load("absent.h5", resize={"obs": size})
+
+
+@pytest.mark.parametrize("images", [np.zeros(5), np.zeros((0, 4, 3)), {"rgb": np.zeros((4, 4))}])
+def test_what_is_no_frame_is_refused(images):
+    with pytest.raises((TypeError, ValueError), match="`images` must"):
+        jaxtraj.resize(images, (2, 2))
+
+
+@pytest.mark.parametrize("name", sorted(writers()))
+def test_every_format_and_cache_mode_gives_the_pixels_of_live_frames(name, tmp_path):
+    sample = write_sample(name, tmp_path)
+    keys = ["*", "goal_obs", *(["next_obs"] if sample.next_obs else [])]
+    whole = flat(load(sample.path, keys=keys, cache="disk").steps())
+    camera = next(p for p, v in whole.items() if v.ndim == 4 and v.dtype == np.uint8)
+    for size in [(40, 36), (40, 36, "pad")]:
+        expected = {
+            path: jaxtraj.resize(values, size) if path.endswith(camera) else values
+            for path, values in whole.items()
+        }
+        for cache in CACHE_MODES:
+            episodes = load(sample.path, keys=keys, resize={camera: size}, cache=cache)
+            assert_same(pickle.loads(pickle.dumps(episodes)).steps(), expected)
+
+
+def test_a_prefix_reaches_only_frames_and_the_most_specific_path_wins(tmp_path):
+    rng = np.random.default_rng(0)
+    frames = {
+        "rgb": pixels(rng, 3, 20, 30, 3),
+        "stereo": pixels(rng, 3, 2, 20, 30, 3),
+        "depth": rng.random((3, 20, 30)),
+        "labels": rng.integers(0, 9, (3, 20, 30, 1)),
+    }
+    shapes = {"state": (7,), "poses": (9, 4, 4), "points": (64, 3), "tokens": (20, 30)}
+    others = {key: rng.random((3, *shape)) for key, shape in shapes.items()}
+    wrist = pixels(rng, 3, 20, 30, 3)
+    path = write_demos(tmp_path / "a.h5", [frames | others | {"wrist": wrist}])
+    expected = {key: jaxtraj.resize(value, (10, 14)) for key, value in frames.items()} | others
+    expected["wrist"] = jaxtraj.resize(wrist, (5, 5))
+    for prefix in ["obs", "obs/*", "*"]:
+        sizes = {prefix: (10, 14), "obs/wrist": (5, 5)}
+        episodes = load(path, keys=["obs", "goal_obs"], resize=sizes)
+        assert_same(episodes[0]["obs"], expected)
+        assert episodes.spec["goal_obs"] == episodes.spec["obs"]
+    assert load(path, resize={"obs/tokens": (4, 15)}).spec["obs"]["tokens"].shape == (4, 15)
+    for key in ["action", "obs/points", "obs/p*"]:
+        with pytest.raises(ValueError, match="which holds no frames"):
+            load(path, resize={key: (8, 8)})
+    with pytest.raises(ValueError, match="Did you mean 'obs/rgb'"):
+        load(path, resize={"obs/rbg": (8, 8)})
+    with pytest.raises(TypeError, match="must map paths to sizes"):
+        load(path, resize=(8, 8))
+
+
+def test_a_view_can_have_its_own_size_and_dtypes_apply_afterwards(tmp_path):
+    rgb = pixels(np.random.default_rng(0), 3, 20, 30, 3)
+    path = write_demos(tmp_path / "a.h5", [{"rgb": rgb}])
+    sizes = {"obs": (10, 10), "goal_obs": (6, 6)}
+    episode = load(path, keys=["obs", "goal_obs"], resize=sizes, dtypes={"obs": "int32"})[0]
+    expected = {"obs/rgb": (rgb, (10, 10)), "goal_obs/rgb": (rgb[[2, 2, 2]], (6, 6))}
+    assert_same(episode, {p: jaxtraj.resize(*how).astype("i4") for p, how in expected.items()})
+
+
+def test_cameras_of_differing_sizes_load_once_resized(tmp_path):
+    rng = np.random.default_rng(0)
+    cameras = [pixels(rng, 2, *shape) for shape in [(20, 30, 3), (40, 40, 3), (9, 50, 3)]]
+    write_demos(tmp_path / "a.h5", [{"rgb": rgb} for rgb in cameras[:2]])
+    write_demos(tmp_path / "b.h5", [{"rgb": cameras[2]}])
+    with pytest.raises(jaxtraj.FormatError, match="shape"):
+        load(tmp_path)
+    sizes = {"obs": (16, 16, "pad")}
+    expected = np.concatenate([jaxtraj.resize(rgb, sizes["obs"]) for rgb in cameras])
+    np.testing.assert_array_equal(load(tmp_path, resize=sizes).steps()["obs"]["rgb"], expected)
+    write_demos(tmp_path / "c.h5", [{"rgb": pixels(rng, 2, 20, 30, 4)}])
+    with pytest.raises(jaxtraj.FormatError, match=r"c\.h5.*shape"):
+        load(tmp_path, resize=sizes)
+
+
+def test_full_size_frames_are_held_a_few_at_a_time(tmp_path):
+    depth = np.arange(150, dtype=np.uint16)[:, None, None, None] + np.zeros((512, 512, 1), "u2")
+    path = write_demos(tmp_path / "a.h5", [{"depth": depth}])
+    tracemalloc.start()
+    try:
+        with thread_budget(1):
+            episodes = load(path, resize={"obs": (4, 4)})
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < depth.nbytes / 2
+    np.testing.assert_array_equal(episodes[0]["obs"]["depth"], depth[:, :4, :4])
