@@ -2,25 +2,28 @@
 
 Every constant and step here is part of the promise that a seed keeps its order.
 
-A number under `size` is split into a high digit and a power-of-two low digit. Each round adds
-a hash of one digit to the other, which is reversible whatever the hash. The digits span a
-little more than `size`; a result past the end goes round again until it lands inside.
+The numbers under `size` fill a grid, line by line; the width is a power of two, and the last
+line may be short. A round rotates each column by a hash of its number, then each full line by
+a hash of its own. Rotations are reversible whatever the hash, and stay inside the grid.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-MAX_SIZE = 2**44
-_MAX_HIGH_BITS = 12  # Leaves 20 hash bits to pick the high digit evenly, within uint32.
-_ROUNDS = np.array(
+MAX_SIZE = 2**43
+_LINE_BITS = 12  # Leaves 20 bits of a uint32 hash to rotate a column evenly.
+_MULTIPLIERS = np.array(
     [
         [0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35, 0x27D4EB2F],
         [0x7FEB352D, 0x846CA68B, 0x21F0AAAD, 0x735A2D97],
         [0xED5AD4BB, 0xAC4C1B51, 0x31848BAB, 0x2C1B3C6D],
+        [0x297A2D39, 0xCC9E2D51, 0x1B873593, 0x165667B1],
     ],
     np.uint32,
 )
+# A small grid has few rotations to choose from, so it needs more rounds to mix evenly.
+_SMALL_SIZE, _SMALL_PASSES = 256, 4
 
 
 def mix(key: Any, value: Any) -> np.ndarray:
@@ -40,66 +43,70 @@ def stream_key(seed: int, purpose: str) -> np.ndarray:
     return mix(mix(0, np.uint64(seed)), np.uint64(int.from_bytes(purpose.encode()[:8], "little")))
 
 
-class Domain(NamedTuple):
-    """The digits of each size. Arrays hold one entry for all positions, or one for each."""
+class Grid(NamedTuple):
+    """The layout of each size, as uint32: one entry for all positions, or one for each."""
 
-    size: np.ndarray
-    low_bits: np.ndarray
-    high_count: np.ndarray
+    width_bits: np.ndarray
+    full_lines: np.ndarray
+    last_width: np.ndarray
 
     @classmethod
-    def of(cls, sizes: Any) -> "Domain":
+    def of(cls, sizes: Any) -> "Grid":
         size = np.atleast_1d(np.asarray(sizes, np.int64))
         if size.max() > MAX_SIZE:
-            raise ValueError(f"Cannot shuffle {size.max()} records; the limit is 2**44.")
+            raise ValueError(f"Cannot shuffle {size.max()} records; the limit is 2**43.")
         bits = np.frexp(size - 1)[1].astype(np.int64)
-        low_bits = np.maximum(bits // 2, bits - _MAX_HIGH_BITS)
-        high_count = ((size - 1) >> low_bits) + 1
-        return cls(size, low_bits.astype(np.uint32), high_count.astype(np.uint32))
-
-    def at(self, where: np.ndarray | slice) -> "Domain":
-        return Domain(*(_at(field, where) for field in self))
+        width_bits = np.maximum(bits // 2, bits - _LINE_BITS)
+        return cls(*np.array([width_bits, *np.divmod(size, 1 << width_bits)], np.uint32))
 
 
-def permute(positions: np.ndarray, domain: Domain, keys: np.ndarray) -> np.ndarray:
-    """The value at each position of the permutation that its key picks."""
-    values = _scramble(positions, domain, keys)
-    outside = np.flatnonzero(values >= domain.size)
-    while len(outside):
-        part = domain.at(outside)
-        values[outside] = again = _scramble(values[outside], part, _at(keys, outside))
-        outside = outside[again >= part.size]
-    return values
+def shuffled(positions: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
+    """The value at each position of the permutation of `size` numbers that its key picks."""
+    grid = Grid.of(size)
+    for number in range(_SMALL_PASSES if size < _SMALL_SIZE else 1):
+        positions = permute(positions, grid, mix(keys, number) if number else keys)
+    return positions
 
 
 def permutation(size: int, key: np.ndarray) -> np.ndarray:
-    return permute(np.arange(size), Domain.of(size), key)
+    return shuffled(np.arange(size), size, key)
 
 
-def _at(array: np.ndarray, where: np.ndarray | slice) -> np.ndarray:
-    return array if len(array) == 1 else array[where]
+def permute(positions: np.ndarray, grid: Grid, keys: np.ndarray) -> np.ndarray:
+    """One pass of all rounds."""
+    width_bits = grid.width_bits.astype(np.int64)
+    column_mask = (np.uint32(1) << grid.width_bits) - np.uint32(1)
+    line = (positions >> width_bits).astype(np.uint32)
+    column = positions.astype(np.uint32) & column_mask
+    line_key, column_key = keys.astype(np.uint32), (keys >> np.uint64(32)).astype(np.uint32)
+    spare_bits = np.uint32(32) - grid.width_bits
+    for a, b, c, d in _MULTIPLIERS:
+        height = _is_below(column, grid.last_width)
+        height += grid.full_lines
+        step = _hash(column, column_key, a, b)
+        step >>= np.uint32(_LINE_BITS)
+        step *= height
+        step >>= np.uint32(32 - _LINE_BITS)
+        line += step
+        # The subtraction wraps to a huge number unless the sum has passed the height.
+        np.minimum(line, np.subtract(line, height, out=height), out=line)
+
+        step = _hash(line, line_key, c, d)
+        step >>= spare_bits
+        step *= _is_below(line, grid.full_lines)
+        column += step
+        column &= column_mask
+    values = line.astype(np.int64)
+    values <<= width_bits
+    values |= column
+    return values
 
 
-def _scramble(values: np.ndarray, domain: Domain, keys: np.ndarray) -> np.ndarray:
-    low_bits = domain.low_bits.astype(np.int64)
-    low_mask = ((1 << low_bits) - 1).astype(np.uint32)
-    high = (values >> low_bits).astype(np.uint32)
-    low = values.astype(np.uint32) & low_mask
-    low_key, high_key = keys.astype(np.uint32), (keys >> np.uint64(32)).astype(np.uint32)
-    top_bits = np.uint32(32) - domain.low_bits
-    for a, b, c, d in _ROUNDS:
-        step = _hash(low, high_key, a, b)
-        step >>= np.uint32(_MAX_HIGH_BITS)
-        step *= domain.high_count
-        step >>= np.uint32(32 - _MAX_HIGH_BITS)
-        high += step
-        # The subtraction wraps to a huge number unless the sum has passed the count.
-        np.minimum(high, high - domain.high_count, out=high)
-        step = _hash(high, low_key, c, d)
-        step >>= top_bits
-        low += step
-        low &= low_mask
-    return (high.astype(np.int64) << low_bits) | low
+def _is_below(values: np.ndarray, limit: np.ndarray) -> np.ndarray:
+    """1 or 0 as uint32, for numbers under 2**31. A bool would need a slow cast."""
+    difference = values - limit
+    difference >>= np.uint32(31)
+    return difference
 
 
 def _hash(digit: np.ndarray, key: np.ndarray, first: np.uint32, second: np.uint32) -> np.ndarray:

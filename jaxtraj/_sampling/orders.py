@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import listing
-from jaxtraj._base.permutation import Domain, mix, permute, stream_key
+from jaxtraj._base.permutation import Grid, mix, permute, shuffled, stream_key
 from jaxtraj._base.segments import Segments, expand, starts_of
 from jaxtraj._episodes.meta import column_of, comparable, group
 from jaxtraj._sampling.source import Source
@@ -29,7 +29,6 @@ class PlainOrder:
     def __init__(self, size: int, seed: int, shuffle: bool) -> None:
         self._size = size
         self._shuffle = shuffle
-        self._domain = Domain.of(size) if shuffle else None
         self._key = stream_key(seed, "shuffle")
 
     def at(self, start: int, stop: int) -> np.ndarray:
@@ -39,9 +38,7 @@ class PlainOrder:
         if first + stop - start > self._size:
             later = within // self._size
             epochs, within = later + epoch, within - later * self._size
-        if self._domain is None:
-            return within
-        return permute(within, self._domain, mix(self._key, epochs))
+        return shuffled(within, self._size, mix(self._key, epochs)) if self._shuffle else within
 
 
 class MixedOrder:
@@ -68,9 +65,8 @@ class MixedOrder:
         sizes = np.bincount(groups, counts[used]).astype(np.int64)
         self.fingerprint = digest(groups, slots)
         self._shuffle = shuffle
-        self._domain = Domain.of(sizes)
+        self._sizes = sizes
         self._slots = slots
-        self._firsts = starts_of(sizes)
         self._keys = mix(stream_key(seed, "groups"), np.arange(len(names)))
 
         owner, turn = np.repeat(np.arange(len(names)), slots), expand(0 * slots, slots)
@@ -78,6 +74,9 @@ class MixedOrder:
         times = (turn + (jitter / 2**24 if shuffle else 0.5)) / slots[owner]
         in_time = np.argsort(times, kind="stable")
         self._owner, self._turn = owner[in_time], turn[in_time]
+        # By slot rather than by group, so that a stretch of positions needs only slices.
+        self._size, self._first = sizes[self._owner], starts_of(sizes)[self._owner]
+        self._grid = Grid.of(self._size)
 
         # With the episodes sorted by group, each group's records are consecutive.
         by_group = used[np.argsort(groups, kind="stable")]
@@ -91,24 +90,28 @@ class MixedOrder:
             boundary = (cycle + 1) * len(self._owner)
             return np.concatenate([self.at(start, boundary), self.at(boundary, stop)])
 
-        owner = self._owner[first:last]
+        here = slice(first, last)
+        owner, size = self._owner[here], self._size[here]
         # Turns before this cycle are divided once per group, which keeps the rest small.
-        past_epochs, past_turns = np.divmod(cycle * self._slots, self._domain.size)
-        turn = past_turns.take(owner) + self._turn[first:last]
-        domain = self._domain.at(owner)
-        epoch = (turn / domain.size).astype(np.int64)  # Exact: both are under 2**45.
-        within = turn - epoch * domain.size
+        past_epochs, past_turns = np.divmod(cycle * self._slots, self._sizes)
+        within = past_turns.take(owner)
+        within += self._turn[here]
+        epoch = (within / size).astype(np.int64)  # Exact: both are under 2**45.
+        within -= epoch * size
         if self._shuffle:
-            # Most groups see one or two epochs here, so their keys are computed by group.
-            epochs = np.arange(int(epoch.max()) + 1)
-            if len(epochs) * len(self._keys) < len(owner):
-                table = mix(self._keys[:, None], past_epochs[:, None] + epochs)
-                keys = table.ravel().take(owner * len(epochs) + epoch)
-            else:
-                keys = mix(self._keys.take(owner), past_epochs.take(owner) + epoch)
-            within = permute(within, domain, keys)
-        within += self._firsts.take(owner)
-        return within + self._to_record.take(self._sorted.find(within))
+            grid = Grid(*(field[here] for field in self._grid))
+            within = permute(within, grid, self._epoch_keys(owner, past_epochs, epoch))
+        within += self._first[here]
+        within += self._to_record.take(self._sorted.find(within))
+        return within
+
+    def _epoch_keys(self, owner: np.ndarray, past: np.ndarray, epoch: np.ndarray) -> np.ndarray:
+        """Most groups see one or two epochs in a stretch, so keys are computed by group."""
+        epochs = np.arange(int(epoch.max()) + 1)
+        if len(epochs) * len(self._keys) >= len(owner):
+            return mix(self._keys.take(owner), past.take(owner) + epoch)
+        table = mix(self._keys, past + epochs[:, None])
+        return table.ravel().take(epoch * len(self._keys) + owner)
 
 
 def _shares(
