@@ -1,7 +1,9 @@
 """What all sources share: record numbers in, one gather for each leaf, a batch out."""
 
+import copy
+import dataclasses
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -80,6 +82,17 @@ class Source:
         if (nbytes := numbers.size * self._record_bytes) > _HUGE_BATCH_BYTES:
             require_memory(nbytes, f"A batch of {numbers.size} records", "Take fewer at a time.")
         return self._gather(numbers, np.empty)
+
+    def _only(self, paths: Collection[str]) -> "Source":
+        """The same records and masks, for which only these leaves are read."""
+        part = copy.copy(self)
+        reads = tuple(read for read in self._plan.reads if read.path in paths)
+        part._plan = dataclasses.replace(self._plan, reads=reads)
+        part._record_bytes = sum(
+            self._columns[read.column].row_bytes * len(self._windows.get(read.path, AT_T).steps)
+            for read in reads
+        )
+        return part
 
     def _gather(self, indices: np.ndarray, allocate: Allocate) -> Tree:
         """`take` for valid indices, into arrays from `allocate`."""
