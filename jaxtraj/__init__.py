@@ -11,6 +11,10 @@ from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._load.load import load
 from jaxtraj._sampling.sampler import Sampler
 from jaxtraj._sampling.sources import EpisodeSource, StepSource, WindowSource
+from jaxtraj._tools.flatten import flatten
+from jaxtraj._tools.normalizer import Normalizer
+from jaxtraj._tools.stats import stats
+from jaxtraj._tools.summaries import Stats
 
 __version__ = "0.1.0"
 
@@ -20,14 +24,18 @@ __all__ = [
     "Episodes",
     "FormatError",
     "JaxtrajError",
+    "Normalizer",
     "Sampler",
+    "Stats",
     "StepSource",
     "WindowSource",
     "batches",
     "concat",
     "device_put",
+    "flatten",
     "from_episodes",
     "from_steps",
     "load",
     "resize",
+    "stats",
 ]

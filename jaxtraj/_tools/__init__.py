@@ -1,0 +1,1 @@
+"""What is computed from episodes: statistics, normalisation and checks."""

@@ -1,0 +1,112 @@
+"""The `flatten` function."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxtraj._base.paths import as_patterns, flatten_tree, matching, no_match, root
+from jaxtraj._columns.dtypes import is_numeric
+from jaxtraj._tools.masks import leads, mask_key, masks_of
+
+Shape = tuple[int, ...]
+
+
+def flatten(tree: Mapping[str, Any], paths: str | Iterable[str] | Mapping[str, Any]) -> Any:
+    """Leaves side by side as one float32 array of shape `(..., D)`, on NumPy or under `jit`.
+
+    The leading axes are those of the leaves' mask, else all that the leaves have in common; for
+    leaves of one shape, all but the last. Where that could mislead, as for a lone matrix or for
+    `(B, 3)` beside `(B, 3, 3)`, pass a spec, which says what one step is.
+
+    Args:
+        tree: A step, an episode or a batch.
+        paths: Slash paths, in the order wanted. A prefix takes its subtree in sorted order, which
+            is the same inside and outside `jit`. Or a spec, such as
+            `episodes.select("obs").spec`, whose leaves come in its own order.
+
+    Example:
+        >>> state = jaxtraj.flatten(episodes[0], ["obs", "success"])
+        >>> state.shape, state.dtype
+        ((74, 43), dtype('float32'))
+    """
+    if not isinstance(tree, Mapping):
+        raise TypeError(f"`flatten` takes a dict of arrays, not {type(tree).__name__}.")
+    flat = flatten_tree(tree)
+    spec = flatten_tree(paths) if isinstance(paths, Mapping) else None
+    if spec is None:
+        found = (matching("paths", key, flat) for key in as_patterns("paths", paths))
+        names = [name for group in found for name in sorted(group, key=lambda p: p.split("/"))]
+    else:
+        names = list(spec)
+    if not names:
+        raise ValueError("`paths` is empty. Name at least one leaf.")
+    leaves = {name: _numbers(name, flat) for name in names}
+
+    leading = _inferred(leaves, tree, flat) if spec is None else _from_spec(leaves, spec)
+    columns = [
+        leaves[name].reshape(*leading, math.prod(leaves[name].shape[len(leading) :]))
+        for name in names
+    ]
+    if any(isinstance(column, jax.Array) for column in columns):
+        return jnp.concatenate([column.astype(np.float32) for column in columns], axis=-1)
+    return np.concatenate(columns, axis=-1, dtype=np.float32, casting="unsafe")
+
+
+def _numbers(path: str, flat: Mapping[str, Any]) -> Any:
+    if path not in flat:
+        raise no_match("paths", path, flat)
+    leaf = flat[path] if isinstance(flat[path], jax.Array) else np.asarray(flat[path])
+    if not is_numeric(leaf.dtype) or leaf.dtype.kind == "c":
+        raise TypeError(f"Cannot flatten {path!r}: it holds {leaf.dtype}, not real numbers.")
+    return leaf
+
+
+def _from_spec(leaves: Mapping[str, Any], spec: Mapping[str, Any]) -> Shape:
+    leading = set()
+    for path, leaf in leaves.items():
+        if not hasattr(spec[path], "shape"):
+            raise TypeError(f"`paths` is a mapping but no spec: {path!r} has no shape in it.")
+        step = tuple(spec[path].shape)
+        split = max(leaf.ndim - len(step), 0)
+        if leaf.shape[split:] != step:
+            raise ValueError(f"{path!r} has shape {leaf.shape}, but its steps have {step}.")
+        leading.add(leaf.shape[:split])
+    if len(leading) > 1:
+        raise _unlike(leaves)
+    return leading.pop()
+
+
+def _inferred(leaves: Mapping[str, Any], tree: Mapping[str, Any], flat: Mapping[str, Any]) -> Shape:
+    masks = {key: mask for key, mask in masks_of(tree).items() if hasattr(mask, "shape")}
+    own = [masks.get(mask_key(path, masks) or "") for path in leaves]
+    if all(mask is not None and leads(mask, leaf) for mask, leaf in zip(own, leaves.values())):
+        return _common(np.shape(mask) for mask in own)  # type: ignore[arg-type]
+
+    shapes = {leaf.shape for leaf in leaves.values()}
+    common = _common(shapes)
+    if len(shapes) > 1:
+        if not common and min(map(len, shapes)) > 1:
+            raise _unlike(leaves)
+        return common
+    # One number for each step, such as rewards, if the whole tree starts with their shape.
+    others = [x.shape for path, x in flat.items() if root(path) != "mask" and hasattr(x, "shape")]
+    are_scalars = len(set(others)) > 1 and _common(others) == common
+    return common if are_scalars else common[:-1]
+
+
+def _common(shapes: Iterable[Shape]) -> Shape:
+    alike = itertools.takewhile(lambda sizes: len(set(sizes)) == 1, zip(*shapes))
+    return tuple(sizes[0] for sizes in alike)
+
+
+def _unlike(leaves: Mapping[str, Any]) -> ValueError:
+    shapes = {path: leaf.shape for path, leaf in leaves.items()}
+    return ValueError(
+        f"Cannot put {shapes} side by side: their leading axes differ. Give them the same steps; "
+        "for the matrices of a single step, pass `episodes.select(paths).spec` as `paths`."
+    )

@@ -1,0 +1,270 @@
+"""The `stats` function: which leaves to read, and which of their values are real."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxtraj._base.errors import FormatError, SelectionError, listing, place
+from jaxtraj._base.memory import available_memory
+from jaxtraj._base.paths import Tree, as_patterns, covers, depth, flatten_tree, matching, nest, root
+from jaxtraj._base.progress import progress_bar
+from jaxtraj._batches.stream import Transform
+from jaxtraj._columns.column import LARGE_ROW_BYTES
+from jaxtraj._columns.dtypes import is_numeric
+from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._sampling.source import Source
+from jaxtraj._sampling.sources import StepSource
+from jaxtraj._tools.masks import leads, mask_key, masks_of
+from jaxtraj._tools.summaries import Stats, summary_for
+
+_BLOCK_BYTES = 8 << 20
+_PROBE_RECORDS = 8
+_MOST_COLOURS = 4
+_MOST_POINT_FEATURES = 8
+
+
+def stats(
+    data: Episodes | Source,
+    keys: str | Iterable[str] | None = None,
+    *,
+    transform: Transform | None = None,
+) -> Tree:
+    """A tree of `Stats`: per dimension (images: per channel), in float64, without padding.
+
+    Time is pooled, so a leaf with steps of shape `(D,)` has statistics of shape `(D,)` for any
+    source. The data is read once, in blocks.
+
+    Args:
+        data: Episodes, or a source, whose records then count one by one.
+        keys: Slash paths; by default, every small leaf of numbers. A large leaf (4 KiB a step)
+            is read only for a key that names it, or that covers no small leaf.
+        transform: As for `batches`; `keys` then refers to its result. It gets no large leaf
+            that `keys` leaves out, unless it fails without them.
+
+    Raises:
+        FormatError: A value is NaN or infinite. The message names the episode and step.
+
+    Example:
+        >>> action = jaxtraj.stats(episodes, ["action"])["action"]
+        >>> action.count == episodes.num_steps, action.mean.shape, float(action.max[-1])
+        (True, (4,), 1.0)
+    """
+    return nest({path: leaf.result() for path, leaf in measure(data, keys, transform).items()})
+
+
+def measure(data: Any, keys: Any, transform: Transform | None) -> dict[str, "Measured"]:
+    """Runs the data through one `Measured` for each chosen leaf."""
+    if not isinstance(data, Episodes | Source):
+        raise TypeError(
+            f"Statistics take an Episodes or a source, not {type(data).__name__}. For a list of "
+            "trees, use `jaxtraj.from_episodes`."
+        )
+    if not (transform is None or callable(transform)):
+        raise TypeError(f"`transform` must be a function of (batch, rng), not {transform!r}.")
+    source = StepSource(data) if isinstance(data, Episodes) else data
+    patterns = None if keys is None else as_patterns("keys", keys)
+    reader, probe, paths = _plan(source, patterns, transform)
+
+    measured, room = {}, available_memory() // 2
+    for path in paths:
+        measured[path] = Measured(path, probe, room)
+        room -= measured[path].summary.nbytes
+    size = max(_BLOCK_BYTES // max(reader._record_bytes, 1), 1)
+    with progress_bar(None, "Statistics", len(source), "record") as advance:
+        for start in range(0, len(source), size):
+            block = _Block.read(reader, range(start, min(start + size, len(source))), transform)
+            for leaf in measured.values():
+                leaf.add(block)
+            advance(len(block.records))
+    return measured
+
+
+def _plan(
+    source: Source, patterns: tuple[str, ...] | None, transform: Transform | None
+) -> tuple[Source, "_Block", list[str]]:
+    """The source cut down to what must be read, its first records, and the leaves to measure."""
+    columns = {path: leaf.column for path, leaf in source.episodes._leaves.items()}
+    large = {path: column.is_large for path, column in columns.items()}
+    first = range(min(len(source), _PROBE_RECORDS))
+    if transform is None:
+        paths = _choose(patterns, large, lambda path: _is_real_number(columns[path].dtype))
+        reader = source._only(paths)
+        return reader, _Block.read(reader, first, None), paths
+
+    def attempt(reader: Source) -> tuple[Source, _Block, list[str]]:
+        probe = _Block.read(reader, first, transform)
+        sizes = {path: large.get(path, probe.is_large(path)) for path in probe.leaves}
+        return reader, probe, _choose(patterns, sizes, probe.is_measurable)
+
+    named = {
+        path
+        for key in patterns or ()
+        for path in _reached(key, {p: large[p] for p in large if covers(key, p)})
+    }
+    needed = [path for path in large if not large[path] or path in named]
+    if len(needed) < len(large):
+        try:
+            return attempt(source._only(needed))
+        except Exception:  # It wants an image; if it is simply broken, it fails again below.
+            pass
+    return attempt(source)
+
+
+def _choose(
+    patterns: tuple[str, ...] | None, large: Mapping[str, bool], measurable: Callable[[str], bool]
+) -> list[str]:
+    usable = {path: is_large for path, is_large in large.items() if measurable(path)}
+    chosen = {path for path in usable if not usable[path]} if patterns is None else set()
+    for key in patterns or ():
+        found = matching("keys", key, large)
+        if not (reached := _reached(key, {p: usable[p] for p in found if p in usable})):
+            raise SelectionError(
+                f"There are no statistics of {listing(found)}: they need real numbers, with a "
+                "row for each record. Leave that key out."
+            )
+        chosen.update(reached)
+    if not chosen:
+        raise SelectionError(f"No leaf is chosen for statistics. Name some of {listing(large)}.")
+    return [path for path in large if path in chosen]
+
+
+def _reached(key: str, large: Mapping[str, bool]) -> list[str]:
+    """Of the leaves that a key covers, those that it takes."""
+    if all(large.values()):
+        return list(large)
+    spelled_out = key.rpartition("/")[2] != "*"
+    return [
+        path for path in large if not large[path] or (spelled_out and depth(path) == depth(key))
+    ]
+
+
+def _is_real_number(dtype: np.dtype) -> bool:
+    return is_numeric(dtype) and dtype.kind != "c"
+
+
+@dataclasses.dataclass
+class _Block:
+    """Consecutive records after the transform, with the source's masks and its own."""
+
+    source: Source
+    records: range
+    leaves: dict[str, np.ndarray]
+    masks: dict[str, np.ndarray]
+    is_transformed: bool
+
+    @classmethod
+    def read(cls, source: Source, records: range, transform: Transform | None) -> "_Block":
+        batch = source.take(np.arange(records.start, records.stop))
+        has_masks = not any(root(path) == "mask" for path in source.episodes.paths)
+        masks = masks_of(batch) if has_masks else {}
+        if transform is not None:
+            batch = transform(batch, np.random.Generator(np.random.Philox(key=records.start)))
+            if not isinstance(batch, Mapping):
+                raise TypeError(f"`transform` must return a dict, not {type(batch).__name__}.")
+            if has_masks:
+                masks |= {key: np.asarray(mask, bool) for key, mask in masks_of(batch).items()}
+        tree = {key: value for key, value in batch.items() if key != "mask" or not has_masks}
+        leaves = {path: _as_array(value) for path, value in flatten_tree(tree).items()}
+        return cls(source, records, leaves, masks, transform is not None)
+
+    def is_measurable(self, path: str) -> bool:
+        leaf = self.leaves[path]
+        return _is_real_number(leaf.dtype) and leaf.shape[:1] == (len(self.records),)
+
+    def is_large(self, path: str) -> bool:
+        leaf = self.leaves[path]
+        steps = [mask.size for mask in self.masks.values() if leads(mask, leaf)]
+        return leaf.nbytes >= LARGE_ROW_BYTES * max(steps, default=len(self.records))
+
+    def mask_key(self, path: str) -> str | None:
+        """Whose mask tells the leaf's time axis and padding; `None` if it has neither."""
+        leaf, key = self.leaves[path], mask_key(path, self.masks)
+        windows = {name: mask for name, mask in self.masks.items() if mask.ndim > 1}
+        if key is not None:
+            if leads(self.masks[key], leaf):
+                return key
+        elif path in self.source.episodes._leaves or not windows:
+            return None
+        else:
+            # A new leaf follows the window of its length. With two axes, that may be a width.
+            alike = [name for name, mask in windows.items() if leads(mask, leaf)]
+            offsets = {getattr(self.source._masks.get(name), "offsets", name) for name in alike}
+            if leaf.ndim > 2 and len(offsets) == 1:
+                return alike[0]
+            if leaf.ndim <= 2 and not alike:
+                return None
+        shapes = {name: mask.shape for name, mask in self.masks.items()}
+        raise ValueError(
+            f"`transform` gave {path!r} the shape {leaf.shape}, and the masks {shapes} do not "
+            f"tell which of its values are padding. Set batch['mask'][{path!r}] in the transform: "
+            "bools of shape (B, steps), or (B,) if the leaf has no time axis."
+        )
+
+    def where(self, path: str, row: int) -> str:
+        episode, t = self.source._records.find(np.array([self.records[row]]))
+        entry = self.source.episodes.meta[int(episode[0])]
+        step = "in the record of step" if path in self.source._windows else "at step"
+        after = ", after the transform" if self.is_transformed else ""
+        return f"{place(entry['file'], entry['name'], path)}, {step} {t[0]}{after}"
+
+
+def _as_array(value: Any) -> np.ndarray:
+    return np.asarray(value) if hasattr(value, "dtype") else np.empty((), object)
+
+
+class Measured:
+    """The running statistics of one leaf."""
+
+    def __init__(self, path: str, probe: _Block, room: int) -> None:
+        leaf = probe.leaves[path]
+        self.path, self.dtype, self.count = path, leaf.dtype, 0
+        self._mask_key = probe.mask_key(path)
+        self._record_shape = leaf.shape[1:]
+        leading = 1 if self._mask_key is None else probe.masks[self._mask_key].ndim
+        self.shape = _stats_shape(leaf.shape[leading:], leaf.dtype)
+        self._pixels = math.prod(leaf.shape[leading : leaf.ndim - len(self.shape)])
+        most = len(probe.source) * math.prod(leaf.shape[1:leading]) * self._pixels
+        self.summary = summary_for(leaf.dtype, math.prod(self.shape), most, room)
+
+    def add(self, block: _Block) -> None:
+        leaf = block.leaves.get(self.path, np.empty(()))
+        expected = (len(block.records), *self._record_shape)
+        if (leaf.shape, leaf.dtype) != (expected, self.dtype):
+            raise ValueError(
+                f"`transform` must give {self.path!r} one shape and dtype in every batch: "
+                f"expected {self.dtype}{expected}, found {leaf.dtype}{leaf.shape}."
+            )
+        real = np.ones(len(leaf), bool) if self._mask_key is None else block.masks[self._mask_key]
+        steps = leaf.reshape(real.size, *leaf.shape[real.ndim :])
+        if not real.all():
+            steps = steps.compress(real.ravel(), axis=0)
+        if leaf.dtype.kind not in "biu" and not (finite := np.isfinite(steps)).all():
+            first = int(finite.argmin())
+            row = int(np.nonzero(real)[0][first // steps[0].size])
+            value = "NaN" if np.isnan(steps.flat[first]) else "an infinite value"
+            raise FormatError(
+                f"{block.where(self.path, row)}: holds {value}, which would spoil the statistics. "
+                "Leave the episode out with `filter`, or replace the value in a `transform`."
+            )
+        self.count += len(steps)
+        self.summary.add(steps.reshape(len(steps) * self._pixels, math.prod(self.shape)))
+
+    def result(self) -> Stats:
+        if not self.count:
+            raise SelectionError(f"{self.path!r} is padding in every record. Shorten its offsets.")
+        return Stats(self.count, *(field.reshape(self.shape) for field in self.summary.result()))
+
+
+def _stats_shape(step: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:
+    """A step's own shape, or only the channels of an image or a point cloud."""
+    is_large = math.prod(step) * dtype.itemsize >= LARGE_ROW_BYTES
+    if len(step) == 2 and is_large:
+        return step[1:] if step[1] <= _MOST_POINT_FEATURES else ()
+    if len(step) < 3:
+        return step
+    # Stacked 4 x 4 transforms are no picture.
+    is_picture = step[-1] <= _MOST_COLOURS and (dtype == np.uint8 or min(step[-3:-1]) > 4)
+    return step[-1:] if is_large or is_picture else step

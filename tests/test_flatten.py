@@ -1,0 +1,84 @@
+import jax
+import numpy as np
+import pytest
+from helpers import random_trees
+
+import jaxtraj
+
+
+def make(leading):
+    rng = np.random.default_rng(0)
+    return {
+        "obs": {
+            "qvel": rng.normal(size=(*leading, 9)),
+            "qpos": rng.normal(size=(*leading, 9)).astype(np.float32),
+            "grasped": np.asarray(rng.random(leading) < 0.5),
+            "pose": rng.integers(0, 9, (*leading, 4, 4)),
+        },
+        "reward": np.asarray(rng.random(leading)),
+    }
+
+
+def by_hand(tree, names, leading):
+    columns = [tree["obs"].get(name, tree["reward"]).reshape(*leading, -1) for name in names]
+    return np.concatenate(columns, axis=-1).astype(np.float32)
+
+
+@pytest.mark.parametrize("leading", [(), (1,), (9,), (5, 2), (4, 4)])
+@pytest.mark.parametrize(
+    "names", ["qvel qpos", "qpos", "qpos grasped pose", "pose qvel", "grasped reward", "reward"]
+)
+def test_leaves_come_in_the_order_given_on_numpy_and_under_jit(leading, names):
+    tree, names = make(leading), names.split()
+    paths = [name if name == "reward" else f"obs/{name}" for name in names]
+    on_host = jaxtraj.flatten(tree, paths)
+    assert isinstance(on_host, np.ndarray)
+    for found in (on_host, jax.jit(lambda tree: jaxtraj.flatten(tree, paths))(tree)):
+        np.testing.assert_array_equal(np.asarray(found), by_hand(tree, names, leading), strict=True)
+
+
+def test_a_prefix_has_one_order_inside_and_outside_jit():
+    tree = make((5,))
+    expected = by_hand(tree, ["grasped", "pose", "qpos", "qvel"], (5,))
+    np.testing.assert_array_equal(jaxtraj.flatten(tree, "obs"), expected)
+    np.testing.assert_array_equal(jax.jit(lambda x: jaxtraj.flatten(x, "obs"))(tree), expected)
+
+
+@pytest.mark.parametrize("leading", [(), (4,), (3, 4)])
+def test_a_spec_settles_what_shapes_cannot(leading):
+    episodes = jaxtraj.from_steps(make((6,)), [6])
+    tree = make(leading)
+    for keys, names in (("obs/pose", ["pose"]), ("obs", ["qvel", "qpos", "grasped", "pose"])):
+        found = jaxtraj.flatten(tree, episodes.select(keys).spec)
+        np.testing.assert_array_equal(found, by_hand(tree, names, leading), strict=True)
+
+
+def test_masks_tell_the_leading_axes():
+    episodes = jaxtraj.from_episodes(random_trees(np.random.default_rng(0), [9, 4]))
+    offsets = {"obs": range(-1, 1), "reward": range(3), "flag": range(3)}
+    batch = jaxtraj.WindowSource(episodes, offsets).take(range(5))
+    joints = batch["obs"]["arm"]["joints"].reshape(5, 2, 4)
+    np.testing.assert_array_equal(jaxtraj.flatten(batch, "obs/arm"), joints)
+    pairs = np.stack([batch["reward"], batch["flag"]], axis=-1)
+    np.testing.assert_array_equal(jaxtraj.flatten(batch, ["reward", "flag"]), pairs)
+
+
+def test_python_numbers_of_a_live_observation():
+    found = jaxtraj.flatten({"joints": [0.5, 1.5], "open": True}, ["open", "joints"])
+    np.testing.assert_array_equal(found, np.float32([1, 0.5, 1.5]), strict=True)
+
+
+def test_bad_arguments():
+    tree = {"a": np.zeros((5, 2)), "b": np.zeros((6, 2)), "note": np.array(["x"] * 5)}
+    with pytest.raises(ValueError, match="leading axes differ"):
+        jaxtraj.flatten(tree, ["a", "b"])
+    with pytest.raises(ValueError, match="leading axes differ"):
+        jaxtraj.flatten(tree, {"a": np.zeros(2), "b": np.zeros(2)})
+    with pytest.raises(ValueError, match=r"its steps have \(3,\)"):
+        jaxtraj.flatten(tree, {"a": np.zeros(3)})
+    with pytest.raises(ValueError, match="matches no key"):
+        jaxtraj.flatten(tree, ["c"])
+    with pytest.raises(ValueError, match="empty"):
+        jaxtraj.flatten(tree, [])
+    with pytest.raises(TypeError, match="'note'"):
+        jaxtraj.flatten(tree, ["a", "note"])

@@ -1,0 +1,262 @@
+"""`stats` against NumPy in float64."""
+
+import tracemalloc
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import CACHE_MODES, flat, load, naive_windows, random_trees, stack
+from samples import write_sample
+
+import jaxtraj
+from jaxtraj._columns.column import MemoryColumn
+from jaxtraj._tools import summaries
+
+
+def assert_stats(found, values, count=None):
+    """`values` has one row for each value of a dimension."""
+    wide = np.asarray(values).astype(np.float64)
+    expected = [wide.mean(0), wide.std(0), wide.min(0), wide.max(0)]
+    expected += list(np.quantile(wide, [0.01, 0.99], axis=0))
+    assert isinstance(found, jaxtraj.Stats)
+    assert found.count == (len(wide) if count is None else count)
+    for name, value in zip(found._fields[1:], expected):
+        got = getattr(found, name)
+        assert (got.shape, got.dtype) == (value.shape, np.float64), name
+        np.testing.assert_allclose(got, value, rtol=1e-11, atol=1e-13, err_msg=name)
+
+
+def of_steps(values):
+    return jaxtraj.from_steps({"x": values}, [len(values)])
+
+
+@pytest.fixture
+def trees():
+    return random_trees(np.random.default_rng(0), [9, 1, 30, 4, 17], terminal=False)
+
+
+@pytest.fixture
+def shapes_read(monkeypatch):
+    shapes, read = set(), MemoryColumn.read
+    monkeypatch.setattr(MemoryColumn, "read", lambda c, *a: (shapes.add(c.shape), read(c, *a)))
+    return shapes
+
+
+@pytest.fixture
+def with_images(tmp_path):
+    return jaxtraj.load(write_sample("maniskill.h5", tmp_path).path)
+
+
+def test_every_leaf_matches_numpy_without_terminal_rows_or_other_episodes():
+    trees = random_trees(np.random.default_rng(0), [9, 1, 30, 4, 17])
+    found = flat(jaxtraj.stats(jaxtraj.from_episodes(trees)[[4, 0, 1]]))
+    assert list(found) == list(flat(trees[0]))
+    for path, leaf in found.items():
+        parts = [flat(trees[n])[path][: len(trees[n]["action"])] for n in (4, 0, 1)]
+        assert_stats(leaf, np.concatenate(parts))
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 100, 101, 102, 8192, 8193, 30_001, 250_000])
+@pytest.mark.parametrize("order", ["random", "rising", "falling"])
+def test_quantiles_are_exact_at_any_size_and_in_any_order(steps, order):
+    rng = np.random.default_rng(steps)
+    values = np.stack([rng.standard_cauchy(steps), rng.integers(0, 3, steps)], axis=1)
+    if order != "random":
+        values = np.sort(values, axis=0)[:: 1 if order == "rising" else -1]
+    assert_stats(jaxtraj.stats(of_steps(values))["x"], values)
+
+
+@pytest.mark.parametrize("dims", [0, 3, 20])
+@pytest.mark.parametrize(
+    "dtype", ["?", "u1", "i1", "u2", "i2", "i4", "u8", "f2", "f4", "f8", jnp.bfloat16]
+)
+def test_every_dtype(dtype, dims):
+    rng, dtype = np.random.default_rng(0), np.dtype(dtype)
+    if dtype.kind in "iu":
+        values = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, (777, dims), dtype, True)
+    else:
+        values = rng.normal(size=(777, dims)).clip(0).astype(dtype)
+    assert_stats(jaxtraj.stats(of_steps(values))["x"], values)
+
+
+def test_a_small_spread_survives_a_large_mean():
+    noise = np.random.default_rng(0).normal(0, 1e-3, 300_000)
+    values = np.stack([1.7e9 + noise, np.full(len(noise), 1e13 / 3)], axis=1)
+    found = jaxtraj.stats(of_steps(values))["x"]
+    np.testing.assert_allclose(found.std, [(values[:, 0] - 1.7e9).std(), 0], rtol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("step", "dtype", "shape"),
+    [
+        ((4, 4, 3), "u1", (3,)),
+        ((8, 8, 3), "f4", (3,)),
+        ((2, 40, 40, 3), "u1", (3,)),
+        ((48, 48, 1), "i2", (1,)),
+        ((48, 48), "f4", ()),
+        ((512, 3), "f4", (3,)),
+        ((2, 4, 4), "f4", (2, 4, 4)),
+        ((1100,), "f4", (1100,)),
+    ],
+)
+def test_images_and_point_clouds_are_measured_per_channel(step, dtype, shape):
+    values = np.random.default_rng(0).uniform(0, 255, (6, *step)).astype(dtype)
+    assert_stats(jaxtraj.stats(of_steps(values), "x")["x"], values.reshape(-1, *shape), count=6)
+
+
+@pytest.mark.parametrize(
+    ("keys", "paths"),
+    [
+        ("obs", ["obs/agent/qpos", "obs/extra/is_grasped"]),
+        (["action", "obs/*/rgb"], ["obs/camera/rgb", "action"]),
+        ("obs/camera", ["obs/camera/rgb", "obs/camera/depth"]),
+    ],
+)
+def test_only_the_leaves_asked_for_are_read(with_images, shapes_read, keys, paths):
+    assert sorted(flat(jaxtraj.stats(with_images, keys))) == sorted(paths)
+    assert shapes_read == {flat(with_images.spec)[path].shape for path in paths}
+
+
+def test_images_are_not_read_unasked_even_for_a_transform(with_images, shapes_read):
+    source = jaxtraj.WindowSource(with_images, {"obs": range(-1, 1)})
+    for transform in (None, lambda batch, rng: batch):
+        assert "camera" not in jaxtraj.stats(source, transform=transform)["obs"]
+    assert max(map(len, shapes_read)) == 1
+
+
+def test_a_transform_that_needs_images_gets_them(with_images):
+    def brightness(batch, rng):
+        return batch | {"light": batch["obs"]["camera"]["rgb"].mean(axis=(1, 2))}
+
+    found = jaxtraj.stats(with_images, transform=brightness)
+    assert "camera" not in found["obs"]
+    assert_stats(found["light"], brightness(with_images.steps(), None)["light"])
+
+
+@pytest.mark.parametrize("cache", CACHE_MODES)
+def test_every_cache_mode(tmp_path, cache):
+    sample = write_sample("maniskill.h5", tmp_path)
+    found = flat(jaxtraj.stats(load(sample.path, cache=cache), ["action", "obs/camera/rgb"]))
+    for path, channels in (("action", 4), ("obs/camera/rgb", 3)):
+        values = np.concatenate([episode[path] for episode in sample.episodes])
+        assert_stats(found[path], values.reshape(-1, channels), count=len(values))
+
+
+@pytest.mark.parametrize("pad", ["edge", "zero", "drop"])
+@pytest.mark.parametrize("block_bytes", [300, 1 << 20])
+@pytest.mark.filterwarnings("ignore:.*give no record")
+def test_windows_count_their_real_steps(trees, pad, block_bytes, monkeypatch):
+    monkeypatch.setattr("jaxtraj._tools.stats._BLOCK_BYTES", block_bytes)
+    offsets = {"obs": range(-1, 1), "obs/arm": 2, "action": range(5)}
+    source = jaxtraj.WindowSource(jaxtraj.from_episodes(trees), offsets, pad=pad, stride=2)
+    records = stack(naive_windows(trees, offsets, pad, stride=2))
+    found = flat(jaxtraj.stats(source))
+    assert list(found) == list(flat(trees[0]))
+    assert_stats(found["reward"], records["reward"])
+    for path, key in (("obs/state", "obs"), ("obs/arm/joints", "obs/arm"), ("action", "action")):
+        assert_stats(found[path], records[path][records[f"mask/{key}"]])
+
+
+def test_padded_episodes_count_as_the_episodes_do(trees):
+    episodes = jaxtraj.from_episodes(trees)
+    for path, found in flat(jaxtraj.stats(jaxtraj.EpisodeSource(episodes, length=50))).items():
+        assert_stats(found, flat(episodes.steps())[path])
+
+
+@pytest.mark.parametrize("name", ["action", "relative", "deep/relative"])
+def test_relative_actions_ignore_padding_under_any_name(trees, name):
+    def relative(batch, rng):
+        moved = batch["action"] - batch["obs"]["state"][:, -1:, :2]
+        moved[~batch["mask"]["action"]] = np.nan
+        return {name: moved}
+
+    offsets = {"obs": range(-1, 1), "action": range(6)}
+    source = jaxtraj.WindowSource(jaxtraj.from_episodes(trees), offsets)
+    expected = [
+        tree["action"][t : t + 6] - tree["obs"]["state"][t, :2]
+        for tree in trees
+        for t in range(len(tree["action"]))
+    ]
+    assert_stats(flat(jaxtraj.stats(source, transform=relative))[name], np.concatenate(expected))
+
+
+@pytest.mark.parametrize(
+    ("name", "cut"),
+    [("action", np.s_[:, :3]), ("new", np.s_[:, :3]), ("new", np.s_[:]), ("new", np.s_[:, :, 0])],
+)
+def test_padding_that_cannot_be_told_is_an_error_until_a_mask_is_given(trees, name, cut):
+    offsets = {"obs": range(-5, 1), "action": range(6)}
+    source = jaxtraj.WindowSource(jaxtraj.from_episodes(trees), offsets)
+    with pytest.raises(ValueError, match=rf"Set batch\['mask'\]\['{name}'\]"):
+        jaxtraj.stats(source, transform=lambda batch, rng: {name: batch["action"][cut]})
+
+    def with_mask(batch, rng):
+        return {name: batch["action"][cut], "mask": {name: batch["mask"]["action"][cut[:2]]}}
+
+    cut = cut if isinstance(cut, tuple) else (cut,)
+    whole = with_mask(source.take(range(len(source))), None)
+    assert_stats(jaxtraj.stats(source, transform=with_mask)[name], whole[name][whole["mask"][name]])
+
+
+def test_a_random_transform_gives_the_same_result_each_time(trees):
+    def noisy(batch, rng):
+        return {"action": rng.normal(batch["action"])}
+
+    episodes = jaxtraj.from_episodes(trees)
+    first, second = (jaxtraj.stats(episodes, transform=noisy)["action"] for _ in range(2))
+    assert first.std.min() > 0.7
+    np.testing.assert_array_equal(first[1:], second[1:])
+
+
+@pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (-np.inf, "an infinite value")])
+def test_a_value_that_is_not_finite_names_its_episode(trees, value, word):
+    trees[2]["obs"]["state"][11, 1] = value
+    episodes = jaxtraj.from_episodes(trees)
+    where = f"episode '{episodes.meta[2]['name']}', key 'obs/state'"
+    with pytest.raises(jaxtraj.FormatError, match=f"{where}, at step 11: holds {word}"):
+        jaxtraj.stats(episodes[1:])
+    with pytest.raises(jaxtraj.FormatError, match=f"{where}, in the record of step 8: holds"):
+        jaxtraj.stats(jaxtraj.WindowSource(episodes, {"obs": range(4)}))
+    assert jaxtraj.stats(episodes, "action")["action"].count == episodes.num_steps
+
+
+def test_text_is_left_out_and_a_stored_mask_is_data():
+    tree = {"note": np.array(["a", "b"]), "mask": {"note": np.array([1.0, 0.0])}}
+    episodes = jaxtraj.from_steps(tree, [2])
+    assert list(flat(jaxtraj.stats(episodes))) == ["mask/note"]
+    with pytest.raises(ValueError, match="no statistics of 'note'"):
+        jaxtraj.stats(episodes, "note")
+
+
+def test_bad_arguments(trees):
+    episodes = jaxtraj.from_episodes(trees)
+    with pytest.raises(ValueError, match="Did you mean 'action'"):
+        jaxtraj.stats(episodes, "acton")
+    with pytest.raises(ValueError, match="No leaf is chosen"):
+        jaxtraj.stats(episodes, [])
+    with pytest.raises(ValueError, match="no episode"):
+        jaxtraj.stats(episodes[:0])
+    with pytest.raises(ValueError, match="padding in every record"):
+        jaxtraj.stats(jaxtraj.WindowSource(episodes, {"action": [99]}))
+    with pytest.raises(TypeError, match="from_episodes"):
+        jaxtraj.stats(trees)
+    with pytest.raises(TypeError, match="must return a dict"):
+        jaxtraj.stats(episodes, transform=lambda batch, rng: None)
+    with pytest.raises(ValueError, match="one shape and dtype in every batch"):
+        jaxtraj.stats(episodes, transform=lambda batch, rng: {"x": batch["action"][:8]})
+
+
+def test_beyond_memory_the_quantiles_keep_the_stated_error(monkeypatch):
+    steps = 10 * summaries.SAMPLE_SIZE
+    # Each value is its own rank, and the order is the worst for a sample of the first rows.
+    episodes = of_steps(np.arange(steps, dtype=np.int32))
+    monkeypatch.setattr("jaxtraj._tools.stats.available_memory", lambda: 1 << 20)
+    monkeypatch.setattr("jaxtraj._tools.stats._BLOCK_BYTES", 1 << 18)
+    tracemalloc.start()
+    found = jaxtraj.stats(episodes)["x"]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10 << 20  # Exact quantiles would take 12.8 MB for their buffer alone.
+    assert 0.0097 < found.q01 / steps < 0.0103 and 0.9897 < found.q99 / steps < 0.9903
+    exact = [steps, (steps - 1) / 2, np.sqrt((steps**2 - 1) / 12), 0, steps - 1]
+    np.testing.assert_allclose(found[:5], exact, rtol=1e-12)
