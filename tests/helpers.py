@@ -110,5 +110,5 @@ def run_script(folder, code, *arguments, timeout=120, **options):
     script.write_text(textwrap.dedent(code))
     command = [sys.executable, script, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
-    assert done.returncode == 0, done.stderr[-4000:]
+    assert done.returncode == 0, f"exit code {done.returncode}\n{done.stderr[-4000:]}"
     return done.stdout

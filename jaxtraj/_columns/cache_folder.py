@@ -11,11 +11,11 @@ import json
 import os
 import re
 import shutil
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import deflate
 import filelock
 import platformdirs
 
@@ -28,7 +28,7 @@ from jaxtraj._columns.files import File
 CACHE_VERSION = 1
 
 _NAME = re.compile(r"(jaxtraj-[0-9a-f]{32})(\.partial)?")
-_DATA, _MANIFEST = "data.bin", "entry.json"
+_DATA, _MANIFEST, _NEW_MANIFEST = "data.bin", "entry.json", "entry.json.new"
 _ELSEWHERE = "Set JAXTRAJ_CACHE_DIR to another folder, or load with cache='low_dim'."
 
 
@@ -66,12 +66,21 @@ class CacheEntry:
 
     def find(self) -> Path | None:
         """The data file, if it is complete, current and undamaged."""
-        data = self.folder / _DATA
-        with contextlib.suppress(OSError):
-            # The same files may be reached by another path, which only listings show.
-            if _read_manifest(self.folder) | {"about": 0} == self._manifest(data) | {"about": 0}:
+        data, manifest = self.folder / _DATA, _read_manifest(self.folder)
+        if (manifest.get("jaxtraj_cache"), manifest.get("source")) != (CACHE_VERSION, self.source):
+            return None
+        try:
+            stamp = _stamp(data)
+            if stamp == manifest.get("stamp"):
                 return data
-        return None
+            # Something has touched or copied the file, so all of it is checked, once.
+            if _checksum(data) != manifest.get("crc32"):
+                return None
+        except OSError:
+            return None
+        with contextlib.suppress(OSError), _lock(self.folder).acquire(timeout=0):
+            _write_manifest(self.folder, manifest | {"stamp": stamp})
+        return data
 
     def find_or_build(self, write: Callable[[Path], None]) -> Path:
         """The data file; `write` makes it if no process has yet."""
@@ -97,23 +106,17 @@ class CacheEntry:
             partial.mkdir()
             write(partial / _DATA)
             _flush(partial / _DATA)
-            manifest = json.dumps(self._manifest(partial / _DATA), indent=1)
-            (partial / _MANIFEST).write_text(manifest, encoding="utf-8")
-            _flush(partial / _MANIFEST)
+            manifest = {
+                "jaxtraj_cache": CACHE_VERSION,
+                "source": self.source,
+                "stamp": _stamp(partial / _DATA),
+                "crc32": _checksum(partial / _DATA),
+                "about": {"dataset": self.dataset, "label": self.label},
+            }
+            _write_manifest(partial, manifest)
             partial.rename(self.folder)
         finally:
             _remove(partial)
-
-    def _manifest(self, data: Path) -> dict[str, Any]:
-        status = data.stat()
-        return {
-            "jaxtraj_cache": CACHE_VERSION,
-            "source": self.source,
-            "bytes": status.st_size,
-            "modified": status.st_mtime_ns,
-            "sample_crc": _sample_checksum(data, status.st_size),
-            "about": {"dataset": self.dataset, "label": self.label},
-        }
 
 
 def require_room(needs: Iterable[tuple[CacheEntry, int]]) -> None:
@@ -159,7 +162,7 @@ def list_entries() -> Iterator[ListedEntry]:
             _NAME.fullmatch(folder.name)
             and folder.is_dir()
             and not folder.is_symlink()
-            and set(os.listdir(folder)) <= {_DATA, _MANIFEST}
+            and set(os.listdir(folder)) <= {_DATA, _MANIFEST, _NEW_MANIFEST}
         )
         if is_ours:
             about = _read_manifest(folder).get("about")
@@ -179,13 +182,27 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     return manifest if isinstance(manifest, dict) else {}
 
 
-def _sample_checksum(path: Path, size: int) -> int:
-    """The CRC of 64 pages spread over the file; reading all of it would make reopening slow."""
-    checksum = 0
+def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    (folder / _NEW_MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+    _flush(folder / _NEW_MANIFEST)
+    os.replace(folder / _NEW_MANIFEST, folder / _MANIFEST)
+
+
+def _stamp(path: Path) -> list[int]:
+    """Size, times and the CRC of 64 pages; reading all of the file would make reopening slow."""
+    file, checksum = File(path), 0
     with path.open("rb", buffering=0) as stream:
         for number in range(64):
-            stream.seek(max(0, size - 4096) * number // 63)
-            checksum = zlib.crc32(stream.read(4096), checksum)
+            stream.seek(max(0, file.size - 4096) * number // 63)
+            checksum = deflate.crc32(stream.read(4096), checksum)
+    return [*file.stamp, checksum]
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb", buffering=0) as stream:
+        while block := stream.read(1 << 20):
+            checksum = deflate.crc32(block, checksum)
     return checksum
 
 

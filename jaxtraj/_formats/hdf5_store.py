@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
-from h5py import h5d, h5f, h5g, h5l, h5o
+from h5py import h5d, h5f, h5g, h5l, h5o, h5t
 
 from jaxtraj._base.errors import FormatError, place
 from jaxtraj._base.paths import natural_key, root
@@ -20,6 +20,7 @@ from jaxtraj._formats.reader import Entry, Reader, ReadOptions, Unavailable, Wan
 
 MAX_DEPTH = 32
 MAX_NODES = 10_000
+_PLAIN_KINDS = (h5t.INTEGER, h5t.FLOAT, h5t.STRING, h5t.ENUM)
 
 Arrays = dict[str, StoredArray | Unavailable]
 
@@ -80,14 +81,16 @@ class HDF5Store:
         return sorted(filter(pattern.fullmatch, names), key=natural_key)
 
     def attributes(self, group: str, skip: Collection[str] = ()) -> dict[str, Any]:
-        """A group's attributes as plain Python values."""
+        """A group's attributes of numbers or text, as plain Python values."""
         stored = h5py.Group(self.group(group).id).attrs
-        values = {}
-        for name in stored:
-            if name not in skip:
-                with contextlib.suppress(TypeError):  # A type that NumPy has no match for.
-                    values[name] = _plain(stored[name])
-        return values
+        return {
+            name: _plain(stored[name])
+            for name in stored
+            if isinstance(name, str)
+            and name not in skip
+            # Reading other kinds crashes HDF5 if their type is damaged.
+            and stored.get_id(name).get_type().get_class() in _PLAIN_KINDS
+        }
 
     def arrays(self, group: str, renames: Mapping[str, str | None], wants: Wants) -> Arrays:
         """The wanted arrays under a group, by their path in the episode tree.

@@ -1,15 +1,17 @@
 """Building `Episodes` whose columns still read from the dataset's files."""
 
+import collections
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 
-from jaxtraj._base.errors import FormatError, listing, place
+from jaxtraj._base.errors import place
 from jaxtraj._base.paths import by_leaf, reroot, root
 from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.dtypes import common_dtype, is_numeric, native
+from jaxtraj._columns.fill import UnreadableEpisodes
 from jaxtraj._columns.resize import ResizedArray, Size
 from jaxtraj._columns.stored import SlicedArray, StoredArray
 from jaxtraj._columns.streamed import StreamedColumn
@@ -95,17 +97,27 @@ class _Columns:
         return self._made[identity]
 
     def _dtype(self, path: str, source: str, arrays: list[StoredArray]) -> np.dtype:
-        examples = {array.dtype: owner for array, owner in zip(arrays[::-1], self._owners[::-1])}
-        if path in self._dtypes and TEXT not in examples:
+        counts = collections.Counter(array.dtype for array in arrays)
+        if path in self._dtypes and TEXT not in counts:
             dtype = native(np.dtype(self._dtypes[path]))
             if not is_numeric(dtype):
                 raise ValueError(f"`dtypes` gives {path!r} the type {dtype}; it must be numeric.")
             return dtype
-        if (common := common_dtype(examples)) is None:
-            uses = listing(f"{dtype} in {place(*owner)}" for dtype, owner in examples.items())
-            raise FormatError(
-                f"{place(self._owners[0][0], key=source)}: no type holds all its values exactly: "
-                f"it is {uses}. Choose one with dtypes={{{path!r}: ...}}."
+        common, misfits = counts.most_common(1)[0][0], set()
+        for dtype, _ in counts.most_common():
+            if (wider := common_dtype([common, dtype])) is None:
+                misfits.add(dtype)
+            else:
+                common = wider
+        if misfits:
+            raise UnreadableEpisodes(
+                {
+                    number: f"{place(*self._owners[number], source)}: is {array.dtype}, but "
+                    f"{common} in other episodes, and no type holds both exactly. Choose one with "
+                    f"dtypes={{{path!r}: ...}}."
+                    for number, array in enumerate(arrays)
+                    if array.dtype in misfits
+                }
             )
         return common
 

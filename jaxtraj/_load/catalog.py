@@ -75,6 +75,10 @@ class Catalog:
             yield from reader.tasks
             yield from (e.meta["task"] for e in entries if e.meta.get("task") is not None)
 
+    def siblings(self, episode: Described) -> list[Entry]:
+        """Every entry of the episode's own file or folder."""
+        return next(entries for reader, entries in self._listed if reader is episode.reader)
+
     def describe(self, choice: Choice, wants: Wants) -> list[Described]:
         """The chosen episodes that have steps, with their wanted arrays."""
         if choice.split is not None:

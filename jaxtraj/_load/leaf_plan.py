@@ -1,6 +1,5 @@
 """Deciding which leaves a load gives, and which stored arrays they need."""
 
-import collections
 import contextlib
 import dataclasses
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from jaxtraj._base.paths import reroot, root, under
 from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.stored import StoredArray
 from jaxtraj._episodes.selection import OBS_VIEWS, Selection, implied_paths
-from jaxtraj._formats.reader import Unavailable
+from jaxtraj._formats.reader import Entry, Unavailable
 from jaxtraj._load.catalog import Described
 
 # Always per step, so a wrong number of rows is damage and not a stray array.
@@ -18,6 +17,7 @@ _STEP_ROOTS = (
     *("obs", "next_obs", "action", "reward", "env_states", "states"),
     *("done", "terminated", "truncated", "success", "fail"),
 )
+_WITNESSES = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,9 +39,16 @@ class LeafPlan:
         return list(dict.fromkeys(filter(None, self.sources.values())))
 
 
-def plan_leaves(described: Sequence[Described], selection: Selection, aligned: bool) -> LeafPlan:
+def plan_leaves(
+    described: Sequence[Described], siblings: Sequence[Entry], selection: Selection, aligned: bool
+) -> LeafPlan:
+    """`siblings` are all entries beside the first episode, chosen or not."""
     reader, where = described[0].reader, described[0].entry.file
     found = _survey(described)
+    if reader.has_stray_arrays:
+        unknown = {path for path in found if root(path) not in _STEP_ROOTS}
+        strays = _strays(unknown, described, siblings)
+        found = {path: array for path, array in found.items() if path not in strays}
     stored_next = {path for path in found if root(path) == "next_obs"}
     if aligned and stored_next:  # They belong to the pairing of actions that `align` replaces.
         found = {path: array for path, array in found.items() if path not in stored_next}
@@ -98,10 +105,6 @@ def _survey(described: Sequence[Described]) -> dict[str, StoredArray | Unavailab
     for path in [path for path, array in found.items() if _is_broken(array)]:
         if any(other != path and under(other, path) for other in found):
             del found[path]  # Other episodes show what this branch holds.
-    if first.reader.has_stray_arrays:
-        for path in [path for path in found if root(path) not in _STEP_ROOTS]:
-            if _is_stray(path, described, found[path]):
-                del found[path]
     return found
 
 
@@ -109,18 +112,30 @@ def _is_broken(array: StoredArray | Unavailable) -> bool:
     return isinstance(array, Unavailable) and not array.optional
 
 
-def _is_stray(path: str, described: Sequence[Described], first: StoredArray | Unavailable) -> bool:
-    """Whether an array of an unknown name is something other than one row per step."""
-    tally: collections.Counter[bool] = collections.Counter()
-    row_counts = set()
-    for episode in described:
-        array = episode.contents.arrays.get(path)
-        if isinstance(array, StoredArray):
-            tally[array.shape[0] == episode.contents.length] += 1
-            row_counts.add(array.shape[0])
-    if not tally:  # Not wanted, so only the first episode's was looked at.
-        return isinstance(first, StoredArray) and first.shape[0] != described[0].contents.length
-    return tally[False] > tally[True] or (tally[False] > 0 and len(row_counts) == 1)
+def _strays(paths: set[str], described: Sequence[Described], siblings: Sequence[Entry]) -> set[str]:
+    """Which arrays of unknown names are something other than one row per step.
+
+    A few episodes are asked whether chosen or not: a length may match by chance in the others.
+    """
+    if not paths:
+        return set()
+    witnesses = {id(episode.entry): episode.contents for episode in described}
+    roots = set(map(root, paths))
+    with contextlib.closing(described[0].reader) as reader:
+        for entry in siblings[:_WITNESSES]:
+            with contextlib.suppress(FormatError):
+                witnesses[id(entry)] = reader.contents(entry, lambda path: root(path) in roots)
+    strays = set()
+    for path in paths:
+        counts = [
+            (array.shape[0], contents.length)
+            for contents in witnesses.values()
+            if contents.length and isinstance(array := contents.arrays.get(path), StoredArray)
+        ]
+        odd = sum(rows != length for rows, length in counts)
+        if 2 * odd > len(counts) or (odd and len({rows for rows, _ in counts}) == 1):
+            strays.add(path)
+    return strays
 
 
 def _source_of_view(path: str, stored_next: set[str]) -> str | None:

@@ -37,7 +37,7 @@ def write_file(path, episodes, records=None, **file_options):
             for name, values in episode.items():
                 if isinstance(values, dict):
                     group.create_group(name)
-                elif name.endswith(("rgb", "depth")) and len(values) > 1:
+                elif name.endswith(("rgb", "depth")) and values.ndim == 4:
                     chunks = (min(3, len(values)), 16, 16, 1)
                     group.create_dataset(name, data=values, chunks=chunks, compression="gzip")
                 else:

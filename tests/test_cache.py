@@ -1,0 +1,238 @@
+"""The cache policy, and the disk cache's life cycle."""
+
+import json
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from helpers import assert_same, load
+from samples import write_sample
+from samples.maniskill import write as write_maniskill
+
+import jaxtraj
+from jaxtraj._base import memory
+from jaxtraj._columns import cache_folder as entries
+from jaxtraj._columns.streamed import StreamedColumn
+
+RGB = "obs/camera/rgb"
+
+
+@pytest.fixture
+def sample(tmp_path):
+    return write_sample("maniskill.h5", tmp_path)
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The large keys that are read from the dataset."""
+    keys, read = set(), StreamedColumn.read
+
+    def recording(column, rows, out):
+        keys.update([column.key] * column.is_large)
+        read(column, rows, out)
+
+    monkeypatch.setattr(StreamedColumn, "read", recording)
+    return keys
+
+
+def assert_right(episodes, sample):
+    for found, expected in zip(episodes, sample.episodes, strict=True):
+        assert_same(found, expected)
+
+
+def test_auto_takes_ram_then_a_built_cache_then_streams(sample, cache_folder):
+    assert load(sample.path).cache == load(sample.path, max_memory="1MB").cache == "all"
+    with pytest.warns(UserWarning, match=r"decoded for every batch.*disk.*785\.7 kB") as caught:
+        assert load(sample.path, max_memory="0.5 MB").cache == "low_dim"
+    assert len(caught) == 1 and not list(cache_folder.iterdir())
+    load(sample.path, cache="disk")
+    episodes = load(sample.path, max_memory=1000)
+    assert episodes.cache == "disk"
+    assert_right(episodes, sample)
+
+
+def test_auto_streams_plain_bytes_without_a_warning(tmp_path):
+    assert load(write_sample("robomimic.hdf5", tmp_path).path, max_memory=0).cache == "low_dim"
+
+
+@pytest.mark.parametrize("cache", ["none", None])
+def test_none_warns(sample, cache):
+    with pytest.warns(UserWarning, match="slow"):
+        assert jaxtraj.load(sample.path, cache=cache).cache == "none"
+
+
+def test_what_cannot_fit_is_refused_before_reading(sample, monkeypatch, reads):
+    with pytest.raises(MemoryError, match=r"needs 79\d\.\d kB.*100.0 kB.*depth.*'disk'"):
+        load(sample.path, cache="all", max_memory="100kB")
+    streamed = load(sample.path, cache="low_dim")
+    monkeypatch.setattr(memory, "_ALWAYS_FITS", 0)
+    monkeypatch.setattr(memory, "available_memory", lambda: 100_000)
+    import jax
+
+    for refused in (
+        lambda: load(sample.path, cache="all"),
+        streamed.steps,
+        lambda: jax.tree.leaves(streamed),
+    ):
+        with pytest.raises(jaxtraj.JaxtrajError, match="may use only 100.0 kB"):
+            refused()
+    assert not reads
+
+
+def test_reshaping_reads_no_large_leaf(sample, reads):
+    episodes = load(sample.path, cache="low_dim", keys=["*", "next_obs", "goal_obs"])
+    episodes = episodes.derive("fast", lambda e, _: e["action"][:, 0] > 0, keys="action")
+    episodes = jaxtraj.concat(episodes.filter(success=True).trim(1).split(0.3))
+    repr(episodes), episodes.spec, jaxtraj.EpisodeSource(episodes.select({"x": RGB}))
+    jaxtraj.batches(jaxtraj.StepSource(episodes, anchors="fast"), 4)
+    assert not reads
+
+
+def test_reopening_decodes_nothing_and_leaves_are_cached_one_by_one(sample, reads):
+    load(sample.path, cache="disk", keys=RGB)
+    reads.clear()
+    assert_right(load(sample.path, cache="disk"), sample)
+    assert reads == {"obs/camera/depth"}
+    reads.clear()
+    source = jaxtraj.StepSource(load(sample.path, cache="disk", keys=["*", "next_obs"]))
+    pickle.loads(pickle.dumps(source)).take([0, 9])
+    assert not reads
+
+
+def test_other_options_get_other_entries(sample):
+    load(sample.path, cache="disk")
+    assert (
+        load(sample.path, cache="disk", dtypes={RGB: "i2"}).spec["obs"]["camera"]["rgb"].dtype
+        == np.int16
+    )
+    for number in (2, 3):
+        episodes = load(sample.path, cache="disk", where=lambda m, n=number: m["id"] == n)
+        assert_same(episodes[0], sample.episodes[number])
+
+
+def test_a_rewritten_dataset_replaces_its_stale_entries(sample, cache_folder):
+    load(sample.path, cache="disk")
+    before = sorted(cache_folder.glob("*/data.bin"))
+    times = sample.path.stat()
+    sample = write_maniskill(sample.path, np.random.default_rng(1))
+    os.utime(sample.path, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert_right(load(sample.path, cache="disk"), sample)
+    assert sorted(cache_folder.glob("*/data.bin")) == before
+
+
+def overwrite(path):
+    with path.open("r+b") as stream:
+        stream.seek(5000)
+        stream.write(b"rot")
+
+
+def rot(path):
+    times = path.stat()
+    overwrite(path)
+    os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+
+
+def other_version(path):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"jaxtraj_cache": 0}))
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("data.bin", overwrite),
+        ("data.bin", rot),
+        ("data.bin", lambda path: os.truncate(path, 100)),
+        ("data.bin", os.unlink),
+        ("entry.json", lambda path: path.write_text("{")),
+        ("entry.json", other_version),
+    ],
+)
+def test_a_damaged_entry_is_rebuilt(sample, cache_folder, reads, name, spoil):
+    load(sample.path, cache="disk")
+    for path in cache_folder.glob(f"*/{name}"):
+        spoil(path)
+    reads.clear()
+    assert_right(load(sample.path, cache="disk"), sample)
+    assert len(reads) == 2
+
+
+def test_a_copied_cache_folder_is_checked_and_used(sample, cache_folder, reads, monkeypatch):
+    load(sample.path, cache="disk")
+    copy = shutil.copytree(cache_folder, sample.path.parent / "copy", copy_function=shutil.copy)
+    monkeypatch.setenv("JAXTRAJ_CACHE_DIR", str(copy))
+    reads.clear()
+    assert_right(load(sample.path, cache="disk"), sample)
+    assert not reads
+
+
+def test_an_entry_that_goes_while_in_use_does_no_harm(sample, cache_folder):
+    episodes = load(sample.path, cache="disk")
+    pickled = pickle.dumps(episodes)
+    os.truncate(next(cache_folder.glob("*/data.bin")), 0)
+    with pytest.raises(jaxtraj.JaxtrajError, match="truncated while in use"):
+        jaxtraj.StepSource(episodes).take([50])
+    shutil.rmtree(cache_folder)
+    assert_right(pickle.loads(pickled), sample)
+
+
+def test_lack_of_room_is_reported_before_the_work(sample, monkeypatch, reads):
+    usage = shutil.disk_usage(sample.path)._replace(free=500_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(OSError, match="needs 785.7 kB.*500.0 kB free.*JAXTRAJ_CACHE_DIR"):
+        load(sample.path, cache="disk")
+    assert not reads
+
+
+def test_a_disk_that_fills_up_leaves_nothing(sample, monkeypatch, cache_folder):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(jaxtraj.JaxtrajError, match="No space left"):
+        load(sample.path, cache="disk")
+    assert not list(entries.list_entries())
+
+
+BUILDER = """
+import os, sys, time, jaxtraj
+from jaxtraj._columns.streamed import StreamedColumn
+read = StreamedColumn.read
+def slow_read(column, rows, out):
+    print("decoding", flush=True)
+    if sys.argv[2] == "die":
+        os._exit(9)
+    time.sleep(1)
+    read(column, rows, out)
+StreamedColumn.read = slow_read
+episodes = jaxtraj.load(sys.argv[1], keys="obs/camera/rgb", cache="disk")
+print(episodes.steps()["obs"]["camera"]["rgb"].sum())
+"""
+
+
+def test_after_a_kill_several_processes_build_it_once(sample):
+    def start(fate):
+        command = [sys.executable, "-c", BUILDER, sample.path, fate]
+        return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
+    assert start("die").communicate()[0] == "decoding\n"
+    assert [entry.dataset for entry in entries.list_entries()] == [None]
+    lines = [line for p in [start("live"), start("live")] for line in p.communicate()[0].split()]
+    total = str(sum(int(episode[RGB].sum()) for episode in sample.episodes))
+    assert sorted(lines) == [total, total, "decoding"]
+    assert [entry.label for entry in entries.list_entries()] == [RGB]
+
+
+def test_long_episodes_are_cached_in_bounded_pieces(sample, monkeypatch):
+    from jaxtraj._columns import fill
+
+    sizes, take = [], StreamedColumn.take
+    monkeypatch.setattr(fill, "_PIECE_BYTES", 20_000)
+    monkeypatch.setattr(
+        StreamedColumn, "take", lambda c, rows: sizes.append(len(rows)) or take(c, rows)
+    )
+    assert_right(load(sample.path, cache="disk"), sample)
+    assert max(sizes) <= 4

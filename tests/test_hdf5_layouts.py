@@ -1,0 +1,179 @@
+"""Reading by offset against h5py, over layouts, filters, byte orders and user blocks."""
+
+import os
+import pickle
+import threading
+
+import h5py
+import hdf5plugin
+import numpy as np
+import pytest
+from helpers import CACHE_MODES, assert_same, load, run_script
+
+import jaxtraj
+
+FILTERS = [
+    {},
+    {"compression": "gzip"},
+    {"compression": "gzip", "shuffle": True},
+    {"compression": "gzip", "fletcher32": True},
+    {"compression": "lzf"},
+    {"shuffle": True},
+    dict(hdf5plugin.Zstd()),
+    dict(hdf5plugin.Blosc()),
+]
+
+
+def assert_reads_like_h5py(path, modes=CACHE_MODES):
+    with h5py.File(path) as file:
+        values = np.concatenate([file[f"traj_{n}/actions"][()] for n in range(len(file))])
+    values = values.astype(values.dtype.newbyteorder("="))
+    picks = np.random.default_rng(0).integers(0, len(values), 9)
+    for cache in modes:
+        episodes = load(path, keys="action", cache=cache)
+        assert_same(episodes.steps(), {"action": values})
+        assert_same(jaxtraj.StepSource(episodes).take(picks), {"action": values[picks]})
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_random_layouts(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    shape = [(), (5,), (7, 3), (33, 35, 4), (3, 2, 6, 5), (70, 61, 1)][rng.integers(6)]
+    dtype = rng.choice(["u1", "<i2", ">u2", "<f4", ">f8", "<f2", "?", "<i8", "<c8"])
+    options = {
+        "userblock_size": int(rng.choice([0, 512, 2048])),
+        "libver": ["earliest", "latest"][seed % 2],
+    }
+    with h5py.File(tmp_path / "a.h5", "w", **options) as file:
+        for number in range(3):
+            full = (int(rng.integers(1, 14)), *shape)
+            settings = dict(FILTERS[rng.choice(8, p=[0.25, 0.3, 0.2, *[0.05] * 5])])
+            if settings or rng.random() < 0.6:
+                whole_rows = rng.random() < 0.3
+                sides = [n if whole_rows else int(rng.integers(n // 5 + 1, n + 1)) for n in shape]
+                settings |= {
+                    "chunks": (int(rng.integers(1, 16)), *sides),
+                    "maxshape": (None, *shape),
+                }
+            values = rng.integers(0, 2 if dtype == "?" else 250, full).astype(dtype)
+            file.create_dataset(f"traj_{number}/actions", data=values, **settings)
+    assert_reads_like_h5py(tmp_path / "a.h5", ["all", "none"])
+
+
+@pytest.mark.parametrize("userblock", [0, 512])
+def test_unwritten_data_is_the_fill_value(tmp_path, userblock):
+    with h5py.File(tmp_path / "a.h5", "w", userblock_size=userblock) as file:
+        file.create_dataset("traj_0/actions", (4, 2), "f4", fillvalue=7)
+        for number, settings in enumerate([{}, {"compression": "gzip"}], 1):
+            name = f"traj_{number}/actions"
+            file.create_dataset(name, (6, 2), "f4", chunks=(2, 2), fillvalue=9, **settings)[2:4] = 1
+    assert_reads_like_h5py(tmp_path / "a.h5")
+
+
+def test_a_chunk_that_skipped_its_filter_and_compact_and_narrow_types(tmp_path):
+    values = np.arange(8, dtype="i2").reshape(4, 2) - 3
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        skipped = file.create_dataset(
+            "traj_0/actions", data=values, chunks=(2, 2), compression="gzip"
+        )
+        skipped.id.write_direct_chunk((2, 0), values[:2].tobytes(), filter_mask=1)
+        compact = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        compact.set_layout(h5py.h5d.COMPACT)
+        file.create_dataset("traj_1/actions", data=values, dcpl=compact)
+        twelve_bits = h5py.h5t.STD_I16LE.copy()
+        twelve_bits.set_precision(12)
+        twelve_bits.set_offset(3)
+        space = h5py.h5s.create_simple(values.shape)
+        narrow = h5py.h5d.create(file.create_group("traj_2").id, b"actions", twelve_bits, space)
+        narrow.write(h5py.h5s.ALL, h5py.h5s.ALL, values)
+    assert_reads_like_h5py(tmp_path / "a.h5")
+
+
+@pytest.fixture
+def linked(tmp_path):
+    """A file whose three episodes lie in `far.h5`, each reached in another way."""
+    values = np.random.default_rng(0).integers(1, 255, (3, 4, 5000), np.uint8)
+    with h5py.File(tmp_path / "far.h5", "w") as file:
+        file["plain"], file["source"] = values[0], values[2]
+        file.create_dataset("episode/actions", data=values[1], compression="gzip")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["traj_0/actions"] = h5py.ExternalLink("far.h5", "plain")
+        file["traj_1"] = h5py.ExternalLink("far.h5", "episode")
+        layout = h5py.VirtualLayout(values[2].shape, np.uint8)
+        layout[:] = h5py.VirtualSource("far.h5", "source", values[2].shape)
+        file.create_virtual_dataset("traj_2/actions", layout)
+    return tmp_path / "a.h5"
+
+
+def test_external_links_and_virtual_datasets(linked):
+    assert_reads_like_h5py(linked)
+    assert load(linked, keys="action").steps()["action"].all()
+
+
+def test_a_missing_linked_file_is_an_error_and_never_zeros(linked):
+    episodes = load(linked, keys="action", cache="low_dim")
+    linked.with_name("far.h5").unlink()
+    for number in range(3):
+        with pytest.raises(jaxtraj.FormatError, match=f"traj_{number}.*far.h5 was removed"):
+            episodes[number]
+    with pytest.raises(jaxtraj.FormatError, match="(?s)No episode.*far.h5"):
+        load(linked, keys="action", on_error="skip")
+
+
+def test_a_virtual_source_that_is_too_short_is_an_error(linked):
+    with h5py.File(linked.with_name("far.h5"), "a") as file:
+        del file["source"]
+        file["source"] = np.ones((2, 5000), np.uint8)
+    with pytest.raises(jaxtraj.FormatError, match="traj_2"):
+        load(linked, keys="action")
+
+
+def test_a_missing_filter_names_the_package(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("traj_0/actions", data=np.ones((4, 5000)), **hdf5plugin.Zstd())
+    source = jaxtraj.StepSource(load(tmp_path / "a.h5", keys="action", cache="low_dim"))
+    (tmp_path / "source").write_bytes(pickle.dumps(source))
+    script = """
+        import pathlib, pickle, sys, jaxtraj
+        sys.modules["hdf5plugin"] = None
+        try:
+            jaxtraj.load("a.h5", keys="action")
+        except jaxtraj.FormatError as error:
+            print(error)
+        del sys.modules["hdf5plugin"]
+        print(pickle.loads(pathlib.Path("source").read_bytes())[2]["action"].sum())
+    """
+    printed = run_script(tmp_path, script, cwd=tmp_path)
+    assert "pip install hdf5plugin" in printed and "5000.0" in printed
+
+
+@pytest.mark.parametrize("settings", [*FILTERS[:3], {"chunks": (1, 5000)}])
+@pytest.mark.parametrize("has_preadv", [True, False])
+def test_streaming_needs_neither_h5pys_lock_nor_preadv(tmp_path, monkeypatch, settings, has_preadv):
+    values = np.random.default_rng(0).integers(0, 9, (200, 5000), np.uint8)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("traj_0/actions", data=values, **settings)
+    if not has_preadv:
+        monkeypatch.delattr(os, "preadv", raising=False)
+    source = jaxtraj.StepSource(load(tmp_path / "a.h5", keys="action", cache="low_dim"))
+    picks, results = [150, 3, 3, 4], []
+    reader = threading.Thread(target=lambda: results.append(source.take(picks)))
+    with h5py._objects.phil:
+        reader.start()
+        reader.join(20)
+        assert_same(results[0], {"action": values[picks]})
+
+
+def test_each_needed_chunk_is_inflated_once_a_batch(tmp_path, monkeypatch):
+    import deflate
+
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        frames = np.zeros((41, 5000), np.uint8)
+        for key in ("obs/a", "obs/b"):
+            file.create_dataset(f"traj_0/{key}", data=frames, chunks=(5, 2500), compression="gzip")
+        file["traj_0/actions"] = np.zeros(40)
+    episodes = load(tmp_path / "a.h5", keys=["obs/a", "next_obs"], cache="low_dim")
+    calls, inflate = [], deflate.zlib_decompress
+    monkeypatch.setattr(deflate, "zlib_decompress", lambda *a: calls.append(1) or inflate(*a))
+    jaxtraj.WindowSource(episodes, {"obs": [-1, 0]}).take([1, 31, 2, 1, 32])
+    assert len(calls) == 2 * 2

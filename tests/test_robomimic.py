@@ -1,0 +1,136 @@
+import itertools
+import json
+
+import numpy as np
+import pytest
+from helpers import assert_same, load
+from samples import write_sample
+from samples.robomimic import expected, stored_demo, write_file
+
+import jaxtraj
+
+
+@pytest.fixture
+def demos():
+    rng = np.random.default_rng(2)
+    return {n: stored_demo(rng, length, images=False) for n, length in ((1, 3), (2, 5), (10, 4))}
+
+
+def names(episodes):
+    return [meta["name"] for meta in episodes.meta]
+
+
+def test_filter_keys(tmp_path, demos):
+    masks = {"train": [10, 1], "all": [1, 2, 10], "stale": [2, 77], "none": []}
+    path = write_file(tmp_path / "a.hdf5", demos, masks)
+    train = load(path, split="train")
+    assert [(meta["id"], meta["name"]) for meta in train.meta] == [(0, "demo_1"), (2, "demo_10")]
+    assert train.meta[0]["splits"] == ("all", "train")
+    assert train.info["splits"] == ["all", "none", "stale", "train"]
+    with pytest.raises(ValueError, match="no split 'valid'.*'stale', 'train'"):
+        load(path, split="valid")
+    with pytest.warns(UserWarning, match="demo_77"):
+        assert names(load(path, split="stale")) == ["demo_2"]
+    with pytest.raises(ValueError, match="'none' is empty"):
+        load(path, split="none")
+
+
+def test_attributes_become_meta_and_info(tmp_path, demos):
+    ep_meta = json.dumps({"lang": "open the drawer", "layout_id": 4, "length": -1})
+    attributes = {1: {"ep_meta": ep_meta, "success": np.bool_(True), "seed": np.int64(5)}}
+    episodes = load(write_file(tmp_path / "a.hdf5", demos, attributes=attributes))
+    first, second, _ = episodes.meta
+    assert (first["task"], first["layout_id"], first["length"]) == ("open the drawer", 4, 3)
+    assert (first["success"], first["seed"], second["success"], second["task"]) == (
+        True,
+        5,
+        None,
+        None,
+    )
+    assert first["ep_meta"]["layout_id"] == 4 and "model_file" not in first
+    assert episodes.info["env_args"]["env_name"] == episodes.info["env_id"] == "Lift"
+    assert episodes.info["fps"] == 20
+    json.dumps([episodes.meta, episodes.info])
+
+
+def test_a_folder_of_libero_tasks(tmp_path, demos):
+    for name, text in (("b_10", "put it down"), ("b_2", '"pick it up"')):
+        shared = {"problem_info": json.dumps({"language_instruction": text}), "env_args": ""}
+        write_file(tmp_path / f"{name}.hdf5", demos, data_attributes=shared)
+    episodes = load(tmp_path, keys=["action", "task_id"])
+    assert episodes.tasks == ["pick it up", "put it down"]
+    assert [episode["task_id"][0] for episode in episodes] == [0, 0, 0, 1, 1, 1]
+    late = load(tmp_path, keys="task_id", where=lambda meta: meta["id"] > 3)
+    assert late.tasks == episodes.tasks and late[0]["task_id"].tolist() == [1] * 5
+
+
+def test_arrays_that_are_not_per_step_are_no_leaves_even_where_the_length_matches(tmp_path, demos):
+    extras = {"src_demo_inds": np.arange(3), "initial_state/cube": np.ones((3, 7))}
+    extras |= {"subtask_ends": np.arange(3), "scale": np.float64(2)}
+    stored = {n: demo | extras | {"datagen_info/pose": demo["states"]} for n, demo in demos.items()}
+    path = write_file(tmp_path / "a.hdf5", stored)
+    assert load(path).paths == ["action", "datagen_info/pose", "done", "obs/object", "reward"]
+    assert load(path, limit=1).paths == load(path).paths
+    only = {1: {k: v for k, v in stored[1].items() if k != "subtask_ends"}}
+    assert load(write_file(tmp_path / "b.hdf5", only)).paths == load(path).paths
+
+
+def test_isaac_lab_layout(tmp_path):
+    def demo(n):
+        return {
+            "actions": np.ones((n, 2)),
+            "obs": np.ones((n, 3)),
+            "states/robot/q": np.ones((n, 1)),
+        }
+
+    stored = {0: demo(2), 3: {"initial_state/robot/q": np.ones((1, 1))}, 4: demo(1)}
+    with pytest.warns(UserWarning, match="no steps: 'demo_3'"):
+        episodes = load(
+            write_file(tmp_path / "a.hdf5", stored, compression="gzip"), keys=["*", "states"]
+        )
+    assert (names(episodes), episodes.paths[-1]) == (["demo_0", "demo_4"], "states/robot/q")
+    with pytest.raises(jaxtraj.FormatError, match="b.hdf5.*no episodes"):
+        load(write_file(tmp_path / "b.hdf5", {}))
+
+
+def test_raw_demonstrations(tmp_path, demos):
+    raw = {n: {key: demo[key] for key in ("actions", "states")} for n, demo in demos.items()}
+    path = write_file(tmp_path / "a.hdf5", raw)
+    with pytest.warns(UserWarning, match="dataset_states_to_obs.py"):
+        assert load(path).paths == ["action"]
+    with pytest.raises(jaxtraj.FormatError, match="dataset_states_to_obs.py"):
+        load(path, keys="obs")
+
+
+def test_next_obs_has_the_leaves_and_dtypes_of_obs(tmp_path):
+    sample = write_sample("robomimic.hdf5", tmp_path)
+    keys = ["obs/object", "next_obs", "goal_obs"]
+    episodes = load(sample.path, keys=keys, dtypes={"obs": np.float32})
+    following = sample.next_obs[1]["next_obs/object"].astype(np.float32)
+    assert sorted(episodes.paths) == ["goal_obs/object", "next_obs/object", "obs/object"]
+    assert_same(episodes[1]["next_obs"], {"object": following})
+    assert_same(episodes[1]["goal_obs"], {"object": following[[-1] * len(following)]})
+    # The last row of `obs` is not the last observation that this file holds.
+    with pytest.raises(ValueError, match="Name it when loading"):
+        load(sample.path).select("goal_obs")
+
+
+def test_stored_values_survive_gaps_in_ids_and_wrong_counts(tmp_path, demos):
+    episodes = load(write_file(tmp_path / "a.hdf5", demos))
+    for episode, demo in zip(episodes, demos.values(), strict=True):
+        assert_same(episode, expected(demo))
+
+
+@pytest.mark.filterwarnings("ignore:.*give no record")
+@pytest.mark.parametrize(("stack", "length"), list(itertools.product((1, 3), (1, 2))))
+def test_sequence_dataset_without_padding_is_pad_drop(tmp_path, demos, stack, length):
+    steps = range(1 - stack, length)
+    source = jaxtraj.WindowSource(
+        load(write_file(tmp_path / "a.hdf5", demos)), {"action": steps}, pad="drop"
+    )
+    windows = [
+        demo["actions"][first : first + len(steps)]
+        for demo in demos.values()
+        for first in range(len(demo["actions"]) - len(steps) + 1)
+    ]
+    np.testing.assert_array_equal(source.take(range(len(source)))["action"], windows)
