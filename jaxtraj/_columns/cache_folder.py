@@ -84,12 +84,17 @@ class CacheEntry:
 
     def find_or_build(self, write: Callable[[Path], None]) -> Path:
         """The data file; `write` makes it if no process has yet."""
-        if data := self.find():
-            return data
+        return self.find() or self._publish(write, replace=False)
+
+    def replace(self, write: Callable[[Path], None]) -> Path:
+        """Builds the entry anew, for a result that grows. Its readers must expect it to vanish."""
+        return self._publish(write, replace=True)
+
+    def _publish(self, write: Callable[[Path], None], replace: bool) -> Path:
         try:
             self.folder.parent.mkdir(parents=True, exist_ok=True)
             with _lock(self.folder):
-                if not self.find():
+                if replace or not self.find():
                     self._build(write)
         except OSError as error:
             raise CacheError(

@@ -152,6 +152,16 @@ class Reader(abc.ABC):
     def contents(self, entry: Entry, wants: Wants) -> Contents:
         """Describes one episode. With nothing wanted, it still gives the length and meta."""
 
+    def verify(self, entries: Sequence[Entry], find_all: bool) -> dict[int, str]:
+        """Makes any slow pass that the chosen episodes need before their steps are read.
+
+        Returns the messages of the bad ones by position; without `find_all`, one is enough.
+        """
+        return {}
+
+    def find_tasks(self) -> None:  # noqa: B027
+        """Sets `tasks` to those of all episodes, for formats whose listing does not tell them."""
+
     def check_split(self, name: str) -> None:  # noqa: B027
         """Warns or raises if the dataset's list for this split, one of its own, is faulty."""
 

@@ -35,11 +35,17 @@ def automatic_mode(episodes: Episodes, max_memory: int | None) -> str:
 
 
 def apply_cache(
-    episodes: Episodes, mode: str, max_memory: int | None, progress: bool | None, find_all: bool
+    episodes: Episodes,
+    mode: str,
+    max_memory: int | None,
+    progress: bool | None,
+    find_all: bool,
+    verify: Callable[[], None],
 ) -> Episodes:
     """The same episodes with their columns kept as `mode` says.
 
     `find_all` makes unreadable data raise `UnreadableEpisodes`, which lists a column's bad ones.
+    `verify` is called once the sizes are known to fit, before any column is read.
     """
     taken = automatic_mode(episodes, max_memory) if mode == "auto" else mode
     columns = _streamed_columns(episodes)
@@ -49,6 +55,7 @@ def apply_cache(
     to_build = [c for c in columns if keepers[c] is onto_disk and not entry_of(c).find()]
     if to_build:
         require_room((entry_of(column), column.nbytes) for column in to_build)
+    verify()
 
     label = "Caching" if to_build else "Loading"
     with progress_bar(progress, label, _nbytes(columns), "B") as advance:

@@ -69,9 +69,14 @@ class Catalog:
         merged = merge_info([reader.info | {"skipped": []} for reader, _ in self._listed])
         return standard | merged | {"format": standard["format"], "skipped": self._problems.skipped}
 
-    def tasks(self) -> Iterator[str]:
-        """Of all episodes, so that two selections from one dataset number their tasks alike."""
+    def tasks(self, numbered: bool) -> Iterator[str]:
+        """Of all episodes, so that two selections from one dataset number their tasks alike.
+
+        Tasks that take reading to find are included only if they will be `numbered`.
+        """
         for reader, entries in self._listed:
+            if numbered:
+                reader.find_tasks()
             yield from reader.tasks
             yield from (e.meta["task"] for e in entries if e.meta.get("task") is not None)
 

@@ -1,5 +1,6 @@
 """The `load` function."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -102,7 +103,7 @@ def load(
     while True:
         try:
             episodes = apply_cache(
-                dataset.episodes(), mode, budget, progress, dataset.problems.skips
+                dataset.episodes(), mode, budget, progress, dataset.problems.skips, dataset.verify
             )
         except UnreadableEpisodes as error:
             dataset.leave_out(error.reasons)
@@ -167,8 +168,23 @@ class OpenDataset:
 
     def episodes(self) -> Episodes:
         """The episodes, reading from the files on every access."""
-        tasks, info = self._catalog.tasks(), self._catalog.info()
+        tasks = self._catalog.tasks(numbered="task_id" in self._plan.is_implied)
+        info = self._catalog.info()
         return assemble(self._described, self._plan, self._choice, self._decoding, tasks, info)
+
+    def verify(self) -> None:
+        """Lets each reader make its slow pass, such as one for checksums."""
+        reasons: dict[int, str] = {}
+        first = 0
+        for reader, episodes in itertools.groupby(self._described, lambda e: e.reader):
+            entries = [episode.entry for episode in episodes]
+            found = reader.verify(entries, self.problems.skips)
+            reasons |= {first + number: reason for number, reason in found.items()}
+            first += len(entries)
+            if reasons and not self.problems.skips:
+                break
+        if reasons:
+            raise UnreadableEpisodes(reasons)
 
     def leave_out(self, reasons: Mapping[int, str]) -> None:
         """Drops episodes, by position, whose data turned out to be unreadable."""
