@@ -105,12 +105,15 @@ class Contents:
             under `Reader.terminal_roots`. Unwanted ones may be missing.
         meta: Replaces the entry's, where the arrays tell more than the listing did.
         step_tasks: The task at each of the T steps, if it changes within the episode.
+        missing: The error's message, if the episode's data was not downloaded. The rest is then
+            what the listing tells, so that `where` can pass the episode over.
     """
 
     length: int
     arrays: dict[str, StoredArray | Unavailable]
     meta: dict[str, Any] | None = None
     step_tasks: Sequence[str] | None = None
+    missing: str | None = None
 
 
 class Reader(abc.ABC):
@@ -125,6 +128,7 @@ class Reader(abc.ABC):
         info: After `entries`: `env_id`, `fps` and `splits` where known, then anything else.
         tasks: After `entries`: texts that the dataset numbers itself, or that no episode
             begins with. They come first in `episodes.tasks`.
+        stored_names: After `entries`: what the dataset calls a path, for messages.
     """
 
     format: ClassVar[str]
@@ -138,6 +142,7 @@ class Reader(abc.ABC):
         self.options = options
         self.info: dict[str, Any] = {}
         self.tasks: Sequence[str] = ()
+        self.stored_names: Mapping[str, str] = {}
 
     @classmethod
     @abc.abstractmethod

@@ -116,9 +116,11 @@ class Catalog:
     def _choose(
         self, reader: Reader, entry: Entry, number: int, choice: Choice, wants: Wants
     ) -> Described | None:
-        def describe(wants: Wants) -> Described | None:
+        def describe(wants: Wants, is_outline: bool = False) -> Described | None:
             try:
                 contents = reader.contents(entry, wants)
+                if contents.missing is not None and not is_outline:
+                    raise FormatError(contents.missing)
             except FormatError as error:
                 self._problems.add(error, entry.file, entry.name)
                 return None
@@ -130,10 +132,11 @@ class Catalog:
             return Described(reader, entry, contents, meta)
 
         if choice.success_only or choice.where is not None:
-            outline = describe(lambda path: False)
+            outline = describe(lambda path: False, is_outline=True)
             if outline is None or not outline.meta["length"]:
                 return outline
-            if choice.success_only and not _succeeded(outline.meta):
+            is_missing = outline.contents.missing is not None
+            if choice.success_only and not is_missing and not _succeeded(outline.meta):
                 return None
             if choice.where is not None and not choice.where(outline.meta):
                 return None

@@ -48,9 +48,12 @@ def consistent(
             )
         problems.add(FormatError(message), entry.file, entry.name)
     if clash := find_clash(path for path, found in zip(paths, usual) if found is not None):
+        names = [kept[0].reader.stored_names.get(path, path) for path in clash]
+        stored = "" if names == list(clash) else f" (stored as {names[0]!r} and {names[1]!r})"
         raise FormatError(
             f"{kept[0].entry.file}: the keys {clash[0]!r} and {clash[1]!r} cannot both be leaves "
-            "of one tree. Leave the second out with `exclude`."
+            f"of one tree{stored}. Leave the second out with `exclude`, as in "
+            f"exclude={[clash[0] + '/*']}."
         )
     return kept
 
