@@ -1,5 +1,6 @@
 """One module for each format. A new format adds its reader to `READERS`."""
 
+from jaxtraj._formats.lerobot.reader import LeRobotReader
 from jaxtraj._formats.maniskill import ManiSkillReader
 from jaxtraj._formats.reader import Reader
 from jaxtraj._formats.robomimic import RobomimicReader
@@ -8,4 +9,5 @@ from jaxtraj._formats.robomimic import RobomimicReader
 READERS: tuple[type[Reader], ...] = (
     ManiSkillReader,
     RobomimicReader,
+    LeRobotReader,
 )

@@ -1,0 +1,161 @@
+"""Decoding chosen frames of a video, and the pool of decoders that all videos share.
+
+A decoder is fed packets that are read by offset. It has no thread and no open file, so there
+is nothing to break in a forked process, and no limit on the number of files.
+"""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from jaxtraj._base.errors import FormatError
+from jaxtraj._base.threads import MAX_THREADS
+from jaxtraj._columns.files import File, read_into
+from jaxtraj._columns.mp4_index import VideoIndex, pyav
+
+MAX_IDLE_DECODERS = MAX_THREADS
+# No codec holds a frame back for more packets than this.
+_MAX_DELAY = 16
+# This far past a key frame, a decoder is worth keeping ready for the frames that follow.
+_WORTH_RESUMING = 16
+
+
+def new_context(index: VideoIndex) -> Any:
+    context = pyav().CodecContext.create(index.codec, "r")
+    context.extradata = index.parameters
+    context.height, context.width = index.size
+    context.thread_count = 1
+    context.reorder_depth = min(index.reordering, _MAX_DELAY)
+    padded_pixels = (index.size[0] + 256) * (index.size[1] + 256)
+    # By default FFmpeg paints over damage.
+    context.options = {"err_detect": "explode", "max_pixels": str(padded_pixels)}
+    context.open()
+    return context
+
+
+class Decoder:
+    """For one thread at a time. It goes on from where it stopped when that is the shortest way."""
+
+    def __init__(self) -> None:
+        self._av = pyav()
+        self.reformatter = self._av.video.reformatter.VideoReformatter()
+        self.index: VideoIndex | None = None
+        self._context: Any = None
+        self._next_packet = -1  # Negative when it must begin anew.
+        self._first_frame = 0
+        self._last_frame = 0
+
+    def leads_to(self, index: VideoIndex, frame: int) -> bool:
+        return (
+            self.index is index
+            and self._last_frame < frame
+            and index.start_of[frame] <= self._next_packet
+        )
+
+    def decode(
+        self,
+        file: File,
+        index: VideoIndex,
+        frames: Sequence[int],
+        deliver: Callable[[int, Any], None],
+    ) -> None:
+        """Calls `deliver(place in frames, picture)` for each of `frames`, which rise strictly."""
+        with file.open() as descriptor:
+            for start, stop, places in _runs(index, frames):
+                first, cause = min(places), "the decoder gave no intact picture"
+                try:
+                    if not self.leads_to(index, first):
+                        self._begin(index, start)
+                    for picture in self._pictures(descriptor, index, start, stop, places):
+                        if picture.pts in places and not picture.is_corrupt:
+                            deliver(places.pop(picture.pts), picture)
+                except self._av.FFmpegError as error:
+                    first, cause = min(places, default=first), error.strerror
+                else:
+                    if not places:
+                        continue
+                    first = min(places)
+                raise FormatError(
+                    f"frame {first} of {file.path} does not decode ({cause}). The video is "
+                    "damaged; download it again, or leave the episode out."
+                )
+
+    def _begin(self, index: VideoIndex, packet: int) -> None:
+        if self.index is index:
+            self._context.flush_buffers()
+        else:  # A flush would keep codec settings that came in the last file's packets.
+            self._context, self.index = new_context(index), index
+        self._next_packet = packet
+        self._first_frame = int(index.frame_of[packet])
+        self._last_frame = self._first_frame - 1
+
+    def _pictures(
+        self, descriptor: int, index: VideoIndex, start: int, stop: int, awaited: dict[int, int]
+    ) -> Iterator[Any]:
+        """Decodes up to packet `stop`, and then until nothing is `awaited`."""
+        # A frame that is held back comes out after more packets, or by ending the stream.
+        if stop - start >= _WORTH_RESUMING:
+            stop = min(stop + _MAX_DELAY, len(index.offsets))
+        while awaited and self._next_packet < stop:
+            number = self._next_packet
+            self._next_packet += 1
+            frame, nbytes = int(index.frame_of[number]), int(index.nbytes[number])
+            # An earlier frame refers to pictures before the key frame, and none after needs it.
+            if frame >= self._first_frame and nbytes > 0:
+                packet = self._av.Packet(nbytes)
+                read_into(descriptor, memoryview(packet), int(index.offsets[number]))
+                packet.pts = frame
+                for picture in self._context.decode(packet):
+                    self._last_frame = max(self._last_frame, picture.pts or 0)
+                    yield picture
+        if awaited:
+            self._next_packet = -1
+            yield from self._context.decode(None)
+
+
+def _runs(index: VideoIndex, frames: Sequence[int]) -> Iterator[tuple[int, int, dict[int, int]]]:
+    """Ranges of packets to decode in one go, each with `{frame: place in frames}`."""
+    start = stop = 0
+    places: dict[int, int] = {}
+    for place, frame in enumerate(frames):
+        key = int(index.start_of[frame])
+        if places and key > stop:
+            yield start, stop, places
+            places = {}
+        if not places:
+            start = key
+        stop = max(stop, int(index.packet_of[frame]) + 1)
+        places[frame] = place
+    yield start, stop, places
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self.idle: list[Decoder] = []
+
+    @contextlib.contextmanager
+    def lend(self, index: VideoIndex, frame: int) -> Iterator[Decoder]:
+        """The decoder that is nearest to this frame. One that has failed is not taken back."""
+        with self._lock:
+            same_file = [decoder for decoder in self.idle if decoder.index is index]
+            ready = [decoder for decoder in same_file if decoder.leads_to(index, frame)]
+            spare = self.idle if len(self.idle) >= MAX_IDLE_DECODERS else []
+            decoder = next(iter(ready[::-1] or same_file or spare), None)
+            if decoder is not None:
+                self.idle.remove(decoder)
+        decoder = decoder or Decoder()
+        yield decoder
+        with self._lock:
+            self.idle.append(decoder)
+            del self.idle[:-MAX_IDLE_DECODERS]
+
+
+POOL = _Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=POOL.reset)

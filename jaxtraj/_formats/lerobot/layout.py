@@ -1,0 +1,173 @@
+"""`meta/info.json`: the version, the rate, the splits, and where each episode's files are."""
+
+import glob
+import math
+import os
+import re
+import string
+from collections.abc import Mapping
+from typing import Any
+
+from jaxtraj._base.errors import FormatError, listing
+from jaxtraj._base.paths import natural_key
+from jaxtraj._columns.files import File
+from jaxtraj._formats.diagnose import wrong_content
+from jaxtraj._formats.json_files import as_dict, as_int, read_json
+
+# The fields of path templates, by major version.
+_FIELDS = {2: ("episode_chunk", "episode_index"), 3: ("chunk_index", "file_index")}
+_REQUIRED = ("codebase_version", "features", "data_path")
+_DEFAULT_CHUNK_SIZE = 1000
+
+
+class MissingFile(FormatError):
+    """A file that a partial download may lack."""
+
+
+class Layout:
+    """The folder of a dataset.
+
+    Attributes:
+        info: `meta/info.json` as it is.
+        is_packed: Whether a file holds several episodes, as from v3.0.
+        splits: The episode indices of each; `None` where its text is not understood.
+    """
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.info_path = self.path("meta", "info.json")
+        self.info = read_json(self.info_path)
+        self.info_file = File(self.info_path)
+        self._major = self._version()
+        self.is_packed = self._major >= 3
+        fps = as_number(self.info.get("fps"))
+        self.fps = fps if fps is not None and 0 < fps < 1e6 else None
+        self._chunk_size = max(0, as_int(self.info.get("chunks_size")) or 0) or _DEFAULT_CHUNK_SIZE
+        self.splits = {name: _range(v) for name, v in as_dict(self.info.get("splits")).items()}
+        self._paths: dict[tuple[Any, ...], str] = {}
+        self.require_template("data_path")
+
+    def path(self, *parts: str) -> str:
+        return os.path.join(self.root, *parts)
+
+    def parquet_files(self, *folder: str) -> list[str]:
+        """Those in the chunks of a folder, without hidden files, in natural order."""
+        pattern = os.path.join(glob.escape(self.path(*folder)), "*", "*.parquet")
+        return sorted(glob.glob(pattern), key=natural_key)
+
+    def file_of(self, number: int, record: Mapping[str, Any], video_key: str | None = None) -> str:
+        """The path of an episode's table, or of its video."""
+        template = "data_path" if video_key is None else "video_path"
+        if not self.is_packed:
+            return self._format(template, video_key, number // self._chunk_size, number)
+        prefix = "data/" if video_key is None else f"videos/{video_key}/"
+        chunk, file = (_index(record, prefix + name) for name in _FIELDS[3])
+        place = video_key, chunk, file
+        if place not in self._paths:
+            self._paths[place] = self._format(template, *place)
+        return self._paths[place]
+
+    def _version(self) -> int:
+        lacks = [repr(key) for key in _REQUIRED if not self.info.get(key)]
+        if lacks:
+            no_data = "" if os.path.isdir(self.path("data")) else ", and there is no folder `data`"
+            raise FormatError(
+                f"{self.info_path}: lacks {', '.join(lacks)}{no_data}. This is an incomplete "
+                "LeRobot dataset, or one that LeRobot did not write. Download all of it, or "
+                "write it again with `LeRobotDataset.create`."
+            )
+        if (storage := self.info.get("storage_format")) not in (None, "lerobot"):
+            raise FormatError(
+                f"{self.info_path}: the storage format {storage!r} is not supported. "
+                "Export the dataset as Parquet and MP4 files."
+            )
+        version = self.info["codebase_version"]
+        if not (match := re.fullmatch(r"v?([23])(\.[0-9]+)*", str(version).strip())):
+            raise FormatError(
+                f"{self.info_path}: LeRobot's version {version!r} is not supported; v2.0, v2.1 "
+                "and v3.0 are. Convert the dataset with LeRobot's scripts, or upgrade jaxtraj."
+            )
+        return int(match[1])
+
+    def require_template(self, name: str, video_key: str | None = None) -> None:
+        """Tries a template, which may only put its own fields into a path inside the folder."""
+        template, fields = self.info.get(name), _FIELDS[self._major]
+        allowed = dict.fromkeys(fields, r"0?[0-9]{0,2}d?")
+        allowed |= {} if video_key is None else {"video_key": "s?"}
+        try:
+            is_valid = isinstance(template, str) and all(
+                field is None
+                or (
+                    field in allowed and not conversion and re.fullmatch(allowed[field], spec or "")
+                )
+                for _, field, spec, conversion in string.Formatter().parse(template)
+            )
+        except ValueError:
+            is_valid = False
+        if not is_valid:
+            raise FormatError(
+                f"{self.info_path}: {name} is {template!r}, but must be a path with only the "
+                f"fields {listing(allowed)}, such as `{{{fields[1]}:03d}}`. Repair the file."
+            )
+        self._format(name, video_key, 0, 0)
+
+    def _format(self, name: str, video_key: str | None, chunk: int, number: int) -> str:
+        values = dict(zip(_FIELDS[self._major], (chunk, number)), video_key=video_key)
+        relative = self.info[name].format_map(values)
+        parts = relative.replace("\\", "/").split("/")
+        # Judged by its text: files that are links, as in a Hugging Face cache, may lead anywhere.
+        if ".." in parts or not parts[0] or ":" in parts[0] or not relative.isprintable():
+            raise FormatError(
+                f"{self.info_path}: {name} gives {relative!r}, which leads outside the dataset's "
+                "folder. Repair the file; to keep data elsewhere, use a symbolic link."
+            )
+        return self.path(*parts)
+
+
+def data_file(path: str) -> File:
+    """The file, if it is there and no placeholder."""
+    try:
+        file = File(path)
+        if not os.path.isfile(path):
+            raise FormatError(f"{path} is not a file. Download the dataset again.")
+        cause = wrong_content(bytes(file.read(0, min(file.size, 256))))
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise MissingFile(
+            f"the file {path} is missing. Download it, or load what is there: choose with "
+            "`keys`, `exclude`, `where` or `limit`, or pass on_error='skip'."
+        ) from error
+    except OSError as error:
+        raise FormatError(f"{path} cannot be read ({error.strerror}). Check the file.") from error
+    if cause:
+        # A clone without its large files is a partial download too.
+        raise MissingFile(f"{path}: {cause}")
+    return file
+
+
+def as_number(value: Any) -> float | None:
+    """A finite number however it is written; `None` for anything else."""
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
+
+
+def _index(record: Mapping[str, Any], name: str) -> int:
+    if (value := as_int(record.get(name))) is None or value < 0:
+        raise bad_record(record, name)
+    return value
+
+
+def bad_record(record: Mapping[str, Any], name: str) -> FormatError:
+    return FormatError(
+        f"the list of episodes in `meta` gives {record.get(name)!r} for its {name!r}. "
+        "Repair the list, or download it again."
+    )
+
+
+def _range(text: Any) -> range | None:
+    match = re.fullmatch(r"\s*([0-9]{0,18})\s*:\s*([0-9]{0,18})\s*", str(text))
+    return match and range(int(match[1] or 0), int(match[2] or 2**62))
