@@ -3,6 +3,7 @@
 from jaxtraj._formats.lerobot.reader import LeRobotReader
 from jaxtraj._formats.maniskill import ManiSkillReader
 from jaxtraj._formats.reader import Reader
+from jaxtraj._formats.rlds.reader import RLDSReader
 from jaxtraj._formats.robomimic import RobomimicReader
 
 # The first that recognises a path reads it.
@@ -10,4 +11,5 @@ READERS: tuple[type[Reader], ...] = (
     ManiSkillReader,
     RobomimicReader,
     LeRobotReader,
+    RLDSReader,
 )

@@ -1,0 +1,1 @@
+"""RLDS as TensorFlow Datasets stores it: one TFRecord record for each episode."""
