@@ -11,6 +11,7 @@ from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._load.load import load
 from jaxtraj._sampling.sampler import Sampler
 from jaxtraj._sampling.sources import EpisodeSource, StepSource, WindowSource
+from jaxtraj._tools.checks.check import check
 from jaxtraj._tools.flatten import flatten
 from jaxtraj._tools.normalizer import Normalizer
 from jaxtraj._tools.stats import stats
@@ -30,6 +31,7 @@ __all__ = [
     "StepSource",
     "WindowSource",
     "batches",
+    "check",
     "concat",
     "device_put",
     "flatten",

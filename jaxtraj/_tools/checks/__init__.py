@@ -1,0 +1,1 @@
+"""Finding what silently ruins training."""

@@ -1,0 +1,145 @@
+"""The `check` function, and the findings that compare the values of all episodes."""
+
+import contextlib
+import os
+import re
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxtraj._base.errors import listing
+from jaxtraj._base.progress import progress_bar
+from jaxtraj._base.threads import for_each, thread_budget
+from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._tools.checks.findings import Finding, Findings, finding
+from jaxtraj._tools.checks.leaves import Roles
+from jaxtraj._tools.checks.metadata import Metas, about_metadata
+from jaxtraj._tools.checks.motion import bleed, usual_step
+from jaxtraj._tools.checks.scan import Scan
+from jaxtraj._tools.checks.steps import about_steps
+
+# With less data than this, a dimension can be constant by chance.
+_FEWEST_EPISODES, _FEWEST_STEPS = 3, 30
+_CALIBRATION = re.compile("intrinsic|extrinsic|calib|(sensor|camera)_param", re.I)
+
+
+def check(episodes: Episodes) -> list[Finding]:
+    """Looks for what silently ruins training. It reads every value once, in bounded memory.
+
+    Errors are NaN or infinite values and data that does not decode. Warnings are duplicates,
+    bleed between episodes, odd lengths, doubtful success labels, an observation that equals the
+    action, constant dimensions, blank or frozen cameras, idle stretches and mixed control modes.
+
+    Returns:
+        The findings, gravest first. Each has the attributes `kind`, `severity` (`"error"` or
+        `"warning"`), `episode` (a name, or `None` for the whole dataset), `path` (a leaf, or
+        `None`), `message` and `file`. Printing the list groups the repeated ones.
+
+    Example:
+        >>> [found.kind for found in jaxtraj.check(episodes)]
+        ['no_failures']
+        >>> duplicate, _ = jaxtraj.check(episodes[[0, 1, 2, 1]])
+        >>> duplicate.kind, duplicate.severity, duplicate.episode
+        ('duplicate', 'warning', 'traj_1')
+    """
+    if not isinstance(episodes, Episodes):
+        raise TypeError(
+            f"`check` takes Episodes, not {type(episodes).__name__}. Get them from `jaxtraj.load` "
+            "or `jaxtraj.from_episodes`."
+        )
+    if not len(episodes):
+        return Findings()
+    roles, meta = Roles(episodes._leaves), episodes.meta
+    usual = {}
+    for path in (*roles.state, *roles.actions):
+        with np.errstate(all="ignore"):
+            if (step := usual_step(roles.leaves[path], episodes.lengths)) is not None:
+                usual[path] = step
+
+    by_episode: list[list[Finding]] = [[] for _ in meta]
+    digests: list[bytes | None] = [None] * len(meta)
+    ranges = _Ranges()
+
+    def inspect(number: int) -> None:
+        with np.errstate(all="ignore"):  # Bad values are findings, not warnings.
+            scan = Scan(roles, usual, number, meta[number])
+            by_episode[number] = [*about_steps(scan), *bleed(roles, usual, number, meta[number])]
+            digests[number] = scan.digest
+            ranges.add(scan)
+        advance(1)
+
+    # Without large leaves the work is mostly Python, and threads would queue for the GIL.
+    has_large = any(leaf.column.is_large for leaf in roles.leaves.values())
+    with (
+        progress_bar(None, "Checking", len(meta), " episodes") as advance,
+        contextlib.nullcontext() if has_large else thread_budget(1),
+    ):
+        for_each(inspect, range(len(meta)))
+
+    findings = [found for part in by_episode for found in part]
+    findings += [*_duplicates(meta, digests), *about_metadata(meta)]
+    if len(episodes) >= _FEWEST_EPISODES and episodes.num_steps >= _FEWEST_STEPS:
+        findings += _constant_dimensions(roles, ranges)
+    return Findings(findings)
+
+
+class _Ranges:
+    """The extremes of each dimension over all episodes."""
+
+    def __init__(self) -> None:
+        self.lowest: dict[str, np.ndarray] = {}
+        self.highest: dict[str, np.ndarray] = {}
+        self._lock = threading.Lock()
+
+    def add(self, scan: Scan) -> None:
+        with self._lock:
+            for path, lowest in scan.lowest.items():
+                highest = scan.highest[path]
+                self.lowest[path] = np.minimum(self.lowest.get(path, lowest), lowest)
+                self.highest[path] = np.maximum(self.highest.get(path, highest), highest)
+
+
+def _constant_dimensions(roles: Roles, ranges: _Ranges) -> Iterator[Finding]:
+    for path in (*roles.actions, *roles.observations):
+        column = roles.leaves[path].column
+        # Transforms, calibration and flags have constant entries by their nature.
+        is_matrix = sum(size > 1 for size in column.shape) > 1
+        is_exempt = is_matrix or column.dtype == bool or _CALIBRATION.search(path)
+        if path not in ranges.lowest or (is_exempt and path not in roles.actions):
+            continue
+        lowest = ranges.lowest[path]
+        if constant := np.flatnonzero(lowest == ranges.highest[path]).tolist():
+            which = f"Dimension(s) {listing(constant, 12)} of {len(lowest)} never change"
+            if len(constant) == len(lowest):
+                which = "It never changes"
+            message = (
+                f"{which} in any episode. That is harmless if meant, and a dead sensor or control "
+                "if not. A policy will never have seen another value there."
+            )
+            yield finding("constant_dimension", message, path=path)
+
+
+def _duplicates(meta: Metas, digests: list[bytes | None]) -> Iterator[Finding]:
+    originals: dict[bytes, int] = {}
+    for number, digest in enumerate(digests):
+        if digest is None or originals.setdefault(digest, number) == number:
+            continue
+        copy, original = meta[number], meta[originals[digest]]
+        same = f"it has the same observations and actions as {original['name']!r}"
+        if original["file"] != copy["file"]:
+            same += f" of {os.path.basename(str(original['file']))}"
+        here = [name for name in copy["splits"] if name not in original["splits"]]
+        there = [name for name in original["splits"] if name not in copy["splits"]]
+        if here and there:
+            message = (
+                f"{same}, but is in {listing(here)} while that is in {listing(there)}. Validation "
+                "on a copy of training data looks better than it is. Leave one out with `where`."
+            )
+            yield finding("duplicate_across_splits", message, copy)
+        else:
+            message = (
+                f"{same}. It counts twice, and `split` can put the two on different sides. "
+                "Leave one out with `where`."
+            )
+            yield finding("duplicate", message, copy)

@@ -1,0 +1,114 @@
+"""How far a leaf usually moves in a step, and jumps far beyond that at an episode's ends."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from jaxtraj._base.errors import FormatError
+from jaxtraj._episodes.leaf import Leaf
+from jaxtraj._tools.checks.findings import Finding, finding
+from jaxtraj._tools.checks.leaves import Roles, as_matrix, rows_held
+
+_SAMPLED_EPISODES = 128
+_SAMPLED_STEPS = 1024
+# In multiples of the usual step: a jump, a dimension that takes part in it, and a jump in few.
+_JUMP, _TAKES_PART, _LONE_JUMP = 5, 3, 20
+_WIDE_SHARE = 0.15
+# A change under this share of a leaf's largest value is solver noise.
+_NOISE = 1e-4
+
+
+def usual_step(leaf: Leaf, lengths: np.ndarray) -> np.ndarray | None:
+    """For each dimension, the largest step in the middle of a typical episode.
+
+    `None` if no episode is long enough to tell.
+    """
+    long_enough = np.flatnonzero(lengths >= 4)
+    stride = max(1, -(-len(long_enough) // _SAMPLED_EPISODES))
+    largest, magnitudes = [], []
+    for number in long_enough[::stride].tolist():
+        length = int(lengths[number])
+        margin = max(_edge(length), (length - _SAMPLED_STEPS) // 2)
+        with contextlib.suppress(FormatError):  # The scan reports it.
+            values = as_matrix(leaf.read(number, margin, length - margin))
+            largest.append(_changes(values).max(axis=0))
+            magnitudes.append(np.abs(values[np.isfinite(values)]).max(initial=0))
+    if not largest:
+        return None
+    usual = np.quantile(largest, 0.75, axis=0)
+    noise = _NOISE * np.median(magnitudes)
+    # A dimension that mostly rests, such as an object's height, may move as the others do.
+    moving = usual[usual > noise]
+    return np.maximum(usual, np.median(moving)) if len(moving) else np.zeros_like(usual)
+
+
+def bleed(
+    roles: Roles, usual: Mapping[str, np.ndarray], number: int, meta: Mapping[str, Any]
+) -> Iterator[Finding]:
+    """At most one finding for each end of the episode: its largest jump."""
+    length, edge = meta["length"], _edge(meta["length"])
+    leaves = {p: roles.leaves[p] for p in roles.state if p in usual and usual[p].any()}
+    if not leaves:
+        return
+    rows = min(rows_held(leaf, number, length) for leaf in leaves.values())
+    scale = np.concatenate([usual[path] for path in leaves])
+    # The rows that a jump may lead into.
+    for at_start, steps in ((True, range(1, edge + 1)), (False, range(length - edge, rows))):
+        if not steps:
+            continue
+        first, stop = max(0, steps.start - 3), min(rows, steps.stop + 2)
+        try:
+            values = np.hstack([as_matrix(x.read(number, first, stop)) for x in leaves.values()])
+        except FormatError:  # The scan reports it.
+            continue
+        changes = _changes(values)
+        if first == 0 and values[0].any():
+            changes[0, values[0] == 0] = 0  # Velocities start from rest.
+        ratios = _jumps(changes / scale)[steps.start - first - 1 : steps.stop - first - 1]
+        if not ratios.any():
+            continue
+        row, column = np.unravel_index(ratios.argmax(), ratios.shape)
+        step = steps[row]
+        path, dimension = [(p, n) for p in leaves for n in range(len(usual[p]))][column]
+        # The terminal observation has to stay on the right side of the jump too.
+        cut = f"start={step}" if at_start else f"end={rows - step}"
+        target = "the terminal observation" if step == length else f"step {step} of {length}"
+        size = changes[step - first - 1, column]
+        message = (
+            f"dimension {dimension} jumps by {size:.3g} into {target}, "
+            f"{ratios.max():,.0f} times its usual largest step. What comes "
+            f"{'before' if at_start else 'from there on'} may belong to another episode or to a "
+            f"reset. Cut it off with `trim({cut})`."
+        )
+        yield finding("bleed", message, meta, path)
+
+
+def _jumps(ratios: np.ndarray) -> np.ndarray:
+    """Of steps as multiples of the usual, those that are jumps; the others become 0."""
+    if ratios.max() < _JUMP:
+        return np.zeros_like(ratios)
+    # Fast motion goes on for several steps; a jump, even out and back, does not.
+    nearby = sliding_window_view(np.pad(ratios, ((2, 2), (0, 0))), 5, axis=0)
+    sudden = ratios * (ratios >= _TAKES_PART * np.maximum(1, np.sort(nearby)[..., -3]))
+    # A contact jolts a few dimensions; a reset moves many.
+    is_wide = np.count_nonzero(sudden, axis=1) >= max(2, _WIDE_SHARE * ratios.shape[1])
+    return sudden * (sudden.max(axis=1) >= np.where(is_wide, _JUMP, _LONE_JUMP))[:, None]
+
+
+def _edge(length: int) -> int:
+    """How many steps count as near an end."""
+    return min(max(5, length // 10), 50, (length - 1) // 3)
+
+
+def _changes(values: np.ndarray) -> np.ndarray:
+    """The size of each step, without what only looks like a jump."""
+    before, after = values[:-1], values[1:]
+    changes = np.abs(after - before)
+    changes = np.minimum(changes, np.abs(changes - 2 * np.pi))  # An angle wraps.
+    changes = np.minimum(changes, np.abs(after + before))  # A quaternion changes sign.
+    is_flag = (values == 0) | (values == 1)
+    changes[(is_flag[:-1] & is_flag[1:]) | ~np.isfinite(changes)] = 0
+    return changes

@@ -1,0 +1,185 @@
+"""One pass over an episode's values, a bounded piece at a time."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxtraj._base.errors import FormatError, place
+from jaxtraj._tools.checks.findings import Finding, finding
+from jaxtraj._tools.checks.leaves import Roles, as_matrix, rows_held
+
+_PIECE_BYTES = 16 << 20
+# Small leaves are widened to float64, so their pieces are also bounded in steps.
+_PIECE_STEPS = 1024
+# A step under this share of the usual largest step is no movement.
+_STILL = 0.02
+# Levels of uint8 by which a lossy codec may vary a flat or repeated frame.
+_CODEC_NOISE = 3
+
+
+class Scan:
+    """What one episode's values show.
+
+    Attributes:
+        findings: The errors.
+        digest: Of the episode's content; `None` if some of it is unreadable.
+        lowest, highest: For each vector of `obs` and `action`, by dimension.
+        still: For each vector with a usual step and each camera, whether a row repeats the one
+            before.
+        blank: For each camera, whether a row has one colour.
+        zero: For each action, whether a row commands no motion.
+        last_success: The `success` leaf at the last step.
+    """
+
+    def __init__(
+        self, roles: Roles, usual: Mapping[str, np.ndarray], number: int, meta: Mapping[str, Any]
+    ) -> None:
+        self.roles, self.number, self.meta = roles, number, meta
+        self._usual = usual
+        self.findings: list[Finding] = []
+        self.lowest: dict[str, np.ndarray] = {}
+        self.highest: dict[str, np.ndarray] = {}
+        self.still: dict[str, np.ndarray] = {}
+        self.blank: dict[str, np.ndarray] = {}
+        self.zero: dict[str, np.ndarray] = {}
+        self.last_success: bool | None = None
+        self._hash = hashlib.sha256(str(meta["length"]).encode())
+        is_whole = True
+        for path in roles.leaves:
+            try:
+                self._scan(path)
+            except FormatError as error:
+                is_whole = False
+                for marks in (self.still, self.blank, self.zero):
+                    marks.pop(path, None)
+                reason = str(error).removeprefix(f"{place(meta['file'], meta['name'], path)}: ")
+                self.findings.append(finding("unreadable", reason, meta, path))
+        self.digest = self._hash.digest() if is_whole and roles.content else None
+
+    def pieces(self, path: str, rows: int, size: int) -> Iterator[tuple[int, np.ndarray]]:
+        for start in range(0, rows, size):
+            yield start, self.roles.leaves[path].read(self.number, start, min(rows, start + size))
+
+    def _scan(self, path: str) -> None:
+        leaf, length = self.roles.leaves[path], self.meta["length"]
+        rows = rows_held(leaf, self.number, length)
+        size = max(1, min(_PIECE_STEPS, _PIECE_BYTES // max(1, leaf.column.row_bytes)))
+        non_finite = np.zeros(rows, bool)
+        previous = None
+        for start, values in self.pieces(path, rows, size):
+            if values.dtype.kind in "fc":
+                finite = np.isfinite(values).all(axis=tuple(range(1, values.ndim)))
+                non_finite[start : start + len(values)] = ~finite
+            steps = values[: length - start]
+            if not steps.size:
+                continue
+            if path in self.roles.content:
+                self._hash.update(_content(steps))
+            if path in self.roles.cameras:
+                previous = self._look_at_frames(path, start, steps, previous)
+            elif path in self.roles.actions or path in self.roles.observations:
+                self._look_at_vectors(path, start, steps, previous)
+                previous = steps[-1:]
+            elif path == "success" and steps.dtype.kind in "buif" and steps[-1].size == 1:
+                self.last_success = bool(steps[-1].item())
+        if non_finite.any():
+            self.findings.append(finding("non_finite", _about(non_finite, length), self.meta, path))
+
+    def _look_at_vectors(
+        self, path: str, start: int, steps: np.ndarray, previous: np.ndarray | None
+    ) -> None:
+        values = as_matrix(steps)
+        lowest, highest = values.min(axis=0), values.max(axis=0)
+        self.lowest[path] = np.minimum(self.lowest.get(path, lowest), lowest)
+        self.highest[path] = np.maximum(self.highest.get(path, highest), highest)
+        if path not in self._usual:
+            return
+        tolerance = _STILL * self._usual[path]
+        before = values[:1] if previous is None else as_matrix(previous)
+        changes = np.diff(values, axis=0, prepend=before)
+        self._mark(self.still, path, start, (np.abs(changes) <= tolerance).all(axis=1))
+        if path in self.roles.actions and steps.dtype.kind == "f":
+            zeros = (np.abs(values) <= tolerance).sum(axis=1)
+            # Up to a third of the dimensions may be grippers, held at -1 or 1.
+            held = np.minimum((np.abs(values) == 1).sum(axis=1), values.shape[1] // 3)
+            self._mark(self.zero, path, start, zeros + held >= values.shape[1])
+
+    def _look_at_frames(
+        self, path: str, start: int, frames: np.ndarray, previous: np.ndarray | None
+    ) -> np.ndarray:
+        """Returns the last two frames, for the next piece's `previous`."""
+        is_colour = frames.dtype == np.uint8 and frames.shape[3:] in ((3,), (4,))
+        noise = _CODEC_NOISE if is_colour else 0
+        # One axis at a time is many times quicker than both at once.
+        spread = _distance(frames.max(axis=1).max(axis=1), frames.min(axis=1).min(axis=1))
+        self._mark(self.blank, path, start, spread <= noise)
+        film = np.concatenate([frames[[0, 0]] if previous is None else previous, frames])
+        # A still video with a key frame at every second step alternates between two pictures.
+        change = np.minimum(_distance(frames, film[1:-1]), _distance(frames, film[:-2]))
+        self._mark(self.still, path, start, change <= noise)
+        return film[-2:].copy()
+
+    def _mark(self, marks: dict[str, np.ndarray], path: str, start: int, flags: np.ndarray) -> None:
+        if path not in marks:
+            marks[path] = np.zeros(self.meta["length"], bool)
+        marks[path][start : start + len(flags)] = flags
+
+    def leaks(self) -> Iterator[tuple[str, str, int]]:
+        """`(observation, action, first dimension)` wherever the one holds the other."""
+        length = self.meta["length"]
+        for action in self.roles.actions:
+            # Values that hardly ever change can be equal by chance.
+            if action not in self.still or np.count_nonzero(~self.still[action]) < 3:
+                continue
+            for path in self.roles.observations:
+                if path in self.lowest and (offsets := self._same_range(path, action)):
+                    pairs = zip(*(self.pieces(p, length, _PIECE_STEPS) for p in (path, action)))
+                    for (_, observed), (_, commanded) in pairs:
+                        seen, label = _single(as_matrix(observed)), _single(as_matrix(commanded))
+                        offsets = _matches(seen, label, offsets)
+                    yield from ((path, action, offset) for offset in offsets[:1])
+
+    def _same_range(self, path: str, action: str) -> list[int]:
+        """Where the observation has dimensions with exactly the action's extremes."""
+        seen, label = (_single(np.stack([self.lowest[p], self.highest[p]])) for p in (path, action))
+        if label.shape[1] == 1 < seen.shape[1]:
+            return []
+        return _matches(seen, label, np.flatnonzero(seen[0] == label[0, 0]).tolist())
+
+
+def _matches(wide: np.ndarray, narrow: np.ndarray, offsets: list[int]) -> list[int]:
+    return [at for at in offsets if np.array_equal(wide[:, at : at + narrow.shape[1]], narrow)]
+
+
+def _single(values: np.ndarray) -> np.ndarray:
+    """One of two equal leaves may have been stored at lower precision."""
+    return values.astype(np.float32)
+
+
+def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The largest difference in each row; for other types than uint8, whether there is one."""
+    axes = tuple(range(1, a.ndim))
+    if a.dtype != np.uint8:
+        return (a != b).any(axis=axes)
+    difference = np.maximum(a, b)
+    difference -= np.minimum(a, b)
+    return difference.max(axis=axes, initial=0)
+
+
+def _content(steps: np.ndarray) -> Any:
+    if steps.dtype.kind == "O":
+        return "".join(map(ascii, steps.ravel())).encode()
+    return np.ascontiguousarray(steps).reshape(-1).view(np.uint8)
+
+
+def _about(non_finite: np.ndarray, length: int) -> str:
+    first = int(non_finite.argmax())
+    where = f"{np.count_nonzero(non_finite[:length]):,} of {length:,} steps, first at step {first}"
+    if first == length:
+        where = "the terminal observation, which `next_obs` and `goal_obs` show"
+    return (
+        f"NaN or infinite values in {where}. One is enough to make the loss and the statistics "
+        "NaN. Leave out the episode with `where`, or the key with `exclude`."
+    )

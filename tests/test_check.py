@@ -1,0 +1,436 @@
+"""Each fault is planted in clean episodes, and must be the only thing that `check` reports."""
+
+import tracemalloc
+import warnings
+
+import h5py
+import numpy as np
+import pytest
+from helpers import CACHE_MODES, ROOT, load
+from samples import maniskill, robomimic, write_sample, writers
+
+import jaxtraj
+
+LENGTHS = (60, 72, 55, 64, 80, 58, 66, 70)
+
+
+def clean_episode(rng, length):
+    """A smooth reach from near the origin, with a terminal observation."""
+    rows = length + 1
+    phase = np.linspace(0, 1, rows)[:, None]
+    state = 0.1 + rng.uniform(1, 2, 6) * phase + 0.05 * np.sin(9 * phase + rng.uniform(0, 6, 6))
+    return {
+        "obs": {
+            "state": state.astype(np.float32),
+            "other": rng.normal(size=(rows, 3)).astype(np.float32),
+            "rgb": rng.integers(0, 256, (rows, 8, 8, 3), np.uint8),
+            "depth": rng.uniform(1, 2, (rows, 8, 8, 1)).astype(np.float32),
+        },
+        "action": rng.uniform(-1, 1, (length, 3)).astype(np.float32),
+        "reward": rng.random(length).astype(np.float32),
+    }
+
+
+def clean(lengths=LENGTHS, seed=0):
+    rng = np.random.default_rng(seed)
+    return [clean_episode(rng, length) for length in lengths]
+
+
+@pytest.fixture
+def trees():
+    return clean()
+
+
+def check(trees, **meta):
+    return jaxtraj.check(jaxtraj.from_episodes(trees, meta=meta))
+
+
+def brief(findings):
+    return [(found.kind, found.episode, found.path) for found in findings]
+
+
+def only(findings, kind, episode=None, path=None):
+    name = f"episode_{episode}" if isinstance(episode, int) else episode
+    assert brief(findings) == [(kind, name, path)]
+    return findings[0]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_clean_episodes_have_no_findings(seed):
+    lengths = np.random.default_rng(seed).integers(40, 120, 1 + seed)
+    assert check(clean(lengths, seed)) == []
+
+
+@pytest.mark.parametrize("lengths", [[1], [1, 1, 1], [2, 3, 1], [4, 5, 4, 6]])
+def test_very_short_episodes_have_no_findings(lengths):
+    assert check(clean(lengths)) == []
+
+
+def test_no_episodes_and_wrong_arguments(trees):
+    assert jaxtraj.check(jaxtraj.from_episodes(trees)[:0]) == []
+    with pytest.raises(TypeError, match="takes Episodes, not str"):
+        jaxtraj.check("demo.h5")
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("path", ["action", "reward", "obs/state", "obs/depth"])
+@pytest.mark.parametrize("step", [0, 30, 54])
+def test_non_finite_values_are_errors(trees, value, path, step):
+    array = trees[2]["obs"][path[4:]] if "/" in path else trees[2][path]
+    array.reshape(len(array), -1)[step, 0] = value
+    found = only(check(trees), "non_finite", 2, path)
+    assert found.severity == "error"
+    assert f"1 of 55 steps, first at step {step}" in found.message
+
+
+def test_the_terminal_observation_counts_once_and_until_it_is_trimmed_off(trees):
+    trees[1]["obs"]["state"][-1, 0] = np.nan
+    episodes = jaxtraj.from_episodes(trees).select(["*", "next_obs", "goal_obs", "episode_id"])
+    assert "terminal" in only(jaxtraj.check(episodes), "non_finite", 1, "obs/state").message
+    assert jaxtraj.check(jaxtraj.from_episodes(trees).trim(end=1)) == []
+
+
+def test_odd_leaves_are_no_obstacle(trees):
+    for number, tree in enumerate(trees):
+        length = len(tree["action"])
+        tree["obs"] |= {
+            "empty": np.zeros((length, 0), np.float32),
+            "text": np.array([f"step {t}" for t in range(length)], object),
+            "half": np.linspace(number, 60000, length).astype(np.float16),
+            "huge": np.linspace(-1e307, 1e307, length),
+            "cloud": np.random.default_rng(number).normal(size=(length, 400, 3)),
+        }
+    assert check(trees) == []
+
+
+def test_a_frame_that_does_not_decode_costs_only_its_episode(tmp_path):
+    rng = np.random.default_rng(0)
+    episodes = [maniskill.stored_episode(rng, 9) for _ in range(4)]
+    episodes[3]["actions"][2, 0] = np.nan
+    path = maniskill.write_file(tmp_path / "demo.h5", episodes)
+    with h5py.File(path) as file:
+        offset = file["traj_1/obs/camera/rgb"].id.get_chunk_info(5).byte_offset
+    with path.open("r+b") as stream:
+        stream.seek(offset + 4)
+        stream.write(b"\xff" * 16)
+    errors = [f for f in jaxtraj.check(load(path, cache="low_dim")) if f.severity == "error"]
+    assert brief(errors) == [
+        ("unreadable", "traj_1", "obs/camera/rgb"),
+        ("non_finite", "traj_3", "action"),
+    ]
+    assert str(errors[0]).count(str(path)) == 1
+
+
+def test_duplicates_are_found_whatever_their_bookkeeping(trees):
+    trees.append(clean()[3])
+    for number, tree in enumerate(trees):
+        tree["index"] = 100 * number + np.arange(len(tree["action"]))
+    assert "'episode_3'" in only(check(trees), "duplicate", 8).message
+    trees[8]["obs"]["rgb"][40, 2, 2, 1] ^= 1
+    assert check(trees) == []
+
+
+def test_duplicates_are_found_under_any_key_names(trees):
+    episodes = jaxtraj.from_episodes([*trees, trees[0]]).select({"x": "obs", "y": "action"})
+    only(jaxtraj.check(episodes), "duplicate", 8)
+
+
+def test_duplicates_across_a_files_own_splits(tmp_path):
+    rng = np.random.default_rng(0)
+    demos = {n: robomimic.stored_demo(rng, 12, images=False) for n in range(6)}
+    masks = {"train": [0, 1, 2, 3], "valid": [4, 5], "better": [0, 4], "better_train": [0]}
+    assert jaxtraj.check(load(robomimic.write_file(tmp_path / "a.hdf5", demos, masks))) == []
+
+    path = robomimic.write_file(tmp_path / "b.hdf5", demos | {5: demos[1]}, masks)
+    found = only(jaxtraj.check(load(path)), "duplicate_across_splits", "demo_5")
+    assert all(word in found.message for word in ("'demo_1'", "'train'", "'valid'"))
+
+    path = robomimic.write_file(tmp_path / "c.hdf5", demos, masks | {"valid": [3, 4, 5]})
+    only(jaxtraj.check(load(path)), "split_overlap", "demo_3")
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5])
+@pytest.mark.parametrize("end", ["start", "end"])
+def test_bleed_is_found_and_its_remedy_works(trees, end, rows):
+    state = [tree["obs"]["state"] for tree in trees]
+    if end == "start":
+        state[3][:rows] = state[2][-rows:]
+    else:
+        state[3][-rows:] = state[4][:rows]
+    episodes = jaxtraj.from_episodes(trees)
+    assert f"trim({end}={rows})" in only(jaxtraj.check(episodes), "bleed", 3, "obs/state").message
+    assert jaxtraj.check(episodes.trim(**{end: rows})) == []
+    if rows > 1:
+        only(
+            jaxtraj.check(episodes.trim(**{end: rows - 1 - (end == "end")})),
+            "bleed",
+            3,
+            "obs/state",
+        )
+
+
+def test_bleed_in_every_episode_does_not_become_the_usual_step(trees):
+    for tree, following in zip(trees, [*trees[1:], trees[0]]):
+        tree["obs"]["state"][-2:] = following["obs"]["state"][:2]
+    assert brief(check(trees)) == [("bleed", f"episode_{n}", "obs/state") for n in range(8)]
+
+
+def test_a_lone_dimension_must_jump_further(trees):
+    trees[0]["obs"]["state"][-2:, 4] += 0.3
+    assert check(trees) == []
+    trees[0]["obs"]["state"][-2:, 4] += 3
+    assert "dimension 4" in only(check(trees), "bleed", 0, "obs/state").message
+
+
+@pytest.mark.parametrize("what", ["sign", "wrap", "middle", "fast", "force", "flag", "from rest"])
+def test_what_only_looks_like_bleed(trees, what):
+    for tree in trees:
+        tree["obs"]["wrist_force"] = tree["obs"]["state"] / 10
+        tree["obs"]["state"][:, 5] = np.arange(len(tree["obs"]["state"])) > 1
+    observation = trees[4]["obs"]
+    state = observation["state"]
+    if what == "sign":
+        state[-2:, :4] *= -1
+    elif what == "wrap":
+        state[-2:, :3] -= 2 * np.pi
+    elif what == "middle":
+        state[40:, :5] += 5
+    elif what == "fast":
+        state[-5:, :5] += np.arange(1, 6)[:, None]
+    elif what == "force":
+        observation["wrist_force"][-2:] += 50
+    elif what == "from rest":
+        state[1:, :3] += 3
+        state[0, :3] = 0
+    assert check(trees) == []
+
+
+def test_bleed_planted_in_a_real_recording():
+    episodes = jaxtraj.load(ROOT / "examples" / "data" / "pickcube.h5", keys=["obs", "action"])
+    trees = [{key: value.copy() for key, value in tree.items()} for tree in episodes]
+    for number in range(0, 99, 3):
+        trees[number]["obs"][-2:] = trees[number + 1]["obs"][:2]
+    assert brief(check(trees)) == [("bleed", f"episode_{n}", "obs") for n in range(0, 99, 3)]
+
+
+@pytest.mark.parametrize(("length", "word"), [(3, "cut short"), (400, "several attempts")])
+def test_length_outliers(length, word):
+    assert word in only(check(clean([*LENGTHS, length])), "length_outlier", 8).message
+
+
+def test_widely_spread_lengths_have_no_outliers():
+    assert check(clean([10, 20, 35, 60, 90, 150, 240, 400])) == []
+
+
+@pytest.mark.parametrize(
+    ("key", "values"), [("operator", (7, 9)), ("task", "ab"), ("file", "ab"), ("splits", "ab")]
+)
+def test_groups_of_another_pace_are_one_finding(key, values):
+    trees = clean([*LENGTHS, 300, 320, 280])
+    labels = [values[0]] * 8 + [values[1]] * 3
+    found = only(check(trees, **{key: labels}), "length_groups")
+    assert f"By {key!r}, episodes of {values[1]!r} are 4.6 times" in found.message
+    assert check(clean([*LENGTHS, 130, 140, 120]), **{key: labels}) == []
+
+
+def test_keys_that_group_alike_are_reported_once_and_lengths_are_no_groups():
+    lengths = [20] * 3 + [90] * 3
+    assert check(clean(lengths), num_samples=lengths) == []
+    labels = list("aaabbb")
+    assert (
+        "'task'" in only(check(clean(lengths), task=labels, file=labels), "length_groups").message
+    )
+
+
+def test_an_outlier_is_judged_within_its_task():
+    trees = clean([20, 22, 21, 19, 23, 100, 100, 105, 95, 98, 102])
+    findings = check(trees, task=list("aaaaaabbbbb"))
+    assert brief(findings) == [("length_outlier", "episode_5", None), ("length_groups", None, None)]
+
+
+def test_no_failures_is_one_note(trees):
+    assert only(check(trees, success=[True] * 8), "no_failures").severity == "warning"
+    assert check(trees, success=[True] * 7 + [False]) == []
+    assert check(trees, success=[True] * 7 + [None]) == []
+
+
+@pytest.mark.parametrize("number", [2, 3])
+def test_a_label_that_disagrees_with_the_last_step(trees, number):
+    labels = [n % 2 == 0 for n in range(8)]
+    for tree, label in zip(trees, labels):
+        tree["success"] = np.arange(len(tree["action"])) == (
+            len(tree["action"]) - 1 if label else 9
+        )
+    assert check(trees, success=labels) == []
+    labels[number] = not labels[number]
+    only(check(trees, success=labels), "success_mismatch", number, "success")
+
+
+def test_an_observation_that_is_the_label_but_not_the_previous_action(trees):
+    for tree in trees:
+        tree["action"] = tree["action"].astype(np.float64) / 3
+        tree["obs"]["actions"] = np.roll(tree["action"], 1, axis=0).astype(np.float32)
+    assert check(trees) == []
+    trees[5]["obs"]["actions"] = trees[5]["action"].astype(np.float32)
+    only(check(trees), "leaked_label", 5, "obs/actions")
+
+
+def test_a_label_inside_a_flat_observation(trees):
+    for tree in trees:
+        tree["obs"] = np.hstack(
+            [tree["obs"]["state"][:-1], tree["action"], tree["obs"]["other"][1:]]
+        )
+    findings = check(trees)
+    assert brief(findings) == [("leaked_label", f"episode_{n}", "obs") for n in range(8)]
+    assert "dimensions 6 to 8" in findings[0].message
+
+
+def test_constant_dimensions_are_one_finding_for_each_leaf(trees):
+    for number, tree in enumerate(trees):
+        rows = len(tree["obs"]["state"])
+        tree["obs"] |= {
+            "goal": np.full((rows, 3), number, np.float32),
+            "base_pose": np.tile(np.eye(4), (rows, 1, 1)),
+            "camera_intrinsics": np.ones((rows, 4)),
+            "is_grasped": np.zeros(rows, bool),
+            "effort": np.zeros((rows, 3)),
+        }
+        tree["action"][:, 1] = 0.5
+        tree["obs"]["state"][:, [0, 4]] = 2
+    findings = check(trees)
+    paths = ["action", "obs/state", "obs/effort"]
+    assert brief(findings) == [("constant_dimension", None, path) for path in paths]
+    assert "0, 4 of 6" in findings[1].message
+    assert check(trees[:2]) == []
+
+
+@pytest.mark.parametrize("colour", [0, 255, (0, 135, 0)])
+@pytest.mark.parametrize(("steps", "words"), [(slice(None), "72 of 72"), (slice(7, 9), "2 of 72")])
+def test_blank_frames(trees, colour, steps, words):
+    trees[1]["obs"]["rgb"][steps] = colour
+    assert words in only(check(trees), "blank_camera", 1, "obs/rgb").message
+
+
+def test_a_depth_map_must_be_blank_throughout(trees):
+    trees[1]["obs"]["depth"][:30] = 0
+    assert check(trees) == []
+    trees[1]["obs"]["depth"][:] = 0
+    only(check(trees), "blank_camera", 1, "obs/depth")
+
+
+@pytest.mark.parametrize("key", ["rgb", "depth"])
+def test_a_camera_that_freezes_while_the_robot_moves(trees, key):
+    frames = trees[0]["obs"][key]
+    frames[20:28] = frames[20]
+    assert check(trees) == []
+    frames[20:45] = frames[20]
+    assert "step 20 to 44" in only(check(trees), "frozen_camera", 0, f"obs/{key}").message
+
+
+def test_a_frozen_camera_under_the_noise_of_a_codec(trees):
+    frames = trees[0]["obs"]["rgb"]
+    frames[:] = frames[0] // 2 + np.random.default_rng(0).integers(0, 3, frames.shape)
+    frames[::2] += 9
+    only(check(trees), "frozen_camera", 0, "obs/rgb")
+
+
+def test_a_rest_is_idle_when_long_and_never_a_frozen_camera(trees):
+    def rest(steps):
+        for array in (*trees[4]["obs"].values(), trees[4]["action"]):
+            array[steps] = array[steps.start]
+
+    rest(slice(20, 38))
+    assert check(trees) == []
+    rest(slice(20, 60))
+    assert "step 21 to 59" in only(check(trees), "idle", 4).message
+
+
+def test_a_zero_action_is_idle_but_a_steady_push_is_not(trees):
+    trees[4]["action"][10:50] = (0.5, 0, 1)
+    assert check(trees) == []
+    trees[4]["action"][10:50] = (0, 0, -1)
+    only(check(trees), "idle", 4)
+
+
+@pytest.mark.parametrize("modes", [("delta", "joint"), ({"left": "delta"}, {"left": "joint"})])
+def test_mixed_control_modes(trees, modes):
+    assert check(trees, control_mode=[modes[0]] * 8) == []
+    findings = check(trees, control_mode=[modes[0]] * 6 + [modes[1]] * 2)
+    assert "2 episode(s)" in only(findings, "mixed_control_modes", path="action").message
+
+
+def test_faults_are_found_across_the_pieces_of_a_long_episode():
+    trees = clean([2500] * 3)
+    trees[0]["obs"]["rgb"][1000:1060] = trees[0]["obs"]["rgb"][1000]
+    trees[1]["action"][2400, 0] = np.nan
+    trees[1]["action"][900:1200] = 0
+    trees[2]["obs"]["other"][:-1] = trees[2]["action"]
+    findings = check(trees)
+    assert [found.kind for found in findings] == [
+        "non_finite",
+        "leaked_label",
+        "frozen_camera",
+        "idle",
+    ]
+    assert "step 2400" in findings[0].message and "step 1000 to 1059" in findings[2].message
+    trees[2]["obs"]["other"][2000, 0] *= 0.999
+    assert "leaked_label" not in str(check(trees))
+
+
+def test_memory_does_not_grow_with_an_episode(tmp_path):
+    path = tmp_path / "long.h5"
+    with h5py.File(path, "w") as file:
+        file["traj_0/actions"] = np.random.default_rng(0).normal(size=(1000, 2))
+        shape = (1001, 256, 256, 3)
+        frames = file.create_dataset(
+            "traj_0/obs/rgb", shape, np.uint8, chunks=(1, *shape[1:]), compression="gzip"
+        )
+        frames[0] = 0
+        for step in range(1, 1001):
+            frames.id.write_direct_chunk((step, 0, 0, 0), frames.id.read_direct_chunk((0,) * 4)[1])
+    episodes = jaxtraj.load(path, cache="low_dim")
+    tracemalloc.start()
+    try:
+        findings = jaxtraj.check(episodes)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert "1,000 of 1,000" in only(findings, "blank_camera", "traj_0", "obs/rgb").message
+    assert peak < 80e6  # The frames are 197 MB.
+
+
+@pytest.mark.parametrize("name", writers())
+def test_every_format_gives_the_same_findings_in_every_cache_mode(name, tmp_path):
+    path = write_sample(name, tmp_path).path
+    first, *others = (jaxtraj.check(load(path, cache=mode)[[0, 1, 2, 1]]) for mode in CACHE_MODES)
+    assert all(findings == first for findings in others)
+    assert "duplicate" in [found.kind for found in first]
+    assert all(found.severity == "warning" for found in first)
+
+
+def test_printing_groups_findings_and_shows_text_as_text():
+    trees = clean([40] * 12)
+    for tree in trees:
+        tree["reward"][3] = np.nan
+    findings = check(trees, name=[f"\x1b[2J{n}" for n in range(12)], success=[True] * 12)
+    assert len(findings) == 13
+    report = str(findings)
+    assert report.count("non_finite") == 1 and report.count("NaN or infinite") == 1
+    assert report.startswith("error: non_finite in reward (12 episodes)")
+    assert "and 3 more" in " ".join(report.split())
+    assert "\x1b" not in report + str(findings[0]) and "\\x1b[2J0" in report
+    assert str(check(clean())) == "No findings."
+
+
+def test_the_clean_recordings_are_quiet(real_data):
+    recorded = real_data / "recorded"
+    paths = [
+        p for name in ("maniskill", "robomimic", "bench") for p in (recorded / name).glob("*5")
+    ]
+    assert len(paths) > 10
+    for path in paths:
+        if "killed" not in path.name:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*(raw recording|left out)")
+                findings = jaxtraj.check(jaxtraj.load(path, cache="low_dim"))
+            assert {found.kind for found in findings} <= {"no_failures"}, f"{path}\n{findings}"
