@@ -1,0 +1,120 @@
+"""The arguments that commands share: `load`'s own, as options."""
+
+import argparse
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+
+from jaxtraj._base.errors import printable
+from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._episodes.meta import comparable
+from jaxtraj._load.load import OpenDataset
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(
+            formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **options
+        )
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {printable(message)}\nSee `{self.prog} --help`.\n")
+
+
+def add_command(commands: Any, name: str, summary: str, *examples: str) -> argparse.ArgumentParser:
+    epilog = "examples:\n" + "".join(f"  jaxtraj {example}\n" for example in examples)
+    description = summary[0].upper() + summary[1:] + "."
+    return commands.add_parser(name, help=summary, description=description, epilog=epilog)
+
+
+def add_dataset(parser: argparse.ArgumentParser, on_error: str = "raise") -> None:
+    parser.usage = "%(prog)s PATH [PATH ...] [options]"
+    parser.add_argument("path", nargs="+", metavar="PATH", help="a file, a folder or a glob")
+    add = parser.add_argument_group("what to load, as for jaxtraj.load").add_argument
+
+    def add_list(name: str, metavar: str, help: str, parse: Any = str) -> None:
+        add(name, nargs="+", action="extend", default=[], metavar=metavar, help=help, type=parse)
+
+    add_list("--keys", "KEY", "slash paths to load; '*' is the default selection")
+    add_list("--exclude", "KEY", "slash paths to leave out")
+    add("--split", metavar="NAME", help="a subset that the dataset names")
+    add("--success-only", action="store_true", help="only the successful episodes")
+    add_list("--where", "KEY=VALUE", "only episodes with these meta values", _setting)
+    add("--limit", type=int, metavar="N", help="at most this many episodes")
+    add(
+        "--align",
+        choices=("drop_last_action", "drop_first_action"),
+        help="make a terminal observation, for data with one observation per action",
+    )
+    add_list("--dtypes", "KEY=DTYPE", "such as obs/state=float32", _dtype)
+    add_list("--resize", "KEY=HxW", "such as obs/image=96x128; add ,pad to keep the aspect", _size)
+    add(
+        "--on-error",
+        choices=("raise", "skip"),
+        default=on_error,
+        help="for unreadable files and episodes (default: %(default)s)",
+    )
+    add("--format", metavar="NAME", help="where a folder holds several")
+    add_list("--options", "NAME=VALUE", "for the format, such as bgr=true", _setting)
+
+
+def load_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
+    def where(meta: Mapping[str, Any]) -> bool:
+        return all(_has(meta, key, value) for key, value in arguments.where)
+
+    plain = ("path", "exclude", "split", "success_only", "limit", "align", "on_error", "format")
+    return {name: getattr(arguments, name) for name in plain} | {
+        "keys": arguments.keys or None,
+        "where": where if arguments.where else None,
+        "dtypes": dict(arguments.dtypes),
+        "resize": dict(arguments.resize),
+        "options": dict(arguments.options),
+    }
+
+
+def open_episodes(arguments: argparse.Namespace) -> Episodes:
+    """The episodes with nothing read yet, after a warning if some were skipped."""
+    dataset = OpenDataset(**load_arguments(arguments))
+    dataset.problems.report()
+    return dataset.episodes()
+
+
+def _has(meta: Mapping[str, Any], key: str, wanted: Any) -> bool:
+    value = meta.get(key)
+    if key == "splits":
+        return str(wanted) in meta["splits"]
+    # The command line cannot tell the number 7 from the text "7".
+    return comparable(value) in (comparable(wanted), json.dumps(wanted))
+
+
+def _pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, not {text!r}. PATH comes first")
+    return key, value
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    key, value = _pair(text)
+    try:
+        return key, json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return key, value
+
+
+def _dtype(text: str) -> tuple[str, np.dtype]:
+    key, name = _pair(text)
+    try:
+        return key, np.dtype(name)
+    except (TypeError, ValueError, SyntaxError):
+        raise argparse.ArgumentTypeError(f"{name!r} is not a dtype such as float32") from None
+
+
+def _size(text: str) -> tuple[str, tuple[Any, ...]]:
+    key, size = _pair(text)
+    if not (match := re.fullmatch(r"([0-9]+)x([0-9]+)(,pad)?", size)):
+        raise argparse.ArgumentTypeError(f"{size!r} is not a size such as 96x128 or 96x128,pad")
+    return key, (int(match[1]), int(match[2]), *(["pad"] if match[3] else []))

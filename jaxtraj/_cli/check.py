@@ -1,0 +1,62 @@
+"""`jaxtraj check`."""
+
+import argparse
+import dataclasses
+from typing import Any
+
+from jaxtraj._base.errors import place
+from jaxtraj._cli.arguments import add_command, add_dataset, load_arguments
+from jaxtraj._cli.output import ExitCode, counted, print_json
+from jaxtraj._load.load import OpenDataset
+from jaxtraj._tools.checks.check import check
+from jaxtraj._tools.checks.findings import SEVERITIES, Finding, Findings, finding
+
+
+def register(commands: Any) -> None:
+    parser = add_command(
+        commands,
+        "check",
+        "look for what silently ruins training; exits with 1 if there are errors",
+        "check demo.h5",
+        "check demo.h5 --exclude 'obs/sensor_data' --json",
+        "check recordings/ --strict --ignore no_failures constant_dimension",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON, with every finding")
+    parser.add_argument("--strict", action="store_true", help="exit with 1 for warnings too")
+    parser.add_argument(
+        "--ignore",
+        nargs="+",
+        action="extend",
+        default=[],
+        choices=list(SEVERITIES),
+        metavar="KIND",
+        help="leave out these kinds: %(choices)s",
+    )
+    add_dataset(parser, on_error="skip")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> ExitCode:
+    episodes = OpenDataset(**load_arguments(arguments)).episodes()
+    everything = [*map(_unreadable, episodes.info["skipped"]), *check(episodes)]
+    findings = Findings(found for found in everything if found.kind not in arguments.ignore)
+    errors = sum(found.severity == "error" for found in findings)
+    warnings = len(findings) - errors
+    if arguments.json:
+        counts = {"episodes": len(episodes), "errors": errors, "warnings": warnings}
+        print_json(counts | {"findings": [dataclasses.asdict(found) for found in findings]})
+    else:
+        if findings:
+            print(findings, end="\n\n")
+        print(
+            f"Checked {counted(len(episodes), 'episode')} ({counted(episodes.num_steps, 'step')}): "
+            f"{counted(errors, 'error')}, {counted(warnings, 'warning')}."
+        )
+    return ExitCode.FOUND_ERRORS if errors or (arguments.strict and warnings) else ExitCode.DONE
+
+
+def _unreadable(skipped: dict[str, Any]) -> Finding:
+    reason, file, name = skipped["reason"], skipped["file"], skipped["episode"]
+    if name is not None:
+        reason = reason.removeprefix(place(file, name)).lstrip(":, ")
+    return finding("unreadable", reason.replace("\n", " "), {"name": name, "file": file})

@@ -1,0 +1,157 @@
+"""`jaxtraj info`: what a dataset holds, from its metadata alone."""
+
+import argparse
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxtraj._base.memory import format_bytes, parse_bytes
+from jaxtraj._cli.arguments import add_command, add_dataset, open_episodes
+from jaxtraj._cli.output import ExitCode, print_json, print_table, shortened
+from jaxtraj._columns.column import TEXT
+from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._episodes.meta import column_of, comparable
+from jaxtraj._load.cache_policy import automatic_mode
+
+_MOST_TASKS_SHOWN = 20
+_MEANINGS = {
+    "all": "everything fits in RAM",
+    "disk": "too large for RAM, and its disk cache is built",
+    "low_dim": "too large for RAM; `jaxtraj cache build` would decode it once",
+}
+
+
+def register(commands: Any) -> None:
+    parser = add_command(
+        commands,
+        "info",
+        "show a dataset's episodes, outcomes, keys and sizes, without reading images",
+        "info demo.h5",
+        "info recordings/ --by file",
+        "info demo.h5 --split train --json",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--by", metavar="KEY", help="a meta key to group by (default: task)")
+    parser.add_argument("--max-memory", metavar="SIZE", help="the budget of 'auto', such as 8GB")
+    add_dataset(parser)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> ExitCode:
+    size = arguments.max_memory
+    budget = None if size is None else parse_bytes("--max-memory", size)
+    summary = _summary(open_episodes(arguments), arguments.by, budget)
+    if arguments.json:
+        print_json(summary)
+    else:
+        _print_facts(summary)
+        _print_leaves(summary["leaves"])
+        _print_groups(summary, None if arguments.by else _MOST_TASKS_SHOWN)
+    return ExitCode.DONE
+
+
+def _summary(episodes: Episodes, by: str | None, max_memory: int | None) -> dict[str, Any]:
+    meta, info = episodes.meta, episodes.info
+    if by is None and len({entry["task"] for entry in meta}) > 1:
+        by = "task"
+    members = collections.Counter(name for entry in meta for name in entry["splits"])
+    columns = {path: leaf.column for path, leaf in episodes._leaves.items()}
+    return {
+        **{key: info.get(key) for key in ("format", "env_id", "fps")},
+        "files": len({entry["file"] for entry in meta}),
+        **_tally(meta),
+        "splits": {name: members[name] for name in info.get("splits", ())},
+        "tasks": episodes.tasks,
+        "meta_keys": list({key: None for entry in meta for key in entry}),
+        "leaves": {
+            path: {
+                "shape": column.shape,
+                "dtype": "text" if column.dtype == TEXT else column.dtype.name,
+                "bytes": None if column.dtype == TEXT else column.row_bytes * episodes.num_steps,
+            }
+            for path, column in columns.items()
+        },
+        # Terminal observations count, and views such as `next_obs` do not.
+        "bytes": sum(column.nbytes for column in set(columns.values())),
+        "cache": automatic_mode(episodes, max_memory),
+        "by": by,
+        "groups": [] if by is None else _groups(meta, by),
+        "skipped": info["skipped"],
+    }
+
+
+def _tally(meta: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    lengths = np.array([entry["length"] for entry in meta])
+    outcomes = collections.Counter(entry["success"] for entry in meta)
+    known = outcomes[True] + outcomes[False]
+    return {
+        "episodes": len(meta),
+        "steps": int(lengths.sum()),
+        "lengths": {"min": lengths.min(), "median": np.median(lengths), "max": lengths.max()},
+        "successes": outcomes[True],
+        "failures": outcomes[False],
+        "success_rate": outcomes[True] / known if known else None,
+    }
+
+
+def _groups(meta: Sequence[Mapping[str, Any]], by: str) -> list[dict[str, Any]]:
+    groups: dict[Any, tuple[Any, list[Mapping[str, Any]]]] = {}
+    for entry, value in zip(meta, column_of(meta, by)):
+        for label in (value or [None]) if by == "splits" else [value]:
+            groups.setdefault(comparable(label), (label, []))[1].append(entry)
+    return [{"value": label, **_tally(members)} for label, members in groups.values()]
+
+
+def _print_facts(summary: dict[str, Any]) -> None:
+    lengths, tasks, fps = summary["lengths"], summary["tasks"], summary["fps"]
+    facts = {
+        "format": summary["format"],
+        "environment": summary["env_id"],
+        "files": summary["files"] > 1 and f"{summary['files']:,}",
+        "episodes": f"{summary['episodes']:,}",
+        "skipped": summary["skipped"] and f"{len(summary['skipped']):,} unreadable",
+        "steps": f"{summary['steps']:,}" + (f" at {fps} a second" if fps else ""),
+        "lengths": f"{lengths['min']:,} to {lengths['max']:,}, median {lengths['median']:,g}",
+        "success": _success(summary),
+        "task": len(tasks) == 1 and shortened(tasks[0], 200),
+        "tasks": len(tasks) > 1 and f"{len(tasks):,}",
+        "splits": ", ".join(f"{name} ({count:,})" for name, count in summary["splits"].items()),
+        "meta keys": shortened(", ".join(map(str, summary["meta_keys"])), 400),
+        "decoded size": format_bytes(summary["bytes"]),
+        "cache='auto'": f"{summary['cache']} ({_MEANINGS[summary['cache']]})",
+    }
+    print_table([(name, value) for name, value in facts.items() if value], "<<")
+
+
+def _success(tally: dict[str, Any]) -> str:
+    known = tally["successes"] + tally["failures"]
+    if not known:
+        return "unknown"
+    text = f"{tally['successes']:,} of {known:,} ({tally['success_rate']:.1%})"
+    return text if known == tally["episodes"] else f"{text}, {tally['episodes'] - known:,} unknown"
+
+
+def _print_leaves(leaves: dict[str, Any]) -> None:
+    rows = [("key", "shape", "dtype", "decoded")]
+    for path, leaf in leaves.items():
+        size = "" if leaf["bytes"] is None else format_bytes(leaf["bytes"])
+        rows.append((path, str(leaf["shape"]), leaf["dtype"], size))
+    if leaves:
+        print()
+        print_table(rows, "<<<>")
+
+
+def _print_groups(summary: dict[str, Any], most: int | None) -> None:
+    groups = summary["groups"]
+    if not groups:
+        return
+    rows = [("episodes", "steps", "median length", "success", summary["by"])]
+    for group in groups[:most]:
+        sizes = f"{group['episodes']:,}", f"{group['steps']:,}", f"{group['lengths']['median']:,g}"
+        rows.append((*sizes, _success(group), shortened(group["value"], 200)))
+    print()
+    print_table(rows, ">>>><")
+    if len(groups) >= len(rows):
+        print(f"and {len(groups) - len(rows) + 1:,} more; --by {summary['by']} shows all")
