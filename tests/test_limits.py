@@ -80,6 +80,26 @@ def test_claims_past_the_limits_get_a_quick_refusal(tmp_path):
         assert f"{name}.h5" in message and cause in message
 
 
+def test_zeros_in_a_heap_of_text_are_an_error_and_not_an_endless_loop(tmp_path):
+    with h5py.File(tmp_path / "attribute.h5", "w") as file:
+        file["data/demo_0/actions"] = np.ones(2)
+        file["data"].attrs["env_args"] = "{}"
+    with h5py.File(tmp_path / "leaf.h5", "w") as file:
+        file["traj_0/actions"] = np.array(["a", "b"], h5py.string_dtype())
+    for path in tmp_path.iterdir():
+        data = path.read_bytes()
+        first_entry = data.index(b"GCOL") + 16
+        path.write_bytes(data[:first_entry] + bytes(16) + data[first_entry + 16 :])
+    script = """
+    for name in ("attribute.h5", "leaf.h5"):
+        try:
+            jaxtraj.load(name, keys="action")
+        except jaxtraj.FormatError as error:
+            print(error)
+    """
+    assert run_script(tmp_path, CAPPED + script, cwd=tmp_path, timeout=60).count("heap") == 2
+
+
 FUZZ = """
     import numpy as np
     from samples import maniskill, robomimic

@@ -22,6 +22,7 @@ from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.dtypes import as_text
 from jaxtraj._columns.files import File, bytes_of, read_into
 from jaxtraj._columns.hdf5_file import SIGNATURE, damage_as_format_error, open_hdf5
+from jaxtraj._columns.hdf5_heaps import open_with_checked_heaps
 from jaxtraj._columns.stored import Extents, StoredArray
 
 # Chunks this close together are fetched by one read, along with what lies between them.
@@ -79,7 +80,13 @@ class LibraryArray(StoredArray):
                 importlib.import_module("hdf5plugin")  # A fresh worker has not registered it.
         try:
             with damage_as_format_error(), open_hdf5(self.files[0].path) as file:
-                yield h5py.Dataset(h5py.h5d.open(file.id, self._name))
+                dataset = h5py.h5d.open(file.id, self._name)
+                is_settled = len(self.files) == 1 and file.id.get_intent() == h5py.h5f.ACC_RDONLY
+                if is_settled and dataset.dtype.hasobject:
+                    with open_with_checked_heaps(self.files[0].path) as checked:
+                        yield h5py.Dataset(h5py.h5d.open(checked.id, self._name))
+                else:
+                    yield h5py.Dataset(dataset)
         finally:
             # HDF5 gives zeros for what a truncated file or a missing virtual source lacks.
             for source in self.files:

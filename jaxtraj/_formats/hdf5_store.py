@@ -15,6 +15,7 @@ from jaxtraj._base.paths import natural_key, root
 from jaxtraj._columns.files import File
 from jaxtraj._columns.hdf5_describe import describe_dataset
 from jaxtraj._columns.hdf5_file import HDF5_ERRORS, damage_as_format_error, damaged, open_hdf5
+from jaxtraj._columns.hdf5_heaps import open_with_checked_heaps
 from jaxtraj._columns.stored import StoredArray
 from jaxtraj._formats.reader import Entry, Reader, ReadOptions, Unavailable, Wants
 
@@ -43,6 +44,8 @@ class HDF5Store:
     def __init__(self, path: str) -> None:
         self.path = path
         self._handle: h5py.File | None = None
+        self._checked: h5py.File | None = None
+        self._cleanup = contextlib.ExitStack()
         self._files: dict[str, File] = {}
         self._by_offset = True
         # Episodes repeat their layout, and opening a dataset as such is much quicker.
@@ -51,7 +54,7 @@ class HDF5Store:
     @property
     def handle(self) -> h5py.File:
         if self._handle is None:
-            self._handle = open_hdf5(self.path)
+            self._handle = self._cleanup.enter_context(open_hdf5(self.path))
             intent = self._handle.id.get_intent()
             # The user's own writable handle may hold changes that are not on disk yet.
             self._by_offset = not intent & h5f.ACC_RDWR
@@ -60,10 +63,9 @@ class HDF5Store:
         return self._handle
 
     def close(self) -> None:
-        if self._handle is not None:
-            handle, self._handle = self._handle, None
-            with contextlib.suppress(*HDF5_ERRORS):  # Nothing was written, so nothing is lost.
-                handle.close()
+        self._handle = self._checked = None
+        with contextlib.suppress(*HDF5_ERRORS):  # Nothing was written, so nothing is lost.
+            self._cleanup.close()
 
     def group(self, name: str = "") -> Node:
         """The group at this path from the root."""
@@ -82,7 +84,12 @@ class HDF5Store:
 
     def attributes(self, group: str, skip: Collection[str] = ()) -> dict[str, Any]:
         """A group's attributes of numbers or text, as plain Python values."""
-        stored = h5py.Group(self.group(group).id).attrs
+        node = self.group(group)
+        if self._by_offset and len(node.files) == 1 and not node.files[0].growing:
+            if self._checked is None:
+                self._checked = self._cleanup.enter_context(open_with_checked_heaps(self.path))
+            node = node._replace(id=h5g.open(self._checked.id, node.name or b"/"))
+        stored = h5py.Group(node.id).attrs
         return {
             name: _plain(stored[name])
             for name in stored
