@@ -176,8 +176,10 @@ def test_bleed_in_every_episode_does_not_become_the_usual_step(trees):
 
 
 def test_a_lone_dimension_must_jump_further(trees):
-    trees[0]["obs"]["state"][-2:, 4] += 0.3
+    trees[0]["obs"]["state"][-2:, 4] += 0.8
     assert check(trees) == []
+    alone = [{"obs": tree["obs"]["state"][:, 4], "action": tree["action"]} for tree in trees]
+    only(check(alone), "bleed", 0, "obs")
     trees[0]["obs"]["state"][-2:, 4] += 3
     assert "dimension 4" in only(check(trees), "bleed", 0, "obs/state").message
 
@@ -293,6 +295,7 @@ def test_constant_dimensions_are_one_finding_for_each_leaf(trees):
             "base_pose": np.tile(np.eye(4), (rows, 1, 1)),
             "camera_intrinsics": np.ones((rows, 4)),
             "is_grasped": np.zeros(rows, bool),
+            "one_hot": np.eye(3, dtype=np.int32)[np.arange(rows) % 2],
             "effort": np.zeros((rows, 3)),
         }
         tree["action"][:, 1] = 0.5
@@ -420,6 +423,17 @@ def test_printing_groups_findings_and_shows_text_as_text():
     assert "and 3 more" in " ".join(report.split())
     assert "\x1b" not in report + str(findings[0]) and "\\x1b[2J0" in report
     assert str(check(clean())) == "No findings."
+
+
+def test_printing_names_the_file_where_episode_names_repeat():
+    trees = clean([40] * 3)
+    trees[0]["reward"][3] = np.nan
+    files = ["data/pick/demo.h5", "data/push/demo.h5"] * 2
+    report = str(check([*trees, trees[2]], name=list("aabb"), file=files))
+    assert "  pick/demo.h5:a: NaN" in report
+    assert "push/demo.h5:b: it has the same observations and actions as 'b' of pick/demo.h5." in (
+        " ".join(report.split())
+    )
 
 
 def test_the_clean_recordings_are_quiet(real_data):

@@ -200,7 +200,7 @@ def test_check_goes_on_past_what_cannot_be_loaded(run, tmp_path):
         ("non_finite", "a.h5", "traj_4"),
     ]
     assert (report["episodes"], report["errors"]) == (4, 4)
-    assert "a.h5:traj_4: NaN" in run("check", tmp_path, code=1).out
+    assert "  traj_4: NaN" in run("check", tmp_path, code=1).out
 
 
 def test_a_later_load_finds_what_cache_build_made(run, demo, cache_folder):

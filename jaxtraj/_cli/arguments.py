@@ -77,7 +77,7 @@ def load_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def open_episodes(arguments: argparse.Namespace) -> Episodes:
     """The episodes with nothing read yet, after a warning if some were skipped."""
-    dataset = OpenDataset(**load_arguments(arguments))
+    dataset = OpenDataset(**load_arguments(arguments), cache="none")
     dataset.problems.report()
     return dataset.episodes()
 

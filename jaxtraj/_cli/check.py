@@ -38,8 +38,11 @@ def register(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> ExitCode:
     episodes = OpenDataset(**load_arguments(arguments)).episodes()
-    everything = [*map(_unreadable, episodes.info["skipped"]), *check(episodes)]
-    findings = Findings(found for found in everything if found.kind not in arguments.ignore)
+    skipped = [_unreadable(entry) for entry in episodes.info["skipped"]]
+    findings = Findings(
+        (found for found in (*skipped, *check(episodes)) if found.kind not in arguments.ignore),
+        [*episodes.meta, *({"file": f.file, "name": f.episode} for f in skipped if f.episode)],
+    )
     errors = sum(found.severity == "error" for found in findings)
     warnings = len(findings) - errors
     if arguments.json:

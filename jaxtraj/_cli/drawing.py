@@ -189,9 +189,9 @@ def spread(count: int, most: int) -> np.ndarray:
 
 
 def _names(episodes: Episodes, path: str, count: int) -> list[str] | None:
-    """What LeRobot's `features` call each dimension."""
+    """What the dataset calls each dimension."""
     names: Any = episodes.info
-    for key in ("features", path, "names"):
+    for key in ("names", path):
         names = names.get(key) if isinstance(names, dict) else None
     if isinstance(names, dict) and len(names) == 1:
         [names] = names.values()

@@ -1,7 +1,6 @@
 """The `check` function, and the findings that compare the values of all episodes."""
 
 import contextlib
-import os
 import re
 import threading
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from jaxtraj._base.errors import listing
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._base.threads import for_each, thread_budget
 from jaxtraj._episodes.episodes import Episodes
-from jaxtraj._tools.checks.findings import Finding, Findings, finding
+from jaxtraj._tools.checks.findings import Finding, Findings, finding, telling_files
 from jaxtraj._tools.checks.leaves import Roles
 from jaxtraj._tools.checks.metadata import Metas, about_metadata
 from jaxtraj._tools.checks.motion import bleed, usual_step
@@ -81,7 +80,7 @@ def check(episodes: Episodes) -> list[Finding]:
     findings += [*_duplicates(meta, digests), *about_metadata(meta)]
     if len(episodes) >= _FEWEST_EPISODES and episodes.num_steps >= _FEWEST_STEPS:
         findings += _constant_dimensions(roles, ranges)
-    return Findings(findings)
+    return Findings(findings, meta)
 
 
 class _Ranges:
@@ -103,32 +102,36 @@ class _Ranges:
 def _constant_dimensions(roles: Roles, ranges: _Ranges) -> Iterator[Finding]:
     for path in (*roles.actions, *roles.observations):
         column = roles.leaves[path].column
-        # Transforms, calibration and flags have constant entries by their nature.
+        # Transforms, calibration, flags and one-hot codes have constant entries by their nature.
         is_matrix = sum(size > 1 for size in column.shape) > 1
-        is_exempt = is_matrix or column.dtype == bool or _CALIBRATION.search(path)
-        if path not in ranges.lowest or (is_exempt and path not in roles.actions):
+        is_exempt = is_matrix or column.dtype.kind != "f" or _CALIBRATION.search(path)
+        if path not in ranges.lowest:
             continue
-        lowest = ranges.lowest[path]
-        if constant := np.flatnonzero(lowest == ranges.highest[path]).tolist():
-            which = f"Dimension(s) {listing(constant, 12)} of {len(lowest)} never change"
-            if len(constant) == len(lowest):
-                which = "It never changes"
-            message = (
-                f"{which} in any episode. That is harmless if meant, and a dead sensor or control "
-                "if not. A policy will never have seen another value there."
-            )
-            yield finding("constant_dimension", message, path=path)
+        is_constant = ranges.lowest[path] == ranges.highest[path]
+        if is_constant.all() and (path in roles.actions or not is_exempt):
+            which = "It never changes"
+        elif is_constant.any() and not is_exempt:
+            numbers = listing(np.flatnonzero(is_constant).tolist(), 12)
+            which = f"Dimension(s) {numbers} of {len(is_constant)} never change"
+        else:
+            continue
+        message = (
+            f"{which} in any episode. That is harmless if meant, and a dead sensor or control if "
+            "not. A policy will never have seen another value there."
+        )
+        yield finding("constant_dimension", message, path=path)
 
 
 def _duplicates(meta: Metas, digests: list[bytes | None]) -> Iterator[Finding]:
     originals: dict[bytes, int] = {}
+    files = telling_files(meta)
     for number, digest in enumerate(digests):
         if digest is None or originals.setdefault(digest, number) == number:
             continue
         copy, original = meta[number], meta[originals[digest]]
         same = f"it has the same observations and actions as {original['name']!r}"
-        if original["file"] != copy["file"]:
-            same += f" of {os.path.basename(str(original['file']))}"
+        if original["file"] != copy["file"] and (file := files.get(str(original["file"]))):
+            same += f" of {file}"
         here = [name for name in copy["splits"] if name not in original["splits"]]
         there = [name for name in original["splits"] if name not in copy["splits"]]
         if here and there:

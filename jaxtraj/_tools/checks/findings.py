@@ -4,6 +4,7 @@ import dataclasses
 import os
 import textwrap
 from collections.abc import Iterable, Mapping
+from itertools import zip_longest
 from typing import Any
 
 from jaxtraj._base.errors import place, printable
@@ -64,26 +65,37 @@ def finding(
     return Finding(kind, SEVERITIES[kind], name, path, printable(message), file)
 
 
+def telling_files(meta: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+    """Where names repeat between files, the part of each file's path that tells them apart."""
+    episodes = {(str(entry["file"]), entry["name"]) for entry in meta if entry["file"]}
+    if len({name for _, name in episodes}) == len(episodes):
+        return {}
+    parts = {file: file.split(os.sep) for file, _ in episodes}
+    shared = next(n for n, names in enumerate(zip_longest(*parts.values())) if len(set(names)) > 1)
+    return {file: os.sep.join(names[shared:]) for file, names in parts.items()}
+
+
 class Findings(list[Finding]):
     """A list, gravest first, that prints with one paragraph for each kind and leaf."""
 
-    def __init__(self, findings: Iterable[Finding] = ()) -> None:
+    def __init__(
+        self, findings: Iterable[Finding] = (), meta: Iterable[Mapping[str, Any]] = ()
+    ) -> None:
         super().__init__(sorted(findings, key=lambda found: _RANKS[found.kind]))
+        self._files = telling_files(meta)
 
     def __str__(self) -> str:
         groups: dict[tuple[Any, ...], list[Finding]] = {}
         for found in self:
             alone = None if found.episode is not None else (found.file, found.message)
             groups.setdefault((found.kind, found.path, alone), []).append(found)
-        files = {found.file for found in self if found.file is not None}
-        paragraphs = [_paragraph(group, len(files) > 1) for group in groups.values()]
+        paragraphs = [_paragraph(group, self._files) for group in groups.values()]
         return "\n\n".join(paragraphs) or "No findings."
 
 
-def _paragraph(group: list[Finding], with_files: bool) -> str:
+def _paragraph(group: list[Finding], files: Mapping[str, str]) -> str:
     def name(found: Finding) -> str:
-        file = os.path.basename(found.file) if with_files and found.file else None
-        return ":".join(filter(None, (file, found.episode)))
+        return ":".join(filter(None, (files.get(str(found.file)), found.episode)))
 
     first, episodes = group[0], list({(f.file, f.episode): f for f in group}.values())
     title = f"{first.severity}: {first.kind}" + (f" in {first.path}" if first.path else "")

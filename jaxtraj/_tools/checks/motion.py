@@ -15,7 +15,7 @@ from jaxtraj._tools.checks.leaves import Roles, as_matrix, rows_held
 _SAMPLED_EPISODES = 128
 _SAMPLED_STEPS = 1024
 # In multiples of the usual step: a jump, a dimension that takes part in it, and a jump in few.
-_JUMP, _TAKES_PART, _LONE_JUMP = 5, 3, 20
+_JUMP, _TAKES_PART, _LONE_JUMP = 5, 3, 50
 _WIDE_SHARE = 0.15
 # A change under this share of a leaf's largest value is solver noise.
 _NOISE = 1e-4
@@ -93,8 +93,9 @@ def _jumps(ratios: np.ndarray) -> np.ndarray:
     # Fast motion goes on for several steps; a jump, even out and back, does not.
     nearby = sliding_window_view(np.pad(ratios, ((2, 2), (0, 0))), 5, axis=0)
     sudden = ratios * (ratios >= _TAKES_PART * np.maximum(1, np.sort(nearby)[..., -3]))
-    # A contact jolts a few dimensions; a reset moves many.
-    is_wide = np.count_nonzero(sudden, axis=1) >= max(2, _WIDE_SHARE * ratios.shape[1])
+    # A contact or a gripper jolts a few dimensions; a reset moves many.
+    width = ratios.shape[1]
+    is_wide = np.count_nonzero(sudden, axis=1) >= max(min(2, width), _WIDE_SHARE * width)
     return sudden * (sudden.max(axis=1) >= np.where(is_wide, _JUMP, _LONE_JUMP))[:, None]
 
 

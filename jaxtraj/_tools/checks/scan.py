@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._base.errors import FormatError, place
+from jaxtraj._base.errors import FormatError, place, printable
 from jaxtraj._tools.checks.findings import Finding, finding
 from jaxtraj._tools.checks.leaves import Roles, as_matrix, rows_held
 
@@ -55,7 +55,9 @@ class Scan:
                 for marks in (self.still, self.blank, self.zero):
                     marks.pop(path, None)
                 reason = str(error).removeprefix(f"{place(meta['file'], meta['name'], path)}: ")
-                self.findings.append(finding("unreadable", reason, meta, path))
+                # A damaged record fails in the same way for every leaf that it holds.
+                if all(found.message != printable(reason) for found in self.findings):
+                    self.findings.append(finding("unreadable", reason, meta, path))
         self.digest = self._hash.digest() if is_whole and roles.content else None
 
     def pieces(self, path: str, rows: int, size: int) -> Iterator[tuple[int, np.ndarray]]:
