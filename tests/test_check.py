@@ -1,7 +1,6 @@
 """Each fault is planted in clean episodes, and must be the only thing that `check` reports."""
 
 import tracemalloc
-import warnings
 
 import h5py
 import numpy as np
@@ -348,6 +347,17 @@ def test_a_rest_is_idle_when_long_and_never_a_frozen_camera(trees):
     assert "step 21 to 59" in only(check(trees), "idle", 4).message
 
 
+@pytest.mark.parametrize("drift", [0, 0.003])
+def test_flickering_encoders_are_idle_but_slow_motion_is_not(trees, drift):
+    for tree in trees:
+        tree["obs"] = tree["obs"]["state"]
+        tree["action"] = tree["obs"][1:] + 1
+    steps = np.arange(41)[:, None]
+    trees[4]["obs"][40:] = trees[4]["obs"][40] + (drift * steps if drift else 0.003 * (steps % 2))
+    trees[4]["action"] = trees[4]["obs"][1:] + 1
+    assert brief(check(trees)) == ([] if drift else [("idle", "episode_4", None)])
+
+
 def test_a_zero_action_is_idle_but_a_steady_push_is_not(trees):
     trees[4]["action"][10:50] = (0.5, 0, 1)
     assert check(trees) == []
@@ -436,15 +446,28 @@ def test_printing_names_the_file_where_episode_names_repeat():
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*(raw recording|left out)")
 def test_the_clean_recordings_are_quiet(real_data):
-    recorded = real_data / "recorded"
+    paths = [path for path in real_data.glob("recorded/*/*") if path.suffix != ".json"]
     paths = [
-        p for name in ("maniskill", "robomimic", "bench") for p in (recorded / name).glob("*5")
+        path
+        for path in paths
+        if "killed" not in path.name
+        and path.parent.name in ("maniskill", "robomimic", "bench", "lerobot", "rlds")
     ]
-    assert len(paths) > 10
+    assert len(paths) > 15
+    reported = []
     for path in paths:
-        if "killed" not in path.name:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*(raw recording|left out)")
-                findings = jaxtraj.check(jaxtraj.load(path, cache="low_dim"))
-            assert {found.kind for found in findings} <= {"no_failures"}, f"{path}\n{findings}"
+        episodes = load(path, cache="low_dim", limit=3 if path.parent.name == "bench" else None)
+        findings = jaxtraj.check(episodes)
+        reported += [(path.name, f.kind, f.episode) for f in findings if f.kind != "no_failures"]
+    assert reported == [("toy_rlds", "length_outlier", "val_1")]  # It has one step.
+
+
+def test_known_faults_of_public_data(real_data):
+    bridge = brief(jaxtraj.check(load(real_data / "public" / "rlds_bridge")))
+    assert bridge[:25] == [("duplicate_across_splits", f"val_{n}", None) for n in range(25)]
+    assert [(kind, path) for kind, _, path in bridge[25:]] == [("blank_camera", "obs/image_3")] * 50
+    # This arm rests for its last five seconds, which is a quarter of its second half.
+    arm = load(real_data / "public" / "lerobot_v30_no_camera").trim(start=435)
+    assert "to 435 of 436" in only(jaxtraj.check(arm), "idle", "episode_000000").message

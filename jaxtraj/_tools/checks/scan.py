@@ -15,6 +15,8 @@ _PIECE_BYTES = 16 << 20
 _PIECE_STEPS = 1024
 # A step under this share of the usual largest step is no movement.
 _STILL = 0.02
+# A real encoder at rest flickers by more than that, but gets nowhere in so many steps.
+_FLICKER, _DRIFT_STEPS = 0.2, 10
 # Levels of uint8 by which a lossy codec may vary a flat or repeated frame.
 _CODEC_NOISE = 3
 
@@ -82,8 +84,7 @@ class Scan:
             if path in self.roles.cameras:
                 previous = self._look_at_frames(path, start, steps, previous)
             elif path in self.roles.actions or path in self.roles.observations:
-                self._look_at_vectors(path, start, steps, previous)
-                previous = steps[-1:]
+                previous = self._look_at_vectors(path, start, steps, previous)
             elif path == "success" and steps.dtype.kind in "buif" and steps[-1].size == 1:
                 self.last_success = bool(steps[-1].item())
         if non_finite.any():
@@ -91,22 +92,27 @@ class Scan:
 
     def _look_at_vectors(
         self, path: str, start: int, steps: np.ndarray, previous: np.ndarray | None
-    ) -> None:
+    ) -> np.ndarray | None:
+        """Returns the last rows, for the next piece's `previous`."""
         values = as_matrix(steps)
         lowest, highest = values.min(axis=0), values.max(axis=0)
         self.lowest[path] = np.minimum(self.lowest.get(path, lowest), lowest)
         self.highest[path] = np.maximum(self.highest.get(path, highest), highest)
-        if path not in self._usual:
-            return
-        tolerance = _STILL * self._usual[path]
-        before = values[:1] if previous is None else as_matrix(previous)
-        changes = np.diff(values, axis=0, prepend=before)
-        self._mark(self.still, path, start, (np.abs(changes) <= tolerance).all(axis=1))
+        if (usual := self._usual.get(path)) is None:
+            return None
+        before = values[:1].repeat(_DRIFT_STEPS, axis=0) if previous is None else previous
+        history = np.concatenate([before, values])
+        change = np.abs(values - history[_DRIFT_STEPS - 1 : -1])
+        drift = np.abs(values - history[:-_DRIFT_STEPS])
+        tolerance = _STILL * usual
+        rests = (change <= tolerance) | (np.maximum(change, drift) <= _FLICKER * usual)
+        self._mark(self.still, path, start, rests.all(axis=1))
         if path in self.roles.actions and steps.dtype.kind == "f":
             zeros = (np.abs(values) <= tolerance).sum(axis=1)
             # Up to a third of the dimensions may be grippers, held at -1 or 1.
             held = np.minimum((np.abs(values) == 1).sum(axis=1), values.shape[1] // 3)
             self._mark(self.zero, path, start, zeros + held >= values.shape[1])
+        return history[-_DRIFT_STEPS:]
 
     def _look_at_frames(
         self, path: str, start: int, frames: np.ndarray, previous: np.ndarray | None

@@ -10,7 +10,7 @@ from jaxtraj._tools.checks.findings import Finding, finding
 from jaxtraj._tools.checks.scan import Scan
 
 # A stretch is long from a quarter of the episode, but within these numbers of steps.
-_LONG_IDLE = 20, 200
+_LONG_IDLE = 20, 150
 _LONG_FREEZE = 10, 50
 _SHORTEST_FROZEN_EPISODE = 5
 
