@@ -74,10 +74,15 @@ def test_altered_bytes_give_pixels_or_a_format_error(format):
     assert errors > 50
 
 
-def test_another_shape_or_an_absurd_one_is_refused():
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+@pytest.mark.parametrize("shape", [(27, 19, 3), (4, 4, 3), (40, 40, 3), (19, 27), (19, 27, 4)])
+def test_another_shape_is_refused(format, shape):
+    with pytest.raises(FormatError, match=r"\(19, 27, 3\), where uint8 of shape"):
+        decode_image(encoded("RGB", format), np.empty(shape, np.uint8))
+
+
+def test_an_absurd_size_is_refused():
     data = encoded("RGB", "PNG")
-    with pytest.raises(FormatError, match=r"\(19, 27, 3\), where uint8 of shape \(27, 19, 3\)"):
-        decode_image(data, np.empty((27, 19, 3), np.uint8))
     with pytest.raises(FormatError, match="claims 60000 x 60000 pixels"):
         image_layout(data[:16] + struct.pack(">II", 60000, 60000) + data[24:])
 

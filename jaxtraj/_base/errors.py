@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from types import FrameType, ModuleType
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_imported: dict[str, ModuleType] = {}
 
 
 class JaxtrajError(Exception):
@@ -86,8 +87,12 @@ def warn(message: str) -> None:
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:
     """Imports an optional dependency, or says how to install it."""
+    # Decoders ask for each frame. `sys.modules` alone may hold what another thread is importing.
+    if (known := _imported.get(module)) is not None and sys.modules.get(module) is known:
+        return known
     try:
-        return importlib.import_module(module)
+        _imported[module] = importlib.import_module(module)
+        return _imported[module]
     except ImportError as error:
         raise ImportError(
             f"{purpose} needs the module {module!r}. Install it with: "

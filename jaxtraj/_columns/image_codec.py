@@ -34,6 +34,8 @@ def image_layout(data: Any) -> _Layout:
 def decode_image(data: Any, out: np.ndarray) -> None:
     """Fills `out`, of shape `(height, width[, channels])`. Bytes after the image are ignored."""
     data = memoryview(data).cast("B")
+    if data[:2] == _JPEG_START and _decodes_as_rgb(data, out):
+        return
     shape, dtype = _layout(data)
     if shape != (out.shape if out.ndim != 2 else (*out.shape, 1)) or dtype != out.dtype:
         raise FormatError(
@@ -52,6 +54,17 @@ def decode_image(data: Any, out: np.ndarray) -> None:
         raise _damaged(error) from error
     if pixels is not out:
         out[...] = pixels
+
+
+def _decodes_as_rgb(data: memoryview, out: np.ndarray) -> bool:
+    """The usual case in one call, as each call hands the GIL over. A grey JPEG is spread."""
+    if out.shape[2:] != (3,) or out.dtype != _UINT8 or not out.flags.c_contiguous:
+        return False
+    try:
+        pixels = require("simplejpeg", "images", _PURPOSE).decode_jpeg(data, buffer=out)
+    except ValueError:  # Also for a frame that is larger than the buffer.
+        return False
+    return bool(pixels.shape == out.shape)
 
 
 def _layout(data: memoryview) -> _Layout:
