@@ -7,6 +7,7 @@ reads every byte once, to verify the checksum and to index the strings. No step 
 import array
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -165,25 +166,31 @@ def _outline(record: Record, wire: Wire) -> Outline:
     return Outline(record, fields, next(filter(None, candidates), []))
 
 
-def _rows(record: Record, wire: Wire, feature: Feature, rows: int) -> np.ndarray:
-    if fault := record.fault(feature, rows):
-        raise fault
-    _, start, stop, _ = record.span(feature)
-    return decode_list(feature, wire, start, stop, rows)
-
-
 def _field(record: Record, wire: Wire, feature: Feature) -> Any:
     """As plain Python values; `None` if it is absent or too large."""
     _, start, stop, _ = record.span(feature)
     if start == stop or stop - start > _MAX_META_BYTES:
         return [] if start == stop and feature.is_list else None
-    rows = count_rows(feature, wire, start, stop) if feature.is_list else 1
+    if fault := record.fault(feature, 0):
+        raise fault
+    is_small_scalar = stop - start <= 64 and not (feature.shape or feature.is_list)
+    decode = _remembered_value if is_small_scalar else _value
+    return decode(feature, wire.bytes(start, stop).tobytes())
+
+
+def _value(feature: Feature, data: bytes) -> Any:
+    wire = Wire.of(data)
+    rows = count_rows(feature, wire, 0, len(data)) if feature.is_list else 1
     if rows * feature.row_bytes > MAX_META_VALUES * feature.dtype.itemsize:
         return None
-    values = _rows(record, wire, feature, rows)
+    values = decode_list(feature, wire, 0, len(data), rows)
     if feature.dtype == TEXT:
         values.flat[:] = [_readable(text) for text in values.flat]
     return values.tolist() if feature.is_list else values.tolist()[0]
+
+
+# Flags and small numbers repeat, and decoding them would be half the cost of an outline.
+_remembered_value = functools.lru_cache(maxsize=1024)(_value)
 
 
 def _tasks(record: Record, wire: Wire, feature: Feature) -> list[Any]:
@@ -192,8 +199,10 @@ def _tasks(record: Record, wire: Wire, feature: Feature) -> list[Any]:
     if start == stop:
         return []
     rows = record.length if feature.key.startswith("steps/") else 1
+    if fault := record.fault(feature, rows):
+        raise fault
     if feature.dtype != TEXT:
-        codes = _rows(record, wire, feature, rows)
+        codes = decode_list(feature, wire, start, stop, rows)
         if codes.size and not 0 <= codes.min() <= codes.max() < 256:
             return []  # Tokens, not bytes.
         strings = [row.tobytes().partition(b"\0")[0] for row in codes.astype(np.uint8)]

@@ -112,8 +112,8 @@ def list_splits(path: str, about: dict[str, Any]) -> list[Split]:
     """The splits in `about`, the content of the `dataset_info.json` at `path`."""
     if (format := about.get("fileFormat") or "tfrecord") != "tfrecord":
         raise FormatError(
-            f"{path}: the shards are {format!r} files, and only 'tfrecord' is read. Convert them "
-            "with `tfds convert_format --out_file_format=tfrecord`."
+            f"{path}: the shards are {format!r} files, and only 'tfrecord' is read. Build the "
+            "dataset again with `tfds build --file_format=tfrecord`."
         )
     listed = about.get("splits", [])
     if not isinstance(listed, list):
