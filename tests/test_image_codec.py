@@ -92,3 +92,9 @@ def test_a_missing_extra_gives_the_install_command(module, format, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=r"jaxtraj\[images\]"):
         decoded(encoded("RGB", format))
+
+
+def test_a_grey_jpeg_fills_three_channels_alike():
+    data, out = encoded("L", "JPEG"), np.empty((19, 27, 3), np.uint8)
+    decode_image(data, out)
+    np.testing.assert_array_equal(out, decoded(data).repeat(3, -1))

@@ -149,7 +149,7 @@ def test_cameras_of_differing_sizes_load_once_resized(tmp_path):
     cameras = [pixels(rng, 2, *shape) for shape in [(20, 30, 3), (40, 40, 3), (9, 50, 3)]]
     write_demos(tmp_path / "a.h5", [{"rgb": rgb} for rgb in cameras[:2]])
     write_demos(tmp_path / "b.h5", [{"rgb": cameras[2]}])
-    with pytest.raises(jaxtraj.FormatError, match="shape"):
+    with pytest.raises(jaxtraj.FormatError, match="shape.*load once `resize` gives them one"):
         load(tmp_path)
     sizes = {"obs": (16, 16, "pad")}
     expected = np.concatenate([jaxtraj.resize(rgb, sizes["obs"]) for rgb in cameras])

@@ -107,6 +107,7 @@ class ResizedArray(StoredArray):
             _resize_into(frames, out[begin:end], self._size)
 
     def prepare(self) -> None:
+        _pillow()  # So that a missing extra shows at load, not in the first batch.
         self._array.prepare()
 
     def cuts(self, rows: int) -> Sequence[int]:
@@ -154,8 +155,12 @@ def _nearest(old: int, new: int) -> np.ndarray:
     return (2 * np.arange(new) + 1) * old // (2 * new)
 
 
+def _pillow() -> Any:
+    return require("PIL.Image", "images", "Resizing frames")
+
+
 def _filter(frames: np.ndarray, targets: np.ndarray) -> None:
-    pillow = require("PIL.Image", "images", "Resizing frames")
+    pillow = _pillow()
     size = targets.shape[2], targets.shape[1]
     dtype = np.uint8 if frames.dtype == np.uint8 else np.float32
     # Anything but RGB goes a channel at a time: Pillow would weigh colours by a fourth channel.

@@ -41,6 +41,8 @@ def consistent(
             f"{place(entry.file, entry.name, paths[at])}: {_words(layout[at], episode)}, but in "
             f"{place(example.file, example.name)} it {_words(usual[at], kept[0])}. {_REMEDY}"
         )
+        if all(len(found[0]) > 2 if found else False for found in (layout[at], usual[at])):
+            message += " Frames of differing sizes load once `resize` gives them one."
         if entry.file in foreign:
             message += (
                 f"\nThese files differ from {example.file}: {listing(sorted(foreign))}. Choose "
@@ -87,7 +89,7 @@ def _layout(
             f"{place(episode.entry.file, episode.entry.name, path)}: has {array.shape[0]} rows, "
             f"but the episode has {length} steps, so {length}{allowed} were expected. {_REMEDY}"
         )
-    return array.shape[1:] if size is None else size.applied_to(array.shape[1:]), surplus
+    return (array.shape if size is None else size.applied_to(array.shape))[1:], surplus
 
 
 def _words(layout: tuple[tuple[int, ...], int] | None, episode: Described) -> str:
