@@ -97,7 +97,7 @@ def test_zeros_in_a_heap_of_text_are_an_error_and_not_an_endless_loop(tmp_path):
         except jaxtraj.FormatError as error:
             print(error)
     """
-    assert run_script(tmp_path, CAPPED + script, cwd=tmp_path, timeout=60).count("heap") == 2
+    assert run_script(tmp_path, CAPPED + script, cwd=tmp_path, timeout=60).count("is corrupt") == 2
 
 
 FUZZ = """

@@ -64,6 +64,8 @@ class Workers:
 
     def stop(self) -> None:
         """Drops the queued jobs. Each thread ends after the one that it is running."""
+        if self.stopped:  # Always so while Python finalises, when locks and modules are unsafe.
+            return
         self.stopped = True
         if self.pid == os.getpid():  # After a fork, the lock's holder may no longer exist.
             with self._changed:

@@ -1,0 +1,224 @@
+"""Every form of `device`, on 8 simulated devices."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_same, flat, load, random_trees
+from jax.sharding import AxisType, Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import PartitionSpec as P
+from samples import write_sample
+from test_sources import random_case
+
+import jaxtraj
+from jaxtraj._devices import device_source
+
+DEVICES = np.array(jax.devices())
+AUTO = Mesh(DEVICES.reshape(4, 2), ("data", "model"))
+EXPLICIT = jax.make_mesh((4, 2), ("data", "model"), (AxisType.Explicit,) * 2)
+ALL = NamedSharding(Mesh(DEVICES, ("data",)), P("data"))
+# Each form, and the sharding that it should give.
+FORMS = {
+    "all": ("all", ALL),
+    "pmap": ("pmap", ALL),
+    "device": (DEVICES[5], SingleDeviceSharding(DEVICES[5])),
+    "auto mesh": (AUTO, NamedSharding(AUTO, P("data"))),
+    "explicit mesh": (EXPLICIT, NamedSharding(EXPLICIT, P("data"))),
+    "both axes": (NamedSharding(AUTO, P(("model", "data"))),) * 2,
+    "long spec": (
+        NamedSharding(EXPLICIT, P("model", None, None)),
+        NamedSharding(EXPLICIT, P("model")),
+    ),
+    "replicated": (NamedSharding(AUTO, P()),) * 2,
+}
+
+
+@pytest.fixture(scope="module")
+def source():
+    episodes = jaxtraj.from_episodes(random_trees(np.random.default_rng(0), [40, 13, 51]))
+    episodes = episodes.derive("wide", lambda _, meta: np.arange(meta["length"]), keys=[])
+    return jaxtraj.WindowSource(
+        episodes, {"obs": [-1, 0], "action": range(4)}, pad={"action": "zero"}
+    )
+
+
+def assert_placed(batch, host, form):
+    host = flat(host)
+    for path, leaf in flat(batch).items():
+        expected = np.asarray(jnp.asarray(host.pop(path)))
+        if form == "pmap":
+            expected = expected.reshape(8, -1, *expected.shape[1:])
+        assert_same({path: leaf}, {path: expected})
+        assert leaf.sharding.is_equivalent_to(FORMS[form][1], leaf.ndim) and leaf.committed
+    assert not host
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_route_places_the_same_batch(source, form):
+    device, indices = FORMS[form][0], jaxtraj.Sampler(source).indices(0, 16)
+    assert_placed(jaxtraj.device_put(source.take(indices), device), source.take(indices), form)
+    assert_placed(jaxtraj.DeviceSource(source, device).take(indices), source.take(indices), form)
+    # Long enough for batches that travel stacked, singly, and short.
+    streams = [list(jaxtraj.batches(source, 16, num_epochs=11, device=d)) for d in (device, None)]
+    assert len(streams[0]) == 72
+    for number in (0, 63, 64, 71):
+        assert_placed(streams[0][number], streams[1][number], form)
+
+
+@pytest.mark.parametrize("transform", [None, lambda batch, _: batch])
+@pytest.mark.parametrize("form", ["all", "auto mesh", "explicit mesh", "pmap"])
+def test_batches_enter_programs_with_no_transfer_and_one_compilation(source, form, transform):
+    device, sharding = FORMS[form]
+    traces = []
+
+    def total(batch):
+        traces.append(1)
+        return batch["action"].sum()
+
+    def summed(batch):
+        return jax.lax.psum(total(batch), "data")
+
+    programs = [
+        jax.jit(total, in_shardings=(sharding,)),
+        jax.jit(jax.shard_map(summed, mesh=sharding.mesh, in_specs=P("data"), out_specs=P())),
+    ]
+    if form == "pmap":
+        programs = [jax.pmap(summed, "data")]
+    options = {"transform": transform, "num_epochs": 12, "remainder": "drop"}
+    with jax.transfer_guard("disallow"):
+        for batch, host in zip(
+            *(jaxtraj.batches(source, 16, device=d, **options) for d in (device, None))
+        ):
+            for program in programs:
+                np.testing.assert_allclose(
+                    jax.device_get(program(batch)), host["action"].sum(), 1e-5
+                )
+    assert len(traces) == len(programs)
+
+
+def test_a_batch_that_does_not_divide_gives_both_numbers(source):
+    for attempt in (
+        lambda: jaxtraj.device_put(source.take(range(12))),
+        lambda: jaxtraj.device_put(source.take(range(12)), "pmap"),
+        lambda: jaxtraj.batches(source, 12, device="all"),
+        lambda: jaxtraj.batches(source, 12, device="pmap"),
+        lambda: jaxtraj.batches(
+            jaxtraj.StepSource(source.episodes[1:].trim(2)), 16, num_epochs=1, device="all"
+        ),
+        lambda: jaxtraj.DeviceSource(source).sample(jax.random.key(0), 12),
+    ):
+        with pytest.raises(ValueError, match="12 rows.* 8 devices"):
+            attempt()
+    with pytest.raises(ValueError, match="Axis 1 of the leaf 'x' has size 3"):
+        jaxtraj.device_put({"x": np.ones((4, 3))}, NamedSharding(AUTO, P("data", "model")))
+
+
+def test_any_pytree_with_scalars_and_foreign_byte_order():
+    batch = jaxtraj.device_put((np.arange(8, dtype=">i8"), [3.0, None], jnp.ones(8)))
+    assert batch[0].dtype == np.int32 and batch[0].tolist() == list(range(8))
+    assert batch[1][0].sharding.is_fully_replicated and batch[2].sharding == ALL
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        (np.full(8, 1700000000123456789), "1700000000123456789.*int32"),
+        (np.full(8, -(2**31) - 1), "-2147483649"),
+        (np.full(8, 2**32, np.uint64), "uint32"),
+        (np.array(["pick"] * 8), "is text"),
+    ],
+)
+def test_what_would_wrap_or_is_text_names_the_leaf(values, message):
+    source = jaxtraj.StepSource(jaxtraj.from_steps({"obs": {"stamp": values}}, [8]))
+    for attempt in (
+        lambda: jaxtraj.device_put(source.take(range(8))),
+        lambda: next(iter(jaxtraj.batches(source, 8, device="all"))),
+        lambda: jaxtraj.DeviceSource(source),
+    ):
+        with pytest.raises((TypeError, ValueError), match=f"'obs/stamp'.*{message}"):
+            attempt()
+
+
+def test_sixty_four_bit_mode_reaches_the_reading_threads():
+    source = jaxtraj.StepSource(jaxtraj.from_steps({"stamp": np.full(8, 2**40)}, [8]))
+    with jax.enable_x64():
+        assert next(iter(jaxtraj.batches(source, 8, device="all")))["stamp"].tolist() == [2**40] * 8
+        assert (
+            jaxtraj.DeviceSource(source).sample(jax.random.key(0), 8)["stamp"].tolist()
+            == [2**40] * 8
+        )
+
+
+def test_a_transform_may_change_shapes_from_batch_to_batch(source):
+    def ragged(batch, rng):
+        return {"action": batch["action"][:, : rng.integers(1, 5)]}
+
+    streams = [jaxtraj.batches(source, 8, transform=ragged, device=d) for d in ("all", None)]
+    for found, expected in itertools.islice(zip(*streams), 140):
+        assert_same(found, expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*give no record")
+@pytest.mark.parametrize("seed", range(12))
+def test_device_windows_equal_the_hosts(seed):
+    trees, offsets, options = random_case(seed)
+    episodes = jaxtraj.from_episodes(trees).select(["*", "goal_obs", "episode_id", "step_id"])[::-2]
+    source = (
+        jaxtraj.WindowSource(episodes, offsets, **options)
+        if seed % 4
+        else jaxtraj.EpisodeSource(episodes)
+    )
+    indices = np.arange(-len(source), len(source))
+    on_device = jaxtraj.DeviceSource(source, DEVICES[0])
+    assert_same(jax.jit(lambda s, i: s.take(i))(on_device, indices), source.take(indices))
+
+
+def test_only_a_subsets_rows_are_copied_and_next_obs_shares_them(tmp_path):
+    episodes = load(
+        write_sample("maniskill.h5", tmp_path).path,
+        keys=["obs/camera/rgb", "next_obs"],
+        cache="low_dim",
+    )
+    source = jaxtraj.StepSource(episodes[[6, 2]])
+    on_device = jaxtraj.DeviceSource(source)
+    assert [leaf.shape for leaf in jax.tree.leaves(on_device) if leaf.ndim > 1] == [(9, 40, 36, 3)]
+    assert_same(on_device.take(np.arange(8) % 7), source.take(np.arange(8) % 7))
+
+
+@pytest.mark.parametrize("form", ["all", "explicit mesh", "device"])
+def test_a_loop_in_scan_needs_no_host_and_holds_no_data_as_a_constant(form):
+    values = np.arange(50_000, dtype=np.float32) % 10
+    source = jaxtraj.StepSource(jaxtraj.from_steps({"x": values}, [20_000, 30_000]))
+    on_device = jaxtraj.DeviceSource(source, FORMS[form][0])
+
+    @jax.jit
+    def run(source):
+        def step(_, key):
+            return None, source.sample(key, 64)["x"]
+
+        return jax.lax.scan(step, None, jax.random.split(jax.random.key(0), 200))[1]
+
+    with jax.transfer_guard("disallow"):
+        drawn = jax.device_get(run(on_device))
+    assert np.abs(np.bincount(drawn.ravel().astype(int)) / drawn.size - 0.1).max() < 0.012
+    program = run.lower(on_device)
+    assert len(program.as_text()) < 60_000 and "all-gather" not in program.compile().as_text()
+
+
+def test_inside_the_users_own_shard_map(source):
+    def local(source, indices):
+        return source.take(indices)["action"]
+
+    gather = jax.shard_map(local, mesh=ALL.mesh, in_specs=(P(), P("data")), out_specs=P("data"))
+    found = gather(jaxtraj.DeviceSource(source), jnp.arange(8))
+    np.testing.assert_array_equal(found, source.take(range(8))["action"])
+
+
+def test_host_indices_are_checked_and_data_that_cannot_fit_is_refused(source, monkeypatch):
+    with pytest.raises(IndexError, match="no record 104"):
+        jaxtraj.DeviceSource(source).take([104] * 8)
+    monkeypatch.setattr(device_source, "available_memory", lambda: 8000)
+    with pytest.raises(MemoryError, match=r"needs \d.\d kB on each device.*1.0 kB free.*joints"):
+        jaxtraj.DeviceSource(source)

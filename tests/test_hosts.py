@@ -1,0 +1,52 @@
+"""Two real processes. `two_hosts.py` compares their shards with whole batches as it goes."""
+
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+import two_hosts
+
+import jaxtraj
+
+
+def state_at(start):
+    return iter(jaxtraj.batches(two_hosts.make_source(), 16, start=start)).get_state()
+
+
+@pytest.fixture(scope="module")
+def reports():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    command = [sys.executable, two_hosts.__file__, str(port)]
+    hosts = [
+        subprocess.Popen(
+            [*command, str(n), json.dumps(state_at(5))], stdout=subprocess.PIPE, text=True
+        )
+        for n in range(2)
+    ]
+    try:
+        printed = [host.communicate(timeout=200)[0] for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    assert [host.returncode for host in hosts] == [0, 0]
+    return [json.loads(text.split("\nreport ")[1].splitlines()[0]) for text in printed]
+
+
+def test_each_host_reads_only_the_rows_that_its_devices_hold(reports):
+    rows = {"all": 8, "model spans hosts": 16, "model within hosts": 8, "interleaved": 8}
+    for report in reports:
+        assert {name: report[name] for name in rows} == rows
+
+
+def test_hosts_get_their_own_noise_and_the_state_of_a_single_process(reports):
+    assert reports[0]["noise"] != reports[1]["noise"]
+    assert reports[0]["state"] == reports[1]["state"] == state_at(8)
+
+
+@pytest.mark.parametrize("cause", ["position", "seed", "batch_size", "episodes", "values", "local"])
+def test_hosts_that_differ_are_both_told(reports, cause):
+    for report in reports:
+        assert cause in report["refusals"][cause]

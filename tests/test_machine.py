@@ -1,0 +1,103 @@
+"""Memory and thread budgets, and what importing the package costs."""
+
+import os
+import threading
+
+import pytest
+from helpers import run_script
+
+import jaxtraj
+from jaxtraj._base import memory, threads
+
+
+@pytest.fixture
+def cgroups(tmp_path, monkeypatch):
+    def write(membership, files):
+        for name, text in {"self": membership, **files}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+
+    monkeypatch.setattr(memory, "_PROC_CGROUP", tmp_path / "self")
+    monkeypatch.setattr(memory, "_CGROUP_ROOT", tmp_path)
+    threads._quota_cores.cache_clear()
+    yield write
+    threads._quota_cores.cache_clear()
+
+
+def test_a_limit_on_a_parent_cgroup_binds_and_page_cache_is_free(cgroups):
+    usage = {"memory.current": "7000", "memory.stat": "anon 4000\ninactive_file 3000\n"}
+    files = {
+        f"{folder}/{name}": text for folder in ("job", "job/step") for name, text in usage.items()
+    }
+    cgroups("0::/job/step\n", files | {"job/memory.max": "9000\n", "job/step/memory.max": "max\n"})
+    assert memory.available_memory() == 5000
+
+
+def test_cgroup_v1_inside_a_container(cgroups):
+    files = {"limit_in_bytes": "9000", "usage_in_bytes": "7000", "stat": "total_inactive_file 500"}
+    cgroups(
+        "4:memory:/docker/abc\n", {f"memory/memory.{name}": text for name, text in files.items()}
+    )
+    assert memory.available_memory() == 2500
+
+
+def test_without_cgroups_affinity_or_rlimit(cgroups, monkeypatch):
+    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
+    monkeypatch.delattr(memory.psutil, "RLIMIT_AS", raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 6)
+    assert threads.default_threads() == 6
+    assert 0 < memory.available_memory() <= memory.psutil.virtual_memory().total
+
+
+@pytest.mark.parametrize(
+    ("cores", "quota", "expected"), [(3, "max", 3), (128, "max", 16), (64, "350000", 4)]
+)
+def test_threads_follow_affinity_and_quota(cgroups, monkeypatch, cores, quota, expected):
+    cgroups("0::/\n", {"cpu.max": f"{quota} 100000\n"})
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cores)), raising=False)
+    assert threads.default_threads() == expected
+
+
+def test_nested_parallel_loops_stay_within_the_budget():
+    used, together = set(), threading.Barrier(4)
+
+    def inner(_):
+        used.add(threading.get_ident())
+        together.wait(20)
+
+    with threads.thread_budget(4):
+        threads.for_each(lambda _: threads.for_each(inner, range(6)), range(2))
+    assert len(used) == 4
+
+
+@pytest.mark.parametrize(
+    ("text", "nbytes"),
+    [("8GB", 8e9), ("1.5 gib", 1.5 * 2**30), ("512M", 512e6), ("7", 7), (2e9, 2e9)],
+)
+def test_sizes_as_text(text, nbytes):
+    assert memory.parse_bytes("max_memory", text) == nbytes
+
+
+def test_importing_starts_no_backend_and_no_extra_and_workers_touch_no_device(tmp_path):
+    script = """
+        import sys, numpy as np, jaxtraj
+        extras = "av flax grain matplotlib optax orbax pandas PIL pyarrow tensorflow torch zarr"
+        print([name for name in extras.split() if name in sys.modules])
+        source = jaxtraj.StepSource(jaxtraj.from_steps({"a": np.ones(4)}, [4]))
+        next(iter(jaxtraj.batches(source, 2, transform=lambda batch, rng: batch)))
+        import jax
+        jax.config.update("jax_num_cpu_devices", 3)  # Refused once a backend has started.
+        print(jax.device_count())
+    """
+    assert run_script(tmp_path, script) == "[]\n3\n"
+
+
+def test_the_public_names():
+    public = {name for name in vars(jaxtraj) if not name.startswith("_")}
+    assert public == set(jaxtraj.__all__)
+    assert public == {
+        *("load", "from_episodes", "from_steps", "concat", "Episodes", "flatten", "resize"),
+        *("StepSource", "WindowSource", "EpisodeSource", "Sampler", "batches"),
+        *("device_put", "DeviceSource", "stats", "Stats", "Normalizer"),
+        *("check", "JaxtrajError", "FormatError"),
+    }
