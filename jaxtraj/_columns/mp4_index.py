@@ -36,6 +36,7 @@ class VideoIndex:
         start_of: For each frame, the packet at which decoding must begin; -1 if there is none.
         times: When each frame is shown, from 0.
         reordering: How many packets late a frame can come.
+        has_open_groups: Whether some frame refers to pictures on both sides of a key frame.
     """
 
     codec: str
@@ -49,6 +50,7 @@ class VideoIndex:
     start_of: np.ndarray
     times: np.ndarray
     reordering: int
+    has_open_groups: bool
 
 
 def pyav() -> ModuleType:
@@ -75,7 +77,8 @@ def read_index(file: File) -> VideoIndex:
         rank = np.argsort(order).astype(np.int32)
         lead_in = int((times < 0).sum())
         # A frame that follows a key frame in the file but is shown before it needs the one before.
-        keys = np.maximum.accumulate(np.where(is_key[order], order, np.int32(-1)))
+        stored_keys = np.where(is_key, np.arange(len(order), dtype=np.int32), np.int32(-1))
+        keys = np.maximum.accumulate(stored_keys[order])
         return VideoIndex(
             codec=stream.codec_context.name,
             parameters=stream.codec_context.extradata,
@@ -88,6 +91,7 @@ def read_index(file: File) -> VideoIndex:
             start_of=np.where(keys <= order, keys, np.int32(-1))[lead_in:],
             times=times[order[lead_in:]],
             reordering=int((np.arange(len(rank)) - rank).max()),
+            has_open_groups=bool((keys < np.maximum.accumulate(stored_keys)[order]).any()),
         )
 
 

@@ -29,8 +29,11 @@ def new_context(index: VideoIndex) -> Any:
     context.thread_count = 1
     context.reorder_depth = min(index.reordering, _MAX_DELAY)
     padded_pixels = (index.size[0] + 256) * (index.size[1] + 256)
-    # By default FFmpeg paints over damage.
-    context.options = {"err_detect": "explode", "max_pixels": str(padded_pixels)}
+    context.options = {"max_pixels": str(padded_pixels)}
+    # By default FFmpeg paints over damage and marks the picture. Made strict, it also refuses to
+    # begin at an open group of H.264, which releases pictures that were never decoded.
+    if not (index.codec == "h264" and index.has_open_groups):
+        context.options["err_detect"] = "explode"
     context.open()
     return context
 
@@ -69,7 +72,9 @@ class Decoder:
                     if not self.leads_to(index, first):
                         self._begin(index, start)
                     for picture in self._pictures(descriptor, index, start, stop, places):
-                        if picture.pts in places and not picture.is_corrupt:
+                        if picture.is_corrupt:
+                            break
+                        if picture.pts in places:
                             deliver(places.pop(picture.pts), picture)
                 except self._av.FFmpegError as error:
                     first, cause = min(places, default=first), error.strerror

@@ -1,0 +1,231 @@
+"""LeRobot's keys, tasks and splits, and what is read when."""
+
+import json
+import sys
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from helpers import CACHE_MODES, assert_same, flat, load, run_script
+from samples.lerobot import (
+    LENGTHS,
+    TASKS,
+    expected,
+    marks,
+    stored_episodes,
+    write_dataset,
+    write_lines,
+)
+
+import jaxtraj
+from jaxtraj._columns import parquet_arrays, video, video_decoder
+
+VERSIONS = ["v2.0", "v2.1", "v3.0"]
+
+
+def written(folder, version="v3.0", cameras=(), change=None, **options):
+    episodes = stored_episodes(np.random.default_rng(0), cameras=cameras)
+    episodes = [change(episode) for episode in episodes] if change else episodes
+    write_dataset(folder, episodes, version, **options)
+    return [expected(episode) for episode in episodes]
+
+
+def edit_info(folder, change):
+    path = folder / "meta/info.json"
+    info = json.loads(path.read_text())
+    change(info)
+    path.write_text(json.dumps(info))
+
+
+def set_column(path, name, values):
+    table = pq.read_table(path)
+    table = table.drop_columns([name] if name in table.column_names else [])
+    pq.write_table(table.append_column(name, values), path)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_values_meta_and_info(tmp_path, version):
+    trees = written(tmp_path, version, ["front"], splits={"train": "0:4", "val": "4:"})
+    episodes = load(tmp_path)
+    assert list(episodes.paths) == list(trees[0])
+    for found, tree in zip(episodes, trees, strict=True):
+        assert_same(found, tree, atol=24)
+        assert (marks(found["obs"]["images"]["front"]) == found["index"]).all()
+    assert episodes.meta[3] == {
+        **{"id": 3, "name": "episode_000003", "file": str(tmp_path), "length": 9, "success": True},
+        **{"task": TASKS[1], "seed": None, "splits": ("train",)},
+        **{"episode_index": 3, "tasks": tuple(sorted(TASKS))},
+    }
+    info = episodes.info
+    assert (info["fps"], info["codebase_version"], info["robot_type"]) == (30, version, "toy")
+    assert info["names"]["action"] == info["features"]["action"]["names"] == [*"xyz", "gripper"]
+    assert list(info["splits"]) == ["train", "val"]
+    assert [meta["id"] for meta in load(tmp_path, split="val").meta] == [4, 5]
+    assert [meta["id"] for meta in load(tmp_path, success_only=True).meta] == [0, 1, 3, 4]
+
+
+@pytest.mark.parametrize("version", VERSIONS[1:])
+def test_the_task_belongs_to_the_step(tmp_path, version):
+    trees = written(tmp_path, version)
+    episodes = load(tmp_path, keys="task_id", where=lambda meta: meta["task"] == TASKS[1])
+    assert tuple(episodes.tasks) == TASKS
+    assert [e["task_id"].tolist() for e in episodes] == [
+        trees[number]["task_index"].tolist() for number in (1, 3, 5)
+    ]
+    assert set(episodes[1]["task_id"]) == {0, 1}
+
+
+@pytest.mark.parametrize("column", ["task", "__index_level_0__"])
+def test_tasks_are_found_by_their_number_under_either_name(tmp_path, column):
+    written(tmp_path)
+    table = pa.table({"task_index": [1, 0], column: ["second", "first"]})
+    pq.write_table(table, tmp_path / "meta/tasks.parquet")
+    assert [meta["task"] for meta in load(tmp_path, limit=2).meta] == ["first", "second"]
+
+
+def test_success_is_unknown_without_its_column_unless_the_list_gives_it(tmp_path):
+    written(tmp_path, "v2.1", change=lambda e: {k: e[k] for k in e if k != "next.success"})
+    assert load(tmp_path).meta[0]["success"] is None
+    records = [
+        {"episode_index": n, "length": length, "success": "False" if n else "true", "operator": n}
+        for n, length in enumerate(LENGTHS)
+    ]
+    write_lines(tmp_path / "meta/episodes.jsonl", records)
+    [meta] = load(tmp_path, success_only=True).meta
+    assert (meta["id"], meta["operator"]) == (0, 0)
+
+
+@pytest.mark.parametrize("cache", CACHE_MODES)
+def test_text_large_arrays_and_other_names(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr(parquet_arrays, "BLOCK_BYTES", 3 * 4800)
+
+    def change(episode):
+        index = episode["index"]
+        return episode | {
+            "observation.points": np.arange(1200, dtype="f4").reshape(400, 3)
+            + index[:, None, None],
+            "annotation.note": np.array([f"schritt {n} ü" for n in index], object),
+            "gripper": index.astype(np.float16)[:, None].repeat(2, 1),
+            "contacts": (index[:, None] >> np.arange(3)) % 2 == 1,
+            "level": index.astype(np.uint8),
+        }
+
+    trees = written(tmp_path, change=change)
+    assert "annotation" not in load(tmp_path, cache=cache)[0]
+    episodes = load(tmp_path, keys=["*", "annotation/note"], cache=cache)
+    steps = {path: np.concatenate([tree[path] for tree in trees]) for path in trees[0]}
+    indices = np.random.default_rng(0).integers(0, sum(LENGTHS), 60)
+    batch = jaxtraj.StepSource(episodes).take(indices)
+    assert_same(batch, {path: values[indices] for path, values in steps.items()})
+
+
+@pytest.mark.parametrize("cache", ["all", "none"])
+def test_a_scalar_stored_as_a_list_of_one_is_a_scalar(tmp_path, cache):
+    written(tmp_path, change=lambda e: e | {"next.reward": e["index"][:, None]})
+    assert load(tmp_path, cache=cache).steps()["reward"].tolist() == list(range(sum(LENGTHS)))
+
+
+def test_language_columns_are_left_alone_unless_named(tmp_path):
+    written(tmp_path)
+    feature = {"language_events": {"dtype": "language", "shape": [1]}}
+    edit_info(tmp_path, lambda info: info["features"].update(feature))
+    assert "language_events" not in load(tmp_path).paths
+    with pytest.raises(jaxtraj.FormatError, match="'language' are not read"):
+        load(tmp_path, keys="language_events")
+
+
+def test_keys_that_collide_when_dots_nest(tmp_path):
+    trees = written(tmp_path, change=lambda e: e | {"observation.state.arm": e["action"] + 1})
+    with pytest.raises(
+        jaxtraj.FormatError, match="'observation.state' and 'observation.state.arm'"
+    ):
+        load(tmp_path)
+    found = load(tmp_path, exclude="obs/state/*")[0]["obs"]["state"]
+    np.testing.assert_array_equal(found, trees[0]["obs/state"])
+    assert_same(load(tmp_path, keys="obs/state/arm")[0], {"obs/state/arm": trees[0]["action"] + 1})
+
+
+def test_two_features_with_one_path(tmp_path):
+    written(tmp_path, change=lambda e: e | {"reward": e["index"]})
+    with pytest.raises(jaxtraj.FormatError, match="'next.reward' and 'reward' would both"):
+        load(tmp_path)
+    assert "action" in load(tmp_path, exclude="reward").paths
+
+
+@pytest.mark.parametrize("frames", ["h264", "image"])
+@pytest.mark.parametrize("declared", [[3, 64, 64], [480, 640, 3], [10**9, 10**9, 3], None])
+def test_the_files_tell_the_size_of_frames(tmp_path, frames, declared):
+    written(tmp_path, cameras=["front"], frames=frames)
+    edit_info(tmp_path, lambda i: i["features"]["observation.images.front"].update(shape=declared))
+    assert load(tmp_path)[1]["obs"]["images"]["front"].shape == (12, 64, 64, 3)
+
+
+def test_a_column_that_the_tables_lack_is_absent(tmp_path):
+    written(tmp_path)
+    edit_info(tmp_path, lambda info: info["features"].update(force={"dtype": "float32"}))
+    assert "force" not in load(tmp_path).paths
+
+
+@pytest.mark.parametrize("frames", ["av1", "image"])
+def test_streaming_loads_decode_no_frame(tmp_path, frames, monkeypatch):
+    written(tmp_path, cameras=["front", "wrist"], frames=frames)
+    monkeypatch.delattr(video_decoder.Decoder, "decode")
+    monkeypatch.delattr(parquet_arrays, "decode_image")
+    assert load(tmp_path, cache="low_dim").spec["obs"]["images"]["wrist"].shape == (64, 64, 3)
+    monkeypatch.delattr(video, "read_index")
+    assert len(load(tmp_path, exclude="obs/images")) == 6
+
+
+def test_each_table_is_opened_a_few_times_however_many_episodes_it_has(tmp_path, monkeypatch):
+    episodes = stored_episodes(np.random.default_rng(0), [2] * 300, [])
+    write_dataset(tmp_path, episodes, per_file=100, row_group_size=2)
+    opened, open_file = [], pq.ParquetFile
+    monkeypatch.setattr(pq, "ParquetFile", lambda *a, **k: opened.append(1) or open_file(*a, **k))
+    assert load(tmp_path, success_only=True).num_steps == 400
+    assert len(opened) <= 10
+
+
+def test_images_in_tables_stream_within_a_bound(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet_arrays, "CACHE_BYTES", 40_000)
+    monkeypatch.setattr(parquet_arrays, "BLOCK_BYTES", 8 * 64 * 64 * 3)
+    episodes = stored_episodes(np.random.default_rng(0), [100] * 4, ["front"])
+    write_dataset(tmp_path, episodes, frames="image", row_group_size=150)
+    parquet_arrays.CACHE.reset()
+    source = jaxtraj.StepSource(load(tmp_path, keys="obs/images", cache="low_dim"))
+    before = pa.total_allocated_bytes()
+    for indices in np.random.default_rng(0).permutation(400).reshape(10, 40):
+        np.testing.assert_array_equal(
+            marks(flat(source.take(indices))["obs/images/front"]), indices
+        )
+        assert pa.total_allocated_bytes() - before < 40_000
+
+
+def test_the_disk_cache_follows_the_list_of_episodes(tmp_path):
+    written(tmp_path, cameras=["front"])
+    load(tmp_path, cache="disk")
+    path, prefix = tmp_path / "meta/episodes/chunk-000/file-000.parquet", "videos/observation"
+    for edge in ("from", "to"):
+        name = f"{prefix}.images.front/{edge}_timestamp"
+        set_column(path, name, pa.array(pq.read_table(path)[name].to_numpy() + [0.1, 0, 0, 0]))
+    assert marks(load(tmp_path, cache="disk")[0]["obs"]["images"]["front"])[0] == 3
+
+
+@pytest.mark.parametrize("module", ["pyarrow", "av"])
+def test_a_missing_extra_gives_the_install_command(tmp_path, module, monkeypatch):
+    written(tmp_path, cameras=["front"])
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ImportError, match=r'pip install "jaxtraj\[lerobot\]"'):
+        load(tmp_path)
+    if module == "av":
+        assert len(load(tmp_path, keys="action")) == 6
+
+
+def test_a_fresh_process_needs_neither_torch_nor_pandas(tmp_path):
+    written(tmp_path / "data", cameras=["front"])
+    code = """
+        import sys, jaxtraj
+        assert not {"av", "pyarrow"} & set(sys.modules)
+        print(jaxtraj.load(sys.argv[1]).num_steps, {"torch", "pandas"} & set(sys.modules))
+    """
+    assert run_script(tmp_path, code, tmp_path / "data").split() == ["46", "set()"]

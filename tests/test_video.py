@@ -1,0 +1,273 @@
+"""The very frame, whatever the codec and the structure of the file."""
+
+import json
+import multiprocessing
+import os
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import av
+import numpy as np
+import psutil
+import pytest
+from helpers import load
+from samples.lerobot import ENCODERS, marked, marks, stored_episodes, write_dataset, write_video
+
+import jaxtraj
+from jaxtraj._columns import mp4_index, video_decoder
+from jaxtraj._columns.files import File
+
+CAMERA = "obs/images/front"
+VIDEO = "videos/observation.images.front/chunk-000/file-000.mp4"
+LENGTHS = (31, 1, 45, 23)
+
+
+def x264(settings):
+    return "libx264", {"crf": "15", "x264-params": f"scenecut=0:b-adapt=0:{settings}"}
+
+
+def x265(settings):
+    settings = f"log-level=none:pools=none:frame-threads=1:scenecut=0:b-adapt=0:{settings}"
+    return "libx265", {"crf": "15", "preset": "ultrafast", "x265-params": settings}
+
+
+CODINGS = {
+    "av1": {"encoder": ENCODERS["av1"]},
+    "av1, long groups": {"encoder": ("libsvtav1", ENCODERS["av1"][1] | {"g": "40"})},
+    "h264, key frames only": {"encoder": x264("keyint=1")},
+    "h264, one key frame": {"encoder": x264("keyint=1000:bframes=0")},
+    "h264, B pyramid": {"encoder": x264("keyint=40:bframes=5:b-pyramid=normal")},
+    "h264, open groups": {"encoder": x264("keyint=12:bframes=3:open-gop=1")},
+    "h264, no edit list": {"encoder": x264("keyint=9:bframes=2"), "use_editlist": "0"},
+    "h264, negative delays": {
+        "encoder": x264("keyint=9:bframes=2"),
+        "movflags": "negative_cts_offsets",
+    },
+    "h264, fragments": {
+        "encoder": x264("keyint=9:bframes=2"),
+        "movflags": "frag_keyframe+empty_moov",
+    },
+    "h264, 4:4:4": {"encoder": x264("keyint=9"), "pixel_format": "yuv444p"},
+    "hevc, open groups": {"encoder": x265("keyint=12:bframes=4:open-gop=1")},
+    "hevc, 10 bits": {"encoder": x265("keyint=30:open-gop=0"), "pixel_format": "yuv420p10le"},
+}
+
+
+def dataset(folder, lengths=LENGTHS, size=64, **coding):
+    """All episodes in one video, whose frames show their `index`."""
+    episodes = stored_episodes(np.random.default_rng(0), lengths, ["front"], size)
+    write_dataset(folder, episodes, frames=None, per_file=len(lengths) + 1, row_group_size=None)
+    if coding:
+        write_video(folder / VIDEO, marked(np.arange(sum(lengths)), size), **coding)
+    return folder
+
+
+def frames_of(folder, cache="low_dim", **arguments):
+    source = jaxtraj.StepSource(load(folder, keys=[CAMERA], cache=cache, **arguments))
+    return lambda indices: source.take(indices)["obs"]["images"]["front"]
+
+
+def played(path):
+    with av.open(str(path)) as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
+def remux(source, target, repeats=1, shift=0):
+    """Copies the packets end to end, `shift` frames early."""
+    with av.open(str(source)) as reader, av.open(str(target), "w", format="mp4") as writer:
+        stream = writer.add_stream_from_template(reader.streams.video[0], opaque=True)
+        packets = [(p, p.pts, p.dts) for p in reader.demux(video=0) if p.size]
+        step = packets[0][0].duration
+        for repeat in range(repeats):
+            for old, pts, dts in packets:
+                packet, start = av.Packet(bytes(old)), (repeat * len(packets) - shift) * step
+                packet.pts, packet.dts, packet.duration = pts + start, dts + start, step
+                packet.time_base, packet.is_keyframe = old.time_base, old.is_keyframe
+                packet.stream = stream
+                writer.mux(packet)
+
+
+@pytest.fixture
+def packets(monkeypatch):
+    """The file offset of every packet that is decoded."""
+    offsets, read_into = [], video_decoder.read_into
+
+    def recording(descriptor, buffer, offset):
+        offsets.append(offset)
+        read_into(descriptor, buffer, offset)
+
+    monkeypatch.setattr(video_decoder, "read_into", recording)
+    return offsets
+
+
+@pytest.mark.parametrize("coding", CODINGS)
+def test_any_frames_in_any_order_are_those_of_playing_the_file(tmp_path, coding):
+    dataset(tmp_path, **CODINGS[coding])
+    expected = played(tmp_path / VIDEO)
+    assert marks(expected).tolist() == list(range(100))
+    rng = np.random.default_rng(1)
+    take = frames_of(tmp_path)
+    singles = [[n] for n in (*range(100), *range(99, -1, -1))]
+    for indices in (*singles, *(rng.integers(0, 100, count) for count in range(1, 30))):
+        np.testing.assert_array_equal(take(indices), expected[indices])
+    for cache in ("all", "disk"):
+        np.testing.assert_array_equal(frames_of(tmp_path, cache)(range(100)), expected)
+
+
+@pytest.mark.parametrize("coding", [name for name in CODINGS if "fragments" not in name])
+def test_the_header_alone_gives_the_index_that_reading_every_packet_gives(
+    tmp_path, coding, monkeypatch
+):
+    file = File(write_video(tmp_path / "video.mp4", marked(range(30)), **CODINGS[coding]))
+    with monkeypatch.context() as patch:
+        patch.delattr(mp4_index, "_from_packets")
+        quick = mp4_index.read_index(file)
+    monkeypatch.setattr(mp4_index, "_from_tables", lambda stream, file: None)
+    np.testing.assert_equal(vars(quick), vars(mp4_index.read_index(file)))
+
+
+def test_a_start_that_an_edit_list_hides_is_not_counted(tmp_path):
+    whole = write_video(tmp_path / "whole.mp4", marked(range(27)), x264("keyint=12:bframes=2"))
+    folder = dataset(tmp_path / "data", (9, 11))
+    (folder / VIDEO).parent.mkdir(parents=True)
+    remux(whole, folder / VIDEO, shift=7)
+    assert marks(played(folder / VIDEO)).tolist() == list(range(7, 27))
+    take = frames_of(folder)
+    assert [marks(take([n]))[0] for n in range(19, -1, -1)] == list(range(26, 6, -1))
+
+
+def test_an_hour_long_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("samples.lerobot.FPS", 10)
+    period, lengths = 997, (12_001, 11_999, 12_876, 13)
+    part = write_video(tmp_path / "part.mp4", marked(range(period), 24), x264("keyint=50"), fps=10)
+    episodes = stored_episodes(np.random.default_rng(0), lengths, [])
+    for episode in episodes:
+        episode["observation.images.front"] = np.zeros((0, 24, 24, 3))
+    folder = write_dataset(
+        tmp_path / "data", episodes, frames=None, per_file=5, row_group_size=None
+    )
+    (folder / VIDEO).parent.mkdir(parents=True)
+    remux(part, folder / VIDEO, repeats=37)
+    edges = np.cumsum(lengths)
+    indices = np.r_[edges - 1, edges[:-1], np.random.default_rng(0).integers(0, edges[-1], 40)]
+    assert edges[-1] / 10 > 3600
+    np.testing.assert_array_equal(marks(frames_of(folder)(indices)), indices % period)
+
+
+def test_a_batch_decodes_only_its_groups_and_each_once(tmp_path, packets):
+    dataset(tmp_path, (100,), encoder=x264("keyint=10:bframes=0"))
+    take = frames_of(tmp_path)
+    assert not packets
+    assert marks(take([57, 12, 53, 57, 10, 90])).tolist() == [57, 12, 53, 57, 10, 90]
+    assert len(packets) == len(set(packets)) == 3 + 8 + 1
+
+
+def test_reading_on_in_a_long_group_does_not_begin_again(tmp_path, packets):
+    dataset(tmp_path, encoder=x264("keyint=1000:bframes=3"))
+    episodes = load(tmp_path, keys=[CAMERA], cache="low_dim")
+    found = np.concatenate([marks(episode["obs"]["images"]["front"]) for episode in episodes])
+    assert found.tolist() == list(range(100))
+    assert packets == sorted(set(packets))
+
+
+@pytest.mark.parametrize("cache", ["all", "disk"])
+def test_filling_a_cache_decodes_each_packet_once(tmp_path, packets, cache, monkeypatch):
+    monkeypatch.setattr("jaxtraj._columns.fill._PIECE_BYTES", 7 * 64 * 64 * 3)
+    dataset(tmp_path, (50, 20, 30), encoder=x264("keyint=10:bframes=2"))
+    assert marks(frames_of(tmp_path, cache)(range(100))).tolist() == list(range(100))
+    assert len(packets) == len(set(packets)) == 100
+
+
+def test_many_files_and_threads_keep_few_decoders_and_no_open_file(tmp_path):
+    episodes = stored_episodes(np.random.default_rng(0), [3] * 40, ["front"])
+    take = frames_of(write_dataset(tmp_path, episodes, "v2.1"))
+    batches = np.random.default_rng(0).integers(0, 120, (40, 12))
+    with ThreadPoolExecutor(8) as threads:
+        np.testing.assert_array_equal([marks(b) for b in threads.map(take, batches)], batches)
+    assert len(video_decoder.POOL.idle) <= video_decoder.MAX_IDLE_DECODERS
+    assert not [file for file in psutil.Process().open_files() if str(tmp_path) in file.path]
+
+
+def send_marks(source, pipe):
+    pipe.send(marks(source.take([5, 40, 20])["obs"]["images"]["front"]).tolist())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("frames", ["av1", "image"])
+def test_a_forked_worker_reads_whatever_locks_its_parent_held(tmp_path, frames):
+    from jaxtraj._columns.parquet_arrays import CACHE
+
+    if not hasattr(os, "fork"):
+        pytest.skip("this platform does not fork")
+    write_dataset(tmp_path, stored_episodes(np.random.default_rng(0)), frames=frames)
+    source = jaxtraj.StepSource(load(tmp_path, cache="none"))
+    source.take(range(len(source)))
+    ours, theirs = multiprocessing.Pipe()
+    worker = multiprocessing.get_context("fork").Process(target=send_marks, args=(source, theirs))
+    with video_decoder.POOL._lock, CACHE._lock:
+        worker.start()
+    try:
+        assert ours.poll(60) and ours.recv() == [5, 40, 20]
+    finally:
+        worker.kill()
+
+
+def test_a_pickle_holds_no_index(tmp_path):
+    dataset(tmp_path, (2000,), size=40, encoder=x264("keyint=10"))
+    data = pickle.dumps(jaxtraj.StepSource(load(tmp_path, keys=[CAMERA], cache="low_dim")))
+    assert len(data) < 8000
+    assert marks(pickle.loads(data)[1234]["obs"]["images"]["front"]) == 1234
+
+
+def test_channels_keep_their_order_at_an_odd_size(tmp_path):
+    folder = dataset(tmp_path, (4,))
+    frames = np.broadcast_to(np.uint8([200, 100, 30]), (4, 37, 51, 3)).copy()
+    write_video(folder / VIDEO, frames, pixel_format="yuv444p")
+    np.testing.assert_allclose(frames_of(folder)(range(4)).astype(int), frames, atol=3)
+
+
+def mark_as(folder, **info):
+    path = folder / "meta/info.json"
+    stored = json.loads(path.read_text())
+    stored["features"]["observation.images.front"]["info"] = info
+    path.write_text(json.dumps(stored))
+
+
+def depth_dataset(folder):
+    codes = np.random.default_rng(0).integers(0, 4096, (6, 64, 64), np.uint16)
+    codes[0, 0, :2] = 0, 4095
+    write_video(dataset(folder, (2, 4)) / VIDEO, codes, x265("lossless=1:keyint=3"), "gray12le")
+    return codes[..., None] / 4095
+
+
+@pytest.mark.parametrize("cache", ["all", "low_dim"])
+def test_depth_is_in_millimetres(tmp_path, cache):
+    share = depth_dataset(tmp_path)
+    mark_as(tmp_path, is_depth_map=True)
+    found = frames_of(tmp_path, cache)(range(6))
+    assert found.dtype == np.uint16 and found[0, 0, :2, 0].tolist() == [10, 10_000]
+    np.testing.assert_allclose(found, 1000 * (3.51 * (13.5 / 3.51) ** share - 3.5), atol=0.501)
+
+    settings = {"is_depth_map": True, "depth_min": 0.5, "depth_max": 2, "use_log": False}
+    mark_as(tmp_path, **{f"video.{key}": value for key, value in settings.items()})
+    np.testing.assert_allclose(frames_of(tmp_path, cache)(range(6)), 500 + 1500 * share, atol=0.501)
+
+
+@pytest.mark.parametrize("cache", ["all", "low_dim"])
+@pytest.mark.parametrize(
+    ("is_grey", "info"),
+    [
+        (False, {"is_depth_map": True}),
+        (False, {"video.is_depth_map": True, "video.pix_fmt": "yuv420p"}),
+        (True, {"is_depth_map": True, "video.depth_max": 100}),
+        (True, {"is_depth_map": True, "video.shift": None}),
+        (True, {"video.pix_fmt": "gray12le"}),
+        (True, {}),
+    ],
+)
+def test_depth_of_an_unknown_scale_is_refused_by_name(tmp_path, is_grey, info, cache):
+    depth_dataset(tmp_path) if is_grey else dataset(tmp_path, (2, 4), encoder=ENCODERS["av1"])
+    mark_as(tmp_path, **info)
+    with pytest.raises(jaxtraj.FormatError, match=f"'{CAMERA}'.*depth.*`exclude`"):
+        frames_of(tmp_path, cache)([0]) if not info else load(tmp_path, cache=cache)
+    assert len(load(tmp_path, exclude=CAMERA)) == 2
