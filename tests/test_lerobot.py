@@ -207,7 +207,7 @@ def test_the_disk_cache_follows_the_list_of_episodes(tmp_path):
     path, prefix = tmp_path / "meta/episodes/chunk-000/file-000.parquet", "videos/observation"
     for edge in ("from", "to"):
         name = f"{prefix}.images.front/{edge}_timestamp"
-        set_column(path, name, pa.array(pq.read_table(path)[name].to_numpy() + [0.1, 0, 0, 0]))
+        set_column(path, name, pa.array(np.add(pq.read_table(path)[name], [0.1, 0, 0, 0])))
     assert marks(load(tmp_path, cache="disk")[0]["obs"]["images"]["front"])[0] == 3
 
 

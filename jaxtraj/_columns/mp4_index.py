@@ -1,10 +1,10 @@
 """Where each frame of an MP4 file lies, from the file's tables and without decoding."""
 
+import collections
 import contextlib
 import dataclasses
 import struct
-from collections.abc import Iterator
-from fractions import Fraction
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +15,8 @@ from jaxtraj._columns.files import File, read_into
 
 MAX_PIXELS = 1 << 26
 _MAX_BOXES = 100_000
+# Size, name, and the size again in 64 bits where the first is 1.
+_BOX = struct.Struct(">I4sQ")
 # With no decoder allowed, FFmpeg reads the header and leaves the frames alone.
 _HEADER_ONLY = {"codec_whitelist": "none", "probesize": "32"}
 _REMEDY = "Download the file again, or leave its episodes out with on_error='skip'."
@@ -42,7 +44,7 @@ class VideoIndex:
     codec: str
     parameters: bytes | None
     size: tuple[int, int]
-    tick: Fraction
+    tick: float
     offsets: np.ndarray
     nbytes: np.ndarray
     frame_of: np.ndarray
@@ -83,7 +85,7 @@ def read_index(file: File) -> VideoIndex:
             codec=stream.codec_context.name,
             parameters=stream.codec_context.extradata,
             size=_size(stream, file),
-            tick=Fraction(stream.time_base.numerator, stream.time_base.denominator),
+            tick=float(stream.time_base),
             offsets=offsets.copy(),
             nbytes=nbytes.astype(np.int32),
             frame_of=rank - np.int32(lead_in),
@@ -157,39 +159,52 @@ def _display_delays(file: File, track: int) -> np.ndarray | None:
 
     This is the `ctts` table, the one that PyAV gives only along with every packet's bytes.
     """
+    spans = [(begin, end) for name, begin, end in _file_boxes(file) if name == b"moov"]
+    if len(spans) != 1 or spans[0][1] > file.size:
+        return None
+    movie = memoryview(file.read(spans[0][0], spans[0][1] - spans[0][0]))
+    parts = _members(movie)
+    content = parts[b"trak"][track : track + 1]
+    for name in (b"mdia", b"minf", b"stbl"):
+        content = content and _members(content[0])[name]
+    if not content:
+        return None
+    tables = _members(content[0])
+    if any(int.from_bytes(settings[4:8]) > 1 for settings in tables[b"stsd"]):
+        raise FormatError(
+            f"{file.path} joins videos of differing codec settings. Encode it again with one."
+        )
+    if parts[b"mvex"]:
+        return None
+    runs = tables[b"ctts"][0][8:] if tables[b"ctts"] else b""
+    return np.frombuffer(runs, ">i4", len(runs) // 8 * 2).reshape(-1, 2).astype(np.int64)
+
+
+def _members(content: memoryview) -> collections.defaultdict[bytes, list[memoryview]]:
+    """The content of each box inside another, by name."""
+    members = collections.defaultdict(list)
+    for name, begin, end in _boxes(lambda at: content[at : at + _BOX.size], len(content)):
+        members[name].append(content[begin:end])
+    return members
+
+
+def _file_boxes(file: File) -> list[tuple[bytes, int, int]]:
     with file.open() as descriptor:
 
-        def inside(span: tuple[int, int], *path: bytes) -> list[tuple[int, int]]:
-            found = [(a, b) for name, a, b in _boxes(descriptor, *span) if name == path[0]]
-            return inside(found[0], *path[1:]) if found and path[1:] else found
+        def header_at(offset: int) -> memoryview:
+            read_into(descriptor, header := memoryview(bytearray(_BOX.size)), offset)
+            return header
 
-        movie = inside((0, file.size), b"moov")
-        if len(movie) != 1 or movie[0][1] > file.size:
-            return None
-        tracks = inside(movie[0], b"trak")[track : track + 1]
-        tables = inside(tracks[0], b"mdia", b"minf", b"stbl") if tracks else []
-        if not tables:
-            return None
-        for begin, _ in inside(tables[0], b"stsd"):
-            if int.from_bytes(_bytes_at(descriptor, begin + 4, 4)) > 1:
-                raise FormatError(
-                    f"{file.path} joins videos of differing codec settings. Encode it again "
-                    "with one setting."
-                )
-        if inside(movie[0], b"mvex"):
-            return None
-        for begin, end in inside(tables[0], b"ctts"):
-            runs = _bytes_at(descriptor, begin + 8, max(0, min(end, file.size) - begin - 8) & ~7)
-            return np.frombuffer(runs, ">i4").reshape(-1, 2).astype(np.int64)
-    return np.zeros((0, 2), np.int64)
+        return list(_boxes(header_at, file.size))
 
 
-def _boxes(descriptor: int, begin: int, end: int) -> Iterator[tuple[bytes, int, int]]:
-    """The name of each box in this span, and the span of its content."""
+def _boxes(header_at: Callable[[int], memoryview], end: int) -> Iterator[tuple[bytes, int, int]]:
+    """The name of each box, and the span of its content."""
+    begin = 0
     for _ in range(_MAX_BOXES):
-        if begin + 16 > end:
+        if begin + _BOX.size > end:
             return
-        size, name, wide_size = struct.unpack(">I4sQ", _bytes_at(descriptor, begin, 16))
+        size, name, wide_size = _BOX.unpack(header_at(begin))
         header, size = (16, wide_size) if size == 1 else (8, size or end - begin)
         if size < header:
             return
@@ -197,15 +212,8 @@ def _boxes(descriptor: int, begin: int, end: int) -> Iterator[tuple[bytes, int, 
         begin += size
 
 
-def _bytes_at(descriptor: int, offset: int, count: int) -> bytearray:
-    data = bytearray(count)
-    read_into(descriptor, memoryview(data), offset)
-    return data
-
-
 def _why_unreadable(file: File, cause: str) -> str:
-    with file.open() as descriptor:
-        boxes = {name: end for name, _, end in _boxes(descriptor, 0, file.size)}
+    boxes = {name: end for name, _, end in _file_boxes(file)}
     if b"ftyp" not in boxes:
         return f"is not an MP4 file ({cause}). {_REMEDY}"
     if (needed := max(boxes.values())) > file.size:

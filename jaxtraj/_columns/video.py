@@ -1,8 +1,8 @@
 """An episode's frames in a video file, as a stored array."""
 
 import itertools
+import math
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,6 +78,12 @@ class VideoArray(StoredArray):
 
     def prepare(self) -> None:
         self._numbered()
+        if self._depths is None:
+            return
+        if pixel_format := _declared_format(self._video.index):
+            self._require_layout(self._video.index.size, pixel_format)
+        else:  # Only a frame tells whether this is depth as we know it.
+            self.read(np.arange(1), np.empty((1, *self.shape[1:]), self.dtype))
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         numbered, index = self._numbered(), self._video.index
@@ -114,8 +120,6 @@ class VideoArray(StoredArray):
             self._require_layout(index.size, None)
             frames = self._choose_frames(index)
             self._require_packets(index, int(frames[0]), int(frames[-1]) + 1)
-            if self._depths is not None:
-                self._require_layout(index.size, _declared_format(index))
             self._frames = frames
         return self._frames
 
@@ -133,7 +137,7 @@ class VideoArray(StoredArray):
                 f"but {needed} are needed. Download or encode it again. {_LEAVE_OUT}"
             )
         ticks = index.times[first : first + needed] - index.times[first]
-        is_even = np.array_equal(np.rint(ticks * (float(index.tick) * fps)), np.arange(needed))
+        is_even = np.array_equal(np.rint(ticks * (index.tick * fps)), np.arange(needed))
         if numbers is None or not is_even:
             doubt = (
                 "`timestamp` and `frame_index` disagree"
@@ -187,9 +191,9 @@ def is_deep_grey(pixel_format: str) -> bool:
 
 
 def _frame_at(index: VideoIndex, seconds: float, fps: float) -> int:
-    """The number of the frame at a clip's edge, found in whole ticks."""
-    ticks = round((Fraction(seconds) - 1 / Fraction(2 * fps)) / index.tick)
-    return int(np.searchsorted(index.times, min(max(ticks, 0), 2**62)))
+    """The number of the frame at a clip's edge, which may be off by up to half a frame."""
+    ticks = (seconds - 0.5 / fps) / index.tick
+    return int(index.times.searchsorted(math.ceil(min(max(ticks, 0), 2**62))))
 
 
 def _declared_format(index: VideoIndex) -> str | None:

@@ -61,7 +61,7 @@ class Layout:
         if not self.is_packed:
             return self._format(template, video_key, number // self._chunk_size, number)
         prefix = "data/" if video_key is None else f"videos/{video_key}/"
-        chunk, file = (_index(record, prefix + name) for name in _FIELDS[3])
+        chunk, file = _index(record, prefix + "chunk_index"), _index(record, prefix + "file_index")
         place = video_key, chunk, file
         if place not in self._paths:
             self._paths[place] = self._format(template, *place)
