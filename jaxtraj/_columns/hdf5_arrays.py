@@ -141,9 +141,12 @@ class ChunkedArray(LibraryArray):
         return self._index
 
     def index(self, dataset: h5py.h5d.DatasetID) -> np.ndarray:
-        """Records where each chunk lies, unless one is unwritten or skipped a filter."""
         found: list[Any] = []
         dataset.chunk_iter(found.append)
+        return self.index_from(found, dataset)
+
+    def index_from(self, found: list[Any], dataset: h5py.h5d.DatasetID | None = None) -> np.ndarray:
+        """Records where each chunk lies, unless one is unwritten or skipped a filter."""
         if self.files[-1].growing:
             found = [chunk for chunk in found if chunk[0][0] < self.shape[0]]
         found.sort()
@@ -162,7 +165,7 @@ class ChunkedArray(LibraryArray):
                     found, itertools.product(*corners)
                 )
             )
-            and self._offsets_are_absolute(dataset, found[0])
+            and (dataset is None or self._offsets_are_absolute(dataset, found[0]))
         )
         places = [chunk[2:] for chunk in found] if understood else []
         self._index = np.array(places, np.int64).reshape(len(corners[0]), -1 if places else 0, 2)

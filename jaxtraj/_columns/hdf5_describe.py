@@ -42,7 +42,7 @@ def describe_dataset(
         by_offset: False if the bytes on disk may lag behind what h5py would give.
     """
     shape = dataset.shape
-    dtype, is_plain = _dtype_of(dataset.get_type().encode())
+    dtype, is_plain = dtype_of(dataset.get_type().encode())
     if not shape or dtype is None:
         return None
     nbytes = math.prod(shape) * dtype.itemsize
@@ -63,7 +63,7 @@ def describe_dataset(
         sources = _virtual_sources(h5py.Dataset(dataset), files[-1].path, 0)
         return LibraryArray(shape, dtype, (*files, *sources), name, needs_plugin=True)
     if nbytes > MAX_UNBACKED_BYTES or max(shape) > MAX_UNBACKED_BYTES:
-        _require_backing(max(nbytes, *shape), shape, dataset.get_storage_size())
+        require_backing(max(nbytes, *shape), shape, dataset.get_storage_size())
     if layout != h5d.CHUNKED:
         if settings.get_external_count():
             raise FormatError(
@@ -76,7 +76,7 @@ def describe_dataset(
     if len(chunk) != len(shape) or not all(chunk):
         raise FormatError(f"its chunks {chunk} do not fit its shape {shape}. The file is damaged.")
     if (chunk_bytes := math.prod(chunk) * dtype.itemsize) > MAX_UNBACKED_BYTES:
-        _require_backing(chunk_bytes, chunk, dataset.get_storage_size())
+        require_backing(chunk_bytes, chunk, dataset.get_storage_size())
     filters = [settings.get_filter(number) for number in range(settings.get_nfilters())]
     codes = [code for code, *_ in filters]
     shuffled = codes == [h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE] and (
@@ -93,7 +93,7 @@ def describe_dataset(
 
 
 @functools.lru_cache(maxsize=64)
-def _dtype_of(encoded: bytes) -> tuple[np.dtype | None, bool]:
+def dtype_of(encoded: bytes) -> tuple[np.dtype | None, bool]:
     """The dtype of an HDF5 type, and whether the stored bytes are exactly that dtype's."""
     stored = h5t.decode(encoded)
     try:
@@ -107,7 +107,7 @@ def _dtype_of(encoded: bytes) -> tuple[np.dtype | None, bool]:
     return np.dtype(dtype.str), stored.equal(h5t.py_create(dtype, logical=True))
 
 
-def _require_backing(nbytes: int, shape: tuple[int, ...], stored_bytes: int) -> None:
+def require_backing(nbytes: int, shape: tuple[int, ...], stored_bytes: int) -> None:
     if nbytes > MAX_EXPANSION * stored_bytes:
         raise FormatError(
             f"it declares shape {shape}, which is {format_bytes(nbytes)}, but the file holds only "

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import h5py
@@ -24,6 +24,7 @@ MAX_NODES = 10_000
 _PLAIN_KINDS = (h5t.INTEGER, h5t.FLOAT, h5t.STRING, h5t.ENUM)
 
 Arrays = dict[str, StoredArray | Unavailable]
+Describe = Callable[[h5d.DatasetID, bytes, tuple[File, ...], bool], StoredArray | None]
 
 
 class _Endless(FormatError):
@@ -41,8 +42,9 @@ class Node(NamedTuple):
 class HDF5Store:
     """One file, opened on first use and again after `close`."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, describe: Describe = describe_dataset) -> None:
         self.path = path
+        self._describe = describe
         self._handle: h5py.File | None = None
         self._checked: h5py.File | None = None
         self._cleanup = contextlib.ExitStack()
@@ -142,7 +144,7 @@ class HDF5Store:
                     self._walk(child, path + "/", {}, wants, arrays, nodes_left)
                 elif isinstance(child.id, h5d.DatasetID):
                     self._known_datasets.add(path)
-                    array = describe_dataset(child.id, child.name, child.files, self._by_offset)
+                    array = self._describe(child.id, child.name, child.files, self._by_offset)
                     if array is not None:
                         arrays[path] = array
             except FormatError as error:
@@ -187,9 +189,9 @@ class HDF5Store:
 class HDF5Reader(Reader):
     """A format that keeps its episodes in one HDF5 file."""
 
-    def __init__(self, path: str, options: ReadOptions) -> None:
+    def __init__(self, path: str, options: ReadOptions, store: HDF5Store | None = None) -> None:
         super().__init__(path, options)
-        self.store = HDF5Store(path)
+        self.store = store or HDF5Store(path)
 
     def close(self) -> None:
         self.store.close()

@@ -18,6 +18,11 @@ def read_json(path: str) -> dict[str, Any]:
     return _parse(_read_text(path), path)
 
 
+def parse_json(data: bytes, where: str) -> dict[str, Any]:
+    """The object in the bytes of a JSON file, such as one from an archive."""
+    return _parse(_decode(data, where), where)
+
+
 def read_json_lines(path: str) -> list[dict[str, Any]]:
     """The object on each line that is not blank."""
     # Not `splitlines`, which also splits at characters that a JSON string may hold.
@@ -70,7 +75,10 @@ def _read_text(path: str) -> str:
             f"{format_bytes(MAX_METADATA_BYTES)} for metadata. Split the dataset."
         )
     with open(path, "rb") as stream:
-        data = stream.read()
+        return _decode(stream.read(), path)
+
+
+def _decode(data: bytes, path: str) -> str:
     if cause := wrong_content(data[:1024]):
         raise FormatError(f"{path}: {cause}")
     encoding = json.detect_encoding(data)
