@@ -1,0 +1,112 @@
+"""The short cut through HDF5's object headers, against h5py."""
+
+import os
+
+import h5py
+import numpy as np
+import pytest
+
+from jaxtraj._columns.hdf5_file import HDF5_ERRORS
+from jaxtraj._columns.stored import StoredArray
+from jaxtraj._formats.hdf5_quick_store import QuickHDF5Store
+from jaxtraj._formats.hdf5_store import HDF5Store
+
+DTYPES = ("?", "u1", "<i2", ">i4", "<i8", "<f2", "<f4", ">f8")
+ATTRIBUTES = {"id": 3, "seed": np.uint64(2**63 + 1), "mean": -0.25, "a_longer_name": np.int32(-7)}
+
+
+def write(path, seed=0, count=24, file_options=None, **options):
+    rng, written = np.random.default_rng(seed), {}
+    with h5py.File(path, "w", **(file_options or {})) as file:
+        group = file.create_group("episode")
+        for number in range(count):
+            shape = tuple(rng.integers(1, 9, rng.integers(1, 4)).tolist())
+            name = f"{rng.choice(['', 'inner/', 'inner/déep/'])}array_{number}"
+            written[name] = rng.integers(0, 100, shape).astype(DTYPES[number % len(DTYPES)])
+            chunks = shape if number % 3 else tuple(rng.integers(1, np.add(shape, 1)).tolist())
+            group.create_dataset(name, data=written[name], chunks=chunks, **options)
+        group.attrs.update(ATTRIBUTES)
+    return written
+
+
+def read(store_type, path):
+    store = store_type(str(path))
+    try:
+        arrays = store.arrays("episode", {}, lambda path: True)
+        values = {p: a.load() if isinstance(a, StoredArray) else None for p, a in arrays.items()}
+        return values, store.attributes("episode")
+    finally:
+        store.close()
+
+
+def assert_equal(found, expected):
+    assert found.keys() == expected.keys()
+    for name, values in expected.items():
+        np.testing.assert_array_equal(found[name], values, strict=True)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_plain_files_take_the_short_cut(tmp_path, monkeypatch, seed):
+    written = write(tmp_path / "f.h5", seed)
+    order = list(read(HDF5Store, tmp_path / "f.h5")[0])
+    for method in ("arrays", "attributes"):
+        monkeypatch.delattr(HDF5Store, method)
+    values, attributes = read(QuickHDF5Store, tmp_path / "f.h5")
+    assert_equal(values, written)
+    assert (list(values), attributes) == (order, ATTRIBUTES)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"file_options": {"libver": "latest"}},
+        {"file_options": {"userblock_size": 512}},
+        {"compression": "gzip"},
+        {"fletcher32": True},
+        {"count": 500},
+    ],
+)
+def test_other_files_give_the_same(tmp_path, options):
+    written = write(tmp_path / "f.h5", **options)
+    values, attributes = read(QuickHDF5Store, tmp_path / "f.h5")
+    assert_equal(values, written)
+    assert attributes == ATTRIBUTES
+
+
+def test_links_text_and_unwritten_chunks(tmp_path):
+    written = write(path := tmp_path / "f.h5", count=2)
+    with h5py.File(path, "a") as file:
+        group = file["episode"]
+        group.create_dataset("unwritten", (4,), "i4", chunks=(4,), fillvalue=5)
+        group.create_dataset("half", (4,), "i4", chunks=(2,), fillvalue=5)[:2] = 1
+        group.create_dataset("shrunk", data=np.arange(6), chunks=(6,)).resize((4,))
+        group.create_dataset("many_chunks", data=np.arange(300), chunks=(1,))
+        group["text"] = ["a", "b"]
+        group.attrs.update({"name": "first", "goal": [1, 2]})
+    written |= {"unwritten": np.int32([5] * 4), "half": np.int32([1, 1, 5, 5])}
+    written |= {"shrunk": np.arange(4), "many_chunks": np.arange(300)}
+    written["text"] = np.array(["a", "b"], object)
+    values, attributes = read(QuickHDF5Store, path)
+    assert_equal(values, written)
+    assert attributes == ATTRIBUTES | {"name": "first", "goal": [1, 2]}
+    with h5py.File(path, "a") as file:
+        file["episode/link"] = h5py.SoftLink("/episode/half")
+    assert_equal(read(QuickHDF5Store, path)[0], written | {"link": written["half"]})
+
+
+def test_an_altered_header_never_gives_other_values_than_hdf5_does(tmp_path):
+    write(path := tmp_path / "f.h5", count=4)
+    intact, rng, compared = np.fromfile(path, np.uint8), np.random.default_rng(0), 0
+    for at in rng.choice(np.flatnonzero(intact), int(os.environ.get("JAXTRAJ_TEST_TRIALS", 150))):
+        data = intact.copy()
+        data[at] ^= 1 << int(rng.integers(8))
+        data.tofile(path)
+        try:
+            values, _ = read(QuickHDF5Store, path)
+            reference, _ = read(HDF5Store, path)
+        except HDF5_ERRORS:
+            continue  # Readers turn HDF5's errors into ours.
+        readable = {name: array for name, array in reference.items() if array is not None}
+        assert_equal({name: values[name] for name in readable}, readable)
+        compared += 1
+    assert compared > 20
