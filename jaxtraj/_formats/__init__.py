@@ -1,8 +1,11 @@
 """One module for each format. A new format adds its reader to `READERS`."""
 
+from jaxtraj._formats.aloha import AlohaReader
 from jaxtraj._formats.lerobot.reader import LeRobotReader
 from jaxtraj._formats.maniskill import ManiSkillReader
+from jaxtraj._formats.minari import MinariReader
 from jaxtraj._formats.reader import Reader
+from jaxtraj._formats.replay_buffer import ReplayBufferReader
 from jaxtraj._formats.rlds.reader import RLDSReader
 from jaxtraj._formats.robomimic import RobomimicReader
 
@@ -12,4 +15,7 @@ READERS: tuple[type[Reader], ...] = (
     RobomimicReader,
     LeRobotReader,
     RLDSReader,
+    AlohaReader,
+    MinariReader,
+    ReplayBufferReader,
 )

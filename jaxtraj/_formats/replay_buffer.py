@@ -1,0 +1,295 @@
+"""Diffusion Policy and UMI: zarr arrays under `data`, cut into episodes by `meta/episode_ends`."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxtraj._base.errors import FormatError, listing, place, warn
+from jaxtraj._base.paths import natural_key, root
+from jaxtraj._columns.files import File
+from jaxtraj._columns.hdf5_describe import MAX_UNBACKED_BYTES, require_backing
+from jaxtraj._columns.stored import StoredArray
+from jaxtraj._columns.zarr_arrays import Slab, ZarrRows, chunk_corners
+from jaxtraj._columns.zarr_codecs import ChunkCodec
+from jaxtraj._columns.zarr_store import FolderStore, Piece, ZipStore
+from jaxtraj._formats.diagnose import wrong_content
+from jaxtraj._formats.hdf5_store import MAX_DEPTH, MAX_NODES
+from jaxtraj._formats.json_files import MAX_METADATA_BYTES, as_bool, as_dict, as_int, parse_json
+from jaxtraj._formats.reader import Contents, Entry, Probe, Reader, ReadOptions, Unavailable, Wants
+
+_ENDS = "meta/episode_ends"
+_MAX_EPISODES = 10_000_000
+# For one episode and key. Each costs a look-up, whether or not it exists.
+_MAX_CHUNKS = 1_000_000
+# Chunk files this small, and the first of an array, are checked for accidents when listed.
+_MAX_POINTER_BYTES = 200
+
+
+class ReplayBufferReader(Reader):
+    format = "zarr"
+    terminal_roots = ()
+    option_names = ("fill_missing",)
+
+    def __init__(self, path: str, options: ReadOptions) -> None:
+        super().__init__(path, options)
+        self._may_fill = options.options.get("fill_missing", False)
+        if not isinstance(self._may_fill, bool | np.bool_):
+            raise TypeError(
+                f"The option 'fill_missing' must be True or False, not {self._may_fill!r}."
+            )
+        self._store = FolderStore(path) if os.path.isdir(path) else _open_zip(path)
+        self._arrays: dict[str, _Array | Unavailable] = {}
+        self._ends_files: tuple[File, ...] = ()
+
+    @classmethod
+    def recognises(cls, probe: Probe) -> bool:
+        if probe.is_folder:
+            is_group = probe.has("data", ".zgroup") or probe.has("data", "zarr.json")
+            return is_group or probe.has("meta", "episode_ends", "")
+        if not probe.head.startswith(b"PK\x03\x04"):
+            return False
+        if probe.path.lower().endswith(".zarr.zip"):
+            return True
+        # Not one that wraps a folder: such a download often lies beside its unpacked copy.
+        try:
+            return "episode_ends" in ZipStore(probe.path).folders("meta")
+        except FormatError:
+            return probe.head[30:].startswith((b".zgroup", b"zarr.json"))
+
+    def entries(self) -> list[Entry]:
+        ends = self._read_ends()
+        for name, array in self._walk("data", [MAX_NODES]):
+            path = name.removeprefix("data/")
+            self._arrays[path if root(path) in ("action", "reward") else f"obs/{path}"] = array
+        if ends and not self._arrays:
+            raise FormatError(f"{self.path}: it has no array under `data`. Download it again.")
+        self._check_rows(ends[-1] if ends else 0)
+        self.info = self._attributes() | {"splits": []}
+        columns = self._episode_columns(len(ends))
+        return [
+            Entry(f"episode_{number}", self.path, _meta(columns, number), where=span)
+            for number, span in enumerate(zip([0, *ends], ends))
+        ]
+
+    def contents(self, entry: Entry, wants: Wants) -> Contents:
+        start, stop = entry.where
+        arrays: dict[str, StoredArray | Unavailable] = {}
+        for path, array in self._arrays.items():
+            if isinstance(array, Unavailable):
+                arrays[path] = array
+            elif wants(path):
+                try:
+                    arrays[path] = array.rows(start, stop, self._ends_files)
+                except FormatError as error:
+                    arrays[path] = Unavailable(str(error))
+        return Contents(stop - start, arrays)
+
+    def _read_ends(self) -> list[int]:
+        try:
+            if (array := self._array(_ENDS)) is None:
+                raise FormatError(
+                    "it is missing. A replay buffer marks its episodes with it; download the "
+                    "dataset again, or pass other zarr data to `jaxtraj.from_steps`."
+                )
+            shape, dtype = array.codec.shape, array.codec.dtype
+            if len(shape) != 1 or dtype.kind not in "iu" or shape[0] > _MAX_EPISODES:
+                raise FormatError(
+                    f"expected one integer for each of at most {_MAX_EPISODES:,} episodes, found "
+                    f"{dtype} of shape {shape}. Write it again."
+                )
+            stored = array.rows(0, shape[0])
+            ends, self._ends_files = stored.load().tolist(), stored.files
+            for number, (start, stop) in enumerate(zip([0, *ends], ends)):
+                if stop < start:
+                    raise FormatError(
+                        f"episode {number} would end at row {stop}, before its start at {start}. "
+                        "It should hold the running total of the lengths; write it again."
+                    )
+        except FormatError as error:
+            raise FormatError(f"{place(self.path, key=_ENDS)}: {error}") from error
+        return ends
+
+    def _check_rows(self, total: int) -> None:
+        counts = {p: a.codec.shape[0] for p, a in self._arrays.items() if isinstance(a, _Array)}
+        if len(set(counts.values())) > 1:
+            for path, count in counts.items():
+                if count != total:
+                    self._arrays[path] = Unavailable(
+                        f"it has {count} rows, but `{_ENDS}` ends at {total}. Its recorder may "
+                        "have been killed. Leave the key out with `exclude`, or resize the array."
+                    )
+        elif total and (count := max(counts.values(), default=0)) > total:
+            warn(
+                f"{self.path}: the arrays have {count} rows, but `{_ENDS}` ends at {total}. The "
+                "rest is taken for an unfinished episode, and left out."
+            )
+
+    def _walk(self, group: str, nodes_left: list[int]) -> Iterator[tuple[str, Any]]:
+        """The arrays with rows under a group, and the folders that should be arrays."""
+        for member in sorted(self._store.folders(group), key=natural_key):
+            if member.startswith((".", "__MACOSX")):
+                continue
+            name = f"{group}/{member}"
+            nodes_left[0] -= 1
+            if nodes_left[0] < 0 or name.count("/") > MAX_DEPTH:
+                raise FormatError(
+                    f"{self.path}: it nests over {MAX_DEPTH} levels deep or holds over "
+                    f"{MAX_NODES} arrays, so its links probably form a cycle. Remove that link."
+                )
+            try:
+                array = self._array(name)
+            except FormatError as error:
+                yield name, Unavailable(str(error))
+            except ImportError as error:
+                yield name, Unavailable(str(error), error=ImportError)
+            else:
+                if array is None and any(self._has(name, n) for n in (".zgroup", "zarr.json")):
+                    yield from self._walk(name, nodes_left)
+                elif array is None:
+                    yield name, Unavailable(_LACKS_METADATA)
+                elif array.codec.shape:
+                    yield name, array
+
+    def _has(self, group: str, name: str) -> bool:
+        return self._store.get(f"{group}/{name}") is not None
+
+    def _array(self, name: str) -> "_Array | None":
+        header = self._store.get(f"{name}/.zarray") or self._store.get(f"{name}/zarr.json")
+        if header is None:
+            if name == _ENDS and "episode_ends" in self._store.folders("meta"):
+                raise FormatError(_LACKS_METADATA)
+            return None
+        if (metadata := _json(header)).get("node_type") == "group":
+            return None
+        return _Array(self._store, name, header, ChunkCodec(metadata), self._may_fill)
+
+    def _attributes(self) -> dict[str, Any]:
+        with contextlib.suppress(FormatError):  # No value depends on them.
+            if piece := self._store.get(".zattrs"):
+                return _json(piece)
+            if piece := self._store.get("zarr.json"):
+                return as_dict(_json(piece).get("attributes"))
+        return {}
+
+    def _episode_columns(self, count: int) -> dict[str, list[Any]]:
+        """The other arrays of `meta` that have one value for each episode."""
+        columns, unreadable = {}, []
+        for name, array in self._walk("meta", [MAX_NODES]):
+            if name != _ENDS and isinstance(array, _Array) and array.codec.shape == (count,):
+                try:
+                    columns[name.removeprefix("meta/")] = array.rows(0, count).load().tolist()
+                except FormatError as error:
+                    unreadable.append(f"{name}: {error}")
+        if unreadable:
+            warn(f"{self.path}: left out of each episode's meta: {listing(unreadable)}")
+        return columns
+
+
+_LACKS_METADATA = (
+    "its folder has no `.zarray` file. Names that begin with a dot are easily lost in a copy or "
+    "an upload; copy or download the dataset again."
+)
+
+
+class _Array:
+    """A whole array, whose chunks are looked up as episodes need them."""
+
+    def __init__(
+        self,
+        store: FolderStore | ZipStore,
+        name: str,
+        header: Piece,
+        codec: ChunkCodec,
+        may_fill: bool,
+    ) -> None:
+        self._store, self._name, self._header, self.codec = store, name, header, codec
+        self._may_fill = may_fill
+        self._latest: tuple[int, Slab] = (-1, ())
+
+    def rows(self, start: int, stop: int, files: tuple[File, ...] = ()) -> ZarrRows:
+        """`files` are those that gave the bounds, which the disk cache must know of."""
+        shape, chunk = self.codec.shape, self.codec.chunk
+        if stop > shape[0]:
+            raise FormatError(
+                f"`{_ENDS}` puts the episode at rows {start} to {stop}, but the array has only "
+                f"{shape[0]}. Download the dataset again, or use on_error='skip'."
+            )
+        first, last = start // chunk[0], -(-stop // chunk[0]) if stop > start else 0
+        per_slab = math.prod(-(-size // side) or 1 for size, side in zip(shape[1:], chunk[1:]))
+        if (count := (last - first) * per_slab) > _MAX_CHUNKS:
+            raise FormatError(
+                f"one episode of it spans {count:,} chunks, over the limit of {_MAX_CHUNKS:,}. "
+                "Its metadata is damaged, or it needs larger chunks."
+            )
+        slabs = [self._slab(number) for number in range(first, last)]
+        if (nbytes := count * self.codec.nbytes) > MAX_UNBACKED_BYTES:
+            held = sum(min(p.size, p.file.size) for slab in slabs for p in slab if p is not None)
+            require_backing(nbytes, (stop - start, *shape[1:]), held)
+        return ZarrRows(self.codec, (self._header.file, *files), slabs, start, stop)
+
+    def _slab(self, number: int) -> Slab:
+        if self._latest[0] != number:
+            names = (self.codec.name_of((number, *c)) for c in chunk_corners(self.codec))
+            self._latest = number, tuple(self._chunk(f"{self._name}/{name}") for name in names)
+        return self._latest[1]
+
+    def _chunk(self, name: str) -> Piece | None:
+        if (piece := self._store.get(name)) is None:
+            self._require_fill(name)
+            return None
+        if piece.size > self.codec.max_stored_bytes:
+            raise FormatError(
+                f"its chunk {name!r} has {piece.size} bytes, far more than the shape "
+                f"{self.codec.chunk} holds. Download the dataset again."
+            )
+        if piece.offset is None and (piece.size <= _MAX_POINTER_BYTES or not self._latest[1]):
+            head = bytes(piece.file.read(0, min(piece.size, 1024)))
+            if cause := wrong_content(head):
+                raise FormatError(f"its chunk {name!r}: {cause}")
+        return piece
+
+    def _require_fill(self, name: str) -> None:
+        if self._may_fill:
+            return
+        remedy = (
+            f"zarr 3 leaves out chunks that hold only the fill value ({self.codec.fill_value}); "
+            "if that is the cause, pass options={'fill_missing': True}."
+        )
+        if isinstance(self._store, FolderStore) or self._name == _ENDS:
+            raise FormatError(
+                f"its chunk {name!r} is missing. If the download is incomplete, fetch it again. "
+                + remedy
+            )
+        # An archive that opens was downloaded in full.
+        warn(f"{self._header.file.path}: lacks chunks such as {name!r}, filled in here. {remedy}")
+        self._may_fill = True
+
+
+def _open_zip(path: str) -> ZipStore:
+    store = ZipStore(path)
+    # `zip -r` puts the buffer's own folder on top.
+    tops = [name for name in store.folders("") if name != "__MACOSX"]
+    if len(tops) == 1 and tops[0] not in ("data", "meta"):
+        store.root = tops[0] + "/"
+    return store
+
+
+def _json(piece: Piece) -> dict[str, Any]:
+    if piece.size > MAX_METADATA_BYTES:
+        raise FormatError(f"its metadata has {piece.size} bytes, which is over the limit.")
+    return parse_json(bytes(piece.read()), "its metadata")
+
+
+def _meta(columns: dict[str, list[Any]], number: int) -> dict[str, Any]:
+    stored = {name: values[number] for name, values in columns.items()}
+    task = stored.get("task")
+    return stored | {
+        "success": as_bool(stored.get("success")),
+        "task": task if isinstance(task, str) else None,
+        "seed": as_int(stored.get("seed")),
+        "splits": (),
+    }
