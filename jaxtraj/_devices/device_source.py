@@ -16,6 +16,7 @@ from jaxtraj._base.paths import Tree, nest
 from jaxtraj._devices.agreement import data_facts, require_agreement
 from jaxtraj._devices.narrow import device_dtype, flatten_with_names, narrow
 from jaxtraj._devices.placement import DeviceArgument, Placement
+from jaxtraj._devices.transfer import replicated
 from jaxtraj._episodes.values import as_indices
 from jaxtraj._sampling.source import Source, require_source
 from jaxtraj._sampling.windows import Plan, Tables, locate, make_plan
@@ -187,10 +188,7 @@ def _compact(source: Source) -> tuple[Plan, Tables, list[np.ndarray]]:
 
 
 def _replicated(placement: Placement) -> Sharding:
-    sharding = placement.pmap_sharding if placement.for_pmap else placement.sharding
-    return (
-        sharding.update(spec=PartitionSpec()) if isinstance(sharding, NamedSharding) else sharding
-    )
+    return replicated(placement.pmap_sharding if placement.for_pmap else placement.sharding)
 
 
 def _require_room(

@@ -57,8 +57,8 @@ def put_batch(batch: Any, placement: Placement, is_local: bool) -> Any:
 def put_stacked(stack: Any, count: int, placement: Placement) -> list[Any]:
     """`count` batches from leaves of shape `(count, B, ...)`, for a single process.
 
-    A transfer costs far more for each leaf than for each byte. So the stack moves once and one
-    program on the devices cuts it up.
+    A transfer costs far more for each leaf than for each byte. So the stack moves once, and the
+    devices cut it up.
     """
     names, leaves, structure = flatten_with_names(stack)
     layouts = [_layout(name, leaf.shape[1:], placement) for name, leaf in zip(names, leaves)]
@@ -68,15 +68,30 @@ def put_stacked(stack: Any, count: int, placement: Placement) -> list[Any]:
         for name, leaf, (shape, _) in zip(names, leaves, layouts)
     ]
     on_device = jax.device_put(stacks, [_with_leading_axis(sharding) for sharding in shardings])
-    return [structure.unflatten(batch) for batch in _unstacker(shardings, count)(on_device)]
+    number = jax.device_put(np.int32(0), replicated(shardings[0]))
+    cut, batches = _cutter(shardings), []
+    for _ in range(count):
+        batch, number = cut(on_device, number)
+        batches.append(structure.unflatten(batch))
+    return batches
 
 
 @functools.lru_cache(maxsize=16)
-def _unstacker(shardings: tuple[Sharding, ...], count: int) -> Callable[..., Any]:
-    def unstack(stacks: Sequence[jax.Array]) -> list[tuple[jax.Array, ...]]:
-        return list(zip(*map(jax.numpy.unstack, stacks)))
+def _cutter(shardings: tuple[Sharding, ...]) -> Callable[..., Any]:
+    """One batch a call: a program that cut them all would take seconds to compile."""
 
-    return jax.jit(unstack, out_shardings=[shardings] * count)
+    def cut(stacks: Sequence[jax.Array], number: jax.Array) -> tuple[Any, jax.Array]:
+        batch = [jax.lax.dynamic_index_in_dim(stack, number, keepdims=False) for stack in stacks]
+        return tuple(batch), number + 1
+
+    return jax.jit(cut, out_shardings=(shardings, replicated(shardings[0])))
+
+
+def replicated(sharding: Sharding) -> Sharding:
+    """A whole copy on each of the sharding's devices."""
+    return (
+        sharding.update(spec=PartitionSpec()) if isinstance(sharding, NamedSharding) else sharding
+    )
 
 
 def _with_leading_axis(sharding: Sharding) -> Sharding:
