@@ -1,8 +1,12 @@
 """ALOHA, Minari and zarr under damage, change and worker processes."""
 
+import bz2
+import json
 import os
+import sys
 import warnings
 
+import h5py
 import numpy as np
 import pytest
 from helpers import load, run_script
@@ -82,3 +86,73 @@ def test_workers_read_the_same_while_threads_of_the_parent_are_reading(tmp_path)
     """
     paths = [write_sample(name, tmp_path).path for name in NAMES]
     assert run_script(tmp_path, code, *paths).split() == ["fork"] * 3 + ["spawn"]
+
+
+def claim(array, **changes):
+    def edit(path):
+        file = path / array / ".zarray"
+        file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+    return edit
+
+
+def inflating_chunk(path):
+    claim("data/state", compressor={"id": "bz2"})(path)
+    (path / "data/state/0.0").write_bytes(bz2.compress(bytes(1 << 23)))
+
+
+def in_first_episode(change):
+    def edit(path):
+        with h5py.File(next(path.rglob("*.hdf5")), "a") as file:
+            change(file.get("episode_0", file)["observations"])
+
+    return edit
+
+
+def huge_space(path):
+    box = {"type": "Box", "shape": [60_000, 60_000, 60_000]}
+    space = json.dumps({"type": "Dict", "subspaces": {"camera": box}})
+    (path / "data/metadata.json").write_text(json.dumps({"observation_space": space}))
+
+
+cycle = in_first_episode(lambda group: group.__setitem__("again", group))
+unwritten = in_first_episode(
+    lambda group: group.create_dataset("x", (10**12,), h5py.vlen_dtype("u1"), chunks=(8,))
+)
+CLAIMS = [
+    ("replay_buffer.zarr", claim("meta/episode_ends", shape=[10**12]), "at most"),
+    ("replay_buffer.zarr", claim("data/state", shape=[45, 0, 10**12], chunks=[5, 1, 1]), "limit"),
+    (
+        "replay_buffer.zarr",
+        claim("data/state", shape=[45, 10**11], chunks=[5, 10**11]),
+        "holds only",
+    ),
+    ("replay_buffer.zarr", inflating_chunk, "does not end"),
+    ("aloha_dataset", cycle, "cycle"),
+    ("aloha_dataset", unwritten, "holds only"),
+    ("minari_dataset", cycle, "cycle"),
+    ("minari_dataset", unwritten, "holds only"),
+    ("minari_jpeg", huge_space, "over the limit"),
+]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps memory with RLIMIT_AS")
+def test_claims_past_the_limits_get_a_quick_refusal(tmp_path):
+    paths = []
+    for number, (name, edit, _) in enumerate(CLAIMS):
+        (folder := tmp_path / str(number)).mkdir()
+        paths.append(write_sample(name, folder).path)
+        edit(paths[-1])
+    code = """
+        import resource, sys, psutil, zarr, jaxtraj
+        cap = psutil.Process().memory_info().vms + (2 << 30)
+        resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+        for path in sys.argv[1:]:
+            try:
+                jaxtraj.load(path, cache="low_dim")
+            except jaxtraj.FormatError as error:
+                print(repr(str(error)))
+    """
+    messages = run_script(tmp_path, code, *paths, timeout=60).splitlines()
+    for message, (_, _, cause) in zip(messages, CLAIMS, strict=True):
+        assert cause in message

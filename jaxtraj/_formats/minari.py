@@ -21,6 +21,7 @@ from jaxtraj._columns.encoded_rows import (
 )
 from jaxtraj._columns.files import File
 from jaxtraj._columns.hdf5_file import damage_as_format_error, open_hdf5
+from jaxtraj._columns.image_codec import MAX_PIXELS
 from jaxtraj._columns.stored import LoadedArray, SlicedArray, StoredArray
 from jaxtraj._formats.diagnose import wrong_content
 from jaxtraj._formats.hdf5_quick_store import QuickHDF5Store
@@ -139,6 +140,11 @@ class MinariReader(HDF5Reader):
 
     def _frames(self, path: str, source: StoredArray) -> StoredArray | Unavailable:
         if len(shape := self._shapes.get(path, ())) in (2, 3):
+            if math.prod(shape[:2]) > MAX_PIXELS or math.prod(shape[2:]) > 4:
+                return Unavailable(
+                    f"its space has the shape {shape}, over the limit for a JPEG frame. Repair "
+                    f"{_METADATA}, or download it again."
+                )
             return EncodedRows(source, shape, _UINT8)
         try:
             shape = EncodedRows.like_first(source).shape[1:]

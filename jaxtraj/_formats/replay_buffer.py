@@ -22,7 +22,7 @@ from jaxtraj._formats.json_files import MAX_METADATA_BYTES, as_bool, as_dict, as
 from jaxtraj._formats.reader import Contents, Entry, Probe, Reader, ReadOptions, Unavailable, Wants
 
 _ENDS = "meta/episode_ends"
-_MAX_EPISODES = 10_000_000
+_MAX_EPISODES = 1_000_000
 # For one episode and key. Each costs a look-up, whether or not it exists.
 _MAX_CHUNKS = 1_000_000
 # Chunk files this small, and the first of an array, are checked for accidents when listed.
