@@ -94,9 +94,9 @@ class Schema:
         self.features: list[Feature] = []
         self.steps: dict[str, Feature | str] = {}
         self.meta: dict[str, Feature] = {}
-        fields = self._fields(read_json(path), "")
+        fields = _children(read_json(path))
         steps, sequence = _content(fields.get("steps"))
-        if steps != "sequence" or not self._fields(sequence.get("feature"), "steps"):
+        if steps != "sequence" or not _children(sequence.get("feature")):
             raise FormatError(
                 f"{path}: this TFDS dataset is not RLDS: it has {listing(fields)}, but no "
                 "sequence `steps`. Read it with TFDS, and see `jaxtraj.from_episodes`."
@@ -150,17 +150,13 @@ class Schema:
             raise self._invalid(name, f"nests over {MAX_DEPTH} levels deep")
         kind, content = _content(node)
         if kind == "featuresDict":
-            for key, child in self._fields(node, name).items():
+            for key, child in _children(node).items():
                 yield from self._leaves(child, f"{name}/{key}".strip("/"), lengths, depth + 1)
         elif kind == "sequence":
             length = max(-1, as_int(content.get("length")) or -1)
             yield from self._leaves(content.get("feature"), name, (*lengths, length), depth + 1)
         else:
             yield name, node, lengths
-
-    def _fields(self, node: Any, name: str) -> dict[str, Any]:
-        kind, content = _content(node)
-        return as_dict(content.get("features")) if kind == "featuresDict" else {}
 
     def _feature(
         self, key: str, node: Any, lengths: tuple[int, ...], is_ragged: bool
@@ -215,6 +211,11 @@ def _content(node: Any) -> tuple[str | None, dict[str, Any]]:
     content = embedded_json(node.get("content")) or as_dict(node.get("content"))
     is_bare = kind == "featuresDict" and not node.get("proto_cls")
     return kind, {"features": content} if is_bare else content
+
+
+def _children(node: Any) -> dict[str, Any]:
+    kind, content = _content(node)
+    return as_dict(content.get("features")) if kind == "featuresDict" else {}
 
 
 def _spells_text(feature: Feature) -> bool:
