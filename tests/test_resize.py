@@ -95,7 +95,7 @@ def test_every_format_and_cache_mode_gives_the_pixels_of_live_frames(name, tmp_p
     sample = write_sample(name, tmp_path)
     keys = ["*", "goal_obs", *(["next_obs"] if sample.next_obs else [])]
     whole = flat(load(sample.path, keys=keys, cache="disk").steps())
-    camera = next(p for p, v in whole.items() if v.ndim == 4 and v.dtype == np.uint8)
+    camera = next(p for p, v in whole.items() if v.shape[3:] == (3,))
     for size in [(40, 36), (40, 36, "pad")]:
         expected = {
             path: jaxtraj.resize(values, size) if path.endswith(camera) else values
