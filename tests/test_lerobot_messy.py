@@ -374,6 +374,24 @@ def test_info_that_cannot_be_followed(copy_of, change, cause):
     refused(folder, cause)
 
 
+def test_a_table_that_declares_more_rows_than_it_can_hold(copy_of):
+    folder = copy_of("v2.1")
+    pq.write_table(pa.table({"action": np.zeros(100_000, np.int8)}), folder / TABLE["v2.1"])
+    # The footer's counts are zigzag varints; this one keeps the length.
+    data = (folder / TABLE["v2.1"]).read_bytes().replace(b"\xc0\x9a\x0c", b"\xfe\xff\x7f")
+    (folder / TABLE["v2.1"]).write_bytes(data)
+    refused(folder, "declares 1048575 rows")
+
+
+def test_a_video_that_declares_huge_frames(copy_of):
+    folder = copy_of("v2.1")
+    data = bytearray((folder / VIDEO["v2.1"]).read_bytes())
+    size = data.index(b"avc1", data.index(b"stsd")) + 28
+    data[size : size + 4] = (12_000).to_bytes(2) * 2
+    (folder / VIDEO["v2.1"]).write_bytes(data)
+    refused(folder, "declares frames of 12000x12000", cache="low_dim")
+
+
 def test_a_split_that_is_no_range(copy_of):
     folder = copy_of("v3.0")
     edit_info(folder, lambda info: info.update(splits={"train": "80%"}))

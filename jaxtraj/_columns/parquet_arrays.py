@@ -26,6 +26,7 @@ CACHE_BYTES = 128 << 20
 BLOCK_BYTES = 64 << 20
 _MAX_READERS = 4
 _ENTRY_BYTES = 4096
+_RELEASE_BYTES = 8 << 20
 
 
 class _Cache:
@@ -160,6 +161,13 @@ def _read_footer(file: File) -> tuple[tuple[Any, np.ndarray], int]:
 
 
 def _read_block(file: File, footer: Any, column: str, group: int, size: int, number: int) -> Any:
+    block = _unpack_block(file, footer, column, group, size, number)
+    if file.size > _RELEASE_BYTES:  # Arrow would keep several times a row group for each thread.
+        arrow().default_memory_pool().release_unused()
+    return block
+
+
+def _unpack_block(file: File, footer: Any, column: str, group: int, size: int, number: int) -> Any:
     with open_parquet(file, footer) as table:
         batches = table.iter_batches(size, [group], [column], use_threads=False)
         with contextlib.closing(batches):
