@@ -408,6 +408,14 @@ def test_missing_metadata_is_named(copy_of, version, name):
     refused(folder, f"{re.escape(str(path))}.* missing")
 
 
+def test_a_recording_with_no_episodes_yet(copy_of, tmp_path):
+    (tmp_path / "meta").mkdir()
+    shutil.copy(copy_of("v3.0") / "meta/info.json", tmp_path / "meta")
+    refused(tmp_path, "no episodes yet")
+    (tmp_path / "meta/info.json").write_text('{"of": "something else"}')
+    refused(tmp_path, "found no dataset")
+
+
 def test_a_task_that_only_the_list_of_episodes_spells_out(copy_of):
     folder = copy_of("v3.0")
     pq.write_table(pa.table({"task_index": [0, 1]}), folder / "meta/tasks.parquet")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from jaxtraj._formats.lerobot.table import Table
 from jaxtraj._formats.reader import Contents, Entry, Probe, Reader, Unavailable, Wants
 
 _INDEX_COLUMNS = ("episode_index", "frame_index", "timestamp", "task_index")
+_INFO = os.path.join("meta", "info.json")
 _LISTS = ("episodes", "episodes.jsonl", "tasks.jsonl", "tasks.parquet")
 
 
@@ -32,7 +34,10 @@ class LeRobotReader(Reader):
         if not probe.has("meta"):
             return False
         signs = [probe.has("meta", name) for name in ("info.json", *_LISTS)]
-        return sum(signs) > 1 or (signs[0] and probe.has("data", "chunk-000"))
+        if signs[0] and not any(signs[1:]):  # Nothing was recorded, or little downloaded.
+            with contextlib.suppress(OSError):
+                return b"codebase_version" in Probe(os.path.join(probe.path, _INFO)).head
+        return sum(signs) > 1
 
     def entries(self) -> list[Entry]:
         self._layout = layout = Layout(self.path)
