@@ -100,8 +100,6 @@ def main():
     began = time.perf_counter()
     for step, batch in enumerate(itertools.islice(stream, args.steps), 1):
         state, loss = train_step(state, batch)
-        if jax.default_backend() == "cpu":
-            loss.block_until_ready()  # Simulated devices can deadlock on a long queue of steps.
         if step % 250 == 0:
             print(f"step {step}: loss {loss:.4f}")
     jax.block_until_ready(state)

@@ -91,8 +91,6 @@ def main():
     state = jax.device_put(state, jax.NamedSharding(batch["action"].sharding.mesh, jax.P()))
     for step, batch in zip(range(1, args.steps + 1), stream):
         state, loss = train_step(state, batch)
-        if jax.default_backend() == "cpu":
-            loss.block_until_ready()  # Simulated devices can deadlock on a long queue of steps.
         if step % 100 == 0:
             print(f"step {step}: loss {loss:.4f}")
 

@@ -117,8 +117,6 @@ def main():
 
         for step in range(done + 1, args.steps + 1):
             state, loss = train_step(state, next(batches))
-            if jax.default_backend() == "cpu":
-                loss.block_until_ready()  # Simulated devices can deadlock on a long queue of steps.
             if step % args.save_every == 0 or step == args.steps:
                 # The iterator's state is the same on every host, so one JSON file serves any
                 # number of them. Grain's own handler would write a file for each host.

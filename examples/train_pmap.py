@@ -66,8 +66,6 @@ def main():
 
     for step, batch in zip(range(1, args.steps + 1), batches):
         state, loss = train_step(state, batch)
-        if jax.default_backend() == "cpu":
-            loss.block_until_ready()  # Simulated devices can deadlock on a long queue of steps.
         if step % 250 == 0 or step in (1, args.steps):
             print(f"step {step}: loss {jax.device_get(loss)[0]:.4f}")
 

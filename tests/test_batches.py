@@ -84,7 +84,7 @@ def test_the_transforms_generator_depends_on_seed_and_batch_alone(source):
     first = noise()
     assert len(np.unique(first, axis=0)) == 150 and (noise(seed=1) != first).mean() > 0.99
     np.testing.assert_array_equal(noise(num_threads=0, start=7)[:-7], first[7:])
-    np.testing.assert_array_equal(noise(device="all"), first)
+    np.testing.assert_array_equal(noise(device=jax.devices()[0]), first)
 
 
 def test_grain_transformations_chain_on_and_keep_the_state(source):

@@ -14,6 +14,8 @@ from test_sources import random_case
 
 import jaxtraj
 from jaxtraj._devices import device_source
+from jaxtraj._devices.placement import Placement
+from jaxtraj._devices.transfer import put_stacked
 
 DEVICES = np.array(jax.devices())
 AUTO = Mesh(DEVICES.reshape(4, 2), ("data", "model"))
@@ -98,6 +100,29 @@ def test_batches_enter_programs_with_no_transfer_and_one_compilation(source, for
     assert len(traces) == len(programs)
 
 
+def test_a_loop_that_never_waits_stays_close_to_its_results(source):
+    """Some 30 steps ahead, XLA's all-reduce deadlocks on simulated devices."""
+
+    @jax.jit
+    def slow_step(state, batch):
+        return jax.lax.fori_loop(0, 20, lambda _, x: jnp.tanh(x @ x), state + batch["reward"].sum())
+
+    states = [jnp.ones((64, 64))]
+    for batch in itertools.islice(jaxtraj.batches(source, 8, device="all"), 20):
+        assert all(state.is_ready() for state in states[:-5])
+        states.append(slow_step(states[-1], batch))
+    jax.block_until_ready(states)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_batches_that_travel_stacked_are_placed_like_others(source, form):
+    """Simulated devices never take this route by themselves; accelerators do."""
+    indices = np.arange(48).reshape(3, 16)
+    placed = put_stacked(source.take(indices), 3, Placement.of(FORMS[form][0]))
+    for batch, own in zip(placed, indices, strict=True):
+        assert_placed(batch, source.take(own), form)
+
+
 def test_a_batch_that_does_not_divide_gives_both_numbers(source):
     for attempt in (
         lambda: jaxtraj.device_put(source.take(range(12))),
@@ -155,7 +180,7 @@ def test_a_transform_may_change_shapes_from_batch_to_batch(source):
     def ragged(batch, rng):
         return {"action": batch["action"][:, : rng.integers(1, 5)]}
 
-    streams = [jaxtraj.batches(source, 8, transform=ragged, device=d) for d in ("all", None)]
+    streams = [jaxtraj.batches(source, 8, transform=ragged, device=d) for d in (DEVICES[0], None)]
     for found, expected in itertools.islice(zip(*streams), 140):
         assert_same(found, expected)
 

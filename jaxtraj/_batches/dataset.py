@@ -10,7 +10,9 @@ from jaxtraj._batches.prefetch import Prefetch
 from jaxtraj._batches.state import StateError, make_state, read_state
 from jaxtraj._batches.stream import Stream
 from jaxtraj._devices.agreement import require_agreement
+from jaxtraj._devices.simulated import is_simulated, queue_drain
 
+_BATCHES_BETWEEN_DRAINS = 4
 _NO_WORKERS = (
     "Batches with `device` cannot go through worker processes, which have no devices. Leave out "
     "`device`, and end the pipeline with .mp_prefetch(...).map(jaxtraj.device_put)."
@@ -31,7 +33,9 @@ class BatchDataset(grain.IterDataset):
         threads = self._num_threads
         if threads is None:
             threads = max(1, default_threads() // self._workers)
-        return BatchIterator(self._stream, self._start, self._worker, self._workers, threads)
+        placement = self._stream.placement
+        kind = PacedIterator if placement is not None and is_simulated(placement) else BatchIterator
+        return kind(self._stream, self._start, self._worker, self._workers, threads)
 
     def set_slice(self, sl: slice, sequential_slice: bool = False) -> None:
         """How Grain gives each `mp_prefetch` worker its turns."""
@@ -130,3 +134,12 @@ class BatchIterator(grain.DatasetIterator):
         if self._prefetch is not None:
             self._prefetch.workers.stop()
         self._prefetch, self._ready, self._error = None, [], None
+
+
+class PacedIterator(BatchIterator):
+    """For several CPU devices, on which a loop that runs far ahead of its steps deadlocks."""
+
+    def __next__(self) -> Any:
+        if self._next % _BATCHES_BETWEEN_DRAINS == 0:
+            queue_drain(self._stream.placement)()
+        return super().__next__()

@@ -14,6 +14,7 @@ from jaxtraj._base.paths import Tree
 from jaxtraj._batches.buffers import Buffers
 from jaxtraj._devices.narrow import flatten_with_names
 from jaxtraj._devices.placement import Placement
+from jaxtraj._devices.simulated import is_simulated
 from jaxtraj._devices.transfer import put_batch, put_stacked
 from jaxtraj._sampling.sampler import Sampler
 from jaxtraj._sampling.source import Source
@@ -66,6 +67,15 @@ class Stream:
     def local_rows(self) -> np.ndarray:
         return self._rows_held(self.batch_size)
 
+    @functools.cached_property
+    def can_stack(self) -> bool:
+        """Cutting a stack launches programs from a reading thread, in no fixed order.
+
+        Hosts must launch alike, and on simulated devices that would crowd the training step out.
+        """
+        placement = self.placement
+        return placement is not None and not placement.spans_hosts and not is_simulated(placement)
+
     def read(
         self, numbers: range, buffers: Buffers, as_stack: bool, cancelled: Callable[[], bool]
     ) -> Block:
@@ -74,7 +84,7 @@ class Stream:
         try:
             stack, rows = self._gather(numbers, buffers)
             placement = self.placement
-            as_stack = as_stack and placement is not None and not placement.spans_hosts
+            as_stack = as_stack and self.can_stack
             if self.transform is None:
                 if placement is not None and as_stack:
                     return Block(put_stacked(stack, len(numbers), placement))
