@@ -448,20 +448,18 @@ def test_printing_names_the_file_where_episode_names_repeat():
 
 @pytest.mark.filterwarnings("ignore:.*(raw recording|left out)")
 def test_the_clean_recordings_are_quiet(real_data):
-    paths = [path for path in real_data.glob("recorded/*/*") if path.suffix != ".json"]
-    paths = [
-        path
-        for path in paths
-        if "killed" not in path.name
-        and path.parent.name in ("maniskill", "robomimic", "bench", "lerobot", "rlds")
-    ]
-    assert len(paths) > 15
+    paths = sorted(path for path in real_data.glob("recorded/*/*") if path.suffix != ".json")
+    paths = [path for path in paths if "killed" not in path.name]
+    assert len(paths) > 25
     reported = []
     for path in paths:
         episodes = load(path, cache="low_dim", limit=3 if path.parent.name == "bench" else None)
         findings = jaxtraj.check(episodes)
         reported += [(path.name, f.kind, f.episode) for f in findings if f.kind != "no_failures"]
-    assert reported == [("toy_rlds", "length_outlier", "val_1")]  # It has one step.
+    assert reported == [
+        ("toy_rlds", "length_outlier", "val_1"),  # It has one step.
+        ("umi_like.zarr.zip", "constant_dimension", None),  # Its gripper never moves.
+    ]
 
 
 def test_known_faults_of_public_data(real_data):
