@@ -6,17 +6,19 @@ import sys
 import time
 from pathlib import Path
 
-from harness import in_own_process, peak_megabytes
+from harness import in_own_process, peak_megabytes, warm_memory
 
 
-def fresh_load(path: Path, repeats: int = 3) -> dict[str, float]:
-    runs = [in_own_process(Path(__file__), path) for _ in range(repeats)]
+def fresh_load(path: Path, warm: int = 500, repeats: int = 3) -> dict[str, float]:
+    """`warm` is for `warm_memory`."""
+    runs = [in_own_process(Path(__file__), path, warm) for _ in range(repeats)]
     return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
 
 
 if __name__ == "__main__":
     import jaxtraj
 
+    warm_memory(int(sys.argv[2]))
     before, began = peak_megabytes(), time.perf_counter()
     jaxtraj.load(sys.argv[1])
     seconds = time.perf_counter() - began

@@ -101,6 +101,16 @@ def torch_peer(task: str, *arguments: object) -> Any:
     return in_own_process(ROOT / "benchmarks" / "torch_peers.py", task, *arguments, python=python)
 
 
+def warm_memory(megabytes: int) -> None:
+    """Touches and frees memory in another process, just before a load is timed.
+
+    A virtual machine hands idle pages back to its host. Getting them again can take seconds a
+    gigabyte, at random, and would be billed to whoever asks first.
+    """
+    code = f"import numpy; numpy.ones({megabytes} * 10**6, 'u1')"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def peak_megabytes() -> float:
     """The most memory that this process has held so far."""
     status = Path("/proc/self/status")

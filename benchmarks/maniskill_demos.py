@@ -25,7 +25,7 @@ def rows() -> Iterator[Row]:
 
 def _compare(what, kind, source, times, batch_size, targets) -> Iterator[Row]:
     path = tiled_maniskill(source, times)
-    ours = fresh_load(path)
+    ours = fresh_load(path, warm=4000)
     peer = torch_peer("maniskill", path, batch_size)
     episodes = jaxtraj.load(path)
     rate = samples_per_second(jaxtraj.batches(jaxtraj.StepSource(episodes), batch_size), batch_size)
@@ -48,7 +48,7 @@ def _compare(what, kind, source, times, batch_size, targets) -> Iterator[Row]:
 def _tenfold(what, source, times, batch_size) -> Iterator[Row]:
     """Linear growth gives ratios near 1."""
     paths = [tiled_maniskill(source, n) for n in (times, 10 * times)]
-    small, large = (fresh_load(path) for path in paths)
+    small, large = (fresh_load(path, warm=9000) for path in paths)
     rates = []
     for path in paths:
         episodes = jaxtraj.load(path)

@@ -16,7 +16,7 @@ import jaxtraj
 
 FOLDER = DATA / "recorded/robomimic"
 LOW_DIM = ["object", "robot0_eef_pos", "robot0_eef_quat", "robot0_gripper_qpos"]
-WITH_CAMERAS = [*LOW_DIM, "agentview_image", "robot0_eye_in_hand_image"]
+WITH_CAMERAS = [*LOW_DIM, "agentview_image"]
 PEER = "robomimic"
 
 

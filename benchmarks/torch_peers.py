@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from harness import peak_megabytes, samples_per_second
+from harness import peak_megabytes, samples_per_second, warm_memory
 
 
 def measure(make_dataset: Callable[[], Any], batch_size: int) -> dict[str, float]:
     """The time and memory of loading, and the better rate of 0 and 2 workers."""
+    warm_memory(4000)
     before, began = peak_megabytes(), time.perf_counter()
     dataset = make_dataset()
     result = {"seconds": time.perf_counter() - began, "megabytes": peak_megabytes() - before}

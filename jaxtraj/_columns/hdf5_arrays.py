@@ -8,6 +8,7 @@ import functools
 import importlib
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from jaxtraj._columns.chunk_layout import slab_layout
 from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.dtypes import as_text
 from jaxtraj._columns.files import File, bytes_of, read_into
-from jaxtraj._columns.hdf5_file import SIGNATURE, damage_as_format_error, open_hdf5
+from jaxtraj._columns.hdf5_file import SIGNATURE, damage_as_format_error, open_briefly
 from jaxtraj._columns.hdf5_heaps import open_with_checked_heaps
 from jaxtraj._columns.stored import Extents, StoredArray
 
@@ -79,14 +80,15 @@ class LibraryArray(StoredArray):
             with contextlib.suppress(ImportError):
                 importlib.import_module("hdf5plugin")  # A fresh worker has not registered it.
         try:
-            with damage_as_format_error(), open_hdf5(self.files[0].path) as file:
-                dataset = h5py.h5d.open(file.id, self._name)
-                is_settled = len(self.files) == 1 and file.id.get_intent() == h5py.h5f.ACC_RDONLY
+            with damage_as_format_error(), contextlib.ExitStack() as opened:
+                file = opened.enter_context(open_briefly(self.files[0].path))
+                dataset = h5py.h5d.open(file, self._name)
+                opened.callback(dataset.close)
+                is_settled = len(self.files) == 1 and file.get_intent() == h5py.h5f.ACC_RDONLY
                 if is_settled and dataset.dtype.hasobject:
-                    with open_with_checked_heaps(self.files[0].path) as checked:
-                        yield h5py.Dataset(h5py.h5d.open(checked.id, self._name))
-                else:
-                    yield h5py.Dataset(dataset)
+                    checked = opened.enter_context(open_with_checked_heaps(self.files[0].path))
+                    dataset = h5py.h5d.open(checked.id, self._name)
+                yield h5py.Dataset(dataset, readonly=True)
         finally:
             # HDF5 gives zeros for what a truncated file or a missing virtual source lacks.
             for source in self.files:
@@ -150,26 +152,26 @@ class ChunkedArray(LibraryArray):
         if self.files[-1].growing:
             found = [chunk for chunk in found if chunk[0][0] < self.shape[0]]
         found.sort()
-        corners = [range(0, size, side) for size, side in zip(self.shape, self._chunk)]
-        chunk_bytes = math.prod(self._chunk) * self.dtype.itemsize
-        size = self.files[-1].size
-        understood = (
-            len(found) == math.prod(map(len, corners))
-            and all(
-                corner == expected
-                and not skipped_filters
-                and offset + nbytes <= size
+        grid = [range(0, size, side) for size, side in zip(self.shape, self._chunk)]
+        index = np.empty((0, 0, 2), np.int64)
+        if len(found) == math.prod(map(len, grid)):
+            corners, skipped_filters, offsets, sizes = zip(*found)
+            chunk_bytes = math.prod(self._chunk) * self.dtype.itemsize
+            if (
+                corners == tuple(itertools.product(*grid))
+                and not any(skipped_filters)
+                and max(map(operator.add, offsets, sizes)) <= self.files[-1].size
                 # Deflate shrinks data by a factor of 1,032 at most.
-                and (chunk_bytes <= 1032 * nbytes if self._deflated else chunk_bytes == nbytes)
-                for (corner, skipped_filters, offset, nbytes), expected in zip(
-                    found, itertools.product(*corners)
+                and (
+                    chunk_bytes <= 1032 * min(sizes)
+                    if self._deflated
+                    else {*sizes} == {chunk_bytes}
                 )
-            )
-            and (dataset is None or self._offsets_are_absolute(dataset, found[0]))
-        )
-        places = [chunk[2:] for chunk in found] if understood else []
-        self._index = np.array(places, np.int64).reshape(len(corners[0]), -1 if places else 0, 2)
-        return self._index
+                and (dataset is None or self._offsets_are_absolute(dataset, found[0]))
+            ):
+                index = np.array([offsets, sizes], np.int64).T.reshape(len(grid[0]), -1, 2)
+        self._index = index
+        return index
 
     def _offsets_are_absolute(self, dataset: h5py.h5d.DatasetID, chunk: Any) -> bool:
         """Some HDF5 builds count a chunk's offset from the end of the user block."""

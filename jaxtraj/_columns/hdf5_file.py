@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import os
 import re
 from collections.abc import Iterator, Mapping
 
@@ -39,6 +40,18 @@ def open_hdf5(path: str) -> h5py.File:
                 with contextlib.suppress(*HDF5_ERRORS):
                     return h5py.File(path, "r", **flags)
         raise FormatError(f"{path}: {_cause(error)}") from error
+
+
+@contextlib.contextmanager
+def open_briefly(path: str) -> Iterator[h5py.h5f.FileID]:
+    """As `open_hdf5`, without an `h5py.File`, which costs more than a small read."""
+    with contextlib.ExitStack() as opened:
+        try:
+            file = h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY)
+            opened.callback(file.close)
+        except HDF5_ERRORS:
+            file = opened.enter_context(open_hdf5(path)).id
+        yield file
 
 
 def _other_flags(error: Exception) -> Iterator[Mapping[str, object]]:
