@@ -3,12 +3,14 @@
 import itertools
 import json
 import os
+import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import psutil
-from harness import DATA, SCRATCH, Row, in_own_process, report, samples_per_second, torch_peer
+from harness import DATA, ROOT, SCRATCH, Row, in_own_process, report, samples_per_second, torch_peer
 from limits import bare_gather
 from tiling import tiled_robomimic
 
@@ -84,15 +86,11 @@ def check_windows_against_peer() -> None:
     if torch_peer("robomimic_windows", path, saved, json.dumps(settings)) is None:
         return
     theirs = np.load(saved)
-    for number, (stack, length, pad_stack, pad_length) in enumerate(map(dict.values, settings)):
-
-        def usable(_, meta, stack=stack, length=length, pads=(pad_stack, pad_length)):
-            t = np.arange(meta["length"])
-            return (pads[0] | (t >= stack - 1)) & (pads[1] | (t + length <= meta["length"]))
-
-        episodes = _load(path, ["object"]).derive("usable", usable, keys=[])
-        steps = range(1 - stack, length)
-        source = jaxtraj.WindowSource(episodes, {"obs": steps, "action": steps}, anchors="usable")
+    page = (ROOT / "docs" / "migrating.md").read_text("utf-8")
+    manual = {"np": np, "jaxtraj": jaxtraj}
+    exec(re.findall(r"^def sequence_dataset.*?\n\n\n", page, re.DOTALL | re.MULTILINE)[0], manual)
+    for number, options in enumerate(settings):
+        source = manual["sequence_dataset"](_load(path, ["object"]), **options)
         ours = source.take(range(len(source)))
         # robomimic casts to float32.
         np.testing.assert_allclose(ours["obs"]["object"], theirs[f"{number} obs"], rtol=1e-6)
@@ -101,8 +99,6 @@ def check_windows_against_peer() -> None:
 
 
 if __name__ == "__main__":
-    import sys
-
     if sys.argv[1:]:
         print(json.dumps(long_run(Path(sys.argv[1]))))
     else:

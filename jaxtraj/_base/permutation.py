@@ -7,6 +7,7 @@ line may be short. A round rotates each column by a hash of its number, then eac
 a hash of its own. Rotations are reversible whatever the hash, and stay inside the grid.
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,7 +65,7 @@ def shuffled(positions: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
     """The value at each position of the permutation of `size` numbers that its key picks."""
     grid = Grid.of(size)
     for number in range(_SMALL_PASSES if size < _SMALL_SIZE else 1):
-        positions = permute(positions, grid, mix(keys, number) if number else keys)
+        positions = permute(positions, grid, halves(mix(keys, number) if number else keys))
     return positions
 
 
@@ -72,13 +73,18 @@ def permutation(size: int, key: np.ndarray) -> np.ndarray:
     return shuffled(np.arange(size), size, key)
 
 
-def permute(positions: np.ndarray, grid: Grid, keys: np.ndarray) -> np.ndarray:
-    """One pass of all rounds."""
-    width_bits = grid.width_bits.astype(np.int64)
+def halves(keys: np.ndarray) -> np.ndarray:
+    """The low and the high 32 bits of each key, along a new first axis."""
+    return np.array([keys, keys >> np.uint64(32)]).astype(np.uint32)
+
+
+def permute(positions: np.ndarray, grid: Grid, keys: Iterable[np.ndarray]) -> np.ndarray:
+    """One pass of all rounds, for int64 or uint32 positions and the `halves` of their keys."""
+    width_bits = grid.width_bits.astype(positions.dtype, copy=False)
     column_mask = (np.uint32(1) << grid.width_bits) - np.uint32(1)
-    line = (positions >> width_bits).astype(np.uint32)
-    column = positions.astype(np.uint32) & column_mask
-    line_key, column_key = keys.astype(np.uint32), (keys >> np.uint64(32)).astype(np.uint32)
+    line = (positions >> width_bits).astype(np.uint32, copy=False)
+    column = positions.astype(np.uint32, copy=False) & column_mask
+    line_key, column_key = keys
     spare_bits = np.uint32(32) - grid.width_bits
     for a, b, c, d in _MULTIPLIERS:
         height = _is_below(column, grid.last_width)
@@ -96,7 +102,7 @@ def permute(positions: np.ndarray, grid: Grid, keys: np.ndarray) -> np.ndarray:
         step *= _is_below(line, grid.full_lines)
         column += step
         column &= column_mask
-    values = line.astype(np.int64)
+    values = line.astype(positions.dtype, copy=False)
     values <<= width_bits
     values |= column
     return values

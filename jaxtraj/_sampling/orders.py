@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import listing
-from jaxtraj._base.permutation import Grid, mix, permute, shuffled, stream_key
+from jaxtraj._base.permutation import Grid, halves, mix, permute, shuffled, stream_key
 from jaxtraj._base.segments import Segments, expand, starts_of
 from jaxtraj._episodes.meta import column_of, comparable, group
 from jaxtraj._sampling.source import Source
@@ -73,9 +73,12 @@ class MixedOrder:
         jitter = mix(stream_key(seed, "slots"), np.arange(len(owner))) >> np.uint64(40)
         times = (turn + (jitter / 2**24 if shuffle else 0.5)) / slots[owner]
         in_time = np.argsort(times, kind="stable")
-        self._owner, self._turn = owner[in_time], turn[in_time]
+        # Narrow numbers keep the arrays of one stretch of positions in the processor's cache.
+        self._dtype = np.uint32 if len(source) < 2**31 else np.int64
+        self._owner, self._turn = owner[in_time], turn[in_time].astype(self._dtype)
         # By slot rather than by group, so that a stretch of positions needs only slices.
-        self._size, self._first = sizes[self._owner], starts_of(sizes)[self._owner]
+        self._size = sizes.astype(self._dtype)[self._owner]
+        self._first = starts_of(sizes).astype(self._dtype)[self._owner]
         self._grid = Grid.of(self._size)
 
         # With the episodes sorted by group, each group's records are consecutive.
@@ -94,24 +97,25 @@ class MixedOrder:
         owner, size = self._owner[here], self._size[here]
         # Turns before this cycle are divided once per group, which keeps the rest small.
         past_epochs, past_turns = np.divmod(cycle * self._slots, self._sizes)
-        within = past_turns.take(owner)
+        within = past_turns.astype(self._dtype).take(owner)
         within += self._turn[here]
-        epoch = (within / size).astype(np.int64)  # Exact: both are under 2**45.
+        epoch = within // size
         within -= epoch * size
         if self._shuffle:
             grid = Grid(*(field[here] for field in self._grid))
             within = permute(within, grid, self._epoch_keys(owner, past_epochs, epoch))
         within += self._first[here]
-        within += self._to_record.take(self._sorted.find(within))
-        return within
+        records = within.astype(np.int64)
+        records += self._to_record.take(self._sorted.find(records))
+        return records
 
-    def _epoch_keys(self, owner: np.ndarray, past: np.ndarray, epoch: np.ndarray) -> np.ndarray:
+    def _epoch_keys(self, owner: np.ndarray, past: np.ndarray, epoch: np.ndarray) -> Any:
         """Most groups see one or two epochs in a stretch, so keys are computed by group."""
         epochs = np.arange(int(epoch.max()) + 1)
         if len(epochs) * len(self._keys) >= len(owner):
-            return mix(self._keys.take(owner), past.take(owner) + epoch)
-        table = mix(self._keys, past + epochs[:, None])
-        return table.ravel().take(epoch * len(self._keys) + owner)
+            return halves(mix(self._keys.take(owner), past.take(owner) + epoch))
+        places = owner + epoch * len(self._keys)
+        return [table.take(places) for table in halves(mix(self._keys, past + epochs[:, None]))]
 
 
 def _shares(

@@ -1,0 +1,70 @@
+"""Runs every benchmark, each in a process of its own, and draws the chart of the manual.
+
+python benchmarks/run_all.py [--chart FILE] [NAME ...]
+"""
+
+import argparse
+import dataclasses
+import importlib
+import json
+from pathlib import Path
+
+from harness import SCRATCH, Row, in_own_process, report
+
+NAMES = [
+    *("maniskill_demos", "robomimic_windows", "lerobot_video", "rlds_frames", "minari_and_zarr"),
+    *("device_feeding", "mixtures", "normalisation"),
+]
+LOADERS = ("ManiSkill", "robomimic", "`LeRobotDataset`", "tf.data", "iterate_episodes", "slicing")
+
+
+def draw(rows: list[Row], path: Path) -> None:
+    """How many times quicker than each format's own loader, with the targets."""
+    from matplotlib.figure import Figure
+
+    rows = [row for row in rows if row.against.startswith(LOADERS) and row.unit != "MB"][::-1]
+    figure = Figure(figsize=(10, 0.3 * len(rows) + 1), layout="constrained")
+    axes = figure.subplots()
+    for place, row in enumerate(rows):
+        short = row.ratio < (row.target or 1)
+        axes.barh(place, row.ratio - 1, left=1, color="#d95f02" if short else "#2a78b8")
+        end = max(row.ratio, row.target or 1, 1) * 1.1
+        axes.text(end, place, f"{row.ratio:.{0 if row.ratio >= 10 else 1}f}x", va="center")
+        if row.target:
+            axes.plot(row.target, place, "k|", markersize=13)
+    axes.set_yticks(range(len(rows)), [row.work.replace("`", "") for row in rows])
+    axes.set(
+        xscale="log", xlim=(0.7, 2 * max(row.ratio for row in rows)), ylim=(-0.6, len(rows) - 0.4)
+    )
+    axes.set_xlabel("Times the speed of the format's own loader ( | marks the target)")
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=NAMES, help="by default, all")
+    parser.add_argument("--chart", type=Path, help="draws the latest result of every benchmark")
+    parser.add_argument("--json", action="store_true", help="runs one here, and prints its rows")
+    args = parser.parse_args()
+    if args.json:
+        rows = importlib.import_module(args.names[0]).rows()
+        print(json.dumps(list(map(dataclasses.asdict, rows))))
+        return
+
+    SCRATCH.mkdir(parents=True, exist_ok=True)
+    for name in args.names:
+        results = in_own_process(Path(__file__), "--json", name)
+        (SCRATCH / f"{name}.json").write_text(json.dumps(results))
+        print(f"\n{name}\n")
+        report(Row(**fields) for fields in results)
+    if args.chart:
+        saved = [path for name in NAMES if (path := SCRATCH / f"{name}.json").exists()]
+        draw(
+            [Row(**fields) for path in saved for fields in json.loads(path.read_text())], args.chart
+        )
+
+
+if __name__ == "__main__":
+    main()
