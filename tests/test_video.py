@@ -50,6 +50,10 @@ CODINGS = {
     "h264, 4:4:4": {"encoder": x264("keyint=9"), "pixel_format": "yuv444p"},
     "hevc, open groups": {"encoder": x265("keyint=12:bframes=4:open-gop=1")},
     "hevc, 10 bits": {"encoder": x265("keyint=30:open-gop=0"), "pixel_format": "yuv420p10le"},
+    "mpeg4, as from OpenCV": {"encoder": ("mpeg4", {"g": "12"})},
+    "mpeg4, B-frames": {"encoder": ("mpeg4", {"g": "12", "bf": "2"})},
+    "png": {"encoder": ("png", {}), "pixel_format": "rgb24"},
+    "vp9": {"encoder": ("libvpx-vp9", {"g": "20", "deadline": "realtime"})},
 }
 
 

@@ -19,6 +19,8 @@ _MAX_BOXES = 100_000
 _BOX = struct.Struct(">I4sQ")
 # With no decoder allowed, FFmpeg reads the header and leaves the frames alone.
 _HEADER_ONLY = {"codec_whitelist": "none", "probesize": "32"}
+# For MPEG-4 Part 2, which OpenCV writes as `mp4v`, it takes the size from the decoder alone.
+_WITH_MPEG4 = {"codec_whitelist": "mpeg4", "probesize": "32", "max_pixels": str(MAX_PIXELS)}
 _REMEDY = "Download the file again, or leave its episodes out with on_error='skip'."
 
 
@@ -98,12 +100,12 @@ def read_index(file: File) -> VideoIndex:
 
 
 @contextlib.contextmanager
-def _video_stream(file: File) -> Iterator[Any]:
+def _video_stream(file: File, options: dict[str, str] = _HEADER_ONLY) -> Iterator[Any]:
     av = pyav()
     try:
         # The format is fixed, or a playlist could make FFmpeg open other files and addresses.
         with av.open(
-            file.path, format="mp4", options=_HEADER_ONLY, metadata_errors="ignore"
+            file.path, format="mp4", options=options, metadata_errors="ignore"
         ) as container:
             if not container.streams.video:
                 raise FormatError(f"{file.path} holds no video track. {_REMEDY}")
@@ -118,6 +120,9 @@ def _video_stream(file: File) -> Iterator[Any]:
 
 def _size(stream: Any, file: File) -> tuple[int, int]:
     height, width = stream.codec_context.height, stream.codec_context.width
+    if not width and stream.codec_context.name == "mpeg4":
+        with _video_stream(file, _WITH_MPEG4) as probed:
+            height, width = probed.codec_context.height, probed.codec_context.width
     if not 0 < height * width <= MAX_PIXELS:
         raise FormatError(
             f"{file.path} declares frames of {height}x{width}, outside the limits of 1 to "

@@ -112,6 +112,8 @@ class Decoder:
                 packet = self._av.Packet(nbytes)
                 read_into(descriptor, memoryview(packet), int(index.offsets[number]))
                 packet.pts = frame
+                # Without the mark, the PNG decoder adds each picture to the one before.
+                packet.is_keyframe = frame >= 0 and index.start_of[frame] == number
                 for picture in self._context.decode(packet):
                     self._last_frame = max(self._last_frame, picture.pts or 0)
                     yield picture
