@@ -23,6 +23,12 @@ _PNG_CHANNELS = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}
 _PURPOSE = "Decoding JPEG or PNG frames"
 
 
+def require_decoders(extra: str) -> None:
+    """For a format whose own extra brings them, so that the error names that one."""
+    for module in ("simplejpeg", "imagecodecs"):
+        require(module, extra, _PURPOSE)
+
+
 def image_layout(data: Any) -> _Layout:
     """The `(height, width, channels)` and dtype of an encoded image, from its header."""
     shape, dtype = _layout(memoryview(data).cast("B"))

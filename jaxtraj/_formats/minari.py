@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from jaxtraj._base.errors import FormatError, listing, warn
+from jaxtraj._base.errors import FormatError, listing, require, warn
 from jaxtraj._base.paths import natural_key, root
 from jaxtraj._columns.arrow_episode import ArrowLeaf, Field, leaf_values, open_episode
 from jaxtraj._columns.encoded_rows import (
@@ -139,6 +139,10 @@ class MinariReader(HDF5Reader):
         return len(self._shapes[path]) > 1 if path in self._shapes else begins_with_image(array)
 
     def _frames(self, path: str, source: StoredArray) -> StoredArray | Unavailable:
+        try:
+            require("simplejpeg", "minari", "Decoding Minari's JPEG frames")
+        except ImportError as error:
+            return Unavailable(str(error), error=ImportError)
         if len(shape := self._shapes.get(path, ())) in (2, 3):
             if math.prod(shape[:2]) > MAX_PIXELS or math.prod(shape[2:]) > 4:
                 return Unavailable(

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._columns.files import File
-from jaxtraj._columns.image_codec import image_layout
+from jaxtraj._columns.image_codec import image_layout, require_decoders
 from jaxtraj._columns.mp4_index import frame_size
 from jaxtraj._columns.parquet_arrays import ParquetImages, first_row, image_bytes
 from jaxtraj._columns.video import Clip, VideoArray, VideoFile
@@ -56,6 +56,7 @@ class Cameras:
         return VideoArray(shape, files, video, clip, depths)
 
     def images(self, feature: Feature, table: File, rows: range) -> ParquetImages:
+        require_decoders("lerobot")
         shape, dtype = self._usual(feature)
         return ParquetImages((len(rows), *shape), dtype, (table,), feature.name, rows.start)
 

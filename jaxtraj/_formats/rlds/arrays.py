@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._base.errors import require
 from jaxtraj._columns.files import read_into
+from jaxtraj._columns.image_codec import require_decoders
 from jaxtraj._columns.stored import Extents, StoredArray
 from jaxtraj._formats.rlds.features import Feature
 from jaxtraj._formats.rlds.records import Record
@@ -48,11 +48,10 @@ class _Strings(_StepArray):
 
     def prepare(self) -> None:
         self._spans()
-        if self._feature.encoding == "image":
-            for module in ("simplejpeg", "imagecodecs"):
-                require(module, "rlds", "Decoding the frames of RLDS")
 
     def _spans(self) -> np.ndarray:
+        if self._feature.encoding == "image":
+            require_decoders("rlds")
         spans = self._record.strings(self._feature)
         require_count(self._feature, len(spans), self.shape[0])
         return spans
