@@ -171,3 +171,14 @@ def test_full_size_frames_are_held_a_few_at_a_time(tmp_path):
         tracemalloc.stop()
     assert peak < depth.nbytes / 2
     np.testing.assert_array_equal(episodes[0]["obs"]["depth"], depth[:, :4, :4])
+
+
+@pytest.mark.parametrize("key", ["obs", "obs/depth"])
+@pytest.mark.parametrize("shape", [(8, 12), (6, 4, 1)])
+def test_small_depth_frames_are_resized_too(tmp_path, key, shape):
+    depth = np.random.default_rng(0).integers(0, 2**16, (3, *shape), np.uint16)
+    path = write_demos(tmp_path / "a.h5", [{"depth": depth, "segment_ids": np.ones((3, 64, 1))}])
+    size = shape[0] // 2, shape[1] // 2
+    found = load(path, resize={key: size})[0]["obs"]
+    assert_same(found, {"depth": depth[:, 1::2, 1::2], "segment_ids": np.ones((3, 64, 1))})
+    np.testing.assert_array_equal(found["depth"][0], jaxtraj.resize(depth[0], size))

@@ -61,6 +61,7 @@ def resize(images: Any, size: tuple[int, int] | tuple[int, int, str]) -> np.ndar
 
     Args:
         images: `(..., H, W, C)` with at most 12 channels, or `(..., H, W)` for wider frames.
+            Narrower ones without channels go one at a time.
         size: `(height, width)`, or `(height, width, "pad")` to keep the aspect and fill the
             margins on both sides with zeros.
 
@@ -84,7 +85,7 @@ def resize(images: Any, size: tuple[int, int] | tuple[int, int, str]) -> np.ndar
             f"`images` must have the shape (..., H, W, C) or (..., H, W), not {images.shape}."
         )
     out = np.empty(target.applied_to(images.shape), native(images.dtype))
-    _resize_into(images, out, target)
+    _resize_into(images, out, target, images.shape[at:])
     return out
 
 
@@ -94,7 +95,8 @@ class ResizedArray(StoredArray):
     __slots__ = ("_array", "_size")
 
     def __init__(self, array: StoredArray, size: Size) -> None:
-        super().__init__(size.applied_to(array.shape), native(array.dtype), array.files)
+        shape = array.shape[0], *size.applied_to(array.shape[1:])
+        super().__init__(shape, native(array.dtype), array.files)
         self._array = array
         self._size = size
 
@@ -104,7 +106,7 @@ class ResizedArray(StoredArray):
         for begin, end in self._pieces(rows, max(1, _PIECE_BYTES // max(1, frame_bytes))):
             frames = np.empty((end - begin, *shape), dtype)
             self._array.read(rows[begin:end], frames)
-            _resize_into(frames, out[begin:end], self._size)
+            _resize_into(frames, out[begin:end], self._size, shape[height_axis(shape) :])
 
     def prepare(self) -> None:
         _pillow()  # So that a missing extra shows at load, not in the first batch.
@@ -125,9 +127,9 @@ class ResizedArray(StoredArray):
         ]
 
 
-def _resize_into(images: np.ndarray, out: np.ndarray, size: Size) -> None:
-    """`out` is C-contiguous."""
-    height, width, channels = (*images.shape[height_axis(images.shape) :], 1)[:3]
+def _resize_into(images: np.ndarray, out: np.ndarray, size: Size, frame: tuple[int, ...]) -> None:
+    """`out` is C-contiguous, and `frame` is the shape of one of `images`."""
+    height, width, channels = (*frame, 1)[:3]
     frames = images.reshape(-1, height, width, channels)
     targets = out.reshape(-1, size.height, size.width, channels)
     if size.pad:

@@ -89,7 +89,7 @@ def _layout(
             f"{place(episode.entry.file, episode.entry.name, path)}: has {array.shape[0]} rows, "
             f"but the episode has {length} steps, so {length}{allowed} were expected. {_REMEDY}"
         )
-    return (array.shape if size is None else size.applied_to(array.shape))[1:], surplus
+    return array.shape[1:] if size is None else size.applied_to(array.shape[1:]), surplus
 
 
 def _words(layout: tuple[tuple[int, ...], int] | None, episode: Described) -> str:

@@ -45,7 +45,8 @@ def leaf_sizes(
 
     def has_frames(key: str, path: str) -> bool:
         is_named = depth(key.strip("/")) == depth(path) and "*" not in key.rpartition("/")[2]
-        return _can_be_frames(arrays[path]) and (is_named or _looks_like_frames(path, arrays[path]))
+        array = arrays[path]
+        return _can_be_frames(path, array) and (is_named or _looks_like_frames(path, array))
 
     for key in table:
         pattern = key.strip("/")
@@ -72,11 +73,13 @@ def _example(described: Sequence[Described], source: str) -> StoredArray | None:
     return next((array for array in arrays if isinstance(array, StoredArray)), None)
 
 
-def _can_be_frames(array: StoredArray) -> bool:
+def _can_be_frames(path: str, array: StoredArray) -> bool:
     step = array.shape[1:]
     if not is_numeric(array.dtype) or len(step) < 2 or 0 in step:
         return False
-    return (step[-1] > MAX_CHANNELS) == (len(step) == 2)
+    if len(step) == 2:  # A narrow one is mostly a list of points.
+        return step[-1] > MAX_CHANNELS or _looks_like_frames(path, array)
+    return step[-1] <= MAX_CHANNELS
 
 
 def _looks_like_frames(path: str, array: StoredArray) -> bool:
@@ -86,4 +89,5 @@ def _looks_like_frames(path: str, array: StoredArray) -> bool:
     if array.dtype == "uint8" and step[-1] == 3:
         return True
     is_plausible = is_colour(step[-1], array.dtype) or (len(step) == 3 and step[-1] <= 4)
-    return is_plausible and min(step[-3:-1]) >= _MIN_SIDE
+    is_named_so = step[-1] in (1, 3) and bool(_FRAME_NAME.search(path.rpartition("/")[2]))
+    return is_plausible and (is_named_so or min(step[-3:-1]) >= _MIN_SIDE)
