@@ -16,6 +16,7 @@ from samples.replay_buffer import LENGTHS, expected, stored_arrays, write_buffer
 import jaxtraj
 from jaxtraj._columns import zarr_arrays
 from jaxtraj._columns.zarr_codecs import ChunkCodec
+from jaxtraj._formats import replay_buffer
 
 
 @pytest.fixture(scope="module")
@@ -192,6 +193,37 @@ def test_chunks_that_zarr_left_out_are_filled_on_request(tmp_path, cache):
     assert_holds(load(folder, options={"fill_missing": True}, cache=cache), trees)
     with pytest.warns(UserWarning, match="lacks chunks such as 'data/img/1.0.0.0'"):
         assert_holds(load(zipped(folder, tmp_path / "b.zarr.zip"), cache="all"), trees)
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_sparse_reward_from_zarr_3_loads_but_a_lost_chunk_does_not(tmp_path, zarr_format):
+    arrays = {"action": np.arange(1, 33.0).reshape(16, 2), "reward": np.float32(np.arange(16) == 8)}
+    folder = write_buffer(tmp_path / "b.zarr", arrays, [9, 7], zarr_format=zarr_format)
+    with pytest.warns(UserWarning, match="lacks chunks such as 'data/reward/") as caught:
+        assert_holds(load(folder), expected(arrays, [9, 7]))
+    assert len(caught) == 1
+    (folder / "data" / "action" / ("2.0" if zarr_format == 2 else "c/2/0")).unlink()
+    shutil.rmtree(folder / "data" / "reward")
+    with pytest.raises(jaxtraj.FormatError, match="'action': its chunk .* is missing"):
+        load(folder)
+
+
+def test_the_end_of_a_partial_download_is_not_filled_in(tmp_path, monkeypatch):
+    monkeypatch.setattr(replay_buffer, "_MAX_DISTANCE", 2)
+    arrays = {"action": np.arange(1, 41.0)}
+    folder = write_buffer(tmp_path / "b.zarr", arrays, [5] * 8)
+    for number in range(2, 8):
+        (folder / "data" / "action" / str(number)).unlink()
+    with pytest.warns(UserWarning, match="Skipped 6 "):
+        assert_holds(load(folder, on_error="skip"), expected(arrays, [5, 5]))
+
+
+def test_zarr_2_leaves_no_chunk_out(tmp_path):
+    folder = write_buffer(tmp_path / "b.zarr", {"reward": np.float32(np.arange(16) == 8)}, [9, 7])
+    header = folder / "data" / "reward" / ".zarray"
+    header.write_text(json.dumps(json.loads(header.read_text()), sort_keys=True))
+    with pytest.raises(jaxtraj.FormatError, match="'data/reward/0' is missing"):
+        load(folder)
 
 
 @pytest.mark.parametrize(

@@ -46,12 +46,15 @@ class ChunkCodec:
         chunk: The shape that one stored piece holds: a chunk, or a shard of them.
         dtype: Of the decoded values; `TEXT` for strings of a fixed length.
         fill_value: What a chunk that was never written stands for.
+        omits_fill: Whether zarr 3 wrote it, which leaves out chunks of only the fill value.
     """
 
     def __init__(self, metadata: dict[str, Any]) -> None:
         """Raises `ImportError` if a codec's package is missing."""
         _zarr()
         self._is_v3 = metadata.get("zarr_format") == 3
+        # zarr 2 sorts the keys.
+        self.omits_fill = self._is_v3 or list(metadata)[:2] == ["shape", "chunks"]
         try:
             self._codecs = list(_codecs(metadata))
             _require_plain(self._codecs)
@@ -149,7 +152,8 @@ def _require_plain(codecs: list[dict[str, Any]]) -> None:
             except ImportError as error:
                 raise ImportError(
                     f"its chunks are {name!r}, which needs the package imagecodecs. Install it "
-                    "with: pip install imagecodecs. Or leave the key out with `exclude`."
+                    "with: pip install imagecodecs"
+                    ' (or pip install "jaxtraj[images]"). Or leave the key out with `exclude`.'
                 ) from error
         elif name not in _PLAIN_CODECS or any(
             np.dtype(settings.get(key) or "u1").hasobject for key in ("dtype", "astype")

@@ -27,6 +27,8 @@ _MAX_EPISODES = 1_000_000
 _MAX_CHUNKS = 1_000_000
 # Chunk files this small, and the first of an array, are checked for accidents when listed.
 _MAX_POINTER_BYTES = 200
+# How many chunks from a missing one to look for one that is there.
+_MAX_DISTANCE = 1000
 
 
 class ReplayBufferReader(Reader):
@@ -233,13 +235,15 @@ class _Array:
 
     def _slab(self, number: int) -> Slab:
         if self._latest[0] != number:
-            names = (self.codec.name_of((number, *c)) for c in chunk_corners(self.codec))
-            self._latest = number, tuple(self._chunk(f"{self._name}/{name}") for name in names)
+            self._latest = number, tuple(self._chunk(number, c) for c in chunk_corners(self.codec))
         return self._latest[1]
 
-    def _chunk(self, name: str) -> Piece | None:
-        if (piece := self._store.get(name)) is None:
-            self._require_fill(name)
+    def _name_of(self, number: int, corner: tuple[int, ...]) -> str:
+        return f"{self._name}/{self.codec.name_of((number, *corner))}"
+
+    def _chunk(self, number: int, corner: tuple[int, ...]) -> Piece | None:
+        if (piece := self._store.get(name := self._name_of(number, corner))) is None:
+            self._require_fill(number, corner)
             return None
         if piece.size > self.codec.max_stored_bytes:
             raise FormatError(
@@ -252,21 +256,48 @@ class _Array:
                 raise FormatError(f"its chunk {name!r}: {cause}")
         return piece
 
-    def _require_fill(self, name: str) -> None:
+    def _require_fill(self, number: int, corner: tuple[int, ...]) -> None:
         if self._may_fill:
             return
+        name = self._name_of(number, corner)
         remedy = (
             f"zarr 3 leaves out chunks that hold only the fill value ({self.codec.fill_value}); "
             "if that is the cause, pass options={'fill_missing': True}."
         )
-        if isinstance(self._store, FolderStore) or self._name == _ENDS:
+        # An archive that opens was downloaded in full.
+        is_whole = isinstance(self._store, ZipStore)
+        if self._name == _ENDS or not (is_whole or self._is_sparse_around(number, corner)):
             raise FormatError(
                 f"its chunk {name!r} is missing. If the download is incomplete, fetch it again. "
                 + remedy
             )
-        # An archive that opens was downloaded in full.
-        warn(f"{self._header.file.path}: lacks chunks such as {name!r}, filled in here. {remedy}")
+        doubt = "" if is_whole else " Otherwise the download is incomplete; fetch it again."
+        warn(
+            f"{self._header.file.path}: lacks chunks such as {name!r}, filled in here. "
+            f"{remedy}{doubt}"
+        )
         self._may_fill = True
+
+    def _is_sparse_around(self, number: int, corner: tuple[int, ...]) -> bool:
+        """Whether a chunk was more likely left out than lost, as in a sparse reward.
+
+        So it is if zarr 3 wrote the array, and the nearest chunk is at least half one value, or
+        the array has none.
+        """
+        if not self.codec.omits_fill:
+            return False
+        count = -(-self.codec.shape[0] // self.codec.chunk[0])
+        around = range(count)[max(0, number - _MAX_DISTANCE) : number + _MAX_DISTANCE]
+        for other in sorted(around, key=lambda other: abs(other - number)):
+            if piece := self._store.get(self._name_of(other, corner)):
+                if piece.size > self.codec.max_stored_bytes:
+                    return False
+                chunk = self.codec.decode(piece.read())
+                # Beyond the array's edges, a chunk is padded with the fill value.
+                spans = zip(self.codec.shape, self.codec.chunk, (other, *corner))
+                values = chunk[tuple(slice(size - at * side) for size, side, at in spans)]
+                return 2 * np.unique(values, return_counts=True)[1].max() >= values.size
+        return len(around) == count
 
 
 def _open_zip(path: str) -> ZipStore:
