@@ -288,3 +288,13 @@ def test_a_missing_extra_gives_the_install_command_at_load(sample, module, monke
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=r"jaxtraj\[rlds\]"):
         load(sample.path, cache="low_dim")
+
+
+def test_a_second_instruction_and_one_in_a_list_of_one(tmp_path):
+    step = {"language_instruction": tensor("string", 1), "language_instruction_2": text()}
+    episodes = [
+        {"steps/language_instruction": [[first]] * 3, "steps/language_instruction_2": ["two"] * 3}
+        for first in ("one", "")
+    ]
+    found = load(write_steps(tmp_path, step, episodes))
+    assert [meta["task"] for meta in found.meta] == ["one", "two"]

@@ -132,6 +132,22 @@ def test_wrong_shard_lengths_get_a_warning_and_the_shards_decide(sample, lengths
     assert [meta["file_path"] for meta in episodes.meta] == [f"raw/{n}.npy" for n in range(6)]
 
 
+@pytest.mark.parametrize("about", [{}, {"name": "toy", "splits": [{"name": "train"}]}])
+def test_shards_that_are_not_listed_are_found_by_their_names(sample, about):
+    (sample.path / "1.0.0" / "dataset_info.json").write_text(json.dumps(about))
+    episodes = load(sample.path)
+    assert [meta["splits"] for meta in episodes.meta] == [("train",)] * 5 + [("val",)]
+    for found, tree in zip(episodes, sample.episodes, strict=True):
+        assert_same(found, tree, sample.atol)
+    shard_of(sample, 1).unlink()
+    with pytest.raises(FormatError, match="the 2 of 'train' are not one set of 3"):
+        load(sample.path)
+    for shard in sample.path.glob("*/*.tfrecord-*"):
+        shard.unlink()
+    with pytest.raises(FormatError, match="has no episodes"):
+        load(sample.path)
+
+
 def test_json_in_other_encodings_and_clutter_change_nothing(sample):
     folder = sample.path / "1.0.0"
     edit_json(folder / "dataset_info.json", lambda content: content["splits"][0].pop("numBytes"))
@@ -153,7 +169,6 @@ def test_a_missing_json_file_is_named(sample, name):
     ("about", "split", "cause"),
     [
         ({"fileFormat": "array_record"}, {}, "'array_record' files"),
-        ({"splits": []}, {}, "has no episodes"),
         ({}, {"filepathTemplate": "../{SHARD_INDEX}"}, "outside the dataset's folder"),
         ({}, {"filepathTemplate": "/{SHARD_INDEX}"}, "outside the dataset's folder"),
         ({}, {"filepathTemplate": "{DATASET.__class__}"}, "several shards one name"),

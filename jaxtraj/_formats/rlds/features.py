@@ -35,7 +35,10 @@ _OLD_CLASSES = {
 }
 _METADATA = "episode_metadata/"
 _TAKEN_META_KEYS = ("id", "name", "file", "length", "splits")
-_INSTRUCTIONS = ("language_instruction", "natural_language_instruction", "instruction", "task")
+_INSTRUCTIONS = (
+    *("language_instruction", "natural_language_instruction", "instruction", "task"),
+    *("language_instruction_2", "language_instruction_3"),  # DROID's other annotators.
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -221,6 +224,6 @@ def _children(node: Any) -> dict[str, Any]:
 def _spells_text(feature: Feature) -> bool:
     """Whether a row is one string, or its bytes padded with zeros, as in Language Table."""
     if feature.encoding == "text":
-        return not feature.shape
+        return feature.shape in ((), (1,))
     is_codes = feature.encoding == "integers" and len(feature.shape) == 1
     return is_codes and feature.key == "steps/observation/instruction"

@@ -15,7 +15,7 @@ from jaxtraj._formats.rlds.records import Outline, Record, read_outline
 from jaxtraj._formats.rlds.shards import Split
 
 # Raise this whenever the same files could give another outline or index than before.
-_VERSION = 1
+_VERSION = 2
 
 
 class SplitScan:

@@ -19,11 +19,10 @@ from jaxtraj._formats.rlds.arrays import step_array
 from jaxtraj._formats.rlds.features import Schema
 from jaxtraj._formats.rlds.kept_scan import SplitScan
 from jaxtraj._formats.rlds.records import Outline
-from jaxtraj._formats.rlds.shards import list_splits
+from jaxtraj._formats.rlds.shards import SHARD_NAME, list_splits
 
 _ABOUT, _FEATURES = "dataset_info.json", "features.json"
 _VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
-_SHARD = re.compile(r"[^.].*\.tfrecord-[0-9]{5,}-of-[0-9]{5,}")
 
 
 class RLDSReader(Reader):
@@ -161,7 +160,7 @@ def _names(folder: str) -> Iterator[str]:
 def _is_version(folder: str) -> bool:
     """Shards alone count too, so that the error can name what is missing."""
     names = set(_names(folder))
-    return {_ABOUT, _FEATURES} <= names or any(map(_SHARD.fullmatch, names))
+    return {_ABOUT, _FEATURES} <= names or any(map(SHARD_NAME.fullmatch, names))
 
 
 def _versions(folder: str) -> list[str]:

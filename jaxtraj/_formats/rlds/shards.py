@@ -19,6 +19,9 @@ MAX_RECORD_BYTES = 2**31  # The limit of protocol buffers.
 MAX_EPISODES = 5_000_000
 
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+SHARD_NAME = re.compile(
+    r"[^.].*-(?P<split>[^-]+)\.tfrecord-(?P<number>[0-9]{5,})-of-(?P<total>[0-9]{5,})"
+)
 REMEDY = "Download this shard again, or leave out what is lost with on_error='skip'."
 
 
@@ -118,6 +121,8 @@ def list_splits(path: str, about: dict[str, Any]) -> list[Split]:
     listed = about.get("splits", [])
     if not isinstance(listed, list):
         raise _invalid(path, "`splits` is not a list")
+    if not any(as_dict(entry).get("shardLengths") for entry in listed):
+        return _unlisted_splits(path)
     splits: dict[str, Split] = {}
     total = 0
     for entry in map(as_dict, listed):
@@ -140,6 +145,32 @@ def list_splits(path: str, about: dict[str, Any]) -> list[Split]:
             raise _invalid(path, f"it lists {total:,} episodes; the limit is {MAX_EPISODES:,}")
         splits[name] = Split(name, shards)
     return list(splits.values())
+
+
+def _unlisted_splits(path: str) -> list[Split]:
+    """From the shards' own names, for a `dataset_info.json` that does not list them."""
+    folder = os.path.dirname(path)
+    sets: dict[str, dict[str, re.Match[str]]] = {}
+    for match in filter(None, map(SHARD_NAME.fullmatch, sorted(os.listdir(folder)))):
+        sets.setdefault(match["split"], {})[match[0]] = match
+    splits = []
+    for name, members in sets.items():
+        first = next(iter(members.values()))
+        total, digits = int(first["total"]), len(first["total"])
+        stem = first[0][: first.start("number")]
+        names = (f"{stem}{number:0{digits}}-of-{first['total']}" for number in range(total))
+        if total != len(members) or not all(member in members for member in names):
+            raise _invalid(
+                path,
+                f"it lists no shards, and the {len(members)} of {name!r} are not one set "
+                f"of {total}",
+            )
+        # An unreadable shard counts as one episode, so that it is reported.
+        shards = [Shard(os.path.join(folder, member), 1) for member in members]
+        for shard in shards:
+            shard.recount()
+        splits.append(Split(name, shards))
+    return splits
 
 
 def _confirm_counts(path: str, shards: list[Shard], data_bytes: int | None) -> None:
