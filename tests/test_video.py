@@ -275,3 +275,11 @@ def test_depth_of_an_unknown_scale_is_refused_by_name(tmp_path, is_grey, info, c
     with pytest.raises(jaxtraj.FormatError, match=f"'{CAMERA}'.*depth.*`exclude`"):
         frames_of(tmp_path, cache)([0]) if not info else load(tmp_path, cache=cache)
     assert len(load(tmp_path, exclude=CAMERA)) == 2
+
+
+def test_a_declared_rate_below_the_video_s_shifts_no_frame(tmp_path):
+    dataset(tmp_path, encoder=x264("keyint=9"))
+    info = tmp_path / "meta" / "info.json"
+    info.write_text(json.dumps(json.loads(info.read_text()) | {"fps": 10}))
+    take = frames_of(tmp_path, where=lambda meta: meta["id"] == 2)
+    assert marks(take(range(45))).tolist() == list(range(32, 77))

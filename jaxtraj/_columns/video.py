@@ -192,7 +192,8 @@ def is_deep_grey(pixel_format: str) -> bool:
 
 def _frame_at(index: VideoIndex, seconds: float, fps: float) -> int:
     """The number of the frame at a clip's edge, which may be off by up to half a frame."""
-    ticks = (seconds - 0.5 / fps) / index.tick
+    spacing = float(index.times[-1]) * index.tick / max(1, len(index.times) - 1)
+    ticks = (seconds - 0.5 * min(1 / fps, spacing or math.inf)) / index.tick
     return int(index.times.searchsorted(math.ceil(min(max(ticks, 0), 2**62))))
 
 
