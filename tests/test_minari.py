@@ -5,6 +5,7 @@ import sys
 import h5py
 import numpy as np
 import pyarrow.parquet
+import pyarrow.parquet as pq
 import pytest
 from helpers import assert_same, flat, load
 from samples import write_sample
@@ -189,3 +190,12 @@ def test_only_arrow_and_jpeg_need_the_extra(tmp_path, monkeypatch):
     assert_same(load(plain.path)[0], plain.episodes[0])
     with pytest.raises(ImportError, match=r"jaxtraj\[minari\]"):
         load(arrow.path)
+
+
+def test_frames_that_another_tool_rewrote_as_large_binary(tmp_path):
+    episode = stored_episode(np.random.default_rng(0), 3, jpeg=True)
+    episode["observations"] = episode["observations"]["camera"]
+    path = write_dataset(tmp_path, [episode], "parquet") / "data" / "0" / "part-0.parquet"
+    table = pq.read_table(path)
+    pq.write_table(table.set_column(0, "observations", table[0].cast("large_binary")), path)
+    assert_same(load(tmp_path)[0], expected(episode), atol=2)

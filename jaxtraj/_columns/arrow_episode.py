@@ -117,7 +117,7 @@ def _leaves(fields: Any, prefix: Names) -> Iterator[Field]:
         names, kind = (*prefix, field.name), field.type
         if types.is_struct(kind):
             yield from _leaves(kind, names)
-        elif types.is_binary(kind):
+        elif types.is_binary(kind) or types.is_large_binary(kind):
             yield Field(names, None, None, None, is_large=True)
         elif (dtype := _item_dtype(kind)) is not None:
             width, shape = getattr(kind, "list_size", None), None
