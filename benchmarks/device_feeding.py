@@ -80,6 +80,8 @@ def compare(
         while time.perf_counter() - began < 1:
             state = advance(state)
             count += steps
+            if steps > 1:  # Else a second of dispatching would queue up minutes of work.
+                jax.block_until_ready(state)
         jax.block_until_ready(state)
         rates[advance].append(count / (time.perf_counter() - began))
     medians = (statistics.median(spells[1:]) for spells in rates.values())

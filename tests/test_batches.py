@@ -1,3 +1,4 @@
+import concurrent.futures
 import gc
 import itertools
 import json
@@ -295,3 +296,11 @@ def test_bad_arguments(source, arguments, message):
         next(iter(jaxtraj.batches(source, **{"batch_size": 8} | arguments)))
     with pytest.raises(TypeError, match=r"StepSource\(episodes\)"):
         jaxtraj.batches(source.episodes, 8)
+
+
+def test_threads_that_share_an_iterator_get_each_batch_once():
+    source = jaxtraj.StepSource(jaxtraj.from_steps({"n": np.arange(30_000)}, [30_000]))
+    iterator = iter(jaxtraj.batches(source, 10, num_epochs=1))
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        seen = [batch["n"] for part in pool.map(list, [iterator] * 3) for batch in part]
+    np.testing.assert_array_equal(np.sort(np.ravel(seen)), np.arange(30_000))

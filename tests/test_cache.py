@@ -7,6 +7,8 @@ import shutil
 import subprocess
 import sys
 
+import h5py
+import jax
 import numpy as np
 import pytest
 from helpers import assert_same, load
@@ -71,7 +73,6 @@ def test_what_cannot_fit_is_refused_before_reading(sample, monkeypatch, reads):
     streamed = load(sample.path, cache="low_dim")
     monkeypatch.setattr(memory, "_ALWAYS_FITS", 0)
     monkeypatch.setattr(memory, "available_memory", lambda: 100_000)
-    import jax
 
     for refused in (
         lambda: load(sample.path, cache="all"),
@@ -236,3 +237,36 @@ def test_long_episodes_are_cached_in_bounded_pieces(sample, monkeypatch):
     )
     assert_right(load(sample.path, cache="disk"), sample)
     assert max(sizes) <= 4
+
+
+def test_types_that_numpy_spells_alike_get_entries_of_their_own(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["traj_0/actions"] = np.full((2, 5000), 1.5)
+        file["traj_0/obs"] = np.full(3, 600.0)
+    for dtype in (jax.numpy.float8_e4m3fn, jax.numpy.float8_e4m3fnuz):
+        episodes = load(tmp_path / "a.h5", dtypes={"action": dtype}, cache="disk")
+        assert (episodes[0]["action"] == 1.5).all()
+        with pytest.raises(jaxtraj.FormatError, match="600.0 does not fit"):
+            load(tmp_path / "a.h5", dtypes={"obs": dtype})
+
+
+def test_a_file_that_the_user_is_editing_is_not_served_from_the_cache(sample):
+    with h5py.File(sample.path, "r+") as own:
+        frames = own[f"traj_0/{RGB}"]
+        for value in (7, 8):
+            frames[0] = value
+            assert (load(sample.path, cache="disk")[0]["obs"]["camera"]["rgb"][0] == value).all()
+
+
+@pytest.mark.filterwarnings("ignore:Skipped 1")
+def test_skipping_the_same_damage_again_decodes_nothing(sample, reads):
+    with h5py.File(sample.path) as file:
+        offset = file[f"traj_1/{RGB}"].id.get_chunk_info(0).byte_offset
+    with sample.path.open("r+b") as stream:
+        stream.seek(offset + 20)
+        stream.write(b"damage")
+    load(sample.path, cache="disk", on_error="skip")
+    reads.clear()
+    for cache in ("disk", "auto"):
+        episodes = load(sample.path, cache=cache, on_error="skip", max_memory=0)
+        assert (len(episodes), episodes.cache, reads) == (10, "disk", set())

@@ -247,3 +247,16 @@ def test_host_indices_are_checked_and_data_that_cannot_fit_is_refused(source, mo
     monkeypatch.setattr(device_source, "available_memory", lambda: 8000)
     with pytest.raises(MemoryError, match=r"needs \d.\d kB on each device.*1.0 kB free.*joints"):
         jaxtraj.DeviceSource(source)
+
+
+def test_under_the_users_own_mesh_and_transfer_guard(source):
+    elsewhere, on_mesh = jaxtraj.DeviceSource(source), jaxtraj.DeviceSource(source, EXPLICIT)
+    with jax.set_mesh(EXPLICIT), jax.transfer_guard("disallow"):
+        found = [on_mesh.take(range(8))]
+        for device, threads in itertools.product(("all", DEVICES[0], EXPLICIT), (0, 1)):
+            batches = jaxtraj.batches(source, 8, shuffle=False, device=device, num_threads=threads)
+            found.append(next(iter(batches)))
+        with pytest.raises(ValueError, match="device=mesh"):
+            elsewhere.take(range(8))
+    for batch in found:
+        np.testing.assert_array_equal(batch["action"], source.take(range(8))["action"])

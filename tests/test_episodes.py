@@ -1,3 +1,4 @@
+import collections
 import copy
 import pickle
 
@@ -264,3 +265,25 @@ def test_splits_that_cannot_be_made():
     ):
         with pytest.raises(ValueError):
             episodes.split(fraction, by=by)
+
+
+def test_success_is_true_false_or_unknown_however_it_is_written(episodes):
+    labels = [float("nan"), "False", "0", np.float32(1), pd.NA]
+    found = [meta["success"] for meta in episodes.with_meta(success=labels).meta]
+    assert found == [None, False, False, True, None]
+    with pytest.raises(ValueError, match="episode_0.*'partly'"):
+        episodes.with_meta(success=["partly"] * 5)
+
+
+def test_the_goal_of_data_with_next_obs_is_its_last_row():
+    tree = {"obs": np.arange(5), "next_obs": np.arange(1, 6), "action": np.arange(5)}
+    episodes = jaxtraj.from_steps(tree, [2, 3])
+    assert episodes.select("goal_obs").steps()["goal_obs"].tolist() == [2, 2, 5, 5, 5]
+    with pytest.raises(ValueError, match="cannot be made"):
+        episodes.select("obs").select("goal_obs")
+
+
+def test_tuples_and_named_tuples_are_branches():
+    step = collections.namedtuple("Step", "obs action")((np.ones((5, 2)), np.ones(5)), (1, 2, 3, 4))
+    episodes = jaxtraj.from_episodes([step])
+    assert (episodes.paths, episodes.num_steps) == (["obs/0", "obs/1", "action"], 4)

@@ -82,3 +82,11 @@ def test_bad_arguments():
         jaxtraj.flatten(tree, [])
     with pytest.raises(TypeError, match="'note'"):
         jaxtraj.flatten(tree, ["a", "note"])
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3])
+def test_a_window_beside_a_leaf_at_t_shares_only_the_batch_axis(steps):
+    episodes = jaxtraj.from_steps({"obs": np.ones((9, 3)), "goal": np.ones((9, 2))}, [9])
+    batch = jaxtraj.WindowSource(episodes, {"obs": range(steps)}).take(range(4))
+    for paths in (["obs", "goal"], "*"):
+        assert jaxtraj.flatten(batch, paths).shape == (4, 3 * steps + 2)

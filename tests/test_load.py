@@ -206,3 +206,21 @@ def test_progress_is_shown_when_asked_for_and_not_in_logs(sample, capsys):
     assert capsys.readouterr() == ("", "")
     load(sample.path, progress=True)
     assert "Loading: 100%" in capsys.readouterr().err
+
+
+def test_views_take_the_dtype_of_obs_rather_than_that_of_a_star(sample):
+    dtypes = {"*": "float32", "obs/camera/rgb": "uint8"}
+    spec = load(sample.path, keys=["*", "next_obs"], dtypes=dtypes).spec
+    assert spec["next_obs"] == spec["obs"] and spec["obs"]["camera"]["rgb"].dtype == np.uint8
+
+
+def test_select_gives_next_obs_the_leaves_of_obs_as_load_does(sample):
+    loaded = load(sample.path, keys=["*", "next_obs"])
+    keys = ["obs/agent", "next_obs"]
+    assert loaded.select(keys).paths == load(sample.path, keys=keys).paths
+    assert loaded.select("*").paths == loaded.paths
+
+
+def test_align_is_refused_for_a_terminal_observation_even_if_that_is_not_loaded(sample):
+    with pytest.raises(ValueError, match="terminal observation already"):
+        load(sample.path, keys="action", align="drop_last_action")

@@ -147,3 +147,9 @@ def test_names_from_a_file_cannot_steer_the_terminal(tmp_path):
     with pytest.raises(ValueError) as caught:
         load(path, keys="nothing")
     assert "\x1b" not in str(caught.value)
+
+
+def test_a_link_beside_its_target_counts_once_and_format_passes_over_companions(tmp_path):
+    (tmp_path / "latest.h5").symlink_to(write(tmp_path / "run3.h5"))
+    unknown_layout(tmp_path / "images.h5", None)
+    assert values(tmp_path, format="maniskill") == [1]

@@ -134,3 +134,36 @@ def test_sequence_dataset_without_padding_is_pad_drop(tmp_path, demos, stack, le
         for first in range(len(demo["actions"]) - len(steps) + 1)
     ]
     np.testing.assert_array_equal(source.take(range(len(source)))["action"], windows)
+
+
+def test_liberos_robot_states_stay_with_the_observations(tmp_path):
+    t = np.arange(5.0)
+    demo = {"actions": t, "states": t, "obs/joints": t + 1, "robot_states": t + 1}
+    path = write_file(tmp_path / "a.hdf5", {0: demo})
+    episode = load(path, keys=["*", "states"], align="drop_first_action")[0]
+    assert_same(episode, dict.fromkeys(["action", "states", "obs/joints", "robot_states"], t[1:]))
+
+
+def test_one_demo_with_short_actions_does_not_make_other_arrays_stray(tmp_path):
+    demo = {"actions": np.ones(10), "actions_abs": np.ones(10), "obs/x": np.ones(10)}
+    stored = dict.fromkeys(range(5), demo) | {5: demo | {"actions": np.ones(7)}}
+    assert "actions_abs" in load(write_file(tmp_path / "a.hdf5", stored), limit=2).paths
+
+
+def test_what_is_left_out_is_said(tmp_path, demos):
+    extras = {"obs/pairs": np.zeros(3, "i4,f4"), "ends": np.arange(9), "step_id": np.ones(3)}
+    path = write_file(tmp_path / "a.hdf5", {1: demos[1] | extras, "1_aug": demos[1]})
+    with pytest.warns(UserWarning) as caught:  # noqa: PT030
+        load(path, keys=["*", "step_id"])
+    for warning, text in zip(caught, ("demo_1_aug", "dataset's own", "obs/pairs"), strict=True):
+        assert text in str(warning.message)
+    with pytest.warns(UserWarning, match="aug"), pytest.raises(ValueError, match="has 9 rows"):
+        load(path, keys="ends")
+
+
+@pytest.mark.parametrize("keys", [None, ["obs", "action"]])
+def test_skipping_keeps_the_demos_that_have_observations(tmp_path, demos, keys):
+    write_file(tmp_path / "a_raw.hdf5", {n: {"actions": d["actions"]} for n, d in demos.items()})
+    write_file(tmp_path / "b.hdf5", {1: demos[1]})
+    with pytest.warns(UserWarning, match="Skipped 3"):
+        assert "obs/object" in load(tmp_path, keys=keys, on_error="skip").paths

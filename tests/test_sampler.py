@@ -135,3 +135,10 @@ def test_a_thousand_groups():
 def test_bad_arguments(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Sampler(grouped([2, 3], [0, 1])[0], **arguments)
+
+
+def test_weights_for_all_tasks_serve_a_subset_that_lacks_one():
+    episodes = jaxtraj.from_steps({"a": np.zeros(3)}, [1, 1, 1], meta={"task": ["a", "b", "c"]})
+    weights = {"a": 3, "b": 1, "c": 5}
+    sampler = Sampler(jaxtraj.StepSource(episodes[:2]), balance="task", weights=weights)
+    assert np.bincount(sampler.indices(0, 400)).tolist() == [300, 100]

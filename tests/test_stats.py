@@ -101,7 +101,8 @@ def test_a_small_spread_survives_a_large_mean():
 )
 def test_images_and_point_clouds_are_measured_per_channel(step, dtype, shape):
     values = np.random.default_rng(0).uniform(0, 255, (6, *step)).astype(dtype)
-    assert_stats(jaxtraj.stats(of_steps(values), "x")["x"], values.reshape(-1, *shape), count=6)
+    frames = of_steps(values).select({"img": "x"})
+    assert_stats(jaxtraj.stats(frames, "img")["img"], values.reshape(-1, *shape), count=6)
 
 
 @pytest.mark.parametrize(
@@ -260,3 +261,26 @@ def test_beyond_memory_the_quantiles_keep_the_stated_error(monkeypatch):
     assert 0.0097 < found.q01 / steps < 0.0103 and 0.9897 < found.q99 / steps < 0.9903
     exact = [steps, (steps - 1) / 2, np.sqrt((steps**2 - 1) / 12), 0, steps - 1]
     np.testing.assert_allclose(found[:5], exact, rtol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(
+    ("step", "shape"), [((60, 13), (60, 13)), ((512, 9), (9,)), ((40, 40), (40, 40))]
+)
+    ("step", "shape"), [((60, 13), (60, 13)), ((512, 9), (9,)), ((40, 40), (40, 40))]
+)
+def test_the_dtype_does_not_decide_what_a_dimension_is(step, shape, dtype):
+    assert jaxtraj.stats(of_steps(np.ones((6, *step), dtype)), "x")["x"].mean.shape == shape
+
+
+@pytest.mark.parametrize("offsets", [range(4), 1])
+def test_a_new_leaf_that_holds_padding_needs_its_mask(offsets):
+    episodes = jaxtraj.from_steps({"obs": np.ones((20, 2)), "action": np.ones((20, 3))}, [20])
+    source = jaxtraj.WindowSource(episodes, {"action": offsets}, pad="zero")
+
+    def folded(batch, _):
+        return {"chunk": batch["action"].reshape(len(batch["obs"]), -1), "twice": 2 * batch["obs"]}
+
+    with pytest.raises(ValueError, match=r"batch\['mask'\]\['chunk'\]"):
+        jaxtraj.stats(source, "chunk", transform=folded)
+    assert jaxtraj.stats(source, "twice", transform=folded)["twice"].count == 20

@@ -1,6 +1,7 @@
 """The stream as a Grain dataset and iterator."""
 
 import os
+import threading
 from typing import Any
 
 import grain
@@ -64,6 +65,7 @@ class BatchIterator(grain.DatasetIterator):
     def __init__(self, stream: Stream, start: int, worker: int, workers: int, threads: int) -> None:
         super().__init__()
         self._prefetch: Prefetch | None = None
+        self._taking = threading.Lock()
         self._stream = stream
         self._threads = threads
         self._worker, self._every = worker, workers
@@ -73,10 +75,11 @@ class BatchIterator(grain.DatasetIterator):
         self._position_is_unchecked = False
 
     def __next__(self) -> Any:
-        if not self._ready:
-            self._refill()
-        self._next += self._every
-        return self._ready.pop()
+        with self._taking:
+            if not self._ready:
+                self._refill()
+            self._next += self._every
+            return self._ready.pop()
 
     def get_state(self) -> dict[str, Any]:
         return make_state(self._stream, self._next, self._every)

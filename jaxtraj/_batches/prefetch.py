@@ -53,7 +53,8 @@ class Prefetch:
             if len(numbers) > 1 and numbers[-1] >= self._stream.whole_batches:
                 numbers = numbers[:-1]  # The short batch has another shape, so it goes alone.
             # Each size of stack is a compilation, so only the usual size is stacked.
-            as_stack = 1 < len(numbers) == self._full_block()
+            # The caller's own thread may be under another mesh, where the cut could not run.
+            as_stack = self._threads > 0 and 1 < len(numbers) == self._full_block()
             inner_threads = max(1, self._threads // max(1, ahead))
             read = functools.partial(
                 _read, self._stream, numbers, self._buffers, as_stack, self.workers

@@ -82,15 +82,15 @@ class CacheEntry:
             _write_manifest(self.folder, manifest | {"stamp": stamp})
         return data
 
-    def find_or_build(self, write: Callable[[Path], None]) -> Path:
+    def find_or_build(self, write: Callable[[Path], object]) -> Path:
         """The data file; `write` makes it if no process has yet."""
         return self.find() or self._publish(write, replace=False)
 
-    def replace(self, write: Callable[[Path], None]) -> Path:
+    def replace(self, write: Callable[[Path], object]) -> Path:
         """Builds the entry anew, for a result that grows. Its readers must expect it to vanish."""
         return self._publish(write, replace=True)
 
-    def _publish(self, write: Callable[[Path], None], replace: bool) -> Path:
+    def _publish(self, write: Callable[[Path], object], replace: bool) -> Path:
         try:
             self.folder.parent.mkdir(parents=True, exist_ok=True)
             with _lock(self.folder):
@@ -103,7 +103,7 @@ class CacheEntry:
             ) from error
         return self.folder / _DATA
 
-    def _build(self, write: Callable[[Path], None]) -> None:
+    def _build(self, write: Callable[[Path], object]) -> None:
         partial = self.folder.with_suffix(".partial")
         _remove(partial)
         _remove(self.folder)

@@ -39,15 +39,13 @@ def misfit(values: np.ndarray, dtype: np.dtype) -> object | None:
 
 
 def convert(values: np.ndarray, out: np.ndarray) -> None:
-    """Copies into `out`, rounding if need be but never wrapping or overflowing."""
+    """Copies into `out`, as `astype` would, but never wrapping or overflowing."""
     problem = misfit(values, out.dtype)
     if problem is None:
         with np.errstate(over="ignore", invalid="ignore"):
             np.copyto(out, values, casting="unsafe")
-        if out.dtype.kind == "f" and not np.can_cast(values.dtype, out.dtype):
-            infinite = np.isinf(out)
-            if infinite.any() and (lost := values[infinite & np.isfinite(values)]).size:
-                problem = lost[0].item()
+        if out.dtype.kind not in "biu" and not (finite := np.isfinite(out)).all():
+            problem = next(iter(values[~finite & np.isfinite(values)].tolist()), None)
     if problem is not None:
         raise FormatError(
             f"the value {problem} does not fit in {out.dtype}. Give `dtypes` a wider type."

@@ -29,7 +29,7 @@ class File:
         self._inode = status.st_ino
         self._modified = status.st_mtime_ns
         # For caches. Unlike the modification time, the change time cannot be set back.
-        self.stamp = (self.size, self._modified, status.st_ctime_ns)
+        self.stamp: tuple[int, ...] = (self.size, self._modified, status.st_ctime_ns)
 
     @contextlib.contextmanager
     def open(self) -> Iterator[int]:

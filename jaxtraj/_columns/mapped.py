@@ -1,5 +1,6 @@
 """Columns decoded once into the cache folder and memory-mapped from there."""
 
+import json
 import mmap
 from pathlib import Path
 from typing import Any
@@ -11,16 +12,24 @@ from jaxtraj._base.progress import Advance
 from jaxtraj._columns.cache_folder import CacheEntry
 from jaxtraj._columns.column import Column, MemoryColumn
 from jaxtraj._columns.files import bytes_of
-from jaxtraj._columns.fill import in_pieces
+from jaxtraj._columns.fill import UnreadableEpisodes, in_pieces
 from jaxtraj._columns.streamed import StreamedColumn
 
+_DAMAGE = " (unreadable episodes)"
 
-def entry_of(column: StreamedColumn) -> CacheEntry:
+
+def entry_of(column: StreamedColumn, note: str = "") -> CacheEntry:
     files = {file: None for array in column.arrays for file in array.files}
     numbers: dict[str, int] = {}
     episodes = [(numbers.setdefault(file, len(numbers)), name) for file, name in column.owners]
-    request = [episodes, column.counts, column.shape, column.dtype.str, column.variant]
-    return CacheEntry.of(files, column.key, request)
+    request = [episodes, column.counts, column.shape, column.dtype.name, column.variant]
+    return CacheEntry.of(files, column.key + note, request)
+
+
+def raise_known_damage(column: StreamedColumn) -> None:
+    """Repeats what an earlier build found, so that skipping it again needs no decoding."""
+    if path := entry_of(column, _DAMAGE).find():
+        raise UnreadableEpisodes(dict(json.loads(path.read_bytes())))
 
 
 def onto_disk(column: StreamedColumn, advance: Advance, find_all: bool) -> "MappedColumn":
@@ -37,7 +46,12 @@ def onto_disk(column: StreamedColumn, advance: Advance, find_all: bool) -> "Mapp
         in_pieces(column, write_piece, advance, find_all)
 
     entry = entry_of(column)
-    return MappedColumn(entry.find_or_build(write), entry, column)
+    try:
+        return MappedColumn(entry.find_or_build(write), entry, column)
+    except UnreadableEpisodes as error:
+        reasons = json.dumps(list(error.reasons.items())).encode()
+        entry_of(column, _DAMAGE).find_or_build(lambda path: path.write_bytes(reasons))
+        raise
 
 
 class MappedColumn(MemoryColumn):

@@ -1,6 +1,7 @@
 """Resizing frames. Live frames and stored arrays go through the same code."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from jaxtraj._columns.stored import StoredArray
 
 # A longer last axis is the width of frames that have no channel axis.
 MAX_CHANNELS = 12
+# With no channel axis, only its name tells a frame from another matrix.
+FRAME_NAME = re.compile(r"depth|seg|mask|image|img|gr[ae]y", re.IGNORECASE)
 # Full-size frames are held this much at a time, and up to 8 times that to decode nothing twice.
 _PIECE_BYTES = 16 << 20
 # Less than this is not worth starting a thread for.

@@ -58,13 +58,8 @@ class DeviceSource:
             require_agreement(placement, data_facts(source))
         plan, tables, needed = _compact(source)
         names = {read.column: read.path for read in reversed(plan.reads)}
-        everywhere = _replicated(placement)
-        _require_room(source, needed, names, everywhere)
-
-        def copy(name: str, array: np.ndarray) -> jax.Array:
-            array = narrow(name, array)
-            return jax.make_array_from_callback(array.shape, everywhere, lambda _: array)
-
+        _require_room(source, needed, names, _replicated(placement))
+        copy = functools.partial(_copy_everywhere, placement)
         self._tables, self._records = jax.tree.map(
             functools.partial(copy, "row numbers"),
             (tables, source._records.find(np.arange(len(source)))),
@@ -88,16 +83,17 @@ class DeviceSource:
             indices: Integers of shape `(B,)`. On a device they cannot be checked; one that is
                 out of range gives the nearest record.
         """
+        _require_same_mesh(self._static.placement)
         if not isinstance(indices, jax.Array):
             numbers = as_indices(indices, len(self), "record").astype(np.int32)
-            everywhere = _replicated(self._static.placement)
-            indices = jax.make_array_from_callback(numbers.shape, everywhere, lambda _: numbers)
+            indices = _copy_everywhere(self._static.placement, "indices", numbers)
         if indices.ndim != 1 or not jnp.issubdtype(indices.dtype, jnp.integer):
             raise TypeError(f"Expected integers of shape (B,), not {indices.dtype}{indices.shape}.")
         return _take(self, indices)
 
     def sample(self, key: jax.Array, batch_size: int) -> Tree:
         """A batch of `batch_size` records drawn uniformly, with replacement."""
+        _require_same_mesh(self._static.placement)
         return _sample(self, key, whole_number("batch_size", batch_size, least=1))
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], _Static]:
@@ -189,6 +185,21 @@ def _compact(source: Source) -> tuple[Plan, Tables, list[np.ndarray]]:
 
 def _replicated(placement: Placement) -> Sharding:
     return replicated(placement.pmap_sharding if placement.for_pmap else placement.sharding)
+
+
+def _copy_everywhere(placement: Placement, name: str, array: np.ndarray) -> jax.Array:
+    array = narrow(name, array)
+    with jax.transfer_guard_host_to_device("allow"):  # JAX takes this transfer for an implicit one.
+        return jax.make_array_from_callback(array.shape, _replicated(placement), lambda _: array)
+
+
+def _require_same_mesh(placement: Placement) -> None:
+    current, own = jax.sharding.get_abstract_mesh(), getattr(placement.sharding, "mesh", None)
+    if not (current.empty or current.manual_axes or (own and own.abstract_mesh == current)):
+        raise ValueError(
+            f"This DeviceSource is not on the mesh that `jax.set_mesh` has set, {current}. "
+            "Build it with DeviceSource(source, device=mesh)."
+        )
 
 
 def _require_room(

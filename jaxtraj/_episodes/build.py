@@ -1,12 +1,13 @@
 """Episodes from arrays that are already in memory."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxtraj._base.errors import FormatError, listing, place, warn
-from jaxtraj._base.paths import flatten_tree, root
+from jaxtraj._base.paths import flatten_tree, reroot, root
 from jaxtraj._base.segments import starts_of
 from jaxtraj._columns.column import MemoryColumn
 from jaxtraj._episodes.episodes import Episodes
@@ -23,7 +24,8 @@ def from_episodes(trees: Iterable[Mapping[str, Any]], *, meta: MetaArgument = No
 
     Args:
         trees: For each episode, nested dicts of arrays of shape `(T, ...)`. T is the number of
-            rows of `action`. Leaves under `obs` may have T + 1 rows; the last is then the
+            rows of `action`. A tuple of arrays becomes the keys "0", "1" and so on.
+            Leaves under `obs` may have T + 1 rows; the last is then the
             terminal observation, which only `next_obs` and `goal_obs` show.
         meta: A mapping for each episode, or a mapping from keys to one value per episode.
 
@@ -95,11 +97,22 @@ def from_steps(tree: Mapping[str, Any], lengths: Any, *, meta: MetaArgument = No
 
 
 def _arrays(tree: Mapping[str, Any], name: str | None) -> dict[str, np.ndarray]:
-    if not isinstance(tree, Mapping):
+    if not isinstance(tree := _as_dicts(tree), Mapping):
         raise TypeError(f"Expected a dict of arrays, not {type(tree).__name__}.")
     flat = {path: value for path, value in flatten_tree(tree).items() if value is not None}
     require_tree(flat)
     return {path: as_rows(value, place(None, name, path)) for path, value in flat.items()}
+
+
+def _as_dicts(node: Any) -> Any:
+    """Named tuples and dataclasses by their fields, and tuples of arrays as "0", "1" and so on."""
+    if dataclasses.is_dataclass(node):
+        node = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    elif hasattr(node, "_asdict"):
+        node = node._asdict()
+    elif isinstance(node, tuple) and not any(map(np.isscalar, node)):
+        node = {str(number): item for number, item in enumerate(node)}
+    return {k: _as_dicts(v) for k, v in node.items()} if isinstance(node, Mapping) else node
 
 
 def _length(flat: dict[str, np.ndarray]) -> int:
@@ -130,13 +143,16 @@ def _with_steps(lengths: np.ndarray, known: list[dict[str, Any]]) -> list[int]:
 def _leaf(path: str, array: np.ndarray, lengths: np.ndarray, surplus: np.ndarray) -> Leaf:
     rows = lengths + surplus
     starts = starts_of(rows)
-    final = starts + rows - 1 if root(path) == "obs" else None
+    final = starts + rows - 1 if root(path) in ("obs", "next_obs") else None
     return Leaf(MemoryColumn(array), starts, final=final, has_terminal=bool(surplus.all()))
 
 
 def _episodes(
     leaves: dict[str, Leaf], lengths: np.ndarray, numbers: list[int], known: list[dict[str, Any]]
 ) -> Episodes:
+    for path in [path for path in leaves if root(path) == "obs"]:
+        if reroot(path, "next_obs") in leaves:
+            leaves[path] = leaves[path].replace(final=None)
     meta = [
         make_meta(n, known[n]["name"], known[n].get("file"), int(lengths[n]), known[n])
         for n in numbers

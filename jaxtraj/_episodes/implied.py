@@ -31,6 +31,9 @@ def implied_leaf(path: str, leaves: Mapping[str, Leaf], meta: Sequence[Meta], ta
         return tasks.ids.replace(role="task_id")
 
     observation = leaves[reroot(path, "obs")]
+    following = leaves.get(reroot(path, "next_obs"))
+    if root(path) == "goal_obs" and following is not None and following.final is not None:
+        observation = following
     if root(path) == "next_obs" and observation.has_terminal:
         return Leaf(observation.column, observation.starts + 1)
     if root(path) == "goal_obs" and observation.final is not None:

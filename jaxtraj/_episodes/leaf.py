@@ -18,8 +18,8 @@ class Leaf:
 
     Attributes:
         stride: 0 for a value that holds for the whole episode.
-        final: For an observation, the row of the last one that the file holds, if it is in
-            this column.
+        final: For `obs` or a stored `next_obs`, the row of the last observation that the file
+            holds, if it is in this column.
         has_terminal: Whether the row after each episode's last step is that episode's too.
         role: Marks a counter, which `concat` and `trim` renumber under whatever name it has.
     """

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from jaxtraj._base.errors import SelectionError, listing
+from jaxtraj._base.loose_values import as_bool
 
 # These follow from the data, so neither a dataset nor a user may set them.
 COMPUTED_KEYS = ("id", "length")
@@ -46,17 +47,28 @@ class Meta(FrozenDict):
 def make_meta(number: int, name: str, file: str | None, length: int, known: Mapping) -> Meta:
     """The keys that every episode has, then the others of `known`."""
     success, splits = known.get("success"), known.get("splits") or ()
+    if not (success is None or isinstance(success, bool)):
+        success = _outcome(success, name)
     meta = {
         "id": number,
         "name": name,
         "file": file,
         "length": length,
-        "success": None if success is None else bool(success),
+        "success": success,
         "task": known.get("task"),
         "seed": known.get("seed"),
         "splits": (splits,) if isinstance(splits, str) else tuple(splits),
     }
     return Meta(meta | {key: value for key, value in known.items() if key not in meta})
+
+
+def _outcome(value: Any, name: str) -> bool | None:
+    """`bool` would make a success of NaN and of the text "False"."""
+    value = plain(np.asarray(value).item() if hasattr(value, "shape") else value)
+    is_blank = str(value).strip().lower() in ("", "nan", "none", "<na>")
+    if (outcome := as_bool(value)) is None and not is_blank:
+        raise ValueError(f"Episode {name!r}: `success` must be true, false or None, not {value!r}.")
+    return outcome
 
 
 def plain(value: Any) -> Any:

@@ -1,10 +1,20 @@
 """Which leaves `keys` and `exclude` choose, including those that must be asked for by name."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
 
 from jaxtraj._base.errors import SelectionError
-from jaxtraj._base.paths import as_patterns, covers, depth, no_match, overlaps, reroot, root
+from jaxtraj._base.paths import (
+    as_patterns,
+    covers,
+    depth,
+    most_specific,
+    no_match,
+    overlaps,
+    reroot,
+    root,
+)
 
 OBS_VIEWS = ("next_obs", "goal_obs")
 COUNTERS = ("episode_id", "step_id", "task_id")
@@ -16,6 +26,19 @@ def implied_paths(paths: Collection[str]) -> list[str]:
     observations = [path for path in paths if root(path) == "obs"]
     views = [reroot(path, view) for view in OBS_VIEWS for path in observations]
     return [path for path in (*views, *COUNTERS) if root(path) not in taken]
+
+
+def deciding_keys(argument: str, table: Mapping[str, Any], paths: Iterable[str]) -> dict[str, str]:
+    """Which key of a `{pattern: value}` argument holds for each leaf. `obs` covers its views."""
+    if not isinstance(table, Mapping):
+        raise TypeError(f"`{argument}` must be a mapping from paths, not {table!r}.")
+    paths = list(paths)
+    views = {path: reroot(path, "obs") for path in paths if root(path) in OBS_VIEWS}
+    keys = most_specific(argument, table, dict.fromkeys([*paths, *views.values()]))
+    for view, observation in views.items():
+        if observation in keys and root(keys.get(view, "*")) == "*":
+            keys[view] = keys[observation]
+    return keys
 
 
 class Selection:
@@ -76,12 +99,12 @@ class Selection:
         chosen = chosen_by(self.keys)
         # A bare `next_obs` or `goal_obs` has the leaves that were chosen for `obs`.
         if observations := {path for path in chosen if root(path) == "obs"}:
-            spelled_out = chosen_by(key for key in self.keys if depth(key) > 1)
-            views = [view for view in OBS_VIEWS if view in opt_in]
+            otherwise = chosen_by(key for key in self.keys if depth(key) > 1 or key == "*")
+            unchosen = {path for path in paths if root(path) == "obs"} - observations
             chosen -= {
                 path
-                for path in chosen - spelled_out
-                if root(path) in views and reroot(path, "obs") not in observations
+                for path in chosen - otherwise
+                if root(path) in OBS_VIEWS and reroot(path, "obs") in unchosen
             }
         return [path for path in paths if path in chosen]
 

@@ -5,6 +5,7 @@ import os
 import numpy as np
 
 from jaxtraj._base.errors import FormatError
+from jaxtraj._base.loose_values import as_bool, as_int
 from jaxtraj._base.paths import root, under
 from jaxtraj._columns.encoded_rows import (
     ByteRows,
@@ -17,7 +18,6 @@ from jaxtraj._columns.encoded_rows import (
 from jaxtraj._columns.hdf5_file import damage_as_format_error, open_hdf5
 from jaxtraj._columns.stored import StoredArray
 from jaxtraj._formats.hdf5_store import HDF5Reader, HDF5Store
-from jaxtraj._formats.json_files import as_bool, as_int
 from jaxtraj._formats.reader import Contents, Entry, Probe, ReadOptions, Unavailable, Wants
 
 # `compress_len` has a row for each camera, in an order that the file does not record.

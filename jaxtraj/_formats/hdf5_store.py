@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import h5py
 import numpy as np
 from h5py import h5d, h5f, h5g, h5l, h5o, h5t
 
-from jaxtraj._base.errors import FormatError, place
+from jaxtraj._base.errors import FormatError, listing, place, warn
 from jaxtraj._base.paths import natural_key, root
 from jaxtraj._columns.files import File
 from jaxtraj._columns.hdf5_describe import describe_dataset
@@ -22,6 +23,10 @@ from jaxtraj._formats.reader import Entry, Reader, ReadOptions, Unavailable, Wan
 MAX_DEPTH = 32
 MAX_NODES = 10_000
 _PLAIN_KINDS = (h5t.INTEGER, h5t.FLOAT, h5t.STRING, h5t.ENUM)
+_NOT_PLAIN = (
+    "its rows are not numbers of one shape, nor text. Read it with h5py and add it with `derive`, "
+    "or `exclude` it."
+)
 
 Arrays = dict[str, StoredArray | Unavailable]
 Describe = Callable[[h5d.DatasetID, bytes, tuple[File, ...], bool], StoredArray | None]
@@ -61,7 +66,10 @@ class HDF5Store:
             # The user's own writable handle may hold changes that are not on disk yet.
             self._by_offset = not intent & h5f.ACC_RDWR
             growing = bool(intent & (h5f.ACC_SWMR_READ | h5f.ACC_SWMR_WRITE))
-            self._file(self.path, growing).check()
+            file = self._file(self.path, growing)
+            file.check()
+            if not self._by_offset:
+                file.stamp += (time.time_ns(),)  # Nor may a cache of what is on disk stand in.
         return self._handle
 
     def close(self) -> None:
@@ -77,11 +85,14 @@ class HDF5Store:
             node = self._child(node, link, node.id.links.get_info(link).type, h5g.open)
         return node
 
-    def numbered(self, group: str, prefix: str) -> list[str]:
+    def numbered(self, group: str, prefix: str, warn_of_others: bool = False) -> list[str]:
         """The group's members named like `prefix7`, in natural order."""
         with damage_as_format_error(self.path):
             names = [name.decode(errors="replace") for name, _ in _links(self.group(group).id)]
         pattern = re.compile(re.escape(prefix) + "[0-9]+")
+        others = [name for name in names if name.startswith(prefix) and not pattern.fullmatch(name)]
+        if others and warn_of_others:
+            warn(f"{self.path}: left out {listing(others)}; episodes are named like '{prefix}7'.")
         return sorted(filter(pattern.fullmatch, names), key=natural_key)
 
     def attributes(self, group: str, skip: Collection[str] = ()) -> dict[str, Any]:
@@ -147,6 +158,8 @@ class HDF5Store:
                     array = self._describe(child.id, child.name, child.files, self._by_offset)
                     if array is not None:
                         arrays[path] = array
+                    elif child.id.shape:
+                        arrays[path] = Unavailable(_NOT_PLAIN, optional=True)
             except FormatError as error:
                 if prefix and isinstance(error, _Endless):
                     raise

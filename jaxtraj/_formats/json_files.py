@@ -1,4 +1,4 @@
-"""JSON and JSON Lines as people's tools save them, and loosely typed values in them."""
+"""JSON and JSON Lines as people's tools save them."""
 
 import json
 import os
@@ -10,7 +10,6 @@ from jaxtraj._base.memory import format_bytes
 from jaxtraj._formats.diagnose import wrong_content
 
 MAX_METADATA_BYTES = 512 << 20
-_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 def read_json(path: str) -> dict[str, Any]:
@@ -37,31 +36,6 @@ def embedded_json(text: Any) -> dict[str, Any] | None:
     except (TypeError, ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
-
-
-def as_bool(value: Any) -> bool | None:
-    """True or false however it is written; `None` for anything else, such as NaN."""
-    if isinstance(value, list) and len(value) == 1:
-        value = value[0]
-    if isinstance(value, str):
-        return _TRUTH.get(value.strip().lower())
-    return bool(value) if isinstance(value, int | float) and value in (0, 1) else None
-
-
-def as_int(value: Any) -> int | None:
-    """A whole number however it is written; `None` for anything else."""
-    if isinstance(value, list) and len(value) == 1:
-        value = value[0]
-    if isinstance(value, str):
-        match = re.fullmatch(r"\s*([-+]?[0-9]{1,30})(\.0*)?\s*", value)
-        return int(match[1]) if match else None
-    if isinstance(value, float):
-        return int(value) if value.is_integer() else None
-    return value if isinstance(value, int) and not isinstance(value, bool) else None
-
-
-def as_dict(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
 
 
 def _read_text(path: str) -> str:

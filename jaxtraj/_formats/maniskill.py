@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.errors import FormatError, listing, warn
+from jaxtraj._base.loose_values import as_bool, as_dict, as_int
 from jaxtraj._columns.stored import StoredArray
 from jaxtraj._formats.hdf5_store import HDF5Reader
-from jaxtraj._formats.json_files import as_bool, as_dict, as_int, read_json
+from jaxtraj._formats.json_files import read_json
 from jaxtraj._formats.reader import Contents, Entry, Probe, ReadOptions, Wants
 
 _RENAMES = {"actions": "action", "rewards": "reward", "env_init_state": None}
@@ -33,7 +34,7 @@ class ManiSkillReader(HDF5Reader):
         return any(re.fullmatch(r"traj_[0-9]+", name) for name in probe.hdf5_names)
 
     def entries(self) -> list[Entry]:
-        names = self.store.numbered("", "traj_")
+        names = self.store.numbered("", "traj_", warn_of_others=True)
         sidecar = read_json(self._sidecar) if self._sidecar else {}
         records = self._records(sidecar.pop("episodes", None), names) if self._sidecar else {}
         env_info = as_dict(sidecar.get("env_info"))

@@ -10,6 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from jaxtraj._base.errors import FormatError, listing, require, warn
+from jaxtraj._base.loose_values import as_bool, as_dict, as_int
 from jaxtraj._base.paths import natural_key, root
 from jaxtraj._columns.arrow_episode import ArrowLeaf, Field, leaf_values, open_episode
 from jaxtraj._columns.encoded_rows import (
@@ -26,7 +27,7 @@ from jaxtraj._columns.stored import LoadedArray, SlicedArray, StoredArray
 from jaxtraj._formats.diagnose import wrong_content
 from jaxtraj._formats.hdf5_quick_store import QuickHDF5Store
 from jaxtraj._formats.hdf5_store import MAX_DEPTH, Arrays, HDF5Reader
-from jaxtraj._formats.json_files import as_bool, as_dict, as_int, embedded_json, read_json
+from jaxtraj._formats.json_files import embedded_json, read_json
 from jaxtraj._formats.reader import Contents, Entry, Probe, ReadOptions, Unavailable, Wants
 
 _MAIN_FILE = "main_data.hdf5"

@@ -123,6 +123,7 @@ class Reader(abc.ABC):
         format: The name for `format=` and `info["format"]`.
         opt_in: Top-level keys that load only when `keys` names them.
         terminal_roots: Top-level keys whose arrays may have T + 1 rows.
+        with_obs: Other top-level keys that are recorded with the observation, for `align`.
         option_names: What `options` may hold.
         has_stray_arrays: Whether episodes may hold arrays of unknown names that are not per step.
         info: After `entries`: `env_id`, `fps` and `splits` where known, then anything else.
@@ -134,6 +135,7 @@ class Reader(abc.ABC):
     format: ClassVar[str]
     opt_in: ClassVar[tuple[str, ...]] = ()
     terminal_roots: ClassVar[tuple[str, ...]] = ("obs",)
+    with_obs: ClassVar[tuple[str, ...]] = ()
     option_names: ClassVar[tuple[str, ...]] = ()
     has_stray_arrays: ClassVar[bool] = False
 

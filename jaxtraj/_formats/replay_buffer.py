@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.errors import FormatError, listing, place, warn
+from jaxtraj._base.loose_values import as_bool, as_dict, as_int
 from jaxtraj._base.paths import natural_key, root
 from jaxtraj._columns.files import File
 from jaxtraj._columns.hdf5_describe import MAX_UNBACKED_BYTES, require_backing
@@ -18,7 +19,7 @@ from jaxtraj._columns.zarr_codecs import ChunkCodec
 from jaxtraj._columns.zarr_store import FolderStore, Piece, ZipStore
 from jaxtraj._formats.diagnose import wrong_content
 from jaxtraj._formats.hdf5_store import MAX_DEPTH, MAX_NODES
-from jaxtraj._formats.json_files import MAX_METADATA_BYTES, as_bool, as_dict, as_int, parse_json
+from jaxtraj._formats.json_files import MAX_METADATA_BYTES, parse_json
 from jaxtraj._formats.reader import Contents, Entry, Probe, Reader, ReadOptions, Unavailable, Wants
 
 _ENDS = "meta/episode_ends"

@@ -4,11 +4,12 @@ import shlex
 from typing import Any
 
 from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
+from jaxtraj._base.loose_values import as_bool, as_dict, as_int
 from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.hdf5_file import damage_as_format_error
 from jaxtraj._columns.stored import StoredArray
 from jaxtraj._formats.hdf5_store import HDF5Reader
-from jaxtraj._formats.json_files import as_bool, as_dict, as_int, embedded_json
+from jaxtraj._formats.json_files import embedded_json
 from jaxtraj._formats.reader import Contents, Entry, Probe, ReadOptions, Wants
 
 _NOT_PER_STEP = ("initial_state", "init_state", "src_demo_inds")
@@ -22,6 +23,7 @@ class RobomimicReader(HDF5Reader):
     format = "robomimic"
     opt_in = ("states",)
     terminal_roots = ("obs", "states")
+    with_obs = ("robot_states",)  # LIBERO computes them from the observation.
     has_stray_arrays = True
 
     def __init__(self, path: str, options: ReadOptions) -> None:
@@ -44,7 +46,7 @@ class RobomimicReader(HDF5Reader):
             reader.close()
 
     def entries(self) -> list[Entry]:
-        self._names = self.store.numbered("data", "demo_")
+        self._names = self.store.numbered("data", "demo_", warn_of_others=True)
         with damage_as_format_error(self.path):
             shared = _parsed(self.store.attributes("data", _BULKY_ATTRIBUTES))
             self._filters = self._read_filters()

@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from jaxtraj._base.errors import place
-from jaxtraj._base.paths import by_leaf, reroot, root
+from jaxtraj._base.paths import root
 from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.dtypes import common_dtype, is_numeric, native
 from jaxtraj._columns.fill import UnreadableEpisodes
@@ -18,7 +18,7 @@ from jaxtraj._columns.streamed import StreamedColumn
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.implied import implied_leaf
 from jaxtraj._episodes.leaf import Leaf
-from jaxtraj._episodes.selection import OBS_VIEWS
+from jaxtraj._episodes.selection import deciding_keys
 from jaxtraj._episodes.tasks import UNKNOWN_TASK, Tasks, numbering
 from jaxtraj._load.catalog import Choice, Described
 from jaxtraj._load.leaf_plan import LeafPlan
@@ -62,10 +62,12 @@ def assemble(
 
 
 def _stored_leaf(column: StreamedColumn, first: Described, choice: Choice, plan: LeafPlan) -> Leaf:
-    if root(column.key) != "obs":
-        return Leaf(column, column.starts + choice.first_step)
+    top, last_rows = root(column.key), column.starts + column.counts - 1
+    if top != "obs":
+        starts = column.starts + (0 if top in first.reader.with_obs else choice.first_step)
+        return Leaf(column, starts, final=last_rows if top == "next_obs" else None)
     has_terminal = bool(column.counts[0] > first.meta["length"])
-    final = None if column.key in plan.has_stored_next else column.starts + column.counts - 1
+    final = None if column.key in plan.has_stored_next else last_rows
     return Leaf(column, column.starts, final=final, has_terminal=has_terminal)
 
 
@@ -78,7 +80,8 @@ class _Columns:
         self._described = described
         self._owners = [(episode.entry.file, episode.entry.name) for episode in described]
         self._options = sorted(decoding.options.items())
-        self._dtypes = _for_leaves("dtypes", decoding.dtypes, paths)
+        keys = deciding_keys("dtypes", decoding.dtypes, paths)
+        self._dtypes = {path: decoding.dtypes[key] for path, key in keys.items()}
         self._sizes = decoding.resize
         self._made: dict[tuple[Any, ...], StreamedColumn] = {}
 
@@ -120,13 +123,6 @@ class _Columns:
                 }
             )
         return common
-
-
-def _for_leaves(argument: str, table: Mapping[str, Any], paths: list[str]) -> dict[str, Any]:
-    """What is set for an observation also holds for `next_obs` and `goal_obs`."""
-    views = {path: reroot(path, "obs") for path in paths if root(path) in OBS_VIEWS}
-    values = by_leaf(argument, table, dict.fromkeys([*paths, *views.values()]))
-    return {view: values[obs] for view, obs in views.items() if obs in values} | values
 
 
 def _tasks(described: Sequence[Described], choice: Choice, texts: Iterable[str]) -> Tasks:

@@ -8,7 +8,7 @@ from jaxtraj._base.progress import Advance, progress_bar
 from jaxtraj._columns.cache_folder import cache_folder, require_room
 from jaxtraj._columns.column import Column
 from jaxtraj._columns.fill import into_memory, prepare_streaming
-from jaxtraj._columns.mapped import entry_of, onto_disk
+from jaxtraj._columns.mapped import entry_of, onto_disk, raise_known_damage
 from jaxtraj._columns.streamed import StreamedColumn
 from jaxtraj._episodes.episodes import Episodes
 
@@ -47,8 +47,11 @@ def apply_cache(
     `find_all` makes unreadable data raise `UnreadableEpisodes`, which lists a column's bad ones.
     `verify` is called once the sizes are known to fit, before any column is read.
     """
-    taken = automatic_mode(episodes, max_memory) if mode == "auto" else mode
     columns = _streamed_columns(episodes)
+    for column in columns:
+        if find_all and column.is_large and mode in ("auto", "disk"):
+            raise_known_damage(column)
+    taken = automatic_mode(episodes, max_memory) if mode == "auto" else mode
     keepers = {column: _KEEPERS[taken][column.is_large] for column in columns}
     in_memory = [column for column in columns if keepers[column] is into_memory]
     _require_fit(in_memory, taken, max_memory)

@@ -3,8 +3,8 @@
 import collections
 from collections.abc import Mapping, Sequence
 
-from jaxtraj._base.errors import FormatError, SelectionError, listing, place
-from jaxtraj._base.paths import find_clash, root, under
+from jaxtraj._base.errors import FormatError, listing, place
+from jaxtraj._base.paths import covers, find_clash, root, under
 from jaxtraj._columns.resize import Size
 from jaxtraj._formats.reader import Unavailable
 from jaxtraj._load.catalog import Described
@@ -20,8 +20,12 @@ def consistent(
     paths: Sequence[str],
     problems: Problems,
     sizes: Mapping[str, Size],
+    keys: Sequence[str],
 ) -> list[Described]:
-    """The episodes with the most common layout once resized; each of the others is a problem."""
+    """The episodes with the usual layout once resized; each of the others is a problem.
+
+    That is the most common one among those that have observations and all that `keys` names.
+    """
     laid_out: list[tuple[Described, _Layout]] = []
     for episode in described:
         try:
@@ -30,7 +34,14 @@ def consistent(
             problems.add(error, episode.entry.file, episode.entry.name)
     problems.require_survivors(len(laid_out))
 
-    usual = collections.Counter(layout for _, layout in laid_out).most_common(1)[0][0]
+    counts = collections.Counter(layout for _, layout in laid_out)
+
+    def merit(layout: _Layout) -> tuple[int, ...]:
+        present = [path for path, found in zip(paths, layout) if found is not None]
+        served = sum(any(covers(key, path) for path in present) for key in {"obs", *keys})
+        return served, counts[layout], len(present)
+
+    usual = max(counts, key=merit)
     kept = [episode for episode, layout in laid_out if layout == usual]
     odd = [(episode, layout) for episode, layout in laid_out if layout != usual]
     foreign = {episode.entry.file for episode, _ in odd} - {e.entry.file for e in kept}
@@ -58,16 +69,6 @@ def consistent(
             f"exclude={[clash[0] + '/*']}."
         )
     return kept
-
-
-def require_alignable(episode: Described, paths: Sequence[str], align: str) -> None:
-    for path in paths:
-        if root(path) == "obs" and (layout := _layout(episode, path)) and layout[1]:
-            raise SelectionError(
-                f"{place(episode.entry.file, key=path)}: align={align!r} is for data with one "
-                "observation for each action, but this has its terminal observation already. "
-                "Load without `align`."
-            )
 
 
 def _layout(

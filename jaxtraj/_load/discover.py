@@ -19,7 +19,7 @@ Found = tuple[type[Reader], str]
 
 # Inside a folder, a file with such a name that is not readable is reported, not passed over.
 _DATA_SUFFIXES = (".h5", ".hdf5", ".hdf", ".zarr.zip")
-_CLUTTER = ("__MACOSX", "__pycache__")
+_CLUTTER = ("__MACOSX", "__pycache__", "lost+found", "System Volume Information", "$RECYCLE.BIN")
 
 
 def discover(path: PathArgument, format: str | None, problems: Problems) -> list[Found]:
@@ -74,14 +74,18 @@ class _Search:
                 f"{name}: found no dataset among {listing(members)}. Looked for "
                 f"{listing(formats)}. For data of another kind, see `jaxtraj.from_episodes`."
             )
-        return list(dict.fromkeys(found))
+        return found
 
     def _walk(self, path: str, visited: set[str]) -> Iterator[Found]:
+        if (real := os.path.realpath(path)) in visited:  # A link would double its episodes.
+            return
+        visited.add(real)
         if not os.path.isdir(path):
             yield from self._file(path, is_named=False)
-        elif (real := os.path.realpath(path)) not in visited:
-            visited.add(real)
+        else:
             with self._problems.guard(path):
+                if not os.access(path, os.R_OK | os.X_OK):
+                    raise FormatError(f"{path}: not a readable folder. Check its permissions.")
                 if reader := _recognise(Probe(path)):
                     if self._format in (None, reader.format):
                         yield reader, path
@@ -103,7 +107,8 @@ class _Search:
             probe = Probe(path)
             reader = _recognise(probe)
             if reader is None:
-                if is_expected or probe.is_hdf5:
+                is_other_format = probe.hdf5_names and self._format and not is_named
+                if (is_expected or probe.is_hdf5) and not is_other_format:
                     raise FormatError(f"{path}: {_why_unknown(probe)}")
             elif self._format in (None, reader.format):
                 yield reader, path
@@ -163,5 +168,6 @@ def _why_unknown(probe: Probe) -> str:
     return (
         f"an HDF5 file of an unknown layout. It holds "
         f"{listing(sorted(probe.hdf5_names, key=natural_key), 12)}; the known formats are "
-        f"{formats}. Read it with h5py and pass the arrays to `jaxtraj.from_episodes`."
+        f"{formats}. Read it with h5py and pass the arrays to `jaxtraj.from_episodes`. To pass "
+        "over it in a folder, give `format=`."
     )

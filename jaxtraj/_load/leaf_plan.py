@@ -8,8 +8,8 @@ from jaxtraj._base.errors import FormatError, SelectionError, listing, place, wa
 from jaxtraj._base.paths import reroot, root, under
 from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.stored import StoredArray
-from jaxtraj._episodes.selection import OBS_VIEWS, Selection, implied_paths
-from jaxtraj._formats.reader import Entry, Unavailable
+from jaxtraj._episodes.selection import COUNTERS, OBS_VIEWS, Selection, implied_paths
+from jaxtraj._formats.reader import Contents, Entry, Unavailable
 from jaxtraj._load.catalog import Described
 
 # Always per step, so a wrong number of rows is damage and not a stray array.
@@ -44,11 +44,15 @@ def plan_leaves(
 ) -> LeafPlan:
     """`siblings` are all entries beside the first episode, chosen or not."""
     reader, where = described[0].reader, described[0].entry.file
-    found = _survey(described)
+    with contextlib.closing(reader):
+        first = reader.contents(described[0].entry, lambda path: True)
+    if aligned:
+        _require_no_terminal(first, where)
+    found = _survey(first, described)
     if reader.has_stray_arrays:
         unknown = {path for path in found if root(path) not in _STEP_ROOTS}
         strays = _strays(unknown, described, siblings)
-        found = {path: array for path, array in found.items() if path not in strays}
+        found = {p: x for p, x in found.items() if p not in strays or selection.spells_out(p)}
     stored_next = {path for path in found if root(path) == "next_obs"}
     if aligned and stored_next:  # They belong to the pairing of actions that `align` replaces.
         found = {path: array for path, array in found.items() if path not in stored_next}
@@ -80,9 +84,14 @@ def plan_leaves(
             left_out[path] = array.reason
         else:
             sources[path] = source
+    if own := [name for name in COUNTERS if name in found and name in selection.keys]:
+        warn(
+            f"{where}: {listing(own)} is the dataset's own, not jaxtraj's counter. For the "
+            "counter, load with `exclude`, then add it with episodes.select(['*', name])."
+        )
     if left_out:
-        first, reason = next(iter(left_out.items()))
-        warn(f"{where}: left out {listing(left_out)}. For {first!r}: {reason}")
+        example, reason = next(iter(left_out.items()))
+        warn(f"{where}: left out {listing(left_out)}. For {example!r}: {reason}")
     # A recording of simulator states alone loads with no leaf, as its warning has said.
     if not sources and not (selection.keys == ("*",) and all(root(p) in opt_in for p in found)):
         raise SelectionError(
@@ -93,11 +102,11 @@ def plan_leaves(
     return LeafPlan(sources, frozenset(implied) & frozenset(sources), followed)
 
 
-def _survey(described: Sequence[Described]) -> dict[str, StoredArray | Unavailable]:
+def _survey(
+    first: Contents, described: Sequence[Described]
+) -> dict[str, StoredArray | Unavailable]:
     """An example of each leaf: all of the first episode's, and the wanted ones of the others."""
-    first = described[0]
-    with contextlib.closing(first.reader):
-        found = dict(first.reader.contents(first.entry, lambda path: True).arrays)
+    found = dict(first.arrays)
     for episode in described:
         for path, array in episode.contents.arrays.items():
             if path not in found or isinstance(found[path], Unavailable):
@@ -106,6 +115,19 @@ def _survey(described: Sequence[Described]) -> dict[str, StoredArray | Unavailab
         if any(other != path and under(other, path) for other in found):
             del found[path]  # Other episodes show what this branch holds.
     return found
+
+
+def _require_no_terminal(contents: Contents, file: str) -> None:
+    for path, array in contents.arrays.items():
+        if root(path) == "obs" and _rows(array) == contents.length + 1:
+            raise SelectionError(
+                f"{place(file, key=path)}: `align` is for data with one observation for each "
+                "action, but this has its terminal observation already. Load without `align`."
+            )
+
+
+def _rows(array: StoredArray | Unavailable) -> int | None:
+    return array.shape[0] if isinstance(array, StoredArray) else None
 
 
 def _is_broken(array: StoredArray | Unavailable) -> bool:
@@ -120,16 +142,26 @@ def _strays(paths: set[str], described: Sequence[Described], siblings: Sequence[
     if not paths:
         return set()
     witnesses = {id(episode.entry): episode.contents for episode in described}
-    roots = set(map(root, paths))
+    roots = {"obs", "reward", *map(root, paths)}
     with contextlib.closing(described[0].reader) as reader:
         for entry in siblings[:_WITNESSES]:
             with contextlib.suppress(FormatError):
                 witnesses[id(entry)] = reader.contents(entry, lambda path: root(path) in roots)
+    # Where the actions are what is short, every other array would look stray.
+    sound = [
+        contents
+        for contents in witnesses.values()
+        if all(
+            _rows(array) in (None, contents.length, contents.length + 1)
+            for path, array in contents.arrays.items()
+            if root(path) in _STEP_ROOTS
+        )
+    ]
     strays = set()
     for path in paths:
         counts = [
             (array.shape[0], contents.length)
-            for contents in witnesses.values()
+            for contents in sound
             if contents.length and isinstance(array := contents.arrays.get(path), StoredArray)
         ]
         odd = sum(rows != length for rows, length in counts)

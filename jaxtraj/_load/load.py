@@ -14,7 +14,7 @@ from jaxtraj._formats.reader import ReadOptions
 from jaxtraj._load.assemble import Decoding, assemble
 from jaxtraj._load.cache_policy import MODES, apply_cache
 from jaxtraj._load.catalog import Catalog, Choice
-from jaxtraj._load.consistency import consistent, require_alignable
+from jaxtraj._load.consistency import consistent
 from jaxtraj._load.discover import PathArgument, discover
 from jaxtraj._load.leaf_plan import plan_leaves
 from jaxtraj._load.problems import Problems
@@ -162,9 +162,9 @@ class OpenDataset:
         sizes = leaf_sizes(sizes, self._plan, described)
         self._decoding = Decoding(dtypes or {}, sizes, options or {})
         resized = stored_sizes(sizes, self._plan)
-        self._described = consistent(described, self._plan.stored, self.problems, resized)
-        if align is not None:
-            require_alignable(self._described[0], self._plan.stored, align)
+        self._described = consistent(
+            described, self._plan.stored, self.problems, resized, selection.keys
+        )
 
     def episodes(self) -> Episodes:
         """The episodes, reading from the files on every access."""

@@ -1,21 +1,19 @@
 """Which leaves the `resize` argument reaches, and their sizes."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxtraj._base.errors import SelectionError, listing
-from jaxtraj._base.paths import covers, depth, most_specific, reroot, root
+from jaxtraj._base.paths import covers, depth, reroot, root
 from jaxtraj._columns.dtypes import is_numeric
-from jaxtraj._columns.resize import MAX_CHANNELS, Size, is_colour
+from jaxtraj._columns.resize import FRAME_NAME, MAX_CHANNELS, Size, is_colour
 from jaxtraj._columns.stored import StoredArray
-from jaxtraj._episodes.selection import OBS_VIEWS
+from jaxtraj._episodes.selection import OBS_VIEWS, deciding_keys
 from jaxtraj._load.catalog import Described
 from jaxtraj._load.leaf_plan import LeafPlan
 
-# Under a prefix, these tell frames from stacks of poses, and from other matrices.
+# Under a prefix, this tells frames from stacks of poses.
 _MIN_SIDE = 8
-_FRAME_NAME = re.compile(r"depth|seg|mask|image|img|gr[ae]y", re.IGNORECASE)
 
 
 def parse_sizes(table: Any) -> dict[str, Size]:
@@ -38,10 +36,7 @@ def leaf_sizes(
         if source and (array := _example(described, source))
     }
     views = {path: reroot(path, "obs") for path in arrays if root(path) in OBS_VIEWS}
-    keys = most_specific("resize", table, dict.fromkeys([*plan.sources, *views.values()]))
-    for view, observation in views.items():
-        if observation in keys and root(keys.get(view, "*")) == "*":
-            keys[view] = keys[observation]
+    keys = deciding_keys("resize", table, plan.sources)
 
     def has_frames(key: str, path: str) -> bool:
         is_named = depth(key.strip("/")) == depth(path) and "*" not in key.rpartition("/")[2]
@@ -85,9 +80,9 @@ def _can_be_frames(path: str, array: StoredArray) -> bool:
 def _looks_like_frames(path: str, array: StoredArray) -> bool:
     step = array.shape[1:]
     if len(step) == 2:
-        return min(step) >= _MIN_SIDE and bool(_FRAME_NAME.search(path))
+        return min(step) >= _MIN_SIDE and bool(FRAME_NAME.search(path))
     if array.dtype == "uint8" and step[-1] == 3:
         return True
     is_plausible = is_colour(step[-1], array.dtype) or (len(step) == 3 and step[-1] <= 4)
-    is_named_so = step[-1] in (1, 3) and bool(_FRAME_NAME.search(path.rpartition("/")[2]))
+    is_named_so = step[-1] in (1, 3) and bool(FRAME_NAME.search(path.rpartition("/")[2]))
     return is_plausible and (is_named_so or min(step[-3:-1]) >= _MIN_SIDE)

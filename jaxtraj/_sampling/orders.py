@@ -61,7 +61,9 @@ class MixedOrder:
                 f"Cannot balance by {balance!r}: it is None for every episode. Balance by another "
                 f"meta key, such as 'file', or set it with episodes.with_meta({balance}=[...])."
             )
-        slots = _slot_counts(_shares(names, values, balance, weights))
+        # A subset may lack some of the dataset's tasks, and still take the weights for all.
+        possible = [*values, *source.episodes.tasks] if balance == "task" else values
+        slots = _slot_counts(_shares(names, possible, balance, weights))
         sizes = np.bincount(groups, counts[used]).astype(np.int64)
         self.fingerprint = digest(groups, slots)
         self._shuffle = shuffle
@@ -74,7 +76,7 @@ class MixedOrder:
         times = (turn + (jitter / 2**24 if shuffle else 0.5)) / slots[owner]
         in_time = np.argsort(times, kind="stable")
         # Narrow numbers keep the arrays of one stretch of positions in the processor's cache.
-        self._dtype = np.uint32 if len(source) < 2**31 else np.int64
+        self._dtype: Any = np.uint32 if len(source) < 2**31 else np.int64
         self._owner, self._turn = owner[in_time], turn[in_time].astype(self._dtype)
         # By slot rather than by group, so that a stretch of positions needs only slices.
         self._size = sizes.astype(self._dtype)[self._owner]

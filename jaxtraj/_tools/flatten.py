@@ -20,8 +20,8 @@ def flatten(tree: Mapping[str, Any], paths: str | Iterable[str] | Mapping[str, A
     """Leaves side by side as one float32 array of shape `(..., D)`, on NumPy or under `jit`.
 
     The leading axes are those of the leaves' mask, else all that the leaves have in common; for
-    leaves of one shape, all but the last. Where that could mislead, as for a lone matrix or for
-    `(B, 3)` beside `(B, 3, 3)`, pass a spec, which says what one step is.
+    leaves of one shape, all but the last. Where that could mislead, as for scalars alone, a lone
+    matrix or `(B, 3)` beside `(B, 3, 3)`, pass a spec, which says what one step is.
 
     Args:
         tree: A step, an episode or a batch.
@@ -39,7 +39,9 @@ def flatten(tree: Mapping[str, Any], paths: str | Iterable[str] | Mapping[str, A
     flat = flatten_tree(tree)
     spec = flatten_tree(paths) if isinstance(paths, Mapping) else None
     if spec is None:
-        found = (matching("paths", key, flat) for key in as_patterns("paths", paths))
+        data = [path for path in flat if root(path) != "mask"]
+        keys = as_patterns("paths", paths)
+        found = (matching("paths", key, flat if root(key) == "mask" else data) for key in keys)
         names = [name for group in found for name in sorted(group, key=lambda p: p.split("/"))]
     else:
         names = list(spec)
@@ -89,6 +91,9 @@ def _inferred(leaves: Mapping[str, Any], tree: Mapping[str, Any], flat: Mapping[
 
     shapes = {leaf.shape for leaf in leaves.values()}
     common = _common(shapes)
+    windows = [m for m, leaf in zip(own, leaves.values()) if m is not None and leads(m, leaf)]
+    if windows and all(mask.ndim > 1 for mask in windows):
+        return common[: windows[0].ndim - 1]  # The others come at t, with no time axis.
     if len(shapes) > 1:
         if not common and min(map(len, shapes)) > 1:
             raise _unlike(leaves)

@@ -1,29 +1,28 @@
-"""The `stats` function: which leaves to read, and which of their values are real."""
+"""The `stats` function: which leaves to read, and their running statistics."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxtraj._base.errors import FormatError, SelectionError, listing, place
+from jaxtraj._base.errors import FormatError, SelectionError, listing
 from jaxtraj._base.memory import available_memory
-from jaxtraj._base.paths import Tree, as_patterns, covers, depth, flatten_tree, matching, nest, root
+from jaxtraj._base.paths import Tree, as_patterns, covers, depth, matching, nest
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._batches.stream import Transform
 from jaxtraj._columns.column import LARGE_ROW_BYTES
-from jaxtraj._columns.dtypes import is_numeric
+from jaxtraj._columns.resize import FRAME_NAME
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._sampling.source import Source
 from jaxtraj._sampling.sources import StepSource
-from jaxtraj._tools.masks import leads, mask_key, masks_of
+from jaxtraj._tools.blocks import Block, is_real_number
 from jaxtraj._tools.summaries import Stats, summary_for
 
 _BLOCK_BYTES = 8 << 20
 _PROBE_RECORDS = 8
 _MOST_COLOURS = 4
-_MOST_POINT_FEATURES = 8
+_FEWEST_POINTS, _MOST_POINT_FEATURES = 128, 16
 
 
 def stats(
@@ -75,7 +74,7 @@ def measure(data: Any, keys: Any, transform: Transform | None) -> dict[str, "Mea
     size = max(_BLOCK_BYTES // max(reader._record_bytes, 1), 1)
     with progress_bar(None, "Statistics", len(source), "record") as advance:
         for start in range(0, len(source), size):
-            block = _Block.read(reader, range(start, min(start + size, len(source))), transform)
+            block = Block.read(reader, range(start, min(start + size, len(source))), transform)
             for leaf in measured.values():
                 leaf.add(block)
             advance(len(block.records))
@@ -84,18 +83,18 @@ def measure(data: Any, keys: Any, transform: Transform | None) -> dict[str, "Mea
 
 def _plan(
     source: Source, patterns: tuple[str, ...] | None, transform: Transform | None
-) -> tuple[Source, "_Block", list[str]]:
+) -> tuple[Source, Block, list[str]]:
     """The source cut down to what must be read, its first records, and the leaves to measure."""
     columns = {path: leaf.column for path, leaf in source.episodes._leaves.items()}
     large = {path: column.is_large for path, column in columns.items()}
     first = range(min(len(source), _PROBE_RECORDS))
     if transform is None:
-        paths = _choose(patterns, large, lambda path: _is_real_number(columns[path].dtype))
+        paths = _choose(patterns, large, lambda path: is_real_number(columns[path].dtype))
         reader = source._only(paths)
-        return reader, _Block.read(reader, first, None), paths
+        return reader, Block.read(reader, first, None), paths
 
-    def attempt(reader: Source) -> tuple[Source, _Block, list[str]]:
-        probe = _Block.read(reader, first, transform)
+    def attempt(reader: Source) -> tuple[Source, Block, list[str]]:
+        probe = Block.read(reader, first, transform)
         sizes = {path: large.get(path, probe.is_large(path)) for path in probe.leaves}
         return reader, probe, _choose(patterns, sizes, probe.is_measurable)
 
@@ -141,95 +140,21 @@ def _reached(key: str, large: Mapping[str, bool]) -> list[str]:
     ]
 
 
-def _is_real_number(dtype: np.dtype) -> bool:
-    return is_numeric(dtype) and dtype.kind != "c"
-
-
-@dataclasses.dataclass
-class _Block:
-    """Consecutive records after the transform, with the source's masks and its own."""
-
-    source: Source
-    records: range
-    leaves: dict[str, np.ndarray]
-    masks: dict[str, np.ndarray]
-    is_transformed: bool
-
-    @classmethod
-    def read(cls, source: Source, records: range, transform: Transform | None) -> "_Block":
-        batch = source.take(np.arange(records.start, records.stop))
-        has_masks = not any(root(path) == "mask" for path in source.episodes.paths)
-        masks = masks_of(batch) if has_masks else {}
-        if transform is not None:
-            batch = transform(batch, np.random.Generator(np.random.Philox(key=records.start)))
-            if not isinstance(batch, Mapping):
-                raise TypeError(f"`transform` must return a dict, not {type(batch).__name__}.")
-            if has_masks:
-                masks |= {key: np.asarray(mask, bool) for key, mask in masks_of(batch).items()}
-        tree = {key: value for key, value in batch.items() if key != "mask" or not has_masks}
-        leaves = {path: _as_array(value) for path, value in flatten_tree(tree).items()}
-        return cls(source, records, leaves, masks, transform is not None)
-
-    def is_measurable(self, path: str) -> bool:
-        leaf = self.leaves[path]
-        return _is_real_number(leaf.dtype) and leaf.shape[:1] == (len(self.records),)
-
-    def is_large(self, path: str) -> bool:
-        leaf = self.leaves[path]
-        steps = [mask.size for mask in self.masks.values() if leads(mask, leaf)]
-        return leaf.nbytes >= LARGE_ROW_BYTES * max(steps, default=len(self.records))
-
-    def mask_key(self, path: str) -> str | None:
-        """Whose mask tells the leaf's time axis and padding; `None` if it has neither."""
-        leaf, key = self.leaves[path], mask_key(path, self.masks)
-        windows = {name: mask for name, mask in self.masks.items() if mask.ndim > 1}
-        if key is not None:
-            if leads(self.masks[key], leaf):
-                return key
-        elif path in self.source.episodes._leaves or not windows:
-            return None
-        else:
-            # A new leaf follows the window of its length. With two axes, that may be a width.
-            alike = [name for name, mask in windows.items() if leads(mask, leaf)]
-            offsets = {getattr(self.source._masks.get(name), "offsets", name) for name in alike}
-            if leaf.ndim > 2 and len(offsets) == 1:
-                return alike[0]
-            if leaf.ndim <= 2 and not alike:
-                return None
-        shapes = {name: mask.shape for name, mask in self.masks.items()}
-        raise ValueError(
-            f"`transform` gave {path!r} the shape {leaf.shape}, and the masks {shapes} do not "
-            f"tell which of its values are padding. Set batch['mask'][{path!r}] in the transform: "
-            "bools of shape (B, steps), or (B,) if the leaf has no time axis."
-        )
-
-    def where(self, path: str, row: int) -> str:
-        episode, t = self.source._records.find(np.array([self.records[row]]))
-        entry = self.source.episodes.meta[int(episode[0])]
-        step = "in the record of step" if path in self.source._windows else "at step"
-        after = ", after the transform" if self.is_transformed else ""
-        return f"{place(entry['file'], entry['name'], path)}, {step} {t[0]}{after}"
-
-
-def _as_array(value: Any) -> np.ndarray:
-    return np.asarray(value) if hasattr(value, "dtype") else np.empty((), object)
-
-
 class Measured:
     """The running statistics of one leaf."""
 
-    def __init__(self, path: str, probe: _Block, room: int) -> None:
+    def __init__(self, path: str, probe: Block, room: int) -> None:
         leaf = probe.leaves[path]
         self.path, self.dtype, self.count = path, leaf.dtype, 0
         self._mask_key = probe.mask_key(path)
         self._record_shape = leaf.shape[1:]
         leading = 1 if self._mask_key is None else probe.masks[self._mask_key].ndim
-        self.shape = _stats_shape(leaf.shape[leading:], leaf.dtype)
+        self.shape = _stats_shape(path, leaf.shape[leading:], leaf.dtype)
         self._pixels = math.prod(leaf.shape[leading : leaf.ndim - len(self.shape)])
         most = len(probe.source) * math.prod(leaf.shape[1:leading]) * self._pixels
         self.summary = summary_for(leaf.dtype, math.prod(self.shape), most, room)
 
-    def add(self, block: _Block) -> None:
+    def add(self, block: Block) -> None:
         leaf = block.leaves.get(self.path, np.empty(()))
         expected = (len(block.records), *self._record_shape)
         if (leaf.shape, leaf.dtype) != (expected, self.dtype):
@@ -258,11 +183,14 @@ class Measured:
         return Stats(self.count, *(field.reshape(self.shape) for field in self.summary.result()))
 
 
-def _stats_shape(step: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:
+def _stats_shape(path: str, step: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:
     """A step's own shape, or only the channels of an image or a point cloud."""
     is_large = math.prod(step) * dtype.itemsize >= LARGE_ROW_BYTES
-    if len(step) == 2 and is_large:
-        return step[1:] if step[1] <= _MOST_POINT_FEATURES else ()
+    if len(step) == 2 and step[0] >= _FEWEST_POINTS and step[1] <= _MOST_POINT_FEATURES:
+        return step[1:]
+    if len(step) == 2 and min(step) > _MOST_POINT_FEATURES:
+        is_frame = (dtype.kind in "biu" and dtype.itemsize <= 2) or FRAME_NAME.search(path)
+        return () if is_frame else step
     if len(step) < 3:
         return step
     # Stacked 4 x 4 transforms are no picture.

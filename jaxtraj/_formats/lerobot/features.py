@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.errors import FormatError
+from jaxtraj._base.loose_values import as_bool, as_dict, as_int
 from jaxtraj._columns.column import LARGE_ROW_BYTES
 from jaxtraj._columns.video import DEPTH_FORMAT, is_deep_grey
-from jaxtraj._formats.json_files import as_bool, as_dict, as_int
 from jaxtraj._formats.lerobot.layout import Layout, as_number
 from jaxtraj._formats.reader import Unavailable
 

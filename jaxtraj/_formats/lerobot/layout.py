@@ -9,10 +9,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxtraj._base.errors import FormatError, listing
+from jaxtraj._base.loose_values import as_dict, as_int
 from jaxtraj._base.paths import natural_key
 from jaxtraj._columns.files import File
 from jaxtraj._formats.diagnose import wrong_content
-from jaxtraj._formats.json_files import as_dict, as_int, read_json
+from jaxtraj._formats.json_files import read_json
 
 # The fields of path templates, by major version.
 _FIELDS = {2: ("episode_chunk", "episode_index"), 3: ("chunk_index", "file_index")}

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxtraj._base.errors import FormatError
+from jaxtraj._base.loose_values import as_int
 from jaxtraj._columns.files import File
 from jaxtraj._columns.parquet_file import open_parquet, read_columns
-from jaxtraj._formats.json_files import as_int, read_json_lines
+from jaxtraj._formats.json_files import read_json_lines
 from jaxtraj._formats.lerobot.layout import Layout, bad_record, data_file
 
 # Where the episode's rows and frames are, and statistics: of no use as meta.

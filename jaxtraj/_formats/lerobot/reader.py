@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.errors import FormatError, SelectionError, listing, place, warn
+from jaxtraj._base.loose_values import as_bool, as_dict, as_int
 from jaxtraj._columns.parquet_arrays import ParquetArray
 from jaxtraj._columns.stored import LoadedArray, StoredArray
-from jaxtraj._formats.json_files import as_bool, as_dict, as_int
 from jaxtraj._formats.lerobot.cameras import Cameras
 from jaxtraj._formats.lerobot.features import Feature, list_features
 from jaxtraj._formats.lerobot.layout import Layout, MissingFile, data_file

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.errors import FormatError, listing
+from jaxtraj._base.loose_values import as_dict, as_int
 from jaxtraj._base.paths import reroot, root
 from jaxtraj._columns.column import TEXT
-from jaxtraj._formats.json_files import as_dict, as_int, embedded_json, read_json
+from jaxtraj._formats.json_files import embedded_json, read_json
 from jaxtraj._formats.rlds.wire import FLOATS, INTEGERS, STRINGS
 
 MAX_DEPTH = 32

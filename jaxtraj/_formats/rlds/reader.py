@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxtraj._base.errors import FormatError, listing, place, warn
+from jaxtraj._base.loose_values import as_bool, as_int
 from jaxtraj._base.paths import natural_key
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._base.threads import for_each
 from jaxtraj._columns.files import File
 from jaxtraj._columns.stored import StoredArray
-from jaxtraj._formats.json_files import as_bool, as_int, read_json
+from jaxtraj._formats.json_files import read_json
 from jaxtraj._formats.reader import Contents, Entry, Probe, Reader, ReadOptions, Unavailable, Wants
 from jaxtraj._formats.rlds.arrays import step_array
 from jaxtraj._formats.rlds.features import Schema

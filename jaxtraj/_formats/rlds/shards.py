@@ -7,9 +7,9 @@ import struct
 from typing import Any
 
 from jaxtraj._base.errors import FormatError, listing, require, warn
+from jaxtraj._base.loose_values import as_dict, as_int
 from jaxtraj._columns.files import File, read_into
 from jaxtraj._formats.diagnose import wrong_content
-from jaxtraj._formats.json_files import as_dict, as_int
 
 # A record is its length, a checksum of that, its data and a checksum of that.
 _HEADER = struct.Struct("<QI")
