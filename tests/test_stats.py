@@ -267,8 +267,6 @@ def test_beyond_memory_the_quantiles_keep_the_stated_error(monkeypatch):
 @pytest.mark.parametrize(
     ("step", "shape"), [((60, 13), (60, 13)), ((512, 9), (9,)), ((40, 40), (40, 40))]
 )
-    ("step", "shape"), [((60, 13), (60, 13)), ((512, 9), (9,)), ((40, 40), (40, 40))]
-)
 def test_the_dtype_does_not_decide_what_a_dimension_is(step, shape, dtype):
     assert jaxtraj.stats(of_steps(np.ones((6, *step), dtype)), "x")["x"].mean.shape == shape
 
