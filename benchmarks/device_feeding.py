@@ -70,12 +70,15 @@ def train_step(policy: Callable, state: Any, batch: Any) -> Any:
 
 
 def compare(
-    work: str, params: Any, ours: Callable, fixed: Callable, target: float, steps: int = 1
-) -> Row:
-    """Steps a second of two functions from state to state, in alternating spells of a second."""
-    rates: dict[Callable, list[float]] = {ours: [], fixed: []}
+    work: str, params: Any, runs: dict[str, Callable], target: float, steps: int = 1
+) -> Iterator[Row]:
+    """Steps a second of functions from state to state, which take turns for a second each.
+
+    They are ours, the fixed batch, and any others to set ours against.
+    """
+    rates: dict[str, list[float]] = {name: [] for name in runs}
     state = params, OPTIMIZER.init(params)
-    for advance in [ours, fixed] * 6:
+    for name, advance in [*runs.items()] * 6:
         count, began = 0, time.perf_counter()
         while time.perf_counter() - began < 1:
             state = advance(state)
@@ -83,34 +86,55 @@ def compare(
             if steps > 1:  # Else a second of dispatching would queue up minutes of work.
                 jax.block_until_ready(state)
         jax.block_until_ready(state)
-        rates[advance].append(count / (time.perf_counter() - began))
-    medians = (statistics.median(spells[1:]) for spells in rates.values())
-    return Row(work, FIXED, "steps/s", *medians, target)
+        rates[name].append(count / (time.perf_counter() - began))
+    medians = {name: statistics.median(spells[1:]) for name, spells in rates.items()}
+    ours = medians.pop("ours")
+    for name, theirs in medians.items():
+        yield Row(work, name, "steps/s", ours, theirs, target if name == FIXED else None)
 
 
-def fed(name: str, policy: Callable, params: Any, source: Any, size: int, target: float) -> Row:
+def fed(
+    name: str, policy: Callable, params: Any, source: Any, size: int, target: float
+) -> Iterator[Row]:
     step = jax.jit(functools.partial(train_step, policy))
-    batches = iter(jaxtraj.batches(source, size, device="all"))
-    batch = next(batches)
-    work = f"{name}, batch {size:,}, fed by `batches`"
-    return compare(work, params, lambda s: step(s, next(batches)), lambda s: step(s, batch), target)
+    ours = iter(jaxtraj.batches(source, size, device="all"))
+    batch = next(ours)
+    one_by_one = (
+        jax.device_put(host, batch["action"].sharding)
+        for host in jaxtraj.batches(source, size, num_threads=0)
+    )
+    runs = {
+        "ours": lambda state: step(state, next(ours)),
+        FIXED: lambda state: step(state, batch),
+        "`jax.device_put` in the loop": lambda state: step(state, next(one_by_one)),
+    }
+    return compare(f"{name}, batch {size:,}, fed by `batches`", params, runs, target)
 
 
-def scanned(name: str, params: Any, source: Any, size: int) -> Row:
+def scanned(name: str, params: Any, source: Any, size: int) -> Iterator[Row]:
     on_device = jaxtraj.DeviceSource(source)
-    batch = on_device.sample(jax.random.key(0), size)
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def run(get: Callable, state: Any, data: Any) -> Any:
-        keys = jax.random.split(jax.random.key(state[1][0].count), SCAN_STEPS)
-        return jax.lax.scan(lambda s, key: (train_step(mlp, s, get(data, key)), None), state, keys)[
-            0
-        ]
+    def run(get: Callable, data: Any) -> Callable:
+        @jax.jit
+        def many_steps(state: Any, data: Any) -> Any:
+            keys = jax.random.split(jax.random.key(state[1][0].count), SCAN_STEPS)
+            return jax.lax.scan(lambda s, k: (train_step(mlp, s, get(data, k)), None), state, keys)[
+                0
+            ]
 
-    ours = functools.partial(run, lambda source, key: source.sample(key, size), data=on_device)
-    fixed = functools.partial(run, lambda batch, key: batch, data=batch)
+        return functools.partial(many_steps, data=data)
+
+    def bare_gather(arrays: Any, key: jax.Array) -> Any:
+        indices = jax.random.randint(key, (size,), 0, len(source))
+        return jax.tree.map(lambda array: array[indices], arrays)
+
+    runs = {
+        "ours": run(lambda source, key: source.sample(key, size), on_device),
+        FIXED: run(lambda batch, key: batch, on_device.sample(jax.random.key(0), size)),
+        "a bare `jnp` gather": run(bare_gather, jax.device_put(source.episodes.steps())),
+    }
     work = f"{name}, batch {size:,}, in `lax.scan` with `DeviceSource`"
-    return compare(work, params, ours, fixed, 0.9, SCAN_STEPS)
+    return compare(work, params, runs, 0.9, SCAN_STEPS)
 
 
 def delivered(source: jaxtraj.WindowSource, size: int) -> Iterator[Row]:
@@ -140,14 +164,14 @@ def rows(images: bool = False) -> Iterator[Row]:
     policies = {"MLP 3x256": weights((42, 256), (256, 256), (256, 256), (256, 4))}
     policies["Linear policy"] = weights((42, 4))
     for name, params in policies.items():
-        yield fed(name, mlp, params, source, 1024, 0.8)
-        yield scanned(name, params, source, 1024)
+        yield from fed(name, mlp, params, source, 1024, 0.8)
+        yield from scanned(name, params, source, 1024)
     if images or jax.default_backend() != "cpu":
         frames = image_source()
         params = weights(
             (3, 3, 12, 32), (3, 3, 32, 64), (3, 3, 64, 128), (3, 3, 128, 128), (128, 4)
         )
-        yield fed("CNN on 2 cameras x 2 frames", cnn, params, frames, 256, 0.95)
+        yield from fed("CNN on 2 cameras x 2 frames", cnn, params, frames, 256, 0.95)
         yield from delivered(frames, 256)
 
 

@@ -6,11 +6,11 @@ import sys
 import time
 from pathlib import Path
 
-from harness import in_own_process, peak_megabytes, warm_memory
+from harness import in_own_process, peak_megabytes, warm_up
 
 
-def fresh_load(path: Path, warm: int = 500, repeats: int = 3) -> dict[str, float]:
-    """`warm` is for `warm_memory`."""
+def fresh_load(path: Path, warm: int = 500, repeats: int = 5) -> dict[str, float]:
+    """`warm` is for `warm_up`."""
     runs = [in_own_process(Path(__file__), path, warm) for _ in range(repeats)]
     return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
 
@@ -18,7 +18,7 @@ def fresh_load(path: Path, warm: int = 500, repeats: int = 3) -> dict[str, float
 if __name__ == "__main__":
     import jaxtraj
 
-    warm_memory(int(sys.argv[2]))
+    warm_up(sys.argv[1], int(sys.argv[2]))
     before, began = peak_megabytes(), time.perf_counter()
     jaxtraj.load(sys.argv[1])
     seconds = time.perf_counter() - began

@@ -62,15 +62,24 @@ def report(rows: Iterable[Row]) -> None:
 
 def samples_per_second(batches: Iterable[Any], batch_size: int, seconds: float = 1.0) -> float:
     """The median of five spells, after one to warm up. `batches` must be endless."""
-    iterator = iter(batches)
-    rates, stride = [], 1
-    for _ in range(6):
+    return rates_in_turn([batches], batch_size, seconds)[0]
+
+
+def rates_in_turn(
+    streams: list[Iterable[Any]], batch_size: int, seconds: float = 1.0
+) -> list[float]:
+    """`samples_per_second` of each. They take turns, so a slow spell of the machine hits all."""
+    iterators = [iter(stream) for stream in streams]
+    rates: list[list[float]] = [[] for _ in streams]
+    strides = [1] * len(streams)
+    for _, (n, iterator) in itertools.product(range(6), enumerate(iterators)):
         count, began = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - began) < seconds:
-            count += sum(1 for _ in itertools.islice(iterator, stride))
-        rates.append(count * batch_size / elapsed)
-        stride = max(1, count // 200)  # Keeps the clock out of the fastest loops.
-    return statistics.median(rates[1:])
+            next(itertools.islice(iterator, strides[n] - 1, None))
+            count += strides[n]
+        rates[n].append(count * batch_size / elapsed)
+        strides[n] = max(1, count // 200)  # Keeps the clock out of the fastest loops.
+    return [statistics.median(spells[1:]) for spells in rates]
 
 
 def median_seconds(work: Callable[[], object], repeats: int = 3) -> float:
@@ -101,12 +110,16 @@ def torch_peer(task: str, *arguments: object) -> Any:
     return in_own_process(ROOT / "benchmarks" / "torch_peers.py", task, *arguments, python=python)
 
 
-def warm_memory(megabytes: int) -> None:
-    """Touches and frees memory in another process, just before a load is timed.
+def warm_up(dataset: str | Path, megabytes: int) -> None:
+    """Reads the files into the page cache, and has another process touch and free memory.
 
     A virtual machine hands idle pages back to its host. Getting them again can take seconds a
     gigabyte, at random, and would be billed to whoever asks first.
     """
+    for file in filter(Path.is_file, [Path(dataset), *Path(dataset).rglob("*")]):
+        with file.open("rb", buffering=0) as stream:
+            while stream.read(1 << 20):
+                pass
     code = f"import numpy; numpy.ones({megabytes} * 10**6, 'u1')"
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -12,14 +12,15 @@ from harness import samples_per_second
 import jaxtraj
 
 
-def bare_gather(episodes: jaxtraj.Episodes, batch_size: int, window: int | None = None) -> float:
-    """Samples a second of one `take` of each flat array, at indices that are ready made."""
+def bare_gather(
+    episodes: jaxtraj.Episodes, batch_size: int, window: int | None = None
+) -> Iterator[Any]:
+    """Endless batches by one `take` of each flat array, at indices that are ready made."""
     arrays = [np.array(leaf) for leaf in jax.tree.leaves(episodes.steps())]
     span = window or 1
     starts = np.random.default_rng(0).integers(0, episodes.num_steps - span, (2000, batch_size))
     indices = list(starts if window is None else starts[..., None] + np.arange(span))
-    batches = ([array.take(at, axis=0) for array in arrays] for at in itertools.cycle(indices))
-    return samples_per_second(batches, batch_size)
+    return ([array.take(at, axis=0) for array in arrays] for at in itertools.cycle(indices))
 
 
 class _Rows:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import jax
 from fresh_load import fresh_load
-from harness import DATA, Row, report, samples_per_second, torch_peer
+from harness import DATA, Row, rates_in_turn, report, torch_peer
 from limits import bare_gather, stock_grain
 from tiling import tiled_maniskill
 
@@ -28,12 +28,13 @@ def _compare(what, kind, source, times, batch_size, targets) -> Iterator[Row]:
     ours = fresh_load(path, warm=4000)
     peer = torch_peer("maniskill", path, batch_size)
     episodes = jaxtraj.load(path)
-    rate = samples_per_second(jaxtraj.batches(jaxtraj.StepSource(episodes), batch_size), batch_size)
+    batches = jaxtraj.batches(jaxtraj.StepSource(episodes), batch_size)
+    rate, limit = rates_in_turn([batches, bare_gather(episodes, batch_size)], batch_size)
     work = f"{kind} batches of {batch_size}"
     if peer:
         yield Row(f"Load {what}", PEER, "s", ours["seconds"], peer["seconds"], targets[0])
         yield Row(work, PEER, "samples/s", rate, peer["rate"], targets[1])
-    yield Row(work, "bare gather", "samples/s", rate, bare_gather(episodes, batch_size), targets[2])
+    yield Row(work, "bare gather", "samples/s", rate, limit, targets[2])
     yield Row(work, "stock Grain", "samples/s", rate, stock_grain(episodes, batch_size))
     if source == RGBD:
         step_bytes = sum(
@@ -48,13 +49,10 @@ def _compare(what, kind, source, times, batch_size, targets) -> Iterator[Row]:
 def _tenfold(what, source, times, batch_size) -> Iterator[Row]:
     """Linear growth gives ratios near 1."""
     paths = [tiled_maniskill(source, n) for n in (times, 10 * times)]
-    small, large = (fresh_load(path, warm=9000) for path in paths)
-    rates = []
-    for path in paths:
-        episodes = jaxtraj.load(path)
-        batches = jaxtraj.batches(jaxtraj.StepSource(episodes), batch_size)
-        rates.append(samples_per_second(batches, batch_size))
-    count = len(episodes)
+    small, large = (fresh_load(path, warm=9000, repeats=3) for path in paths)
+    sources = [jaxtraj.StepSource(jaxtraj.load(path)) for path in paths]
+    rates = rates_in_turn([jaxtraj.batches(source, batch_size) for source in sources], batch_size)
+    count = len(sources[1].episodes)
     what, tenth = f"{count:,} {what}", f"{count // 10:,} episodes"
     yield Row(f"Load {what}", f"10 x {tenth}", "s", large["seconds"], 10 * small["seconds"])
     memory = large["megabytes"], 10 * small["megabytes"]

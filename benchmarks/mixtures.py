@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 import numpy as np
-from harness import Row, report, samples_per_second
+from harness import Row, rates_in_turn, report
 
 import jaxtraj
 
@@ -16,17 +16,14 @@ def rows() -> Iterator[Row]:
     episodes = jaxtraj.from_steps(steps, lengths, meta={"group": rng.permutation(10_000) % 1000})
     source = jaxtraj.StepSource(episodes)
 
-    def rate(size: int, balance: str | None) -> float:
+    def indices(size: int, balance: str | None) -> Iterator[np.ndarray]:
         sampler = jaxtraj.Sampler(source, balance=balance)
-        return samples_per_second(
-            (sampler.indices(n, n + size) for n in itertools.count(0, size)), size
-        )
+        return (sampler.indices(start, start + size) for start in itertools.count(0, size))
 
     for size in (256, 100_000):
+        rates = rates_in_turn([indices(size, "group"), indices(size, None)], size)
         work = f"Indices over 1,000 groups, {size:,} a call"
-        yield Row(
-            work, "the plain sampler", "samples/s", rate(size, "group"), rate(size, None), 0.5
-        )
+        yield Row(work, "the plain sampler", "samples/s", *rates, 0.5)
 
 
 if __name__ == "__main__":

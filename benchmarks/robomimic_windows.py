@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from harness import DATA, ROOT, SCRATCH, Row, in_own_process, report, samples_per_second, torch_peer
+from harness import DATA, ROOT, SCRATCH, Row, in_own_process, rates_in_turn, report, torch_peer
 from limits import bare_gather
 from tiling import tiled_robomimic
 
@@ -37,14 +37,13 @@ def rows() -> Iterator[Row]:
         peer = torch_peer("robomimic", path, batch_size, peer_cache, *names)
         for cache, target in targets.items():
             episodes = _load(path, names, cache=cache)
-            rate = samples_per_second(_batches(episodes, batch_size), batch_size)
+            bare = [] if cache == "low_dim" else [bare_gather(episodes, batch_size, 10)]
+            rate, *limit = rates_in_turn([_batches(episodes, batch_size), *bare], batch_size)
             work = f'{kind} windows, batch {batch_size}, `"{cache}"`'
             if peer:
                 yield Row(work, f'{PEER} `"{peer_cache}"`', "samples/s", rate, peer["rate"], target)
-            if cache != "low_dim":
-                yield Row(
-                    work, "bare gather", "samples/s", rate, bare_gather(episodes, batch_size, 10)
-                )
+            if limit:
+                yield Row(work, "bare gather", "samples/s", rate, limit[0])
 
     run = in_own_process(Path(__file__), gzip)
     work = f"Memory after 4 epochs over {run['data']:,.0f} MB of gzip images, budget 64 MB"

@@ -1,6 +1,7 @@
 """ManiSkill's and robomimic's own loaders. Runs in their environment, and prints JSON."""
 
 import json
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -8,15 +9,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from harness import peak_megabytes, samples_per_second, warm_memory
+from harness import peak_megabytes, samples_per_second, warm_up
 
 
-def measure(make_dataset: Callable[[], Any], batch_size: int) -> dict[str, float]:
+def measure(
+    path: str, make_dataset: Callable[[], Any], batch_size: int, loads: int = 1
+) -> dict[str, float]:
     """The time and memory of loading, and the better rate of 0 and 2 workers."""
-    warm_memory(4000)
-    before, began = peak_megabytes(), time.perf_counter()
-    dataset = make_dataset()
-    result = {"seconds": time.perf_counter() - began, "megabytes": peak_megabytes() - before}
+    before, times, peaks = peak_megabytes(), [], []
+    for _ in range(loads):
+        dataset = None
+        warm_up(path, 4000)
+        began = time.perf_counter()
+        dataset = make_dataset()
+        times.append(time.perf_counter() - began)
+        peaks.append(peak_megabytes() - before)
+    result = {"seconds": statistics.median(times), "megabytes": peaks[0]}
     rates = []
     for workers in (0, 2):
         # Endless, so that the peer does not pay for restarting its workers between epochs.
@@ -31,7 +39,7 @@ def measure(make_dataset: Callable[[], Any], batch_size: int) -> dict[str, float
 def maniskill(path: str, batch_size: str) -> dict[str, float]:
     from mani_skill.trajectory.dataset import ManiSkillTrajectoryDataset
 
-    return measure(lambda: ManiSkillTrajectoryDataset(path), int(batch_size))
+    return measure(path, lambda: ManiSkillTrajectoryDataset(path), int(batch_size), loads=3)
 
 
 def _sequence_dataset(path: str, keys: list[str], **options: Any) -> Any:
@@ -46,6 +54,7 @@ def _sequence_dataset(path: str, keys: list[str], **options: Any) -> Any:
 
 def robomimic(path: str, batch_size: str, cache: str, *keys: str) -> dict[str, float]:
     return measure(
+        path,
         lambda: _sequence_dataset(path, list(keys), seq_length=10, hdf5_cache_mode=cache),
         int(batch_size),
     )

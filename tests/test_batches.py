@@ -80,10 +80,10 @@ def test_remainders(source):
 def test_the_transforms_generator_depends_on_seed_and_batch_alone(source):
     def noise(**options):
         batches = jaxtraj.batches(source, 8, transform=add_noise, shuffle=False, **options)
-        return np.array([batch["noise"] for batch in take(batches, 150)])
+        return np.array([batch["noise"] for batch in take(batches, 300)])
 
     first = noise()
-    assert len(np.unique(first, axis=0)) == 150 and (noise(seed=1) != first).mean() > 0.99
+    assert len(np.unique(first, axis=0)) == 300 and (noise(seed=1) != first).mean() > 0.99
     np.testing.assert_array_equal(noise(num_threads=0, start=7)[:-7], first[7:])
     np.testing.assert_array_equal(noise(device=jax.devices()[0]), first)
 

@@ -63,9 +63,9 @@ def test_every_route_places_the_same_batch(source, form):
     assert_placed(jaxtraj.device_put(source.take(indices), device), source.take(indices), form)
     assert_placed(jaxtraj.DeviceSource(source, device).take(indices), source.take(indices), form)
     # Long enough for batches that travel stacked, singly, and short.
-    streams = [list(jaxtraj.batches(source, 16, num_epochs=11, device=d)) for d in (device, None)]
-    assert len(streams[0]) == 72
-    for number in (0, 63, 64, 71):
+    streams = [list(jaxtraj.batches(source, 16, num_epochs=21, device=d)) for d in (device, None)]
+    assert len(streams[0]) == 137
+    for number in (0, 127, 128, 136):
         assert_placed(streams[0][number], streams[1][number], form)
 
 
@@ -181,7 +181,7 @@ def test_a_transform_may_change_shapes_from_batch_to_batch(source):
         return {"action": batch["action"][:, : rng.integers(1, 5)]}
 
     streams = [jaxtraj.batches(source, 8, transform=ragged, device=d) for d in (DEVICES[0], None)]
-    for found, expected in itertools.islice(zip(*streams), 140):
+    for found, expected in itertools.islice(zip(*streams), 280):
         assert_same(found, expected)
 
 

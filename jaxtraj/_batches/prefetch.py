@@ -14,8 +14,8 @@ from jaxtraj._batches.workers import Job, Workers
 # At most this much is read ahead, or two batches if they are larger.
 PREFETCH_BYTES = 256 << 20
 # Small batches are read many at a time: a thread hand-over costs more than their gather.
-_BLOCK_BYTES = 4 << 20
-_MAX_BLOCK_BATCHES = 64
+_BLOCK_BYTES = 8 << 20
+_MAX_BLOCK_BATCHES = 128
 # A block is handed over whole, so a slow transform gets small ones.
 _BLOCK_SECONDS = 0.02
 

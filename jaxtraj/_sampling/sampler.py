@@ -122,10 +122,9 @@ class Sampler:
         return grain.sharding.NoSharding()
 
     def _chunk(self, first: int) -> np.ndarray:
-        recent = self._recent
-        for position, indices in recent:
+        for position, indices in self._recent:
             if position == first:
                 return indices
         indices = self._order.at(first, min(first + _CHUNK, self._length))
-        self._recent = ((first, indices), *recent[:1])
+        self._recent = ((first, indices), *self._recent[:1])
         return indices
