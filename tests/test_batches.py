@@ -246,7 +246,9 @@ def test_the_interpreter_exits_though_a_reader_is_stuck(ending):
                 print("at batch", iterator.get_state()["next_batch"])
     """
     done = subprocess.run([sys.executable, "-c", code, ending], capture_output=True, timeout=100)
-    assert (done.returncode, done.stderr) == (0, b"")
+    # Beside an old JAX, importing Grain logs a line.
+    noise = [line for line in done.stderr.splitlines() if not line.startswith(b"WARNING:absl:")]
+    assert (done.returncode, noise) == (0, [])
     assert done.stdout == (b"at batch 1\n" if ending == "interrupt" else b"")
 
 

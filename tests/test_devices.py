@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_same, flat, load, random_trees
-from jax.sharding import AxisType, Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from samples import write_sample
 from test_sources import random_case
@@ -25,7 +25,7 @@ ALL = NamedSharding(Mesh(DEVICES, ("data",)), P("data"))
 FORMS = {
     "all": ("all", ALL),
     "pmap": ("pmap", ALL),
-    "device": (DEVICES[5], SingleDeviceSharding(DEVICES[5])),
+    "device": (DEVICES[5], jax.device_put(0, DEVICES[5]).sharding),
     "auto mesh": (AUTO, NamedSharding(AUTO, P("data"))),
     "explicit mesh": (EXPLICIT, NamedSharding(EXPLICIT, P("data"))),
     "both axes": (NamedSharding(AUTO, P(("model", "data"))),) * 2,

@@ -98,3 +98,12 @@ def test_a_grey_jpeg_fills_three_channels_alike():
     data, out = encoded("L", "JPEG"), np.empty((19, 27, 3), np.uint8)
     decode_image(data, out)
     np.testing.assert_array_equal(out, decoded(data).repeat(3, -1))
+
+
+def test_no_error_carries_text_from_the_png_decoder():
+    stream = io.BytesIO()
+    Image.new("RGB", (2, 2)).save(stream, "PNG")
+    data = stream.getvalue().replace(b"IDAT", b"IDAT\xff")
+    with pytest.raises(FormatError, match="libpng refuses it") as caught:
+        decode_image(data, np.empty((2, 2, 3), np.uint8))
+    assert caught.value.__cause__.__context__ is None

@@ -234,7 +234,7 @@ def test_zarr_2_leaves_no_chunk_out(tmp_path):
         ({"filters": [{"id": "delta", "dtype": "|O"}]}, "'delta' is refused"),
         ({"dtype": "|O"}, "cannot interpret"),
         ({"dtype": "<M8[s]", "fill_value": 0}, "neither numbers"),
-        ({"chunks": [0, 5]}, "chunks|cannot interpret"),
+        ({"chunks": [0, 5]}, "chunks|cannot interpret|does not decode"),
         ({"shape": [44, 5]}, "44 rows.*ends at 45"),
         ({"shape": [45, 10**12]}, "over the limit"),
         ({"chunks": [10**11, 5]}, "declares shape"),
@@ -286,14 +286,14 @@ def test_unfinished_and_empty_episodes_are_left_out(original, folder):
     assert len(caught) == 2
 
 
-@pytest.mark.parametrize("codec", ["jpegxl", "jpeg2k"])
+@pytest.mark.parametrize("codec", ["jpegxl", "jpeg2k", "png"])
 def test_image_codecs_and_their_absence(original, folder, monkeypatch, codec):
     frames = np.concatenate([tree["obs/img"] for tree in original.episodes]).astype(np.uint8)
     settings = {"id": f"imagecodecs_{codec}", "level": 99, "retired_option": None}
     edit(folder / "data/img", chunks=[1, 32, 32, 3], dtype="|u1", compressor=settings)
-    lossless = {"lossless": True, "effort": 1} if codec == "jpegxl" else {"reversible": True}
+    lossless = {"jpegxl": {"lossless": True, "effort": 1}, "jpeg2k": {"reversible": True}}
     for row, frame in enumerate(frames):
-        data = getattr(imagecodecs, f"{codec}_encode")(frame, **lossless)
+        data = getattr(imagecodecs, f"{codec}_encode")(frame, **lossless.get(codec, {}))
         (folder / f"data/img/{row}.0.0.0").write_bytes(data)
     np.testing.assert_array_equal(load(folder).steps()["obs"]["img"], frames)
     (folder / f"data/img/{row}.0.0.0").write_bytes(data[:-100])

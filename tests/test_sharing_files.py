@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import errno
-import multiprocessing
 import os
 import shutil
 import subprocess
@@ -17,6 +16,7 @@ import jaxtraj
 
 VALUES = np.random.default_rng(0).integers(1, 255, (12, 5000), np.uint8)
 LAYOUTS = [{}, {"compression": "gzip"}, {"compression": "lzf"}]
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 
 def write(path, values=VALUES, **layout):
@@ -146,7 +146,28 @@ def test_threads(tmp_path, layout):
         list(pool.map(assert_reads, [source] * 64))
 
 
-@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+@needs_fork
+def test_a_fork_in_the_middle_of_the_first_read(tmp_path):
+    script = """
+        import os, signal, sys, threading, jaxtraj
+        from jaxtraj._columns.hdf5_arrays import ContiguousArray
+
+        source = jaxtraj.StepSource(jaxtraj.load(sys.argv[1], keys="action", cache="low_dim"))
+        extents, inside = ContiguousArray.extents, threading.Event()
+        ContiguousArray.extents = lambda _: inside.set() or threading.Event().wait()
+        threading.Thread(target=source.take, args=[0], daemon=True).start()
+        assert inside.wait(20)
+        ContiguousArray.extents = extents
+        if not os.fork():
+            signal.alarm(10)
+            print(source.take(3)["action"].sum(), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert run_script(tmp_path, script, write(tmp_path / "a.h5")) == f"{VALUES[3].sum()}\n"
+
+
+@needs_fork
 def test_forked_workers_and_thousands_of_files_with_few_descriptors(tmp_path):
     (tmp_path / "many").mkdir()
     originals = [write(tmp_path / f"{n}.h5", VALUES[n : n + 1], **x) for n, x in enumerate(LAYOUTS)]

@@ -130,6 +130,13 @@ def test_the_header_alone_gives_the_index_that_reading_every_packet_gives(
     np.testing.assert_equal(vars(quick), vars(mp4_index.read_index(file)))
 
 
+def test_a_tag_that_is_not_utf8_is_no_obstacle(tmp_path):
+    video = dataset(tmp_path, (9,), **CODINGS["av1"]) / VIDEO
+    assert b"VideoHandler" in video.read_bytes()
+    video.write_bytes(video.read_bytes().replace(b"VideoHandler", b"Vid\xe9oHandler"))
+    assert marks(frames_of(tmp_path)(range(9))).tolist() == list(range(9))
+
+
 def test_a_start_that_an_edit_list_hides_is_not_counted(tmp_path):
     whole = write_video(tmp_path / "whole.mp4", marked(range(27)), x264("keyint=12:bframes=2"))
     folder = dataset(tmp_path / "data", (9, 11))

@@ -1,10 +1,11 @@
 """Index arithmetic for runs of consecutive numbers laid end to end."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+
+from jaxtraj._base.lazy import cached_property
 
 # Up to this many numbers get a direct table, which is ten times quicker than a search.
 _MAX_TABLE = 1 << 24
@@ -40,7 +41,7 @@ class Segments:
     def __reduce__(self) -> tuple[Any, ...]:
         return Segments, (self.counts,)
 
-    @functools.cached_property
+    @cached_property
     def _table(self) -> np.ndarray:
         numbers = np.arange(len(self.counts), dtype=np.min_scalar_type(len(self.counts)))
         return np.repeat(numbers, self.counts)

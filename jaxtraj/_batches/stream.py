@@ -1,7 +1,6 @@
 """What batch n holds, and reading several consecutive ones at once."""
 
 import dataclasses
-import functools
 import itertools
 import time
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.paths import Tree
 from jaxtraj._batches.buffers import Buffers
 from jaxtraj._devices.narrow import flatten_with_names
@@ -48,11 +48,11 @@ class Stream:
     transform: Transform | None
     placement: Placement | None
 
-    @functools.cached_property
+    @cached_property
     def whole_batches(self) -> int:
         return len(self.sampler) // self.batch_size
 
-    @functools.cached_property
+    @cached_property
     def leftover(self) -> int:
         """The number of records in a last, short batch, or 0 if there is none."""
         if self.sampler._num_epochs is None or self.remainder == "drop":
@@ -63,11 +63,11 @@ class Stream:
     def length(self) -> int:
         return self.whole_batches + bool(self.leftover)
 
-    @functools.cached_property
+    @cached_property
     def local_rows(self) -> np.ndarray:
         return self._rows_held(self.batch_size)
 
-    @functools.cached_property
+    @cached_property
     def can_stack(self) -> bool:
         """Cutting a stack launches programs from a reading thread, in no fixed order.
 

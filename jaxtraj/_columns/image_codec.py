@@ -4,6 +4,7 @@ Both decoders release the GIL and write into the output. They are the ones that 
 Pillow gives made-up pixels for a cut-off frame that is padded with zeros.
 """
 
+import contextlib
 import struct
 from typing import Any
 
@@ -54,12 +55,18 @@ def decode_image(data: Any, out: np.ndarray) -> None:
             colours = "GRAY" if shape[2] == 1 else "RGB"
             require("simplejpeg", "images", _PURPOSE).decode_jpeg(data, colours, buffer=pixels)
         else:
-            target = pixels.reshape(shape[:2] if shape[2] == 1 else shape)
-            require("imagecodecs", "images", _PURPOSE).png_decode(data, out=target)
+            decode_png(data, pixels.reshape(shape[:2] if shape[2] == 1 else shape))
     except (ValueError, RuntimeError) as error:
         raise _damaged(error) from error
     if pixels is not out:
         out[...] = pixels
+
+
+def decode_png(data: Any, out: np.ndarray) -> np.ndarray:
+    """The decoder's own message is dropped: it can come from freed memory, and crash Python."""
+    with contextlib.suppress(ValueError, RuntimeError):
+        return require("imagecodecs", "images", _PURPOSE).png_decode(data, out=out)
+    raise ValueError("libpng refuses it")
 
 
 def _decodes_as_rgb(data: memoryview, out: np.ndarray) -> bool:

@@ -102,11 +102,11 @@ def read_index(file: File) -> VideoIndex:
 @contextlib.contextmanager
 def _video_stream(file: File, options: dict[str, str] = _HEADER_ONLY) -> Iterator[Any]:
     av = pyav()
+    # Before version 19, a tag that is not UTF-8 keeps the file from opening.
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
         # The format is fixed, or a playlist could make FFmpeg open other files and addresses.
-        with av.open(
-            file.path, format="mp4", options=options, metadata_errors="ignore"
-        ) as container:
+        with av.open(file.path, format="mp4", options=options, **lenient) as container:
             if not container.streams.video:
                 raise FormatError(f"{file.path} holds no video track. {_REMEDY}")
             if container.streams.video[0].codec_context is None:

@@ -1,6 +1,5 @@
 """A column that reads its rows from the dataset's files."""
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.errors import FormatError, place
+from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.segments import equal_runs, starts_of
 from jaxtraj._base.threads import for_each
 from jaxtraj._columns.column import Column
@@ -110,7 +110,7 @@ class StreamedColumn(Column):
             for run in runs:
                 decode(run)
 
-    @functools.cached_property
+    @cached_property
     def _plain(self) -> "_PlainRows | None":
         """Where every row lies, if all can be read without decoding or converting."""
         files: dict[File, int] = {}

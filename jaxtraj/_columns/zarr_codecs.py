@@ -18,6 +18,7 @@ import numpy as np
 from jaxtraj._base.errors import FormatError, require
 from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.dtypes import as_text
+from jaxtraj._columns.image_codec import decode_png
 
 _IMAGE_PREFIX = "imagecodecs_"
 # Not JPEG, for which imagecodecs makes up the pixels of a chunk that is cut off.
@@ -167,6 +168,8 @@ def _require_plain(codecs: list[dict[str, Any]]) -> None:
 
 def _decode_image(settings: dict[str, Any], data: Any, out: np.ndarray) -> np.ndarray:
     name = settings["id"].removeprefix(_IMAGE_PREFIX)
+    if name == "png":
+        return decode_png(data, out)
     # The other settings are the encoder's, and differ between versions of imagecodecs.
     option = {"jpegxl": "keeporientation", "jpeg2k": "planar"}.get(name)
     options = {option: True} if option and settings.get(option) else {}

@@ -1,13 +1,14 @@
 """What a `device` argument means: the sharding of each leaf, and this process's rows."""
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from jaxtraj._base.lazy import cached_property
 
 DeviceArgument = str | jax.Device | Mesh | Sharding  # type: ignore[name-defined]
 _AXIS = "data"
@@ -22,7 +23,7 @@ class Placement:
         for_pmap: Whether a process's rows become an array of its own, with a device axis.
     """
 
-    sharding: NamedSharding | SingleDeviceSharding
+    sharding: Sharding
     for_pmap: bool = False
 
     @classmethod
@@ -32,20 +33,24 @@ class Placement:
             mesh = Mesh(np.array(jax.devices()), (_AXIS,))
             return cls(NamedSharding(mesh, PartitionSpec(_AXIS)), for_pmap=device == "pmap")
         if isinstance(device, jax.Device):
-            return cls(SingleDeviceSharding(device))
+            # The function replaces the class, which newer JAX deprecates.
+            on_one = getattr(jax.sharding, "make_single_device_sharding", None)
+            return cls((on_one or jax.sharding.SingleDeviceSharding)(device))
         if isinstance(device, Mesh):
             return cls(NamedSharding(device, PartitionSpec(device.axis_names[0])))
-        if isinstance(device, NamedSharding | SingleDeviceSharding):
+        if isinstance(device, NamedSharding) or (
+            isinstance(device, Sharding) and device.num_devices == 1
+        ):
             return cls(device)
         raise (ValueError if isinstance(device, str) else TypeError)(
             f"`device` must be 'all', 'pmap', a Device, a Mesh or a Sharding, not {device!r}."
         )
 
-    @functools.cached_property
+    @cached_property
     def spans_hosts(self) -> bool:
         return not self.sharding.is_fully_addressable
 
-    @functools.cached_property
+    @cached_property
     def row_shards(self) -> int:
         return self._shards_along(0)
 
@@ -84,7 +89,7 @@ class Placement:
                 )
         return self._leaf_sharding(len(shape))
 
-    @functools.cached_property
+    @cached_property
     def pmap_sharding(self) -> NamedSharding:
         """In `jax.local_devices()` order: pmap crashes on any other."""
         return NamedSharding(Mesh(np.array(jax.local_devices()), (_AXIS,)), PartitionSpec(_AXIS))

@@ -1,6 +1,5 @@
 """The `Episodes` sequence."""
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from jaxtraj._base.arguments import whole_number
 from jaxtraj._base.errors import FormatError, SelectionError, listing, place, printable, warn
+from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import format_bytes, require_memory
 from jaxtraj._base.paths import Tree, as_patterns, covers, nest, no_match, root
 from jaxtraj._columns.column import TEXT
@@ -58,7 +58,7 @@ class Episodes(Sequence[Tree]):
     def __reduce__(self) -> tuple[Any, ...]:
         return Episodes, (self._leaves, self._meta, self._tasks, self._info, self._cache)
 
-    @functools.cached_property
+    @cached_property
     def lengths(self) -> np.ndarray:
         """The number of steps of each episode, as int64 of shape `(len(self),)`."""
         lengths = np.array([entry["length"] for entry in self._meta], np.int64)

@@ -2,11 +2,11 @@
 
 import abc
 import dataclasses
-import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
+from jaxtraj._base.lazy import cached_property
 from jaxtraj._columns.hdf5_file import damage_as_format_error, is_hdf5, open_hdf5
 from jaxtraj._columns.stored import StoredArray
 
@@ -25,7 +25,7 @@ class Probe:
         """Whether this is a folder with that file or folder in it."""
         return self.is_folder and os.path.exists(os.path.join(self.path, *parts))
 
-    @functools.cached_property
+    @cached_property
     def head(self) -> bytes:
         """The first bytes of a file."""
         if self.is_folder:
@@ -33,11 +33,11 @@ class Probe:
         with open(self.path, "rb") as stream:
             return stream.read(1024)
 
-    @functools.cached_property
+    @cached_property
     def is_hdf5(self) -> bool:
         return not self.is_folder and is_hdf5(self.path)
 
-    @functools.cached_property
+    @cached_property
     def hdf5_names(self) -> frozenset[str]:
         """The names at the root of an HDF5 file; none for anything else."""
         if not self.is_hdf5:

@@ -1,6 +1,5 @@
 """The `Normalizer`."""
 
-import functools
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxtraj._base.errors import SelectionError, listing
+from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.paths import Tree, by_leaf, most_specific, nest, reroot, root
 from jaxtraj._batches.stream import Transform
 from jaxtraj._episodes.episodes import Episodes
@@ -141,15 +141,15 @@ class Normalizer:
     def __repr__(self) -> str:
         return f"Normalizer(modes={self.modes}, skip={self.skip}, clip={self.clip})"
 
-    @functools.cached_property
+    @cached_property
     def _text(self) -> str:
         return normalizer_file.to_text(self._scalings, self._clip)
 
-    @functools.cached_property
+    @cached_property
     def _by_path(self) -> dict[str, Scaling]:
         return _with_views(self._scalings)
 
-    @functools.cached_property
+    @cached_property
     def _branches(self) -> set[str]:
         return {path[:n] for path in self._by_path for n, c in enumerate(path) if c == "/"}
 

@@ -44,9 +44,9 @@ def write_video(
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", format="mp4", options=muxer) as container:
         stream = container.add_stream(encoder[0], fps, options=dict(encoder[1]))
-        stream.height, stream.width = frames.shape[1:3]
-        stream.pix_fmt = pixel_format
-        stream.codec_context.thread_count = 1
+        context = stream.codec_context
+        context.height, context.width = frames.shape[1:3]
+        context.pix_fmt, context.thread_count = pixel_format, 1
         for number, pixels in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(
                 pixels, "rgb24" if pixels.ndim == 3 else pixel_format

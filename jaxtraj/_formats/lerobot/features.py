@@ -1,7 +1,6 @@
 """The features that `meta/info.json` declares, and their paths in the episode tree."""
 
 import dataclasses
-import functools
 import math
 import re
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.errors import FormatError
+from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.loose_values import as_bool, as_dict, as_int
 from jaxtraj._columns.column import LARGE_ROW_BYTES
 from jaxtraj._columns.video import DEPTH_FORMAT, is_deep_grey
@@ -50,7 +50,7 @@ class Feature:
         is_first = self.shape[0] <= 4 < self.shape[2]
         return (*self.shape[1:], self.shape[0]) if is_first else self.shape
 
-    @functools.cached_property
+    @cached_property
     def depths(self) -> np.ndarray | None:
         """For a depth video, the millimetres that each code stands for."""
         pixel_format = str(self.details.get("pix_fmt", DEPTH_FORMAT))

@@ -1,7 +1,6 @@
 """Listing a LeRobot dataset's episodes, and describing each from its table."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.errors import FormatError, SelectionError, listing, place, warn
+from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.loose_values import as_bool, as_dict, as_int
 from jaxtraj._columns.parquet_arrays import ParquetArray
 from jaxtraj._columns.stored import LoadedArray, StoredArray
@@ -191,7 +191,7 @@ class LeRobotReader(Reader):
             )
         return table, rows
 
-    @functools.cached_property
+    @cached_property
     def _holders(self) -> dict[int, str]:
         """For each episode that lies in exactly one table, that table."""
         holders: dict[int, list[str]] = {}

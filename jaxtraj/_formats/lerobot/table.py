@@ -1,13 +1,13 @@
 """One Parquet file of steps: which rows are whose, and its small columns."""
 
 import contextlib
-import functools
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from jaxtraj._base.errors import FormatError
+from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.segments import equal_runs
 from jaxtraj._columns.files import File
 from jaxtraj._columns.parquet_arrays import first_row
@@ -71,7 +71,7 @@ class Table:
             self._first_rows[name] = to_numpy(first_row(self.file, name))
         return self._first_rows[name]
 
-    @functools.cached_property
+    @cached_property
     def episodes(self) -> dict[int, range | None]:
         """The rows of each `episode_index`; `None` if they are scattered."""
         numbers = self.scalars("episode_index", range(self.rows))

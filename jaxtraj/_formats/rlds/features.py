@@ -1,7 +1,6 @@
 """`features.json`: which fields an episode has, and how each is encoded."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.errors import FormatError, listing
+from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.loose_values import as_dict, as_int
 from jaxtraj._base.paths import reroot, root
 from jaxtraj._columns.column import TEXT
@@ -64,20 +64,20 @@ class Feature:
     inner: tuple[int, ...]
     is_list: bool = False
 
-    @functools.cached_property
+    @cached_property
     def kind(self) -> int:
         return _KINDS.get(self.encoding, STRINGS)
 
-    @functools.cached_property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         return *self.outer, *self.inner
 
-    @functools.cached_property
+    @cached_property
     def per_row(self) -> int:
         """The strings or numbers in a row."""
         return math.prod(self.outer if self.kind == STRINGS else self.shape)
 
-    @functools.cached_property
+    @cached_property
     def row_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
