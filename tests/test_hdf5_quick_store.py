@@ -1,5 +1,6 @@
 """The short cut through HDF5's object headers, against h5py."""
 
+import functools
 import os
 
 import h5py
@@ -15,15 +16,16 @@ DTYPES = ("?", "u1", "<i2", ">i4", "<i8", "<f2", "<f4", ">f8")
 ATTRIBUTES = {"id": 3, "seed": np.uint64(2**63 + 1), "mean": -0.25, "a_longer_name": np.int32(-7)}
 
 
-def write(path, seed=0, count=24, file_options=None, **options):
+def write(path, seed=0, count=24, file_options=None, ordered=False, **options):
     rng, written = np.random.default_rng(seed), {}
     with h5py.File(path, "w", **(file_options or {})) as file:
-        group = file.create_group("episode")
+        group = file.create_group("episode", track_order=ordered)
         for number in range(count):
             shape = tuple(rng.integers(1, 9, rng.integers(1, 4)).tolist())
             name = f"{rng.choice(['', 'inner/', 'inner/déep/'])}array_{number}"
             written[name] = rng.integers(0, 100, shape).astype(DTYPES[number % len(DTYPES)])
             chunks = shape if number % 3 else tuple(rng.integers(1, np.add(shape, 1)).tolist())
+            chunks = None if number % 5 == 1 else chunks
             group.create_dataset(name, data=written[name], chunks=chunks, **options)
         group.attrs.update(ATTRIBUTES)
     return written
@@ -56,6 +58,14 @@ def test_plain_files_take_the_short_cut(tmp_path, monkeypatch, seed):
     assert (list(values), attributes) == (order, ATTRIBUTES)
 
 
+def test_plain_datasets_in_a_newer_kind_of_group_are_not_opened(tmp_path):
+    written = write(tmp_path / "f.h5", ordered=True)
+    order = list(read(HDF5Store, tmp_path / "f.h5")[0])
+    values, _ = read(functools.partial(QuickHDF5Store, describe=None), tmp_path / "f.h5")
+    assert_equal(values, written)
+    assert list(values) == order
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -78,6 +88,7 @@ def test_links_text_and_unwritten_chunks(tmp_path):
     with h5py.File(path, "a") as file:
         group = file["episode"]
         group.create_dataset("unwritten", (4,), "i4", chunks=(4,), fillvalue=5)
+        group.create_dataset("blank", (4,), "i4", fillvalue=6)
         group.create_dataset("half", (4,), "i4", chunks=(2,), fillvalue=5)[:2] = 1
         group.create_dataset("shrunk", data=np.arange(6), chunks=(6,)).resize((4,))
         group.create_dataset("many_chunks", data=np.arange(300), chunks=(1,))
@@ -85,6 +96,7 @@ def test_links_text_and_unwritten_chunks(tmp_path):
         group.attrs.update({"name": "first", "goal": [1, 2]})
     written |= {"unwritten": np.int32([5] * 4), "half": np.int32([1, 1, 5, 5])}
     written |= {"shrunk": np.arange(4), "many_chunks": np.arange(300)}
+    written["blank"] = np.int32([6] * 4)
     written["text"] = np.array(["a", "b"], object)
     values, attributes = read(QuickHDF5Store, path)
     assert_equal(values, written)
@@ -94,8 +106,9 @@ def test_links_text_and_unwritten_chunks(tmp_path):
     assert_equal(read(QuickHDF5Store, path)[0], written | {"link": written["half"]})
 
 
-def test_an_altered_header_never_gives_other_values_than_hdf5_does(tmp_path):
-    write(path := tmp_path / "f.h5", count=4)
+@pytest.mark.parametrize("ordered", [False, True])
+def test_an_altered_header_never_gives_other_values_than_hdf5_does(tmp_path, ordered):
+    write(path := tmp_path / "f.h5", count=4, ordered=ordered)
     intact, rng, compared = np.fromfile(path, np.uint8), np.random.default_rng(0), 0
     for at in rng.choice(np.flatnonzero(intact), int(os.environ.get("JAXTRAJ_TEST_TRIALS", 150))):
         data = intact.copy()

@@ -6,9 +6,10 @@ offsets and no user block. Anything else, damage included, raises `Unusual`, and
 """
 
 import functools
+import math
 import struct
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from h5py import h5t
@@ -24,7 +25,8 @@ _PADDING, _DATASPACE, _DATATYPE, _OLD_FILL, _FILL, _LAYOUT = 0, 1, 3, 4, 5, 8
 _ATTRIBUTE, _CONTINUATION, _SYMBOL_TABLE, _TIME = 12, 16, 17, 18
 _OF_GROUPS = {_PADDING, _ATTRIBUTE, _CONTINUATION, _SYMBOL_TABLE, _TIME}
 _OF_DATASETS = (_OF_GROUPS - {_SYMBOL_TABLE}) | {_DATASPACE, _DATATYPE, _OLD_FILL, _FILL, _LAYOUT}
-_IS_SHARED, _IS_SOFT_LINK, _CHUNKED_V3 = 2, 2, b"\x03\x02"
+_IS_SHARED, _IS_SOFT_LINK = 2, 2
+_CONTIGUOUS_V3, _CHUNKED_V3 = b"\x03\x01", b"\x03\x02"
 
 _PREFIX = struct.Struct("<BxH4xI4x")
 _MESSAGE = struct.Struct("<HHB3x")
@@ -130,20 +132,37 @@ def is_group(header: dict[int, bytes]) -> bool:
     return _SYMBOL_TABLE in header
 
 
-def chunked_layout(
-    header: dict[int, bytes],
-) -> tuple[tuple[int, ...], tuple[int, ...], int, bytes, int] | None:
-    """Of an unfiltered dataset in chunks: shape, chunk, item size, type message and tree."""
+class Layout(NamedTuple):
+    """Of an unfiltered dataset.
+
+    Attributes:
+        chunk: `None` if it is contiguous.
+        address: Of its data, or of the tree of its chunks.
+        nbytes: Of its data, or of one chunk.
+    """
+
+    shape: tuple[int, ...]
+    stored_type: bytes
+    chunk: tuple[int, ...] | None
+    address: int
+    nbytes: int
+
+
+def plain_layout(header: dict[int, bytes]) -> Layout | None:
     space, layout = header.get(_DATASPACE, b""), header.get(_LAYOUT, b"")
-    is_plain = header.keys() <= _OF_DATASETS and _DATATYPE in header
-    if not (is_plain and space[:1] == b"\x01" and layout[:2] == _CHUNKED_V3):
+    if not (header.keys() <= _OF_DATASETS and _DATATYPE in header and space[:1] == b"\x01"):
         return None
     rank = space[1]
-    axes, tree, *chunk, item_size = struct.unpack_from(f"<2xBQ{rank + 1}I", layout)
     shape = struct.unpack_from(f"<8x{rank}Q", space)
-    if not rank or axes != rank + 1 or not all(shape) or not all(chunk):
+    if not rank or not all(shape):
         return None
-    return shape, tuple(chunk), item_size, header[_DATATYPE], tree
+    if layout[:2] == _CONTIGUOUS_V3:
+        return Layout(shape, header[_DATATYPE], None, *_TWO_OFFSETS.unpack_from(layout, 2))
+    if layout[:2] == _CHUNKED_V3:
+        axes, tree, *chunk, item_size = struct.unpack_from(f"<2xBQ{rank + 1}I", layout)
+        if axes == rank + 1 and (nbytes := math.prod(chunk) * item_size):
+            return Layout(shape, header[_DATATYPE], tuple(chunk), tree, nbytes)
+    return None
 
 
 def numeric_attributes(messages: Messages) -> dict[str, int | float]:

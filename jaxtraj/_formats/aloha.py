@@ -17,7 +17,8 @@ from jaxtraj._columns.encoded_rows import (
 )
 from jaxtraj._columns.hdf5_file import damage_as_format_error, open_hdf5
 from jaxtraj._columns.stored import StoredArray
-from jaxtraj._formats.hdf5_store import HDF5Reader, HDF5Store
+from jaxtraj._formats.hdf5_quick_store import QuickHDF5Store
+from jaxtraj._formats.hdf5_reader import HDF5Reader
 from jaxtraj._formats.reader import Contents, Entry, Probe, ReadOptions, Unavailable, Wants
 
 # `compress_len` has a row for each camera, in an order that the file does not record.
@@ -30,7 +31,7 @@ class AlohaReader(HDF5Reader):
     has_stray_arrays = True
 
     def __init__(self, path: str, options: ReadOptions) -> None:
-        super().__init__(path, options, HDF5Store(path, describe_with_bytes))
+        super().__init__(path, options, QuickHDF5Store(path, describe_with_bytes))
         self._swaps = options.options.get("bgr", False)
         if not isinstance(self._swaps, bool | np.bool_):
             raise TypeError(f"The option 'bgr' must be True or False, not {self._swaps!r}.")

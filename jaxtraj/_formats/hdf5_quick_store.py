@@ -17,12 +17,12 @@ from jaxtraj._columns.hdf5_headers import (
     Headers,
     Messages,
     Unusual,
-    chunked_layout,
     is_group,
     numeric_attributes,
+    plain_layout,
 )
 from jaxtraj._columns.stored import StoredArray
-from jaxtraj._formats.hdf5_store import MAX_DEPTH, MAX_NODES, Arrays, Describe, HDF5Store
+from jaxtraj._formats.hdf5_store import MAX_DEPTH, MAX_NODES, Arrays, Describe, HDF5Store, Node
 from jaxtraj._formats.reader import Wants
 
 _GIVE_UP = (Unusual, struct.error, FormatError, *HDF5_ERRORS)
@@ -67,7 +67,9 @@ class QuickHDF5Store(HDF5Store):
                 child, child_name = dict(headers.messages(address)), name + b"/" + link
                 if is_group(child):
                     walk(child, child_name, path + "/")
-                elif array := self._dataset(headers, child, child_name, files):
+                elif array := self._plain_array(child, child_name, files) or self._describe(
+                    h5d.open(self.handle.id, child_name), child_name, files, True
+                ):
                     arrays[path] = array
 
         try:
@@ -78,39 +80,57 @@ class QuickHDF5Store(HDF5Store):
             return super().arrays(group, renames, wants)
         return arrays
 
-    def _top_group(self, name: str) -> tuple[Headers, Messages]:
-        root = self.handle.id
+    def _short_cut(self, group: Node, link: bytes, address: int) -> StoredArray | None:
+        if len(group.files) > 1:
+            return None
+        try:
+            header = dict(self._usual_headers().messages(address))
+            return self._plain_array(header, group.name + b"/" + link, group.files)
+        except _GIVE_UP:
+            return None
+
+    def _usual_headers(self) -> Headers:
         if self._headers is None:
-            settings, file = root.get_create_plist(), self._file(self.path)
+            settings, file = self.handle.id.get_create_plist(), self._file(self.path)
             is_settled = self._by_offset and not file.growing
             if not is_settled or settings.get_sizes() != (8, 8) or settings.get_userblock():
                 raise Unusual
             self._headers = Headers(file)
-        if self._latest[0] != name:
-            if "/" in name or (link := root.links.get_info(name.encode())).type != h5l.TYPE_HARD:
-                raise Unusual
-            self._latest = name, self._headers.messages(link.u)
-        return self._headers, self._latest[1]
+        return self._headers
 
-    def _dataset(
-        self, headers: Headers, header: dict[int, bytes], name: bytes, files: tuple[File, ...]
+    def _top_group(self, name: str) -> tuple[Headers, Messages]:
+        headers = self._usual_headers()
+        if self._latest[0] != name:
+            links = self.handle.id.links
+            if "/" in name or (link := links.get_info(name.encode())).type != h5l.TYPE_HARD:
+                raise Unusual
+            self._latest = name, headers.messages(link.u)
+        return headers, self._latest[1]
+
+    def _plain_array(
+        self, header: dict[int, bytes], name: bytes, files: tuple[File, ...]
     ) -> StoredArray | None:
-        if layout := chunked_layout(header):
-            shape, chunk, item_size, stored_type, tree = layout
-            dtype = self._dtype(stored_type, name)
-            nbytes = max(math.prod(shape), math.prod(chunk)) * item_size
-            if dtype is not None and dtype.itemsize == item_size and nbytes <= _MAX_ARRAY_BYTES:
-                found = headers.chunks(tree, len(shape))
-                if found and len(found) == 1 and chunk == shape:
-                    corner, skipped, offset, size = found[0]
-                    is_whole = size == nbytes and offset + size <= files[0].size
-                    if is_whole and not skipped and not any(corner):
-                        return ContiguousArray(shape, dtype, files, offset)
-                elif found:
-                    array = ChunkedArray(shape, dtype, files, name, chunk, False, False)
-                    array.index_from(found)
-                    return array
-        return self._describe(h5d.open(self.handle.id, name), name, files, True)
+        if (layout := plain_layout(header)) is None:
+            return None
+        shape, stored_type, chunk, offset, nbytes = layout
+        dtype = self._dtype(stored_type, name)
+        if dtype is None or nbytes != math.prod(chunk or shape) * dtype.itemsize:
+            return None
+        if max(nbytes, math.prod(shape) * dtype.itemsize) > _MAX_ARRAY_BYTES:
+            return None
+        if chunk is not None:
+            if not (found := self._usual_headers().chunks(offset, len(shape))):
+                return None
+            if len(found) > 1 or chunk != shape:
+                array = ChunkedArray(shape, dtype, files, name, chunk, False, False)
+                array.index_from(found)
+                return array
+            corner, skipped, offset, size = found[0]
+            if size != nbytes or skipped or any(corner):
+                return None
+        # A dataset that was never written has the largest possible offset.
+        is_inside = offset + nbytes <= files[0].size
+        return ContiguousArray(shape, dtype, files, offset) if is_inside else None
 
     def _dtype(self, stored_type: bytes, name: bytes) -> np.dtype | None:
         if stored_type not in self._dtypes:

@@ -4,21 +4,21 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 from h5py import h5d, h5f, h5g, h5l, h5o, h5t
 
-from jaxtraj._base.errors import FormatError, listing, place, warn
-from jaxtraj._base.paths import natural_key, root
+from jaxtraj._base.errors import FormatError, listing, warn
+from jaxtraj._base.paths import natural_key
 from jaxtraj._columns.files import File
 from jaxtraj._columns.hdf5_describe import describe_dataset
 from jaxtraj._columns.hdf5_file import HDF5_ERRORS, damage_as_format_error, damaged, open_hdf5
 from jaxtraj._columns.hdf5_heaps import open_with_checked_heaps
 from jaxtraj._columns.stored import StoredArray
-from jaxtraj._formats.reader import Entry, Reader, ReadOptions, Unavailable, Wants
+from jaxtraj._formats.reader import Unavailable, Wants
 
 MAX_DEPTH = 32
 MAX_NODES = 10_000
@@ -88,7 +88,7 @@ class HDF5Store:
     def numbered(self, group: str, prefix: str, warn_of_others: bool = False) -> list[str]:
         """The group's members named like `prefix7`, in natural order."""
         with damage_as_format_error(self.path):
-            names = [name.decode(errors="replace") for name, _ in _links(self.group(group).id)]
+            names = [name.decode(errors="replace") for name, *_ in _links(self.group(group).id)]
         pattern = re.compile(re.escape(prefix) + "[0-9]+")
         others = [name for name in names if name.startswith(prefix) and not pattern.fullmatch(name)]
         if others and warn_of_others:
@@ -134,7 +134,7 @@ class HDF5Store:
         nodes_left: list[int],
     ) -> None:
         seen = set()
-        for link, kind in _links(group.id):
+        for link, kind, address in _links(group.id):
             stored_name = link.decode(errors="replace")
             name = renames.get(stored_name, stored_name)
             if name is None or not wants(path := prefix + name):
@@ -150,6 +150,9 @@ class HDF5Store:
                         "members, so its links probably form a cycle. Remove that link, or "
                         "leave the key out with `exclude`."
                     )
+                if kind == h5l.TYPE_HARD and (array := self._short_cut(group, link, address)):
+                    arrays[path] = array
+                    continue
                 child = self._open(group, link, kind, path)
                 if isinstance(child.id, h5g.GroupID):
                     self._walk(child, path + "/", {}, wants, arrays, nodes_left)
@@ -166,6 +169,10 @@ class HDF5Store:
                 arrays[path] = Unavailable(str(error))
             except HDF5_ERRORS as error:
                 arrays[path] = Unavailable(damaged(error))
+
+    def _short_cut(self, group: Node, link: bytes, address: int) -> StoredArray | None:
+        """The dataset whose header lies at `address`, if it can be described without opening it."""
+        return None
 
     def _open(self, group: Node, link: bytes, kind: int, path: str) -> Node:
         if path in self._known_datasets:
@@ -199,58 +206,15 @@ class HDF5Store:
         return self._files[path]
 
 
-class HDF5Reader(Reader):
-    """A format that keeps its episodes in one HDF5 file."""
+def _links(group: h5g.GroupID) -> list[tuple[bytes, int, int]]:
+    """Each member's name, kind of link and address; in creation order if the file keeps it."""
+    found: list[tuple[int, bytes, int, int]] = []
 
-    def __init__(self, path: str, options: ReadOptions, store: HDF5Store | None = None) -> None:
-        super().__init__(path, options)
-        self.store = store or HDF5Store(path)
+    def note(name: bytes, link: Any) -> None:
+        found.append((link.corder if link.corder_valid else 0, name, link.type, link.u))
 
-    def close(self) -> None:
-        self.store.close()
-
-    @contextlib.contextmanager
-    def about(self, entry: Entry) -> Iterator[None]:
-        """Names the file and episode in any error."""
-        try:
-            with damage_as_format_error():
-                yield
-        except FormatError as error:
-            raise FormatError(f"{place(entry.file, entry.name)}: {error}") from error
-
-    def episode_arrays(
-        self, group: str, renames: Mapping[str, str | None], wants: Wants
-    ) -> tuple[int, Arrays]:
-        """The episode's length and its wanted arrays, the actions among them in any case."""
-        arrays = self.store.arrays(group, renames, lambda p: wants(p) or root(p) == "action")
-        counted = [array for path, array in arrays.items() if root(path) == "action"]
-        if not counted:
-            everything = self.store.arrays(group, renames, lambda path: True)
-            ranked = sorted(everything.items(), key=lambda item: self._rank(item[0]))
-            counted = [array for _, array in ranked]
-        for array in counted:
-            if isinstance(array, StoredArray):
-                return array.shape[0], arrays
-        for array in counted:
-            if isinstance(array, Unavailable):
-                raise FormatError(f"its length is unknown, because of its actions: {array.reason}")
-        return 0, arrays
-
-    def _rank(self, path: str) -> int:
-        """Without actions, which arrays best tell the number of steps."""
-        if root(path) in ("reward", "done", "terminated", "truncated", "success"):
-            return 0
-        return 1 if root(path) == "obs" else 2 if root(path) in self.opt_in else 3
-
-
-def _links(group: h5g.GroupID) -> list[tuple[bytes, int]]:
-    """Each member's name and kind of link; in creation order if the file keeps it."""
-    found: list[tuple[int, bytes, int]] = []
-    group.links.iterate(
-        lambda name, link: found.append((link.corder if link.corder_valid else 0, name, link.type)),
-        info=True,
-    )
-    return [(name, kind) for _, name, kind in sorted(found)]
+    group.links.iterate(note, info=True)
+    return [member[1:] for member in sorted(found)]
 
 
 def _plain(value: Any) -> Any:

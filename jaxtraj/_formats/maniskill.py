@@ -11,7 +11,7 @@ import numpy as np
 from jaxtraj._base.errors import FormatError, listing, warn
 from jaxtraj._base.loose_values import as_bool, as_dict, as_int
 from jaxtraj._columns.stored import StoredArray
-from jaxtraj._formats.hdf5_store import HDF5Reader
+from jaxtraj._formats.hdf5_reader import HDF5Reader
 from jaxtraj._formats.json_files import read_json
 from jaxtraj._formats.reader import Contents, Entry, Probe, ReadOptions, Wants
 

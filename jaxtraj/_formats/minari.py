@@ -26,7 +26,8 @@ from jaxtraj._columns.image_codec import MAX_PIXELS
 from jaxtraj._columns.stored import LoadedArray, SlicedArray, StoredArray
 from jaxtraj._formats.diagnose import wrong_content
 from jaxtraj._formats.hdf5_quick_store import QuickHDF5Store
-from jaxtraj._formats.hdf5_store import MAX_DEPTH, Arrays, HDF5Reader
+from jaxtraj._formats.hdf5_reader import HDF5Reader
+from jaxtraj._formats.hdf5_store import MAX_DEPTH, Arrays
 from jaxtraj._formats.json_files import embedded_json, read_json
 from jaxtraj._formats.reader import Contents, Entry, Probe, ReadOptions, Unavailable, Wants
 

@@ -8,7 +8,7 @@ from jaxtraj._base.loose_values import as_bool, as_dict, as_int
 from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.hdf5_file import damage_as_format_error
 from jaxtraj._columns.stored import StoredArray
-from jaxtraj._formats.hdf5_store import HDF5Reader
+from jaxtraj._formats.hdf5_reader import HDF5Reader
 from jaxtraj._formats.json_files import embedded_json
 from jaxtraj._formats.reader import Contents, Entry, Probe, ReadOptions, Wants
 
