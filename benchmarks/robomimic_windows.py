@@ -66,6 +66,7 @@ def long_run(path: Path) -> dict[str, float]:
     def megabytes() -> float:
         return psutil.Process().memory_info().rss / 1e6
 
+    os.environ["JAXTRAJ_CACHE_DIR"] = str(SCRATCH / "no cache")  # Else "auto" finds a built one.
     before = megabytes()
     episodes = _load(path, WITH_CAMERAS, max_memory="64MB")
     assert episodes.cache == "low_dim"
