@@ -13,9 +13,12 @@ from jaxtraj._batches.workers import Job, Workers
 
 # At most this much is read ahead, or two batches if they are larger.
 PREFETCH_BYTES = 256 << 20
-# Small batches are read many at a time: a thread hand-over costs more than their gather.
-_BLOCK_BYTES = 8 << 20
+# Batches are read many at a time: the index arithmetic and the hand-over between threads cost as
+# much as gathering several megabytes.
+_BLOCKS_IN_PREFETCH = 8
 _MAX_BLOCK_BATCHES = 128
+# For a larger batch, cutting it out of a stack costs more than a transfer of its own.
+_MAX_STACKED_BYTES = 1 << 20
 # A block is handed over whole, so a slow transform gets small ones.
 _BLOCK_SECONDS = 0.02
 
@@ -55,6 +58,7 @@ class Prefetch:
             # Each size of stack is a compilation, so only the usual size is stacked.
             # The caller's own thread may be under another mesh, where the cut could not run.
             as_stack = self._threads > 0 and 1 < len(numbers) == self._full_block()
+            as_stack &= self._batch_bytes <= _MAX_STACKED_BYTES
             inner_threads = max(1, self._threads // max(1, ahead))
             read = functools.partial(
                 _read, self._stream, numbers, self._buffers, as_stack, self.workers
@@ -67,7 +71,8 @@ class Prefetch:
     def _full_block(self) -> int:
         if self._stream.source._is_streamed:
             return 1
-        return min(max(1, _BLOCK_BYTES // self._batch_bytes), _MAX_BLOCK_BATCHES)
+        fitting = PREFETCH_BYTES // _BLOCKS_IN_PREFETCH // self._batch_bytes
+        return min(max(1, fitting), _MAX_BLOCK_BATCHES)
 
     def _block_batches(self) -> int:
         if self._batch_seconds is None:

@@ -134,7 +134,11 @@ class StreamedColumn(Column):
         # One read for each run of rows that are neighbours both in the batch and in the file.
         breaks = (offsets[1:] != offsets[:-1] + self.row_bytes) | (owners[1:] != owners[:-1])
         edges = np.concatenate([[0], np.flatnonzero(breaks) + 1, [len(rows)]])
-        order = np.argsort(owners[edges[:-1]], kind="stable")
+        # Padding repeats a row, and a copy is cheaper than a read.
+        is_copy = np.zeros(len(rows), bool)
+        is_copy[edges[1:-1]] = (np.diff(edges)[1:] == 1) & (np.diff(rows)[edges[1:-1] - 1] == 0)
+        order = np.flatnonzero(~is_copy[edges[:-1]])
+        order = order[np.argsort(owners[edges[order]], kind="stable")]
         begins, ends = edges[order], edges[order + 1]
         runs = zip(
             (begins * self.row_bytes).tolist(),
@@ -151,6 +155,9 @@ class StreamedColumn(Column):
             except FormatError as error:
                 number = int(self.array_numbers(rows[begin // self.row_bytes]))
                 raise self._located(error, number) from error
+        for copies, begin, end in equal_runs(is_copy):
+            if copies:
+                out[begin:end] = out[begin - 1]
 
     def _located(self, error: FormatError, number: int) -> FormatError:
         return FormatError(f"{place(*self.owners[number], self.key)}: {error}")
