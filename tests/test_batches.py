@@ -15,6 +15,7 @@ from helpers import assert_same, flat, random_trees, run_script
 
 import jaxtraj
 from jaxtraj._batches import prefetch
+from jaxtraj._columns.column import MemoryColumn
 
 
 def make_source(lengths=(40, 13, 50), **options):
@@ -177,6 +178,23 @@ def test_a_readers_error_arrives_after_the_batches_before_it(source, device, kin
         error = caught.value.__cause__ if kind is StopIteration else caught.value
         assert error.args == ("the cause",) and "batch 90" in error.__notes__[0]
     assert iterator.get_state()["next_batch"] == 90
+
+
+@pytest.mark.parametrize("threads", [0, 2])
+def test_an_unreadable_row_costs_only_its_own_batch_of_a_block(monkeypatch, threads):
+    source = jaxtraj.StepSource(jaxtraj.from_steps({"a": np.arange(200)}, [200]))
+    read = MemoryColumn.read
+
+    def failing(column, rows, out):
+        if 77 in rows:
+            raise jaxtraj.FormatError("damaged")
+        read(column, rows, out)
+
+    monkeypatch.setattr(MemoryColumn, "read", failing)
+    iterator = iter(jaxtraj.batches(source, 2, shuffle=False, num_threads=threads))
+    assert np.ravel([batch["a"] for batch in take(iterator, 38)]).tolist() == list(range(76))
+    with pytest.raises(jaxtraj.FormatError, match="(?s)damaged.*batch 38"):
+        next(iterator)
 
 
 def readers():

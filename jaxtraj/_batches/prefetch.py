@@ -19,7 +19,7 @@ _BLOCKS_IN_PREFETCH = 8
 _MAX_BLOCK_BATCHES = 128
 # For a larger batch, cutting it out of a stack costs more than a transfer of its own.
 _MAX_STACKED_BYTES = 1 << 20
-# A block is handed over whole, so a slow transform gets small ones.
+# A block is handed over whole, so slow files or a slow transform get small ones.
 _BLOCK_SECONDS = 0.02
 
 
@@ -31,16 +31,16 @@ class Prefetch:
         self._unread = numbers
         self._threads = threads
         self._buffers = Buffers()
-        self._pending: collections.deque[Job[Block]] = collections.deque()
+        self._pending: collections.deque[tuple[Job[Block], int]] = collections.deque()
         self._batch_bytes = max(1, stream.source._record_bytes * len(stream.local_rows))
-        # Until a transform has run once, nothing is known of its time or of its result's size.
-        self._batch_seconds = None if stream.transform else 0.0
+        # Until the first batch, nothing is known of its time or of a transform's result's size.
+        self._batch_seconds = None if stream.may_be_slow else 0.0
         self._x64 = _has_x64()  # May be set for the user's thread alone.
         self.workers = Workers(min(threads, self._depth()))
 
     def next_block(self) -> Block:
         self.top_up(at_least=1)
-        block = self._pending[0].result()
+        block = self._pending[0][0].result()
         self._pending.popleft()
         if block.error is None:
             self._batch_bytes = max(self._batch_bytes, block.batch_bytes)
@@ -51,8 +51,10 @@ class Prefetch:
     def top_up(self, at_least: int = 0) -> None:
         ahead = 0 if not self._threads else 1 if self._batch_seconds is None else self._depth()
         while self._unread and len(self._pending) < max(ahead, at_least):
-            count = self._block_batches()
-            numbers = self._unread[:count]
+            numbers = self._unread[: self._block_batches()]
+            batches_ahead = len(numbers) + sum(count for _, count in self._pending)
+            if len(self._pending) >= 2 and batches_ahead * self._batch_bytes > PREFETCH_BYTES:
+                return  # Earlier blocks were larger than those that `ahead` counts.
             if len(numbers) > 1 and numbers[-1] >= self._stream.whole_batches:
                 numbers = numbers[:-1]  # The short batch has another shape, so it goes alone.
             # Each size of stack is a compilation, so only the usual size is stacked.
@@ -63,25 +65,23 @@ class Prefetch:
             read = functools.partial(
                 _read, self._stream, numbers, self._buffers, as_stack, self.workers
             )
-            self._pending.append(
-                self.workers.submit(functools.partial(read, inner_threads, self._x64))
-            )
+            job = self.workers.submit(functools.partial(read, inner_threads, self._x64))
+            self._pending.append((job, len(numbers)))
             self._unread = self._unread[len(numbers) :]
 
     def _full_block(self) -> int:
-        if self._stream.source._is_streamed:
-            return 1
         fitting = PREFETCH_BYTES // _BLOCKS_IN_PREFETCH // self._batch_bytes
         return min(max(1, fitting), _MAX_BLOCK_BATCHES)
 
     def _block_batches(self) -> int:
         if self._batch_seconds is None:
             return 1
-        in_time = int(_BLOCK_SECONDS / max(self._batch_seconds, 1e-9))
-        return max(1, min(self._full_block(), in_time))
+        in_time = max(1, int(_BLOCK_SECONDS / max(self._batch_seconds, 1e-9)))
+        # Powers of two, since spare buffers are kept for each size.
+        return min(self._full_block(), 1 << in_time.bit_length() - 1)
 
     def _depth(self) -> int:
-        fitting = PREFETCH_BYTES // (self._full_block() * self._batch_bytes)
+        fitting = PREFETCH_BYTES // (self._block_batches() * self._batch_bytes)
         return max(2, min(fitting, self._threads + 2))
 
 

@@ -28,7 +28,7 @@ class Block:
 
     Attributes:
         batch_bytes: Of the largest batch after the transform.
-        batch_seconds: What the transform took for each.
+        batch_seconds: What each took to read and transform, if that may be slow.
     """
 
     batches: list[Any] = dataclasses.field(default_factory=list)
@@ -64,6 +64,10 @@ class Stream:
         return self.whole_batches + bool(self.leftover)
 
     @cached_property
+    def may_be_slow(self) -> bool:
+        return self.transform is not None or self.source._is_streamed
+
+    @cached_property
     def local_rows(self) -> np.ndarray:
         return self._rows_held(self.batch_size)
 
@@ -80,18 +84,25 @@ class Stream:
         self, numbers: range, buffers: Buffers, as_stack: bool, cancelled: Callable[[], bool]
     ) -> Block:
         """Reads whole batches, or the short one alone. `as_stack` transfers them together."""
-        block = Block()
+        block, began = Block(), time.perf_counter()
         try:
             stack, rows = self._gather(numbers, buffers)
+        except BaseException as error:
+            if len(numbers) > 1 and isinstance(error, Exception):
+                return self._read_singly(numbers, buffers, cancelled)
+            return Block(error=error)
+        try:
             placement = self.placement
             as_stack = as_stack and self.can_stack
-            if self.transform is None:
-                if placement is not None and as_stack:
-                    return Block(put_stacked(stack, len(numbers), placement))
-                batches = _unstack(stack)
-            else:
-                batches = self._transform(_unstack(stack), numbers, rows, block, cancelled)
-                if placement is not None and as_stack and not block.error and not cancelled():
+            batches = [] if self.transform is None and as_stack else _unstack(stack)
+            if self.transform is not None:
+                batches = self._transform(batches, numbers, rows, block, cancelled)
+            if self.may_be_slow:
+                block.batch_seconds = (time.perf_counter() - began) / len(numbers)
+            if placement is not None and as_stack and not block.error and not cancelled():
+                if self.transform is None:
+                    block.batches = put_stacked(stack, len(numbers), placement)
+                else:
                     block.batches = _put_if_alike(batches, placement)
             for batch in batches[len(block.batches) :]:
                 if placement is not None:
@@ -102,6 +113,18 @@ class Stream:
         except BaseException as error:
             block.error = error
         return block
+
+    def _read_singly(
+        self, numbers: range, buffers: Buffers, cancelled: Callable[[], bool]
+    ) -> Block:
+        """Finds the batch that an error belongs to, so that those before it are delivered."""
+        batches: list[Any] = []
+        for place in range(len(numbers)):
+            block = self.read(numbers[place : place + 1], buffers, False, cancelled)
+            batches += block.batches
+            if block.error or cancelled():
+                break
+        return dataclasses.replace(block, batches=batches)
 
     def _rows_held(self, size: int) -> np.ndarray:
         if self.placement is None or not self.placement.spans_hosts:
@@ -142,7 +165,6 @@ class Stream:
     ) -> list[Any]:
         assert self.transform is not None
         results: list[Any] = []
-        began = time.perf_counter()
         try:
             for number, batch in zip(numbers, batches):
                 if cancelled():
@@ -158,7 +180,6 @@ class Stream:
         except BaseException as error:
             block.error = error
         if results:
-            block.batch_seconds = (time.perf_counter() - began) / len(results)
             block.batch_bytes = sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves(results[-1]))
         return results
 
