@@ -12,7 +12,7 @@ import jaxtraj
 def rows() -> Iterator[Row]:
     rng = np.random.default_rng(0)
     lengths = rng.integers(50, 150, 10_000)
-    steps = {"action": np.zeros((lengths.sum(), 1), np.float32)}
+    steps = {"obs": rng.random((lengths.sum(), 42), np.float32)}
     episodes = jaxtraj.from_steps(steps, lengths, meta={"group": rng.permutation(10_000) % 1000})
     source = jaxtraj.StepSource(episodes)
 
@@ -24,6 +24,10 @@ def rows() -> Iterator[Row]:
         rates = rates_in_turn([indices(size, "group"), indices(size, None)], size)
         work = f"Indices over 1,000 groups, {size:,} a call"
         yield Row(work, "the plain sampler", "samples/s", *rates, 0.5)
+
+    streams = [jaxtraj.batches(source, 256, balance=balance) for balance in ("group", None)]
+    work = "State batches of 256 over 1,000 groups"
+    yield Row(work, "no `balance`", "samples/s", *rates_in_turn(streams, 256))
 
 
 if __name__ == "__main__":
