@@ -44,7 +44,8 @@ class Row:
 
     def __str__(self) -> str:
         def figure(value: float) -> str:
-            return f"{value:,.0f} {self.unit}" if value >= 100 else f"{value:.3g} {self.unit}"
+            rounded = float(f"{value:.3g}")
+            return f"{rounded:,.0f} {self.unit}" if rounded >= 100 else f"{rounded:g} {self.unit}"
 
         ratio = f"{self.ratio:,.0f}x" if self.ratio >= 100 else f"{self.ratio:.3g}x"
         target = "" if self.target is None else f"{self.target:g}x"

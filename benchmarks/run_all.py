@@ -13,7 +13,7 @@ from harness import SCRATCH, Row, in_own_process, report
 
 NAMES = [
     *("maniskill_demos", "robomimic_windows", "lerobot_video", "rlds_frames", "minari_and_zarr"),
-    *("device_feeding", "mixtures", "normalisation"),
+    *("device_feeding", "mixtures", "normalisation", "billion_steps"),
 ]
 LOADERS = ("ManiSkill", "robomimic", "`LeRobotDataset`", "tf.data", "iterate_episodes", "slicing")
 
@@ -23,7 +23,7 @@ def draw(rows: list[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = [row for row in rows if row.against.startswith(LOADERS) and row.unit != "MB"][::-1]
-    figure = Figure(figsize=(10, 0.3 * len(rows) + 1), layout="constrained")
+    figure = Figure(figsize=(11, 0.3 * len(rows) + 1), layout="constrained")
     axes = figure.subplots()
     for place, row in enumerate(rows):
         short = row.ratio < (row.target or 1)
@@ -32,11 +32,12 @@ def draw(rows: list[Row], path: Path) -> None:
         axes.text(end, place, f"{row.ratio:.{0 if row.ratio >= 10 else 1}f}x", va="center")
         if row.target:
             axes.plot(row.target, place, "k|", markersize=13)
-    axes.set_yticks(range(len(rows)), [row.work.replace("`", "") for row in rows])
+    labels = [f"{row.work}  ({row.against.split()[0].strip(',')})" for row in rows]
+    axes.set_yticks(range(len(rows)), [label.replace("`", "") for label in labels])
     axes.set(
         xscale="log", xlim=(0.7, 2 * max(row.ratio for row in rows)), ylim=(-0.6, len(rows) - 0.4)
     )
-    axes.set_xlabel("Times the speed of the format's own loader ( | marks the target)")
+    axes.set_xlabel("Times the speed of the loader in brackets ( | marks the target)")
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=100)
