@@ -28,3 +28,12 @@ def real_data():
     if not (folder / "recorded").is_dir():
         pytest.skip("the real recordings are absent; set JAXTRAJ_TEST_DATA to their folder")
     return folder
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """The whole suite runs in two processes unless `-n` says otherwise; a part runs in this one."""
+    is_whole = not config.option.file_or_dir and not config.option.usepdb
+    is_undecided = getattr(config.option, "numprocesses", 0) is None
+    if is_whole and is_undecided and not hasattr(config, "workerinput"):
+        config.option.numprocesses = 2

@@ -197,6 +197,15 @@ def test_an_unreadable_row_costs_only_its_own_batch_of_a_block(monkeypatch, thre
         next(iterator)
 
 
+def test_an_integer_too_large_for_the_device_costs_only_its_own_batch_of_a_stack():
+    values = np.where(np.arange(400) == 77, 2**40, 1)
+    source = jaxtraj.StepSource(jaxtraj.from_steps({"a": values}, [400]))
+    iterator = iter(jaxtraj.batches(source, 2, shuffle=False, device=jax.devices()[0]))
+    assert len(take(iterator, 38)) == 38
+    with pytest.raises(ValueError, match="(?s)'a'.*batch 38"):
+        next(iterator)
+
+
 def readers():
     return {thread for thread in threading.enumerate() if thread.name == "jaxtraj-reader"}
 

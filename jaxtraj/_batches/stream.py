@@ -1,5 +1,6 @@
 """What batch n holds, and reading several consecutive ones at once."""
 
+import contextlib
 import dataclasses
 import itertools
 import time
@@ -94,16 +95,17 @@ class Stream:
         try:
             placement = self.placement
             as_stack = as_stack and self.can_stack
-            batches = [] if self.transform is None and as_stack else _unstack(stack)
+            batches = _unstack(stack)
             if self.transform is not None:
                 batches = self._transform(batches, numbers, rows, block, cancelled)
             if self.may_be_slow:
                 block.batch_seconds = (time.perf_counter() - began) / len(numbers)
             if placement is not None and as_stack and not block.error and not cancelled():
-                if self.transform is None:
-                    block.batches = put_stacked(stack, len(numbers), placement)
-                else:
-                    block.batches = _put_if_alike(batches, placement)
+                with contextlib.suppress(ValueError):  # It comes again below, at its own batch.
+                    if self.transform is None:
+                        block.batches = put_stacked(stack, len(numbers), placement)
+                    else:
+                        block.batches = _put_if_alike(batches, placement)
             for batch in batches[len(block.batches) :]:
                 if placement is not None:
                     if cancelled():
