@@ -22,10 +22,12 @@ AUTO = Mesh(DEVICES.reshape(4, 2), ("data", "model"))
 EXPLICIT = jax.make_mesh((4, 2), ("data", "model"), (AxisType.Explicit,) * 2)
 ALL = NamedSharding(Mesh(DEVICES, ("data",)), P("data"))
 # Each form, and the sharding that it should give.
+ON_ONE = jax.device_put(0, DEVICES[5]).sharding
 FORMS = {
     "all": ("all", ALL),
     "pmap": ("pmap", ALL),
-    "device": (DEVICES[5], jax.device_put(0, DEVICES[5]).sharding),
+    "device": (DEVICES[5], ON_ONE),
+    "sharding of one device": (ON_ONE, ON_ONE),
     "auto mesh": (AUTO, NamedSharding(AUTO, P("data"))),
     "explicit mesh": (EXPLICIT, NamedSharding(EXPLICIT, P("data"))),
     "both axes": (NamedSharding(AUTO, P(("model", "data"))),) * 2,
