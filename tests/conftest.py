@@ -1,6 +1,6 @@
 import os
 
-os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ.update(JAX_PLATFORMS="cpu", AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
 
 from pathlib import Path
 
@@ -19,6 +19,12 @@ def cache_folder(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("JAXTRAJ_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    """A fault that lasts would otherwise cost each test two seconds of retries."""
+    monkeypatch.setattr("jaxtraj._io.faults.PAUSES", (0.01, 0.02, 0.05, 0.1))
 
 
 @pytest.fixture(scope="session")

@@ -17,8 +17,8 @@ from samples.maniskill import write as write_maniskill
 
 import jaxtraj
 from jaxtraj._base import memory
-from jaxtraj._columns import cache_folder as entries
 from jaxtraj._columns.streamed import StreamedColumn
+from jaxtraj._io import cache_folder as entries
 
 RGB = "obs/camera/rgb"
 

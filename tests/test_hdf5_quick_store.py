@@ -7,10 +7,10 @@ import h5py
 import numpy as np
 import pytest
 
-from jaxtraj._columns.hdf5_file import HDF5_ERRORS
 from jaxtraj._columns.stored import StoredArray
-from jaxtraj._formats.hdf5_quick_store import QuickHDF5Store
-from jaxtraj._formats.hdf5_store import HDF5Store
+from jaxtraj._containers.hdf5.file import HDF5_ERRORS
+from jaxtraj._containers.hdf5.quick_store import QuickHDF5Store
+from jaxtraj._containers.hdf5.store import HDF5Store
 
 DTYPES = ("?", "u1", "<i2", ">i4", "<i8", "<f2", "<f4", ">f8")
 ATTRIBUTES = {"id": 3, "seed": np.uint64(2**63 + 1), "mean": -0.25, "a_longer_name": np.int32(-7)}

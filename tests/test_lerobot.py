@@ -19,7 +19,9 @@ from samples.lerobot import (
 )
 
 import jaxtraj
-from jaxtraj._columns import parquet_arrays, video, video_decoder
+from jaxtraj._containers.arrow import parquet_arrays
+from jaxtraj._containers.video import arrays as video
+from jaxtraj._containers.video import decoder as video_decoder
 
 VERSIONS = ["v2.0", "v2.1", "v3.0"]
 
@@ -137,9 +139,7 @@ def test_language_columns_are_left_alone_unless_named(tmp_path):
 
 def test_keys_that_collide_when_dots_nest(tmp_path):
     trees = written(tmp_path, change=lambda e: e | {"observation.state.arm": e["action"] + 1})
-    with pytest.raises(
-        jaxtraj.FormatError, match="'observation.state' and 'observation.state.arm'"
-    ):
+    with pytest.raises(jaxtraj.FormatError, match="'obs/state' and 'obs/state/arm'"):
         load(tmp_path)
     found = load(tmp_path, exclude="obs/state/*")[0]["obs"]["state"]
     np.testing.assert_array_equal(found, trees[0]["obs/state"])

@@ -14,8 +14,8 @@ from samples import write_sample
 from samples.replay_buffer import LENGTHS, expected, stored_arrays, write_buffer, zipped
 
 import jaxtraj
-from jaxtraj._columns import zarr_arrays
-from jaxtraj._columns.zarr_codecs import ChunkCodec
+from jaxtraj._containers.zarr import arrays as zarr_arrays
+from jaxtraj._containers.zarr.codecs import ChunkCodec
 from jaxtraj._formats import replay_buffer
 
 

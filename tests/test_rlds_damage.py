@@ -15,7 +15,7 @@ from samples.rlds import field, group, image, sequence, tensor, text, varint, wr
 
 import jaxtraj
 from jaxtraj import FormatError
-from jaxtraj._formats.rlds import wire
+from jaxtraj._containers.tfrecord import wire
 from jaxtraj._load.load import OpenDataset
 
 STEP = {

@@ -150,7 +150,7 @@ def test_threads(tmp_path, layout):
 def test_a_fork_in_the_middle_of_the_first_read(tmp_path):
     script = """
         import os, signal, sys, threading, jaxtraj
-        from jaxtraj._columns.hdf5_arrays import ContiguousArray
+        from jaxtraj._containers.hdf5.arrays import ContiguousArray
 
         source = jaxtraj.StepSource(jaxtraj.load(sys.argv[1], keys="action", cache="low_dim"))
         extents, inside = ContiguousArray.extents, threading.Event()

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import av
@@ -14,8 +15,9 @@ from helpers import load
 from samples.lerobot import ENCODERS, marked, marks, stored_episodes, write_dataset, write_video
 
 import jaxtraj
-from jaxtraj._columns import mp4_index, video_decoder
-from jaxtraj._columns.files import File
+from jaxtraj._containers.video import decoder as video_decoder
+from jaxtraj._containers.video import mp4_index
+from jaxtraj._io.files import File, Handle
 
 CAMERA = "obs/images/front"
 VIDEO = "videos/observation.images.front/chunk-000/file-000.mp4"
@@ -94,13 +96,14 @@ def remux(source, target, repeats=1, shift=0):
 @pytest.fixture
 def packets(monkeypatch):
     """The file offset of every packet that is decoded."""
-    offsets, read_into = [], video_decoder.read_into
+    offsets, read_into = [], Handle.read_into
 
     def recording(descriptor, buffer, offset):
-        offsets.append(offset)
+        if sys._getframe(1).f_globals is vars(video_decoder):
+            offsets.append(offset)
         read_into(descriptor, buffer, offset)
 
-    monkeypatch.setattr(video_decoder, "read_into", recording)
+    monkeypatch.setattr(Handle, "read_into", recording)
     return offsets
 
 
@@ -206,7 +209,7 @@ def send_marks(source, pipe):
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("frames", ["av1", "image"])
 def test_a_forked_worker_reads_whatever_locks_its_parent_held(tmp_path, frames):
-    from jaxtraj._columns.parquet_arrays import CACHE
+    from jaxtraj._containers.arrow.parquet_arrays import CACHE
 
     if not hasattr(os, "fork"):
         pytest.skip("this platform does not fork")

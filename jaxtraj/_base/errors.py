@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterable
 from types import FrameType, ModuleType
+from typing import Self
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _imported: dict[str, ModuleType] = {}
@@ -31,6 +32,11 @@ class JaxtrajError(Exception):
 class FormatError(JaxtrajError, ValueError):
     """The data is unreadable or inconsistent. The message names the file, episode and key.
 
+    Attributes:
+        file: As in `meta["file"]`, or the file that is at fault if no episode is.
+        episode: As in `meta["name"]`.
+        key: The leaf's path. Each of the three is `None` where the error is not about one.
+
     Example:
         >>> jaxtraj.from_steps({"action": np.zeros((5, 2))}, [2, 2])
         Traceback (most recent call last):
@@ -38,6 +44,31 @@ class FormatError(JaxtrajError, ValueError):
     """
 
     __module__ = "jaxtraj"
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        file: str | None = None,
+        episode: str | None = None,
+        key: str | None = None,
+    ) -> None:
+        where = place(file, episode, key)
+        super().__init__(f"{where}: {message}" if where else message)
+        self.file, self.episode, self.key = file, episode, key
+
+    def within(
+        self, file: str | None = None, episode: str | None = None, key: str | None = None
+    ) -> Self:
+        """The same error, from code that knows more of where it is."""
+        error = type(self)(str(self), file=file, episode=episode, key=key)
+        error.file, error.episode = file or self.file, episode or self.episode
+        error.key, error.__cause__ = key or self.key, self.__cause__
+        return error
+
+
+class Unsupported(FormatError):
+    """A sound array that cannot be a leaf. It is left out with a warning unless `keys` names it."""
 
 
 class SelectionError(JaxtrajError, ValueError):

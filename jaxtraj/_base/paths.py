@@ -4,12 +4,14 @@ import difflib
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from jaxtraj._base.errors import SelectionError, listing
 
 Tree = dict[str, Any]
+# Takes a path; true if it, or anything under it, may be needed.
+Wants = Callable[[str], bool]
 _Value = TypeVar("_Value")
 
 

@@ -9,6 +9,7 @@ from jaxtraj._batches.stream import Stream, Transform
 from jaxtraj._devices.agreement import data_facts, require_agreement
 from jaxtraj._devices.narrow import device_dtype
 from jaxtraj._devices.placement import DeviceArgument, Placement
+from jaxtraj._episodes.episodes import leaves_of
 from jaxtraj._sampling.sampler import Sampler
 from jaxtraj._sampling.source import Source, require_no_mask_leaf, require_source
 
@@ -107,7 +108,7 @@ def _check(stream: Stream, start: int) -> None:
             remedy = "Use remainder='pad' or 'drop'."
             placement.require_divisible(stream.leftover, "The last batch", remedy)
         if stream.transform is None:
-            for path, leaf in source.episodes._leaves.items():
+            for path, leaf in leaves_of(source.episodes).items():
                 device_dtype(path, leaf.column.dtype)
     batch_bytes = source._record_bytes * min(len(stream.local_rows), len(stream.sampler))
     require_memory(batch_bytes, "One batch", "Use a smaller batch size, or fewer keys or offsets.")

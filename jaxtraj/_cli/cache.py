@@ -8,7 +8,8 @@ from jaxtraj._base.errors import CacheError, printable
 from jaxtraj._base.memory import format_bytes
 from jaxtraj._cli.arguments import add_command, add_dataset, load_arguments
 from jaxtraj._cli.output import ExitCode, counted, print_json, print_table
-from jaxtraj._columns.cache_folder import ListedEntry, cache_folder, list_entries
+from jaxtraj._episodes.episodes import leaves_of
+from jaxtraj._io.cache_folder import ListedEntry, cache_folder, list_entries
 from jaxtraj._load.load import load
 
 
@@ -71,7 +72,7 @@ def _list(arguments: argparse.Namespace) -> ExitCode:
 def _build(arguments: argparse.Namespace) -> ExitCode:
     episodes = load(**load_arguments(arguments), cache="disk")
     large: dict[Any, str] = {}
-    for path, leaf in episodes._leaves.items():
+    for path, leaf in leaves_of(episodes).items():
         if leaf.column.is_large:
             large.setdefault(leaf.column, path)
     if not large:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._cli.output import shortened
-from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._tools.checks.leaves import Roles, as_matrix
 
@@ -87,10 +87,10 @@ def draw_cameras(
     page: Page, episodes: Episodes, moments: Sequence[tuple[int, int]], captions: Sequence[str]
 ) -> None:
     """A row for each camera, with a frame for each `(episode, step)`."""
-    cameras = Roles(episodes._leaves).cameras
+    cameras = Roles(leaves_of(episodes)).cameras
     width = WIDTH / FRAMES_IN_A_ROW
     for path in cameras[:MOST_CAMERAS]:
-        leaf = episodes._leaves[path]
+        leaf = leaves_of(episodes)[path]
         rows, columns = leaf.column.shape[:2]
         stride = max(1, max(rows, columns) // _LARGEST_FRAME)
         frames = [leaf.read(n, t, t + 1)[0, ::stride, ::stride].copy() for n, t in moments]
@@ -157,10 +157,10 @@ class Trace:
 
 def traces_of(episodes: Episodes) -> tuple[str, list[Trace]]:
     """The dimensions of the action, or of the observation where there is none, and which."""
-    roles = Roles(episodes._leaves)
+    roles = Roles(leaves_of(episodes))
     traces = []
     for path in roles.actions or roles.observations:
-        count = math.prod(episodes._leaves[path].column.shape)
+        count = math.prod(leaves_of(episodes)[path].column.shape)
         stem = path.partition("/")[2] or path
         names = _names(episodes, path, count) or [
             f"{stem}[{n}]" if count > 1 else stem for n in range(count)
@@ -174,7 +174,8 @@ def read_traces(
 ) -> np.ndarray:
     """Those steps of one episode, as `(steps, traces)`."""
     values = {
-        path: read_steps(episodes._leaves[path], number, steps) for path in {t.path for t in traces}
+        path: read_steps(leaves_of(episodes)[path], number, steps)
+        for path in {t.path for t in traces}
     }
     return np.stack([values[trace.path][:, trace.dimension] for trace in traces], axis=1)
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtraj._cli import drawing
 from jaxtraj._cli.drawing import Page, spread
 from jaxtraj._cli.output import counted
-from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._tools.checks.leaves import is_vector
 
 _MOST_STEPS = 20_000
@@ -68,7 +68,7 @@ def _draw_actions(page: Page, episodes: Episodes, number: int, steps: np.ndarray
 def _draw_reward(page: Page, episodes: Episodes, number: int, steps: np.ndarray) -> list[Any]:
     signals = {
         path: drawing.read_steps(leaf, number, steps)[:, 0]
-        for path, leaf in episodes._leaves.items()
+        for path, leaf in leaves_of(episodes).items()
         if path in ("reward", "success") and is_vector(leaf.column)
     }
     if not signals:

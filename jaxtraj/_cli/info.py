@@ -11,7 +11,7 @@ from jaxtraj._base.memory import format_bytes, parse_bytes
 from jaxtraj._cli.arguments import add_command, add_dataset, open_episodes
 from jaxtraj._cli.output import ExitCode, print_json, print_table, shortened
 from jaxtraj._columns.column import TEXT
-from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._episodes.meta import column_of, comparable
 from jaxtraj._load.cache_policy import automatic_mode
 
@@ -57,7 +57,7 @@ def _summary(episodes: Episodes, by: str | None, max_memory: int | None) -> dict
     if by is None and len({entry["task"] for entry in meta}) > 1:
         by = "task"
     members = collections.Counter(name for entry in meta for name in entry["splits"])
-    columns = {path: leaf.column for path, leaf in episodes._leaves.items()}
+    columns = {path: leaf.column for path, leaf in leaves_of(episodes).items()}
     return {
         **{key: info.get(key) for key in ("format", "env_id", "fps")},
         "files": len({entry["file"] for entry in meta}),

@@ -2,11 +2,21 @@
 
 import abc
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtraj._columns.files import File
+from jaxtraj._base.errors import FormatError
+from jaxtraj._base.memory import format_bytes
+from jaxtraj._base.storable import Storable
+from jaxtraj._io.files import File
+
+# An array may declare this much, or `MAX_EXPANSION` times the bytes that the file holds for it.
+MAX_UNBACKED_BYTES = 256 << 20
+MAX_EXPANSION = 20_000
+# Limits on a tree of arrays, which links could make endless.
+MAX_DEPTH = 32
+MAX_NODES = 10_000
 
 
 class Extents(NamedTuple):
@@ -17,8 +27,8 @@ class Extents(NamedTuple):
     offsets: Sequence[int]
 
 
-class StoredArray(abc.ABC):
-    """One episode's rows of one key. It pickles as a reference and is read from many threads.
+class StoredArray(Storable):
+    """One episode's rows of one key. It holds no handle, and is read from many threads.
 
     Attributes:
         shape: With the rows first.
@@ -45,18 +55,41 @@ class StoredArray(abc.ABC):
         """Set where the rows need no decoding, so that batches are read straight from the file."""
         return None
 
-    def prepare(self) -> None:  # noqa: B027
+    def prepare(self) -> None:
         """Does now, rather than in the first batches, any indexing that `read` would need."""
 
     def cuts(self, rows: int) -> Sequence[int]:
         """Rows, about `rows` apart and from 0, at which reading can begin at no extra cost."""
         return range(0, self.shape[0], rows)
 
-    def load(self) -> np.ndarray:
-        out = np.empty(self.shape, self.dtype)
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        out = np.empty((len(rows), *self.shape[1:]), self.dtype)
         if len(out):
-            self.read(np.arange(len(out)), out)
+            self.read(rows, out)
         return out
+
+    def load(self) -> np.ndarray:
+        return self.take(np.arange(self.shape[0]))
+
+
+# In the place of an array, the error to raise if it is chosen, so that the others still load.
+Unreadable = FormatError | ImportError
+Arrays = dict[str, StoredArray | Unreadable]
+
+
+class WrappedArray(StoredArray):
+    """Row n is made from row n of `inner`."""
+
+    __slots__ = ("inner",)
+
+    def __init__(self, inner: StoredArray, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self.shape, self.dtype, self.files, self.inner = shape, dtype, inner.files, inner
+
+    def prepare(self) -> None:
+        self.inner.prepare()
+
+    def cuts(self, rows: int) -> Sequence[int]:
+        return self.inner.cuts(rows)
 
 
 class LoadedArray(StoredArray):
@@ -67,6 +100,9 @@ class LoadedArray(StoredArray):
     def __init__(self, values: np.ndarray, files: tuple[File, ...]) -> None:
         super().__init__(values.shape, values.dtype, files)
         self._values = values
+
+    def arguments(self) -> tuple[Any, ...]:
+        return self._values, self.files
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         out[...] = self._values[rows]
@@ -82,6 +118,9 @@ class SlicedArray(StoredArray):
         self._array = array
         self._start = start
 
+    def arguments(self) -> tuple[Any, ...]:
+        return self._array, self._start, self._start + self.shape[0]
+
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         self._array.read(rows + self._start, out)
 
@@ -91,3 +130,13 @@ class SlicedArray(StoredArray):
     def cuts(self, rows: int) -> Sequence[int]:
         shifted = (cut - self._start for cut in self._array.cuts(rows))
         return [0, *(cut for cut in shifted if 0 < cut < self.shape[0])]
+
+
+def require_backing(nbytes: int, shape: tuple[int, ...], stored_bytes: int) -> None:
+    """Refuses an array that declares far more than its file holds, before memory is spent on it."""
+    if nbytes > MAX_EXPANSION * stored_bytes:
+        raise FormatError(
+            f"it declares shape {shape}, which is {format_bytes(nbytes)}, but the file holds only "
+            f"{format_bytes(stored_bytes)} for it. It was never written, or the file is damaged. "
+            "Leave it out with `exclude`, or record it again."
+        )

@@ -6,14 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._base.errors import FormatError, place
+from jaxtraj._base.errors import FormatError
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.segments import equal_runs, starts_of
 from jaxtraj._base.threads import for_each
 from jaxtraj._columns.column import Column
 from jaxtraj._columns.dtypes import convert
-from jaxtraj._columns.files import File, bytes_of, read_into
 from jaxtraj._columns.stored import StoredArray
+from jaxtraj._io.faults import FileChanged
+from jaxtraj._io.files import File, bytes_of
+
+
+class DatasetChanged(FormatError, FileChanged):
+    """`FileChanged` as users get it, who were promised a `FormatError`. It is not damage.
+
+    Code that skips, masks or remembers a column's errors lets every `OSError` through first.
+    """
 
 
 class StreamedColumn(Column):
@@ -55,7 +63,7 @@ class StreamedColumn(Column):
     def prepare(self, number: int) -> None:
         try:
             self.arrays[number].prepare()
-        except FormatError as error:
+        except (FormatError, FileChanged) as error:
             raise self._located(error, number) from error
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
@@ -100,7 +108,7 @@ class StreamedColumn(Column):
                     stored = np.empty(target.shape, array.dtype)
                     array.read(local[begin:end], stored)
                     convert(stored, target)
-            except FormatError as error:
+            except (FormatError, FileChanged) as error:
                 raise self._located(error, number) from error
 
         runs = list(equal_runs(numbers))
@@ -149,18 +157,20 @@ class StreamedColumn(Column):
         for owner, first, last in equal_runs(owners[begins]):
             begin = int(begins[first]) * self.row_bytes
             try:
-                with files[owner].open() as descriptor:
+                with files[owner].open() as handle:
                     for begin, end, offset in itertools.islice(runs, last - first):
-                        read_into(descriptor, buffer[begin:end], offset)
-            except FormatError as error:
+                        handle.read_into(buffer[begin:end], offset)
+            except (FormatError, FileChanged) as error:
                 number = int(self.array_numbers(rows[begin // self.row_bytes]))
                 raise self._located(error, number) from error
         for copies, begin, end in equal_runs(is_copy):
             if copies:
                 out[begin:end] = out[begin - 1]
 
-    def _located(self, error: FormatError, number: int) -> FormatError:
-        return FormatError(f"{place(*self.owners[number], self.key)}: {error}")
+    def _located(self, error: FormatError | FileChanged, number: int) -> FormatError:
+        (file, episode), is_damage = self.owners[number], isinstance(error, FormatError)
+        kind = FormatError if is_damage else DatasetChanged
+        return kind(str(error), file=file, episode=episode, key=self.key)
 
 
 # The files, and for each extent its first row, byte offset and place among the files.

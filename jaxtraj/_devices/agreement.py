@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtraj._base.errors import JaxtrajError, listing
 from jaxtraj._columns.column import TEXT
 from jaxtraj._devices.placement import Placement
+from jaxtraj._episodes.episodes import leaves_of
 from jaxtraj._sampling.source import Source
 
 _SAMPLED_EPISODES = 256
@@ -25,7 +26,7 @@ def data_facts(source: Source) -> dict[str, Any]:
     episodes = source.episodes
     sample = episodes[:: -(-len(episodes) // _SAMPLED_EPISODES)]
     values = hashlib.sha256()
-    for _, leaf in sorted(sample._leaves.items()):
+    for _, leaf in sorted(leaves_of(sample).items()):
         if not leaf.column.is_large and leaf.column.dtype != TEXT:
             middles = leaf.starts + sample.lengths // 2 * leaf.stride
             values.update(leaf.column.take(middles).tobytes())

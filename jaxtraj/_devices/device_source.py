@@ -17,6 +17,7 @@ from jaxtraj._devices.agreement import data_facts, require_agreement
 from jaxtraj._devices.narrow import device_dtype, flatten_with_names, narrow
 from jaxtraj._devices.placement import DeviceArgument, Placement
 from jaxtraj._devices.transfer import replicated
+from jaxtraj._episodes.episodes import leaves_of
 from jaxtraj._episodes.values import as_indices
 from jaxtraj._sampling.source import Source, require_source
 from jaxtraj._sampling.windows import Plan, Tables, locate, make_plan
@@ -165,7 +166,7 @@ def _gather(source: DeviceSource, indices: jax.Array) -> Tree:
 
 def _compact(source: Source) -> tuple[Plan, Tables, list[np.ndarray]]:
     """The plan and tables for columns cut down to the rows in use, and those rows."""
-    leaves, lengths = source.episodes._leaves, source.episodes.lengths
+    leaves, lengths = leaves_of(source.episodes), source.episodes.lengths
     needed = []
     for column in source._columns:
         in_use = np.zeros(column.rows, bool)

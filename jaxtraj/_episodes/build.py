@@ -46,8 +46,10 @@ def from_episodes(trees: Iterable[Mapping[str, Any]], *, meta: MetaArgument = No
     for number in numbers:
         if odd := flats[number].keys() ^ reference.keys():
             raise FormatError(
-                f"{place(None, known[number]['name'], min(odd))}: only one of this episode and "
-                f"{known[numbers[0]]['name']!r} has this key. Give all episodes the same keys."
+                f"only one of this episode and "
+                f"{known[numbers[0]]['name']!r} has this key. Give all episodes the same keys.",
+                episode=known[number]["name"],
+                key=min(odd),
             )
 
     leaves = {}
@@ -88,9 +90,10 @@ def from_steps(tree: Mapping[str, Any], lengths: Any, *, meta: MetaArgument = No
     for path, array in _arrays(tree, None).items():
         if len(array) != counts.sum():
             raise FormatError(
-                f"{place(key=path)}: has {len(array)} rows, but the lengths add up to "
+                f"has {len(array)} rows, but the lengths add up to "
                 f"{counts.sum()}. Give one row for each step, or use `from_episodes` for "
-                "observations that include the terminal one."
+                "observations that include the terminal one.",
+                key=path,
             )
         leaves[path] = _leaf(path, array, counts[numbers], np.zeros(len(numbers), np.int64))
     return _episodes(leaves, counts, numbers, known)

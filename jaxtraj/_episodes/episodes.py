@@ -11,7 +11,7 @@ from jaxtraj._base.errors import FormatError, SelectionError, listing, place, pr
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import format_bytes, require_memory
 from jaxtraj._base.paths import Tree, as_patterns, covers, nest, no_match, root
-from jaxtraj._columns.column import TEXT
+from jaxtraj._columns.column import TEXT, Column
 from jaxtraj._episodes.implied import implied_leaf, recount
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import FrozenDict, Meta, column_of, comparable, make_meta
@@ -327,6 +327,20 @@ class Episodes(Sequence[Tree]):
         fields: dict[str, Any] = {"leaves": self._leaves, "meta": self._meta, "tasks": self._tasks}
         fields.update(info=self._info, cache=self._cache)
         return Episodes(**fields | changes)
+
+
+def leaves_of(episodes: Episodes) -> Mapping[str, Leaf]:
+    """Each leaf by its path. With `with_storage`, this is all that other packages see inside."""
+    return episodes._leaves
+
+
+def with_storage(episodes: Episodes, columns: Mapping[Column, Column], cache: str) -> Episodes:
+    """The same episodes, with these columns exchanged for others that give the same rows."""
+    leaves = {
+        path: leaf.replace(column=columns.get(leaf.column, leaf.column))
+        for path, leaf in episodes._leaves.items()
+    }
+    return episodes._with(leaves=leaves, cache=cache)
 
 
 def _renamings(table: Mapping[str, str], paths: list[str]) -> Iterator[tuple[str, str]]:

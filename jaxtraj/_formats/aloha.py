@@ -6,20 +6,15 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.loose_values import as_bool, as_int
-from jaxtraj._base.paths import root, under
-from jaxtraj._columns.encoded_rows import (
-    ByteRows,
-    EncodedRows,
-    SwappedChannels,
-    begins_with_image,
-    describe_with_bytes,
-    may_be_encoded,
-)
-from jaxtraj._columns.hdf5_file import damage_as_format_error, open_hdf5
-from jaxtraj._columns.stored import StoredArray
-from jaxtraj._formats.hdf5_quick_store import QuickHDF5Store
+from jaxtraj._base.paths import Wants, root, under
+from jaxtraj._columns.encoded import ByteStrings, EncodedFrames, SwappedChannels, as_byte_strings
+from jaxtraj._columns.stored import StoredArray, Unreadable
+from jaxtraj._containers.hdf5.describe import describe_with_bytes
+from jaxtraj._containers.hdf5.file import damage_as_format_error, open_hdf5
+from jaxtraj._containers.hdf5.quick_store import QuickHDF5Store
 from jaxtraj._formats.hdf5_reader import HDF5Reader
-from jaxtraj._formats.reader import Contents, Entry, Probe, ReadOptions, Unavailable, Wants
+from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, ReadOptions
+from jaxtraj._io.locations import Location
 
 # `compress_len` has a row for each camera, in an order that the file does not record.
 _RENAMES = {"observations": "obs", "compress_len": None}
@@ -28,10 +23,10 @@ _RENAMES = {"observations": "obs", "compress_len": None}
 class AlohaReader(HDF5Reader):
     format = "aloha"
     option_names = ("bgr",)
-    has_stray_arrays = True
+    only_per_step = False
 
-    def __init__(self, path: str, options: ReadOptions) -> None:
-        super().__init__(path, options, QuickHDF5Store(path, describe_with_bytes))
+    def __init__(self, location: Location, options: ReadOptions) -> None:
+        super().__init__(location, options, QuickHDF5Store(location.path, describe_with_bytes))
         self._swaps = options.options.get("bgr", False)
         if not isinstance(self._swaps, bool | np.bool_):
             raise TypeError(f"The option 'bgr' must be True or False, not {self._swaps!r}.")
@@ -44,10 +39,9 @@ class AlohaReader(HDF5Reader):
             group = file.get("observations")
             return hasattr(group, "keys") and ("action" in probe.hdf5_names or "qpos" in group)
 
-    def entries(self) -> list[Entry]:
+    def listing(self) -> Listing:
         with damage_as_format_error(self.path):
             stored = self.store.attributes("")
-        self.info = {"splits": []}
         task = stored.get("task")
         known = {
             "success": as_bool(stored.get("success")),
@@ -56,28 +50,26 @@ class AlohaReader(HDF5Reader):
             "splits": (),
         }
         name = os.path.splitext(os.path.basename(self.path))[0]
-        return [Entry(name, self.path, stored | known)]
+        return Listing([Entry(name, self.path, stored | known)], {"splits": []})
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
-        with self.about(entry):
+        with damage_as_format_error():
             length, arrays = self.episode_arrays("", _RENAMES, wants)
         leaves = {}
         for path, array in arrays.items():
             if isinstance(array, StoredArray) and root(path) == "obs":
                 array = self._observation(path, array)
-            if not (isinstance(array, ByteRows) or path.endswith("/compress_len")):
+            if not (isinstance(array, ByteStrings) or path.endswith("/compress_len")):
                 leaves[path] = array
         return Contents(length, leaves)
 
-    def _observation(self, path: str, array: StoredArray) -> StoredArray | Unavailable:
+    def _observation(self, path: str, array: StoredArray) -> StoredArray | Unreadable:
         is_camera = under(path, "obs/images")
         try:
             # Under `images`, a first row that is no image is damage, and not a row of numbers.
-            if may_be_encoded(array) and (is_camera or begins_with_image(array)):
-                array, is_camera = EncodedRows.like_first(array), True
-        except FormatError as error:
-            return Unavailable(str(error))
-        except ImportError as error:
-            return Unavailable(str(error), error=ImportError)
+            if (strings := as_byte_strings(array)) and (is_camera or strings.begins_with_image()):
+                array, is_camera = EncodedFrames.like_first(strings), True
+        except (FormatError, ImportError) as error:
+            return error
         has_colour = is_camera and len(array.shape) == 4 and array.shape[-1] == 3
         return SwappedChannels(array) if self._swaps and has_colour else array

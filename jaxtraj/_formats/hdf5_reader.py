@@ -1,37 +1,28 @@
 """What the formats that keep their episodes in an HDF5 file share."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from typing import Any
 
-from jaxtraj._base.errors import FormatError, place
-from jaxtraj._base.paths import root
-from jaxtraj._columns.hdf5_file import damage_as_format_error
-from jaxtraj._columns.stored import StoredArray
-from jaxtraj._formats.hdf5_quick_store import QuickHDF5Store
-from jaxtraj._formats.hdf5_store import Arrays
-from jaxtraj._formats.reader import Entry, Reader, ReadOptions, Unavailable, Wants
+from jaxtraj._base.errors import FormatError
+from jaxtraj._base.paths import Wants, root
+from jaxtraj._columns.stored import Arrays, StoredArray, Unreadable
+from jaxtraj._containers.hdf5.quick_store import QuickHDF5Store
+from jaxtraj._formats.reader import Reader, ReadOptions
+from jaxtraj._io.locations import Location
 
 
 class HDF5Reader(Reader):
     """A format that keeps its episodes in one HDF5 file."""
 
     def __init__(
-        self, path: str, options: ReadOptions, store: QuickHDF5Store | None = None
+        self, location: Location, options: ReadOptions, store: QuickHDF5Store | None = None
     ) -> None:
-        super().__init__(path, options)
-        self.store = store or QuickHDF5Store(path)
+        super().__init__(location, options)
+        self.info: dict[str, Any] = {}
+        self.store = store or QuickHDF5Store(self.path)
 
     def close(self) -> None:
         self.store.close()
-
-    @contextlib.contextmanager
-    def about(self, entry: Entry) -> Iterator[None]:
-        """Names the file and episode in any error."""
-        try:
-            with damage_as_format_error():
-                yield
-        except FormatError as error:
-            raise FormatError(f"{place(entry.file, entry.name)}: {error}") from error
 
     def episode_arrays(
         self, group: str, renames: Mapping[str, str | None], wants: Wants
@@ -47,8 +38,8 @@ class HDF5Reader(Reader):
             if isinstance(array, StoredArray):
                 return array.shape[0], arrays
         for array in counted:
-            if isinstance(array, Unavailable):
-                raise FormatError(f"its length is unknown, because of its actions: {array.reason}")
+            if isinstance(array, Unreadable):
+                raise FormatError(f"its length is unknown, because of its actions: {array}")
         return 0, arrays
 
     def _rank(self, path: str) -> int:

@@ -10,10 +10,13 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError, listing, warn
 from jaxtraj._base.loose_values import as_bool, as_dict, as_int
+from jaxtraj._base.paths import Wants
 from jaxtraj._columns.stored import StoredArray
+from jaxtraj._containers.hdf5.file import damage_as_format_error
 from jaxtraj._formats.hdf5_reader import HDF5Reader
-from jaxtraj._formats.json_files import read_json
-from jaxtraj._formats.reader import Contents, Entry, Probe, ReadOptions, Wants
+from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, ReadOptions
+from jaxtraj._io.locations import Location
+from jaxtraj._io.metadata import read_json
 
 _RENAMES = {"actions": "action", "rewards": "reward", "env_init_state": None}
 
@@ -22,27 +25,28 @@ class ManiSkillReader(HDF5Reader):
     format = "maniskill"
     opt_in = ("env_states",)
     terminal_roots = ("obs", "env_states")
-    has_stray_arrays = True
+    only_per_step = False
 
-    def __init__(self, path: str, options: ReadOptions) -> None:
-        super().__init__(path, options)
-        self._sidecar = _find_sidecar(path)
+    def __init__(self, location: Location, options: ReadOptions) -> None:
+        super().__init__(location, options)
+        self._sidecar = _find_sidecar(self.path)
         self._warned_of_lengths = False
 
     @classmethod
     def recognises(cls, probe: Probe) -> bool:
         return any(re.fullmatch(r"traj_[0-9]+", name) for name in probe.hdf5_names)
 
-    def entries(self) -> list[Entry]:
+    def listing(self) -> Listing:
         names = self.store.numbered("", "traj_", warn_of_others=True)
-        sidecar = read_json(self._sidecar) if self._sidecar else {}
+        sidecar = read_json(Location(self._sidecar).file()) if self._sidecar else {}
         records = self._records(sidecar.pop("episodes", None), names) if self._sidecar else {}
         env_info = as_dict(sidecar.get("env_info"))
         self.info = sidecar | {"env_id": env_info.get("env_id"), "splits": []}
-        return [Entry(name, self.path, self._meta(records.get(name, {}))) for name in names]
+        entries = [Entry(name, self.path, self._meta(records.get(name, {}))) for name in names]
+        return Listing(entries, self.info)
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
-        with self.about(entry):
+        with damage_as_format_error():
             length, arrays = self.episode_arrays(entry.name, _RENAMES, wants)
             meta = entry.meta
             if (listed := as_int(meta.get("elapsed_steps"))) not in (None, length):
@@ -68,8 +72,9 @@ class ManiSkillReader(HDF5Reader):
         """The sidecar's record for each episode, matched by id and never by position."""
         if not isinstance(listed, list | None):
             raise FormatError(
-                f"{self._sidecar}: 'episodes' should be a list, not {type(listed).__name__}. "
-                "Repair the file, or remove it to load without it."
+                f"'episodes' should be a list, not {type(listed).__name__}. "
+                "Repair the file, or remove it to load without it.",
+                file=self._sidecar,
             )
         ids = [as_int(as_dict(record).get("episode_id")) for record in listed or []]
         counts = collections.Counter(ids)

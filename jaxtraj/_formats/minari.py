@@ -9,27 +9,34 @@ from typing import Any, cast
 
 import numpy as np
 
-from jaxtraj._base.errors import FormatError, listing, require, warn
+from jaxtraj._base.errors import FormatError, Unsupported, listing, require, warn
 from jaxtraj._base.loose_values import as_bool, as_dict, as_int
-from jaxtraj._base.paths import natural_key, root
-from jaxtraj._columns.arrow_episode import ArrowLeaf, Field, leaf_values, open_episode
-from jaxtraj._columns.encoded_rows import (
-    ByteRows,
-    EncodedRows,
-    begins_with_image,
-    describe_with_bytes,
-    may_be_encoded,
-)
-from jaxtraj._columns.files import File
-from jaxtraj._columns.hdf5_file import damage_as_format_error, open_hdf5
+from jaxtraj._base.paths import Wants, natural_key, root
+from jaxtraj._columns.encoded import ByteStrings, EncodedFrames, as_byte_strings
 from jaxtraj._columns.image_codec import MAX_PIXELS
-from jaxtraj._columns.stored import LoadedArray, SlicedArray, StoredArray
-from jaxtraj._formats.diagnose import wrong_content
-from jaxtraj._formats.hdf5_quick_store import QuickHDF5Store
+from jaxtraj._columns.stored import (
+    MAX_DEPTH,
+    Arrays,
+    LoadedArray,
+    SlicedArray,
+    StoredArray,
+    Unreadable,
+)
+from jaxtraj._containers.arrow.episode_file import (
+    ArrowBytes,
+    ArrowLeaf,
+    Field,
+    leaf_values,
+    open_episode,
+)
+from jaxtraj._containers.hdf5.describe import describe_with_bytes
+from jaxtraj._containers.hdf5.file import damage_as_format_error, open_hdf5
+from jaxtraj._containers.hdf5.quick_store import QuickHDF5Store
 from jaxtraj._formats.hdf5_reader import HDF5Reader
-from jaxtraj._formats.hdf5_store import MAX_DEPTH, Arrays
-from jaxtraj._formats.json_files import embedded_json, read_json
-from jaxtraj._formats.reader import Contents, Entry, Probe, ReadOptions, Unavailable, Wants
+from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, ReadOptions
+from jaxtraj._io.files import File
+from jaxtraj._io.locations import Location
+from jaxtraj._io.metadata import embedded_json, read_json, wrong_content
 
 _MAIN_FILE = "main_data.hdf5"
 _METADATA = "metadata.json"
@@ -49,10 +56,10 @@ class MinariReader(HDF5Reader):
     format = "minari"
     opt_in = ("infos",)
 
-    def __init__(self, path: str, options: ReadOptions) -> None:
-        is_folder = os.path.isdir(path)
+    def __init__(self, location: Location, options: ReadOptions) -> None:
+        path, is_folder = location.path, location.is_folder()
         main_file = os.path.join(path, _MAIN_FILE) if is_folder else path
-        super().__init__(path, options, QuickHDF5Store(main_file, describe_with_bytes))
+        super().__init__(location, options, QuickHDF5Store(main_file, describe_with_bytes))
         self._folder = path if is_folder else os.path.dirname(path)
         self._is_hdf5 = os.path.lexists(main_file)
         # The shape of a step, for each leaf of the spaces that has one.
@@ -67,16 +74,16 @@ class MinariReader(HDF5Reader):
                 return False
             with damage_as_format_error(probe.path), open_hdf5(probe.path) as file:
                 return f"{first}/terminations" in file
-        if any(probe.has("0", f"part-0.{suffix}") for suffix in ("arrow", "parquet")):
-            return probe.has(_METADATA) or probe.has("0", _METADATA)
+        if any(probe.has(f"0/part-0.{suffix}") for suffix in ("arrow", "parquet")):
+            return probe.has(_METADATA) or probe.has(f"0/{_METADATA}")
         if probe.has(_MAIN_FILE):
             return True
         with contextlib.suppress(FormatError, OSError):
-            metadata = read_json(os.path.join(probe.path, _METADATA))
+            metadata = read_json((probe.location / _METADATA).file())
             return {"data_format", "total_episodes"} <= metadata.keys()
         return False
 
-    def entries(self) -> list[Entry]:
+    def listing(self) -> Listing:
         metadata_path = os.path.join(self._folder, _METADATA)
         if self._is_hdf5:
             _require_data(self.store.path)
@@ -85,7 +92,7 @@ class MinariReader(HDF5Reader):
             names = [name for name in os.listdir(self._folder) if re.fullmatch("[0-9]+", name)]
             names = sorted(names, key=natural_key)
         if os.path.exists(metadata_path) or not self._is_hdf5:
-            metadata = read_json(metadata_path)
+            metadata = read_json(Location(metadata_path).file())
         else:  # Before version 0.5, the file's attributes held it.
             with damage_as_format_error(self.store.path):
                 metadata = self.store.attributes("")
@@ -101,14 +108,14 @@ class MinariReader(HDF5Reader):
         env_spec = embedded_json(metadata.get("env_spec")) or as_dict(metadata.get("env_spec"))
         self.info = metadata | {"env_spec": env_spec, "env_id": env_spec.get("id"), "splits": []}
         if self._is_hdf5:
-            return [Entry(name, self.store.path) for name in names]
-        return [Entry(name, os.path.join(self._folder, name)) for name in names]
+            return Listing([Entry(name, self.store.path) for name in names], self.info)
+        return Listing([Entry(name, os.path.join(self._folder, name)) for name in names], self.info)
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
         def needs(path: str) -> bool:
             return path == "infos" or path in _SUCCESS_PATHS or wants(path)
 
-        with self.about(entry):
+        with damage_as_format_error():
             read = self._from_hdf5 if self._is_hdf5 else self._from_arrow
             length, arrays, stored = read(entry, needs)
             known = {"success": _success(arrays, length), "seed": as_int(stored.get("seed"))}
@@ -128,37 +135,37 @@ class MinariReader(HDF5Reader):
         arrays: Arrays = {}
         for name in paths:
             path, array = _numbered(name), stored[name]
-            if isinstance(array, StoredArray) and self._is_encoded(path, array):
-                arrays[path] = self._frames(path, array)
-            elif not isinstance(array, ByteRows):
+            if (strings := as_byte_strings(array)) and self._is_encoded(path, strings):
+                arrays[path] = self._frames(path, strings)
+            elif not isinstance(array, ByteStrings):
                 arrays[path] = array
         return length, arrays, _nested(self.store.attributes(entry.name))
 
-    def _is_encoded(self, path: str, array: StoredArray) -> bool:
+    def _is_encoded(self, path: str, strings: ByteStrings) -> bool:
         """Told by the shapes: `jpeg_encoding` is set without images, and absent in old files."""
-        if not (may_be_encoded(array) and root(path) in ("obs", "action")):
+        if root(path) not in ("obs", "action"):
             return False
-        return len(self._shapes[path]) > 1 if path in self._shapes else begins_with_image(array)
+        return len(self._shapes[path]) > 1 if path in self._shapes else strings.begins_with_image()
 
-    def _frames(self, path: str, source: StoredArray) -> StoredArray | Unavailable:
+    def _frames(self, path: str, source: ByteStrings) -> StoredArray | Unreadable:
         try:
             require("simplejpeg", "minari", "Decoding Minari's JPEG frames")
         except ImportError as error:
-            return Unavailable(str(error), error=ImportError)
+            return error
         if len(shape := self._shapes.get(path, ())) in (2, 3):
             if math.prod(shape[:2]) > MAX_PIXELS or math.prod(shape[2:]) > 4:
-                return Unavailable(
+                return FormatError(
                     f"its space has the shape {shape}, over the limit for a JPEG frame. Repair "
                     f"{_METADATA}, or download it again."
                 )
-            return EncodedRows(source, shape, _UINT8)
+            return EncodedFrames(source, shape, _UINT8)
         try:
-            shape = EncodedRows.like_first(source).shape[1:]
+            shape = EncodedFrames.like_first(source).shape[1:]
         except FormatError as error:
-            return Unavailable(str(error))
+            return error
         except ImportError as error:
-            return Unavailable(str(error), error=ImportError)
-        return EncodedRows(source, shape[:2] if shape[2] == 1 else shape, _UINT8)
+            return error
+        return EncodedFrames(source, shape[:2] if shape[2] == 1 else shape, _UINT8)
 
     def _from_arrow(self, entry: Entry, wants: Wants) -> tuple[int, Arrays, dict[str, Any]]:
         members = os.listdir(entry.file) if os.path.isdir(entry.file) else []
@@ -168,7 +175,9 @@ class MinariReader(HDF5Reader):
                 f"expected one file part-0.arrow or part-0.parquet, found {listing(parts)}. "
                 "Download the dataset again, or leave the episode out with on_error='skip'."
             )
-        stored = read_json(os.path.join(entry.file, _METADATA)) if _METADATA in members else {}
+        stored = (
+            read_json(File(os.path.join(entry.file, _METADATA))) if _METADATA in members else {}
+        )
         _require_data(path := os.path.join(entry.file, parts[0]))
         file = File(path)
         with open_episode(file) as episode:
@@ -185,9 +194,9 @@ class MinariReader(HDF5Reader):
                     if field.dtype is not None:
                         arrays[path] = self._arrow_leaf(file, table, path, field, rows)
                     elif root(path) != "infos":
-                        arrays[path] = self._frames(path, ArrowLeaf((rows,), file, field))
+                        arrays[path] = self._frames(path, ArrowBytes(rows, file, field))
                 except FormatError as error:
-                    arrays[path] = Unavailable(str(error), optional=root(path) == "infos")
+                    arrays[path] = Unsupported(str(error)) if root(path) == "infos" else error
         return length, arrays, stored
 
     def _arrow_leaf(
@@ -212,10 +221,10 @@ class MinariReader(HDF5Reader):
 
 def _require_data(path: str) -> None:
     if not os.path.isfile(path):
-        raise FormatError(f"{path}: this file of the dataset is missing. Download it.")
+        raise FormatError("this file of the dataset is missing. Download it.", file=path)
     with open(path, "rb", buffering=0) as stream:
         if cause := wrong_content(stream.read(1024)):
-            raise FormatError(f"{path}: {cause}")
+            raise FormatError(cause, file=path)
 
 
 def _arrow_length(rows: int, blocks: int, listed: int | None) -> int:

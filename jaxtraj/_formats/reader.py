@@ -2,36 +2,33 @@
 
 import abc
 import dataclasses
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+from jaxtraj._base.errors import SelectionError, listing
 from jaxtraj._base.lazy import cached_property
-from jaxtraj._columns.hdf5_file import damage_as_format_error, is_hdf5, open_hdf5
-from jaxtraj._columns.stored import StoredArray
-
-# Takes a path of the episode tree; true if it, or anything under it, may be needed.
-Wants = Callable[[str], bool]
+from jaxtraj._base.paths import Wants
+from jaxtraj._columns.stored import Arrays
+from jaxtraj._containers.hdf5.file import damage_as_format_error, is_hdf5, open_hdf5
+from jaxtraj._io.locations import Location
 
 
 class Probe:
     """A file or folder that might be a dataset. What it looks up, it looks up once."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
-        self.is_folder = os.path.isdir(path)
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.path = location.path
+        self.is_folder = location.is_folder()
 
-    def has(self, *parts: str) -> bool:
+    def has(self, relative: str) -> bool:
         """Whether this is a folder with that file or folder in it."""
-        return self.is_folder and os.path.exists(os.path.join(self.path, *parts))
+        return self.is_folder and (self.location / relative).exists()
 
     @cached_property
     def head(self) -> bytes:
         """The first bytes of a file."""
-        if self.is_folder:
-            return b""
-        with open(self.path, "rb") as stream:
-            return stream.read(1024)
+        return b"" if self.is_folder else self.location.file().head()
 
     @cached_property
     def is_hdf5(self) -> bool:
@@ -56,14 +53,17 @@ class ReadOptions:
         options: The user's `options`, already checked against `Reader.option_names`.
         cache: The requested mode, for a reader that keeps a slow scan in the disk cache.
         progress: For `progress_bar`.
+        stream: Whether a large leaf's bytes must wait until a batch needs them. `load` then calls
+            neither `verify` nor a large array's `prepare`.
     """
 
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     cache: str = "auto"
     progress: bool | None = None
+    stream: bool = False
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True, eq=False)
 class Entry:
     """An episode as the dataset lists it.
 
@@ -72,30 +72,36 @@ class Entry:
         file: The file or folder to name in `meta` and in messages.
         meta: `success`, `task`, `seed` and `splits` where known, then anything else.
         where: For the reader's own use.
+        length: The number of steps, if the list tells it. `where=` can then pass over an episode
+            whose files were not downloaded.
     """
 
     name: str
     file: str
     meta: dict[str, Any] = dataclasses.field(default_factory=dict)
     where: Any = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Unavailable:
-    """Stands in for a leaf or branch that cannot be given, so that the others still load.
-
-    Attributes:
-        reason: The cause and remedy, in lower case, to follow the file, episode and key.
-        optional: If so, it is left out with a warning unless `keys` names it exactly.
-        error: What to raise instead of `FormatError`, such as `ImportError`.
-    """
-
-    reason: str
-    optional: bool = False
-    error: type[Exception] | None = None
+    length: int | None = None
 
 
 @dataclasses.dataclass
+class Listing:
+    """What a dataset says of itself and its episodes.
+
+    Attributes:
+        entries: Every episode, in natural order.
+        info: `env_id`, `fps` and `splits` where known, then anything else.
+        tasks: Texts that the dataset numbers itself. They come first in `episodes.tasks`.
+        former_paths: For a path, the one that an earlier release gave the same array. Patterns
+            in `keys` and `exclude` that were written for that one go on working.
+    """
+
+    entries: list[Entry]
+    info: dict[str, Any]
+    tasks: Sequence[str] = ()
+    former_paths: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(slots=True)
 class Contents:
     """An episode's arrays, described but not read.
 
@@ -105,19 +111,26 @@ class Contents:
             under `Reader.terminal_roots`. Unwanted ones may be missing.
         meta: Replaces the entry's, where the arrays tell more than the listing did.
         step_tasks: The task at each of the T steps, if it changes within the episode.
-        missing: The error's message, if the episode's data was not downloaded. The rest is then
-            what the listing tells, so that `where` can pass the episode over.
     """
 
     length: int
-    arrays: dict[str, StoredArray | Unavailable]
+    arrays: Arrays
     meta: dict[str, Any] | None = None
     step_tasks: Sequence[str] | None = None
-    missing: str | None = None
 
 
 class Reader(abc.ABC):
-    """One dataset, a file or a folder, of one format. Bad data raises `FormatError`.
+    """One dataset of one format, in a file or a folder. It knows names and episodes, no offsets.
+
+    `load` asks three things in turn. `recognises`: is this yours? `listing`: which episodes are
+    there? Then, for each chosen episode, `contents`: which arrays does it have? The reader answers
+    with `StoredArray`s from a container, and reads no frames. The other methods have defaults.
+
+    There is one way to say that something is unreadable: a `FormatError` with the cause and the
+    remedy, at the narrowest level that it affects. Raised by `listing`, it is about the dataset.
+    Raised by `contents` or `verify`, it is about that episode. Put in the place of an array, it
+    is about that key, and matters only if the key is chosen. `load` adds the file, episode and
+    key, and raises or skips. A `StorageError` is not about the data; never catch it.
 
     Attributes:
         format: The name for `format=` and `info["format"]`.
@@ -125,11 +138,8 @@ class Reader(abc.ABC):
         terminal_roots: Top-level keys whose arrays may have T + 1 rows.
         with_obs: Other top-level keys that are recorded with the observation, for `align`.
         option_names: What `options` may hold.
-        has_stray_arrays: Whether episodes may hold arrays of unknown names that are not per step.
-        info: After `entries`: `env_id`, `fps` and `splits` where known, then anything else.
-        tasks: After `entries`: texts that the dataset numbers itself, or that no episode
-            begins with. They come first in `episodes.tasks`.
-        stored_names: After `entries`: what the dataset calls a path, for messages.
+        only_per_step: False if an episode may also hold arrays, of names that the format does not
+            fix, that have no row for each step. `load` then tells them by their lengths.
     """
 
     format: ClassVar[str]
@@ -137,14 +147,12 @@ class Reader(abc.ABC):
     terminal_roots: ClassVar[tuple[str, ...]] = ("obs",)
     with_obs: ClassVar[tuple[str, ...]] = ()
     option_names: ClassVar[tuple[str, ...]] = ()
-    has_stray_arrays: ClassVar[bool] = False
+    only_per_step: ClassVar[bool] = True
 
-    def __init__(self, path: str, options: ReadOptions) -> None:
-        self.path = path
+    def __init__(self, location: Location, options: ReadOptions) -> None:
+        self.location = location
+        self.path = location.path
         self.options = options
-        self.info: dict[str, Any] = {}
-        self.tasks: Sequence[str] = ()
-        self.stored_names: Mapping[str, str] = {}
 
     @classmethod
     @abc.abstractmethod
@@ -152,29 +160,35 @@ class Reader(abc.ABC):
         """Judges by content, quickly, and without importing an extra."""
 
     @abc.abstractmethod
-    def entries(self) -> list[Entry]:
-        """Every episode, in natural order. Called once."""
+    def listing(self) -> Listing:
+        """Lists the dataset. Called once, before the methods below."""
 
     @abc.abstractmethod
     def contents(self, entry: Entry, wants: Wants) -> Contents:
         """Describes one episode. With nothing wanted, it still gives the length and meta."""
 
-    def verify(self, entries: Sequence[Entry], find_all: bool) -> dict[int, str]:
-        """Makes any slow pass that the chosen episodes need before their steps are read.
+    def in_split(self, name: str, listed: Listing) -> Sequence[Entry]:
+        """The entries that `split=name` chooses. Raises `SelectionError` if there is none such."""
+        if name not in (names := listed.info.get("splits", ())):
+            raise SelectionError(
+                f"{self.path}: has no split {name!r}. Its splits are: {listing(names, 30)}. "
+                "To make your own, use `episodes.split`."
+            )
+        return [entry for entry in listed.entries if name in entry.meta.get("splits", ())]
 
-        Returns the messages of the bad ones by position; without `find_all`, one is enough.
+    def verify(self, entry: Entry) -> None:  # noqa: B027
+        """Makes the slow pass, such as one for checksums, that a described episode needs.
+
+        It is called for the episodes of one `Entry.file` in order, and for several files at once.
         """
-        return {}
 
-    def find_tasks(self) -> None:  # noqa: B027
-        """Sets `tasks` to those of all episodes, for formats whose listing does not tell them."""
-
-    def check_split(self, name: str) -> None:  # noqa: B027
-        """Warns or raises if the dataset's list for this split, one of its own, is faulty."""
+    def find_tasks(self) -> Sequence[str]:
+        """The tasks of all episodes, for formats whose listing does not tell them."""
+        return ()
 
     def advice_without_obs(self) -> str | None:
         """How to add observations to a raw recording, for formats that have such a step."""
         return None
 
     def close(self) -> None:  # noqa: B027
-        """Releases files. A later call of `contents` opens them again."""
+        """Releases files, and keeps what is worth keeping. A later call opens them again."""

@@ -2,25 +2,29 @@
 
 import contextlib
 import math
-import os
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from jaxtraj._base.errors import FormatError, listing, place, warn
+from jaxtraj._base.errors import FormatError, listing, warn
 from jaxtraj._base.loose_values import as_bool, as_dict, as_int
-from jaxtraj._base.paths import natural_key, root
-from jaxtraj._columns.files import File
-from jaxtraj._columns.hdf5_describe import MAX_UNBACKED_BYTES, require_backing
-from jaxtraj._columns.stored import StoredArray
-from jaxtraj._columns.zarr_arrays import Slab, ZarrRows, chunk_corners
-from jaxtraj._columns.zarr_codecs import ChunkCodec
-from jaxtraj._columns.zarr_store import FolderStore, Piece, ZipStore
-from jaxtraj._formats.diagnose import wrong_content
-from jaxtraj._formats.hdf5_store import MAX_DEPTH, MAX_NODES
-from jaxtraj._formats.json_files import MAX_METADATA_BYTES, parse_json
-from jaxtraj._formats.reader import Contents, Entry, Probe, Reader, ReadOptions, Unavailable, Wants
+from jaxtraj._base.paths import Wants, natural_key, root
+from jaxtraj._columns.stored import (
+    MAX_DEPTH,
+    MAX_NODES,
+    MAX_UNBACKED_BYTES,
+    Arrays,
+    Unreadable,
+    require_backing,
+)
+from jaxtraj._containers.zarr.arrays import Slab, ZarrRows, chunk_corners
+from jaxtraj._containers.zarr.codecs import ChunkCodec
+from jaxtraj._containers.zarr.store import FolderStore, Piece, ZipStore
+from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader, ReadOptions
+from jaxtraj._io.files import File
+from jaxtraj._io.locations import Location
+from jaxtraj._io.metadata import MAX_METADATA_BYTES, parse_json, wrong_content
 
 _ENDS = "meta/episode_ends"
 _MAX_EPISODES = 1_000_000
@@ -37,22 +41,22 @@ class ReplayBufferReader(Reader):
     terminal_roots = ()
     option_names = ("fill_missing",)
 
-    def __init__(self, path: str, options: ReadOptions) -> None:
-        super().__init__(path, options)
+    def __init__(self, location: Location, options: ReadOptions) -> None:
+        super().__init__(location, options)
         self._may_fill = options.options.get("fill_missing", False)
         if not isinstance(self._may_fill, bool | np.bool_):
             raise TypeError(
                 f"The option 'fill_missing' must be True or False, not {self._may_fill!r}."
             )
-        self._store = FolderStore(path) if os.path.isdir(path) else _open_zip(path)
-        self._arrays: dict[str, _Array | Unavailable] = {}
+        self._store = FolderStore(self.path) if location.is_folder() else _open_zip(self.path)
+        self._arrays: dict[str, _Array | Unreadable] = {}
         self._ends_files: tuple[File, ...] = ()
 
     @classmethod
     def recognises(cls, probe: Probe) -> bool:
         if probe.is_folder:
-            is_group = probe.has("data", ".zgroup") or probe.has("data", "zarr.json")
-            return is_group or probe.has("meta", "episode_ends", "")
+            is_group = probe.has("data/.zgroup") or probe.has("data/zarr.json")
+            return is_group or (probe.location / _ENDS).is_folder()
         if not probe.head.startswith(b"PK\x03\x04"):
             return False
         if probe.path.lower().endswith(".zarr.zip"):
@@ -63,32 +67,32 @@ class ReplayBufferReader(Reader):
         except FormatError:
             return probe.head[30:].startswith((b".zgroup", b"zarr.json"))
 
-    def entries(self) -> list[Entry]:
+    def listing(self) -> Listing:
         ends = self._read_ends()
         for name, array in self._walk("data", [MAX_NODES]):
             path = name.removeprefix("data/")
             self._arrays[path if root(path) in ("action", "reward") else f"obs/{path}"] = array
         if ends and not self._arrays:
-            raise FormatError(f"{self.path}: it has no array under `data`. Download it again.")
+            raise FormatError("it has no array under `data`. Download it again.", file=self.path)
         self._check_rows(ends[-1] if ends else 0)
-        self.info = self._attributes() | {"splits": []}
         columns = self._episode_columns(len(ends))
-        return [
+        entries = [
             Entry(f"episode_{number}", self.path, _meta(columns, number), where=span)
             for number, span in enumerate(zip([0, *ends], ends))
         ]
+        return Listing(entries, self._attributes() | {"splits": []})
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
         start, stop = entry.where
-        arrays: dict[str, StoredArray | Unavailable] = {}
+        arrays: Arrays = {}
         for path, array in self._arrays.items():
-            if isinstance(array, Unavailable):
+            if isinstance(array, Unreadable):
                 arrays[path] = array
             elif wants(path):
                 try:
                     arrays[path] = array.rows(start, stop, self._ends_files)
                 except FormatError as error:
-                    arrays[path] = Unavailable(str(error))
+                    arrays[path] = error
         return Contents(stop - start, arrays)
 
     def _read_ends(self) -> list[int]:
@@ -113,7 +117,7 @@ class ReplayBufferReader(Reader):
                         "It should hold the running total of the lengths; write it again."
                     )
         except FormatError as error:
-            raise FormatError(f"{place(self.path, key=_ENDS)}: {error}") from error
+            raise FormatError(str(error), file=self.path, key=_ENDS) from error
         return ends
 
     def _check_rows(self, total: int) -> None:
@@ -121,7 +125,7 @@ class ReplayBufferReader(Reader):
         if len(set(counts.values())) > 1:
             for path, count in counts.items():
                 if count != total:
-                    self._arrays[path] = Unavailable(
+                    self._arrays[path] = FormatError(
                         f"it has {count} rows, but `{_ENDS}` ends at {total}. Its recorder may "
                         "have been killed. Leave the key out with `exclude`, or resize the array."
                     )
@@ -140,20 +144,21 @@ class ReplayBufferReader(Reader):
             nodes_left[0] -= 1
             if nodes_left[0] < 0 or name.count("/") > MAX_DEPTH:
                 raise FormatError(
-                    f"{self.path}: it nests over {MAX_DEPTH} levels deep or holds over "
-                    f"{MAX_NODES} arrays, so its links probably form a cycle. Remove that link."
+                    f"it nests over {MAX_DEPTH} levels deep or holds over "
+                    f"{MAX_NODES} arrays, so its links probably form a cycle. Remove that link.",
+                    file=self.path,
                 )
             try:
                 array = self._array(name)
             except FormatError as error:
-                yield name, Unavailable(str(error))
+                yield name, error
             except ImportError as error:
-                yield name, Unavailable(str(error), error=ImportError)
+                yield name, error
             else:
                 if array is None and any(self._has(name, n) for n in (".zgroup", "zarr.json")):
                     yield from self._walk(name, nodes_left)
                 elif array is None:
-                    yield name, Unavailable(_LACKS_METADATA)
+                    yield name, FormatError(_LACKS_METADATA)
                 elif array.codec.shape:
                     yield name, array
 

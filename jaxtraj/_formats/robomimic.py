@@ -1,16 +1,19 @@
 """robomimic, MimicGen, RoboCasa, LIBERO and Isaac Lab: a group `data/demo_N` for each episode."""
 
 import shlex
+from collections.abc import Sequence
 from typing import Any
 
 from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
 from jaxtraj._base.loose_values import as_bool, as_dict, as_int
+from jaxtraj._base.paths import Wants
 from jaxtraj._columns.column import TEXT
-from jaxtraj._columns.hdf5_file import damage_as_format_error
 from jaxtraj._columns.stored import StoredArray
+from jaxtraj._containers.hdf5.file import damage_as_format_error
 from jaxtraj._formats.hdf5_reader import HDF5Reader
-from jaxtraj._formats.json_files import embedded_json
-from jaxtraj._formats.reader import Contents, Entry, Probe, ReadOptions, Wants
+from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, ReadOptions
+from jaxtraj._io.locations import Location
+from jaxtraj._io.metadata import embedded_json
 
 _NOT_PER_STEP = ("initial_state", "init_state", "src_demo_inds")
 _RENAMES: dict[str, str | None] = {"actions": "action", "rewards": "reward", "dones": "done"}
@@ -24,10 +27,10 @@ class RobomimicReader(HDF5Reader):
     opt_in = ("states",)
     terminal_roots = ("obs", "states")
     with_obs = ("robot_states",)  # LIBERO computes them from the observation.
-    has_stray_arrays = True
+    only_per_step = False
 
-    def __init__(self, path: str, options: ReadOptions) -> None:
-        super().__init__(path, options)
+    def __init__(self, location: Location, options: ReadOptions) -> None:
+        super().__init__(location, options)
         self._filters: dict[str, set[str]] = {}
         self._names: list[str] = []
 
@@ -35,7 +38,7 @@ class RobomimicReader(HDF5Reader):
     def recognises(cls, probe: Probe) -> bool:
         if "data" not in probe.hdf5_names:
             return False
-        reader = cls(probe.path, ReadOptions())
+        reader = cls(probe.location, ReadOptions())
         try:
             with damage_as_format_error(probe.path):
                 data = reader.store.handle.get("data")
@@ -45,7 +48,7 @@ class RobomimicReader(HDF5Reader):
         finally:
             reader.close()
 
-    def entries(self) -> list[Entry]:
+    def listing(self) -> Listing:
         self._names = self.store.numbered("data", "demo_", warn_of_others=True)
         with damage_as_format_error(self.path):
             shared = _parsed(self.store.attributes("data", _BULKY_ATTRIBUTES))
@@ -55,15 +58,16 @@ class RobomimicReader(HDF5Reader):
         fps = as_dict(env_args.get("env_kwargs")).get("control_freq")
         self.info = shared | {"env_id": env_id, "fps": fps, "splits": list(self._filters)}
         task = _text(as_dict(shared.get("problem_info")).get("language_instruction"))
-        return [self._entry(name, task) for name in self._names]
+        return Listing([self._entry(name, task) for name in self._names], self.info)
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
-        with self.about(entry):
+        with damage_as_format_error():
             if entry.where is not None:
                 raise FormatError(entry.where)
             return Contents(*self.episode_arrays(f"data/{entry.name}", _RENAMES, wants))
 
-    def check_split(self, name: str) -> None:
+    def in_split(self, name: str, listed: Listing) -> Sequence[Entry]:
+        entries = super().in_split(name, listed)
         if not self._filters[name]:
             raise SelectionError(
                 f"{self.path}: the filter key {name!r} is empty. Choose another of "
@@ -74,6 +78,7 @@ class RobomimicReader(HDF5Reader):
                 f"{self.path}: the filter key {name!r} names {len(absent)} demo(s) that the "
                 f"file lacks: {listing(absent)}. Going on with the others."
             )
+        return entries
 
     def advice_without_obs(self) -> str:
         return (

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from jaxtraj._base.errors import MemoryLimitError, listing, warn
 from jaxtraj._base.memory import available_memory, format_bytes, require_memory
 from jaxtraj._base.progress import Advance, progress_bar
-from jaxtraj._columns.cache_folder import cache_folder, require_room
+from jaxtraj._columns.cached import entry_of, onto_disk, raise_known_damage
 from jaxtraj._columns.column import Column
 from jaxtraj._columns.fill import into_memory, prepare_streaming
-from jaxtraj._columns.mapped import entry_of, onto_disk, raise_known_damage
 from jaxtraj._columns.streamed import StreamedColumn
-from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._episodes.episodes import Episodes, leaves_of, with_storage
+from jaxtraj._io.cache_folder import cache_folder, require_room
 
 MODES = ("auto", "all", "low_dim", "disk", "none", None)
 
@@ -70,15 +70,11 @@ def apply_cache(
             "cache='none' reads every leaf from the files for each batch, which is slow. "
             "cache='low_dim' keeps the small leaves in RAM."
         )
-    leaves = {
-        path: leaf.replace(column=kept.get(leaf.column, leaf.column))
-        for path, leaf in episodes._leaves.items()
-    }
-    return episodes._with(leaves=leaves, cache=taken)
+    return with_storage(episodes, kept, taken)
 
 
 def _streamed_columns(episodes: Episodes) -> list[StreamedColumn]:
-    columns = dict.fromkeys(leaf.column for leaf in episodes._leaves.values())
+    columns = dict.fromkeys(leaf.column for leaf in leaves_of(episodes).values())
     return [column for column in columns if isinstance(column, StreamedColumn)]
 
 

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
+from jaxtraj._base.paths import Wants
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._episodes.concat import merge_info
 from jaxtraj._episodes.meta import Meta, make_meta
-from jaxtraj._formats.reader import Contents, Entry, Reader, ReadOptions, Wants
+from jaxtraj._formats.reader import Contents, Entry, Listing, Reader, ReadOptions
+from jaxtraj._io.locations import Location, MissingFile
 from jaxtraj._load.discover import Found
 from jaxtraj._load.problems import Problems
 
@@ -52,21 +54,25 @@ class Catalog:
             )
         self._problems = problems
         self._progress = options.progress
-        self._listed: list[tuple[Reader, list[Entry]]] = []
+        self._listed: list[tuple[Reader, Listing]] = []
         for reader_type, path in found:
-            with problems.guard(path), contextlib.closing(reader_type(path, options)) as reader:
-                if not (entries := reader.entries()):
+            with (
+                problems.guard(path),
+                contextlib.closing(reader_type(Location(path), options)) as reader,
+            ):
+                if not (listed := reader.listing()).entries:
                     raise FormatError(
-                        f"{path}: this {reader.format} dataset has no episodes. "
-                        "Record or download it again."
+                        f"this {reader.format} dataset has no episodes. "
+                        "Record or download it again.",
+                        file=path,
                     )
-                self._listed.append((reader, entries))
+                self._listed.append((reader, listed))
         problems.require_survivors(len(self._listed))
         self.name = found[0][1] + (f" and {len(found) - 1} more" if len(found) > 1 else "")
 
     def info(self) -> dict[str, Any]:
         standard = {"format": self.reader_type.format, "env_id": None, "fps": None}
-        merged = merge_info([reader.info | {"skipped": []} for reader, _ in self._listed])
+        merged = merge_info([listed.info | {"skipped": []} for _, listed in self._listed])
         return standard | merged | {"format": standard["format"], "skipped": self._problems.skipped}
 
     def tasks(self, numbered: bool) -> Iterator[str]:
@@ -74,20 +80,17 @@ class Catalog:
 
         Tasks that take reading to find are included only if they will be `numbered`.
         """
-        for reader, entries in self._listed:
-            if numbered:
-                reader.find_tasks()
-            yield from reader.tasks
-            yield from (e.meta["task"] for e in entries if e.meta.get("task") is not None)
+        for reader, listed in self._listed:
+            yield from listed.tasks
+            yield from reader.find_tasks() if numbered else ()
+            yield from (e.meta["task"] for e in listed.entries if e.meta.get("task") is not None)
 
     def siblings(self, episode: Described) -> list[Entry]:
         """Every entry of the episode's own file or folder."""
-        return next(entries for reader, entries in self._listed if reader is episode.reader)
+        return next(listed.entries for reader, listed in self._listed if reader is episode.reader)
 
     def describe(self, choice: Choice, wants: Wants) -> list[Described]:
         """The chosen episodes that have steps, with their wanted arrays."""
-        if choice.split is not None:
-            self._check_split(choice.split)
         empty: list[str] = []
         with contextlib.closing(self._chosen(choice, wants, empty)) as chosen:
             described = list(itertools.islice(chosen, choice.limit))
@@ -100,13 +103,18 @@ class Catalog:
 
     def _chosen(self, choice: Choice, wants: Wants, empty: list[str]) -> Any:
         numbers = itertools.count()
-        total = sum(len(entries) for _, entries in self._listed)
+        in_split = choice.split is not None and {
+            entry
+            for reader, listed in self._listed
+            for entry in reader.in_split(choice.split, listed)
+        }
+        total = sum(len(listed.entries) for _, listed in self._listed)
         with progress_bar(self._progress, "Listing", total, " episodes") as advance:
-            for reader, entries in self._listed:
+            for reader, listed in self._listed:
                 with contextlib.closing(reader):
-                    for entry, number in zip(entries, numbers):
+                    for entry, number in zip(listed.entries, numbers):
                         advance(1)
-                        if choice.split is None or choice.split in entry.meta.get("splits", ()):
+                        if in_split is False or entry in in_split:
                             episode = self._choose(reader, entry, number, choice, wants)
                             if episode is not None and episode.meta["length"]:
                                 yield episode
@@ -119,11 +127,11 @@ class Catalog:
         def describe(wants: Wants, is_outline: bool = False) -> Described | None:
             try:
                 contents = reader.contents(entry, wants)
-                if contents.missing is not None and not is_outline:
-                    raise FormatError(contents.missing)
             except FormatError as error:
-                self._problems.add(error, entry.file, entry.name)
-                return None
+                if not (is_outline and isinstance(error, MissingFile) and entry.length):
+                    self._problems.add(error.within(entry.file, entry.name), entry.file, entry.name)
+                    return None
+                contents = Contents(entry.length, {"": error})
             length = max(0, contents.length - (choice.align is not None))
             known = entry.meta if contents.meta is None else contents.meta
             if contents.step_tasks is not None and length:
@@ -135,30 +143,20 @@ class Catalog:
             outline = describe(lambda path: False, is_outline=True)
             if outline is None or not outline.meta["length"]:
                 return outline
-            is_missing = outline.contents.missing is not None
+            is_missing = "" in outline.contents.arrays
             if choice.success_only and not is_missing and not _succeeded(outline.meta):
                 return None
             if choice.where is not None and not choice.where(outline.meta):
                 return None
         return describe(wants)
 
-    def _check_split(self, split: str) -> None:
-        for reader, _ in self._listed:
-            names = reader.info.get("splits", ())
-            if split not in names:
-                raise SelectionError(
-                    f"{reader.path}: has no split {split!r}. Its splits are: {listing(names, 30)}. "
-                    "To make your own, use `episodes.split`."
-                )
-            reader.check_split(split)
-
     def _nothing_left(self, choice: Choice, empty: list[str]) -> Exception:
         filters = [name for name in ("split", "success_only", "where") if getattr(choice, name)]
         if not filters:
             return FormatError(
-                f"{self.name}: no episode has any steps ({listing(empty)}). Record it again."
+                f"no episode has any steps ({listing(empty)}). Record it again.", file=self.name
             )
-        total = sum(len(entries) for _, entries in self._listed)
+        total = sum(len(listed.entries) for _, listed in self._listed)
         return SelectionError(
             f"{self.name}: no episode of its {total} is left after {' and '.join(filters)}. "
             "Load without that, and look at `episodes.meta`."

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from jaxtraj._base.errors import FormatError, listing, place
 from jaxtraj._base.paths import covers, find_clash, root, under
 from jaxtraj._columns.resize import Size
-from jaxtraj._formats.reader import Unavailable
+from jaxtraj._columns.stored import Unreadable
 from jaxtraj._load.catalog import Described
 from jaxtraj._load.problems import Problems
 
@@ -61,12 +61,11 @@ def consistent(
             )
         problems.add(FormatError(message), entry.file, entry.name)
     if clash := find_clash(path for path, found in zip(paths, usual) if found is not None):
-        names = [kept[0].reader.stored_names.get(path, path) for path in clash]
-        stored = "" if names == list(clash) else f" (stored as {names[0]!r} and {names[1]!r})"
         raise FormatError(
-            f"{kept[0].entry.file}: the keys {clash[0]!r} and {clash[1]!r} cannot both be leaves "
-            f"of one tree{stored}. Leave the second out with `exclude`, as in "
-            f"exclude={[clash[0] + '/*']}."
+            f"the keys {clash[0]!r} and {clash[1]!r} cannot both be leaves "
+            f"of one tree. Leave the second out with `exclude`, as in "
+            f"exclude={[clash[0] + '/*']}.",
+            file=kept[0].entry.file,
         )
     return kept
 
@@ -77,18 +76,23 @@ def _layout(
     arrays, length = episode.contents.arrays, episode.contents.length
     array = arrays.get(path)
     if array is None:
-        above = (a for p, a in arrays.items() if isinstance(a, Unavailable) and under(path, p))
+        above = (a for p, a in arrays.items() if isinstance(a, Unreadable) and under(path, p))
         if (array := next(above, None)) is None:
             return None
-    if isinstance(array, Unavailable):
-        where = place(episode.entry.file, episode.entry.name, path)
-        raise (array.error or FormatError)(f"{where}: {array.reason}")
+    if isinstance(array, Unreadable):
+        where = episode.entry.file, episode.entry.name, path
+        if isinstance(array, ImportError):
+            raise ImportError(f"{place(*where)}: {array}") from array
+        raise array.within(*where)
     surplus = array.shape[0] - length
     if surplus and not (surplus == 1 and root(path) in episode.reader.terminal_roots):
         allowed = f" or {length + 1}" if root(path) in episode.reader.terminal_roots else ""
         raise FormatError(
-            f"{place(episode.entry.file, episode.entry.name, path)}: has {array.shape[0]} rows, "
-            f"but the episode has {length} steps, so {length}{allowed} were expected. {_REMEDY}"
+            f"has {array.shape[0]} rows, "
+            f"but the episode has {length} steps, so {length}{allowed} were expected. {_REMEDY}",
+            file=episode.entry.file,
+            episode=episode.entry.name,
+            key=path,
         )
     return array.shape[1:] if size is None else size.applied_to(array.shape[1:]), surplus
 

@@ -10,8 +10,9 @@ from jaxtraj._base.arguments import one_of
 from jaxtraj._base.errors import FormatError, listing, printable
 from jaxtraj._base.paths import natural_key
 from jaxtraj._formats import READERS
-from jaxtraj._formats.diagnose import wrong_content
 from jaxtraj._formats.reader import Probe, Reader
+from jaxtraj._io.locations import Location
+from jaxtraj._io.metadata import wrong_content
 from jaxtraj._load.problems import Problems
 
 PathArgument = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -71,8 +72,9 @@ class _Search:
             members = sorted(os.listdir(path)) if os.path.isdir(path) else matches
             formats = [self._format] if self._format else [r.format for r in READERS]
             raise FormatError(
-                f"{name}: found no dataset among {listing(members)}. Looked for "
-                f"{listing(formats)}. For data of another kind, see `jaxtraj.from_episodes`."
+                f"found no dataset among {listing(members)}. Looked for "
+                f"{listing(formats)}. For data of another kind, see `jaxtraj.from_episodes`.",
+                file=name,
             )
         return found
 
@@ -85,8 +87,8 @@ class _Search:
         else:
             with self._problems.guard(path):
                 if not os.access(path, os.R_OK | os.X_OK):
-                    raise FormatError(f"{path}: not a readable folder. Check its permissions.")
-                if reader := _recognise(Probe(path)):
+                    raise FormatError("not a readable folder. Check its permissions.", file=path)
+                if reader := _recognise(Probe(Location(path))):
                     if self._format in (None, reader.format):
                         yield reader, path
                     return
@@ -100,22 +102,23 @@ class _Search:
             if not (os.path.isfile(path) and os.access(path, os.R_OK)):
                 if is_expected:
                     raise FormatError(
-                        f"{path}: not a readable file. Check its permissions, and that a link "
-                        "leads somewhere."
+                        "not a readable file. Check its permissions, and that a link "
+                        "leads somewhere.",
+                        file=path,
                     )
                 return
-            probe = Probe(path)
+            probe = Probe(Location(path))
             reader = _recognise(probe)
             if reader is None:
                 is_other_format = probe.hdf5_names and self._format and not is_named
                 if (is_expected or probe.is_hdf5) and not is_other_format:
-                    raise FormatError(f"{path}: {_why_unknown(probe)}")
+                    raise FormatError(_why_unknown(probe), file=path)
             elif self._format in (None, reader.format):
                 yield reader, path
             elif is_named:
                 raise FormatError(
-                    f"{path}: its format is {reader.format!r}, not {self._format!r}. "
-                    "Leave out `format`."
+                    f"its format is {reader.format!r}, not {self._format!r}. Leave out `format`.",
+                    file=path,
                 )
 
 

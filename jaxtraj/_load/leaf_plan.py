@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 
-from jaxtraj._base.errors import FormatError, SelectionError, listing, place, warn
+from jaxtraj._base.errors import FormatError, SelectionError, Unsupported, listing, place, warn
 from jaxtraj._base.paths import reroot, root, under
 from jaxtraj._columns.column import TEXT
-from jaxtraj._columns.stored import StoredArray
+from jaxtraj._columns.stored import Arrays, StoredArray, Unreadable
 from jaxtraj._episodes.selection import COUNTERS, OBS_VIEWS, Selection, implied_paths
-from jaxtraj._formats.reader import Contents, Entry, Unavailable
+from jaxtraj._formats.reader import Contents, Entry
 from jaxtraj._load.catalog import Described
 
 # Always per step, so a wrong number of rows is damage and not a stray array.
@@ -49,7 +49,7 @@ def plan_leaves(
     if aligned:
         _require_no_terminal(first, where)
     found = _survey(first, described)
-    if reader.has_stray_arrays:
+    if not reader.only_per_step:
         unknown = {path for path in found if root(path) not in _STEP_ROOTS}
         strays = _strays(unknown, described, siblings)
         found = {p: x for p, x in found.items() if p not in strays or selection.spells_out(p)}
@@ -80,8 +80,8 @@ def plan_leaves(
     for path in chosen:
         source = path if path in found else _source_of_view(path, stored_next)
         array = found.get(source or "")
-        if isinstance(array, Unavailable) and array.optional and not selection.spells_out(path):
-            left_out[path] = array.reason
+        if isinstance(array, Unsupported) and not selection.spells_out(path):
+            left_out[path] = str(array)
         else:
             sources[path] = source
     if own := [name for name in COUNTERS if name in found and name in selection.keys]:
@@ -102,14 +102,12 @@ def plan_leaves(
     return LeafPlan(sources, frozenset(implied) & frozenset(sources), followed)
 
 
-def _survey(
-    first: Contents, described: Sequence[Described]
-) -> dict[str, StoredArray | Unavailable]:
+def _survey(first: Contents, described: Sequence[Described]) -> Arrays:
     """An example of each leaf: all of the first episode's, and the wanted ones of the others."""
     found = dict(first.arrays)
     for episode in described:
         for path, array in episode.contents.arrays.items():
-            if path not in found or isinstance(found[path], Unavailable):
+            if path not in found or isinstance(found[path], Unreadable):
                 found[path] = array
     for path in [path for path, array in found.items() if _is_broken(array)]:
         if any(other != path and under(other, path) for other in found):
@@ -126,12 +124,12 @@ def _require_no_terminal(contents: Contents, file: str) -> None:
             )
 
 
-def _rows(array: StoredArray | Unavailable) -> int | None:
+def _rows(array: StoredArray | Unreadable) -> int | None:
     return array.shape[0] if isinstance(array, StoredArray) else None
 
 
-def _is_broken(array: StoredArray | Unavailable) -> bool:
-    return isinstance(array, Unavailable) and not array.optional
+def _is_broken(array: StoredArray | Unreadable) -> bool:
+    return not isinstance(array, StoredArray | Unsupported)
 
 
 def _strays(paths: set[str], described: Sequence[Described], siblings: Sequence[Entry]) -> set[str]:
@@ -177,15 +175,13 @@ def _source_of_view(path: str, stored_next: set[str]) -> str | None:
     return following if following in stored_next else reroot(path, "obs")
 
 
-def _explain_missing_obs(
-    episode: Described, found: dict[str, StoredArray | Unavailable], selection: Selection
-) -> None:
+def _explain_missing_obs(episode: Described, found: Arrays, selection: Selection) -> None:
     advice = episode.reader.advice_without_obs()
     if advice is None or any(root(path) == "obs" for path in found):
         return
     problem = "this is a raw recording with no observations"
     for name in ("obs", *OBS_VIEWS):
         if selection.names(name) and not any(root(path) == name for path in found):
-            raise FormatError(f"{place(episode.entry.file, key=name)}: {problem}. {advice}")
+            raise FormatError(f"{problem}. {advice}", file=episode.entry.file, key=name)
     if "*" in selection.keys:
         warn(f"{episode.entry.file}: {problem}. {advice}")

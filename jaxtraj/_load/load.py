@@ -7,6 +7,7 @@ from typing import Any
 from jaxtraj._base.arguments import one_of, whole_number
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.memory import parse_bytes
+from jaxtraj._base.threads import for_each
 from jaxtraj._columns.fill import UnreadableEpisodes
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.selection import Selection
@@ -175,14 +176,23 @@ class OpenDataset:
     def verify(self) -> None:
         """Lets each reader make its slow pass, such as one for checksums."""
         reasons: dict[int, str] = {}
-        first = 0
-        for reader, episodes in itertools.groupby(self._described, lambda e: e.reader):
-            entries = [episode.entry for episode in episodes]
-            found = reader.verify(entries, self.problems.skips)
-            reasons |= {first + number: reason for number, reason in found.items()}
-            first += len(entries)
-            if reasons and not self.problems.skips:
-                break
+
+        def verify(numbers: list[int]) -> None:
+            for number in numbers:
+                episode = self._described[number]
+                if reasons and not self.problems.skips:
+                    return
+                try:
+                    episode.reader.verify(episode.entry)
+                except FormatError as error:
+                    reasons[number] = str(error.within(episode.entry.file, episode.entry.name))
+
+        by_file = itertools.groupby(
+            range(len(self._described)), lambda number: self._described[number].entry.file
+        )
+        for_each(verify, [list(numbers) for _, numbers in by_file])
+        for reader in {episode.reader for episode in self._described}:
+            reader.close()
         if reasons:
             raise UnreadableEpisodes(reasons)
 

@@ -13,7 +13,7 @@ from jaxtraj._base.errors import SelectionError, listing, warn
 from jaxtraj._base.memory import require_memory
 from jaxtraj._base.paths import Tree, nest, root
 from jaxtraj._columns.column import TEXT
-from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._episodes.values import as_indices
 from jaxtraj._sampling.records import Records
 from jaxtraj._sampling.windows import AT_T, Window, locate, make_plan
@@ -41,17 +41,19 @@ class Source:
         self._records = records
         self._windows, self._masks = windows, masks
         self._plan, self._tables, self._columns = make_plan(
-            episodes._leaves, episodes.lengths, windows, masks
+            leaves_of(episodes), episodes.lengths, windows, masks
         )
         self._record_bytes = sum(
             leaf.column.row_bytes * len(windows.get(path, AT_T).steps)
-            for path, leaf in episodes._leaves.items()
+            for path, leaf in leaves_of(episodes).items()
         )
         # Stored iterator states carry this digest, so what goes into it never changes.
         self._fingerprint = digest(
             [entry["name"] for entry in episodes.meta],
             episodes.lengths,
-            sorted((p, x.column.shape, x.column.dtype.name) for p, x in episodes._leaves.items()),
+            sorted(
+                (p, x.column.shape, x.column.dtype.name) for p, x in leaves_of(episodes).items()
+            ),
             sorted((path, w.offsets, w.pad) for path, w in windows.items()),
             sorted((key, w.offsets, w.pad) for key, w in masks.items()),
             [records.episodes.counts, records.stride, records.steps],

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtraj._base.arguments import one_of, whole_number
 from jaxtraj._base.errors import SelectionError, listing, place
 from jaxtraj._base.paths import most_specific, no_match, root
-from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._sampling.records import Records
 from jaxtraj._sampling.source import Source
 from jaxtraj._sampling.windows import Window
@@ -166,9 +166,9 @@ def _anchor_flags(episodes: Episodes, path: str | None) -> np.ndarray | None:
         return None
     if not isinstance(path, str):
         raise TypeError("`anchors` is the path of a bool leaf. Make one with `episodes.derive`.")
-    if path not in episodes._leaves:
+    if path not in leaves_of(episodes):
         raise no_match("anchors", path, episodes.paths)
-    leaf = episodes._leaves[path]
+    leaf = leaves_of(episodes)[path]
     if leaf.column.dtype != bool or leaf.column.row_bytes != 1:
         raise ValueError(
             f"`anchors` needs one bool for each step, but {path!r} is {leaf.column.dtype} of "

@@ -11,6 +11,7 @@ from jaxtraj._base.paths import flatten_tree, root
 from jaxtraj._batches.stream import Transform
 from jaxtraj._columns.column import LARGE_ROW_BYTES
 from jaxtraj._columns.dtypes import is_numeric
+from jaxtraj._episodes.episodes import leaves_of
 from jaxtraj._sampling.source import Source
 from jaxtraj._tools.masks import leads, mask_key, masks_of
 
@@ -62,7 +63,7 @@ class Block:
         if key is not None:
             if leads(self.masks[key], leaf):
                 return key
-        elif path in self.source.episodes._leaves or not self.masks:
+        elif path in leaves_of(self.source.episodes) or not self.masks:
             return None
         else:
             # A new leaf follows the window of its length. With two axes, that may be a width.

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from jaxtraj._base.errors import FormatError
-from jaxtraj._formats.json_files import read_json
+from jaxtraj._io.locations import Location
+from jaxtraj._io.metadata import read_json
 from jaxtraj._tools.scaling import Scaling
 from jaxtraj._tools.summaries import Stats
 
@@ -46,16 +47,18 @@ def write(path: str | os.PathLike[str], text: str) -> None:
 def read(path: str | os.PathLike[str]) -> tuple[dict[str, Scaling], bool]:
     file = os.path.expanduser(path)
     os.stat(file)  # A missing path is a FileNotFoundError, not a damaged dataset.
-    content = read_json(file)
+    content = read_json(Location(file).file())
     if content.get("format") != FORMAT:
         raise FormatError(
-            f"{file}: not a file from `Normalizer.save`. For another tool's statistics, read "
-            "them with `json` and pass them to Normalizer(stats, modes)."
+            "not a file from `Normalizer.save`. For another tool's statistics, read "
+            "them with `json` and pass them to Normalizer(stats, modes).",
+            file=str(file),
         )
     if content.get("version") != VERSION:
         raise FormatError(
-            f"{file}: has version {content.get('version')!r}, and this jaxtraj reads version "
-            f"{VERSION}. Upgrade jaxtraj."
+            f"has version {content.get('version')!r}, and this jaxtraj reads version "
+            f"{VERSION}. Upgrade jaxtraj.",
+            file=str(file),
         )
     clip, leaves = content.get("clip"), content.get("leaves")
     try:
@@ -68,5 +71,5 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Scaling], bool]:
             stats = Stats(*map(fields.get, Stats._fields))
             scalings[key] = Scaling(key, stats, fields["mode"], fields["skip"], clip)
     except (TypeError, ValueError) as error:
-        raise FormatError(f"{file}: {error} Repair the file, or save it again.") from error
+        raise FormatError(f"{error} Repair the file, or save it again.", file=str(file)) from error
     return scalings, clip

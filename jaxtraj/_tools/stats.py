@@ -13,7 +13,7 @@ from jaxtraj._base.progress import progress_bar
 from jaxtraj._batches.stream import Transform
 from jaxtraj._columns.column import LARGE_ROW_BYTES
 from jaxtraj._columns.resize import FRAME_NAME
-from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._sampling.source import Source
 from jaxtraj._sampling.sources import StepSource
 from jaxtraj._tools.blocks import Block, is_real_number
@@ -85,7 +85,7 @@ def _plan(
     source: Source, patterns: tuple[str, ...] | None, transform: Transform | None
 ) -> tuple[Source, Block, list[str]]:
     """The source cut down to what must be read, its first records, and the leaves to measure."""
-    columns = {path: leaf.column for path, leaf in source.episodes._leaves.items()}
+    columns = {path: leaf.column for path, leaf in leaves_of(source.episodes).items()}
     large = {path: column.is_large for path, column in columns.items()}
     first = range(min(len(source), _PROBE_RECORDS))
     if transform is None:

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxtraj._base.errors import FormatError
-from jaxtraj._columns.files import File
 from jaxtraj._columns.image_codec import image_layout, require_decoders
-from jaxtraj._columns.mp4_index import frame_size
-from jaxtraj._columns.parquet_arrays import ParquetImages, first_row, image_bytes
-from jaxtraj._columns.video import Clip, VideoArray, VideoFile
+from jaxtraj._containers.arrow.parquet_arrays import ParquetImages, first_row, image_bytes
+from jaxtraj._containers.video.arrays import Clip, VideoArray, VideoFile
+from jaxtraj._containers.video.mp4_index import frame_size
 from jaxtraj._formats.lerobot.features import Feature
 from jaxtraj._formats.lerobot.layout import Layout, as_number, bad_record, data_file
 from jaxtraj._formats.lerobot.listing import Listed
+from jaxtraj._io.files import File
 
 _FrameLayout = tuple[tuple[int, ...], np.dtype]
 _UINT8 = np.dtype(np.uint8)

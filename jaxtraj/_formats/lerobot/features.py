@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._base.errors import FormatError
+from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.loose_values import as_bool, as_dict, as_int
 from jaxtraj._columns.column import LARGE_ROW_BYTES
-from jaxtraj._columns.video import DEPTH_FORMAT, is_deep_grey
+from jaxtraj._columns.stored import Unreadable
+from jaxtraj._containers.video.arrays import DEPTH_FORMAT, is_deep_grey
 from jaxtraj._formats.lerobot.layout import Layout, as_number
-from jaxtraj._formats.reader import Unavailable
 
 MAX_FEATURES = 10_000
 MAX_DEPTH = 32
@@ -40,7 +40,7 @@ class Feature:
     shape: tuple[int, ...]
     is_large: bool
     details: dict[str, Any]
-    refusal: Unavailable | None = None
+    refusal: Unreadable | None = None
 
     @property
     def frame_shape(self) -> tuple[int, ...] | None:
@@ -78,8 +78,9 @@ def list_features(layout: Layout) -> list[Feature]:
     declared = as_dict(layout.info["features"])
     if not 0 < len(declared) <= MAX_FEATURES:
         raise FormatError(
-            f"{layout.info_path}: `features` must be an object of 1 to {MAX_FEATURES} members. "
-            "Repair the file, or download it again."
+            f"`features` must be an object of 1 to {MAX_FEATURES} members. "
+            "Repair the file, or download it again.",
+            file=layout.info_path,
         )
     features: dict[str, Feature] = {}
     for name, declaration in declared.items():
@@ -87,7 +88,7 @@ def list_features(layout: Layout) -> list[Feature]:
         if feature.kind == "video":
             layout.require_template("video_path", name)
         if (first := features.setdefault(feature.path, feature)) is not feature:
-            first.refusal = Unavailable(
+            first.refusal = FormatError(
                 f"the features {first.name!r} and {name!r} would both have this path. Leave it "
                 "out with `exclude`, or remove one of them from `meta/info.json`."
             )
@@ -98,8 +99,9 @@ def _feature(name: str, declared: dict[str, Any], layout: Layout) -> Feature:
     parts = re.split(r"[./]", _RENAMES.get(name, name))
     if not all(parts) or len(parts) > MAX_DEPTH:
         raise FormatError(
-            f"{layout.info_path}: the feature {name[:200]!r} has an empty part between its dots, "
-            f"or over {MAX_DEPTH} parts. Rename it, or remove it from this file."
+            f"the feature {name[:200]!r} has an empty part between its dots, "
+            f"or over {MAX_DEPTH} parts. Rename it, or remove it from this file.",
+            file=layout.info_path,
         )
     if parts[0] == "observation":
         parts[0] = "obs"
@@ -118,7 +120,7 @@ def _feature(name: str, declared: dict[str, Any], layout: Layout) -> Feature:
     is_large = math.prod(shape) * itemsize >= LARGE_ROW_BYTES
     feature = Feature(name, "/".join(parts), kind, shape, is_large, details)
     if dtype in ("language", "audio"):
-        feature.refusal = Unavailable(f"features of type {dtype!r} are not read.", optional=True)
+        feature.refusal = Unsupported(f"features of type {dtype!r} are not read.")
     return feature
 
 

@@ -11,18 +11,15 @@ from typing import Any
 from jaxtraj._base.errors import FormatError, listing
 from jaxtraj._base.loose_values import as_dict, as_int
 from jaxtraj._base.paths import natural_key
-from jaxtraj._columns.files import File
-from jaxtraj._formats.diagnose import wrong_content
-from jaxtraj._formats.json_files import read_json
+from jaxtraj._io.faults import StorageError
+from jaxtraj._io.files import File
+from jaxtraj._io.locations import Location, MissingFile
+from jaxtraj._io.metadata import read_json, wrong_content
 
 # The fields of path templates, by major version.
 _FIELDS = {2: ("episode_chunk", "episode_index"), 3: ("chunk_index", "file_index")}
 _REQUIRED = ("codebase_version", "features", "data_path")
 _DEFAULT_CHUNK_SIZE = 1000
-
-
-class MissingFile(FormatError):
-    """A file that a partial download may lack."""
 
 
 class Layout:
@@ -37,8 +34,8 @@ class Layout:
     def __init__(self, root: str) -> None:
         self.root = root
         self.info_path = self.path("meta", "info.json")
-        self.info = read_json(self.info_path)
-        self.info_file = File(self.info_path)
+        self.info_file = Location(self.info_path).file()
+        self.info = read_json(self.info_file)
         self._major = self._version()
         self.is_packed = self._major >= 3
         fps = as_number(self.info.get("fps"))
@@ -73,20 +70,23 @@ class Layout:
         if lacks:
             no_data = "" if os.path.isdir(self.path("data")) else ", and there is no folder `data`"
             raise FormatError(
-                f"{self.info_path}: lacks {', '.join(lacks)}{no_data}. This is an incomplete "
+                f"lacks {', '.join(lacks)}{no_data}. This is an incomplete "
                 "LeRobot dataset, or one that LeRobot did not write. Download all of it, or "
-                "write it again with `LeRobotDataset.create`."
+                "write it again with `LeRobotDataset.create`.",
+                file=self.info_path,
             )
         if (storage := self.info.get("storage_format")) not in (None, "lerobot"):
             raise FormatError(
-                f"{self.info_path}: the storage format {storage!r} is not supported. "
-                "Export the dataset as Parquet and MP4 files."
+                f"the storage format {storage!r} is not supported. "
+                "Export the dataset as Parquet and MP4 files.",
+                file=self.info_path,
             )
         version = self.info["codebase_version"]
         if not (match := re.fullmatch(r"v?([23])(\.[0-9]+)*", str(version).strip())):
             raise FormatError(
-                f"{self.info_path}: LeRobot's version {version!r} is not supported; v2.0, v2.1 "
-                "and v3.0 are. Convert the dataset with LeRobot's scripts, or upgrade jaxtraj."
+                f"LeRobot's version {version!r} is not supported; v2.0, v2.1 "
+                "and v3.0 are. Convert the dataset with LeRobot's scripts, or upgrade jaxtraj.",
+                file=self.info_path,
             )
         return int(match[1])
 
@@ -107,8 +107,9 @@ class Layout:
             is_valid = False
         if not is_valid:
             raise FormatError(
-                f"{self.info_path}: {name} is {template!r}, but must be a path with only the "
-                f"fields {listing(allowed)}, such as `{{{fields[1]}:03d}}`. Repair the file."
+                f"{name} is {template!r}, but must be a path with only the "
+                f"fields {listing(allowed)}, such as `{{{fields[1]}:03d}}`. Repair the file.",
+                file=self.info_path,
             )
         self._format(name, video_key, 0, 0)
 
@@ -119,8 +120,9 @@ class Layout:
         # Judged by its text: files that are links, as in a Hugging Face cache, may lead anywhere.
         if ".." in parts or not parts[0] or ":" in parts[0] or not relative.isprintable():
             raise FormatError(
-                f"{self.info_path}: {name} gives {relative!r}, which leads outside the dataset's "
-                "folder. Repair the file; to keep data elsewhere, use a symbolic link."
+                f"{name} gives {relative!r}, which leads outside the dataset's "
+                "folder. Repair the file; to keep data elsewhere, use a symbolic link.",
+                file=self.info_path,
             )
         return self.path(*parts)
 
@@ -128,7 +130,7 @@ class Layout:
 def data_file(path: str) -> File:
     """The file, if it is there and no placeholder."""
     try:
-        file = File(path)
+        file = File(path, os.stat(path))
         if not os.path.isfile(path):
             raise FormatError(f"{path} is not a file. Download the dataset again.")
         cause = wrong_content(bytes(file.read(0, min(file.size, 256))))
@@ -137,11 +139,13 @@ def data_file(path: str) -> File:
             f"the file {path} is missing. Download it, or load what is there: choose with "
             "`keys`, `exclude`, `where` or `limit`, or pass on_error='skip'."
         ) from error
+    except StorageError:
+        raise
     except OSError as error:
         raise FormatError(f"{path} cannot be read ({error.strerror}). Check the file.") from error
     if cause:
         # A clone without its large files is a partial download too.
-        raise MissingFile(f"{path}: {cause}")
+        raise MissingFile(cause, file=path)
     return file
 
 

@@ -7,10 +7,11 @@ from typing import Any
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.loose_values import as_int
-from jaxtraj._columns.files import File
-from jaxtraj._columns.parquet_file import open_parquet, read_columns
-from jaxtraj._formats.json_files import read_json_lines
+from jaxtraj._containers.arrow.parquet_file import open_parquet, read_columns
 from jaxtraj._formats.lerobot.layout import Layout, bad_record, data_file
+from jaxtraj._io.files import File
+from jaxtraj._io.locations import Location
+from jaxtraj._io.metadata import read_json_lines
 
 # Where the episode's rows and frames are, and statistics: of no use as meta.
 _PLUMBING = ("stats/", "data/", "videos/", "meta/", "dataset_from_index", "dataset_to_index")
@@ -74,7 +75,7 @@ def list_episodes(layout: Layout) -> tuple[list[Listed], dict[str, FormatError]]
                     f"{path} lists it twice, with differing records. Remove the wrong one."
                 )
     if unreadable and not episodes:
-        raise FormatError(f"{layout.root}: {next(iter(unreadable.values()))}")
+        raise next(iter(unreadable.values())).within(layout.root)
     return [episodes[number] for number in sorted(episodes)], unreadable
 
 
@@ -85,7 +86,7 @@ def list_tasks(layout: Layout) -> dict[int, str]:
         _, records = _parquet_records(path)
     else:
         path = layout.path("meta", "tasks.jsonl")
-        records = read_json_lines(path)
+        records = read_json_lines(Location(path).file())
     tasks: dict[int, str] = {}
     for record in records:
         number = as_int(record.get("task_index"))
@@ -93,8 +94,9 @@ def list_tasks(layout: Layout) -> dict[int, str]:
         text = next((text for text in texts if isinstance(text, str)), None)
         if number is not None and text is not None and tasks.setdefault(number, text) != text:
             raise FormatError(
-                f"{path}: task_index {number} is both {tasks[number]!r} and {text!r}. "
-                "Remove the wrong one."
+                f"task_index {number} is both {tasks[number]!r} and {text!r}. "
+                "Remove the wrong one.",
+                file=path,
             )
     return dict(sorted(tasks.items()))
 
@@ -108,16 +110,17 @@ def _lists(layout: Layout) -> Iterator[tuple[str, Callable[[str], _Records]]]:
         return
     if not (paths := layout.parquet_files("meta", "episodes")):
         raise FormatError(
-            f"{layout.path('meta', 'episodes')}: the list of episodes, chunk-*/file-*.parquet, is "
+            "the list of episodes, chunk-*/file-*.parquet, is "
             "missing. Download the whole folder `meta`. If this is a recording of your own, it "
-            "has no episodes yet, or its recorder did not call `finalize()`."
+            "has no episodes yet, or its recorder did not call `finalize()`.",
+            file=layout.path("meta", "episodes"),
         )
     yield from ((path, _parquet_records) for path in paths)
 
 
 def _json_records(path: str) -> _Records:
-    records = read_json_lines(path)
-    return File(path), records
+    file = Location(path).file()
+    return file, read_json_lines(file)
 
 
 def _parquet_records(path: str) -> _Records:

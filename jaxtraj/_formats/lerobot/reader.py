@@ -1,26 +1,26 @@
 """Listing a LeRobot dataset's episodes, and describing each from its table."""
 
 import contextlib
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxtraj._base.errors import FormatError, SelectionError, listing, place, warn
+from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.loose_values import as_bool, as_dict, as_int
-from jaxtraj._columns.parquet_arrays import ParquetArray
-from jaxtraj._columns.stored import LoadedArray, StoredArray
+from jaxtraj._base.paths import Wants
+from jaxtraj._columns.stored import Arrays, LoadedArray, StoredArray
+from jaxtraj._containers.arrow.parquet_arrays import ParquetArray
 from jaxtraj._formats.lerobot.cameras import Cameras
 from jaxtraj._formats.lerobot.features import Feature, list_features
-from jaxtraj._formats.lerobot.layout import Layout, MissingFile, data_file
+from jaxtraj._formats.lerobot.layout import Layout, data_file
 from jaxtraj._formats.lerobot.listing import Listed, list_episodes, list_tasks
 from jaxtraj._formats.lerobot.table import Table
-from jaxtraj._formats.reader import Contents, Entry, Probe, Reader, Unavailable, Wants
+from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader
+from jaxtraj._io.locations import MissingFile
 
 _INDEX_COLUMNS = ("episode_index", "frame_index", "timestamp", "task_index")
-_INFO = os.path.join("meta", "info.json")
 _LISTS = ("episodes", "episodes.jsonl", "tasks.jsonl", "tasks.parquet")
 
 
@@ -33,23 +33,20 @@ class LeRobotReader(Reader):
     def recognises(cls, probe: Probe) -> bool:
         if not probe.has("meta"):
             return False
-        signs = [probe.has("meta", name) for name in ("info.json", *_LISTS)]
+        signs = [probe.has(f"meta/{name}") for name in ("info.json", *_LISTS)]
         if signs[0] and not any(signs[1:]):  # Nothing was recorded, or little downloaded.
-            with contextlib.suppress(OSError):
-                return b"codebase_version" in Probe(os.path.join(probe.path, _INFO)).head
+            return b"codebase_version" in Probe(probe.location / "meta/info.json").head
         return sum(signs) > 1
 
-    def entries(self) -> list[Entry]:
+    def listing(self) -> Listing:
         self._layout = layout = Layout(self.path)
         self._features = list_features(layout)
         self._success = [f.name for f in self._features if f.path == "success" and not f.refusal]
         self._tables: dict[str, Table | FormatError] = {}
         episodes, unreadable = list_episodes(layout)
         self._task_texts = list_tasks(layout)
-        self.tasks = list(self._task_texts.values())
-        self.stored_names = {feature.path: feature.name for feature in self._features}
         declared = layout.info["features"]
-        self.info = layout.info | {
+        info = layout.info | {
             "fps": as_int(layout.fps) or layout.fps,
             "splits": list(layout.splits),
             "names": {f.path: as_dict(declared[f.name]).get("names") for f in self._features},
@@ -60,27 +57,23 @@ class LeRobotReader(Reader):
         entries = [self._entry(episode) for episode in episodes]
         # These may stand for episodes of any split, and raise when they are described.
         anywhere = {"splits": tuple(layout.splits)}
-        return entries + [Entry(n, self.path, anywhere, error) for n, error in unreadable.items()]
+        entries += [Entry(n, self.path, anywhere, error) for n, error in unreadable.items()]
+        return Listing(entries, info, list(self._task_texts.values()))
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
-        where = place(entry.file, entry.name)
-        try:
-            if isinstance(entry.where, FormatError):
-                raise FormatError(str(entry.where))
-            return self._contents(entry, [f for f in self._features if wants(f.path)])
-        except MissingFile as error:
-            meta = entry.meta | {"task": next(iter(entry.meta["tasks"]), None)}
-            return Contents(entry.where.length or 1, {}, meta, missing=f"{where}: {error}")
-        except FormatError as error:
-            raise FormatError(f"{where}: {error}") from error
+        if isinstance(entry.where, FormatError):
+            raise entry.where
+        return self._contents(entry, [f for f in self._features if wants(f.path)])
 
-    def check_split(self, name: str) -> None:
+    def in_split(self, name: str, listed: Listing) -> Sequence[Entry]:
+        entries = super().in_split(name, listed)
         if self._layout.splits[name] is None:
             raise SelectionError(
                 f"{self._layout.info_path}: the split {name!r} is "
                 f"{self._layout.info['splits'][name]!r}, not a range of episodes such as '0:50'. "
                 "Repair the file, or choose episodes with `where`."
             )
+        return entries
 
     def close(self) -> None:
         self._tables = {}
@@ -89,12 +82,16 @@ class LeRobotReader(Reader):
         ranges = self._layout.splits.items()
         known = {
             "success": as_bool(episode.record.get("success")),
-            "task": None,  # Only the table tells which comes first.
+            "task": next(iter(episode.tasks), None),  # Until the table tells which comes first.
             "seed": as_int(episode.record.get("seed")),
             "splits": tuple(name for name, numbers in ranges if episode.number in (numbers or ())),
         }
         return Entry(
-            f"episode_{episode.number:06d}", self.path, episode.own_meta() | known, episode
+            f"episode_{episode.number:06d}",
+            self.path,
+            episode.own_meta() | known,
+            episode,
+            episode.length or 1,
         )
 
     def _reconciled(self, episodes: list[Listed]) -> list[Listed]:
@@ -131,7 +128,7 @@ class LeRobotReader(Reader):
             )
         if not rows:
             return Contents(0, {})
-        arrays: dict[str, StoredArray | Unavailable] = {}
+        arrays: Arrays = {}
         numbers = self._frame_numbers(table, rows) if wanted else None
         for feature in wanted:
             try:
@@ -143,9 +140,9 @@ class LeRobotReader(Reader):
                 elif feature.name in table.names:
                     arrays[feature.path] = self._column(feature, table, rows)
             except FormatError as error:
-                arrays[feature.path] = Unavailable(str(error))
+                arrays[feature.path] = error
             except ImportError as error:
-                arrays[feature.path] = Unavailable(str(error), error=ImportError)
+                arrays[feature.path] = error
         task, step_tasks = self._tasks(episode, table, rows)
         meta = entry.meta | {"task": task}
         for name in table.names.intersection(self._success):

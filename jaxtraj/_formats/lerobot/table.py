@@ -9,9 +9,9 @@ import numpy as np
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.segments import equal_runs
-from jaxtraj._columns.files import File
-from jaxtraj._columns.parquet_arrays import first_row
-from jaxtraj._columns.parquet_file import open_parquet, read_columns, to_numpy
+from jaxtraj._containers.arrow.parquet_arrays import first_row
+from jaxtraj._containers.arrow.parquet_file import open_parquet, read_columns, to_numpy
+from jaxtraj._io.files import File
 
 
 class Table:

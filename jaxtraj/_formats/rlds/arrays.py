@@ -4,13 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._columns.files import read_into
 from jaxtraj._columns.image_codec import require_decoders
 from jaxtraj._columns.stored import Extents, StoredArray
+from jaxtraj._containers.tfrecord.wire import FLOATS, STRINGS
 from jaxtraj._formats.rlds.features import Feature
 from jaxtraj._formats.rlds.records import Record
 from jaxtraj._formats.rlds.values import decode_list, decode_numbers, decode_strings, require_count
-from jaxtraj._formats.rlds.wire import FLOATS, STRINGS
 
 _PIECE_BYTES = 1 << 20
 
@@ -29,9 +28,9 @@ class _StepArray(StoredArray):
 
     def _fetch(self, spans: list[Any]) -> list[bytearray]:
         pieces = [bytearray(stop - start) for start, stop in spans]
-        with self._record.file.open() as descriptor:
+        with self._record.file.open() as handle:
             for piece, (start, _) in zip(pieces, spans):
-                read_into(descriptor, memoryview(piece), self._record.start + start)
+                handle.read_into(memoryview(piece), self._record.start + start)
         return pieces
 
 
@@ -70,8 +69,8 @@ class _Numbers(_StepArray):
         self._record.scan()
         _, start, stop, packed = self._record.span(self._feature)
         if not (packed and out.size):
-            with self._record.file.open() as descriptor:
-                wire = self._record.wire(descriptor)
+            with self._record.file.open() as handle:
+                wire = self._record.wire(handle)
                 out[...] = decode_list(self._feature, wire, start, stop, self.shape[0])[rows]
         elif len(rows) == self.shape[0]:
             decode_numbers(self._feature, self._fetch([(packed, stop)])[0], out)

@@ -12,8 +12,9 @@ from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.loose_values import as_dict, as_int
 from jaxtraj._base.paths import reroot, root
 from jaxtraj._columns.column import TEXT
-from jaxtraj._formats.json_files import embedded_json, read_json
-from jaxtraj._formats.rlds.wire import FLOATS, INTEGERS, STRINGS
+from jaxtraj._containers.tfrecord.wire import FLOATS, INTEGERS, STRINGS
+from jaxtraj._io.locations import Location
+from jaxtraj._io.metadata import embedded_json, read_json
 
 MAX_DEPTH = 32
 MAX_META_VALUES = 4096
@@ -98,12 +99,13 @@ class Schema:
         self.features: list[Feature] = []
         self.steps: dict[str, Feature | str] = {}
         self.meta: dict[str, Feature] = {}
-        fields = _children(read_json(path))
+        fields = _children(read_json(Location(path).file()))
         steps, sequence = _content(fields.get("steps"))
         if steps != "sequence" or not _children(sequence.get("feature")):
             raise FormatError(
-                f"{path}: this TFDS dataset is not RLDS: it has {listing(fields)}, but no "
-                "sequence `steps`. Read it with TFDS, and see `jaxtraj.from_episodes`."
+                f"this TFDS dataset is not RLDS: it has {listing(fields)}, but no "
+                "sequence `steps`. Read it with TFDS, and see `jaxtraj.from_episodes`.",
+                file=path,
             )
         for name, node, lengths in self._leaves(sequence["feature"], "", (), 0):
             self._add_step(name, node, lengths)
@@ -201,7 +203,7 @@ class Schema:
 
     def _invalid(self, name: str, what: str) -> FormatError:
         return FormatError(
-            f"{self.path}: the feature {name!r} {what}. Repair the file, or download it again."
+            f"the feature {name!r} {what}. Repair the file, or download it again.", file=self.path
         )
 
 

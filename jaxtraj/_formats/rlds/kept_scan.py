@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._columns.cache_folder import CacheEntry
-from jaxtraj._columns.files import File
 from jaxtraj._formats.rlds.features import Schema
 from jaxtraj._formats.rlds.records import Outline, Record, read_outline
 from jaxtraj._formats.rlds.shards import Split
+from jaxtraj._io.cache_folder import CacheEntry
+from jaxtraj._io.files import File
 
 # Raise this whenever the same files could give another outline or index than before.
 _VERSION = 2

@@ -7,20 +7,20 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxtraj._base.errors import FormatError, listing, place, warn
+from jaxtraj._base.errors import FormatError, Unsupported, listing, warn
 from jaxtraj._base.loose_values import as_bool, as_int
-from jaxtraj._base.paths import natural_key
+from jaxtraj._base.paths import Wants, natural_key
 from jaxtraj._base.progress import progress_bar
-from jaxtraj._base.threads import for_each
-from jaxtraj._columns.files import File
-from jaxtraj._columns.stored import StoredArray
-from jaxtraj._formats.json_files import read_json
-from jaxtraj._formats.reader import Contents, Entry, Probe, Reader, ReadOptions, Unavailable, Wants
+from jaxtraj._columns.stored import Arrays
+from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader, ReadOptions
 from jaxtraj._formats.rlds.arrays import step_array
 from jaxtraj._formats.rlds.features import Schema
 from jaxtraj._formats.rlds.kept_scan import SplitScan
 from jaxtraj._formats.rlds.records import Outline
 from jaxtraj._formats.rlds.shards import SHARD_NAME, list_splits
+from jaxtraj._io.files import File
+from jaxtraj._io.locations import Location
+from jaxtraj._io.metadata import read_json
 
 _ABOUT, _FEATURES = "dataset_info.json", "features.json"
 _VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
@@ -30,22 +30,23 @@ class RLDSReader(Reader):
     format = "rlds"
     terminal_roots = ()
 
-    def __init__(self, path: str, options: ReadOptions) -> None:
-        super().__init__(path, options)
+    def __init__(self, location: Location, options: ReadOptions) -> None:
+        super().__init__(location, options)
         self._scans: list[SplitScan] = []
         self._entries: list[Entry] = []
+        self._has_verified = False
 
     @classmethod
     def recognises(cls, probe: Probe) -> bool:
         return probe.is_folder and (_is_version(probe.path) or bool(_versions(probe.path)))
 
-    def entries(self) -> list[Entry]:
+    def listing(self) -> Listing:
         folder = self._version_folder()
-        about = read_json(os.path.join(folder, _ABOUT))
+        about = read_json((Location(folder) / _ABOUT).file())
         self._schema = Schema(os.path.join(folder, _FEATURES))
         self._schema_file = File(self._schema.path)
         splits = list_splits(os.path.join(folder, _ABOUT), about)
-        self.info = about | {"splits": [split.name for split in splits]}
+        info = about | {"splits": [split.name for split in splits]}
         self._scans = [SplitScan(split, self._schema, self._schema_file) for split in splits]
         for scan in self._scans:
             name, places = scan.split.name, itertools.count()
@@ -55,52 +56,33 @@ class RLDSReader(Reader):
                 for at, shard in enumerate(scan.split.shards)
                 for number in range(shard.count)
             ]
-        return self._entries
+        return Listing(self._entries, info)
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
         outline = _outline(entry)
         record = outline.record
         files = record.file, self._schema_file
-        arrays: dict[str, StoredArray | Unavailable] = {}
+        arrays: Arrays = {}
         for path, feature in self._schema.steps.items():
             if not wants(path):
                 continue
             if isinstance(feature, str):
-                arrays[path] = Unavailable(feature, optional=True)
+                arrays[path] = Unsupported(feature)
             elif record.span(feature)[0]:
                 fault = record.fault(feature, record.length)
-                arrays[path] = (
-                    Unavailable(str(fault)) if fault else step_array(record, feature, files)
-                )
+                arrays[path] = fault or step_array(record, feature, files)
         return Contents(record.length, arrays, _meta(outline) | entry.meta, _step_tasks(outline))
 
-    def verify(self, entries: Sequence[Entry], find_all: bool) -> dict[int, str]:
-        records = [_outline(entry).record for entry in entries]
-        unscanned = [number for number, record in enumerate(records) if record.index is None]
-        reasons: dict[int, str] = {}
-        total = sum(records[number].size for number in unscanned)
-        with progress_bar(self.options.progress, "Scanning", total, "B") as advance:
+    def verify(self, entry: Entry) -> None:
+        _outline(entry).record.scan()
+        self._has_verified = True
 
-            def scan(numbers: list[int]) -> None:
-                for number in numbers:
-                    if reasons and not find_all:
-                        return
-                    try:
-                        records[number].scan()
-                    except FormatError as error:
-                        entry = entries[number]
-                        reasons[number] = f"{place(entry.file, entry.name)}: {error}"
-                    advance(records[number].size)
+    def close(self) -> None:
+        if self._has_verified and self.options.cache == "disk":
+            for scan in self._scans:
+                scan.keep()
 
-            # A thread for each shard, so that each file is read from front to back.
-            by_shard = itertools.groupby(unscanned, lambda number: entries[number].file)
-            for_each(scan, [list(numbers) for _, numbers in by_shard])
-        if self.options.cache == "disk":
-            for split_scan in self._scans:
-                split_scan.keep()
-        return reasons
-
-    def find_tasks(self) -> None:
+    def find_tasks(self) -> Sequence[str]:
         total = len(self._entries) if self._schema.instructions else 0
         texts: dict[str, None] = {}
         with progress_bar(self.options.progress, "Listing tasks", total, " episodes") as advance:
@@ -108,7 +90,7 @@ class RLDSReader(Reader):
                 with contextlib.suppress(FormatError):  # It is reported if it is chosen.
                     texts |= {text: None for _, text in _outline(entry).tasks}
                 advance(1)
-        self.tasks = list(texts)
+        return list(texts)
 
     def _version_folder(self) -> str:
         if _is_version(self.path):
@@ -124,10 +106,7 @@ class RLDSReader(Reader):
 
 def _outline(entry: Entry) -> Outline:
     scan, shard, number = entry.where
-    try:
-        return scan.outline(shard, number)
-    except FormatError as error:
-        raise FormatError(f"{place(entry.file, entry.name)}: {error}") from error
+    return scan.outline(shard, number)
 
 
 def _meta(outline: Outline) -> dict[str, Any]:

@@ -16,11 +16,11 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._columns.column import TEXT
-from jaxtraj._columns.files import File, read_into
+from jaxtraj._containers.tfrecord.wire import STRINGS, Wire
 from jaxtraj._formats.rlds.features import MAX_META_VALUES, Feature, Schema
 from jaxtraj._formats.rlds.shards import CHECKSUM_BYTES, REMEDY, Shard, crc32c, masked
 from jaxtraj._formats.rlds.values import count_rows, decode_list, least_bytes, mismatch
-from jaxtraj._formats.rlds.wire import STRINGS, Wire
+from jaxtraj._io.files import File, Handle
 
 _PIECE_BYTES = 8 << 20
 _MAX_META_BYTES = 1 << 20
@@ -53,10 +53,10 @@ class Record:
     def span(self, feature: Feature) -> Any:
         return self.spans[SPAN * feature.number : SPAN * (feature.number + 1)]
 
-    def wire(self, descriptor: int) -> Wire:
+    def wire(self, handle: Handle) -> Wire:
         def fetch(start: int, count: int) -> memoryview:
             data = np.empty(count, np.uint8).data
-            read_into(descriptor, data, self.start + start)
+            handle.read_into(data, self.start + start)
             return data
 
         return Wire(fetch, self.size)
@@ -80,8 +80,8 @@ class Record:
 
     def scan(self) -> np.ndarray:
         if self.index is None:
-            with self.file.open() as descriptor, _naming(self):
-                wire = self.wire(descriptor)
+            with self.file.open() as handle, _naming(self):
+                wire = self.wire(handle)
                 self.verify(wire)
                 self.index = self._index(wire)
         return self.index
@@ -124,9 +124,9 @@ class Outline:
 
 def read_outline(schema: Schema, shard: Shard, number: int) -> Outline:
     file = shard.require_file()
-    with file.open() as descriptor:
-        record = Record(schema, file, number, *shard.locate(descriptor, number))
-        wire = record.wire(descriptor)
+    with file.open() as handle:
+        record = Record(schema, file, number, *shard.locate(handle, number))
+        wire = record.wire(handle)
         # Whatever looks wrong may be damage, and then the checksum is the cause to report.
         with _naming(record):
             try:

@@ -8,8 +8,8 @@ from typing import Any
 
 from jaxtraj._base.errors import FormatError, listing, require, warn
 from jaxtraj._base.loose_values import as_dict, as_int
-from jaxtraj._columns.files import File, read_into
-from jaxtraj._formats.diagnose import wrong_content
+from jaxtraj._io.files import File, Handle
+from jaxtraj._io.metadata import wrong_content
 
 # A record is its length, a checksum of that, its data and a checksum of that.
 _HEADER = struct.Struct("<QI")
@@ -55,10 +55,10 @@ class Shard:
             )
         return self.file
 
-    def locate(self, descriptor: int, number: int) -> tuple[int, int]:
+    def locate(self, handle: Handle, number: int) -> tuple[int, int]:
         """The offset and size of a record's data."""
         while len(self._starts) <= number + 1:
-            self._step(descriptor)
+            self._step(handle)
         start, stop = self._starts[number : number + 2]
         return start + _HEADER.size, stop - start - _FRAME_BYTES
 
@@ -67,18 +67,18 @@ class Shard:
         if self.file is None or not self.file.size:
             return
         try:
-            with self.file.open() as descriptor:
+            with self.file.open() as handle:
                 while self._starts[-1] < self.file.size and len(self._starts) <= MAX_EPISODES:
-                    self._step(descriptor)
+                    self._step(handle)
         except FormatError:
             self.count = max(self.count, len(self._starts))
         else:
             self.count = len(self._starts) - 1
 
-    def _step(self, descriptor: int) -> None:
+    def _step(self, handle: Handle) -> None:
         size, number, start = self.require_file().size, len(self._starts) - 1, self._starts[-1]
         header = bytearray(min(_HEADER.size, size - start))
-        read_into(descriptor, memoryview(header), start)
+        handle.read_into(memoryview(header), start)
         needed = start + _FRAME_BYTES
         if len(header) == _HEADER.size:
             length, checksum = _HEADER.unpack(header)
@@ -115,8 +115,9 @@ def list_splits(path: str, about: dict[str, Any]) -> list[Split]:
     """The splits in `about`, the content of the `dataset_info.json` at `path`."""
     if (format := about.get("fileFormat") or "tfrecord") != "tfrecord":
         raise FormatError(
-            f"{path}: the shards are {format!r} files, and only 'tfrecord' is read. Build the "
-            "dataset again with `tfds build --file_format=tfrecord`."
+            f"the shards are {format!r} files, and only 'tfrecord' is read. Build the "
+            "dataset again with `tfds build --file_format=tfrecord`.",
+            file=path,
         )
     listed = about.get("splits", [])
     if not isinstance(listed, list):
@@ -207,4 +208,4 @@ def _shard_path(path: str, template: str, values: dict[str, str], number: int, t
 
 
 def _invalid(path: str, what: str) -> FormatError:
-    return FormatError(f"{path}: {what}. Repair the file, or download it again.")
+    return FormatError(f"{what}. Repair the file, or download it again.", file=path)

@@ -10,8 +10,8 @@ import numpy as np
 from jaxtraj._base.errors import FormatError
 from jaxtraj._columns.dtypes import misfit
 from jaxtraj._columns.image_codec import decode_image
+from jaxtraj._containers.tfrecord.wire import FLOATS, STRINGS, Wire, floats, integer_ends, integers
 from jaxtraj._formats.rlds.features import Feature
-from jaxtraj._formats.rlds.wire import FLOATS, STRINGS, Wire, floats, integer_ends, integers
 
 # The most that one stored byte can stand for. A PNG adds a palette to deflate's 1032.
 _MAX_EXPANSION = {"zlib": 1032, "image": 1032 * 32, "bytes": 1, "text": 4}

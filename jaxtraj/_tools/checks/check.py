@@ -10,7 +10,7 @@ import numpy as np
 from jaxtraj._base.errors import listing
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._base.threads import for_each, thread_budget
-from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._tools.checks.findings import Finding, Findings, finding, telling_files
 from jaxtraj._tools.checks.leaves import Roles
 from jaxtraj._tools.checks.metadata import Metas, about_metadata
@@ -49,7 +49,7 @@ def check(episodes: Episodes) -> list[Finding]:
         )
     if not len(episodes):
         return Findings()
-    roles, meta = Roles(episodes._leaves), episodes.meta
+    roles, meta = Roles(leaves_of(episodes)), episodes.meta
     usual = {}
     for path in (*roles.state, *roles.actions):
         with np.errstate(all="ignore"):

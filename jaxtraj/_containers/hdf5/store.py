@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -11,24 +10,20 @@ import h5py
 import numpy as np
 from h5py import h5d, h5f, h5g, h5l, h5o, h5t
 
-from jaxtraj._base.errors import FormatError, listing, warn
-from jaxtraj._base.paths import natural_key
-from jaxtraj._columns.files import File
-from jaxtraj._columns.hdf5_describe import describe_dataset
-from jaxtraj._columns.hdf5_file import HDF5_ERRORS, damage_as_format_error, damaged, open_hdf5
-from jaxtraj._columns.hdf5_heaps import open_with_checked_heaps
-from jaxtraj._columns.stored import StoredArray
-from jaxtraj._formats.reader import Unavailable, Wants
+from jaxtraj._base.errors import FormatError, Unsupported, listing, warn
+from jaxtraj._base.paths import Wants, natural_key
+from jaxtraj._columns.stored import MAX_DEPTH, MAX_NODES, Arrays, StoredArray
+from jaxtraj._containers.hdf5.describe import describe_dataset
+from jaxtraj._containers.hdf5.file import HDF5_ERRORS, damage_as_format_error, damaged, open_hdf5
+from jaxtraj._containers.hdf5.heaps import open_with_checked_heaps
+from jaxtraj._io.files import File
 
-MAX_DEPTH = 32
-MAX_NODES = 10_000
 _PLAIN_KINDS = (h5t.INTEGER, h5t.FLOAT, h5t.STRING, h5t.ENUM)
 _NOT_PLAIN = (
     "its rows are not numbers of one shape, nor text. Read it with h5py and add it with `derive`, "
     "or `exclude` it."
 )
 
-Arrays = dict[str, StoredArray | Unavailable]
 Describe = Callable[[h5d.DatasetID, bytes, tuple[File, ...], bool], StoredArray | None]
 
 
@@ -66,10 +61,11 @@ class HDF5Store:
             # The user's own writable handle may hold changes that are not on disk yet.
             self._by_offset = not intent & h5f.ACC_RDWR
             growing = bool(intent & (h5f.ACC_SWMR_READ | h5f.ACC_SWMR_WRITE))
-            file = self._file(self.path, growing)
+            file = self._file(self.path)
+            file.growing |= growing
             file.check()
             if not self._by_offset:
-                file.stamp += (time.time_ns(),)  # Nor may a cache of what is on disk stand in.
+                file.mark_unsaved()
         return self._handle
 
     def close(self) -> None:
@@ -162,13 +158,13 @@ class HDF5Store:
                     if array is not None:
                         arrays[path] = array
                     elif child.id.shape:
-                        arrays[path] = Unavailable(_NOT_PLAIN, optional=True)
+                        arrays[path] = Unsupported(_NOT_PLAIN)
             except FormatError as error:
                 if prefix and isinstance(error, _Endless):
                     raise
-                arrays[path] = Unavailable(str(error))
+                arrays[path] = error
             except HDF5_ERRORS as error:
-                arrays[path] = Unavailable(damaged(error))
+                arrays[path] = FormatError(damaged(error))
 
     def _short_cut(self, group: Node, link: bytes, address: int) -> StoredArray | None:
         """The dataset whose header lies at `address`, if it can be described without opening it."""
@@ -200,9 +196,9 @@ class HDF5Store:
         holder = self._file(os.fsdecode(h5f.get_name(child)))
         return Node(child, name, (*group.files, holder))
 
-    def _file(self, path: str, growing: bool = False) -> File:
+    def _file(self, path: str) -> File:
         if path not in self._files:
-            self._files[path] = File(path, growing=growing)
+            self._files[path] = File(path)
         return self._files[path]
 
 

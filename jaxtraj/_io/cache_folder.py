@@ -22,7 +22,7 @@ import platformdirs
 from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import CacheError
 from jaxtraj._base.memory import format_bytes
-from jaxtraj._columns.files import File
+from jaxtraj._io.files import File
 
 # Raise this whenever the same request could give other bytes than before.
 CACHE_VERSION = 1
@@ -55,7 +55,7 @@ class CacheEntry:
     @classmethod
     def of(cls, files: Iterable[File], label: str, request: Any) -> "CacheEntry":
         """The entry for the JSON-like `request` on these files."""
-        stamps = {file.path: file.stamp for file in files}
+        stamps = {file.path: (*file.version, file.status_time) for file in files}
         paths = [os.path.realpath(path) for path in stamps]
         try:
             dataset = os.path.commonpath(list(stamps))
@@ -195,12 +195,12 @@ def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
 
 def _stamp(path: Path) -> list[int]:
     """Size, times and the CRC of 64 pages; reading all of the file would make reopening slow."""
-    file, checksum = File(path), 0
+    file, checksum = File(path, path.stat()), 0
     with path.open("rb", buffering=0) as stream:
         for number in range(64):
             stream.seek(max(0, file.size - 4096) * number // 63)
             checksum = deflate.crc32(stream.read(4096), checksum)
-    return [*file.stamp, checksum]
+    return [*file.version, file.status_time, checksum]
 
 
 def _checksum(path: Path) -> int:

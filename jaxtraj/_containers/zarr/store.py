@@ -7,7 +7,8 @@ import zlib
 from typing import NamedTuple
 
 from jaxtraj._base.errors import FormatError
-from jaxtraj._columns.files import File
+from jaxtraj._io.files import File
+from jaxtraj._io.locations import Location
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
@@ -52,13 +53,11 @@ class FolderStore:
 
     def __init__(self, path: str) -> None:
         self._path = path
+        self._root = Location(path)
 
     def get(self, name: str) -> Piece | None:
-        try:
-            file = File(os.path.join(self._path, *name.split("/")))
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        return Piece(file, file.size)
+        file = (self._root / name).find()
+        return file and Piece(file, file.size)
 
     def folders(self, name: str) -> list[str]:
         """The names of the folders directly under this one."""
@@ -82,9 +81,10 @@ class ZipStore:
             raise
         except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError) as error:
             raise FormatError(
-                f"{path}: this zip archive of {self._file.size} bytes has no valid table of "
+                f"this zip archive of {self._file.size} bytes has no valid table of "
                 f"contents ({error}). The download was cut off, or its writer did not close it. "
-                "Download or write it again."
+                "Download or write it again.",
+                file=path,
             ) from error
         self._folders: dict[str, set[str]] = {}
         for folder in {name.rpartition("/")[0] for name in self._members}:

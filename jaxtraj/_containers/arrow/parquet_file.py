@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError, JaxtrajError, require
 from jaxtraj._columns.column import TEXT
-from jaxtraj._columns.files import File
+from jaxtraj._io.files import File
 
 _MAGIC = b"PAR1"
 _MAX_AXES = 16

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 
 import h5py
 
-from jaxtraj._base.errors import FormatError
+from jaxtraj._base.errors import FormatError, JaxtrajError
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # h5py maps the library's errors onto all of these.
@@ -39,7 +39,7 @@ def open_hdf5(path: str) -> h5py.File:
             for flags in _other_flags(error):
                 with contextlib.suppress(*HDF5_ERRORS):
                     return h5py.File(path, "r", **flags)
-        raise FormatError(f"{path}: {_cause(error)}") from error
+        raise FormatError(_cause(error), file=path) from error
 
 
 @contextlib.contextmanager
@@ -91,7 +91,7 @@ def damage_as_format_error(where: str = "") -> Iterator[None]:
     """Turns h5py's errors into ours. Errors of the machine, not of the data, pass through."""
     try:
         yield
-    except FormatError:
+    except JaxtrajError:
         raise
     except HDF5_ERRORS as error:
         if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE, errno.EACCES):

@@ -9,11 +9,12 @@ import numpy as np
 from h5py import h5d, h5l
 
 from jaxtraj._base.errors import FormatError
-from jaxtraj._columns.files import File
-from jaxtraj._columns.hdf5_arrays import ChunkedArray, ContiguousArray
-from jaxtraj._columns.hdf5_describe import describe_dataset, dtype_of
-from jaxtraj._columns.hdf5_file import HDF5_ERRORS
-from jaxtraj._columns.hdf5_headers import (
+from jaxtraj._base.paths import Wants
+from jaxtraj._columns.stored import MAX_DEPTH, MAX_NODES, Arrays, StoredArray
+from jaxtraj._containers.hdf5.arrays import ChunkedArray, ContiguousArray
+from jaxtraj._containers.hdf5.describe import describe_dataset, dtype_of
+from jaxtraj._containers.hdf5.file import HDF5_ERRORS
+from jaxtraj._containers.hdf5.headers import (
     Headers,
     Messages,
     Unusual,
@@ -21,9 +22,8 @@ from jaxtraj._columns.hdf5_headers import (
     numeric_attributes,
     plain_layout,
 )
-from jaxtraj._columns.stored import StoredArray
-from jaxtraj._formats.hdf5_store import MAX_DEPTH, MAX_NODES, Arrays, Describe, HDF5Store, Node
-from jaxtraj._formats.reader import Wants
+from jaxtraj._containers.hdf5.store import Describe, HDF5Store, Node
+from jaxtraj._io.files import File
 
 _GIVE_UP = (Unusual, struct.error, FormatError, *HDF5_ERRORS)
 # Larger arrays are worth HDF5's time, and get its checks.

@@ -14,16 +14,13 @@ import numpy as np
 from h5py import h5d, h5t, h5z
 
 from jaxtraj._base.errors import FormatError
-from jaxtraj._base.memory import format_bytes
 from jaxtraj._columns.column import TEXT
-from jaxtraj._columns.files import File
-from jaxtraj._columns.hdf5_arrays import ChunkedArray, ContiguousArray, LibraryArray
-from jaxtraj._columns.hdf5_file import open_hdf5
-from jaxtraj._columns.stored import StoredArray
+from jaxtraj._columns.encoded import SIGNATURES
+from jaxtraj._columns.stored import MAX_UNBACKED_BYTES, StoredArray, require_backing
+from jaxtraj._containers.hdf5.arrays import ByteRows, ChunkedArray, ContiguousArray, LibraryArray
+from jaxtraj._containers.hdf5.file import open_hdf5
+from jaxtraj._io.files import File
 
-# An array may declare this much, or `MAX_EXPANSION` times the bytes that the file holds for it.
-MAX_UNBACKED_BYTES = 256 << 20
-MAX_EXPANSION = 20_000
 _MAX_VIRTUAL_DEPTH = 8
 # Up to this many chunks are indexed while the dataset is open anyway. More wait until needed.
 _FEW_CHUNKS = 32
@@ -107,15 +104,6 @@ def dtype_of(encoded: bytes) -> tuple[np.dtype | None, bool]:
     return np.dtype(dtype.str), stored.equal(h5t.py_create(dtype, logical=True))
 
 
-def require_backing(nbytes: int, shape: tuple[int, ...], stored_bytes: int) -> None:
-    if nbytes > MAX_EXPANSION * stored_bytes:
-        raise FormatError(
-            f"it declares shape {shape}, which is {format_bytes(nbytes)}, but the file holds only "
-            f"{format_bytes(stored_bytes)} for it. It was never written, or the file is damaged. "
-            "Leave it out with `exclude`, or record it again."
-        )
-
-
 def _require_filters(filters: list[tuple[int, int, tuple[int, ...], bytes]]) -> None:
     for code, _, _, label in filters:
         if not h5z.filter_avail(code):
@@ -161,3 +149,20 @@ def _find_source(name: str, holder: str) -> str:
             f"Put that file in {folder}, or leave the key out with `exclude`."
         )
     return found
+
+
+def describe_with_bytes(
+    dataset: h5d.DatasetID, name: bytes, files: tuple[File, ...], by_offset: bool
+) -> StoredArray | None:
+    """`describe_dataset`, but ragged uint8 rows and strings that hold images are `ByteRows`."""
+    array = describe_dataset(dataset, name, files, by_offset)
+    if (array is not None and array.dtype != TEXT) or dataset.rank != 1:
+        return array
+    if array is not None:
+        is_fixed = dataset.dtype.kind == "S" and array.shape[0]
+        if not (is_fixed and h5py.Dataset(dataset)[0].startswith(SIGNATURES)):
+            return array
+    elif not isinstance(item := h5py.check_vlen_dtype(dataset.dtype), np.dtype) or item != np.uint8:
+        return None
+    require_backing(dataset.shape[0], dataset.shape, dataset.get_storage_size())
+    return ByteRows(LibraryArray(dataset.shape, TEXT, files, name))

@@ -12,10 +12,10 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.segments import equal_runs
-from jaxtraj._columns.files import File
 from jaxtraj._columns.stored import StoredArray
-from jaxtraj._columns.zarr_codecs import ChunkCodec
-from jaxtraj._columns.zarr_store import Piece
+from jaxtraj._containers.zarr.codecs import ChunkCodec
+from jaxtraj._containers.zarr.store import Piece
+from jaxtraj._io.files import File
 
 # Slabs that other episodes may still need. The latest is kept whatever its size.
 _MAX_SHARED_BYTES = 128 << 20

@@ -18,13 +18,14 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.segments import equal_runs
-from jaxtraj._columns.chunk_layout import slab_layout
 from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.dtypes import as_text
-from jaxtraj._columns.files import File, bytes_of, read_into
-from jaxtraj._columns.hdf5_file import SIGNATURE, damage_as_format_error, open_briefly
-from jaxtraj._columns.hdf5_heaps import open_with_checked_heaps
+from jaxtraj._columns.encoded import ByteStrings
 from jaxtraj._columns.stored import Extents, StoredArray
+from jaxtraj._containers.hdf5.chunk_layout import slab_layout
+from jaxtraj._containers.hdf5.file import SIGNATURE, damage_as_format_error, open_briefly
+from jaxtraj._containers.hdf5.heaps import open_with_checked_heaps
+from jaxtraj._io.files import File, Handle, bytes_of
 
 # Chunks this close together are fetched by one read, along with what lies between them.
 _MAX_GAP_BYTES = 1 << 16
@@ -45,10 +46,10 @@ class ContiguousArray(StoredArray):
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         row_bytes = out.nbytes // len(out)
-        with self.files[-1].open() as descriptor:
+        with self.files[-1].open() as handle:
             for shift, begin, end in equal_runs(rows - np.arange(len(rows))):
                 offset = self._offset + (begin + shift) * row_bytes
-                read_into(descriptor, bytes_of(out[begin:end]), offset)
+                handle.read_into(bytes_of(out[begin:end]), offset)
 
 
 class LibraryArray(StoredArray):
@@ -107,6 +108,20 @@ class LibraryArray(StoredArray):
         """Splits the rows where a whole chunk lies unneeded between them."""
         edges = (np.flatnonzero(np.diff(rows // self._slab_rows) > 1) + 1).tolist()
         return zip([0, *edges], [*edges, len(rows)])
+
+
+class ByteRows(ByteStrings):
+    """A dataset with a run of bytes for each row."""
+
+    __slots__ = ("_rows",)
+
+    def __init__(self, rows: LibraryArray) -> None:
+        super().__init__(rows.shape, rows.files)
+        self._rows = rows
+
+    def fetch(self, rows: np.ndarray) -> list[bytes]:
+        with self._rows.dataset() as dataset:
+            return [bytes(dataset[row]) for row in rows.tolist()]
 
 
 class ChunkedArray(LibraryArray):
@@ -193,17 +208,17 @@ class ChunkedArray(LibraryArray):
             return super().read(rows, out)
         layout = slab_layout(self.shape[1:], self._chunk)
         try:
-            with self.files[-1].open() as descriptor:
+            with self.files[-1].open() as handle:
                 for slab, begin, end in equal_runs(rows // self._slab_rows):
                     wanted: Any = rows[begin:end] - slab * self._slab_rows
                     if wanted[-1] - wanted[0] + 1 == len(wanted):
                         wanted = slice(wanted[0], wanted[-1] + 1)
-                    layout.place(self._decode(descriptor, index[slab]), wanted, out[begin:end])
+                    layout.place(self._decode(handle, index[slab]), wanted, out[begin:end])
         except deflate.DeflateError:
             super().read(rows, out)  # h5py knows every legal variation, and names real damage.
 
-    def _decode(self, descriptor: int, places: np.ndarray) -> np.ndarray:
-        chunks = _fetch(descriptor, places.tolist())
+    def _decode(self, handle: Handle, places: np.ndarray) -> np.ndarray:
+        chunks = _fetch(handle, places.tolist())
         chunk_bytes = math.prod(self._chunk) * self.dtype.itemsize
         if self._deflated:
             chunks = [deflate.zlib_decompress(chunk, chunk_bytes) for chunk in chunks]
@@ -224,12 +239,12 @@ def _starts_with_signature(file: File) -> bool:
     return file.read(0, len(SIGNATURE)) == SIGNATURE
 
 
-def _fetch(descriptor: int, places: list[list[int]]) -> list[Any]:
+def _fetch(handle: Handle, places: list[list[int]]) -> list[Any]:
     """The bytes at each `[offset, size]`."""
     first = min(places)[0]
     span = sum(max(places)) - first
     if span > 2 * sum(size for _, size in places) + _MAX_GAP_BYTES:
-        return [_fetch(descriptor, [place])[0] for place in places]
+        return [_fetch(handle, [place])[0] for place in places]
     buffer = bytes_of(np.empty(span, np.uint8))
-    read_into(descriptor, buffer, first)
+    handle.read_into(buffer, first)
     return [buffer[offset - first : offset - first + size] for offset, size in places]

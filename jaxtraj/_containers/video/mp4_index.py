@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.errors import FormatError, require
-from jaxtraj._columns.files import File, read_into
+from jaxtraj._io.files import File
 
 MAX_PIXELS = 1 << 26
 _MAX_BOXES = 100_000
@@ -194,10 +194,10 @@ def _members(content: memoryview) -> collections.defaultdict[bytes, list[memoryv
 
 
 def _file_boxes(file: File) -> list[tuple[bytes, int, int]]:
-    with file.open() as descriptor:
+    with file.open() as handle:
 
         def header_at(offset: int) -> memoryview:
-            read_into(descriptor, header := memoryview(bytearray(_BOX.size)), offset)
+            handle.read_into(header := memoryview(bytearray(_BOX.size)), offset)
             return header
 
         return list(_boxes(header_at, file.size))

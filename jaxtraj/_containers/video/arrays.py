@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxtraj._base.errors import FormatError
-from jaxtraj._columns.files import File
-from jaxtraj._columns.mp4_index import VideoIndex, pyav, read_index
 from jaxtraj._columns.stored import StoredArray
-from jaxtraj._columns.video_decoder import POOL, new_context
+from jaxtraj._containers.video.decoder import POOL, new_context
+from jaxtraj._containers.video.mp4_index import VideoIndex, pyav, read_index
+from jaxtraj._io.files import File
 
 DEPTH_FORMAT = "gray12le"
 # Where key frames are further apart than this many pieces, memory matters more than time.

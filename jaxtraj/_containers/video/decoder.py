@@ -12,8 +12,8 @@ from typing import Any
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.threads import MAX_THREADS
-from jaxtraj._columns.files import File, read_into
-from jaxtraj._columns.mp4_index import VideoIndex, pyav
+from jaxtraj._containers.video.mp4_index import VideoIndex, pyav
+from jaxtraj._io.files import File, Handle
 
 MAX_IDLE_DECODERS = MAX_THREADS
 # No codec holds a frame back for more packets than this.
@@ -65,13 +65,13 @@ class Decoder:
         deliver: Callable[[int, Any], None],
     ) -> None:
         """Calls `deliver(place in frames, picture)` for each of `frames`, which rise strictly."""
-        with file.open() as descriptor:
+        with file.open() as handle:
             for start, stop, places in _runs(index, frames):
                 first, cause = min(places), "the decoder gave no intact picture"
                 try:
                     if not self.leads_to(index, first):
                         self._begin(index, start)
-                    for picture in self._pictures(descriptor, index, start, stop, places):
+                    for picture in self._pictures(handle, index, start, stop, places):
                         if picture.is_corrupt:
                             break
                         if picture.pts in places:
@@ -97,7 +97,7 @@ class Decoder:
         self._last_frame = self._first_frame - 1
 
     def _pictures(
-        self, descriptor: int, index: VideoIndex, start: int, stop: int, awaited: dict[int, int]
+        self, handle: Handle, index: VideoIndex, start: int, stop: int, awaited: dict[int, int]
     ) -> Iterator[Any]:
         """Decodes up to packet `stop`, and then until nothing is `awaited`."""
         # A frame that is held back comes out after more packets, or by ending the stream.
@@ -110,7 +110,7 @@ class Decoder:
             # An earlier frame refers to pictures before the key frame, and none after needs it.
             if frame >= self._first_frame and nbytes > 0:
                 packet = self._av.Packet(nbytes)
-                read_into(descriptor, memoryview(packet), int(index.offsets[number]))
+                handle.read_into(memoryview(packet), int(index.offsets[number]))
                 packet.pts = frame
                 # Without the mark, the PNG decoder adds each picture to the one before.
                 packet.is_keyframe = frame >= 0 and index.start_of[frame] == number

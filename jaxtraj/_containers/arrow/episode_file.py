@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtraj._base.errors import FormatError, require
+from jaxtraj._base.errors import FormatError, JaxtrajError, require
 from jaxtraj._columns.column import LARGE_ROW_BYTES, TEXT
-from jaxtraj._columns.files import File
-from jaxtraj._columns.hdf5_describe import MAX_UNBACKED_BYTES, require_backing
-from jaxtraj._columns.parquet_file import open_parquet, to_numpy
-from jaxtraj._columns.stored import StoredArray
+from jaxtraj._columns.encoded import ByteStrings
+from jaxtraj._columns.stored import MAX_UNBACKED_BYTES, StoredArray, require_backing
+from jaxtraj._containers.arrow.parquet_file import open_parquet, to_numpy
+from jaxtraj._io.files import File
 
 # A column's name, then the names of the struct fields that lead to a leaf.
 Names = tuple[str, ...]
@@ -95,7 +95,7 @@ def open_episode(file: File) -> Iterator[EpisodeFile]:
                     yield EpisodeFile(file, source)
             finally:
                 file.check()
-    except (FormatError, PermissionError):
+    except (JaxtrajError, PermissionError):
         raise
     except (pa.ArrowException, OSError, ValueError, KeyError) as error:
         raise FormatError(
@@ -164,6 +164,22 @@ class ArrowLeaf(StoredArray):
         with open_episode(self.files[0]) as episode:
             values = leaf_values(episode.read([self._field.names]), self._field, self.shape[0])
             values.reshape(self.shape).take(rows, axis=0, out=out, mode="clip")
+
+    def cuts(self, rows: int) -> Sequence[int]:
+        return (0,)
+
+
+class ArrowBytes(ByteStrings):
+    """A leaf of bytes. Any read decodes the episode's whole column."""
+
+    __slots__ = ("_leaf",)
+
+    def __init__(self, rows: int, file: File, field: Field) -> None:
+        super().__init__((rows,), (file,))
+        self._leaf = ArrowLeaf((rows,), file, field)
+
+    def fetch(self, rows: np.ndarray) -> list[bytes]:
+        return list(self._leaf.take(rows))
 
     def cuts(self, rows: int) -> Sequence[int]:
         return (0,)

@@ -16,10 +16,10 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.segments import equal_runs, starts_of
-from jaxtraj._columns.files import File
 from jaxtraj._columns.image_codec import decode_image
-from jaxtraj._columns.parquet_file import arrow, open_parquet, to_numpy
 from jaxtraj._columns.stored import StoredArray
+from jaxtraj._containers.arrow.parquet_file import arrow, open_parquet, to_numpy
+from jaxtraj._io.files import File
 
 CACHE_BYTES = 128 << 20
 # In decoded bytes, which encoded images seldom exceed.

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from h5py import h5t
 
-from jaxtraj._columns.files import File
+from jaxtraj._io.files import File
 
 _BLOCK_BYTES = 1 << 15
 _MAX_BLOCKS = 8

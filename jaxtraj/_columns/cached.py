@@ -9,11 +9,11 @@ import numpy as np
 
 from jaxtraj._base.errors import CacheError
 from jaxtraj._base.progress import Advance
-from jaxtraj._columns.cache_folder import CacheEntry
 from jaxtraj._columns.column import Column, MemoryColumn
-from jaxtraj._columns.files import bytes_of
 from jaxtraj._columns.fill import UnreadableEpisodes, in_pieces
 from jaxtraj._columns.streamed import StreamedColumn
+from jaxtraj._io.cache_folder import CacheEntry
+from jaxtraj._io.files import bytes_of
 
 _DAMAGE = " (unreadable episodes)"
 

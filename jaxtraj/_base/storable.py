@@ -1,0 +1,25 @@
+"""Objects that can be written down as plain data, and made again from it."""
+
+import abc
+from typing import Any
+
+
+class Storable(abc.ABC):  # noqa: B024
+    """Is made again, in a worker or from an index file, by `type(self)(*self.arguments())`.
+
+    The constructor must be quick and read no file. What the object learns lazily, such as the
+    offsets of its chunks, is learnt again unless it is among the arguments.
+    """
+
+    __slots__ = ()
+
+    def arguments(self) -> tuple[Any, ...]:
+        """`None`, numbers, text, bytes, ranges, dtypes, arrays of numbers, `File`s and other
+        `Storable`s, or tuples, lists and dicts of these. Never a path: the dataset may move.
+        """
+        raise NotImplementedError(type(self).__name__)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if type(self).arguments is Storable.arguments:
+            return super().__reduce_ex__(protocol)
+        return type(self), self.arguments()

@@ -1,0 +1,105 @@
+"""Cameras that are stored as one image file for each frame, in whatever container."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxtraj._base.errors import FormatError
+from jaxtraj._columns.image_codec import decode_image, image_layout
+from jaxtraj._columns.stored import StoredArray, WrappedArray
+from jaxtraj._io.files import File
+
+SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")
+
+
+class ByteStrings(StoredArray):
+    """A run of bytes for each element. A container gives these; `EncodedFrames` decodes them.
+
+    They are never a leaf themselves.
+    """
+
+    __slots__ = ()
+
+    def __init__(self, shape: tuple[int, ...], files: tuple[File, ...]) -> None:
+        super().__init__(shape, np.dtype(object), files)
+
+    @abc.abstractmethod
+    def fetch(self, rows: np.ndarray) -> Sequence[Any]:
+        """A buffer for each element of `rows`, which rise strictly; in C order."""
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        out.reshape(-1)[:] = [bytes(data) for data in self.fetch(rows)]
+
+    def begins_with_image(self) -> bool:
+        return bytes(self.fetch(np.arange(1))[0][:8]).startswith(SIGNATURES)
+
+
+class PaddedRows(WrappedArray, ByteStrings):
+    """The rows of a uint8 matrix, each a file with padding after it."""
+
+    __slots__ = ()
+
+    def __init__(self, matrix: StoredArray) -> None:
+        self.shape, self.dtype, self.files = matrix.shape[:1], np.dtype(object), matrix.files
+        self.inner = matrix
+
+    def arguments(self) -> tuple[Any, ...]:
+        return (self.inner,)
+
+    def fetch(self, rows: np.ndarray) -> Sequence[Any]:
+        return list(self.inner.take(rows))
+
+
+def as_byte_strings(array: object) -> ByteStrings | None:
+    """The array's rows as byte strings, if it has rows of a kind that could be image files."""
+    if not isinstance(array, StoredArray) or not all(array.shape):
+        return None
+    if isinstance(array, ByteStrings):
+        return array
+    return PaddedRows(array) if array.dtype == np.uint8 and len(array.shape) == 2 else None
+
+
+class EncodedFrames(WrappedArray):
+    """The decoded frames of byte strings. Each must have this shape and dtype."""
+
+    __slots__ = ()
+    inner: ByteStrings
+
+    def __init__(self, strings: ByteStrings, frame: tuple[int, ...], dtype: np.dtype) -> None:
+        super().__init__(strings, (*strings.shape, *frame), dtype)
+
+    def arguments(self) -> tuple[Any, ...]:
+        return self.inner, self.shape[len(self.inner.shape) :], self.dtype
+
+    @classmethod
+    def like_first(cls, strings: ByteStrings) -> "EncodedFrames":
+        """With the shape and dtype that the first frame's header gives."""
+        return cls(strings, *image_layout(strings.fetch(np.arange(1))[0]))
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        frames = out.reshape(-1, *self.shape[len(self.inner.shape) :])
+        for number, (data, frame) in enumerate(zip(self.inner.fetch(rows), frames, strict=True)):
+            try:
+                decode_image(data, frame)
+            except FormatError as error:
+                row = rows[number * len(rows) // len(frames)]
+                raise FormatError(f"at row {row}, {error}") from error
+
+
+class SwappedChannels(WrappedArray):
+    """Frames of three channels, with the first and the last exchanged."""
+
+    __slots__ = ()
+
+    def __init__(self, frames: StoredArray) -> None:
+        super().__init__(frames, frames.shape, frames.dtype)
+
+    def arguments(self) -> tuple[Any, ...]:
+        return (self.inner,)
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        self.inner.read(rows, out)
+        for frame in out:  # One at a time, so that it stays in the processor's cache.
+            frame[..., 0], frame[..., 2] = frame[..., 2], frame[..., 0].copy()

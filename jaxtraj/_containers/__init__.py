@@ -1,0 +1,1 @@
+"""Ways of storing arrays in files. A container knows bytes, and nothing of robots."""

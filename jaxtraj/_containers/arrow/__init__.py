@@ -1,0 +1,1 @@
+"""Parquet and Arrow files: their columns as arrays."""

@@ -1,0 +1,1 @@
+"""HDF5 files: their groups, attributes and datasets."""

@@ -1,0 +1,179 @@
+"""Paths into a dataset: what is there, and what a folder holds."""
+
+import errno
+import fnmatch
+import glob
+import os
+import stat
+from collections.abc import Callable
+from typing import TypeVar
+
+from jaxtraj._base.errors import FormatError
+from jaxtraj._base.paths import natural_key
+from jaxtraj._io.faults import retrying
+from jaxtraj._io.files import File
+
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+
+_Result = TypeVar("_Result")
+
+
+class MissingFile(FormatError):
+    """A file of the dataset is not there, as after a partial download."""
+
+
+class Location:
+    """An absolute path, at which there may be a file, a folder or nothing.
+
+    "Nothing" is an answer about the dataset, and may get an episode skipped. A mount that is away
+    gives the same answer. So locations that derive from one another remember the folders that
+    they have seen, and a miss under one that has vanished is a fault of the storage.
+
+    Example:
+        folder = Location("data")
+        file = (folder / "meta/info.json").file()
+    """
+
+    __slots__ = ("_seen", "path")
+
+    def __init__(self, path: str | os.PathLike[str], _seen: set[str] | None = None) -> None:
+        self.path = os.path.abspath(path) if _seen is None else os.fspath(path)
+        self._seen = set() if _seen is None else _seen
+
+    def __truediv__(self, relative: str) -> "Location":
+        """`relative` is a name, or names joined by slashes."""
+        return Location(os.path.join(self.path, relative.replace("/", os.sep)), self._seen)
+
+    def __repr__(self) -> str:
+        return f"Location({self.path!r})"
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+    @property
+    def parent(self) -> "Location":
+        return Location(os.path.dirname(self.path), self._seen)
+
+    def resolved(self) -> "Location":
+        """With every symbolic link followed."""
+        return Location(os.path.realpath(self.path), self._seen)
+
+    def link_target(self) -> str | None:
+        """Where a symbolic link points, even at nothing; `None` for anything else."""
+        return os.readlink(self.path) if os.path.islink(self.path) else None
+
+    def exists(self) -> bool:
+        return self._status() is not None
+
+    def is_folder(self) -> bool:
+        return (status := self._status()) is not None and stat.S_ISDIR(status.st_mode)
+
+    def is_readable(self) -> bool:
+        """Whether there is a file or a folder here, and its permissions let the process read it."""
+        if (status := self._status()) is None:
+            return False
+        is_folder = stat.S_ISDIR(status.st_mode)
+        if not (is_folder or stat.S_ISREG(status.st_mode)):
+            return False
+        needed = os.R_OK | os.X_OK if is_folder else os.R_OK
+        # `access` gives no reason, so a fault must not pass for a refusal.
+        return os.access(self.path, needed) or (self.exists() and os.access(self.path, needed))
+
+    def find(self) -> File | None:
+        """The file as it is now; `None` if there is none, or something else."""
+        status = self._status()
+        return File(self.path, status) if status and stat.S_ISREG(status.st_mode) else None
+
+    def file(self) -> File:
+        """The file as it is now. Raises `MissingFile`."""
+        if (file := self.find()) is None:
+            raise MissingFile("this file of the dataset is missing. Download it.", file=self.path)
+        return file
+
+    def names(self) -> list[str]:
+        """What a folder holds, in natural order; nothing if there is no folder."""
+        return sorted(self._look(lambda: os.listdir(self.path)) or (), key=natural_key)
+
+    def folder_names(self) -> list[str]:
+        """Those of `names` that are folders."""
+
+        def folders() -> list[str]:
+            with os.scandir(self.path) as members:
+                return [member.name for member in members if member.is_dir()]
+
+        return sorted(self._look(folders) or (), key=natural_key)
+
+    def glob(self, pattern: str) -> list["Location"]:
+        """What matches under this folder, in natural order. `**` is any number of folders.
+
+        Wildcards do not match names that begin with a dot. Unlike the standard library's glob, this
+        does not take a folder that fails to list for an empty one.
+        """
+        found: dict[str, Location] = {}
+        self._match([part for part in pattern.split("/") if part], found, ())
+        order = sorted(found, key=lambda path: [natural_key(part) for part in path.split(os.sep)])
+        return [found[path] for path in order]
+
+    def _match(
+        self, parts: list[str], found: dict[str, "Location"], above: tuple[str, ...]
+    ) -> None:
+        if not parts:
+            found[os.path.normpath(self.path)] = Location(os.path.normpath(self.path), self._seen)
+            return
+        part, rest = parts[0], parts[1:]
+        if not glob.has_magic(part):
+            if (child := self / part).exists() or child.link_target():
+                child._match(rest, found, above)
+            return
+        if not self.is_readable() or (real := self.resolved().path) in above:  # Links may loop.
+            return
+        names = [name for name in self.names() if part[0] == "." or name[0] != "."]
+        if part == "**":
+            self._match(rest, found, above)
+            for name in names:
+                child = self / name
+                if child.is_folder():
+                    child._match(parts, found, (*above, real))
+                elif not rest:
+                    child._match(rest, found, above)
+        else:
+            for name in fnmatch.filter(names, part):
+                (self / name)._match(rest, found, above)
+
+    def _status(self) -> os.stat_result | None:
+        def status() -> os.stat_result | None:
+            try:
+                return os.stat(self.path)
+            except (PermissionError, ValueError):  # Under a closed folder, or not a valid path.
+                return None
+
+        found = self._look(status)
+        if found is not None:
+            is_folder = stat.S_ISDIR(found.st_mode)
+            self._seen.add(self.path if is_folder else os.path.dirname(self.path))
+        return found
+
+    def _look(self, look: Callable[[], _Result]) -> _Result | None:
+        """The result of `look`, or `None` if the path really is absent."""
+
+        def attempt() -> _Result | None:
+            # Twice, since the folder may have come back between the miss and the question.
+            for _ in range(2):
+                try:
+                    return look()
+                except OSError as error:
+                    if error.errno not in _ABSENT:
+                        raise
+                self._require_seen_folder()
+            return None
+
+        return retrying(self.path, attempt)
+
+    def _require_seen_folder(self) -> None:
+        """Raises if the nearest folder that was there is gone."""
+        path = self.path
+        while path not in self._seen:
+            if path == (path := os.path.dirname(path)):
+                return
+        os.stat(path)
