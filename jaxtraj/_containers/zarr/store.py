@@ -57,7 +57,7 @@ class FolderStore:
 
     def get(self, name: str) -> Piece | None:
         file = (self._root / name).find()
-        return file and Piece(file, file.size)
+        return None if file is None else Piece(file, file.size)
 
     def folders(self, name: str) -> list[str]:
         """The names of the folders directly under this one."""
