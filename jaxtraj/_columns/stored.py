@@ -62,6 +62,10 @@ class StoredArray(Storable):
         """Rows, about `rows` apart and from 0, at which reading can begin at no extra cost."""
         return range(0, self.shape[0], rows)
 
+    def resized(self, size: Any) -> "StoredArray | None":
+        """The frames at a `Size`, from an array that must resize them itself as theirs differ."""
+        return None
+
     def take(self, rows: np.ndarray) -> np.ndarray:
         out = np.empty((len(rows), *self.shape[1:]), self.dtype)
         if len(out):

@@ -91,10 +91,10 @@ class _Columns:
         size = self._sizes.get(path)
         identity = source, dtype, size, last_row_only
         if identity not in self._made:
+            if size is not None:
+                arrays = [array.resized(size) or ResizedArray(array, size) for array in arrays]
             if last_row_only:
                 arrays = [SlicedArray(a, a.shape[0] - 1, a.shape[0]) for a in arrays]
-            if size is not None:
-                arrays = [ResizedArray(array, size) for array in arrays]
             variant = [self._options, size, last_row_only]
             self._made[identity] = StreamedColumn(arrays, dtype, source, self._owners, variant)
         return self._made[identity]
