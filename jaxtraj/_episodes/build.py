@@ -161,5 +161,6 @@ def _episodes(
         for n in numbers
     ]
     splits = list(dict.fromkeys(name for entry in meta for name in entry["splits"]))
-    info = {"format": "arrays", "env_id": None, "fps": None, "splits": splits, "skipped": []}
+    info = {"format": "arrays", "env_id": None, "fps": None, "splits": splits}
+    info |= {"skipped": [], "notices": []}
     return Episodes(leaves, meta, Tasks.of([entry["task"] for entry in meta]), info, "all")

@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jaxtraj._base.errors import FormatError
+from jaxtraj._base.errors import FormatError, listing, warn
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.implied import recount
 from jaxtraj._episodes.leaf import join_leaves
 from jaxtraj._episodes.meta import Meta, comparable
 from jaxtraj._episodes.tasks import join_tasks
 
+_ORDER = "quaternion_order"
 _SLOWEST_FIRST = ("none", "low_dim", "disk", "all")
 
 
@@ -54,14 +55,21 @@ def concat(parts: Iterable[Episodes] | Mapping[str, Episodes]) -> Episodes:
 
 
 def merge_info(infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """What all agree on. A value on which they differ is `None`; splits and skips add up."""
+    """What all agree on. A value on which they differ is `None`; the lists add up."""
     merged: dict[str, Any] = {}
     for key in dict.fromkeys(key for info in infos for key in info):
         first, *others = (info.get(key) for info in infos)
         agree = all(value is first or comparable(value) == comparable(first) for value in others)
         merged[key] = first if agree else None
     merged["splits"] = list(dict.fromkeys(n for info in infos for n in info.get("splits", ())))
-    merged["skipped"] = [entry for info in infos for entry in info.get("skipped", ())]
+    for key in ("skipped", "notices"):
+        merged[key] = [entry for info in infos for entry in info.get(key, ())]
+    if len(orders := {info[_ORDER] for info in infos if isinstance(info.get(_ORDER), str)}) > 1:
+        warn(
+            f"Joining data whose quaternions are in different orders, {listing(sorted(orders))}, "
+            "so one rotation has different values in them. Load each kind apart (see "
+            "info['quaternion_order']), and convert one of them."
+        )
     return merged
 
 

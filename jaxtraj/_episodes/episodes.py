@@ -97,7 +97,7 @@ class Episodes(Sequence[Tree]):
 
     @property
     def info(self) -> Mapping[str, Any]:
-        """`format`, `env_id`, `fps`, `splits`, `skipped`, then the dataset's own metadata."""
+        """`format`, `env_id`, `fps`, `splits`, `skipped`, `notices`, then the dataset's own metadata."""
         return self._info
 
     @property
@@ -341,6 +341,10 @@ def with_storage(episodes: Episodes, columns: Mapping[Column, Column], cache: st
         for path, leaf in episodes._leaves.items()
     }
     return episodes._with(leaves=leaves, cache=cache)
+
+
+def with_info(episodes: Episodes, **changes: Any) -> Episodes:
+    return episodes._with(info=episodes.info | changes)  # type: ignore[operator]
 
 
 def _renamings(table: Mapping[str, str], paths: list[str]) -> Iterator[tuple[str, str]]:

@@ -153,6 +153,16 @@ class Reader(abc.ABC):
         self.location = location
         self.path = location.path
         self.options = options
+        self.notices: dict[tuple[str, str | None, str | None], str] = {}
+
+    def notice(
+        self, code: str, message: str, *, episode: str | None = None, key: str | None = None
+    ) -> None:
+        """Records something odd that does not stop the load. Saying it again does no harm.
+
+        `load` warns once for each code and key, and lists all in `info["notices"]`, for `check`.
+        """
+        self.notices[code, episode, key] = message
 
     @classmethod
     @abc.abstractmethod

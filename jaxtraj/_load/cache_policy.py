@@ -40,7 +40,7 @@ def apply_cache(
     max_memory: int | None,
     progress: bool | None,
     find_all: bool,
-    verify: Callable[[], None],
+    verify: Callable[[], None] | None,
 ) -> Episodes:
     """The same episodes with their columns kept as `mode` says.
 
@@ -58,7 +58,10 @@ def apply_cache(
     to_build = [c for c in columns if keepers[c] is onto_disk and not entry_of(c).find()]
     if to_build:
         require_room((entry_of(column), column.nbytes) for column in to_build)
-    verify()
+    if verify is None:
+        keepers = {c: keep for c, keep in keepers.items() if keep is not prepare_streaming}
+    else:
+        verify()
 
     label = "Caching" if to_build else "Loading"
     with progress_bar(progress, label, _nbytes(columns), "B") as advance:

@@ -68,12 +68,30 @@ class Catalog:
                     )
                 self._listed.append((reader, listed))
         problems.require_survivors(len(self._listed))
+        unlisted: dict[str, Any] = {"skipped": [], "notices": []}
+        self._info = merge_info([listed.info | unlisted for _, listed in self._listed])
         self.name = found[0][1] + (f" and {len(found) - 1} more" if len(found) > 1 else "")
 
     def info(self) -> dict[str, Any]:
         standard = {"format": self.reader_type.format, "env_id": None, "fps": None}
-        merged = merge_info([listed.info | {"skipped": []} for _, listed in self._listed])
-        return standard | merged | {"format": standard["format"], "skipped": self._problems.skipped}
+        return (
+            standard
+            | self._info
+            | {"format": standard["format"], "skipped": self._problems.skipped}
+        )
+
+    def former_paths(self) -> dict[str, str]:
+        return {new: old for _, listed in self._listed for new, old in listed.former_paths.items()}
+
+    def notices(self, chosen: Sequence[Described]) -> list[dict[str, str | None]]:
+        """What the readers noticed of their datasets and of the chosen episodes."""
+        files = {(e.reader, e.entry.name): e.entry.file for e in chosen if e.reader.notices}
+        return [
+            {"code": code, "file": file, "episode": episode, "key": key, "message": message}
+            for reader, _ in self._listed
+            for (code, episode, key), message in reader.notices.items()
+            if (file := reader.path if episode is None else files.get((reader, episode)))
+        ]
 
     def tasks(self, numbered: bool) -> Iterator[str]:
         """Of all episodes, so that two selections from one dataset number their tasks alike.

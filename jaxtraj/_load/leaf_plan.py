@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from jaxtraj._base.errors import FormatError, SelectionError, Unsupported, listing, place, warn
-from jaxtraj._base.paths import reroot, root, under
+from jaxtraj._base.paths import covers, depth, reroot, root, under
 from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.stored import Arrays, StoredArray, Unreadable
 from jaxtraj._episodes.selection import COUNTERS, OBS_VIEWS, Selection, implied_paths
@@ -40,7 +40,11 @@ class LeafPlan:
 
 
 def plan_leaves(
-    described: Sequence[Described], siblings: Sequence[Entry], selection: Selection, aligned: bool
+    described: Sequence[Described],
+    siblings: Sequence[Entry],
+    selection: Selection,
+    aligned: bool,
+    former: Mapping[str, str],
 ) -> LeafPlan:
     """`siblings` are all entries beside the first episode, chosen or not."""
     reader, where = described[0].reader, described[0].entry.file
@@ -65,7 +69,12 @@ def plan_leaves(
     # Nothing is known of what lies under a broken branch, so any key there may exist.
     patterns = (*selection.keys, *selection.exclude)
     selection.require_matches(
-        [*possible, *(key for key in patterns if any(under(key, path) for path in broken))], where
+        [
+            *possible,
+            *former.values(),
+            *(key for key in patterns if any(under(key, path) for path in broken)),
+        ],
+        where,
     )
 
     text = {
@@ -75,10 +84,11 @@ def plan_leaves(
     chosen = selection.choose(possible, opt_in, text)
     chosen += [p for p in broken if p not in chosen and selection.touches(p, opt_in)]
 
+    chosen, renamed = _with_former_paths(chosen, found, former, selection)
     sources: dict[str, str | None] = {}
     left_out: dict[str, str] = {}
     for path in chosen:
-        source = path if path in found else _source_of_view(path, stored_next)
+        source = path if path in found else renamed.get(path) or _source_of_view(path, stored_next)
         array = found.get(source or "")
         if isinstance(array, Unsupported) and not selection.spells_out(path):
             left_out[path] = str(array)
@@ -100,6 +110,28 @@ def plan_leaves(
         )
     followed = frozenset(reroot(path, "obs") for path in stored_next)
     return LeafPlan(sources, frozenset(implied) & frozenset(sources), followed)
+
+
+def _with_former_paths(
+    chosen: list[str], found: Arrays, former: Mapping[str, str], selection: Selection
+) -> tuple[list[str], dict[str, str]]:
+    """Lets `keys` and `exclude` mean what they meant when some arrays had other paths.
+
+    Returns the chosen paths, and for each former one among them, the array's present path.
+    """
+
+    def is_excluded(path: str) -> bool:
+        return any(covers(pattern, former.get(path, path)) for pattern in selection.exclude)
+
+    renamed = {}
+    for path, old in former.items():
+        # A key that also reaches the leaf above `old` was an error then, and so meant nothing.
+        above = [depth(other) for other in found if under(old, other)]
+        keys = [key for key in selection.keys if depth(key) > max(above, default=0)]
+        is_named = any(covers(key, old) and not covers(key, path) for key in keys)
+        if is_named and path in found and not is_excluded(path):
+            renamed[old] = path
+    return [*(path for path in chosen if not is_excluded(path)), *renamed], renamed
 
 
 def _survey(first: Contents, described: Sequence[Described]) -> Arrays:

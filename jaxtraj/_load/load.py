@@ -9,7 +9,7 @@ from jaxtraj._base.errors import FormatError
 from jaxtraj._base.memory import parse_bytes
 from jaxtraj._base.threads import for_each
 from jaxtraj._columns.fill import UnreadableEpisodes
-from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._episodes.episodes import Episodes, with_info
 from jaxtraj._episodes.selection import Selection
 from jaxtraj._formats.reader import ReadOptions
 from jaxtraj._load.assemble import Decoding, assemble
@@ -18,7 +18,7 @@ from jaxtraj._load.catalog import Catalog, Choice
 from jaxtraj._load.consistency import consistent
 from jaxtraj._load.discover import PathArgument, discover
 from jaxtraj._load.leaf_plan import plan_leaves
-from jaxtraj._load.problems import Problems
+from jaxtraj._load.problems import Problems, report_notices
 from jaxtraj._load.resizing import leaf_sizes, parse_sizes, stored_sizes
 
 
@@ -40,6 +40,7 @@ def load(
     format: str | None = None,
     options: Mapping[str, Any] | None = None,
     progress: bool | None = None,
+    stream: bool = False,
 ) -> Episodes:
     """Reads a dataset as it is. Each leaf of an episode has shape `(T, ...)`, for T actions.
 
@@ -83,6 +84,7 @@ def load(
         (10, (74, 42), (74, 4))
     """
     mode = one_of("cache", cache, MODES) or "none"
+    mode = "low_dim" if stream and mode == "auto" else mode
     budget = None if max_memory is None else parse_bytes("max_memory", max_memory)
     dataset = OpenDataset(
         path,
@@ -100,17 +102,24 @@ def load(
         format=format,
         options=options,
         progress=progress,
+        stream=stream,
     )
     while True:
         try:
             episodes = apply_cache(
-                dataset.episodes(), mode, budget, progress, dataset.problems.skips, dataset.verify
+                dataset.episodes(),
+                mode,
+                budget,
+                progress,
+                dataset.problems.skips,
+                None if stream else dataset.verify,
             )
         except UnreadableEpisodes as error:
             dataset.leave_out(error.reasons)
         else:
             dataset.problems.report()
-            return episodes
+            report_notices(notices := dataset.notices())
+            return with_info(episodes, notices=notices)
 
 
 class OpenDataset:
@@ -137,6 +146,7 @@ class OpenDataset:
         format: str | None = None,
         options: Mapping[str, Any] | None = None,
         progress: bool | None = None,
+        stream: bool = False,
     ) -> None:
         if not (where is None or callable(where)):
             raise TypeError(f"`where` must be a function of an episode's meta, not {where!r}.")
@@ -155,11 +165,14 @@ class OpenDataset:
         sizes = parse_sizes(resize)
 
         found = discover(path, format, self.problems)
-        self._catalog = Catalog(found, ReadOptions(options or {}, cache, progress), self.problems)
-        wants = selection.filter({*self._catalog.reader_type.opt_in, "next_obs"})
+        self._catalog = Catalog(
+            found, ReadOptions(options or {}, cache, progress, stream), self.problems
+        )
+        former = self._catalog.former_paths()
+        wants = selection.filter({*self._catalog.reader_type.opt_in, "next_obs"}, former)
         described = self._catalog.describe(self._choice, wants)
         siblings = self._catalog.siblings(described[0])
-        self._plan = plan_leaves(described, siblings, selection, aligned=align is not None)
+        self._plan = plan_leaves(described, siblings, selection, align is not None, former)
         sizes = leaf_sizes(sizes, self._plan, described)
         self._decoding = Decoding(dtypes or {}, sizes, options or {})
         resized = stored_sizes(sizes, self._plan)
@@ -170,8 +183,11 @@ class OpenDataset:
     def episodes(self) -> Episodes:
         """The episodes, reading from the files on every access."""
         tasks = self._catalog.tasks(numbered="task_id" in self._plan.is_implied)
-        info = self._catalog.info()
+        info = self._catalog.info() | {"notices": self.notices()}
         return assemble(self._described, self._plan, self._choice, self._decoding, tasks, info)
+
+    def notices(self) -> list[dict[str, str | None]]:
+        return self._catalog.notices(self._described)
 
     def verify(self) -> None:
         """Lets each reader make its slow pass, such as one for checksums."""

@@ -1,10 +1,11 @@
 """Raising or recording what is unreadable, as `on_error` says."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from jaxtraj._base.arguments import one_of
-from jaxtraj._base.errors import FormatError, warn
+from jaxtraj._base.errors import FormatError, place, warn
 
 
 class Problems:
@@ -40,3 +41,13 @@ class Problems:
                 f"Skipped {len(self.skipped)} unreadable file(s) or episode(s); "
                 f"info['skipped'] lists them all.{reasons}"
             )
+
+
+def report_notices(notices: Iterable[Mapping[str, Any]]) -> None:
+    """One warning for each code and key."""
+    alike: dict[tuple[str, str | None], list[Mapping[str, Any]]] = {}
+    for notice in notices:
+        alike.setdefault((notice["code"], notice["key"]), []).append(notice)
+    for first, *others in alike.values():
+        more = f" So it is with {len(others)} more; see info['notices']." if others else ""
+        warn(f"{place(first['file'], first['episode'], first['key'])}: {first['message']}{more}")
