@@ -19,7 +19,9 @@ from samples.lerobot import (
 )
 
 import jaxtraj
-from jaxtraj._containers.arrow import parquet_arrays
+from jaxtraj._base.recent import RECENT
+from jaxtraj._columns import encoded
+from jaxtraj._containers.arrow import arrays as arrow_arrays
 from jaxtraj._containers.video import arrays as video
 from jaxtraj._containers.video import decoder as video_decoder
 
@@ -100,7 +102,7 @@ def test_success_is_unknown_without_its_column_unless_the_list_gives_it(tmp_path
 
 @pytest.mark.parametrize("cache", CACHE_MODES)
 def test_text_large_arrays_and_other_names(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(parquet_arrays, "BLOCK_BYTES", 3 * 4800)
+    monkeypatch.setattr(arrow_arrays, "BLOCK_BYTES", 3 * 4800)
 
     def change(episode):
         index = episode["index"]
@@ -171,7 +173,7 @@ def test_a_column_that_the_tables_lack_is_absent(tmp_path):
 def test_streaming_loads_decode_no_frame(tmp_path, frames, monkeypatch):
     written(tmp_path, cameras=["front", "wrist"], frames=frames)
     monkeypatch.delattr(video_decoder.Decoder, "decode")
-    monkeypatch.delattr(parquet_arrays, "decode_image")
+    monkeypatch.delattr(encoded, "decode_image")
     assert load(tmp_path, cache="low_dim").spec["obs"]["images"]["wrist"].shape == (64, 64, 3)
     monkeypatch.delattr(video, "read_index")
     assert len(load(tmp_path, exclude="obs/images")) == 6
@@ -180,18 +182,18 @@ def test_streaming_loads_decode_no_frame(tmp_path, frames, monkeypatch):
 def test_each_table_is_opened_a_few_times_however_many_episodes_it_has(tmp_path, monkeypatch):
     episodes = stored_episodes(np.random.default_rng(0), [2] * 300, [])
     write_dataset(tmp_path, episodes, per_file=100, row_group_size=2)
-    opened, open_file = [], pq.ParquetFile
-    monkeypatch.setattr(pq, "ParquetFile", lambda *a, **k: opened.append(1) or open_file(*a, **k))
+    opened, open_file = [], pq.ParquetReader
+    monkeypatch.setattr(pq, "ParquetReader", lambda *a, **k: opened.append(1) or open_file(*a, **k))
     assert load(tmp_path, success_only=True).num_steps == 400
-    assert len(opened) <= 10
+    assert 0 < len(opened) <= 10
 
 
-def test_images_in_tables_stream_within_a_bound(tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet_arrays, "CACHE_BYTES", 40_000)
-    monkeypatch.setattr(parquet_arrays, "BLOCK_BYTES", 8 * 64 * 64 * 3)
+def test_images_in_tables_stream_within_a_bound(tmp_path, monkeypatch, request):
+    monkeypatch.setattr(arrow_arrays, "BLOCK_STRINGS", 8)
     episodes = stored_episodes(np.random.default_rng(0), [100] * 4, ["front"])
     write_dataset(tmp_path, episodes, frames="image", row_group_size=150)
-    parquet_arrays.CACHE.reset()
+    RECENT.reset(40_000)
+    request.addfinalizer(RECENT.reset)
     source = jaxtraj.StepSource(load(tmp_path, keys="obs/images", cache="low_dim"))
     before = pa.total_allocated_bytes()
     for indices in np.random.default_rng(0).permutation(400).reshape(10, 40):

@@ -209,7 +209,7 @@ def send_marks(source, pipe):
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("frames", ["av1", "image"])
 def test_a_forked_worker_reads_whatever_locks_its_parent_held(tmp_path, frames):
-    from jaxtraj._containers.arrow.parquet_arrays import CACHE
+    from jaxtraj._base.recent import RECENT
 
     if not hasattr(os, "fork"):
         pytest.skip("this platform does not fork")
@@ -218,7 +218,7 @@ def test_a_forked_worker_reads_whatever_locks_its_parent_held(tmp_path, frames):
     source.take(range(len(source)))
     ours, theirs = multiprocessing.Pipe()
     worker = multiprocessing.get_context("fork").Process(target=send_marks, args=(source, theirs))
-    with video_decoder.POOL._lock, CACHE._lock:
+    with video_decoder.POOL._lock, RECENT._changed:
         worker.start()
     try:
         assert ours.poll(60) and ours.recv() == [5, 40, 20]

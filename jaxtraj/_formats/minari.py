@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import os
 import re
 from typing import Any, cast
 
@@ -12,6 +11,7 @@ import numpy as np
 from jaxtraj._base.errors import FormatError, Unsupported, listing, require, warn
 from jaxtraj._base.loose_values import as_bool, as_dict, as_int
 from jaxtraj._base.paths import Wants, natural_key, root
+from jaxtraj._columns.column import LARGE_ROW_BYTES
 from jaxtraj._columns.encoded import ByteStrings, EncodedFrames, as_byte_strings
 from jaxtraj._columns.image_codec import MAX_PIXELS
 from jaxtraj._columns.stored import (
@@ -22,13 +22,9 @@ from jaxtraj._columns.stored import (
     StoredArray,
     Unreadable,
 )
-from jaxtraj._containers.arrow.episode_file import (
-    ArrowBytes,
-    ArrowLeaf,
-    Field,
-    leaf_values,
-    open_episode,
-)
+from jaxtraj._containers.arrow.arrays import ArrowArray, ArrowBytes
+from jaxtraj._containers.arrow.table import ArrowTable, open_table
+from jaxtraj._containers.arrow.values import Field, Names, to_numpy
 from jaxtraj._containers.hdf5.describe import describe_with_bytes
 from jaxtraj._containers.hdf5.file import damage_as_format_error, open_hdf5
 from jaxtraj._containers.hdf5.quick_store import QuickHDF5Store
@@ -48,6 +44,7 @@ _RENAMES = {
     "truncations": "truncated",
 }
 _SUCCESS_PATHS = ("infos/success", "infos/is_success")
+_ARROW_PART = re.compile(r"part-[0-9]+\.(arrow|parquet)")
 _ARROW_BLOCK_ROWS = 32768
 _UINT8 = np.dtype(np.uint8)
 
@@ -57,11 +54,10 @@ class MinariReader(HDF5Reader):
     opt_in = ("infos",)
 
     def __init__(self, location: Location, options: ReadOptions) -> None:
-        path, is_folder = location.path, location.is_folder()
-        main_file = os.path.join(path, _MAIN_FILE) if is_folder else path
-        super().__init__(location, options, QuickHDF5Store(main_file, describe_with_bytes))
-        self._folder = path if is_folder else os.path.dirname(path)
-        self._is_hdf5 = os.path.lexists(main_file)
+        self._main = location / _MAIN_FILE if location.is_folder() else location
+        super().__init__(location, options, QuickHDF5Store(self._main.path, describe_with_bytes))
+        self._folder = self._main.parent
+        self._is_hdf5 = self._main.exists() or self._main.link_target() is not None
         # The shape of a step, for each leaf of the spaces that has one.
         self._shapes: dict[str, tuple[int, ...]] = {}
 
@@ -78,26 +74,24 @@ class MinariReader(HDF5Reader):
             return probe.has(_METADATA) or probe.has(f"0/{_METADATA}")
         if probe.has(_MAIN_FILE):
             return True
-        with contextlib.suppress(FormatError, OSError):
+        with contextlib.suppress(FormatError):
             metadata = read_json((probe.location / _METADATA).file())
             return {"data_format", "total_episodes"} <= metadata.keys()
         return False
 
     def listing(self) -> Listing:
-        metadata_path = os.path.join(self._folder, _METADATA)
         if self._is_hdf5:
-            _require_data(self.store.path)
+            _require_data(self._main)
             names = self.store.numbered("", "episode_")
         else:
-            names = [name for name in os.listdir(self._folder) if re.fullmatch("[0-9]+", name)]
-            names = sorted(names, key=natural_key)
-        if os.path.exists(metadata_path) or not self._is_hdf5:
-            metadata = read_json(Location(metadata_path).file())
+            names = [name for name in self._folder.names() if re.fullmatch("[0-9]+", name)]
+        if (self._folder / _METADATA).exists() or not self._is_hdf5:
+            metadata = read_json((self._folder / _METADATA).file())
         else:  # Before version 0.5, the file's attributes held it.
             with damage_as_format_error(self.store.path):
                 metadata = self.store.attributes("")
         if not names and metadata.get("data_format") == "hdf5":
-            _require_data(self.store.path)
+            _require_data(self._main)
         if names and (listed := as_int(metadata.get("total_episodes"))) not in (None, len(names)):
             warn(
                 f"{self.path}: its metadata lists {listed} episodes, but it holds {len(names)}. "
@@ -109,7 +103,7 @@ class MinariReader(HDF5Reader):
         self.info = metadata | {"env_spec": env_spec, "env_id": env_spec.get("id"), "splits": []}
         if self._is_hdf5:
             return Listing([Entry(name, self.store.path) for name in names], self.info)
-        return Listing([Entry(name, os.path.join(self._folder, name)) for name in names], self.info)
+        return Listing([Entry(name, (self._folder / name).path) for name in names], self.info)
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
         def needs(path: str) -> bool:
@@ -137,8 +131,8 @@ class MinariReader(HDF5Reader):
             path, array = _numbered(name), stored[name]
             if (strings := as_byte_strings(array)) and self._is_encoded(path, strings):
                 arrays[path] = self._frames(path, strings)
-            elif not isinstance(array, ByteStrings):
-                arrays[path] = array
+            else:
+                arrays[path] = _opaque_bytes() if isinstance(array, ByteStrings) else array
         return length, arrays, _nested(self.store.attributes(entry.name))
 
     def _is_encoded(self, path: str, strings: ByteStrings) -> bool:
@@ -168,63 +162,101 @@ class MinariReader(HDF5Reader):
         return EncodedFrames(source, shape[:2] if shape[2] == 1 else shape, _UINT8)
 
     def _from_arrow(self, entry: Entry, wants: Wants) -> tuple[int, Arrays, dict[str, Any]]:
-        members = os.listdir(entry.file) if os.path.isdir(entry.file) else []
-        parts = list(filter(re.compile(r"part-[0-9]+\.(arrow|parquet)").fullmatch, members))
+        folder = self._folder / entry.name
+        members = folder.names()
+        parts = list(filter(_ARROW_PART.fullmatch, members))
         if len(parts) != 1:
             raise FormatError(
                 f"expected one file part-0.arrow or part-0.parquet, found {listing(parts)}. "
                 "Download the dataset again, or leave the episode out with on_error='skip'."
             )
-        stored = (
-            read_json(File(os.path.join(entry.file, _METADATA))) if _METADATA in members else {}
-        )
-        _require_data(path := os.path.join(entry.file, parts[0]))
-        file = File(path)
-        with open_episode(file) as episode:
-            fields = {p: field for field in episode.fields if wants(p := _path_of(field.names))}
-            small = [field.names for field in fields.values() if not field.is_large]
-            table = episode.read([("rewards",), *small])
-            length = _arrow_length(
-                table.num_rows, episode.blocks, as_int(stored.get("total_steps"))
-            )
-            arrays: Arrays = {}
-            for path, field in fields.items():
-                rows = table.num_rows if root(path) in ("obs", "infos") else length
-                try:
-                    if field.dtype is not None:
-                        arrays[path] = self._arrow_leaf(file, table, path, field, rows)
-                    elif root(path) != "infos":
-                        arrays[path] = self._frames(path, ArrowBytes(rows, file, field))
-                except FormatError as error:
-                    arrays[path] = Unsupported(str(error)) if root(path) == "infos" else error
+        stored = read_json((folder / _METADATA).file()) if _METADATA in members else {}
+        file = (folder / parts[0]).file()
+        with open_table(file, "minari") as table:
+            paths = {_path_of(names): field for names, field in table.schema.fields.items()}
+            fields = {path: field for path, field in paths.items() if wants(path)}
+            columns = _read_each(table, [f.names for f in fields.values() if _is_small(f)])
+            table_rows = table.rows
+            length = _arrow_length(table_rows, table.groups, as_int(stored.get("total_steps")))
+        arrays: Arrays = {}
+        for path, field in fields.items():
+            rows = table_rows if root(path) in ("obs", "infos") else length
+            try:
+                if field.is_bytes:
+                    strings = ArrowBytes(rows, file, field.names)
+                    is_encoded = self._is_encoded(path, strings)
+                    arrays[path] = self._frames(path, strings) if is_encoded else _opaque_bytes()
+                else:
+                    values = columns.get(field.names)
+                    arrays[path] = self._arrow_leaf(path, field, rows, file, values)
+            except FormatError as error:
+                arrays[path] = error
         return length, arrays, stored
 
     def _arrow_leaf(
-        self, file: File, table: Any, path: str, field: Field, rows: int
+        self, path: str, field: Field, rows: int, file: File, column: Any
     ) -> StoredArray:
-        shape = None
-        if field.width is not None:  # Stored flat; the spaces or the field tell the shape.
-            shape = self._shapes.get(path, (field.width,)) if field.shape is None else field.shape
-            if math.prod(shape) != field.width:
-                raise FormatError(
-                    f"it has {field.width} values a step, but its declared shape is {shape}. "
-                    "The metadata may be another dataset's; download the dataset again."
-                )
-            if field.is_large:
-                return ArrowLeaf((rows, *shape), file, field)
-        values = leaf_values(table, field, rows)
+        """The first `rows` of a leaf. `column` is what `_read_each` gave, unless it is large."""
+        if field.dtype is None:
+            raise field.unsupported()
+        if isinstance(column, FormatError):
+            raise column
+        try:
+            shape = self._step_shape(path, field)
+            if column is None:
+                return ArrowArray((rows, *(shape or ())), field.dtype, (file,), field.names)
+            values = to_numpy(column if rows == len(column) else column.slice(0, rows))
+        except FormatError as error:
+            # Where nothing promised a number for each step, gaps and uneven lists are no damage.
+            is_plain = field.dtype.kind != "O" and "list" not in field.type
+            if root(path) != "infos" and (is_plain or path in self._shapes):
+                raise
+            raise Unsupported(str(error)) from error
         if shape is not None:
             values = values.reshape(rows, *shape)
         # A view would keep the whole table in memory, images included.
         return LoadedArray(values.copy(), (file,))
 
+    def _step_shape(self, path: str, field: Field) -> tuple[int, ...] | None:
+        """Of a leaf that is stored flat. The field itself or the spaces tell it."""
+        if field.width is None:
+            return None
+        shape = self._shapes.get(path, (field.width,))
+        if (sizes := field.metadata.get(b"shape")) is not None:
+            shape = tuple(int(size) if size.isdigit() else 0 for size in sizes.split(b",") if size)
+        if math.prod(shape) != field.width:
+            raise FormatError(
+                f"it has {field.width} values a step, but its declared shape is {shape}. "
+                "The metadata may be another dataset's; download the dataset again."
+            )
+        return shape
 
-def _require_data(path: str) -> None:
-    if not os.path.isfile(path):
-        raise FormatError("this file of the dataset is missing. Download it.", file=path)
-    with open(path, "rb", buffering=0) as stream:
-        if cause := wrong_content(stream.read(1024)):
-            raise FormatError(cause, file=path)
+
+def _require_data(location: Location) -> None:
+    if cause := wrong_content(location.file().head()):
+        raise FormatError(cause, file=location.path)
+
+
+def _opaque_bytes() -> Unsupported:
+    return Unsupported(
+        "its rows are byte strings of their own lengths, and not the images of a space. Leave "
+        "the key out with `exclude`."
+    )
+
+
+def _is_small(field: Field) -> bool:
+    """Whether it will be in RAM anyway, and so is read while its file is open."""
+    return field.dtype is not None and (field.width or 0) * field.dtype.itemsize < LARGE_ROW_BYTES
+
+
+def _read_each(table: ArrowTable, leaves: list[Names]) -> dict[Names, Any]:
+    """An Arrow array for each leaf, or its error: a damaged one should not cost the others."""
+    try:
+        return table.read(leaves)
+    except FormatError as error:
+        if len(leaves) == 1:
+            return {leaves[0]: error}
+        return {leaf: _read_each(table, [leaf])[leaf] for leaf in leaves}
 
 
 def _arrow_length(rows: int, blocks: int, listed: int | None) -> int:
@@ -243,7 +275,8 @@ def _arrow_length(rows: int, blocks: int, listed: int | None) -> int:
     return max(0, rows - 1) if listed is None else max(0, listed)
 
 
-def _path_of(names: tuple[str, ...]) -> str:
+@functools.lru_cache(maxsize=4096)
+def _path_of(names: Names) -> str:
     return "/".join([_RENAMES.get(names[0], names[0]), *names[1:]])
 
 

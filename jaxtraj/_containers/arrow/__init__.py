@@ -1,1 +1,1 @@
-"""Parquet and Arrow files: their columns as arrays."""
+"""Parquet and Arrow IPC files: their columns as arrays and as byte strings."""

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxtraj._base.errors import FormatError
+from jaxtraj._columns.encoded import EncodedFrames
 from jaxtraj._columns.image_codec import image_layout, require_decoders
-from jaxtraj._containers.arrow.parquet_arrays import ParquetImages, first_row, image_bytes
+from jaxtraj._containers.arrow.arrays import ArrowBytes
 from jaxtraj._containers.video.arrays import Clip, VideoArray, VideoFile
 from jaxtraj._containers.video.mp4_index import frame_size
 from jaxtraj._formats.lerobot.features import Feature
@@ -55,10 +56,10 @@ class Cameras:
         files = (video.file, table, episode.source, layout.info_file)
         return VideoArray(shape, files, video, clip, depths)
 
-    def images(self, feature: Feature, table: File, rows: range) -> ParquetImages:
+    def images(self, feature: Feature, table: File, rows: range) -> EncodedFrames:
         require_decoders("lerobot")
         shape, dtype = self._usual(feature)
-        return ParquetImages((len(rows), *shape), dtype, (table,), feature.name, rows.start)
+        return EncodedFrames(ArrowBytes(len(rows), table, feature.name, rows.start), shape, dtype)
 
     def _usual(self, feature: Feature) -> _FrameLayout:
         if feature not in self._frames:
@@ -99,11 +100,7 @@ def _frame_layout(file: File, feature: Feature) -> _FrameLayout | str:
     """Of the first frame in an intact file, or why frames of its kind cannot be read."""
     if feature.kind == "video":
         return (*frame_size(file), 3 if feature.depths is None else 1), _UINT8
-    values = first_row(file, feature.name)
-    try:
-        data = image_bytes(values, 0)
-    except FormatError as error:
-        return str(error)
+    data = ArrowBytes(1, file, feature.name).load()[0]
     if data.startswith(_TIFF_STARTS):
         return (
             "its frames are TIFF files, as for raw depth, and only JPEG and PNG are read. "

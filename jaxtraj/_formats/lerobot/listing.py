@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.loose_values import as_int
-from jaxtraj._containers.arrow.parquet_file import open_parquet, read_columns
+from jaxtraj._containers.arrow.table import open_table
 from jaxtraj._formats.lerobot.layout import Layout, bad_record, data_file
 from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
@@ -125,7 +125,7 @@ def _json_records(path: str) -> _Records:
 
 def _parquet_records(path: str) -> _Records:
     file = data_file(path)
-    with open_parquet(file) as table:
-        names = [name for name in table.schema_arrow.names if not name.startswith("stats/")]
-        columns = {name: values.to_pylist() for name, values in read_columns(table, names).items()}
+    with open_table(file, "lerobot") as table:
+        names = [name for name in table.schema.names if not name.startswith("stats/")]
+        columns = {name: values.to_pylist() for name, values in table.read(names).items()}
     return file, [dict(zip(columns, row)) for row in zip(*columns.values())]

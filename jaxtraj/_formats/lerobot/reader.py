@@ -11,7 +11,7 @@ from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.loose_values import as_bool, as_dict, as_int
 from jaxtraj._base.paths import Wants
 from jaxtraj._columns.stored import Arrays, LoadedArray, StoredArray
-from jaxtraj._containers.arrow.parquet_arrays import ParquetArray
+from jaxtraj._containers.arrow.arrays import ArrowArray
 from jaxtraj._formats.lerobot.cameras import Cameras
 from jaxtraj._formats.lerobot.features import Feature, list_features
 from jaxtraj._formats.lerobot.layout import Layout, data_file
@@ -166,7 +166,7 @@ class LeRobotReader(Reader):
         if is_eager:
             return LoadedArray(values, (table.file,))
         shape = (len(rows), *values.shape[1:])
-        return ParquetArray(shape, values.dtype, (table.file,), feature.name, rows.start)
+        return ArrowArray(shape, values.dtype, (table.file,), feature.name, rows.start)
 
     def _locate(self, episode: Listed, columns: list[str]) -> tuple[Table, range]:
         """The episode's table, with these columns loaded, and its rows there."""

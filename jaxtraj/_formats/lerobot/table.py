@@ -9,8 +9,8 @@ import numpy as np
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.segments import equal_runs
-from jaxtraj._containers.arrow.parquet_arrays import first_row
-from jaxtraj._containers.arrow.parquet_file import open_parquet, read_columns, to_numpy
+from jaxtraj._containers.arrow.table import open_table
+from jaxtraj._containers.arrow.values import to_numpy
 from jaxtraj._io.files import File
 
 
@@ -68,7 +68,8 @@ class Table:
     def example(self, name: str) -> np.ndarray:
         """The first row of a column that need not be loaded."""
         if name not in self._first_rows:
-            self._first_rows[name] = to_numpy(first_row(self.file, name))
+            with open_table(self.file, "lerobot") as table:
+                self._first_rows[name] = to_numpy(table.first_row(name))
         return self._first_rows[name]
 
     @cached_property
@@ -86,10 +87,10 @@ class Table:
         return found
 
     def _read(self, names: list[str]) -> None:
-        with open_parquet(self.file) as table:
-            self.rows = table.metadata.num_rows
-            self.names = frozenset(table.schema_arrow.names)
-            for name, values in read_columns(table, names).items():
+        with open_table(self.file, "lerobot") as table:
+            self.rows = table.rows
+            self.names = frozenset(table.schema.names)
+            for name, values in table.read(names).items():
                 try:
                     self._columns[name] = to_numpy(values)
                 except FormatError:

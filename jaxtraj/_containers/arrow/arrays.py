@@ -1,0 +1,167 @@
+"""Rows of one column as stored arrays: numbers, text, or byte strings.
+
+Arrow cannot give one row without unpacking those before it in its row group. So rows are read in
+blocks, and the recent ones are kept.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxtraj._base.errors import FormatError
+from jaxtraj._base.recent import RECENT
+from jaxtraj._base.segments import equal_runs
+from jaxtraj._columns.encoded import ByteStrings
+from jaxtraj._columns.stored import MAX_UNBACKED_BYTES, StoredArray, require_backing
+from jaxtraj._containers.arrow.table import ColumnName, ParquetTable, Schema, open_table, too_short
+from jaxtraj._containers.arrow.values import LEAVE_OUT, Names, arrow, to_numpy
+from jaxtraj._io.files import File
+
+BLOCK_BYTES = 64 << 20
+# A footer cannot tell the size of byte strings, since a dictionary may repeat a large one.
+BLOCK_STRINGS = 256
+_RELEASE_BYTES = 8 << 20
+
+
+class _Layout(NamedTuple):
+    """What reading needs of a file. `edges` are the first row of each group, and then the end."""
+
+    schema: Schema
+    footer: Any
+    edges: np.ndarray
+
+
+class ArrowArray(StoredArray):
+    """Numbers or text, from row `start` of a column in the first of `files`.
+
+    A row may be stored flat, or as a list of one where `shape` has a scalar.
+    """
+
+    __slots__ = ("_column", "_start")
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        files: tuple[File, ...],
+        column: ColumnName,
+        start: int = 0,
+    ) -> None:
+        super().__init__(shape, dtype, files)
+        self._column = column
+        self._start = start
+        if (nbytes := math.prod(shape) * dtype.itemsize) > MAX_UNBACKED_BYTES:
+            require_backing(nbytes, shape, files[0].size)
+
+    def arguments(self) -> tuple[Any, ...]:
+        return self.shape, self.dtype, self.files, self._column, self._start
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        file, row_shape = self.files[0], self.shape[1:]
+        items = math.prod(row_shape)
+        size = max(1, BLOCK_BYTES // max(1, items * self.dtype.itemsize))
+        layout, done = _layout(file), 0
+        for group, within in _by_group(file, layout, rows + self._start):
+            for block, local in _by_block(file, layout, self._column, group, size, within):
+                first, last = int(local[0]), int(local[-1])
+                values = to_numpy(block.slice(first, last - first + 1))
+                found = values.shape[1:]
+                if values.dtype != self.dtype or found not in (
+                    row_shape,
+                    (*row_shape, 1),
+                    (items,),
+                ):
+                    raise FormatError(
+                        f"{file.path} holds {values.dtype} of shape {found}, where {self.dtype} "
+                        f"of shape {row_shape} was expected. {LEAVE_OUT}"
+                    )
+                target = out[done : done + len(local)].reshape(len(local), *found)
+                values.take(local - first, axis=0, out=target, mode="clip")
+                done += len(local)
+
+
+class ArrowBytes(ByteStrings):
+    """Byte strings, from row `start` of a column of bytes or of structs with a field `bytes`."""
+
+    __slots__ = ("_column", "_start")
+
+    def __init__(self, rows: int, file: File, column: ColumnName, start: int = 0) -> None:
+        super().__init__((rows,), (file,))
+        self._column = column
+        self._start = start
+
+    def arguments(self) -> tuple[Any, ...]:
+        return self.shape[0], self.files[0], self._column, self._start
+
+    def fetch(self, rows: np.ndarray) -> Sequence[Any]:
+        file = self.files[0]
+        layout = _layout(file)
+        names = _bytes_field(layout.schema, self._column)
+        strings = []
+        for group, within in _by_group(file, layout, rows + self._start):
+            for block, local in _by_block(file, layout, names, group, BLOCK_STRINGS, within):
+                strings += [block[row].as_py() for row in local.tolist()]
+        if any(data is None for data in strings):
+            raise _no_bytes()
+        return strings
+
+
+def _bytes_field(schema: Schema, column: ColumnName) -> Names:
+    names = (column,) if isinstance(column, str) else tuple(column)
+    field = schema.fields.get(names) or schema.fields.get((*names, "bytes"))
+    if field is None or not field.is_bytes:
+        raise _no_bytes()
+    return field.names
+
+
+def _no_bytes() -> FormatError:
+    return FormatError(
+        "a row holds no image, or only its path. Save the dataset with its images embedded, or "
+        "leave the key out with `exclude`."
+    )
+
+
+def _layout(file: File) -> _Layout:
+    def read() -> tuple[_Layout, int]:
+        with open_table(file) as table:
+            footer = table.footer if isinstance(table, ParquetTable) else None
+            layout = _Layout(table.schema, footer, np.cumsum([0, *table.group_rows()]))
+        return layout, 0 if footer is None else 4 * footer.serialized_size
+
+    file.check()  # What is kept would hide a change.
+    return RECENT.get((_Layout, file), read)
+
+
+def _by_group(file: File, layout: _Layout, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each row group that holds some of the rising `rows`, and those rows, counted within it."""
+    if rows[-1] >= layout.edges[-1]:
+        raise too_short(file)
+    groups = layout.edges.searchsorted(rows, side="right") - 1
+    for group, begin, end in equal_runs(groups):
+        yield group, rows[begin:end] - layout.edges[group]
+
+
+def _by_block(
+    file: File, layout: _Layout, column: ColumnName, group: int, size: int, rows: np.ndarray
+) -> Iterator[tuple[Any, np.ndarray]]:
+    """Each block of a group that holds some of the rising `rows`, and those, counted within it."""
+    if layout.footer is None:  # An IPC file's column is read whole in any case.
+        size = int(layout.edges[-1])
+    for number, begin, end in equal_runs(rows // size):
+
+        def read(number: int = number) -> tuple[Any, int]:
+            with open_table(file, footer=layout.footer) as table:
+                block = table.read_block(column, group, size, number)
+            del table  # With the pages that it has unpacked.
+            if file.size > _RELEASE_BYTES:  # Arrow would keep several row groups for each thread.
+                arrow().default_memory_pool().release_unused()
+            # A view into an IPC file keeps all that was read with it.
+            return block, max(block.get_total_buffer_size(), 0 if layout.footer else file.size)
+
+        block = RECENT.get((file, column, group, size, number), read)
+        local = rows[begin:end] - number * size
+        if len(block) <= local[-1]:
+            raise too_short(file)
+        yield block, local

@@ -1,0 +1,284 @@
+"""An open Parquet or Arrow IPC file: its schema, and whole columns or blocks of rows from it.
+
+A dataset may have a file for each of 100,000 episodes, so opening one has to be cheap. A small
+file is fetched by one read and parsed from memory, columns are chosen by number, and what follows
+from a schema is worked out once for all files that share it. Reading and parsing release the GIL.
+"""
+
+import abc
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from jaxtraj._base.errors import FormatError, JaxtrajError
+from jaxtraj._base.recent import RECENT
+from jaxtraj._containers.arrow.values import Field, Names, arrow, leaf_fields, member
+from jaxtraj._io.files import File
+from jaxtraj._io.metadata import wrong_content
+
+# A column by its name, or a member of a struct by its path. Dots in a name mean nothing.
+ColumnName = str | Names
+_Column = TypeVar("_Column", bound=ColumnName)
+
+# A file up to this size is fetched by one read, whatever is wanted of it.
+SMALL_FILE_BYTES = 1 << 20
+_BUFFER_BYTES = 1 << 20
+_MAX_ROWS_PER_BYTE = 1000
+
+
+class Schema:
+    """What the files of one schema share. They give the same object, so it can be a key.
+
+    Attributes:
+        names: Of the columns, in order.
+        fields: The leaves, in order, by their path.
+        numbers: For each column or member of a struct, what the file's reader must be asked for.
+    """
+
+    def __init__(self, schema: Any, stored_paths: Iterable[Sequence[str]]) -> None:
+        self.names: tuple[str, ...] = tuple(schema.names)
+        self.fields: dict[Names, Field] = {field.names: field for field in leaf_fields(schema)}
+        self.numbers: dict[ColumnName, list[int]] = {}
+        for number, path in enumerate(stored_paths):
+            self.numbers.setdefault(path[0], []).append(number)
+            for depth in range(len(path)):
+                self.numbers.setdefault(tuple(path[: depth + 1]), []).append(number)
+
+
+class ArrowTable(abc.ABC):
+    """Get one from `open_table`. Its methods raise `FormatError` for a damaged file.
+
+    Attributes:
+        groups: The number of row groups, or of record batches.
+    """
+
+    file: File
+    schema: Schema
+    groups: int
+
+    @property
+    @abc.abstractmethod
+    def rows(self) -> int: ...
+
+    def read(self, columns: Iterable[_Column]) -> dict[_Column, Any]:
+        """Those of the columns that the file has, as Arrow arrays for `to_numpy`.
+
+        One call for many is much cheaper than many calls. If it fails, the file stays open, and
+        the sound columns can still be read one by one.
+        """
+        found = {column: numbers for column in columns if (numbers := self._numbers(column))}
+        if not found:
+            return {}
+        try:
+            table = self._read(sorted(set(itertools.chain(*found.values()))))
+            return {column: _checked(table, column, self.rows) for column in found}
+        except _arrow_errors() as error:
+            raise _as_format_error(self.file, error) from error
+
+    def read_block(self, column: ColumnName, group: int, size: int, number: int) -> Any:
+        """Block `number` of a row group, in blocks of `size` rows; the last may be shorter."""
+        try:
+            numbers = self._numbers(column)
+            block = self._read_block(numbers, group, size, number) if numbers else None
+            if block is None or not block.num_rows:
+                raise too_short(self.file)
+            return _checked(block, column, block.num_rows)
+        except _arrow_errors() as error:
+            raise _as_format_error(self.file, error) from error
+
+    def first_row(self, column: ColumnName) -> Any:
+        """An Arrow array of one value, for a column that is too large to read whole."""
+        sizes = self.group_rows()
+        return self.read_block(column, next((n for n, rows in enumerate(sizes) if rows), 0), 1, 0)
+
+    @abc.abstractmethod
+    def group_rows(self) -> list[int]:
+        """The rows of each group that `read_block` knows."""
+
+    @abc.abstractmethod
+    def _numbers(self, column: ColumnName) -> list[int] | None: ...
+
+    @abc.abstractmethod
+    def _read(self, numbers: list[int]) -> Any: ...
+
+    @abc.abstractmethod
+    def _read_block(self, numbers: list[int], group: int, size: int, number: int) -> Any: ...
+
+
+class ParquetTable(ArrowTable):
+    def __init__(self, file: File, source: Any, footer: Any) -> None:
+        self.file = file
+        # `ParquetFile` would go through the schema in Python, and take dots in a name for nesting.
+        self._reader = reader = arrow(module="pyarrow.parquet").ParquetReader()
+        reader.open(
+            source,
+            metadata=footer,
+            pre_buffer=False,
+            buffer_size=0 if file.size <= SMALL_FILE_BYTES else _BUFFER_BYTES,
+            page_checksum_verification=True,
+        )
+        self.footer = reader.metadata
+        self._rows, self.groups = self.footer.num_rows, self.footer.num_row_groups
+        if not 0 <= self._rows <= file.size * _MAX_ROWS_PER_BYTE:
+            raise FormatError(
+                f"it declares {self._rows} rows, more than its {file.size} bytes can hold. The "
+                "file is damaged; download it again.",
+                file=file.path,
+            )
+        self.schema = _shared_schema(self, reader.schema_arrow, lambda: reader.column_paths)
+
+    @property
+    def rows(self) -> int:
+        return self._rows
+
+    def group_rows(self) -> list[int]:
+        counts = [self.footer.row_group(n).num_rows for n in range(self.groups)]
+        if min(counts, default=-1) < 0 or sum(counts) != self._rows:
+            raise too_short(self.file)
+        return counts
+
+    def _numbers(self, column: ColumnName) -> list[int] | None:
+        return self.schema.numbers.get(column)
+
+    def _read(self, numbers: list[int]) -> Any:
+        return self._reader.read_all(numbers, use_threads=False)
+
+    def _read_block(self, numbers: list[int], group: int, size: int, number: int) -> Any:
+        batches = self._reader.iter_batches(size, [group], numbers, use_threads=False)
+        with contextlib.closing(batches):
+            for position, batch in enumerate(batches):
+                if position == number:
+                    return batch
+                if len(batch) != size:
+                    break
+        return None
+
+
+class IpcTable(ArrowTable):
+    """Only a record batch itself tells its rows, so `read_block` takes the file as one group."""
+
+    def __init__(self, file: File, source: Any) -> None:
+        self.file, self._source = file, source
+        self._reader = reader = self._open()
+        self.groups = reader.num_record_batches
+        schema = reader.schema
+        self.schema = _shared_schema(self, schema, lambda: ([name] for name in schema.names))
+        self._rows: int | None = None
+
+    @property
+    def rows(self) -> int:
+        if self._rows is None:
+            self.read(self.schema.names[-1:])
+        return self._rows or 0
+
+    def group_rows(self) -> list[int]:
+        return [self.rows]
+
+    def _open(self, **options: Any) -> Any:
+        ipc = arrow().ipc
+        return ipc.open_file(self._source, options=ipc.IpcReadOptions(use_threads=False, **options))
+
+    def _numbers(self, column: ColumnName) -> list[int] | None:
+        if isinstance(column, str):
+            return self.schema.numbers.get(column)
+        is_there = column in self.schema.fields or any(
+            names[: len(column)] == column for names in self.schema.fields
+        )
+        return self.schema.numbers[column[0]] if is_there else None
+
+    def _read(self, numbers: list[int]) -> Any:
+        is_small = self.file.size <= SMALL_FILE_BYTES  # In memory, where all columns are views.
+        reader = self._reader if is_small else self._open(included_fields=numbers)
+        table = reader.get_batch(0) if self.groups == 1 else reader.read_all()
+        self._rows = table.num_rows
+        return table
+
+    def _read_block(self, numbers: list[int], group: int, size: int, number: int) -> Any:
+        table = self._read(numbers)
+        table.validate()
+        return table.slice(number * size, size)
+
+
+@contextlib.contextmanager
+def open_table(file: File, extra: str = "all", footer: Any = None) -> Iterator[ArrowTable]:
+    """Opens an Arrow IPC file if its name ends in `.arrow`, else a Parquet file.
+
+    Args:
+        extra: The one to recommend if pyarrow is not installed.
+        footer: `ParquetTable.footer` from an earlier opening, which is then not parsed again.
+    """
+    pa = arrow(extra)
+    if file.size <= SMALL_FILE_BYTES:
+        yield _open(file, pa.BufferReader(file.read(0, file.size)), footer)
+    else:
+        with file.stream() as stream:
+            yield _open(file, pa.PythonFile(stream, "r"), footer)
+
+
+def too_short(file: File) -> FormatError:
+    return FormatError(
+        "it lacks rows that it declares. The file is damaged; download it again.", file=file.path
+    )
+
+
+def _is_ipc(file: File) -> bool:
+    return file.path.endswith(".arrow")
+
+
+def _open(file: File, source: Any, footer: Any) -> ArrowTable:
+    try:
+        return IpcTable(file, source) if _is_ipc(file) else ParquetTable(file, source, footer)
+    except _arrow_errors() as error:
+        raise _as_format_error(file, error) from error
+
+
+def _shared_schema(table: ArrowTable, schema: Any, stored_paths: Any) -> Schema:
+    # The table's own metadata may differ in each file, as pandas' does.
+    data = schema.remove_metadata().serialize().to_pybytes()
+    return RECENT.get((type(table), data), lambda: (Schema(schema, stored_paths()), 8 * len(data)))
+
+
+def _checked(table: Any, column: ColumnName, rows: int) -> Any:
+    """One array from a table or a record batch. Arrow trusts a file's offsets unless asked."""
+    names = (column,) if isinstance(column, str) else column
+    values = table.column(names[0])
+    if hasattr(values, "num_chunks"):
+        if values.num_chunks == 1:
+            values = values.chunk(0)
+        else:
+            values.validate(full=True)
+            values = values.combine_chunks()
+    if len(names) > 1:
+        values.validate()
+        values = member(values, names[1:])
+    values.validate(full=True)
+    if len(values) != rows:
+        raise ValueError(f"it holds {len(values)} of its {rows} rows")
+    return values
+
+
+def _arrow_errors() -> tuple[type[Exception], ...]:
+    """What pyarrow raises for bad bytes. It never touches the storage itself."""
+    return arrow().ArrowException, OSError, ValueError, OverflowError, KeyError
+
+
+def _as_format_error(file: File, error: Exception) -> FormatError:
+    """Raises `error` itself if it is one of ours, such as a `StorageError` from the stream."""
+    if isinstance(error, JaxtrajError):
+        raise error
+    kind, magic = ("an Arrow", b"ARROW1") if _is_ipc(file) else ("a Parquet", b"PAR1")
+    head = file.head()
+    if cause := wrong_content(head):
+        return FormatError(cause, file=file.path)
+    if not head.startswith(magic):
+        cause = f"it is not {kind} file. Download it again."
+    elif file.size < 12 or file.read(file.size - len(magic), len(magic)) != magic:
+        cause = (
+            f"it ends after {file.size} bytes, without {kind} footer. If the download was cut "
+            "off, fetch it again. Otherwise its recorder was killed, is still writing, or did "
+            "not finalize it."
+        )
+    else:
+        cause = f"it is damaged ({' '.join(str(error).split())[:200]}). Download it again."
+    return FormatError(cause, file=file.path)
