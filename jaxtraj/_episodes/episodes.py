@@ -97,7 +97,7 @@ class Episodes(Sequence[Tree]):
 
     @property
     def info(self) -> Mapping[str, Any]:
-        """`format`, `env_id`, `fps`, `splits`, `skipped`, `notices`, then the dataset's own metadata."""
+        """`format`, `env_id`, `fps`, `splits`, `skipped`, `notices`, then the dataset's own."""
         return self._info
 
     @property
