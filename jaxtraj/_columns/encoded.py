@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._columns.image_codec import decode_image, image_layout
+from jaxtraj._columns.resize import Size, resize
 from jaxtraj._columns.stored import StoredArray, WrappedArray
 from jaxtraj._io.files import File
 
@@ -71,7 +72,11 @@ class EncodedFrames(WrappedArray):
         super().__init__(strings, (*strings.shape, *frame), dtype)
 
     def arguments(self) -> tuple[Any, ...]:
-        return self.inner, self.shape[len(self.inner.shape) :], self.dtype
+        return self.inner, self.frame_shape, self.dtype
+
+    @property
+    def frame_shape(self) -> tuple[int, ...]:
+        return self.shape[len(self.inner.shape) :]
 
     @classmethod
     def like_first(cls, strings: ByteStrings) -> "EncodedFrames":
@@ -79,13 +84,85 @@ class EncodedFrames(WrappedArray):
         return cls(strings, *image_layout(strings.fetch(np.arange(1))[0]))
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        frames = out.reshape(-1, *self.shape[len(self.inner.shape) :])
+        frames = out.reshape(-1, *self.frame_shape)
         for number, (data, frame) in enumerate(zip(self.inner.fetch(rows), frames, strict=True)):
             try:
-                decode_image(data, frame)
+                self._decode(data, frame)
             except FormatError as error:
                 row = rows[number * len(rows) // len(frames)]
                 raise FormatError(f"at row {row}, {error}") from error
+
+    def _decode(self, data: Any, frame: np.ndarray) -> None:
+        decode_image(data, frame)
+
+
+class DeclaredFrames(EncodedFrames):
+    """Frames of the channels and dtype that a dataset declares, as TensorFlow's datasets do.
+
+    Under three channels, a grey file is spread and an alpha channel is dropped. A float32 frame is
+    an RGBA file in which each pixel is the four bytes of a float.
+    """
+
+    __slots__ = ()
+
+    def _decode(self, data: Any, frame: np.ndarray) -> None:
+        pixels = frame.view(np.uint8) if self.dtype.kind == "f" else frame
+        try:
+            decode_image(data, pixels)
+        except FormatError:
+            shape, dtype = image_layout(data)
+            if shape[2] == 3 or (*shape[:2], 3) != pixels.shape or dtype != pixels.dtype:
+                raise
+            decode_image(data, stored := np.empty(shape, dtype))
+            pixels[...] = stored[..., : 3 if shape[2] == 4 else 1]
+
+
+class UnsizedFrames(DeclaredFrames):
+    """Frames of no declared size. They must all have the first one's, unless they are resized."""
+
+    __slots__ = ()
+
+    def prepare(self) -> None:
+        super().prepare()
+        for row in range(self.shape[0]):
+            for data in self.inner.fetch(np.array([row])):
+                self._require_size(data)
+
+    def resized(self, size: Size) -> StoredArray:
+        return _ResizedFrames(self.inner, size.applied_to(self.frame_shape), self.dtype, size.pad)
+
+    def _decode(self, data: Any, frame: np.ndarray) -> None:
+        self._require_size(data)
+        super()._decode(data, frame)
+
+    def _require_size(self, data: Any) -> None:
+        if (size := image_layout(data)[0][:2]) != self.frame_shape[:2]:
+            raise FormatError(
+                f"a frame has the size {size}, but the first has {self.frame_shape[:2]}. Frames of "
+                "differing sizes load once `resize` gives them one. Or leave the key out with "
+                "`exclude`."
+            )
+
+
+class _ResizedFrames(DeclaredFrames):
+    """Each frame is decoded at its own size, and resized."""
+
+    __slots__ = ("_pad",)
+
+    def __init__(
+        self, strings: ByteStrings, frame: tuple[int, ...], dtype: np.dtype, pad: bool
+    ) -> None:
+        super().__init__(strings, frame, dtype)
+        self._pad = pad
+
+    def arguments(self) -> tuple[Any, ...]:
+        return *super().arguments(), self._pad
+
+    def _decode(self, data: Any, frame: np.ndarray) -> None:
+        height, width, channels = frame.shape
+        whole = np.empty((*image_layout(data)[0][:2], channels), self.dtype)
+        super()._decode(data, whole)
+        frame[...] = resize(whole, (height, width, "pad") if self._pad else (height, width))
 
 
 class SwappedChannels(WrappedArray):
