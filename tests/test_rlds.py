@@ -1,5 +1,6 @@
 """RLDS: the real datasets, every encoding, episode fields, and what is read when."""
 
+import functools
 import json
 import os
 import pickle
@@ -10,18 +11,20 @@ import numpy as np
 import pytest
 from helpers import CACHE_MODES, assert_same, flat, load
 from samples import write_sample
-from samples.rlds import group, image, sequence, string_list, tensor, text, write_dataset
+from samples.rlds import (
+    ACTION,
+    group,
+    image,
+    sequence,
+    string_list,
+    tensor,
+    text,
+    write_dataset,
+    write_steps,
+)
 
 import jaxtraj
 from jaxtraj._load.load import OpenDataset
-
-ACTION = {"steps/action": np.arange(3, dtype=np.float32)}
-
-
-def write_steps(path, step, episodes, **fields):
-    """Episodes of three steps with these features beside a scalar action."""
-    features = group({"steps": sequence(group({"action": tensor("float32")} | step))} | fields)
-    return write_dataset(path, features, {"train": [[ACTION | episode for episode in episodes]]})
 
 
 @pytest.fixture
@@ -30,12 +33,22 @@ def sample(tmp_path):
 
 
 @pytest.fixture
-def reads(monkeypatch):
+def reads(monkeypatch, tmp_path):
     """The byte counts of the reads from the shards."""
     if not hasattr(os, "preadv"):
         pytest.skip("reads are counted at os.preadv")
     counts, preadv = [], os.preadv
-    monkeypatch.setattr(os, "preadv", lambda *how: counts.append(n := preadv(*how)) or n)
+
+    @functools.cache
+    def is_shard(inode):
+        return any(path.stat().st_ino == inode for path in tmp_path.rglob("*.tfrecord-*"))
+
+    def counted(descriptor, *how):
+        count = preadv(descriptor, *how)
+        counts.append(count * is_shard(os.fstat(descriptor).st_ino))
+        return count
+
+    monkeypatch.setattr(os, "preadv", counted)
     return counts
 
 
@@ -123,7 +136,7 @@ def test_variable_features_are_left_out_with_one_warning_or_refused_if_named(tmp
     variable = {
         "points": tensor("float32", -1, 3, encoding="bytes"),
         "contacts": sequence(tensor("int32", 2)),
-        "photo": image("uint8", -1, -1, 3),
+        "photo": sequence(image("uint8", -1, -1, 3)),
         "sound": {"pythonClassName": "audio_feature.Audio", "audio": {}},
     }
     folder = write_steps(tmp_path, variable, [{}])

@@ -1,7 +1,10 @@
 """RLDS: damaged and odd files, limits, and the wire parser on altered bytes."""
 
+import errno
 import gzip
+import itertools
 import json
+import os
 import struct
 import tracemalloc
 import warnings
@@ -347,3 +350,67 @@ def test_a_zlib_bomb_is_not_inflated(tmp_path):
     write_dataset(tmp_path, SMALL, {"train": [[EPISODE | {"steps/touch": bomb}]]})
     with pytest.raises(FormatError, match="does not decompress to 4 bytes"):
         load(tmp_path)
+
+
+@pytest.fixture
+def fail_shards(sample, monkeypatch):
+    """Makes `os.<call>` fail with EIO on shards, for those of its calls that `when` picks."""
+    if not hasattr(os, "preadv"):
+        pytest.skip("reads are failed at os.preadv")
+    stat = os.stat
+    inodes = {path.stat().st_ino for path in sample.path.glob("*/*.tfrecord-*")}
+
+    def fail(patch, call, when):
+        real, count = getattr(os, call), itertools.count()
+
+        def failing(target, *how, **options):
+            by_descriptor = isinstance(target, int) and stat(target).st_ino in inodes
+            if (by_descriptor or ".tfrecord-" in str(target)) and when(next(count)):
+                raise OSError(errno.EIO, os.strerror(errno.EIO))
+            return real(target, *how, **options)
+
+        patch.setattr(os, call, failing)
+
+    monkeypatch.setattr("jaxtraj._io.faults.PAUSES", (0, 0, 0, 0))
+    return fail
+
+
+@pytest.mark.parametrize("call", ["stat", "open", "preadv"])
+def test_a_passing_fault_changes_nothing(sample, fail_shards, monkeypatch, call):
+    fail_shards(monkeypatch, call, lambda number: number % 7 == 0)
+    episodes = load(sample.path, cache="low_dim", on_error="skip")
+    for found, tree in zip(episodes, sample.episodes, strict=True):
+        assert_same(found, tree, sample.atol)
+
+
+@pytest.mark.parametrize(
+    ("call", "sound"),
+    [
+        ("stat", 0),
+        ("stat", 2),
+        *(("open", n) for n in (0, 3, 8, 14)),
+        *(("preadv", n) for n in (0, 5, 30, 50)),
+    ],
+)
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_a_lasting_fault_is_not_damage_and_is_not_kept(sample, fail_shards, call, sound, is_listed):
+    if not is_listed:
+        (sample.path / "1.0.0" / "dataset_info.json").write_text("{}")
+    with pytest.MonkeyPatch.context() as patch:
+        fail_shards(patch, call, lambda number: number >= sound)
+        with pytest.raises(OSError, match=r"\.tfrecord-.* fault of the storage") as raised:
+            load(sample.path, keys=["action", "task_id"], cache="disk", on_error="skip")
+    assert not isinstance(raised.value, FormatError)
+    episodes = load(sample.path, cache="disk", on_error="skip")
+    for found, tree in zip(episodes, sample.episodes, strict=True):
+        assert_same(found, tree, sample.atol)
+
+
+def test_a_fault_in_a_batch_is_not_damage(sample, fail_shards):
+    episodes = load(sample.path, cache="low_dim")
+    with pytest.MonkeyPatch.context() as patch:
+        fail_shards(patch, "preadv", lambda number: True)
+        with pytest.raises(OSError, match=r"00000-of-00003 could not be read") as raised:
+            episodes[1]
+    assert not isinstance(raised.value, FormatError)
+    assert_same(episodes[1], sample.episodes[1], sample.atol)

@@ -130,6 +130,15 @@ def write_dataset(path, features, splits, version="1.0.0"):
     return folder
 
 
+ACTION = {"steps/action": np.arange(3, dtype=np.float32)}
+
+
+def write_steps(path, step, episodes, **fields):
+    """Episodes of three steps with these features beside a scalar action."""
+    features = group({"steps": sequence(group({"action": tensor("float32")} | step))} | fields)
+    return write_dataset(path, features, {"train": [[ACTION | episode for episode in episodes]]})
+
+
 OBSERVATION = {
     "image": image("uint8", 48, 40, 3, format="jpeg"),
     "wrist_image": image("uint8", 40, 48, 3),

@@ -18,22 +18,27 @@ _VARINT, _DELIMITED, _FIXED32 = 0, 2, 5
 _FIXED_BYTES = {1: 8, _FIXED32: 4}
 _FIRST, _SECOND = 1 << 3 | _DELIMITED, 2 << 3 | _DELIMITED
 _MAX_VARINT_BYTES = 10
-_WINDOW_BYTES = 8192
+# The most that a field's tag and length take.
+FIELD_HEAD_BYTES = 2 * _MAX_VARINT_BYTES
 
 
 class Wire:
-    """A message of `size` bytes, of which `fetch(start, count)` reads the parts that are used."""
+    """A message of `size` bytes, of which `fetch(start, count)` reads the parts that are used.
 
-    def __init__(self, fetch: Callable[[int, int], Any], size: int) -> None:
+    Each fetch is of `window` bytes or more, unless the message ends first.
+    """
+
+    def __init__(self, fetch: Callable[[int, int], Any], size: int, window: int) -> None:
         self.size = size
         self._fetch = fetch
+        self._window_bytes = window
         self._window = memoryview(b"")
         self._start = self._stop = 0
 
     @classmethod
     def of(cls, data: Any) -> "Wire":
         view = memoryview(data)
-        return cls(lambda start, count: view[start : start + count], len(view))
+        return cls(lambda start, count: view[start : start + count], len(view), len(view))
 
     def bytes(self, start: int, stop: int) -> memoryview:
         if start < self._start or stop > self._stop:
@@ -90,7 +95,7 @@ class Wire:
 
     def _field(self, at: int, stop: int) -> tuple[int, int, int]:
         """The tag of the field at `at`, and where its value begins and ends."""
-        reach = at + 2 * _MAX_VARINT_BYTES
+        reach = at + FIELD_HEAD_BYTES
         if at < self._start or (reach > self._stop and self._stop < self.size):
             self._move(at, reach)
         window, base = self._window, self._start
@@ -113,9 +118,16 @@ class Wire:
         return tag, base + begin, base + begin + size
 
     def _move(self, start: int, stop: int) -> None:
-        stop = min(self.size, max(stop, start + _WINDOW_BYTES))
+        stop = min(self.size, max(stop, start + self._window_bytes))
         self._window = memoryview(self._fetch(start, stop - start))
         self._start, self._stop = start, stop
+
+
+def string_in(data: memoryview) -> memoryview:
+    """The string in the part of a list between the end of the string before it and its own."""
+    if data[0] != _FIRST:  # Fields of unknown numbers may come first.
+        return data[next(Wire.of(data).strings(0, len(data)))[0] :]
+    return data[_varint(data, 1)[1] :]
 
 
 def _varint(data: memoryview, at: int) -> tuple[int, int]:

@@ -2,28 +2,32 @@
 
 import contextlib
 import itertools
-import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from jaxtraj._base.errors import FormatError, Unsupported, listing, warn
+from jaxtraj._base.errors import FormatError, SelectionError, Unsupported, listing, require, warn
 from jaxtraj._base.loose_values import as_bool, as_int
-from jaxtraj._base.paths import Wants, natural_key
+from jaxtraj._base.paths import Wants
 from jaxtraj._base.progress import progress_bar
-from jaxtraj._columns.stored import Arrays
+from jaxtraj._columns.encoded import DeclaredFrames, UnsizedFrames
+from jaxtraj._columns.image_codec import image_layout, require_decoders
+from jaxtraj._columns.stored import Arrays, StoredArray, Unreadable
+from jaxtraj._containers.tfrecord.arrays import StringList, list_array
+from jaxtraj._containers.tfrecord.features import Feature
+from jaxtraj._containers.tfrecord.records import Record
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader, ReadOptions
-from jaxtraj._formats.rlds.arrays import step_array
-from jaxtraj._formats.rlds.features import Schema
-from jaxtraj._formats.rlds.kept_scan import SplitScan
-from jaxtraj._formats.rlds.records import Outline
-from jaxtraj._formats.rlds.shards import SHARD_NAME, list_splits
+from jaxtraj._formats.rlds.scan import Outline, SplitScan
+from jaxtraj._formats.rlds.schema import FEATURES_FILE, Schema
+from jaxtraj._formats.rlds.splits import SHARD_NAME, chosen_episodes, list_splits
 from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
 from jaxtraj._io.metadata import read_json
 
-_ABOUT, _FEATURES = "dataset_info.json", "features.json"
+_INFO_FILE = "dataset_info.json"
 _VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
+# An image's header, unless it has a thumbnail or a colour profile.
+_IMAGE_HEAD_BYTES = 1000
 
 
 class RLDSReader(Reader):
@@ -34,44 +38,57 @@ class RLDSReader(Reader):
         super().__init__(location, options)
         self._scans: list[SplitScan] = []
         self._entries: list[Entry] = []
+        self._files: dict[File, tuple[File, ...]] = {}
         self._has_verified = False
 
     @classmethod
     def recognises(cls, probe: Probe) -> bool:
-        return probe.is_folder and (_is_version(probe.path) or bool(_versions(probe.path)))
+        return probe.is_folder and (_is_version(probe.location) or bool(_versions(probe.location)))
 
     def listing(self) -> Listing:
+        require("google_crc32c", "rlds", "Reading RLDS")
         folder = self._version_folder()
-        about = read_json((Location(folder) / _ABOUT).file())
-        self._schema = Schema(os.path.join(folder, _FEATURES))
-        self._schema_file = File(self._schema.path)
-        splits = list_splits(os.path.join(folder, _ABOUT), about)
-        info = about | {"splits": [split.name for split in splits]}
-        self._scans = [SplitScan(split, self._schema, self._schema_file) for split in splits]
+        about = read_json((folder / _INFO_FILE).file())
+        self._schema = schema = Schema((folder / FEATURES_FILE).file())
+        if schema.unread_fields:
+            example, reason = next(iter(schema.unread_fields.items()))
+            warn(
+                f"{schema.file.path}: left the episode field(s) {listing(schema.unread_fields)} "
+                f"out of `meta`. For {example!r}: {reason}."
+            )
+        splits = list_splits(folder / _INFO_FILE, about)
+        self._scans = [SplitScan(split, schema, self.options.stream) for split in splits]
         for scan in self._scans:
-            name, places = scan.split.name, itertools.count()
+            name, numbers = scan.split.name, itertools.count()
             meta = {"splits": (name,)}
             self._entries += [
-                Entry(f"{name}_{next(places)}", shard.path, meta, (scan, at, number))
+                Entry(f"{name}_{next(numbers)}", shard.path, meta, (scan, at, record))
                 for at, shard in enumerate(scan.split.shards)
-                for number in range(shard.count)
+                for record in range(shard.count)
             ]
-        return Listing(self._entries, info)
+        return Listing(self._entries, about | {"splits": [split.name for split in splits]})
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
         outline = _outline(entry)
         record = outline.record
-        files = record.file, self._schema_file
         arrays: Arrays = {}
         for path, feature in self._schema.steps.items():
             if not wants(path):
                 continue
             if isinstance(feature, str):
                 arrays[path] = Unsupported(feature)
-            elif record.span(feature)[0]:
-                fault = record.fault(feature, record.length)
-                arrays[path] = fault or step_array(record, feature, files)
-        return Contents(record.length, arrays, _meta(outline) | entry.meta, _step_tasks(outline))
+            elif record.has(feature):
+                arrays[path] = record.mismatch(feature, record.rows) or self._array(record, feature)
+        return Contents(record.rows, arrays, _meta(outline) | entry.meta, _step_tasks(outline))
+
+    def in_split(self, name: str, listed: Listing) -> Sequence[Entry]:
+        lengths = {s.split.name: [shard.count for shard in s.split.shards] for s in self._scans}
+        try:
+            chosen = chosen_episodes(name, lengths)
+        except SelectionError as error:
+            raise SelectionError(f"{self.path}: {error}") from None
+        names = {f"{split}_{number}" for split, numbers in chosen.items() for number in numbers}
+        return [entry for entry in listed.entries if entry.name in names]
 
     def verify(self, entry: Entry) -> None:
         _outline(entry).record.scan()
@@ -92,16 +109,33 @@ class RLDSReader(Reader):
                 advance(1)
         return list(texts)
 
-    def _version_folder(self) -> str:
-        if _is_version(self.path):
-            return self.path
-        *older, newest = _versions(self.path)
+    def _array(self, record: Record, feature: Feature) -> StoredArray | Unreadable:
+        files = self._files.setdefault(record.file, (record.file, self._schema.file))
+        # One checksum covers the frames too, so a stream reads its small leaves without it.
+        is_checked = feature.is_large or not self.options.stream
+        if feature.encoding != "image":
+            return list_array(record, feature, files, is_checked)
+        strings = StringList(record, feature, files, is_checked)
+        try:
+            require_decoders("rlds")
+            if -1 not in feature.inner or not record.rows:
+                return DeclaredFrames(strings, tuple(map(abs, feature.inner)), feature.dtype)
+            found = _first_frame_shape(record, feature)
+        except (ImportError, FormatError) as error:
+            return error
+        shape = tuple(own if side < 0 else side for side, own in zip(feature.inner, found))
+        return UnsizedFrames(strings, shape, feature.dtype)
+
+    def _version_folder(self) -> Location:
+        if _is_version(self.location):
+            return self.location
+        *older, newest = _versions(self.location)
         if older:
             warn(
                 f"{self.path}: reading version {newest!r}, not {listing(older)}. "
                 "To choose, pass a version's folder."
             )
-        return os.path.join(self.path, newest)
+        return self.location / newest
 
 
 def _outline(entry: Entry) -> Outline:
@@ -109,10 +143,17 @@ def _outline(entry: Entry) -> Outline:
     return scan.outline(shard, number)
 
 
+def _first_frame_shape(record: Record, feature: Feature) -> tuple[int, ...]:
+    with record.open() as opened:
+        with contextlib.suppress(FormatError):
+            return image_layout(opened.first_string(feature, _IMAGE_HEAD_BYTES))[0]
+        return image_layout(opened.first_string(feature, record.size))[0]
+
+
 def _meta(outline: Outline) -> dict[str, Any]:
     fields = outline.fields
     known = {
-        "success": as_bool(fields.get("success")),
+        "success": _success(outline),
         "task": outline.tasks[0][1] if outline.tasks else None,
         "seed": as_int(fields.get("seed")),
     }
@@ -125,24 +166,29 @@ def _meta(outline: Outline) -> dict[str, Any]:
     return fields | known | others
 
 
+def _success(outline: Outline) -> bool | None:
+    fields = outline.fields
+    # RT-1's `aspects` are ratings. An episode that nobody rated has them all false.
+    is_rated = as_bool(fields.get("aspects/has_aspects")) is not False
+    rating = fields.get("aspects/success") if is_rated else None
+    stated = map(as_bool, [fields.get("success"), rating, outline.step_success])
+    return next((value for value in stated if value is not None), None)
+
+
 def _step_tasks(outline: Outline) -> list[str] | None:
     if len(outline.tasks) < 2:
         return None
-    stops = [*(start for start, _ in outline.tasks[1:]), outline.record.length]
+    stops = [*(start for start, _ in outline.tasks[1:]), outline.record.rows]
     return [text for (start, text), stop in zip(outline.tasks, stops) for _ in range(start, stop)]
 
 
-def _names(folder: str) -> Iterator[str]:
-    with contextlib.suppress(OSError):
-        yield from os.listdir(folder)
-
-
-def _is_version(folder: str) -> bool:
+def _is_version(folder: Location) -> bool:
     """Shards alone count too, so that the error can name what is missing."""
-    names = set(_names(folder))
-    return {_ABOUT, _FEATURES} <= names or any(map(SHARD_NAME.fullmatch, names))
+    names = set(folder.names()) if folder.is_readable() else set()
+    return {_INFO_FILE, FEATURES_FILE} <= names or any(map(SHARD_NAME.fullmatch, names))
 
 
-def _versions(folder: str) -> list[str]:
-    names = filter(_VERSION.fullmatch, _names(folder))
-    return sorted((n for n in names if _is_version(os.path.join(folder, n))), key=natural_key)
+def _versions(folder: Location) -> list[str]:
+    """Oldest first."""
+    names = folder.names() if folder.is_readable() else []
+    return [name for name in names if _VERSION.fullmatch(name) and _is_version(folder / name)]

@@ -1,28 +1,26 @@
 """`features.json`: which fields an episode has, and how each is encoded."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxtraj._base.errors import FormatError, listing
-from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.loose_values import as_dict, as_int
 from jaxtraj._base.paths import reroot, root
 from jaxtraj._columns.column import TEXT
-from jaxtraj._containers.tfrecord.wire import FLOATS, INTEGERS, STRINGS
-from jaxtraj._io.locations import Location
+from jaxtraj._containers.tfrecord.features import Feature, Features
+from jaxtraj._io.files import File
 from jaxtraj._io.metadata import embedded_json, read_json
 
+FEATURES_FILE = "features.json"
 MAX_DEPTH = 32
 MAX_META_VALUES = 4096
 
 _MAX_AXES = 16
 _INTEGERS = ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
-_KINDS = {"floats": FLOATS, "integers": INTEGERS}
 # The classes of TFDS before 4.5, and the fields that have taken their place.
 _OLD_CLASSES = {
     "FeaturesDict": "featuresDict",
@@ -38,115 +36,111 @@ _OLD_CLASSES = {
 _METADATA = "episode_metadata/"
 _TAKEN_META_KEYS = ("id", "name", "file", "length", "splits")
 _INSTRUCTIONS = (
-    *("language_instruction", "natural_language_instruction", "instruction", "task"),
+    *("language_instruction", "natural_language_instruction", "instruction"),
+    *("multimodal_instruction", "task"),  # VIMA's `task` is only the family of its instruction.
     *("language_instruction_2", "language_instruction_3"),  # DROID's other annotators.
 )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Feature:
-    """One list in each record, made of rows: the steps, or the values of an episode's field.
+class Field(NamedTuple):
+    """One of the episode's own. `is_list` if it has any number of rows rather than one."""
 
-    Attributes:
-        number: Its place in `Schema.features`.
-        key: In the record.
-        encoding: `"floats"` or `"integers"`; or, for a list of strings, `"text"`, `"bytes"`,
-            `"zlib"` or `"image"`.
-        outer: The axes of a row over which there is one string each.
-        inner: The other axes.
-        is_list: For an episode's field, that it has any number of rows rather than one.
-    """
+    feature: Feature
+    is_list: bool
 
-    number: int
+
+class _Declared(NamedTuple):
+    """The arguments of a `Feature` that a node of the file gives."""
+
     key: str
     encoding: str
     dtype: np.dtype
     outer: tuple[int, ...]
     inner: tuple[int, ...]
-    is_list: bool = False
-
-    @cached_property
-    def kind(self) -> int:
-        return _KINDS.get(self.encoding, STRINGS)
-
-    @cached_property
-    def shape(self) -> tuple[int, ...]:
-        return *self.outer, *self.inner
-
-    @cached_property
-    def per_row(self) -> int:
-        """The strings or numbers in a row."""
-        return math.prod(self.outer if self.kind == STRINGS else self.shape)
-
-    @cached_property
-    def row_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Schema:
     """The fields of a dataset.
 
+    TFDS flattens an episode's tree into one list for each leaf, with all steps end to end. This
+    is what it takes to undo that.
+
     Attributes:
-        features: Every one that can be read.
+        features: Every list that can be read.
         steps: By path in the episode tree; or the reason why it cannot be read.
-        meta: The episode's own small fields, by their key in `meta`.
+        fields: The episode's own small fields, by their key in `meta`.
+        unread_fields: The reason for each of its fields of a type that cannot be read.
         counters: The step features from which an episode's length can be had, best first.
         instructions: The features that may hold the task, best first.
+        step_success: BC-Z's label of the whole episode, which every step repeats.
     """
 
-    def __init__(self, path: str) -> None:
-        self.path = path
-        self.features: list[Feature] = []
+    def __init__(self, file: File) -> None:
+        self.file = file
         self.steps: dict[str, Feature | str] = {}
-        self.meta: dict[str, Feature] = {}
-        fields = _children(read_json(Location(path).file()))
+        self.fields: dict[str, Field] = {}
+        self.unread_fields: dict[str, str] = {}
+        self._features: list[Feature] = []
+        fields = _children(read_json(file))
         steps, sequence = _content(fields.get("steps"))
         if steps != "sequence" or not _children(sequence.get("feature")):
             raise FormatError(
                 f"this TFDS dataset is not RLDS: it has {listing(fields)}, but no "
                 "sequence `steps`. Read it with TFDS, and see `jaxtraj.from_episodes`.",
-                file=path,
+                file=file.path,
             )
         for name, node, lengths in self._leaves(sequence["feature"], "", (), 0):
             self._add_step(name, node, lengths)
         for field in [name for name in fields if name != "steps"]:
             for name, node, lengths in self._leaves(fields[field], field, (), 0):
-                self._add_meta(name, node, lengths, fields)
+                self._add_field(name, node, lengths, fields)
+        self.features = Features(self._features)
 
         readable = {p: f for p, f in self.steps.items() if isinstance(f, Feature) and f.per_row}
-        order = sorted(readable, key=lambda p: (root(p) != "action", readable[p].row_bytes))
+        order = sorted(
+            readable,
+            key=lambda p: (root(p) != "action", readable[p].is_large, readable[p].row_bytes),
+        )
         self.counters = [readable[path] for path in order]
-        places = [(readable, ""), (readable, "obs/"), (self.meta, "")]
-        found = (table.get(prefix + name) for name in _INSTRUCTIONS for table, prefix in places)
-        self.instructions = [feature for feature in found if feature and _spells_text(feature)]
-        self.by_key = {f.key.encode(errors="replace"): f for f in self.features}
+        own = {key: field.feature for key, field in self.fields.items()}
+        tables = [(readable, ""), (readable, "obs/"), (own, "")]
+        found = (table.get(prefix + name) for name in _INSTRUCTIONS for table, prefix in tables)
+        self.instructions = [feature for feature in found if feature and _holds_text(feature)]
+        label = readable.get("obs/episode_success")
+        self.step_success = label if label and label.shape in ((), (1,)) else None
 
     def _add_step(self, name: str, node: Any, lengths: tuple[int, ...]) -> None:
         path = reroot(name, "obs") if root(name) == "observation" else name
         if path in self.steps:
             raise self._invalid(name, f"would be a second leaf {path!r}")
-        feature = self._feature(f"steps/{name}", node, lengths, is_ragged=bool(lengths))
-        if isinstance(feature, Feature) and -1 in feature.shape:
-            shape = str(feature.shape).replace("-1", "?")
-            feature = f"its shape {shape} can differ from step to step"
-        if isinstance(feature, str):
-            self.steps[path] = f"{feature}, so it cannot be a leaf. Leave it out with `exclude`."
+        declared = self._declared(f"steps/{name}", node, lengths, is_ragged=bool(lengths))
+        if isinstance(declared, _Declared) and _is_variable(declared):
+            declared = f"its shape {_shape_text(declared)} can differ from step to step"
+        if isinstance(declared, str):
+            self.steps[path] = f"{declared}, so it cannot be a leaf. Leave it out with `exclude`."
         else:
-            self.steps[path] = feature
-            self.features.append(feature)
+            self.steps[path] = self._add(declared)
 
-    def _add_meta(self, name: str, node: Any, lengths: tuple[int, ...], fields: Any) -> None:
-        feature = self._feature(name, node, lengths, is_ragged=len(lengths) > 1)
-        if isinstance(feature, str) or feature.encoding == "image":
+    def _add_field(self, name: str, node: Any, lengths: tuple[int, ...], fields: Any) -> None:
+        declared = self._declared(name, node, lengths, is_ragged=len(lengths) > 1)
+        if isinstance(declared, str):
+            self.unread_fields[name] = declared
             return
-        if feature.outer[:1] == (-1,):
-            feature = dataclasses.replace(feature, outer=feature.outer[1:], is_list=True)
-        if all(side > 0 for side in feature.shape) and math.prod(feature.shape) <= MAX_META_VALUES:
+        is_list = declared.outer[:1] == (-1,)
+        row = declared._replace(outer=declared.outer[is_list:])
+        if _is_variable(row):
+            self.unread_fields[name] = f"its shape {_shape_text(declared)} is ragged"
+        elif row.dtype.kind == "c":
+            self.unread_fields[name] = "its values are complex"
+        elif row.encoding != "image" and 0 < math.prod(row.outer + row.inner) <= MAX_META_VALUES:
             key = name.removeprefix(_METADATA)
             if key in _TAKEN_META_KEYS or (key != name and key in fields):
                 key = name if key != name else _METADATA + name
-            self.meta[key] = feature
-            self.features.append(feature)
+            self.fields[key] = Field(self._add(row), is_list)
+
+    def _add(self, declared: _Declared) -> Feature:
+        self._features.append(Feature(len(self._features), *declared, FEATURES_FILE))
+        return self._features[-1]
 
     def _leaves(
         self, node: Any, name: str, lengths: tuple[int, ...], depth: int
@@ -164,9 +158,10 @@ class Schema:
         else:
             yield name, node, lengths
 
-    def _feature(
+    def _declared(
         self, key: str, node: Any, lengths: tuple[int, ...], is_ragged: bool
-    ) -> Feature | str:
+    ) -> _Declared | str:
+        """How a leaf is stored; or the reason why it cannot be read."""
         kind, content = _content(node)
         implied = {"text": "string", "classLabel": "int64", "boundingBox": "float32"}
         if kind not in ("tensor", "image", *implied):
@@ -190,7 +185,7 @@ class Schema:
             raise self._invalid(key, f"has over {_MAX_AXES} axes")
         key += "/ragged_flat_values" * is_ragged
         stored = TEXT if dtype == "string" else np.dtype(str(dtype))
-        return Feature(len(self.features), key, encoding, stored, lengths, shape)
+        return _Declared(key, encoding, stored, lengths, shape)
 
     def _shape(self, key: str, value: Any) -> tuple[int, ...]:
         sides = value if isinstance(value, list) else as_dict(value).get("dimensions", [])
@@ -203,7 +198,8 @@ class Schema:
 
     def _invalid(self, name: str, what: str) -> FormatError:
         return FormatError(
-            f"the feature {name!r} {what}. Repair the file, or download it again.", file=self.path
+            f"the feature {name!r} {what}. Repair the file, or download it again.",
+            file=self.file.path,
         )
 
 
@@ -224,7 +220,16 @@ def _children(node: Any) -> dict[str, Any]:
     return as_dict(content.get("features")) if kind == "featuresDict" else {}
 
 
-def _spells_text(feature: Feature) -> bool:
+def _is_variable(declared: _Declared) -> bool:
+    """An image's own size does not count, since its file tells it."""
+    return -1 in declared.outer or (-1 in declared.inner and declared.encoding != "image")
+
+
+def _shape_text(declared: _Declared) -> str:
+    return str(declared.outer + declared.inner).replace("-1", "?")
+
+
+def _holds_text(feature: Feature) -> bool:
     """Whether a row is one string, or its bytes padded with zeros, as in Language Table."""
     if feature.encoding == "text":
         return feature.shape in ((), (1,))

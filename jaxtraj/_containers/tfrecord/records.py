@@ -1,0 +1,249 @@
+"""One record, which can be megabytes of images with a few small lists among them.
+
+So it is learnt in two stages. `open_record` steps over the lists and notes where each lies, which
+reads a few pages. The scan reads every byte once: it verifies the record's one checksum, and makes
+the index of its large strings, after which each of those is a single read.
+"""
+
+import array
+import contextlib
+import functools
+import itertools
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxtraj._base.errors import FormatError
+from jaxtraj._base.recent import RECENT
+from jaxtraj._base.storable import Storable
+from jaxtraj._containers.tfrecord.features import Feature, Features
+from jaxtraj._containers.tfrecord.framing import PIECE_BYTES, ChecksumPass, RecordFile, read_bytes
+from jaxtraj._containers.tfrecord.wire import FIELD_HEAD_BYTES, STRINGS, Wire
+from jaxtraj._io.files import File, Handle
+
+# Of a list: its kind (0 if absent), start and stop, and the start of its numbers if they are
+# packed in one run (else 0).
+_SPAN = struct.Struct("<4I")
+_POSITION = struct.Struct("<4Q")
+_WINDOW_BYTES = 1024
+_SMALL_SCALAR_BYTES = 64
+
+
+class Record(Storable):
+    """Where a record and its lists lie. Offsets other than `start` count from `start`.
+
+    Attributes:
+        number: Its place in the file.
+        rows: How many its arrays have. Whoever opens the record sets it.
+        is_verified: Whether its checksum has been found right.
+        index: Set by `scan`. Without it, the index is made when needed and kept only in `RECENT`.
+    """
+
+    __slots__ = (
+        *("_features", "_spans", "file", "index", "is_verified"),
+        *("number", "rows", "size", "start"),
+    )
+
+    def __init__(
+        self,
+        file: File,
+        features: Features,
+        position: tuple[int, ...],
+        spans: bytes,
+        is_verified: bool = False,
+        index: np.ndarray | None = None,
+    ) -> None:
+        self.file, self._features, self._spans = file, features, spans
+        self.number, self.start, self.size, self.rows = position
+        self.is_verified, self.index = is_verified, index
+
+    def arguments(self) -> tuple[Any, ...]:
+        position = self.number, self.start, self.size, self.rows
+        return self.file, self._features, position, self._spans, self.is_verified, self.index
+
+    def to_bytes(self) -> bytes:
+        index = b"" if self.index is None else self.index.astype("<u4").tobytes()
+        return _POSITION.pack(self.number, self.start, self.size, self.rows) + self._spans + index
+
+    @classmethod
+    def from_bytes(cls, file: File, features: Features, data: bytes) -> "Record":
+        end = _POSITION.size + _SPAN.size * len(features.members)
+        position, spans = _POSITION.unpack_from(data), data[_POSITION.size : end]
+        index = np.frombuffer(data[end:], "<u4") if len(data) > end else None
+        return cls(file, features, position, spans, index is not None, index)
+
+    def span(self, feature: Feature) -> tuple[int, ...]:
+        return _SPAN.unpack_from(self._spans, _SPAN.size * feature.number)
+
+    def has(self, feature: Feature) -> bool:
+        return bool(self.span(feature)[0])
+
+    def mismatch(self, feature: Feature, rows: int) -> FormatError | None:
+        """What shows, without reading it, that a list cannot hold that many rows."""
+        kind, start, stop, _ = self.span(feature)
+        if kind != feature.kind and start < stop:
+            return feature.mismatch(f"is not stored as {feature.dtype} would be")
+        if stop - start < feature.least_bytes(rows):
+            return feature.mismatch(
+                f"has {stop - start} bytes, too few for {rows} row(s) of {feature.dtype} of "
+                f"shape {feature.shape}"
+            )
+        return None
+
+    def scan(self) -> None:
+        """Verifies the checksum, and keeps the index for good."""
+        if self.index is None:
+            self.index = self._scan()[0]
+
+    def verify(self) -> None:
+        if not self.is_verified:
+            RECENT.get(self, self._scan)
+
+    def string_edges(self, feature: Feature) -> np.ndarray:
+        """Of a list of large strings: its start, and the end of each string. It verifies too."""
+        index = self.index if self.index is not None else RECENT.get(self, self._scan)
+        return index[index[feature.number] : index[feature.number + 1]]
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator["OpenRecord"]:
+        with self.file.open() as handle, OpenRecord(self, handle) as opened:
+            yield opened
+
+    def _scan(self) -> tuple[np.ndarray, int]:
+        with self.file.open() as handle:
+            try:
+                if self.is_verified:  # The index was dropped, and the strings' heads are enough.
+                    index = self._make_index(_wire(self, handle, FIELD_HEAD_BYTES))
+                else:
+                    index = self._index_while_verifying(ChecksumPass(handle, self.start, self.size))
+            except FormatError as error:
+                raise _naming(self, error) from error
+        self.is_verified = True
+        return index, index.nbytes
+
+    def _index_while_verifying(self, checksum: ChecksumPass) -> np.ndarray:
+        try:
+            index = self._make_index(Wire(checksum.fetch, self.size, PIECE_BYTES))
+        except FormatError:
+            checksum.finish()
+            raise
+        checksum.finish()
+        return index
+
+    def _make_index(self, wire: Wire) -> np.ndarray:
+        """For each feature and one more, where its edges begin in the rest."""
+        edges = {}
+        for feature in sorted(self._features.indexed, key=lambda feature: self.span(feature)[1]):
+            kind, start, stop, _ = self.span(feature)
+            # One more than is right is enough to tell that there are too many.
+            most = min(self.rows * feature.per_row + 1, stop - start) * (kind == STRINGS)
+            stops = (end for _, end in itertools.islice(wire.strings(start, stop), most))
+            edges[feature.number] = array.array("I", itertools.chain([start], stops))
+        count = len(self._features.members)
+        index = array.array("I", [0] * (count + 1))
+        for number in range(count):
+            index[number] = len(index)
+            index.extend(edges.get(number, ()))
+        index[count] = len(index)
+        return np.array(index, np.uint32)
+
+
+class OpenRecord:
+    """Reads whole lists of a record, verified or not, within a `with` block.
+
+    Whatever looks wrong in an unverified record may be damage. So after a `FormatError` in the
+    block the checksum is verified, and is the cause that is reported if it fails.
+    """
+
+    def __init__(self, record: Record, handle: Handle) -> None:
+        self.record = record
+        self.wire = _wire(record, handle, _WINDOW_BYTES)
+        self._handle = handle
+
+    def __enter__(self) -> "OpenRecord":
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if isinstance(error, FormatError) and not self.record.is_verified:
+            try:
+                ChecksumPass(self._handle, self.record.start, self.record.size).finish()
+            except FormatError as damage:
+                error = damage
+        if isinstance(error, FormatError):
+            raise _naming(self.record, error) from error
+
+    def holds(self, feature: Feature) -> bool:
+        """Whether the list is there, and of the declared kind."""
+        return self.record.span(feature)[0] == feature.kind
+
+    def stored_bytes(self, feature: Feature) -> int:
+        _, start, stop, _ = self.record.span(feature)
+        return stop - start
+
+    def count_rows(self, feature: Feature) -> int:
+        self._require_room(feature, 0)
+        return feature.count_rows(self.wire, *self.record.span(feature)[1:3])
+
+    def data(self, feature: Feature, rows: int) -> memoryview:
+        self._require_room(feature, rows)
+        return self.wire.bytes(*self.record.span(feature)[1:3])
+
+    def values(self, feature: Feature, rows: int) -> np.ndarray:
+        """An array that must not be written to."""
+        data = self.data(feature, rows)
+        if rows == 1 and not feature.shape and len(data) <= _SMALL_SCALAR_BYTES:
+            return _remembered_values(feature, data.tobytes(), rows)
+        return _values(feature, data, rows)
+
+    def strings_or_repeated(self, feature: Feature, rows: int) -> list[memoryview]:
+        """The list's strings, a row each; only the first if all are the same."""
+        data = self.data(feature, rows).tobytes()
+        first = data[: len(data) // max(1, rows)]
+        wire = Wire.of(first if first * rows == data else data)
+        return [wire.bytes(*span) for span in itertools.islice(wire.strings(0, wire.size), rows)]
+
+    def first_string(self, feature: Feature, most: int) -> memoryview:
+        """Up to `most` bytes of it; none if the list is empty."""
+        start, stop = next(self.wire.strings(*self.record.span(feature)[1:3]), (0, 0))
+        return self.wire.bytes(start, min(stop, start + most))
+
+    def _require_room(self, feature: Feature, rows: int) -> None:
+        if error := self.record.mismatch(feature, rows):
+            raise error
+
+
+@contextlib.contextmanager
+def open_record(records: RecordFile, number: int, features: Features) -> Iterator[OpenRecord]:
+    """Finds a record and its declared lists, without reading their values."""
+    with records.file.open() as handle:
+        record = Record(records.file, features, (number, *records.locate(handle, number), 0), b"")
+        with OpenRecord(record, handle) as opened:
+            wire, spans = opened.wire, bytearray(_SPAN.size * len(features.members))
+            for key, kind, start, stop in wire.features():
+                if feature := features.by_key.get(key):
+                    run = None if kind == STRINGS else wire.packed(start, stop)
+                    at = _SPAN.size * feature.number
+                    _SPAN.pack_into(spans, at, kind, start, stop, run[0] if run else 0)
+            record._spans = bytes(spans)
+            yield opened
+
+
+def _wire(record: Record, handle: Handle, window: int) -> Wire:
+    return Wire(lambda at, count: read_bytes(handle, record.start + at, count), record.size, window)
+
+
+def _naming(record: Record, error: FormatError) -> FormatError:
+    return FormatError(f"record {record.number}: {error}")
+
+
+def _values(feature: Feature, data: Any, rows: int) -> np.ndarray:
+    values = np.empty((rows, *feature.shape), feature.dtype)
+    feature.decode(data, values)
+    values.flags.writeable = False
+    return values
+
+
+# Flags and small numbers repeat, and decoding them would be half the cost of opening a record.
+_remembered_values = functools.lru_cache(maxsize=1024)(_values)
