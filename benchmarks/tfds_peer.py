@@ -25,7 +25,7 @@ def write(frames_path: str, parent: str, episodes: str, length: str) -> dict[str
     camera = tfds.features.Image(shape=(HEIGHT, WIDTH, 3), encoding_format="jpeg")
     vector = tfds.features.Tensor(shape=(7,), dtype=np.float32)
     step = {
-        "observation": {name: camera for name in CAMERAS} | {"state": vector},
+        "observation": dict.fromkeys(CAMERAS, camera) | {"state": vector},
         "action": vector,
         "is_last": np.bool_,
         "language_instruction": tfds.features.Text(),

@@ -13,6 +13,7 @@ from helpers import CACHE_MODES, assert_same, flat, load
 from samples import write_sample
 from samples.rlds import (
     ACTION,
+    encoded_frame,
     group,
     image,
     sequence,
@@ -24,6 +25,7 @@ from samples.rlds import (
 )
 
 import jaxtraj
+from jaxtraj._base.recent import RECENT
 from jaxtraj._load.load import OpenDataset
 
 
@@ -82,8 +84,8 @@ def test_real_datasets_match_tfds(real_data, name, cache):
                     assert values.sum(dtype=float) == pytest.approx(leaf["episode_sums"][number])
 
 
-@pytest.mark.parametrize("cache", CACHE_MODES)
-def test_every_encoding_gives_the_rows_that_were_written(tmp_path, cache):
+@pytest.mark.parametrize("how", [*({"cache": mode} for mode in CACHE_MODES), {"stream": True}])
+def test_every_encoding_gives_the_rows_that_were_written(tmp_path, how):
     rng = np.random.default_rng(0)
 
     def anything(dtype, *shape):
@@ -102,6 +104,7 @@ def test_every_encoding_gives_the_rows_that_were_written(tmp_path, cache):
     cases |= {
         "large_floats": (tensor("float32", 40, 30), "float32", (40, 30)),
         "large_integers": (tensor("int64", 600), "int64", (600,)),
+        "large_strings": (sequence(tensor("int16", 1100, encoding="zlib"), 2), "int16", (2, 1100)),
         "exact": (tensor("float64", 2, encoding="bytes"), "float64", (2,)),
         "empty": (tensor("float32", 0), "float32", (0,)),
         "label": ({"classLabel": {"numClasses": "3"}}, "int64", ()),
@@ -116,7 +119,7 @@ def test_every_encoding_gives_the_rows_that_were_written(tmp_path, cache):
     trees = [{k: anything(d, *shape) for k, (_, d, shape) in cases.items()} for _ in range(2)]
     stored = [{f"steps/{key}": value for key, value in tree.items()} for tree in trees]
     folder = write_steps(tmp_path, {key: case[0] for key, case in cases.items()}, stored)
-    source = jaxtraj.StepSource(load(folder, exclude="action", cache=cache))
+    source = jaxtraj.StepSource(load(folder, exclude="action", **how))
     for rows in ([5, 0, 2, 2], [1], range(6)):
         expected = {key: np.concatenate([tree[key] for tree in trees])[rows] for key in cases}
         assert_same(pickle.loads(pickle.dumps(source)).take(rows), expected)
@@ -294,6 +297,81 @@ def test_a_kept_scan_does_not_vouch_for_a_shard_that_changed(bulky):
     os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises(jaxtraj.FormatError, match="fails the checksum"):
         load(path, keys="action", cache="disk")
+
+
+CAMERAS = ("left", "right", "wrist")
+
+
+@pytest.fixture
+def three_cameras(tmp_path):
+    """Records like DROID's: most of their bytes are frames, with many small lists among them."""
+    rng = np.random.default_rng(0)
+    frames = rng.integers(0, 256, (40, 64, 64, 3), np.uint8)
+    files = [encoded_frame(frame, "png") for frame in frames]
+    small = {f"joint_{n}": tensor("float64", 7) for n in range(8)}
+    cameras = dict(zip(CAMERAS, [image("uint8", 64, 64, 3)] * 2 + [image("uint8", -1, -1, 3)]))
+    step = {"action": tensor("float32"), "is_last": tensor("bool"), "language_instruction": text()}
+    step |= {"observation": group(small | cameras)}
+    order = rng.integers(40, size=(6, 3, 40))
+    episodes = [
+        {"steps/action": np.arange(40.0) + 40 * n, "steps/is_last": np.arange(40) == 39}
+        | {"steps/language_instruction": ["put the marker in the cup"] * 40}
+        | {f"steps/observation/{key}": rng.random((40, 7)) for key in small}
+        | {
+            f"steps/observation/{key}": string_list(files[k] for k in numbers)
+            for key, numbers in zip(CAMERAS, order[n])
+        }
+        for n in range(6)
+    ]
+    features = group({"steps": sequence(group(step))})
+    [shard] = write_dataset(tmp_path, features, {"train": [episodes]}).glob("*.tfrecord-*")
+    return shard, lambda row: dict(zip(CAMERAS, frames[order[row // 40, :, row % 40]]))
+
+
+def frames_at(source, row):
+    return {key: source.take([row])["obs"][key][0] for key in CAMERAS}
+
+
+def test_a_stream_reads_a_record_only_when_its_frames_are_first_used(three_cameras, reads):
+    shard, expected = three_cameras
+    size = shard.stat().st_size
+    episodes = load(shard.parent, keys=["*", "language_instruction", "task_id"], stream=True)
+    assert sum(reads) < 0.03 * size
+    small = episodes.select(["action", "is_last", "language_instruction"]).steps()
+    assert small["action"].tolist() == list(range(240)) and small["is_last"].sum() == 6
+    assert set(small["language_instruction"]) == {"put the marker in the cup"}
+    source = jaxtraj.StepSource(episodes.select(["obs"]))
+    for row, records in [(45, 1), (70, 0), (200, 1)]:
+        reads.clear()
+        found = source.take([row])["obs"]
+        assert sum(reads) == pytest.approx(size * (records / 6 + 1 / 240), rel=0.02)
+        assert_same({key: found[key][0] for key in CAMERAS}, expected(row))
+
+
+def test_a_stream_keeps_few_offsets_and_finds_them_again_cheaply(three_cameras, reads):
+    shard, expected = three_cameras
+    source = jaxtraj.StepSource(load(shard.parent, stream=True))
+    before = len(pickle.dumps(source))
+    source.take(range(0, 240, 40))
+    assert len(pickle.dumps(source)) == before
+    RECENT.reset()
+    for copy in (source, pickle.loads(pickle.dumps(source))):
+        reads.clear()
+        copy.take([77])
+        assert sum(reads) < shard.stat().st_size / 200
+        assert_same(frames_at(copy, 77), expected(77))
+
+
+def test_a_stream_gives_no_step_of_a_damaged_record_with_its_frames(three_cameras):
+    shard, expected = three_cameras
+    data = bytearray(shard.read_bytes())
+    data[data.index(np.float32([50, 51]).tobytes())] ^= 1
+    shard.write_bytes(data)
+    source = jaxtraj.StepSource(load(shard.parent, stream=True))
+    assert_same(frames_at(source, 39), expected(39))
+    for _ in range(2):
+        with pytest.raises(jaxtraj.FormatError, match="'train_1'.*its data fails the checksum"):
+            source.take([79])
 
 
 @pytest.mark.parametrize("module", ["google_crc32c", "simplejpeg"])
