@@ -7,12 +7,9 @@ import numpy as np
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.loose_values import as_bool, as_int
 from jaxtraj._base.paths import Wants, root, under
-from jaxtraj._columns.encoded import ByteStrings, EncodedFrames, SwappedChannels, as_byte_strings
+from jaxtraj._columns.encoded import EncodedFrames, SwappedChannels, as_byte_strings
 from jaxtraj._columns.stored import StoredArray, Unreadable
-from jaxtraj._containers.hdf5.describe import describe_with_bytes
-from jaxtraj._containers.hdf5.file import damage_as_format_error, open_hdf5
-from jaxtraj._containers.hdf5.quick_store import QuickHDF5Store
-from jaxtraj._formats.hdf5_reader import HDF5Reader
+from jaxtraj._formats.hdf5_reader import HDF5Reader, as_leaves
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, ReadOptions
 from jaxtraj._io.locations import Location
 
@@ -26,7 +23,7 @@ class AlohaReader(HDF5Reader):
     only_per_step = False
 
     def __init__(self, location: Location, options: ReadOptions) -> None:
-        super().__init__(location, options, QuickHDF5Store(location.path, describe_with_bytes))
+        super().__init__(location, options)
         self._swaps = options.options.get("bgr", False)
         if not isinstance(self._swaps, bool | np.bool_):
             raise TypeError(f"The option 'bgr' must be True or False, not {self._swaps!r}.")
@@ -35,13 +32,11 @@ class AlohaReader(HDF5Reader):
     def recognises(cls, probe: Probe) -> bool:
         if "observations" not in probe.hdf5_names:
             return False
-        with damage_as_format_error(probe.path), open_hdf5(probe.path) as file:
-            group = file.get("observations")
-            return hasattr(group, "keys") and ("action" in probe.hdf5_names or "qpos" in group)
+        group = probe.hdf5_group("observations")
+        return group is not None and ("action" in probe.hdf5_names or "qpos" in group)
 
     def listing(self) -> Listing:
-        with damage_as_format_error(self.path):
-            stored = self.store.attributes("")
+        stored = self.shared_attributes("")
         task = stored.get("task")
         known = {
             "success": as_bool(stored.get("success")),
@@ -49,19 +44,18 @@ class AlohaReader(HDF5Reader):
             "seed": as_int(stored.get("seed")),
             "splits": (),
         }
-        name = os.path.splitext(os.path.basename(self.path))[0]
+        name = os.path.splitext(self.location.name)[0]
         return Listing([Entry(name, self.path, stored | known)], {"splits": []})
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
-        with damage_as_format_error():
-            length, arrays = self.episode_arrays("", _RENAMES, wants)
+        length, arrays = self.episode_arrays("", _RENAMES, wants)
         leaves = {}
         for path, array in arrays.items():
             if isinstance(array, StoredArray) and root(path) == "obs":
                 array = self._observation(path, array)
-            if not (isinstance(array, ByteStrings) or path.endswith("/compress_len")):
+            if not path.endswith("/compress_len"):
                 leaves[path] = array
-        return Contents(length, leaves)
+        return Contents(length, as_leaves(leaves))
 
     def _observation(self, path: str, array: StoredArray) -> StoredArray | Unreadable:
         is_camera = under(path, "obs/images")

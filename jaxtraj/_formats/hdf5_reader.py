@@ -1,45 +1,56 @@
 """What the formats that keep their episodes in an HDF5 file share."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from jaxtraj._base.errors import FormatError
+from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.paths import Wants, root
-from jaxtraj._columns.stored import Arrays, StoredArray, Unreadable
-from jaxtraj._containers.hdf5.quick_store import QuickHDF5Store
+from jaxtraj._columns.encoded import ByteStrings
+from jaxtraj._columns.stored import Arrays, StoredArray
+from jaxtraj._containers.hdf5.describe import NOT_NUMBERS
+from jaxtraj._containers.hdf5.store import HDF5Store
 from jaxtraj._formats.reader import Reader, ReadOptions
 from jaxtraj._io.locations import Location
 
 
 class HDF5Reader(Reader):
-    """A format that keeps its episodes in one HDF5 file."""
+    """A format that keeps its episodes in one HDF5 file: `file`, or else the dataset itself."""
 
     def __init__(
-        self, location: Location, options: ReadOptions, store: QuickHDF5Store | None = None
+        self, location: Location, options: ReadOptions, file: Location | None = None
     ) -> None:
         super().__init__(location, options)
         self.info: dict[str, Any] = {}
-        self.store = store or QuickHDF5Store(self.path)
+        self.store = HDF5Store(file or location)
 
     def close(self) -> None:
         self.store.close()
 
+    def shared_attributes(self, group: str, skip: Collection[str] = ()) -> dict[str, Any]:
+        """For `listing`, whose errors have to name the file."""
+        try:
+            return self.store.attributes(group, skip)
+        except FormatError as error:
+            raise error.within(self.store.path) from error.__cause__
+
     def episode_arrays(
         self, group: str, renames: Mapping[str, str | None], wants: Wants
     ) -> tuple[int, Arrays]:
-        """The episode's length and its wanted arrays, the actions among them in any case."""
+        """The episode's length and its wanted arrays, the actions among them in any case.
+
+        Some may be `ByteStrings`. Decode those that are frames, and pass all through `as_leaves`.
+        """
         arrays = self.store.arrays(group, renames, lambda p: wants(p) or root(p) == "action")
         counted = [array for path, array in arrays.items() if root(path) == "action"]
-        if not counted:
+        if all(isinstance(array, Unsupported) for array in counted):
             everything = self.store.arrays(group, renames, lambda path: True)
             ranked = sorted(everything.items(), key=lambda item: self._rank(item[0]))
             counted = [array for _, array in ranked]
         for array in counted:
             if isinstance(array, StoredArray):
                 return array.shape[0], arrays
-        for array in counted:
-            if isinstance(array, Unreadable):
-                raise FormatError(f"its length is unknown, because of its actions: {array}")
+        if counted:
+            raise FormatError(f"its length is unknown, because of its actions: {counted[0]}")
         return 0, arrays
 
     def _rank(self, path: str) -> int:
@@ -47,3 +58,11 @@ class HDF5Reader(Reader):
         if root(path) in ("reward", "done", "terminated", "truncated", "success"):
             return 0
         return 1 if root(path) == "obs" else 2 if root(path) in self.opt_in else 3
+
+
+def as_leaves(arrays: Arrays) -> Arrays:
+    """With `Unsupported` in the place of rows of bytes that the format has not decoded."""
+    return {
+        path: Unsupported(NOT_NUMBERS) if isinstance(array, ByteStrings) else array
+        for path, array in arrays.items()
+    }

@@ -12,9 +12,9 @@ from jaxtraj._base.errors import FormatError, listing, warn
 from jaxtraj._base.loose_values import as_bool, as_dict, as_int
 from jaxtraj._base.paths import Wants
 from jaxtraj._columns.stored import StoredArray
-from jaxtraj._containers.hdf5.file import damage_as_format_error
-from jaxtraj._formats.hdf5_reader import HDF5Reader
+from jaxtraj._formats.hdf5_reader import HDF5Reader, as_leaves
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, ReadOptions
+from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
 from jaxtraj._io.metadata import read_json
 
@@ -29,7 +29,7 @@ class ManiSkillReader(HDF5Reader):
 
     def __init__(self, location: Location, options: ReadOptions) -> None:
         super().__init__(location, options)
-        self._sidecar = _find_sidecar(self.path)
+        self._sidecar: str | None = None
         self._warned_of_lengths = False
 
     @classmethod
@@ -38,27 +38,29 @@ class ManiSkillReader(HDF5Reader):
 
     def listing(self) -> Listing:
         names = self.store.numbered("", "traj_", warn_of_others=True)
-        sidecar = read_json(Location(self._sidecar).file()) if self._sidecar else {}
-        records = self._records(sidecar.pop("episodes", None), names) if self._sidecar else {}
+        sidecar: dict[str, Any] = {}
+        records = {}
+        if (file := _find_sidecar(self.location)) is not None:
+            self._sidecar, sidecar = file.path, read_json(file)
+            records = self._records(sidecar.pop("episodes", None), names)
         env_info = as_dict(sidecar.get("env_info"))
         self.info = sidecar | {"env_id": env_info.get("env_id"), "splits": []}
         entries = [Entry(name, self.path, self._meta(records.get(name, {}))) for name in names]
         return Listing(entries, self.info)
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
-        with damage_as_format_error():
-            length, arrays = self.episode_arrays(entry.name, _RENAMES, wants)
-            meta = entry.meta
-            if (listed := as_int(meta.get("elapsed_steps"))) not in (None, length):
-                self._warn_of_length(entry, listed, length)
-                meta = self._meta({})
-            if meta["success"] is None and length:
-                flags = arrays.get("success") or self.store.arrays(
-                    entry.name, {}, lambda path: path == "success"
-                ).get("success")
-                if isinstance(flags, StoredArray) and flags.shape in ((length,), (length, 1)):
-                    meta = meta | {"success": as_bool(np.ravel(flags.load()).item(-1))}
-        return Contents(length, arrays, meta)
+        length, arrays = self.episode_arrays(entry.name, _RENAMES, wants)
+        meta = entry.meta
+        if (listed := as_int(meta.get("elapsed_steps"))) not in (None, length):
+            self._warn_of_length(entry, listed, length)
+            meta = self._meta({})
+        if meta["success"] is None and length:
+            flags = arrays.get("success") or self.store.arrays(
+                entry.name, {}, lambda path: path == "success"
+            ).get("success")
+            if isinstance(flags, StoredArray) and flags.shape in ((length,), (length, 1)):
+                meta = meta | {"success": as_bool(np.ravel(flags.load()).item(-1))}
+        return Contents(length, as_leaves(arrays), meta)
 
     def advice_without_obs(self) -> str:
         return (
@@ -114,9 +116,11 @@ class ManiSkillReader(HDF5Reader):
             )
 
 
-def _find_sidecar(path: str) -> str | None:
-    stems = [os.path.splitext(name)[0] for name in (path, os.path.realpath(path))]
-    candidates = (stem + suffix for stem in stems for suffix in (".json", ".JSON"))
-    return next(
-        (c for c in candidates if os.path.isfile(c) and not os.path.samefile(c, path)), None
-    )
+def _find_sidecar(location: Location) -> File | None:
+    """Beside the file, or beside what it links to."""
+    for data in (location, location.resolved()):
+        stem, own_suffix = os.path.splitext(data.name)
+        for suffix in (".json", ".JSON") if own_suffix.lower() != ".json" else ():
+            if (file := (data.parent / (stem + suffix)).find()) is not None:
+                return file
+    return None

@@ -25,9 +25,6 @@ from jaxtraj._columns.stored import (
 from jaxtraj._containers.arrow.arrays import ArrowArray, ArrowBytes
 from jaxtraj._containers.arrow.table import ArrowTable, open_table
 from jaxtraj._containers.arrow.values import Field, Names, to_numpy
-from jaxtraj._containers.hdf5.describe import describe_with_bytes
-from jaxtraj._containers.hdf5.file import damage_as_format_error, open_hdf5
-from jaxtraj._containers.hdf5.quick_store import QuickHDF5Store
 from jaxtraj._formats.hdf5_reader import HDF5Reader
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, ReadOptions
 from jaxtraj._io.files import File
@@ -55,7 +52,7 @@ class MinariReader(HDF5Reader):
 
     def __init__(self, location: Location, options: ReadOptions) -> None:
         self._main = location / _MAIN_FILE if location.is_folder() else location
-        super().__init__(location, options, QuickHDF5Store(self._main.path, describe_with_bytes))
+        super().__init__(location, options, self._main)
         self._folder = self._main.parent
         self._is_hdf5 = self._main.exists() or self._main.link_target() is not None
         # The shape of a step, for each leaf of the spaces that has one.
@@ -68,8 +65,7 @@ class MinariReader(HDF5Reader):
             names = (name for name in probe.hdf5_names if re.fullmatch(r"episode_[0-9]+", name))
             if (first := min(names, default=None)) is None:
                 return False
-            with damage_as_format_error(probe.path), open_hdf5(probe.path) as file:
-                return f"{first}/terminations" in file
+            return "terminations" in (probe.hdf5_group(first) or ())
         if any(probe.has(f"0/part-0.{suffix}") for suffix in ("arrow", "parquet")):
             return probe.has(_METADATA) or probe.has(f"0/{_METADATA}")
         if probe.has(_MAIN_FILE):
@@ -88,8 +84,7 @@ class MinariReader(HDF5Reader):
         if (self._folder / _METADATA).exists() or not self._is_hdf5:
             metadata = read_json((self._folder / _METADATA).file())
         else:  # Before version 0.5, the file's attributes held it.
-            with damage_as_format_error(self.store.path):
-                metadata = self.store.attributes("")
+            metadata = self.shared_attributes("")
         if not names and metadata.get("data_format") == "hdf5":
             _require_data(self._main)
         if names and (listed := as_int(metadata.get("total_episodes"))) not in (None, len(names)):
@@ -109,10 +104,9 @@ class MinariReader(HDF5Reader):
         def needs(path: str) -> bool:
             return path == "infos" or path in _SUCCESS_PATHS or wants(path)
 
-        with damage_as_format_error():
-            read = self._from_hdf5 if self._is_hdf5 else self._from_arrow
-            length, arrays, stored = read(entry, needs)
-            known = {"success": _success(arrays, length), "seed": as_int(stored.get("seed"))}
+        read = self._from_hdf5 if self._is_hdf5 else self._from_arrow
+        length, arrays, stored = read(entry, needs)
+        known = {"success": _success(arrays, length), "seed": as_int(stored.get("seed"))}
         for path, array in arrays.items():
             # Row 0 is from the reset, and success may show in the last row alone.
             rows = array.shape[0] if isinstance(array, StoredArray) else None

@@ -1,6 +1,7 @@
 """What a format implements. Selection, checks, alignment and caching are shared by all."""
 
 import abc
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -9,7 +10,8 @@ from jaxtraj._base.errors import SelectionError, listing
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.paths import Wants
 from jaxtraj._columns.stored import Arrays
-from jaxtraj._containers.hdf5.file import damage_as_format_error, is_hdf5, open_hdf5
+from jaxtraj._containers.hdf5.library import is_hdf5
+from jaxtraj._containers.hdf5.store import HDF5Store
 from jaxtraj._io.locations import Location
 
 
@@ -32,17 +34,19 @@ class Probe:
 
     @cached_property
     def is_hdf5(self) -> bool:
-        return not self.is_folder and is_hdf5(self.path)
+        return not self.is_folder and is_hdf5(self.location)
 
     @cached_property
     def hdf5_names(self) -> frozenset[str]:
         """The names at the root of an HDF5 file; none for anything else."""
+        return frozenset(self.hdf5_group("") or ())
+
+    def hdf5_group(self, path: str) -> list[str] | None:
+        """The names in a group of an HDF5 file; `None` if there is no such group."""
         if not self.is_hdf5:
-            return frozenset()
-        names: list[bytes] = []
-        with damage_as_format_error(self.path), open_hdf5(self.path) as file:
-            file.id.links.iterate(names.append)
-        return frozenset(name.decode(errors="replace") for name in names)
+            return None
+        with contextlib.closing(HDF5Store(self.location)) as store:
+            return store.names(path)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """robomimic, MimicGen, RoboCasa, LIBERO and Isaac Lab: a group `data/demo_N` for each episode."""
 
+import re
 import shlex
 from collections.abc import Sequence
 from typing import Any
@@ -9,8 +10,7 @@ from jaxtraj._base.loose_values import as_bool, as_dict, as_int
 from jaxtraj._base.paths import Wants
 from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.stored import StoredArray
-from jaxtraj._containers.hdf5.file import damage_as_format_error
-from jaxtraj._formats.hdf5_reader import HDF5Reader
+from jaxtraj._formats.hdf5_reader import HDF5Reader, as_leaves
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, ReadOptions
 from jaxtraj._io.locations import Location
 from jaxtraj._io.metadata import embedded_json
@@ -36,23 +36,13 @@ class RobomimicReader(HDF5Reader):
 
     @classmethod
     def recognises(cls, probe: Probe) -> bool:
-        if "data" not in probe.hdf5_names:
-            return False
-        reader = cls(probe.location, ReadOptions())
-        try:
-            with damage_as_format_error(probe.path):
-                data = reader.store.handle.get("data")
-                if not hasattr(data, "keys"):
-                    return False
-                return not len(data) or bool(reader.store.numbered("data", "demo_"))
-        finally:
-            reader.close()
+        names = probe.hdf5_group("data") if "data" in probe.hdf5_names else None
+        return names == [] or any(re.fullmatch("demo_[0-9]+", name) for name in names or ())
 
     def listing(self) -> Listing:
         self._names = self.store.numbered("data", "demo_", warn_of_others=True)
-        with damage_as_format_error(self.path):
-            shared = _parsed(self.store.attributes("data", _BULKY_ATTRIBUTES))
-            self._filters = self._read_filters()
+        shared = _parsed(self.shared_attributes("data", _BULKY_ATTRIBUTES))
+        self._filters = self._read_filters()
         env_args = as_dict(shared.get("env_args"))
         env_id = env_args.get("env_name") or shared.get("env_name") or shared.get("env")
         fps = as_dict(env_args.get("env_kwargs")).get("control_freq")
@@ -61,10 +51,10 @@ class RobomimicReader(HDF5Reader):
         return Listing([self._entry(name, task) for name in self._names], self.info)
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
-        with damage_as_format_error():
-            if entry.where is not None:
-                raise FormatError(entry.where)
-            return Contents(*self.episode_arrays(f"data/{entry.name}", _RENAMES, wants))
+        if entry.where is not None:
+            raise FormatError(entry.where)
+        length, arrays = self.episode_arrays(f"data/{entry.name}", _RENAMES, wants)
+        return Contents(length, as_leaves(arrays))
 
     def in_split(self, name: str, listed: Listing) -> Sequence[Entry]:
         entries = super().in_split(name, listed)
@@ -88,20 +78,22 @@ class RobomimicReader(HDF5Reader):
         )
 
     def _read_filters(self) -> dict[str, set[str]]:
-        if not hasattr(self.store.handle.get("mask"), "keys"):
+        if self.store.names("mask") is None:
             return {}
-        # An empty list is stored as floats.
-        return {
-            name: set(array.load().ravel()) if array.dtype == TEXT else set()
-            for name, array in self.store.arrays("mask", {}, lambda path: True).items()
-            if isinstance(array, StoredArray)
-        }
+        try:
+            return {
+                # An empty list is stored as floats.
+                name: set(array.load().ravel()) if array.dtype == TEXT else set()
+                for name, array in as_leaves(self.store.arrays("mask", {}, lambda _: True)).items()
+                if isinstance(array, StoredArray)
+            }
+        except FormatError as error:
+            raise error.within(self.path) from error.__cause__
 
     def _entry(self, name: str, shared_task: str | None) -> Entry:
         splits = tuple(key for key, names in self._filters.items() if name in names)
         try:
-            with damage_as_format_error():
-                stored = _parsed(self.store.attributes(f"data/{name}", _BULKY_ATTRIBUTES))
+            stored = _parsed(self.store.attributes(f"data/{name}", _BULKY_ATTRIBUTES))
         except FormatError as error:  # Raised by `contents`, so that it costs this demo only.
             return Entry(name, self.path, {"splits": splits}, where=str(error))
         meta = {"env_id": self.info["env_id"]} | as_dict(stored.get("ep_meta")) | stored

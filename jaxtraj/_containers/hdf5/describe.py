@@ -1,96 +1,156 @@
-"""Deciding how an HDF5 dataset can be read, and refusing those that would give wrong values.
+"""Deciding how an HDF5 dataset can be read, and refusing those that would give wrong values."""
 
-h5py's low-level calls are used throughout: its objects cost more than reading a small array.
-"""
-
-import contextlib
 import functools
-import importlib
 import math
-import os
 
 import h5py
 import numpy as np
-from h5py import h5d, h5t, h5z
+from h5py import h5d, h5p, h5t, h5z
 
-from jaxtraj._base.errors import FormatError
+from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.encoded import SIGNATURES
 from jaxtraj._columns.stored import MAX_UNBACKED_BYTES, StoredArray, require_backing
-from jaxtraj._containers.hdf5.arrays import ByteRows, ChunkedArray, ContiguousArray, LibraryArray
-from jaxtraj._containers.hdf5.file import open_hdf5
+from jaxtraj._containers.hdf5.arrays import (
+    ByteRows,
+    ContiguousArray,
+    LibraryArray,
+    VirtualArray,
+    register_plugins,
+)
+from jaxtraj._containers.hdf5.chunks import FEW_CHUNKS, ChunkedArray
+from jaxtraj._containers.hdf5.headers import Filters, Headers, Layout, Unusual
 from jaxtraj._io.files import File
 
-_MAX_VIRTUAL_DEPTH = 8
-# Up to this many chunks are indexed while the dataset is open anyway. More wait until needed.
-_FEW_CHUNKS = 32
+NOT_NUMBERS = (
+    "its rows are not numbers of one shape, nor text. Read it with h5py and add it with `derive`, "
+    "or `exclude` it."
+)
 _BUILT_IN_FILTERS = frozenset(range(7)) | {h5z.FILTER_LZF}
 
 
-def describe_dataset(
-    dataset: h5d.DatasetID, name: bytes, files: tuple[File, ...], by_offset: bool = True
-) -> StoredArray | None:
-    """The stored array, or `None` if the dataset has no rows of numbers or text.
+def from_header(
+    layout: Layout, headers: Headers, name: bytes, files: tuple[File, ...]
+) -> StoredArray:
+    """The array for a parsed header. Raises `Unusual` where `from_h5py` might refuse it."""
+    shape, dtype, chunk, filters, address = layout
+    nbytes = math.prod(shape) * dtype.itemsize
+    if chunk is not None:
+        chunk_bytes, is_shuffled = math.prod(chunk) * dtype.itemsize, _is_shuffled(filters, dtype)
+        if is_shuffled is None or max(nbytes, chunk_bytes) > MAX_UNBACKED_BYTES:
+            raise Unusual
+        chunks = headers.chunks(address, len(shape)) if nbytes <= FEW_CHUNKS * chunk_bytes else None
+        # One plain chunk of whole rows is as good as no chunks.
+        is_plain = not filters and chunk[1:] == shape[1:] and chunk[0] >= shape[0]
+        if not (is_plain and chunks and len(chunks) == 1):
+            array = ChunkedArray(
+                shape, dtype, files, name, chunk, bool(filters), is_shuffled, address
+            )
+            if chunks is not None:
+                array.index_from(chunks)
+            return array
+        corner, skipped_filters, address, size = chunks[0]
+        if any(corner) or skipped_filters or size != chunk_bytes:
+            raise Unusual
+    if address + nbytes > files[0].size:  # Also if it was never written.
+        raise Unusual
+    return ContiguousArray(shape, dtype, files, address)
+
+
+def from_h5py(
+    dataset: h5d.DatasetID, name: bytes, files: tuple[File, ...], is_flushed: bool
+) -> StoredArray | Unsupported | None:
+    """The array for an open dataset; `None` if it is a single value, and so has no rows.
+
+    h5py's low-level calls are used throughout: its objects cost more than reading a small array.
 
     Args:
         dataset: The open dataset.
-        name: Its path from the root of `files[0]`.
-        files: The file that was opened and, after an external link, the one that holds it.
-        by_offset: False if the bytes on disk may lag behind what h5py would give.
+        name: Its path from the root of `files[0]`, which holds it.
+        files: For the array. A `VirtualArray` still lacks its sources.
+        is_flushed: False if the bytes on disk may lag behind what h5py would give.
     """
-    shape = dataset.shape
-    dtype, is_plain = dtype_of(dataset.get_type().encode())
-    if not shape or dtype is None:
+    if not (shape := dataset.shape):
         return None
+    dtype, is_plain = _dtype_of(dataset.get_type().encode())
+    is_ragged = dtype is None and len(shape) == 1 and _is_ragged_uint8(dataset.get_type())
+    if dtype is None and not is_ragged:
+        return Unsupported(NOT_NUMBERS)
+    dtype = TEXT if dtype is None else dtype
     nbytes = math.prod(shape) * dtype.itemsize
-    by_offset = by_offset and is_plain and nbytes > 0
+    by_offset = is_flushed and is_plain and nbytes > 0
     offset = dataset.get_offset() if by_offset else None
     # After a user block, a dataset that was never written also reports an offset.
     if offset is not None and dataset.get_storage_size() == nbytes:
-        if offset + nbytes > files[-1].size:
+        if offset + nbytes > files[0].size:
             raise FormatError(
                 f"its data should end at byte {offset + nbytes}, but the file has only "
-                f"{files[-1].size}. The file is damaged or cut off; fetch it again."
+                f"{files[0].size}. The file is damaged or cut off; fetch it again."
             )
         return ContiguousArray(shape, dtype, files, offset)
 
     settings = dataset.get_create_plist()
-    layout = settings.get_layout()
-    if layout == h5d.VIRTUAL:
-        sources = _virtual_sources(h5py.Dataset(dataset), files[-1].path, 0)
-        return LibraryArray(shape, dtype, (*files, *sources), name, needs_plugin=True)
+    if settings.get_layout() == h5d.VIRTUAL:
+        return VirtualArray(shape, dtype, files, name, needs_plugin=True)
     if nbytes > MAX_UNBACKED_BYTES or max(shape) > MAX_UNBACKED_BYTES:
         require_backing(max(nbytes, *shape), shape, dataset.get_storage_size())
-    if layout != h5d.CHUNKED:
-        if settings.get_external_count():
-            raise FormatError(
-                "its values lie in a raw external file, where missing bytes would read as "
-                "zeros. Copy them into the file: h5repack -l CONTI in.h5 out.h5"
-            )
-        return LibraryArray(shape, dtype, files, name)
+    if settings.get_layout() == h5d.CHUNKED:
+        array = _chunked(dataset, settings, dtype, name, files, by_offset)
+    elif settings.get_external_count():
+        raise FormatError(
+            "its values lie in a raw external file, where missing bytes would read as "
+            "zeros. Copy them into the file: h5repack -l CONTI in.h5 out.h5"
+        )
+    else:
+        array = LibraryArray(shape, dtype, files, name)
+    return ByteRows(array) if is_ragged or _holds_images(dataset, dtype) else array
 
-    chunk = settings.get_chunk()
+
+def _chunked(
+    dataset: h5d.DatasetID,
+    settings: h5p.PropDCID,
+    dtype: np.dtype,
+    name: bytes,
+    files: tuple[File, ...],
+    by_offset: bool,
+) -> LibraryArray:
+    shape, chunk = dataset.shape, settings.get_chunk()
     if len(chunk) != len(shape) or not all(chunk):
         raise FormatError(f"its chunks {chunk} do not fit its shape {shape}. The file is damaged.")
     if (chunk_bytes := math.prod(chunk) * dtype.itemsize) > MAX_UNBACKED_BYTES:
         require_backing(chunk_bytes, chunk, dataset.get_storage_size())
     filters = [settings.get_filter(number) for number in range(settings.get_nfilters())]
-    codes = [code for code, *_ in filters]
-    shuffled = codes == [h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE] and (
-        tuple(filters[0][2]) == (dtype.itemsize,)
-    )
-    understood = shuffled or codes in ([], [h5z.FILTER_DEFLATE])
-    if by_offset and understood and hasattr(dataset, "chunk_iter"):
-        array = ChunkedArray(shape, dtype, files, name, chunk, bool(codes), shuffled)
-        if nbytes <= _FEW_CHUNKS * chunk_bytes:
-            array.index(dataset)
+    is_shuffled = _is_shuffled(tuple((code, values) for code, _, values, _ in filters), dtype)
+    if by_offset and is_shuffled is not None and hasattr(dataset, "chunk_iter"):
+        array = ChunkedArray(shape, dtype, files, name, chunk, bool(filters), is_shuffled)
+        if array.has_few_chunks:
+            array.index_with_h5py(dataset)
         return array
-    _require_filters(filters)
-    return LibraryArray(shape, dtype, files, name, chunk[0], not set(codes) <= _BUILT_IN_FILTERS)
+    for code, _, _, label in filters:
+        if not h5z.filter_avail(code):
+            register_plugins()
+        if not h5z.filter_avail(code):
+            raise FormatError(
+                f"it is compressed with HDF5 filter {code} ({label.decode(errors='replace')!r}), "
+                "which is not installed. The common ones come with: pip install hdf5plugin"
+            )
+    needs_plugin = any(code not in _BUILT_IN_FILTERS for code, *_ in filters)
+    return LibraryArray(shape, dtype, files, name, chunk[0], needs_plugin)
+
+
+def _is_shuffled(filters: Filters, dtype: np.dtype) -> bool | None:
+    """For no filter, deflate, or shuffle and then deflate. `None` for any that h5py must undo."""
+    if not filters:
+        return False
+    if filters[-1][0] != h5z.FILTER_DEFLATE:
+        return None
+    if len(filters) == 1:
+        return False
+    return True if filters[:-1] == ((h5z.FILTER_SHUFFLE, (dtype.itemsize,)),) else None
 
 
 @functools.lru_cache(maxsize=64)
-def dtype_of(encoded: bytes) -> tuple[np.dtype | None, bool]:
+def _dtype_of(encoded: bytes) -> tuple[np.dtype | None, bool]:
     """The dtype of an HDF5 type, and whether the stored bytes are exactly that dtype's."""
     stored = h5t.decode(encoded)
     try:
@@ -104,65 +164,12 @@ def dtype_of(encoded: bytes) -> tuple[np.dtype | None, bool]:
     return np.dtype(dtype.str), stored.equal(h5t.py_create(dtype, logical=True))
 
 
-def _require_filters(filters: list[tuple[int, int, tuple[int, ...], bytes]]) -> None:
-    for code, _, _, label in filters:
-        if not h5z.filter_avail(code):
-            with contextlib.suppress(ImportError):
-                importlib.import_module("hdf5plugin")
-        if not h5z.filter_avail(code):
-            raise FormatError(
-                f"it is compressed with HDF5 filter {code} ({label.decode(errors='replace')!r}), "
-                "which is not installed. The common ones come with: pip install hdf5plugin"
-            )
+def _is_ragged_uint8(stored: h5t.TypeID) -> bool:
+    return stored.get_class() == h5t.VLEN and _dtype_of(stored.get_super().encode())[0] == "u1"
 
 
-def _virtual_sources(dataset: h5py.Dataset, holder: str, depth: int) -> list[File]:
-    """The files behind a virtual dataset. HDF5 would give fill values for a missing one."""
-    if depth > _MAX_VIRTUAL_DEPTH:
-        raise FormatError("its virtual sources form a cycle. Write the dataset again.")
-    files = []
-    sources = {(source.file_name, source.dset_name) for source in dataset.virtual_sources()}
-    for file_name, name in sorted(sources):
-        path = holder if file_name == "." else _find_source(file_name, holder)
-        with open_hdf5(path) as file:
-            source = file.get(name)
-            if not isinstance(source, h5py.Dataset):
-                raise FormatError(f"its virtual source {path} has no {name!r}. Restore that file.")
-            files += [File(path), File(source.file.filename)]
-            if source.is_virtual:
-                files += _virtual_sources(source, source.file.filename, depth + 1)
-    return list({file.path: file for file in files}.values())
-
-
-def _find_source(name: str, holder: str) -> str:
-    """Searches in HDF5's own order."""
-    folder = os.path.dirname(holder)
-    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", folder + os.sep)
-    relative = os.path.basename(name) if os.path.isabs(name) else name
-    folders = [*filter(None, prefixes.split(os.pathsep)), folder, os.getcwd()]
-    folders.append(os.path.dirname(os.path.realpath(holder)))
-    places = [name] * os.path.isabs(name) + [os.path.join(base, relative) for base in folders]
-    found = next(filter(os.path.isfile, places), None)
-    if found is None:
-        raise FormatError(
-            f"it is a virtual dataset whose source file {name!r} is missing. "
-            f"Put that file in {folder}, or leave the key out with `exclude`."
-        )
-    return found
-
-
-def describe_with_bytes(
-    dataset: h5d.DatasetID, name: bytes, files: tuple[File, ...], by_offset: bool
-) -> StoredArray | None:
-    """`describe_dataset`, but ragged uint8 rows and strings that hold images are `ByteRows`."""
-    array = describe_dataset(dataset, name, files, by_offset)
-    if (array is not None and array.dtype != TEXT) or dataset.rank != 1:
-        return array
-    if array is not None:
-        is_fixed = dataset.dtype.kind == "S" and array.shape[0]
-        if not (is_fixed and h5py.Dataset(dataset)[0].startswith(SIGNATURES)):
-            return array
-    elif not isinstance(item := h5py.check_vlen_dtype(dataset.dtype), np.dtype) or item != np.uint8:
-        return None
-    require_backing(dataset.shape[0], dataset.shape, dataset.get_storage_size())
-    return ByteRows(LibraryArray(dataset.shape, TEXT, files, name))
+def _holds_images(dataset: h5d.DatasetID, dtype: np.dtype) -> bool:
+    """Whether it is a list of strings of one length, of which the first is an image file."""
+    if dtype != TEXT or dataset.rank != 1 or dataset.dtype.kind != "S" or not dataset.shape[0]:
+        return False
+    return h5py.Dataset(dataset)[0].startswith(SIGNATURES)

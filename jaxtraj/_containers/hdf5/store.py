@@ -1,91 +1,92 @@
-"""Walking an HDF5 file's groups, for the formats that keep their episodes in one."""
+"""Walking an HDF5 file's groups, across its links, for their attributes and arrays."""
 
-import contextlib
+import functools
+import itertools
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
-from h5py import h5d, h5f, h5g, h5l, h5o, h5t
+from h5py import h5d, h5g, h5l, h5o, h5t
 
 from jaxtraj._base.errors import FormatError, Unsupported, listing, warn
 from jaxtraj._base.paths import Wants, natural_key
 from jaxtraj._columns.stored import MAX_DEPTH, MAX_NODES, Arrays, StoredArray
-from jaxtraj._containers.hdf5.describe import describe_dataset
-from jaxtraj._containers.hdf5.file import HDF5_ERRORS, damage_as_format_error, damaged, open_hdf5
-from jaxtraj._containers.hdf5.heaps import open_with_checked_heaps
+from jaxtraj._containers.hdf5.arrays import VirtualArray
+from jaxtraj._containers.hdf5.describe import from_h5py, from_header
+from jaxtraj._containers.hdf5.headers import UNUSUAL
+from jaxtraj._containers.hdf5.library import HDF5File
 from jaxtraj._io.files import File
+from jaxtraj._io.locations import Location
 
-_PLAIN_KINDS = (h5t.INTEGER, h5t.FLOAT, h5t.STRING, h5t.ENUM)
-_NOT_PLAIN = (
-    "its rows are not numbers of one shape, nor text. Read it with h5py and add it with `derive`, "
-    "or `exclude` it."
-)
+# HDF5's own limit on the soft and external links in one path.
+_MAX_LINKS = 16
+_MAX_VIRTUAL_DEPTH = 8
+_PLAIN_CLASSES = (h5t.INTEGER, h5t.FLOAT, h5t.STRING, h5t.ENUM)
 
-Describe = Callable[[h5d.DatasetID, bytes, tuple[File, ...], bool], StoredArray | None]
+# By name: the address of a hard link, the path of a soft one, or an external one's file and path.
+_Members = Mapping[bytes, int | bytes | tuple[bytes, bytes]]
+
+
+class _Node(NamedTuple):
+    """A group or dataset. It holds nothing open.
+
+    Attributes:
+        name: Its path in `holder`, through hard links only.
+        address: Of its header, where that is known.
+        files: The holder's, then those whose links lead to it.
+    """
+
+    holder: HDF5File
+    name: bytes
+    address: int | None
+    files: tuple[File, ...]
+
+
+class _NotFound(FormatError):
+    """A path or a link leads to nothing."""
 
 
 class _Endless(FormatError):
     """Ends the walk of a whole top-level key."""
 
 
-class Node(NamedTuple):
-    """An open group or dataset, with its path from the root and the files that lead to it."""
-
-    id: Any
-    name: bytes
-    files: tuple[File, ...]
-
-
 class HDF5Store:
-    """One file, opened on first use and again after `close`."""
+    """The tree of one file, opened on first use and again after `close`. Not for several threads.
 
-    def __init__(self, path: str, describe: Describe = describe_dataset) -> None:
-        self.path = path
-        self._describe = describe
-        self._handle: h5py.File | None = None
-        self._checked: h5py.File | None = None
-        self._cleanup = contextlib.ExitStack()
-        self._files: dict[str, File] = {}
-        self._by_offset = True
-        # Episodes repeat their layout, and opening a dataset as such is much quicker.
-        self._known_datasets: set[str] = set()
+    Each node is read by the header parser if it can be, and else by h5py, so one unusual dataset
+    costs only its own time. Links are followed here and not by HDF5, which reports a linked file
+    that fails to open as if it did not exist.
+    """
 
-    @property
-    def handle(self) -> h5py.File:
-        if self._handle is None:
-            self._handle = self._cleanup.enter_context(open_hdf5(self.path))
-            intent = self._handle.id.get_intent()
-            # The user's own writable handle may hold changes that are not on disk yet.
-            self._by_offset = not intent & h5f.ACC_RDWR
-            growing = bool(intent & (h5f.ACC_SWMR_READ | h5f.ACC_SWMR_WRITE))
-            file = self._file(self.path)
-            file.growing |= growing
-            file.check()
-            if not self._by_offset:
-                file.mark_unsaved()
-        return self._handle
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.path = location.path
+        self._holders: dict[str, HDF5File] = {}
+        self._linked: HDF5File | None = None
+        # The groups that paths have led through, such as the one that holds all episodes.
+        self._passed: dict[_Node, _Members] = {}
 
     def close(self) -> None:
-        self._handle = self._checked = None
-        with contextlib.suppress(*HDF5_ERRORS):  # Nothing was written, so nothing is lost.
-            self._cleanup.close()
+        self._passed.clear()
+        for holder in self._holders.values():
+            holder.close()
 
-    def group(self, name: str = "") -> Node:
-        """The group at this path from the root."""
-        node = Node(self.handle.id, b"", (self._file(self.path),))
-        for part in filter(None, name.split("/")):
-            link = part.encode()
-            node = self._child(node, link, node.id.links.get_info(link).type, h5g.open)
-        return node
+    def names(self, group: str) -> list[str] | None:
+        """Those of a group's members, in stored order; `None` if there is no such group."""
+        try:
+            members = self._members(self._find(group))
+        except _NotFound:
+            return None
+        except FormatError as error:
+            raise error.within(self.path) from error.__cause__
+        return [name.decode(errors="replace") for name in members]
 
     def numbered(self, group: str, prefix: str, warn_of_others: bool = False) -> list[str]:
         """The group's members named like `prefix7`, in natural order."""
-        with damage_as_format_error(self.path):
-            names = [name.decode(errors="replace") for name, *_ in _links(self.group(group).id)]
-        pattern = re.compile(re.escape(prefix) + "[0-9]+")
+        names, pattern = self.names(group) or [], re.compile(re.escape(prefix) + "[0-9]+")
         others = [name for name in names if name.startswith(prefix) and not pattern.fullmatch(name)]
         if others and warn_of_others:
             warn(f"{self.path}: left out {listing(others)}; episodes are named like '{prefix}7'.")
@@ -93,124 +94,202 @@ class HDF5Store:
 
     def attributes(self, group: str, skip: Collection[str] = ()) -> dict[str, Any]:
         """A group's attributes of numbers or text, as plain Python values."""
-        node = self.group(group)
-        if self._by_offset and len(node.files) == 1 and not node.files[0].growing:
-            if self._checked is None:
-                self._checked = self._cleanup.enter_context(open_with_checked_heaps(self.path))
-            node = node._replace(id=h5g.open(self._checked.id, node.name or b"/"))
-        stored = h5py.Group(node.id).attrs
-        return {
-            name: _plain(stored[name])
-            for name in stored
-            if isinstance(name, str)
-            and name not in skip
-            # Reading other kinds crashes HDF5 if their type is damaged.
-            and stored.get_id(name).get_type().get_class() in _PLAIN_KINDS
-        }
+        holder, name, address, _ = self._find(group)
+        if holder.headers is not None and address is not None:
+            try:
+                return holder.headers.attributes(address, skip)
+            except UNUSUAL:
+                pass
+        return holder.call(lambda handle: _attributes(handle, name, skip), reads_heaps=True)
 
     def arrays(self, group: str, renames: Mapping[str, str | None], wants: Wants) -> Arrays:
-        """The wanted arrays under a group, by their path in the episode tree.
+        """The wanted datasets under a group, by their path from it. Single values are left out.
 
         Args:
-            group: The episode's group.
+            group: Its path from the root.
             renames: New names for its direct members; `None` leaves one out.
             wants: Decides on paths after renaming.
         """
         arrays: Arrays = {}
-        self._walk(self.group(group), "", renames, wants, arrays, [MAX_NODES])
+        visits = itertools.count()
+
+        def walk(
+            parent: _Node, members: _Members, prefix: str, renames: Mapping[str, str | None]
+        ) -> None:
+            seen = set()
+            for link, target in members.items():
+                stored_name = link.decode(errors="replace")
+                name = renames.get(stored_name, stored_name)
+                if name is None or not wants(path := prefix + name):
+                    continue
+                if name in seen:
+                    raise FormatError(f"two of its members would both be {path!r}. Rename one.")
+                seen.add(name)
+                try:
+                    if next(visits) >= MAX_NODES or path.count("/") >= MAX_DEPTH:
+                        raise _Endless(
+                            f"it nests over {MAX_DEPTH} levels deep or holds over {MAX_NODES} "
+                            "members, so its links probably form a cycle. Remove that link, or "
+                            "leave the key out with `exclude`."
+                        )
+                    node = self._follow(parent, link, target)
+                    found = self._read(node)
+                    if isinstance(found, dict):
+                        walk(node, found, path + "/", {})
+                    elif isinstance(found, StoredArray | Unsupported):
+                        arrays[path] = found
+                except FormatError as error:
+                    if prefix and isinstance(error, _Endless):
+                        raise
+                    arrays[path] = error
+
+        top = self._find(group)
+        walk(top, self._members(top), "", renames)
         return arrays
 
-    def _walk(
-        self,
-        group: Node,
-        prefix: str,
-        renames: Mapping[str, str | None],
-        wants: Wants,
-        arrays: Arrays,
-        nodes_left: list[int],
-    ) -> None:
-        seen = set()
-        for link, kind, address in _links(group.id):
-            stored_name = link.decode(errors="replace")
-            name = renames.get(stored_name, stored_name)
-            if name is None or not wants(path := prefix + name):
-                continue
-            if name in seen:
-                raise FormatError(f"two of its members would both be {path!r}. Rename one.")
-            seen.add(name)
-            nodes_left[0] -= 1
+    def _read(self, node: _Node, depth: int = 0) -> _Members | StoredArray | Unsupported | None:
+        """A group's members or a dataset's array; `None` for anything else."""
+        holder, name, address, files = node
+        if (headers := holder.headers) is not None and address is not None:
             try:
-                if nodes_left[0] < 0 or path.count("/") >= MAX_DEPTH:
-                    raise _Endless(
-                        f"it nests over {MAX_DEPTH} levels deep or holds over {MAX_NODES} "
-                        "members, so its links probably form a cycle. Remove that link, or "
-                        "leave the key out with `exclude`."
-                    )
-                if kind == h5l.TYPE_HARD and (array := self._short_cut(group, link, address)):
-                    arrays[path] = array
-                    continue
-                child = self._open(group, link, kind, path)
-                if isinstance(child.id, h5g.GroupID):
-                    self._walk(child, path + "/", {}, wants, arrays, nodes_left)
-                elif isinstance(child.id, h5d.DatasetID):
-                    self._known_datasets.add(path)
-                    array = self._describe(child.id, child.name, child.files, self._by_offset)
-                    if array is not None:
-                        arrays[path] = array
-                    elif child.id.shape:
-                        arrays[path] = Unsupported(_NOT_PLAIN)
-            except FormatError as error:
-                if prefix and isinstance(error, _Endless):
-                    raise
-                arrays[path] = error
-            except HDF5_ERRORS as error:
-                arrays[path] = FormatError(damaged(error))
-
-    def _short_cut(self, group: Node, link: bytes, address: int) -> StoredArray | None:
-        """The dataset whose header lies at `address`, if it can be described without opening it."""
-        return None
-
-    def _open(self, group: Node, link: bytes, kind: int, path: str) -> Node:
-        if path in self._known_datasets:
-            try:
-                return self._child(group, link, kind, h5d.open)
-            except (*HDF5_ERRORS, FormatError):
+                parsed = headers.node(address)
+                return (
+                    parsed
+                    if isinstance(parsed, dict)
+                    else from_header(parsed, headers, name, files)
+                )
+            except UNUSUAL:
                 pass
-        return self._child(group, link, kind, h5o.open)
+        found = holder.call(functools.partial(_read_with_h5py, node))
+        if isinstance(found, VirtualArray):
+            found.files = tuple(dict.fromkeys([*files, *self._virtual_sources(node, depth)]))
+        return found
 
-    def _child(self, group: Node, link: bytes, kind: int, opener: Any) -> Node:
-        name = group.name + b"/" + link
-        if kind == h5l.TYPE_HARD:
-            return Node(opener(group.id, link), name, group.files)
+    def _members(self, node: _Node) -> _Members:
+        found = self._passed[node] if node in self._passed else self._read(node)
+        if not isinstance(found, dict):
+            raise _NotFound(f"{os.fsdecode(node.name)!r} is not a group. Remove or rename it.")
+        return found
+
+    def _find(self, path: str) -> _Node:
+        return self._descend(self._root(self.location), path.encode(), itertools.count())
+
+    def _descend(self, node: _Node, path: bytes, links: Iterator[int]) -> _Node:
+        for link in path.split(b"/"):
+            if link not in (b"", b"."):
+                members = self._members(node)
+                if len(self._passed) >= MAX_DEPTH:
+                    self._passed = dict(itertools.islice(self._passed.items(), 2))
+                self._passed[node] = members
+                if link not in members:
+                    raise _NotFound(f"it has no {os.fsdecode(path)!r}.")
+                node = self._follow(node, link, members[link], links)
+        return node
+
+    def _follow(
+        self, group: _Node, link: bytes, target: Any, links: Iterator[int] | None = None
+    ) -> _Node:
+        """Where a member of a group leads. `links` counts those on the way here."""
+        if isinstance(target, int):
+            return _Node(group.holder, group.name + b"/" + link, target, group.files)
+        *other_file, path = target if isinstance(target, tuple) else (target,)
+        links = links or itertools.count()
         try:
-            child = opener(group.id, link)
-        except HDF5_ERRORS as error:
-            target = group.id.links.get_val(link)
-            parts = target if isinstance(target, tuple) else (target,)
-            raise FormatError(
-                f"it is a link to {':'.join(map(os.fsdecode, parts))!r}, which is missing or "
-                "unreadable. Put the linked file beside this one, or leave the key out with "
-                "`exclude`."
+            if next(links) >= _MAX_LINKS:
+                raise _NotFound("its links form a cycle.")
+            if other_file:
+                location = _search(os.fsdecode(other_file[0]), group.holder, "HDF5_EXT_PREFIX")
+                group = self._root(location, group.files)
+            elif path.startswith(b"/"):
+                group = self._root(group.holder.location, group.files[1:])
+            return self._descend(group, path, links)
+        except FormatError as error:
+            raise _NotFound(
+                f"it is a link to {os.fsdecode(b':'.join([*other_file, path]))!r}, which is "
+                "missing or unreadable. Put the linked file beside this one, or leave the key out "
+                "with `exclude`."
             ) from error
-        # Offsets refer to the file that holds the data.
-        holder = self._file(os.fsdecode(h5f.get_name(child)))
-        return Node(child, name, (*group.files, holder))
 
-    def _file(self, path: str) -> File:
-        if path not in self._files:
-            self._files[path] = File(path)
-        return self._files[path]
+    def _root(self, location: Location, linking: tuple[File, ...] = ()) -> _Node:
+        holder = self._holders.get(location.path)
+        if holder is None:
+            holder = self._holders[location.path] = HDF5File(location)
+        if location.path != self.path and holder is not self._linked:
+            if self._linked is not None:
+                self._linked.close()  # There may be a file for each episode.
+            self._linked = holder
+        address = None if holder.headers is None else holder.headers.root
+        return _Node(holder, b"", address, (holder.file, *linking))
+
+    def _virtual_sources(self, node: _Node, depth: int) -> Iterator[File]:
+        """The files behind a virtual dataset. HDF5 would give fill values for a missing one."""
+        if depth > _MAX_VIRTUAL_DEPTH:
+            raise FormatError("its virtual sources form a cycle. Write the dataset again.")
+        sources = node.holder.call(
+            lambda handle: {(s.file_name, s.dset_name) for s in handle[node.name].virtual_sources()}
+        )
+        for file_name, name in sorted(sources):
+            location = node.holder.location
+            try:
+                if file_name != ".":
+                    location = _search(file_name, node.holder, "HDF5_VDS_PREFIX")
+            except _NotFound:
+                raise FormatError(
+                    f"it is a virtual dataset whose source file {file_name!r} is missing. "
+                    f"Put that file in {location.parent.path}, or leave the key out with `exclude`."
+                ) from None
+            try:
+                source = self._descend(self._root(location), name.encode(), itertools.count())
+                if isinstance(found := self._read(source, depth + 1), dict):
+                    raise _NotFound("it is a group.")
+            except _NotFound:
+                raise FormatError(
+                    f"its virtual source {location.path} has no {name!r}. Restore that file."
+                ) from None
+            yield from found.files if isinstance(found, StoredArray) else source.files
 
 
-def _links(group: h5g.GroupID) -> list[tuple[bytes, int, int]]:
-    """Each member's name, kind of link and address; in creation order if the file keeps it."""
+def _search(name: str, holder: HDF5File, variable: str) -> Location:
+    """The file that a link or a virtual dataset names, looked for in HDF5's own order."""
+    folder = holder.location.parent
+    prefixes = os.environ.get(variable, "").replace("${ORIGIN}", folder.path + os.sep)
+    folders = [os.path.abspath(prefix) for prefix in prefixes.split(os.pathsep) if prefix]
+    folders += [folder.path, os.getcwd(), holder.location.resolved().parent.path]
+    relative = os.path.basename(name) if os.path.isabs(name) else name
+    for path in [name] * os.path.isabs(name) + [os.path.join(base, relative) for base in folders]:
+        if (folder / path).find() is not None:
+            return folder / path
+    raise _NotFound(f"there is no file {name!r}.")
+
+
+def _read_with_h5py(node: _Node, handle: h5py.File) -> _Members | StoredArray | Unsupported | None:
+    opened = h5o.open(handle.id, node.name or b"/")
+    if isinstance(opened, h5d.DatasetID):
+        return from_h5py(opened, node.name, node.files, node.holder.is_flushed)
+    if not isinstance(opened, h5g.GroupID):
+        return None
     found: list[tuple[int, bytes, int, int]] = []
 
     def note(name: bytes, link: Any) -> None:
         found.append((link.corder if link.corder_valid else 0, name, link.type, link.u))
 
-    group.links.iterate(note, info=True)
-    return [member[1:] for member in sorted(found)]
+    opened.links.iterate(note, info=True)
+    return {
+        name: address if kind == h5l.TYPE_HARD else opened.links.get_val(name)
+        for _, name, kind, address in sorted(found)  # In creation order if the file keeps it.
+    }
+
+
+def _attributes(handle: h5py.File, name: bytes, skip: Collection[str]) -> dict[str, Any]:
+    stored = h5py.Group(h5g.open(handle.id, name or b"/")).attrs
+    return {
+        key: _plain(stored[key])
+        for key in stored
+        if isinstance(key, str)
+        and key not in skip
+        # Reading other classes crashes HDF5 if their type is damaged.
+        and stored.get_id(key).get_type().get_class() in _PLAIN_CLASSES
+    }
 
 
 def _plain(value: Any) -> Any:

@@ -1,19 +1,22 @@
-"""The short cut through HDF5's object headers, against h5py."""
+"""Our parser of HDF5's object headers, against h5py."""
 
-import functools
+import contextlib
 import os
+from unittest import mock
 
 import h5py
 import numpy as np
 import pytest
 
+from jaxtraj import FormatError
 from jaxtraj._columns.stored import StoredArray
-from jaxtraj._containers.hdf5.file import HDF5_ERRORS
-from jaxtraj._containers.hdf5.quick_store import QuickHDF5Store
+from jaxtraj._containers.hdf5.headers import Headers
 from jaxtraj._containers.hdf5.store import HDF5Store
+from jaxtraj._io.locations import Location
 
 DTYPES = ("?", "u1", "<i2", ">i4", "<i8", "<f2", "<f4", ">f8")
 ATTRIBUTES = {"id": 3, "seed": np.uint64(2**63 + 1), "mean": -0.25, "a_longer_name": np.int32(-7)}
+ATTRIBUTES |= {"success": True, "task": "lève le cube", "byte": np.uint8(200)}
 
 
 def write(path, seed=0, count=24, file_options=None, ordered=False, **options):
@@ -31,14 +34,16 @@ def write(path, seed=0, count=24, file_options=None, ordered=False, **options):
     return written
 
 
-def read(store_type, path):
-    store = store_type(str(path))
-    try:
+def read_with_h5py(path):
+    with mock.patch.object(Headers, "of", return_value=None):
+        return read(path)
+
+
+def read(path):
+    with contextlib.closing(HDF5Store(Location(path))) as store:
         arrays = store.arrays("episode", {}, lambda path: True)
         values = {p: a.load() if isinstance(a, StoredArray) else None for p, a in arrays.items()}
         return values, store.attributes("episode")
-    finally:
-        store.close()
 
 
 def assert_equal(found, expected):
@@ -48,20 +53,25 @@ def assert_equal(found, expected):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_plain_files_take_the_short_cut(tmp_path, monkeypatch, seed):
-    written = write(tmp_path / "f.h5", seed)
-    order = list(read(HDF5Store, tmp_path / "f.h5")[0])
-    for method in ("arrays", "attributes"):
-        monkeypatch.delattr(HDF5Store, method)
-    values, attributes = read(QuickHDF5Store, tmp_path / "f.h5")
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"compression": "gzip"}, {"compression": "gzip", "shuffle": True}, {"count": 500}],
+)
+def test_plain_files_are_read_without_h5py(tmp_path, monkeypatch, seed, options):
+    written = write(tmp_path / "f.h5", seed, **options)
+    order = list(read_with_h5py(tmp_path / "f.h5")[0])
+    for module in (h5py.h5o, h5py.h5g, h5py.h5d):
+        monkeypatch.delattr(module, "open")
+    values, attributes = read(tmp_path / "f.h5")
     assert_equal(values, written)
     assert (list(values), attributes) == (order, ATTRIBUTES)
 
 
-def test_plain_datasets_in_a_newer_kind_of_group_are_not_opened(tmp_path):
+def test_plain_datasets_in_a_newer_kind_of_group_are_not_opened(tmp_path, monkeypatch):
     written = write(tmp_path / "f.h5", ordered=True)
-    order = list(read(HDF5Store, tmp_path / "f.h5")[0])
-    values, _ = read(functools.partial(QuickHDF5Store, describe=None), tmp_path / "f.h5")
+    order = list(read_with_h5py(tmp_path / "f.h5")[0])
+    monkeypatch.delattr("jaxtraj._containers.hdf5.store.from_h5py")
+    values, _ = read(tmp_path / "f.h5")
     assert_equal(values, written)
     assert list(values) == order
 
@@ -71,14 +81,13 @@ def test_plain_datasets_in_a_newer_kind_of_group_are_not_opened(tmp_path):
     [
         {"file_options": {"libver": "latest"}},
         {"file_options": {"userblock_size": 512}},
-        {"compression": "gzip"},
         {"fletcher32": True},
-        {"count": 500},
+        {"shuffle": True},
     ],
 )
 def test_other_files_give_the_same(tmp_path, options):
     written = write(tmp_path / "f.h5", **options)
-    values, attributes = read(QuickHDF5Store, tmp_path / "f.h5")
+    values, attributes = read(tmp_path / "f.h5")
     assert_equal(values, written)
     assert attributes == ATTRIBUTES
 
@@ -98,12 +107,12 @@ def test_links_text_and_unwritten_chunks(tmp_path):
     written |= {"shrunk": np.arange(4), "many_chunks": np.arange(300)}
     written["blank"] = np.int32([6] * 4)
     written["text"] = np.array(["a", "b"], object)
-    values, attributes = read(QuickHDF5Store, path)
+    values, attributes = read(path)
     assert_equal(values, written)
     assert attributes == ATTRIBUTES | {"name": "first", "goal": [1, 2]}
     with h5py.File(path, "a") as file:
         file["episode/link"] = h5py.SoftLink("/episode/half")
-    assert_equal(read(QuickHDF5Store, path)[0], written | {"link": written["half"]})
+    assert_equal(read(path)[0], written | {"link": written["half"]})
 
 
 @pytest.mark.parametrize("ordered", [False, True])
@@ -115,10 +124,10 @@ def test_an_altered_header_never_gives_other_values_than_hdf5_does(tmp_path, ord
         data[at] ^= 1 << int(rng.integers(8))
         data.tofile(path)
         try:
-            values, _ = read(QuickHDF5Store, path)
-            reference, _ = read(HDF5Store, path)
-        except HDF5_ERRORS:
-            continue  # Readers turn HDF5's errors into ours.
+            values, _ = read(path)
+            reference, _ = read_with_h5py(path)
+        except FormatError:
+            continue
         readable = {name: array for name, array in reference.items() if array is not None}
         assert_equal({name: values[name] for name in readable}, readable)
         compared += 1
