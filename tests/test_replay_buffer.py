@@ -14,9 +14,9 @@ from samples import write_sample
 from samples.replay_buffer import LENGTHS, expected, stored_arrays, write_buffer, zipped
 
 import jaxtraj
-from jaxtraj._containers.zarr import arrays as zarr_arrays
+from jaxtraj._base.recent import MAX_BYTES, RECENT
+from jaxtraj._containers.zarr import hierarchy
 from jaxtraj._containers.zarr.codecs import ChunkCodec
-from jaxtraj._formats import replay_buffer
 
 
 @pytest.fixture(scope="module")
@@ -124,18 +124,20 @@ def test_a_load_decodes_each_chunk_once_and_keeps_none(tmp_path, monkeypatch, ca
     write_buffer(tmp_path, {"img": frames}, lengths, chunk_rows=64)
     calls, decode = [], ChunkCodec.decode
     monkeypatch.setattr(ChunkCodec, "decode", lambda *both: calls.append(1) or decode(*both))
-    zarr_arrays._shared.reset()
+    RECENT.reset()
     assert_holds(load(tmp_path, cache=cache), expected({"img": frames}, lengths))
     assert len(calls) == 5 + 1  # And one for the episodes' ends.
-    assert not zarr_arrays._shared._kept
+    assert not RECENT.nbytes
 
 
-def test_shared_chunks_stay_within_their_bound(original, monkeypatch):
-    monkeypatch.setattr(zarr_arrays, "_MAX_SHARED_BYTES", 200_000)
-    zarr_arrays._shared.reset()
-    episodes = load(original.path, cache="none")
-    assert_holds([episodes[n] for n in (0, 2, 4)], original.episodes[::2])
-    assert 0 < sum(slab.values.nbytes for slab in zarr_arrays._shared._kept.values()) <= 200_000
+def test_shared_chunks_stay_within_half_of_the_cache(original):
+    RECENT.reset(400_000)
+    try:
+        episodes = load(original.path, cache="none")
+        assert_holds([episodes[n] for n in (0, 2, 4)], original.episodes[::2])
+        assert 0 < sum(slab.values.nbytes for slab, _ in RECENT._values.values()) <= 200_000
+    finally:
+        RECENT.reset(MAX_BYTES)
 
 
 @pytest.mark.parametrize(
@@ -209,7 +211,7 @@ def test_a_sparse_reward_from_zarr_3_loads_but_a_lost_chunk_does_not(tmp_path, z
 
 
 def test_the_end_of_a_partial_download_is_not_filled_in(tmp_path, monkeypatch):
-    monkeypatch.setattr(replay_buffer, "_MAX_DISTANCE", 2)
+    monkeypatch.setattr(hierarchy, "_MAX_DISTANCE", 2)
     arrays = {"action": np.arange(1, 41.0)}
     folder = write_buffer(tmp_path / "b.zarr", arrays, [5] * 8)
     for number in range(2, 8):
@@ -232,8 +234,31 @@ def test_zarr_2_leaves_no_chunk_out(tmp_path):
         ({"dtype": "|O", "filters": [{"id": "pickle"}]}, "'pickle' is refused"),
         ({"compressor": {"id": "pickle"}}, "'pickle' is refused"),
         ({"filters": [{"id": "delta", "dtype": "|O"}]}, "'delta' is refused"),
-        ({"dtype": "|O"}, "cannot interpret"),
+        ({"dtype": "|O"}, "neither numbers"),
         ({"dtype": "<M8[s]", "fill_value": 0}, "neither numbers"),
+        ({"filters": [{"id": "astype", "encode_dtype": "|O"}]}, "'astype' is refused"),
+        ({"dtype": "|O", "filters": [{"id": "vlen-utf8"}, {"id": "pickle"}]}, "'pickle' is ref"),
+        ({"dtype": [["x", "<f4"]], "fill_value": None}, "neither numbers"),
+        ({"shape": [3, 5]}, "no row for each"),
+        ({"shape": [], "chunks": []}, "no row for each"),
+    ],
+)
+def test_an_odd_array_is_left_out_unless_it_is_named_or_the_action(folder, changes, message):
+    edit(folder / "data" / "state", **changes)
+    with pytest.warns(UserWarning, match=f"left out 'obs/state'.*{message}") as caught:
+        assert len(load(folder).paths) == 4
+    assert len(caught) == 1
+    with pytest.raises(jaxtraj.FormatError, match=f"'obs/state'.*{message}"):
+        load(folder, keys=["obs/state"])
+    assert len(load(folder, exclude="obs/state").paths) == 4
+    edit(folder / "data" / "action", **changes)
+    with pytest.raises(jaxtraj.FormatError, match="key 'action'"):
+        load(folder, exclude="obs/state")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
         ({"chunks": [0, 5]}, "chunks|cannot interpret|does not decode"),
         ({"shape": [44, 5]}, "44 rows.*ends at 45"),
         ({"shape": [45, 10**12]}, "over the limit"),
@@ -310,3 +335,44 @@ def test_without_the_extra(original, monkeypatch):
     monkeypatch.setitem(sys.modules, "zarr", None)
     with pytest.raises(ImportError, match=r"jaxtraj\[zarr\]"):
         load(original.path)
+
+
+def test_folders_that_are_no_arrays_do_not_fail_a_load(original, folder):
+    (folder / "data/notes").mkdir()
+    (folder / "data/notes/todo.txt").write_text("calibrate")
+    with pytest.warns(UserWarning, match="left out 'obs/notes'"):
+        assert_holds(load(folder), original.episodes)
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.filterwarnings("ignore::zarr.errors.UnstableSpecificationWarning")
+def test_text_loads_only_when_named_and_never_fails_the_rest(tmp_path, zarr_format):
+    words = ["pick", "", "öffne die Tür", *"abcdef"]
+    arrays = {"action": np.arange(1.0, 10), "say": np.array(words, np.dtypes.StringDType())}
+    folder = write_buffer(tmp_path / "b.zarr", arrays, [4, 5], 3, zarr_format)
+    group = zarr.open_group(folder)
+    group["meta"].create_array("task", data=arrays["say"][[0, 2]])
+    group["data"].create_array("short", data=arrays["say"][:2])
+    for cache in CACHE_MODES:
+        episodes = load(folder, keys=["action", "obs/say"], cache=cache)
+        assert pickle.loads(pickle.dumps(episodes)).steps()["obs"]["say"].tolist() == words
+    assert [meta["task"] for meta in episodes.meta] == ["pick", "öffne die Tür"]
+
+    (folder / "data/say" / ("2" if zarr_format == 2 else "c/2")).unlink()
+    assert list(load(folder).paths) == ["action"]
+    for key, message in [("obs/say", "is missing"), ("obs/short", "it has 2 rows")]:
+        with pytest.raises(jaxtraj.FormatError, match=f"'{key}'.*{message}"):
+            load(folder, keys=["action", key])
+    filled = load(folder, keys="obs/say", options={"fill_missing": True})
+    assert filled.steps()["obs"]["say"].tolist() == [*words[:6], "", "", ""]
+
+
+def test_videos_beside_the_buffer_are_mentioned(original, tmp_path):
+    shutil.copytree(original.path, tmp_path / "replay_buffer.zarr")
+    (tmp_path / "videos/0").mkdir(parents=True)
+    (tmp_path / "videos/0/0.mp4").write_bytes(b"video")
+    for path in (tmp_path, tmp_path / "replay_buffer.zarr"):
+        with pytest.warns(UserWarning, match="videos in .*videos are passed over") as caught:
+            assert_holds(load(path), original.episodes)
+        assert len(caught) == 1
+    assert len(load(tmp_path, keys=["action", "obs/state"]).paths) == 2

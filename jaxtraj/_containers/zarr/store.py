@@ -1,90 +1,134 @@
-"""The named pieces of a zarr hierarchy, in a folder or a zip archive, read by offset."""
+"""Where a zarr hierarchy keeps its bytes: the files of a folder, or the members of an archive."""
 
-import os
 import struct
 import zipfile
 import zlib
+from collections.abc import Callable
 from typing import NamedTuple
 
+import deflate
+
 from jaxtraj._base.errors import FormatError
+from jaxtraj._base.paths import natural_key
 from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_WHOLE_FILE = -1
+
+# Gives so many bytes from an offset.
+ReadRange = Callable[[int, int], bytes | bytearray | memoryview]
 
 
-class Piece(NamedTuple):
-    """A whole file, or the member of a zip archive whose header is at `offset`."""
+class Blob(NamedTuple):
+    """The bytes under one key: a whole file, or the zip member whose header is at `offset`."""
 
     file: File
     size: int
-    offset: int | None = None
+    offset: int = _WHOLE_FILE
     packed_size: int = 0
     method: int = zipfile.ZIP_STORED
     checksum: int = 0
 
     def read(self) -> bytes | bytearray:
-        if self.offset is None:
+        if self.offset == _WHOLE_FILE:
             return self.file.read(0, self.size)
-        signature, *lengths = _LOCAL_HEADER.unpack(self.file.read(self.offset, _LOCAL_HEADER.size))
-        data: bytes | bytearray = b""
-        if signature == b"PK\x03\x04":
-            data = self.file.read(self.offset + _LOCAL_HEADER.size + sum(lengths), self.packed_size)
+        data: bytes | bytearray = self.file.read(self._data_offset(), self.packed_size)
         if self.method == zipfile.ZIP_DEFLATED:
             try:
                 data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, self.size + 1)
-            except zlib.error:
-                data = b""
+            except zlib.error as error:
+                raise FormatError(_DAMAGED_MEMBER) from error
         elif self.method != zipfile.ZIP_STORED:
             raise FormatError(
                 f"the archive packs it with zip method {self.method}. Unpack the archive, and "
                 "load the folder."
             )
-        if len(data) != self.size or zlib.crc32(data) != self.checksum:
-            raise FormatError(
-                "its checksum in the zip archive does not match. The archive is damaged or "
-                "encrypted; download it again."
-            )
+        if len(data) != self.size or deflate.crc32(data) != self.checksum:
+            raise FormatError(_DAMAGED_MEMBER)
         return data
+
+    def open_ranges(self) -> tuple[ReadRange, int]:
+        """A way to read parts of it, and how many bytes of memory that holds.
+
+        A member's checksum covers all of it, so it is read through once here.
+        """
+        if self.offset == _WHOLE_FILE:
+            return self.file.read, 0
+        data = memoryview(self.read())
+        if self.method == zipfile.ZIP_DEFLATED:
+            return lambda offset, count: data[offset : offset + count], self.size
+        start = self._data_offset()
+        return lambda offset, count: self.file.read(start + offset, count), 0
+
+    def _data_offset(self) -> int:
+        signature, *lengths = _LOCAL_HEADER.unpack(self.file.read(self.offset, _LOCAL_HEADER.size))
+        if signature != b"PK\x03\x04":
+            raise FormatError(_DAMAGED_MEMBER)
+        return self.offset + _LOCAL_HEADER.size + sum(lengths)
+
+
+_DAMAGED_MEMBER = (
+    "its checksum in the zip archive does not match. The archive is damaged or encrypted; "
+    "download it again."
+)
 
 
 class FolderStore:
-    """Names are slash paths from the folder."""
+    """Keys are slash paths from the folder."""
 
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._root = Location(path)
+    is_archive = False
 
-    def get(self, name: str) -> Piece | None:
-        file = (self._root / name).find()
-        return None if file is None else Piece(file, file.size)
+    def __init__(self, root: Location) -> None:
+        self._root = root
 
-    def folders(self, name: str) -> list[str]:
-        """The names of the folders directly under this one."""
-        try:
-            with os.scandir(os.path.join(self._path, *name.split("/"))) as members:
-                return [member.name for member in members if member.is_dir()]
-        except (FileNotFoundError, NotADirectoryError):
-            return []
+    def get(self, key: str) -> Blob | None:
+        """`None` only if nothing was stored under the key, since that may get filled in."""
+        location = self._root / key
+        if (file := location.find()) is not None:
+            return Blob(file, file.size)
+        if (target := location.link_target()) is not None:
+            raise FormatError(
+                f"{key!r} is a link to {target}, which does not exist. Fetch the dataset's files, "
+                "or copy it with its links followed."
+            )
+        folder = location.parent
+        while len(folder.path) > len(self._root.path) and not folder.exists():
+            folder = folder.parent
+        if not folder.is_readable():
+            folder.names()  # Raises the storage's refusal: a closed folder hides its files.
+        return None
+
+    def names(self, key: str) -> list[str]:
+        """What lies directly under the key."""
+        return (self._root / key).names()
+
+    def folders(self, key: str) -> list[str]:
+        """Those of `names` that have keys under them, in natural order."""
+        return (self._root / key).folder_names()
 
 
 class ZipStore:
-    """Names are slash paths from `root`. Where one repeats, the last counts, as in zarr."""
+    """The same for an archive. Where a name repeats, the last counts, as in zarr.
 
-    def __init__(self, path: str) -> None:
-        self._file = File(path)
-        self.root = ""
+    Attributes:
+        prefix: The folder in the archive from which keys count, with its slash.
+    """
+
+    is_archive = True
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self.prefix = ""
         try:
-            with zipfile.ZipFile(path) as archive:
+            with file.stream() as stream, zipfile.ZipFile(stream) as archive:
                 self._members = {member.filename: member for member in archive.infolist()}
-        except PermissionError:
-            raise
-        except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError) as error:
+        except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
             raise FormatError(
-                f"this zip archive of {self._file.size} bytes has no valid table of "
+                f"this zip archive of {file.size} bytes has no valid table of "
                 f"contents ({error}). The download was cut off, or its writer did not close it. "
                 "Download or write it again.",
-                file=path,
+                file=file.path,
             ) from error
         self._folders: dict[str, set[str]] = {}
         for folder in {name.rpartition("/")[0] for name in self._members}:
@@ -92,11 +136,21 @@ class ZipStore:
                 folder, _, name = folder.rpartition("/")
                 self._folders.setdefault(folder, set()).add(name)
 
-    def get(self, name: str) -> Piece | None:
-        if (member := self._members.get(self.root + name)) is None:
+    def get(self, key: str) -> Blob | None:
+        if (member := self._members.get(self.prefix + key)) is None:
             return None
-        packing = member.compress_size, member.compress_type, member.CRC
-        return Piece(self._file, member.file_size, member.header_offset, *packing)
+        offset, sizes = member.header_offset, (member.file_size, member.compress_size)
+        if not (0 <= offset < self._file.size and max(sizes) < 1 << 62):
+            raise FormatError(f"{key!r}: {_DAMAGED_MEMBER}")
+        return Blob(self._file, sizes[0], offset, sizes[1], member.compress_type, member.CRC)
 
-    def folders(self, name: str) -> list[str]:
-        return list(self._folders.get((self.root + name).rstrip("/"), ()))
+    def names(self, key: str) -> list[str]:
+        start = f"{self.prefix}{key}/"
+        inside = (name.removeprefix(start) for name in self._members if name.startswith(start))
+        return list({name.partition("/")[0] for name in inside if name})
+
+    def folders(self, key: str) -> list[str]:
+        return sorted(self._folders.get((self.prefix + key).rstrip("/"), ()), key=natural_key)
+
+
+Store = FolderStore | ZipStore
