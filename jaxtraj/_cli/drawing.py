@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._cli.output import shortened
+from jaxtraj._columns.frames import is_segmentation
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._tools.checks.leaves import Roles, as_matrix
@@ -87,7 +88,8 @@ def draw_cameras(
     page: Page, episodes: Episodes, moments: Sequence[tuple[int, int]], captions: Sequence[str]
 ) -> None:
     """A row for each camera, with a frame for each `(episode, step)`."""
-    cameras = Roles(leaves_of(episodes)).cameras
+    roles = Roles(leaves_of(episodes))
+    cameras = roles.cameras
     width = WIDTH / FRAMES_IN_A_ROW
     for path in cameras[:MOST_CAMERAS]:
         leaf = leaves_of(episodes)[path]
@@ -96,7 +98,7 @@ def draw_cameras(
         frames = [leaf.read(n, t, t + 1)[0, ::stride, ::stride].copy() for n, t in moments]
         height = (width - _FRAME_GAP) * min(max(rows / columns, 0.25), 2)
         page.heading(path)
-        pixels, options = _displayable(np.stack(frames), path)
+        pixels, options = _displayable(np.stack(frames), path, path in roles.colour)
         for place, (frame, caption) in enumerate(zip(pixels, captions)):
             axes = page.axes(height, LEFT + place * width + _FRAME_GAP / 2, width - _FRAME_GAP)
             axes.imshow(frame, **options)
@@ -116,13 +118,14 @@ def note_rest(page: Page, count: int, what: str) -> None:
         page.text(f"{count:,} more {what} are not shown; choose with --keys.", color=MUTED)
 
 
-def _displayable(frames: np.ndarray, path: str) -> tuple[np.ndarray, dict[str, Any]]:
+def _displayable(
+    frames: np.ndarray, path: str, is_colour: bool
+) -> tuple[np.ndarray, dict[str, Any]]:
     """The frames and `imshow`'s options, on one scale for the whole row."""
-    is_colour = frames.shape[3:] in ((3,), (4,))
     frames = frames[..., :3] if is_colour else frames.reshape(frames.shape[:3])
     if is_colour and frames.dtype == np.uint8:
         return frames, {}
-    if not is_colour and "seg" in path.rpartition("/")[2].lower():
+    if not is_colour and is_segmentation(path):
         labels = np.unique(frames, return_inverse=True)[1].reshape(frames.shape)
         return labels % 20, {"cmap": "tab20", "vmin": 0, "vmax": 19, "interpolation": "nearest"}
     values = drawable(frames)

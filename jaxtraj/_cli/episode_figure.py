@@ -69,7 +69,7 @@ def _draw_reward(page: Page, episodes: Episodes, number: int, steps: np.ndarray)
     signals = {
         path: drawing.read_steps(leaf, number, steps)[:, 0]
         for path, leaf in leaves_of(episodes).items()
-        if path in ("reward", "success") and is_vector(leaf.column)
+        if path in ("reward", "success") and is_vector(path, leaf.column)
     }
     if not signals:
         return []

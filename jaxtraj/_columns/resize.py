@@ -1,7 +1,6 @@
 """Resizing frames. Live frames and stored arrays go through the same code."""
 
 import itertools
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,12 +10,9 @@ from jaxtraj._base.arguments import whole_number
 from jaxtraj._base.errors import require
 from jaxtraj._base.threads import for_each
 from jaxtraj._columns.dtypes import is_numeric, native
+from jaxtraj._columns.frames import height_axis, is_colour
 from jaxtraj._columns.stored import StoredArray
 
-# A longer last axis is the width of frames that have no channel axis.
-MAX_CHANNELS = 12
-# With no channel axis, only its name tells a frame from another matrix.
-FRAME_NAME = re.compile(r"depth|seg|mask|image|img|gr[ae]y", re.IGNORECASE)
 # Full-size frames are held this much at a time, and up to 8 times that to decode nothing twice.
 _PIECE_BYTES = 16 << 20
 # Less than this is not worth starting a thread for.
@@ -44,15 +40,6 @@ class Size(NamedTuple):
         """The shape after resizing. One of under two axes has no frames, and stays."""
         at = height_axis(shape)
         return shape if at < 0 else (*shape[:at], self.height, self.width, *shape[at + 2 :])
-
-
-def height_axis(shape: tuple[int, ...]) -> int:
-    return len(shape) - (3 if len(shape) > 2 and shape[-1] <= MAX_CHANNELS else 2)
-
-
-def is_colour(channels: int, dtype: np.dtype) -> bool:
-    """Whether neighbouring pixels may be blended, as depths and labels may not."""
-    return channels >= 3 if dtype == np.uint8 else channels == 3 and dtype.kind in "fV"
 
 
 def resize(images: Any, size: tuple[int, int] | tuple[int, int, str]) -> np.ndarray:

@@ -5,15 +5,12 @@ from typing import Any
 
 from jaxtraj._base.errors import SelectionError, listing
 from jaxtraj._base.paths import covers, depth, reroot, root
-from jaxtraj._columns.dtypes import is_numeric
-from jaxtraj._columns.resize import FRAME_NAME, MAX_CHANNELS, Size, is_colour
+from jaxtraj._columns.frames import can_be_frames, frames_in
+from jaxtraj._columns.resize import Size
 from jaxtraj._columns.stored import StoredArray
 from jaxtraj._episodes.selection import OBS_VIEWS, deciding_keys
 from jaxtraj._load.catalog import Described
 from jaxtraj._load.leaf_plan import LeafPlan
-
-# Under a prefix, this tells frames from stacks of poses.
-_MIN_SIDE = 8
 
 
 def parse_sizes(table: Any) -> dict[str, Size]:
@@ -40,8 +37,9 @@ def leaf_sizes(
 
     def has_frames(key: str, path: str) -> bool:
         is_named = depth(key.strip("/")) == depth(path) and "*" not in key.rpartition("/")[2]
-        array = arrays[path]
-        return _can_be_frames(path, array) and (is_named or _looks_like_frames(path, array))
+        step, dtype = arrays[path].shape[1:], arrays[path].dtype
+        frames = frames_in(path, step, dtype)
+        return bool(frames and frames.is_certain) or (is_named and can_be_frames(step, dtype))
 
     for key in table:
         pattern = key.strip("/")
@@ -66,23 +64,3 @@ def stored_sizes(sizes: Mapping[str, Size], plan: LeafPlan) -> dict[str, Size]:
 def _example(described: Sequence[Described], source: str) -> StoredArray | None:
     arrays = (episode.contents.arrays.get(source) for episode in described)
     return next((array for array in arrays if isinstance(array, StoredArray)), None)
-
-
-def _can_be_frames(path: str, array: StoredArray) -> bool:
-    step = array.shape[1:]
-    if not is_numeric(array.dtype) or len(step) < 2 or 0 in step:
-        return False
-    if len(step) == 2:  # A narrow one is mostly a list of points.
-        return step[-1] > MAX_CHANNELS or _looks_like_frames(path, array)
-    return step[-1] <= MAX_CHANNELS
-
-
-def _looks_like_frames(path: str, array: StoredArray) -> bool:
-    step = array.shape[1:]
-    if len(step) == 2:
-        return min(step) >= _MIN_SIDE and bool(FRAME_NAME.search(path))
-    if array.dtype == "uint8" and step[-1] == 3:
-        return True
-    is_plausible = is_colour(step[-1], array.dtype) or (len(step) == 3 and step[-1] <= 4)
-    is_named_so = step[-1] in (1, 3) and bool(FRAME_NAME.search(path.rpartition("/")[2]))
-    return is_plausible and (is_named_so or min(step[-3:-1]) >= _MIN_SIDE)

@@ -60,7 +60,9 @@ class Scaling:
             return leaf
         if not is_numeric(values.dtype) or values.dtype.kind == "c":
             raise TypeError(f"Cannot normalise {path!r}: it holds {values.dtype}, not numbers.")
-        if values.shape[max(values.ndim - len(self.shape), 0) :] != self.shape:
+        last = values.shape[max(values.ndim - len(self.shape), 0) :]
+        is_channels_first = len(last) == 3 and self.shape == (last[0], 1, 1)
+        if last != self.shape and not is_channels_first:
             raise ValueError(
                 f"{path!r} has shape {values.shape}, but its statistics have shape {self.shape}, "
                 "which its last axes must match."

@@ -12,7 +12,7 @@ from jaxtraj._base.paths import Tree, as_patterns, covers, depth, matching, nest
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._batches.stream import Transform
 from jaxtraj._columns.column import LARGE_ROW_BYTES
-from jaxtraj._columns.resize import FRAME_NAME
+from jaxtraj._columns.frames import MAX_POINT_FEATURES, frames_in, has_channels_first
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._sampling.source import Source
 from jaxtraj._sampling.sources import StepSource
@@ -21,8 +21,7 @@ from jaxtraj._tools.summaries import Stats, summary_for
 
 _BLOCK_BYTES = 8 << 20
 _PROBE_RECORDS = 8
-_MOST_COLOURS = 4
-_FEWEST_POINTS, _MOST_POINT_FEATURES = 128, 16
+_FEWEST_POINTS = 128
 
 
 def stats(
@@ -107,6 +106,8 @@ def _plan(
     if len(needed) < len(large):
         try:
             return attempt(source._only(needed))
+        except OSError:
+            raise
         except Exception:  # It wants an image; if it is simply broken, it fails again below.
             pass
     return attempt(source)
@@ -149,10 +150,12 @@ class Measured:
         self._mask_key = probe.mask_key(path)
         self._record_shape = leaf.shape[1:]
         leading = 1 if self._mask_key is None else probe.masks[self._mask_key].ndim
-        self.shape = _stats_shape(path, leaf.shape[leading:], leaf.dtype)
-        self._pixels = math.prod(leaf.shape[leading : leaf.ndim - len(self.shape)])
+        step = leaf.shape[leading:]
+        self._channels_first = has_channels_first(path, step, leaf.dtype)
+        self.shape = (step[-3], 1, 1) if self._channels_first else _pooled(path, step, leaf.dtype)
+        self._pixels = math.prod(step) // dims if (dims := math.prod(self.shape)) else 1
         most = len(probe.source) * math.prod(leaf.shape[1:leading]) * self._pixels
-        self.summary = summary_for(leaf.dtype, math.prod(self.shape), most, room)
+        self.summary = summary_for(leaf.dtype, dims, most, room)
 
     def add(self, block: Block) -> None:
         leaf = block.leaves.get(self.path, np.empty(()))
@@ -175,6 +178,8 @@ class Measured:
                 "Leave the episode out with `filter`, or replace the value in a `transform`."
             )
         self.count += len(steps)
+        if self._channels_first:
+            steps = np.moveaxis(steps, -3, -1)
         self.summary.add(steps.reshape(len(steps) * self._pixels, math.prod(self.shape)))
 
     def result(self) -> Stats:
@@ -183,16 +188,12 @@ class Measured:
         return Stats(self.count, *(field.reshape(self.shape) for field in self.summary.result()))
 
 
-def _stats_shape(path: str, step: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:
-    """A step's own shape, or only the channels of an image or a point cloud."""
+def _pooled(path: str, step: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:
+    """The shape of the statistics: a step's own, or only the channels of pixels or points."""
+    if len(step) == 2 and min(step) <= MAX_POINT_FEATURES:
+        return step[1:] if step[0] >= _FEWEST_POINTS else step
+    if frames := frames_in(path, step, dtype):
+        return step[-1:] if frames.channels else ()
+    # Feature maps, voxels and stacked point clouds have their channels last too.
     is_large = math.prod(step) * dtype.itemsize >= LARGE_ROW_BYTES
-    if len(step) == 2 and step[0] >= _FEWEST_POINTS and step[1] <= _MOST_POINT_FEATURES:
-        return step[1:]
-    if len(step) == 2 and min(step) > _MOST_POINT_FEATURES:
-        is_frame = (dtype.kind in "biu" and dtype.itemsize <= 2) or FRAME_NAME.search(path)
-        return () if is_frame else step
-    if len(step) < 3:
-        return step
-    # Stacked 4 x 4 transforms are no picture.
-    is_picture = step[-1] <= _MOST_COLOURS and (dtype == np.uint8 or min(step[-3:-1]) > 4)
-    return step[-1:] if is_large or is_picture else step
+    return step[-1:] if len(step) > 2 and is_large else step

@@ -8,30 +8,30 @@ import numpy as np
 
 from jaxtraj._base.paths import root
 from jaxtraj._columns.column import Column
+from jaxtraj._columns.frames import MIN_SIDE, frames_in
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.selection import OBS_VIEWS
 
-_SMALLEST_FRAME = 8
 # Rates and forces jump at every contact, and are noisy at rest.
 _RATES = re.compile(
     r"vel(ocit(y|ies))?(?![a-z])|speed|twist|accel|qacc|force|torque|effort|wrench|tactile", re.I
 )
 
 
-def is_camera(column: Column) -> bool:
-    """Whether a step is a frame: `(H, W, channels)`, or a large `(H, W)`."""
-    if column.dtype.kind not in "uif":
+def is_camera(path: str, column: Column) -> bool:
+    """Whether a step is one frame that can be shown: grey, depth, labels, RGB or RGBA."""
+    shape, frames = column.shape, frames_in(path, column.shape, column.dtype)
+    if frames is None or column.dtype.kind not in "uif" or len(shape) > 3:
         return False
-    if len(column.shape) == 2:
-        return column.is_large and min(column.shape) >= 4 * _SMALLEST_FRAME
-    shape = column.shape
-    return len(shape) == 3 and shape[2] in (1, 3, 4) and min(shape[:2]) >= _SMALLEST_FRAME
+    # A small grid without channels, such as a tactile pad's, is better checked as a vector.
+    is_shown = frames.channels in (1, 3, 4) if frames.channels else column.is_large
+    return is_shown and min(shape[:2]) >= MIN_SIDE
 
 
-def is_vector(column: Column) -> bool:
+def is_vector(path: str, column: Column) -> bool:
     """Whether a step is a few numbers."""
     is_numeric = column.dtype.kind in "buif" and column.row_bytes > 0
-    return is_numeric and not column.is_large and not is_camera(column)
+    return is_numeric and not column.is_large and not is_camera(path, column)
 
 
 def as_matrix(values: np.ndarray) -> np.ndarray:
@@ -57,8 +57,9 @@ class Roles:
         }
         columns = {p: leaf.column for p, leaf in self.leaves.items() if root(p) not in OBS_VIEWS}
         self.content = [p for p in columns if root(p) in ("obs", "action")] or list(columns)
-        self.cameras = [path for path, column in columns.items() if is_camera(column)]
-        vectors = [path for path, column in columns.items() if is_vector(column)]
+        self.cameras = [path for path, column in columns.items() if is_camera(path, column)]
+        self.colour = [path for path in self.cameras if columns[path].shape[2:] >= (3,)]
+        vectors = [path for path, column in columns.items() if is_vector(path, column)]
         self.actions = [path for path in vectors if root(path) == "action"]
         self.observations = [path for path in vectors if root(path) == "obs"]
         self.state = [

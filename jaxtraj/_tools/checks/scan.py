@@ -118,8 +118,7 @@ class Scan:
         self, path: str, start: int, frames: np.ndarray, previous: np.ndarray | None
     ) -> np.ndarray:
         """Returns the last two frames, for the next piece's `previous`."""
-        is_colour = frames.dtype == np.uint8 and frames.shape[3:] in ((3,), (4,))
-        noise = _CODEC_NOISE if is_colour else 0
+        noise = _CODEC_NOISE if frames.dtype == np.uint8 and path in self.roles.colour else 0
         # One axis at a time is many times quicker than both at once.
         spread = _distance(frames.max(axis=1).max(axis=1), frames.min(axis=1).min(axis=1))
         self._mark(self.blank, path, start, spread <= noise)

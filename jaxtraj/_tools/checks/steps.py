@@ -79,8 +79,7 @@ def _idle_stretch(scan: Scan, idle: np.ndarray) -> Iterator[Finding]:
 def _blank_camera(scan: Scan, path: str) -> Iterator[Finding]:
     blank = scan.blank[path]
     # A mask or depth map is rightly blank while nothing is in view.
-    is_colour = scan.roles.leaves[path].column.shape[2:] in ((3,), (4,))
-    if blank.all() or (is_colour and blank.any()):
+    if blank.all() or (path in scan.roles.colour and blank.any()):
         message = (
             f"{np.count_nonzero(blank):,} of {len(blank):,} frames are of one colour, first at "
             f"step {blank.argmax()}. Leave out the camera with `exclude`, or the episode with "
