@@ -1,5 +1,7 @@
 """Each fault is planted in clean episodes, and must be the only thing that `check` reports."""
 
+import errno
+import os
 import tracemalloc
 
 import h5py
@@ -9,6 +11,7 @@ from helpers import CACHE_MODES, ROOT, load
 from samples import maniskill, robomimic, write_sample, writers
 
 import jaxtraj
+from jaxtraj._episodes.episodes import with_info
 
 LENGTHS = (60, 72, 55, 64, 80, 58, 66, 70)
 
@@ -131,7 +134,94 @@ def test_duplicates_are_found_whatever_their_bookkeeping(trees):
 
 def test_duplicates_are_found_under_any_key_names(trees):
     episodes = jaxtraj.from_episodes([*trees, trees[0]]).select({"x": "obs", "y": "action"})
-    only(jaxtraj.check(episodes), "duplicate", 8)
+    assert brief(jaxtraj.check(episodes)) == [
+        ("unchecked", None, "action"),
+        ("unchecked", None, "obs"),
+        ("duplicate", "episode_8", None),
+    ]
+
+
+def test_openpis_names_are_checked_as_ours_are(trees):
+    trees.append(clean()[1])
+    trees[0]["obs"]["state"][:-1, :3] = trees[0]["action"]
+    trees[3]["obs"]["state"][-2:] = trees[4]["obs"]["state"][:2]
+    trees[5]["action"][10:50] = 0
+    trees[6]["obs"]["rgb"][:] = 0
+    for number, tree in enumerate(trees):
+        tree["index"] = 100 * number + np.arange(len(tree["action"]))
+    episodes = jaxtraj.from_episodes(trees).select(["obs/state", "obs/rgb", "action", "index"])
+    ours = brief(jaxtraj.check(episodes))
+    assert {"leaked_label", "duplicate", "bleed", "idle", "blank_camera"} == {x[0] for x in ours}
+    names = {"state": "obs/state", "image": "obs/rgb", "actions": "action", "index": "index"}
+    theirs = brief(jaxtraj.check(episodes.select(names)))
+    assert [(kind, episode, names.get(path)) for kind, episode, path in theirs] == ours
+
+
+def test_checks_that_could_not_run_are_a_finding(trees):
+    episodes = jaxtraj.from_episodes(trees)
+    only(jaxtraj.check(episodes.select("obs")), "unchecked", path="action")
+    renamed = episodes.select({"obs": "obs", "cmd": "action"})
+    assert "'cmd'" in only(jaxtraj.check(renamed), "unchecked", path="action").message
+    renamed = episodes.select({"obs/rgb": "obs/rgb", "joints": "obs/state", "action": "action"})
+    assert "'joints'" in only(jaxtraj.check(renamed), "unchecked", path="obs").message
+    assert jaxtraj.check(episodes.select(["obs/rgb", "action", "reward"])) == []
+
+
+def test_each_notice_of_a_present_episode_is_a_finding(trees):
+    def notice(code, episode, key):
+        return {"code": code, "file": "a", "episode": episode, "key": key, "message": code}
+
+    notices = [
+        notice("surplus-frames", "episode_2", "obs/rgb"),
+        notice("surplus-frames", "episode_7", "obs/rgb"),
+        notice("absent-key", None, "obs/wrist"),
+        notice("some-other-code", None, None),
+    ]
+    episodes = with_info(jaxtraj.from_episodes(trees, meta={"file": ["a"] * 8}), notices=notices)
+    assert brief(jaxtraj.check(episodes[:7])) == [
+        ("absent_key", None, "obs/wrist"),
+        ("surplus_frames", "episode_2", "obs/rgb"),
+        ("notice", None, None),
+    ]
+
+
+@pytest.mark.parametrize("keys", ["obs/camera/rgb", ["action", "obs/agent"]])
+def test_a_fault_of_the_storage_is_no_finding(tmp_path, monkeypatch, keys):
+    path = write_sample("maniskill.h5", tmp_path).path
+    episodes = load(path, keys=keys, cache="none")
+    expected, real, faults = jaxtraj.check(episodes), os.open, [1]
+
+    def flaky(name, *arguments, **options):
+        if str(name) == str(path) and faults[0]:
+            faults[0] -= 1
+            raise OSError(errno.EIO, "Input/output error")
+        return real(name, *arguments, **options)
+
+    monkeypatch.setattr("jaxtraj._io.faults.PAUSES", (0, 0))
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", flaky)
+        assert jaxtraj.check(episodes) == expected and faults == [0]
+        faults[0] = -1
+        with pytest.raises(OSError, match="maniskill.h5") as raised:
+            jaxtraj.check(episodes)
+    assert not isinstance(raised.value, jaxtraj.FormatError)
+
+    with path.open("ab") as stream:
+        stream.write(b"more")
+    with pytest.raises(OSError, match="changed"):
+        jaxtraj.check(episodes)
+
+
+@pytest.mark.parametrize("steps", [100, 30_000])
+def test_a_dimension_that_is_noise_but_for_outliers(steps):
+    rng = np.random.default_rng(0)
+    action = rng.normal(size=(10 * steps, 3)).astype(np.float32) * [1, 1e-5, 1]
+    tree = {"action": action, "obs": rng.standard_t(5, (10 * steps, 2))}
+    assert jaxtraj.check(jaxtraj.from_steps(tree, [steps] * 10)) == []
+    action[:5, 1] = -0.08
+    findings = jaxtraj.check(jaxtraj.from_steps(tree, [steps] * 10))
+    message = only(findings, "near_constant", path="action").message
+    assert "Dimension(s) 1 " in message and "-3," in message and "clip" in message
 
 
 def test_duplicates_across_a_files_own_splits(tmp_path):
@@ -204,6 +294,18 @@ def test_what_only_looks_like_bleed(trees, what):
         state[1:, :3] += 3
         state[0, :3] = 0
     assert check(trees) == []
+
+
+@pytest.mark.parametrize("dimensions", [[2], [0, 1, 2]])
+def test_a_resting_object_that_is_nudged_is_no_bleed_but_one_that_is_reset_is(trees, dimensions):
+    rng = np.random.default_rng(1)
+    for tree in trees:
+        noise = rng.normal(0, 1e-4, (len(tree["obs"]["state"]), 3))
+        tree["obs"]["cube"] = rng.uniform(-1, 1, 3) + noise
+    trees[3]["obs"]["cube"][-3:, dimensions] += 0.03
+    assert check(trees) == []
+    trees[3]["obs"]["cube"][-3:] = trees[4]["obs"]["cube"][:3]
+    only(check(trees), "bleed", 3, "obs/cube")
 
 
 def test_bleed_planted_in_a_real_recording():
@@ -458,6 +560,7 @@ def test_the_clean_recordings_are_quiet(real_data):
         reported += [(path.name, f.kind, f.episode) for f in findings if f.kind != "no_failures"]
     assert reported == [
         ("toy_rlds", "length_outlier", "val_1"),  # It has one step.
+        ("umi_like.zarr.zip", "unchecked", None),  # It has no action.
         ("umi_like.zarr.zip", "constant_dimension", None),  # Its gripper never moves.
     ]
 

@@ -183,6 +183,13 @@ def test_check_fails_on_warnings_only_if_strict(run):
     run("check", EXAMPLE, "--limit", 5, "--strict", "--ignore", "no_failures")
 
 
+def test_check_says_what_it_could_not_check(run):
+    printed = run("check", EXAMPLE, "--limit", 1, "--keys", "obs", "--strict", code=1).out
+    assert "unchecked in action" in printed and printed.endswith("Some checks could not run.\n")
+    report = strict_json(run("check", EXAMPLE, "--limit", 1, "--keys", "obs", "--json").out)
+    assert [(f["kind"], f["path"]) for f in report["findings"]] == [("unchecked", "action")]
+
+
 def test_check_goes_on_past_what_cannot_be_loaded(run, tmp_path):
     rng = np.random.default_rng(0)
     episodes = [maniskill.stored_episode(rng, 8) for _ in range(5)]

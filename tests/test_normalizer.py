@@ -262,3 +262,21 @@ def test_any_value_in_the_file_gives_a_normaliser_or_a_format_error(tmp_path):
                     outcomes.add(type(error))
             owner[key] = good
     assert outcomes == {Normalizer, jaxtraj.FormatError}
+
+
+def test_fit_warns_where_quantiles_span_only_noise():
+    action = np.random.default_rng(0).normal(size=(1000, 3)) * [1, 1e-5, 1e-9]
+    action[:5, 1:] = -0.08
+    episodes = jaxtraj.from_steps({"action": action, "x": action[:, 1]}, [1000])
+    with pytest.warns(UserWarning, match=r"'action': Dimension\(s\) 1 .*`clip=True`") as warned:
+        norm = jaxtraj.Normalizer.fit(episodes, {"action": "quantile"})
+    assert f"{norm(episodes[0])['action'].min():,.0f}" in str(warned[0].message)
+    with pytest.warns(UserWarning, match=r"'x': Dimension\(s\) 0 "):
+        jaxtraj.Normalizer.fit(episodes, {"x": "quantile"})
+    for mode, options in [
+        ("quantile", {"clip": True}),
+        ("quantile", {"skip": {"action": 1}}),
+        ("minmax", {}),
+    ]:
+        norm = jaxtraj.Normalizer.fit(episodes, {"action": mode}, **options)
+        assert np.abs(norm(episodes[0])["action"]).max() < 2

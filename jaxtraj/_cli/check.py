@@ -54,6 +54,8 @@ def run(arguments: argparse.Namespace) -> ExitCode:
         print(
             f"Checked {counted(len(episodes), 'episode')} ({counted(episodes.num_steps, 'step')}): "
             f"{counted(errors, 'error')}, {counted(warnings, 'warning')}."
+            + " Some checks could not run."
+            * any(found.kind == "unchecked" for found in findings)
         )
     return ExitCode.FOUND_ERRORS if errors or (arguments.strict and warnings) else ExitCode.DONE
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxtraj._base.errors import SelectionError, listing
+from jaxtraj._base.errors import SelectionError, listing, warn
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.paths import Tree, by_leaf, most_specific, nest, reroot, root
 from jaxtraj._batches.stream import Transform
@@ -15,7 +15,7 @@ from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.selection import OBS_VIEWS
 from jaxtraj._sampling.source import Source
 from jaxtraj._tools import normalizer_file
-from jaxtraj._tools.scaling import Scaling, checked_mode
+from jaxtraj._tools.scaling import Scaling, checked_mode, far_outliers
 from jaxtraj._tools.stats import measure
 from jaxtraj._tools.summaries import Stats
 
@@ -81,7 +81,8 @@ class Normalizer:
     ) -> "Normalizer":
         """A normaliser from `stats(data, list(modes), transform=transform)`.
 
-        So a mode for `"obs"` leaves the images under it unread and unchanged.
+        So a mode for `"obs"` leaves the images under it unread and unchanged. It warns where
+        `"quantile"` without `clip` would map a value beyond 100.
         """
         _require_modes(modes)
         measured = measure(data, list(modes), transform)
@@ -91,6 +92,10 @@ class Normalizer:
             if path in measured and measured[path].dtype == bool:
                 every = range(old.shape[-1] if old.shape else 1)
                 norm._scalings[path] = Scaling(path, old.stats, old.mode, every, norm.clip)
+        for path, scaling in norm._scalings.items():
+            is_unbounded = scaling.mode == "quantile" and not clip
+            if is_unbounded and (problem := far_outliers(scaling.stats, scaling.skip)):
+                warn(f"{path!r}: {problem}")
         return norm
 
     @classmethod

@@ -1,6 +1,6 @@
 """How one leaf is normalised: its statistics and mode as a shift and a scale."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -8,16 +8,42 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtraj._base.arguments import one_of, whole_number
+from jaxtraj._base.errors import listing
 from jaxtraj._columns.dtypes import is_numeric
 from jaxtraj._tools.summaries import Stats
 
 _FIELDS = {"standard": ("mean", "std"), "minmax": ("min", "max"), "quantile": ("q01", "q99")}
 _LEAST_SPREAD = 1e-6
 _SHORT_LOOP = 32
+# A normalised value beyond this swamps a loss that expects [-1, 1].
+_FAR = 100
 
 
 def checked_mode(key: str, mode: Any) -> str:
     return one_of(f"modes[{key!r}]", mode, _FIELDS)
+
+
+def far_outliers(stats: Stats, skip: Sequence[int] = ()) -> str | None:
+    """What to tell the user if the mode `"quantile"` would give huge values without `clip`.
+
+    In a dimension that is still in 99% of the steps, q01 and q99 span only its noise, and the few
+    steps in which it moves are divided by that.
+    """
+    with np.errstate(all="ignore"):
+        spread = stats.q99 - stats.q01
+        ends = (np.stack([stats.min, stats.max]) - (stats.q01 + stats.q99) / 2) / (spread / 2)
+    ends = np.where((spread >= _LEAST_SPREAD) & np.isfinite(ends), ends, 0)
+    ends = ends.reshape(2, *(np.shape(spread) or (1,)))
+    ends[..., list(skip)] = 0
+    is_far = (np.abs(ends) > _FAR).any(axis=0)
+    if not is_far.any():
+        return None
+    numbers = [at[0] if len(at) == 1 else tuple(at) for at in np.argwhere(is_far).tolist()]
+    return (
+        f"Dimension(s) {listing(numbers, 12)} hardly vary apart from a few outliers, which the "
+        f"mode 'quantile' maps as far as {ends.flat[np.abs(ends).argmax()]:,.0f} instead of "
+        "about 1. Pass `clip=True` to the normaliser, list them in `skip`, or use 'minmax'."
+    )
 
 
 class Scaling:

@@ -1,6 +1,7 @@
 """The `check` function, and the findings that compare the values of all episodes."""
 
 import contextlib
+import math
 import re
 import threading
 from collections.abc import Iterator
@@ -10,16 +11,21 @@ import numpy as np
 from jaxtraj._base.errors import listing
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._base.threads import for_each, thread_budget
+from jaxtraj._columns.column import Column
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._tools.checks.findings import Finding, Findings, finding, telling_files
 from jaxtraj._tools.checks.leaves import Roles
-from jaxtraj._tools.checks.metadata import Metas, about_metadata
-from jaxtraj._tools.checks.motion import bleed, usual_step
+from jaxtraj._tools.checks.metadata import Metas, about_metadata, about_notices
+from jaxtraj._tools.checks.motion import bleed, usual_motion
 from jaxtraj._tools.checks.scan import Scan
 from jaxtraj._tools.checks.steps import about_steps
+from jaxtraj._tools.scaling import far_outliers
+from jaxtraj._tools.summaries import Stats
 
 # With less data than this, a dimension can be constant by chance.
 _FEWEST_EPISODES, _FEWEST_STEPS = 3, 30
+# Quantiles come from about this many values of a leaf, and no fewer steps than that.
+_SAMPLED_VALUES, _FEWEST_SAMPLED_STEPS = 1 << 19, 2000
 _CALIBRATION = re.compile("intrinsic|extrinsic|calib|(sensor|camera)_param", re.I)
 
 
@@ -29,11 +35,16 @@ def check(episodes: Episodes) -> list[Finding]:
     Errors are NaN or infinite values and data that does not decode. Warnings are duplicates,
     bleed between episodes, odd lengths, doubtful success labels, an observation that equals the
     action, constant dimensions, blank or frozen cameras, idle stretches and mixed control modes.
+    So is what `load` noticed (`info["notices"]`), and so are checks that could not run because no
+    leaf is recognised as the action or the state.
 
     Returns:
         The findings, gravest first. Each has the attributes `kind`, `severity` (`"error"` or
         `"warning"`), `episode` (a name, or `None` for the whole dataset), `path` (a leaf, or
         `None`), `message` and `file`. Printing the list groups the repeated ones.
+
+    Raises:
+        OSError: The storage failed, or a file changed. That is never a finding about the data.
 
     Example:
         >>> [found.kind for found in jaxtraj.check(episodes)]
@@ -53,8 +64,14 @@ def check(episodes: Episodes) -> list[Finding]:
     usual = {}
     for path in (*roles.state, *roles.actions):
         with np.errstate(all="ignore"):
-            if (step := usual_step(roles.leaves[path], episodes.lengths)) is not None:
-                usual[path] = step
+            if (motion := usual_motion(roles.leaves[path], episodes.lengths)) is not None:
+                usual[path] = motion
+
+    shares = {
+        path: _sampled_steps(column) / episodes.num_steps
+        for path in (*roles.actions, *roles.state)
+        if (column := roles.leaves[path].column).dtype.kind == "f"
+    }
 
     by_episode: list[list[Finding]] = [[] for _ in meta]
     digests: list[bytes | None] = [None] * len(meta)
@@ -62,7 +79,7 @@ def check(episodes: Episodes) -> list[Finding]:
 
     def inspect(number: int) -> None:
         with np.errstate(all="ignore"):  # Bad values are findings, not warnings.
-            scan = Scan(roles, usual, number, meta[number])
+            scan = Scan(roles, usual, shares, number, meta[number])
             by_episode[number] = [*about_steps(scan), *bleed(roles, usual, number, meta[number])]
             digests[number] = scan.digest
             ranges.add(scan)
@@ -77,18 +94,21 @@ def check(episodes: Episodes) -> list[Finding]:
         for_each(inspect, range(len(meta)))
 
     findings = [found for part in by_episode for found in part]
-    findings += [*_duplicates(meta, digests), *about_metadata(meta)]
+    findings += [*_duplicates(meta, digests), *about_metadata(meta), *_unchecked(roles)]
+    findings += about_notices(episodes.info.get("notices", ()), meta)
+    findings += _near_constant_dimensions(roles, ranges)
     if len(episodes) >= _FEWEST_EPISODES and episodes.num_steps >= _FEWEST_STEPS:
         findings += _constant_dimensions(roles, ranges)
     return Findings(findings, meta)
 
 
 class _Ranges:
-    """The extremes of each dimension over all episodes."""
+    """The extremes of each dimension over all episodes, and a sample of the steps."""
 
     def __init__(self) -> None:
         self.lowest: dict[str, np.ndarray] = {}
         self.highest: dict[str, np.ndarray] = {}
+        self.sample: dict[str, list[np.ndarray]] = {}
         self._lock = threading.Lock()
 
     def add(self, scan: Scan) -> None:
@@ -97,6 +117,45 @@ class _Ranges:
                 highest = scan.highest[path]
                 self.lowest[path] = np.minimum(self.lowest.get(path, lowest), lowest)
                 self.highest[path] = np.maximum(self.highest.get(path, highest), highest)
+            for path, pieces in scan.sample.items():
+                self.sample.setdefault(path, []).extend(filter(len, pieces))
+
+
+def _sampled_steps(column: Column) -> int:
+    return max(_FEWEST_SAMPLED_STEPS, _SAMPLED_VALUES // math.prod(column.shape))
+
+
+def _unchecked(roles: Roles) -> Iterator[Finding]:
+    """Silence must mean that the data passed, so checks that found nothing to look at say so."""
+    others = f" Passed over: {listing(roles.unknown)}." if roles.unknown else ""
+    if not roles.actions:
+        yield finding(
+            "unchecked",
+            "No leaf of a few numbers is called 'action' or 'actions', so leaked labels, zero "
+            f"actions and constant controls were not looked for.{others} If the action has another "
+            "name, rename it, as in `episodes.select({'action': NAME, ...})`.",
+            path="action",
+        )
+    # Cameras alone are a whole observation, and other forms of the action are none.
+    if not roles.observations and any(not path.startswith("action") for path in roles.unknown):
+        yield finding(
+            "unchecked",
+            "No leaf of a few numbers is called 'obs' or 'state', so leaked labels, bleed and "
+            f"constant sensors were not looked for.{others} If one is the robot's state, rename "
+            "it, as in `episodes.select({'obs/state': NAME, ...})`.",
+            path="obs",
+        )
+
+
+def _near_constant_dimensions(roles: Roles, ranges: _Ranges) -> Iterator[Finding]:
+    for path in (*roles.actions, *roles.state):  # Forces and rates have spikes by their nature.
+        if not ranges.sample.get(path):
+            continue
+        with np.errstate(all="ignore"):
+            q01, q99 = np.quantile(np.concatenate(ranges.sample[path]), [0.01, 0.99], axis=0)
+        stats = Stats(min=ranges.lowest[path], max=ranges.highest[path], q01=q01, q99=q99)
+        if message := far_outliers(stats):
+            yield finding("near_constant", message, path=path)
 
 
 def _constant_dimensions(roles: Roles, ranges: _Ranges) -> Iterator[Finding]:

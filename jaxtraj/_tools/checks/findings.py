@@ -13,6 +13,11 @@ from jaxtraj._base.errors import place, printable
 SEVERITIES = {
     "unreadable": "error",
     "non_finite": "error",
+    "unchecked": "warning",
+    "no_action": "warning",
+    "absent_key": "warning",
+    "surplus_frames": "warning",
+    "notice": "warning",
     "leaked_label": "warning",
     "duplicate_across_splits": "warning",
     "duplicate": "warning",
@@ -26,6 +31,7 @@ SEVERITIES = {
     "length_outlier": "warning",
     "length_groups": "warning",
     "constant_dimension": "warning",
+    "near_constant": "warning",
     "no_failures": "warning",
 }
 _RANKS = {kind: rank for rank, kind in enumerate(SEVERITIES)}

@@ -1,17 +1,22 @@
 """What each leaf is taken to be: a camera, state, an action."""
 
+import contextlib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from jaxtraj._base.errors import FormatError
 from jaxtraj._base.paths import root
 from jaxtraj._columns.column import Column
 from jaxtraj._columns.frames import MIN_SIDE, frames_in
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.selection import OBS_VIEWS
 
+# What datasets that keep their own names, such as openpi's, call the action and the observation.
+_OTHER_ACTIONS = ("actions", "acts", "act")
+_OTHER_OBSERVATIONS = ("observation", "observations", "state", "states", "proprio")
 # Rates and forces jump at every contact, and are noisy at rest.
 _RATES = re.compile(
     r"vel(ocit(y|ies))?(?![a-z])|speed|twist|accel|qacc|force|torque|effort|wrench|tactile", re.I
@@ -44,8 +49,13 @@ class Roles:
 
     Attributes:
         leaves: All that hold data of their own, so neither counters nor views of `obs`.
-        content: What makes two episodes the same; indices and timestamps do not.
+        cameras: Under any name.
+        colour: The cameras that are RGB or RGBA.
+        actions, observations: The vectors under `action` and `obs`; where there are none, those
+            under the other names that datasets give them.
         state: The observations that change smoothly.
+        unknown: Float vectors under any other name.
+        content: What makes two episodes the same; indices and timestamps do not.
     """
 
     def __init__(self, leaves: Mapping[str, Leaf]) -> None:
@@ -56,17 +66,41 @@ class Roles:
             if not (leaf.role or (root(path) in OBS_VIEWS and leaf.column in observed))
         }
         columns = {p: leaf.column for p, leaf in self.leaves.items() if root(p) not in OBS_VIEWS}
-        self.content = [p for p in columns if root(p) in ("obs", "action")] or list(columns)
         self.cameras = [path for path, column in columns.items() if is_camera(path, column)]
         self.colour = [path for path in self.cameras if columns[path].shape[2:] >= (3,)]
         vectors = [path for path, column in columns.items() if is_vector(path, column)]
-        self.actions = [path for path in vectors if root(path) == "action"]
-        self.observations = [path for path in vectors if root(path) == "obs"]
+        self.actions = _under(vectors, ["action"]) or _under(vectors, _OTHER_ACTIONS)
+        self.observations = _under(vectors, ["obs"]) or _under(vectors, _OTHER_OBSERVATIONS)
         self.state = [
             path
             for path in self.observations
             if columns[path].dtype.kind == "f" and not _RATES.search(path)
         ]
+        known = {*_under(columns, ["obs", "action"]), *self.actions, *self.observations}
+        self.unknown = [
+            path
+            for path in vectors
+            if path not in known
+            and columns[path].dtype.kind == "f"
+            and math.prod(columns[path].shape) > 1
+        ]
+        if known and not _under(columns, ["obs"]):
+            known.update(self.cameras)
+        self.content = [path for path in columns if path in known] or list(columns)
+
+
+def _under(paths: Iterable[str], roots: Sequence[str]) -> list[str]:
+    return [path for path in paths if root(path) in roots]
+
+
+@contextlib.contextmanager
+def passing_over_damage() -> Iterator[None]:
+    """For reads whose damage the scan reports. A file that changed is no damage, and is raised."""
+    try:
+        yield
+    except FormatError as error:
+        if isinstance(error, OSError):
+            raise
 
 
 def rows_held(leaf: Leaf, number: int, length: int) -> int:

@@ -2,14 +2,14 @@
 
 import collections
 import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxtraj._base.errors import listing
 from jaxtraj._episodes.meta import comparable
-from jaxtraj._tools.checks.findings import Finding, finding
+from jaxtraj._tools.checks.findings import SEVERITIES, Finding, finding
 
 Metas = Sequence[Mapping[str, Any]]
 
@@ -33,6 +33,17 @@ def about_metadata(meta: Metas) -> Iterator[Finding]:
             f"All {len(meta):,} episodes are successes. That suits imitation, but the data never "
             "shows a failure or a recovery, and a value or reward model needs both outcomes.",
         )
+
+
+def about_notices(notices: Iterable[Mapping[str, Any]], meta: Metas) -> Iterator[Finding]:
+    """What the readers noticed of the dataset, and of the episodes that are still here."""
+    present = {(entry["file"], entry["name"]) for entry in meta}
+    for notice in notices:
+        file, name = notice["file"], notice["episode"]
+        if name is None or (file, name) in present:
+            kind = notice["code"].replace("-", "_")
+            kind = kind if kind in SEVERITIES else "notice"
+            yield finding(kind, notice["message"], {"file": file, "name": name}, notice["key"])
 
 
 def _lengths(meta: Metas) -> Iterator[Finding]:

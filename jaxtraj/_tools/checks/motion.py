@@ -1,16 +1,14 @@
 """How far a leaf usually moves in a step, and jumps far beyond that at an episode's ends."""
 
-import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from jaxtraj._base.errors import FormatError
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._tools.checks.findings import Finding, finding
-from jaxtraj._tools.checks.leaves import Roles, as_matrix, rows_held
+from jaxtraj._tools.checks.leaves import Roles, as_matrix, passing_over_damage, rows_held
 
 _SAMPLED_EPISODES = 128
 _SAMPLED_STEPS = 1024
@@ -19,67 +17,85 @@ _JUMP, _TAKES_PART, _LONE_JUMP = 5, 3, 50
 _WIDE_SHARE = 0.15
 # A change under this share of a leaf's largest value is solver noise.
 _NOISE = 1e-4
+# A reset moves a leaf about as far as episodes lie apart, so smaller steps than this share of that
+# distance are never unusual.
+_LEAST_STEP = 0.02
 
 
-def usual_step(leaf: Leaf, lengths: np.ndarray) -> np.ndarray | None:
-    """For each dimension, the largest step in the middle of a typical episode.
+class Usual(NamedTuple):
+    """How far each dimension of a leaf moves.
 
-    `None` if no episode is long enough to tell.
+    Attributes:
+        step: The largest step in the middle of a typical episode.
+        unit: What jumps are measured in. For an object that mostly rests, `step` is mere noise,
+            and every nudge would be a jump; so this is at least a share of what a reset moves it.
     """
+
+    step: np.ndarray
+    unit: np.ndarray
+
+
+def usual_motion(leaf: Leaf, lengths: np.ndarray) -> Usual | None:
+    """From a sample of the episodes; `None` if none is long enough to tell."""
     long_enough = np.flatnonzero(lengths >= 4)
     stride = max(1, -(-len(long_enough) // _SAMPLED_EPISODES))
-    largest, magnitudes = [], []
+    largest, magnitudes, centres = [], [], []
     for number in long_enough[::stride].tolist():
         length = int(lengths[number])
         margin = max(_edge(length), (length - _SAMPLED_STEPS) // 2)
-        with contextlib.suppress(FormatError):  # The scan reports it.
+        with passing_over_damage():
             values = as_matrix(leaf.read(number, margin, length - margin))
             largest.append(_changes(values).max(axis=0))
             magnitudes.append(np.abs(values[np.isfinite(values)]).max(initial=0))
+            centres.append(np.nan_to_num(np.median(values, axis=0), posinf=0, neginf=0))
     if not largest:
         return None
     usual = np.quantile(largest, 0.75, axis=0)
     noise = _NOISE * np.median(magnitudes)
     # A dimension that mostly rests, such as an object's height, may move as the others do.
     moving = usual[usual > noise]
-    return np.maximum(usual, np.median(moving)) if len(moving) else np.zeros_like(usual)
+    step = np.maximum(usual, np.median(moving)) if len(moving) else np.zeros_like(usual)
+    apart = np.ptp(np.quantile(centres, [0.1, 0.9], axis=0), axis=0)
+    apart = apart[apart > noise]
+    return Usual(step, np.maximum(step, _LEAST_STEP * np.median(apart) if len(apart) else 0))
 
 
 def bleed(
-    roles: Roles, usual: Mapping[str, np.ndarray], number: int, meta: Mapping[str, Any]
+    roles: Roles, usual: Mapping[str, Usual], number: int, meta: Mapping[str, Any]
 ) -> Iterator[Finding]:
     """At most one finding for each end of the episode: its largest jump."""
     length, edge = meta["length"], _edge(meta["length"])
-    leaves = {p: roles.leaves[p] for p in roles.state if p in usual and usual[p].any()}
+    leaves = {p: roles.leaves[p] for p in roles.state if p in usual and usual[p].step.any()}
     if not leaves:
         return
     rows = min(rows_held(leaf, number, length) for leaf in leaves.values())
-    scale = np.concatenate([usual[path] for path in leaves])
+    usual_steps, units = np.hstack([usual[path] for path in leaves])
     # The rows that a jump may lead into.
     for at_start, steps in ((True, range(1, edge + 1)), (False, range(length - edge, rows))):
         if not steps:
             continue
         first, stop = max(0, steps.start - 3), min(rows, steps.stop + 2)
-        try:
+        values = None
+        with passing_over_damage():
             values = np.hstack([as_matrix(x.read(number, first, stop)) for x in leaves.values()])
-        except FormatError:  # The scan reports it.
+        if values is None:
             continue
         changes = _changes(values)
         if first == 0 and values[0].any():
             changes[0, values[0] == 0] = 0  # Velocities start from rest.
-        ratios = _jumps(changes / scale)[steps.start - first - 1 : steps.stop - first - 1]
+        ratios = _jumps(changes / units)[steps.start - first - 1 : steps.stop - first - 1]
         if not ratios.any():
             continue
         row, column = np.unravel_index(ratios.argmax(), ratios.shape)
         step = steps[row]
-        path, dimension = [(p, n) for p in leaves for n in range(len(usual[p]))][column]
+        path, dimension = [(p, n) for p in leaves for n in range(len(usual[p].step))][column]
         # The terminal observation has to stay on the right side of the jump too.
         cut = f"start={step}" if at_start else f"end={rows - step}"
         target = "the terminal observation" if step == length else f"step {step} of {length}"
         size = changes[step - first - 1, column]
         message = (
             f"dimension {dimension} jumps by {size:.3g} into {target}, "
-            f"{ratios.max():,.0f} times its usual largest step. What comes "
+            f"{size / usual_steps[column]:,.0f} times its usual largest step. What comes "
             f"{'before' if at_start else 'from there on'} may belong to another episode or to a "
             f"reset. Cut it off with `trim({cut})`."
         )

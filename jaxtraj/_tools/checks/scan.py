@@ -9,6 +9,7 @@ import numpy as np
 from jaxtraj._base.errors import FormatError, place, printable
 from jaxtraj._tools.checks.findings import Finding, finding
 from jaxtraj._tools.checks.leaves import Roles, as_matrix, rows_held
+from jaxtraj._tools.checks.motion import Usual
 
 _PIECE_BYTES = 16 << 20
 # Small leaves are widened to float64, so their pieces are also bounded in steps.
@@ -28,6 +29,7 @@ class Scan:
         findings: The errors.
         digest: Of the episode's content; `None` if some of it is unreadable.
         lowest, highest: For each vector of `obs` and `action`, by dimension.
+        sample: For each vector in `shares`, that share of its rows, drawn at random.
         still: For each vector with a usual step and each camera, whether a row repeats the one
             before.
         blank: For each camera, whether a row has one colour.
@@ -36,10 +38,16 @@ class Scan:
     """
 
     def __init__(
-        self, roles: Roles, usual: Mapping[str, np.ndarray], number: int, meta: Mapping[str, Any]
+        self,
+        roles: Roles,
+        usual: Mapping[str, Usual],
+        shares: Mapping[str, float],
+        number: int,
+        meta: Mapping[str, Any],
     ) -> None:
         self.roles, self.number, self.meta = roles, number, meta
-        self._usual = usual
+        self._usual, self._shares = usual, shares
+        self.sample: dict[str, list[np.ndarray]] = {}
         self.findings: list[Finding] = []
         self.lowest: dict[str, np.ndarray] = {}
         self.highest: dict[str, np.ndarray] = {}
@@ -52,6 +60,8 @@ class Scan:
         for path in roles.leaves:
             try:
                 self._scan(path)
+            except OSError:  # Even one that is a FormatError says nothing about the data.
+                raise
             except FormatError as error:
                 is_whole = False
                 for marks in (self.still, self.blank, self.zero):
@@ -98,8 +108,12 @@ class Scan:
         lowest, highest = values.min(axis=0), values.max(axis=0)
         self.lowest[path] = np.minimum(self.lowest.get(path, lowest), lowest)
         self.highest[path] = np.maximum(self.highest.get(path, highest), highest)
-        if (usual := self._usual.get(path)) is None:
+        if path in self._shares:
+            drawn = np.random.default_rng([self.number, start]).random(len(values))
+            self.sample.setdefault(path, []).append(values[drawn < self._shares[path]])
+        if path not in self._usual:
             return None
+        usual = self._usual[path].step
         before = values[:1].repeat(_DRIFT_STEPS, axis=0) if previous is None else previous
         history = np.concatenate([before, values])
         change = np.abs(values - history[_DRIFT_STEPS - 1 : -1])

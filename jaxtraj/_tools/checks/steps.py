@@ -1,12 +1,11 @@
 """Findings about one episode, from its scan."""
 
-import contextlib
 from collections.abc import Iterator
 
 import numpy as np
 
-from jaxtraj._base.errors import FormatError
 from jaxtraj._tools.checks.findings import Finding, finding
+from jaxtraj._tools.checks.leaves import passing_over_damage
 from jaxtraj._tools.checks.scan import Scan
 
 # A stretch is long from a quarter of the episode, but within these numbers of steps.
@@ -17,7 +16,7 @@ _SHORTEST_FROZEN_EPISODE = 5
 
 def about_steps(scan: Scan) -> Iterator[Finding]:
     yield from scan.findings
-    with contextlib.suppress(FormatError):  # The scan has reported it.
+    with passing_over_damage():
         yield from _leaked_labels(scan)
     yield from _success_mismatch(scan)
     idle = _idle_steps(scan)
