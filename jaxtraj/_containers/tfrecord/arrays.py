@@ -45,10 +45,14 @@ class _List(StoredArray):
         if self._is_checked:
             self._record.verify()
 
-    def _read_spans(self, starts: list[int], stops: list[int]) -> list[memoryview]:
-        pieces = [memoryview(bytearray(stop - start)) for start, stop in zip(starts, stops)]
-        base = self._record.start
-        self._record.file.read_ranges(pieces, [base + start for start in starts])
+    def _read_between(self, edges: np.ndarray, numbers: list[int]) -> list[memoryview]:
+        """For each number, the bytes from that edge to the next. Mostly there is only one."""
+        pieces, offsets = [], []
+        for number in numbers:
+            start = edges.item(number)
+            pieces.append(memoryview(bytearray(edges.item(number + 1) - start)))
+            offsets.append(self._record.start + start)
+        self._record.file.read_ranges(pieces, offsets)
         return pieces
 
 
@@ -63,10 +67,8 @@ class _Strings(_List):
             self._verify()
             with self._record.open() as opened:
                 return feature.strings(opened.data(feature, len(rows)), len(rows))
-        edges = self._edges()
         numbers = rows if count == 1 else (rows[:, None] * count + np.arange(count)).ravel()
-        pieces = self._read_spans(edges[numbers].tolist(), edges[1:][numbers].tolist())
-        return list(map(string_in, pieces))
+        return list(map(string_in, self._read_between(self._edges(), numbers.tolist())))
 
     def prepare(self) -> None:
         self._edges()
@@ -140,8 +142,7 @@ class NumberList(_List):
             with self._record.open() as opened:
                 out[...] = opened.values(feature, self.shape[0])[rows]
         else:
-            edges = self._edges()
-            pieces = self._read_spans(edges[rows].tolist(), edges[rows + 1].tolist())
+            pieces = self._read_between(self._edges(), rows.tolist())
             feature.decode_numbers(b"".join(pieces), out)
 
     def extents(self) -> Extents | None:
@@ -174,7 +175,9 @@ class NumberList(_List):
         _, _, stop, start = self._record.span(self._feature)
         per_row, count, parts = self._feature.per_row, 0, [np.array([start])]
         for begin in range(start, stop, PIECE_BYTES):
-            [piece] = self._read_spans([begin], [min(stop, begin + PIECE_BYTES)])
+            piece = self._record.file.read(
+                self._record.start + begin, min(stop - begin, PIECE_BYTES)
+            )
             ends = np.flatnonzero(np.frombuffer(piece, np.uint8) < 128)
             parts.append(begin + 1 + ends[(-count - 1) % per_row :: per_row])
             count += len(ends)

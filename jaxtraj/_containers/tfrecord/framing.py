@@ -10,7 +10,7 @@ from jaxtraj._io.files import File, Handle
 from jaxtraj._io.metadata import wrong_content
 
 MAX_RECORD_BYTES = 2**31  # The limit of protocol buffers.
-PIECE_BYTES = 1 << 20
+PIECE_BYTES = 256 << 10  # It is still in the processor's cache when its checksum is taken.
 
 # A record is its length, a checksum of that, its data and a checksum of that.
 _HEADER = struct.Struct("<QI")
@@ -90,10 +90,12 @@ class ChecksumPass:
     def __init__(self, handle: Handle, start: int, size: int) -> None:
         self._handle, self._start, self._size = handle, start, size
         self._done = self._crc = 0
+        self._buffer = np.empty(min(size, PIECE_BYTES), np.uint8).data
 
     def fetch(self, offset: int, count: int) -> memoryview:
+        """Up to `PIECE_BYTES`, which the next call overwrites."""
         self._advance(offset)
-        data = read_bytes(self._handle, self._start + offset, count)
+        self._handle.read_into(data := self._buffer[:count], self._start + offset)
         if unseen := data[self._done - offset :]:
             self._crc, self._done = _crc32c(unseen, self._crc), offset + count
         return data

@@ -104,7 +104,7 @@ class Record(Storable):
     def string_edges(self, feature: Feature) -> np.ndarray:
         """Of a list of large strings: its start, and the end of each string. It verifies too."""
         index = self.index if self.index is not None else RECENT.get(self, self._scan)
-        return index[index[feature.number] : index[feature.number + 1]]
+        return index[index.item(feature.number) : index.item(feature.number + 1)]
 
     @contextlib.contextmanager
     def open(self) -> Iterator["OpenRecord"]:

@@ -127,7 +127,10 @@ def string_in(data: memoryview) -> memoryview:
     """The string in the part of a list between the end of the string before it and its own."""
     if data[0] != _FIRST:  # Fields of unknown numbers may come first.
         return data[next(Wire.of(data).strings(0, len(data)))[0] :]
-    return data[_varint(data, 1)[1] :]
+    at = 1
+    while data[at] > 127:
+        at += 1
+    return data[at + 1 :]
 
 
 def _varint(data: memoryview, at: int) -> tuple[int, int]:
