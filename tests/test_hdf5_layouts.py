@@ -1,5 +1,6 @@
 """Reading by offset against h5py, over layouts, filters, byte orders and user blocks."""
 
+import contextlib
 import os
 import pickle
 import threading
@@ -11,6 +12,8 @@ import pytest
 from helpers import CACHE_MODES, assert_same, load, run_script
 
 import jaxtraj
+from jaxtraj._containers.hdf5.store import HDF5Store
+from jaxtraj._io.locations import Location
 
 FILTERS = [
     {},
@@ -177,3 +180,66 @@ def test_each_needed_chunk_is_inflated_once_a_batch(tmp_path, monkeypatch):
     monkeypatch.setattr(deflate, "zlib_decompress", lambda *a: calls.append(1) or inflate(*a))
     jaxtraj.WindowSource(episodes, {"obs": [-1, 0]}).take([1, 31, 2, 1, 32])
     assert len(calls) == 2 * 2
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+@pytest.mark.parametrize(
+    ("action", "obs"),
+    [
+        ("traj_0/actions", "traj_0/obs"),
+        ("data/demo_0/actions", "data/demo_0/obs"),
+        ("action", "observations"),
+    ],
+)
+def test_rows_that_cannot_be_a_leaf_are_left_out_with_one_warning(tmp_path, libver, action, obs):
+    with h5py.File(tmp_path / "a.h5", "w", libver=libver) as file:
+        file[action], file[f"{obs}/q"], file[f"{obs}/one"] = np.ones((3, 2)), np.ones((3, 2)), 1
+        file[f"{obs}/pose"] = np.zeros(3, [("x", "f4"), ("y", "f4")])
+        file.create_dataset(f"{obs}/points", (3,), h5py.vlen_dtype("f4"))
+        file.create_dataset(f"{obs}/blank", (3,), h5py.vlen_dtype("u1"))
+        file.create_dataset(f"{obs}/packet", (3,), h5py.vlen_dtype("u1"))[0] = np.uint8([1, 2])
+    with pytest.warns(UserWarning, match="left out") as caught:
+        assert set(jaxtraj.load(tmp_path / "a.h5").paths) == {"action", "obs/q"}
+    assert len(caught) == 1
+    assert "left out 'obs/blank', 'obs/packet', 'obs/points', 'obs/pose'." in str(caught[0].message)
+    for key in ("obs/pose", "obs/points", "obs/packet"):
+        with pytest.raises(jaxtraj.FormatError, match=f"{key}.*not numbers of one shape"):
+            jaxtraj.load(tmp_path / "a.h5", keys=key)
+
+
+def test_compound_actions_do_not_hide_the_other_keys(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["traj_0/actions"] = np.zeros(3, [("x", "f4"), ("y", "f4")])
+        file["traj_0/obs"], file["traj_0/rewards"] = np.ones((4, 2)), np.arange(3.0)
+    with pytest.warns(UserWarning, match="left out 'action'"):
+        assert jaxtraj.load(tmp_path / "a.h5").steps()["reward"].tolist() == [0, 1, 2]
+
+
+def test_chains_of_links_lead_where_h5py_goes(tmp_path):
+    (tmp_path / "far").mkdir()
+    with h5py.File(tmp_path / "far/c.h5", "w") as file:
+        file["deep/values"] = np.arange(6.0).reshape(3, 2)
+    with h5py.File(tmp_path / "far/b.h5", "w") as file:
+        file["group/own"], file["top"] = np.ones((2, 2)), np.zeros((4, 2))
+        file["group/relative"], file["group/absolute"] = map(h5py.SoftLink, ["./own", "/top"])
+        file["onward"] = h5py.ExternalLink("c.h5", "/deep")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["door"] = h5py.ExternalLink("far/b.h5", "/")
+        for number, name in enumerate(["group/relative", "group/absolute", "onward/values"]):
+            file[f"traj_{number}/actions"] = h5py.SoftLink(f"/door/{name}")
+        expected = [file[f"traj_{number}/actions"][()] for number in range(3)]
+    steps = load(tmp_path / "a.h5", keys="action").steps()
+    assert_same(steps, {"action": np.concatenate(expected)})
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+@pytest.mark.parametrize("settings", [*FILTERS[:5], {"chunks": (1, 50), "compression": "gzip"}])
+def test_an_array_is_made_again_from_its_arguments(tmp_path, libver, settings):
+    values = np.random.default_rng(0).integers(0, 9, (20, 500), np.int16)
+    with h5py.File(tmp_path / "a.h5", "w", libver=libver) as file:
+        file.create_dataset("values", data=values, **settings)
+    with contextlib.closing(HDF5Store(Location(tmp_path / "a.h5"))) as store:
+        array = store.arrays("", {}, lambda path: True)["values"]
+    array.prepare()
+    assert len(pickle.dumps(array)) < 1500
+    np.testing.assert_array_equal(type(array)(*array.arguments()).load(), values)

@@ -204,8 +204,8 @@ def _with_checked_heaps(file: File) -> Iterator[h5py.File]:
     where an entry should be, as a half-finished download can. So HDF5 gets a stream that walks
     each heap before handing it over.
     """
-    with file.stream() as stream, h5py.File(checking := _HeapChecker(stream), "r") as handle:
-        checking.is_on = handle.id.get_create_plist().get_sizes()[1] == 8
+    with file.stream() as stream, _HeapChecker(stream) as checker, h5py.File(checker) as handle:
+        checker.is_on = handle.id.get_create_plist().get_sizes()[1] == 8
         yield handle
 
 
@@ -213,6 +213,12 @@ class _HeapChecker(io.RawIOBase):
     def __init__(self, stream: io.RawIOBase) -> None:
         self._stream = stream
         self.is_on = False
+
+    def close(self) -> None:
+        # The stream keeps its fault, whose traceback holds h5py's reference to this. Python cannot
+        # collect that cycle, and HDF5 would crash on it at exit.
+        self._stream = io.RawIOBase()
+        super().close()
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         return self._stream.seek(offset, whence)
