@@ -1,6 +1,7 @@
 import itertools
 import json
 
+import h5py
 import numpy as np
 import pytest
 from helpers import assert_same, load
@@ -167,3 +168,38 @@ def test_skipping_keeps_the_demos_that_have_observations(tmp_path, demos, keys):
     write_file(tmp_path / "b.hdf5", {1: demos[1]})
     with pytest.warns(UserWarning, match="Skipped 3"):
         assert "obs/object" in load(tmp_path, keys=keys, on_error="skip").paths
+
+
+def write_isaac_lab(path, version=None, **env_args):
+    env_args = json.dumps({"env_name": "Stack", "type": 2} | env_args)
+    demo = {"actions": np.ones((5, 2)), "obs/eef_quat": np.ones((5, 4))}
+    write_file(path, {0: demo}, data_attributes={"env_args": env_args})
+    if version is not None:
+        with h5py.File(path, "a") as file:
+            file.attrs["format_version"] = version
+    return path
+
+
+def test_isaac_labs_two_quaternion_orders_are_shown_and_not_joined_in_silence(tmp_path):
+    old, new = (jaxtraj.load(write_isaac_lab(tmp_path / f"{v}.hdf5", v)) for v in (None, 1))
+    for episodes, marks in ((old, (None, "wxyz")), (new, (1, "xyzw"))):
+        for shown in (episodes.info, episodes.meta[0]):
+            assert (shown["format_version"], shown["quaternion_order"]) == marks
+    with pytest.warns(UserWarning, match="quaternions"):
+        assert [meta["format_version"] for meta in jaxtraj.load(tmp_path).meta] == [1, None]
+    with pytest.warns(UserWarning, match="quaternions"):
+        jaxtraj.concat([old, new])
+
+
+@pytest.mark.parametrize("env_args", [{"type": 1}, {"env_kwargs": {}}])
+def test_no_quaternion_order_is_claimed_for_other_recorders(tmp_path, env_args):
+    episodes = jaxtraj.load(write_isaac_lab(tmp_path / "a.hdf5", **env_args))
+    assert not {"quaternion_order", "format_version"} & {*episodes.info, *episodes.meta[0]}
+
+
+def test_robomimics_script_is_advised_only_for_states_that_it_can_replay(tmp_path):
+    demo = {"action": np.ones((8, 11)), "state": np.ones((8, 20)), "state_size": np.full(8, 20)}
+    assert set(jaxtraj.load(write_file(tmp_path / "a.hdf5", {0: demo})).paths) == set(demo)
+    demo = {"actions": np.ones((8, 7)), "states": np.ones((8, 20))}
+    with pytest.warns(UserWarning, match="dataset_states_to_obs"):
+        jaxtraj.load(write_file(tmp_path / "b.hdf5", {0: demo}))

@@ -1,5 +1,6 @@
 """robomimic, MimicGen, RoboCasa, LIBERO and Isaac Lab: a group `data/demo_N` for each episode."""
 
+import contextlib
 import re
 import shlex
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ _RENAMES: dict[str, str | None] = {"actions": "action", "rewards": "reward", "do
 _RENAMES |= dict.fromkeys(_NOT_PER_STEP)
 # The simulator's scene as XML, on every demo.
 _BULKY_ATTRIBUTES = ("model_file",)
+_GYM = 2
 
 
 class RobomimicReader(HDF5Reader):
@@ -33,6 +35,7 @@ class RobomimicReader(HDF5Reader):
         super().__init__(location, options)
         self._filters: dict[str, set[str]] = {}
         self._names: list[str] = []
+        self._conventions: dict[str, Any] = {}
 
     @classmethod
     def recognises(cls, probe: Probe) -> bool:
@@ -46,7 +49,9 @@ class RobomimicReader(HDF5Reader):
         env_args = as_dict(shared.get("env_args"))
         env_id = env_args.get("env_name") or shared.get("env_name") or shared.get("env")
         fps = as_dict(env_args.get("env_kwargs")).get("control_freq")
-        self.info = shared | {"env_id": env_id, "fps": fps, "splits": list(self._filters)}
+        self._conventions = _conventions(self.shared_attributes("", _BULKY_ATTRIBUTES), env_args)
+        self.info = shared | self._conventions
+        self.info |= {"env_id": env_id, "fps": fps, "splits": list(self._filters)}
         task = _text(as_dict(shared.get("problem_info")).get("language_instruction"))
         return Listing([self._entry(name, task) for name in self._names], self.info)
 
@@ -70,7 +75,13 @@ class RobomimicReader(HDF5Reader):
             )
         return entries
 
-    def advice_without_obs(self) -> str:
+    def advice_without_obs(self) -> str | None:
+        # Other recorders borrow this layout, and the script can only replay robosuite's states.
+        has_states = False
+        with contextlib.closing(self.store) as store, contextlib.suppress(FormatError):
+            has_states = "states" in (store.names(f"data/{self._names[0]}") or ())
+        if not has_states or "quaternion_order" in self._conventions:
+            return None
         return (
             "Extract them from the simulator states with robomimic, then load the new file:\n"
             "  python robomimic/scripts/dataset_states_to_obs.py "
@@ -104,7 +115,23 @@ class RobomimicReader(HDF5Reader):
             "seed": as_int(meta.get("seed")),
             "splits": splits,
         }
-        return Entry(name, self.path, meta | known)
+        return Entry(name, self.path, meta | self._conventions | known)
+
+
+def _conventions(root: dict[str, Any], env_args: dict[str, Any]) -> dict[str, Any]:
+    """`format_version`, and the order of quaternions that it stands for in Isaac Lab's files."""
+    version = root.get("format_version")
+    # Isaac Lab declares robomimic's type for Gym. robomimic's own Gym files have `env_kwargs`.
+    is_isaac_lab = env_args.get("type") == _GYM and (
+        version is not None
+        or "env_kwargs" not in env_args
+        or str(env_args.get("env_name")).startswith("Isaac")
+    )
+    if not is_isaac_lab:
+        return {} if version is None else {"format_version": version}
+    number = 0 if version is None else as_int(version)
+    order = None if number is None else "xyzw" if number >= 1 else "wxyz"
+    return {"format_version": version, "quaternion_order": order}
 
 
 def _parsed(attributes: dict[str, Any]) -> dict[str, Any]:
