@@ -414,3 +414,11 @@ def test_a_fault_in_a_batch_is_not_damage(sample, fail_shards):
             episodes[1]
     assert not isinstance(raised.value, FormatError)
     assert_same(episodes[1], sample.episodes[1], sample.atol)
+
+
+def test_a_stream_blames_the_checksum_for_a_small_list_that_does_not_decode(tmp_path):
+    [shard] = write_dataset(tmp_path, SMALL, {"train": [[EPISODE]]}).glob("*tfrecord*")
+    data = shard.read_bytes()
+    shard.write_bytes(data.replace(varint(300) + varint(5), b"\x2c\x02\x05"))  # One more number.
+    with pytest.raises(FormatError, match="key 'count'.* fails the checksum"):
+        load(tmp_path, keys="count", stream=True)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._base.errors import FormatError
 from jaxtraj._base.recent import RECENT
 from jaxtraj._columns.encoded import ByteStrings
 from jaxtraj._columns.stored import Extents, StoredArray
@@ -134,16 +135,21 @@ class NumberList(_List):
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         self._verify()
-        feature, packed = self._feature, self._record.span(self._feature)[3]
-        if len(rows) == self.shape[0]:
-            with self._record.open() as opened:
-                feature.decode(opened.data(feature, len(rows)), out)
-        elif not (packed and out.size):
-            with self._record.open() as opened:
+        record, feature = self._record, self._feature
+        _, _, stop, packed = record.span(feature)
+        if not (packed and out.size):
+            with record.open() as opened:
                 out[...] = opened.values(feature, self.shape[0])[rows]
-        else:
-            pieces = self._read_between(self._edges(), rows.tolist())
-            feature.decode_numbers(b"".join(pieces), out)
+            return
+        try:
+            if len(rows) == self.shape[0]:
+                data: Any = record.file.read(record.start + packed, stop - packed)
+            else:
+                data = b"".join(self._read_between(self._edges(), rows.tolist()))
+            feature.decode_numbers(data, out)
+        except FormatError:
+            record.verify()  # If it is damage, that is the cause to report.
+            raise
 
     def extents(self) -> Extents | None:
         record = self._record

@@ -39,7 +39,7 @@ class RLDSReader(Reader):
         self._scans: list[SplitScan] = []
         self._entries: list[Entry] = []
         self._files: dict[File, tuple[File, ...]] = {}
-        self._has_verified = False
+        self._has_verified = self._has_decoders = False
 
     @classmethod
     def recognises(cls, probe: Probe) -> bool:
@@ -117,7 +117,9 @@ class RLDSReader(Reader):
             return list_array(record, feature, files, is_checked)
         strings = StringList(record, feature, files, is_checked)
         try:
-            require_decoders("rlds")
+            if not self._has_decoders:
+                require_decoders("rlds")
+                self._has_decoders = True
             if -1 not in feature.inner or not record.rows:
                 return DeclaredFrames(strings, tuple(map(abs, feature.inner)), feature.dtype)
             found = _first_frame_shape(record, feature)
