@@ -1,16 +1,19 @@
 """`jaxtraj.resize` against a plain reference, and `resize=` against `jaxtraj.resize`."""
 
+import hashlib
 import pickle
 import tracemalloc
 
 import numpy as np
 import pytest
 from helpers import CACHE_MODES, assert_same, flat, load
+from PIL import Image
 from samples import write_sample, writers
 from samples.robomimic import write_file
 
 import jaxtraj
 from jaxtraj._base.threads import thread_budget
+from jaxtraj._columns import bilinear
 
 
 def triangle_weights(old, new):
@@ -67,6 +70,70 @@ def test_depth_and_labels_take_the_pixel_under_the_centre(dtype, channels):
     np.testing.assert_array_equal(jaxtraj.resize(images[0], (30, 21)), images[0].repeat(2, 0))
 
 
+def by_pillow(frame, height, width):
+    return np.asarray(Image.fromarray(frame).resize((width, height), Image.Resampling.BILINEAR))
+
+
+def levels_apart(a, b):
+    return np.abs(a.astype(int) - b).max()
+
+
+def shrinkings(rng, count):
+    """Frames and sizes at whole, simple and odd ratios of 2 or more. Few levels make ties."""
+    for number in range(count):
+        new = rng.integers(1, 25, 2)
+        factors = [rng.integers(4, 12, 2) / 2, rng.uniform(2, 6, 2), rng.uniform(2, 30, 2)]
+        old = np.ceil(new * factors[number % 3]).astype(int)
+        mask = np.uint8(rng.choice([255, 255, 3, 1]))
+        yield (pixels(rng, *old, 3) & mask) ^ np.uint8(255 * (number % 2)), new.tolist()
+
+
+def test_pixels_are_within_one_level_of_pillows_and_equal_unless_both_sides_halve():
+    rng = np.random.default_rng(0)
+    for frame, size in shrinkings(rng, 600):
+        assert levels_apart(jaxtraj.resize(frame, size), by_pillow(frame, *size)) <= 1
+    for _ in range(300):
+        old, new = (12 * rng.integers(1, 15, (2, 2))).tolist()
+        frame, halves = pixels(rng, *old, 3), old[0] >= 2 * new[0] and old[1] >= 2 * new[1]
+        assert levels_apart(jaxtraj.resize(frame, new), by_pillow(frame, *new)) <= halves
+
+
+def test_a_real_camera_is_within_one_level_of_pillow(real_data):
+    av = pytest.importorskip("av")
+    with av.open(str(real_data / "public/real_camera/tabletop_480x640.mp4")) as video:
+        frames = [frame.to_ndarray(format="rgb24") for _, frame in zip(range(4), video.decode())]
+    for frame in frames:
+        for size in [(168, 224), (224, 224), (240, 320), (192, 256), (84, 84), (512, 700)]:
+            assert levels_apart(jaxtraj.resize(frame, size), by_pillow(frame, *size)) <= 1
+        expected = np.pad(by_pillow(frame, 168, 224), [(28, 28), (0, 0), (0, 0)])
+        assert levels_apart(jaxtraj.resize(frame, (224, 224, "pad")), expected) <= 1
+
+
+@pytest.mark.parametrize("extension", ["none", "sse4_1", "avx2", "neon"])
+def test_every_processor_gives_the_same_pixels(extension, monkeypatch):
+    library = pytest.importorskip("cykooz_resizer", reason="It has no wheel for this platform.")
+    resizer = library.Resizer()
+    best = resizer.cpu_extensions.name
+    if extension not in ("none", best) and (extension, best) != ("sse4_1", "avx2"):
+        pytest.skip(f"This processor has no {extension}.")
+    resizer.cpu_extensions = library.CpuExtensions[extension]
+    monkeypatch.setattr(library, "Resizer", lambda: resizer)
+    rng = np.random.default_rng(1)
+    extremes = [(pixels(rng, 9000, 2, 3) | 254, (1, 1)), (pixels(rng, 480, 640, 3), (168, 224))]
+    for frame, size in [*shrinkings(rng, 200), *extremes]:
+        monkeypatch.setattr(bilinear, "_HAS_RESIZER", True)
+        quick = jaxtraj.resize(frame, size)
+        monkeypatch.setattr(bilinear, "_HAS_RESIZER", False)
+        np.testing.assert_array_equal(quick, jaxtraj.resize(frame, size))
+
+
+def test_the_pixels_of_this_revision():
+    """If they change, raise the revision: cached frames would differ from live ones."""
+    frame = (np.arange(120 * 160 * 3) ** 2 % 251).astype(np.uint8).reshape(120, 160, 3)
+    digest = hashlib.sha256(jaxtraj.resize(frame, (56, 56, "pad"))).hexdigest()[:16]
+    assert (bilinear.REVISION, digest) == (2, "610377ecefdaf0b9")
+
+
 def test_pad_keeps_the_aspect_and_centres():
     wide = pixels(np.random.default_rng(0), 30, 40, 3)
     expected = np.pad(jaxtraj.resize(wide, (15, 20)), [(2, 3), (0, 0), (0, 0)])
@@ -96,7 +163,7 @@ def test_every_format_and_cache_mode_gives_the_pixels_of_live_frames(name, tmp_p
     keys = ["*", "goal_obs", *(["next_obs"] if sample.next_obs else [])]
     whole = flat(load(sample.path, keys=keys, cache="disk").steps())
     camera = next(p for p, v in whole.items() if v.shape[3:] == (3,))
-    for size in [(40, 36), (40, 36, "pad")]:
+    for size in [(40, 36), (40, 36, "pad"), (3, 3)]:
         expected = {
             path: jaxtraj.resize(values, size) if path.endswith(camera) else values
             for path, values in whole.items()

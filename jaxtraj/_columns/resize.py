@@ -1,17 +1,18 @@
 """Resizing frames. Live frames and stored arrays go through the same code."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxtraj._base.arguments import whole_number
-from jaxtraj._base.errors import require
 from jaxtraj._base.threads import for_each
+from jaxtraj._columns.bilinear import REVISION, filter_frames, require_pillow
 from jaxtraj._columns.dtypes import is_numeric, native
 from jaxtraj._columns.frames import height_axis, is_colour
-from jaxtraj._columns.stored import StoredArray
+from jaxtraj._columns.stored import StoredArray, WrappedArray
 
 # Full-size frames are held this much at a time, and up to 8 times that to decode nothing twice.
 _PIECE_BYTES = 16 << 20
@@ -20,11 +21,12 @@ _TASK_BYTES = 1 << 19
 
 
 class Size(NamedTuple):
-    """A checked `size` argument."""
+    """A checked `size` argument. With the filter's revision, it is part of the disk cache's key."""
 
     height: int
     width: int
     pad: bool
+    revision: int = REVISION
 
     @classmethod
     def parse(cls, name: str, value: Any) -> "Size":
@@ -79,36 +81,38 @@ def resize(images: Any, size: tuple[int, int] | tuple[int, int, str]) -> np.ndar
     return out
 
 
-class ResizedArray(StoredArray):
+class ResizedArray(WrappedArray):
     """Another array's frames at a new size."""
 
-    __slots__ = ("_array", "_size")
+    __slots__ = ("_size",)
 
-    def __init__(self, array: StoredArray, size: Size) -> None:
-        shape = array.shape[0], *size.applied_to(array.shape[1:])
-        super().__init__(shape, native(array.dtype), array.files)
-        self._array = array
-        self._size = size
+    def __init__(self, inner: StoredArray, size: Sequence[Any]) -> None:
+        self._size = Size(*size)
+        shape = inner.shape[0], *self._size.applied_to(inner.shape[1:])
+        super().__init__(inner, shape, native(inner.dtype))
+
+    def arguments(self) -> tuple[Any, ...]:
+        return self.inner, (self._size.height, self._size.width, self._size.pad)
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        shape, dtype = self._array.shape[1:], self._array.dtype
-        frame_bytes = dtype.itemsize * int(np.prod(shape))
-        for begin, end in self._pieces(rows, max(1, _PIECE_BYTES // max(1, frame_bytes))):
-            frames = np.empty((end - begin, *shape), dtype)
-            self._array.read(rows[begin:end], frames)
+        shape, dtype = self.inner.shape[1:], self.inner.dtype
+        frame_bytes = dtype.itemsize * math.prod(shape)
+        pieces = self._pieces(rows, max(1, _PIECE_BYTES // max(1, frame_bytes)))
+        buffer = np.empty((max(end - begin for begin, end in pieces), *shape), dtype)
+        for begin, end in pieces:
+            frames = buffer[: end - begin]
+            self.inner.read(rows[begin:end], frames)
             _resize_into(frames, out[begin:end], self._size, shape[height_axis(shape) :])
 
     def prepare(self) -> None:
-        _pillow()  # So that a missing extra shows at load, not in the first batch.
-        self._array.prepare()
-
-    def cuts(self, rows: int) -> Sequence[int]:
-        return self._array.cuts(rows)
+        require_pillow()  # So that a missing extra shows at load, not in the first batch.
+        self.inner.prepare()
 
     def _pieces(self, rows: np.ndarray, usual: int) -> list[tuple[int, int]]:
+        """Ranges of about `usual` of the rows, split where the next can be decoded afresh."""
         if len(rows) <= usual:
             return [(0, len(rows))]
-        edges = sorted({0, *np.searchsorted(rows, self._array.cuts(usual)).tolist(), len(rows)})
+        edges = sorted({0, *np.searchsorted(rows, self.inner.cuts(usual)).tolist(), len(rows)})
         most = 8 * usual
         return [
             (begin, min(begin + most, stop))
@@ -134,7 +138,7 @@ def _resize_into(images: np.ndarray, out: np.ndarray, size: Size, frame: tuple[i
     elif is_colour(channels, frames.dtype):
         count = max(1, _TASK_BYTES // (height * width * channels * frames.itemsize))
         for_each(
-            lambda at: _filter(frames[at : at + count], targets[at : at + count]),
+            lambda at: filter_frames(frames[at : at + count], targets[at : at + count]),
             range(0, len(frames), count),
         )
     else:
@@ -145,19 +149,3 @@ def _resize_into(images: np.ndarray, out: np.ndarray, size: Size, frame: tuple[i
 def _nearest(old: int, new: int) -> np.ndarray:
     """The old pixel under the centre of each new one."""
     return (2 * np.arange(new) + 1) * old // (2 * new)
-
-
-def _pillow() -> Any:
-    return require("PIL.Image", "images", "Resizing frames")
-
-
-def _filter(frames: np.ndarray, targets: np.ndarray) -> None:
-    pillow = _pillow()
-    size = targets.shape[2], targets.shape[1]
-    dtype = np.uint8 if frames.dtype == np.uint8 else np.float32
-    # Anything but RGB goes a channel at a time: Pillow would weigh colours by a fourth channel.
-    is_rgb = dtype is np.uint8 and frames.shape[3] == 3
-    for frame, target in zip(frames, targets):
-        for part in [slice(None)] if is_rgb else range(frames.shape[3]):
-            image = pillow.fromarray(np.ascontiguousarray(frame[..., part], dtype))
-            target[..., part] = np.asarray(image.resize(size, pillow.Resampling.BILINEAR))
