@@ -33,6 +33,15 @@ def test_a_limit_on_a_parent_cgroup_binds_and_page_cache_is_free(cgroups):
     assert memory.available_memory() == 5000
 
 
+@pytest.mark.parametrize(
+    ("high", "most", "room"), [("8000", "max", 1000), ("8000", "7500", 500), ("6000", "9000", 0)]
+)
+def test_the_lower_of_the_throttling_and_the_killing_limit_binds(cgroups, high, most, room):
+    files = {"high": high, "max": most, "current": "7000", "stat": "anon 7000"}
+    cgroups("0::/job\n", {f"job/memory.{name}": text for name, text in files.items()})
+    assert memory.available_memory() == room
+
+
 def test_cgroup_v1_inside_a_container(cgroups):
     files = {"limit_in_bytes": "9000", "usage_in_bytes": "7000", "stat": "total_inactive_file 500"}
     cgroups(

@@ -42,6 +42,8 @@ def _cgroup_room() -> Iterator[int]:
     for group in cgroup_folders("memory"):
         for limit, usage, prefix in (
             ("memory.max", "memory.current", ""),
+            # Above this one the kernel kills nothing, but slows the process almost to a halt.
+            ("memory.high", "memory.current", ""),
             ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
         ):
             try:
