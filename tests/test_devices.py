@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_same, flat, load, random_trees
+from jax._src import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from samples import write_sample
@@ -262,3 +263,61 @@ def test_under_the_users_own_mesh_and_transfer_guard(source):
             elsewhere.take(range(8))
     for batch in found:
         np.testing.assert_array_equal(batch["action"], source.take(range(8))["action"])
+
+
+@pytest.mark.parametrize(
+    ("mesh", "spec"),
+    [
+        (Mesh(DEVICES[::-1], ("x",)), P("x")),
+        (Mesh(DEVICES[2:6], ("data",)), P("data")),
+        (AUTO, P(("data", "model"))),
+        (EXPLICIT, P("data")),
+        (jax.make_mesh((2, 4), ("model", "data"), (AxisType.Explicit,) * 2), P("data")),
+        (jax.make_mesh((4, 2), ("x", "model"), (AxisType.Explicit,) * 2), P("x")),
+    ],
+)
+def test_all_follows_the_mesh_that_is_set(source, mesh, spec):
+    host = source.take(range(8))
+    columns = P(None, "model") if "model" in mesh.axis_names else P()
+    weights = jax.device_put(np.ones((2, 4), np.float32), NamedSharding(mesh, columns))
+    loss = jax.jit(lambda weights, batch: (batch["action"] @ weights).sum())
+    with jax.set_mesh(mesh):
+        for batch in (
+            next(iter(jaxtraj.batches(source, 8, shuffle=False, device="all"))),
+            jaxtraj.device_put(host),
+            jaxtraj.DeviceSource(source).take(range(8)),
+        ):
+            assert batch["action"].sharding.is_equivalent_to(NamedSharding(mesh, spec), 3)
+            assert batch["action"].sharding.mesh == mesh
+            np.testing.assert_allclose(loss(weights, batch), 4 * host["action"].sum(), 1e-5)
+        np.testing.assert_array_equal(jax.jit(jaxtraj.device_put)(host)["action"], host["action"])
+        assert jaxtraj.device_put(host, "pmap")["action"].shape == (8, 1, 4, 2)
+
+
+def test_without_a_mesh_all_has_the_device_order_of_make_mesh(source, monkeypatch):
+    """As on TPUs, where JAX orders the devices in a ring."""
+    ring = [0, 2, 4, 6, 7, 5, 3, 1]
+    monkeypatch.setitem(
+        mesh_utils.device_kind_handler_dict,
+        DEVICES[0].device_kind,
+        lambda shape, devices, **_: np.array(devices)[ring].reshape(shape),
+    )
+    mesh = jax.make_mesh((8,), ("data",), (AxisType.Auto,))
+    assert [device.id for device in mesh.devices] == ring
+    batch = next(iter(jaxtraj.batches(source, 8, shuffle=False, device="all")))
+    assert batch["action"].sharding == NamedSharding(mesh, P("data"))
+    np.testing.assert_array_equal(batch["action"], source.take(range(8))["action"])
+    assert jaxtraj.device_put(source.take(range(8)), "pmap")["action"].sharding == ALL
+
+
+@pytest.mark.parametrize(("flag", "value"), [("nans", np.nan), ("infs", np.inf)])
+def test_data_that_is_not_finite_travels_stacked_while_jax_debugs(flag, value):
+    values = np.where(np.arange(999) == 500, value, 1).astype(np.float32)
+    source = jaxtraj.StepSource(jaxtraj.from_steps({"depth": values}, [999]))
+    jax.config.update(f"jax_debug_{flag}", True)
+    try:
+        batches = jaxtraj.batches(source, 16, shuffle=False, device=DEVICES[0])
+        found = [np.asarray(batch["depth"]) for batch in itertools.islice(batches, 62)]
+    finally:
+        jax.config.update(f"jax_debug_{flag}", False)
+    np.testing.assert_array_equal(np.concatenate(found), values[:992])

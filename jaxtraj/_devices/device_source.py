@@ -16,7 +16,7 @@ from jaxtraj._base.paths import Tree, nest
 from jaxtraj._devices.agreement import data_facts, require_agreement
 from jaxtraj._devices.narrow import device_dtype, flatten_with_names, narrow
 from jaxtraj._devices.placement import DeviceArgument, Placement
-from jaxtraj._devices.transfer import replicated
+from jaxtraj._devices.transfer import from_shards, replicated
 from jaxtraj._episodes.episodes import leaves_of
 from jaxtraj._episodes.values import as_indices
 from jaxtraj._sampling.source import Source, require_source
@@ -190,8 +190,7 @@ def _replicated(placement: Placement) -> Sharding:
 
 def _copy_everywhere(placement: Placement, name: str, array: np.ndarray) -> jax.Array:
     array = narrow(name, array)
-    with jax.transfer_guard_host_to_device("allow"):  # JAX takes this transfer for an implicit one.
-        return jax.make_array_from_callback(array.shape, _replicated(placement), lambda _: array)
+    return from_shards(array.shape, _replicated(placement), lambda _: array)
 
 
 def _require_same_mesh(placement: Placement) -> None:
@@ -199,7 +198,7 @@ def _require_same_mesh(placement: Placement) -> None:
     if not (current.empty or current.manual_axes or (own and own.abstract_mesh == current)):
         raise ValueError(
             f"This DeviceSource is not on the mesh that `jax.set_mesh` has set, {current}. "
-            "Build it with DeviceSource(source, device=mesh)."
+            "Build it after setting the mesh, or with DeviceSource(source, device=mesh)."
         )
 
 

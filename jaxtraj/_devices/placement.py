@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxtraj._base.lazy import cached_property
 
@@ -28,10 +28,12 @@ class Placement:
 
     @classmethod
     def of(cls, device: Any) -> "Placement":
-        if isinstance(device, str) and device in ("all", "pmap"):
-            # Unlike `jax.make_mesh`, this gives an Auto axis, which ordinary model code needs.
+        """From any form of `device`. What `"all"` means is settled now, in the caller's thread."""
+        if isinstance(device, str) and device == "all":
+            return cls(_over_all_devices())
+        if isinstance(device, str) and device == "pmap":
             mesh = Mesh(np.array(jax.devices()), (_AXIS,))
-            return cls(NamedSharding(mesh, PartitionSpec(_AXIS)), for_pmap=device == "pmap")
+            return cls(NamedSharding(mesh, PartitionSpec(_AXIS)), for_pmap=True)
         if isinstance(device, jax.Device):
             # The function replaces the class, which newer JAX deprecates.
             on_one = getattr(jax.sharding, "make_single_device_sharding", None)
@@ -52,6 +54,7 @@ class Placement:
 
     @cached_property
     def row_shards(self) -> int:
+        """Into how many parts a batch's rows are split."""
         return self._shards_along(0)
 
     def require_divisible(self, rows: int, what: str, remedy: str = "") -> None:
@@ -69,6 +72,7 @@ class Placement:
         return np.flatnonzero(held)
 
     def global_size(self, local_size: int) -> int:
+        """The rows of the batch of which this process holds `local_size`."""
         held = len(self.local_rows(self.row_shards))
         if local_size % held:
             raise ValueError(
@@ -105,3 +109,39 @@ class Placement:
         names = self.sharding.spec[axis] or ()
         sizes = self.sharding.mesh.shape
         return math.prod(sizes[name] for name in (names if isinstance(names, tuple) else [names]))
+
+
+def _over_all_devices() -> NamedSharding:
+    """What `device="all"` means: a sharding that can enter a program beside the user's arrays.
+
+    On Auto axes the compiler moves rows to wherever the model needs them, so every device takes
+    its own. An Explicit axis is part of an array's type, and rows that were split over the
+    model's axis could not be multiplied by its weights. There, only one axis is used.
+    """
+    mesh = _mesh_in_context()
+    if mesh is None:
+        mesh = _default_mesh()
+    axes = mesh.axis_names
+    if len(axes) == 1 or AxisType.Explicit in mesh.axis_types:
+        return NamedSharding(mesh, PartitionSpec(_AXIS if _AXIS in axes else axes[0]))
+    return NamedSharding(mesh, PartitionSpec(axes))
+
+
+def _mesh_in_context() -> Mesh | None:
+    """The mesh of `jax.set_mesh`, if it has an axis to split over."""
+    # The first name is missing from JAX 0.8.0.
+    get_mesh = getattr(jax.sharding, "get_mesh", None) or jax._src.mesh.get_concrete_mesh
+    with jax.core.eval_context():  # JAX would refuse to tell while it traces.
+        mesh = get_mesh()
+    return mesh if mesh.axis_names else None
+
+
+def _default_mesh() -> Mesh:
+    """One Auto axis, which ordinary model code needs, in the device order of `jax.make_mesh`.
+
+    On TPUs that order is a ring, not that of the ids, and arrays in different orders cannot meet.
+    """
+    devices = jax.devices()
+    if len({getattr(device, "slice_index", 0) for device in devices}) > 1:
+        return Mesh(np.array(devices), (_AXIS,))  # `make_mesh` has no order for several slices.
+    return jax.make_mesh((len(devices),), (_AXIS,), (AxisType.Auto,))

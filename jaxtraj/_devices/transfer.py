@@ -1,4 +1,4 @@
-"""Moving host batches onto devices."""
+"""Moving host batches onto devices, in the dtypes that JAX has for them."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -20,9 +20,9 @@ def device_put(batch: Any, device: DeviceArgument = "all", *, local: bool | None
 
     Args:
         batch: Any pytree. Leaves with no axis are replicated.
-        device: `"all"` (every device, on an Auto mesh with the axis `"data"`), a `Device`, a
-            `Mesh` (split over its first axis), a `Sharding`, or `"pmap"` (shape
-            `(local devices, B / devices, ...)`).
+        device: `"all"` (the mesh that `jax.set_mesh` has set, else every device on an Auto mesh
+            with the axis `"data"`), a `Device`, a `Mesh` (split over its first axis), a
+            `Sharding`, or `"pmap"` (shape `(local devices, B / devices, ...)`).
         local: Needed under several processes: True if `batch` is this process's rows, of which
             every process must have as many; False if it is the whole batch.
 
@@ -41,11 +41,13 @@ def device_put(batch: Any, device: DeviceArgument = "all", *, local: bool | None
 
 
 def put_batch(batch: Any, placement: Placement, is_local: bool) -> Any:
+    """`device_put`. `is_local` says that `batch` has only this process's rows."""
     names, leaves, structure = flatten_with_names(batch)
     leaves = [narrow(name, leaf) for name, leaf in zip(names, leaves)]
     if placement.spans_hosts and not placement.for_pmap:
-        arrays = [_put_across_hosts(*named, placement, is_local) for named in zip(names, leaves)]
-        return structure.unflatten(arrays)
+        return structure.unflatten(
+            _put_across_hosts(name, leaf, placement, is_local) for name, leaf in zip(names, leaves)
+        )
     if placement.spans_hosts and not is_local:
         leaves = [_own_rows(name, leaf, placement) for name, leaf in zip(names, leaves)]
     layouts = [_layout(name, leaf.shape, placement) for name, leaf in zip(names, leaves)]
@@ -70,9 +72,11 @@ def put_stacked(stack: Any, count: int, placement: Placement) -> list[Any]:
     on_device = jax.device_put(stacks, [_with_leading_axis(sharding) for sharding in shardings])
     number = jax.device_put(np.int32(0), replicated(shardings[0]))
     cut, batches = _cutter(shardings), []
-    for _ in range(count):
-        batch, number = cut(on_device, number)
-        batches.append(structure.unflatten(batch))
+    # A NaN in the data is no fault of this program, and would be blamed on the wrong batch.
+    with jax.debug_nans(False), jax.debug_infs(False):
+        for _ in range(count):
+            batch, number = cut(on_device, number)
+            batches.append(structure.unflatten(batch))
     return batches
 
 
@@ -124,8 +128,7 @@ def _own_rows(name: str, leaf: Any, placement: Placement) -> Any:
 def _put_across_hosts(name: str, leaf: Any, placement: Placement, is_local: bool) -> jax.Array:
     """Unlike `jax.device_put`, this needs no other host to take part."""
     if not (is_local and leaf.ndim):
-        sharding = placement.sharding_of(name, leaf.shape)
-        return jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__)
+        return from_shards(leaf.shape, placement.sharding_of(name, leaf.shape), leaf.__getitem__)
     shape = (placement.global_size(len(leaf)), *leaf.shape[1:])
     rows = placement.local_rows(shape[0])
 
@@ -133,4 +136,12 @@ def _put_across_hosts(name: str, leaf: Any, placement: Placement, is_local: bool
         first, last = np.searchsorted(rows, index[0].indices(shape[0])[:2])
         return leaf[(slice(first, last), *index[1:])]
 
-    return jax.make_array_from_callback(shape, placement.sharding_of(name, shape), shard)
+    return from_shards(shape, placement.sharding_of(name, shape), shard)
+
+
+def from_shards(
+    shape: tuple[int, ...], sharding: Sharding, shard_at: Callable[[Any], Any]
+) -> jax.Array:
+    """An array of which this process gives its own shards, each from its index."""
+    with jax.transfer_guard("allow"):  # It is asked for, but JAX takes it for an implicit one.
+        return jax.make_array_from_callback(shape, sharding, shard_at)
