@@ -18,8 +18,8 @@ from jaxtraj._batches import prefetch
 from jaxtraj._columns.column import MemoryColumn
 
 
-def make_source(lengths=(40, 13, 50), **options):
-    trees = random_trees(np.random.default_rng(0), lengths)
+def make_source(lengths=(40, 13, 50), seed=0, **options):
+    trees = random_trees(np.random.default_rng(seed), lengths)
     episodes = jaxtraj.from_episodes(trees, meta={"task": list("abb")})
     return jaxtraj.WindowSource(episodes, {"obs": [-1, 0], "action": range(3)}, **options)
 
@@ -131,6 +131,7 @@ def test_resuming_far_past_four_billion_samples(source):
         (lambda s: jaxtraj.batches(s, 8, shuffle=False), "shuffle"),
         (lambda s: jaxtraj.batches(s, 8, balance="task"), "balance"),
         (lambda s: jaxtraj.batches(make_source(pad="zero"), 8), "window options"),
+        (lambda s: jaxtraj.batches(make_source(seed=1), 8), "values"),
         (lambda s: jaxtraj.batches(make_source((41, 12, 50)), 8), "episodes"),
     ],
 )
@@ -318,6 +319,7 @@ def test_worker_processes_give_the_same_batches_and_resume(tmp_path):
         ({"transform": 3}, "function"),
         ({"transform": lambda batch, rng: None}, "returned None"),
         ({"device": "gpu"}, "'all'"),
+        ({"on_error": "skip"}, "'mask'"),
     ],
 )
 def test_bad_arguments(source, arguments, message):
@@ -333,3 +335,104 @@ def test_threads_that_share_an_iterator_get_each_batch_once():
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         seen = [batch["n"] for part in pool.map(list, [iterator] * 3) for batch in part]
     np.testing.assert_array_equal(np.sort(np.ravel(seen)), np.arange(30_000))
+
+
+def counting(count=24, **options):
+    source = jaxtraj.StepSource(jaxtraj.from_steps({"n": np.arange(count)}, [count]))
+    return jaxtraj.batches(source, 1, shuffle=False, num_epochs=1, **options)
+
+
+def numbers(batches):
+    return [int(batch["n"][0]) for batch in batches]
+
+
+@pytest.mark.parametrize("device", [None, jax.devices()[0]])
+@pytest.mark.parametrize("stop", [0, 3])
+@pytest.mark.parametrize("host", [0, 1])
+def test_a_slice_for_each_host_and_then_for_each_thread(host, stop, device):
+    dataset = counting(start=3, device=device)
+    dataset.set_slice(slice(host, None, 2))
+    iterator = iter(grain.experimental.multithread_prefetch(dataset, 3, 1))
+    seen = numbers(take(iterator, stop))
+    state = iterator.get_state()
+    next(iterator)
+    iterator.set_state(state)
+    assert seen + numbers(iterator) == numbers(dataset) == list(range(3 + host, 24, 2))
+
+
+def test_a_slice_takes_its_share_of_the_state_of_what_it_was_cut_from():
+    dataset, states = counting(), []
+    for cut in (slice(1, None, 2), slice(2, None, 3)):
+        iterator = iter(dataset)
+        take(iterator, 6)
+        states.append(iterator.get_state())
+        dataset.set_slice(cut)
+    for state, rest in zip(states, (range(6, 24)[1::2][2::3], range(24)[1::2][6:][2::3])):
+        iterator = iter(dataset)
+        iterator.set_state(state)
+        assert numbers(iterator) == list(rest)
+    for cut in (slice(0, 5), slice(None, None, -1), slice(-2, None), slice(0, None, 0)):
+        with pytest.raises(ValueError, match="in turn"):
+            dataset.set_slice(cut)
+
+
+def test_no_worker_processes_is_no_obstacle_to_a_device():
+    dataset = counting(device=jax.devices()[0]).mp_prefetch(grain.MultiprocessingOptions(0))
+    assert numbers(dataset) == list(range(24))
+
+
+@pytest.fixture
+def waiting():
+    """An iterator, the future of a `next` that is inside its transform, and the way to end that."""
+    entered, release = threading.Event(), threading.Event()
+
+    def gate(batch, _):
+        entered.set()
+        assert release.wait(60)
+        return batch
+
+    iterator = iter(counting(transform=gate, num_threads=1))
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pending = pool.submit(next, iterator)
+        assert entered.wait(60)
+        yield iterator, pending, release
+        release.set()
+
+
+def test_set_state_beside_next_takes_effect_after_it(waiting):
+    iterator, pending, release = waiting
+    state = iterator.get_state()
+    assert state["next_batch"] == 0
+    threading.Timer(0.1, release.set).start()
+    iterator.set_state(state | {"next_batch": 20})
+    assert numbers([pending.result(60)]) == [0] and numbers(iterator) == [20, 21, 22, 23]
+
+
+def test_close_ends_a_next_whose_reader_is_stuck(waiting):
+    iterator, pending, _ = waiting
+    iterator.close()
+    for attempt in (lambda: pending.result(30), lambda: next(iterator)):
+        with pytest.raises(ValueError, match="closed"):
+            attempt()
+    before = readers()
+    iterator.start_prefetch()
+    assert readers() <= before and iterator.get_state()["next_batch"] == 0
+
+
+def test_a_consumer_sees_only_runs_from_the_states_that_another_thread_sets():
+    iterator = iter(counting(10**6))
+    state, seen, done = iterator.get_state(), [], threading.Event()
+
+    def consume():
+        while not done.is_set():
+            seen.append(int(next(iterator)["n"][0]))
+
+    starts = range(0, 400_000, 10_007)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        consumer = pool.submit(consume)
+        for start in starts:
+            iterator.set_state(state | {"next_batch": start})
+            done.wait(0.002)
+        done.set()
+        consumer.result(60)
+    assert seen and all(b == a + 1 or b in starts for a, b in itertools.pairwise(seen))

@@ -130,3 +130,33 @@ def test_the_reprs_that_grains_data_loader_saves():
         "num_epochs=2, balance='task', "
         "mixture='e1625e058feb0fb552d04d2c0a2793fb')"
     )
+
+
+def test_a_state_of_version_2_is_written_and_resumes():
+    state = {
+        "version": 2,
+        "next_batch": 9,
+        "every": 1,
+        "batch_size": 4,
+        "source": "3831a1accbba08844165263452402dff-40d8ccd16a47cea3ef16fdf692aa6c87",
+        "order": "7d9e06041fb41e8bb6e4a4c0d5063eab",
+    }
+    assert iter(jaxtraj.batches(source(), 4, start=9)).get_state() == state
+    iterator = iter(jaxtraj.batches(source(), 4))
+    iterator.set_state(state)
+    assert next(iterator)["obs"]["x"].tolist() == [48, 35, 52, 5]
+
+
+def test_the_values_that_a_state_of_version_2_pins():
+    steps = np.arange(3000)
+    tree = {
+        "float": np.where(steps % 7, steps / 8, np.nan).astype(np.float32),
+        "complex": steps * (1 + 2j),
+        "flag": steps % 3 == 0,
+        "text": np.char.add("é", steps.astype(str)),
+        "pose": steps.repeat(16).reshape(-1, 4, 4).astype(np.int16),
+        "frame": np.ones((3000, 2, 2, 3), np.uint8),
+    }
+    source = jaxtraj.StepSource(jaxtraj.from_steps(tree, [4, 6] * 300))
+    pinned = iter(jaxtraj.batches(source, 4)).get_state()["source"]
+    assert pinned.endswith("-95f0ede0e780c86f40fbc2d3f768ccb8")

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import two_hosts
+from test_masking import write_damaged
 
 import jaxtraj
 
@@ -16,14 +17,15 @@ def state_at(start):
 
 
 @pytest.fixture(scope="module")
-def reports():
+def reports(tmp_path_factory):
+    # Records 2 and 27: in the first half of one batch of 16, and the second half of the next.
+    path, _ = write_damaged(tmp_path_factory.mktemp("hosts"), [(0, 2), (2, 3)], chunk=1)
+    arguments = [json.dumps(state_at(5)), json.dumps(str(path))]
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     command = [sys.executable, two_hosts.__file__, str(port)]
     hosts = [
-        subprocess.Popen(
-            [*command, str(n), json.dumps(state_at(5))], stdout=subprocess.PIPE, text=True
-        )
+        subprocess.Popen([*command, str(n), *arguments], stdout=subprocess.PIPE, text=True)
         for n in range(2)
     ]
     try:
@@ -46,7 +48,20 @@ def test_hosts_get_their_own_noise_and_the_state_of_a_single_process(reports):
     assert reports[0]["state"] == reports[1]["state"] == state_at(8)
 
 
-@pytest.mark.parametrize("cause", ["position", "seed", "batch_size", "episodes", "values", "local"])
+def test_only_the_training_thread_starts_a_collective_and_readers_launch_no_program(reports):
+    for report in reports:
+        assert (report["collectives"], report["stacks"]) == (["MainThread"], 0)
+
+
+def test_each_host_masks_and_reports_the_damage_in_its_own_rows(reports):
+    for report, episode in zip(reports, ("traj_0", "traj_2")):
+        [warning] = report["warnings"]
+        assert episode in warning
+
+
+@pytest.mark.parametrize(
+    "cause", ["position", "seed", "batch_size", "on_error", "episodes", "values", "local"]
+)
 def test_hosts_that_differ_are_both_told(reports, cause):
     for report in reports:
         assert cause in report["refusals"][cause]

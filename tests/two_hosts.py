@@ -3,13 +3,18 @@
 import itertools
 import json
 import sys
+import threading
+import warnings
+from unittest import mock
 
+import grain
 import jax
 import numpy as np
 from helpers import flat, random_trees
 from jax.sharding import Mesh
 
 import jaxtraj
+from jaxtraj._batches import blocks, dataset
 
 
 def make_source(seed=0, lengths=(40, 13, 50)):
@@ -34,7 +39,61 @@ def refusal(attempt):
     return "accepted"
 
 
-def main(port, process, saved_state):
+def collectives_after_a_restore(source, saved_state):
+    """The threads that compare positions, with and without Grain's thread above the iterator."""
+    threads, compare = [], dataset.require_agreement
+
+    def noting(*arguments):
+        threads.append(threading.current_thread().name)
+        compare(*arguments)
+
+    plain = jaxtraj.batches(source, 16, device="all")
+    prefetched = grain.experimental.ThreadPrefetchIterDataset(plain, prefetch_buffer_size=2)
+    with mock.patch.object(dataset, "require_agreement", noting):
+        for iterator in map(iter, (plain, prefetched)):
+            iterator.set_state(saved_state)
+            iterator.start_prefetch()
+            assert_shards(next(iterator), next(iter(jaxtraj.batches(source, 16, start=5))))
+            iterator.close()
+    return threads
+
+
+def stacks_for_a_local_device(source):
+    with mock.patch.object(blocks, "put_stacked", wraps=blocks.put_stacked) as put_stacked:
+        next(iter(jaxtraj.batches(source, 8, device=jax.local_devices()[0])))
+    return put_stacked.call_count
+
+
+def under_the_transfer_guard(source):
+    whole = source.take(range(8))
+    jax.config.update("jax_transfer_guard", "disallow")  # For the reading threads too.
+    try:
+        found = [
+            next(iter(jaxtraj.batches(source, 8, shuffle=False, device="all"))),
+            jaxtraj.device_put(whole, local=False),
+            jaxtraj.DeviceSource(source).take(range(8)),
+        ]
+        next(iter(jaxtraj.batches(source, 8, device="pmap")))
+    finally:
+        jax.config.update("jax_transfer_guard", "allow")
+    for batch in found:
+        assert_shards(batch, whole)
+
+
+def warnings_while_masking(path):
+    """Only the host that holds a damaged record meets it, and the two stay in step."""
+    source = jaxtraj.StepSource(jaxtraj.load(path, cache="low_dim"))
+    options = {"num_epochs": 1, "shuffle": False, "remainder": "pad", "on_error": "mask"}
+    with warnings.catch_warnings(action="ignore"):
+        wholes = list(jaxtraj.batches(source, 16, **options))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        masked = jaxtraj.batches(source, 16, device="all", **options)
+        for batch, whole in zip(masked, wholes, strict=True):
+            assert_shards(batch, whole)
+    return [str(warning.message) for warning in caught if warning.category is UserWarning]
+
+
+def main(port, process, saved_state, damaged_file):
     address = f"127.0.0.1:{port}"
     jax.config.update("jax_num_cpu_devices", 2)
     jax.distributed.initialize(
@@ -87,10 +146,18 @@ def main(port, process, saved_state):
         assert_shards(batch, whole)
     report["state"] = iterator.get_state()
 
+    report["collectives"] = collectives_after_a_restore(source, saved_state)
+    report["stacks"] = stacks_for_a_local_device(source)
+    report["warnings"] = warnings_while_masking(damaged_file)
+    under_the_transfer_guard(source)
+
     iterator.set_state(saved_state | {"next_batch": process})
     attempts = {
         "position": lambda: next(iterator),
         "seed": lambda: jaxtraj.batches(source, 16, device="all", seed=process),
+        "on_error": lambda: jaxtraj.batches(
+            source, 16, device="all", on_error=("raise", "mask")[process]
+        ),
         "batch_size": lambda: jaxtraj.batches(source, 16 + process, device="pmap"),
         "episodes": lambda: jaxtraj.batches(make_source(0, (9, 9, 9 + process)), 4, device="all"),
         "values": lambda: jaxtraj.DeviceSource(make_source(process)),

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxtraj._base.arguments import one_of, whole_number
 from jaxtraj._base.memory import require_memory
 from jaxtraj._batches.stream import Stream, Transform
-from jaxtraj._devices.agreement import data_facts, require_agreement
+from jaxtraj._devices.agreement import data_facts, require_agreement, values_digest
 from jaxtraj._devices.narrow import device_dtype
 from jaxtraj._devices.placement import DeviceArgument, Placement
 from jaxtraj._episodes.episodes import leaves_of
@@ -31,6 +31,7 @@ def batches(
     transform: Transform | None = None,
     device: DeviceArgument | None = None,
     num_threads: int | None = None,
+    on_error: str = "raise",
 ) -> "grain.IterDataset":
     """A Grain dataset of batches with leaves of shape `(batch_size, ...)`, read ahead in threads.
 
@@ -54,6 +55,9 @@ def batches(
             all processes must make this call. Without it, batches are NumPy arrays.
         num_threads: By default, the cores that the process may use. 0 reads in the caller's
             thread, with nothing ahead.
+        on_error: For a record that does not decode: `"raise"`, or `"mask"` to go on in the same
+            order. Every batch then has `mask["record"]`, such a record is zeros and False in every
+            mask, and its episode gets one warning. An `OSError` is raised in either case.
 
     Example:
         >>> source = jaxtraj.WindowSource(episodes, {"obs": range(-1, 1), "action": range(16)})
@@ -78,18 +82,27 @@ def batches(
         sampler,
         whole_number("batch_size", batch_size, least=1),
         one_of("remainder", remainder, ("keep", "drop", "pad")),
+        one_of("on_error", on_error, ("raise", "mask")),
         transform,
         None if device is None else Placement.of(device),
+        values_digest(source.episodes),
     )
     # First, so that a host whose data fails a check does not leave the others waiting.
     if stream.placement is not None and stream.placement.spans_hosts:
-        options = {"batch_size": stream.batch_size, "remainder": remainder, "start": start}
-        require_agreement(stream.placement, data_facts(source) | options | {"sampler": sampler})
+        options = {
+            "batch_size": stream.batch_size,
+            "remainder": remainder,
+            "start": start,
+            "on_error": on_error,
+            "sampler": sampler,
+        }
+        require_agreement(stream.placement, data_facts(source) | options)
     _check(stream, start)
     return BatchDataset(stream, start, num_threads)
 
 
 def _check(stream: Stream, start: int) -> None:
+    """Refuses now what would otherwise fail at some batch, perhaps the last."""
     source, placement = stream.source, stream.placement
     if not stream.length:
         raise ValueError(
@@ -98,10 +111,11 @@ def _check(stream: Stream, start: int) -> None:
         )
     if start > stream.length:
         raise ValueError(f"`start` is {start}, but there are only {stream.length} batches.")
-    if stream.remainder == "pad":
+    if stream.has_record_mask:
         require_no_mask_leaf(source.episodes)
         if "record" in source._masks:
-            raise ValueError("remainder='pad' needs mask['record']. Rename that key with `select`.")
+            option = "remainder='pad'" if stream.remainder == "pad" else "on_error='mask'"
+            raise ValueError(f"{option} needs mask['record']. Rename that key with `select`.")
     if placement is not None:
         placement.require_divisible(stream.batch_size, "Each batch")
         if stream.remainder == "keep":

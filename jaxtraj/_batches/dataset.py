@@ -1,148 +1,275 @@
-"""The stream as a Grain dataset and iterator."""
+"""The stream as a Grain dataset, its iterator, and the iterator's saved state."""
 
 import os
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 import grain
 
+from jaxtraj._base.errors import JaxtrajError
 from jaxtraj._base.threads import default_threads
+from jaxtraj._batches.damage import Damage, DamageWarnings
 from jaxtraj._batches.prefetch import Prefetch
-from jaxtraj._batches.state import StateError, make_state, read_state
 from jaxtraj._batches.stream import Stream
 from jaxtraj._devices.agreement import require_agreement
 from jaxtraj._devices.simulated import is_simulated, queue_drain
+
+# Every released version must stay readable. Version 2 added the digest of the values.
+STATE_VERSIONS = (1, 2)
 
 _BATCHES_BETWEEN_DRAINS = 4
 _NO_WORKERS = (
     "Batches with `device` cannot go through worker processes, which have no devices. Leave out "
     "`device`, and end the pipeline with .mp_prefetch(...).map(jaxtraj.device_put)."
 )
+_STATE_MEANINGS = {
+    "source": "episodes, their values, keys or window options",
+    "order": "number of records, seed, shuffle, balance or weights",
+    "batch_size": "batch size",
+}
+
+
+class StateError(JaxtrajError, ValueError):
+    """A saved state does not belong to this stream of batches."""
 
 
 class BatchDataset(grain.IterDataset):
-    """What `batches` returns."""
+    """What `batches` returns.
+
+    Attributes:
+        slices: The whole stream and then each slice that was taken of it, as `(offset, step)` in
+            batches from `start`. The last is what this dataset gives.
+        training_thread: The thread that called `batches`, and the only one that may talk to the
+            other hosts.
+    """
 
     def __init__(self, stream: Stream, start: int, num_threads: int | None) -> None:
         super().__init__()
-        self._stream = stream
-        self._start = start
+        self.stream = stream
+        self.start = start
+        self.slices: tuple[tuple[int, int], ...] = ((0, 1),)
+        self.training_thread = threading.get_ident()
+        self.damage_warnings = DamageWarnings()
         self._num_threads = num_threads
-        self._worker, self._workers = 0, 1
+        self._workers = 1
 
     def __iter__(self) -> grain.DatasetIterator:
         threads = self._num_threads
         if threads is None:
             threads = max(1, default_threads() // self._workers)
-        placement = self._stream.placement
+        placement = self.stream.placement
         kind = PacedIterator if placement is not None and is_simulated(placement) else BatchIterator
-        return kind(self._stream, self._start, self._worker, self._workers, threads)
+        return kind(self, threads)
 
     def set_slice(self, sl: slice, sequential_slice: bool = False) -> None:
-        """How Grain gives each `mp_prefetch` worker its turns."""
-        if sequential_slice or sl.stop is not None:
-            raise ValueError("Workers can only take batches in turn; `sequential_slice` is unfit.")
-        self._worker, self._workers = sl.start or 0, sl.step or 1
+        """Keeps every n-th of the batches so far: how Grain gives workers or hosts their turns."""
+        first, every = sl.start or 0, 1 if sl.step is None else sl.step
+        if sequential_slice or sl.stop is not None or first < 0 or every < 1:
+            raise ValueError(
+                "Workers can only take batches in turn, as slice(worker, None, workers) says; "
+                "`sequential_slice` is unfit."
+            )
+        offset, step = self.slices[-1]
+        self.slices += ((offset + first * step, step * every),)
+        self._workers = every
 
-    def mp_prefetch(self, *args: Any, **kwargs: Any) -> grain.IterDataset:
-        if self._stream.placement is not None:
+    def mp_prefetch(self, options: Any = None, *args: Any, **kwargs: Any) -> grain.IterDataset:
+        if self.stream.placement is not None and (options is None or options.num_workers):
             raise ValueError(_NO_WORKERS)
-        return super().mp_prefetch(*args, **kwargs)
+        return super().mp_prefetch(options, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._stream.placement is not None:
+        if self.stream.placement is not None:
             raise ValueError(_NO_WORKERS)
         return self.__dict__
 
+    def __deepcopy__(self, memo: Any) -> "BatchDataset":
+        """Grain slices a copy for each of its threads. They can share the data and the devices."""
+        copy = BatchDataset(self.stream, self.start, self._num_threads)
+        copy.__dict__ = dict(vars(self))
+        return copy
+
     def __repr__(self) -> str:
-        stream = self._stream
+        stream = self.stream
         return f"batches({stream.source!r}, {stream.batch_size}, {stream.sampler!r})"
 
 
 class BatchIterator(grain.DatasetIterator):
-    """Its state is the position of the consumer, whatever has been read ahead."""
+    """Hands out the batches of one block after another.
 
-    def __init__(self, stream: Stream, start: int, worker: int, workers: int, threads: int) -> None:
+    Its state is the number of the batch that the consumer gets next, whatever has been read
+    ahead. Whenever that changes other than by one step, as after an error or `set_state`, all that
+    was read ahead is dropped and reading begins again there.
+
+    Checkpointers and Grain's own prefetching call in from other threads. `next` and `set_state`
+    take turns under a lock. `get_state` and `close` never wait for it, so they also work in a
+    signal handler, and beside a `next` whose reader is stuck.
+    """
+
+    def __init__(self, dataset: BatchDataset, threads: int) -> None:
         super().__init__()
-        self._prefetch: Prefetch | None = None
-        self._taking = threading.Lock()
-        self._stream = stream
+        self._stream = dataset.stream
         self._threads = threads
-        self._worker, self._every = worker, workers
-        self._next = start + worker
-        self._ready: list[Any] = []  # Last first.
-        self._error: BaseException | None = None
+        self._training_thread = dataset.training_thread
+        self._warnings = dataset.damage_warnings
+        self._offset, self._step = dataset.slices[-1]
+        self._offsets_by_step = {step: offset for offset, step in dataset.slices}
+        self._next = dataset.start + self._offset
         self._position_is_unchecked = False
+        self._lock = threading.Lock()
+        self._prefetch: Prefetch | None = None
+        # What is left of the current block, last batch first, and the error that comes after it.
+        self._ready: list[Any] = []
+        self._error: BaseException | None = None
+        self._damage: dict[int, list[Damage]] = {}
 
     def __next__(self) -> Any:
-        with self._taking:
-            if not self._ready:
+        with self._lock:
+            if not self._ready or self._closed:
                 self._refill()
-            self._next += self._every
+            if self._damage:
+                self._warnings.report(self._damage.get(self._next, ()))
+            self._next += self._step
             return self._ready.pop()
 
     def get_state(self) -> dict[str, Any]:
-        return make_state(self._stream, self._next, self._every)
+        return make_state(self._stream, self._next, self._step)
 
     def set_state(self, state: dict[str, Any]) -> None:
-        position, every = read_state(self._stream, state)
-        if every not in (1, self._every):
+        position, step = read_state(self._stream, state)
+        if step not in self._offsets_by_step:
             raise StateError(
-                f"This state is from one of {every} `mp_prefetch` workers, but there are "
-                f"{self._every} now. Use as many as before, or resume with batches(start=...)."
+                f"This state is from one of {step} `mp_prefetch` workers, but there are "
+                f"{self._step} now. Use as many as before, or resume with batches(start=...)."
             )
-        self._stop()
-        # Before its workers have run, Grain gives each of them the state of the whole stream.
-        self._next = position if every == self._every else position + self._worker
-        self._position_is_unchecked = True
+        with self._lock:
+            self._drop_read_ahead()
+            # Before its workers have run, Grain gives each the state of the stream that they share.
+            self._next = position - self._offsets_by_step[step] + self._offset
+            self._position_is_unchecked = self._stream.spans_hosts
 
     def start_prefetch(self) -> None:
-        self._running().top_up()
+        with self._lock:
+            if not self._closed:
+                self._running().top_up()
 
     def close(self) -> None:
-        self._stop()
         super().close()
+        prefetch = self._prefetch
+        if prefetch is not None:
+            prefetch.workers.stop()  # A `next` that is waiting for them raises, and tidies up.
+        if self._lock.acquire(blocking=False):
+            try:
+                self._drop_read_ahead()
+            finally:
+                self._lock.release()
 
     def _refill(self) -> None:
-        self._assert_not_closed()
-        placement = self._stream.placement
-        if self._position_is_unchecked and placement is not None and placement.spans_hosts:
-            # Not in `set_state`, which Orbax may call from a thread of its own.
-            require_agreement(placement, {"restored position": self._next})
-        self._position_is_unchecked = False
-        if self._next >= self._stream.length:
-            self._stop()
-            raise StopIteration
+        """Makes at least one batch ready, or raises what the consumer is owed in its place."""
         try:
+            self._assert_not_closed()
+            self._compare_positions()
+            if self._next >= self._stream.length:
+                raise StopIteration
             if self._error is None:
-                block = self._running().next_block()
-                self._ready, self._error = block.batches[::-1], block.error
+                self._take_block()
             if not self._ready and self._error is not None:
                 self._error.add_note(f"While jaxtraj was reading batch {self._next}.")
                 if isinstance(self._error, StopIteration):  # It would end the loop quietly.
                     raise RuntimeError("`transform` raised StopIteration.") from self._error
                 raise self._error
         except BaseException:
-            self._stop()  # The next call tries the same batch again.
+            self._drop_read_ahead()  # The next call tries the same batch again.
             raise
 
+    def _take_block(self) -> None:
+        block = self._running().next_block()
+        self._assert_not_closed()
+        if block is None:
+            raise RuntimeError("The reading threads were stopped, because Python is exiting.")
+        self._ready, self._error, self._damage = block.batches[::-1], block.error, block.damage
+
+    def _compare_positions(self) -> None:
+        """After `set_state`, raises unless all hosts go on from the same batch.
+
+        It is a collective, so only the training thread may start it. That rules out `set_state`
+        itself, which Orbax calls from a thread of its own, and a `next` from Grain's prefetching.
+        """
+        placement = self._stream.placement
+        in_training_thread = threading.get_ident() == self._training_thread
+        if self._position_is_unchecked and in_training_thread and placement is not None:
+            require_agreement(placement, {"restored position": self._next})
+        self._position_is_unchecked = False
+
     def _running(self) -> Prefetch:
+        """The prefetch, started if need be. A fork inherits it without its threads."""
         if self._prefetch is None or self._prefetch.workers.pid != os.getpid():
-            first = self._next + len(self._ready) * self._every
-            numbers = range(first, self._stream.length, self._every)
+            first = self._next + len(self._ready) * self._step
+            numbers = range(first, self._stream.length, self._step)
             self._prefetch = Prefetch(self._stream, numbers, self._threads)
         return self._prefetch
 
-    def _stop(self) -> None:
+    def _drop_read_ahead(self) -> None:
         if self._prefetch is not None:
             self._prefetch.workers.stop()
-        self._prefetch, self._ready, self._error = None, [], None
+        self._prefetch, self._ready, self._error, self._damage = None, [], None, {}
 
 
 class PacedIterator(BatchIterator):
     """For several CPU devices, on which a loop that runs far ahead of its steps deadlocks."""
 
     def __next__(self) -> Any:
-        if self._next % _BATCHES_BETWEEN_DRAINS == 0:
+        if self._next // self._step % _BATCHES_BETWEEN_DRAINS == 0:
             queue_drain(self._stream.placement)()
         return super().__next__()
+
+
+def make_state(
+    stream: Stream, next_batch: int, every: int, version: int = STATE_VERSIONS[-1]
+) -> dict[str, Any]:
+    """The state before batch `next_batch`, of an iterator that gives one batch in `every`.
+
+    All versions have the same keys and types. Orbax can restore a checkpoint into the tree of a
+    fresh iterator's state, and would refuse an older one that lacked a key.
+    """
+    source = stream.source._fingerprint
+    return {
+        "version": version,
+        "next_batch": next_batch,
+        "every": every,
+        "batch_size": stream.batch_size,
+        "source": source if version == 1 else f"{source}-{stream.values_digest}",
+        "order": stream.sampler._fingerprint,
+    }
+
+
+def read_state(stream: Stream, state: Any) -> tuple[int, int]:
+    """The state's `next_batch` and `every`, if it belongs to this stream."""
+    if isinstance(state, Mapping) and state.get("version", 1) not in STATE_VERSIONS:
+        raise StateError(
+            f"This state has version {state['version']!r}, and this jaxtraj reads versions up to "
+            f"{STATE_VERSIONS[-1]}. Upgrade jaxtraj."
+        )
+    keys = list(make_state(stream, 0, 1))
+    if not isinstance(state, Mapping) or not all(key in state for key in keys):
+        raise StateError(
+            f"Expected the dict from `get_state` of this same pipeline, with the keys "
+            f"{keys}, but got {state!r:.200}."
+        )
+    position, every = state["next_batch"], state["every"]
+    if not all(hasattr(number, "__index__") and number >= 0 for number in (position, every)):
+        raise StateError(f"The state is damaged: its position is {position!r}.")
+    own = make_state(stream, position, every, state["version"])
+    differences = [
+        f"\n  {meaning}: saved {state[key]!r}, now {own[key]!r}"
+        for key, meaning in _STATE_MEANINGS.items()
+        if state[key] != own[key]
+    ]
+    if differences:
+        raise StateError(
+            f"This state is from other data or sampling options:{''.join(differences)}\n"
+            "Build the batches as they were, or go on regardless with "
+            f"batches(..., start={position})."
+        )
+    return int(position), int(every)

@@ -1,53 +1,55 @@
-"""What batch n holds, and reading several consecutive ones at once."""
+"""What batch n holds. Nothing here knows of threads or of the iterator's position."""
 
-import contextlib
 import dataclasses
-import itertools
-import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxtraj._base.errors import FormatError
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.paths import Tree
-from jaxtraj._batches.buffers import Buffers
+from jaxtraj._batches.damage import Damage, gather_around_damage, is_damage, with_advice
 from jaxtraj._devices.narrow import flatten_with_names
 from jaxtraj._devices.placement import Placement
 from jaxtraj._devices.simulated import is_simulated
-from jaxtraj._devices.transfer import put_batch, put_stacked
 from jaxtraj._sampling.sampler import Sampler
-from jaxtraj._sampling.source import Source
+from jaxtraj._sampling.source import Allocate, Source
 
 Transform = Callable[[Tree, np.random.Generator], Any]
 
 
-@dataclasses.dataclass
-class Block:
-    """Consecutive batches, up to the first that failed.
+class Gathered(NamedTuple):
+    """This process's part of several batches.
 
     Attributes:
-        batch_bytes: Of the largest batch after the transform.
-        batch_seconds: What each took to read and transform, if that may be slow.
+        stack: One tree, with leaves of shape `(batches, rows, ...)`.
+        rows: Which rows of each global batch these are.
+        damage: What was masked, by the number of the batch.
     """
 
-    batches: list[Any] = dataclasses.field(default_factory=list)
-    error: BaseException | None = None
-    batch_bytes: int = 0
-    batch_seconds: float = 0.0
+    stack: Tree
+    rows: np.ndarray
+    damage: dict[int, list[Damage]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stream:
-    """Every batch as a pure function of its number."""
+    """Every batch as a pure function of its number.
+
+    Any thread, worker process or host can therefore make any batch, and a checkpoint is a number.
+    The fields are the arguments of `batches`, and the `values_digest` of the source's episodes.
+    """
 
     source: Source
     sampler: Sampler
     batch_size: int
     remainder: str
+    on_error: str
     transform: Transform | None
     placement: Placement | None
+    values_digest: str
 
     @cached_property
     def whole_batches(self) -> int:
@@ -64,145 +66,105 @@ class Stream:
     def length(self) -> int:
         return self.whole_batches + bool(self.leftover)
 
+    @property
+    def has_record_mask(self) -> bool:
+        """Whether batches have `mask["record"]`. All do or none, so that `jit` compiles once."""
+        return self.remainder == "pad" or self.on_error == "mask"
+
+    @property
+    def spans_hosts(self) -> bool:
+        return self.placement is not None and self.placement.spans_hosts
+
     @cached_property
     def may_be_slow(self) -> bool:
+        """Whether making a batch is more than a gather from memory."""
         return self.transform is not None or self.source._is_streamed
 
     @cached_property
     def local_rows(self) -> np.ndarray:
+        """The rows of a whole batch that this process reads."""
         return self._rows_held(self.batch_size)
 
     @cached_property
     def can_stack(self) -> bool:
-        """Cutting a stack launches programs from a reading thread, in no fixed order.
+        """Whether several batches may go to the devices as one stack, to be cut up there.
 
-        Hosts must launch alike, and on simulated devices that would crowd the training step out.
+        The cut is a program, which a reading thread launches at no fixed moment. The processes of
+        a job must launch their programs in one order, and on simulated devices the cuts would
+        crowd out the training step.
         """
         placement = self.placement
-        return placement is not None and not placement.spans_hosts and not is_simulated(placement)
+        return placement is not None and jax.process_count() == 1 and not is_simulated(placement)
 
-    def read(
-        self, numbers: range, buffers: Buffers, as_stack: bool, cancelled: Callable[[], bool]
-    ) -> Block:
-        """Reads whole batches, or the short one alone. `as_stack` transfers them together."""
-        block, began = Block(), time.perf_counter()
-        try:
-            stack, rows = self._gather(numbers, buffers)
-        except BaseException as error:
-            if len(numbers) > 1 and isinstance(error, Exception):
-                return self._read_singly(numbers, buffers, cancelled)
-            return Block(error=error)
-        try:
-            placement = self.placement
-            as_stack = as_stack and self.can_stack
-            batches = _unstack(stack)
-            if self.transform is not None:
-                batches = self._transform(batches, numbers, rows, block, cancelled)
-            if self.may_be_slow:
-                block.batch_seconds = (time.perf_counter() - began) / len(numbers)
-            if placement is not None and as_stack and not block.error and not cancelled():
-                with contextlib.suppress(ValueError):  # It comes again below, at its own batch.
-                    if self.transform is None:
-                        block.batches = put_stacked(stack, len(numbers), placement)
-                    else:
-                        block.batches = _put_if_alike(batches, placement)
-            for batch in batches[len(block.batches) :]:
-                if placement is not None:
-                    if cancelled():
-                        break
-                    batch = put_batch(batch, placement, is_local=True)
-                block.batches.append(batch)
-        except BaseException as error:
-            block.error = error
-        return block
+    def gather(self, numbers: range, allocate: Allocate) -> Gathered:
+        """These batches before the transform, in one gather for each leaf.
 
-    def _read_singly(
-        self, numbers: range, buffers: Buffers, cancelled: Callable[[], bool]
-    ) -> Block:
-        """Finds the batch that an error belongs to, so that those before it are delivered."""
-        batches: list[Any] = []
-        for place in range(len(numbers)):
-            block = self.read(numbers[place : place + 1], buffers, False, cancelled)
-            batches += block.batches
-            if block.error or cancelled():
-                break
-        return dataclasses.replace(block, batches=batches)
+        They must be of one size: whole batches, or the short last one alone.
+        """
+        indices, rows, real_rows = self._indices(numbers)
+        stack, damage = self._take(indices, allocate)
+        if self.has_record_mask:
+            masks = stack.setdefault("mask", {})
+            masks["record"] = np.ones(indices.shape, bool)
+            if damage:
+                masks["record"][np.isin(indices, list(damage))] = False
+            if real_rows < self.batch_size:
+                for mask in masks.values():
+                    mask[:, rows >= real_rows] = False
+        return Gathered(stack, rows, _by_batch(damage, numbers, indices) if damage else {})
 
-    def _rows_held(self, size: int) -> np.ndarray:
-        if self.placement is None or not self.placement.spans_hosts:
-            return np.arange(size)
-        return self.placement.local_rows(size)
+    def transformed(self, batch: Tree, number: int, rows: np.ndarray) -> Any:
+        """The user's transform of batch `number`, of which this process holds `rows`."""
+        assert self.transform is not None
+        # Hosts with different rows draw different numbers; hosts that share rows, the same.
+        bits = np.random.Philox(key=self.sampler._seed << 64 | number, counter=int(rows[0]) << 192)
+        result = self.transform(batch, np.random.Generator(bits))
+        if result is None:
+            raise TypeError("`transform` returned None. Return the batch.")
+        if self.spans_hosts:
+            _require_rows(result, len(rows))
+        return result
 
-    def _gather(self, numbers: range, buffers: Buffers) -> tuple[Tree, np.ndarray]:
-        """This process's rows of the batches, with leaves of shape `(batches, rows, ...)`."""
+    def _indices(self, numbers: range) -> tuple[np.ndarray, np.ndarray, int]:
+        """The records to read, of shape `(batches, rows)`; those rows; the size before padding."""
         size = self.batch_size
         if numbers.step == 1:
             indices = self.sampler.indices(numbers.start * size, (numbers[-1] + 1) * size)
         else:
             indices = np.stack([self.sampler.indices(n * size, (n + 1) * size) for n in numbers])
         indices = indices.reshape(len(numbers), -1)
-        real = indices.shape[1]
-        if real < size and self.remainder == "pad":
-            indices = np.pad(indices, [(0, 0), (0, size - real)], mode="edge")
-        rows = self.local_rows if indices.shape[1] == size else self._rows_held(real)
+        real_rows = indices.shape[1]
+        if real_rows < size and self.remainder == "pad":
+            indices = np.pad(indices, [(0, 0), (0, size - real_rows)], mode="edge")
+        rows = self.local_rows if indices.shape[1] == size else self._rows_held(real_rows)
         if len(rows) < indices.shape[1]:
             indices = indices[:, rows]
+        return indices, rows, real_rows
 
-        stack = self.source._gather(indices, buffers.empty)
-        if self.remainder == "pad":
-            masks = stack.setdefault("mask", {})
-            masks["record"] = np.ones(indices.shape, bool)
-            if real < size:
-                for mask in masks.values():
-                    mask[:, rows >= real] = False
-        return stack, rows
-
-    def _transform(
-        self,
-        batches: list[Tree],
-        numbers: range,
-        rows: np.ndarray,
-        block: Block,
-        cancelled: Callable[[], bool],
-    ) -> list[Any]:
-        assert self.transform is not None
-        results: list[Any] = []
+    def _take(self, indices: np.ndarray, allocate: Allocate) -> tuple[Tree, dict[int, Damage]]:
+        """The records, and the damage of those that were masked. Sound data pays nothing for it."""
         try:
-            for number, batch in zip(numbers, batches):
-                if cancelled():
-                    break
-                key = self.sampler._seed << 64 | number
-                rng = np.random.Generator(np.random.Philox(key=key, counter=int(rows[0]) << 192))
-                result = self.transform(batch, rng)
-                if result is None:
-                    raise TypeError("`transform` returned None. Return the batch.")
-                if self.placement is not None and self.placement.spans_hosts:
-                    _require_rows(result, len(rows))
-                results.append(result)
-        except BaseException as error:
-            block.error = error
-        if results:
-            block.batch_bytes = sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves(results[-1]))
-        return results
+            return self.source._gather(indices, allocate), {}
+        except FormatError as error:
+            if not is_damage(error):
+                raise
+            if self.on_error == "raise":
+                raise with_advice(error) from error.__cause__
+        return gather_around_damage(self.source, indices)
+
+    def _rows_held(self, size: int) -> np.ndarray:
+        if self.placement is None or not self.placement.spans_hosts:
+            return np.arange(size)
+        return self.placement.local_rows(size)
 
 
-def _unstack(stack: Any) -> list[Any]:
-    """Views of each entry along the first axis, as trees. Python runs per leaf, not per batch."""
-    if not isinstance(stack, dict):
-        return list(stack)
-    values = zip(*map(_unstack, stack.values()))
-    return list(map(dict, map(zip, itertools.repeat(tuple(stack)), values)))
-
-
-def _put_if_alike(batches: list[Any], placement: Placement) -> list[Any]:
-    """All batches on the devices; none if a transform made them unfit to stack."""
-    flat: list[tuple[list[Any], Any]] = [jax.tree.flatten(batch) for batch in batches]
-    if not all(isinstance(leaf, np.ndarray) for leaves, _ in flat for leaf in leaves):
-        return []
-    if len({(tree, *((x.shape, x.dtype) for x in leaves)) for leaves, tree in flat}) > 1:
-        return []
-    stack = flat[0][1].unflatten(map(np.array, zip(*(leaves for leaves, _ in flat))))
-    return put_stacked(stack, len(batches), placement)
+def _by_batch(
+    damage: dict[int, Damage], numbers: range, indices: np.ndarray
+) -> dict[int, list[Damage]]:
+    found: dict[int, list[Damage]] = {}
+    for batch, row in np.argwhere(np.isin(indices, list(damage))).tolist():
+        found.setdefault(numbers[batch], []).append(damage[int(indices[batch, row])])
+    return found
 
 
 def _require_rows(batch: Any, rows: int) -> None:

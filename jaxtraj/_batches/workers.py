@@ -11,6 +11,7 @@ from typing import Generic, TypeVar
 
 _IDLE_SECONDS = 2.0
 _EXIT_SECONDS = 1.0
+_WAIT_SECONDS = 0.2
 
 _Result = TypeVar("_Result")
 _all_workers: "weakref.WeakSet[Workers]" = weakref.WeakSet()
@@ -21,22 +22,19 @@ class Job(Generic[_Result]):
 
     def __init__(self, work: Callable[[], _Result]) -> None:
         self._work = work
-        self._done = threading.Event()
+        self.done = threading.Event()
 
     def run(self) -> None:
-        self._result = self._work()
-        self._done.set()
-
-    def result(self) -> _Result:
-        while not self._done.wait(0.2):  # On Windows, Ctrl-C cannot end an endless wait.
-            pass
-        return self._result
+        self.result = self._work()
+        self.done.set()
 
 
 class Workers:
     """Up to `limit` daemon threads, started on demand; with 0, the caller does the work.
 
-    `concurrent.futures` would hold up the interpreter's exit until its queue was empty.
+    `concurrent.futures` would hold up the interpreter's exit until its queue was empty, and for
+    ever behind a read that is stuck. These threads also end after idling for a moment, so that an
+    iterator which is kept but not used, such as one for validation, holds none.
     """
 
     def __init__(self, limit: int) -> None:
@@ -61,6 +59,13 @@ class Workers:
                 self._threads.add(thread)
             self._changed.notify()
         return job
+
+    def wait_for(self, job: Job[_Result]) -> _Result | None:
+        """The job's result; `None` after `stop`, when the job may be dropped or cut short."""
+        # In steps, also because Ctrl-C cannot end an endless wait on Windows.
+        while not (self.stopped or job.done.wait(_WAIT_SECONDS)):
+            pass
+        return None if self.stopped else job.result
 
     def stop(self) -> None:
         """Drops the queued jobs. Each thread ends after the one that it is running."""

@@ -1,0 +1,111 @@
+"""Going on past records that do not decode, and telling the user of them."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxtraj._base.errors import FormatError, warn
+from jaxtraj._base.paths import Tree
+from jaxtraj._columns.column import TEXT
+from jaxtraj._sampling.source import Source
+
+# Beyond this many episodes, a warning comes only when their number reaches a power of two.
+_MOST_WARNINGS = 100
+
+
+class Damage(NamedTuple):
+    """Why a record does not decode. Text, because an exception would keep its batch alive."""
+
+    episode: int
+    reason: str
+
+
+def is_damage(error: BaseException) -> bool:
+    """Whether the data is at fault. A file that changed is a `FormatError` too, but is not."""
+    return isinstance(error, FormatError) and not isinstance(error, OSError)
+
+
+def with_advice(error: FormatError) -> FormatError:
+    """A copy of the error that also says how to go on."""
+    advised = error.within()
+    advised.args = (f'{error}\nTo go on without such records, use batches(..., on_error="mask").',)
+    return advised.with_traceback(error.__traceback__)
+
+
+def gather_around_damage(source: Source, indices: np.ndarray) -> tuple[Tree, dict[int, Damage]]:
+    """`source.take(indices)`, with zeros and False masks for the records that do not decode.
+
+    A column fills many rows in one call and stops at the first bad one, so its error says neither
+    which records are lost nor which are complete. We therefore read each half of the records on
+    its own, and halve again where that fails. No format has to know of masking, and whether a
+    record is masked never depends on the others in its batch. The records are sorted first, which
+    brings those of one bad chunk together, so the search costs about two more reads of the batch.
+
+    Returns:
+        The records, and the damage of each masked one by its record number.
+    """
+    records, inverse = np.unique(indices, return_inverse=True)
+    inverse = inverse.reshape(indices.shape)
+    batch = _blank(source.take(records[:0]), indices.shape)
+    damage: dict[int, Damage] = {}
+    unread = [(0, len(records))]
+    while unread:
+        start, stop = unread.pop()
+        try:
+            part = source.take(records[start:stop])
+        except FormatError as error:
+            if not is_damage(error):
+                raise
+            if stop - start > 1:
+                middle = (start + stop) // 2
+                unread += [(middle, stop), (start, middle)]
+            else:
+                [episode], _ = source._records.find(records[start:stop])
+                damage[int(records[start])] = Damage(int(episode), str(error))
+        else:
+            wanted = (start <= inverse) & (inverse < stop)
+            _copy_rows(part, inverse[wanted] - start, batch, wanted)
+    return batch, damage
+
+
+def _blank(like: Any, shape: tuple[int, ...]) -> Any:
+    """A tree of zeros, with `shape` for each leaf's first axis. JAX would reorder its keys."""
+    if isinstance(like, dict):
+        return {key: _blank(branch, shape) for key, branch in like.items()}
+    shape = (*shape, *like.shape[1:])
+    return np.full(shape, "", TEXT) if like.dtype == TEXT else np.zeros(shape, like.dtype)
+
+
+def _copy_rows(source: Any, rows: np.ndarray, target: Any, where: np.ndarray) -> None:
+    if isinstance(source, dict):
+        for key, branch in source.items():
+            _copy_rows(branch, rows, target[key], where)
+    else:
+        target[where] = source[rows]
+
+
+class DamageWarnings:
+    """One warning for each episode with masked records, however often they are drawn.
+
+    The iterator calls this as it hands a batch over. From a reading thread, a warning would be of
+    a batch that may never be asked for, and would escape the user's `catch_warnings`.
+    """
+
+    def __init__(self) -> None:
+        self._episodes: set[int] = set()
+
+    def report(self, found: Iterable[Damage]) -> None:
+        for episode, reason in found:
+            if episode in self._episodes:
+                continue
+            self._episodes.add(episode)
+            count = len(self._episodes)
+            message = f"{reason}\nThe records of this episode that do not decode are masked."
+            if count < _MOST_WARNINGS:
+                warn(message)
+            elif count == _MOST_WARNINGS or count.bit_count() == 1:
+                warn(
+                    f"{message} {count:,} episodes have such records so far, and not every "
+                    "further one will be named. `jaxtraj check` looks at them all."
+                )
