@@ -7,8 +7,8 @@ from jaxtraj._base.arguments import one_of, whole_number
 from jaxtraj._base.memory import require_memory
 from jaxtraj._batches.stream import Stream, Transform
 from jaxtraj._devices.agreement import data_facts, require_agreement, values_digest
-from jaxtraj._devices.narrow import device_dtype
 from jaxtraj._devices.placement import DeviceArgument, Placement
+from jaxtraj._devices.transfer import device_dtype
 from jaxtraj._episodes.episodes import leaves_of
 from jaxtraj._sampling.sampler import Sampler
 from jaxtraj._sampling.source import Source, require_no_mask_leaf, require_source

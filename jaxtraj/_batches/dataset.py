@@ -13,7 +13,7 @@ from jaxtraj._batches.damage import Damage, DamageWarnings
 from jaxtraj._batches.prefetch import Prefetch
 from jaxtraj._batches.stream import Stream
 from jaxtraj._devices.agreement import require_agreement
-from jaxtraj._devices.simulated import is_simulated, queue_drain
+from jaxtraj._devices.placement import is_simulated, queue_drain
 
 # Every released version must stay readable. Version 2 added the digest of the values.
 STATE_VERSIONS = (1, 2)

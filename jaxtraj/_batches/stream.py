@@ -11,9 +11,8 @@ from jaxtraj._base.errors import FormatError
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.paths import Tree
 from jaxtraj._batches.damage import Damage, gather_around_damage, is_damage, with_advice
-from jaxtraj._devices.narrow import flatten_with_names
-from jaxtraj._devices.placement import Placement
-from jaxtraj._devices.simulated import is_simulated
+from jaxtraj._devices.placement import Placement, is_simulated
+from jaxtraj._devices.transfer import flatten_with_names
 from jaxtraj._sampling.sampler import Sampler
 from jaxtraj._sampling.source import Allocate, Source
 

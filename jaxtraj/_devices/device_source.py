@@ -14,9 +14,14 @@ from jaxtraj._base.errors import MemoryLimitError
 from jaxtraj._base.memory import available_memory, format_bytes, require_memory
 from jaxtraj._base.paths import Tree, nest
 from jaxtraj._devices.agreement import data_facts, require_agreement
-from jaxtraj._devices.narrow import device_dtype, flatten_with_names, narrow
 from jaxtraj._devices.placement import DeviceArgument, Placement
-from jaxtraj._devices.transfer import from_shards, replicated
+from jaxtraj._devices.transfer import (
+    device_dtype,
+    flatten_with_names,
+    from_shards,
+    narrow,
+    replicated,
+)
 from jaxtraj._episodes.episodes import leaves_of
 from jaxtraj._episodes.values import as_indices
 from jaxtraj._sampling.source import Source, require_source

@@ -1,7 +1,9 @@
 """What a `device` argument means: the sharding of each leaf, and this process's rows."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -109,6 +111,30 @@ class Placement:
         names = self.sharding.spec[axis] or ()
         sizes = self.sharding.mesh.shape
         return math.prod(sizes[name] for name in (names if isinstance(names, tuple) else [names]))
+
+
+def is_simulated(placement: Placement) -> bool:
+    """Whether this process's devices are several parts of its CPU."""
+    devices: set = placement.sharding.addressable_devices
+    return len(devices) > 1 and all(device.platform == "cpu" for device in devices)
+
+
+@functools.lru_cache(maxsize=8)
+def queue_drain(placement: Placement) -> Callable[[], object]:
+    """A function that returns once the programs launched so far on these devices have run.
+
+    It keeps a training loop on simulated devices from deadlocking. XLA's CPU client admits 32
+    programs at a time for each device. A further one waits in a thread that an earlier all-reduce
+    needs, so a loop that never waits for its results hangs. A slow loader hides this; a quick one
+    has to set the pace. No other process takes part.
+    """
+    devices: set = placement.sharding.addressable_devices
+    mesh = Mesh(np.array(sorted(devices, key=lambda device: device.id)), ("device",))
+    with jax.set_mesh(mesh):
+        token = jax.device_put(np.float32(0), NamedSharding(mesh, PartitionSpec()))
+        # Programs that span several CPU devices run in the order of their launch.
+        program = jax.jit(jax.lax.neg).lower(token).compile()
+    return lambda: program(token).block_until_ready()
 
 
 def _over_all_devices() -> NamedSharding:

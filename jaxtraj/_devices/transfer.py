@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from jaxtraj._devices.narrow import flatten_with_names, narrow
+from jaxtraj._columns.dtypes import is_numeric, misfit, native
 from jaxtraj._devices.placement import DeviceArgument, Placement
 
 
@@ -145,3 +145,38 @@ def from_shards(
     """An array of which this process gives its own shards, each from its index."""
     with jax.transfer_guard("allow"):  # It is asked for, but JAX takes it for an implicit one.
         return jax.make_array_from_callback(shape, sharding, shard_at)
+
+
+def flatten_with_names(tree: Any) -> tuple[list[str], list[Any], Any]:
+    """A pytree's slash paths, leaves and structure."""
+    keyed, structure = jax.tree.flatten_with_path(tree)
+    names = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in keyed]
+    return names, [leaf for _, leaf in keyed], structure
+
+
+def device_dtype(name: str, dtype: np.dtype) -> np.dtype:
+    """The dtype that JAX gives such a leaf. Raises for one that it has none for."""
+    if not is_numeric(dtype):
+        kind = "text" if dtype.kind in "OUST" else f"of dtype {dtype}"
+        raise TypeError(
+            f"The leaf {name!r} is {kind}, which cannot go on a device. Leave it out with "
+            "`select`, or turn it into numbers in a `transform`; for tasks, load 'task_id'."
+        )
+    return jax.dtypes.canonicalize_dtype(native(dtype))
+
+
+def narrow(name: str, leaf: Any) -> Any:
+    """The leaf with the dtype that JAX gives it. JAX would wrap integers without a word."""
+    if isinstance(leaf, jax.Array):
+        return leaf
+    array = np.asarray(leaf)
+    dtype = device_dtype(name, array.dtype)
+    if dtype == array.dtype:
+        return array
+    if (value := misfit(array, dtype)) is not None:
+        raise ValueError(
+            f"The leaf {name!r} holds {value}, which does not fit in {dtype}, JAX's type for "
+            f"{array.dtype}. Leave it out, subtract an offset first (such as the episode's first "
+            "timestamp), or set jax_enable_x64."
+        )
+    return array.astype(dtype)
