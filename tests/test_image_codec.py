@@ -35,6 +35,8 @@ def decoded(data):
         ("P", "PNG", {"transparency": 3}, "RGBA"),
         ("L", "PNG", {"transparency": 3}, "LA"),
         ("L", "JPEG", {}, "L"),
+        *((mode, "TIFF", {}, mode) for mode in ["L", "RGB", "I;16", "I", "F"]),
+        ("I;16", "TIFF", {"compression": "tiff_lzw"}, "I;16"),
         ("RGB", "JPEG", {}, "RGB"),
         ("RGB", "JPEG", {"subsampling": 0, "progressive": True}, "RGB"),
     ],
@@ -58,7 +60,14 @@ def test_a_cut_frame_is_an_error_even_if_padded(format):
                 decoded(data[:length] + bytes(padding))
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_a_cut_tiff_is_an_error():
+    data = encoded("I;16", "TIFF")
+    for length in range(0, len(data), 7):
+        with pytest.raises(FormatError, match="does not decode"):
+            decoded(data[:length])
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF"])
 def test_altered_bytes_give_pixels_or_a_format_error(format):
     rng, data = np.random.default_rng(0), encoded("RGB", format)
     errors = 0
@@ -70,7 +79,7 @@ def test_altered_bytes_give_pixels_or_a_format_error(format):
         except FormatError:
             errors += 1
         else:
-            assert format == "JPEG" or (out == decoded(data)).all()  # Only PNG has checksums.
+            assert format != "PNG" or (out == decoded(data)).all()  # Only PNG has checksums.
     assert errors > 50
 
 

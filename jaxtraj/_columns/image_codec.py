@@ -1,6 +1,6 @@
-"""Decoding one JPEG or PNG file into pixels as they were stored, channels last.
+"""Decoding one JPEG, PNG or TIFF file into pixels as they were stored, channels last.
 
-Both decoders release the GIL and write into the output. They are the ones that report damage:
+The decoders release the GIL and write into the output. They are the ones that report damage:
 Pillow gives made-up pixels for a cut-off frame that is padded with zeros.
 """
 
@@ -21,7 +21,12 @@ _PNG_HEADER = struct.Struct(">8x4x4sIIBB")
 _PNG_CHUNK = struct.Struct(">I4s")
 # By colour type: grey, RGB, palette, grey with alpha, RGBA.
 _PNG_CHANNELS = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}
-_PURPOSE = "Decoding JPEG or PNG frames"
+_TIFF_ORDERS = {b"II*\0": "<", b"MM\0*": ">"}
+# Width, height, bits, channels and kind of number, each with its value where the tag is absent.
+_TIFF_TAGS = {256: 0, 257: 0, 258: 1, 277: 1, 339: 1}
+# By kind of number and bits.
+_TIFF_DTYPES = {(1, 8): "u1", (1, 16): "u2", (2, 16): "i2", (2, 32): "i4", (3, 32): "f4"}
+_PURPOSE = "Decoding JPEG, PNG or TIFF frames"
 
 
 def require_decoders(extra: str) -> None:
@@ -54,9 +59,12 @@ def decode_image(data: Any, out: np.ndarray) -> None:
         if data[0] == _JPEG_START[0]:
             colours = "GRAY" if shape[2] == 1 else "RGB"
             require("simplejpeg", "images", _PURPOSE).decode_jpeg(data, colours, buffer=pixels)
-        else:
+        elif data[0] == _PNG_START[0]:
             decode_png(data, pixels.reshape(shape[:2] if shape[2] == 1 else shape))
-    except (ValueError, RuntimeError) as error:
+        else:
+            codecs = require("imagecodecs", "images", _PURPOSE)
+            codecs.tiff_decode(data, out=pixels.reshape(shape[:2] if shape[2] == 1 else shape))
+    except (ValueError, RuntimeError, IndexError) as error:
         raise _damaged(error) from error
     if pixels is not out:
         out[...] = pixels
@@ -88,6 +96,8 @@ def _layout(data: memoryview) -> _Layout:
             return (height, width, 1 if colours == "Gray" else 3), _UINT8
         if data[:8] == _PNG_START:
             return _png_layout(data)
+        if (order := _TIFF_ORDERS.get(bytes(data[:4]))) is not None:
+            return _tiff_layout(data, order)
     except (ValueError, KeyError, struct.error) as error:
         raise _damaged(f"its header is not valid: {error}") from error
     raise _damaged(f"it begins with {bytes(data[:8])!r}" if data else "it is empty")
@@ -104,8 +114,24 @@ def _png_layout(data: memoryview) -> _Layout:
     return (height, width, channels + has_added_alpha), _UINT16 if bits == 16 else _UINT8
 
 
+def _tiff_layout(data: memoryview, order: str) -> _Layout:
+    """Of the first page. Depth maps are stored so, since PNG has no floats."""
+    (directory,) = struct.unpack_from(order + "I", data, 4)
+    (count,) = struct.unpack_from(order + "H", data, directory)
+    tags = dict(_TIFF_TAGS)
+    for at in range(directory + 2, directory + 2 + 12 * count, 12):
+        tag, kind, length, offset = struct.unpack_from(order + "HHII", data, at)
+        if tag in tags:
+            item = struct.Struct(order + {3: "H", 4: "I"}[kind])
+            (tags[tag],) = item.unpack_from(data, at + 8 if length * item.size <= 4 else offset)
+    width, height, bits, channels, kind = tags.values()
+    if not 1 <= channels <= 4:
+        raise ValueError(f"it claims {channels} channels")
+    return (height, width, channels), np.dtype(_TIFF_DTYPES[kind, bits])
+
+
 def _damaged(cause: object) -> FormatError:
     return FormatError(
-        f"a frame does not decode as JPEG or PNG ({cause}). The data is damaged; fetch it "
-        "again, or leave the episode out."
+        f"a frame does not decode as JPEG or PNG, or as TIFF ({cause}). The data is damaged; "
+        "fetch it again, or leave the episode out."
     )
