@@ -40,6 +40,8 @@ CODINGS = {
     "h264, one key frame": {"encoder": x264("keyint=1000:bframes=0")},
     "h264, B pyramid": {"encoder": x264("keyint=40:bframes=5:b-pyramid=normal")},
     "h264, open groups": {"encoder": x264("keyint=12:bframes=3:open-gop=1")},
+    "h264, intra refresh": {"encoder": x264("keyint=5:bframes=0:ref=1:intra-refresh=1")},
+    "h264, intra refresh, B-frames": {"encoder": x264("keyint=2:bframes=2:intra-refresh=1")},
     "h264, no edit list": {"encoder": x264("keyint=9:bframes=2"), "use_editlist": "0"},
     "h264, negative delays": {
         "encoder": x264("keyint=9:bframes=2"),
@@ -78,10 +80,12 @@ def played(path):
         return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
 
 
-def remux(source, target, repeats=1, shift=0):
+def remux(source, target, repeats=1, shift=0, **tags):
     """Copies the packets end to end, `shift` frames early."""
     with av.open(str(source)) as reader, av.open(str(target), "w", format="mp4") as writer:
         stream = writer.add_stream_from_template(reader.streams.video[0], opaque=True)
+        for tag, value in tags.items():
+            setattr(stream.codec_context, tag, value)
         packets = [(p, p.pts, p.dts) for p in reader.demux(video=0) if p.size]
         step = packets[0][0].duration
         for repeat in range(repeats):
@@ -148,6 +152,30 @@ def test_a_start_that_an_edit_list_hides_is_not_counted(tmp_path):
     assert marks(played(folder / VIDEO)).tolist() == list(range(7, 27))
     take = frames_of(folder)
     assert [marks(take([n]))[0] for n in range(19, -1, -1)] == list(range(26, 6, -1))
+
+
+def moving_colours(count):
+    cells = np.random.default_rng(0).integers(0, 256, (16, 16, 3), np.uint8)
+    picture = cells.repeat(10, 0).repeat(10, 1)
+    return np.stack([np.roll(picture, (2 * t, -5 * t), (0, 1)) for t in range(count)])
+
+
+@pytest.mark.parametrize("coding", ["h264, key frames only", "mpeg4, as from OpenCV"])
+def test_colour_tags_that_only_the_container_holds(tmp_path, coding):
+    plain = write_video(tmp_path / "plain.mp4", moving_colours(5), **CODINGS[coding])
+    folder = dataset(tmp_path / "data", (5,))
+    (folder / VIDEO).parent.mkdir(parents=True)
+    remux(plain, folder / VIDEO, colorspace=1, color_primaries=1, color_trc=1, color_range=2)
+    assert np.abs(played(folder / VIDEO).astype(int) - played(plain)).max() > 20
+    np.testing.assert_array_equal(frames_of(folder)(range(5)), played(folder / VIDEO))
+
+
+@pytest.mark.parametrize("coding", [name for name in CODINGS if "intra refresh" in name])
+def test_intra_refresh_gives_whole_pictures_under_motion(tmp_path, coding):
+    write_video(dataset(tmp_path, (40,)) / VIDEO, moving_colours(40), **CODINGS[coding])
+    take = frames_of(tmp_path)
+    found = np.concatenate([take([n]) for n in range(39, -1, -1)])
+    np.testing.assert_array_equal(found[::-1], played(tmp_path / VIDEO))
 
 
 def test_an_hour_long_file(tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ is nothing to break in a forked process, and no limit on the number of files.
 """
 
 import contextlib
+import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -20,12 +21,15 @@ MAX_IDLE_DECODERS = MAX_THREADS
 _MAX_DELAY = 16
 # This far past a key frame, a decoder is worth keeping ready for the frames that follow.
 _WORTH_RESUMING = 16
+_NON_IDR_SLICE = 1
 
 
 def new_context(index: VideoIndex) -> Any:
     context = pyav().CodecContext.create(index.codec, "r")
     context.extradata = index.parameters
     context.height, context.width = index.size
+    for tag, value in index.colours.items():
+        setattr(context, tag, value)
     context.thread_count = 1
     context.reorder_depth = min(index.reordering, _MAX_DELAY)
     padded_pixels = (index.size[0] + 256) * (index.size[1] + 256)
@@ -64,28 +68,53 @@ class Decoder:
         frames: Sequence[int],
         deliver: Callable[[int, Any], None],
     ) -> None:
-        """Calls `deliver(place in frames, picture)` for each of `frames`, which rise strictly."""
+        """Calls `deliver(position in frames, picture)` for each of `frames`, which rise."""
         with file.open() as handle:
-            for start, stop, places in _runs(index, frames):
-                first, cause = min(places), "the decoder gave no intact picture"
+            for start, stop, awaited in _runs(index, frames):
+                cause = "the decoder gave no intact picture"
                 try:
-                    if not self.leads_to(index, first):
-                        self._begin(index, start)
-                    for picture in self._pictures(handle, index, start, stop, places):
+                    for picture in self._recovered(handle, index, start, stop, awaited):
                         if picture.is_corrupt:
                             break
-                        if picture.pts in places:
-                            deliver(places.pop(picture.pts), picture)
+                        if picture.pts in awaited:
+                            deliver(awaited.pop(picture.pts), picture)
                 except self._av.FFmpegError as error:
-                    first, cause = min(places, default=first), error.strerror
+                    cause = error.strerror
                 else:
-                    if not places:
+                    if not awaited:
                         continue
-                    first = min(places)
+                first = min(awaited, default=index.frame_of[stop - 1])
                 raise FormatError(
                     f"frame {first} of {file.path} does not decode ({cause}). The video is "
                     "damaged; download it again, or leave the episode out."
                 )
+
+    def _recovered(
+        self, handle: Handle, index: VideoIndex, start: int, stop: int, awaited: dict[int, int]
+    ) -> Iterator[Any]:
+        """The pictures of a run, from an earlier key frame if they need one.
+
+        With intra refresh, H.264 has no whole key frames after the first. Those that the file
+        marks only begin a sweep over the picture, and the decoder gives nothing until the sweep
+        is complete. The index does not tell how long that takes, so the distance is doubled until
+        the frames come.
+        """
+        if not self.leads_to(index, min(awaited)):
+            self._begin(index, start)
+        for attempt in itertools.count():
+            failure = None
+            try:
+                yield from self._pictures(handle, index, start, stop, awaited)
+            except self._av.FFmpegError as error:  # It may only miss a picture before the sweep.
+                failure = error
+            if not (awaited and _is_recovery_point(handle, index, start)):
+                break
+            earlier = int(index.start_of[max(0, int(index.frame_of[start]) - 2**attempt)])
+            if not 0 <= earlier < start:
+                break
+            self._begin(index, start := earlier)
+        if failure is not None:
+            raise failure
 
     def _begin(self, index: VideoIndex, packet: int) -> None:
         if self.index is index:
@@ -123,19 +152,33 @@ class Decoder:
 
 
 def _runs(index: VideoIndex, frames: Sequence[int]) -> Iterator[tuple[int, int, dict[int, int]]]:
-    """Ranges of packets to decode in one go, each with `{frame: place in frames}`."""
+    """Ranges of packets to decode in one go, each with `{frame: position in frames}`."""
     start = stop = 0
-    places: dict[int, int] = {}
-    for place, frame in enumerate(frames):
+    awaited: dict[int, int] = {}
+    for position, frame in enumerate(frames):
         key = int(index.start_of[frame])
-        if places and key > stop:
-            yield start, stop, places
-            places = {}
-        if not places:
+        if awaited and key > stop:
+            yield start, stop, awaited
+            awaited = {}
+        if not awaited:
             start = key
         stop = max(stop, int(index.packet_of[frame]) + 1)
-        places[frame] = place
-    yield start, stop, places
+        awaited[frame] = position
+    yield start, stop, awaited
+
+
+def _is_recovery_point(handle: Handle, index: VideoIndex, packet: int) -> bool:
+    """Whether a key frame of H.264 is a picture other than an IDR, which would stand alone."""
+    if index.codec != "h264" or not index.parameters or len(index.parameters) < 5:
+        return False
+    data = memoryview(bytearray(max(0, int(index.nbytes[packet]))))
+    handle.read_into(data, int(index.offsets[packet]))
+    prefix = (index.parameters[4] & 3) + 1  # Each unit follows its length, in this many bytes.
+    while len(data) > prefix:
+        if data[prefix] & 31 == _NON_IDR_SLICE:
+            return True
+        data = data[prefix + int.from_bytes(data[:prefix]) :]
+    return False
 
 
 class _Pool:

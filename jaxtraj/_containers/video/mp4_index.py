@@ -21,6 +21,7 @@ _BOX = struct.Struct(">I4sQ")
 _HEADER_ONLY = {"codec_whitelist": "none", "probesize": "32"}
 # For MPEG-4 Part 2, which OpenCV writes as `mp4v`, it takes the size from the decoder alone.
 _WITH_MPEG4 = {"codec_whitelist": "mpeg4", "probesize": "32", "max_pixels": str(MAX_PIXELS)}
+_COLOUR_TAGS = ("colorspace", "color_range", "color_primaries", "color_trc")
 _REMEDY = "Download the file again, or leave its episodes out with on_error='skip'."
 
 
@@ -32,6 +33,7 @@ class VideoIndex:
         codec: The name of FFmpeg's decoder.
         parameters: What the decoder needs before the first packet.
         size: Height and width.
+        colours: The container's colour tags, which hold unless the packets have their own.
         tick: The unit of `times`, in seconds.
         offsets: Each packet's place in the file.
         nbytes: Each packet's size.
@@ -46,6 +48,7 @@ class VideoIndex:
     codec: str
     parameters: bytes | None
     size: tuple[int, int]
+    colours: dict[str, int]
     tick: float
     offsets: np.ndarray
     nbytes: np.ndarray
@@ -87,6 +90,7 @@ def read_index(file: File) -> VideoIndex:
             codec=stream.codec_context.name,
             parameters=stream.codec_context.extradata,
             size=_size(stream, file),
+            colours={tag: getattr(stream.codec_context, tag) for tag in _COLOUR_TAGS},
             tick=float(stream.time_base),
             offsets=offsets.copy(),
             nbytes=nbytes.astype(np.int32),
