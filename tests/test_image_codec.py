@@ -80,7 +80,7 @@ def test_altered_bytes_give_pixels_or_a_format_error(format):
             errors += 1
         else:
             assert format != "PNG" or (out == decoded(data)).all()  # Only PNG has checksums.
-    assert errors > 50
+    assert errors > (20 if format == "TIFF" else 50)  # Most of a raw TIFF is pixels.
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
