@@ -1,6 +1,7 @@
 """LeRobot's keys, tasks and splits, and what is read when."""
 
 import json
+import pickle
 import sys
 
 import numpy as np
@@ -17,6 +18,7 @@ from samples.lerobot import (
     write_dataset,
     write_lines,
 )
+from samples.lerobot import encoded as image_file
 
 import jaxtraj
 from jaxtraj._base.recent import RECENT
@@ -139,20 +141,87 @@ def test_language_columns_are_left_alone_unless_named(tmp_path):
         load(tmp_path, keys="language_events")
 
 
-def test_keys_that_collide_when_dots_nest(tmp_path):
-    trees = written(tmp_path, change=lambda e: e | {"observation.state.arm": e["action"] + 1})
-    with pytest.raises(jaxtraj.FormatError, match="'obs/state' and 'obs/state/arm'"):
-        load(tmp_path)
-    found = load(tmp_path, exclude="obs/state/*")[0]["obs"]["state"]
-    np.testing.assert_array_equal(found, trees[0]["obs/state"])
-    assert_same(load(tmp_path, keys="obs/state/arm")[0], {"obs/state/arm": trees[0]["action"] + 1})
+def test_a_dot_stays_where_the_parent_is_a_leaf(tmp_path):
+    added = ["action.arm", "action.arm.raw", "action.hand.left", "observation.state.arm"]
+    [tree, *_] = written(
+        tmp_path, change=lambda e: e | {name: e["action"] + n for n, name in enumerate(added, 1)}
+    )
+    episodes = load(tmp_path)
+    paths = ["action.arm", "action.arm.raw", "action.hand/left", "obs/state.arm"]
+    for number, path in enumerate(["action", *paths]):
+        np.testing.assert_array_equal(flat(episodes[0])[path], tree["action"] + number)
+        assert path in episodes.info["names"]
+    assert list(load(tmp_path, keys="action").paths) == ["action"]
+    assert list(load(tmp_path, keys="obs/state.arm").paths) == ["obs/state.arm"]
+
+    # The ways around the clash, from when every dot nested.
+    without = load(tmp_path, exclude=["action/*", "obs/state/*"])
+    assert list(without.paths) == [path for path in episodes.paths if path not in paths]
+    np.testing.assert_array_equal(without[0]["obs"]["state"], tree["obs/state"])
+    assert_same(load(tmp_path, keys="obs/state/arm")[0], {"obs/state/arm": tree["action"] + 4})
+    chosen = load(tmp_path, keys=["action", "obs/state/arm"], exclude="action/*")
+    assert set(chosen.paths) == {"action", "obs/state/arm"}
 
 
-def test_two_features_with_one_path(tmp_path):
-    written(tmp_path, change=lambda e: e | {"reward": e["index"]})
-    with pytest.raises(jaxtraj.FormatError, match="'next.reward' and 'reward' would both"):
-        load(tmp_path)
-    assert "action" in load(tmp_path, exclude="reward").paths
+def test_a_text_column_keeps_no_branch_from_nesting(tmp_path):
+    written(
+        tmp_path, change=lambda e: e | {"stage": e["index"].astype(str), "stage.id": e["index"]}
+    )
+    edit_info(tmp_path, lambda info: info["features"]["stage"].update(dtype="string"))
+    assert "stage/id" in load(tmp_path).paths
+
+
+def test_a_name_is_not_changed_into_one_that_is_taken(tmp_path):
+    [tree, *_] = written(tmp_path, change=lambda e: e | {"reward": e["index"]})
+    episode = load(tmp_path)[0]
+    np.testing.assert_array_equal(episode["reward"], tree["index"])
+    stored = stored_episodes(np.random.default_rng(0), cameras=())[0]
+    np.testing.assert_array_equal(episode["next"]["reward"], stored["next.reward"])
+    assert not {"reward", "next/reward"} & set(load(tmp_path, exclude="reward").paths)
+    assert_same(load(tmp_path, keys="reward")[0], {"reward": tree["index"]})
+
+
+@pytest.mark.parametrize("cache", ["all", "none"])
+@pytest.mark.parametrize(
+    ("name", "row", "cause"),
+    [
+        ("note.blob", lambda n: bytes(n), "binary"),
+        ("note.pairs", lambda n: {"a": n}, "struct"),
+        ("note.empty", lambda n: None, "missing"),
+        ("note..typo", lambda n: n, "empty part"),
+    ],
+)
+def test_an_odd_column_is_left_out_unless_named(tmp_path, cache, name, row, cause):
+    written(tmp_path, "v2.1")
+    clean = load(tmp_path).steps()
+    for path in tmp_path.glob("data/*/*"):
+        set_column(path, name, pa.array(map(row, range(pq.read_metadata(path).num_rows))))
+    edit_info(tmp_path, lambda info: info["features"].update({name: {"dtype": "binary"}}))
+    with pytest.warns(UserWarning, match=f"left out.*{cause}") as caught:
+        assert_same(load(tmp_path, cache=cache).steps(), clean)
+    assert len(caught) == 1
+    with pytest.raises(jaxtraj.FormatError, match=cause):
+        load(tmp_path, keys=name if ".." in name else name.replace(".", "/"), cache=cache)
+
+
+@pytest.mark.parametrize("cache", ["all", "low_dim"])
+@pytest.mark.parametrize(("dtype", "unit", "scale"), [("u2", "mm", 1), ("f4", "m", 1000)])
+def test_depth_maps_in_tables_are_in_millimetres(tmp_path, cache, dtype, unit, scale):
+    written(tmp_path, cameras=["front"], frames="image", per_file=6)
+    depths = (np.random.default_rng(0).random((sum(LENGTHS), 5, 7)) * 9000 / scale).astype(dtype)
+    images = pa.array([{"bytes": image_file(depth, "TIFF"), "path": "a.tiff"} for depth in depths])
+    set_column(tmp_path / "data/chunk-000/file-000.parquet", "observation.images.front", images)
+    mark = {"is_depth_map": True, "depth_unit": unit}
+    edit_info(tmp_path, lambda i: i["features"]["observation.images.front"].update(info=mark))
+    episodes = pickle.loads(pickle.dumps(load(tmp_path, keys="obs/images", cache=cache)))
+    assert_same(episodes.steps(), {"obs/images/front": depths[..., None] * scale})
+
+
+def test_tasks_that_the_list_lacks_come_from_the_table(tmp_path):
+    written(tmp_path)
+    for path in tmp_path.glob("meta/episodes/*/*"):
+        pq.write_table(pq.read_table(path).drop_columns("tasks"), path)
+    assert [meta["tasks"] for meta in load(tmp_path).meta[2:4]] == [TASKS[:1], TASKS[::-1]]
 
 
 @pytest.mark.parametrize("frames", ["h264", "image"])
@@ -209,8 +278,10 @@ def test_the_disk_cache_follows_the_list_of_episodes(tmp_path):
     path, prefix = tmp_path / "meta/episodes/chunk-000/file-000.parquet", "videos/observation"
     for edge in ("from", "to"):
         name = f"{prefix}.images.front/{edge}_timestamp"
-        set_column(path, name, pa.array(np.add(pq.read_table(path)[name], [0.1, 0, 0, 0])))
-    assert marks(load(tmp_path, cache="disk")[0]["obs"]["images"]["front"])[0] == 3
+        set_column(
+            path, name, pa.array(np.add(pq.read_table(path)[name], [12 / 30, -7 / 30, 0, 0]))
+        )
+    assert marks(load(tmp_path, cache="disk")[0]["obs"]["images"]["front"])[0] == 12
 
 
 @pytest.mark.parametrize("module", ["pyarrow", "av"])

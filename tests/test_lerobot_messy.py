@@ -155,13 +155,20 @@ def test_a_longer_video_is_followed_only_where_its_frames_are_beyond_doubt(copy_
     write_video(video, marked(range(12)), fps=20)
     assert shown() == list(range(12))
     write_video(video, marked(range(24)), fps=60)
-    refused(folder, "24 frames for 12 steps.*30 a second")
+    assert shown() == list(range(0, 24, 2))
+    write_video(video, marked(range(18)), fps=45)
+    refused(folder, "18 frames for 12 steps.*30 a second")
     write_video(video, marked(range(30)))
-    assert shown() == list(range(12))
+    with pytest.warns(UserWarning, match="30 frames for 12 steps"):
+        assert shown() == list(range(12))
     numbers = 3 + 2 * np.arange(12)
+    for times in (numbers + 0.4, numbers * 0, numbers + 5, numbers * np.nan):
+        set_column(table, "timestamp", pa.array(times / 30, pa.float32()))
+        refused(folder, "30 frames for 12 steps.*unknown which frame")
     set_column(table, "timestamp", pa.array(numbers / 30, pa.float32()))
-    refused(folder, "`timestamp` and `frame_index` disagree")
+    assert shown() == numbers.tolist()
     set_column(table, "frame_index", pa.array(numbers))
+    set_column(table, "timestamp", pa.array((numbers + 0.4) / 30, pa.float32()))
     assert shown() == numbers.tolist()
 
 
@@ -406,6 +413,13 @@ def test_missing_metadata_is_named(copy_of, version, name):
     [path] = (folder := copy_of(version)).glob(f"meta/{name}")
     shutil.rmtree(path) if path.is_dir() else path.unlink()
     refused(folder, f"{re.escape(str(path))}.* missing")
+
+
+def test_version_1_is_refused_by_name(tmp_path):
+    for name in ("meta_data", "train"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "meta_data/info.json").write_text('{"codebase_version": "v1.6", "fps": 10}')
+    refused(tmp_path, "LeRobot v1 dataset.*Convert it")
 
 
 def test_a_recording_with_no_episodes_yet(copy_of, tmp_path):

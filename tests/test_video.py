@@ -226,7 +226,7 @@ def test_many_files_and_threads_keep_few_decoders_and_no_open_file(tmp_path):
     batches = np.random.default_rng(0).integers(0, 120, (40, 12))
     with ThreadPoolExecutor(8) as threads:
         np.testing.assert_array_equal([marks(b) for b in threads.map(take, batches)], batches)
-    assert len(video_decoder.POOL.idle) <= video_decoder.MAX_IDLE_DECODERS
+    assert len(video_decoder.idle_decoders()) <= video_decoder.MAX_IDLE_DECODERS
     assert not [file for file in psutil.Process().open_files() if str(tmp_path) in file.path]
 
 
@@ -246,7 +246,7 @@ def test_a_forked_worker_reads_whatever_locks_its_parent_held(tmp_path, frames):
     source.take(range(len(source)))
     ours, theirs = multiprocessing.Pipe()
     worker = multiprocessing.get_context("fork").Process(target=send_marks, args=(source, theirs))
-    with video_decoder.POOL._lock, RECENT._changed:
+    with RECENT._changed:
         worker.start()
     try:
         assert ours.poll(60) and ours.recv() == [5, 40, 20]
@@ -295,14 +295,21 @@ def test_depth_is_in_millimetres(tmp_path, cache):
     np.testing.assert_allclose(frames_of(tmp_path, cache)(range(6)), 500 + 1500 * share, atol=0.501)
 
 
+def test_depth_settings_that_are_null_or_reach_beyond_16_bits(tmp_path):
+    share = depth_dataset(tmp_path)
+    mark_as(tmp_path, **{"is_depth_map": True, "video.shift": None, "video.depth_max": 100})
+    exact = 1000 * (3.51 * (103.5 / 3.51) ** share - 3.5)
+    np.testing.assert_allclose(frames_of(tmp_path)(range(6)), exact.clip(0, 65535), atol=0.55)
+
+
 @pytest.mark.parametrize("cache", ["all", "low_dim"])
 @pytest.mark.parametrize(
     ("is_grey", "info"),
     [
         (False, {"is_depth_map": True}),
         (False, {"video.is_depth_map": True, "video.pix_fmt": "yuv420p"}),
-        (True, {"is_depth_map": True, "video.depth_max": 100}),
-        (True, {"is_depth_map": True, "video.shift": None}),
+        (True, {"is_depth_map": True, "video.depth_max": 0.001}),
+        (True, {"is_depth_map": True, "video.shift": "some"}),
         (True, {"video.pix_fmt": "gray12le"}),
         (True, {}),
     ],

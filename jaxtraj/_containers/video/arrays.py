@@ -1,4 +1,4 @@
-"""An episode's frames in a video file, as a stored array."""
+"""A clip of a video file as a stored array, and which of its frames each row is."""
 
 import itertools
 import math
@@ -8,19 +8,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxtraj._base.errors import FormatError
+from jaxtraj._base.storable import Storable
 from jaxtraj._columns.stored import StoredArray
-from jaxtraj._containers.video.decoder import POOL, new_context
+from jaxtraj._containers.video.decoder import lend_decoder, new_context
 from jaxtraj._containers.video.mp4_index import VideoIndex, pyav, read_index
 from jaxtraj._io.files import File
 
 DEPTH_FORMAT = "gray12le"
+_UINT8 = np.dtype(np.uint8)
 # Where key frames are further apart than this many pieces, memory matters more than time.
 _MAX_PIECES_UNCUT = 16
+# A measured time names a frame if it is this close, in seconds, plus the rounding of a float32.
+_TOLERANCE, _FLOAT32_ERROR = 1e-4, 2.0**-23
 _LEAVE_OUT = "Leave the key out with `exclude`, or the episode with on_error='skip'."
 
 
-class VideoFile:
-    """Shared by the episodes in one file. Its index is made on first use in each process."""
+class VideoFile(Storable):
+    """Shared by the clips of one file. Its index is made on first use in each process.
+
+    The index stays, at 32 bytes a frame. Shuffled batches touch every file, and a long video's
+    index costs as much as a batch, so a cache that dropped some would be too slow.
+    """
 
     __slots__ = ("_index", "file")
 
@@ -28,8 +36,8 @@ class VideoFile:
         self.file = file
         self._index: VideoIndex | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return VideoFile, (self.file,)
+    def arguments(self) -> tuple[Any, ...]:
+        return (self.file,)
 
     @property
     def index(self) -> VideoIndex:
@@ -39,70 +47,74 @@ class VideoFile:
 
 
 class Clip(NamedTuple):
-    """The part of a file that belongs to an episode.
-
-    If it has as many frames as the episode has steps, they pair off in order. Of a longer clip,
-    the steps take the frames `numbers`.
+    """A part of a file, and when each row's frame is shown in it. All times are in seconds.
 
     Attributes:
-        begin: In seconds.
-        end: In seconds, exclusive; `None` for the end of the file.
-        fps: The rate at which `numbers` count.
-        numbers: Rising, from the clip's first frame; `None` if the dataset leaves them in doubt.
+        end: Exclusive; `None` for the end of the file.
+        fps: The rate of the rows, which need not be the video's.
+        times: Of each row, from `begin`. `None` if row n is at `n / fps`.
+        limit: Where the next clip begins, if one does. `times` may reach past `end`, up to here.
     """
 
     begin: float
     end: float | None
     fps: float
-    numbers: range | np.ndarray | None
+    times: np.ndarray | None = None
+    limit: float | None = None
 
 
 class VideoArray(StoredArray):
-    """RGB frames, or with `depths`, the value that it lists for each 12-bit code."""
+    """RGB frames, or with `depths`, the value that it lists for each 12-bit code.
 
-    __slots__ = ("_clip", "_depths", "_frames", "_video")
+    Nothing is known of the file until the first read or `prepare`, which check it against `shape`.
+    """
+
+    __slots__ = ("_depths", "_frames", "clip", "video")
 
     def __init__(
         self,
         shape: tuple[int, ...],
         files: tuple[File, ...],
         video: VideoFile,
-        clip: Clip,
+        clip: tuple[Any, ...],
         depths: np.ndarray | None = None,
     ) -> None:
-        super().__init__(shape, np.dtype(np.uint8) if depths is None else depths.dtype, files)
-        self._video = video
-        self._clip = clip
+        super().__init__(shape, _UINT8 if depths is None else depths.dtype, files)
+        self.video = video
+        self.clip = clip if isinstance(clip, Clip) else Clip(*clip)
         self._depths = depths
         self._frames: range | np.ndarray | None = None
 
+    def arguments(self) -> tuple[Any, ...]:
+        return self.shape, self.files, self.video, tuple(self.clip), self._depths
+
     def prepare(self) -> None:
-        self._numbered()
+        self.frame_numbers()
         if self._depths is None:
             return
-        if pixel_format := _declared_format(self._video.index):
-            self._require_layout(self._video.index.size, pixel_format)
+        if pixel_format := _declared_format(self.video.index):
+            self._require_layout(self.video.index.size, pixel_format)
         else:  # Only a frame tells whether this is depth as we know it.
             self.read(np.arange(1), np.empty((1, *self.shape[1:]), self.dtype))
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        numbered, index = self._numbered(), self._video.index
-        frames = [int(numbered[row]) for row in rows.tolist()]
-        with POOL.lend(index, frames[0]) as decoder:
+        numbers, index = self.frame_numbers(), self.video.index
+        frames = [int(numbers[row]) for row in rows.tolist()]
+        with lend_decoder(index, frames[0]) as decoder:
 
-            def deliver(place: int, picture: Any) -> None:
+            def deliver(row: int, picture: Any) -> None:
                 self._require_layout((picture.height, picture.width), picture.format.name)
                 if self._depths is None:
                     rgb = decoder.reformatter.reformat(picture, format="rgb24", threads=1)
-                    out[place] = rgb.to_ndarray()
+                    out[row] = rgb.to_ndarray()
                 else:
-                    self._depths.take(picture.to_ndarray(), out=out[place, ..., 0], mode="clip")
+                    self._depths.take(picture.to_ndarray(), out=out[row, ..., 0], mode="clip")
 
-            decoder.decode(self._video.file, index, frames, deliver)
+            decoder.decode(self.video.file, index, frames, deliver)
 
     def cuts(self, rows: int) -> Sequence[int]:
         try:
-            starts = self._video.index.start_of[self._numbered()]
+            starts = self.video.index.start_of[self.frame_numbers()]
         except FormatError:
             return [0]  # `read` says why.
         groups = [0, *(np.flatnonzero(np.diff(starts)) + 1).tolist(), len(starts)]
@@ -113,10 +125,10 @@ class VideoArray(StoredArray):
                     cuts.append(cut)
         return cuts
 
-    def _numbered(self) -> range | np.ndarray:
-        """The frame of the file for each step."""
+    def frame_numbers(self) -> range | np.ndarray:
+        """The frame of the file for each row. They rise strictly."""
         if self._frames is None:
-            index = self._video.index
+            index = self.video.index
             self._require_layout(index.size, None)
             frames = self._choose_frames(index)
             self._require_packets(index, int(frames[0]), int(frames[-1]) + 1)
@@ -124,34 +136,41 @@ class VideoArray(StoredArray):
         return self._frames
 
     def _choose_frames(self, index: VideoIndex) -> range | np.ndarray:
-        (begin, end, fps, numbers), steps, path = self._clip, self.shape[0], self._video.file.path
-        first = _frame_at(index, begin, fps)
-        count = (len(index.times) if end is None else _frame_at(index, end, fps)) - first
-        if count == steps:
-            return range(first, first + steps)
-        needed = steps if numbers is None else int(numbers[-1]) + 1
-        if count < needed:
-            span = "" if end is None else f" between {begin:.3f} s and {end:.3f} s"
+        """By the first of these rules that fits; if none does, any choice would be a guess.
+
+        1. The rows have times of their own, and the file shows a frame at exactly each of them.
+        2. The clip has a frame for each row. They pair off in order, whatever the two clocks say.
+        3. The clip has more, and a frame is shown at each row's time.
+        """
+        clip, rows, path = self.clip, self.shape[0], self.video.file.path
+        if clip.times is not None:
+            reach = frames_between(index, clip.begin, clip.limit, clip.fps)
+            if (frames := _shown_at(index, reach, clip.begin, clip.times)) is not None:
+                return frames
+        within = frames_between(index, clip.begin, clip.end, clip.fps)
+        if len(within) == rows:
+            return within
+        if len(within) < rows:
+            span = "" if clip.end is None else f" between {clip.begin:.3f} s and {clip.end:.3f} s"
             raise FormatError(
-                f"the video is shorter than its episode: {path} has {max(count, 0)} frames{span}, "
-                f"but {needed} are needed. Download or encode it again. {_LEAVE_OUT}"
+                f"the video is shorter than its episode: {path} has {len(within)} frames{span}, "
+                f"but {rows} are needed. Download or encode it again. {_LEAVE_OUT}"
             )
-        ticks = index.times[first : first + needed] - index.times[first]
-        is_even = np.array_equal(np.rint(ticks * (index.tick * fps)), np.arange(needed))
-        if numbers is None or not is_even:
-            doubt = (
-                "`timestamp` and `frame_index` disagree"
-                if is_even
-                else f"they do not come at the dataset's {fps:g} a second"
-            )
+        times = np.arange(rows) / clip.fps if clip.times is None else clip.times
+        frames = _shown_at(index, within, clip.begin, times)
+        if frames is None:
+            frames = _counted(index, within, clip, times)
+        if frames is None:
             raise FormatError(
-                f"{path} has {count} frames for {steps} steps, and {doubt}, so it is unknown "
-                f"which frame belongs to which step. Encode one frame for each step. {_LEAVE_OUT}"
+                f"{path} has {len(within)} frames for {rows} steps, and they are not shown at "
+                f"the steps' times ({times[0]:.3f} s to {times[-1]:.3f} s, where the dataset has "
+                f"{clip.fps:g} a second), so it is unknown which frame belongs to which step. "
+                f"Encode one frame for each step. {_LEAVE_OUT}"
             )
-        return range(first, first + steps) if needed == steps else first + np.asarray(numbers)
+        return range(frames[0], frames[-1] + 1) if frames[-1] - frames[0] < rows else frames
 
     def _require_packets(self, index: VideoIndex, first: int, stop: int) -> None:
-        file = self._video.file
+        file = self.video.file
         if index.start_of[first:stop].min() < 0:
             raise FormatError(
                 f"{file.path} has no key frame before frame {first}. Encode it again. {_LEAVE_OUT}"
@@ -165,7 +184,7 @@ class VideoArray(StoredArray):
             )
 
     def _require_layout(self, size: tuple[int, int], pixel_format: str | None) -> None:
-        path = self._video.file.path
+        path = self.video.file.path
         if size != self.shape[1:3]:
             raise FormatError(
                 f"{path} has frames of {size[0]}x{size[1]}, but this camera's are "
@@ -190,11 +209,40 @@ def is_deep_grey(pixel_format: str) -> bool:
     return pixel_format.startswith("gray") and pixel_format not in ("gray", "gray8")
 
 
-def _frame_at(index: VideoIndex, seconds: float, fps: float) -> int:
-    """The number of the frame at a clip's edge, which may be off by up to half a frame."""
+def frames_between(index: VideoIndex, begin: float, end: float | None, fps: float) -> range:
+    """The frames from one time up to another. Either may be off by up to half a frame."""
     spacing = float(index.times[-1]) * index.tick / max(1, len(index.times) - 1)
-    ticks = (seconds - 0.5 * min(1 / fps, spacing or math.inf)) / index.tick
-    return int(index.times.searchsorted(math.ceil(min(max(ticks, 0), 2**62))))
+    slack = 0.5 * min(1 / fps, spacing or math.inf)
+
+    def frame_at(seconds: float) -> int:
+        ticks = (seconds - slack) / index.tick
+        return int(index.times.searchsorted(math.ceil(min(max(ticks, 0), 2**62))))
+
+    return range(frame_at(begin), len(index.times) if end is None else frame_at(end))
+
+
+def _shown_at(
+    index: VideoIndex, among: range, begin: float, times: np.ndarray
+) -> np.ndarray | None:
+    """The frame at exactly each time after `begin`; `None` unless each has one of its own."""
+    shown = index.times[among.start : among.stop] * index.tick - begin
+    if not len(shown) or not np.isfinite(times).all():
+        return None
+    nearest = ((shown[1:] + shown[:-1]) / 2).searchsorted(times)
+    is_exact = np.abs(shown[nearest] - times) <= _TOLERANCE + _FLOAT32_ERROR * np.abs(times)
+    return among.start + nearest if is_exact.all() and (np.diff(nearest) > 0).all() else None
+
+
+def _counted(index: VideoIndex, among: range, clip: Clip, times: np.ndarray) -> np.ndarray | None:
+    """The same for whole periods of `clip.fps`, in a video whose clock only nearly keeps to it."""
+    if not (np.abs(times) < len(among) / clip.fps).all():
+        return None
+    numbers = np.rint(times * clip.fps).astype(np.int64)
+    is_whole = np.abs(numbers / clip.fps - times).max() <= _TOLERANCE
+    if not (is_whole and numbers[-1] < len(among) and (np.diff(numbers, prepend=-1) > 0).all()):
+        return None
+    shown = index.times[among.start + numbers] * index.tick - clip.begin
+    return among.start + numbers if (np.rint(shown * clip.fps) == numbers).all() else None
 
 
 def _declared_format(index: VideoIndex) -> str | None:

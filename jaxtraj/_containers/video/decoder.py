@@ -1,4 +1,4 @@
-"""Decoding chosen frames of a video, and the pool of decoders that all videos share.
+"""Decoding chosen frames of a video, and the idle decoders that all videos share.
 
 A decoder is fed packets that are read by offset. It has no thread and no open file, so there
 is nothing to break in a forked process, and no limit on the number of files.
@@ -6,12 +6,12 @@ is nothing to break in a forked process, and no limit on the number of files.
 
 import contextlib
 import itertools
-import os
-import threading
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jaxtraj._base.errors import FormatError
+from jaxtraj._base.recent import MAX_BYTES, RECENT
 from jaxtraj._base.threads import MAX_THREADS
 from jaxtraj._containers.video.mp4_index import VideoIndex, pyav
 from jaxtraj._io.files import File, Handle
@@ -22,6 +22,8 @@ _MAX_DELAY = 16
 # This far past a key frame, a decoder is worth keeping ready for the frames that follow.
 _WORTH_RESUMING = 16
 _NON_IDR_SLICE = 1
+# A decoder holds about eight reference pictures, of 1.5 bytes a pixel.
+_DECODER_BYTES_PER_PIXEL = 12
 
 
 def new_context(index: VideoIndex) -> Any:
@@ -53,6 +55,11 @@ class Decoder:
         self._next_packet = -1  # Negative when it must begin anew.
         self._first_frame = 0
         self._last_frame = 0
+
+    @property
+    def nbytes(self) -> int:
+        """An estimate."""
+        return math.prod(self.index.size) * _DECODER_BYTES_PER_PIXEL if self.index else 0
 
     def leads_to(self, index: VideoIndex, frame: int) -> bool:
         return (
@@ -181,31 +188,30 @@ def _is_recovery_point(handle: Handle, index: VideoIndex, packet: int) -> bool:
     return False
 
 
-class _Pool:
-    def __init__(self) -> None:
-        self.reset()
+@contextlib.contextmanager
+def lend_decoder(index: VideoIndex, frame: int) -> Iterator[Decoder]:
+    """The idle decoder that is nearest to this frame. One that has failed is not taken back.
 
-    def reset(self) -> None:
-        self._lock = threading.Lock()
-        self.idle: list[Decoder] = []
+    The idle ones are one list in `RECENT`, oldest first. Taking a decoder out of a list is atomic,
+    so threads need no lock, and one that loses the race for a decoder takes the next best.
+    """
+    idle = idle_decoders()
+    waiting = idle.copy()
+    same_file = [decoder for decoder in waiting if decoder.index is index]
+    ready = [decoder for decoder in same_file if decoder.leads_to(index, frame)]
+    spare = waiting if len(waiting) >= MAX_IDLE_DECODERS else []
+    for decoder in (*ready[::-1], *same_file, *spare):
+        with contextlib.suppress(ValueError):
+            idle.remove(decoder)
+            break
+    else:
+        decoder = Decoder()
+    yield decoder
+    idle.append(decoder)
+    # Large frames leave room for what else is kept.
+    del idle[: -max(1, min(MAX_IDLE_DECODERS, MAX_BYTES // 2 // max(1, decoder.nbytes)))]
+    RECENT.put(Decoder, idle, sum(decoder.nbytes for decoder in idle.copy()))
 
-    @contextlib.contextmanager
-    def lend(self, index: VideoIndex, frame: int) -> Iterator[Decoder]:
-        """The decoder that is nearest to this frame. One that has failed is not taken back."""
-        with self._lock:
-            same_file = [decoder for decoder in self.idle if decoder.index is index]
-            ready = [decoder for decoder in same_file if decoder.leads_to(index, frame)]
-            spare = self.idle if len(self.idle) >= MAX_IDLE_DECODERS else []
-            decoder = next(iter(ready[::-1] or same_file or spare), None)
-            if decoder is not None:
-                self.idle.remove(decoder)
-        decoder = decoder or Decoder()
-        yield decoder
-        with self._lock:
-            self.idle.append(decoder)
-            del self.idle[:-MAX_IDLE_DECODERS]
 
-
-POOL = _Pool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=POOL.reset)
+def idle_decoders() -> list[Decoder]:
+    return RECENT.get(Decoder, lambda: ([], 0))

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError, require
 from jaxtraj._io.files import File
+from jaxtraj._io.metadata import wrong_content
 
 MAX_PIXELS = 1 << 26
 _MAX_BOXES = 100_000
@@ -24,6 +25,8 @@ _WITH_MPEG4 = {"codec_whitelist": "mpeg4", "probesize": "32", "max_pixels": str(
 _COLOUR_TAGS = ("colorspace", "color_range", "color_primaries", "color_trc")
 _REMEDY = "Download the file again, or leave its episodes out with on_error='skip'."
 
+_Boxes = collections.defaultdict[bytes, list[memoryview]]
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class VideoIndex:
@@ -35,7 +38,7 @@ class VideoIndex:
         size: Height and width.
         colours: The container's colour tags, which hold unless the packets have their own.
         tick: The unit of `times`, in seconds.
-        offsets: Each packet's place in the file.
+        offsets: Each packet's offset in the file.
         nbytes: Each packet's size.
         frame_of: Each packet's frame. Negative for a lead-in that an edit list hides.
         packet_of: Each frame's packet.
@@ -60,8 +63,9 @@ class VideoIndex:
     has_open_groups: bool
 
 
-def pyav() -> ModuleType:
-    return require("av", "lerobot", "Reading video")
+def pyav(extra: str = "all") -> ModuleType:
+    """PyAV. `extra` is the one to recommend if it is not installed."""
+    return require("av", extra, "Reading video")
 
 
 def frame_size(file: File) -> tuple[int, int]:
@@ -70,7 +74,19 @@ def frame_size(file: File) -> tuple[int, int]:
         return _size(stream, file)
 
 
+def count_packets(file: File) -> int | None:
+    """The packets of the first track, at a tenth of an index's cost; `None` if it takes one."""
+    found = _sample_tables(file, 0)
+    if found is None or found[0][b"mvex"] or len(found[0][b"trak"]) > 1 or not found[1][b"stsz"]:
+        return None
+    return int.from_bytes(found[1][b"stsz"][0][8:12])
+
+
 def read_index(file: File) -> VideoIndex:
+    """Numbers the frames in the order they are shown, and finds where decoding begins for each.
+
+    With it, a frame is decoded from its own packets, with no demuxer and no seeking by time.
+    """
     with _video_stream(file) as stream:
         packets = _from_tables(stream, file)
         times, offsets, nbytes, is_key, is_hidden = (
@@ -110,16 +126,17 @@ def _video_stream(file: File, options: dict[str, str] = _HEADER_ONLY) -> Iterato
     lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
         # The format is fixed, or a playlist could make FFmpeg open other files and addresses.
-        with av.open(file.path, format="mp4", options=options, **lenient) as container:
+        with (
+            file.stream() as source,
+            av.open(source, "r", format="mp4", options=options, **lenient) as container,
+        ):
             if not container.streams.video:
                 raise FormatError(f"{file.path} holds no video track. {_REMEDY}")
             if container.streams.video[0].codec_context is None:
                 raise FormatError(f"{file.path} has an unknown codec. Encode it as AV1 or H.264.")
             yield container.streams.video[0]
     except av.FFmpegError as error:
-        raise FormatError(f"{file.path} {_why_unreadable(file, error.strerror)}") from error
-    finally:
-        file.check()
+        raise _unreadable(file, error.strerror) from error
 
 
 def _size(stream: Any, file: File) -> tuple[int, int]:
@@ -168,28 +185,32 @@ def _display_delays(file: File, track: int) -> np.ndarray | None:
 
     This is the `ctts` table, the one that PyAV gives only along with every packet's bytes.
     """
-    spans = [(begin, end) for name, begin, end in _file_boxes(file) if name == b"moov"]
-    if len(spans) != 1 or spans[0][1] > file.size:
+    if (found := _sample_tables(file, track)) is None:
         return None
-    movie = memoryview(file.read(spans[0][0], spans[0][1] - spans[0][0]))
-    parts = _members(movie)
-    content = parts[b"trak"][track : track + 1]
-    for name in (b"mdia", b"minf", b"stbl"):
-        content = content and _members(content[0])[name]
-    if not content:
-        return None
-    tables = _members(content[0])
+    movie, tables = found
     if any(int.from_bytes(settings[4:8]) > 1 for settings in tables[b"stsd"]):
         raise FormatError(
             f"{file.path} joins videos of differing codec settings. Encode it again with one."
         )
-    if parts[b"mvex"]:
+    if movie[b"mvex"]:
         return None
     runs = tables[b"ctts"][0][8:] if tables[b"ctts"] else b""
     return np.frombuffer(runs, ">i4", len(runs) // 8 * 2).reshape(-1, 2).astype(np.int64)
 
 
-def _members(content: memoryview) -> collections.defaultdict[bytes, list[memoryview]]:
+def _sample_tables(file: File, track: int) -> tuple[_Boxes, _Boxes] | None:
+    """The boxes in the file's header, and those that list one track's packets."""
+    spans = [(begin, end) for name, begin, end in _file_boxes(file) if name == b"moov"]
+    if len(spans) != 1 or spans[0][1] > file.size:
+        return None
+    movie = _members(memoryview(file.read(spans[0][0], spans[0][1] - spans[0][0])))
+    content = movie[b"trak"][track : track + 1]
+    for name in (b"mdia", b"minf", b"stbl"):
+        content = content and _members(content[0])[name]
+    return (movie, _members(content[0])) if content else None
+
+
+def _members(content: memoryview) -> _Boxes:
     """The content of each box inside another, by name."""
     members = collections.defaultdict(list)
     for name, begin, end in _boxes(lambda at: content[at : at + _BOX.size], len(content)):
@@ -219,6 +240,12 @@ def _boxes(header_at: Callable[[int], memoryview], end: int) -> Iterator[tuple[b
             return
         yield name, begin + header, begin + size
         begin += size
+
+
+def _unreadable(file: File, cause: str) -> FormatError:
+    if accident := wrong_content(file.head()):
+        return FormatError(accident, file=file.path)
+    return FormatError(f"{file.path} {_why_unreadable(file, cause)}")
 
 
 def _why_unreadable(file: File, cause: str) -> str:

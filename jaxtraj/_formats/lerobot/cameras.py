@@ -3,24 +3,43 @@
 import collections
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._columns.encoded import EncodedFrames
 from jaxtraj._columns.image_codec import image_layout, require_decoders
+from jaxtraj._columns.stored import StoredArray, WrappedArray
 from jaxtraj._containers.arrow.arrays import ArrowBytes
-from jaxtraj._containers.video.arrays import Clip, VideoArray, VideoFile
-from jaxtraj._containers.video.mp4_index import frame_size
+from jaxtraj._containers.video.arrays import Clip, VideoArray, VideoFile, frames_between
+from jaxtraj._containers.video.mp4_index import count_packets, frame_size, pyav
+from jaxtraj._formats.lerobot.clips import Clips
 from jaxtraj._formats.lerobot.features import Feature
-from jaxtraj._formats.lerobot.layout import Layout, as_number, bad_record, data_file
+from jaxtraj._formats.lerobot.layout import Layout
 from jaxtraj._formats.lerobot.listing import Listed
 from jaxtraj._io.files import File
 
 _FrameLayout = tuple[tuple[int, ...], np.dtype]
 _UINT8 = np.dtype(np.uint8)
 _FILES_TO_ASK = 3
-_TIFF_STARTS = (b"II*\0", b"MM\0*")
+
+
+class Millimetres(WrappedArray):
+    """Depth maps that are stored as floats in metres, in the unit that LeRobot gives."""
+
+    __slots__ = ()
+
+    def __init__(self, metres: StoredArray) -> None:
+        super().__init__(metres, metres.shape, metres.dtype)
+
+    def arguments(self) -> tuple[Any, ...]:
+        return (self.inner,)
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        self.inner.read(rows, out)
+        with np.errstate(all="ignore"):
+            out *= 1000
 
 
 class Cameras:
@@ -29,88 +48,131 @@ class Cameras:
     def __init__(self, layout: Layout, episodes: Sequence[Listed]) -> None:
         self._layout = layout
         self._episodes = episodes
+        for position, episode in enumerate(episodes):
+            episode.position = position
         self._videos: dict[str, VideoFile] = {}
-        self._frames: dict[Feature, _FrameLayout | str] = {}
+        self._frame_counts: dict[str, int | None] = {}
+        self._clips: dict[Feature, Clips] = {}
+        self._frames: dict[Feature, _FrameLayout | FormatError] = {}
 
     def video(
-        self,
-        feature: Feature,
-        episode: Listed,
-        table: File,
-        steps: int,
-        numbers: range | np.ndarray | None,
+        self, feature: Feature, episode: Listed, table: File, steps: int, times: np.ndarray | None
     ) -> VideoArray:
-        layout, depths = self._layout, feature.depths
-        path = layout.file_of(episode.number, episode.record, feature.name)
-        if path not in self._videos:
-            self._videos[path] = VideoFile(data_file(path))
-        video = self._videos[path]
-        if layout.fps is None:
-            raise FormatError(f"{layout.info_path} gives no valid `fps`. Repair the file.")
-        clip = Clip(0.0, None, layout.fps, numbers)
-        if layout.is_packed:
-            edges = (_seconds(episode, feature, edge) for edge in ("from", "to"))
-            clip = Clip(next(edges), next(edges), layout.fps, numbers)
+        """`times` are those of `Clip`."""
+        depths = feature.depths
+        name, clip = self._clip(feature, episode, times)
+        video = self._video(name)
         size, _ = self._usual(feature)
         shape = (steps, *size[:2], 3 if depths is None else 1)
-        files = (video.file, table, episode.source, layout.info_file)
+        files = (video.file, table, episode.source, self._layout.info_file)
         return VideoArray(shape, files, video, clip, depths)
 
-    def images(self, feature: Feature, table: File, rows: range) -> EncodedFrames:
+    def images(self, feature: Feature, table: File, rows: range) -> StoredArray:
         require_decoders("lerobot")
         shape, dtype = self._usual(feature)
-        return EncodedFrames(ArrowBytes(len(rows), table, feature.name, rows.start), shape, dtype)
+        frames = EncodedFrames(ArrowBytes(len(rows), table, feature.name, rows.start), shape, dtype)
+        return Millimetres(frames) if feature.is_depth_in_metres and dtype.kind == "f" else frames
+
+    def has_files(self, feature: Feature) -> bool:
+        """Whether any episode's file for this camera is there."""
+        return next(self._files(feature), None) is not None
+
+    def has_a_frame_a_step(self, feature: Feature, episode: Listed, needs_index: bool) -> bool:
+        """Whether the episode's video has just as many frames as the list puts steps in it.
+
+        `needs_index` says that the video's index will be made anyway, and so costs nothing here.
+        """
+        name, _ = self._clip(feature, episode, None)
+        if name not in self._frame_counts:
+            video = self._video(name)
+            count = len(video.index.times) if needs_index else count_packets(video.file)
+            self._frame_counts[name] = count
+        clips = self._clips.get(feature)
+        steps = episode.length if clips is None else clips.steps_in_video(episode)
+        return steps is not None and self._frame_counts[name] == steps
+
+    def surplus(self, feature: Feature, episode: Listed, array: VideoArray) -> str | None:
+        """What to tell the user if frames follow the episode's last that no episode has.
+
+        That is what remains when rows are cut from a table and the rest numbered anew. If the
+        timestamps begin after 0, they have kept their meaning, and there is no doubt.
+        """
+        clip, index, frames = array.clip, array.video.index, array.frame_numbers()
+        clips = self._clips.get(feature)
+        end = None if clips is None or clips.ends_its_video(episode) else clip.end
+        within = frames_between(index, clip.begin, end, clip.fps)
+        if frames[0] != within.start or frames[-1] >= within.stop - 1:
+            return None
+        # A video at a multiple of the steps' rate ends with frames of the last step.
+        stride = int(frames[-1] - frames[-2]) if len(frames) > 1 else 1
+        if frames[-1] + stride >= within.stop:
+            return None
+        span = f" from {clip.begin:.3f} s on" if clip.begin else ""
+        return (
+            f"{array.video.file.path} has {len(within)} frames{span} for {len(frames)} steps. The "
+            "steps get the first ones, as in LeRobot. The files cannot tell at which end the "
+            "surplus is: if rows were cut from the start of an episode, its images lag behind. "
+            "Cut the videos as the tables were cut."
+        )
+
+    def _clip(
+        self, feature: Feature, episode: Listed, times: np.ndarray | None
+    ) -> tuple[str, Clip]:
+        layout = self._layout
+        if layout.fps is None:
+            raise FormatError(f"{layout.info_path} gives no valid `fps`. Repair the file.")
+        if not layout.is_packed:
+            name = layout.name_of(episode.number, episode.record, feature.name)
+            return name, Clip(0.0, None, layout.fps, times)
+        if feature not in self._clips:
+            self._clips[feature] = Clips(layout, self._episodes, feature.name, layout.fps)
+        return self._clips[feature].clip(episode, times)
+
+    def _video(self, name: str) -> VideoFile:
+        if name not in self._videos:
+            self._videos[name] = VideoFile(self._layout.file(name))
+        return self._videos[name]
 
     def _usual(self, feature: Feature) -> _FrameLayout:
         if feature not in self._frames:
             self._frames[feature] = self._vote(feature)
-        if isinstance(usual := self._frames[feature], str):
-            raise FormatError(usual)
+        if isinstance(usual := self._frames[feature], FormatError):
+            raise usual.within()
         return usual
 
-    def _vote(self, feature: Feature) -> _FrameLayout | str:
+    def _vote(self, feature: Feature) -> _FrameLayout | FormatError:
         """The first layout that is as declared, else the commonest: either may be wrong."""
-        votes: collections.Counter[_FrameLayout | str] = collections.Counter()
+        votes: collections.Counter[_FrameLayout] = collections.Counter()
         damage = None
         for file in self._files(feature):
             try:
                 found = _frame_layout(file, feature)
             except FormatError as error:
-                damage = damage or str(error)
+                damage = damage or FormatError(str(error))
                 continue
             if found[0] == feature.frame_shape:
                 return found
             votes[found] += 1
             if votes.total() == _FILES_TO_ASK:
                 break
-        return votes.most_common(1)[0][0] if votes else damage or "none of its files is there."
+        if votes:
+            return votes.most_common(1)[0][0]
+        return damage or FormatError("none of its files is there.")
 
     def _files(self, feature: Feature) -> Iterator[File]:
-        video_key = feature.name if feature.kind == "video" else None
+        video_key = feature.name if feature.dtype == "video" else None
         seen = set()
         for episode in self._episodes:
             with contextlib.suppress(FormatError):
-                path = self._layout.file_of(episode.number, episode.record, video_key)
-                if path not in seen:
-                    seen.add(path)
-                    yield data_file(path)
+                name = self._layout.name_of(episode.number, episode.record, video_key)
+                if name not in seen:
+                    seen.add(name)
+                    yield self._layout.file(name)
 
 
-def _frame_layout(file: File, feature: Feature) -> _FrameLayout | str:
-    """Of the first frame in an intact file, or why frames of its kind cannot be read."""
-    if feature.kind == "video":
+def _frame_layout(file: File, feature: Feature) -> _FrameLayout:
+    """Of the first frame in a file."""
+    if feature.dtype == "video":
+        pyav("lerobot")
         return (*frame_size(file), 3 if feature.depths is None else 1), _UINT8
-    data = ArrowBytes(1, file, feature.name).load()[0]
-    if data.startswith(_TIFF_STARTS):
-        return (
-            "its frames are TIFF files, as for raw depth, and only JPEG and PNG are read. "
-            "Leave the key out with `exclude`."
-        )
-    return image_layout(data)
-
-
-def _seconds(episode: Listed, feature: Feature, edge: str) -> float:
-    name = f"videos/{feature.name}/{edge}_timestamp"
-    if (seconds := as_number(episode.record.get(name))) is None or seconds < 0:
-        raise bad_record(episode.record, name)
-    return seconds
+    return image_layout(ArrowBytes(1, file, feature.name).load()[0])

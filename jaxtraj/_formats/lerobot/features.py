@@ -1,5 +1,6 @@
 """The features that `meta/info.json` declares, and their paths in the episode tree."""
 
+import collections
 import dataclasses
 import math
 import re
@@ -19,8 +20,9 @@ MAX_FEATURES = 10_000
 MAX_DEPTH = 32
 _RENAMES = {"next.reward": "reward", "next.done": "done", "next.success": "success"}
 # What LeRobot assumes where a depth video does not say; in metres.
-_DEPTH_DEFAULTS = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5}
+_DEPTH_DEFAULTS = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5, "use_log": True}
 _DEPTH_CODES = 4096
+_UNREAD_DTYPES = ("language", "audio")
 
 
 @dataclasses.dataclass(eq=False)
@@ -28,7 +30,9 @@ class Feature:
     """One key of the dataset.
 
     Attributes:
-        kind: `"video"`, `"image"`, or `"values"` for numbers and text.
+        name: As `meta/info.json` and the tables have it.
+        path: In the episode tree.
+        dtype: As declared: `"video"`, `"image"`, or the type of a column's values.
         shape: As declared, which the data overrules.
         details: The encoder's settings, without their prefix `video.`.
         refusal: Why it cannot be given.
@@ -36,11 +40,21 @@ class Feature:
 
     name: str
     path: str
-    kind: str
+    dtype: str
     shape: tuple[int, ...]
-    is_large: bool
     details: dict[str, Any]
     refusal: Unreadable | None = None
+
+    @property
+    def is_camera(self) -> bool:
+        return self.dtype in ("video", "image")
+
+    @cached_property
+    def is_small(self) -> bool:
+        """Whether it is a column of the tables whose declared rows are cheap to keep in RAM."""
+        bits = re.fullmatch(r"(?:u?int|float)(8|16|32|64)", self.dtype)
+        nbytes = math.prod(self.shape) * (int(bits[1]) // 8 if bits else 1)
+        return nbytes < LARGE_ROW_BYTES and not self.is_camera and self.refusal is None
 
     @property
     def frame_shape(self) -> tuple[int, ...] | None:
@@ -51,8 +65,13 @@ class Feature:
         return (*self.shape[1:], self.shape[0]) if is_first else self.shape
 
     @cached_property
+    def is_depth_in_metres(self) -> bool:
+        is_depth = bool(as_bool(self.details.get("is_depth_map")))
+        return is_depth and self.details.get("depth_unit") == "m"
+
+    @cached_property
     def depths(self) -> np.ndarray | None:
-        """For a depth video, the millimetres that each code stands for."""
+        """For a depth video, the millimetres that each code stands for, as LeRobot gives them."""
         pixel_format = str(self.details.get("pix_fmt", DEPTH_FORMAT))
         if not as_bool(self.details.get("is_depth_map")):
             if "pix_fmt" in self.details and is_deep_grey(pixel_format):
@@ -61,20 +80,22 @@ class Feature:
         if pixel_format != DEPTH_FORMAT:
             raise _unknown_depth(f"its pixel format is {pixel_format!r}, not {DEPTH_FORMAT!r}")
         given = {key: self.details.get(key, usual) for key, usual in _DEPTH_DEFAULTS.items()}
-        near, far, shift = (as_number(value) for value in given.values())
-        is_log = as_bool(self.details.get("use_log", True))
+        near, far, shift = (as_number(given[key]) for key in ("depth_min", "depth_max", "shift"))
+        is_log = as_bool(given["use_log"])
         if near is None or far is None or shift is None or is_log is None:
             raise _unknown_depth(f"its settings are {given}")
-        if not 0 <= near < far <= 65.535 or (is_log and not 0 < near + shift < 1e6):
-            raise _unknown_depth(f"its settings, {given}, do not fit 16-bit millimetres")
-        if is_log:
-            metres = np.geomspace(near + shift, far + shift, _DEPTH_CODES) - shift
-        else:
-            metres = np.linspace(near, far, _DEPTH_CODES)
-        return np.rint(metres * 1000).astype(np.uint16)
+        if not -1e9 < near < far < 1e9 or (is_log and not 0 < near + shift < 1e9):
+            raise _unknown_depth(f"its settings, {given}, give no range of depths")
+        return _millimetres(near, far, shift if is_log else None)
 
 
-def list_features(layout: Layout) -> list[Feature]:
+def list_features(layout: Layout) -> tuple[list[Feature], dict[str, str]]:
+    """The features in declared order, and `Listing.former_paths` for them.
+
+    Every dot nests, `observation` becomes `obs`, and `next.reward` becomes `reward`. Real datasets
+    have names for which that gives no tree, and these stay closer to what is stored: `next.reward`
+    beside `reward` is `next/reward`, and `action.gripper` beside `action` keeps its dot.
+    """
     declared = as_dict(layout.info["features"])
     if not 0 < len(declared) <= MAX_FEATURES:
         raise FormatError(
@@ -82,46 +103,78 @@ def list_features(layout: Layout) -> list[Feature]:
             "Repair the file, or download it again.",
             file=layout.info_path,
         )
-    features: dict[str, Feature] = {}
-    for name, declaration in declared.items():
-        feature = _feature(name, as_dict(declaration), layout)
-        if feature.kind == "video":
-            layout.require_template("video_path", name)
-        if (first := features.setdefault(feature.path, feature)) is not feature:
-            first.refusal = FormatError(
-                f"the features {first.name!r} and {name!r} would both have this path. Leave it "
-                "out with `exclude`, or remove one of them from `meta/info.json`."
+    features = [_feature(name, as_dict(declaration)) for name, declaration in declared.items()]
+    if not any(_is_valid(feature.name) for feature in features):
+        raise FormatError(str(features[0].refusal), file=layout.info_path)
+    usual = {feature: feature.path for feature in features}
+    claims = collections.Counter(usual.values())
+    for feature in features:
+        if claims[feature.path] > 1 and _is_valid(feature.name):
+            feature.path = feature.name.replace(".", "/")
+    # Text loads only when it is named, so it takes no branch's place.
+    leaves = {f.path for f in features if f.dtype not in ("string", "binary") and not f.refusal}
+    by_path: dict[str, Feature] = {}
+    for feature in features:
+        feature.path = _beside_leaves(feature.path, leaves)
+        if feature.dtype == "video" and feature.refusal is None:
+            layout.require_template(feature.name)
+        if (first := by_path.setdefault(feature.path, feature)) is not feature:
+            first.refusal = Unsupported(
+                f"the features {first.name!r} and {feature.name!r} would both have this path. "
+                "Remove one of them from `meta/info.json`."
             )
-    return list(features.values())
+    former = {path: usual[f] for path, f in by_path.items() if path != usual[f]}
+    return list(by_path.values()), former
 
 
-def _feature(name: str, declared: dict[str, Any], layout: Layout) -> Feature:
-    parts = re.split(r"[./]", _RENAMES.get(name, name))
-    if not all(parts) or len(parts) > MAX_DEPTH:
-        raise FormatError(
-            f"the feature {name[:200]!r} has an empty part between its dots, "
-            f"or over {MAX_DEPTH} parts. Rename it, or remove it from this file.",
-            file=layout.info_path,
-        )
-    if parts[0] == "observation":
-        parts[0] = "obs"
+def _feature(name: str, declared: dict[str, Any]) -> Feature:
     dtype, sizes = str(declared.get("dtype")), declared.get("shape")
     shape = (
         tuple(as_int(size) or 0 for size in sizes[:MAX_DEPTH]) if isinstance(sizes, list) else ()
     )
     settings = as_dict(declared.get("video_info")) | as_dict(declared.get("info"))
-    details = {key.removeprefix("video."): value for key, value in settings.items()}
+    details = {k.removeprefix("video."): v for k, v in settings.items() if v is not None}
     # The mark has two spellings, and either one counts.
     if any(as_bool(settings.get(key)) for key in ("is_depth_map", "video.is_depth_map")):
         details["is_depth_map"] = True
-    number = re.fullmatch(r"(?:u?int|float)(8|16|32|64)|bool", dtype)
-    itemsize = int(number[1]) // 8 if number and number[1] else 1
-    kind = dtype if dtype in ("video", "image") else "values"
-    is_large = math.prod(shape) * itemsize >= LARGE_ROW_BYTES
-    feature = Feature(name, "/".join(parts), kind, shape, is_large, details)
-    if dtype in ("language", "audio"):
+    if not _is_valid(name):
+        refusal = Unsupported(
+            f"the feature {name[:200]!r} has an empty part between its dots, or over {MAX_DEPTH} "
+            "parts. Rename it, or remove it from `meta/info.json`."
+        )
+        return Feature(name, name.replace("/", ".") or ".", dtype, shape, details, refusal)
+    parts = re.split(r"[./]", _RENAMES.get(name, name))
+    if parts[0] == "observation":
+        parts[0] = "obs"
+    feature = Feature(name, "/".join(parts), dtype, shape, details)
+    if dtype in _UNREAD_DTYPES:
         feature.refusal = Unsupported(f"features of type {dtype!r} are not read.")
     return feature
+
+
+def _is_valid(name: str) -> bool:
+    parts = re.split(r"[./]", name)
+    return all(parts) and len(parts) <= MAX_DEPTH
+
+
+def _beside_leaves(path: str, leaves: set[str]) -> str:
+    """With a dot in place of each slash that follows a leaf."""
+    parts = path.split("/")
+    joins = ["." if "/".join(parts[:n]) in leaves else "/" for n in range(1, len(parts))]
+    return "".join(part + join for part, join in zip(parts, [*joins, ""]))
+
+
+def _millimetres(near: float, far: float, shift: float | None) -> np.ndarray:
+    """Codes are evenly spaced, in the logarithm of depth + `shift` if there is one.
+
+    Each step is rounded to float32, and depths beyond 65.535 m saturate, as in LeRobot's reader.
+    """
+    low, high = (near, far) if shift is None else (math.log(near + shift), math.log(far + shift))
+    step = np.float32((high - low) / (_DEPTH_CODES - 1))
+    metres = np.arange(_DEPTH_CODES, dtype=np.float32) * step + np.float32(low)
+    if shift is not None:  # A float32 `exp` differs in its last bit between processors.
+        metres = np.exp(metres, dtype=np.float64).astype(np.float32) - np.float32(shift)
+    return np.rint(metres.clip(near, far) * 1000).clip(0, 65535).astype(np.uint16)
 
 
 def _unknown_depth(cause: str) -> FormatError:

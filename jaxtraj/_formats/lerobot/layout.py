@@ -1,8 +1,6 @@
 """`meta/info.json`: the version, the rate, the splits, and where each episode's files are."""
 
-import glob
 import math
-import os
 import re
 import string
 from collections.abc import Mapping
@@ -10,20 +8,19 @@ from typing import Any
 
 from jaxtraj._base.errors import FormatError, listing
 from jaxtraj._base.loose_values import as_dict, as_int
-from jaxtraj._base.paths import natural_key
-from jaxtraj._io.faults import StorageError
 from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location, MissingFile
-from jaxtraj._io.metadata import read_json, wrong_content
+from jaxtraj._io.metadata import read_json
 
 # The fields of path templates, by major version.
 _FIELDS = {2: ("episode_chunk", "episode_index"), 3: ("chunk_index", "file_index")}
 _REQUIRED = ("codebase_version", "features", "data_path")
 _DEFAULT_CHUNK_SIZE = 1000
+VERSION_1_INFO = "meta_data/info.json"
 
 
 class Layout:
-    """The folder of a dataset.
+    """The folder of a dataset. Its files go by their slash path within it, called their name.
 
     Attributes:
         info: `meta/info.json` as it is.
@@ -31,10 +28,17 @@ class Layout:
         splits: The episode indices of each; `None` where its text is not understood.
     """
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: Location) -> None:
         self.root = root
-        self.info_path = self.path("meta", "info.json")
-        self.info_file = Location(self.info_path).file()
+        if not (root / "meta").exists() and (root / VERSION_1_INFO).exists():
+            raise FormatError(
+                "this is a LeRobot v1 dataset (it has `meta_data`), which is not supported; v2.0, "
+                "v2.1 and v3.0 are. Convert it with `convert_dataset_v1_to_v2.py` of an old "
+                "LeRobot release, or download a later revision of the dataset.",
+                file=root.path,
+            )
+        self.info_file = (root / "meta/info.json").file()
+        self.info_path = self.info_file.path
         self.info = read_json(self.info_file)
         self._major = self._version()
         self.is_packed = self._major >= 3
@@ -42,33 +46,45 @@ class Layout:
         self.fps = fps if fps is not None and 0 < fps < 1e6 else None
         self._chunk_size = max(0, as_int(self.info.get("chunks_size")) or 0) or _DEFAULT_CHUNK_SIZE
         self.splits = {name: _range(v) for name, v in as_dict(self.info.get("splits")).items()}
-        self._paths: dict[tuple[Any, ...], str] = {}
-        self.require_template("data_path")
+        self._names: dict[tuple[Any, ...], str] = {}
+        self.require_template()
 
-    def path(self, *parts: str) -> str:
-        return os.path.join(self.root, *parts)
+    def file(self, name: str) -> File:
+        """Raises `MissingFile`. The file is not opened."""
+        location = self.root / name
+        if (file := location.find()) is not None:
+            return file
+        if location.exists():
+            raise FormatError(f"{location.path} is not a file. Download the dataset again.")
+        raise MissingFile(
+            f"the file {location.path} is missing. Download it, or load what is there: choose "
+            "with `keys`, `exclude`, `where` or `limit`, or pass on_error='skip'."
+        )
 
-    def parquet_files(self, *folder: str) -> list[str]:
+    def parquet_names(self, folder: str) -> list[str]:
         """Those in the chunks of a folder, without hidden files, in natural order."""
-        pattern = os.path.join(glob.escape(self.path(*folder)), "*", "*.parquet")
-        return sorted(glob.glob(pattern), key=natural_key)
+        found = (self.root / folder).glob("*/*.parquet")
+        return [f"{folder}/{location.parent.name}/{location.name}" for location in found]
 
-    def file_of(self, number: int, record: Mapping[str, Any], video_key: str | None = None) -> str:
-        """The path of an episode's table, or of its video."""
-        template = "data_path" if video_key is None else "video_path"
+    def name_of(self, number: int, record: Mapping[str, Any], video_key: str | None = None) -> str:
+        """The name of an episode's table, or of its video."""
         if not self.is_packed:
-            return self._format(template, video_key, number // self._chunk_size, number)
+            return self._format(video_key, number // self._chunk_size, number)
         prefix = "data/" if video_key is None else f"videos/{video_key}/"
         chunk, file = _index(record, prefix + "chunk_index"), _index(record, prefix + "file_index")
-        place = video_key, chunk, file
-        if place not in self._paths:
-            self._paths[place] = self._format(template, *place)
-        return self._paths[place]
+        return self.numbered_name(video_key, chunk, file)
+
+    def numbered_name(self, video_key: str | None, chunk: int, file: int) -> str:
+        """The name of a file that holds several episodes."""
+        numbers = video_key, chunk, file
+        if numbers not in self._names:
+            self._names[numbers] = self._format(*numbers)
+        return self._names[numbers]
 
     def _version(self) -> int:
         lacks = [repr(key) for key in _REQUIRED if not self.info.get(key)]
         if lacks:
-            no_data = "" if os.path.isdir(self.path("data")) else ", and there is no folder `data`"
+            no_data = "" if (self.root / "data").is_folder() else ", and there is no folder `data`"
             raise FormatError(
                 f"lacks {', '.join(lacks)}{no_data}. This is an incomplete "
                 "LeRobot dataset, or one that LeRobot did not write. Download all of it, or "
@@ -90,8 +106,9 @@ class Layout:
             )
         return int(match[1])
 
-    def require_template(self, name: str, video_key: str | None = None) -> None:
+    def require_template(self, video_key: str | None = None) -> None:
         """Tries a template, which may only put its own fields into a path inside the folder."""
+        name = "data_path" if video_key is None else "video_path"
         template, fields = self.info.get(name), _FIELDS[self._major]
         allowed = dict.fromkeys(fields, r"0?[0-9]{0,2}d?")
         allowed |= {} if video_key is None else {"video_key": "s?"}
@@ -111,9 +128,10 @@ class Layout:
                 f"fields {listing(allowed)}, such as `{{{fields[1]}:03d}}`. Repair the file.",
                 file=self.info_path,
             )
-        self._format(name, video_key, 0, 0)
+        self._format(video_key, 0, 0)
 
-    def _format(self, name: str, video_key: str | None, chunk: int, number: int) -> str:
+    def _format(self, video_key: str | None, chunk: int, number: int) -> str:
+        name = "data_path" if video_key is None else "video_path"
         values = dict(zip(_FIELDS[self._major], (chunk, number)), video_key=video_key)
         relative = self.info[name].format_map(values)
         parts = relative.replace("\\", "/").split("/")
@@ -124,29 +142,7 @@ class Layout:
                 "folder. Repair the file; to keep data elsewhere, use a symbolic link.",
                 file=self.info_path,
             )
-        return self.path(*parts)
-
-
-def data_file(path: str) -> File:
-    """The file, if it is there and no placeholder."""
-    try:
-        file = File(path, os.stat(path))
-        if not os.path.isfile(path):
-            raise FormatError(f"{path} is not a file. Download the dataset again.")
-        cause = wrong_content(bytes(file.read(0, min(file.size, 256))))
-    except (FileNotFoundError, NotADirectoryError) as error:
-        raise MissingFile(
-            f"the file {path} is missing. Download it, or load what is there: choose with "
-            "`keys`, `exclude`, `where` or `limit`, or pass on_error='skip'."
-        ) from error
-    except StorageError:
-        raise
-    except OSError as error:
-        raise FormatError(f"{path} cannot be read ({error.strerror}). Check the file.") from error
-    if cause:
-        # A clone without its large files is a partial download too.
-        raise MissingFile(cause, file=path)
-    return file
+        return "/".join(parts)
 
 
 def as_number(value: Any) -> float | None:

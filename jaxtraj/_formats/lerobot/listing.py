@@ -1,16 +1,13 @@
 """The dataset's own lists of episodes and tasks."""
 
 import dataclasses
-import os
-from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.loose_values import as_int
 from jaxtraj._containers.arrow.table import open_table
-from jaxtraj._formats.lerobot.layout import Layout, bad_record, data_file
+from jaxtraj._formats.lerobot.layout import Layout, bad_record
 from jaxtraj._io.files import File
-from jaxtraj._io.locations import Location
 from jaxtraj._io.metadata import read_json_lines
 
 # Where the episode's rows and frames are, and statistics: of no use as meta.
@@ -28,12 +25,18 @@ class Listed:
         number: Its `episode_index`.
         source: The file that lists it.
         problem: Why the record cannot be used.
+        position: Among the dataset's episodes, once those are settled.
     """
 
     number: int
     record: dict[str, Any]
     source: File
     problem: FormatError | None = None
+    position: int = -1
+
+    @property
+    def name(self) -> str:
+        return f"episode_{self.number:06d}"
 
     @property
     def length(self) -> int | None:
@@ -57,36 +60,31 @@ def list_episodes(layout: Layout) -> tuple[list[Listed], dict[str, FormatError]]
     """The episodes by rising number, and by name, the parts of the list that are unreadable."""
     episodes: dict[int, Listed] = {}
     unreadable: dict[str, FormatError] = {}
-    for path, read in _lists(layout):
-        name = os.path.relpath(path, layout.root).replace(os.sep, "/")
+    for name in _list_names(layout):
         try:
-            source, records = read(path)
+            source, records = _read_records(layout, name)
         except FormatError as error:
             unreadable[name] = error
             continue
-        for place, record in enumerate(records, 1):
+        for line, record in enumerate(records, 1):
             number = as_int(record.get("episode_index"))
             if number is None or not 0 <= number < 2**62:
-                unreadable[f"record {place} of {name}"] = bad_record(record, "episode_index")
+                unreadable[f"record {line} of {name}"] = bad_record(record, "episode_index")
             elif number not in episodes:
                 episodes[number] = Listed(number, record, source)
             elif record != episodes[number].record:
                 episodes[number].problem = FormatError(
-                    f"{path} lists it twice, with differing records. Remove the wrong one."
+                    f"{source.path} lists it twice, with differing records. Remove the wrong one."
                 )
     if unreadable and not episodes:
-        raise next(iter(unreadable.values())).within(layout.root)
+        raise next(iter(unreadable.values())).within(layout.root.path)
     return [episodes[number] for number in sorted(episodes)], unreadable
 
 
 def list_tasks(layout: Layout) -> dict[int, str]:
     """Each text by its `task_index`, in rising order."""
-    if layout.is_packed:
-        path = layout.path("meta", "tasks.parquet")
-        _, records = _parquet_records(path)
-    else:
-        path = layout.path("meta", "tasks.jsonl")
-        records = read_json_lines(Location(path).file())
+    name = "meta/tasks.parquet" if layout.is_packed else "meta/tasks.jsonl"
+    source, records = _read_records(layout, name)
     tasks: dict[int, str] = {}
     for record in records:
         number = as_int(record.get("task_index"))
@@ -96,35 +94,27 @@ def list_tasks(layout: Layout) -> dict[int, str]:
             raise FormatError(
                 f"task_index {number} is both {tasks[number]!r} and {text!r}. "
                 "Remove the wrong one.",
-                file=path,
+                file=source.path,
             )
     return dict(sorted(tasks.items()))
 
 
-_Records = tuple[File, list[dict[str, Any]]]
-
-
-def _lists(layout: Layout) -> Iterator[tuple[str, Callable[[str], _Records]]]:
-    if not layout.is_packed:
-        yield layout.path("meta", "episodes.jsonl"), _json_records
-        return
-    if not (paths := layout.parquet_files("meta", "episodes")):
+def _list_names(layout: Layout) -> list[str]:
+    names = layout.parquet_names("meta/episodes") if layout.is_packed else ["meta/episodes.jsonl"]
+    if not names:
         raise FormatError(
-            "the list of episodes, chunk-*/file-*.parquet, is "
-            "missing. Download the whole folder `meta`. If this is a recording of your own, it "
-            "has no episodes yet, or its recorder did not call `finalize()`.",
-            file=layout.path("meta", "episodes"),
+            "the list of episodes, chunk-*/file-*.parquet, is missing. Download the whole folder "
+            "`meta`. If this is a recording of your own, it has no episodes yet, or its recorder "
+            "did not call `finalize()`.",
+            file=(layout.root / "meta/episodes").path,
         )
-    yield from ((path, _parquet_records) for path in paths)
+    return names
 
 
-def _json_records(path: str) -> _Records:
-    file = Location(path).file()
-    return file, read_json_lines(file)
-
-
-def _parquet_records(path: str) -> _Records:
-    file = data_file(path)
+def _read_records(layout: Layout, name: str) -> tuple[File, list[dict[str, Any]]]:
+    file = (layout.root / name).file()
+    if not layout.is_packed:
+        return file, read_json_lines(file)
     with open_table(file, "lerobot") as table:
         names = [name for name in table.schema.names if not name.startswith("stats/")]
         columns = {name: values.to_pylist() for name, values in table.read(names).items()}

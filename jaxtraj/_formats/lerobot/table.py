@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._base.errors import FormatError
+from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.segments import equal_runs
 from jaxtraj._containers.arrow.table import open_table
 from jaxtraj._containers.arrow.values import to_numpy
 from jaxtraj._io.files import File
+from jaxtraj._io.locations import MissingFile
+from jaxtraj._io.metadata import wrong_content
 
 
 class Table:
@@ -26,7 +28,10 @@ class Table:
         self._first_rows: dict[str, np.ndarray] = {}
         try:
             self._read(names)
-        except FormatError:
+        except FormatError as error:
+            if cause := wrong_content(file.head()):
+                # A clone without its large files is a partial download too.
+                raise MissingFile(cause, file=file.path) from error
             self._read([])
             self.load(names)
 
@@ -42,13 +47,13 @@ class Table:
                 self.load([name])
 
     def values(self, name: str, rows: range) -> np.ndarray:
-        """Of a column that was loaded."""
+        """Of a column that was loaded. Raises `Unsupported` if the rows make no array."""
         column = self._columns[name]
         if isinstance(column, FormatError):
             raise FormatError(str(column))
         if isinstance(column, np.ndarray):
             return column[rows.start : rows.stop]
-        return to_numpy(column.slice(rows.start, len(rows)))
+        return _as_array(column.slice(rows.start, len(rows)))
 
     def scalars(self, name: str, rows: range) -> np.ndarray | None:
         """A number for each row; `None` if the file has no such column."""
@@ -69,7 +74,7 @@ class Table:
         """The first row of a column that need not be loaded."""
         if name not in self._first_rows:
             with open_table(self.file, "lerobot") as table:
-                self._first_rows[name] = to_numpy(table.first_row(name))
+                self._first_rows[name] = _as_array(table.first_row(name))
         return self._first_rows[name]
 
     @cached_property
@@ -95,3 +100,11 @@ class Table:
                     self._columns[name] = to_numpy(values)
                 except FormatError:
                     self._columns[name] = values
+
+
+def _as_array(values: Any) -> np.ndarray:
+    """Nulls and lists of varying size are what the writer meant, as in annotations: no damage."""
+    try:
+        return to_numpy(values)
+    except FormatError as error:
+        raise Unsupported(str(error)) from None

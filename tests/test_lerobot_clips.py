@@ -1,0 +1,243 @@
+"""Whether the list of episodes, the tables and the videos agree, and faults of their storage."""
+
+import errno
+import itertools
+import os
+import shutil
+
+import av
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from helpers import CACHE_MODES, flat, load
+from samples.lerobot import FPS, LENGTHS, marked, marks, write_video
+from test_lerobot import edit_info, set_column, written
+from test_lerobot_messy import (
+    CAMERA,
+    TABLE,
+    VIDEO,
+    both_versions,
+    copy_of,  # noqa: F401
+    edit_list,
+    refused,
+    survivors,
+)
+
+import jaxtraj
+from jaxtraj._formats.lerobot.clips import _overlaps
+
+FIELD = "videos/observation.images.front/"
+
+
+@pytest.fixture
+def folder(copy_of, request):  # noqa: F811
+    parameters = getattr(getattr(request.node, "callspec", None), "params", {})
+    return copy_of(parameters.get("version", "v3.0"), parameters.get("frames", "h264"))
+
+
+def edit_clips(folder, changes):
+    """`changes` has `{field: value}` for some of the first four episodes."""
+
+    def changed(record):
+        fields = changes.get(record["episode_index"], {})
+        return record | {FIELD + name: value for name, value in fields.items()}
+
+    edit_list(folder, "v3.0", lambda records: [changed(record) for record in records])
+
+
+def has_own_frames(episodes):
+    return all((marks(e[CAMERA]) == e["index"]).all() for e in map(flat, episodes))
+
+
+def noticed(episodes):
+    return [(n["code"], n["episode"], n["key"]) for n in episodes.info["notices"]]
+
+
+@pytest.mark.parametrize("arguments", [{}, {"cache": "low_dim"}, {"stream": True}, {"limit": 1}])
+def test_episodes_that_claim_the_same_frames(folder, arguments):
+    edit_clips(folder, {0: {"file_index": 1}})
+    both = r"'episode_000000' and 'episode_000003' the same frames of \S+file-001\.mp4"
+    refused(folder, both, **arguments)
+    refused(folder, "'episode_000003' and 'episode_000000'", where=lambda meta: meta["id"] == 3)
+    assert survivors(folder) == [1, 2, 4, 5]
+    assert len(load(folder, exclude=CAMERA)) == 6
+
+
+def test_one_shared_frame_is_an_overlap_but_a_late_end_is_not(folder):
+    edit_clips(folder, {number: {"to_timestamp": 24 / FPS} for number in range(3)})
+    assert has_own_frames(load(folder))
+    edit_clips(folder, {1: {"from_timestamp": 6 / FPS}})
+    assert survivors(folder) == [2, 3, 4, 5]
+
+
+@both_versions
+def test_a_template_that_gives_all_episodes_one_video(folder, version):
+    edit_info(folder, lambda info: info.update(video_path=VIDEO[version]))
+    refused(folder, "'episode_000000' and 'episode_00000[134]' the same.*mp4")
+
+
+def test_overlaps_are_those_of_comparing_all_pairs():
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        spans = sorted(zip(rng.integers(0, 3, 9), rng.integers(0, 40, 9), rng.integers(1, 9, 9)))
+        files, begins, lengths = np.array(spans).T
+        ends = begins + lengths
+        meets = (files == files[:, None]) & (begins < ends[:, None]) & (ends > begins[:, None])
+        np.fill_diagonal(meets, False)
+        rivals = _overlaps(files, begins, ends)
+        np.testing.assert_array_equal(rivals >= 0, meets.any(1))
+        assert meets[np.arange(9), rivals][rivals >= 0].all()
+
+
+@pytest.mark.parametrize("value", [None, -1, float("nan")])
+@pytest.mark.parametrize("name", ["file_index", "to_timestamp"])
+def test_a_clip_that_is_no_number_costs_its_episode(folder, name, value):
+    edit_clips(folder, {1: {name: value}})
+    refused(folder, f"'episode_000001'.*for its '{FIELD}{name}'")
+    assert survivors(folder) == [0, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("per_file", [2, 4])
+def test_an_end_that_is_the_last_frame_s_own_time(tmp_path, per_file):
+    written(tmp_path, cameras=["front"], per_file=per_file)
+    for path in tmp_path.glob("meta/episodes/*/*"):
+        ends = np.array(pq.read_table(path)[FIELD + "to_timestamp"])
+        set_column(path, FIELD + "to_timestamp", pa.array(ends - 1 / FPS))
+    assert has_own_frames(episodes := load(tmp_path)) and len(episodes) == 6
+
+
+def test_timestamps_reach_past_a_clip_s_end_but_not_into_the_next(folder):
+    table = pq.read_table(folder / TABLE["v3.0"])
+    pq.write_table(table[3:], folder / TABLE["v3.0"])
+    trimmed = {"length": 4, FIELD + "to_timestamp": 4 / FPS}
+    edit_list(folder, "v3.0", lambda records: [records[0] | trimmed, *records[1:]])
+    assert has_own_frames(load(folder))
+    # Timestamps that run on through the dataset say nothing of the clip.
+    set_column(folder / TABLE["v3.0"], "timestamp", pa.array(np.array(table["index"])[3:] / FPS))
+    assert has_own_frames(load(folder))
+
+
+@pytest.mark.parametrize("cache", ["auto", *CACHE_MODES])
+def test_surplus_frames_give_one_warning_with_both_counts(copy_of, cache):  # noqa: F811
+    folder = copy_of("v2.1")
+    for number in (0, 1):
+        path = folder / VIDEO["v2.1"].replace("1.mp4", f"{number}.mp4")
+        write_video(path, marked(range(LENGTHS[number] + 2)))
+    for _ in range(2):  # The second finds the disk cache built.
+        with pytest.warns(UserWarning, match="has 9 frames for 7 steps") as caught:
+            episodes = load(folder, cache=cache)
+        assert len(caught) == 1
+        assert noticed(episodes) == [
+            ("surplus-frames", f"episode_00000{n}", CAMERA) for n in (0, 1)
+        ]
+    assert marks(flat(episodes[1])[CAMERA]).tolist() == list(range(12))
+    assert not noticed(load(folder, cache=cache, exclude=CAMERA))
+    assert not noticed(load(folder, cache=cache, where=lambda meta: meta["id"] > 1))
+
+
+@pytest.mark.parametrize("cache", ["auto", "low_dim"])
+def test_surplus_frames_in_a_video_of_several_episodes(folder, cache):
+    write_video(folder / VIDEO["v3.0"], marked(range(27)))
+    with pytest.warns(UserWarning, match="'episode_000002'.*8 frames from 0.633 s on for 5 steps"):
+        load(folder, cache=cache)
+    edit_clips(folder, {2: {"from_timestamp": 21 / FPS, "to_timestamp": 26 / FPS}})
+    assert not noticed(load(folder, cache=cache))  # The list passes over those frames on purpose.
+    edit_clips(folder, {1: {"to_timestamp": 21 / FPS}})
+    with pytest.warns(UserWarning, match="'episode_000001'.*14 frames from 0.233 s on for 12"):
+        load(folder, cache=cache)
+
+
+@both_versions
+def test_a_declared_camera_of_which_no_file_exists(folder, version):
+    ghost = {"observation.images.ghost": {"dtype": "video", "shape": [8, 8, 3]}}
+    edit_info(folder, lambda info: info["features"].update(ghost))
+    with pytest.warns(UserWarning, match="'obs/images/ghost'.*none of its videos"):
+        episodes = load(folder)
+    assert len(episodes) == 6 and has_own_frames(episodes)
+    assert noticed(episodes) == [("absent-key", None, "obs/images/ghost")]
+    assert not noticed(load(folder, exclude="obs/images/ghost"))
+    refused(folder, "none of its videos", keys=["*", "obs/images/ghost"])
+    shutil.rmtree(folder / "videos")
+    refused(folder, "is missing")
+
+
+@pytest.mark.xfail(reason="`load` also warns of a left-out key that has a notice")
+def test_an_absent_camera_is_one_warning(folder):
+    edit_info(folder, lambda info: info["features"].update(ghost={"dtype": "video"}))
+    with pytest.warns(UserWarning, match="none of its videos") as caught:
+        load(folder)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("column", "code", "key"),
+    [("action", "no-action", "action"), ("observation.state", "absent-key", "obs/state")],
+)
+def test_a_declared_column_that_no_table_has(folder, column, code, key):
+    for path in folder.glob("data/*/*"):
+        pq.write_table(pq.read_table(path).drop_columns(column), path)
+    with pytest.warns(UserWarning, match=f"declares '{column}'.*no such column") as caught:
+        episodes = load(folder)
+    assert len(caught) == 1 and key not in episodes.paths
+    assert noticed(episodes) == [(code, "episode_000000", key)]
+    assert not noticed(load(folder, keys="reward"))
+
+
+@both_versions
+def test_streaming_opens_one_video_of_a_camera(folder, version, monkeypatch):
+    opened, real_open = [], os.open
+    monkeypatch.setattr(os, "open", lambda path, *a: opened.append(path) or real_open(path, *a))
+    episodes = load(folder, stream=True)
+    assert len([path for path in opened if str(path).endswith(".mp4")]) == 1
+    assert has_own_frames(episodes)
+
+
+def test_videos_are_read_through_a_stream_and_never_by_path(folder, monkeypatch):
+    sources, real_open = [], av.open
+    monkeypatch.setattr(av, "open", lambda f, *a, **k: sources.append(f) or real_open(f, *a, **k))
+    assert has_own_frames(load(folder))
+    assert sources and all(hasattr(source, "read") for source in sources)
+
+
+class FailingReads:
+    """Makes `os.<name>` fail with EIO from its `first` call on, `count` times."""
+
+    def __init__(self, monkeypatch, name, first, count):
+        self.calls, real = 0, getattr(os, name)
+
+        def failing(*arguments, **options):
+            if name == "preadv" or "/set/" in str(arguments[0]):
+                self.calls += 1
+                if first < self.calls <= first + count:
+                    raise OSError(errno.EIO, "Input/output error")
+            return real(*arguments, **options)
+
+        monkeypatch.setattr(os, name, failing)
+
+
+@pytest.mark.skipif(not hasattr(os, "preadv"), reason="this platform has no preadv")
+@pytest.mark.parametrize(
+    ("version", "frames"), [("v2.1", "h264"), ("v3.0", "av1"), ("v3.0", "image")]
+)
+@pytest.mark.parametrize("name", ["preadv", "open", "stat"])
+def test_a_fault_at_any_call_is_never_damage(folder, version, frames, name, monkeypatch):
+    monkeypatch.setattr("jaxtraj._io.faults.PAUSES", (0, 0))
+    errors = []
+    for first in itertools.count():
+        for count in (1, 3):  # Three use up the retries, and then the storage is back.
+            with monkeypatch.context() as patch:
+                reads = FailingReads(patch, name, first, count)
+                try:
+                    episodes = load(folder, limit=1, cache="low_dim", on_error="skip")
+                    batch = flat(jaxtraj.StepSource(episodes).take([3]))
+                except OSError as error:
+                    errors.append((count, error))
+                else:
+                    assert marks(batch[CAMERA]) == batch["index"] == 3
+        if reads.calls <= first:
+            break
+    assert len(errors) > 3
+    for count, error in errors:
+        assert count == 3 and not isinstance(error, jaxtraj.FormatError)
+        assert str(folder) in str(error)
