@@ -225,7 +225,7 @@ def test_a_fault_at_any_call_is_never_damage(folder, version, frames, name, monk
     monkeypatch.setattr("jaxtraj._io.faults.PAUSES", (0, 0))
     errors = []
     for first in itertools.count():
-        for count in (1, 3):  # Three use up the retries, and then the storage is back.
+        for count in (1, 4):  # Four use up the retries, and then the storage is back.
             with monkeypatch.context() as patch:
                 reads = FailingReads(patch, name, first, count)
                 try:
@@ -239,5 +239,5 @@ def test_a_fault_at_any_call_is_never_damage(folder, version, frames, name, monk
             break
     assert len(errors) > 3
     for count, error in errors:
-        assert count == 3 and not isinstance(error, jaxtraj.FormatError)
+        assert count == 4 and not isinstance(error, jaxtraj.FormatError)
         assert str(folder) in str(error)
