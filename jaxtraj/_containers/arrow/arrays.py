@@ -1,9 +1,12 @@
 """Rows of one column as stored arrays: numbers, text, or byte strings.
 
 Arrow cannot give one row without unpacking those before it in its row group. So rows are read in
-blocks, and the recent ones are kept.
+blocks, and the recent ones are kept. Byte strings in Parquet take a shorter way where they can.
 """
 
+import contextlib
+import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +18,7 @@ from jaxtraj._base.recent import RECENT
 from jaxtraj._base.segments import equal_runs
 from jaxtraj._columns.encoded import ByteStrings
 from jaxtraj._columns.stored import MAX_UNBACKED_BYTES, StoredArray, require_backing
+from jaxtraj._containers.arrow.string_index import StringIndex
 from jaxtraj._containers.arrow.table import ColumnName, ParquetTable, Schema, open_table, too_short
 from jaxtraj._containers.arrow.values import LEAVE_OUT, Names, arrow, to_numpy
 from jaxtraj._io.files import File
@@ -99,8 +103,11 @@ class ArrowBytes(ByteStrings):
         file = self.files[0]
         layout = _layout(file)
         names = _bytes_field(layout.schema, self._column)
-        strings = []
+        strings: list[Any] = []
         for group, within in _by_group(file, layout, rows + self._start):
+            if (found := _by_index(file, layout, names, group, within)) is not None:
+                strings += found
+                continue
             for block, local in _by_block(file, layout, names, group, BLOCK_STRINGS, within):
                 strings += [block[row].as_py() for row in local.tolist()]
         if any(data is None for data in strings):
@@ -143,25 +150,62 @@ def _by_group(file: File, layout: _Layout, rows: np.ndarray) -> Iterator[tuple[i
         yield group, rows[begin:end] - layout.edges[group]
 
 
+def _by_index(
+    file: File, layout: _Layout, names: Names, group: int, rows: np.ndarray
+) -> list[Any] | None:
+    """Byte strings of a row group, each by a read of its own; `None` if only Arrow can."""
+    numbers = layout.schema.numbers.get(names, [])
+    if layout.footer is None or len(numbers) != 1:
+        return None
+    column = numbers[0]
+
+    def make() -> tuple[StringIndex, int]:
+        index = StringIndex(file, layout.footer, group, column)
+        return index, index.nbytes
+
+    return RECENT.get((StringIndex, file, column, group), make).fetch(rows)
+
+
 def _by_block(
     file: File, layout: _Layout, column: ColumnName, group: int, size: int, rows: np.ndarray
 ) -> Iterator[tuple[Any, np.ndarray]]:
     """Each block of a group that holds some of the rising `rows`, and those, counted within it."""
+    total = int(layout.edges[group + 1] - layout.edges[group])
     if layout.footer is None:  # An IPC file's column is read whole in any case.
-        size = int(layout.edges[-1])
-    for number, begin, end in equal_runs(rows // size):
+        size = total
+    sizes = [min(size, total - first) for first in range(0, total, size)]
 
-        def read(number: int = number) -> tuple[Any, int]:
-            with open_table(file, footer=layout.footer) as table:
-                block = table.read_block(column, group, size, number)
-            del table  # With the pages that it has unpacked.
-            if file.size > _RELEASE_BYTES:  # Arrow would keep several row groups for each thread.
-                arrow().default_memory_pool().release_unused()
-            # A view into an IPC file keeps all that was read with it.
-            return block, max(block.get_total_buffer_size(), 0 if layout.footer else file.size)
+    def check_sizes() -> tuple[None, int]:
+        with _open_blocks(file, layout, column, group, size) as blocks:
+            if list(map(len, blocks)) != sizes:
+                raise too_short(file)
+        return None, 0
 
-        block = RECENT.get((file, column, group, size, number), read)
-        local = rows[begin:end] - number * size
-        if len(block) <= local[-1]:
+    def read(number: int) -> tuple[Any, int]:
+        with _open_blocks(file, layout, column, group, size) as blocks:
+            block = next(itertools.islice(blocks, number, None), None)
+        if block is None or len(block) != sizes[number]:
             raise too_short(file)
-        yield block, local
+        # A view into an IPC file keeps all that was read with it.
+        return block, file.size if layout.footer is None else block.get_total_buffer_size()
+
+    # Arrow passes over a page whose header is damaged, which moves all later rows. Only the
+    # group's last block shows it.
+    if len(sizes) > 1:
+        RECENT.get((file, column, group), check_sizes)
+    for number, begin, end in equal_runs(rows // size):
+        block = RECENT.get((file, column, group, size, number), functools.partial(read, number))
+        yield block, rows[begin:end] - number * size
+
+
+@contextlib.contextmanager
+def _open_blocks(
+    file: File, layout: _Layout, column: ColumnName, group: int, size: int
+) -> Iterator[Iterator[Any]]:
+    with (
+        open_table(file, footer=layout.footer) as table,
+        contextlib.closing(table.blocks(column, group, size)) as blocks,
+    ):
+        yield blocks
+    if file.size > _RELEASE_BYTES:  # Arrow would keep several row groups for each thread.
+        arrow().default_memory_pool().release_unused()

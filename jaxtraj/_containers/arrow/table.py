@@ -8,7 +8,7 @@ from a schema is worked out once for all files that share it. Reading and parsin
 import abc
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from jaxtraj._base.errors import FormatError, JaxtrajError
@@ -76,25 +76,25 @@ class ArrowTable(abc.ABC):
         except _arrow_errors() as error:
             raise _as_format_error(self.file, error) from error
 
-    def read_block(self, column: ColumnName, group: int, size: int, number: int) -> Any:
-        """Block `number` of a row group, in blocks of `size` rows; the last may be shorter."""
+    def blocks(self, column: ColumnName, group: int, size: int) -> Generator[Any, None, None]:
+        """A column's rows in one of `group_rows`, as Arrow arrays of `size` rows or fewer."""
         try:
-            numbers = self._numbers(column)
-            block = self._read_block(numbers, group, size, number) if numbers else None
-            if block is None or not block.num_rows:
-                raise too_short(self.file)
-            return _checked(block, column, block.num_rows)
+            if numbers := self._numbers(column):
+                for block in self._blocks(numbers, group, size):
+                    yield _checked(block, column, block.num_rows)
         except _arrow_errors() as error:
             raise _as_format_error(self.file, error) from error
 
     def first_row(self, column: ColumnName) -> Any:
         """An Arrow array of one value, for a column that is too large to read whole."""
-        sizes = self.group_rows()
-        return self.read_block(column, next((n for n, rows in enumerate(sizes) if rows), 0), 1, 0)
+        for group, rows in enumerate(self.group_rows()):
+            for block in self.blocks(column, group, 1) if rows else ():
+                return block
+        raise too_short(self.file)
 
     @abc.abstractmethod
     def group_rows(self) -> list[int]:
-        """The rows of each group that `read_block` knows."""
+        """The rows of each group that `blocks` knows."""
 
     @abc.abstractmethod
     def _numbers(self, column: ColumnName) -> list[int] | None: ...
@@ -103,7 +103,7 @@ class ArrowTable(abc.ABC):
     def _read(self, numbers: list[int]) -> Any: ...
 
     @abc.abstractmethod
-    def _read_block(self, numbers: list[int], group: int, size: int, number: int) -> Any: ...
+    def _blocks(self, numbers: list[int], group: int, size: int) -> Iterator[Any]: ...
 
 
 class ParquetTable(ArrowTable):
@@ -144,19 +144,12 @@ class ParquetTable(ArrowTable):
     def _read(self, numbers: list[int]) -> Any:
         return self._reader.read_all(numbers, use_threads=False)
 
-    def _read_block(self, numbers: list[int], group: int, size: int, number: int) -> Any:
-        batches = self._reader.iter_batches(size, [group], numbers, use_threads=False)
-        with contextlib.closing(batches):
-            for position, batch in enumerate(batches):
-                if position == number:
-                    return batch
-                if len(batch) != size:
-                    break
-        return None
+    def _blocks(self, numbers: list[int], group: int, size: int) -> Iterator[Any]:
+        return self._reader.iter_batches(size, [group], numbers, use_threads=False)
 
 
 class IpcTable(ArrowTable):
-    """Only a record batch itself tells its rows, so `read_block` takes the file as one group."""
+    """Only a record batch itself tells its rows, so `blocks` takes the file as one group."""
 
     def __init__(self, file: File, source: Any) -> None:
         self.file, self._source = file, source
@@ -194,10 +187,10 @@ class IpcTable(ArrowTable):
         self._rows = table.num_rows
         return table
 
-    def _read_block(self, numbers: list[int], group: int, size: int, number: int) -> Any:
+    def _blocks(self, numbers: list[int], group: int, size: int) -> Iterator[Any]:
         table = self._read(numbers)
         table.validate()
-        return table.slice(number * size, size)
+        return (table.slice(first, size) for first in range(0, table.num_rows, size))
 
 
 @contextlib.contextmanager

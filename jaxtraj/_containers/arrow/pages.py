@@ -1,0 +1,184 @@
+"""The contents of a Parquet page, a block at a time.
+
+Parquet compresses a page as a whole, and a page of images may hold a hundred megabytes. But
+Snappy's compressors work on 64 KiB of input at a time and never refer back to an earlier block.
+The format does not mark those blocks, so `PageReader` finds them by adding up the lengths in the
+stream's tags. Any run of whole blocks is then a Snappy stream of its own. Nothing rests on that
+habit: the codec refuses a block that does refer back.
+"""
+
+import functools
+from typing import Any
+
+import deflate
+import numpy as np
+
+from jaxtraj._containers.arrow.thrift import Page, UnknownLayout, expect, varint
+from jaxtraj._containers.arrow.values import arrow
+from jaxtraj._io.files import Handle
+
+_BLOCK_BYTES = 64 << 10
+_MAX_PACKED_BLOCK_BYTES = 80 << 10  # Snappy adds a sixth at worst.
+_READ_BYTES = 2 << 20
+
+
+def run_length_values(data: bytes, bits: int, count: int) -> np.ndarray:
+    """`count` levels or dictionary indices, from their repeated and bit-packed runs."""
+    expect(bits < 32)
+    values, at, done = np.empty(count, np.int64), 0, 0
+    while done < count:
+        header, at = varint(data, at)
+        length = header >> 1
+        expect(0 < length < 1 << 28)
+        if header & 1:  # In groups of eight.
+            taken, size = min(8 * length, count - done), length * bits
+            expect(at + size <= len(data))
+            packed = np.frombuffer(data[at : at + size], np.uint8)
+            digits = np.unpackbits(packed, count=taken * bits, bitorder="little")
+            values[done : done + taken] = digits.reshape(taken, bits) @ (1 << np.arange(bits))
+        else:
+            taken, size = min(length, count - done), (bits + 7) // 8
+            expect(at + size <= len(data))
+            values[done : done + taken] = int.from_bytes(data[at : at + size], "little")
+        at, done = at + size, done + taken
+    expect(at == len(data))
+    return values
+
+
+class PageReader:
+    """Goes once through a page's unpacked bytes, in bounded memory, and notes where blocks lie.
+
+    Attributes:
+        position: In the unpacked bytes, which begin after the `levels` of a version 2 page.
+        size: Of the unpacked bytes.
+    """
+
+    def __init__(self, handle: Handle, page: Page) -> None:
+        self._handle, self._page = handle, page
+        self._buffer = memoryview(bytearray(min(_READ_BYTES, page.end - page.begin)))
+        self._buffered = range(0)
+        if page.checksum is not None:
+            checksum = 0
+            for offset in range(page.begin, page.end, _READ_BYTES):
+                checksum = deflate.crc32(self._stored(offset, _READ_BYTES), checksum)
+            expect(checksum == page.checksum)
+        expect(page.level_bytes <= _READ_BYTES)
+        self.levels = bytes(self._stored(page.begin, page.level_bytes))
+        self.position, self.size = 0, page.size - page.level_bytes
+        begin = page.begin + page.level_bytes
+        if page.is_packed:
+            size, length = varint(self._stored(begin, 5), 0)
+            expect(size == self.size)
+            begin += length
+        # Where each block so far begins, and the last one ends: in the file, and unpacked.
+        self._offsets, self._positions = [begin], [0]
+        self._block: Any = b""
+
+    def read(self, count: int) -> bytes:
+        stop, parts = self.position + count, []
+        expect(stop <= self.size)
+        while self.position < stop:
+            while self.position >= self._positions[-1]:
+                self._next_block()
+            first = self.position - self._positions[-2]
+            parts.append(bytes(self._block[first : first + stop - self.position]))
+            self.position += len(parts[-1])
+        return b"".join(parts)
+
+    def spans(self, count: int) -> np.ndarray:
+        """Where each of `count` plain byte strings lies, for `read_blocks`. They must end the page.
+
+        A span is the two file offsets between which its blocks lie, their unpacked size (0 if they
+        are not packed), and the two positions in them between which the string lies.
+        """
+        expect(4 * count <= self.size - self.position)
+        edges = np.empty((count, 2), np.int64)
+        for edge in edges:
+            length = int.from_bytes(self.read(4), "little")
+            edge[:] = self.position, self.position + length
+            self.position += length
+        expect(self.position == self.size)
+        starts, stops = edges.T
+        if not self._page.is_packed:
+            offset, zeros = self._offsets[0], np.zeros_like(starts)
+            return np.stack([offset + starts, offset + stops, zeros, zeros, stops - starts], 1)
+        while self._positions[-1] < self.size:
+            self._next_block()
+        expect(self._positions[-1] == self.size and self._offsets[-1] == self._page.end)
+        offsets, positions = np.array(self._offsets), np.array(self._positions)
+        first, last = positions.searchsorted(starts, "right") - 1, positions.searchsorted(stops)
+        base = positions[first]
+        columns = offsets[first], offsets[last], positions[last] - base, starts - base, stops - base
+        return np.stack(columns, 1)
+
+    def _next_block(self) -> None:
+        data = self._stored(self._offsets[-1], _MAX_PACKED_BLOCK_BYTES)
+        expect(data)
+        if self._page.is_packed:
+            stored, size = _measure_block(data)
+            self._block = _unpack(_snappy_header(size) + data[:stored], size)
+        else:
+            self._block, stored, size = data, len(data), len(data)
+        self._offsets.append(self._offsets[-1] + stored)
+        self._positions.append(self._positions[-1] + size)
+
+    def _stored(self, offset: int, count: int) -> memoryview:
+        """Bytes of the file, or fewer at the page's end. The next call may overwrite them."""
+        stop = min(offset + count, self._page.end)
+        if offset < self._buffered.start or stop > self._buffered.stop:
+            self._buffered = range(offset, min(offset + _READ_BYTES, self._page.end))
+            self._handle.read_into(self._buffer[: len(self._buffered)], offset)
+        return self._buffer[offset - self._buffered.start : stop - self._buffered.start]
+
+
+def read_blocks(handle: Handle, begin: int, end: int, size: int) -> memoryview:
+    """The unpacked bytes of a span's blocks."""
+    header = _snappy_header(size) if size else b""
+    data = memoryview(np.empty(len(header) + end - begin, np.uint8).data)
+    data[: len(header)] = header
+    handle.read_into(data[len(header) :], begin)
+    return memoryview(_unpack(data, size)) if size else data
+
+
+def _measure_block(data: memoryview) -> tuple[int, int]:
+    """The packed and unpacked size of the Snappy elements that make up the next block."""
+    at = size = 0
+    end = len(data)
+    while size < _BLOCK_BYTES and at < end:
+        tag = data[at]
+        kind, length = tag & 3, (tag >> 2) + 1
+        if kind == 0:  # A literal. A long one has its length in the next one to four bytes.
+            if length > 60:
+                extra = length - 60
+                length = int.from_bytes(data[at + 1 : at + 1 + extra], "little") + 1
+                at += extra
+            at += 1 + length
+        elif kind == 1:  # A copy, with an offset of one, two or four more bytes.
+            length = (tag >> 2 & 7) + 4
+            at += 2
+        else:
+            at += 3 if kind == 2 else 5
+        size += length
+    expect(at <= end)
+    return at, size
+
+
+def _snappy_header(size: int) -> bytes:
+    header = bytearray()
+    while size > 127:
+        header.append(size & 127 | 128)
+        size >>= 7
+    return bytes(header) + bytes([size])
+
+
+def _unpack(stream: Any, size: int) -> bytes:
+    codec = _snappy()
+    try:
+        return codec.decompress(stream, size, asbytes=True)
+    except (OSError, ValueError) as error:  # Arrow's own, about bytes that are already in memory.
+        raise UnknownLayout from error
+
+
+@functools.cache
+def _snappy() -> Any:
+    return arrow().Codec("snappy")
