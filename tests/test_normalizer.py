@@ -1,6 +1,8 @@
+import base64
 import json
 import os
 import pickle
+import zlib
 
 import jax
 import numpy as np
@@ -12,6 +14,23 @@ import jaxtraj
 from jaxtraj import Normalizer, Stats
 
 MODES = ("standard", "minmax", "quantile")
+# Two normalisers, one new and one used, as release 0.1.0 pickled them.
+PICKLED = """\
+eNrtV0FvE0cUtuM4MSaQVIi0CIQs90Ik2O6ujdeuShOJC4ppKgpSkaJgzdoL42DvOruzKGkVBSqlTaRRWynTX8AdCVQkuPVf
+9AiX5gKH3nqpBG9mvJv12kncCqmHslJ2vO99882+9z29fbk/+svusYS4ltg5Or6MVomLlhnNLjhuG7Wa31gu22EzD9g6uNO1
+eqvZYVv0SM2rg9O+4wn7Ecf0PvEIIhaj010KpUYcp+UpXSCj49e7v0K60bbTgB0Z2Gk3kNtgNM1JPIaTNH1d/Nph56oZOm37
+7c6aUqs7rqW0/RZpItdFa4xO1Fyr7tgecf06ATBNCyQcxgk5ZIdVE5vsctJkP7CvgCxZHdlk+EOabpC1jsW3jNwus+0t6U3R
+5GdsYWFh/g1c4lZNEGZuX56SOZqYE8t9bY6BGU/jU5wdn45yfwzozbMnn/94Y2Tu81t/PZl/pB6CTsSuYdBnum9y5RDu19ee
+nd189Xg2WA9Gc8y1Z6fnXnH0UclN2AMuDEaQLg6ko95dKIIlRsdEOXhsm2ZqkHfTckG6Pu5UdeR7wa7GcxjPkvT/ORus/HTf
+lNXVsDoEMzwhSwdP0rF2026jVYY/wCegRvrOneFHZoIjB4YtIcFbHAA5UJgo5Mw7ZOF5x1dm8PwSw1e38BcDMitV+6gnr+Ea
+5m8M1UnTsaPJy6z4yCbNlrVv+mLl9nI2WIcr/OHQEpX57Z8U/lRPePujVy5lf3/YGR+SuyPQkz3cUgABAQ2qSbSfDGGB/807
+xpsXs8GZkvVoX2F31w0pkO+bONWVZmwLj8c66p5seGpItf6vbWpPLXx1+2Cp3mUvwl+/b0KHNCG8EUnXd++bzn/fdOCbba7V
+OggqmavyK36K/8C7eGN5MplI0OO2tUpqkSb0NGLq1v8uPX7HQa0YKjQFKB+mRdNFdh1bHvsJelsmgMDoF3AymuL3n2HEJGBi
+N79MJRLfZnO5/G0+h5L8p7l8MFjuTab58xxxD+YO+L4BRBPPfCiBB5gJLfHcstA9ywML54Nn+TkMn8HC51B+QvBVFLzCw0cd
+8CxqS6Gp7vg2f59yaGlbiNMtqsrF8zm47WE90uAOXdErml42ykWjaBgVPYaCSYajLhQUlXvUiAetck+RO7SoY0XVxBZdqRRi
+e1YqFe4qKBW9Er0MSSFg6xKdD3UalA05YPXnYohUFCATvTnoS0Fv8BBBLGgjYpHRRjEySMD0hSMqcVA4wX8Z/yqgRR5RTjOG
+ElcrKaWyWtaNgmaUNF03jD6t1f2k5mHnipUBWgPaEHuMPq1LogqKZUUtRxUvdcXO8r/1LPNNS3kLS90QQQ==
+"""
 VERSION_1 = """\
 {
   "format": "jaxtraj.Normalizer",
@@ -221,6 +240,29 @@ def test_version_1_of_the_file(tmp_path):
     batch = {"obs": {"height": 5}, "action": [[74.5, 7], [500, -2]]}
     expected = {"obs/height": np.float32(0.5), "action": np.float32([[0.5, 7], [1, -2]])}
     assert_same(Normalizer.load(tmp_path / "old.json")(batch), expected)
+
+
+@pytest.mark.parametrize("which", [0, 1], ids=["new", "used"])
+def test_a_pickle_of_the_first_release(which):
+    norm = pickle.loads(zlib.decompress(base64.b64decode(PICKLED)))[which]
+    batch = {
+        "next_obs": {"state": np.array([1.0, 30]), "depth": np.array([[2.0, 9]])},
+        "action": np.array([[1.0, 5], [9, 0]]),
+    }
+    expected = {
+        "next_obs/state": np.float32([-1.0910895, 0.7493633]),
+        "next_obs/depth": np.float32([[-0.42857143, 1]]),
+        "action": np.float32([[0.14577259, 5], [1, 0]]),
+    }
+    assert_same(norm(batch), expected)
+    np.testing.assert_allclose(jax.jit(norm)(batch)["action"], expected["action"], rtol=1e-6)
+    assert norm.invert(batch)["next_obs"]["depth"].tolist() == [[10.5, 35]]
+
+    t = np.arange(8.0)
+    observation = {"state": np.stack([t, t * t], 1), "depth": np.tile(t[:, None, None], (20, 20))}
+    data = jaxtraj.from_steps({"obs": observation, "action": np.stack([t - 3, t % 2], 1)}, [8])
+    modes = {"obs/state": "standard", "obs/depth": "minmax", "action": "quantile"}
+    assert norm == Normalizer.fit(data, modes, skip={"action": [-1]}, clip=True)
 
 
 def test_a_failed_save_keeps_the_old_file(episodes, tmp_path, monkeypatch):

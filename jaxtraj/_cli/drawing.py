@@ -11,7 +11,7 @@ from jaxtraj._cli.output import shortened
 from jaxtraj._columns.frames import is_segmentation
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._episodes.leaf import Leaf
-from jaxtraj._tools.checks.leaves import Roles, as_matrix
+from jaxtraj._tools.checks.roles import Roles, as_matrix
 
 INK, MUTED, FAINT = "#1f2933", "#66727f", "#e4e8ec"
 BLUE, GREEN, RED = "#2f6fba", "#1b9e77", "#d95f02"
@@ -47,7 +47,11 @@ _LARGEST_VALUE = 1e30
 
 
 class Page:
-    """A figure that is filled from the top, and is as tall as its content."""
+    """A figure that is filled from the top, and is as tall as its content.
+
+    Matplotlib positions things as shares of the figure, whose height is known only at the end. So
+    each is added with a function of that height, which `finish` calls.
+    """
 
     def __init__(self, title: str, facts: Sequence[object]) -> None:
         from matplotlib.figure import Figure
@@ -79,8 +83,8 @@ class Page:
     def finish(self) -> Any:
         height = self.top + 0.25
         self._figure.set_size_inches(PAGE_WIDTH, height)
-        for place in self._placements:
-            place(height)
+        for position in self._placements:
+            position(height)
         return self._figure
 
 
@@ -99,8 +103,8 @@ def draw_cameras(
         height = (width - _FRAME_GAP) * min(max(rows / columns, 0.25), 2)
         page.heading(path)
         pixels, options = _displayable(np.stack(frames), path, path in roles.colour)
-        for place, (frame, caption) in enumerate(zip(pixels, captions)):
-            axes = page.axes(height, LEFT + place * width + _FRAME_GAP / 2, width - _FRAME_GAP)
+        for number, (frame, caption) in enumerate(zip(pixels, captions)):
+            axes = page.axes(height, LEFT + number * width + _FRAME_GAP / 2, width - _FRAME_GAP)
             axes.imshow(frame, **options)
             axes.set_axis_off()
             if path == cameras[:MOST_CAMERAS][-1]:

@@ -10,9 +10,8 @@ from typing import Any
 from jaxtraj._base.errors import SelectionError, listing, printable, require
 from jaxtraj._cli.arguments import add_command, add_dataset, open_episodes
 from jaxtraj._cli.drawing import STYLE
-from jaxtraj._cli.episode_figure import episode_figure
+from jaxtraj._cli.figures import episode_figure, overview_figure
 from jaxtraj._cli.output import ExitCode
-from jaxtraj._cli.overview_figure import overview_figure
 from jaxtraj._episodes.episodes import Episodes
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".svg", ".pdf")

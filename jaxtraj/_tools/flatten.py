@@ -84,6 +84,7 @@ def _from_spec(leaves: Mapping[str, Any], spec: Mapping[str, Any]) -> Shape:
 
 
 def _inferred(leaves: Mapping[str, Any], tree: Mapping[str, Any], flat: Mapping[str, Any]) -> Shape:
+    """The leading axes where no spec tells them. Masks are proof; shapes are only evidence."""
     masks = {key: mask for key, mask in masks_of(tree).items() if hasattr(mask, "shape")}
     own = [masks.get(mask_key(path, masks) or "") for path in leaves]
     if all(mask is not None and leads(mask, leaf) for mask, leaf in zip(own, leaves.values())):

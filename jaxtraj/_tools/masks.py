@@ -1,9 +1,20 @@
-"""Finding the padding mask that belongs to a leaf of a batch."""
+"""Which values of a batch are padding: each leaf's mask, also after a user's transform."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from jaxtraj._base.paths import covers, flatten_tree, most_specific
+import numpy as np
+
+from jaxtraj._base.errors import place
+from jaxtraj._base.paths import covers, flatten_tree, most_specific, root
+from jaxtraj._batches.stream import Transform
+from jaxtraj._columns.column import LARGE_ROW_BYTES
+from jaxtraj._columns.dtypes import is_numeric
+from jaxtraj._episodes.episodes import leaves_of
+from jaxtraj._sampling.source import Source
+
+_END_RECORDS = 4
 
 
 def masks_of(batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -20,3 +31,103 @@ def mask_key(path: str, masks: Mapping[str, Any]) -> str | None:
 def leads(mask: Any, leaf: Any) -> bool:
     """Whether the leaf's first axes are the mask's."""
     return bool(leaf.shape[: len(mask.shape)] == mask.shape)
+
+
+def is_real_number(dtype: np.dtype) -> bool:
+    return is_numeric(dtype) and dtype.kind != "c"
+
+
+@dataclasses.dataclass
+class Block:
+    """Consecutive records after the transform, with the source's masks and its own."""
+
+    source: Source
+    records: range
+    leaves: dict[str, np.ndarray]
+    masks: dict[str, np.ndarray]
+    transform: Transform | None
+
+    @classmethod
+    def read(cls, source: Source, records: range, transform: Transform | None) -> "Block":
+        batch = source.take(np.arange(records.start, records.stop))
+        has_masks = not any(root(path) == "mask" for path in source.episodes.paths)
+        masks = masks_of(batch) if has_masks else {}
+        if transform is not None:
+            batch = transform(batch, np.random.Generator(np.random.Philox(key=records.start)))
+            if not isinstance(batch, Mapping):
+                raise TypeError(f"`transform` must return a dict, not {type(batch).__name__}.")
+            if has_masks:
+                masks |= {key: np.asarray(mask, bool) for key, mask in masks_of(batch).items()}
+        tree = {key: value for key, value in batch.items() if key != "mask" or not has_masks}
+        leaves = {path: _as_array(value) for path, value in flatten_tree(tree).items()}
+        return cls(source, records, leaves, masks, transform)
+
+    def is_measurable(self, path: str) -> bool:
+        leaf = self.leaves[path]
+        return is_real_number(leaf.dtype) and leaf.shape[:1] == (len(self.records),)
+
+    def is_large(self, path: str) -> bool:
+        leaf = self.leaves[path]
+        steps = [mask.size for mask in self.masks.values() if leads(mask, leaf)]
+        return leaf.nbytes >= LARGE_ROW_BYTES * max(steps, default=len(self.records))
+
+    def mask_key(self, path: str) -> str | None:
+        """Whose mask tells the leaf's time axis and padding; `None` if it has neither.
+
+        A leaf that keeps its path and leading axes keeps its mask. A leaf that the transform made
+        takes the mask of the one window with its number of steps. Counting padding would shift the
+        statistics without a sign, so wherever that leaves doubt, the user is asked for the mask.
+        """
+        leaf, key = self.leaves[path], mask_key(path, self.masks)
+        windows = {name: mask for name, mask in self.masks.items() if mask.ndim > 1}
+        if key is not None:
+            if leads(self.masks[key], leaf):
+                return key
+        elif path in leaves_of(self.source.episodes) or not self.masks:
+            return None
+        else:
+            # A new leaf follows the window of its length. With two axes, that may be a width.
+            alike = [name for name, mask in windows.items() if leads(mask, leaf)]
+            offsets = {getattr(self.source._masks.get(name), "offsets", name) for name in alike}
+            if leaf.ndim > 2 and len(offsets) == 1:
+                return alike[0]
+            if (not windows or (leaf.ndim <= 2 and not alike)) and not self._holds_padding(path):
+                return None
+        shapes = {name: mask.shape for name, mask in self.masks.items()}
+        raise ValueError(
+            f"`transform` gave {path!r} the shape {leaf.shape}, and the masks {shapes} do not "
+            f"tell which of its values are padding. Set batch['mask'][{path!r}] in the transform: "
+            "bools of shape (B, steps), or (B,) if the leaf has no time axis."
+        )
+
+    def _holds_padding(self, path: str) -> bool:
+        """Whether the transform has folded padding into the leaf, as by flattening a window.
+
+        Shapes cannot tell, so it runs twice on the records at an episode's ends, with different
+        values as padding.
+        """
+        if (transform := self.transform) is None:
+            return False
+        counts = self.source._records.episodes.counts
+        length = int(counts[counts > 0][0])
+        numbers = np.unique(np.arange(-_END_RECORDS, _END_RECORDS) % length)
+        results = []
+        for shift in (0, 1):
+            batch = self.source.take(numbers)
+            masks = masks_of(batch)
+            for name, values in flatten_tree(batch).items():
+                if values.dtype.kind == "f" and (key := mask_key(name, masks)) is not None:
+                    values[~masks[key]] += shift
+            results.append(flatten_tree(transform(batch, np.random.default_rng(0)))[path])
+        return not np.array_equal(results[0], results[1], equal_nan=True)
+
+    def where(self, path: str, row: int) -> str:
+        episode, t = self.source._records.find(np.array([self.records[row]]))
+        entry = self.source.episodes.meta[int(episode[0])]
+        step = "in the record of step" if path in self.source._windows else "at step"
+        after = ", after the transform" if self.transform else ""
+        return f"{place(entry['file'], entry['name'], path)}, {step} {t[0]}{after}"
+
+
+def _as_array(value: Any) -> np.ndarray:
+    return np.asarray(value) if hasattr(value, "dtype") else np.empty((), object)

@@ -1,24 +1,30 @@
-"""The `Normalizer`."""
+"""The `Normalizer`, and its JSON file. Every released version of that must stay readable."""
 
+import json
 import os
+import uuid
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxtraj._base.errors import SelectionError, listing, warn
+from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.paths import Tree, by_leaf, most_specific, nest, reroot, root
 from jaxtraj._batches.stream import Transform
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.selection import OBS_VIEWS
+from jaxtraj._io.locations import Location
+from jaxtraj._io.metadata import read_json
 from jaxtraj._sampling.source import Source
-from jaxtraj._tools import normalizer_file
 from jaxtraj._tools.scaling import Scaling, checked_mode, far_outliers
 from jaxtraj._tools.stats import measure
 from jaxtraj._tools.summaries import Stats
 
+_FORMAT = "jaxtraj.Normalizer"
+_VERSION = 1
 Skip = Mapping[str, int | Iterable[int]]
 
 
@@ -33,7 +39,7 @@ class Normalizer:
         stats: A tree of `Stats`, or of dicts with their fields, such as a pretrained model's.
         modes: For a path, `"standard"`, `"minmax"` or `"quantile"` (q01 to q99); both ranges
             map to [-1, 1]. The most specific path wins.
-        skip: For a path, the places on the last axis that stay as they are.
+        skip: For a path, the indices on the last axis that stay as they are.
         clip: Keeps the results of `"minmax"` and `"quantile"` within [-1, 1].
 
     Example:
@@ -102,12 +108,12 @@ class Normalizer:
     def load(cls, path: str | os.PathLike[str]) -> "Normalizer":
         """Reads a file from `save`. The result equals the normaliser that was saved."""
         norm = object.__new__(cls)
-        norm._scalings, norm._clip = normalizer_file.read(path)
+        norm._scalings, norm._clip = _read(path)
         return norm
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the statistics and options as versioned JSON, atomically."""
-        normalizer_file.write(path, self._text)
+        _write(path, self._text)
 
     @property
     def stats(self) -> Tree:
@@ -148,7 +154,7 @@ class Normalizer:
 
     @cached_property
     def _text(self) -> str:
-        return normalizer_file.to_text(self._scalings, self._clip)
+        return _to_text(self._scalings, self._clip)
 
     @cached_property
     def _by_path(self) -> dict[str, Scaling]:
@@ -163,6 +169,7 @@ class Normalizer:
             raise TypeError(
                 f"A Normalizer takes a dict, as in {{'action': x}}, not {type(batch).__name__}."
             )
+        # The tree is walked, not flattened, so that keys with slashes and empty branches survive.
         found: list[str] = []
 
         def visit(path: str, node: Any) -> Any:
@@ -199,6 +206,7 @@ def _require_modes(modes: Any) -> None:
 
 
 def _flat_stats(tree: Any, path: str = "") -> dict[str, Stats]:
+    """By path. A dict that holds no dict is one leaf's fields, as other tools save them."""
     if path and isinstance(tree, Stats):
         return {path: tree}
     if not isinstance(tree, Mapping):
@@ -215,6 +223,7 @@ def _flat_stats(tree: Any, path: str = "") -> dict[str, Stats]:
 
 
 def _with_views(table: Mapping[str, Any]) -> dict[str, Any]:
+    """With the entries of `obs` repeated for `next_obs` and `goal_obs`."""
     observations = [path for path in table if root(path) == "obs"]
     return {**table, **{reroot(p, view): table[p] for view in OBS_VIEWS for p in observations}}
 
@@ -230,3 +239,60 @@ def _leaf_modes(modes: Mapping[str, str], paths: Iterable[str]) -> dict[str, str
         elif root(key) in OBS_VIEWS and modes[key] != modes[followed]:
             raise ValueError(f"{key!r} is always normalised as {followed!r} is. Leave it out.")
     return chosen
+
+
+def _to_text(scalings: Mapping[str, Scaling], clip: bool) -> str:
+    """One line for each field. Floats are written so that they read back exactly."""
+    leaves = []
+    for path, scaling in sorted(scalings.items()):
+        known = {k: np.asarray(v).tolist() for k, v in scaling.stats._asdict().items()}
+        fields = {"mode": scaling.mode, "skip": scaling.skip} | known
+        lines = [f'      "{k}": {json.dumps(v)}' for k, v in fields.items() if v is not None]
+        leaves.append(f"    {json.dumps(path)}: {{\n" + ",\n".join(lines) + "\n    }")
+    head = f'  "format": "{_FORMAT}",\n  "version": {_VERSION},\n  "clip": {json.dumps(clip)},\n'
+    return "{\n" + head + '  "leaves": {\n' + ",\n".join(leaves) + "\n  }\n}\n"
+
+
+def _write(path: str | os.PathLike[str], text: str) -> None:
+    target = Path(path).expanduser().resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with open(draft, "xb") as stream:
+            stream.write(text.encode())
+            stream.flush()
+            os.fsync(stream.fileno())
+        os.replace(draft, target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Scaling], bool]:
+    file = os.path.expanduser(path)
+    os.stat(file)  # A missing path is a FileNotFoundError, not a damaged dataset.
+    content = read_json(Location(file).file())
+    if content.get("format") != _FORMAT:
+        raise FormatError(
+            "not a file from `Normalizer.save`. For another tool's statistics, read "
+            "them with `json` and pass them to Normalizer(stats, modes).",
+            file=str(file),
+        )
+    if content.get("version") != _VERSION:
+        raise FormatError(
+            f"has version {content.get('version')!r}, and this jaxtraj reads version "
+            f"{_VERSION}. Upgrade jaxtraj.",
+            file=str(file),
+        )
+    clip, leaves = content.get("clip"), content.get("leaves")
+    try:
+        if not (isinstance(clip, bool) and isinstance(leaves, dict) and leaves):
+            raise ValueError("It needs 'clip', true or false, and an object 'leaves'.")
+        scalings = {}
+        for key, fields in leaves.items():
+            if not (isinstance(fields, dict) and {"mode", "skip"} <= fields.keys()):
+                raise ValueError(f"The leaf {key!r} needs a 'mode' and a 'skip'.")
+            stats = Stats(*map(fields.get, Stats._fields))
+            scalings[key] = Scaling(key, stats, fields["mode"], fields["skip"], clip)
+    except (TypeError, ValueError) as error:
+        raise FormatError(f"{error} Repair the file, or save it again.", file=str(file)) from error
+    return scalings, clip

@@ -49,9 +49,12 @@ def far_outliers(stats: Stats, skip: Sequence[int] = ()) -> str | None:
 class Scaling:
     """`(x - shift) / scale`, kept within `limit`.
 
+    Users' pickles of a `Normalizer` hold this class by its module and name, and its attributes by
+    theirs, so none of those may change.
+
     Attributes:
         stats: In float64, without the fields that are absent or not finite.
-        skip: The rising, non-negative places on the last axis that stay as they are.
+        skip: The rising, non-negative indices on the last axis that stay as they are.
     """
 
     def __init__(self, path: str, stats: Stats, mode: str, skip: Any, clip: bool) -> None:
@@ -68,7 +71,7 @@ class Scaling:
 
         self.shape: tuple[int, ...] = shift.shape
         skipped = np.zeros(self.shape[-1:] or 1, bool)
-        self.skip = _places(path, skip, len(skipped))
+        self.skip = _indices(path, skip, len(skipped))
         skipped[self.skip] = True
         skipped = skipped.reshape(self.shape[-1:])
         self._clips = clip and mode != "standard"
@@ -100,7 +103,7 @@ class Scaling:
     def _on_host(self, values: np.ndarray, invert: bool) -> np.ndarray:
         numbers = self._numbers
         if self.shape and self.shape[-1] < _SHORT_LOOP and values.ndim > len(self.shape) + 1:
-            # NumPy pays for each run of its inner loop, so spell out one more axis.
+            # NumPy pays for each run of its inner loop, so repeat the numbers along one more axis.
             numbers = numbers[:, None].repeat(values.shape[-len(self.shape) - 1], axis=1)
         shift, scale, limit = numbers
         result = values.astype(np.float64)
@@ -157,9 +160,9 @@ def _checked(path: str, stats: Stats, mode: str) -> Stats:
     return Stats(int(count[0]) if known else None, **fields)
 
 
-def _places(path: str, skip: Any, size: int) -> list[int]:
+def _indices(path: str, skip: Any, size: int) -> list[int]:
     name = f"skip[{path!r}]"
-    places = [whole_number(name, x) for x in (skip if isinstance(skip, Iterable) else [skip])]
-    if outside := [place for place in places if not -size <= place < size]:
+    indices = [whole_number(name, x) for x in (skip if isinstance(skip, Iterable) else [skip])]
+    if outside := [index for index in indices if not -size <= index < size]:
         raise ValueError(f"`{name}` has {outside[0]}, but the last axis has {size} dimensions.")
-    return sorted({place % size for place in places})
+    return sorted({index % size for index in indices})

@@ -16,7 +16,7 @@ from jaxtraj._columns.frames import MAX_POINT_FEATURES, frames_in, has_channels_
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._sampling.source import Source
 from jaxtraj._sampling.sources import StepSource
-from jaxtraj._tools.blocks import Block, is_real_number
+from jaxtraj._tools.masks import Block, is_real_number
 from jaxtraj._tools.summaries import Stats, summary_for
 
 _BLOCK_BYTES = 8 << 20
@@ -83,7 +83,12 @@ def measure(data: Any, keys: Any, transform: Transform | None) -> dict[str, "Mea
 def _plan(
     source: Source, patterns: tuple[str, ...] | None, transform: Transform | None
 ) -> tuple[Source, Block, list[str]]:
-    """The source cut down to what must be read, its first records, and the leaves to measure."""
+    """The source cut down to what must be read, its first records, and the leaves to measure.
+
+    Decoding frames costs far more than all the rest, and nothing tells which leaves a transform
+    reads. So it is first tried without the large leaves that no key names, and gets them only if
+    it fails.
+    """
     columns = {path: leaf.column for path, leaf in leaves_of(source.episodes).items()}
     large = {path: column.is_large for path, column in columns.items()}
     first = range(min(len(source), _PROBE_RECORDS))
@@ -132,17 +137,22 @@ def _choose(
 
 
 def _reached(key: str, large: Mapping[str, bool]) -> list[str]:
-    """Of the leaves that a key covers, those that it takes."""
+    """Of the leaves that a key covers: the small ones, and a large one that it names in full.
+
+    If all are large, the key can only mean them.
+    """
     if all(large.values()):
         return list(large)
-    spelled_out = key.rpartition("/")[2] != "*"
-    return [
-        path for path in large if not large[path] or (spelled_out and depth(path) == depth(key))
-    ]
+    is_named = key.rpartition("/")[2] != "*"
+    return [path for path in large if not large[path] or (is_named and depth(path) == depth(key))]
 
 
 class Measured:
-    """The running statistics of one leaf."""
+    """The running statistics of one leaf.
+
+    A block's leaf is `(records, [time,] *step)`. Padding is dropped, and what is left is cut into
+    rows with a column for each dimension of `shape`: one row a step, or one for each pixel.
+    """
 
     def __init__(self, path: str, probe: Block, room: int) -> None:
         leaf = probe.leaves[path]

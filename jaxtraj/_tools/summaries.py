@@ -120,13 +120,14 @@ class Tails:
         total = self._filled + self._discarded
 
         def ranked(rank: int) -> np.ndarray:
-            place = rank if rank < self._tail else rank - self._discarded
-            return self._buffer[:, place].astype(np.float64)
+            slot = rank if rank < self._tail else rank - self._discarded
+            return self._buffer[:, slot].astype(np.float64)
 
         mean, std = self._origin + self._mean, np.sqrt(self._squares / self._count)
         return [mean, std, self._min, self._max, *_quantiles(ranked, total)]
 
     def _add_moments(self, columns: np.ndarray) -> None:
+        """Merges the block's mean and squared deviations, as raw squares would cancel digits."""
         np.minimum(self._min, columns.min(axis=1), out=self._min)
         np.maximum(self._max, columns.max(axis=1), out=self._max)
         if not self._count:

@@ -13,12 +13,11 @@ from jaxtraj._base.progress import progress_bar
 from jaxtraj._base.threads import for_each, thread_budget
 from jaxtraj._columns.column import Column
 from jaxtraj._episodes.episodes import Episodes, leaves_of
-from jaxtraj._tools.checks.findings import Finding, Findings, finding, telling_files
-from jaxtraj._tools.checks.leaves import Roles
+from jaxtraj._tools.checks.findings import Finding, Findings, finding, short_file_names
 from jaxtraj._tools.checks.metadata import Metas, about_metadata, about_notices
 from jaxtraj._tools.checks.motion import bleed, usual_motion
-from jaxtraj._tools.checks.scan import Scan
-from jaxtraj._tools.checks.steps import about_steps
+from jaxtraj._tools.checks.roles import Roles
+from jaxtraj._tools.checks.scan import Scan, about_steps
 from jaxtraj._tools.scaling import far_outliers
 from jaxtraj._tools.summaries import Stats
 
@@ -183,7 +182,7 @@ def _constant_dimensions(roles: Roles, ranges: _Ranges) -> Iterator[Finding]:
 
 def _duplicates(meta: Metas, digests: list[bytes | None]) -> Iterator[Finding]:
     originals: dict[bytes, int] = {}
-    files = telling_files(meta)
+    files = short_file_names(meta)
     for number, digest in enumerate(digests):
         if digest is None or originals.setdefault(digest, number) == number:
             continue

@@ -71,7 +71,7 @@ def finding(
     return Finding(kind, SEVERITIES[kind], name, path, printable(message), file)
 
 
-def telling_files(meta: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+def short_file_names(meta: Iterable[Mapping[str, Any]]) -> dict[str, str]:
     """Where names repeat between files, the part of each file's path that tells them apart."""
     episodes = {(str(entry["file"]), entry["name"]) for entry in meta if entry["file"]}
     if len({name for _, name in episodes}) == len(episodes):
@@ -88,7 +88,7 @@ class Findings(list[Finding]):
         self, findings: Iterable[Finding] = (), meta: Iterable[Mapping[str, Any]] = ()
     ) -> None:
         super().__init__(sorted(findings, key=lambda found: _RANKS[found.kind]))
-        self._files = telling_files(meta)
+        self._files = short_file_names(meta)
 
     def __str__(self) -> str:
         groups: dict[tuple[Any, ...], list[Finding]] = {}

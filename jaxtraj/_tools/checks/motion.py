@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._tools.checks.findings import Finding, finding
-from jaxtraj._tools.checks.leaves import Roles, as_matrix, passing_over_damage, rows_held
+from jaxtraj._tools.checks.roles import Roles, as_matrix, passing_over_damage, rows_held
 
 _SAMPLED_EPISODES = 128
 _SAMPLED_STEPS = 1024
@@ -63,7 +63,12 @@ def usual_motion(leaf: Leaf, lengths: np.ndarray) -> Usual | None:
 def bleed(
     roles: Roles, usual: Mapping[str, Usual], number: int, meta: Mapping[str, Any]
 ) -> Iterator[Finding]:
-    """At most one finding for each end of the episode: its largest jump."""
+    """At most one finding for each end of the episode: its largest jump.
+
+    A recorder that cuts episodes at the wrong step leaves the reset inside one of them, where the
+    state leaps in a single step. Steps near the ends are compared with those in the middle of
+    other episodes, in all state leaves side by side, since a reset moves many dimensions at once.
+    """
     length, edge = meta["length"], _edge(meta["length"])
     leaves = {p: roles.leaves[p] for p in roles.state if p in usual and usual[p].step.any()}
     if not leaves:
