@@ -72,6 +72,13 @@ def test_sparse_rewards_load_with_one_warning_if_chosen(tmp_path, reward, chunk_
     assert not load(folder, exclude="reward", where=lambda meta: True).info["notices"]
 
 
+def test_flags_that_come_on_one_by_one_load(tmp_path):
+    contacts = np.arange(360).reshape(60, 6) > 61
+    with pytest.warns(UserWarning, match="'obs/contacts': it lacks chunks"):
+        steps = load(write(tmp_path, contacts=contacts)).steps()
+    np.testing.assert_array_equal(steps["obs"]["contacts"], contacts)
+
+
 @pytest.mark.parametrize("fill", [0, np.nan])
 def test_an_arm_at_rest_and_an_unused_dimension_load(tmp_path, fill):
     action = dense(2)
@@ -88,6 +95,7 @@ def test_an_arm_at_rest_and_an_unused_dimension_load(tmp_path, fill):
         ("action", dense(7) * [1, 1, 0, 0, 0, 0, 0]),  # Most of its values are zero.
         ("action", dense(2) * (np.arange(60) % 10 > 0)[:, None]),  # So is each chunk's first row.
         ("img", np.where(dense(8, 8) > 1.8, 9, 255)),  # A plain background.
+        ("mask", dense(9, 9) > 1.8),
         ("reward", np.full(60, -1.0)),
         ("reward", only_at([9, *range(20, 60)])),  # An earlier gap is sound.
     ],

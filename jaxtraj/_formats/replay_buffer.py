@@ -117,7 +117,8 @@ class ReplayBufferReader(Reader):
                 return UnreadableText((stop - start, *array.shape[1:]), (array.file,), str(error))
             # A flag that is never set, such as `truncated`, is too common to stop a load for.
             is_flag = root(path) == "obs" and math.prod(array.shape[1:]) == 1
-            return Unsupported(str(error)) if is_flag and isinstance(error, EmptyArray) else error
+            kind = Unsupported if is_flag and isinstance(error, EmptyArray) else FormatError
+            return kind(str(error))
 
     def _fill(self, name: str, array: ZarrArray) -> Fill:
         if self._fills_all:

@@ -134,12 +134,14 @@ class ZarrRows(StoredArray):
     def _decode_in_shard(
         self, sharding: Sharding, blob: Blob, slab: int, wanted: _Rows, out: np.ndarray
     ) -> None:
-        def open_shard() -> tuple[tuple[ReadRange, np.ndarray], int]:
+        def open_shard() -> tuple[tuple[ReadRange, np.ndarray, int], int]:
             read, held = blob.open_ranges()
             index = sharding.read_index(read, blob.size)
-            return (read, index), _CACHE_WEIGHT * (held + index.nbytes)
+            return (read, index, held), _CACHE_WEIGHT * (held + index.nbytes)
 
-        read, index = RECENT.get((sharding, blob), open_shard)
+        read, index, held = RECENT.get((sharding, blob), open_shard)
+        if held and slab == len(index) - 1:  # So reading an archive through holds one at a time.
+            RECENT.pop((sharding, blob))
         for position in grid(out.shape[1:], sharding.chunk[1:]):
             target = out[:, *region(position, sharding.chunk[1:])]
             offset, count = index[slab, *position].tolist()

@@ -36,6 +36,8 @@ _MAX_CHUNKS = 1_000_000
 _MAX_POINTER_BYTES = 200
 # How many chunks from a missing one to look for one that is there.
 _MAX_DISTANCE = 100_000
+# A row of more booleans than this is a mask.
+_MAX_FLAGS = 64
 _CLUTTER = (".", "__MACOSX")
 _CHUNK_NAME = re.compile(r"c|(c\.)?\d+(\.\d+)*")
 
@@ -259,7 +261,7 @@ class ZarrArray:
         """For each row of a stored chunk, whether it is all fill value.
 
         Single values would not do: the black background of an image, or the unused dimensions of
-        a vector, say nothing of the rows in another chunk.
+        a vector, say nothing of the rows in another chunk. Only flags count one by one.
         """
         codec, fill = self._codec, self._codec.fill_value
         start, stop = (min(n * codec.blob_shape[0], self.shape[0]) for n in (number, number + 1))
@@ -268,7 +270,8 @@ class ZarrArray:
         slab = ZarrRows.of(codec, (), blobs, start, stop).load()
         values = slab[:, *region(position, codec.blob_shape[1:])]
         is_fill = (values == fill) | ((values != values) & (fill != fill))
-        return is_fill.reshape(len(values), -1).all(axis=1)
+        are_flags = values.dtype == bool and math.prod(self.shape[1:]) <= _MAX_FLAGS
+        return is_fill.reshape(values.size if are_flags else len(values), -1).all(axis=1)
 
 
 def _json(blob: Blob) -> dict[str, Any]:
