@@ -36,6 +36,17 @@ def real_data():
     return folder
 
 
+@pytest.fixture
+def recording(request):
+    """Finds a path of the real data, such as `recorded/rlds/toy_rlds`, here if there is a copy."""
+
+    def find(name):
+        copy = ROOT / "tests" / "recordings" / name.removeprefix("recorded/")
+        return copy if copy.exists() else request.getfixturevalue("real_data") / name
+
+    return find
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config):
     """The whole suite runs in two processes unless `-n` says otherwise; a part runs in this one."""

@@ -13,8 +13,8 @@ import jaxtraj
 SMALL = ["lerobot/v30_video", "lerobot/v30_image", "lerobot/v21_video"]
 
 
-def reference(real_data, name):
-    return json.loads((real_data / "recorded" / f"{name}.expected.json").read_text("utf-8"))
+def reference(recording, name):
+    return json.loads(recording(f"recorded/{name}.expected.json").read_text("utf-8"))
 
 
 def markers(frames):
@@ -26,9 +26,9 @@ def markers(frames):
 
 
 @pytest.mark.parametrize("name", [*SMALL, "bench/v30_video_256"])
-def test_values_match_the_own_reader(real_data, name):
-    known = reference(real_data, name)
-    episodes = load(real_data / "recorded" / name, keys=["*", "task_id"], cache="low_dim")
+def test_values_match_the_own_reader(recording, name):
+    known = reference(recording, name)
+    episodes = load(recording(f"recorded/{name}"), keys=["*", "task_id"], cache="low_dim")
     assert episodes.lengths.tolist() == known["episode_lengths"]
     assert episodes.info["fps"] == known["fps"]
     leaves, means = expected(known["leaves"]), expected(known.get("frame_means", {}))
@@ -54,10 +54,10 @@ def test_values_match_the_own_reader(real_data, name):
 
 @pytest.mark.parametrize("cache", ["none", "disk"])
 @pytest.mark.parametrize("name", SMALL)
-def test_windows_match_the_own_reader(real_data, name, cache):
-    windows = reference(real_data, name).get("windows")
-    episodes = load(real_data / "recorded" / name, cache=cache)
-    assert_same(episodes.steps(), load(real_data / "recorded" / name, cache="all").steps())
+def test_windows_match_the_own_reader(recording, name, cache):
+    windows = reference(recording, name).get("windows")
+    episodes = load(recording(f"recorded/{name}"), cache=cache)
+    assert_same(episodes.steps(), load(recording(f"recorded/{name}"), cache="all").steps())
     source = jaxtraj.WindowSource(episodes, {"obs": windows["offsets"]})
     for sample in windows["samples"]:
         record = source[sample["index"]]

@@ -32,8 +32,8 @@ def assert_holds(episodes, stored, atol=0):
 
 
 @pytest.mark.parametrize("name", RECORDINGS)
-def test_real_recordings(real_data, name):
-    path = real_data / "recorded" / "minari" / f"{name}-v0"
+def test_real_recordings(recording, name):
+    path = recording(f"recorded/minari/{name}-v0")
     truth = json.loads(path.with_suffix(".expected.json").read_text())
     keys = {}
     for stored in truth["leaves"]:

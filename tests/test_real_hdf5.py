@@ -32,8 +32,8 @@ def our_path(stored):
 @pytest.mark.filterwarnings("ignore:.*raw recording")
 @pytest.mark.parametrize("cache", CACHE_MODES)
 @pytest.mark.parametrize("name", MANISKILL + ROBOMIMIC)
-def test_expected_values(real_data, name, cache):
-    path = real_data / "recorded" / name
+def test_expected_values(recording, name, cache):
+    path = recording(f"recorded/{name}")
     expected = json.loads(path.with_suffix(".expected.json").read_text())
     leaves = {our_path(stored): leaf for stored, leaf in expected["leaves"].items()}
     named = {path.split("/")[0] for path in leaves} & {"env_states", "states", "next_obs"}

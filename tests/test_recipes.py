@@ -67,8 +67,8 @@ def test_diffusion_policy(recipes, trees, settings):
     assert_has(flat(source.take(range(len(source)))), expected)
 
 
-def test_diffusion_policy_against_its_own_sampler(recipes, real_data):
-    path = real_data / "recorded" / "zarr" / "dp_pusht.zarr"
+def test_diffusion_policy_against_its_own_sampler(recipes, recording):
+    path = recording("recorded/zarr/dp_pusht.zarr")
     windows = json.loads(path.with_suffix(".zarr.expected.json").read_text())["sequence_sampler"]
     episodes = jaxtraj.load(path)
     settings = [windows[key] for key in ("sequence_length", "pad_before", "pad_after")]

@@ -46,8 +46,8 @@ def set_ends(folder, ends):
 
 @pytest.mark.parametrize("name", ["dp_pusht.zarr", "dp_pusht.zarr.zip", "umi_like.zarr.zip"])
 @pytest.mark.parametrize("cache", ["all", "none"])
-def test_real_recordings(real_data, name, cache):
-    path = real_data / "recorded" / "zarr" / name
+def test_real_recordings(recording, name, cache):
+    path = recording(f"recorded/zarr/{name}")
     truth = json.loads(path.with_name(f"{name}.expected.json").read_text())
     episodes = [flat(episode) for episode in load(path, cache=cache)]
     keys = {key: key if key == "action" else f"obs/{key}" for key in truth["leaves"]}
@@ -62,8 +62,8 @@ def test_real_recordings(real_data, name, cache):
             assert part.mean(axis=(1, 2, 3)) == pytest.approx(means, abs=0.1)
 
 
-def test_windows_equal_those_of_the_sequence_sampler(real_data):
-    path = real_data / "recorded" / "zarr" / "dp_pusht.zarr"
+def test_windows_equal_those_of_the_sequence_sampler(recording):
+    path = recording("recorded/zarr/dp_pusht.zarr")
     truth = json.loads(path.with_name(f"{path.name}.expected.json").read_text())["sequence_sampler"]
     episodes = load(path, keys=["step_id", "episode_id", "action"])
     # Its windows begin one step early, and run at most seven steps past the end.

@@ -58,13 +58,13 @@ def reads(monkeypatch, tmp_path):
     "name", ["recorded/rlds/toy_rlds", "recorded/rlds/toy_rlds_edge", "public/rlds_bridge"]
 )
 @pytest.mark.parametrize("cache", ["all", "none"])
-def test_real_datasets_match_tfds(real_data, name, cache):
-    splits = json.loads((real_data / f"{name}.expected.json").read_text())["splits"]
+def test_real_datasets_match_tfds(recording, name, cache):
+    splits = json.loads(recording(f"{name}.expected.json").read_text())["splits"]
     for split, expected in splits.items():
         leaves = {k.replace("observation", "obs"): v for k, v in expected["leaves"].items()}
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            episodes = load(real_data / name, split=split, keys=["*", *leaves], cache=cache)
+            episodes = load(recording(name), split=split, keys=["*", *leaves], cache=cache)
         assert len(caught) == bool(expected.get("ragged"))
         assert episodes.lengths.tolist() == expected["episode_lengths"]
         assert sorted(episodes.paths) == sorted(leaves)
