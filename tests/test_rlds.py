@@ -26,7 +26,7 @@ from samples.rlds import (
 
 import jaxtraj
 from jaxtraj._base.recent import RECENT
-from jaxtraj._load.load import OpenDataset
+from jaxtraj._load.load import open_dataset
 
 
 @pytest.fixture
@@ -254,7 +254,7 @@ def test_only_what_is_needed_is_read(bulky, reads):
         work()
         return sum(reads) // 100_000
 
-    assert frames_read(lambda: OpenDataset(path).episodes().spec) == 0
+    assert frames_read(lambda: open_dataset(path).episodes.spec) == 0
     assert frames_read(lambda: load(path, cache="low_dim")) == 12
     for choice in [{"split": "val"}, {"limit": 1}, {"where": lambda meta: meta["n"] == 2}]:
         assert frames_read(lambda: load(path, cache="low_dim", **choice)) == 3  # noqa: B023

@@ -19,7 +19,7 @@ from samples.rlds import field, group, image, sequence, tensor, text, varint, wr
 import jaxtraj
 from jaxtraj import FormatError
 from jaxtraj._containers.tfrecord import wire
-from jaxtraj._load.load import OpenDataset
+from jaxtraj._load.load import open_dataset
 
 STEP = {
     "action": tensor("float32", 2),
@@ -86,7 +86,7 @@ def test_a_bad_checksum_names_the_shard_and_record_and_costs_one_episode(sample,
     with pytest.raises(FormatError, match=message):
         load(sample.path, keys="action", cache=cache)
     with pytest.raises(FormatError, match=message):
-        OpenDataset(sample.path, keys="action").episodes()[1]
+        open_dataset(sample.path, keys="action").episodes[1]
     assert_skipping_keeps(sample, [0, 2, 3, 4, 5], cache)
 
 

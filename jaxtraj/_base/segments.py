@@ -30,6 +30,20 @@ def equal_runs(values: np.ndarray) -> Iterator[tuple[int, int, int]]:
     return zip(values[edges].tolist(), edges, [*edges[1:], len(values)])
 
 
+def adjacent_runs(
+    step: int, sources: np.ndarray, targets: np.ndarray, apart: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The begins and ends of the runs that can be copied in one piece.
+
+    In a run, both `sources` and `targets` go up by `step`, and `apart` stays the same.
+    """
+    breaks = (np.diff(sources) != step) | (np.diff(targets) != step)
+    if apart is not None:
+        breaks |= apart[1:] != apart[:-1]
+    edges = np.concatenate([[0], np.flatnonzero(breaks) + 1, [len(sources)]])
+    return edges[:-1], edges[1:]
+
+
 class Segments:
     """Finds which run a number falls in."""
 
@@ -50,3 +64,37 @@ class Segments:
         if self.total > _MAX_TABLE:
             return np.searchsorted(self.ends, numbers, side="right")
         return self._table.take(numbers).astype(np.intp)
+
+
+class Ranges:
+    """Rising ranges of row numbers that do not touch. "Packed" rows count only those in them."""
+
+    def __init__(self, starts: np.ndarray, stops: np.ndarray) -> None:
+        self.starts, self.stops = starts, stops
+        self.rows = int((stops - starts).sum())
+        self._packed_starts = starts_of(stops - starts)
+
+    @classmethod
+    def whole(cls, rows: int) -> "Ranges":
+        return cls(np.array([0]), np.array([rows]))
+
+    @classmethod
+    def covering(cls, starts: np.ndarray, stops: np.ndarray) -> "Ranges":
+        """The union of at least one range, in any order."""
+        order = np.argsort(starts, kind="stable")
+        starts, stops = starts[order], np.maximum.accumulate(stops[order])
+        gaps = np.flatnonzero(starts[1:] > stops[:-1])
+        return cls(starts[np.append(0, gaps + 1)], stops[np.append(gaps, -1)])
+
+    def within(self, start: int, stop: int) -> "Ranges":
+        """The part from `start` to `stop`, counted from `start`."""
+        starts, stops = (np.clip(edges, start, stop) - start for edges in (self.starts, self.stops))
+        return Ranges(starts[starts < stops], stops[starts < stops])
+
+    def packed(self, rows: np.ndarray) -> np.ndarray:
+        which = np.searchsorted(self.starts, rows, side="right") - 1
+        return rows + (self._packed_starts - self.starts)[which]
+
+    def original(self, packed: np.ndarray) -> np.ndarray:
+        which = np.searchsorted(self._packed_starts, packed, side="right") - 1
+        return packed + (self.starts - self._packed_starts)[which]

@@ -3,6 +3,9 @@
 import abc
 from typing import Any
 
+# The only classes that an index file can ask for.
+STORABLE: dict[str, type["Storable"]] = {}
+
 
 class Storable(abc.ABC):  # noqa: B024
     """Is made again, in a worker or from an index file, by `type(self)(*self.arguments())`.
@@ -12,6 +15,13 @@ class Storable(abc.ABC):  # noqa: B024
     """
 
     __slots__ = ()
+
+    def __init_subclass__(cls) -> None:
+        STORABLE[cls.storable_name()] = cls
+
+    @classmethod
+    def storable_name(cls) -> str:
+        return f"{cls.__module__.removeprefix('jaxtraj.')}.{cls.__name__}"
 
     def arguments(self) -> tuple[Any, ...]:
         """`None`, numbers, text, bytes, ranges, dtypes, arrays of numbers, `File`s and other

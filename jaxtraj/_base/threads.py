@@ -1,11 +1,13 @@
 """How many threads to use, and a parallel loop that never nests."""
 
+import collections
 import contextlib
 import functools
 import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from jaxtraj._base.memory import cgroup_folders
@@ -53,33 +55,13 @@ def for_each(work: Callable[[_Task], object], tasks: Sequence[_Task]) -> None:
     """
     budget = getattr(_local, "budget", None) or default_threads()
     count = min(budget, len(tasks))
-    if count <= 1:
+    if count <= 1 or not threading.main_thread().is_alive():  # No pool starts after it has ended.
         for task in tasks:
             work(task)
         return
+    with ThreadPoolExecutor(count, "jaxtraj", _set_budget, (budget // count,)) as pool:
+        collections.deque(pool.map(work, tasks), maxlen=0)  # An error cancels what has not begun.
 
-    numbers = iter(range(len(tasks)))
-    lock = threading.Lock()
-    errors: dict[int, BaseException] = {}
 
-    def drain() -> None:
-        number = -1
-        try:
-            with thread_budget(budget // count):
-                while not errors:
-                    with lock:
-                        number = next(numbers, -1)
-                    if number < 0:
-                        return
-                    work(tasks[number])
-        except BaseException as error:
-            errors[number if isinstance(error, Exception) else -1] = error
-
-    helpers = [threading.Thread(target=drain, daemon=True) for _ in range(count - 1)]
-    for helper in helpers:
-        helper.start()
-    drain()
-    for helper in helpers:
-        helper.join()
-    if errors:
-        raise errors[min(errors)]
+def _set_budget(threads: int) -> None:
+    _local.budget = threads

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtraj._base.errors import printable
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.meta import comparable
-from jaxtraj._load.load import OpenDataset
+from jaxtraj._load.load import open_dataset
 
 
 class Parser(argparse.ArgumentParser):
@@ -77,9 +77,7 @@ def load_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def open_episodes(arguments: argparse.Namespace) -> Episodes:
     """The episodes with nothing read yet, after a warning if some were skipped."""
-    dataset = OpenDataset(**load_arguments(arguments), cache="none")
-    dataset.problems.report()
-    return dataset.episodes()
+    return open_dataset(**load_arguments(arguments), cache="none").finish()
 
 
 def _has(meta: Mapping[str, Any], key: str, wanted: Any) -> bool:

@@ -1,7 +1,6 @@
 """`jaxtraj cache list | build | clear`."""
 
 import argparse
-import os
 from typing import Any
 
 from jaxtraj._base.errors import CacheError, printable
@@ -84,7 +83,7 @@ def _build(arguments: argparse.Namespace) -> ExitCode:
 
 
 def _clear(arguments: argparse.Namespace) -> ExitCode:
-    chosen = [entry for entry in list_entries() if _belongs(entry, arguments.path)]
+    chosen = [e for e in list_entries() if not arguments.path or any(map(e.is_of, arguments.path))]
     removed = [entry for entry in chosen if entry.remove()]
     print(printable(f"Removed {_amount(removed)} from {cache_folder()}"))
     if busy := len(chosen) - len(removed):
@@ -93,16 +92,6 @@ def _clear(arguments: argparse.Namespace) -> ExitCode:
             "Clear again when it has ended."
         )
     return ExitCode.DONE
-
-
-def _belongs(entry: ListedEntry, paths: list[str]) -> bool:
-    def folder(path: str) -> str:
-        return os.path.join(os.path.realpath(os.path.expanduser(path)), "")
-
-    if not paths:
-        return True
-    dataset = entry.dataset
-    return isinstance(dataset, str) and any(folder(dataset).startswith(folder(p)) for p in paths)
 
 
 def _amount(entries: list[ListedEntry]) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from jaxtraj._base.errors import place
 from jaxtraj._cli.arguments import add_command, add_dataset, load_arguments
 from jaxtraj._cli.output import ExitCode, counted, print_json
-from jaxtraj._load.load import OpenDataset
+from jaxtraj._load.load import open_dataset
 from jaxtraj._tools.checks.check import check
 from jaxtraj._tools.checks.findings import SEVERITIES, Finding, Findings, finding
 
@@ -37,7 +37,7 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> ExitCode:
-    episodes = OpenDataset(**load_arguments(arguments)).episodes()
+    episodes = open_dataset(**load_arguments(arguments)).episodes
     skipped = [_unreadable(entry) for entry in episodes.info["skipped"]]
     findings = Findings(
         (found for found in (*skipped, *check(episodes)) if found.kind not in arguments.ignore),

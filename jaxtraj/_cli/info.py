@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.memory import format_bytes, parse_bytes
-from jaxtraj._cli.arguments import add_command, add_dataset, open_episodes
+from jaxtraj._cli.arguments import add_command, add_dataset, load_arguments
 from jaxtraj._cli.output import ExitCode, print_json, print_table, shortened
 from jaxtraj._columns.column import TEXT
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._episodes.meta import column_of, comparable
-from jaxtraj._load.cache_policy import automatic_mode
+from jaxtraj._load.load import open_dataset
 
 _MOST_TASKS_SHOWN = 20
 _MEANINGS = {
@@ -42,7 +42,8 @@ def register(commands: Any) -> None:
 def run(arguments: argparse.Namespace) -> ExitCode:
     size = arguments.max_memory
     budget = None if size is None else parse_bytes("--max-memory", size)
-    summary = _summary(open_episodes(arguments), arguments.by, budget)
+    dataset = open_dataset(**load_arguments(arguments), cache="none", max_memory=budget)
+    summary = _summary(dataset.finish(), arguments.by, dataset.automatic_mode())
     if arguments.json:
         print_json(summary)
     else:
@@ -52,7 +53,7 @@ def run(arguments: argparse.Namespace) -> ExitCode:
     return ExitCode.DONE
 
 
-def _summary(episodes: Episodes, by: str | None, max_memory: int | None) -> dict[str, Any]:
+def _summary(episodes: Episodes, by: str | None, mode: str) -> dict[str, Any]:
     meta, info = episodes.meta, episodes.info
     if by is None and len({entry["task"] for entry in meta}) > 1:
         by = "task"
@@ -75,7 +76,7 @@ def _summary(episodes: Episodes, by: str | None, max_memory: int | None) -> dict
         },
         # Terminal observations count, and views such as `next_obs` do not.
         "bytes": sum(column.nbytes for column in set(columns.values())),
-        "cache": automatic_mode(episodes, max_memory),
+        "cache": mode,
         "by": by,
         "groups": [] if by is None else _groups(meta, by),
         "skipped": info["skipped"],

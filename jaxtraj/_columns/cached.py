@@ -1,89 +1,89 @@
-"""Columns decoded once into the cache folder and memory-mapped from there."""
+"""Columns that are decoded once into the cache folder, and gathered from there."""
 
 import json
-import mmap
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxtraj._base.errors import CacheError
+from jaxtraj._base.errors import FormatError
 from jaxtraj._base.progress import Advance
-from jaxtraj._columns.column import Column, MemoryColumn
+from jaxtraj._base.segments import Ranges
+from jaxtraj._columns.column import Column
 from jaxtraj._columns.fill import UnreadableEpisodes, in_pieces
 from jaxtraj._columns.streamed import StreamedColumn
-from jaxtraj._io.cache_folder import CacheEntry
+from jaxtraj._io.cache_folder import CachedData, CacheEntry
 from jaxtraj._io.files import bytes_of
+from jaxtraj._io.own_files import write_at
 
 _DAMAGE = " (unreadable episodes)"
 
 
 def entry_of(column: StreamedColumn, note: str = "") -> CacheEntry:
-    files = {file: None for array in column.arrays for file in array.files}
     numbers: dict[str, int] = {}
     episodes = [(numbers.setdefault(file, len(numbers)), name) for file, name in column.owners]
     request = [episodes, column.counts, column.shape, column.dtype.name, column.variant]
-    return CacheEntry.of(files, column.key + note, request)
+    return CacheEntry.of(column.files(), column.key + note, request)
 
 
 def raise_known_damage(column: StreamedColumn) -> None:
     """Repeats what an earlier build found, so that skipping it again needs no decoding."""
-    if path := entry_of(column, _DAMAGE).find():
-        raise UnreadableEpisodes(dict(json.loads(path.read_bytes())))
+    if data := entry_of(column, _DAMAGE).open():
+        found = json.loads(data.read(0, data.size))
+        raise UnreadableEpisodes({number: FormatError(message) for number, message in found})
 
 
-def onto_disk(column: StreamedColumn, advance: Advance, find_all: bool) -> "MappedColumn":
+def onto_disk(column: StreamedColumn, advance: Advance, find_all: bool) -> "CachedColumn":
     def write(path: Path) -> None:
-        path.touch()
-
         def write_piece(start: int, stop: int) -> None:
-            piece = column.take(np.arange(start, stop))
-            # Unlike a store to a mapping, a write reports a full disk as an error.
-            with path.open("r+b") as stream:
-                stream.seek(start * column.row_bytes)
-                stream.write(bytes_of(piece))
+            write_at(path, start * column.row_bytes, bytes_of(column.take(np.arange(start, stop))))
 
         in_pieces(column, write_piece, advance, find_all)
 
-    entry = entry_of(column)
     try:
-        return MappedColumn(entry.find_or_build(write), entry, column)
-    except UnreadableEpisodes as error:
-        reasons = json.dumps(list(error.reasons.items())).encode()
-        entry_of(column, _DAMAGE).find_or_build(lambda path: path.write_bytes(reasons))
+        return CachedColumn(entry_of(column).open_or_build(write), column)
+    except UnreadableEpisodes as damage:
+        found = json.dumps([(n, str(error)) for n, error in damage.errors.items()]).encode()
+        entry_of(column, _DAMAGE).open_or_build(lambda path: write_at(path, 0, found))
         raise
 
 
-class MappedColumn(MemoryColumn):
-    """A cache entry. Every process that maps it shares the same pages."""
+class CachedColumn(Column):
+    """A cache entry. Every process that reads it shares the same pages of RAM.
 
-    def __init__(self, path: Path, entry: CacheEntry, origin: StreamedColumn) -> None:
-        with path.open("rb") as stream:
-            self._map = mmap.mmap(stream.fileno(), origin.nbytes, access=mmap.ACCESS_READ)
-        array = np.frombuffer(self._map, origin.dtype).reshape(origin.rows, *origin.shape)
-        super().__init__(array, origin)
-        self._entry = entry
+    Attributes:
+        origin: The same rows in the dataset, for a worker that finds the entry gone.
+        kept: Which of the entry's rows these are, if not all.
+    """
 
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        self._check_size()
-        super().read(rows, out)
+    def __init__(self, data: CachedData, origin: Column, kept: Ranges | None = None) -> None:
+        super().__init__(origin.rows, origin.shape, origin.dtype)
+        self._data, self.origin, self.kept = data, origin, kept
 
-    def view(self, start: int, stop: int) -> np.ndarray:
-        self._check_size()
-        return super().view(start, stop)
+    def read(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None = None) -> None:
+        offsets = (rows if self.kept is None else self.kept.original(rows)) * self.row_bytes
+        while len(rows):
+            stamp = self._data.stamp
+            self._data.gather(offsets, out, targets)
+            if self._data.is_still(stamp):
+                return
 
-    def _check_size(self) -> None:
-        # Touching pages past the end of the file would kill the process.
-        if self._map.size() < self.nbytes:
-            raise CacheError(
-                f"The cache entry {self._entry.folder} was truncated while in use. "
-                "Load the dataset again to rebuild it."
-            )
+    def mapped_view(self, start: int, stop: int) -> np.ndarray | None:
+        if self.kept is not None:
+            return None
+        self._data.is_still(self._data.stamp)
+        return self._data.mapped().view(self.dtype).reshape(-1, *self.shape)[start:stop]
+
+    def narrowed(self, needed: Ranges) -> tuple[Column, Ranges]:
+        if self.kept is not None:
+            return super().narrowed(needed)
+        origin, kept = self.origin.narrowed(needed)
+        return (self if origin is self.origin else CachedColumn(self._data, origin, kept)), kept
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._entry, self._origin)
+        return _reopen, (self._data.folder, self._data.checksum, self.origin, self.kept)
 
 
-def _reopen(entry: CacheEntry, origin: StreamedColumn) -> Column:
-    path = entry.find()
-    return origin if path is None else MappedColumn(path, entry, origin)
+def _reopen(folder: Path, checksum: int, origin: Column, kept: Ranges | None) -> Column:
+    data = CachedData.open(folder, checksum)
+    return origin if data is None else CachedColumn(data, origin, kept)

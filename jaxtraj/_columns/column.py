@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._base.segments import starts_of
+from jaxtraj._base.lazy import cached_property
+from jaxtraj._base.segments import Ranges, Segments, adjacent_runs, equal_runs, starts_of
 
 LARGE_ROW_BYTES = 4096
 TEXT = np.dtype(object)
@@ -36,12 +37,24 @@ class Column(abc.ABC):
         return False
 
     @abc.abstractmethod
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        """Fills the C-contiguous `out` with valid `rows`, given in any order, with repeats."""
+    def read(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None = None) -> None:
+        """Fills the C-contiguous `out` with valid `rows`, given in any order, with repeats.
+
+        With `targets`, which rise, row `rows[i]` goes to `out[targets[i]]` and the rest of `out`
+        is left alone. So several columns can fill one batch, each row written once.
+        """
 
     def view(self, start: int, stop: int) -> np.ndarray | None:
         """A read-only view of consecutive rows, where there is one to be had."""
         return None
+
+    def mapped_view(self, start: int, stop: int) -> np.ndarray | None:
+        """`view`, or else one of a file, which is not guarded against a change to that file."""
+        return self.view(start, stop)
+
+    def narrowed(self, needed: Ranges) -> tuple["Column", Ranges]:
+        """A column of these rows and as few others as is practical, and which rows it has."""
+        return self, Ranges.whole(self.rows)
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         out = np.empty((len(rows), *self.shape), self.dtype)
@@ -61,9 +74,16 @@ class MemoryColumn(Column):
         self._array.flags.writeable = False
         self._origin = origin
 
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+    def read(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None = None) -> None:
         flags = self._array.flags
-        if flags.c_contiguous and flags.aligned:
+        if targets is not None and self.is_large:
+            begins, ends = adjacent_runs(1, rows, targets)
+            runs = np.stack([rows[begins], targets[begins], ends - begins], axis=1)
+            for row, target, count in runs.tolist():
+                out[target : target + count] = self._array[row : row + count]
+        elif targets is not None:
+            out[targets] = self.take(rows)
+        elif flags.c_contiguous and flags.aligned:
             # The default mode would gather into a temporary and copy that.
             self._array.take(rows, axis=0, out=out, mode="clip")
         else:
@@ -71,6 +91,13 @@ class MemoryColumn(Column):
 
     def view(self, start: int, stop: int) -> np.ndarray:
         return self._array[start:stop]
+
+    def narrowed(self, needed: Ranges) -> tuple[Column, Ranges]:
+        if self._origin is not None:
+            return self._origin.narrowed(needed)
+        if needed.rows == self.rows:
+            return self, needed
+        return MemoryColumn(self.take(needed.original(np.arange(needed.rows)))), needed
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._origin is not None:
@@ -83,31 +110,86 @@ def _same(column: Column) -> Column:
 
 
 class JoinedColumn(Column):
-    """Several columns end to end, without a copy."""
+    """Several columns end to end, without a copy. A join of joins is as flat as any other."""
 
     def __init__(self, parts: Sequence[Column]) -> None:
         super().__init__(sum(part.rows for part in parts), parts[0].shape, parts[0].dtype)
-        self._parts = list(parts)
-        self.starts = starts_of([part.rows for part in parts])
+        self.parts: list[Column] = [
+            inner
+            for part in parts
+            for inner in (part.parts if isinstance(part, JoinedColumn) else [part])
+        ]
+        self._owners = Segments(np.array([part.rows for part in self.parts], np.int64))
+        self._starts = starts_of(self._owners.counts)
 
-    @property
-    def is_streamed(self) -> bool:
-        return any(part.is_streamed for part in self._parts)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return JoinedColumn, (self.parts,)
 
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        owners = np.searchsorted(self.starts, rows, side="right") - 1
-        for owner in np.flatnonzero(np.bincount(owners)).tolist():
-            places = np.flatnonzero(owners == owner)
-            part, local = self._parts[owner], rows[places] - self.starts[owner]
-            if places[-1] - places[0] + 1 == len(places):
-                part.read(local, out[places[0] : places[-1] + 1])
+    @cached_property
+    def is_streamed(self) -> bool:  # type: ignore[override]
+        return any(part.is_streamed for part in self.parts)
+
+    def read(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None = None) -> None:
+        owners = self._owners.find(rows)
+        if self._as_one_array is not None and targets is None:
+            memory, origins = self._as_one_array
+            addresses = origins.take(owners) + rows * self.row_bytes
+            out.reshape(-1).view(memory.dtype)[:] = memory[addresses]
+            return
+        order = np.argsort(owners, kind="stable")
+        for owner, begin, end in equal_runs(owners[order]):
+            own = order[begin:end]
+            part, local = self.parts[owner], rows[own] - self._starts[owner]
+            own = own if targets is None else targets[own]
+            if own[-1] - own[0] + 1 == len(own):
+                part.read(local, out[own[0] : own[-1] + 1])
             else:
-                out[places] = part.take(local)
+                part.read(local, out, own)
+
+    @cached_property
+    def _as_one_array(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """For small rows that are all in RAM: a way to gather them at once, however many parts.
+
+        It is an array with a row at every byte from the lowest part's address to the highest's,
+        and for each part, where in it row 0 of the whole would lie. Only the parts' own rows are
+        ever touched.
+        """
+        if self.is_large or self.dtype == TEXT or not self.row_bytes:
+            return None
+        arrays = [part.view(0, part.rows) for part in self.parts]
+        plain = [array for array in arrays if array is not None and array.flags.c_contiguous]
+        if len(plain) < len(arrays) or not all(map(len, plain)):
+            return None
+        addresses = np.array([array.ctypes.data for array in plain], np.int64)
+        lowest = plain[int(addresses.argmin())].reshape(-1).view(f"V{self.row_bytes}")
+        addresses -= addresses.min()
+        span = int((addresses + (self._owners.counts - 1) * self.row_bytes).max()) + 1
+        memory = np.lib.stride_tricks.as_strided(lowest, (span,), (1,), writeable=False)
+        return memory, addresses - self._starts * self.row_bytes
 
     def view(self, start: int, stop: int) -> np.ndarray | None:
-        owner = int(np.searchsorted(self.starts, start, side="right")) - 1
-        part, first = self._parts[owner], int(self.starts[owner])
-        return part.view(start - first, stop - first) if stop - first <= part.rows else None
+        part, first = self._part_with(start, stop)
+        return part and part.view(start - first, stop - first)
+
+    def mapped_view(self, start: int, stop: int) -> np.ndarray | None:
+        part, first = self._part_with(start, stop)
+        return part and part.mapped_view(start - first, stop - first)
+
+    def narrowed(self, needed: Ranges) -> tuple[Column, Ranges]:
+        parts, starts, stops = [], [], []
+        for part, first in zip(self.parts, self._starts.tolist()):
+            if (own := needed.within(first, first + part.rows)).rows:
+                narrow, kept = part.narrowed(own)
+                parts.append(narrow)
+                starts.append(kept.starts + first)
+                stops.append(kept.stops + first)
+        return JoinedColumn(parts), Ranges.covering(np.concatenate(starts), np.concatenate(stops))
+
+    def _part_with(self, start: int, stop: int) -> tuple[Any, int]:
+        """The part that has all these rows, if one does, and its first row."""
+        owner = int(np.searchsorted(self._starts, start, side="right")) - 1
+        part, first = self.parts[owner], int(self._starts[owner])
+        return part if stop - first <= part.rows else None, first
 
 
 class IndexedColumn(Column):
@@ -122,5 +204,10 @@ class IndexedColumn(Column):
     def is_streamed(self) -> bool:
         return self._column.is_streamed
 
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        self._column.read(self._index[rows], out)
+    def read(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None = None) -> None:
+        self._column.read(self._index[rows], out, targets)
+
+    def narrowed(self, needed: Ranges) -> tuple[Column, Ranges]:
+        index = self._index[needed.original(np.arange(needed.rows))]
+        column, kept = self._column.narrowed(Ranges.covering(index, index + 1))
+        return IndexedColumn(column, kept.packed(index)), needed

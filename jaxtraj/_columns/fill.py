@@ -1,4 +1,4 @@
-"""Reading whole streamed columns, in threads, into RAM or a cache file."""
+"""Going through whole streamed columns, in threads: to read them, or to see that they can be."""
 
 from collections.abc import Callable
 
@@ -6,54 +6,71 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.progress import Advance
-from jaxtraj._base.threads import for_each, thread_budget
+from jaxtraj._base.threads import for_each
 from jaxtraj._columns.column import MemoryColumn
 from jaxtraj._columns.streamed import StreamedColumn
 
 _PIECE_BYTES = 16 << 20
 
 
-class UnreadableEpisodes(FormatError):
-    """Some of a column's arrays cannot be read. The message is the first one's."""
+class UnreadableEpisodes(Exception):
+    """Tells `load` which episodes to skip, or to raise about. Users never see it.
 
-    def __init__(self, reasons: dict[int, str]) -> None:
-        super().__init__(reasons[min(reasons)])
-        self.reasons = reasons
+    Attributes:
+        errors: By the episode's position.
+    """
 
-    def __reduce__(self) -> tuple[type, tuple[dict[int, str]]]:
-        return UnreadableEpisodes, (self.reasons,)
+    def __init__(self, errors: dict[int, FormatError]) -> None:
+        super().__init__(errors)
+        self.errors = errors
+
+
+class Damage:
+    """Collects episodes' errors from any thread. Without `find_all`, the first is raised."""
+
+    def __init__(self, find_all: bool) -> None:
+        self._find_all = find_all
+        self.errors: dict[int, FormatError] = {}
+
+    def add(self, episode: int, error: FormatError) -> None:
+        if isinstance(error, OSError) or not self._find_all:
+            raise error
+        self.errors[episode] = error.with_traceback(None)
+
+    def raise_any(self) -> None:
+        if self.errors:
+            raise UnreadableEpisodes(self.errors)
 
 
 def in_pieces(
     column: StreamedColumn, read: Callable[[int, int], None], advance: Advance, find_all: bool
 ) -> None:
-    """Calls `read(start, stop)` over the column. `find_all` goes on past errors, to list them."""
-    reasons: dict[int, str] = {}
+    """Calls `read(start, stop)` over the column. `find_all` goes on past damage, to list it."""
+    damage = Damage(find_all)
 
     def read_piece(piece: tuple[int, int]) -> None:
         start, stop = piece
         try:
             read(start, stop)
-        except FormatError:
-            if not find_all:
+        except FormatError as error:
+            if isinstance(error, OSError) or not find_all:
                 raise
-            first, last = column.array_numbers([start, stop - 1]).tolist()
-            for number in range(first, last + 1):
-                begin = int(column.starts[number])
+            first, last = column.episodes_of([start, stop - 1]).tolist()
+            for episode in range(first, last + 1):
+                begin = int(column.starts[episode])
                 try:
-                    read(max(start, begin), min(stop, begin + int(column.counts[number])))
-                except FormatError as error:
-                    reasons[number] = str(error)
+                    read(max(start, begin), min(stop, begin + int(column.counts[episode])))
+                except FormatError as own:
+                    damage.add(episode, own)
         advance((stop - start) * column.row_bytes)
 
     pieces = list(column.pieces(_PIECE_BYTES))
     if column.is_large:
         for_each(read_piece, pieces)
-    else:
-        with thread_budget(1):  # Small reads are mostly Python; threads would queue for the GIL.
-            for_each(read_piece, pieces)
-    if reasons:
-        raise UnreadableEpisodes(reasons)
+    else:  # Small reads are mostly Python; threads would queue for the GIL.
+        for piece in pieces:
+            read_piece(piece)
+    damage.raise_any()
 
 
 def into_memory(column: StreamedColumn, advance: Advance, find_all: bool) -> MemoryColumn:
@@ -69,15 +86,12 @@ def into_memory(column: StreamedColumn, advance: Advance, find_all: bool) -> Mem
 
 
 def prepare_streaming(column: StreamedColumn, advance: Advance, find_all: bool) -> StreamedColumn:
-    reasons: dict[int, str] = {}
-    for number in range(len(column.arrays)):
+    damage = Damage(find_all)
+    for episode, count in enumerate(column.counts.tolist()):
         try:
-            column.prepare(number)
+            column.prepare(episode)
         except FormatError as error:
-            if not find_all:
-                raise
-            reasons[number] = str(error)
-        advance(int(column.counts[number]) * column.row_bytes)
-    if reasons:
-        raise UnreadableEpisodes(reasons)
+            damage.add(episode, error)
+        advance(count * column.row_bytes)
+    damage.raise_any()
     return column

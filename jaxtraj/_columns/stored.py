@@ -28,7 +28,7 @@ class Extents(NamedTuple):
 
 
 class StoredArray(Storable):
-    """One episode's rows of one key. It holds no handle, and is read from many threads.
+    """One key's rows, of one episode or several. It holds no handle, and many threads read it.
 
     Attributes:
         shape: With the rows first.
@@ -65,6 +65,10 @@ class StoredArray(Storable):
     def resized(self, size: Any) -> "StoredArray | None":
         """The frames at a `Size`, from an array that must resize them itself as theirs differ."""
         return None
+
+    def part(self, start: int, stop: int) -> "StoredArray":
+        """Consecutive rows. For an array that episodes share, they are one episode's."""
+        return self if stop - start == self.shape[0] else SlicedArray(self, start, stop)
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         out = np.empty((len(rows), *self.shape[1:]), self.dtype)
@@ -109,7 +113,8 @@ class LoadedArray(StoredArray):
         return self._values, self.files
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        out[...] = self._values[rows]
+        is_run = rows[-1] - rows[0] + 1 == len(rows)
+        out[...] = self._values[rows[0] : rows[-1] + 1] if is_run else self._values[rows]
 
 
 class SlicedArray(StoredArray):

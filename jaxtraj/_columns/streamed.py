@@ -1,6 +1,5 @@
 """A column that reads its rows from the dataset's files."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.lazy import cached_property
-from jaxtraj._base.segments import equal_runs, starts_of
+from jaxtraj._base.segments import Ranges, adjacent_runs, equal_runs, expand, starts_of
 from jaxtraj._base.threads import for_each
 from jaxtraj._columns.column import Column
 from jaxtraj._columns.dtypes import convert
@@ -25,32 +24,39 @@ class DatasetChanged(FormatError, FileChanged):
 
 
 class StreamedColumn(Column):
-    """One stored array per episode, end to end, converted to one dtype.
+    """Each episode's rows of a stored array, end to end, converted to one dtype.
+
+    Episodes may share an array, so that a hundred thousand of them need only a few objects.
 
     Attributes:
+        spans: Of shape `(3, episodes)`: for each episode, its array's number in `arrays`, its
+            first row there, and its number of rows.
         key: The path under which the format gave the arrays.
-        owners: The file and episode name of each array, for messages and cache keys.
+        owners: The file and name of each episode, for messages and cache keys.
         variant: JSON-like decode options that change the values, for cache keys.
     """
 
     def __init__(
         self,
         arrays: Sequence[StoredArray],
+        spans: np.ndarray,
         dtype: np.dtype,
         key: str,
         owners: Sequence[tuple[str, str]],
         variant: Any = None,
     ) -> None:
-        self.counts = np.array([array.shape[0] for array in arrays], np.int64)
+        self.counts = spans[2]
         super().__init__(int(self.counts.sum()), arrays[0].shape[1:], dtype)
         self.starts = starts_of(self.counts)
         self.arrays = arrays
+        self.spans = spans
         self.key = key
         self.owners = owners
         self.variant = variant
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StreamedColumn, (self.arrays, self.dtype, self.key, self.owners, self.variant)
+        arrays = list(self.arrays)
+        return StreamedColumn, (arrays, self.spans, self.dtype, self.key, self.owners, self.variant)
 
     @property
     def is_streamed(self) -> bool:
@@ -58,65 +64,131 @@ class StreamedColumn(Column):
 
     @property
     def needs_decoding(self) -> bool:
-        return any(array.extents() is None for array in self.arrays)
+        return any(self.array_of(number).extents() is None for number in range(len(self.counts)))
 
-    def prepare(self, number: int) -> None:
+    def files(self) -> list[File]:
+        return list({file: None for array in self.arrays for file in array.files})
+
+    def array_of(self, episode: int) -> StoredArray:
+        """The episode's own rows."""
+        number, first, count = self.spans[:, episode].tolist()
+        return self.arrays[number].part(first, first + count)
+
+    def episodes_of(self, rows: Any) -> np.ndarray:
+        return np.searchsorted(self.starts, rows, side="right") - 1
+
+    def prepare(self, episode: int) -> None:
         try:
-            self.arrays[number].prepare()
+            self.array_of(episode).prepare()
         except (FormatError, FileChanged) as error:
-            raise self._located(error, number) from error
+            raise self._located(error, episode) from error
 
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        if not out.size:
-            return
-        if self._plain is not None:
-            self._read_plain(self._plain, rows, out)
-        elif np.all(rows[1:] > rows[:-1]):
-            self._decode(rows, out)
-        else:
-            distinct, places = np.unique(rows, return_inverse=True)
-            self.take(distinct).take(places, axis=0, out=out, mode="clip")
+    def narrowed(self, needed: Ranges) -> tuple[Column, Ranges]:
+        firsts, lasts = self.episodes_of(needed.starts), self.episodes_of(needed.stops - 1)
+        episodes = np.unique(expand(firsts, lasts - firsts + 1))
+        if len(episodes) == len(self.counts):
+            return super().narrowed(needed)
+        spans = self.spans[:, episodes]
+        used, spans[0] = np.unique(spans[0], return_inverse=True)
+        arrays = [self.arrays[number] for number in used.tolist()]
+        owners = [self.owners[episode] for episode in episodes.tolist()]
+        column = StreamedColumn(arrays, spans, self.dtype, self.key, owners, self.variant)
+        return column, Ranges.covering(self.starts[episodes], self.starts[episodes] + spans[2])
 
     def pieces(self, nbytes: int) -> Iterator[tuple[int, int]]:
         """Row ranges of about `nbytes` that cover the column and decode nothing twice."""
         rows = max(1, nbytes // max(1, self.row_bytes))
         begin = 0
-        for array, start in zip(self.arrays, self.starts.tolist()):
-            stop = start + array.shape[0]
-            cuts = array.cuts(rows)[1:] if array.shape[0] > rows else ()
-            for end in (*(start + cut for cut in cuts), stop):
-                if end < stop or end - begin >= rows // 8:  # Short episodes share a piece.
-                    yield begin, end
-                    begin = end
+        for episode, (start, count) in enumerate(zip(self.starts.tolist(), self.counts.tolist())):
+            if count > rows:
+                for cut in self._cuts(episode, rows)[1:]:
+                    yield begin, start + cut
+                    begin = start + cut
+            if start + count - begin >= rows // 8:  # Short episodes share a piece.
+                yield begin, start + count
+                begin = start + count
         if begin < self.rows:
             yield begin, self.rows
 
-    def array_numbers(self, rows: Any) -> np.ndarray:
-        return np.searchsorted(self.starts, rows, side="right") - 1
+    def read(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None = None) -> None:
+        if not (len(rows) and out.size):
+            return
+        if targets is None and np.all(rows[1:] > rows[:-1]):
+            self._read_distinct(rows, out, None)
+            return
+        # Each row is read once, to the last of its targets, and copied from there to the others.
+        # The last, because windows are padded by repeating their first row more often than not.
+        targets = np.arange(len(rows)) if targets is None else targets
+        distinct, last, which = np.unique(rows[::-1], return_index=True, return_inverse=True)
+        homes = targets[::-1][last]
+        self._read_distinct(distinct, out, homes)
+        sources = homes[which[::-1]]
+        repeats = np.flatnonzero(sources != targets)
+        if self.is_large:
+            for target, source in zip(targets[repeats].tolist(), sources[repeats].tolist()):
+                out[target] = out[source]
+        else:
+            out[targets[repeats]] = out[sources[repeats]]
 
-    def _decode(self, rows: np.ndarray, out: np.ndarray) -> None:
-        numbers = self.array_numbers(rows)
-        local = rows - self.starts[numbers]
+    def _read_distinct(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None) -> None:
+        """`rows` rise strictly; their `targets` are in any order."""
+        if self._plain is not None:
+            self._read_plain(self._plain, rows, out, targets)
+            return
 
         def decode(run: tuple[int, int, int]) -> None:
-            number, begin, end = run
-            array, target = self.arrays[number], out[begin:end]
-            try:
-                if array.dtype == self.dtype:
-                    array.read(local[begin:end], target)
-                else:
-                    stored = np.empty(target.shape, array.dtype)
-                    array.read(local[begin:end], stored)
-                    convert(stored, target)
-            except (FormatError, FileChanged) as error:
-                raise self._located(error, number) from error
+            episode, begin, end = run
+            own = range(begin, end) if targets is None else targets[begin:end]
+            if targets is None or np.array_equal(own, np.arange(own[0], own[0] + len(own))):
+                self._decode(episode, rows[begin:end], out[own[0] : own[-1] + 1])
+            else:  # One call all the same, since these rows may share a chunk or a key frame.
+                scattered = np.empty((end - begin, *self.shape), self.dtype)
+                self._decode(episode, rows[begin:end], scattered)
+                out[own] = scattered
 
-        runs = list(equal_runs(numbers))
         if self.is_large:
-            for_each(decode, runs)
-        else:
-            for run in runs:
-                decode(run)
+            for_each(decode, list(equal_runs(self.episodes_of(rows))))
+            return
+        # Small reads are mostly Python, so neighbours in one array are read together, in no thread.
+        edges = np.append(np.searchsorted(rows, self.starts[self._stretches]), len(rows))
+        used = np.flatnonzero(np.diff(edges))
+        for run in zip(
+            *(x.tolist() for x in (self._stretches[used], edges[used], edges[used + 1]))
+        ):
+            decode(run)
+
+    @cached_property
+    def _stretches(self) -> np.ndarray:
+        """The episodes that do not go on in the array where the one before them ends."""
+        numbers, firsts, counts = self.spans
+        goes_on = (numbers[1:] == numbers[:-1]) & (firsts[1:] == (firsts + counts)[:-1])
+        return np.flatnonzero(np.append(True, ~goes_on))
+
+    def _decode(self, episode: int, rows: np.ndarray, out: np.ndarray) -> None:
+        """Reads rows of this episode, and of those that go on from it in the same array."""
+        number, first, count = self.spans[:, episode].tolist()
+        array, local = self.arrays[number], rows - self.starts[episode]
+        is_one_episode = local[-1] < count
+        try:
+            if is_one_episode:
+                array = array.part(first, first + count)
+            else:
+                local += first
+            if array.dtype == self.dtype:
+                array.read(local, out)
+            else:
+                convert(array.take(local), out)
+        except (FormatError, FileChanged) as error:
+            if is_one_episode:
+                raise self._located(error, episode) from error
+            for own, begin, end in equal_runs(self.episodes_of(rows)):  # To find whose it is.
+                self._decode(own, rows[begin:end], out[begin:end])
+
+    def _cuts(self, episode: int, rows: int) -> Sequence[int]:
+        try:
+            return self.array_of(episode).cuts(rows)
+        except (FormatError, FileChanged):
+            return (0,)  # Reading it says why.
 
     @cached_property
     def _plain(self) -> "_PlainRows | None":
@@ -125,8 +197,12 @@ class StreamedColumn(Column):
         rows: list[int] = []
         offsets: list[int] = []
         numbers: list[int] = []
-        for array, start in zip(self.arrays, self.starts.tolist()):
-            extents = array.extents() if array.dtype == self.dtype else None
+        for episode, start in enumerate(self.starts.tolist()):
+            try:
+                array = self.array_of(episode)
+                extents = array.extents() if array.dtype == self.dtype else None
+            except (FormatError, FileChanged):  # It is raised when that episode is read.
+                return None
             if extents is None:
                 return None
             rows += [start + row for row in extents.rows]
@@ -134,44 +210,36 @@ class StreamedColumn(Column):
             numbers += [files.setdefault(extents.file, len(files))] * len(extents.rows)
         return list(files), np.array([rows, offsets, numbers], np.int64)
 
-    def _read_plain(self, plain: "_PlainRows", rows: np.ndarray, out: np.ndarray) -> None:
+    def _read_plain(
+        self, plain: "_PlainRows", rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None
+    ) -> None:
+        """Reads rows straight from their files into the batch.
+
+        There is no array to ask, only arithmetic: a row's extent gives its file and offset. Rows
+        that are neighbours both in the file and in the batch, as those of a window are, make one
+        byte range, and each file is asked once for all its ranges.
+        """
         files, (first_rows, first_offsets, file_numbers) = plain
         extent = np.searchsorted(first_rows, rows, side="right") - 1
         offsets = first_offsets[extent] + (rows - first_rows[extent]) * self.row_bytes
+        into = (np.arange(len(rows)) if targets is None else targets) * self.row_bytes
         owners = file_numbers[extent]
-        # One read for each run of rows that are neighbours both in the batch and in the file.
-        breaks = (offsets[1:] != offsets[:-1] + self.row_bytes) | (owners[1:] != owners[:-1])
-        edges = np.concatenate([[0], np.flatnonzero(breaks) + 1, [len(rows)]])
-        # Padding repeats a row, and a copy is cheaper than a read.
-        is_copy = np.zeros(len(rows), bool)
-        is_copy[edges[1:-1]] = (np.diff(edges)[1:] == 1) & (np.diff(rows)[edges[1:-1] - 1] == 0)
-        order = np.flatnonzero(~is_copy[edges[:-1]])
-        order = order[np.argsort(owners[edges[order]], kind="stable")]
-        begins, ends = edges[order], edges[order + 1]
-        runs = zip(
-            (begins * self.row_bytes).tolist(),
-            (ends * self.row_bytes).tolist(),
-            offsets[begins].tolist(),
-        )
-        buffer = bytes_of(out)
+        begins, ends = adjacent_runs(self.row_bytes, offsets, into, apart=owners)
+
+        starts, stops = into[begins].tolist(), (into[ends - 1] + self.row_bytes).tolist()
+        buffers = list(map(bytes_of(out).__getitem__, map(slice, starts, stops)))
+        sources = offsets[begins].tolist()
         for owner, first, last in equal_runs(owners[begins]):
-            begin = int(begins[first]) * self.row_bytes
             try:
-                with files[owner].open() as handle:
-                    for begin, end, offset in itertools.islice(runs, last - first):
-                        handle.read_into(buffer[begin:end], offset)
+                files[owner].read_ranges(buffers[first:last], sources[first:last])
             except (FormatError, FileChanged) as error:
-                number = int(self.array_numbers(rows[begin // self.row_bytes]))
-                raise self._located(error, number) from error
-        for copies, begin, end in equal_runs(is_copy):
-            if copies:
-                out[begin:end] = out[begin - 1]
+                raise self._located(error, int(self.episodes_of(rows[begins[first]]))) from error
 
-    def _located(self, error: FormatError | FileChanged, number: int) -> FormatError:
-        (file, episode), is_damage = self.owners[number], isinstance(error, FormatError)
-        kind = FormatError if is_damage else DatasetChanged
-        return kind(str(error), file=file, episode=episode, key=self.key)
+    def _located(self, error: FormatError | FileChanged, episode: int) -> FormatError:
+        file, name = self.owners[episode]
+        kind = FormatError if isinstance(error, FormatError) else DatasetChanged
+        return kind(str(error), file=file, episode=name, key=self.key)
 
 
-# The files, and for each extent its first row, byte offset and place among the files.
+# The files, and for each extent its first row, its byte offset and its file's number.
 _PlainRows = tuple[list[File], np.ndarray]

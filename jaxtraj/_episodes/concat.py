@@ -77,7 +77,7 @@ def _require_same_spec(parts: Mapping[Any, Episodes]) -> None:
     def spec(part: Episodes) -> dict[str, str]:
         return {
             path: f"{leaf.column.dtype} of shape {leaf.column.shape}"
-            + (" counted by jaxtraj" if leaf.role else "")
+            + (f" counted by jaxtraj as {leaf.role}" if leaf.role else "")
             for path, leaf in part._leaves.items()
         }
 

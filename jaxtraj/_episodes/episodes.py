@@ -1,5 +1,6 @@
 """The `Episodes` sequence."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
@@ -9,11 +10,11 @@ import numpy as np
 from jaxtraj._base.arguments import whole_number
 from jaxtraj._base.errors import FormatError, SelectionError, listing, place, printable, warn
 from jaxtraj._base.lazy import cached_property
-from jaxtraj._base.memory import format_bytes, require_memory
+from jaxtraj._base.memory import available_memory, format_bytes, require_memory
 from jaxtraj._base.paths import Tree, as_patterns, covers, nest, no_match, root
 from jaxtraj._columns.column import TEXT, Column
 from jaxtraj._episodes.implied import implied_leaf, recount
-from jaxtraj._episodes.leaf import Leaf
+from jaxtraj._episodes.leaf import Leaf, narrow_leaves
 from jaxtraj._episodes.meta import FrozenDict, Meta, column_of, comparable, make_meta
 from jaxtraj._episodes.selection import Selection, implied_paths
 from jaxtraj._episodes.split import held_out
@@ -56,7 +57,18 @@ class Episodes(Sequence[Tree]):
         self._cache = cache
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Episodes, (self._leaves, self._meta, self._tasks, self._info, self._cache)
+        """Small leaves go by value, with only their own rows; large ones as references."""
+        own = narrowed(self, lambda column: True)
+        held = [path for path, leaf in self._leaves.items() if not leaf.column.is_streamed]
+        return _unpickled, (own._leaves, self._meta, own._tasks, self._info, self._cache, held)
+
+    def __copy__(self) -> "Episodes":
+        return self
+
+    def __deepcopy__(self, memo: Any) -> "Episodes":
+        return self._with(
+            meta=copy.deepcopy(self._meta, memo), info=copy.deepcopy(self._info, memo)
+        )
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -141,7 +153,8 @@ class Episodes(Sequence[Tree]):
             >>> episodes.steps()["action"].shape == (episodes.num_steps, 4)
             True
         """
-        views = {path: leaf.whole_view(self.lengths) for path, leaf in self._leaves.items()}
+        mapped = self._is_too_large_to_copy()
+        views = {path: leaf.whole_view(self.lengths, mapped) for path, leaf in self._leaves.items()}
         copied = {path: self._leaves[path] for path, view in views.items() if view is None}
         require_memory(self._nbytes(copied.values()), "steps()", _READ_LESS)
         return nest(views | {p: x.column.take(x.rows(self.lengths)) for p, x in copied.items()})
@@ -309,9 +322,14 @@ class Episodes(Sequence[Tree]):
             lines.append(f"  and {len(self._leaves) - len(shown)} more; see .paths")
         return "\n".join(map(printable, lines))
 
-    def _episode(self, number: int) -> Tree:
+    def _episode(self, number: int, mapped: bool = False) -> Tree:
         length = self._meta[number]["length"]
-        return nest({path: leaf.read(number, 0, length) for path, leaf in self._leaves.items()})
+        return nest({path: x.read(number, 0, length, mapped) for path, x in self._leaves.items()})
+
+    def _is_too_large_to_copy(self) -> bool:
+        """Whether the whole of it must come as views of the disk cache, as a last resort."""
+        copied = [leaf for leaf in self._leaves.values() if leaf.column.view(0, 1) is None]
+        return bool(copied) and self._nbytes(copied) > available_memory() // 2
 
     def _nbytes(self, leaves: Iterable[Leaf]) -> int:
         return self.num_steps * sum(leaf.column.row_bytes for leaf in leaves)
@@ -329,22 +347,55 @@ class Episodes(Sequence[Tree]):
         return Episodes(**fields | changes)
 
 
+# What other packages may know of the inside of `Episodes`, and do with it.
+
+
 def leaves_of(episodes: Episodes) -> Mapping[str, Leaf]:
-    """Each leaf by its path. With `with_storage`, this is all that other packages see inside."""
+    """Each leaf by its path, in stored order."""
     return episodes._leaves
+
+
+def tasks_of(episodes: Episodes) -> Tasks:
+    return episodes._tasks
 
 
 def with_storage(episodes: Episodes, columns: Mapping[Column, Column], cache: str) -> Episodes:
     """The same episodes, with these columns exchanged for others that give the same rows."""
-    leaves = {
-        path: leaf.replace(column=columns.get(leaf.column, leaf.column))
-        for path, leaf in episodes._leaves.items()
-    }
-    return episodes._with(leaves=leaves, cache=cache)
+    leaves = [x.replace(column=columns.get(x.column, x.column)) for x in _all_leaves(episodes)]
+    return _with_leaves(episodes, leaves)._with(cache=cache)
 
 
 def with_info(episodes: Episodes, **changes: Any) -> Episodes:
-    return episodes._with(info=episodes.info | changes)  # type: ignore[operator]
+    return episodes._with(info=episodes._info | changes)
+
+
+def narrowed(episodes: Episodes, wanted: Callable[[Column], bool]) -> Episodes:
+    """The same episodes, with the `wanted` columns cut down to the rows that they use."""
+    if not len(episodes):
+        return episodes
+    return _with_leaves(episodes, narrow_leaves(_all_leaves(episodes), episodes.lengths, wanted))
+
+
+def _all_leaves(episodes: Episodes) -> list[Leaf]:
+    return [*episodes._leaves.values(), episodes._tasks.ids]
+
+
+def _with_leaves(episodes: Episodes, leaves: list[Leaf]) -> Episodes:
+    tasks = episodes._tasks.with_ids(leaves[-1])
+    return episodes._with(leaves=dict(zip(episodes._leaves, leaves)), tasks=tasks)
+
+
+def _unpickled(
+    leaves: dict[str, Leaf], meta: Any, tasks: Tasks, info: Any, cache: str, held: list[str]
+) -> Episodes:
+    if lost := [path for path in held if leaves[path].column.is_streamed]:
+        warn(
+            f"This copy of the episodes, as in a worker process, reads {listing(lost)} from the "
+            "dataset for every batch, which the original had in RAM or in a disk cache that is now "
+            "gone. Load with cache='disk', which workers share, and keep that cache."
+        )
+        cache = cache if cache == "none" else "low_dim"
+    return Episodes(leaves, meta, tasks, info, cache)
 
 
 def _renamings(table: Mapping[str, str], paths: list[str]) -> Iterator[tuple[str, str]]:
@@ -360,7 +411,8 @@ def _renamings(table: Mapping[str, str], paths: list[str]) -> Iterator[tuple[str
 def _children(episodes: Episodes) -> tuple[list[Tree], None]:
     copied = [x for x in episodes._leaves.values() if x.stride and x.column.is_streamed]
     require_memory(episodes._nbytes(copied), "Using these episodes as a pytree", _READ_LESS)
-    return list(episodes), None
+    mapped = episodes._is_too_large_to_copy()
+    return [episodes._episode(number, mapped) for number in range(len(episodes))], None
 
 
 def _keyed_children(episodes: Episodes) -> tuple[list[tuple[Any, Tree]], None]:

@@ -1,12 +1,12 @@
 """A leaf: a column, and where each episode's steps lie in it."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
-from jaxtraj._base.segments import expand, starts_of
+from jaxtraj._base.segments import Ranges, expand, starts_of
 from jaxtraj._columns.column import Column, IndexedColumn, JoinedColumn, MemoryColumn
 
 
@@ -53,39 +53,63 @@ class Leaf:
         """The row of every step, episodes end to end."""
         return expand(self.starts, lengths, self.stride)
 
-    def read(self, episode: int, start: int, stop: int) -> np.ndarray:
+    def read(self, episode: int, start: int, stop: int, mapped: bool = False) -> np.ndarray:
         """Steps `start` to `stop` of one episode; a read-only view where there can be one."""
         first = int(self.starts[episode])
         if not self.stride:
             row = self.column.take(np.array([first]))
             return np.broadcast_to(row, (stop - start, *self.column.shape))
-        view = self.column.view(first + start, first + stop)
+        view = (self.column.mapped_view if mapped else self.column.view)(
+            first + start, first + stop
+        )
         return self.column.take(np.arange(first + start, first + stop)) if view is None else view
 
-    def whole_view(self, lengths: np.ndarray) -> np.ndarray | None:
+    def whole_view(self, lengths: np.ndarray, mapped: bool = False) -> np.ndarray | None:
         """All steps as a view, if they lie end to end in memory."""
         if not (self.stride and len(lengths)):
             return None
         first = int(self.starts[0])
         if not np.array_equal(self.starts, first + starts_of(lengths)):
             return None
-        return self.column.view(first, first + int(lengths.sum()))
+        view = self.column.mapped_view if mapped else self.column.view
+        return view(first, first + int(lengths.sum()))
+
+
+def narrow_leaves(
+    leaves: Sequence[Leaf], lengths: np.ndarray, wanted: Callable[[Column], bool]
+) -> list[Leaf]:
+    """The same values, from columns that are cut down, where `wanted`, to the rows in use."""
+    narrow = {leaf: leaf for leaf in leaves}
+    for column in filter(wanted, dict.fromkeys(leaf.column for leaf in leaves)):
+        users = [leaf for leaf in leaves if leaf.column is column]
+        finals = [leaf.final for leaf in users if leaf.final is not None]
+        starts = [leaf.starts for leaf in users]
+        stops = [x.starts + (lengths + x.has_terminal if x.stride else 1) for x in users]
+        stops += [final + 1 for final in finals]
+        in_use = Ranges.covering(np.concatenate(starts + finals), np.concatenate(stops))
+        smaller, kept = column.narrowed(in_use)
+        for leaf in users:
+            final = None if leaf.final is None else kept.packed(leaf.final)
+            narrow[leaf] = leaf.replace(
+                column=smaller, starts=kept.packed(leaf.starts), final=final
+            )
+    return [narrow[leaf] for leaf in leaves]
 
 
 def join_leaves(
     leaves: Sequence[Leaf],
     lengths: Sequence[np.ndarray],
-    joined: dict[tuple[Column, ...], tuple[Column, np.ndarray]],
+    joined: dict[tuple[Column, ...], tuple[Column, list[int]]],
 ) -> Leaf:
     """One leaf for all the parts. `joined` lets leaves that shared a column go on sharing."""
     if len({leaf.stride for leaf in leaves}) > 1:
         leaves = [_stepping(leaf, counts) for leaf, counts in zip(leaves, lengths)]
     columns = tuple(leaf.column for leaf in leaves)
     if columns not in joined:
-        distinct = {column: number for number, column in enumerate(dict.fromkeys(columns))}
-        whole = JoinedColumn(list(distinct))
-        offsets = whole.starts[[distinct[column] for column in columns]]
-        joined[columns] = (whole if len(distinct) > 1 else columns[0]), offsets
+        distinct = list(dict.fromkeys(columns))
+        firsts = dict(zip(distinct, starts_of([column.rows for column in distinct]).tolist()))
+        whole = JoinedColumn(distinct) if len(distinct) > 1 else columns[0]
+        joined[columns] = whole, [firsts[column] for column in columns]
     column, offsets = joined[columns]
     finals = [leaf.final + at for leaf, at in zip(leaves, offsets) if leaf.final is not None]
     return Leaf(
@@ -94,11 +118,12 @@ def join_leaves(
         leaves[0].stride,
         np.concatenate(finals) if len(finals) == len(leaves) else None,
         all(leaf.has_terminal for leaf in leaves),
-        leaves[0].role if len({leaf.role for leaf in leaves}) == 1 else None,
+        leaves[0].role,
     )
 
 
 def _stepping(leaf: Leaf, lengths: np.ndarray) -> Leaf:
+    """With a row for each step, so that it can be joined with a leaf that changes over time."""
     if leaf.stride:
         return leaf
-    return Leaf(IndexedColumn(leaf.column, leaf.rows(lengths)), starts_of(lengths))
+    return Leaf(IndexedColumn(leaf.column, leaf.rows(lengths)), starts_of(lengths), role=leaf.role)

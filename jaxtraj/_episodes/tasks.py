@@ -55,4 +55,6 @@ def join_tasks(parts: Sequence[Tasks], lengths: Sequence[np.ndarray]) -> Tasks:
         new_ids = np.array([*(numbers[text] for text in part.texts), UNKNOWN_TASK], np.int32)
         old_ids = part.ids.column.take(np.arange(part.ids.column.rows))
         leaves.append(part.ids.replace(column=MemoryColumn(new_ids[old_ids])))
-    return Tasks(tuple(numbers), join_leaves(leaves, lengths, {}))
+    ids = join_leaves(leaves, lengths, {})
+    column = MemoryColumn(ids.column.take(np.arange(ids.column.rows)))
+    return Tasks(tuple(numbers), ids.replace(column=column))

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from jaxtraj._base.errors import SelectionError, listing
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.paths import Wants
-from jaxtraj._columns.stored import Arrays
+from jaxtraj._columns.stored import Arrays, StoredArray
 from jaxtraj._containers.hdf5.library import is_hdf5
 from jaxtraj._containers.hdf5.store import HDF5Store
 from jaxtraj._io.locations import Location
@@ -59,12 +59,14 @@ class ReadOptions:
         progress: For `progress_bar`.
         stream: Whether a large leaf's bytes must wait until a batch needs them. `load` then calls
             neither `verify` nor a large array's `prepare`.
+        max_memory: For a reader that decodes small arrays while it has their file open.
     """
 
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     cache: str = "auto"
     progress: bool | None = None
     stream: bool = False
+    max_memory: int | None = None
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -115,12 +117,19 @@ class Contents:
             under `Reader.terminal_roots`. Unwanted ones may be missing.
         meta: Replaces the entry's, where the arrays tell more than the listing did.
         step_tasks: The task at each of the T steps, if it changes within the episode.
+        start: Set if several episodes share these arrays: this one's first row in them, of which
+            it has T. Giving them all the very same dict makes a load of many episodes quick.
     """
 
     length: int
     arrays: Arrays
     meta: dict[str, Any] | None = None
     step_tasks: Sequence[str] | None = None
+    start: int | None = None
+
+    def rows(self, array: StoredArray) -> int:
+        """How many rows of one of the arrays are this episode's."""
+        return array.shape[0] if self.start is None else self.length
 
 
 class Reader(abc.ABC):

@@ -3,6 +3,10 @@
 An entry is a folder `jaxtraj-<digest>` with the files `data.bin` and `entry.json`. The digest
 says what was asked for. The manifest says from which version of the dataset it was made, so a
 stale entry is replaced rather than left beside its successor.
+
+A lock spares several processes the same work, but nothing rests on it: on many shared file
+systems it binds one node only. Each builder writes into a folder of its own and renames that into
+place, which fails if another was quicker. Neither file is ever written again.
 """
 
 import contextlib
@@ -11,6 +15,9 @@ import json
 import os
 import re
 import shutil
+import socket
+import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,18 +25,28 @@ from typing import Any
 import deflate
 import filelock
 import platformdirs
+import psutil
 
 from jaxtraj._base.digest import digest
-from jaxtraj._base.errors import CacheError
+from jaxtraj._base.errors import CacheError, JaxtrajError
 from jaxtraj._base.memory import format_bytes
+from jaxtraj._base.threads import for_each
 from jaxtraj._io.files import File
+from jaxtraj._io.own_files import OpenFile, written_atomically
 
 # Raise this whenever the same request could give other bytes than before.
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 
-_NAME = re.compile(r"(jaxtraj-[0-9a-f]{32})(\.partial)?")
-_DATA, _MANIFEST, _NEW_MANIFEST = "data.bin", "entry.json", "entry.json.new"
+# An unfinished entry's name also has its builder's host and process, and a random part.
+_NAME = re.compile(r"jaxtraj-[0-9a-f]{32}(?:(?:\.(\w+)-([0-9]{1,9})-\w+)?\.partial)?")
+_DATA, _MANIFEST, _CHECKED = "data.bin", "entry.json", "checked.json"
+_MEMBER = re.compile(r"data\.bin|\.?(entry|checked)\.json.*")
 _ELSEWHERE = "Set JAXTRAJ_CACHE_DIR to another folder, or load with cache='low_dim'."
+# An unfinished entry of another host counts as abandoned after this long without a write.
+_ABANDONED_SECONDS = 24 * 3600
+# The dataset's files are checksummed up to this size, or this many times the entry's. Beyond
+# that, building the entry again is the cheaper way to be sure.
+_ALWAYS_CHECKSUMMED_BYTES, _MAX_CHECKSUMMED_RATIO = 1 << 30, 64
 
 
 def cache_folder() -> Path:
@@ -37,98 +54,213 @@ def cache_folder() -> Path:
     return Path(chosen).expanduser().absolute()
 
 
+class CachedData(OpenFile):
+    """The data file of an entry, open and known to be whole."""
+
+    def __init__(self, folder: Path, checksum: Any) -> None:
+        super().__init__(folder / _DATA)
+        self.folder = folder
+        self.checksum = checksum
+
+    @classmethod
+    def open(cls, folder: Path, checksum: Any) -> "CachedData | None":
+        """The data in this entry, if it is there and has this CRC-32."""
+        manifest = _read_json(folder / _MANIFEST)
+        try:
+            data = cls(folder, checksum)
+            seen = [checksum, *data.sampled_stamp()]
+            if seen not in (manifest.get("stamp"), _read_json(folder / _CHECKED).get("stamp")):
+                # Something has touched or copied the file, so all of it is checked, once.
+                if data.full_checksum() != checksum:
+                    return None
+                _note_checked(folder, stamp=seen)
+        except OSError:
+            return None
+        return data
+
+    def is_still(self, known: list[int]) -> bool:
+        """Whether what was read since `stamp` was `known` can be trusted.
+
+        If not, the file was touched but is whole, and can be read again. Otherwise this raises.
+        """
+        if (stamp := self.current_stamp()) in (known, self.stamp):
+            return stamp == known
+        if stamp[0] != self.size or self.full_checksum() != self.checksum:
+            how = "truncated" if stamp[0] < self.size else "overwritten"
+            raise CacheError(
+                f"The cache entry {self.folder} was {how} while in use. Load the dataset again to "
+                "rebuild it."
+            )
+        self.stamp = stamp
+        return False
+
+    def sampled_stamp(self) -> list[int]:
+        """Size, times and the CRC of 64 pages; reading all of it would make reopening slow."""
+        checksum, count = 0, min(self.size, 4096)
+        for number in range(64):
+            checksum = deflate.crc32(self.read((self.size - count) * number // 63, count), checksum)
+        return [*self.stamp, checksum]
+
+    def full_checksum(self) -> int:
+        checksum, block = 0, memoryview(bytearray(min(self.size, 4 << 20) or 1))
+        for offset in range(0, self.size, len(block)):
+            self.read_into(part := block[: self.size - offset], offset)
+            checksum = deflate.crc32(part, checksum)
+        return checksum
+
+
 @dataclasses.dataclass(frozen=True)
 class CacheEntry:
     """A place in the cache for one result.
 
     Attributes:
-        source: The digest of the files' sizes and times.
+        files: Those that the result is made from.
+        versions: The digest of their sizes and modification times.
+        status_times: The digest of their `ctime`s. If only these have moved, as after `chmod`,
+            the files' checksums decide.
         dataset: The first of the files, or the folder that they share; for listings.
         label: What the entry holds; for listings.
     """
 
     folder: Path
-    source: str
+    files: list[File]
+    versions: str
+    status_times: str
     dataset: str
     label: str
 
     @classmethod
     def of(cls, files: Iterable[File], label: str, request: Any) -> "CacheEntry":
         """The entry for the JSON-like `request` on these files."""
-        stamps = {file.path: (*file.version, file.status_time) for file in files}
-        paths = [os.path.realpath(path) for path in stamps]
+        by_path = {file.path: file for file in files}
         try:
-            dataset = os.path.commonpath(list(stamps))
+            dataset = os.path.commonpath(list(by_path))
         except ValueError:  # On several drives.
-            dataset = next(iter(stamps), "")
-        folder = cache_folder() / f"jaxtraj-{digest(paths, label, request)}"
-        return cls(folder, digest(list(stamps.values())), dataset, label)
+            dataset = next(iter(by_path), "")
+        name = digest([os.path.realpath(path) for path in by_path], label, request)
+        files = list(by_path.values())
+        stamps = digest([f.version for f in files]), digest([f.status_time for f in files])
+        return cls(cache_folder() / f"jaxtraj-{name}", files, *stamps, dataset, label)
+
+    def open(self) -> CachedData | None:
+        """The data, if it is complete, current and undamaged."""
+        return self._open_at(self.folder)
 
     def find(self) -> Path | None:
-        """The data file, if it is complete, current and undamaged."""
-        data, manifest = self.folder / _DATA, _read_manifest(self.folder)
-        if (manifest.get("jaxtraj_cache"), manifest.get("source")) != (CACHE_VERSION, self.source):
+        data = self.open()
+        return None if data is None else self.folder / _DATA
+
+    def open_or_build(self, write: Callable[[Path], object]) -> CachedData:
+        """The data. If no process has made it yet, `write` fills the empty file at its path."""
+        return self.open() or self._publish(write, replace=False)
+
+    def replace(self, write: Callable[[Path], object]) -> None:
+        """Builds the entry anew, for a result that grows."""
+        self._publish(write, replace=True)
+
+    def _open_at(self, folder: Path) -> CachedData | None:
+        manifest = _read_json(folder / _MANIFEST)
+        if (manifest.get("jaxtraj_cache"), manifest.get("source")) != (
+            CACHE_VERSION,
+            self.versions,
+        ):
             return None
-        try:
-            stamp = _stamp(data)
-            if stamp == manifest.get("stamp"):
-                return data
-            # Something has touched or copied the file, so all of it is checked, once.
-            if _checksum(data) != manifest.get("crc32"):
+        checked = [content := manifest.get("content"), self.status_times]
+        if self.status_times != manifest.get("status_times") and (
+            _read_json(folder / _CHECKED).get("source") != checked
+        ):
+            if content is None or content != self._content():
                 return None
-        except OSError:
-            return None
-        with contextlib.suppress(OSError), _lock(self.folder).acquire(timeout=0):
-            _write_manifest(self.folder, manifest | {"stamp": stamp})
-        return data
+            _note_checked(folder, source=checked)
+        return CachedData.open(folder, manifest.get("crc32"))
 
-    def find_or_build(self, write: Callable[[Path], object]) -> Path:
-        """The data file; `write` makes it if no process has yet."""
-        return self.find() or self._publish(write, replace=False)
+    def _content(self) -> str:
+        for_each(File.checksum, self.files)
+        return digest([file.checksum() for file in self.files])
 
-    def replace(self, write: Callable[[Path], object]) -> Path:
-        """Builds the entry anew, for a result that grows. Its readers must expect it to vanish."""
-        return self._publish(write, replace=True)
-
-    def _publish(self, write: Callable[[Path], object], replace: bool) -> Path:
+    def _publish(self, write: Callable[[Path], object], replace: bool) -> CachedData:
         try:
             self.folder.parent.mkdir(parents=True, exist_ok=True)
-            with _lock(self.folder):
-                if replace or not self.find():
-                    self._build(write)
+            with _locked(self.folder, timeout=-1):
+                if not replace and (data := self.open()):
+                    return data
+                for partial in _partials(self.folder):
+                    if _is_abandoned(partial):
+                        _remove(partial)
+                self._retire(even_if_valid=replace)
+                partial = _new_partial(self.folder)
+                try:
+                    partial.mkdir()
+                    return self._move_in(partial, self._build(partial, write))
+                finally:
+                    _remove(partial)
+        except JaxtrajError:  # About the dataset, not the cache.
+            raise
         except OSError as error:
             raise CacheError(
                 f"Cannot write the cache of {self.dataset}, {self.label!r}, in "
                 f"{self.folder.parent}: {error}. {_ELSEWHERE}"
             ) from error
-        return self.folder / _DATA
 
-    def _build(self, write: Callable[[Path], object]) -> None:
-        partial = self.folder.with_suffix(".partial")
-        _remove(partial)
-        _remove(self.folder)
+    def _build(self, partial: Path, write: Callable[[Path], object]) -> int:
+        """Fills the folder, and returns the data's checksum."""
+        (path := partial / _DATA).touch()
+        write(path)
+        with path.open("r+b") as stream:
+            os.fsync(stream.fileno())
+        # Set back, so that any write moves it, even within one tick of a coarse clock.
+        with contextlib.suppress(OSError):
+            os.utime(path, (time.time() - 2,) * 2)
+        data = CachedData(partial, None)
+        limit = max(_ALWAYS_CHECKSUMMED_BYTES, _MAX_CHECKSUMMED_RATIO * data.size)
+        manifest = {
+            "jaxtraj_cache": CACHE_VERSION,
+            "source": self.versions,
+            "status_times": self.status_times,
+            "content": self._content() if sum(f.size for f in self.files) <= limit else None,
+            "crc32": (checksum := data.full_checksum()),
+            "stamp": [checksum, *data.sampled_stamp()],
+            "about": {"dataset": self.dataset, "label": self.label},
+        }
+        _write_json(partial / _MANIFEST, manifest)
+        return checksum
+
+    def _move_in(self, partial: Path, checksum: int) -> CachedData:
+        for _ in range(3):
+            try:
+                partial.rename(self.folder)
+            except OSError:
+                if not self.folder.exists():
+                    raise
+                if data := self.open():  # Another host was quicker.
+                    return data
+                self._retire(even_if_valid=False)
+            else:
+                if data := CachedData.open(self.folder, checksum) or self.open():
+                    return data
+                break
+        raise OSError("other processes keep replacing the entry")
+
+    def _retire(self, even_if_valid: bool) -> None:
+        """Removes a stale entry. It is judged after it is moved aside, where no one can swap it."""
+        if not even_if_valid and self.open():
+            return
+        aside = _new_partial(self.folder)
         try:
-            partial.mkdir()
-            write(partial / _DATA)
-            _flush(partial / _DATA)
-            manifest = {
-                "jaxtraj_cache": CACHE_VERSION,
-                "source": self.source,
-                "stamp": _stamp(partial / _DATA),
-                "crc32": _checksum(partial / _DATA),
-                "about": {"dataset": self.dataset, "label": self.label},
-            }
-            _write_manifest(partial, manifest)
-            partial.rename(self.folder)
-        finally:
-            _remove(partial)
+            self.folder.rename(aside)
+        except FileNotFoundError:
+            return
+        if not even_if_valid and self._open_at(aside):
+            with contextlib.suppress(OSError):  # Yet another valid one has taken its place.
+                aside.rename(self.folder)
+        _remove(aside)
 
 
 def require_room(needs: Iterable[tuple[CacheEntry, int]]) -> None:
     """Refuses, before any work, entries of these sizes that the disk cannot hold."""
     # What an entry already takes is either being reused by its builder or about to be freed.
     needed = sum(
-        max(0, nbytes - _size(entry.folder) - _size(entry.folder.with_suffix(".partial")))
+        max(0, nbytes - sum(map(_size, [entry.folder, *_partials(entry.folder)])))
         for entry, nbytes in needs
     )
     folder = cache_folder()
@@ -150,14 +282,26 @@ class ListedEntry:
     dataset: str | None
     label: str | None
 
+    def is_of(self, path: str) -> bool:
+        """Whether it was made from files at or under this path."""
+        own, other = (
+            os.path.join(os.path.realpath(os.path.expanduser(str(name))), "")
+            for name in (self.dataset, path)
+        )
+        return isinstance(self.dataset, str) and own.startswith(other)
+
     def remove(self) -> bool:
         """Deletes the entry, unless a process is building it now."""
         try:
-            with _lock(self.folder).acquire(timeout=0):
+            with _locked(self.folder, timeout=0):
                 _remove(self.folder)
         except filelock.Timeout:
             return False
         return True
+
+
+def has_entries() -> bool:
+    return any(cache_folder().glob("jaxtraj-*"))
 
 
 def list_entries() -> Iterator[ListedEntry]:
@@ -167,53 +311,68 @@ def list_entries() -> Iterator[ListedEntry]:
             _NAME.fullmatch(folder.name)
             and folder.is_dir()
             and not folder.is_symlink()
-            and set(os.listdir(folder)) <= {_DATA, _MANIFEST, _NEW_MANIFEST}
+            and all(map(_MEMBER.fullmatch, os.listdir(folder)))
         )
         if is_ours:
-            about = _read_manifest(folder).get("about")
+            about = _read_json(folder / _MANIFEST).get("about")
             about = about if isinstance(about, dict) else {}
             yield ListedEntry(folder, _size(folder), about.get("dataset"), about.get("label"))
 
 
-def _lock(folder: Path) -> filelock.BaseFileLock:
-    return filelock.FileLock(folder.with_suffix(".lock"))
+@contextlib.contextmanager
+def _locked(folder: Path, timeout: int) -> Iterator[None]:
+    """Holds the entry's lock, if the file system has locks."""
+    path = folder.with_name(folder.name.partition(".")[0] + ".lock")
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(filelock.FileLock(path, fallback_to_soft=False).acquire(timeout))
+        except filelock.Timeout:
+            raise
+        except (OSError, NotImplementedError):
+            pass
+        yield
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
+def _host() -> str:
+    return digest(socket.gethostname())[:8]
+
+
+def _new_partial(folder: Path) -> Path:
+    return folder.with_suffix(f".{_host()}-{os.getpid()}-{uuid.uuid4().hex[:12]}.partial")
+
+
+def _partials(folder: Path) -> list[Path]:
+    return list(folder.parent.glob(f"{folder.name}*.partial"))
+
+
+def _is_abandoned(partial: Path) -> bool:
+    name = _NAME.fullmatch(partial.name)
+    if name and name[1] == _host() and not psutil.pid_exists(int(name[2])):
+        return True
     try:
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        written = max(path.stat().st_ctime for path in (partial, *partial.iterdir()))
+    except OSError:
+        return False
+    return time.time() - written > _ABANDONED_SECONDS
+
+
+def _note_checked(folder: Path, **facts: Any) -> None:
+    """Spares later loads a check that has passed. Each fact names the content that it is about."""
+    with contextlib.suppress(OSError):  # The folder may be read-only.
+        _write_json(folder / _CHECKED, _read_json(folder / _CHECKED) | facts)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
     except (OSError, ValueError):
         return {}
-    return manifest if isinstance(manifest, dict) else {}
+    return content if isinstance(content, dict) else {}
 
 
-def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
-    (folder / _NEW_MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
-    _flush(folder / _NEW_MANIFEST)
-    os.replace(folder / _NEW_MANIFEST, folder / _MANIFEST)
-
-
-def _stamp(path: Path) -> list[int]:
-    """Size, times and the CRC of 64 pages; reading all of the file would make reopening slow."""
-    file, checksum = File(path, path.stat()), 0
-    with path.open("rb", buffering=0) as stream:
-        for number in range(64):
-            stream.seek(max(0, file.size - 4096) * number // 63)
-            checksum = deflate.crc32(stream.read(4096), checksum)
-    return [*file.version, file.status_time, checksum]
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb", buffering=0) as stream:
-        while block := stream.read(1 << 20):
-            checksum = deflate.crc32(block, checksum)
-    return checksum
-
-
-def _flush(path: Path) -> None:
-    with path.open("r+b") as stream:
-        os.fsync(stream.fileno())
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    with written_atomically(path) as stream:
+        stream.write(json.dumps(content, indent=1).encode())
 
 
 def _size(folder: Path) -> int:

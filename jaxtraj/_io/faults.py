@@ -16,6 +16,9 @@ from jaxtraj._base.errors import JaxtrajError
 # The pause before each further try, in seconds.
 PAUSES = (0.02, 0.1, 0.4, 1.5)
 
+# The errors that say that a path leads nowhere.
+ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+
 _Result = TypeVar("_Result")
 
 

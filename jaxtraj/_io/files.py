@@ -1,5 +1,6 @@
 """One version of one file: byte ranges of it, or a stream for a library."""
 
+import array
 import contextlib
 import io
 import os
@@ -12,7 +13,7 @@ import deflate
 from jaxtraj._base.errors import FormatError
 from jaxtraj._io.faults import FileChanged, StorageError, retrying
 
-_READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _CHECKSUM_BLOCK_BYTES = 1 << 20
 
 _Result = TypeVar("_Result")
@@ -33,9 +34,14 @@ class File:
         status_time: The `ctime`. Unlike the modification time it cannot be set back, but `chmod`
             or a new link moves it too, so a change only says that the content may differ.
         growing: Set for a file that a live writer appends to, leaving old data as it is.
+        reads: While a journal records: the start and stop of each range that was read.
+        is_opaque: Whether a library has read it by its path, so that `reads` are not all.
     """
 
-    __slots__ = ("_checksum", "_inode", "growing", "path", "size", "status_time", "version")
+    __slots__ = (
+        *("_checksum", "_inode", "growing", "is_opaque"),
+        *("path", "reads", "size", "status_time", "version"),
+    )
 
     def __init__(self, path: str | os.PathLike[str], status: os.stat_result | None = None) -> None:
         self.path = os.fspath(path) if status else os.path.abspath(path)
@@ -43,7 +49,8 @@ class File:
         self.size = status.st_size
         self.version: tuple[int, ...] = (self.size, status.st_mtime_ns)
         self.status_time = status.st_ctime_ns
-        self.growing = False
+        self.growing = self.is_opaque = False
+        self.reads: array.array[int] | None = None
         self._inode = status.st_ino
         self._checksum: int | None = None
 
@@ -91,6 +98,7 @@ class File:
 
         `work` must raise the storage's faults as an `OSError` with an errno; it is then run again.
         """
+        self.is_opaque = True
         try:
             return retrying(self.path, lambda: work(self.path))
         finally:
@@ -165,6 +173,8 @@ class Handle:
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         """Fills a byte buffer from the file, without the GIL."""
+        if (reads := self._file.reads) is not None:
+            reads.extend((offset, offset + len(buffer)))
         while buffer:
             try:
                 count = self._read_some(buffer, offset)
@@ -181,7 +191,7 @@ class Handle:
 
     def _read_some(self, buffer: memoryview, offset: int) -> int:
         if self._descriptor is None:
-            self._descriptor = os.open(self._file.path, _READ_ONLY)
+            self._descriptor = os.open(self._file.path, READ_ONLY)
         return read_at(self._descriptor, buffer, offset)
 
     def _read_again(self, buffer: memoryview, offset: int) -> int:
@@ -233,6 +243,6 @@ def read_at(descriptor: int, buffer: memoryview, offset: int) -> int:
         return stream.readinto(buffer)
 
 
-def bytes_of(array: Any) -> memoryview:
+def bytes_of(values: Any) -> memoryview:
     """The bytes of a C-contiguous array."""
-    return memoryview(array.reshape(-1).view("u1"))
+    return memoryview(values.reshape(-1).view("u1"))

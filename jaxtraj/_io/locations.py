@@ -1,6 +1,5 @@
 """Paths into a dataset: what is there, and what a folder holds."""
 
-import errno
 import fnmatch
 import glob
 import os
@@ -10,10 +9,9 @@ from typing import TypeVar
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.paths import natural_key
-from jaxtraj._io.faults import retrying
+from jaxtraj._io.faults import ABSENT, retrying
 from jaxtraj._io.files import File
-
-_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+from jaxtraj._io.journal import Journal
 
 _Result = TypeVar("_Result")
 
@@ -34,15 +32,21 @@ class Location:
         file = (folder / "meta/info.json").file()
     """
 
-    __slots__ = ("_seen", "path")
+    __slots__ = ("_journal", "path")
 
-    def __init__(self, path: str | os.PathLike[str], _seen: set[str] | None = None) -> None:
-        self.path = os.path.abspath(path) if _seen is None else os.fspath(path)
-        self._seen = set() if _seen is None else _seen
+    def __init__(self, path: str | os.PathLike[str], journal: Journal | None = None) -> None:
+        self.path = os.path.abspath(path)
+        self._journal = journal or Journal()
+
+    def _at(self, path: str) -> "Location":
+        """For a path that is absolute already."""
+        other = object.__new__(Location)
+        other.path, other._journal = path, self._journal
+        return other
 
     def __truediv__(self, relative: str) -> "Location":
         """`relative` is a name, or names joined by slashes."""
-        return Location(os.path.join(self.path, relative.replace("/", os.sep)), self._seen)
+        return self._at(os.path.join(self.path, relative.replace("/", os.sep)))
 
     def __repr__(self) -> str:
         return f"Location({self.path!r})"
@@ -53,11 +57,11 @@ class Location:
 
     @property
     def parent(self) -> "Location":
-        return Location(os.path.dirname(self.path), self._seen)
+        return self._at(os.path.dirname(self.path))
 
     def resolved(self) -> "Location":
         """With every symbolic link followed."""
-        return Location(os.path.realpath(self.path), self._seen)
+        return self._at(os.path.realpath(self.path))
 
     def link_target(self) -> str | None:
         """Where a symbolic link points, even at nothing; `None` for anything else."""
@@ -83,7 +87,8 @@ class Location:
     def find(self) -> File | None:
         """The file as it is now; `None` if there is none, or something else."""
         status = self._status()
-        return File(self.path, status) if status and stat.S_ISREG(status.st_mode) else None
+        is_file = status is not None and stat.S_ISREG(status.st_mode)
+        return self._journal.file(self.path, status) if status and is_file else None
 
     def file(self) -> File:
         """The file as it is now. Raises `MissingFile`."""
@@ -93,14 +98,17 @@ class Location:
 
     def names(self) -> list[str]:
         """What a folder holds, in natural order; nothing if there is no folder."""
-        return sorted(self._look(lambda: os.listdir(self.path)) or (), key=natural_key)
+        self._journal.listed(self.path, names := self._look(lambda: os.listdir(self.path)) or [])
+        return sorted(self._journal.visible(self.path, names), key=natural_key)
 
     def folder_names(self) -> list[str]:
         """Those of `names` that are folders."""
 
         def folders() -> list[str]:
             with os.scandir(self.path) as members:
-                return [member.name for member in members if member.is_dir()]
+                is_folder = {member.name: member.is_dir() for member in members}
+            self._journal.listed(self.path, list(is_folder))
+            return [name for name in is_folder if is_folder[name]]
 
         return sorted(self._look(folders) or (), key=natural_key)
 
@@ -119,7 +127,7 @@ class Location:
         self, parts: list[str], found: dict[str, "Location"], above: tuple[str, ...]
     ) -> None:
         if not parts:
-            found[os.path.normpath(self.path)] = Location(os.path.normpath(self.path), self._seen)
+            found[os.path.normpath(self.path)] = self._at(os.path.normpath(self.path))
             return
         part, rest = parts[0], parts[1:]
         if not glob.has_magic(part):
@@ -148,10 +156,7 @@ class Location:
             except (PermissionError, ValueError):  # Under a closed folder, or not a valid path.
                 return None
 
-        found = self._look(status)
-        if found is not None:
-            is_folder = stat.S_ISDIR(found.st_mode)
-            self._seen.add(self.path if is_folder else os.path.dirname(self.path))
+        self._journal.saw(self.path, found := self._look(status))
         return found
 
     def _look(self, look: Callable[[], _Result]) -> _Result | None:
@@ -163,7 +168,7 @@ class Location:
                 try:
                     return look()
                 except OSError as error:
-                    if error.errno not in _ABSENT:
+                    if error.errno not in ABSENT:
                         raise
                 self._require_seen_folder()
             return None
@@ -173,7 +178,7 @@ class Location:
     def _require_seen_folder(self) -> None:
         """Raises if the nearest folder that was there is gone."""
         path = self.path
-        while path not in self._seen:
+        while path not in self._journal.folders:
             if path == (path := os.path.dirname(path)):
                 return
         os.stat(path)

@@ -1,106 +1,143 @@
-"""Building `Episodes` whose columns still read from the dataset's files."""
+"""From a catalog to `Episodes` whose columns still read from the dataset's files."""
 
 import collections
-import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 
-from jaxtraj._base.errors import place
+from jaxtraj._base.errors import FormatError
 from jaxtraj._base.paths import root
+from jaxtraj._base.segments import starts_of
 from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.dtypes import common_dtype, is_numeric, native
 from jaxtraj._columns.fill import UnreadableEpisodes
 from jaxtraj._columns.resize import ResizedArray, Size
-from jaxtraj._columns.stored import SlicedArray, StoredArray
+from jaxtraj._columns.stored import StoredArray
 from jaxtraj._columns.streamed import StreamedColumn
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.implied import implied_leaf
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.selection import deciding_keys
-from jaxtraj._episodes.tasks import UNKNOWN_TASK, Tasks, numbering
-from jaxtraj._load.catalog import Choice, Described
-from jaxtraj._load.leaf_plan import LeafPlan
+from jaxtraj._episodes.tasks import Tasks, numbering
+from jaxtraj._load.catalog import Catalog, Described
+from jaxtraj._load.consistency import consistent
+from jaxtraj._load.leaf_plan import LeafPlan, plan_leaves
+from jaxtraj._load.problems import Problems
+from jaxtraj._load.request import Request
+from jaxtraj._load.resizing import leaf_sizes, stored_sizes
 
 
-@dataclasses.dataclass(frozen=True)
-class Decoding:
-    """The arguments of `load` that change a leaf's values. `resize` is by leaf, not by pattern."""
+def assemble(catalog: Catalog, request: Request, problems: Problems) -> Episodes:
+    """Describes the chosen episodes, decides on the leaves, and keeps the episodes that agree."""
+    selection, former = request.selection, catalog.former_paths()
+    described = catalog.describe(
+        selection.filter({*catalog.reader_type.opt_in, "next_obs"}, former)
+    )
+    siblings = catalog.siblings(described[0])
+    plan = plan_leaves(described, siblings, selection, request.align is not None, former)
+    sizes = leaf_sizes(request.resize, plan, described)
+    resized = stored_sizes(sizes, plan)
+    described = consistent(described, plan.stored, problems, resized, selection.keys)
+    texts = list(catalog.tasks(numbered="task_id" in plan.is_implied))
+    info = catalog.info()
+    while True:
+        try:
+            return _episodes(described, plan, request, sizes, texts, info)
+        except UnreadableEpisodes as damage:
+            for number, error in sorted(damage.errors.items()):
+                problems.add(error, described[number].entry.file, described[number].entry.name)
+            described = [e for number, e in enumerate(described) if number not in damage.errors]
 
-    dtypes: Mapping[str, Any]
-    resize: Mapping[str, Size]
-    options: Mapping[str, Any]
 
-
-def assemble(
+def _episodes(
     described: Sequence[Described],
     plan: LeafPlan,
-    choice: Choice,
-    decoding: Decoding,
+    request: Request,
+    sizes: Mapping[str, Size],
     task_texts: Iterable[str],
     info: Mapping[str, Any],
 ) -> Episodes:
-    present = described[0].contents.arrays
+    first = described[0]
+    present = first.contents.arrays
     sources = {p: source for p, source in plan.sources.items() if not source or source in present}
-    columns = _Columns(described, decoding, [path for path, source in sources.items() if source])
+    columns = _Columns(described, request, sizes, [p for p, source in sources.items() if source])
     meta = [episode.meta for episode in described]
-    tasks = _tasks(described, choice, task_texts)
+    tasks = _tasks(described, request.first_step, task_texts)
+
+    def stored_leaf(column: StreamedColumn) -> Leaf:
+        top, last_rows = root(column.key), column.starts + column.counts - 1
+        if top != "obs":
+            starts = column.starts + (0 if top in first.reader.with_obs else request.first_step)
+            return Leaf(column, starts, final=last_rows if top == "next_obs" else None)
+        has_terminal = bool(column.counts[0] > first.meta["length"])
+        final = None if column.key in plan.has_stored_next else last_rows
+        return Leaf(column, column.starts, final=final, has_terminal=has_terminal)
+
     leaves = {}
     for path, source in sources.items():
         if source is None:
             leaves[path] = implied_leaf(path, {}, meta, tasks)
         elif path not in plan.is_implied:
-            leaves[path] = _stored_leaf(columns.get(path, source), described[0], choice, plan)
-        elif root(source) == "next_obs":
+            leaves[path] = stored_leaf(columns.get(path, source))
+        elif root(source) == "next_obs":  # A goal, which is the last of the stored `next_obs`.
             column = columns.get(path, source, last_row_only=True)
             leaves[path] = Leaf(column, column.starts, stride=0)
         else:
-            observation = _stored_leaf(columns.get(path, source), described[0], choice, plan)
+            observation = stored_leaf(columns.get(path, source))
             leaves[path] = implied_leaf(path, {source: observation}, meta, tasks)
     return Episodes(leaves, meta, tasks, info, "none")
-
-
-def _stored_leaf(column: StreamedColumn, first: Described, choice: Choice, plan: LeafPlan) -> Leaf:
-    top, last_rows = root(column.key), column.starts + column.counts - 1
-    if top != "obs":
-        starts = column.starts + (0 if top in first.reader.with_obs else choice.first_step)
-        return Leaf(column, starts, final=last_rows if top == "next_obs" else None)
-    has_terminal = bool(column.counts[0] > first.meta["length"])
-    final = None if column.key in plan.has_stored_next else last_rows
-    return Leaf(column, column.starts, final=final, has_terminal=has_terminal)
 
 
 class _Columns:
     """Makes each column once, so that `obs` and its views share one."""
 
     def __init__(
-        self, described: Sequence[Described], decoding: Decoding, paths: list[str]
+        self,
+        described: Sequence[Described],
+        request: Request,
+        sizes: Mapping[str, Size],
+        paths: list[str],
     ) -> None:
-        self._described = described
         self._owners = [(episode.entry.file, episode.entry.name) for episode in described]
-        self._options = sorted(decoding.options.items())
-        keys = deciding_keys("dtypes", decoding.dtypes, paths)
-        self._dtypes = {path: decoding.dtypes[key] for path, key in keys.items()}
-        self._sizes = decoding.resize
+        # Episodes that share their arrays have the very same dict of them.
+        contents = [episode.contents for episode in described]
+        self._groups = list({id(own.arrays): own.arrays for own in contents}.values())
+        numbers = {id(arrays): number for number, arrays in enumerate(self._groups)}
+        self._is_shared = np.array([own.start is not None for own in contents])
+        self._spans = np.array(
+            [(numbers[id(own.arrays)], own.start or 0, own.length) for own in contents], np.int64
+        ).T
+        self._options = sorted(request.options.items())
+        keys = deciding_keys("dtypes", request.dtypes, paths)
+        self._dtypes = {path: request.dtypes[key] for path, key in keys.items()}
+        self._sizes = sizes
         self._made: dict[tuple[Any, ...], StreamedColumn] = {}
 
     def get(self, path: str, source: str, last_row_only: bool = False) -> StreamedColumn:
-        arrays = [cast(StoredArray, e.contents.arrays[source]) for e in self._described]
+        arrays = [cast(StoredArray, group[source]) for group in self._groups]
         dtype = self._dtype(path, source, arrays)
         size = self._sizes.get(path)
         identity = source, dtype, size, last_row_only
         if identity not in self._made:
+            numbers, firsts, counts = spans = self._spans.copy()
+            whole = np.array([array.shape[0] for array in arrays], np.int64)[numbers]
+            np.copyto(counts, whole, where=~self._is_shared)
+            if last_row_only:
+                firsts += counts - 1
+                counts[:] = 1
             if size is not None:
                 arrays = [array.resized(size) or ResizedArray(array, size) for array in arrays]
-            if last_row_only:
-                arrays = [SlicedArray(a, a.shape[0] - 1, a.shape[0]) for a in arrays]
             variant = [self._options, size, last_row_only]
-            self._made[identity] = StreamedColumn(arrays, dtype, source, self._owners, variant)
+            self._made[identity] = StreamedColumn(
+                arrays, spans, dtype, source, self._owners, variant
+            )
         return self._made[identity]
 
     def _dtype(self, path: str, source: str, arrays: list[StoredArray]) -> np.dtype:
-        counts = collections.Counter(array.dtype for array in arrays)
+        counts: collections.Counter[np.dtype] = collections.Counter()
+        for array, episodes in zip(arrays, np.bincount(self._spans[0]).tolist()):
+            counts[array.dtype] += episodes
         if path in self._dtypes and TEXT not in counts:
             dtype = native(np.dtype(self._dtypes[path]))
             if not is_numeric(dtype):
@@ -115,31 +152,32 @@ class _Columns:
         if misfits:
             raise UnreadableEpisodes(
                 {
-                    number: f"{place(*self._owners[number], source)}: is {array.dtype}, but "
-                    f"{common} in other episodes, and no type holds both exactly. Choose one with "
-                    f"dtypes={{{path!r}: ...}}."
-                    for number, array in enumerate(arrays)
-                    if array.dtype in misfits
+                    episode: FormatError(
+                        f"is {arrays[number].dtype}, but {common} in other episodes, and no type "
+                        f"holds both exactly. Choose one with dtypes={{{path!r}: ...}}."
+                    ).within(*self._owners[episode], source)
+                    for episode, number in enumerate(self._spans[0].tolist())
+                    if arrays[number].dtype in misfits
                 }
             )
         return common
 
 
-def _tasks(described: Sequence[Described], choice: Choice, texts: Iterable[str]) -> Tasks:
+def _tasks(described: Sequence[Described], first_step: int, texts: Iterable[str]) -> Tasks:
     tasks = Tasks.of([episode.meta["task"] for episode in described], texts)
-    changing = [e.contents.step_tasks for e in described if e.contents.step_tasks is not None]
+    changing = {
+        number: episode.contents.step_tasks
+        for number, episode in enumerate(described)
+        if episode.contents.step_tasks is not None
+    }
     if not changing:
         return tasks
     numbers = numbering(
-        [*tasks.texts, *(text for steps in changing for text in dict.fromkeys(steps))]
+        [*tasks.texts, *(text for steps in changing.values() for text in dict.fromkeys(steps))]
     )
-    ids = []
-    for episode in described:
-        length, steps = episode.meta["length"], episode.contents.step_tasks
-        if steps is None:
-            ids.append(np.full(length, numbers.get(episode.meta["task"], UNKNOWN_TASK), np.int32))
-        else:
-            kept = steps[choice.first_step : choice.first_step + length]
-            ids.append(np.fromiter(map(numbers.__getitem__, kept), np.int32, length))
-    lengths = np.array([len(part) for part in ids])
-    return Tasks(tuple(numbers), Leaf.per_step(np.concatenate(ids), lengths))
+    lengths = np.array([episode.meta["length"] for episode in described])
+    ids, starts = tasks.ids.column.take(tasks.ids.rows(lengths)), starts_of(lengths)
+    for number, steps in changing.items():
+        kept = steps[first_step : first_step + lengths[number]]
+        ids[starts[number] :][: len(kept)] = [numbers[text] for text in kept]
+    return Tasks(tuple(numbers), Leaf.per_step(ids, lengths))

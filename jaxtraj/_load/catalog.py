@@ -3,36 +3,25 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
 from jaxtraj._base.paths import Wants
 from jaxtraj._base.progress import progress_bar
+from jaxtraj._base.threads import for_each
+from jaxtraj._columns.fill import Damage
 from jaxtraj._episodes.concat import merge_info
 from jaxtraj._episodes.meta import Meta, make_meta
-from jaxtraj._formats.reader import Contents, Entry, Listing, Reader, ReadOptions
-from jaxtraj._io.locations import Location, MissingFile
-from jaxtraj._load.discover import Found
+from jaxtraj._formats.reader import Contents, Entry, Listing, Reader
+from jaxtraj._io.journal import Journal
+from jaxtraj._io.locations import MissingFile
+from jaxtraj._load.discover import discover
 from jaxtraj._load.problems import Problems
+from jaxtraj._load.request import Request
 
 
-@dataclasses.dataclass(frozen=True)
-class Choice:
-    """Which episodes to keep, and which of their steps."""
-
-    split: str | None
-    success_only: bool
-    where: Callable[[Mapping[str, Any]], object] | None
-    limit: int | None
-    align: str | None
-
-    @property
-    def first_step(self) -> int:
-        return int(self.align == "drop_first_action")
-
-
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Described:
     """A chosen episode. `meta["length"]` is after alignment; `contents.length` is as stored."""
 
@@ -43,142 +32,194 @@ class Described:
 
 
 class Catalog:
-    """Every episode of the datasets that were found, numbered before any filtering."""
+    """Every episode of the datasets that were found, numbered before any filtering.
 
-    def __init__(self, found: Sequence[Found], options: ReadOptions, problems: Problems) -> None:
+    Attributes:
+        verdicts: For an index: each meta that `where` was asked about, and its answer.
+    """
+
+    def __init__(self, request: Request, problems: Problems, journal: Journal) -> None:
+        found = discover(request.paths, request.format, problems, journal)
         self.reader_type = found[0][0]
-        if unknown := set(options.options) - set(self.reader_type.option_names):
+        if unknown := set(request.options) - set(self.reader_type.option_names):
             raise ValueError(
                 f"The {self.reader_type.format} format has no option {listing(unknown)}. "
                 f"Its options are: {listing(self.reader_type.option_names)}."
             )
-        self._problems = problems
-        self._progress = options.progress
-        self._listed: list[tuple[Reader, Listing]] = []
-        for reader_type, path in found:
+        self._request, self._problems = request, problems
+        self._listed: dict[Reader, Listing] = {}
+        options = request.for_readers()
+        for reader_type, location in found:
             with (
-                problems.guard(path),
-                contextlib.closing(reader_type(Location(path), options)) as reader,
+                problems.guard(location.path),
+                contextlib.closing(reader_type(location, options)) as reader,
             ):
                 if not (listed := reader.listing()).entries:
                     raise FormatError(
-                        f"this {reader.format} dataset has no episodes. "
-                        "Record or download it again.",
-                        file=path,
+                        f"this {reader.format} dataset has no episodes. Record or download it "
+                        "again.",
+                        file=location.path,
                     )
-                self._listed.append((reader, listed))
+                self._listed[reader] = listed
         problems.require_survivors(len(self._listed))
-        unlisted: dict[str, Any] = {"skipped": [], "notices": []}
-        self._info = merge_info([listed.info | unlisted for _, listed in self._listed])
-        self.name = found[0][1] + (f" and {len(found) - 1} more" if len(found) > 1 else "")
+        # By `meta["id"]`.
+        self._entries = [
+            (r, entry) for r, listed in self._listed.items() for entry in listed.entries
+        ]
+        self._name = found[0][1].path + (f" and {len(found) - 1} more" if len(found) > 1 else "")
+        self.verdicts: list[tuple[Meta, bool]] = []
 
     def info(self) -> dict[str, Any]:
         standard = {"format": self.reader_type.format, "env_id": None, "fps": None}
-        return (
-            standard
-            | self._info
-            | {"format": standard["format"], "skipped": self._problems.skipped}
-        )
+        ours: dict[str, Any] = {"format": standard["format"], "skipped": [], "notices": []}
+        return standard | merge_info([listed.info | ours for listed in self._listed.values()])
 
     def former_paths(self) -> dict[str, str]:
-        return {new: old for _, listed in self._listed for new, old in listed.former_paths.items()}
-
-    def notices(self, chosen: Sequence[Described]) -> list[dict[str, str | None]]:
-        """What the readers noticed of their datasets and of the chosen episodes."""
-        files = {(e.reader, e.entry.name): e.entry.file for e in chosen if e.reader.notices}
-        return [
-            {"code": code, "file": file, "episode": episode, "key": key, "message": message}
-            for reader, _ in self._listed
-            for (code, episode, key), message in reader.notices.items()
-            if (file := reader.path if episode is None else files.get((reader, episode)))
-        ]
+        return {new: old for x in self._listed.values() for new, old in x.former_paths.items()}
 
     def tasks(self, numbered: bool) -> Iterator[str]:
         """Of all episodes, so that two selections from one dataset number their tasks alike.
 
         Tasks that take reading to find are included only if they will be `numbered`.
         """
-        for reader, listed in self._listed:
+        for reader, listed in self._listed.items():
             yield from listed.tasks
             yield from reader.find_tasks() if numbered else ()
             yield from (e.meta["task"] for e in listed.entries if e.meta.get("task") is not None)
 
     def siblings(self, episode: Described) -> list[Entry]:
         """Every entry of the episode's own file or folder."""
-        return next(listed.entries for reader, listed in self._listed if reader is episode.reader)
+        return self._listed[episode.reader].entries
 
-    def describe(self, choice: Choice, wants: Wants) -> list[Described]:
+    def notices(self, chosen: Sequence[Mapping[str, Any]]) -> list[dict[str, str | None]]:
+        """What the readers noticed of their datasets and of the episodes with this meta."""
+        if not any(reader.notices for reader in self._listed):
+            return []
+        files = {(self._entries[meta["id"]][0], meta["name"]): meta["file"] for meta in chosen}
+        return [
+            {"code": code, "file": file, "episode": episode, "key": key, "message": message}
+            for reader in self._listed
+            for (code, episode, key), message in reader.notices.items()
+            if (file := reader.path if episode is None else files.get((reader, episode)))
+        ]
+
+    def describe(self, wants: Wants) -> list[Described]:
         """The chosen episodes that have steps, with their wanted arrays."""
         empty: list[str] = []
-        with contextlib.closing(self._chosen(choice, wants, empty)) as chosen:
-            described = list(itertools.islice(chosen, choice.limit))
+        with contextlib.closing(self._chosen(wants, empty)) as chosen:
+            described = list(itertools.islice(chosen, self._request.limit))
         self._problems.require_survivors(len(described))
         if not described:
-            raise self._nothing_left(choice, empty)
+            raise self._nothing_left(empty)
         if empty:
-            warn(f"{self.name}: left out {len(empty)} episode(s) with no steps: {listing(empty)}.")
+            warn(f"{self._name}: left out {len(empty)} episode(s) with no steps: {listing(empty)}.")
         return described
 
-    def _chosen(self, choice: Choice, wants: Wants, empty: list[str]) -> Any:
-        numbers = itertools.count()
-        in_split = choice.split is not None and {
-            entry
-            for reader, listed in self._listed
-            for entry in reader.in_split(choice.split, listed)
-        }
-        total = sum(len(listed.entries) for _, listed in self._listed)
-        with progress_bar(self._progress, "Listing", total, " episodes") as advance:
-            for reader, listed in self._listed:
+    def verify(self, chosen: Sequence[Mapping[str, Any]]) -> dict[int, FormatError]:
+        """Lets the readers make their slow passes. Returns the errors by position in `chosen`."""
+        if self.reader_type.verify is Reader.verify:
+            return {}
+        damage = Damage(self._request.skips)
+        entries = [self._entries[meta["id"]] for meta in chosen]
+        with progress_bar(self._request.progress, "Scanning", len(chosen), " episodes") as advance:
+
+            def verify(numbers: list[int]) -> None:
+                for number in numbers:
+                    reader, entry = entries[number]
+                    try:
+                        reader.verify(entry)
+                    except FormatError as error:
+                        damage.add(number, error.within(entry.file, entry.name))
+                    advance(1)
+
+            # A thread for each file, so that each is read from front to back.
+            by_file = itertools.groupby(range(len(entries)), lambda number: entries[number][1].file)
+            for_each(verify, [list(numbers) for _, numbers in by_file])
+        for reader in self._listed:
+            reader.close()
+        return damage.errors
+
+    def _chosen(self, wants: Wants, empty: list[str]) -> Generator[Described, None, None]:
+        request, numbers = self._request, itertools.count()
+        in_split = None
+        if request.split is not None:
+            splits = (r.in_split(request.split, listed) for r, listed in self._listed.items())
+            in_split = set(itertools.chain.from_iterable(splits))
+        is_filtered = request.success_only or request.where is not None
+        with progress_bar(request.progress, "Listing", len(self._entries), " episodes") as advance:
+            for reader, listed in self._listed.items():
                 with contextlib.closing(reader):
                     for entry, number in zip(listed.entries, numbers):
                         advance(1)
-                        if in_split is False or entry in in_split:
-                            episode = self._choose(reader, entry, number, choice, wants)
-                            if episode is not None and episode.meta["length"]:
-                                yield episode
-                            elif episode is not None:
-                                empty.append(entry.name)
+                        if in_split is not None and entry not in in_split:
+                            continue
+                        try:
+                            if is_filtered and not self._passes(reader, entry, number):
+                                continue
+                            contents = _contents(reader, entry, wants)
+                        except _Unreadable as unreadable:
+                            self._problems.add(unreadable.args[0], entry.file, entry.name)
+                            continue
+                        meta = self._meta(entry, number, contents)
+                        if meta["length"]:
+                            yield Described(reader, entry, contents, meta)
+                        else:
+                            empty.append(entry.name)
 
-    def _choose(
-        self, reader: Reader, entry: Entry, number: int, choice: Choice, wants: Wants
-    ) -> Described | None:
-        def describe(wants: Wants, is_outline: bool = False) -> Described | None:
-            try:
-                contents = reader.contents(entry, wants)
-            except FormatError as error:
-                if not (is_outline and isinstance(error, MissingFile) and entry.length):
-                    self._problems.add(error.within(entry.file, entry.name), entry.file, entry.name)
-                    return None
-                contents = Contents(entry.length, {"": error})
-            length = max(0, contents.length - (choice.align is not None))
-            known = entry.meta if contents.meta is None else contents.meta
-            if contents.step_tasks is not None and length:
-                known = known | {"task": contents.step_tasks[choice.first_step]}
-            meta = make_meta(number, entry.name, entry.file, length, known)
-            return Described(reader, entry, contents, meta)
+    def _passes(self, reader: Reader, entry: Entry, number: int) -> bool:
+        """Asks `success_only` and `where`, with no array described."""
+        request = self._request
+        try:
+            contents, is_missing = _contents(reader, entry, _nothing), False
+        except _Unreadable as unreadable:
+            # The list tells enough for `where` to pass over what was not downloaded.
+            if not (isinstance(unreadable.args[0], MissingFile) and entry.length):
+                raise
+            contents, is_missing = Contents(entry.length, {}), True
+        meta = self._meta(entry, number, contents)
+        if not meta["length"]:
+            return True  # So that it is reported.
+        if request.success_only and not is_missing and not _succeeded(meta):
+            return False
+        if request.where is None:
+            return True
+        verdict = bool(request.where(meta))
+        if request.index is not None:
+            self.verdicts.append((meta, verdict))
+        return verdict
 
-        if choice.success_only or choice.where is not None:
-            outline = describe(lambda path: False, is_outline=True)
-            if outline is None or not outline.meta["length"]:
-                return outline
-            is_missing = "" in outline.contents.arrays
-            if choice.success_only and not is_missing and not _succeeded(outline.meta):
-                return None
-            if choice.where is not None and not choice.where(outline.meta):
-                return None
-        return describe(wants)
+    def _meta(self, entry: Entry, number: int, contents: Contents) -> Meta:
+        length = max(0, contents.length - (self._request.align is not None))
+        known = entry.meta if contents.meta is None else contents.meta
+        if contents.step_tasks is not None and length:
+            known = known | {"task": contents.step_tasks[self._request.first_step]}
+        return make_meta(number, entry.name, entry.file, length, known)
 
-    def _nothing_left(self, choice: Choice, empty: list[str]) -> Exception:
-        filters = [name for name in ("split", "success_only", "where") if getattr(choice, name)]
-        if not filters:
+    def _nothing_left(self, empty: list[str]) -> Exception:
+        names = ("split", "success_only", "where")
+        if not (filters := [name for name in names if getattr(self._request, name)]):
             return FormatError(
-                f"no episode has any steps ({listing(empty)}). Record it again.", file=self.name
+                f"no episode has any steps ({listing(empty)}). Record it again.", file=self._name
             )
-        total = sum(len(listed.entries) for _, listed in self._listed)
         return SelectionError(
-            f"{self.name}: no episode of its {total} is left after {' and '.join(filters)}. "
-            "Load without that, and look at `episodes.meta`."
+            f"{self._name}: no episode of its {len(self._entries)} is left after "
+            f"{' and '.join(filters)}. Load without that, and look at `episodes.meta`."
         )
+
+
+class _Unreadable(Exception):
+    """Holds a reader's error, to tell it from a `FormatError` in the user's own `where`."""
+
+
+def _contents(reader: Reader, entry: Entry, wants: Wants) -> Contents:
+    try:
+        return reader.contents(entry, wants)
+    except FormatError as error:
+        raise _Unreadable(error.within(entry.file, entry.name)) from None
+
+
+def _nothing(path: str) -> bool:
+    return False
 
 
 def _succeeded(meta: Meta) -> bool:

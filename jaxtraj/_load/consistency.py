@@ -27,9 +27,14 @@ def consistent(
     That is the most common one among those that have observations and all that `keys` names.
     """
     laid_out: list[tuple[Described, _Layout]] = []
+    shared: dict[int, _Layout] = {}  # Episodes that share their arrays have one layout.
     for episode in described:
         try:
-            laid_out.append((episode, tuple(_layout(episode, p, sizes.get(p)) for p in paths)))
+            if (layout := shared.get(id(episode.contents.arrays))) is None:
+                layout = tuple(_layout(episode, path, sizes.get(path)) for path in paths)
+                if episode.contents.start is not None:
+                    shared[id(episode.contents.arrays)] = layout
+            laid_out.append((episode, layout))
         except FormatError as error:
             problems.add(error, episode.entry.file, episode.entry.name)
     problems.require_survivors(len(laid_out))
@@ -49,7 +54,7 @@ def consistent(
         at = next(n for n in range(len(paths)) if layout[n] != usual[n])
         entry, example = episode.entry, kept[0].entry
         message = (
-            f"{place(entry.file, entry.name, paths[at])}: {_words(layout[at], episode)}, but in "
+            f"{_words(layout[at], episode)}, but in "
             f"{place(example.file, example.name)} it {_words(usual[at], kept[0])}. {_REMEDY}"
         )
         if all(len(found[0]) > 2 if found else False for found in (layout[at], usual[at])):
@@ -59,7 +64,8 @@ def consistent(
                 f"\nThese files differ from {example.file}: {listing(sorted(foreign))}. Choose "
                 "files with a glob or a list, or the keys that all share with `keys`."
             )
-        problems.add(FormatError(message), entry.file, entry.name)
+        odd_one = FormatError(message, file=entry.file, episode=entry.name, key=paths[at])
+        problems.add(odd_one, entry.file, entry.name)
     if clash := find_clash(path for path, found in zip(paths, usual) if found is not None):
         raise FormatError(
             f"the keys {clash[0]!r} and {clash[1]!r} cannot both be leaves "
@@ -84,7 +90,7 @@ def _layout(
         if isinstance(array, ImportError):
             raise ImportError(f"{place(*where)}: {array}") from array
         raise array.within(*where)
-    surplus = array.shape[0] - length
+    surplus = episode.contents.rows(array) - length
     if surplus and not (surplus == 1 and root(path) in episode.reader.terminal_roots):
         allowed = f" or {length + 1}" if root(path) in episode.reader.terminal_roots else ""
         raise FormatError(

@@ -3,34 +3,32 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
-from jaxtraj._base.arguments import one_of
 from jaxtraj._base.errors import FormatError, listing, printable
 from jaxtraj._base.paths import natural_key
 from jaxtraj._formats import READERS
 from jaxtraj._formats.reader import Probe, Reader
+from jaxtraj._io.journal import Journal
 from jaxtraj._io.locations import Location
 from jaxtraj._io.metadata import wrong_content
 from jaxtraj._load.problems import Problems
 
-PathArgument = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-Found = tuple[type[Reader], str]
+Found = tuple[type[Reader], Location]
 
 # Inside a folder, a file with such a name that is not readable is reported, not passed over.
 _DATA_SUFFIXES = (".h5", ".hdf5", ".hdf", ".zarr.zip")
 _CLUTTER = ("__MACOSX", "__pycache__", "lost+found", "System Volume Information", "$RECYCLE.BIN")
 
 
-def discover(path: PathArgument, format: str | None, problems: Problems) -> list[Found]:
+def discover(
+    names: list[str], format: str | None, problems: Problems, journal: Journal
+) -> list[Found]:
     """Datasets of one format. A list keeps its order; folders and globs are in natural order."""
-    one_of("format", format, [None, *(reader.format for reader in READERS)])
-    names = _names(path)
-    search = _Search(format, problems)
+    search = _Search(format, problems, journal)
     found = [dataset for name in names for dataset in search.under(name)]
     problems.require_survivors(len(found))
-    examples = {reader.format: file for reader, file in reversed(found)}
+    examples = {reader.format: location.path for reader, location in reversed(found)}
     if len(examples) > 1:
         lines = "".join(f"\n  {name}: {file}" for name, file in examples.items())
         raise FormatError(
@@ -41,80 +39,85 @@ def discover(path: PathArgument, format: str | None, problems: Problems) -> list
     return found
 
 
-def _names(path: Any) -> list[str]:
-    single = isinstance(path, str | bytes | os.PathLike) or not isinstance(path, Iterable)
-    items = [path] if single else list(path)
-    if not items or any(item == "" for item in items):
-        raise ValueError("`path` is empty. Give a file, a folder, a glob or a list of these.")
-    for item in items:
-        if not isinstance(item, str | bytes | os.PathLike):
-            raise TypeError(f"`path` must be a path or a list of paths, not {item!r}.")
-    names = [os.fsdecode(item) for item in items]
-    return sorted(names, key=natural_key) if isinstance(path, set | frozenset) else names
+def split_pattern(name: str, journal: Journal | None = None) -> tuple[Location, str]:
+    """The deepest folder of a path that exists, and the rest: nothing, a file's name or a glob.
+
+    The part that exists is a name, not a pattern, even if it has brackets.
+    """
+    folder = Location(name, journal)
+    rest: list[str] = []
+    if name.startswith("~") and not folder.exists():
+        folder = Location(os.path.expanduser(name), journal)
+    while not folder.is_folder() and folder.name:
+        rest.insert(0, folder.name)
+        folder = folder.parent
+    return folder, "/".join(rest)
 
 
 class _Search:
-    def __init__(self, format: str | None, problems: Problems) -> None:
+    def __init__(self, format: str | None, problems: Problems, journal: Journal) -> None:
         self._format = format
         self._problems = problems
+        self._journal = journal
 
     def under(self, name: str) -> list[Found]:
-        path = name if os.path.exists(name) else os.path.expanduser(name)
-        if os.path.exists(path) and not os.path.isdir(path):
-            return list(self._file(os.path.abspath(path), is_named=True))
-        matches = [path] if os.path.exists(path) else _glob(path)
+        folder, rest = split_pattern(name, self._journal)
+        if rest and (folder / rest).exists():
+            return list(self._file(folder / rest, is_named=True))
+        matches = [folder] if not rest else folder.glob(rest) if glob.has_magic(rest) else []
         if not matches:
             raise FileNotFoundError(printable(_why_missing(name)))
         skipped_before = len(self._problems.skipped)
         visited: set[str] = set()
-        found = [d for match in matches for d in self._walk(os.path.abspath(match), visited)]
+        found = [dataset for match in matches for dataset in self._walk(match, visited)]
         if not found and len(self._problems.skipped) == skipped_before:
-            members = sorted(os.listdir(path)) if os.path.isdir(path) else matches
+            members = [match.path for match in matches] if rest else folder.names()
             formats = [self._format] if self._format else [r.format for r in READERS]
             raise FormatError(
-                f"found no dataset among {listing(members)}. Looked for "
-                f"{listing(formats)}. For data of another kind, see `jaxtraj.from_episodes`.",
+                f"found no dataset among {listing(members)}. Looked for {listing(formats)}. For "
+                "data of another kind, see `jaxtraj.from_episodes`.",
                 file=name,
             )
         return found
 
-    def _walk(self, path: str, visited: set[str]) -> Iterator[Found]:
-        if (real := os.path.realpath(path)) in visited:  # A link would double its episodes.
+    def _walk(self, location: Location, visited: set[str]) -> Iterator[Found]:
+        if (real := location.resolved().path) in visited:  # A link would double its episodes.
             return
         visited.add(real)
-        if not os.path.isdir(path):
-            yield from self._file(path, is_named=False)
-        else:
-            with self._problems.guard(path):
-                if not os.access(path, os.R_OK | os.X_OK):
-                    raise FormatError("not a readable folder. Check its permissions.", file=path)
-                if reader := _recognise(Probe(Location(path))):
-                    if self._format in (None, reader.format):
-                        yield reader, path
-                    return
-                for name in sorted(os.listdir(path), key=natural_key):
-                    if not name.startswith(".") and name not in _CLUTTER:
-                        yield from self._walk(os.path.join(path, name), visited)
+        if not location.is_folder():
+            yield from self._file(location, is_named=False)
+            return
+        with self._problems.guard(path := location.path):
+            if not location.is_readable():
+                raise FormatError("not a readable folder. Check its permissions.", file=path)
+            if reader := _recognise(Probe(location)):
+                if self._format in (None, reader.format):
+                    yield reader, location
+                return
+            for name in location.names():
+                if not name.startswith(".") and name not in _CLUTTER:
+                    yield from self._walk(location / name, visited)
 
-    def _file(self, path: str, is_named: bool) -> Iterator[Found]:
+    def _file(self, location: Location, is_named: bool) -> Iterator[Found]:
+        path = location.path
         is_expected = is_named or path.lower().endswith(_DATA_SUFFIXES)
         with self._problems.guard(path):
-            if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+            if not location.is_readable():
                 if is_expected:
                     raise FormatError(
-                        "not a readable file. Check its permissions, and that a link "
-                        "leads somewhere.",
+                        "not a readable file. Check its permissions, and that a link leads "
+                        "somewhere.",
                         file=path,
                     )
                 return
-            probe = Probe(Location(path))
+            probe = Probe(location)
             reader = _recognise(probe)
             if reader is None:
                 is_other_format = probe.hdf5_names and self._format and not is_named
                 if (is_expected or probe.is_hdf5) and not is_other_format:
                     raise FormatError(_why_unknown(probe), file=path)
             elif self._format in (None, reader.format):
-                yield reader, path
+                yield reader, location
             elif is_named:
                 raise FormatError(
                     f"its format is {reader.format!r}, not {self._format!r}. Leave out `format`.",
@@ -126,25 +129,14 @@ def _recognise(probe: Probe) -> type[Reader] | None:
     return next((reader for reader in READERS if reader.recognises(probe)), None)
 
 
-def _glob(pattern: str) -> list[str]:
-    # The part that exists is a name, not a pattern, even if it has brackets.
-    folder, rest = pattern, ""
-    while folder and not os.path.isdir(folder) and folder != os.path.dirname(folder):
-        folder, name = os.path.split(folder)
-        rest = os.path.join(name, rest) if rest else name
-    matches = glob.glob(os.path.join(glob.escape(folder), rest), recursive=True)
-    existing = (match for match in matches if os.path.exists(match) or match != pattern)
-    return sorted(existing, key=lambda match: [natural_key(part) for part in match.split(os.sep)])
-
-
 def _why_missing(name: str) -> str:
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", name):
         return (
             f"{name} is a URL, and jaxtraj reads local files. Download it first (with "
             "`hf download`, `gcloud storage cp -r`, `aws s3 cp` or `curl -LO`) and pass that path."
         )
-    if os.path.islink(name):
-        return f"{name} is a symbolic link to {os.readlink(name)}, which does not exist."
+    if target := Location(name).link_target():
+        return f"{name} is a symbolic link to {target}, which does not exist."
     if glob.has_magic(name):
         return f"No file matches {name} (looked from {os.getcwd()})."
     message = f"No such file or folder: {os.path.abspath(os.path.expanduser(name))}."

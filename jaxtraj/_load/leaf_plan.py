@@ -12,12 +12,12 @@ from jaxtraj._episodes.selection import COUNTERS, OBS_VIEWS, Selection, implied_
 from jaxtraj._formats.reader import Contents, Entry
 from jaxtraj._load.catalog import Described
 
-# Always per step, so a wrong number of rows is damage and not a stray array.
-_STEP_ROOTS = (
-    *("obs", "next_obs", "action", "reward", "env_states", "states"),
+# In every format these have a row for each step, so another number of rows is damage.
+_PER_STEP = (
+    *("obs", "next_obs", "action", "reward"),
     *("done", "terminated", "truncated", "success", "fail"),
 )
-_WITNESSES = 8
+_SAMPLED_EPISODES = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,70 +46,96 @@ def plan_leaves(
     aligned: bool,
     former: Mapping[str, str],
 ) -> LeafPlan:
-    """`siblings` are all entries beside the first episode, chosen or not."""
-    reader, where = described[0].reader, described[0].entry.file
-    with contextlib.closing(reader):
-        first = reader.contents(described[0].entry, lambda path: True)
-    if aligned:
-        _require_no_terminal(first, where)
-    found = _survey(first, described)
-    if not reader.only_per_step:
-        unknown = {path for path in found if root(path) not in _STEP_ROOTS}
-        strays = _strays(unknown, described, siblings)
-        found = {p: x for p, x in found.items() if p not in strays or selection.spells_out(p)}
-    stored_next = {path for path in found if root(path) == "next_obs"}
-    if aligned and stored_next:  # They belong to the pairing of actions that `align` replaces.
-        found = {path: array for path, array in found.items() if path not in stored_next}
-        stored_next = set()
+    """Turns `keys` and `exclude` into leaves.
+
+    Patterns are matched against everything that the dataset could give, not only what was
+    described for them, so that a typing error can be told its near misses. That is the stored
+    arrays with a row for each step, and the implied leaves, which cost no storage. Each chosen
+    path is then traced to the stored array behind it.
+
+    Args:
+        described: The chosen episodes.
+        siblings: All entries beside the first of them, chosen or not.
+        selection: `keys` and `exclude`.
+        aligned: Whether `align` was given.
+        former: See `Listing.former_paths`.
+    """
+    reader, file = described[0].reader, described[0].entry.file
+    found = _stored_arrays(described, siblings, selection, aligned)
     implied = implied_paths(found)
-    possible = [*found, *implied]
     opt_in = {*reader.opt_in, "next_obs", *map(root, implied)}
-    broken = [path for path, array in found.items() if _is_broken(array)]
     _explain_missing_obs(described[0], found, selection)
-    # Nothing is known of what lies under a broken branch, so any key there may exist.
-    patterns = (*selection.keys, *selection.exclude)
-    selection.require_matches(
-        [
-            *possible,
-            *former.values(),
-            *(key for key in patterns if any(under(key, path) for path in broken)),
-        ],
-        where,
-    )
-
-    text = {
-        p for p, array in found.items() if isinstance(array, StoredArray) and array.dtype == TEXT
-    }
-    text |= {reroot(path, view) for path in text if root(path) == "obs" for view in OBS_VIEWS}
-    chosen = selection.choose(possible, opt_in, text)
-    chosen += [p for p in broken if p not in chosen and selection.touches(p, opt_in)]
-
+    chosen = _choose(found, implied, opt_in, selection, former, file)
     chosen, renamed = _with_former_paths(chosen, found, former, selection)
+
+    stored_next = {path for path in found if root(path) == "next_obs"}
     sources: dict[str, str | None] = {}
-    left_out: dict[str, str] = {}
+    left_out: dict[str, Unsupported] = {}
     for path in chosen:
         source = path if path in found else renamed.get(path) or _source_of_view(path, stored_next)
         array = found.get(source or "")
         if isinstance(array, Unsupported) and not selection.spells_out(path):
-            left_out[path] = str(array)
+            left_out[path] = array
         else:
             sources[path] = source
+
     if own := [name for name in COUNTERS if name in found and name in selection.keys]:
         warn(
-            f"{where}: {listing(own)} is the dataset's own, not jaxtraj's counter. For the "
+            f"{file}: {listing(own)} is the dataset's own, not jaxtraj's counter. For the "
             "counter, load with `exclude`, then add it with episodes.select(['*', name])."
         )
     if left_out:
         example, reason = next(iter(left_out.items()))
-        warn(f"{where}: left out {listing(left_out)}. For {example!r}: {reason}")
+        warn(f"{file}: left out {listing(left_out)}. For {example!r}: {reason}")
     # A recording of simulator states alone loads with no leaf, as its warning has said.
     if not sources and not (selection.keys == ("*",) and all(root(p) in opt_in for p in found)):
         raise SelectionError(
-            f"{where}: `keys` and `exclude` leave no key of {listing(found, 24)}. Text and "
+            f"{file}: `keys` and `exclude` leave no key of {listing(found, 24)}. Text and "
             "simulator state load only when `keys` names them."
         )
     followed = frozenset(reroot(path, "obs") for path in stored_next)
     return LeafPlan(sources, frozenset(implied) & frozenset(sources), followed)
+
+
+def _stored_arrays(
+    described: Sequence[Described], siblings: Sequence[Entry], selection: Selection, aligned: bool
+) -> Arrays:
+    """An example of each stored array that can be a leaf."""
+    reader = described[0].reader
+    with contextlib.closing(reader):
+        first = reader.contents(described[0].entry, lambda path: True)
+    found = _survey(first, described)
+    if aligned:
+        _require_no_terminal(first, described[0].entry.file)
+        # A stored `next_obs` belongs to the pairing of actions that `align` replaces.
+        found = {path: array for path, array in found.items() if root(path) != "next_obs"}
+    if not reader.only_per_step:
+        others = _not_per_step(found, described, siblings, selection)
+        found = {p: x for p, x in found.items() if p not in others or selection.spells_out(p)}
+    return found
+
+
+def _choose(
+    found: Arrays,
+    implied: list[str],
+    opt_in: set[str],
+    selection: Selection,
+    former: Mapping[str, str],
+    file: str,
+) -> list[str]:
+    """The paths that the selection reaches. A pattern that reaches none is an error."""
+    possible = [*found, *implied]
+    # Nothing is known of what lies under an unreadable branch, so any key there may exist.
+    broken = [path for path, array in found.items() if _is_broken(array)]
+    patterns = (*selection.keys, *selection.exclude)
+    unknowable = [key for key in patterns if any(under(key, path) for path in broken)]
+    selection.require_matches([*possible, *former.values(), *unknowable], file)
+    text = {p for p, x in found.items() if isinstance(x, StoredArray) and x.dtype == TEXT}
+    text |= {reroot(path, view) for path in text if root(path) == "obs" for view in OBS_VIEWS}
+    chosen = selection.choose(possible, opt_in, text)
+    return chosen + [
+        path for path in broken if path not in chosen and selection.touches(path, opt_in)
+    ]
 
 
 def _with_former_paths(
@@ -137,8 +163,8 @@ def _with_former_paths(
 def _survey(first: Contents, described: Sequence[Described]) -> Arrays:
     """An example of each leaf: all of the first episode's, and the wanted ones of the others."""
     found = dict(first.arrays)
-    for episode in described:
-        for path, array in episode.contents.arrays.items():
+    for arrays in {id(e.contents.arrays): e.contents.arrays for e in described}.values():
+        for path, array in arrays.items():
             if path not in found or isinstance(found[path], Unreadable):
                 found[path] = array
     for path in [path for path, array in found.items() if _is_broken(array)]:
@@ -149,55 +175,72 @@ def _survey(first: Contents, described: Sequence[Described]) -> Arrays:
 
 def _require_no_terminal(contents: Contents, file: str) -> None:
     for path, array in contents.arrays.items():
-        if root(path) == "obs" and _rows(array) == contents.length + 1:
+        if root(path) == "obs" and _rows(contents, array) == contents.length + 1:
             raise SelectionError(
                 f"{place(file, key=path)}: `align` is for data with one observation for each "
                 "action, but this has its terminal observation already. Load without `align`."
             )
 
 
-def _rows(array: StoredArray | Unreadable) -> int | None:
-    return array.shape[0] if isinstance(array, StoredArray) else None
+def _rows(contents: Contents, array: StoredArray | Unreadable) -> int | None:
+    return contents.rows(array) if isinstance(array, StoredArray) else None
 
 
 def _is_broken(array: StoredArray | Unreadable) -> bool:
     return not isinstance(array, StoredArray | Unsupported)
 
 
-def _strays(paths: set[str], described: Sequence[Described], siblings: Sequence[Entry]) -> set[str]:
-    """Which arrays of unknown names are something other than one row per step.
+def _not_per_step(
+    found: Arrays, described: Sequence[Described], siblings: Sequence[Entry], selection: Selection
+) -> set[str]:
+    """Which arrays, of names that the format does not fix, have no row for each step.
 
-    A few episodes are asked whether chosen or not: a length may match by chance in the others.
+    One whose length is wrong in most episodes, or is the same in all, is something else, such as
+    an initial state. Otherwise it is a leaf, and damaged where it is short. A few episodes are
+    asked whether chosen or not, since a length may match by chance in the chosen ones.
     """
-    if not paths:
+    per_step = {*_PER_STEP, *described[0].reader.terminal_roots}
+    if not (paths := {path for path in found if root(path) not in per_step}):
         return set()
-    witnesses = {id(episode.entry): episode.contents for episode in described}
+    sample = {episode.entry: episode.contents for episode in described}
     roots = {"obs", "reward", *map(root, paths)}
     with contextlib.closing(described[0].reader) as reader:
-        for entry in siblings[:_WITNESSES]:
+        for entry in siblings[:_SAMPLED_EPISODES]:
             with contextlib.suppress(FormatError):
-                witnesses[id(entry)] = reader.contents(entry, lambda path: root(path) in roots)
-    # Where the actions are what is short, every other array would look stray.
+                sample[entry] = reader.contents(entry, lambda path: root(path) in roots)
+    # Where the actions are what is short, every other array would look wrong.
     sound = [
         contents
-        for contents in witnesses.values()
+        for contents in sample.values()
         if all(
-            _rows(array) in (None, contents.length, contents.length + 1)
+            _rows(contents, array) in (None, contents.length, contents.length + 1)
             for path, array in contents.arrays.items()
-            if root(path) in _STEP_ROOTS
+            if root(path) in per_step
         )
     ]
-    strays = set()
+    others = set()
     for path in paths:
         counts = [
-            (array.shape[0], contents.length)
+            (contents.rows(array), contents.length)
             for contents in sound
             if contents.length and isinstance(array := contents.arrays.get(path), StoredArray)
         ]
         odd = sum(rows != length for rows, length in counts)
-        if 2 * odd > len(counts) or (odd and len({rows for rows, _ in counts}) == 1):
-            strays.add(path)
-    return strays
+        is_constant = len({rows for rows, _ in counts}) == 1
+        if 2 * odd > len(counts) or (odd and is_constant):
+            others.add(path)
+            # A length that follows the episode's was surely meant to be a step's.
+            follows = not is_constant and len({rows - length for rows, length in counts}) == 1
+            if follows and selection.touches(path, reader.opt_in):
+                rows, length = counts[0]
+                described[0].reader.notice(
+                    "wrong-length",
+                    f"left out, since it has {rows - length:+} row(s) beside the actions in every "
+                    "episode, and nothing says which step each belongs to. Add it with `derive`, "
+                    "or name it in `exclude`.",
+                    key=path,
+                )
+    return others
 
 
 def _source_of_view(path: str, stored_next: set[str]) -> str | None:

@@ -4,20 +4,20 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from jaxtraj._base.arguments import one_of
 from jaxtraj._base.errors import FormatError, place, warn
 
 
 class Problems:
     """The files and episodes that one call of `load` leaves out."""
 
-    def __init__(self, on_error: str) -> None:
-        self.skips = one_of("on_error", on_error, ("raise", "skip")) == "skip"
+    def __init__(self, skips: bool) -> None:
+        self.skips = skips
         self.skipped: list[dict[str, str | None]] = []
 
     def add(self, error: FormatError, file: str, episode: str | None = None) -> None:
+        error.file, error.episode = error.file or file, error.episode or episode
         if not self.skips:
-            raise error
+            raise error from error.__cause__
         self.skipped.append({"file": file, "episode": episode, "reason": str(error)})
 
     @contextlib.contextmanager
@@ -34,9 +34,15 @@ class Problems:
                 f"episode(s). The first: {self.skipped[0]['reason']}"
             )
 
-    def report(self) -> None:
+    def report(self, depends_on_memory: bool) -> None:
         if self.skipped:
             reasons = "".join(f"\n  {entry['reason']}" for entry in self.skipped[:3])
+            if depends_on_memory:
+                reasons += (
+                    "\nSome were found only because cache='auto' could decode every frame. With "
+                    "less memory they would stay, so a split may differ between machines; give "
+                    "`cache` to fix it."
+                )
             warn(
                 f"Skipped {len(self.skipped)} unreadable file(s) or episode(s); "
                 f"info['skipped'] lists them all.{reasons}"

@@ -1,7 +1,6 @@
 """Which leaves the `resize` argument reaches, and their sizes."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from jaxtraj._base.errors import SelectionError, listing
 from jaxtraj._base.paths import covers, depth, reroot, root
@@ -11,14 +10,6 @@ from jaxtraj._columns.stored import StoredArray
 from jaxtraj._episodes.selection import OBS_VIEWS, deciding_keys
 from jaxtraj._load.catalog import Described
 from jaxtraj._load.leaf_plan import LeafPlan
-
-
-def parse_sizes(table: Any) -> dict[str, Size]:
-    if not (table is None or isinstance(table, Mapping)):
-        raise TypeError(
-            f"`resize` must map paths to sizes, as in {{'obs': (224, 224)}}, not {table!r}."
-        )
-    return {key: Size.parse(f"resize[{key!r}]", size) for key, size in (table or {}).items()}
 
 
 def leaf_sizes(

@@ -59,6 +59,20 @@ class Source:
             [records.episodes.counts, records.stride, records.steps],
         )
 
+    def __copy__(self) -> "Source":
+        vars(other := object.__new__(type(self))).update(vars(self))
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the plan, since the episodes pickle with columns of only their own rows."""
+        return {k: v for k, v in vars(self).items() if k not in ("_plan", "_tables", "_columns")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._plan, self._tables, self._columns = make_plan(
+            leaves_of(self.episodes), self.episodes.lengths, self._windows, self._masks
+        )
+
     def __len__(self) -> int:
         return self._records.episodes.total
 

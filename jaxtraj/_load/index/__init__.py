@@ -1,0 +1,1 @@
+"""`index=`: keeping what a load found out in a file, and loading from that."""

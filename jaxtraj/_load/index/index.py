@@ -1,0 +1,224 @@
+"""What an index holds, and when it fits.
+
+It holds the `Episodes` that a load gave before any large leaf was cached: metadata, leaves, the
+values of the small columns, and for the large ones, the stored arrays. Beside them are the
+arguments and the journal's evidence, which tell whether a load would give the same again.
+"""
+
+import itertools
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxtraj._base.errors import CacheError
+from jaxtraj._base.progress import Advance
+from jaxtraj._columns.column import TEXT, Column, MemoryColumn
+from jaxtraj._columns.fill import in_pieces, into_memory
+from jaxtraj._columns.streamed import StreamedColumn
+from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
+from jaxtraj._episodes.leaf import Leaf
+from jaxtraj._episodes.meta import Meta
+from jaxtraj._episodes.tasks import Tasks
+from jaxtraj._io.files import bytes_of
+from jaxtraj._io.index_file import IndexFile, IndexWriter, Section, SectionRows, new_index
+from jaxtraj._io.journal import Journal, Outdated, absolute, relative
+from jaxtraj._load.discover import split_pattern
+from jaxtraj._load.index.encoding import Decoder, Encoder, LazyObjects, dtype_name
+from jaxtraj._load.request import Request
+
+# What `where` was asked about, and what it said.
+Verdicts = Sequence[tuple[Mapping[str, Any], bool]]
+
+
+class IndexColumn(Column):
+    """A small column that is read from the index, whose pages all processes of a host share."""
+
+    def __init__(self, stored: SectionRows, rows: int, shape: tuple[int, ...], dtype: np.dtype):
+        super().__init__(rows, shape, dtype)
+        self._stored = stored
+
+    def read(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None = None) -> None:
+        if len(rows) and self.row_bytes:
+            self._stored.gather(rows.astype(np.int64) * self.row_bytes, out, targets)
+
+    def in_memory(self) -> MemoryColumn:
+        values = self._stored.file.load(self._stored.section).view(self.dtype)
+        return MemoryColumn(values.reshape(self.rows, *self.shape))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (
+            self._stored.file.path,
+            self._stored.section,
+            self.rows,
+            self.shape,
+            self.dtype,
+        )
+
+
+def _reopen(path: str, section: Section, *layout: Any) -> IndexColumn:
+    try:
+        return IndexColumn(SectionRows(IndexFile(path), section), *layout)
+    except OSError as error:
+        raise CacheError(
+            f"The index {path}, which holds this dataset's small leaves, was removed or replaced "
+            "after it was loaded. Load the dataset again, with an index of its own."
+        ) from error
+
+
+def write_index(
+    request: Request, episodes: Episodes, journal: Journal, verdicts: Verdicts, advance: Advance
+) -> IndexFile:
+    """Reads the small columns piece by piece into the file. Raises `UnreadableEpisodes`."""
+    assert request.index is not None
+    root = _root(request)
+    leaves = [*leaves_of(episodes).values(), tasks_of(episodes).ids]
+    columns = {column: n for n, column in enumerate(dict.fromkeys(x.column for x in leaves))}
+    with new_index(request.index) as writer:
+        values = {
+            column: _write_values(writer, column, advance, request.skips)
+            for column in columns
+            if not column.is_large
+        }
+        used = (file for c in columns if isinstance(c, StreamedColumn) for file in c.files())
+        files, evidence = journal.close(used, root)
+        encoder = Encoder(files)
+        described = {
+            "root": root,
+            "evidence": encoder.encode(evidence),
+            "asked": encoder.encode_table([meta for meta, _ in verdicts]),
+            "verdicts": [verdict for _, verdict in verdicts],
+            "meta": encoder.encode_table(episodes.meta),
+            "info": encoder.encode(episodes.info),
+            "tasks": episodes.tasks,
+            "paths": episodes.paths,
+            "columns": [_column_record(encoder, column, values.get(column)) for column in columns],
+            "leaves": [encoder.encode(vars(x) | {"column": columns[x.column]}) for x in leaves],
+        }
+        if len(encoder.files) > len(files):
+            raise AssertionError("A stored array holds a file that is not among its `files`.")
+        header = {
+            "arguments": _arguments(request, root),
+            "is_checked": not request.stream,
+            "described": writer.end_section(json.dumps(described).encode()),
+            "objects": writer.end_section(b"\n".join(encoder.objects)),
+            "blob": writer.end_section(encoder.blob),
+        }
+        # Open before it has its name, which another host may take at once.
+        return IndexFile(writer.finish(json.dumps(header).encode()), request.index)
+
+
+def read_index(file: IndexFile, request: Request, journal: Journal, is_new: bool) -> Episodes:
+    """The episodes, their small columns still in the file. Raises `Outdated` or `DamagedIndex`."""
+    root, header = _root(request), json.loads(file.header().tobytes())
+    now = json.loads(json.dumps(_arguments(request, root)))
+    if differing := [name for name in now if now[name] != header["arguments"].get(name)]:
+        raise Outdated(f"it was made with another `{differing[0]}`")
+    if not header["is_checked"] and not request.stream:
+        raise Outdated("it was made with stream=True, which checks less")
+    described, objects, blob = (
+        file.load(Section(*header[name])) for name in ("described", "objects", "blob")
+    )
+    described = json.loads(described.tobytes())
+    decoder = Decoder(blob, objects.tobytes().split(b"\n"))
+    decoder.files = journal.confirm(decoder.decode(described["evidence"]), root)
+
+    def moved(path: str) -> str:
+        return (
+            path if described["root"] == root else absolute(relative(path, described["root"]), root)
+        )
+
+    if request.where is not None and not is_new:
+        asked = _meta(decoder.decode_table(described["asked"]), moved)
+        if any(bool(request.where(m)) != said for m, said in zip(asked, described["verdicts"])):
+            raise Outdated("`where` now chooses other episodes")
+    meta = _meta(decoder.decode_table(described["meta"]), moved)
+    owners = [(entry["file"], entry["name"]) for entry in meta]
+    columns = [_column(file, decoder, record, owners) for record in described["columns"]]
+    *leaves, task_ids = (
+        Leaf(**fields | {"column": columns[fields["column"]]})
+        for fields in map(decoder.decode, described["leaves"])
+    )
+    info = decoder.decode(described["info"])
+    for entry in (*info["skipped"], *info["notices"]):
+        entry["file"] = moved(entry["file"])
+    tasks = Tasks(tuple(described["tasks"]), task_ids)
+    return Episodes(dict(zip(described["paths"], leaves)), meta, tasks, info, "none")
+
+
+def _root(request: Request) -> str:
+    """The folder that paths are kept relative to: the first `path`, or the one that it lies in."""
+    return split_pattern(request.paths[0])[0].path
+
+
+def _arguments(request: Request, root: str) -> dict[str, Any]:
+    """Those that decide what the index holds."""
+    paths = (split_pattern(path) for path in request.paths)
+    return {
+        "path": [[relative(folder.path, root), rest] for folder, rest in paths],
+        "keys": request.selection.keys,
+        "exclude": request.selection.exclude,
+        "where": request.where is not None,
+        "dtypes": {key: dtype_name(np.dtype(dtype)) for key, dtype in request.dtypes.items()},
+        "options": repr(sorted(request.options.items())),
+        "on_error": request.skips,
+        # What is skipped depends on how much is checked.
+        "stream": request.skips and request.stream,
+        **{
+            name: getattr(request, name)
+            for name in ("split", "success_only", "limit", "align", "resize", "format")
+        },
+    }
+
+
+def _write_values(writer: IndexWriter, column: Column, advance: Advance, find_all: bool) -> Any:
+    """The section that holds the column; or for text, the texts."""
+    if column.dtype == TEXT and isinstance(column, StreamedColumn):
+        return into_memory(column, advance, find_all).view(0, column.rows)
+
+    def write(start: int, stop: int) -> None:
+        writer.write(bytes_of(column.take(np.arange(start, stop))))
+
+    if isinstance(column, StreamedColumn):
+        in_pieces(column, write, advance, find_all)
+    else:
+        write(0, column.rows)
+    return writer.end_section()
+
+
+def _column_record(encoder: Encoder, column: Column, values: Any) -> dict[str, Any]:
+    if isinstance(values, np.ndarray):
+        return {"texts": encoder.encode(values)}
+    if values is not None:
+        return {
+            "section": values,
+            "layout": encoder.encode((column.rows, column.shape, column.dtype)),
+        }
+    assert isinstance(column, StreamedColumn)
+    return {
+        "arrays": [encoder.number_of(array) for array in column.arrays],
+        "layout": encoder.encode((column.spans, column.dtype, column.key, column.variant)),
+    }
+
+
+def _column(
+    file: IndexFile, decoder: Decoder, record: dict[str, Any], owners: list[tuple[str, str]]
+) -> Column:
+    if "texts" in record:
+        return MemoryColumn(decoder.decode(record["texts"]))
+    layout = decoder.decode(record["layout"])
+    if "section" in record:
+        return IndexColumn(SectionRows(file, Section(*record["section"])), *layout)
+    spans, dtype, key, variant = layout
+    arrays = LazyObjects(decoder, record["arrays"])
+    return StreamedColumn(arrays, spans, dtype, key, owners, variant)
+
+
+def _meta(runs: list[dict[str, list[Any]]], moved: Callable[[str], str]) -> list[Meta]:
+    meta: list[Meta] = []
+    for columns in runs:
+        files = {file: moved(file) for file in set(columns["file"])}
+        columns["file"] = [files[file] for file in columns["file"]]
+        meta += map(Meta, map(zip, itertools.repeat(tuple(columns)), zip(*columns.values())))
+    return meta

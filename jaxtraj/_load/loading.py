@@ -1,0 +1,270 @@
+"""The steps of one load, and where each column ends up: one mechanism for every format."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jaxtraj._base.errors import FormatError, MemoryLimitError, listing, warn
+from jaxtraj._base.memory import available_memory, format_bytes, require_memory
+from jaxtraj._base.progress import Advance, progress_bar
+from jaxtraj._columns.cached import entry_of, onto_disk, raise_known_damage
+from jaxtraj._columns.column import Column
+from jaxtraj._columns.fill import UnreadableEpisodes, into_memory, prepare_streaming
+from jaxtraj._columns.streamed import StreamedColumn
+from jaxtraj._episodes.episodes import (
+    Episodes,
+    leaves_of,
+    narrowed,
+    tasks_of,
+    with_info,
+    with_storage,
+)
+from jaxtraj._io.cache_folder import cache_folder, has_entries, require_room
+from jaxtraj._io.faults import FileChanged
+from jaxtraj._io.index_file import DamagedIndex, IndexFile, require_index_or_nothing
+from jaxtraj._io.journal import Journal, Outdated
+from jaxtraj._load.assemble import assemble
+from jaxtraj._load.catalog import Catalog
+from jaxtraj._load.index.index import IndexColumn, read_index, write_index
+from jaxtraj._load.problems import Problems, report_notices
+from jaxtraj._load.request import Request
+
+_Result = TypeVar("_Result")
+_Keeper = Callable[[StreamedColumn, Advance, bool], Column]
+
+
+class Loading:
+    """A load in progress.
+
+    It begins with `episodes` whose columns all read from the dataset's files, or from the index.
+    `keep_columns` then exchanges them, one by one, for columns in RAM or in the disk cache. Every
+    cache mode thus reads through the same code, which is why all give the same values.
+    """
+
+    episodes: Episodes
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._catalog: Catalog | None = None
+        self._problems = Problems(request.skips)
+        self._is_checked = request.stream  # Then no check is wanted.
+        self._depends_on_memory = False
+        if request.index is None:
+            self._describe(Journal())
+        elif not self._open_index(request.index):
+            self._build_index(request.index)
+
+    def automatic_mode(self) -> str:
+        """The mode that `"auto"` would take, before `keep_columns`."""
+        return "all" if self._fits_in_memory() else self._mode_beyond_memory()
+
+    def keep_columns(self) -> None:
+        request = self._request
+        mode = "all" if request.cache == "auto" and self._fits_in_memory() else request.cache
+        self._require_memory(mode)
+        if mode == "disk":
+            self._require_disk()
+        self._verify()
+        total = _nbytes(self._columns(StreamedColumn))
+        label = "Caching" if mode == "disk" else "Loading"
+        with progress_bar(request.progress, label, total, "B") as advance:
+            if mode != "none":
+                self._keep_small(advance)
+            healthy = len(self.episodes)
+            if mode in ("auto", "disk") and request.skips:
+                self._despite_damage(lambda: [*map(raise_known_damage, self._large())])
+            if mode == "auto":
+                mode = self._mode_beyond_memory()
+            keeper: _Keeper = {"all": into_memory, "disk": onto_disk}.get(mode, prepare_streaming)  # type: ignore[assignment]
+            if keeper is not prepare_streaming or not self._is_checked:
+                self._despite_damage(lambda: self._keep(keeper, advance))
+        self._depends_on_memory = request.cache == "auto" and len(self.episodes) < healthy
+        self.episodes = with_storage(self.episodes, {}, mode)
+        self._warn_of_streaming(mode)
+
+    def finish(self) -> Episodes:
+        """The episodes, after the warnings about what was skipped and noticed."""
+        self._note_findings()
+        self._problems.report(self._depends_on_memory)
+        report_notices(self.episodes.info["notices"])
+        return self.episodes
+
+    def _describe(self, journal: Journal) -> None:
+        self._catalog = Catalog(self._request, self._problems, journal)
+        self.episodes = assemble(self._catalog, self._request, self._problems)
+        self._note_findings()
+
+    def _open_index(self, path: str) -> bool:
+        if not require_index_or_nothing(path):
+            return False
+        try:
+            self._use_index(IndexFile(path), is_new=False)
+        except (Outdated, DamagedIndex) as error:
+            cause = "it is damaged" if isinstance(error, DamagedIndex) else error
+            warn(f"The index {path} does not fit: {cause}. Building it again.")
+            return False
+        return True
+
+    def _build_index(self, path: str) -> None:
+        request = self._request
+        self._describe(journal := Journal(records=True, hidden=path))
+        assert self._catalog is not None
+        verdicts = self._catalog.verdicts
+        self._verify()
+        total = _nbytes(self._columns(StreamedColumn))
+        with progress_bar(request.progress, "Indexing", total, "B") as advance:
+
+            def write() -> IndexFile:
+                for column in () if request.stream else self._large():
+                    prepare_streaming(column, advance, request.skips)
+                self._note_findings()
+                return write_index(request, self.episodes, journal, verdicts, advance)
+
+            file = self._despite_damage(write)
+        self._catalog = None
+        del self.episodes  # What the readers had to hold is in the file now.
+        try:
+            self._use_index(file, is_new=True)
+        except Outdated as error:
+            raise FileChanged(f"While it was indexed, {error}. Load the dataset again.") from error
+
+    def _use_index(self, file: IndexFile, is_new: bool) -> None:
+        """Small columns go into RAM, smallest first, as far as the budget allows."""
+        request = self._request
+        episodes = read_index(file, request, Journal(hidden=request.index), is_new)
+        room = 0 if request.cache == "none" else self._budget()
+        loaded: dict[Column, Column] = {}
+        for column in sorted(_columns(episodes, IndexColumn), key=lambda column: column.nbytes):
+            if (room := room - column.nbytes) >= 0:
+                loaded[column] = column.in_memory()
+        self.episodes = with_storage(episodes, loaded, "none")
+        self._problems.skipped = list(episodes.info["skipped"])
+        self._is_checked = True
+
+    def _verify(self) -> None:
+        if self._catalog is not None and not self._request.stream:
+            errors = self._catalog.verify(self.episodes.meta)
+            if errors:
+                self._leave_out(errors)
+
+    def _keep_small(self, advance: Advance) -> None:
+        """One at a time, so that what a reader had to decode for each is freed as it goes."""
+
+        def keep_next() -> bool:
+            column = next((c for c in self._columns(StreamedColumn) if not c.is_large), None)
+            if column is not None:
+                kept = into_memory(column, advance, self._request.skips)
+                self.episodes = with_storage(self.episodes, {column: kept}, "none")
+            return column is not None
+
+        while self._despite_damage(keep_next):
+            pass
+
+    def _keep(self, keeper: _Keeper, advance: Advance) -> None:
+        columns = self._columns(StreamedColumn)
+        kept: dict[Column, Column] = {c: keeper(c, advance, self._request.skips) for c in columns}
+        self.episodes = with_storage(self.episodes, kept, "none")
+
+    def _despite_damage(self, step: Callable[[], _Result]) -> _Result:
+        """Runs the step again, without the episodes that it found unreadable, until it passes."""
+        while True:
+            try:
+                return step()
+            except UnreadableEpisodes as damage:
+                self._leave_out(damage.errors)
+
+    def _leave_out(self, errors: Mapping[int, FormatError]) -> None:
+        keep = np.ones(len(self.episodes), bool)
+        for number, error in sorted(errors.items()):
+            entry, keep[number] = self.episodes.meta[number], False
+            self._problems.add(error, entry["file"], entry["name"])
+        self._problems.require_survivors(int(keep.sum()))
+        # A streamed column has exactly the episodes that are left, so their positions agree.
+        self.episodes = narrowed(self.episodes[keep], lambda column: column.is_streamed)
+
+    def _note_findings(self) -> None:
+        notices = self.episodes.info["notices"]
+        if self._catalog is not None:
+            notices = self._catalog.notices(self.episodes.meta)
+        self.episodes = with_info(self.episodes, skipped=self._problems.skipped, notices=notices)
+
+    def _columns(self, kind: Any) -> list[Any]:
+        return _columns(self.episodes, kind)
+
+    def _large(self) -> list[StreamedColumn]:
+        return [column for column in self._columns(StreamedColumn) if column.is_large]
+
+    def _budget(self) -> int:
+        room, given = available_memory(), self._request.max_memory
+        return room // 2 if given is None else min(given, room)
+
+    def _fits_in_memory(self) -> bool:
+        has_index = self._request.index is not None
+        needed = _nbytes(self._columns(Column if has_index else StreamedColumn))
+        return needed <= self._budget() and not self._columns(IndexColumn)
+
+    def _mode_beyond_memory(self) -> str:
+        large = self._large()
+        # Without the folder there is no entry, and naming one takes time for each file.
+        is_built = large and has_entries() and all(entry_of(column).open() for column in large)
+        return "disk" if is_built else "low_dim"
+
+    def _require_memory(self, mode: str) -> None:
+        """Refuses, before anything is read, a mode whose columns cannot fit."""
+        columns = self._columns(StreamedColumn | IndexColumn if mode == "all" else StreamedColumn)
+        columns = [c for c in columns if mode == "all" or (mode != "none" and not c.is_large)]
+        if not columns:
+            return
+        names = {leaf.column: path for path, leaf in reversed([*leaves_of(self.episodes).items()])}
+        largest = sorted(columns, key=lambda column: -column.nbytes)[:4]
+        sizes = ", ".join(f"{names[column]!r} {format_bytes(column.nbytes)}" for column in largest)
+        what = f"{self.episodes.meta[0]['file']}: cache={mode.replace('auto', 'low_dim')!r}"
+        others = "cache='disk' or 'low_dim'" if largest[0].is_large else "`index` or cache='none'"
+        remedy = f"The largest keys: {sizes}. Use {others}, or load less with `keys` or `limit`."
+        given = self._request.max_memory
+        needed = _nbytes(columns if self._request.index is None else self._columns(Column))
+        if mode == "all" and given is not None and needed > given:
+            raise MemoryLimitError(
+                f"{what} needs {format_bytes(needed)}, but `max_memory` is "
+                f"{format_bytes(given)}. {remedy}"
+            )
+        require_memory(_nbytes(columns), what, remedy)
+
+    def _require_disk(self) -> None:
+        if self._request.skips:
+            self._despite_damage(lambda: [*map(raise_known_damage, self._large())])
+        entries = ((entry_of(column), column.nbytes) for column in self._large())
+        if missing := [(entry, nbytes) for entry, nbytes in entries if not entry.open()]:
+            require_room(missing)
+
+    def _warn_of_streaming(self, mode: str) -> None:
+        request = self._request
+        if mode == "none" and request.index is None:
+            warn(
+                "cache='none' reads every leaf from the files for each batch, which is slow. "
+                "cache='low_dim' keeps the small leaves in RAM."
+            )
+        if (request.cache, mode) != ("auto", "low_dim"):
+            return
+        large = self._large()
+        if decoded := [column.key for column in large if column.needs_decoding]:
+            unchecked = (
+                " Episodes whose frames do not decode are not skipped now, as they would be with "
+                "more memory, so a split may differ between machines; give `cache` to fix it."
+            )
+            warn(
+                f"The dataset does not fit the memory budget, so {listing(decoded)} will be "
+                f"decoded for every batch. cache='disk' decodes once, into "
+                f"{format_bytes(_nbytes(large))} in {cache_folder()}. cache='low_dim' streams "
+                f"without this warning.{unchecked if request.skips else ''}"
+            )
+
+
+def _columns(episodes: Episodes, kind: Any) -> list[Any]:
+    leaves = [*leaves_of(episodes).values(), tasks_of(episodes).ids]
+    return [c for c in dict.fromkeys(leaf.column for leaf in leaves) if isinstance(c, kind)]
+
+
+def _nbytes(columns: Sequence[Column]) -> int:
+    return sum(column.nbytes for column in columns)

@@ -1,0 +1,100 @@
+"""The arguments of `load`, checked."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxtraj._base.arguments import one_of, whole_number
+from jaxtraj._base.memory import parse_bytes
+from jaxtraj._base.paths import natural_key
+from jaxtraj._columns.resize import Size
+from jaxtraj._episodes.selection import Selection
+from jaxtraj._formats import READERS
+from jaxtraj._formats.reader import ReadOptions
+
+PathArgument = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+class Request:
+    """One call of `load`. Each attribute is the argument of that name, unless it is listed here.
+
+    Attributes:
+        paths: `path`, as a list.
+        selection: `keys` and `exclude`.
+        skips: Whether `on_error` is `"skip"`.
+    """
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self.cache: str = one_of("cache", given["cache"], _CACHE_MODES) or "none"
+        self.stream = bool(given["stream"])
+        if self.stream and self.cache in ("all", "disk"):
+            raise ValueError(
+                f"stream=True leaves the frames in the dataset, but cache={self.cache!r} reads "
+                "them all. Leave out one of the two."
+            )
+        if self.stream and self.cache == "auto":
+            self.cache = "low_dim"
+        self.max_memory = _optional(parse_bytes, "max_memory", given["max_memory"])
+        self.where: Callable[[Mapping[str, Any]], object] | None = given["where"]
+        if not (self.where is None or callable(self.where)):
+            raise TypeError(f"`where` must be a function of an episode's meta, not {self.where!r}.")
+        self.split: str | None = given["split"]
+        if not (self.split is None or isinstance(self.split, str)):
+            raise TypeError(
+                f"`split` is the name of one of the dataset's own subsets, not {self.split!r}. "
+                "For a fraction, use `episodes.split`."
+            )
+        self.options = _mapping(given["options"], "`options` must be a mapping")
+        self.align: str | None = one_of("align", given["align"], _ALIGNMENTS)
+        self.limit = _optional(whole_number, "limit", given["limit"], least=1)
+        self.success_only = bool(given["success_only"])
+        self.selection = Selection(given["keys"], given["exclude"])
+        self.skips = one_of("on_error", given["on_error"], ("raise", "skip")) == "skip"
+        self.dtypes = _mapping(given["dtypes"] or None, "`dtypes` must be a mapping from paths")
+        sizes = _mapping(
+            given["resize"], "`resize` must map paths to sizes, as in {'obs': (224, 224)}"
+        )
+        self.resize = {key: Size.parse(f"resize[{key!r}]", size) for key, size in sizes.items()}
+        self.format = one_of("format", given["format"], [None, *(r.format for r in READERS)])
+        self.paths = _path_list(given["path"])
+        self.progress: bool | None = given["progress"]
+        if not isinstance(index := given["index"], str | os.PathLike | None) or index == "":
+            raise TypeError(f"`index` must be the path of a file, not {index!r}.")
+        self.index = None if index is None else os.path.abspath(os.path.expanduser(index))
+
+    @property
+    def first_step(self) -> int:
+        """The stored row of step 0, for the leaves that go with the action."""
+        return int(self.align == "drop_first_action")
+
+    def for_readers(self) -> ReadOptions:
+        return ReadOptions(self.options, self.cache, self.progress, self.stream, self.max_memory)
+
+
+_CACHE_MODES = ("auto", "all", "low_dim", "disk", "none", None)
+_ALIGNMENTS = (None, "drop_last_action", "drop_first_action")
+
+
+def _optional(parse: Callable[..., int], name: str, value: Any, **limits: int) -> int | None:
+    return None if value is None else parse(name, value, **limits)
+
+
+def _mapping(value: Any, expectation: str) -> dict[str, Any]:
+    if not (value is None or isinstance(value, Mapping)):
+        raise TypeError(f"{expectation}, not {value!r}.")
+    # NumPy's scalars become Python's, since the values go into the names of cache entries.
+    return {k: v.item() if isinstance(v, np.generic) else v for k, v in (value or {}).items()}
+
+
+def _path_list(path: Any) -> list[str]:
+    single = isinstance(path, str | bytes | os.PathLike) or not isinstance(path, Iterable)
+    items = [path] if single else list(path)
+    if not items or any(item == "" for item in items):
+        raise ValueError("`path` is empty. Give a file, a folder, a glob or a list of these.")
+    for item in items:
+        if not isinstance(item, str | bytes | os.PathLike):
+            raise TypeError(f"`path` must be a path or a list of paths, not {item!r}.")
+    names = [os.fsdecode(item) for item in items]
+    return sorted(names, key=natural_key) if isinstance(path, set | frozenset) else names
