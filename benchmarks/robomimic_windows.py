@@ -31,7 +31,7 @@ def rows() -> Iterator[Row]:
     cases = [
         ("Low-dim", low_dim, LOW_DIM, 256, "all", {"all": 40}),
         ("Uncompressed image", plain, WITH_CAMERAS, 32, "low_dim", {"low_dim": 10}),
-        ("gzip image", gzip, WITH_CAMERAS, 32, "low_dim", {"low_dim": 2.5, "disk": 30}),
+        ("gzip image", gzip, WITH_CAMERAS, 32, "low_dim", {"low_dim": 3, "disk": 30}),
     ]
     for kind, path, names, batch_size, peer_cache, targets in cases:
         peer = torch_peer("robomimic", path, batch_size, peer_cache, *names)

@@ -243,3 +243,18 @@ def test_an_array_is_made_again_from_its_arguments(tmp_path, libver, settings):
     array.prepare()
     assert len(pickle.dumps(array)) < 1500
     np.testing.assert_array_equal(type(array)(*array.arguments()).load(), values)
+
+
+@pytest.mark.parametrize("dtype", ["u1", ">i2", "<f4", "<c16"])
+@pytest.mark.parametrize(("channels", "side"), [(3, 1), (3, 2), (4, 2), (4, 3), (3, 3)])
+def test_windows_and_scattered_rows_of_chunks_that_cut_through_pixels(
+    tmp_path, dtype, channels, side
+):
+    rng = np.random.default_rng(0)
+    values = rng.integers(0, 250, (23, 9, 10, channels)).astype(dtype)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("frames", data=values, chunks=(6, 4, 5, side), compression="gzip")
+    with contextlib.closing(HDF5Store(Location(tmp_path / "a.h5"))) as store:
+        array = store.arrays("", {}, lambda path: True)["frames"]
+    for rows in (np.arange(5, 15), np.arange(22, 23), np.arange(1, 23, 2), np.r_[0:3, 11:14]):
+        np.testing.assert_array_equal(array.take(rows), values[rows], strict=True)

@@ -5,8 +5,8 @@ from typing import Any
 
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.paths import Wants, root
-from jaxtraj._columns.encoded import ByteStrings
 from jaxtraj._columns.stored import Arrays, StoredArray
+from jaxtraj._containers.hdf5.arrays import ByteRows
 from jaxtraj._containers.hdf5.describe import NOT_NUMBERS
 from jaxtraj._containers.hdf5.store import HDF5Store
 from jaxtraj._formats.reader import Reader, ReadOptions
@@ -38,9 +38,11 @@ class HDF5Reader(Reader):
     ) -> tuple[int, Arrays]:
         """The episode's length and its wanted arrays, the actions among them in any case.
 
-        Some may be `ByteStrings`. Decode those that are frames, and pass all through `as_leaves`.
+        Some may be `ByteRows`. Decode those that are frames, and pass all through `as_leaves`.
         """
         arrays = self.store.arrays(group, renames, lambda p: wants(p) or root(p) == "action")
+        if isinstance(action := arrays.get("action"), StoredArray):
+            return action.shape[0], arrays
         counted = [array for path, array in arrays.items() if root(path) == "action"]
         if all(isinstance(array, Unsupported) for array in counted):
             everything = self.store.arrays(group, renames, lambda path: True)
@@ -63,6 +65,6 @@ class HDF5Reader(Reader):
 def as_leaves(arrays: Arrays) -> Arrays:
     """With `Unsupported` in the place of rows of bytes that the format has not decoded."""
     return {
-        path: Unsupported(NOT_NUMBERS) if isinstance(array, ByteStrings) else array
+        path: Unsupported(NOT_NUMBERS) if type(array) is ByteRows else array
         for path, array in arrays.items()
     }

@@ -40,12 +40,7 @@ class ContiguousArray(StoredArray):
         return Extents(self.files[0], (0,), (self._offset,))
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        row_bytes = out.nbytes // len(out)
-        runs = list(equal_runs(rows - np.arange(len(rows))))
-        self.files[0].read_ranges(
-            [bytes_of(out[begin:end]) for _, begin, end in runs],
-            [self._offset + (begin + shift) * row_bytes for shift, begin, _ in runs],
-        )
+        read_rows(self.files[0], self._offset + rows * (out.nbytes // len(out)), out)
 
 
 class LibraryArray(StoredArray):
@@ -137,6 +132,16 @@ class ByteRows(ByteStrings):
                 row for shift, begin, end in runs for row in dataset[begin + shift : end + shift]
             ]
         )
+
+
+def read_rows(file: File, offsets: np.ndarray, out: np.ndarray) -> None:
+    """Fills each row of `out` from its offset, with one read for neighbours in the file."""
+    buffer, row_bytes = bytes_of(out), out.nbytes // len(out)
+    runs = list(equal_runs(offsets - np.arange(len(out)) * row_bytes))
+    file.read_ranges(
+        [buffer[begin * row_bytes : end * row_bytes] for _, begin, end in runs],
+        [shift + begin * row_bytes for shift, begin, _ in runs],
+    )
 
 
 def register_plugins() -> None:

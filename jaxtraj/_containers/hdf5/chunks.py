@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 import operator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import deflate
@@ -18,9 +19,9 @@ import numpy as np
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.segments import equal_runs
 from jaxtraj._columns.stored import Extents
-from jaxtraj._containers.hdf5.arrays import LibraryArray
+from jaxtraj._containers.hdf5.arrays import LibraryArray, read_rows
 from jaxtraj._containers.hdf5.headers import SIGNATURE, UNUSUAL, Chunk, Headers
-from jaxtraj._io.files import File, Handle, bytes_of
+from jaxtraj._io.files import File, Handle
 
 # An index of up to this many chunks is made while listing, and is among the arguments.
 FEW_CHUNKS = 32
@@ -28,16 +29,18 @@ FEW_CHUNKS = 32
 _MAX_GAP_BYTES = 1 << 16
 # Deflate shrinks data by this factor at most.
 _MAX_DEFLATION = 1032
-# Up to this many channels are copied one by one: NumPy is slow when its innermost loop is short.
+# Slabs that decode to about this much are fetched together.
+_FETCH_BYTES = 1 << 20
 _MAX_CHANNELS = 4
+_WORD_BYTES = (2, 4, 8)
 
 
 class ChunkedArray(LibraryArray):
     """Chunks that are plain, deflated, or shuffled and deflated.
 
-    Its index has the offset and size of each chunk of each slab. It is found on first use, in the
-    B-tree at the address `tree` if that is known, else by h5py. An empty index leaves the reading
-    to h5py, as when a chunk was never written.
+    Its index is `[offsets, sizes]`, each by slab and chunk. It is found on first use, in the B-tree
+    at the address `tree` if that is known, else by h5py. An empty index leaves the reading to
+    h5py, as when a chunk was never written.
     """
 
     __slots__ = ("_chunk", "_deflated", "_index", "_shuffled", "_tree")
@@ -92,7 +95,7 @@ class ChunkedArray(LibraryArray):
         if self.files[0].growing:
             chunks = [chunk for chunk in chunks if chunk[0][0] < self.shape[0]]
         grid = [range(0, size, side) for size, side in zip(self.shape, self._chunk)]
-        index = np.empty((0, 0, 2), np.int64)
+        index = np.empty((2, 0, 0), np.int64)
         if len(chunks) == math.prod(map(len, grid)):
             corners, skipped_filters, offsets, sizes = zip(*sorted(chunks))
             chunk_bytes = math.prod(self._chunk) * self.dtype.itemsize
@@ -106,57 +109,100 @@ class ChunkedArray(LibraryArray):
                 and not any(skipped_filters)
                 and max(map(operator.add, offsets, sizes)) <= self.files[0].size
             ):
-                index = np.array([offsets, sizes], np.int64).T.reshape(len(grid[0]), -1, 2)
+                index = np.array([offsets, sizes], np.int64).reshape(2, len(grid[0]), -1)
         self._index = index
         return index
 
     def extents(self) -> Extents | None:
-        if self._deflated or self._chunk[1:] != self.shape[1:] or not self._indexed().size:
+        if not self._holds_plain_rows or not self._indexed().size:
             return None
         rows = range(0, self.shape[0], self._chunk[0])
-        return Extents(self.files[0], rows, self._indexed()[:, 0, 0].tolist())
+        return Extents(self.files[0], rows, self._indexed()[0, :, 0].tolist())
+
+    @property
+    def _holds_plain_rows(self) -> bool:
+        return not self._deflated and self._chunk[1:] == self.shape[1:]
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         index = self._indexed()
         if not index.size:
-            return super().read(rows, out)
-        layout = slab_layout(self.shape[1:], self._chunk)
-        try:
-            with self.files[0].open() as handle:
-                for slab, begin, end in equal_runs(rows // self._chunk_rows):
-                    wanted: Any = rows[begin:end] - slab * self._chunk_rows
-                    if wanted[-1] - wanted[0] + 1 == len(wanted):
-                        wanted = slice(wanted[0], wanted[-1] + 1)
-                    layout.place(self._decode(handle, index[slab]), wanted, out[begin:end])
-        except deflate.DeflateError:
-            super().read(rows, out)  # h5py knows every legal variation, and names real damage.
+            super().read(rows, out)
+        elif self._holds_plain_rows:
+            slabs, within = np.divmod(rows, self._chunk_rows)
+            read_rows(self.files[0], index[0, slabs, 0] + within * (out.nbytes // len(out)), out)
+        else:
+            try:
+                self._decode(index, rows, out)
+            except deflate.DeflateError:
+                super().read(rows, out)  # h5py knows every legal variation, and names real damage.
 
-    def _decode(self, handle: Handle, ranges: np.ndarray) -> np.ndarray:
-        chunks = _fetch(handle, ranges.tolist())
-        chunk_bytes = math.prod(self._chunk) * self.dtype.itemsize
+    def _decode(self, index: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+        """Fetches several slabs with one read, then inflates each and copies it into its rows.
+
+        A window of small frames is dozens of chunks, which inflate in microseconds each. Other
+        threads gain only while this one runs no Python, so a slab is inflated by one `map`.
+        """
+        layout = _slab_layout(self.shape[1:], self._chunk, self.dtype.itemsize)
+        pieces, per_slab = _split_by_slab(rows, self._chunk_rows), index.shape[2]
+        at_once = max(1, _FETCH_BYTES // (per_slab * layout.chunk_bytes))
+        with self.files[0].open() as handle:
+            for start in range(0, len(pieces), at_once):
+                group = pieces[start : start + at_once]
+                ranges = index.take([piece[0] for piece in group], axis=1).reshape(2, -1)
+                stored = _fetch(handle, *ranges.tolist())
+                for _, wanted, target in group:
+                    slab = self._inflated(itertools.islice(stored, per_slab), layout.chunk_bytes)
+                    if len(slab) != per_slab * layout.chunk_bytes:
+                        raise FormatError(
+                            "a compressed chunk is shorter than its declared shape. The file is "
+                            "damaged; record or download it again."
+                        )
+                    layout.copy(self._unshuffled(slab, per_slab), wanted, out[target])
+
+    def _inflated(self, chunks: Iterator[Any], chunk_bytes: int) -> Any:
         if self._deflated:
-            chunks = [deflate.zlib_decompress(chunk, chunk_bytes) for chunk in chunks]
-        slab = np.frombuffer(chunks[0] if len(chunks) == 1 else b"".join(chunks), np.uint8)
-        if len(slab) != len(chunks) * chunk_bytes:
-            raise FormatError(
-                "a compressed chunk is shorter than its declared shape. The file is damaged; "
-                "record or download it again."
-            )
-        if self._shuffled and self.dtype.itemsize > 1:
-            planes = slab.reshape(len(chunks), self.dtype.itemsize, -1)
-            slab = np.stack(list(planes.swapaxes(0, 1)), axis=-1).reshape(-1)
-        return slab.view(self.dtype)
+            chunks = map(deflate.zlib_decompress, chunks, itertools.repeat(chunk_bytes))
+        parts = list(chunks)
+        return parts[0] if len(parts) == 1 else b"".join(parts)
+
+    def _unshuffled(self, slab: Any, chunks: int) -> np.ndarray:
+        if not self._shuffled or self.dtype.itemsize == 1:
+            return np.frombuffer(slab, self.dtype)
+        planes = np.frombuffer(slab, np.uint8).reshape(chunks, self.dtype.itemsize, -1)
+        return np.stack(list(planes.swapaxes(0, 1)), axis=-1).reshape(-1).view(self.dtype)
 
 
-def _fetch(handle: Handle, ranges: list[list[int]]) -> list[Any]:
-    """The bytes at each `[offset, size]`."""
-    first = min(ranges)[0]
-    span = sum(max(ranges)) - first
-    if span > 2 * sum(size for _, size in ranges) + _MAX_GAP_BYTES:
-        return [_fetch(handle, [one])[0] for one in ranges]
-    buffer = bytes_of(np.empty(span, np.uint8))
+def _split_by_slab(rows: np.ndarray, slab_rows: int) -> list[tuple[int, Any, slice]]:
+    """For each slab that holds some of `rows`: its number, those rows in it, and them in `rows`."""
+    first, stop = int(rows[0]), int(rows[-1]) + 1
+    pieces: list[tuple[int, Any, slice]] = []
+    if stop - first == len(rows):  # A window, for which NumPy's calls cost more than this loop.
+        for start in range(first - first % slab_rows, stop, slab_rows):
+            begin, end = max(first, start), min(stop, start + slab_rows)
+            within, among = slice(begin - start, end - start), slice(begin - first, end - first)
+            pieces.append((start // slab_rows, within, among))
+        return pieces
+    for slab, begin, end in equal_runs(rows // slab_rows):
+        wanted: Any = rows[begin:end] - slab * slab_rows
+        if wanted[-1] - wanted[0] + 1 == len(wanted):
+            wanted = slice(wanted[0], wanted[-1] + 1)
+        pieces.append((slab, wanted, slice(begin, end)))
+    return pieces
+
+
+def _fetch(handle: Handle, offsets: list[int], sizes: list[int]) -> Iterator[memoryview]:
+    """The bytes of each range, from one read if they lie close together."""
+    first = min(offsets)
+    span = max(map(operator.add, offsets, sizes)) - first
+    if span > 2 * sum(sizes) + _MAX_GAP_BYTES:
+        half = len(offsets) // 2
+        return itertools.chain(
+            _fetch(handle, offsets[:half], sizes[:half]),
+            _fetch(handle, offsets[half:], sizes[half:]),
+        )
+    buffer = np.empty(span, np.uint8).data
     handle.read_into(buffer, first)
-    return [buffer[offset - first : offset - first + size] for offset, size in ranges]
+    return iter([buffer[at - first : at - first + size] for at, size in zip(offsets, sizes)])
 
 
 class _Part(NamedTuple):
@@ -169,51 +215,75 @@ class _Part(NamedTuple):
 
 
 class _Copy(NamedTuple):
+    """One strided copy. If `word` is set, the last axis moves as one number of that type."""
+
     target: tuple[slice, ...]
     split_shape: tuple[int, ...]
     source: tuple[slice, ...]
+    word: np.dtype | None
 
 
-class SlabLayout:
-    """How the chunks that cover the same rows tile one row."""
+class _SlabLayout:
+    """How the chunks of a slab tile its rows, as a few strided copies.
 
-    def __init__(self, row_shape: tuple[int, ...], chunk: tuple[int, ...]) -> None:
-        self.chunk = chunk
-        self.grid = tuple(-(-size // side) for size, side in zip(row_shape, chunk[1:]))
-        rank = len(row_shape)
+    Each axis is split in two, chunks and entries in a chunk, so one copy moves all whole chunks.
+    A chunk that overhangs the end of an axis needs another.
+
+    NumPy is slow when its innermost loop is short, as over the channels of a pixel. Where chunks
+    cut through pixels, each chunk's channels move as one word if they fill one, and else singly.
+    """
+
+    def __init__(self, row_shape: tuple[int, ...], chunk: tuple[int, ...], item_bytes: int) -> None:
+        self.chunk_bytes = math.prod(chunk) * item_bytes
+        rank, sides = len(row_shape), chunk[1:]
+        self._shape = (*(-(-size // side) for size, side in zip(row_shape, sides)), *chunk)
         # From (grid..., rows, chunk...) to (rows, grid, chunk, grid, chunk, ...).
         self._axes = (rank, *(axis for i in range(rank) for axis in (i, rank + 1 + i)))
-        parts = [_parts(size, side) for size, side in zip(row_shape, chunk[1:])]
-        if rank > 1 and chunk[-1] < row_shape[-1] <= _MAX_CHANNELS:
-            parts[-1] = [_Part(c // chunk[-1], 1, c % chunk[-1], 1) for c in range(row_shape[-1])]
-        self._copies = [_copy(choice, chunk[1:]) for choice in itertools.product(*parts)]
+        parts = [_parts(size, side) for size, side in zip(row_shape, sides)]
+        cuts_pixels = rank > 1 and sides[-1] < row_shape[-1] <= _MAX_CHANNELS
+        if cuts_pixels:
+            parts[-1] = list(_channel_parts(row_shape[-1], sides[-1], item_bytes))
+        self._copies = [
+            _copy(choice, sides, item_bytes * choice[-1].width if cuts_pixels else None)
+            for choice in itertools.product(*parts)
+        ]
 
-    def place(self, slab: np.ndarray, rows: Any, out: np.ndarray) -> None:
+    def copy(self, slab: np.ndarray, rows: Any, out: np.ndarray) -> None:
         """Copies `rows` of a flat slab, its chunks in C order, into `out`."""
-        tiles = slab.reshape(*self.grid, *self.chunk).transpose(self._axes)[rows]
-        for target, split_shape, source in self._copies:
+        tiles = slab.reshape(self._shape).transpose(self._axes)[rows]
+        for target, split_shape, source, word in self._copies:
             # Splitting an axis in two always gives a view.
-            out[target].reshape(len(out), *split_shape)[...] = tiles[source]
+            into, values = out[target].reshape(split_shape), tiles[source]
+            if word is None or values.strides[-1] != values.itemsize:
+                into[...] = values
+            else:
+                into.view(word)[...] = values.view(word)
 
 
-@functools.lru_cache(maxsize=256)
-def slab_layout(row_shape: tuple[int, ...], chunk: tuple[int, ...]) -> SlabLayout:
-    return SlabLayout(row_shape, chunk)
+_slab_layout = functools.lru_cache(maxsize=256)(_SlabLayout)
 
 
 def _parts(size: int, side: int) -> list[_Part]:
     whole, rest = divmod(size, side)
-    return [
-        part for part in (_Part(0, whole, 0, side), _Part(whole, 1, 0, rest)) if all(part[1::2])
-    ]
+    parts = _Part(0, whole, 0, side), _Part(whole, 1, 0, rest)
+    return [part for part in parts if part.chunks and part.width]
 
 
-def _copy(parts: tuple[_Part, ...], sides: tuple[int, ...]) -> _Copy:
-    target, source = [slice(None)], [slice(None)]
-    split_shape: list[int] = []
+def _channel_parts(channels: int, side: int, item_bytes: int) -> Iterator[_Part]:
+    for chunk, start in enumerate(range(0, channels, side)):
+        width = min(side, channels - start)
+        if width * item_bytes in _WORD_BYTES:
+            yield _Part(chunk, 1, 0, width)
+        else:
+            yield from (_Part(chunk, 1, inner, 1) for inner in range(width))
+
+
+def _copy(parts: tuple[_Part, ...], sides: tuple[int, ...], word_bytes: int | None) -> _Copy:
+    target, source, split_shape = [slice(None)], [slice(None)], [-1]
     for (first, count, inner, width), side in zip(parts, sides):
         start = first * side + inner
         target.append(slice(start, start + count * width))
         split_shape += [count, width]
         source += [slice(first, first + count), slice(inner, inner + width)]
-    return _Copy(tuple(target), tuple(split_shape), tuple(source))
+    word = np.dtype(f"u{word_bytes}") if word_bytes and parts[-1].width > 1 else None
+    return _Copy(tuple(target), tuple(split_shape), tuple(source), word)

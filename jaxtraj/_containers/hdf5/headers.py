@@ -90,9 +90,8 @@ class Headers:
 
     def __init__(self, file: File) -> None:
         self._file = file
-        self._blocks: dict[int, bytes] = {}
-        self._heap: tuple[int | None, dict[int, tuple[int, int]]] = (None, {})
         self.root = 0
+        self.forget()
 
     @classmethod
     def of(cls, file: File) -> "Headers | None":
@@ -106,7 +105,10 @@ class Headers:
         return headers if start == [SIGNATURE, 0, 8, 8, 0] else None
 
     def forget(self) -> None:
-        self._blocks, self._heap = {}, (None, {})
+        """Frees the blocks that were read, and the latest heap."""
+        self._blocks: dict[int, bytes] = {}
+        self._start, self._block = 0, b""
+        self._heap: tuple[int | None, dict[int, tuple[int, int]]] = (None, {})
 
     def node(self, address: int) -> dict[bytes, int] | Layout:
         """A dataset's layout, or the address of each member of a group, ordered by name."""
@@ -146,10 +148,11 @@ class Headers:
             raise Unusual
         found: Messages = []
         blocks = [(address + _PREFIX.size, size)]
+        unpack = _MESSAGE.unpack_from
         for start, size in blocks:
             data, at = self._read(start, size), 0
             while at < size:
-                kind, length, flags = _MESSAGE.unpack_from(data, at)
+                kind, length, flags = unpack(data, at)
                 begin = at + 8
                 at = begin + length
                 if flags & _IS_SHARED:
@@ -205,19 +208,21 @@ class Headers:
         return data.decode()
 
     def _read(self, offset: int, count: int) -> bytes:
-        number, at = divmod(offset, _BLOCK_BYTES)
-        data = self._blocks.get(number, b"")[at : at + count]
-        if len(data) == count:
-            return data
+        at = offset - self._start
+        if 0 <= at <= len(self._block) - count:
+            return self._block[at : at + count]
         if count > _MAX_READ_BYTES or offset + count > self._file.size:
             raise Unusual
-        if len(self._blocks) >= _MAX_BLOCKS:
-            self._blocks.clear()
-        # A block runs on a little, for the headers that straddle its end.
+        at = offset % _BLOCK_BYTES
         start = offset - at
-        size = min(max(_BLOCK_BYTES + 1024, at + count), self._file.size - start)
-        self._blocks[number] = bytes(self._file.read(start, size))
-        return self._blocks[number][at : at + count]
+        if len(self._blocks.get(start, b"")) < at + count:
+            if len(self._blocks) >= _MAX_BLOCKS:
+                self._blocks.clear()
+            # A block runs on a little, for the headers that straddle its end.
+            size = min(max(_BLOCK_BYTES + 1024, at + count), self._file.size - start)
+            self._blocks[start] = bytes(self._file.read(start, size))
+        self._start, self._block = start, self._blocks[start]
+        return self._block[at : at + count]
 
 
 def heap_objects(read: Callable[[int, int], bytes], address: int) -> dict[int, tuple[int, int]]:

@@ -27,7 +27,7 @@ _MAX_VIRTUAL_DEPTH = 8
 _PLAIN_CLASSES = (h5t.INTEGER, h5t.FLOAT, h5t.STRING, h5t.ENUM)
 
 # By name: the address of a hard link, the path of a soft one, or an external one's file and path.
-_Members = Mapping[bytes, int | bytes | tuple[bytes, bytes]]
+_Members = dict[bytes, Any]
 
 
 class _Node(NamedTuple):
@@ -136,7 +136,7 @@ class HDF5Store:
                     found = self._read(node)
                     if isinstance(found, dict):
                         walk(node, found, path + "/", {})
-                    elif isinstance(found, StoredArray | Unsupported):
+                    elif found is not None:
                         arrays[path] = found
                 except FormatError as error:
                     if prefix and isinstance(error, _Endless):
@@ -161,7 +161,7 @@ class HDF5Store:
             except UNUSUAL:
                 pass
         found = holder.call(functools.partial(_read_with_h5py, node))
-        if isinstance(found, VirtualArray):
+        if type(found) is VirtualArray:
             found.files = tuple(dict.fromkeys([*files, *self._virtual_sources(node, depth)]))
         return found
 
