@@ -4,12 +4,13 @@ import io
 import struct
 import sys
 
+import imagecodecs
 import numpy as np
 import pytest
 from PIL import Image
 
 from jaxtraj import FormatError
-from jaxtraj._columns.image_codec import decode_image, image_layout
+from jaxtraj._columns.image_codec import _inflated_png, decode_image, image_layout
 
 
 def encoded(mode, format, **options):
@@ -116,3 +117,22 @@ def test_no_error_carries_text_from_the_png_decoder():
     with pytest.raises(FormatError, match="libpng refuses it") as caught:
         decode_image(data, np.empty((2, 2, 3), np.uint8))
     assert caught.value.__cause__.__context__ is None
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "P", "LA", "RGB", "RGBA", "I;16"])
+@pytest.mark.parametrize("size", [(1, 1), (255, 256), (301, 333)])
+def test_inflating_a_png_first_changes_no_pixel_and_no_verdict(mode, size):
+    rng = np.random.default_rng(0)
+    pixels = rng.integers(-2, 3, (*size, 3)).cumsum(1).astype(np.uint8)
+    image = Image.fromarray(pixels[..., 0] * np.uint16(200) if mode == "I;16" else pixels)
+    image.convert(mode).save(stream := io.BytesIO(), "PNG")
+    data = stream.getvalue()
+    assert isinstance(_inflated_png(memoryview(data)), bytes) == (len(data) >= 4096)
+    expected = np.atleast_3d(imagecodecs.png_decode(data))
+    np.testing.assert_array_equal(decoded(data), expected, strict=True)
+    first = data.index(b"IDAT") + 4
+    for at in [len(data) - 13, len(data) - 17, *rng.integers(first, len(data) - 12, 8)]:
+        damaged = bytearray(data)
+        damaged[at] ^= 4
+        with pytest.raises(FormatError, match="does not decode"):
+            decoded(damaged)

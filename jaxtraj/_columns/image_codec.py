@@ -8,6 +8,7 @@ import contextlib
 import struct
 from typing import Any
 
+import deflate
 import numpy as np
 
 from jaxtraj._base.errors import FormatError, require
@@ -21,6 +22,8 @@ _PNG_HEADER = struct.Struct(">8x4x4sIIBB")
 _PNG_CHUNK = struct.Struct(">I4s")
 # By colour type: grey, RGB, palette, grey with alpha, RGBA.
 _PNG_CHANNELS = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}
+_STORED_BLOCK = struct.Struct("<?HH")
+_STORED_BYTES = 0xFFFF
 _TIFF_ORDERS = {b"II*\0": "<", b"MM\0*": ">"}
 # Width, height, bits, channels and kind of number, each with its value where the tag is absent.
 _TIFF_TAGS = {256: 0, 257: 0, 258: 1, 277: 1, 339: 1}
@@ -60,7 +63,7 @@ def decode_image(data: Any, out: np.ndarray) -> None:
             colours = "GRAY" if shape[2] == 1 else "RGB"
             require("simplejpeg", "images", _PURPOSE).decode_jpeg(data, colours, buffer=pixels)
         elif data[0] == _PNG_START[0]:
-            decode_png(data, pixels.reshape(shape[:2] if shape[2] == 1 else shape))
+            decode_png(_inflated_png(data), pixels.reshape(shape[:2] if shape[2] == 1 else shape))
         else:
             codecs = require("imagecodecs", "images", _PURPOSE)
             codecs.tiff_decode(data, out=pixels.reshape(shape[:2] if shape[2] == 1 else shape))
@@ -75,6 +78,54 @@ def decode_png(data: Any, out: np.ndarray) -> np.ndarray:
     with contextlib.suppress(ValueError, RuntimeError):
         return require("imagecodecs", "images", _PURPOSE).png_decode(data, out=out)
     raise ValueError("libpng refuses it")
+
+
+def _inflated_png(data: memoryview) -> Any:
+    """The same PNG file without compression, or else the file as it is, for libpng to judge.
+
+    libpng inflates a row at a time with zlib, which is two thirds of its work on a photograph.
+    libdeflate does it at once in a third of the time, and libpng is left with the rows' filters.
+    """
+    _, width, height, bits, colours = _PNG_HEADER.unpack_from(data)
+    samples = 1 if colours == 3 else _PNG_CHANNELS[colours]
+    size = height * (1 + (width * samples * bits + 7) // 8)
+    # Interlacing adds rows. Nothing is gained on a tiny file, or on one that is mostly repeats.
+    if data[28] or len(data) < max(4096, size // 16):
+        return data
+    try:
+        head, parts, tail = _split_png(data)
+        rows = memoryview(deflate.zlib_decompress(b"".join(parts), size))
+    except (deflate.DeflateError, struct.error, ValueError):
+        return data
+    parts = [b"IDAT\x78\x01"]
+    for at in range(0, len(rows), _STORED_BYTES):
+        block = rows[at : at + _STORED_BYTES]
+        is_last = at + len(block) == len(rows)
+        parts += _STORED_BLOCK.pack(is_last, len(block), len(block) ^ 0xFFFF), block
+    parts.append(deflate.adler32(rows).to_bytes(4))
+    checksum = 0
+    for part in parts:
+        checksum = deflate.crc32(part, checksum)
+    length = sum(map(len, parts)) - len(b"IDAT")
+    return b"".join([head, length.to_bytes(4), *parts, checksum.to_bytes(4), tail])
+
+
+def _split_png(data: memoryview) -> tuple[memoryview, list[Any], memoryview]:
+    """What comes before the IDAT chunks, their checked contents, and what comes after them."""
+    at = head = len(_PNG_START)
+    parts = []
+    while True:
+        size, name = _PNG_CHUNK.unpack_from(data, at)
+        end = at + 8 + size
+        if name == b"IDAT":
+            if deflate.crc32(data[at + 4 : end]).to_bytes(4) != data[end : end + 4]:
+                raise ValueError("wrong checksum")
+            parts.append(data[at + 8 : end])
+        elif parts:
+            return data[:head], parts, data[at:]
+        else:
+            head = end + 4
+        at = end + 4
 
 
 def _decodes_as_rgb(data: memoryview, out: np.ndarray) -> bool:
