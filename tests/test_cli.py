@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from helpers import ROOT
 from PIL import Image
-from samples import maniskill, robomimic, write_sample, writers
+from samples import lerobot, maniskill, robomimic, write_sample, writers
 
 import jaxtraj
 from jaxtraj._cli.main import main
@@ -188,6 +188,16 @@ def test_check_says_what_it_could_not_check(run):
     assert "unchecked in action" in printed and printed.endswith("Some checks could not run.\n")
     report = strict_json(run("check", EXAMPLE, "--limit", 1, "--keys", "obs", "--json").out)
     assert [(f["kind"], f["path"]) for f in report["findings"]] == [("unchecked", "action")]
+
+
+def test_check_reports_what_the_reader_noticed(run, tmp_path):
+    folder = write_sample("lerobot_v21", tmp_path).path
+    video = min(folder.rglob("episode_000001.mp4"))
+    lerobot.write_video(video, lerobot.marked(range(lerobot.LENGTHS[1] + 2)))
+    printed = run("check", folder, "--json")
+    [found] = [f for f in strict_json(printed.out)["findings"] if f["kind"] == "surplus_frames"]
+    assert found["episode"] == "episode_000001" and not printed.err
+    assert f"{lerobot.LENGTHS[1] + 2} frames for {lerobot.LENGTHS[1]} steps" in found["message"]
 
 
 def test_check_goes_on_past_what_cannot_be_loaded(run, tmp_path):

@@ -14,6 +14,7 @@ from samples.robomimic import write_file
 import jaxtraj
 from jaxtraj._base.threads import thread_budget
 from jaxtraj._columns import bilinear
+from jaxtraj._columns.resize import Size
 
 
 def triangle_weights(old, new):
@@ -200,6 +201,19 @@ def test_a_prefix_reaches_only_frames_and_the_most_specific_path_wins(tmp_path):
         load(path, resize={"obs/rbg": (8, 8)})
     with pytest.raises(TypeError, match="must map paths to sizes"):
         load(path, resize=(8, 8))
+
+
+def test_frames_cached_by_an_earlier_filter_are_not_used(tmp_path, monkeypatch):
+    rgb = pixels(np.random.default_rng(0), 3, 96, 96, 3)
+    path, options = write_demos(tmp_path / "a.h5", [{"rgb": rgb}]), {"resize": {"obs": (40, 40)}}
+    with monkeypatch.context() as patch:
+        patch.setattr(Size.__new__, "__defaults__", (1,))
+        patch.setattr(bilinear, "_LEAST_FACTOR", 99)
+        earlier = load(path, cache="disk", **options)[0]["obs"]["rgb"].copy()
+    live = jaxtraj.resize(rgb, (40, 40))
+    assert levels_apart(earlier, live) == 1
+    for more in [{"cache": "disk"}, *[{"cache": "low_dim", "index": tmp_path / "index"}] * 2]:
+        np.testing.assert_array_equal(load(path, **options, **more)[0]["obs"]["rgb"], live)
 
 
 def test_a_view_can_have_its_own_size_and_dtypes_apply_afterwards(tmp_path):

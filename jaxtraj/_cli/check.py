@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import warnings
 from typing import Any
 
 from jaxtraj._base.errors import place
@@ -37,27 +38,30 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> ExitCode:
-    episodes = open_dataset(**load_arguments(arguments)).episodes
+    dataset = open_dataset(**load_arguments(arguments), cache="none")
+    with warnings.catch_warnings(action="ignore"):  # What these would say becomes findings.
+        dataset.keep_columns()  # Keeps nothing, but lets the readers verify their files.
+        episodes = dataset.finish()
     skipped = [_unreadable(entry) for entry in episodes.info["skipped"]]
     findings = Findings(
         (found for found in (*skipped, *check(episodes)) if found.kind not in arguments.ignore),
         [*episodes.meta, *({"file": f.file, "name": f.episode} for f in skipped if f.episode)],
     )
     errors = sum(found.severity == "error" for found in findings)
-    warnings = len(findings) - errors
+    others = len(findings) - errors
     if arguments.json:
-        counts = {"episodes": len(episodes), "errors": errors, "warnings": warnings}
+        counts = {"episodes": len(episodes), "errors": errors, "warnings": others}
         print_json(counts | {"findings": [dataclasses.asdict(found) for found in findings]})
     else:
+        unchecked = any(found.kind == "unchecked" for found in findings)
         if findings:
             print(findings, end="\n\n")
         print(
             f"Checked {counted(len(episodes), 'episode')} ({counted(episodes.num_steps, 'step')}): "
-            f"{counted(errors, 'error')}, {counted(warnings, 'warning')}."
-            + " Some checks could not run."
-            * any(found.kind == "unchecked" for found in findings)
+            f"{counted(errors, 'error')}, {counted(others, 'warning')}."
+            + (" Some checks could not run." if unchecked else "")
         )
-    return ExitCode.FOUND_ERRORS if errors or (arguments.strict and warnings) else ExitCode.DONE
+    return ExitCode.FOUND_ERRORS if errors or (arguments.strict and others) else ExitCode.DONE
 
 
 def _unreadable(skipped: dict[str, Any]) -> Finding:

@@ -13,6 +13,7 @@ from jaxtraj._cli.drawing import STYLE
 from jaxtraj._cli.figures import episode_figure, overview_figure
 from jaxtraj._cli.output import ExitCode
 from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._io.own_files import written_atomically
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".svg", ".pdf")
 
@@ -80,11 +81,8 @@ def _position(episodes: Episodes, wanted: str) -> int:
 
 
 def _write(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        partial.write_bytes(content)
-        partial.replace(path)
+        with written_atomically(path) as stream:
+            stream.write(content)
     except OSError as error:
         raise OSError(f"Cannot write {path}: {error.strerror}. Choose another -o.") from error
-    finally:
-        partial.unlink(missing_ok=True)

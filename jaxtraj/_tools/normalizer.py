@@ -1,8 +1,8 @@
 """The `Normalizer`, and its JSON file. Every released version of that must stay readable."""
 
+import errno
 import json
 import os
-import uuid
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.selection import OBS_VIEWS
 from jaxtraj._io.locations import Location
 from jaxtraj._io.metadata import read_json
+from jaxtraj._io.own_files import written_atomically
 from jaxtraj._sampling.source import Source
 from jaxtraj._tools.scaling import Scaling, checked_mode, far_outliers
 from jaxtraj._tools.stats import measure
@@ -256,21 +257,15 @@ def _to_text(scalings: Mapping[str, Scaling], clip: bool) -> str:
 def _write(path: str | os.PathLike[str], text: str) -> None:
     target = Path(path).expanduser().resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with open(draft, "xb") as stream:
-            stream.write(text.encode())
-            stream.flush()
-            os.fsync(stream.fileno())
-        os.replace(draft, target)
-    finally:
-        draft.unlink(missing_ok=True)
+    with written_atomically(target) as stream:
+        stream.write(text.encode())
 
 
 def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Scaling], bool]:
     file = os.path.expanduser(path)
-    os.stat(file)  # A missing path is a FileNotFoundError, not a damaged dataset.
-    content = read_json(Location(file).file())
+    if not (location := Location(file)).exists():  # A wrong argument, not a damaged dataset.
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), file)
+    content = read_json(location.file())
     if content.get("format") != _FORMAT:
         raise FormatError(
             "not a file from `Normalizer.save`. For another tool's statistics, read "
