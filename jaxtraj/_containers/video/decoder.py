@@ -51,15 +51,11 @@ class Decoder:
         self._av = pyav()
         self.reformatter = self._av.video.reformatter.VideoReformatter()
         self.index: VideoIndex | None = None
+        self.nbytes = 1  # An estimate.
         self._context: Any = None
         self._next_packet = -1  # Negative when it must begin anew.
         self._first_frame = 0
         self._last_frame = 0
-
-    @property
-    def nbytes(self) -> int:
-        """An estimate."""
-        return math.prod(self.index.size) * _DECODER_BYTES_PER_PIXEL if self.index else 0
 
     def leads_to(self, index: VideoIndex, frame: int) -> bool:
         return (
@@ -128,6 +124,7 @@ class Decoder:
             self._context.flush_buffers()
         else:  # A flush would keep codec settings that came in the last file's packets.
             self._context, self.index = new_context(index), index
+            self.nbytes = math.prod(index.size) * _DECODER_BYTES_PER_PIXEL
         self._next_packet = packet
         self._first_frame = int(index.frame_of[packet])
         self._last_frame = self._first_frame - 1
@@ -209,8 +206,8 @@ def lend_decoder(index: VideoIndex, frame: int) -> Iterator[Decoder]:
     yield decoder
     idle.append(decoder)
     # Large frames leave room for what else is kept.
-    del idle[: -max(1, min(MAX_IDLE_DECODERS, MAX_BYTES // 2 // max(1, decoder.nbytes)))]
-    RECENT.put(Decoder, idle, sum(decoder.nbytes for decoder in idle.copy()))
+    del idle[: -max(1, min(MAX_IDLE_DECODERS, MAX_BYTES // 2 // decoder.nbytes))]
+    RECENT.put(Decoder, idle, sum([decoder.nbytes for decoder in idle]))
 
 
 def idle_decoders() -> list[Decoder]:
