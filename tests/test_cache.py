@@ -6,6 +6,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import warnings
 
 import h5py
 import jax
@@ -177,7 +178,18 @@ def test_an_entry_that_goes_while_in_use_does_no_harm(sample, cache_folder):
     with pytest.raises(jaxtraj.JaxtrajError, match="truncated while in use"):
         jaxtraj.StepSource(episodes).take([50])
     shutil.rmtree(cache_folder)
-    assert_right(pickle.loads(pickled), sample)
+    with pytest.warns(UserWarning, match="worker process, reads 'obs/camera/depth'.*gone"):
+        worker = pickle.loads(pickled)
+    assert worker.cache == "low_dim"
+    assert_right(worker, sample)
+
+
+def test_a_worker_that_streams_what_its_parent_holds_warns(sample):
+    with pytest.warns(UserWarning, match="had in RAM.*cache='disk'"):
+        pickle.loads(pickle.dumps(load(sample.path, cache="all")))
+    with warnings.catch_warnings(action="error"):
+        for cache in ("disk", "low_dim"):
+            assert pickle.loads(pickle.dumps(load(sample.path, cache=cache)[3:])).cache == cache
 
 
 def test_lack_of_room_is_reported_before_the_work(sample, monkeypatch, reads):

@@ -1,6 +1,8 @@
 """Imports point down the table in the architecture page."""
 
+import ast
 import re
+from pathlib import Path
 
 from helpers import ROOT
 
@@ -14,3 +16,52 @@ def test_every_package_is_in_the_table_and_imports_only_from_below():
         for module in (ROOT / "jaxtraj" / layer).rglob("*.py"):
             imported = re.findall(r"^\s*from jaxtraj\.(_\w+)", module.read_text("utf-8"), re.M)
             assert set(imported) <= set(LAYERS[rank:]), module
+
+
+def sources(*layers):
+    paths = (path for layer in layers for path in (ROOT / "jaxtraj" / layer).rglob("*.py"))
+    return {str(path.relative_to(ROOT / "jaxtraj")): path.read_text("utf-8") for path in paths}
+
+
+# Calls by their last name, which would reach the file system.
+TOUCHING = {
+    *("stat", "lstat", "fstat", "listdir", "scandir", "walk", "access", "readlink", "realpath"),
+    *("isfile", "isdir", "islink", "lexists", "getsize", "samefile", "iglob", "pread", "preadv"),
+    *("OSFile", "memory_map", "mmap", "memmap", "fromfile", "FileIO", "Path", "File"),
+    *("read_bytes", "read_text", "iterdir", "rglob"),
+}
+TOUCHING_IN_FULL = {"open", "os.open", "io.open", "os.path.exists", "glob.glob", "np.load"}
+# These are about the machine, or about a file that the user asked to have written.
+NOT_ABOUT_DATASETS = {"_base/memory.py", "_base/threads.py", "_cli/main.py", "_cli/plot.py"}
+
+
+def test_only_the_door_touches_files():
+    found = set()
+    for name, text in sources(*(layer for layer in LAYERS if layer != "_io")).items():
+        calls = (ast.unparse(n.func) for n in ast.walk(ast.parse(text)) if isinstance(n, ast.Call))
+        found |= {
+            (name, call)
+            for call in calls
+            if call in TOUCHING_IN_FULL or call.rpartition(".")[2] in TOUCHING
+            if name not in NOT_ABOUT_DATASETS
+        }
+    # HDF5 follows links and takes locks by itself, so it gets a path, through `File.by_path`.
+    assert found == {("_containers/hdf5/library.py", "h5py.File")}
+
+
+def test_only_the_formats_know_a_format():
+    words = r"maniskill|robomimic|lerobot|rlds|aloha|minari|env_states|frame_index|episode_ends"
+    layers = ("_containers", "_columns", "_io", "_base", "_episodes", "_sampling", "_batches")
+    for name, text in sources(*layers, "_devices", "_tools").items():
+        assert not re.findall(words, text, re.IGNORECASE), name
+
+
+def test_containers_stand_alone():
+    for name, text in sources("_containers").items():
+        imported = re.findall(r"^\s*from jaxtraj\._containers\.(\w+)", text, re.M)
+        assert set(imported) <= set(Path(name).parts), name
+
+
+def test_other_packages_keep_out_of_episodes():
+    for name, text in sources(*(layer for layer in LAYERS if layer != "_episodes")).items():
+        assert not re.findall(r"(?<!self)\._(?:leaves|with|tasks|meta)\b", text), name

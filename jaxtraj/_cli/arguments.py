@@ -59,13 +59,24 @@ def add_dataset(parser: argparse.ArgumentParser, on_error: str = "raise") -> Non
     )
     add("--format", metavar="NAME", help="where a folder holds several")
     add_list("--options", "NAME=VALUE", "for the format, such as bgr=true", _setting)
+    add("--stream", action="store_true", help="scan no shard and open no video beforehand")
 
 
 def load_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
     def where(meta: Mapping[str, Any]) -> bool:
         return all(_has(meta, key, value) for key, value in arguments.where)
 
-    plain = ("path", "exclude", "split", "success_only", "limit", "align", "on_error", "format")
+    plain: tuple[str, ...] = (
+        "path",
+        "exclude",
+        "split",
+        "success_only",
+        "limit",
+        "align",
+        "on_error",
+        "format",
+    )
+    plain += ("stream",)
     return {name: getattr(arguments, name) for name in plain} | {
         "keys": arguments.keys or None,
         "where": where if arguments.where else None,

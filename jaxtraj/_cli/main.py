@@ -10,7 +10,7 @@ from typing import Any
 
 import jaxtraj
 from jaxtraj._base.errors import JaxtrajError, SelectionError
-from jaxtraj._cli import cache, check, info, plot
+from jaxtraj._cli import cache, check, index, info, plot
 from jaxtraj._cli.arguments import Parser
 from jaxtraj._cli.output import ExitCode, complain
 
@@ -63,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"jaxtraj {jaxtraj.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (info, check, plot, cache):
+    for module in (info, check, plot, cache, index):
         module.register(commands)
     return parser
 

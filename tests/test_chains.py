@@ -1,0 +1,238 @@
+"""Random chains of reshaping, over every format, against a reference that copies everything."""
+
+import dataclasses
+import pickle
+
+import numpy as np
+import pytest
+from helpers import assert_same, flat, load
+from samples import write_sample, writers
+
+import jaxtraj
+
+COUNTERS = ["episode_id", "step_id", "task_id"]
+
+
+@dataclasses.dataclass
+class Naive:
+    """One episode. `steps` has every leaf but the counters, and `tasks` a text for each step."""
+
+    id: int
+    steps: dict
+    tasks: list
+
+
+@pytest.fixture(scope="module")
+def samples(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chains")
+    return {name: write_sample(name, folder) for name in writers()}
+
+
+def rerooted(steps, root):
+    return {root + p[p.index("obs") + 3 :]: v for p, v in steps.items() if "obs" in p.split("/")[0]}
+
+
+def stored_tasks(sample):
+    """The text at each step, from a load on which nothing else is done."""
+    if None in (meta["task"] for meta in load(sample.path, keys="action").meta):
+        return None
+    episodes = load(sample.path, keys="task_id")
+    return [[episodes.tasks[n] for n in episode["task_id"]] for episode in episodes]
+
+
+def begin(sample, rng):
+    """The dataset with all views of its observations, aligned if it must be, and its reference."""
+    align = None
+    if sample.next_obs is None:
+        align = str(rng.choice(["drop_last_action", "drop_first_action"]))
+    cache = str(rng.choice(["all", "low_dim", "disk", "none"]))
+    keys = ["obs", "action", "next_obs", "goal_obs"]
+    episodes = load(sample.path, keys=keys, align=align, cache=cache)
+    tasks, naive = stored_tasks(sample), []
+    for number, stored in enumerate(sample.episodes):
+        obs = {p: v for p, v in stored.items() if p.split("/")[0] == "obs"}
+        steps = {p: v for p, v in stored.items() if p.split("/")[0] == "action"}
+        texts = tasks[number] if tasks else [f"task {number % 3}"] * len(next(iter(obs.values())))
+        following = sample.next_obs and sample.next_obs[number]
+        if align:
+            kept = slice(1, None) if align == "drop_first_action" else slice(-1)
+            steps, texts = {p: v[kept] for p, v in steps.items()}, texts[kept]
+            following = rerooted({p: v[1:] for p, v in obs.items()}, "next_obs")
+            obs = {p: v[:-1] for p, v in obs.items()}
+        goal = {p: np.broadcast_to(v[-1], v.shape) for p, v in following.items()}
+        naive.append(Naive(number, steps | obs | following | rerooted(goal, "goal_obs"), texts))
+    if not tasks:
+        episodes = episodes.with_meta(task=[episode.tasks[0] for episode in naive])
+    return episodes.select(["*", *COUNTERS]), naive
+
+
+def subset(episodes, naive, rng):
+    numbers = rng.integers(0, len(naive), rng.integers(2, 7)).tolist()
+    return episodes[numbers], [naive[number] for number in numbers]
+
+
+def trim(episodes, naive, rng):
+    start, end = rng.integers(0, 4, 2).tolist()
+    kept = [number for number, e in enumerate(naive) if len(e.tasks) > start + end]
+    if not kept:
+        return episodes, naive
+
+    def cut(values):
+        return values[start : len(values) - end]
+
+    return episodes[kept].trim(start, end), [
+        Naive(e.id, {p: cut(v) for p, v in e.steps.items()}, cut(e.tasks))
+        for e in (naive[number] for number in kept)
+    ]
+
+
+def relabel(episodes, naive, rng):
+    texts = [f"label {number}" for number in rng.integers(0, 4, len(naive))]
+    relabelled = [dataclasses.replace(e, tasks=[t] * len(e.tasks)) for e, t in zip(naive, texts)]
+    return episodes.with_meta(task=texts), relabelled
+
+
+def select_again(episodes, naive, rng):
+    """Drops some of what costs no storage, and has it made anew."""
+    dropped = [str(rng.choice(COUNTERS)), "goal_obs"]
+    kept = [path for path in episodes.paths if path.split("/")[0] not in dropped]
+    return episodes.select(kept).select(["*", *dropped]), naive
+
+
+def through_pickle(episodes, naive, rng):
+    return pickle.loads(pickle.dumps(episodes)), naive
+
+
+def joined(parts):
+    naive = [episode for _, own in parts for episode in own]
+    renumbered = [dataclasses.replace(episode, id=n) for n, episode in enumerate(naive)]
+    return jaxtraj.concat([episodes for episodes, _ in parts]), renumbered
+
+
+def branch_and_join(episodes, naive, rng):
+    return joined([chain(episodes, naive, rng, RESHAPINGS[:-1], 2) for _ in range(2)])
+
+
+RESHAPINGS = [subset, trim, relabel, select_again, through_pickle, branch_and_join]
+
+
+def chain(episodes, naive, rng, reshapings=RESHAPINGS, length=4):
+    for number in rng.integers(0, len(reshapings), length):
+        episodes, naive = reshapings[number](episodes, naive, rng)
+    return episodes, naive
+
+
+def in_common(episodes, naive):
+    """Only leaves that every format can have, the task's under another name."""
+
+    def total(steps):
+        parts = [v.reshape(len(v), -1) for p, v in steps.items() if p.startswith("action")]
+        return np.concatenate(parts, axis=1).astype(np.float64).max(axis=1)
+
+    derived = episodes.derive("most", lambda episode, _: total(flat(episode)), keys="action")
+    renamed = derived.select({name: name for name in ("most", *COUNTERS[:2])} | {"said": "task_id"})
+    return renamed, [dataclasses.replace(e, steps={"most": total(e.steps)}) for e in naive]
+
+
+def assert_agree(episodes, naive, atol=0, task_key="task_id"):
+    assert [meta["task"] for meta in episodes.meta] == [episode.tasks[0] for episode in naive]
+    expected = [
+        episode.steps
+        | {
+            "episode_id": np.full(len(episode.tasks), episode.id, np.int32),
+            "step_id": np.arange(len(episode.tasks), dtype=np.int32),
+            task_key: np.array([episodes.tasks.index(text) for text in episode.tasks], np.int32),
+        }
+        for episode in naive
+    ]
+    for found, own in zip(episodes, expected, strict=True):
+        assert_same(found, own, atol)
+    order = np.random.default_rng(0).integers(0, episodes.num_steps, 40)
+    steps = {path: np.concatenate([own[path] for own in expected])[order] for path in expected[0]}
+    assert_same(jaxtraj.StepSource(episodes).take(order), steps, atol)
+
+
+@pytest.mark.parametrize("name", sorted(writers()))
+def test_chains_on_one_format(samples, name):
+    for seed in range(3):
+        rng = np.random.default_rng([seed, *name.encode()])
+        start = begin(samples[name], rng)
+        for _ in range(2):
+            assert_agree(*chain(*start, rng), samples[name].atol)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_chains_across_formats(samples, seed):
+    rng = np.random.default_rng(seed)
+    names = ["lerobot_dataset", *rng.choice(sorted(samples), 3)]  # That one changes task midway.
+    parts = [in_common(*chain(*begin(samples[name], rng), rng, length=seed % 3)) for name in names]
+    whole = joined([parts[number] for number in rng.permutation(len(parts))])
+    assert_agree(*whole, task_key="said")
+    reshapings = [subset, trim, relabel, through_pickle]
+    assert_agree(*chain(*whole, rng, reshapings), task_key="said")
+
+
+def test_the_instructions_of_two_real_datasets_stay_with_their_episodes(real_data):
+    paths = "recorded/lerobot/v30_video", "public/rlds_bridge"
+    parts = [load(real_data / path, keys="task_id") for path in paths]
+    both = jaxtraj.concat(parts)
+    texts = [[e.tasks[n] for n in e.steps()["task_id"]] for e in (*parts, both)]
+    assert texts[2] == texts[0] + texts[1]
+
+
+def test_different_counters_under_one_name_are_not_joined():
+    episodes = jaxtraj.from_steps({"action": np.zeros(4)}, [2, 2])
+    with pytest.raises(jaxtraj.FormatError, match="as step_id.*as episode_id"):
+        jaxtraj.concat([episodes.select({"n": name}) for name in ("step_id", "episode_id")])
+
+
+@pytest.mark.parametrize("row", [(), (3,), (0,), (40, 40)])
+def test_a_hundred_appends_stay_flat_and_right(row):
+    rng = np.random.default_rng(0)
+    values = [rng.random((int(rng.integers(1, 6)), *row)) for _ in range(100)]
+    whole = jaxtraj.from_steps({"action": values[0]}, [len(values[0])])
+    for more in values[1:]:
+        whole = jaxtraj.concat([whole, jaxtraj.from_steps({"action": more}, [len(more)])])
+    parts = whole._leaves["action"].column.parts
+    assert len(parts) == 100 and not any(hasattr(part, "parts") for part in parts)
+    order = rng.integers(0, whole.num_steps, 500)
+    for copy in (whole, pickle.loads(pickle.dumps(whole))):
+        assert_same(jaxtraj.StepSource(copy).take(order), {"action": np.concatenate(values)[order]})
+
+
+@pytest.mark.parametrize("cache", ["all", "low_dim", "disk"])
+def test_a_shuffled_batch_of_joined_frames_takes_only_its_own_memory(tmp_path, cache):
+    import tracemalloc
+
+    import h5py
+
+    frames = np.random.default_rng(0).integers(0, 4, (5, 128, 128, 3), np.uint8)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for number in range(40):
+            file[f"traj_{number}/actions"] = np.zeros((4, 2))
+            layout = {"chunks": (1, 128, 128, 3), "compression": "gzip"}
+            file.create_dataset(f"traj_{number}/obs", data=frames + number, **layout)
+    both = jaxtraj.concat([load(tmp_path / "a.h5", cache=cache) for _ in range(2)])
+    source, order = jaxtraj.StepSource(both), np.random.default_rng(0).integers(0, 320, 200)
+    tracemalloc.start()
+    batch = source.take(order)["obs"]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    expected = frames[order % 4] + (order % 160 // 4).astype(np.uint8)[:, None, None, None]
+    np.testing.assert_array_equal(batch, expected)
+    assert peak < 1.2 * batch.nbytes
+
+
+@pytest.mark.parametrize("cache", ["all", "low_dim", "disk", "none"])
+def test_a_subsets_pickle_holds_only_its_own_rows(tmp_path, cache):
+    import h5py
+
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for number in range(100):
+            file[f"traj_{number}/actions"] = np.full((20, 30), number, np.float64)
+            file[f"traj_{number}/obs"] = np.full((21, 5000), number, np.uint8)
+    episodes = load(tmp_path / "a.h5", cache=cache)
+    whole, part = (pickle.dumps(jaxtraj.StepSource(e)) for e in (episodes, episodes[[70, 3]]))
+    assert len(part) < len(whole) / 8
+    batch = pickle.loads(part).take([0, 39])
+    assert batch["action"][:, 0].tolist() == batch["obs"][:, 0].tolist() == [70, 3]
