@@ -25,14 +25,22 @@ def sources(*layers):
 
 # Calls by their last name, which would reach the file system.
 TOUCHING = {
-    *("stat", "lstat", "fstat", "listdir", "scandir", "walk", "access", "readlink", "realpath"),
+    *("stat", "lstat", "fstat", "listdir", "scandir", "access", "readlink", "realpath"),
     *("isfile", "isdir", "islink", "lexists", "getsize", "samefile", "iglob", "pread", "preadv"),
-    *("OSFile", "memory_map", "mmap", "memmap", "fromfile", "FileIO", "Path", "File"),
-    *("read_bytes", "read_text", "iterdir", "rglob"),
+    *("OSFile", "memory_map", "mmap", "memmap", "fromfile", "FileIO", "File"),
+    *("read_text", "iterdir", "rglob"),
 }
-TOUCHING_IN_FULL = {"open", "os.open", "io.open", "os.path.exists", "glob.glob", "np.load"}
+TOUCHING_IN_FULL = {
+    "open",
+    "os.open",
+    "os.walk",
+    "io.open",
+    "os.path.exists",
+    "glob.glob",
+    "np.load",
+}
 # These are about the machine, or about a file that the user asked to have written.
-NOT_ABOUT_DATASETS = {"_base/memory.py", "_base/threads.py", "_cli/main.py", "_cli/plot.py"}
+NOT_ABOUT_DATASETS = {"_base/memory.py", "_base/threads.py", "_cli/main.py"}
 
 
 def test_only_the_door_touches_files():

@@ -1,4 +1,4 @@
-"""A storage that fails, moves or is shared: right values or an `OSError`, and nothing remembered."""
+"""A storage that fails, moves or is shared: right values or an `OSError`, none remembered."""
 
 import errno
 import os
@@ -166,10 +166,11 @@ def renumber_inodes(path, monkeypatch):
         def __getattr__(self, name):
             return getattr(self._real, name)
 
+    def renumbering(call):
+        return lambda *arguments, **options: Status(call(*arguments, **options))
+
     for name in ("stat", "fstat"):
-        monkeypatch.setattr(
-            os, name, lambda *a, _call=getattr(os, name), **k: Status(_call(*a, **k))
-        )
+        monkeypatch.setattr(os, name, renumbering(getattr(os, name)))
 
 
 @pytest.mark.parametrize(

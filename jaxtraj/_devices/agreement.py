@@ -32,7 +32,7 @@ def values_digest(episodes: Episodes) -> str:
     """32 hex digits for a sample of the small leaves' values, the same on every machine.
 
     A source's fingerprint has names, lengths and shapes, which two datasets can share: the
-    episodes of every ALOHA task are `episode_0`, `episode_1`, ... and of one length. Values tell
+    episodes of two tasks may all be `episode_0`, `episode_1`, ... and of one length. Values tell
     them apart. The sample has a fixed size, so it costs one batch without its frames, whatever
     the dataset's size or cache mode. Frames are left out even where they are small, because two
     builds of a codec may decode them differently.

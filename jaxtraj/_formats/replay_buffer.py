@@ -40,7 +40,6 @@ class ReplayBufferReader(Reader):
         self._zarr = Hierarchy(location, roots=("data", "meta"), stream=options.stream)
         self._arrays: dict[str, ZarrArray | Unreadable] = {}
         self._ends_files: tuple[File, ...] = ()
-        self._unchosen: set[str] = set()
         self._total = 0
         self._stored_rows: set[int] = set()  # How many rows a sound array may have.
 
@@ -91,16 +90,9 @@ class ReplayBufferReader(Reader):
                 arrays[path] = array
             elif wants(path):
                 arrays[path] = self._rows(path, array, start, stop)
-        self._notice_filled(arrays)
+                if array.filled:
+                    self.notice("filled_chunks", _filled(array), key=path)
         return Contents(stop - start, arrays)
-
-    def _notice_filled(self, arrays: Arrays) -> None:
-        """`load` also looks at every key once, so a key counts as chosen until it is left out."""
-        if any(isinstance(array, StoredArray) for array in arrays.values()):
-            self._unchosen |= self._arrays.keys() - arrays.keys()
-        for path, array in self._arrays.items():
-            if isinstance(array, ZarrArray) and array.filled and path not in self._unchosen:
-                self.notice("filled_chunks", _filled(array), key=path)
 
     def _rows(self, path: str, array: ZarrArray, start: int, stop: int) -> StoredArray | Unreadable:
         try:

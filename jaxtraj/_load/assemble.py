@@ -36,6 +36,7 @@ def assemble(catalog: Catalog, request: Request, problems: Problems) -> Episodes
     )
     siblings = catalog.siblings(described[0])
     plan = plan_leaves(described, siblings, selection, request.align is not None, former)
+    catalog.used = plan.stored
     sizes = leaf_sizes(request.resize, plan, described)
     resized = stored_sizes(sizes, plan)
     described = consistent(described, plan.stored, problems, resized, selection.keys)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
@@ -36,6 +36,7 @@ class Catalog:
 
     Attributes:
         verdicts: For an index: each meta that `where` was asked about, and its answer.
+        used: The stored paths behind the leaves, once these are planned.
     """
 
     def __init__(self, request: Request, problems: Problems, journal: Journal) -> None:
@@ -67,6 +68,7 @@ class Catalog:
             (r, entry) for r, listed in self._listed.items() for entry in listed.entries
         ]
         self._name = found[0][1].path + (f" and {len(found) - 1} more" if len(found) > 1 else "")
+        self.used: Collection[str] = ()
         self.verdicts: list[tuple[Meta, bool]] = []
 
     def info(self) -> dict[str, Any]:
@@ -92,14 +94,16 @@ class Catalog:
         return self._listed[episode.reader].entries
 
     def notices(self, chosen: Sequence[Mapping[str, Any]]) -> list[dict[str, str | None]]:
-        """What the readers noticed of their datasets and of the episodes with this meta."""
+        """What the readers noticed of the chosen keys, in the episodes with this meta."""
         if not any(reader.notices for reader in self._listed):
             return []
+        selection, opt_in = self._request.selection, {*self.reader_type.opt_in, "next_obs"}
         files = {(self._entries[meta["id"]][0], meta["name"]): meta["file"] for meta in chosen}
         return [
             {"code": code, "file": file, "episode": episode, "key": key, "message": message}
             for reader in self._listed
             for (code, episode, key), message in reader.notices.items()
+            if key is None or key in self.used or selection.touches(key, opt_in)
             if (file := reader.path if episode is None else files.get((reader, episode)))
         ]
 

@@ -110,7 +110,7 @@ def _stored_arrays(
         # A stored `next_obs` belongs to the pairing of actions that `align` replaces.
         found = {path: array for path, array in found.items() if root(path) != "next_obs"}
     if not reader.only_per_step:
-        others = _not_per_step(found, described, siblings, selection)
+        others = _not_per_step(found, described, siblings)
         found = {p: x for p, x in found.items() if p not in others or selection.spells_out(p)}
     return found
 
@@ -191,7 +191,7 @@ def _is_broken(array: StoredArray | Unreadable) -> bool:
 
 
 def _not_per_step(
-    found: Arrays, described: Sequence[Described], siblings: Sequence[Entry], selection: Selection
+    found: Arrays, described: Sequence[Described], siblings: Sequence[Entry]
 ) -> set[str]:
     """Which arrays, of names that the format does not fix, have no row for each step.
 
@@ -230,8 +230,7 @@ def _not_per_step(
         if 2 * odd > len(counts) or (odd and is_constant):
             others.add(path)
             # A length that follows the episode's was surely meant to be a step's.
-            follows = not is_constant and len({rows - length for rows, length in counts}) == 1
-            if follows and selection.touches(path, reader.opt_in):
+            if not is_constant and len({rows - length for rows, length in counts}) == 1:
                 rows, length = counts[0]
                 described[0].reader.notice(
                     "wrong-length",
