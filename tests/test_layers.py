@@ -58,10 +58,14 @@ def test_only_the_door_touches_files():
 
 
 def test_only_the_formats_know_a_format():
-    words = r"maniskill|robomimic|lerobot|rlds|aloha|minari|env_states|frame_index|episode_ends"
+    keys = "env_states|frame_index|episode_ends"
+    words = f"{keys}|maniskill|robomimic|lerobot|rlds|aloha|minari"
     layers = ("_containers", "_columns", "_io", "_base", "_episodes", "_sampling", "_batches")
-    for name, text in sources(*layers, "_devices", "_tools").items():
+    for name, text in sources(*layers, "_devices").items():
         assert not re.findall(words, text, re.IGNORECASE), name
+    # These may name a format in advice to the user, but act on none of its keys.
+    for name, text in sources("_load", "_tools", "_cli").items():
+        assert not re.findall(keys, text), name
 
 
 def test_containers_stand_alone():

@@ -6,8 +6,10 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.progress import Advance
+from jaxtraj._base.segments import equal_runs
 from jaxtraj._base.threads import for_each
 from jaxtraj._columns.column import MemoryColumn
+from jaxtraj._columns.stored import StoredArray
 from jaxtraj._columns.streamed import StreamedColumn
 
 _PIECE_BYTES = 16 << 20
@@ -86,12 +88,25 @@ def into_memory(column: StreamedColumn, advance: Advance, find_all: bool) -> Mem
 
 
 def prepare_streaming(column: StreamedColumn, advance: Advance, find_all: bool) -> StreamedColumn:
+    """Has every episode's array index what reading will need, and say if it cannot be read."""
     damage = Damage(find_all)
-    for episode, count in enumerate(column.counts.tolist()):
-        try:
-            column.prepare(episode)
-        except FormatError as error:
-            damage.add(episode, error)
-        advance(count * column.row_bytes)
+    for number, begin, end in equal_runs(column.spans[0]):
+        array, rows = column.arrays[number], int(column.counts[begin:end].sum())
+        # An array that episodes share is asked once, if all of it is used and nothing is wrong.
+        if not (end - begin > 1 and rows == array.shape[0] and _prepares(array)):
+            for episode in range(begin, end):
+                try:
+                    column.prepare(episode)
+                except FormatError as error:
+                    damage.add(episode, error)
+        advance(rows * column.row_bytes)
     damage.raise_any()
     return column
+
+
+def _prepares(array: StoredArray) -> bool:
+    try:
+        array.prepare()
+    except FormatError:
+        return False
+    return True

@@ -104,6 +104,10 @@ class ResizedArray(WrappedArray):
             self.inner.read(rows[begin:end], frames)
             _resize_into(frames, out[begin:end], self._size, shape[height_axis(shape) :])
 
+    def part(self, start: int, stop: int) -> StoredArray:
+        inner = self.inner.part(start, stop)
+        return self if inner is self.inner else ResizedArray(inner, self._size)
+
     def prepare(self) -> None:
         require_pillow()  # So that a missing extra shows at load, not in the first batch.
         self.inner.prepare()

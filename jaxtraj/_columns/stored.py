@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.memory import format_bytes
+from jaxtraj._base.segments import equal_runs, starts_of
 from jaxtraj._base.storable import Storable
 from jaxtraj._io.files import File
 
@@ -149,3 +150,51 @@ def require_backing(nbytes: int, shape: tuple[int, ...], stored_bytes: int) -> N
             f"{format_bytes(stored_bytes)} for it. It was never written, or the file is damaged. "
             "Leave it out with `exclude`, or record it again."
         )
+
+
+class JoinedArray(StoredArray):
+    """Arrays of one row shape and dtype end to end, usually one for each of several episodes."""
+
+    __slots__ = ("_starts", "counts")
+
+    def __init__(
+        self, counts: np.ndarray, row: tuple[int, ...], dtype: np.dtype, files: tuple[File, ...]
+    ) -> None:
+        super().__init__((int(counts.sum()), *row), dtype, files)
+        self.counts, self._starts = counts, starts_of(counts)
+
+    @abc.abstractmethod
+    def member(self, number: int) -> StoredArray: ...
+
+    def part(self, start: int, stop: int) -> StoredArray:
+        number = int(self._starts.searchsorted(start, side="right")) - 1
+        first = int(self._starts[number])
+        if stop - first > self.counts[number]:
+            return super().part(start, stop)
+        return self.member(number).part(start - first, stop - first)
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        for number, begin, end in equal_runs(self._starts.searchsorted(rows, side="right") - 1):
+            self.member(number).read(rows[begin:end] - self._starts[number], out[begin:end])
+
+    def prepare(self) -> None:
+        for number in range(len(self.counts)):
+            self.member(number).prepare()
+
+
+class ListedArrays(JoinedArray):
+    """Those of a list."""
+
+    __slots__ = ("_members",)
+
+    def __init__(self, members: Sequence[StoredArray]) -> None:
+        counts = np.array([member.shape[0] for member in members], np.int64)
+        files = tuple({file: None for member in members for file in member.files})
+        super().__init__(counts, members[0].shape[1:], members[0].dtype, files)
+        self._members = members
+
+    def arguments(self) -> tuple[Any, ...]:
+        return (self._members,)
+
+    def member(self, number: int) -> StoredArray:
+        return self._members[number]
