@@ -115,20 +115,21 @@ def test_links_text_and_unwritten_chunks(tmp_path):
     assert_equal(read(path)[0], written | {"link": written["half"]})
 
 
-@pytest.mark.parametrize("ordered", [False, True])
-def test_an_altered_header_never_gives_other_values_than_hdf5_does(tmp_path, ordered):
-    write(path := tmp_path / "f.h5", count=4, ordered=ordered)
+@pytest.mark.parametrize("options", [{}, {"ordered": True}, {"compression": 4, "shuffle": True}])
+def test_an_altered_header_never_gives_other_values_than_hdf5_does(tmp_path, options):
+    write(path := tmp_path / "f.h5", count=4, **options)
     intact, rng, compared = np.fromfile(path, np.uint8), np.random.default_rng(0), 0
     for at in rng.choice(np.flatnonzero(intact), int(os.environ.get("JAXTRAJ_TEST_TRIALS", 150))):
         data = intact.copy()
         data[at] ^= 1 << int(rng.integers(8))
         data.tofile(path)
         try:
-            values, _ = read(path)
-            reference, _ = read_with_h5py(path)
+            values, attributes = read(path)
+            reference, their_attributes = read_with_h5py(path)
         except FormatError:
             continue
         readable = {name: array for name, array in reference.items() if array is not None}
         assert_equal({name: values[name] for name in readable}, readable)
+        np.testing.assert_equal(attributes, their_attributes)
         compared += 1
     assert compared > 20

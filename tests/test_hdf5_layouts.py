@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import threading
+import zlib
 
 import h5py
 import hdf5plugin
@@ -258,3 +259,15 @@ def test_windows_and_scattered_rows_of_chunks_that_cut_through_pixels(
         array = store.arrays("", {}, lambda path: True)["frames"]
     for rows in (np.arange(5, 15), np.arange(22, 23), np.arange(1, 23, 2), np.r_[0:3, 11:14]):
         np.testing.assert_array_equal(array.take(rows), values[rows], strict=True)
+
+
+@pytest.mark.parametrize("chunk_rows", [2, 4])
+@pytest.mark.parametrize(("compression", "pack"), [(None, bytes), ("gzip", zlib.compress)])
+def test_a_chunk_that_is_too_short_is_an_error(tmp_path, chunk_rows, compression, pack):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        settings = {"chunks": (chunk_rows, 5), "compression": compression}
+        dataset = file.create_dataset("traj_0/actions", (4, 5), "u1", **settings)
+        for row in range(0, 4, chunk_rows):
+            dataset.id.write_direct_chunk((row, 0), pack(b"short"))
+    with pytest.raises(jaxtraj.FormatError, match="traj_0.*chunk is shorter"):
+        load(tmp_path / "a.h5", keys="action")

@@ -33,6 +33,9 @@ _MAX_DEFLATION = 1032
 _FETCH_BYTES = 1 << 20
 _MAX_CHANNELS = 4
 _WORD_BYTES = (2, 4, 8)
+_SHORT_CHUNK = (
+    "a chunk is shorter than its declared shape. The file is damaged; record or download it again."
+)
 
 
 class ChunkedArray(LibraryArray):
@@ -94,17 +97,16 @@ class ChunkedArray(LibraryArray):
     def index_from(self, chunks: list[Chunk]) -> np.ndarray:
         if self.files[0].growing:
             chunks = [chunk for chunk in chunks if chunk[0][0] < self.shape[0]]
+        chunk_bytes = math.prod(self._chunk) * self.dtype.itemsize
+        if not self._deflated and any(chunk[3] < chunk_bytes for chunk in chunks):
+            raise FormatError(_SHORT_CHUNK)  # HDF5 would fill it up with whatever is in memory.
         grid = [range(0, size, side) for size, side in zip(self.shape, self._chunk)]
         index = np.empty((2, 0, 0), np.int64)
         if len(chunks) == math.prod(map(len, grid)):
             corners, skipped_filters, offsets, sizes = zip(*sorted(chunks))
-            chunk_bytes = math.prod(self._chunk) * self.dtype.itemsize
-            if self._deflated:
-                sizes_fit = chunk_bytes <= _MAX_DEFLATION * min(sizes)
-            else:
-                sizes_fit = {*sizes} == {chunk_bytes}
             if (
-                sizes_fit
+                chunk_bytes <= _MAX_DEFLATION * min(sizes)
+                and (self._deflated or max(sizes) == chunk_bytes)
                 and corners == tuple(itertools.product(*grid))
                 and not any(skipped_filters)
                 and max(map(operator.add, offsets, sizes)) <= self.files[0].size
@@ -153,10 +155,7 @@ class ChunkedArray(LibraryArray):
                 for _, wanted, target in group:
                     slab = self._inflated(itertools.islice(stored, per_slab), layout.chunk_bytes)
                     if len(slab) != per_slab * layout.chunk_bytes:
-                        raise FormatError(
-                            "a compressed chunk is shorter than its declared shape. The file is "
-                            "damaged; record or download it again."
-                        )
+                        raise FormatError(_SHORT_CHUNK)
                     layout.copy(self._unshuffled(slab, per_slab), wanted, out[target])
 
     def _inflated(self, chunks: Iterator[Any], chunk_bytes: int) -> Any:

@@ -153,7 +153,7 @@ class Headers:
             data, at = self._read(start, size), 0
             while at < size:
                 kind, length, flags = unpack(data, at)
-                begin = at + 8
+                begin = at + _MESSAGE.size
                 at = begin + length
                 if flags & _IS_SHARED:
                     raise Unusual
@@ -187,15 +187,17 @@ class Headers:
         self, address: int, kind: int, entry: struct.Struct, seen: set[int], depth: int = 0
     ) -> Iterator[Any]:
         """The entries at the bottom of a B-tree, in order. Each ends with an address."""
-        signature, stored_kind, level, count = _TREE_NODE.unpack(self._read(address, 24))
+        signature, stored_kind, level, count = _TREE_NODE.unpack(
+            self._read(address, _TREE_NODE.size)
+        )
         if signature != b"TREE" or stored_kind != kind or address in seen:
             raise Unusual
+        seen.add(address)
         entries = entry.iter_unpack(self._read(address + _TREE_NODE.size, count * entry.size))
         if not level:
             return entries
         if depth + level > _MAX_TREE_LEVEL:
             raise Unusual
-        seen.add(address)
         below = [self._leaves(child[-1], kind, entry, seen, depth + 1) for child in entries]
         return (leaf for leaves in below for leaf in leaves)
 

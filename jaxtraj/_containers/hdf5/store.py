@@ -1,5 +1,6 @@
 """Walking an HDF5 file's groups, across its links, for their attributes and arrays."""
 
+import dataclasses
 import functools
 import itertools
 import os
@@ -24,6 +25,7 @@ from jaxtraj._io.locations import Location
 # HDF5's own limit on the soft and external links in one path.
 _MAX_LINKS = 16
 _MAX_VIRTUAL_DEPTH = 8
+_MAX_PASSED = 32
 _PLAIN_CLASSES = (h5t.INTEGER, h5t.FLOAT, h5t.STRING, h5t.ENUM)
 
 # By name: the address of a hard link, the path of a soft one, or an external one's file and path.
@@ -43,6 +45,13 @@ class _Node(NamedTuple):
     name: bytes
     address: int | None
     files: tuple[File, ...]
+
+
+@dataclasses.dataclass(slots=True)
+class _Walk:
+    wants: Wants
+    arrays: Arrays = dataclasses.field(default_factory=dict)
+    visits: int = 0
 
 
 class _NotFound(FormatError):
@@ -110,42 +119,45 @@ class HDF5Store:
             renames: New names for its direct members; `None` leaves one out.
             wants: Decides on paths after renaming.
         """
-        arrays: Arrays = {}
-        visits = itertools.count()
+        top, walk = self._find(group), _Walk(wants)
+        self._walk(top, self._members(top), "", renames, walk)
+        return walk.arrays
 
-        def walk(
-            parent: _Node, members: _Members, prefix: str, renames: Mapping[str, str | None]
-        ) -> None:
-            seen = set()
-            for link, target in members.items():
-                stored_name = link.decode(errors="replace")
-                name = renames.get(stored_name, stored_name)
-                if name is None or not wants(path := prefix + name):
-                    continue
-                if name in seen:
-                    raise FormatError(f"two of its members would both be {path!r}. Rename one.")
-                seen.add(name)
-                try:
-                    if next(visits) >= MAX_NODES or path.count("/") >= MAX_DEPTH:
-                        raise _Endless(
-                            f"it nests over {MAX_DEPTH} levels deep or holds over {MAX_NODES} "
-                            "members, so its links probably form a cycle. Remove that link, or "
-                            "leave the key out with `exclude`."
-                        )
-                    node = self._follow(parent, link, target)
-                    found = self._read(node)
-                    if isinstance(found, dict):
-                        walk(node, found, path + "/", {})
-                    elif found is not None:
-                        arrays[path] = found
-                except FormatError as error:
-                    if prefix and isinstance(error, _Endless):
-                        raise
-                    arrays[path] = error
-
-        top = self._find(group)
-        walk(top, self._members(top), "", renames)
-        return arrays
+    def _walk(
+        self,
+        group: _Node,
+        members: _Members,
+        prefix: str,
+        renames: Mapping[str, str | None],
+        walk: _Walk,
+    ) -> None:
+        seen, is_too_deep = set(), prefix.count("/") >= MAX_DEPTH
+        for link, target in members.items():
+            stored_name = link.decode(errors="replace")
+            name = renames.get(stored_name, stored_name)
+            if name is None or not walk.wants(path := prefix + name):
+                continue
+            if name in seen:
+                raise FormatError(f"two of its members would both be {path!r}. Rename one.")
+            seen.add(name)
+            walk.visits += 1
+            try:
+                if is_too_deep or walk.visits > MAX_NODES:
+                    raise _Endless(
+                        f"it nests over {MAX_DEPTH} levels deep or holds over {MAX_NODES} "
+                        "members, so its links probably form a cycle. Remove that link, or "
+                        "leave the key out with `exclude`."
+                    )
+                node = self._follow(group, link, target)
+                found = self._read(node)
+                if isinstance(found, dict):
+                    self._walk(node, found, path + "/", {}, walk)
+                elif found is not None:
+                    walk.arrays[path] = found
+            except FormatError as error:
+                if prefix and isinstance(error, _Endless):
+                    raise
+                walk.arrays[path] = error
 
     def _read(self, node: _Node, depth: int = 0) -> _Members | StoredArray | Unsupported | None:
         """A group's members or a dataset's array; `None` for anything else."""
@@ -153,11 +165,9 @@ class HDF5Store:
         if (headers := holder.headers) is not None and address is not None:
             try:
                 parsed = headers.node(address)
-                return (
-                    parsed
-                    if isinstance(parsed, dict)
-                    else from_header(parsed, headers, name, files)
-                )
+                if isinstance(parsed, dict):
+                    return parsed
+                return from_header(parsed, headers, name, files)
             except UNUSUAL:
                 pass
         found = holder.call(functools.partial(_read_with_h5py, node))
@@ -178,9 +188,9 @@ class HDF5Store:
         for link in path.split(b"/"):
             if link not in (b"", b"."):
                 members = self._members(node)
-                if len(self._passed) >= MAX_DEPTH:
-                    self._passed = dict(itertools.islice(self._passed.items(), 2))
-                self._passed[node] = members
+                # The first to be passed are those above all episodes, which are the large ones.
+                if len(self._passed) < _MAX_PASSED:
+                    self._passed[node] = members
                 if link not in members:
                     raise _NotFound(f"it has no {os.fsdecode(path)!r}.")
                 node = self._follow(node, link, members[link], links)
