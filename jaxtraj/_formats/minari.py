@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import re
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from jaxtraj._columns.stored import (
     Unreadable,
 )
 from jaxtraj._containers.arrow.arrays import ArrowArray, ArrowBytes
-from jaxtraj._containers.arrow.table import ArrowTable, open_table
+from jaxtraj._containers.arrow.table import ArrowTable, Schema, open_table
 from jaxtraj._containers.arrow.values import Field, Names, to_numpy
 from jaxtraj._formats.hdf5_reader import HDF5Reader
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, ReadOptions
@@ -46,6 +46,25 @@ _ARROW_BLOCK_ROWS = 32768
 _UINT8 = np.dtype(np.uint8)
 
 
+class _ArrowLeaf(NamedTuple):
+    """What a schema and the spaces say of a leaf. Episodes repeat it, so it is worked out once.
+
+    Attributes:
+        shape: Of a step, for a leaf that is stored flat.
+        is_small: Whether it will be in RAM anyway, and so is read while its file is open.
+        has_terminal: Whether its last row is data. In the other leaves it is padding.
+        is_promised: Whether every step must have numbers of one shape. In other leaves, nulls and
+            uneven lists are no damage.
+    """
+
+    path: str
+    field: Field
+    shape: tuple[int, ...] | None
+    is_small: bool
+    has_terminal: bool
+    is_promised: bool
+
+
 class MinariReader(HDF5Reader):
     format = "minari"
     opt_in = ("infos",)
@@ -57,6 +76,7 @@ class MinariReader(HDF5Reader):
         self._is_hdf5 = self._main.exists() or self._main.link_target() is not None
         # The shape of a step, for each leaf of the spaces that has one.
         self._shapes: dict[str, tuple[int, ...]] = {}
+        self._arrow_leaves = functools.lru_cache(maxsize=8)(self._wanted_leaves)
 
     @classmethod
     def recognises(cls, probe: Probe) -> bool:
@@ -101,22 +121,21 @@ class MinariReader(HDF5Reader):
         return Listing([Entry(name, (self._folder / name).path) for name in names], self.info)
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
-        def needs(path: str) -> bool:
-            return path == "infos" or path in _SUCCESS_PATHS or wants(path)
-
         read = self._from_hdf5 if self._is_hdf5 else self._from_arrow
-        length, arrays, stored = read(entry, needs)
+        length, arrays, stored = read(entry, wants)
         known = {"success": _success(arrays, length), "seed": as_int(stored.get("seed"))}
         for path, array in arrays.items():
             # Row 0 is from the reset, and success may show in the last row alone.
-            rows = array.shape[0] if isinstance(array, StoredArray) else None
-            if root(path) == "infos" and rows == length + 1:
-                arrays[path] = SlicedArray(cast(StoredArray, array), 1, length + 1)
+            is_info = path.startswith("infos") and root(path) == "infos"
+            if is_info and isinstance(array, StoredArray) and array.shape[0] == length + 1:
+                arrays[path] = SlicedArray(array, 1, length + 1)
         meta = {"env_id": self.info["env_id"]} | stored | known | {"task": None, "splits": ()}
         return Contents(length, arrays, meta)
 
     def _from_hdf5(self, entry: Entry, wants: Wants) -> tuple[int, Arrays, dict[str, Any]]:
-        length, stored = self.episode_arrays(entry.name, _RENAMES, lambda p: wants(_numbered(p)))
+        length, stored = self.episode_arrays(
+            entry.name, _RENAMES, lambda path: _needs(wants, _numbered(path))
+        )
         paths = list(stored)
         if any("/_index_" in path for path in paths):  # HDF5 lists item 10 before item 2.
             paths.sort(key=natural_key)
@@ -167,63 +186,70 @@ class MinariReader(HDF5Reader):
         stored = read_json((folder / _METADATA).file()) if _METADATA in members else {}
         file = (folder / parts[0]).file()
         with open_table(file, "minari") as table:
-            paths = {_path_of(names): field for names, field in table.schema.fields.items()}
-            fields = {path: field for path, field in paths.items() if wants(path)}
-            columns = _read_each(table, [f.names for f in fields.values() if _is_small(f)])
-            table_rows = table.rows
-            length = _arrow_length(table_rows, table.groups, as_int(stored.get("total_steps")))
+            leaves = self._arrow_leaves(table.schema, wants)
+            columns = _read_each(table, [leaf.field.names for leaf in leaves if leaf.is_small])
+            rows = table.rows
+            length = _arrow_length(rows, table.groups, as_int(stored.get("total_steps")))
         arrays: Arrays = {}
-        for path, field in fields.items():
-            rows = table_rows if root(path) in ("obs", "infos") else length
+        for leaf in leaves:
             try:
-                if field.is_bytes:
-                    strings = ArrowBytes(rows, file, field.names)
-                    is_encoded = self._is_encoded(path, strings)
-                    arrays[path] = self._frames(path, strings) if is_encoded else _opaque_bytes()
-                else:
-                    values = columns.get(field.names)
-                    arrays[path] = self._arrow_leaf(path, field, rows, file, values)
+                column = columns.get(leaf.field.names)
+                arrays[leaf.path] = self._arrow_array(
+                    leaf, rows if leaf.has_terminal else length, file, column
+                )
             except FormatError as error:
-                arrays[path] = error
+                arrays[leaf.path] = error
         return length, arrays, stored
 
-    def _arrow_leaf(
-        self, path: str, field: Field, rows: int, file: File, column: Any
-    ) -> StoredArray:
-        """The first `rows` of a leaf. `column` is what `_read_each` gave, unless it is large."""
+    def _wanted_leaves(self, schema: Schema, wants: Wants) -> list[_ArrowLeaf]:
+        leaves = []
+        for (first, *rest), field in schema.fields.items():
+            path = "/".join([_RENAMES.get(first, first), *rest])
+            if not _needs(wants, path):
+                continue
+            shape = None if field.width is None else self._shapes.get(path, (field.width,))
+            if shape is not None and (sizes := field.metadata.get(b"shape")) is not None:
+                shape = tuple(int(n) if n.isdigit() else 0 for n in sizes.split(b",") if n)
+            dtype, top = field.dtype, root(path)
+            is_small = dtype is not None and (field.width or 0) * dtype.itemsize < LARGE_ROW_BYTES
+            is_scalar = dtype is not None and dtype.kind != "O" and "list" not in field.type
+            is_promised = top != "infos" and (is_scalar or path in self._shapes)
+            has_terminal = top in ("obs", "infos")
+            leaves.append(_ArrowLeaf(path, field, shape, is_small, has_terminal, is_promised))
+        return leaves
+
+    def _arrow_array(
+        self, leaf: _ArrowLeaf, rows: int, file: File, column: Any
+    ) -> StoredArray | Unreadable:
+        """The first `rows` of a leaf. `column` is what `_read_each` gave for a small one."""
+        field, shape = leaf.field, leaf.shape
+        if field.is_bytes:
+            strings = ArrowBytes(rows, file, field.names)
+            is_encoded = self._is_encoded(leaf.path, strings)
+            return self._frames(leaf.path, strings) if is_encoded else _opaque_bytes()
         if field.dtype is None:
-            raise field.unsupported()
+            return field.unsupported()
         if isinstance(column, FormatError):
-            raise column
+            return column
         try:
-            shape = self._step_shape(path, field)
+            if shape is not None and math.prod(shape) != field.width:
+                raise FormatError(
+                    f"it has {field.width} values a step, but its declared shape is {shape}. "
+                    "The metadata may be another dataset's; download the dataset again."
+                )
             if column is None:
                 return ArrowArray((rows, *(shape or ())), field.dtype, (file,), field.names)
-            values = to_numpy(column if rows == len(column) else column.slice(0, rows))
+            values = to_numpy(column if leaf.has_terminal else column.slice(0, rows))
         except FormatError as error:
-            # Where nothing promised a number for each step, gaps and uneven lists are no damage.
-            is_plain = field.dtype.kind != "O" and "list" not in field.type
-            if root(path) != "infos" and (is_plain or path in self._shapes):
-                raise
-            raise Unsupported(str(error)) from error
-        if shape is not None:
+            return error if leaf.is_promised else Unsupported(str(error))
+        if shape is not None and shape != values.shape[1:]:
             values = values.reshape(rows, *shape)
         # A view would keep the whole table in memory, images included.
         return LoadedArray(values.copy(), (file,))
 
-    def _step_shape(self, path: str, field: Field) -> tuple[int, ...] | None:
-        """Of a leaf that is stored flat. The field itself or the spaces tell it."""
-        if field.width is None:
-            return None
-        shape = self._shapes.get(path, (field.width,))
-        if (sizes := field.metadata.get(b"shape")) is not None:
-            shape = tuple(int(size) if size.isdigit() else 0 for size in sizes.split(b",") if size)
-        if math.prod(shape) != field.width:
-            raise FormatError(
-                f"it has {field.width} values a step, but its declared shape is {shape}. "
-                "The metadata may be another dataset's; download the dataset again."
-            )
-        return shape
+
+def _needs(wants: Wants, path: str) -> bool:
+    return path == "infos" or path in _SUCCESS_PATHS or wants(path)
 
 
 def _require_data(location: Location) -> None:
@@ -236,11 +262,6 @@ def _opaque_bytes() -> Unsupported:
         "its rows are byte strings of their own lengths, and not the images of a space. Leave "
         "the key out with `exclude`."
     )
-
-
-def _is_small(field: Field) -> bool:
-    """Whether it will be in RAM anyway, and so is read while its file is open."""
-    return field.dtype is not None and (field.width or 0) * field.dtype.itemsize < LARGE_ROW_BYTES
 
 
 def _read_each(table: ArrowTable, leaves: list[Names]) -> dict[Names, Any]:
@@ -267,11 +288,6 @@ def _arrow_length(rows: int, blocks: int, listed: int | None) -> int:
             "Download both again, or use on_error='skip'."
         )
     return max(0, rows - 1) if listed is None else max(0, listed)
-
-
-@functools.lru_cache(maxsize=4096)
-def _path_of(names: Names) -> str:
-    return "/".join([_RENAMES.get(names[0], names[0]), *names[1:]])
 
 
 @functools.lru_cache(maxsize=4096)

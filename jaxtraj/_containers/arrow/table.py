@@ -7,7 +7,7 @@ from a schema is worked out once for all files that share it. Reading and parsin
 
 import abc
 import contextlib
-import itertools
+import functools
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -44,6 +44,15 @@ class Schema:
             self.numbers.setdefault(path[0], []).append(number)
             for depth in range(len(path)):
                 self.numbers.setdefault(tuple(path[: depth + 1]), []).append(number)
+        for names in self.fields:  # An IPC file gives a struct only as a whole.
+            for depth in range(len(names)):
+                self.numbers.setdefault(names[: depth + 1], self.numbers.get(names[0], []))
+        self.choose = functools.lru_cache(maxsize=8)(self._choose)
+
+    def _choose(self, columns: tuple[Any, ...]) -> tuple[list[Any], list[int]]:
+        """Those of the columns that there are, and the numbers of all that they need."""
+        found = [column for column in columns if self.numbers.get(column)]
+        return found, sorted({number for column in found for number in self.numbers[column]})
 
 
 class ArrowTable(abc.ABC):
@@ -67,21 +76,20 @@ class ArrowTable(abc.ABC):
         One call for many is much cheaper than many calls. If it fails, the file stays open, and
         the sound columns can still be read one by one.
         """
-        found = {column: numbers for column in columns if (numbers := self._numbers(column))}
+        found, numbers = self.schema.choose(tuple(columns))
         if not found:
             return {}
         try:
-            table = self._read(sorted(set(itertools.chain(*found.values()))))
-            return {column: _checked(table, column, self.rows) for column in found}
+            return _arrays(self._read(numbers), found, self.rows)
         except _arrow_errors() as error:
             raise _as_format_error(self.file, error) from error
 
     def blocks(self, column: ColumnName, group: int, size: int) -> Generator[Any, None, None]:
         """A column's rows in one of `group_rows`, as Arrow arrays of `size` rows or fewer."""
         try:
-            if numbers := self._numbers(column):
+            if numbers := self.schema.numbers.get(column):
                 for block in self._blocks(numbers, group, size):
-                    yield _checked(block, column, block.num_rows)
+                    yield _arrays(block, [column], block.num_rows)[column]
         except _arrow_errors() as error:
             raise _as_format_error(self.file, error) from error
 
@@ -95,9 +103,6 @@ class ArrowTable(abc.ABC):
     @abc.abstractmethod
     def group_rows(self) -> list[int]:
         """The rows of each group that `blocks` knows."""
-
-    @abc.abstractmethod
-    def _numbers(self, column: ColumnName) -> list[int] | None: ...
 
     @abc.abstractmethod
     def _read(self, numbers: list[int]) -> Any: ...
@@ -138,9 +143,6 @@ class ParquetTable(ArrowTable):
             raise too_short(self.file)
         return counts
 
-    def _numbers(self, column: ColumnName) -> list[int] | None:
-        return self.schema.numbers.get(column)
-
     def _read(self, numbers: list[int]) -> Any:
         return self._reader.read_all(numbers, use_threads=False)
 
@@ -153,7 +155,7 @@ class IpcTable(ArrowTable):
 
     def __init__(self, file: File, source: Any) -> None:
         self.file, self._source = file, source
-        self._reader = reader = self._open()
+        self._reader = reader = arrow().ipc.open_file(source, options=_ipc_options())
         self.groups = reader.num_record_batches
         schema = reader.schema
         self.schema = _shared_schema(self, schema, lambda: ([name] for name in schema.names))
@@ -168,21 +170,10 @@ class IpcTable(ArrowTable):
     def group_rows(self) -> list[int]:
         return [self.rows]
 
-    def _open(self, **options: Any) -> Any:
-        ipc = arrow().ipc
-        return ipc.open_file(self._source, options=ipc.IpcReadOptions(use_threads=False, **options))
-
-    def _numbers(self, column: ColumnName) -> list[int] | None:
-        if isinstance(column, str):
-            return self.schema.numbers.get(column)
-        is_there = column in self.schema.fields or any(
-            names[: len(column)] == column for names in self.schema.fields
-        )
-        return self.schema.numbers[column[0]] if is_there else None
-
     def _read(self, numbers: list[int]) -> Any:
-        is_small = self.file.size <= SMALL_FILE_BYTES  # In memory, where all columns are views.
-        reader = self._reader if is_small else self._open(included_fields=numbers)
+        reader = self._reader
+        if self.file.size > SMALL_FILE_BYTES:  # Else it is in memory, and all columns are views.
+            reader = arrow().ipc.open_file(self._source, options=_ipc_options(*numbers))
         table = reader.get_batch(0) if self.groups == 1 else reader.read_all()
         self._rows = table.num_rows
         return table
@@ -219,6 +210,12 @@ def _is_ipc(file: File) -> bool:
     return file.path.endswith(".arrow")
 
 
+@functools.lru_cache(maxsize=8)
+def _ipc_options(*columns: int) -> Any:
+    """For reading these columns, or all."""
+    return arrow().ipc.IpcReadOptions(use_threads=False, included_fields=list(columns))
+
+
 def _open(file: File, source: Any, footer: Any) -> ArrowTable:
     try:
         return IpcTable(file, source) if _is_ipc(file) else ParquetTable(file, source, footer)
@@ -232,23 +229,37 @@ def _shared_schema(table: ArrowTable, schema: Any, stored_paths: Any) -> Schema:
     return RECENT.get((type(table), data), lambda: (Schema(schema, stored_paths()), 8 * len(data)))
 
 
-def _checked(table: Any, column: ColumnName, rows: int) -> Any:
-    """One array from a table or a record batch. Arrow trusts a file's offsets unless asked."""
-    names = (column,) if isinstance(column, str) else column
-    values = table.column(names[0])
-    if hasattr(values, "num_chunks"):
-        if values.num_chunks == 1:
-            values = values.chunk(0)
-        else:
+def _arrays(table: Any, columns: Sequence[_Column], rows: int) -> dict[_Column, Any]:
+    """Columns of a table or a record batch. Arrow trusts a file's offsets unless asked not to."""
+    if table.num_rows != rows:
+        raise ValueError(f"it holds {table.num_rows} of its {rows} rows")
+    try:
+        table.validate(full=True)
+        is_sound = True
+    except ValueError:  # Perhaps in a column that only came along.
+        is_sound = False
+    tops: dict[str, Any] = {}
+    arrays = {}
+    for column in columns:
+        name, *path = (column,) if isinstance(column, str) else column
+        if name not in tops:
+            tops[name] = _joined(table.column(name), is_sound)
+        arrays[column] = values = member(tops[name], path)
+        if not is_sound:
             values.validate(full=True)
-            values = values.combine_chunks()
-    if len(names) > 1:
-        values.validate()
-        values = member(values, names[1:])
-    values.validate(full=True)
-    if len(values) != rows:
-        raise ValueError(f"it holds {len(values)} of its {rows} rows")
-    return values
+            if len(values) != rows:
+                raise ValueError(f"a column holds {len(values)} of its {rows} rows")
+    return arrays
+
+
+def _joined(values: Any, is_sound: bool) -> Any:
+    """A column as one array, whose members are safe to take out."""
+    count = getattr(values, "num_chunks", None)
+    if not is_sound:
+        values.validate(full=count not in (None, 1))
+    if count is None:
+        return values
+    return values.chunk(0) if count == 1 else values.combine_chunks()
 
 
 def _arrow_errors() -> tuple[type[Exception], ...]:

@@ -5,7 +5,7 @@ and `pyarrow.compute`, and each call costs more than reading a short column.
 """
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -92,14 +92,13 @@ def _plain_type(kind: Any) -> Any:
     return _plain_type(kind.value_type) if arrow().types.is_dictionary(kind) else kind
 
 
-def member(values: Any, names: Names) -> Any:
+def member(values: Any, names: Sequence[str]) -> Any:
     """The values at a path of struct fields. They are null where a struct above them is."""
     for name in names:
-        values = getattr(values, "storage", values)
-        number = values.type.get_field_index(name)
-        if number < 0:
-            raise ValueError(f"it has several fields named {name!r}")
-        values = values.flatten()[number] if values.null_count else values.field(number)
+        if isinstance(values, arrow().ExtensionArray):
+            values = values.storage
+        field = values.field(name)  # Raises if two have that name.
+        values = values.flatten()[values.type.get_field_index(name)] if values.null_count else field
     return values
 
 
@@ -112,16 +111,17 @@ def to_numpy(values: Any) -> np.ndarray:
     shape = [len(values)]
     while len(shape) <= _MAX_AXES:
         kind = values.type
+        type_id = kind.id
         if values.null_count:
             raise FormatError(f"some of its values are missing (null). {LEAVE_OUT}")
-        if (dtype := ids.dtypes.get(kind.id)) is not None:
+        if (dtype := ids.dtypes.get(type_id)) is not None:
             items = _items(values, dtype)
             return items if len(shape) == 1 else items.reshape(shape)
-        if kind.id == ids.fixed_list:
+        if type_id == ids.fixed_list:
             size = kind.list_size
             first = values.offset * size
-        elif kind.id in ids.list_offsets:
-            first, size = _even_lists(values, ids.list_offsets[kind.id])
+        elif type_id in ids.list_offsets:
+            first, size = _even_lists(values, ids.list_offsets[type_id])
         elif isinstance(kind, arrow().BaseExtensionType):
             values = values.storage
             continue
