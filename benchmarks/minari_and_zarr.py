@@ -25,8 +25,8 @@ def rows() -> Iterator[Row]:
         print("Skipping Minari: JAXTRAJ_PEER_MINARI is not set.", file=sys.stderr)
     else:
         yield _minari(python, "HDF5", target=5)
-        yield _minari(python, "Arrow")
-        yield _minari(python, "Parquet")
+        yield _minari(python, "Arrow", target=1.5)
+        yield _minari(python, "Parquet", target=1.5)
     yield _windows("Low-dim", ["keypoint", "state"], 256, target=10)
     yield _windows("Image", ["img", "state"], 64)
 

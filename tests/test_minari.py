@@ -1,4 +1,7 @@
+import errno
+import itertools
 import json
+import os
 import shutil
 import sys
 
@@ -13,6 +16,7 @@ from samples.frames import encoded
 from samples.minari import LENGTHS, RENAMES, expected, stored_episode, write_dataset
 
 import jaxtraj
+from jaxtraj._io import faults
 
 FORMS = ("hdf5", "arrow", "parquet")
 RECORDINGS = (
@@ -199,3 +203,112 @@ def test_frames_that_another_tool_rewrote_as_large_binary(tmp_path):
     table = pq.read_table(path)
     pq.write_table(table.set_column(0, "observations", table[0].cast("large_binary")), path)
     assert_same(load(tmp_path)[0], expected(episode), atol=2)
+
+
+def rewrite(path, change):
+    """Applies `change` to the table in an Arrow or Parquet file."""
+    data = pyarrow.py_buffer(path.read_bytes())
+    if path.suffix == ".parquet":
+        return pq.write_table(change(pq.read_table(data)), path)
+    table = change(pyarrow.ipc.open_file(data).read_all())
+    with pyarrow.ipc.new_file(str(path), table.schema) as writer:
+        return writer.write_table(table)
+
+
+ODD_COLUMNS = {
+    "not numbers or text": lambda rows: [[{"role": "user"}]] * rows,
+    "varies": lambda rows: [[1] * row for row in range(rows)],
+    "null": lambda rows: [[1], *[None] * (rows - 1)],
+    "byte strings": lambda rows: [b"opaque"] * rows,
+}
+
+
+@pytest.mark.parametrize("form", FORMS[1:])
+@pytest.mark.parametrize("cause", ODD_COLUMNS)
+def test_an_odd_leaf_is_left_out_unless_it_is_named(tmp_path, form, cause):
+    def add_leaf(table):
+        known = table["observations"].chunk(0)
+        names = [*(field.name for field in known.type), "odd"]
+        odd = pyarrow.array(ODD_COLUMNS[cause](len(table)))
+        wider = pyarrow.StructArray.from_arrays([*known.flatten(), odd], names)
+        return table.set_column(0, "observations", wider)
+
+    stored = small_episodes()
+    for path in write_dataset(tmp_path, stored, form).glob("data/*/part-0.*"):
+        rewrite(path, add_leaf)
+    with pytest.warns(UserWarning, match="obs/odd") as caught:
+        assert_holds(load(tmp_path), stored)
+    assert len(caught) == 1
+    with pytest.raises(jaxtraj.FormatError, match=cause):
+        load(tmp_path, keys="obs/odd")
+
+
+@pytest.mark.parametrize("form", FORMS[1:])
+def test_a_shape_that_is_no_number_in_unwanted_infos(tmp_path, form):
+    def spoil(table):
+        kind = pyarrow.list_(pyarrow.int64(), 1)
+        infos = pyarrow.struct([pyarrow.field("odd", kind, metadata={"shape": "n,?"})])
+        return table.set_column(5, "infos", pyarrow.array([{"odd": [0]}] * len(table), infos))
+
+    stored = small_episodes()
+    rewrite(write_dataset(tmp_path, stored, form) / "data" / "1" / f"part-0.{form}", spoil)
+    assert_holds(load(tmp_path), stored)
+
+
+@pytest.mark.parametrize("form", FORMS[1:])
+def test_text_that_is_damaged_in_one_episode_costs_only_that(tmp_path, form):
+    stored = small_episodes()
+    stored[2]["observations"]["mission"] = ["Qz7#kW"] * 3
+    path = write_dataset(tmp_path, stored, form) / "data" / "2" / f"part-0.{form}"
+    path.write_bytes(path.read_bytes().replace(b"Qz7#kW", b"Qz\xff#kW"))
+    assert_holds(load(tmp_path, exclude="obs/mission"), stored)
+    with pytest.warns(UserWarning, match="Skipped 1 "):
+        episodes = load(tmp_path, keys=["obs/mission", "action"], on_error="skip")
+    for found, episode in zip(episodes, stored[:2] + stored[3:], strict=True):
+        assert found["obs"]["mission"].tolist() == episode["observations"]["mission"][:-1]
+        np.testing.assert_array_equal(found["action"], episode["actions"])
+
+
+@pytest.mark.parametrize("form", FORMS[1:])
+def test_episodes_that_are_read_together_keep_their_own_rows_and_types(tmp_path, form):
+    rng = np.random.default_rng(0)
+    stored = [stored_episode(rng, n, success=n % 3 > 0, side=4) for n in rng.integers(1, 9, 40)]
+    for episode in stored[9:12]:
+        episode["rewards"] = episode["rewards"].astype(np.float32)
+    write_dataset(tmp_path, stored, form)
+    for episode in stored:
+        episode["rewards"] = episode["rewards"].astype(np.float64)
+    assert_holds(load(tmp_path), stored)
+    chosen = [episode for episode in stored[5:] if episode["infos"]["success"][-1]][:20]
+    episodes = load(tmp_path, success_only=True, where=lambda meta: meta["id"] >= 5, limit=20)
+    assert_holds(episodes, chosen)
+
+
+@pytest.mark.parametrize("name", ["minari_arrow", "minari_parquet"])
+@pytest.mark.parametrize("call", ["preadv", "open", "stat", "listdir"])
+def test_a_fault_of_the_storage_is_never_damage(tmp_path, monkeypatch, name, call):
+    sample, real = write_sample(name, tmp_path), getattr(os, call, None) or pytest.skip(call)
+    monkeypatch.setattr(faults, "PAUSES", (0,))
+
+    def read_with(failures):
+        calls = itertools.count()
+
+        def failing(target, *arguments, **options):
+            is_ours = call == "preadv" or str(target).startswith(str(sample.path))
+            if is_ours and next(calls) in failures:
+                raise OSError(errno.EIO, "Input/output error")
+            return real(target, *arguments, **options)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(os, call, failing)
+            episodes = load(sample.path, cache="low_dim", on_error="skip")
+            for found, episode in zip(episodes, sample.episodes, strict=True):
+                assert_same(found, episode, sample.atol)
+        return next(calls)
+
+    total = read_with(())
+    for first in range(0, total, max(1, total // 6)):
+        read_with([first])
+        with pytest.raises(OSError, match=sample.path.name) as caught:
+            read_with(range(first, 10**9))
+        assert not isinstance(caught.value, jaxtraj.FormatError)

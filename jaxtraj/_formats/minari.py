@@ -23,8 +23,9 @@ from jaxtraj._columns.stored import (
     Unreadable,
 )
 from jaxtraj._containers.arrow.arrays import ArrowArray, ArrowBytes
-from jaxtraj._containers.arrow.table import ArrowTable, Schema, open_table
-from jaxtraj._containers.arrow.values import Field, Names, to_numpy
+from jaxtraj._containers.arrow.many_files import Columns, read_columns
+from jaxtraj._containers.arrow.table import Schema
+from jaxtraj._containers.arrow.values import Field, to_numpy
 from jaxtraj._formats.hdf5_reader import HDF5Reader
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, ReadOptions
 from jaxtraj._io.files import File
@@ -43,6 +44,9 @@ _RENAMES = {
 _SUCCESS_PATHS = ("infos/success", "infos/is_success")
 _ARROW_PART = re.compile(r"part-[0-9]+\.(arrow|parquet)")
 _ARROW_BLOCK_ROWS = 32768
+# Arrow and Parquet episodes are read together, up to this many, and this many bytes of files.
+_AHEAD_EPISODES = 128
+_AHEAD_BYTES = 16 << 20
 _UINT8 = np.dtype(np.uint8)
 
 
@@ -65,6 +69,10 @@ class _ArrowLeaf(NamedTuple):
     is_promised: bool
 
 
+# An episode's own metadata, its file, and its small leaves.
+_ArrowEpisode = tuple[dict[str, Any], File, Columns]
+
+
 class MinariReader(HDF5Reader):
     format = "minari"
     opt_in = ("infos",)
@@ -77,6 +85,7 @@ class MinariReader(HDF5Reader):
         # The shape of a step, for each leaf of the spaces that has one.
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._arrow_leaves = functools.lru_cache(maxsize=8)(self._wanted_leaves)
+        self._ahead: dict[Wants, dict[int, _ArrowEpisode | FormatError]] = {}
 
     @classmethod
     def recognises(cls, probe: Probe) -> bool:
@@ -118,7 +127,9 @@ class MinariReader(HDF5Reader):
         self.info = metadata | {"env_spec": env_spec, "env_id": env_spec.get("id"), "splits": []}
         if self._is_hdf5:
             return Listing([Entry(name, self.store.path) for name in names], self.info)
-        return Listing([Entry(name, (self._folder / name).path) for name in names], self.info)
+        self._folders = [self._folder / name for name in names]
+        entries = [Entry(names[n], folder.path, where=n) for n, folder in enumerate(self._folders)]
+        return Listing(entries, self.info)
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
         read = self._from_hdf5 if self._is_hdf5 else self._from_arrow
@@ -131,6 +142,10 @@ class MinariReader(HDF5Reader):
                 arrays[path] = SlicedArray(array, 1, length + 1)
         meta = {"env_id": self.info["env_id"]} | stored | known | {"task": None, "splits": ()}
         return Contents(length, arrays, meta)
+
+    def close(self) -> None:
+        super().close()
+        self._ahead = {}
 
     def _from_hdf5(self, entry: Entry, wants: Wants) -> tuple[int, Arrays, dict[str, Any]]:
         length, stored = self.episode_arrays(
@@ -175,31 +190,50 @@ class MinariReader(HDF5Reader):
         return EncodedFrames(source, shape[:2] if shape[2] == 1 else shape, _UINT8)
 
     def _from_arrow(self, entry: Entry, wants: Wants) -> tuple[int, Arrays, dict[str, Any]]:
-        folder = self._folder / entry.name
-        members = folder.names()
-        parts = list(filter(_ARROW_PART.fullmatch, members))
-        if len(parts) != 1:
-            raise FormatError(
-                f"expected one file part-0.arrow or part-0.parquet, found {listing(parts)}. "
-                "Download the dataset again, or leave the episode out with on_error='skip'."
-            )
-        stored = read_json((folder / _METADATA).file()) if _METADATA in members else {}
-        file = (folder / parts[0]).file()
-        with open_table(file, "minari") as table:
-            leaves = self._arrow_leaves(table.schema, wants)
-            columns = _read_each(table, [leaf.field.names for leaf in leaves if leaf.is_small])
-            rows = table.rows
-            length = _arrow_length(rows, table.groups, as_int(stored.get("total_steps")))
+        if entry.where not in (ahead := self._ahead.get(wants, {})):
+            # Few at first, since `load` may want only the first episode.
+            count = min(2 * len(ahead) or 1, _AHEAD_EPISODES)
+            self._ahead[wants] = ahead = self._read_ahead(entry.where, count, wants)
+        if isinstance(episode := ahead[entry.where], FormatError):
+            raise episode
+        stored, file, columns = episode
+        length = _arrow_length(columns.rows, columns.groups, as_int(stored.get("total_steps")))
         arrays: Arrays = {}
-        for leaf in leaves:
+        for leaf in self._arrow_leaves(columns.schema, wants):
+            rows = columns.rows if leaf.has_terminal else length
             try:
-                column = columns.get(leaf.field.names)
-                arrays[leaf.path] = self._arrow_array(
-                    leaf, rows if leaf.has_terminal else length, file, column
-                )
+                column = columns.values.get(leaf.field.names)
+                arrays[leaf.path] = self._arrow_array(leaf, rows, file, column)
             except FormatError as error:
                 arrays[leaf.path] = error
         return length, arrays, stored
+
+    def _read_ahead(
+        self, first: int, count: int, wants: Wants
+    ) -> dict[int, _ArrowEpisode | FormatError]:
+        """Up to `count` episodes from number `first` on. Together they cost half as much."""
+
+        @functools.cache
+        def small(schema: Schema) -> list[tuple[str, ...]]:
+            leaves = self._arrow_leaves(schema, wants)
+            return [leaf.field.names for leaf in leaves if leaf.is_small]
+
+        episodes: dict[int, _ArrowEpisode | FormatError] = {}
+        found, nbytes = {}, 0
+        for number, folder in enumerate(self._folders[first : first + count], first):
+            try:
+                stored, file = _metadata_and_table(folder)
+            except FormatError as error:
+                episodes[number] = error
+                continue
+            nbytes += file.size
+            if found and nbytes > _AHEAD_BYTES:
+                break
+            found[number] = stored, file
+        tables = read_columns([file for _, file in found.values()], small, "minari")
+        for number, table in zip(found, tables):
+            episodes[number] = table if isinstance(table, FormatError) else (*found[number], table)
+        return episodes
 
     def _wanted_leaves(self, schema: Schema, wants: Wants) -> list[_ArrowLeaf]:
         leaves = []
@@ -221,7 +255,7 @@ class MinariReader(HDF5Reader):
     def _arrow_array(
         self, leaf: _ArrowLeaf, rows: int, file: File, column: Any
     ) -> StoredArray | Unreadable:
-        """The first `rows` of a leaf. `column` is what `_read_each` gave for a small one."""
+        """The first `rows` of a leaf. `column` is as in `Columns.values`, or `None` if large."""
         field, shape = leaf.field, leaf.shape
         if field.is_bytes:
             strings = ArrowBytes(rows, file, field.names)
@@ -239,13 +273,14 @@ class MinariReader(HDF5Reader):
                 )
             if column is None:
                 return ArrowArray((rows, *(shape or ())), field.dtype, (file,), field.names)
-            values = to_numpy(column if leaf.has_terminal else column.slice(0, rows))
+            values = column[:rows]
+            if not isinstance(values, np.ndarray):
+                values = to_numpy(values).copy()
         except FormatError as error:
             return error if leaf.is_promised else Unsupported(str(error))
         if shape is not None and shape != values.shape[1:]:
             values = values.reshape(rows, *shape)
-        # A view would keep the whole table in memory, images included.
-        return LoadedArray(values.copy(), (file,))
+        return LoadedArray(values, (file,))
 
 
 def _needs(wants: Wants, path: str) -> bool:
@@ -264,14 +299,16 @@ def _opaque_bytes() -> Unsupported:
     )
 
 
-def _read_each(table: ArrowTable, leaves: list[Names]) -> dict[Names, Any]:
-    """An Arrow array for each leaf, or its error: a damaged one should not cost the others."""
-    try:
-        return table.read(leaves)
-    except FormatError as error:
-        if len(leaves) == 1:
-            return {leaves[0]: error}
-        return {leaf: _read_each(table, [leaf])[leaf] for leaf in leaves}
+def _metadata_and_table(folder: Location) -> tuple[dict[str, Any], File]:
+    members = folder.names()
+    parts = list(filter(_ARROW_PART.fullmatch, members))
+    if len(parts) != 1:
+        raise FormatError(
+            f"expected one file part-0.arrow or part-0.parquet, found {listing(parts)}. "
+            "Download the dataset again, or leave the episode out with on_error='skip'."
+        )
+    stored = read_json((folder / _METADATA).file()) if _METADATA in members else {}
+    return stored, (folder / parts[0]).file()
 
 
 def _arrow_length(rows: int, blocks: int, listed: int | None) -> int:

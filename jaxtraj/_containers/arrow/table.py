@@ -76,20 +76,31 @@ class ArrowTable(abc.ABC):
         One call for many is much cheaper than many calls. If it fails, the file stays open, and
         the sound columns can still be read one by one.
         """
-        found, numbers = self.schema.choose(tuple(columns))
-        if not found:
-            return {}
+        found = self.schema.choose(tuple(columns))[0]
+        table = self.read_unchecked(found)
         try:
-            return _arrays(self._read(numbers), found, self.rows)
+            return {} if table is None else take_columns(table, found)
         except _arrow_errors() as error:
             raise _as_format_error(self.file, error) from error
+
+    def read_unchecked(self, columns: Iterable[ColumnName]) -> Any:
+        """An Arrow table for `take_columns`; `None` if the file has none of the columns."""
+        if not (numbers := self.schema.choose(tuple(columns))[1]):
+            return None
+        try:
+            table = self._read(numbers)
+        except _arrow_errors() as error:
+            raise _as_format_error(self.file, error) from error
+        if table.num_rows != self.rows:
+            raise too_short(self.file)
+        return table
 
     def blocks(self, column: ColumnName, group: int, size: int) -> Generator[Any, None, None]:
         """A column's rows in one of `group_rows`, as Arrow arrays of `size` rows or fewer."""
         try:
             if numbers := self.schema.numbers.get(column):
                 for block in self._blocks(numbers, group, size):
-                    yield _arrays(block, [column], block.num_rows)[column]
+                    yield take_columns(block, [column])[column]
         except _arrow_errors() as error:
             raise _as_format_error(self.file, error) from error
 
@@ -164,7 +175,7 @@ class IpcTable(ArrowTable):
     @property
     def rows(self) -> int:
         if self._rows is None:
-            self.read(self.schema.names[-1:])
+            self.read_unchecked(self.schema.names[-1:])
         return self._rows or 0
 
     def group_rows(self) -> list[int]:
@@ -174,7 +185,7 @@ class IpcTable(ArrowTable):
         reader = self._reader
         if self.file.size > SMALL_FILE_BYTES:  # Else it is in memory, and all columns are views.
             reader = arrow().ipc.open_file(self._source, options=_ipc_options(*numbers))
-        table = reader.get_batch(0) if self.groups == 1 else reader.read_all()
+        table = reader.read_all()
         self._rows = table.num_rows
         return table
 
@@ -206,7 +217,7 @@ def too_short(file: File) -> FormatError:
     )
 
 
-def _is_ipc(file: File) -> bool:
+def is_ipc(file: File) -> bool:
     return file.path.endswith(".arrow")
 
 
@@ -218,7 +229,7 @@ def _ipc_options(*columns: int) -> Any:
 
 def _open(file: File, source: Any, footer: Any) -> ArrowTable:
     try:
-        return IpcTable(file, source) if _is_ipc(file) else ParquetTable(file, source, footer)
+        return IpcTable(file, source) if is_ipc(file) else ParquetTable(file, source, footer)
     except _arrow_errors() as error:
         raise _as_format_error(file, error) from error
 
@@ -229,10 +240,9 @@ def _shared_schema(table: ArrowTable, schema: Any, stored_paths: Any) -> Schema:
     return RECENT.get((type(table), data), lambda: (Schema(schema, stored_paths()), 8 * len(data)))
 
 
-def _arrays(table: Any, columns: Sequence[_Column], rows: int) -> dict[_Column, Any]:
+def take_columns(table: Any, columns: Sequence[_Column]) -> dict[_Column, Any]:
     """Columns of a table or a record batch. Arrow trusts a file's offsets unless asked not to."""
-    if table.num_rows != rows:
-        raise ValueError(f"it holds {table.num_rows} of its {rows} rows")
+    rows = table.num_rows
     try:
         table.validate(full=True)
         is_sound = True
@@ -271,7 +281,7 @@ def _as_format_error(file: File, error: Exception) -> FormatError:
     """Raises `error` itself if it is one of ours, such as a `StorageError` from the stream."""
     if isinstance(error, JaxtrajError):
         raise error
-    kind, magic = ("an Arrow", b"ARROW1") if _is_ipc(file) else ("a Parquet", b"PAR1")
+    kind, magic = ("an Arrow", b"ARROW1") if is_ipc(file) else ("a Parquet", b"PAR1")
     head = file.head()
     if cause := wrong_content(head):
         return FormatError(cause, file=file.path)
