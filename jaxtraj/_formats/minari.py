@@ -219,7 +219,8 @@ class MinariReader(HDF5Reader):
             return [leaf.field.names for leaf in leaves if leaf.is_small]
 
         episodes: dict[int, _ArrowEpisode | FormatError] = {}
-        found, nbytes = {}, 0
+        found: dict[int, tuple[dict[str, Any], File]] = {}
+        nbytes = 0
         for number, folder in enumerate(self._folders[first : first + count], first):
             try:
                 stored, file = _metadata_and_table(folder)
