@@ -162,7 +162,6 @@ def test_a_declared_camera_of_which_no_file_exists(folder, version):
     refused(folder, "is missing")
 
 
-@pytest.mark.xfail(reason="`load` also warns of a left-out key that has a notice")
 def test_an_absent_camera_is_one_warning(folder):
     edit_info(folder, lambda info: info["features"].update(ghost={"dtype": "video"}))
     with pytest.warns(UserWarning, match="none of its videos") as caught:
@@ -180,7 +179,7 @@ def test_a_declared_column_that_no_table_has(folder, column, code, key):
     with pytest.warns(UserWarning, match=f"declares '{column}'.*no such column") as caught:
         episodes = load(folder)
     assert len(caught) == 1 and key not in episodes.paths
-    assert noticed(episodes) == [(code, "episode_000000", key)]
+    assert noticed(episodes) == [(code, None, key)]
     assert not noticed(load(folder, keys="reward"))
 
 

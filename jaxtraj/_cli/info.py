@@ -13,6 +13,7 @@ from jaxtraj._cli.output import ExitCode, print_json, print_table, shortened
 from jaxtraj._columns.column import TEXT
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._episodes.meta import column_of, comparable
+from jaxtraj._io.cache_folder import list_entries
 from jaxtraj._load.load import open_dataset
 
 _MOST_TASKS_SHOWN = 20
@@ -42,7 +43,11 @@ def register(commands: Any) -> None:
 def run(arguments: argparse.Namespace) -> ExitCode:
     size = arguments.max_memory
     budget = None if size is None else parse_bytes("--max-memory", size)
-    dataset = open_dataset(**load_arguments(arguments), cache="none", max_memory=budget)
+    # Whether a disk cache is current depends on every file.
+    may_be_cached = any(entry.is_of(path) for entry in list_entries() for path in arguments.path)
+    dataset = open_dataset(
+        **load_arguments(arguments), cache="none", max_memory=budget, trusts_lists=not may_be_cached
+    )
     summary = _summary(dataset.finish(), arguments.by, dataset.automatic_mode())
     if arguments.json:
         print_json(summary)

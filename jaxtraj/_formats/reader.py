@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 from jaxtraj._base.errors import SelectionError, listing
@@ -59,7 +59,9 @@ class ReadOptions:
         progress: For `progress_bar`.
         stream: Whether a large leaf's bytes must wait until a batch needs them. `load` then calls
             neither `verify` nor a large array's `prepare`.
-        max_memory: For a reader that decodes small arrays while it has their file open.
+        max_memory: Set if small arrays beyond this will stay out of RAM. For a reader that would
+            decode them while it has their file open.
+        trusts_lists: Set if only a summary is wanted, and no array will be read.
     """
 
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -67,6 +69,7 @@ class ReadOptions:
     progress: bool | None = None
     stream: bool = False
     max_memory: int | None = None
+    trusts_lists: bool = False
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -199,8 +202,8 @@ class Reader(abc.ABC):
             )
         return [entry for entry in listed.entries if name in entry.meta.get("splits", ())]
 
-    def verify(self, entry: Entry) -> None:  # noqa: B027
-        """Makes the slow pass, such as one for checksums, that a described episode needs.
+    def verify(self, entry: Entry, paths: Collection[str]) -> None:  # noqa: B027
+        """Makes the slow pass, such as one for checksums, that an episode's chosen arrays need.
 
         It is called for the episodes of one `Entry.file` in order, and for several files at once.
         """

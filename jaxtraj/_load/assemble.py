@@ -35,7 +35,7 @@ def assemble(catalog: Catalog, request: Request, problems: Problems) -> Episodes
         selection.filter({*catalog.reader_type.opt_in, "next_obs"}, former)
     )
     siblings = catalog.siblings(described[0])
-    plan = plan_leaves(described, siblings, selection, request.align is not None, former)
+    plan = plan_leaves(described, siblings, request, former)
     catalog.used = plan.stored
     sizes = leaf_sizes(request.resize, plan, described)
     resized = stored_sizes(sizes, plan)

@@ -131,7 +131,7 @@ class Catalog:
                 for number in numbers:
                     reader, entry = entries[number]
                     try:
-                        reader.verify(entry)
+                        reader.verify(entry, self.used)
                     except FormatError as error:
                         damage.add(number, error.within(entry.file, entry.name))
                     advance(1)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 
+from jaxtraj._load.request import Request
 from jaxtraj._base.errors import FormatError, SelectionError, Unsupported, listing, place, warn
 from jaxtraj._base.paths import covers, depth, reroot, root, under
 from jaxtraj._columns.column import TEXT
@@ -18,6 +19,7 @@ _PER_STEP = (
     *("done", "terminated", "truncated", "success", "fail"),
 )
 _SAMPLED_EPISODES = 8
+_SOUND = StoredArray | Unsupported
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +44,7 @@ class LeafPlan:
 def plan_leaves(
     described: Sequence[Described],
     siblings: Sequence[Entry],
-    selection: Selection,
-    aligned: bool,
+    request: Request,
     former: Mapping[str, str],
 ) -> LeafPlan:
     """Turns `keys` and `exclude` into leaves.
@@ -56,12 +57,11 @@ def plan_leaves(
     Args:
         described: The chosen episodes.
         siblings: All entries beside the first of them, chosen or not.
-        selection: `keys` and `exclude`.
-        aligned: Whether `align` was given.
+        request: For `keys`, `exclude` and `align`.
         former: See `Listing.former_paths`.
     """
     reader, file = described[0].reader, described[0].entry.file
-    found = _stored_arrays(described, siblings, selection, aligned)
+    selection, found = request.selection, _stored_arrays(described, siblings, request)
     implied = implied_paths(found)
     opt_in = {*reader.opt_in, "next_obs", *map(root, implied)}
     _explain_missing_obs(described[0], found, selection)
@@ -75,7 +75,10 @@ def plan_leaves(
         source = path if path in found else renamed.get(path) or _source_of_view(path, stored_next)
         array = found.get(source or "")
         if isinstance(array, Unsupported) and not selection.spells_out(path):
-            left_out[path] = array
+            if (source or path) not in {
+                key for _, _, key in reader.notices
+            }:  # One warning will do.
+                left_out[path] = array
         else:
             sources[path] = source
 
@@ -98,14 +101,14 @@ def plan_leaves(
 
 
 def _stored_arrays(
-    described: Sequence[Described], siblings: Sequence[Entry], selection: Selection, aligned: bool
+    described: Sequence[Described], siblings: Sequence[Entry], request: Request
 ) -> Arrays:
     """An example of each stored array that can be a leaf."""
-    reader = described[0].reader
+    reader, selection = described[0].reader, request.selection
     with contextlib.closing(reader):
         first = reader.contents(described[0].entry, lambda path: True)
-    found = _survey(first, described)
-    if aligned:
+    found = _survey(first, described, request.skips)
+    if request.align is not None:
         _require_no_terminal(first, described[0].entry.file)
         # A stored `next_obs` belongs to the pairing of actions that `align` replaces.
         found = {path: array for path, array in found.items() if root(path) != "next_obs"}
@@ -160,12 +163,19 @@ def _with_former_paths(
     return [*(path for path in chosen if not is_excluded(path)), *renamed], renamed
 
 
-def _survey(first: Contents, described: Sequence[Described]) -> Arrays:
+def _survey(first: Contents, described: Sequence[Described], skips: bool) -> Arrays:
     """An example of each leaf: all of the first episode's, and the wanted ones of the others."""
     found = dict(first.arrays)
     for arrays in {id(e.contents.arrays): e.contents.arrays for e in described}.values():
         for path, array in arrays.items():
-            if path not in found or isinstance(found[path], Unreadable):
+            known = found.get(path)
+            # What cannot be a leaf in some episodes, such as a sparse annotation, is left out of
+            # all. But where episodes may be skipped, those are.
+            if skips:
+                is_better = isinstance(known, Unreadable)
+            else:
+                is_better = isinstance(array, Unsupported) or not isinstance(known, _SOUND)
+            if known is None or is_better:
                 found[path] = array
     for path in [path for path, array in found.items() if _is_broken(array)]:
         if any(other != path and under(other, path) for other in found):
@@ -187,7 +197,7 @@ def _rows(contents: Contents, array: StoredArray | Unreadable) -> int | None:
 
 
 def _is_broken(array: StoredArray | Unreadable) -> bool:
-    return not isinstance(array, StoredArray | Unsupported)
+    return not isinstance(array, _SOUND)
 
 
 def _not_per_step(

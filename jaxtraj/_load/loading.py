@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxtraj._base.errors import FormatError, MemoryLimitError, listing, warn
-from jaxtraj._base.memory import available_memory, format_bytes, require_memory
+from jaxtraj._base.memory import format_bytes, require_memory
 from jaxtraj._base.progress import Advance, progress_bar
 from jaxtraj._columns.cached import entry_of, onto_disk, raise_known_damage
 from jaxtraj._columns.column import Column
@@ -133,7 +133,7 @@ class Loading:
         """Small columns go into RAM, smallest first, as far as the budget allows."""
         request = self._request
         episodes = read_index(file, request, Journal(hidden=request.index), is_new)
-        room = 0 if request.cache == "none" else self._budget()
+        room = 0 if request.cache == "none" else request.budget()
         loaded: dict[Column, Column] = {}
         for column in sorted(_columns(episodes, IndexColumn), key=lambda column: column.nbytes):
             if (room := room - column.nbytes) >= 0:
@@ -195,14 +195,10 @@ class Loading:
     def _large(self) -> list[StreamedColumn]:
         return [column for column in self._columns(StreamedColumn) if column.is_large]
 
-    def _budget(self) -> int:
-        room, given = available_memory(), self._request.max_memory
-        return room // 2 if given is None else min(given, room)
-
     def _fits_in_memory(self) -> bool:
         has_index = self._request.index is not None
         needed = _nbytes(self._columns(Column if has_index else StreamedColumn))
-        return needed <= self._budget() and not self._columns(IndexColumn)
+        return needed <= self._request.budget() and not self._columns(IndexColumn)
 
     def _mode_beyond_memory(self) -> str:
         large = self._large()

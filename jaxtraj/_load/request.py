@@ -1,5 +1,6 @@
 """The arguments of `load`, checked."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.arguments import one_of, whole_number
-from jaxtraj._base.memory import parse_bytes
+from jaxtraj._base.memory import available_memory, parse_bytes
 from jaxtraj._base.paths import natural_key
 from jaxtraj._columns.resize import Size
 from jaxtraj._episodes.selection import Selection
@@ -62,6 +63,7 @@ class Request:
         self.progress: bool | None = given["progress"]
         if not isinstance(index := given["index"], str | os.PathLike | None) or index == "":
             raise TypeError(f"`index` must be the path of a file, not {index!r}.")
+        self._trusts_lists = given.get("trusts_lists", False)  # Only `jaxtraj info` gives it.
         self.index = None if index is None else os.path.abspath(os.path.expanduser(index))
 
     @property
@@ -69,8 +71,16 @@ class Request:
         """The stored row of step 0, for the leaves that go with the action."""
         return int(self.align == "drop_first_action")
 
+    def budget(self) -> int:
+        """The bytes that columns may take in RAM."""
+        room = available_memory()
+        return room // 2 if self.max_memory is None else min(self.max_memory, room)
+
     def for_readers(self) -> ReadOptions:
-        return ReadOptions(self.options, self.cache, self.progress, self.stream, self.max_memory)
+        options = ReadOptions(self.options, self.cache, self.progress, self.stream)
+        if self.index is not None:  # What it holds must not depend on the cache mode.
+            return dataclasses.replace(options, cache="low_dim", max_memory=self.budget())
+        return dataclasses.replace(options, trusts_lists=self._trusts_lists)
 
 
 _CACHE_MODES = ("auto", "all", "low_dim", "disk", "none", None)

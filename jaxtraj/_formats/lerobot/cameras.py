@@ -2,17 +2,20 @@
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from jaxtraj._base.errors import FormatError
+from jaxtraj._base.lazy import cached_property
 from jaxtraj._columns.encoded import EncodedFrames
 from jaxtraj._columns.image_codec import image_layout, require_decoders
 from jaxtraj._columns.stored import StoredArray, WrappedArray
 from jaxtraj._containers.arrow.arrays import ArrowBytes
 from jaxtraj._containers.video.arrays import Clip, VideoArray, VideoFile, frames_between
+from jaxtraj._containers.video.clips import VideoClips
 from jaxtraj._containers.video.mp4_index import count_packets, frame_size, pyav
 from jaxtraj._formats.lerobot.clips import Clips
 from jaxtraj._formats.lerobot.features import Feature
@@ -42,11 +45,45 @@ class Millimetres(WrappedArray):
             out *= 1000
 
 
+class FoundClips(NamedTuple):
+    """One camera's clips in neighbouring episodes.
+
+    Attributes:
+        videos: For each episode; `None` where its record is faulty or its file missing.
+        times: For each, the begin, end and limit.
+    """
+
+    layout: Layout
+    feature: Feature
+    frame: tuple[int, ...]
+    videos: list[VideoFile | None]
+    times: np.ndarray
+
+    @property
+    def is_sound(self) -> np.ndarray:
+        return np.array([video is not None for video in self.videos])
+
+    def as_array(
+        self, chosen: np.ndarray, counts: np.ndarray, files: tuple[File, ...]
+    ) -> VideoClips:
+        """Of the chosen ones, which are sound. `files` are their tables and lists."""
+        numbers: dict[Any, int] = {}
+        own = [numbers.setdefault(v, len(numbers)) for v in itertools.compress(self.videos, chosen)]
+        clips, fps = np.column_stack([own, self.times[chosen]]), cast(float, self.layout.fps)
+        files = (*files, self.layout.info_file)
+        return VideoClips(
+            self.frame, counts[chosen], list(numbers), clips, fps, files, self.feature.depths
+        )
+
+
 class Cameras:
     """Describing an episode opens no video. What each file holds is checked when it is read."""
 
-    def __init__(self, layout: Layout, episodes: Sequence[Listed]) -> None:
+    def __init__(
+        self, layout: Layout, episodes: Sequence[Listed], features: Sequence[Feature]
+    ) -> None:
         self._layout = layout
+        self._features = features
         self._episodes = episodes
         for position, episode in enumerate(episodes):
             episode.position = position
@@ -73,9 +110,31 @@ class Cameras:
         frames = EncodedFrames(ArrowBytes(len(rows), table, feature.name, rows.start), shape, dtype)
         return Millimetres(frames) if feature.is_depth_in_metres and dtype.kind == "f" else frames
 
-    def has_files(self, feature: Feature) -> bool:
-        """Whether any episode's file for this camera is there."""
-        return next(self._files(feature), None) is not None
+    def find_clips(self, feature: Feature, episodes: Sequence[Listed]) -> "FoundClips":
+        """`video` for many episodes whose step n is frame n."""
+        layout = self._layout
+        names: Sequence[str | None]
+        if layout.is_packed:
+            names, times = self._clips_of(feature).table(episodes)
+        else:
+            names = [layout.name_of(e.number, e.record, feature.name) for e in episodes]
+            times = np.tile([0, np.inf, np.inf], (len(episodes), 1))
+        videos: dict[str | None, VideoFile] = {}
+        for name in filter(None, dict.fromkeys(names)):
+            with contextlib.suppress(FormatError):
+                videos[name] = self._video(name)
+        frame = (*self._usual(feature)[0][:2], 3 if feature.depths is None else 1)
+        return FoundClips(layout, feature, frame, [videos.get(name) for name in names], times)
+
+    def can_give(self, feature: Feature) -> bool:
+        return feature.refusal is None and feature not in self._absent
+
+    @cached_property
+    def _absent(self) -> set[Feature]:
+        """Declared videos of which no file exists. If no camera is left, they are missing."""
+        cameras = [f for f in self._features if f.is_camera and not f.refusal]
+        absent = {f for f in cameras if f.dtype == "video" and not next(self._files(f), None)}
+        return absent if len(absent) < len(cameras) else set()
 
     def has_a_frame_a_step(self, feature: Feature, episode: Listed, needs_index: bool) -> bool:
         """Whether the episode's video has just as many frames as the list puts steps in it.
@@ -124,9 +183,13 @@ class Cameras:
         if not layout.is_packed:
             name = layout.name_of(episode.number, episode.record, feature.name)
             return name, Clip(0.0, None, layout.fps, times)
+        return self._clips_of(feature).clip(episode, times)
+
+    def _clips_of(self, feature: Feature) -> Clips:
         if feature not in self._clips:
-            self._clips[feature] = Clips(layout, self._episodes, feature.name, layout.fps)
-        return self._clips[feature].clip(episode, times)
+            fps = cast(float, self._layout.fps)
+            self._clips[feature] = Clips(self._layout, self._episodes, feature.name, fps)
+        return self._clips[feature]
 
     def _video(self, name: str) -> VideoFile:
         if name not in self._videos:

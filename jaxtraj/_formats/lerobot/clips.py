@@ -65,6 +65,17 @@ class Clips:
             )
         return name, Clip(begin, end, self._fps, times, None if limit == np.inf else limit)
 
+    def table(self, episodes: Sequence[Listed]) -> tuple[list[str | None], np.ndarray]:
+        """`clip` for many: each one's video, `None` where it would raise, and its three times."""
+        positions = self._positions[[episode.position for episode in episodes]]
+        if not len(self._rows):
+            return [None] * len(episodes), np.zeros((len(episodes), 3))
+        files = np.where(
+            (positions < 0) | (self._rivals[positions] >= 0), -1, self._file_of[positions]
+        )
+        names = [*self._names, None]
+        return [names[file] for file in files.tolist()], self._times[positions]
+
     def steps_in_video(self, episode: Listed) -> float:
         """Of all episodes that share this one's video. NaN if the list lacks a length."""
         return float(self._steps[self._file_of[self._position(episode)]])

@@ -1,6 +1,6 @@
 """The dataset's own lists of episodes and tasks."""
 
-import dataclasses
+import functools
 from typing import Any
 
 from jaxtraj._base.errors import FormatError
@@ -17,43 +17,41 @@ _TASK_COLUMNS = ("task", "__index_level_0__")
 _MAX_LENGTH = 2**31
 
 
-@dataclasses.dataclass
 class Listed:
     """An episode's record.
 
     Attributes:
         number: Its `episode_index`.
         source: The file that lists it.
+        tasks: In no particular order.
         problem: Why the record cannot be used.
         position: Among the dataset's episodes, once those are settled.
     """
 
-    number: int
-    record: dict[str, Any]
-    source: File
-    problem: FormatError | None = None
-    position: int = -1
+    __slots__ = ("length", "number", "position", "problem", "record", "source", "tasks")
+
+    def __init__(self, number: int, record: dict[str, Any], source: File) -> None:
+        self.number, self.record, self.source = number, record, source
+        length, tasks = as_int(record.get("length")), record.get("tasks")
+        self.length = length if length is not None and 0 <= length < _MAX_LENGTH else None
+        listed = tasks if isinstance(tasks, list) else [tasks]
+        self.tasks = tuple([text for text in listed if isinstance(text, str)])
+        self.problem: FormatError | None = None
+        self.position = -1
 
     @property
     def name(self) -> str:
         return f"episode_{self.number:06d}"
 
-    @property
-    def length(self) -> int | None:
-        length = as_int(self.record.get("length"))
-        return length if length is not None and 0 <= length < _MAX_LENGTH else None
-
-    @property
-    def tasks(self) -> tuple[str, ...]:
-        """In no particular order."""
-        tasks = self.record.get("tasks")
-        return tuple(
-            t for t in (tasks if isinstance(tasks, list) else [tasks]) if isinstance(t, str)
-        )
-
     def own_meta(self) -> dict[str, Any]:
-        own = {key: value for key, value in self.record.items() if not key.startswith(_PLUMBING)}
-        return own | {"episode_index": self.number, "tasks": self.tasks}
+        own = {key: self.record[key] for key in _meta_keys(tuple(self.record))}
+        own["episode_index"], own["tasks"] = self.number, self.tasks
+        return own
+
+
+@functools.lru_cache(maxsize=16)
+def _meta_keys(keys: tuple[str, ...]) -> list[str]:
+    return [key for key in keys if not key.startswith(_PLUMBING)]
 
 
 def list_episodes(layout: Layout) -> tuple[list[Listed], dict[str, FormatError]]:

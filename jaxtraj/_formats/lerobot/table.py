@@ -1,4 +1,4 @@
-"""One Parquet file of steps: which rows are whose, and its small columns."""
+"""The Parquet files of steps: which rows are whose, and their small columns."""
 
 import contextlib
 from collections.abc import Iterable
@@ -11,9 +11,74 @@ from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.segments import equal_runs
 from jaxtraj._containers.arrow.table import open_table
 from jaxtraj._containers.arrow.values import to_numpy
+from jaxtraj._formats.lerobot.layout import Layout
+from jaxtraj._formats.lerobot.listing import Listed
 from jaxtraj._io.files import File
 from jaxtraj._io.locations import MissingFile
 from jaxtraj._io.metadata import wrong_content
+
+_INDEX_COLUMNS = ("episode_index", "frame_index", "timestamp", "task_index")
+_MAX_OPEN_TABLES = 8
+
+
+class Tables:
+    """Finds an episode's rows, and keeps the latest few tables.
+
+    Attributes:
+        success: The column that tells an episode's outcome, if one is declared.
+    """
+
+    def __init__(self, layout: Layout, success: str | None) -> None:
+        self._layout, self.success = layout, success
+        self._tables: dict[str, Table | FormatError] = {}
+        self._always = [*_INDEX_COLUMNS, *filter(None, [success])]
+
+    def close(self) -> None:
+        self._tables = {}
+
+    def locate(self, episode: Listed, columns: list[str]) -> tuple["Table", range]:
+        """The episode's table, with these columns loaded, and its rows there."""
+        path = self._layout.name_of(episode.number, episode.record)
+        if not self._layout.is_packed:
+            table = self._table(path, columns)
+            return table, range(table.rows)
+        # LeRobot itself reads all tables as one, so wrong file numbers go unnoticed there.
+        try:
+            is_there = episode.number in self._table(path, columns).episodes
+        except MissingFile:
+            is_there = False
+        table = self._table(path if is_there else self._holders.get(episode.number, path), columns)
+        if (rows := table.episodes.get(episode.number, range(0))) is None:
+            raise FormatError(
+                f"its rows in {table.file.path} are mixed with those of other episodes. Sort the "
+                "file by `episode_index` and `frame_index`."
+            )
+        return table, rows
+
+    @cached_property
+    def _holders(self) -> dict[int, str]:
+        """For each episode that lies in exactly one table, that table."""
+        holders: dict[int, list[str]] = {}
+        for path in self._layout.parquet_names("data"):
+            with contextlib.suppress(FormatError):
+                for number in Table(self._layout.file(path), ["episode_index"]).episodes:
+                    holders.setdefault(number, []).append(path)
+        return {number: paths[0] for number, paths in holders.items() if len(paths) == 1}
+
+    def _table(self, path: str, columns: list[str]) -> "Table":
+        if path not in self._tables:
+            if len(self._tables) >= _MAX_OPEN_TABLES:
+                del self._tables[next(iter(self._tables))]
+            try:
+                names = list(dict.fromkeys([*self._always, *columns]))
+                self._tables[path] = Table(self._layout.file(path), names)
+            except FormatError as error:
+                self._tables[path] = error.with_traceback(None)
+        if isinstance(table := self._tables[path], FormatError):
+            raise table.within()
+        if columns is not table.latest_request:
+            table.load(columns)
+        return table
 
 
 class Table:
@@ -22,6 +87,8 @@ class Table:
     def __init__(self, file: File, names: list[str]) -> None:
         self.file = file
         self.rows = 0
+        self.kind: object = None  # The same object for tables of one schema.
+        self.latest_request: object = None
         self.names: frozenset[str] = frozenset()
         # As NumPy arrays, as Arrow's where some episode's rows do not convert, or an error.
         self._columns: dict[str, Any] = {}
@@ -36,6 +103,7 @@ class Table:
             self.load(names)
 
     def load(self, names: Iterable[str]) -> None:
+        self.latest_request = names
         unread = [name for name in names if name not in self._columns and name in self.names]
         try:
             if unread:
@@ -93,7 +161,7 @@ class Table:
 
     def _read(self, names: list[str]) -> None:
         with open_table(self.file, "lerobot") as table:
-            self.rows = table.rows
+            self.rows, self.kind = table.rows, table.schema
             self.names = frozenset(table.schema.names)
             for name, values in table.read(names).items():
                 try:

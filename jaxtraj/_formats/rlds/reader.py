@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from jaxtraj._base.errors import FormatError, SelectionError, Unsupported, listing, require, warn
@@ -90,7 +90,7 @@ class RLDSReader(Reader):
         names = {f"{split}_{number}" for split, numbers in chosen.items() for number in numbers}
         return [entry for entry in listed.entries if entry.name in names]
 
-    def verify(self, entry: Entry) -> None:
+    def verify(self, entry: Entry, paths: Collection[str]) -> None:
         _outline(entry).record.scan()
         self._has_verified = True
 

@@ -1,0 +1,276 @@
+"""What the tables say of episodes' steps: their arrays, frame times, tasks and outcome.
+
+Nearly all episodes are *regular*: their rows are as listed and count up from 0 at the dataset's
+rate, they have one task, and their files are there. Neighbours of that kind are described
+together, by array arithmetic, and share one array for each key. That is what makes 100,000 of
+them quick. Any other episode is described on its own, which also words what is wrong with it.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxtraj._base.memory import concatenate_releasably
+from jaxtraj._base.errors import FormatError, Unsupported
+from jaxtraj._base.loose_values import as_bool
+from jaxtraj._base.paths import root
+from jaxtraj._base.segments import expand, starts_of
+from jaxtraj._columns.stored import Arrays, ListedArrays, LoadedArray, StoredArray
+from jaxtraj._containers.arrow.arrays import ArrowArray
+from jaxtraj._formats.lerobot.cameras import Cameras
+from jaxtraj._formats.lerobot.features import Feature
+from jaxtraj._formats.lerobot.layout import Layout
+from jaxtraj._formats.lerobot.listing import Listed
+from jaxtraj._formats.lerobot.table import Table, Tables
+from jaxtraj._formats.reader import Contents
+
+_ACTIONS = ("action", "actions")
+
+
+class Located(NamedTuple):
+    """An episode, and where its steps are."""
+
+    episode: Listed
+    table: Table
+    rows: range
+
+
+class Steps:
+    """Describes episodes. A `Contents.meta` from here has only what the list does not tell.
+
+    Args:
+        is_eager: Whether small columns are read while their file is open anyway.
+        notice: `Reader.notice`.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        tables: Tables,
+        cameras: Cameras,
+        tasks: Mapping[int, str],
+        is_eager: bool,
+        notice: Callable[..., None],
+    ) -> None:
+        self._layout, self._tables, self._cameras = layout, tables, cameras
+        self._task_texts, self._is_eager, self._notice = tasks, is_eager, notice
+        self._noticed: set[Feature] = set()
+
+    def alone(self, episode: Listed, wanted: Sequence[Feature]) -> Contents:
+        if episode.problem is not None:
+            raise episode.problem
+        if episode.length == 0:
+            return Contents(0, {})
+        _, table, rows = located = self._locate(episode, self._eager_names(wanted))
+        if not rows:
+            return Contents(0, {})
+        times = self._frame_times(table, rows) if wanted else None
+        arrays: Arrays = {}
+        for feature in wanted:
+            try:
+                if feature.dtype == "video" and self._cameras.can_give(feature):
+                    array = self._cameras.video(feature, episode, table.file, len(rows), times)
+                    arrays[feature.path] = array
+                else:
+                    arrays |= self._from_table(feature, [located])
+            except Unsupported as error:  # Training cannot do without its actions and states.
+                is_vital = feature.path in (*_ACTIONS, "obs/state")
+                arrays[feature.path] = FormatError(str(error)) if is_vital else error
+            except (FormatError, ImportError) as error:
+                arrays[feature.path] = error
+        task, step_tasks = self._tasks(episode, table, rows)
+        meta = _task_meta(episode, step_tasks or [task]) | self._outcome(table, rows)
+        return Contents(len(rows), arrays, meta, step_tasks)
+
+    def together(
+        self, episodes: Sequence[Listed], wanted: Sequence[Feature]
+    ) -> dict[int, Contents]:
+        """The regular ones of these neighbours, by their position."""
+        names, found = self._eager_names(wanted), []
+        for episode in episodes:
+            if episode.problem is None and episode.length:
+                with contextlib.suppress(FormatError):
+                    found.append(self._locate(episode, names))
+        described: dict[int, Contents] = {}
+        for _, group in itertools.groupby(found, lambda located: located.table.kind):
+            alike = list(group)
+            with contextlib.suppress(FormatError, ImportError):
+                described |= self._regular(alike, wanted)
+        return described
+
+    def _regular(self, alike: list[Located], wanted: Sequence[Feature]) -> dict[int, Contents]:
+        counts = np.array([len(located.rows) for located in alike])
+        starts, steps = starts_of(counts), expand(0 * counts, counts)
+        tasks = _scalars(alike, "task_index")
+        if tasks is None or not (fps := self._layout.fps):
+            return {}
+        is_odd = tasks != np.repeat(tasks[starts], counts)
+        if (numbers := _scalars(alike, "frame_index")) is not None:
+            is_odd |= numbers != steps
+        if (times := _scalars(alike, "timestamp")) is not None:
+            with np.errstate(all="ignore"):
+                is_odd |= ~(np.abs(times * np.float64(fps) - steps) < 0.5)
+        texts = [self._task_texts.get(number) for number in tasks[starts].tolist()]
+        is_regular = ~np.logical_or.reduceat(is_odd, starts) & np.not_equal(texts, None)  # type: ignore[call-overload]
+        videos = [f for f in wanted if f.dtype == "video" and self._cameras.can_give(f)]
+        episodes = [located.episode for located in alike]
+        clips = {feature: self._cameras.find_clips(feature, episodes) for feature in videos}
+        for own in clips.values():
+            is_regular &= own.is_sound
+        if not (run := list(itertools.compress(alike, is_regular))):
+            return {}
+
+        arrays: Arrays = {}
+        files = (*dict.fromkeys(x.table.file for x in run), *{x.episode.source: None for x in run})
+        for feature in wanted:
+            if feature in clips:
+                arrays[feature.path] = clips[feature].as_array(is_regular, counts, files)
+            else:
+                arrays |= self._from_table(feature, run)
+        described, start = {}, 0
+        for (episode, table, rows), text in zip(run, itertools.compress(texts, is_regular)):
+            meta = _task_meta(episode, [text]) | self._outcome(table, rows)
+            described[episode.position] = Contents(len(rows), arrays, meta, None, start)
+            start += len(rows)
+        return described
+
+    def _eager_names(self, wanted: Sequence[Feature]) -> list[str]:
+        return [feature.name for feature in wanted if feature.is_small and self._is_eager]
+
+    def _locate(self, episode: Listed, columns: list[str]) -> Located:
+        table, rows = self._tables.locate(episode, columns)
+        if episode.length not in (None, len(rows)):
+            raise FormatError(
+                f"has {len(rows)} rows in {table.file.path}, but {episode.source.path} gives it "
+                f"{episode.length} steps. Download both again, or leave the episode out with "
+                "on_error='skip'."
+            )
+        return Located(episode, table, rows)
+
+    def _from_table(self, feature: Feature, run: Sequence[Located]) -> Arrays:
+        """Any feature but a video that is there: its array, its refusal, or nothing."""
+        first = run[0]
+        if feature.refusal is not None:
+            return {feature.path: feature.refusal}
+        if feature.dtype == "video":
+            message = (
+                "meta/info.json declares this camera, but none of its videos is there. Download "
+                "them, or leave the key out with `exclude`."
+            )
+            self._notice("absent-key", message, key=feature.path)
+            return {feature.path: Unsupported(message)}
+        if feature.name not in first.table.names:
+            self._notice_absent_column(feature, first)
+            return {}
+        spans = _spans(run)
+        if feature.dtype == "image":
+            parts = [self._cameras.images(feature, table.file, rows) for table, rows in spans]
+        elif feature.is_small and self._is_eager:
+            pieces = [table.values(feature.name, rows) for table, rows in spans]
+            _require_alike(pieces)
+            values = concatenate_releasably(pieces)
+            files = tuple(table.file for table, _ in spans)
+            parts = [LoadedArray(_as_declared(feature, values), files)]
+        else:
+            parts = [_unread(feature, table, rows) for table, rows in spans]
+        _require_alike(parts)
+        return {feature.path: parts[0] if len(parts) == 1 else ListedArrays(parts)}
+
+    def _notice_absent_column(self, feature: Feature, located: Located) -> None:
+        """Once, for an action or an observation. Tools often leave other declarations behind."""
+        code = "no-action" if feature.path in _ACTIONS else "absent-key"
+        if (code == "no-action" or root(feature.path) == "obs") and feature not in self._noticed:
+            self._noticed.add(feature)
+            message = (
+                f"meta/info.json declares {feature.name!r}, but {located.table.file.path} has no "
+                "such column, so the episodes lack this key. Convert or download the dataset again."
+            )
+            self._notice(code, message, key=feature.path)
+
+    def _outcome(self, table: Table, rows: range) -> dict[str, Any]:
+        if (name := self._tables.success) in table.names:
+            with contextlib.suppress(FormatError):  # Then it stays unknown.
+                return {"success": as_bool(table.values(str(name), rows[-1:]).ravel().tolist())}
+        return {}
+
+    def _frame_times(self, table: Table, rows: range) -> np.ndarray | None:
+        """When each step's frame is shown, from the episode's start; `None` if step n is frame n.
+
+        LeRobot goes by `timestamp` alone. Where `frame_index` agrees with it to half a frame, that
+        is taken instead, since it has none of a real clock's jitter.
+        """
+        steps = np.arange(len(rows))
+        numbers = table.scalars("frame_index", rows)
+        if numbers is None or (numbers == steps).all():
+            numbers = steps
+        elif (numbers[1:] < numbers[:-1]).any():
+            raise FormatError(
+                f"its rows in {table.file.path} are not in the order of `frame_index`. Sort them."
+            )
+        if not (fps := self._layout.fps):
+            return None
+        if (times := table.scalars("timestamp", rows)) is not None:
+            with np.errstate(all="ignore"):
+                if not np.abs(times * np.float64(fps) - numbers).max() < 0.5:
+                    return times.astype(np.float64)
+        return None if numbers is steps else numbers / np.float64(fps)
+
+    def _tasks(self, episode: Listed, table: Table, rows: range) -> tuple[Any, list[str] | None]:
+        """The first task, and the task at each step if it changes."""
+        numbers = table.scalars("task_index", rows)
+        if numbers is None:
+            return (episode.tasks[0] if len(episode.tasks) == 1 else None), None
+        is_steady = (numbers == numbers[0]).all()
+        try:
+            texts = [self._task_texts[n] for n in (numbers[:1] if is_steady else numbers).tolist()]
+        except KeyError as error:
+            if is_steady and len(episode.tasks) == 1:
+                return episode.tasks[0], None
+            raise FormatError(
+                f"has the task_index {error.args[0]}, which the list of tasks in `meta` lacks. "
+                "Add it there, or download the list again."
+            ) from None
+        return texts[0], None if is_steady else texts
+
+
+def _task_meta(episode: Listed, texts: Sequence[str | None]) -> dict[str, Any]:
+    if episode.tasks or texts[0] is None:
+        return {"task": texts[0]}
+    # LeRobot's image-to-video tool drops the list of each episode's tasks.
+    return {"task": texts[0], "tasks": tuple(dict.fromkeys(texts))}
+
+
+def _spans(run: Sequence[Located]) -> list[tuple[Table, range]]:
+    """The episodes' rows, with neighbours in one table joined."""
+    spans: list[tuple[Table, range]] = []
+    for _, table, rows in run:
+        if spans and spans[-1][0] is table and spans[-1][1].stop == rows.start:
+            rows = range(spans.pop()[1].start, rows.stop)
+        spans.append((table, rows))
+    return spans
+
+
+def _scalars(run: Sequence[Located], name: str) -> np.ndarray | None:
+    parts: list[Any] = [table.scalars(name, rows) for table, rows in _spans(run)]
+    if parts[0] is None:
+        return None
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _require_alike(parts: list[Any]) -> None:
+    if len({(part.shape[1:], part.dtype) for part in parts}) > 1:
+        raise FormatError("its shape differs between episodes, so each is described on its own.")
+
+
+def _as_declared(feature: Feature, values: np.ndarray) -> np.ndarray:
+    """LeRobot's shape of a scalar is `[1]`, which other writers store as a list of one."""
+    return values[:, 0] if feature.shape == values.shape[1:] == (1,) else values
+
+
+def _unread(feature: Feature, table: Table, rows: range) -> StoredArray:
+    example = _as_declared(feature, table.example(feature.name))
+    shape = (len(rows), *example.shape[1:])
+    return ArrowArray(shape, example.dtype, (table.file,), feature.name, rows.start)
