@@ -193,6 +193,7 @@ def test_streaming_opens_one_video_of_a_camera(folder, version, monkeypatch):
 
 
 def test_videos_are_read_through_a_stream_and_never_by_path(folder, monkeypatch):
+    monkeypatch.setattr("jaxtraj._containers.video.mp4_boxes.plain_track", lambda *_: None)
     sources, real_open = [], av.open
     monkeypatch.setattr(av, "open", lambda f, *a, **k: sources.append(f) or real_open(f, *a, **k))
     assert has_own_frames(load(folder))

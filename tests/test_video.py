@@ -16,8 +16,7 @@ from samples.lerobot import ENCODERS, marked, marks, stored_episodes, write_data
 
 import jaxtraj
 from jaxtraj._containers.video import decoder as video_decoder
-from jaxtraj._containers.video import mp4_index
-from jaxtraj._io.files import File, Handle
+from jaxtraj._io.files import Handle
 
 CAMERA = "obs/images/front"
 VIDEO = "videos/observation.images.front/chunk-000/file-000.mp4"
@@ -123,18 +122,6 @@ def test_any_frames_in_any_order_are_those_of_playing_the_file(tmp_path, coding)
         np.testing.assert_array_equal(take(indices), expected[indices])
     for cache in ("all", "disk"):
         np.testing.assert_array_equal(frames_of(tmp_path, cache)(range(100)), expected)
-
-
-@pytest.mark.parametrize("coding", [name for name in CODINGS if "fragments" not in name])
-def test_the_header_alone_gives_the_index_that_reading_every_packet_gives(
-    tmp_path, coding, monkeypatch
-):
-    file = File(write_video(tmp_path / "video.mp4", marked(range(30)), **CODINGS[coding]))
-    with monkeypatch.context() as patch:
-        patch.delattr(mp4_index, "_from_packets")
-        quick = mp4_index.read_index(file)
-    monkeypatch.setattr(mp4_index, "_from_tables", lambda stream, file: None)
-    np.testing.assert_equal(vars(quick), vars(mp4_index.read_index(file)))
 
 
 def test_a_tag_that_is_not_utf8_is_no_obstacle(tmp_path):

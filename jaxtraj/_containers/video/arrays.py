@@ -1,5 +1,6 @@
 """A clip of a video file as a stored array, and which of its frames each row is."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Sequence
@@ -11,7 +12,8 @@ from jaxtraj._base.errors import FormatError
 from jaxtraj._base.storable import Storable
 from jaxtraj._columns.stored import StoredArray
 from jaxtraj._containers.video.decoder import lend_decoder, new_context
-from jaxtraj._containers.video.mp4_index import VideoIndex, pyav, read_index
+from jaxtraj._containers.video.index import VideoIndex, as_array
+from jaxtraj._containers.video.mp4_index import pyav, read_index
 from jaxtraj._io.files import File
 
 DEPTH_FORMAT = "gray12le"
@@ -26,8 +28,8 @@ _LEAVE_OUT = "Leave the key out with `exclude`, or the episode with on_error='sk
 class VideoFile(Storable):
     """Shared by the clips of one file. Its index is made on first use in each process.
 
-    The index stays, at 32 bytes a frame. Shuffled batches touch every file, and a long video's
-    index costs as much as a batch, so a cache that dropped some would be too slow.
+    The index stays, usually at 4 to 6 bytes a frame. Shuffled batches touch every file, so a cache
+    that dropped some would make them again and again.
     """
 
     __slots__ = ("_index", "file")
@@ -92,8 +94,8 @@ class VideoArray(StoredArray):
         self.frame_numbers()
         if self._depths is None:
             return
-        if pixel_format := _declared_format(self.video.index):
-            self._require_layout(self.video.index.size, pixel_format)
+        if pixel_format := declared_format(self.video.index):
+            self._require_layout(self.video.index.coding.size, pixel_format)
         else:  # Only a frame tells whether this is depth as we know it.
             self.read(np.arange(1), np.empty((1, *self.shape[1:]), self.dtype))
 
@@ -114,7 +116,7 @@ class VideoArray(StoredArray):
 
     def cuts(self, rows: int) -> Sequence[int]:
         try:
-            starts = self.video.index.start_of[self.frame_numbers()]
+            starts = _starts_of(self.video.index, as_array(self.frame_numbers()))
         except FormatError:
             return [0]  # `read` says why.
         groups = [0, *(np.flatnonzero(np.diff(starts)) + 1).tolist(), len(starts)]
@@ -129,9 +131,10 @@ class VideoArray(StoredArray):
         """The frame of the file for each row. They rise strictly."""
         if self._frames is None:
             index = self.video.index
-            self._require_layout(index.size, None)
+            self._require_layout(index.coding.size, None)
             frames = self._choose_frames(index)
-            self._require_packets(index, int(frames[0]), int(frames[-1]) + 1)
+            if not index.is_complete:
+                self._require_packets(index, int(frames[0]), int(frames[-1]) + 1)
             self._frames = frames
         return self._frames
 
@@ -171,13 +174,13 @@ class VideoArray(StoredArray):
 
     def _require_packets(self, index: VideoIndex, first: int, stop: int) -> None:
         file = self.video.file
-        if index.start_of[first:stop].min() < 0:
+        if _starts_of(index, np.arange(first, stop)).min() < 0:
             raise FormatError(
                 f"{file.path} has no key frame before frame {first}. Encode it again. {_LEAVE_OUT}"
             )
-        packets = slice(index.start_of[first], index.packet_of[first:stop].max() + 1)
-        offsets = index.offsets[packets]
-        if (needed := (offsets + index.nbytes[packets]).max()) > file.size or offsets.min() < 0:
+        packets = slice(index.start_of(first), as_array(index.packet_of[first:stop]).max() + 1)
+        needed = index.ends[packets].max()
+        if needed > file.size or not 0 <= index.offsets[packets].min() <= needed:
             raise FormatError(
                 f"{file.path} is cut off: it has {file.size} bytes, but the episode's frames "
                 f"reach to byte {needed}. Download it again. {_LEAVE_OUT}"
@@ -216,16 +219,23 @@ def frames_between(index: VideoIndex, begin: float, end: float | None, fps: floa
 
     def frame_at(seconds: float) -> int:
         ticks = (seconds - slack) / index.tick
-        return int(index.times.searchsorted(math.ceil(min(max(ticks, 0), 2**62))))
+        return bisect.bisect_left(index.times, math.ceil(min(max(ticks, 0), 2**62)))
 
     return range(frame_at(begin), len(index.times) if end is None else frame_at(end))
+
+
+def _starts_of(index: VideoIndex, frames: np.ndarray) -> np.ndarray:
+    """`VideoIndex.start_of` for rising frames, at no cost for the rest of a long file."""
+    first, stop = (bisect.bisect_right(index.groups, frame) for frame in frames[[0, -1]].tolist())
+    groups = as_array(index.groups[first:stop]).searchsorted(frames, side="right")
+    return as_array(index.group_starts[first - 1 : stop])[groups]
 
 
 def _shown_at(
     index: VideoIndex, among: range, begin: float, times: np.ndarray
 ) -> np.ndarray | None:
     """The frame at exactly each time after `begin`; `None` unless each has one of its own."""
-    shown = index.times[among.start : among.stop] * index.tick - begin
+    shown = as_array(index.times[among.start : among.stop]) * index.tick - begin
     if not len(shown) or not np.isfinite(times).all():
         return None
     nearest = ((shown[1:] + shown[:-1]) / 2).searchsorted(times)
@@ -241,11 +251,11 @@ def _counted(index: VideoIndex, among: range, clip: Clip, times: np.ndarray) -> 
     is_whole = np.abs(numbers / clip.fps - times).max() <= _TOLERANCE
     if not (is_whole and numbers[-1] < len(among) and (np.diff(numbers, prepend=-1) > 0).all()):
         return None
-    shown = index.times[among.start + numbers] * index.tick - clip.begin
+    shown = as_array(index.times[among.start : among.stop])[numbers] * index.tick - clip.begin
     return among.start + numbers if (np.rint(shown * clip.fps) == numbers).all() else None
 
 
-def _declared_format(index: VideoIndex) -> str | None:
+def declared_format(index: VideoIndex) -> str | None:
     """The pixel format, if the codec's parameters tell it."""
     try:
         return new_context(index).pix_fmt

@@ -13,7 +13,8 @@ from typing import Any
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.recent import MAX_BYTES, RECENT
 from jaxtraj._base.threads import MAX_THREADS
-from jaxtraj._containers.video.mp4_index import VideoIndex, pyav
+from jaxtraj._containers.video.index import VideoIndex
+from jaxtraj._containers.video.mp4_index import pyav
 from jaxtraj._io.files import File, Handle
 
 MAX_IDLE_DECODERS = MAX_THREADS
@@ -27,18 +28,18 @@ _DECODER_BYTES_PER_PIXEL = 12
 
 
 def new_context(index: VideoIndex) -> Any:
-    context = pyav().CodecContext.create(index.codec, "r")
-    context.extradata = index.parameters
-    context.height, context.width = index.size
-    for tag, value in index.colours.items():
+    codec, parameters, (height, width), colours = index.coding
+    context = pyav().CodecContext.create(codec, "r")
+    context.extradata, context.height, context.width = parameters, height, width
+    for tag, value in colours:
         setattr(context, tag, value)
     context.thread_count = 1
     context.reorder_depth = min(index.reordering, _MAX_DELAY)
-    padded_pixels = (index.size[0] + 256) * (index.size[1] + 256)
+    padded_pixels = (height + 256) * (width + 256)
     context.options = {"max_pixels": str(padded_pixels)}
     # By default FFmpeg paints over damage and marks the picture. Made strict, it also refuses to
     # begin at an open group of H.264, which releases pictures that were never decoded.
-    if not (index.codec == "h264" and index.has_open_groups):
+    if not (codec == "h264" and index.has_open_groups):
         context.options["err_detect"] = "explode"
     context.open()
     return context
@@ -61,7 +62,7 @@ class Decoder:
         return (
             self.index is index
             and self._last_frame < frame
-            and index.start_of[frame] <= self._next_packet
+            and index.start_of(frame) <= self._next_packet
         )
 
     def decode(
@@ -112,7 +113,7 @@ class Decoder:
                 failure = error
             if not (awaited and _is_recovery_point(handle, index, start)):
                 break
-            earlier = int(index.start_of[max(0, int(index.frame_of[start]) - 2**attempt)])
+            earlier = index.start_of(max(0, int(index.frame_of[start]) - 2**attempt))
             if not 0 <= earlier < start:
                 break
             self._begin(index, start := earlier)
@@ -124,7 +125,7 @@ class Decoder:
             self._context.flush_buffers()
         else:  # A flush would keep codec settings that came in the last file's packets.
             self._context, self.index = new_context(index), index
-            self.nbytes = math.prod(index.size) * _DECODER_BYTES_PER_PIXEL
+            self.nbytes = math.prod(index.coding.size) * _DECODER_BYTES_PER_PIXEL
         self._next_packet = packet
         self._first_frame = int(index.frame_of[packet])
         self._last_frame = self._first_frame - 1
@@ -139,14 +140,15 @@ class Decoder:
         while awaited and self._next_packet < stop:
             number = self._next_packet
             self._next_packet += 1
-            frame, nbytes = int(index.frame_of[number]), int(index.nbytes[number])
+            frame, offset = int(index.frame_of[number]), int(index.offsets[number])
+            nbytes = int(index.ends[number]) - offset
             # An earlier frame refers to pictures before the key frame, and none after needs it.
             if frame >= self._first_frame and nbytes > 0:
                 packet = self._av.Packet(nbytes)
-                handle.read_into(memoryview(packet), int(index.offsets[number]))
+                handle.read_into(memoryview(packet), offset)
                 packet.pts = frame
                 # Without the mark, the PNG decoder adds each picture to the one before.
-                packet.is_keyframe = frame >= 0 and index.start_of[frame] == number
+                packet.is_keyframe = frame >= 0 and index.start_of(frame) == number
                 for picture in self._context.decode(packet):
                     self._last_frame = max(self._last_frame, picture.pts or 0)
                     yield picture
@@ -160,7 +162,7 @@ def _runs(index: VideoIndex, frames: Sequence[int]) -> Iterator[tuple[int, int, 
     start = stop = 0
     awaited: dict[int, int] = {}
     for position, frame in enumerate(frames):
-        key = int(index.start_of[frame])
+        key = index.start_of(frame)
         if awaited and key > stop:
             yield start, stop, awaited
             awaited = {}
@@ -173,11 +175,12 @@ def _runs(index: VideoIndex, frames: Sequence[int]) -> Iterator[tuple[int, int, 
 
 def _is_recovery_point(handle: Handle, index: VideoIndex, packet: int) -> bool:
     """Whether a key frame of H.264 is a picture other than an IDR, which would stand alone."""
-    if index.codec != "h264" or not index.parameters or len(index.parameters) < 5:
+    parameters, offset = index.coding.parameters or b"", int(index.offsets[packet])
+    if index.coding.codec != "h264" or len(parameters) < 5:
         return False
-    data = memoryview(bytearray(max(0, int(index.nbytes[packet]))))
-    handle.read_into(data, int(index.offsets[packet]))
-    prefix = (index.parameters[4] & 3) + 1  # Each unit follows its length, in this many bytes.
+    data = memoryview(bytearray(max(0, int(index.ends[packet]) - offset)))
+    handle.read_into(data, offset)
+    prefix = (parameters[4] & 3) + 1  # Each unit follows its length, in this many bytes.
     while len(data) > prefix:
         if data[prefix] & 31 == _NON_IDR_SLICE:
             return True
