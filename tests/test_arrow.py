@@ -254,7 +254,8 @@ def test_columns_as_numpy(tmp_path, monkeypatch, suffix, group_rows, small_bytes
     monkeypatch.setattr(arrow_table, "SMALL_FILE_BYTES", small_bytes)
     monkeypatch.setattr(arrays, "BLOCK_BYTES", 150)
     stored = {name: values for name, (values, _) in COLUMNS.items()}
-    stored["group"] = pa.StructArray.from_arrays(list(stored.values()), list(stored))
+    members = stored | {"text": stored["text"].dictionary_decode()}  # For pyarrow 17.
+    stored["group"] = pa.StructArray.from_arrays(list(members.values()), list(members))
     file = write(tmp_path / f"a.{suffix}", pa.table(stored), row_group_size=group_rows)
     for name, (_, expected) in COLUMNS.items():
         for column in (name, ("group", name)):
