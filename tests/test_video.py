@@ -15,8 +15,10 @@ from helpers import load
 from samples.lerobot import ENCODERS, marked, marks, stored_episodes, write_dataset, write_video
 
 import jaxtraj
+from jaxtraj._base.recent import RECENT
 from jaxtraj._containers.video import decoder as video_decoder
-from jaxtraj._io.files import Handle
+from jaxtraj._containers.video.arrays import VideoArray, VideoFile
+from jaxtraj._io.files import File, Handle
 
 CAMERA = "obs/images/front"
 VIDEO = "videos/observation.images.front/chunk-000/file-000.mp4"
@@ -217,6 +219,30 @@ def test_many_files_and_threads_keep_few_decoders_and_no_open_file(tmp_path):
     assert not [file for file in psutil.Process().open_files() if str(tmp_path) in file.path]
 
 
+def test_a_decoder_that_goes_on_to_another_file_takes_no_colours_along(tmp_path, monkeypatch):
+    """The headers are alike, but one file's packets have tags, as after a merge."""
+    codec, settings = ENCODERS["av1"]
+    tags = {"colorspace": "bt709", "color_primaries": "bt709", "color_range": "pc"}
+    plain = write_video(tmp_path / "plain.mp4", moving_colours(4), (codec, settings))
+    tagged = write_video(tmp_path / "tagged.mp4", moving_colours(4), (codec, settings | tags))
+    with av.open(str(plain)) as header, av.open(str(tagged)) as content:
+        with av.open(str(mixed := tmp_path / "mixed.mp4"), "w") as writer:
+            stream = writer.add_stream_from_template(header.streams.video[0], opaque=True)
+            for packet in filter(lambda packet: packet.size, content.demux()):
+                packet.stream = stream
+                writer.mux(packet)
+
+    def frames(path):
+        return VideoArray((4, 160, 160, 3), (), VideoFile(File(path)), (0, None, 30)).load()
+
+    RECENT.reset()
+    monkeypatch.setattr(video_decoder, "MAX_IDLE_DECODERS", 1)
+    np.testing.assert_array_equal(frames(plain), played(plain))
+    monkeypatch.delattr(video_decoder, "new_context")
+    for path in (mixed, plain, mixed):
+        np.testing.assert_array_equal(frames(path), played(path))
+
+
 def send_marks(source, pipe):
     pipe.send(marks(source.take([5, 40, 20])["obs"]["images"]["front"]).tolist())
 
@@ -224,8 +250,6 @@ def send_marks(source, pipe):
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("frames", ["av1", "image"])
 def test_a_forked_worker_reads_whatever_locks_its_parent_held(tmp_path, frames):
-    from jaxtraj._base.recent import RECENT
-
     if not hasattr(os, "fork"):
         pytest.skip("this platform does not fork")
     write_dataset(tmp_path, stored_episodes(np.random.default_rng(0)), frames=frames)

@@ -54,6 +54,7 @@ class Decoder:
         self.index: VideoIndex | None = None
         self.nbytes = 1  # An estimate.
         self._context: Any = None
+        self._colours: list[tuple[str, int]] = []  # The context's, before any packet.
         self._next_packet = -1  # Negative when it must begin anew.
         self._first_frame = 0
         self._last_frame = 0
@@ -64,6 +65,15 @@ class Decoder:
             and self._last_frame < frame
             and index.start_of(frame) <= self._next_packet
         )
+
+    def suits(self, index: VideoIndex) -> bool:
+        """Whether it can go on to another file without a new context.
+
+        A flush makes the AV1 decoder forget all but the colour tags. Those of H.264 and HEVC would
+        keep codec settings that came in the last file's packets.
+        """
+        coding = index.coding
+        return coding.codec == "libdav1d" and self.index is not None and self.index.coding == coding
 
     def decode(
         self,
@@ -123,8 +133,14 @@ class Decoder:
     def _begin(self, index: VideoIndex, packet: int) -> None:
         if self.index is index:
             self._context.flush_buffers()
-        else:  # A flush would keep codec settings that came in the last file's packets.
+        elif self.suits(index):
+            self._context.flush_buffers()
+            for tag, value in self._colours:
+                setattr(self._context, tag, value)
+            self.index = index
+        else:
             self._context, self.index = new_context(index), index
+            self._colours = [(tag, getattr(self._context, tag)) for tag, _ in index.coding.colours]
             self.nbytes = math.prod(index.coding.size) * _DECODER_BYTES_PER_PIXEL
         self._next_packet = packet
         self._first_frame = int(index.frame_of[packet])
@@ -200,7 +216,8 @@ def lend_decoder(index: VideoIndex, frame: int) -> Iterator[Decoder]:
     same_file = [decoder for decoder in waiting if decoder.index is index]
     ready = [decoder for decoder in same_file if decoder.leads_to(index, frame)]
     spare = waiting if len(waiting) >= MAX_IDLE_DECODERS else []
-    for decoder in (*ready[::-1], *same_file, *spare):
+    suitable = (decoder for decoder in spare if decoder.suits(index))
+    for decoder in itertools.chain(ready[::-1], same_file, suitable, spare):
         with contextlib.suppress(ValueError):
             idle.remove(decoder)
             break
