@@ -225,12 +225,12 @@ def test_a_decoder_that_goes_on_to_another_file_takes_no_colours_along(tmp_path,
     tags = {"colorspace": "bt709", "color_primaries": "bt709", "color_range": "pc"}
     plain = write_video(tmp_path / "plain.mp4", moving_colours(4), (codec, settings))
     tagged = write_video(tmp_path / "tagged.mp4", moving_colours(4), (codec, settings | tags))
-    with av.open(str(plain)) as header, av.open(str(tagged)) as content:
-        with av.open(str(mixed := tmp_path / "mixed.mp4"), "w") as writer:
-            stream = writer.add_stream_from_template(header.streams.video[0], opaque=True)
-            for packet in filter(lambda packet: packet.size, content.demux()):
-                packet.stream = stream
-                writer.mux(packet)
+    mixed = tmp_path / "mixed.mp4"
+    with av.open(plain) as header, av.open(tagged) as content, av.open(mixed, "w") as writer:
+        stream = writer.add_stream_from_template(header.streams.video[0], opaque=True)
+        for packet in filter(lambda packet: packet.size, content.demux()):
+            packet.stream = stream
+            writer.mux(packet)
 
     def frames(path):
         return VideoArray((4, 160, 160, 3), (), VideoFile(File(path)), (0, None, 30)).load()
