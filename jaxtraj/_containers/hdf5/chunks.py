@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import deflate
@@ -32,7 +32,7 @@ _MAX_DEFLATION = 1032
 # Slabs that decode to about this much are fetched together.
 _FETCH_BYTES = 1 << 20
 _MAX_CHANNELS = 4
-_WORD_BYTES = (2, 4, 8)
+_WORD_BYTES = (1, 2, 4, 8)
 _SHORT_CHUNK = (
     "a chunk is shorter than its declared shape. The file is damaged; record or download it again."
 )
@@ -141,67 +141,67 @@ class ChunkedArray(LibraryArray):
     def _decode(self, index: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
         """Fetches several slabs with one read, then inflates each and copies it into its rows.
 
-        A window of small frames is dozens of chunks, which inflate in microseconds each. Other
-        threads gain only while this one runs no Python, so a slab is inflated by one `map`.
+        A window of small frames is dozens of chunks, which inflate in microseconds each. After
+        each one the thread needs the GIL again, and sleeps if another is running Python. So the
+        Python here costs several times its own time, and is kept to the least.
         """
         layout = _slab_layout(self.shape[1:], self._chunk, self.dtype.itemsize)
-        pieces, per_slab = _split_by_slab(rows, self._chunk_rows), index.shape[2]
+        runs, per_slab = _split_by_slab(rows, self._chunk_rows), index.shape[2]
         at_once = max(1, _FETCH_BYTES // (per_slab * layout.chunk_bytes))
         with self.files[0].open() as handle:
-            for start in range(0, len(pieces), at_once):
-                group = pieces[start : start + at_once]
-                ranges = index.take([piece[0] for piece in group], axis=1).reshape(2, -1)
+            for start in range(0, len(runs), at_once):
+                group = runs[start : start + at_once]
+                ranges = index.take([run[0] for run in group], axis=1).reshape(2, -1)
                 stored = _fetch(handle, *ranges.tolist())
-                for _, wanted, target in group:
-                    slab = self._inflated(itertools.islice(stored, per_slab), layout.chunk_bytes)
-                    if len(slab) != per_slab * layout.chunk_bytes:
-                        raise FormatError(_SHORT_CHUNK)
-                    layout.copy(self._unshuffled(slab, per_slab), wanted, out[target])
+                for number, (_, begin, end, first, count) in enumerate(group):
+                    chunks = stored[number * per_slab : (number + 1) * per_slab]
+                    slab = self._unfiltered(chunks, layout.chunk_bytes)
+                    if count == end - begin:
+                        layout.copy(slab, first, count, out, begin)
+                    else:
+                        span = np.empty((count, *self.shape[1:]), self.dtype)
+                        layout.copy(slab, first, count, span, 0)
+                        span.take(rows[begin:end] - rows[begin], 0, out[begin:end], "clip")
 
-    def _inflated(self, chunks: Iterator[Any], chunk_bytes: int) -> Any:
+    def _unfiltered(self, chunks: list[Any], chunk_bytes: int) -> Any:
+        """A buffer with the values of the chunks, one after the other."""
         if self._deflated:
-            chunks = map(deflate.zlib_decompress, chunks, itertools.repeat(chunk_bytes))
-        parts = list(chunks)
-        return parts[0] if len(parts) == 1 else b"".join(parts)
-
-    def _unshuffled(self, slab: Any, chunks: int) -> np.ndarray:
+            chunks = list(map(deflate.zlib_decompress, chunks, itertools.repeat(chunk_bytes)))
+        slab = chunks[0] if len(chunks) == 1 else b"".join(chunks)
+        if len(slab) != len(chunks) * chunk_bytes:
+            raise FormatError(_SHORT_CHUNK)
         if not self._shuffled or self.dtype.itemsize == 1:
-            return np.frombuffer(slab, self.dtype)
-        planes = np.frombuffer(slab, np.uint8).reshape(chunks, self.dtype.itemsize, -1)
-        return np.stack(list(planes.swapaxes(0, 1)), axis=-1).reshape(-1).view(self.dtype)
+            return slab
+        planes = np.frombuffer(slab, np.uint8).reshape(len(chunks), self.dtype.itemsize, -1)
+        return np.ascontiguousarray(np.stack(list(planes.swapaxes(0, 1)), axis=-1))
 
 
-def _split_by_slab(rows: np.ndarray, slab_rows: int) -> list[tuple[int, Any, slice]]:
-    """For each slab that holds some of `rows`: its number, those rows in it, and them in `rows`."""
-    first, stop = int(rows[0]), int(rows[-1]) + 1
-    pieces: list[tuple[int, Any, slice]] = []
-    if stop - first == len(rows):  # A window, for which NumPy's calls cost more than this loop.
-        for start in range(first - first % slab_rows, stop, slab_rows):
-            begin, end = max(first, start), min(stop, start + slab_rows)
-            within, among = slice(begin - start, end - start), slice(begin - first, end - first)
-            pieces.append((start // slab_rows, within, among))
-        return pieces
+def _split_by_slab(rows: np.ndarray, slab_rows: int) -> list[tuple[int, int, int, int, int]]:
+    """`(slab, begin, end, first, count)`: `rows[begin:end]` lie in `count` rows of a slab."""
+    low, high = int(rows[0]), int(rows[-1]) + 1
+    runs = []
+    if high - low == len(rows):  # A window, for which NumPy's calls cost more than this loop.
+        for start in range(low - low % slab_rows, high, slab_rows):
+            begin, end = max(low, start), min(high, start + slab_rows)
+            runs.append((start // slab_rows, begin - low, end - low, begin - start, end - begin))
+        return runs
     for slab, begin, end in equal_runs(rows // slab_rows):
-        wanted: Any = rows[begin:end] - slab * slab_rows
-        if wanted[-1] - wanted[0] + 1 == len(wanted):
-            wanted = slice(wanted[0], wanted[-1] + 1)
-        pieces.append((slab, wanted, slice(begin, end)))
-    return pieces
+        first, last = int(rows[begin]), int(rows[end - 1])
+        runs.append((slab, begin, end, first % slab_rows, last - first + 1))
+    return runs
 
 
-def _fetch(handle: Handle, offsets: list[int], sizes: list[int]) -> Iterator[memoryview]:
+def _fetch(handle: Handle, offsets: list[int], sizes: list[int]) -> list[memoryview]:
     """The bytes of each range, from one read if they lie close together."""
     first = min(offsets)
     span = max(map(operator.add, offsets, sizes)) - first
     if span > 2 * sum(sizes) + _MAX_GAP_BYTES:
         half = len(offsets) // 2
-        return itertools.chain(
-            _fetch(handle, offsets[:half], sizes[:half]),
-            _fetch(handle, offsets[half:], sizes[half:]),
-        )
+        earlier = _fetch(handle, offsets[:half], sizes[:half])
+        return earlier + _fetch(handle, offsets[half:], sizes[half:])
     buffer = np.empty(span, np.uint8).data
     handle.read_into(buffer, first)
-    return iter([buffer[at - first : at - first + size] for at, size in zip(offsets, sizes)])
+    return [buffer[at - first : at - first + size] for at, size in zip(offsets, sizes)]
 
 
 class _Part(NamedTuple):
@@ -214,12 +214,14 @@ class _Part(NamedTuple):
 
 
 class _Copy(NamedTuple):
-    """One strided copy. If `word` is set, the last axis moves as one number of that type."""
+    """One strided copy of words. Offsets and strides are in bytes; the first stride is a row."""
 
-    target: tuple[slice, ...]
-    split_shape: tuple[int, ...]
-    source: tuple[slice, ...]
-    word: np.dtype | None
+    word: np.dtype
+    shape: tuple[int, ...]
+    target: int
+    target_strides: tuple[int, ...]
+    source: int
+    source_strides: tuple[int, ...]
 
 
 class _SlabLayout:
@@ -234,29 +236,41 @@ class _SlabLayout:
 
     def __init__(self, row_shape: tuple[int, ...], chunk: tuple[int, ...], item_bytes: int) -> None:
         self.chunk_bytes = math.prod(chunk) * item_bytes
-        rank, sides = len(row_shape), chunk[1:]
-        self._shape = (*(-(-size // side) for size, side in zip(row_shape, sides)), *chunk)
-        # From (grid..., rows, chunk...) to (rows, grid, chunk, grid, chunk, ...).
-        self._axes = (rank, *(axis for i in range(rank) for axis in (i, rank + 1 + i)))
+        sides = chunk[1:]
+        grid = [-(-size // side) for size, side in zip(row_shape, sides)]
+        row_step, *in_row = _strides((1, *row_shape), item_bytes)
+        chunk_row_step, *in_chunk = _strides(chunk, item_bytes)
+        axes = list(zip(sides, in_row, _strides(grid, self.chunk_bytes), in_chunk))
         parts = [_parts(size, side) for size, side in zip(row_shape, sides)]
-        cuts_pixels = rank > 1 and sides[-1] < row_shape[-1] <= _MAX_CHANNELS
+        cuts_pixels = len(sides) > 1 and sides[-1] < row_shape[-1] <= _MAX_CHANNELS
         if cuts_pixels:
             parts[-1] = list(_channel_parts(row_shape[-1], sides[-1], item_bytes))
-        self._copies = [
-            _copy(choice, sides, item_bytes * choice[-1].width if cuts_pixels else None)
-            for choice in itertools.product(*parts)
-        ]
 
-    def copy(self, slab: np.ndarray, rows: Any, out: np.ndarray) -> None:
-        """Copies `rows` of a flat slab, its chunks in C order, into `out`."""
-        tiles = slab.reshape(self._shape).transpose(self._axes)[rows]
-        for target, split_shape, source, word in self._copies:
-            # Splitting an axis in two always gives a view.
-            into, values = out[target].reshape(split_shape), tiles[source]
-            if word is None or values.strides[-1] != values.itemsize:
-                into[...] = values
-            else:
-                into.view(word)[...] = values.view(word)
+        self._copies = []
+        for choice in itertools.product(*parts):
+            shape, target, source = [], 0, 0
+            target_strides, source_strides = [row_step], [chunk_row_step]
+            for part, (side, step, next_chunk, chunk_step) in zip(choice, axes):
+                shape += [part.chunks, part.width]
+                target += (part.first * side + part.inner) * step
+                target_strides += [side * step, step]
+                source += part.first * next_chunk + part.inner * chunk_step
+                source_strides += [next_chunk, chunk_step]
+            word_bytes = item_bytes
+            if cuts_pixels:
+                word_bytes, shape[-1] = item_bytes * shape[-1], 1
+            word = np.dtype(f"{'u' if word_bytes in _WORD_BYTES else 'V'}{word_bytes}")
+            self._copies.append(
+                _Copy(word, (*shape,), target, (*target_strides,), source, (*source_strides,))
+            )
+
+    def copy(self, slab: Any, first: int, count: int, out: np.ndarray, at: int) -> None:
+        """Copies `count` rows of a slab, from its row `first`, to `out` from row `at`."""
+        for word, shape, target, to_strides, source, from_strides in self._copies:
+            # This constructor refuses strides that reach outside the buffer.
+            into = np.ndarray((count, *shape), word, out, target + at * to_strides[0], to_strides)
+            source += first * from_strides[0]
+            into[...] = np.ndarray(into.shape, word, slab, source, from_strides)
 
 
 _slab_layout = functools.lru_cache(maxsize=256)(_SlabLayout)
@@ -277,12 +291,5 @@ def _channel_parts(channels: int, side: int, item_bytes: int) -> Iterator[_Part]
             yield from (_Part(chunk, 1, inner, 1) for inner in range(width))
 
 
-def _copy(parts: tuple[_Part, ...], sides: tuple[int, ...], word_bytes: int | None) -> _Copy:
-    target, source, split_shape = [slice(None)], [slice(None)], [-1]
-    for (first, count, inner, width), side in zip(parts, sides):
-        start = first * side + inner
-        target.append(slice(start, start + count * width))
-        split_shape += [count, width]
-        source += [slice(first, first + count), slice(inner, inner + width)]
-    word = np.dtype(f"u{word_bytes}") if word_bytes and parts[-1].width > 1 else None
-    return _Copy(tuple(target), tuple(split_shape), tuple(source), word)
+def _strides(shape: Sequence[int], item_bytes: int) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) * item_bytes for axis in range(len(shape))]
