@@ -1,5 +1,7 @@
 """How much memory the process may still use, and sizes as text."""
 
+import contextlib
+import gc
 import mmap
 import re
 from collections.abc import Iterator, Sequence
@@ -85,6 +87,18 @@ def concatenate_releasably(parts: Sequence[np.ndarray]) -> np.ndarray:
         return np.concatenate(parts)
     pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0))
     return np.concatenate(parts, out=np.frombuffer(pages, dtype).reshape(-1, *parts[0].shape[1:]))
+
+
+@contextlib.contextmanager
+def collection_paused() -> Iterator[None]:
+    """For making many objects that stay, all of which the collector would go through repeatedly."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def parse_bytes(name: str, value: int | float | str) -> int:

@@ -52,7 +52,7 @@ class Journal:
     def saw(self, path: str, status: os.stat_result | None) -> None:
         kind = _kind(status)
         if status is not None:
-            self.folders.add(path if kind == "folder" else os.path.dirname(path))
+            self.folders.add(path if kind == "folder" else path.rpartition(os.sep)[0] or os.sep)
         if self.records:
             self._kinds[path] = kind
 

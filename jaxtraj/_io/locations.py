@@ -150,14 +150,14 @@ class Location:
                 (self / name)._match(rest, found, above)
 
     def _status(self) -> os.stat_result | None:
-        def status() -> os.stat_result | None:
-            try:
-                return os.stat(self.path)
-            except (PermissionError, ValueError):  # Under a closed folder, or not a valid path.
-                return None
-
-        self._journal.saw(self.path, found := self._look(status))
+        self._journal.saw(self.path, found := self._look(self._stat))
         return found
+
+    def _stat(self) -> os.stat_result | None:
+        try:
+            return os.stat(self.path)
+        except (PermissionError, ValueError):  # Under a closed folder, or not a valid path.
+            return None
 
     def _look(self, look: Callable[[], _Result]) -> _Result | None:
         """The result of `look`, or `None` if the path really is absent."""

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from jaxtraj._load.request import Request
 from jaxtraj._base.errors import FormatError, SelectionError, Unsupported, listing, place, warn
 from jaxtraj._base.paths import covers, depth, reroot, root, under
 from jaxtraj._columns.column import TEXT
@@ -12,6 +11,7 @@ from jaxtraj._columns.stored import Arrays, StoredArray, Unreadable
 from jaxtraj._episodes.selection import COUNTERS, OBS_VIEWS, Selection, implied_paths
 from jaxtraj._formats.reader import Contents, Entry
 from jaxtraj._load.catalog import Described
+from jaxtraj._load.request import Request
 
 # In every format these have a row for each step, so another number of rows is damage.
 _PER_STEP = (

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxtraj._base.errors import FormatError, MemoryLimitError, listing, warn
-from jaxtraj._base.memory import format_bytes, require_memory
+from jaxtraj._base.memory import collection_paused, format_bytes, require_memory
 from jaxtraj._base.progress import Advance, progress_bar
 from jaxtraj._columns.cached import entry_of, onto_disk, raise_known_damage
 from jaxtraj._columns.column import Column
@@ -90,6 +90,7 @@ class Loading:
         report_notices(self.episodes.info["notices"])
         return self.episodes
 
+    @collection_paused()
     def _describe(self, journal: Journal) -> None:
         self._catalog = Catalog(self._request, self._problems, journal)
         self.episodes = assemble(self._catalog, self._request, self._problems)
@@ -129,6 +130,7 @@ class Loading:
         except Outdated as error:
             raise FileChanged(f"While it was indexed, {error}. Load the dataset again.") from error
 
+    @collection_paused()
     def _use_index(self, file: IndexFile, is_new: bool) -> None:
         """Small columns go into RAM, smallest first, as far as the budget allows."""
         request = self._request

@@ -1,6 +1,8 @@
 """The dataset's own lists of episodes and tasks."""
 
 import functools
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 from jaxtraj._base.errors import FormatError
@@ -77,6 +79,16 @@ def list_episodes(layout: Layout) -> tuple[list[Listed], dict[str, FormatError]]
     if unreadable and not episodes:
         raise next(iter(unreadable.values())).within(layout.root.path)
     return [episodes[number] for number in sorted(episodes)], unreadable
+
+
+def first_in_each_table(episodes: Sequence[Listed], layout: Layout) -> Sequence[Listed]:
+    """The episodes that the list puts in another table than the one before them."""
+    if not layout.is_packed:
+        return episodes
+    by_table = itertools.groupby(
+        episodes, lambda e: (e.record.get("data/chunk_index"), e.record.get("data/file_index"))
+    )
+    return [next(alike) for _, alike in by_table]
 
 
 def list_tasks(layout: Layout) -> dict[int, str]:

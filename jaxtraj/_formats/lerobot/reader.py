@@ -1,9 +1,9 @@
 """Listing a LeRobot dataset's episodes, and describing each from its table."""
 
+import bisect
 import contextlib
 import math
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
 from jaxtraj._base.loose_values import as_bool, as_dict, as_int
@@ -12,14 +12,15 @@ from jaxtraj._containers.video.arrays import VideoArray
 from jaxtraj._formats.lerobot.cameras import Cameras
 from jaxtraj._formats.lerobot.features import Feature, list_features
 from jaxtraj._formats.lerobot.layout import VERSION_1_INFO, Layout
-from jaxtraj._formats.lerobot.listing import Listed, list_episodes, list_tasks
+from jaxtraj._formats.lerobot.listing import Listed, first_in_each_table, list_episodes, list_tasks
 from jaxtraj._formats.lerobot.steps import Steps
 from jaxtraj._formats.lerobot.table import Tables
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader
 from jaxtraj._io.locations import MissingFile
 
 _LISTS = ("episodes", "episodes.jsonl", "tasks.jsonl", "tasks.parquet")
-_FILES_AT_A_TIME = 64
+# How many tables are read and described at a time, if each has one episode or many.
+_TABLES_AT_A_TIME = {False: 64, True: 4}
 _ALWAYS_OPENED = 1000
 _NOT_OPENED = (
     "only the first episodes' files were opened; the others are counted as the dataset lists "
@@ -73,6 +74,8 @@ class LeRobotReader(Reader):
             episodes = self._reconciled(episodes)
         self._episodes = episodes
         self._cameras = Cameras(layout, episodes, self._features)
+        firsts = first_in_each_table(episodes, layout)[:: _TABLES_AT_A_TIME[layout.is_packed]]
+        self._edges = [*(episode.position for episode in firsts), len(episodes)]
         is_eager = self._fits_in_memory()
         self._steps = Steps(layout, self._tables, self._cameras, tasks, is_eager, self.notice)
         self._require_own_files(episodes)
@@ -138,20 +141,8 @@ class LeRobotReader(Reader):
 
     def _neighbours_of(self, position: int) -> range:
         """The positions of the episodes that are described along with this one."""
-        if not self._layout.is_packed:
-            first = position - position % _FILES_AT_A_TIME
-            return range(first, first + _FILES_AT_A_TIME)
-
-        def table_of(number: int) -> tuple[Any, Any]:
-            record = self._episodes[number].record
-            return record.get("data/chunk_index"), record.get("data/file_index")
-
-        first, stop, own = position, position + 1, table_of(position)
-        while first and table_of(first - 1) == own:
-            first -= 1
-        while stop < len(self._episodes) and table_of(stop) == own:
-            stop += 1
-        return range(first, stop)
+        number = bisect.bisect_right(self._edges, position)
+        return range(*self._edges[number - 1 : number + 1])
 
     def _trusted(self, entry: Entry, wants: Wants) -> Contents | None:
         """For a summary of many episodes: this one as listed, with the arrays of an earlier one."""

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtraj._base.memory import concatenate_releasably
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.loose_values import as_bool
+from jaxtraj._base.memory import concatenate_releasably
 from jaxtraj._base.paths import root
 from jaxtraj._base.segments import expand, starts_of
 from jaxtraj._columns.stored import Arrays, ListedArrays, LoadedArray, StoredArray
@@ -23,7 +23,7 @@ from jaxtraj._containers.arrow.arrays import ArrowArray
 from jaxtraj._formats.lerobot.cameras import Cameras
 from jaxtraj._formats.lerobot.features import Feature
 from jaxtraj._formats.lerobot.layout import Layout
-from jaxtraj._formats.lerobot.listing import Listed
+from jaxtraj._formats.lerobot.listing import Listed, first_in_each_table
 from jaxtraj._formats.lerobot.table import Table, Tables
 from jaxtraj._formats.reader import Contents
 
@@ -90,6 +90,7 @@ class Steps:
     ) -> dict[int, Contents]:
         """The regular ones of these neighbours, by their position."""
         names, found = self._eager_names(wanted), []
+        self._tables.open(first_in_each_table(episodes, self._layout), names)
         for episode in episodes:
             if episode.problem is None and episode.length:
                 with contextlib.suppress(FormatError):

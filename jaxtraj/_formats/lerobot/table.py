@@ -1,7 +1,7 @@
 """The Parquet files of steps: which rows are whose, and their small columns."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.segments import equal_runs
+from jaxtraj._base.threads import for_each
 from jaxtraj._containers.arrow.table import open_table
 from jaxtraj._containers.arrow.values import to_numpy
 from jaxtraj._formats.lerobot.layout import Layout
@@ -18,7 +19,7 @@ from jaxtraj._io.locations import MissingFile
 from jaxtraj._io.metadata import wrong_content
 
 _INDEX_COLUMNS = ("episode_index", "frame_index", "timestamp", "task_index")
-_MAX_OPEN_TABLES = 8
+_MAX_OPEN_TABLES = 128
 
 
 class Tables:
@@ -35,6 +36,16 @@ class Tables:
 
     def close(self) -> None:
         self._tables = {}
+
+    def open(self, episodes: Sequence[Listed], columns: list[str]) -> None:
+        """Reads these episodes' tables, in threads, and drops all others."""
+        names: dict[str, None] = {}
+        for episode in episodes:
+            with contextlib.suppress(FormatError):  # `locate` says why.
+                names[self._layout.name_of(episode.number, episode.record)] = None
+        self._tables = {name: table for name, table in self._tables.items() if name in names}
+        unread = [name for name in names if name not in self._tables]
+        for_each(lambda name: self._open(name, columns), unread)
 
     def locate(self, episode: Listed, columns: list[str]) -> tuple["Table", range]:
         """The episode's table, with these columns loaded, and its rows there."""
@@ -65,20 +76,24 @@ class Tables:
                     holders.setdefault(number, []).append(path)
         return {number: paths[0] for number, paths in holders.items() if len(paths) == 1}
 
-    def _table(self, path: str, columns: list[str]) -> "Table":
-        if path not in self._tables:
+    def _table(self, name: str, columns: list[str]) -> "Table":
+        if name not in self._tables:
             if len(self._tables) >= _MAX_OPEN_TABLES:
                 del self._tables[next(iter(self._tables))]
-            try:
-                names = list(dict.fromkeys([*self._always, *columns]))
-                self._tables[path] = Table(self._layout.file(path), names)
-            except FormatError as error:
-                self._tables[path] = error.with_traceback(None)
-        if isinstance(table := self._tables[path], FormatError):
+            self._open(name, columns)
+        if isinstance(table := self._tables[name], FormatError):
             raise table.within()
         if columns is not table.latest_request:
             table.load(columns)
         return table
+
+    def _open(self, name: str, columns: list[str]) -> None:
+        try:
+            names = list(dict.fromkeys([*self._always, *columns]))
+            self._tables[name] = table = Table(self._layout.file(name), names)
+            table.latest_request = columns
+        except FormatError as error:
+            self._tables[name] = error.with_traceback(None)
 
 
 class Table:
