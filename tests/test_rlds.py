@@ -114,6 +114,7 @@ def test_every_encoding_gives_the_rows_that_were_written(tmp_path, how):
         "float_depth": (image("float32", 32, 33, 1), "float32", (32, 33, 1)),
         "history": (sequence(tensor("int16", 3), 2), "int16", (2, 3)),
         "stereo": (sequence(image("uint8", 5, 6, 3), 2), "uint8", (2, 5, 6, 3)),
+        "large_stereo": (sequence(image("uint8", 30, 32, 3), 2), "uint8", (2, 30, 32, 3)),
         "a/b": (tensor("float32"), "float32", ()),
     }
     trees = [{k: anything(d, *shape) for k, (_, d, shape) in cases.items()} for _ in range(2)]

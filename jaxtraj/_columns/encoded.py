@@ -1,6 +1,7 @@
 """Cameras that are stored as one image file for each frame, in whatever container."""
 
 import abc
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from jaxtraj._base.errors import FormatError
 from jaxtraj._columns.image_codec import decode_image, image_layout
 from jaxtraj._columns.resize import Size, resize
-from jaxtraj._columns.stored import StoredArray, WrappedArray
+from jaxtraj._columns.stored import StoredArray, WorkLeft, WrappedArray
 from jaxtraj._io.files import File
 
 SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")
@@ -84,13 +85,23 @@ class EncodedFrames(WrappedArray):
         return cls(strings, *image_layout(strings.fetch(np.arange(1))[0]))
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        frames = out.reshape(-1, *self.frame_shape)
-        for number, (data, frame) in enumerate(zip(self.inner.fetch(rows), frames, strict=True)):
-            try:
-                self._decode(data, frame)
-            except FormatError as error:
-                row = rows[number * len(rows) // len(frames)]
-                raise FormatError(f"at row {row}, {error}") from error
+        self.read_to(rows, out, list(range(len(rows))))()
+
+    def read_to(self, rows: np.ndarray, out: np.ndarray, targets: list[int]) -> WorkLeft:
+        strings = self.inner.fetch(rows)
+        per_row = math.prod(self.inner.shape[1:])
+        if len(self.inner.shape) > 1:
+            out = out.reshape(-1, *self.frame_shape)
+            targets = [target * per_row + n for target in targets for n in range(per_row)]
+
+        def decode() -> None:
+            for number, (data, target) in enumerate(zip(strings, targets, strict=True)):
+                try:
+                    self._decode(data, out[target])
+                except FormatError as error:
+                    raise FormatError(f"at row {rows[number // per_row]}, {error}") from error
+
+        return decode
 
     def _decode(self, data: Any, frame: np.ndarray) -> None:
         decode_image(data, frame)

@@ -1,7 +1,7 @@
 """Arrays as a format stores them: what a format hands over for each episode and key."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ MAX_EXPANSION = 20_000
 # Limits on a tree of arrays, which links could make endless.
 MAX_DEPTH = 32
 MAX_NODES = 10_000
+
+WorkLeft = Callable[[], None]
 
 
 class Extents(NamedTuple):
@@ -51,6 +53,15 @@ class StoredArray(Storable):
         Bad data raises `FormatError` with the cause and remedy; the column adds the file,
         episode and key.
         """
+
+    def read_to(self, rows: np.ndarray, out: np.ndarray, targets: list[int]) -> WorkLeft | None:
+        """`read`, into `out[targets]`. It may just fetch, and return the work that is left."""
+        first, count = targets[0], len(targets)
+        if targets == list(range(first, first + count)):
+            self.read(rows, out[first : first + count])
+        else:  # One call all the same, since these rows may share a chunk or a key frame.
+            out[targets] = self.take(rows)
+        return None
 
     def extents(self) -> Extents | None:
         """Set where the rows need no decoding, so that batches are read straight from the file."""
@@ -133,6 +144,9 @@ class SlicedArray(StoredArray):
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         self._array.read(rows + self._start, out)
+
+    def read_to(self, rows: np.ndarray, out: np.ndarray, targets: list[int]) -> WorkLeft | None:
+        return self._array.read_to(rows + self._start, out, targets)
 
     def prepare(self) -> None:
         self._array.prepare()

@@ -11,7 +11,7 @@ from jaxtraj._base.segments import Ranges, adjacent_runs, equal_runs, expand, st
 from jaxtraj._base.threads import for_each
 from jaxtraj._columns.column import Column
 from jaxtraj._columns.dtypes import convert
-from jaxtraj._columns.stored import StoredArray
+from jaxtraj._columns.stored import StoredArray, WorkLeft
 from jaxtraj._io.faults import FileChanged
 from jaxtraj._io.files import File, bytes_of
 
@@ -135,13 +135,16 @@ class StreamedColumn(Column):
         if self._plain is not None:
             self._read_plain(self._plain, rows, out, targets)
             return
+        if self.is_large and targets is not None:
+            self._read_shuffled(rows, out, targets.tolist())
+            return
 
         def decode(run: tuple[int, int, int]) -> None:
             episode, begin, end = run
             own = range(begin, end) if targets is None else targets[begin:end]
             if targets is None or np.array_equal(own, np.arange(own[0], own[0] + len(own))):
                 self._decode(episode, rows[begin:end], out[own[0] : own[-1] + 1])
-            else:  # One call all the same, since these rows may share a chunk or a key frame.
+            else:
                 scattered = np.empty((end - begin, *self.shape), self.dtype)
                 self._decode(episode, rows[begin:end], scattered)
                 out[own] = scattered
@@ -156,6 +159,38 @@ class StreamedColumn(Column):
             *(x.tolist() for x in (self._stretches[used], edges[used], edges[used + 1]))
         ):
             decode(run)
+
+    def _read_shuffled(self, rows: np.ndarray, out: np.ndarray, targets: list[int]) -> None:
+        """Fetches for every episode, and only then does the decoding that the arrays left over.
+
+        A codec pushes the interpreter out of the processor's caches. So the Python between two
+        small frames runs slowly, and is better done for all of them beforehand.
+        """
+        episodes = self.episodes_of(rows)
+        local = rows - self.starts[episodes]
+        left: dict[int, WorkLeft] = {}
+
+        def fetch(run: tuple[int, int, int]) -> None:
+            episode, begin, end = run
+            array = self.array_of(episode)
+            try:
+                if array.dtype != self.dtype:
+                    stored = array.take(local[begin:end])
+                    for at, target in enumerate(targets[begin:end]):
+                        convert(stored[at : at + 1], out[target : target + 1])
+                elif decoding := array.read_to(local[begin:end], out, targets[begin:end]):
+                    left[episode] = decoding
+            except (FormatError, FileChanged) as error:
+                raise self._located(error, episode) from error
+
+        def decode(episode: int) -> None:
+            try:
+                left[episode]()
+            except FormatError as error:
+                raise self._located(error, episode) from error
+
+        for_each(fetch, list(equal_runs(episodes)))
+        for_each(decode, sorted(left))
 
     @cached_property
     def _stretches(self) -> np.ndarray:
