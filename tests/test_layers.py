@@ -28,7 +28,7 @@ TOUCHING = {
     *("stat", "lstat", "fstat", "listdir", "scandir", "access", "readlink", "realpath"),
     *("isfile", "isdir", "islink", "lexists", "getsize", "samefile", "iglob", "pread", "preadv"),
     *("OSFile", "memory_map", "mmap", "memmap", "fromfile", "FileIO", "File"),
-    *("read_text", "iterdir", "rglob"),
+    *("read_text", "write_bytes", "write_text", "iterdir", "rglob"),
 }
 TOUCHING_IN_FULL = {
     "open",

@@ -7,7 +7,7 @@ from typing import Any
 STORABLE: dict[str, type["Storable"]] = {}
 
 
-class Storable(abc.ABC):  # noqa: B024
+class Storable(abc.ABC):
     """Is made again, in a worker or from an index file, by `type(self)(*self.arguments())`.
 
     The constructor must be quick and read no file. What the object learns lazily, such as the
@@ -23,13 +23,11 @@ class Storable(abc.ABC):  # noqa: B024
     def storable_name(cls) -> str:
         return f"{cls.__module__.removeprefix('jaxtraj.')}.{cls.__name__}"
 
+    @abc.abstractmethod
     def arguments(self) -> tuple[Any, ...]:
         """`None`, numbers, text, bytes, ranges, dtypes, arrays of numbers, `File`s and other
         `Storable`s, or tuples, lists and dicts of these. Never a path: the dataset may move.
         """
-        raise NotImplementedError(type(self).__name__)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        if type(self).arguments is Storable.arguments:
-            return super().__reduce_ex__(protocol)
+    def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self.arguments()

@@ -59,9 +59,27 @@ def for_each(work: Callable[[_Task], object], tasks: Sequence[_Task]) -> None:
         for task in tasks:
             work(task)
         return
-    with ThreadPoolExecutor(count, "jaxtraj", _set_budget, (budget // count,)) as pool:
-        collections.deque(pool.map(work, tasks), maxlen=0)  # An error cancels what has not begun.
+    waiting = collections.deque(enumerate(tasks))
+    errors: dict[int, Exception] = {}
 
+    def drain() -> None:
+        """Each thread takes task after task. A future for each would cost as much as a frame."""
+        with thread_budget(budget // count), contextlib.suppress(IndexError):
+            while True:
+                number, task = waiting.popleft()
+                try:
+                    work(task)
+                except Exception as error:
+                    errors[number] = error
+                    waiting.clear()
 
-def _set_budget(threads: int) -> None:
-    _local.budget = threads
+    with ThreadPoolExecutor(count - 1) as pool:
+        helpers = [pool.submit(drain) for _ in range(count - 1)]
+        try:
+            drain()
+        finally:
+            waiting.clear()  # After Ctrl-C too.
+    for helper in helpers:
+        helper.result()
+    if errors:
+        raise errors[min(errors)]

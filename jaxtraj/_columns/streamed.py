@@ -134,20 +134,17 @@ class StreamedColumn(Column):
         """`rows` rise strictly; their `targets` are in any order."""
         if self._plain is not None:
             self._read_plain(self._plain, rows, out, targets)
-            return
-        if self.is_large and targets is not None:
+        elif targets is None:
+            self._read_in_order(rows, out)
+        elif self.is_large:
             self._read_shuffled(rows, out, targets.tolist())
-            return
+        else:
+            out[targets] = self.take(rows)
 
+    def _read_in_order(self, rows: np.ndarray, out: np.ndarray) -> None:
         def decode(run: tuple[int, int, int]) -> None:
             episode, begin, end = run
-            own = range(begin, end) if targets is None else targets[begin:end]
-            if targets is None or np.array_equal(own, np.arange(own[0], own[0] + len(own))):
-                self._decode(episode, rows[begin:end], out[own[0] : own[-1] + 1])
-            else:
-                scattered = np.empty((end - begin, *self.shape), self.dtype)
-                self._decode(episode, rows[begin:end], scattered)
-                out[own] = scattered
+            self._decode(episode, rows[begin:end], out[begin:end])
 
         if self.is_large:
             for_each(decode, list(equal_runs(self.episodes_of(rows))))
@@ -155,9 +152,8 @@ class StreamedColumn(Column):
         # Small reads are mostly Python, so neighbours in one array are read together, in no thread.
         edges = np.append(np.searchsorted(rows, self.starts[self._stretches]), len(rows))
         used = np.flatnonzero(np.diff(edges))
-        for run in zip(
-            *(x.tolist() for x in (self._stretches[used], edges[used], edges[used + 1]))
-        ):
+        runs = np.stack([self._stretches[used], edges[used], edges[used + 1]], axis=1)
+        for run in runs.tolist():
             decode(run)
 
     def _read_shuffled(self, rows: np.ndarray, out: np.ndarray, targets: list[int]) -> None:

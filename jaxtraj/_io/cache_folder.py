@@ -146,10 +146,6 @@ class CacheEntry:
         """The data, if it is complete, current and undamaged."""
         return self._open_at(self.folder)
 
-    def find(self) -> Path | None:
-        data = self.open()
-        return None if data is None else self.folder / _DATA
-
     def open_or_build(self, write: Callable[[Path], object]) -> CachedData:
         """The data. If no process has made it yet, `write` fills the empty file at its path."""
         return self.open() or self._publish(write, replace=False)

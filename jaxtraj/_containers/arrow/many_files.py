@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.threads import for_each
 from jaxtraj._containers.arrow.table import (
+    SMALL_FILE_BYTES,
     ArrowTable,
     ColumnName,
     Schema,
@@ -59,7 +60,12 @@ def read_columns(files: Sequence[File], choose: _Choose, extra: str) -> list[Col
     threads = min(len(files), 1 if all(map(is_ipc, files)) else _PARQUET_THREADS)
     for_each(read, [range(first, len(files), threads) for first in range(threads)])
     waiting = (number for number, table in enumerate(tables) if table is not None)
-    for schema, run in itertools.groupby(waiting, lambda number: results[number].schema):
+
+    def kind(number: int) -> tuple[Schema, int]:
+        """Joining would only copy a large file's columns, so it is a kind of its own."""
+        return results[number].schema, number if files[number].size > SMALL_FILE_BYTES else -1
+
+    for (schema, _), run in itertools.groupby(waiting, kind):
         numbers, names = list(run), schema.choose(tuple(choose(schema)))[0]
         try:
             _share([tables[n] for n in numbers], names, [results[n] for n in numbers])
@@ -101,6 +107,8 @@ def _read_each(table: ArrowTable, names: Sequence[ColumnName]) -> dict[Any, Any]
 
 def _as_numpy(values: Any) -> Any:
     try:
-        return to_numpy(values).copy()  # A view could keep a whole file in memory.
+        array = to_numpy(values)
     except FormatError:
         return values
+    # A short view could keep a whole small file in memory.
+    return array.copy() if array.nbytes < SMALL_FILE_BYTES // 4 else array

@@ -1,7 +1,7 @@
 """The Parquet files of steps: which rows are whose, and their small columns."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.segments import equal_runs
-from jaxtraj._base.threads import for_each
+from jaxtraj._containers.arrow.many_files import Columns, read_columns
 from jaxtraj._containers.arrow.table import open_table
 from jaxtraj._containers.arrow.values import to_numpy
 from jaxtraj._formats.lerobot.layout import Layout
@@ -44,8 +44,7 @@ class Tables:
             with contextlib.suppress(FormatError):  # `locate` says why.
                 names[self._layout.name_of(episode.number, episode.record)] = None
         self._tables = {name: table for name, table in self._tables.items() if name in names}
-        unread = [name for name in names if name not in self._tables]
-        for_each(lambda name: self._open(name, columns), unread)
+        self._open([name for name in names if name not in self._tables], columns)
 
     def locate(self, episode: Listed, columns: list[str]) -> tuple["Table", range]:
         """The episode's table, with these columns loaded, and its rows there."""
@@ -70,64 +69,62 @@ class Tables:
     def _holders(self) -> dict[int, str]:
         """For each episode that lies in exactly one table, that table."""
         holders: dict[int, list[str]] = {}
-        for path in self._layout.parquet_names("data"):
+        for name in self._layout.parquet_names("data"):
             with contextlib.suppress(FormatError):
-                for number in Table(self._layout.file(path), ["episode_index"]).episodes:
-                    holders.setdefault(number, []).append(path)
+                for number in self._table(name, []).episodes:
+                    holders.setdefault(number, []).append(name)
         return {number: paths[0] for number, paths in holders.items() if len(paths) == 1}
 
     def _table(self, name: str, columns: list[str]) -> "Table":
         if name not in self._tables:
             if len(self._tables) >= _MAX_OPEN_TABLES:
                 del self._tables[next(iter(self._tables))]
-            self._open(name, columns)
+            self._open([name], columns)
         if isinstance(table := self._tables[name], FormatError):
             raise table.within()
-        if columns is not table.latest_request:
-            table.load(columns)
+        table.load(columns)
         return table
 
-    def _open(self, name: str, columns: list[str]) -> None:
-        try:
-            names = list(dict.fromkeys([*self._always, *columns]))
-            self._tables[name] = table = Table(self._layout.file(name), names)
-            table.latest_request = columns
-        except FormatError as error:
-            self._tables[name] = error.with_traceback(None)
+    def _open(self, names: list[str], columns: list[str]) -> None:
+        files: dict[str, File] = {}
+        for name in names:
+            try:
+                files[name] = self._layout.file(name)
+            except FormatError as error:
+                self._tables[name] = error.with_traceback(None)
+        wanted = list(dict.fromkeys([*self._always, *columns]))
+        found = read_columns(list(files.values()), lambda _: wanted, "lerobot") if files else ()
+        for (name, file), own in zip(files.items(), found):
+            if not isinstance(own, FormatError):
+                self._tables[name] = Table(file, own, columns)
+            else:  # A clone without its large files is a partial download too.
+                cause = wrong_content(file.head())
+                self._tables[name] = MissingFile(cause, file=file.path) if cause else own
 
 
 class Table:
-    """Opening a file costs more than reading a small column, so these are read together."""
+    """One file. Opening it costs more than reading a small column, so these are read together.
 
-    def __init__(self, file: File, names: list[str]) -> None:
-        self.file = file
-        self.rows = 0
-        self.kind: object = None  # The same object for tables of one schema.
-        self.latest_request: object = None
-        self.names: frozenset[str] = frozenset()
+    Attributes:
+        kind: The same object for tables of one schema.
+    """
+
+    def __init__(self, file: File, columns: Columns, requested: list[str]) -> None:
+        self.file, self.rows, self.kind = file, columns.rows, columns.schema
+        self.names = columns.schema.names
         # As NumPy arrays, as Arrow's where some episode's rows do not convert, or an error.
-        self._columns: dict[str, Any] = {}
+        self._columns = columns.values
+        self._requested = requested
         self._first_rows: dict[str, np.ndarray] = {}
-        try:
-            self._read(names)
-        except FormatError as error:
-            if cause := wrong_content(file.head()):
-                # A clone without its large files is a partial download too.
-                raise MissingFile(cause, file=file.path) from error
-            self._read([])
-            self.load(names)
 
-    def load(self, names: Iterable[str]) -> None:
-        self.latest_request = names
-        unread = [name for name in names if name not in self._columns and name in self.names]
-        try:
-            if unread:
-                self._read(unread)
-        except FormatError as error:
-            if len(unread) == 1:
-                self._columns[unread[0]] = error.with_traceback(None)
-            for name in unread:  # A damaged column should not cost the others.
-                self.load([name])
+    def load(self, names: list[str]) -> None:
+        if names is self._requested:  # As for each of the many episodes of a file.
+            return
+        if unread := [name for name in names if name not in self._columns and name in self.names]:
+            [found] = read_columns([self.file], lambda _: unread, "lerobot")
+            is_error = isinstance(found, FormatError)
+            self._columns |= dict.fromkeys(unread, found) if is_error else found.values  # type: ignore[union-attr]
+        self._requested = names
 
     def values(self, name: str, rows: range) -> np.ndarray:
         """Of a column that was loaded. Raises `Unsupported` if the rows make no array."""
@@ -173,16 +170,6 @@ class Table:
         for number, begin, end in equal_runs(numbers):
             found[number] = None if number in found else range(begin, end)
         return found
-
-    def _read(self, names: list[str]) -> None:
-        with open_table(self.file, "lerobot") as table:
-            self.rows, self.kind = table.rows, table.schema
-            self.names = frozenset(table.schema.names)
-            for name, values in table.read(names).items():
-                try:
-                    self._columns[name] = to_numpy(values)
-                except FormatError:
-                    self._columns[name] = values
 
 
 def _as_array(values: Any) -> np.ndarray:

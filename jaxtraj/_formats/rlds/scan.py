@@ -12,15 +12,15 @@ from typing import Any
 import deflate
 import numpy as np
 
-from jaxtraj._base.errors import FormatError
+from jaxtraj._base.errors import CacheError, FormatError
 from jaxtraj._base.loose_values import as_bool
 from jaxtraj._columns.column import TEXT
 from jaxtraj._containers.tfrecord.features import Feature
 from jaxtraj._containers.tfrecord.records import OpenRecord, Record, open_record
 from jaxtraj._formats.rlds.schema import FEATURES_FILE, MAX_META_VALUES, Field, Schema
 from jaxtraj._formats.rlds.splits import Shard, Split
-from jaxtraj._io.cache_folder import CacheEntry
-from jaxtraj._io.locations import Location
+from jaxtraj._io.cache_folder import CachedData, CacheEntry
+from jaxtraj._io.own_files import write_at
 
 # Raise this whenever the same files could give another outline or index than before.
 _VERSION = 3
@@ -63,7 +63,7 @@ class SplitScan:
             files = [self._schema.file, *(s.records.file for s in shards if s.records)]
             request = [_VERSION, [s.records is not None for s in shards]]
             self._entry = CacheEntry.of(files, f"RLDS scan of {self.split.name}", request)
-            self._restore(self._entry.find())
+            self._restore(self._entry.open())
         if (shard, number) not in self._outlines:
             self._outlines[shard, number] = self._read(self.split.shards[shard], number)
         return self._outlines[shard, number]
@@ -95,13 +95,12 @@ class SplitScan:
             states.append(state := outline.record.to_bytes())
             table.append([shard, len(state), outline.fields, outline.tasks, outline.step_success])
         data = b"".join([json.dumps(table).encode(), b"\n", *states])
-        path.write_bytes(_checksum(data) + data)
+        write_at(path, 0, _checksum(data) + data)
 
-    def _restore(self, path: Path | None) -> None:
+    def _restore(self, data: CachedData | None) -> None:
         try:
-            file = None if path is None else Location(path).find()
-            kept = file.head(file.size) if file else b""
-        except (OSError, FormatError):  # It is being replaced. The shards tell the same.
+            kept = bytes(data.read(0, data.size)) if data else b""
+        except CacheError:  # It is being overwritten. The shards tell the same.
             return
         if not kept or kept[:4] != _checksum(memoryview(kept)[4:]):
             return
