@@ -90,10 +90,10 @@ class Loading:
         report_notices(self.episodes.info["notices"])
         return self.episodes
 
-    @collection_paused()
     def _describe(self, journal: Journal) -> None:
-        self._catalog = Catalog(self._request, self._problems, journal)
-        self.episodes = assemble(self._catalog, self._request, self._problems)
+        with collection_paused():
+            self._catalog = Catalog(self._request, self._problems, journal)
+            self.episodes = assemble(self._catalog, self._request, self._problems)
         self._note_findings()
 
     def _open_index(self, path: str) -> bool:
@@ -130,11 +130,11 @@ class Loading:
         except Outdated as error:
             raise FileChanged(f"While it was indexed, {error}. Load the dataset again.") from error
 
-    @collection_paused()
     def _use_index(self, file: IndexFile, is_new: bool) -> None:
         """Small columns go into RAM, smallest first, as far as the budget allows."""
         request = self._request
-        episodes = read_index(file, request, Journal(hidden=request.index), is_new)
+        with collection_paused():
+            episodes = read_index(file, request, Journal(hidden=request.index), is_new)
         room = 0 if request.cache == "none" else request.budget()
         loaded: dict[Column, Column] = {}
         for column in sorted(_columns(episodes, IndexColumn), key=lambda column: column.nbytes):

@@ -39,9 +39,10 @@ class LeRobotReader(Reader):
     opt_in = ("language_persistent", "language_events")
     terminal_roots = ()
 
-    # The positions of the latest neighbours, and for each `wants`, its features and their contents.
+    # The positions of the latest neighbours, and for each `wants`, the regular ones' contents.
     _neighbours: range
-    _described: dict[Wants, tuple[list[Feature], dict[int, Contents]]]
+    _regular: dict[Wants, dict[int, Contents]]
+    _wanted: dict[Wants, list[Feature]]
 
     @classmethod
     def recognises(cls, probe: Probe) -> bool:
@@ -91,13 +92,14 @@ class LeRobotReader(Reader):
         if episode.position not in self._neighbours:
             if trusted := self._trusted(entry, wants):
                 return trusted
-            self._neighbours, self._described = self._neighbours_of(episode.position), {}
-        if wants not in self._described:
-            wanted = [feature for feature in self._features if wants(feature.path)]
-            neighbours = self._episodes[self._neighbours.start : self._neighbours.stop]
-            self._described[wants] = wanted, self._steps.together(neighbours, wanted)
-        wanted, regular = self._described[wants]
-        own = regular.get(episode.position) or self._steps.alone(episode, wanted)
+            self._neighbours, self._regular = self._neighbours_of(episode.position), {}
+        if wants not in self._wanted:  # Only a second call shows that many episodes are wanted.
+            self._wanted[wants] = [feature for feature in self._features if wants(feature.path)]
+        elif wants not in self._regular:
+            neighbours = self._episodes[episode.position : self._neighbours.stop]
+            self._regular[wants] = self._steps.together(neighbours, self._wanted[wants])
+        own = self._regular.get(wants, {}).get(episode.position)
+        own = own or self._steps.alone(episode, self._wanted[wants])
         told = own.meta or {}
         meta = None if told.items() <= entry.meta.items() else entry.meta | told
         return Contents(own.length, own.arrays, meta, own.step_tasks, own.start)
@@ -128,7 +130,7 @@ class LeRobotReader(Reader):
         return entries
 
     def close(self) -> None:
-        self._neighbours, self._described = range(0), {}
+        self._neighbours, self._regular, self._wanted = range(0), {}, {}
         if hasattr(self, "_tables"):
             self._tables.close()
 
@@ -150,7 +152,7 @@ class LeRobotReader(Reader):
         if not self.options.trusts_lists or len(self._episodes) <= _ALWAYS_OPENED:
             return None
         is_plain = episode.length and len(episode.tasks) == 1 and episode.problem is None
-        _, regular = self._described.get(wants, (None, None))
+        regular = self._regular.get(wants)
         if not (is_plain and regular) or self._tables.success:
             return None
         self.notice("not-opened", _NOT_OPENED)
