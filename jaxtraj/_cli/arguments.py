@@ -38,6 +38,9 @@ def add_dataset(parser: argparse.ArgumentParser, on_error: str = "raise") -> Non
     def add_list(name: str, metavar: str, help: str, parse: Any = str) -> None:
         add(name, nargs="+", action="extend", default=[], metavar=metavar, help=help, type=parse)
 
+    add_list(
+        "--rename", "NEW=OLD", "such as action=cmd; the other options see the new paths", _pair
+    )
     add_list("--keys", "KEY", "slash paths to load; '*' is the default selection")
     add_list("--exclude", "KEY", "slash paths to leave out")
     add("--split", metavar="NAME", help="a subset that the dataset names")
@@ -80,6 +83,7 @@ def load_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in plain} | {
         "keys": arguments.keys or None,
         "where": where if arguments.where else None,
+        "rename": dict(arguments.rename),
         "dtypes": dict(arguments.dtypes),
         "resize": dict(arguments.resize),
         "options": dict(arguments.options),

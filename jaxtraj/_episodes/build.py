@@ -1,21 +1,31 @@
-"""Episodes from arrays that are already in memory."""
+"""Episodes from arrays that the user has at hand."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import h5py
 import numpy as np
 
+from jaxtraj._base.arguments import one_of
 from jaxtraj._base.errors import FormatError, listing, place, warn
+from jaxtraj._base.memory import available_memory
 from jaxtraj._base.paths import flatten_tree, reroot, root
 from jaxtraj._base.segments import starts_of
-from jaxtraj._columns.column import MemoryColumn
+from jaxtraj._columns.column import LARGE_ROW_BYTES, Column, MemoryColumn
+from jaxtraj._columns.dtypes import is_numeric, native
+from jaxtraj._columns.stored import StoredArray
+from jaxtraj._columns.streamed import StreamedColumn
+from jaxtraj._containers.hdf5.store import HDF5Store
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import make_meta, plain
 from jaxtraj._episodes.tasks import Tasks
 from jaxtraj._episodes.values import as_rows, meta_rows, require_tree, stack_episodes
+from jaxtraj._io.locations import Location
 
+ALIGNMENTS = (None, "drop_last_action", "drop_first_action")
 MetaArgument = Sequence[Mapping[str, Any]] | Mapping[str, Iterable[Any]] | None
 
 
@@ -68,43 +78,124 @@ def from_episodes(trees: Iterable[Mapping[str, Any]], *, meta: MetaArgument = No
     return _episodes(leaves, lengths, numbers, known)
 
 
-def from_steps(tree: Mapping[str, Any], lengths: Any, *, meta: MetaArgument = None) -> Episodes:
+def from_steps(
+    tree: Mapping[str, Any],
+    lengths: Any = None,
+    *,
+    ends: Any = None,
+    align: str | None = None,
+    meta: MetaArgument = None,
+) -> Episodes:
     """Wraps arrays that already hold all episodes end to end, without a copy.
 
+    A memory map stays on disk. So does an h5py dataset of a file that is open read-only, unless its
+    rows are under 4 KiB and it fits in RAM; you may close the file afterwards.
+
     Args:
-        tree: Nested dicts of arrays of shape `(sum(lengths), ...)`. Don't change them afterwards.
+        tree: Nested dicts of arrays of shape `(steps, ...)`. Don't change them afterwards.
         lengths: The number of steps of each episode.
+        ends: Instead of `lengths`: a bool for each step, True at an episode's last. An unfinished
+            tail is an episode.
+        align: As for `load`: each episode gets one step less, and a terminal observation.
         meta: As for `from_episodes`.
 
     Example:
         >>> jaxtraj.from_steps({"action": np.arange(5)}, [2, 3])[1]
         {'action': array([2, 3, 4])}
+        >>> jaxtraj.from_steps({"action": np.arange(5)}, ends=[0, 1, 0, 1, 0]).lengths
+        array([2, 2, 1])
     """
-    counts = np.asarray(lengths)
-    if counts.ndim != 1 or counts.dtype.kind not in "iu" or (counts < 0).any():
-        raise ValueError(f"`lengths` must be a list of step counts, not {lengths!r}.")
-    counts = counts.astype(np.int64)
+    one_of("align", align, ALIGNMENTS)
+    counts = _counts(lengths, ends)
     known = _known(meta, len(counts))
-    numbers = _with_steps(counts, known)
+    steps = np.maximum(counts - (align is not None), 0)
+    numbers = _with_steps(steps, known)
+    starts, last_rows = starts_of(counts)[numbers], np.cumsum(counts)[numbers] - 1
     leaves = {}
-    for path, array in _arrays(tree, None).items():
-        if len(array) != counts.sum():
+    for path, value in _flat(tree).items():
+        if align is not None and root(path) == "next_obs":
+            continue  # It belongs to the pairing of actions that `align` replaces.
+        rows = _stored(value) or as_rows(value, place(key=path))
+        if rows.shape[0] != counts.sum():
             raise FormatError(
-                f"has {len(array)} rows, but the lengths add up to "
-                f"{counts.sum()}. Give one row for each step, or use `from_episodes` for "
-                "observations that include the terminal one.",
+                f"has {rows.shape[0]} rows, but the lengths add up to {counts.sum()}. Give one row "
+                "for each step, or use `from_episodes` for observations that include the terminal "
+                "one.",
                 key=path,
             )
-        leaves[path] = _leaf(path, array, counts[numbers], np.zeros(len(numbers), np.int64))
-    return _episodes(leaves, counts, numbers, known)
+        if isinstance(rows, StoredArray):
+            column = _column_of(rows, counts, known, path)
+        else:
+            column = MemoryColumn(rows)
+        is_obs, final = (
+            root(path) == "obs",
+            last_rows if root(path) in ("obs", "next_obs") else None,
+        )
+        first = starts + (align == "drop_first_action" and not is_obs)
+        leaves[path] = Leaf(column, first, final=final, has_terminal=is_obs and align is not None)
+    return _episodes(leaves, steps, numbers, known)
 
 
-def _arrays(tree: Mapping[str, Any], name: str | None) -> dict[str, np.ndarray]:
+def _counts(lengths: Any, ends: Any) -> np.ndarray:
+    if (lengths is None) == (ends is None):
+        raise TypeError(
+            "`from_steps` needs either `lengths` or `ends`, to tell the episodes apart."
+        )
+    if ends is None:
+        counts = np.asarray(lengths)
+        if counts.ndim != 1 or counts.dtype.kind not in "iu" or (counts < 0).any():
+            raise ValueError(f"`lengths` must be a list of step counts, not {lengths!r}.")
+        return counts.astype(np.int64)
+    flags = np.asarray(ends)
+    if flags.shape[1:] not in ((), (1,)) or not flags.ndim or not np.isin(flags, (0, 1)).all():
+        raise ValueError(
+            "`ends` must have a bool for each step. For the row at which each episode stops, pass "
+            "lengths=np.diff(rows, prepend=0)."
+        )
+    stops = np.union1d(np.flatnonzero(flags) + 1, [len(flags)])
+    return np.diff(stops, prepend=0).astype(np.int64)
+
+
+def _stored(value: Any) -> StoredArray | None:
+    """An h5py dataset of numbers as it lies in its file, if that can be read without its handle."""
+    if not (isinstance(value, h5py.Dataset) and value.name and value.ndim):
+        return None
+    file = value.file
+    # A file that is open for writing is changed by closing it.
+    if file.mode != "r" or file.driver not in ("sec2", "windows") or not is_numeric(value.dtype):
+        return None
+    is_small = value.nbytes < LARGE_ROW_BYTES * max(1, len(value))
+    if is_small and value.nbytes <= available_memory() // 4:
+        return None
+    location = Location(file.filename)
+    # The name may be relative to a folder that the process has left, or lead to a newer file.
+    if not location.is_open_as(file.id.get_vfd_handle()):
+        return None
+    group, _, name = value.name.rpartition("/")
+    with contextlib.closing(HDF5Store(location)) as store:
+        array = store.arrays(group, {}, lambda path: path == name).get(name)
+    return array if isinstance(array, StoredArray) and array.shape == value.shape else None
+
+
+def _column_of(
+    array: StoredArray, counts: np.ndarray, known: list[dict[str, Any]], key: str
+) -> Column:
+    filled = np.flatnonzero(counts)
+    spans = np.stack([0 * filled, starts_of(counts)[filled], counts[filled]])
+    owners = [(array.files[0].path, known[number]["name"]) for number in filled.tolist()]
+    return StreamedColumn([array], spans, native(array.dtype), key, owners)
+
+
+def _flat(tree: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(tree := _as_dicts(tree), Mapping):
         raise TypeError(f"Expected a dict of arrays, not {type(tree).__name__}.")
     flat = {path: value for path, value in flatten_tree(tree).items() if value is not None}
     require_tree(flat)
-    return {path: as_rows(value, place(None, name, path)) for path, value in flat.items()}
+    return flat
+
+
+def _arrays(tree: Mapping[str, Any], name: str) -> dict[str, np.ndarray]:
+    return {path: as_rows(value, place(None, name, path)) for path, value in _flat(tree).items()}
 
 
 def _as_dicts(node: Any) -> Any:
@@ -163,4 +254,5 @@ def _episodes(
     splits = list(dict.fromkeys(name for entry in meta for name in entry["splits"]))
     info = {"format": "arrays", "env_id": None, "fps": None, "splits": splits}
     info |= {"skipped": [], "notices": []}
-    return Episodes(leaves, meta, Tasks.of([entry["task"] for entry in meta]), info, "all")
+    cache = "low_dim" if any(leaf.column.is_streamed for leaf in leaves.values()) else "all"
+    return Episodes(leaves, meta, Tasks.of([entry["task"] for entry in meta]), info, cache)

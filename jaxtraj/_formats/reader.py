@@ -61,6 +61,8 @@ class ReadOptions:
             neither `verify` nor a large array's `prepare`.
         max_memory: Set if small arrays beyond this will stay out of RAM. For a reader that would
             decode them while it has their file open.
+        rename: `load` applies it. It is here for a reader that must know which array will be the
+            action, or an observation.
         trusts_lists: Set if only a summary is wanted, and no array will be read.
     """
 
@@ -70,6 +72,7 @@ class ReadOptions:
     stream: bool = False
     max_memory: int | None = None
     trusts_lists: bool = False
+    rename: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(slots=True, eq=False)

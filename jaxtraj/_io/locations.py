@@ -84,6 +84,11 @@ class Location:
         # `access` gives no reason, so a fault must not pass for a refusal.
         return os.access(self.path, needed) or (self.exists() and os.access(self.path, needed))
 
+    def is_open_as(self, descriptor: int) -> bool:
+        """Whether a library's open file is the one that is here."""
+        status = self._status()
+        return status is not None and os.path.samestat(status, os.fstat(descriptor))
+
     def find(self) -> File | None:
         """The file as it is now; `None` if there is none, or something else."""
         status = self._status()

@@ -110,6 +110,8 @@ class _Columns:
             [(numbers[id(own.arrays)], own.start or 0, own.length) for own in contents], np.int64
         ).T
         self._options = sorted(request.options.items())
+        if request.rename:  # The same path may now be another array.
+            self._options.append(("rename", sorted(request.rename.items())))
         keys = deciding_keys("dtypes", request.dtypes, paths)
         self._dtypes = {path: request.dtypes[key] for path, key in keys.items()}
         self._sizes = sizes

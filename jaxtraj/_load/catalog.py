@@ -18,6 +18,7 @@ from jaxtraj._io.journal import Journal
 from jaxtraj._io.locations import MissingFile
 from jaxtraj._load.discover import discover
 from jaxtraj._load.problems import Problems
+from jaxtraj._load.renaming import Renamed
 from jaxtraj._load.request import Request
 
 
@@ -53,7 +54,7 @@ class Catalog:
         for reader_type, location in found:
             with (
                 problems.guard(location.path),
-                contextlib.closing(reader_type(location, options)) as reader,
+                contextlib.closing(_renamed(reader_type(location, options), request)) as reader,
             ):
                 if not (listed := reader.listing()).entries:
                     raise FormatError(
@@ -209,6 +210,10 @@ class Catalog:
             f"{self._name}: no episode of its {len(self._entries)} is left after "
             f"{' and '.join(filters)}. Load without that, and look at `episodes.meta`."
         )
+
+
+def _renamed(reader: Reader, request: Request) -> Reader:
+    return Renamed(reader, request.rename) if request.rename else reader
 
 
 class _Unreadable(Exception):

@@ -27,6 +27,7 @@ def load(
     format: str | None = None,
     options: Mapping[str, Any] | None = None,
     progress: bool | None = None,
+    rename: Mapping[str, str] | None = None,
     stream: bool = False,
     index: str | os.PathLike[str] | None = None,
 ) -> Episodes:
@@ -61,6 +62,8 @@ def load(
         format: Reads only datasets of this format, where a folder holds several.
         options: For the format that needs them, such as ALOHA's `{"bgr": True}`.
         progress: `None` shows a bar for work of over a second, on a terminal or in a notebook.
+        rename: `{new path: path that load would give}`; a prefix moves its subtree. It comes first,
+            so all other arguments see the new paths.
         stream: Touches a large leaf's bytes only when a batch needs them: no scan of shards, and no
             opening of each video. Damage there then shows in a batch. Implies `cache="low_dim"`.
         index: A file that keeps what this call had to find out, and the small leaves. It is written

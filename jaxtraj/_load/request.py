@@ -11,9 +11,11 @@ from jaxtraj._base.arguments import one_of, whole_number
 from jaxtraj._base.memory import available_memory, parse_bytes
 from jaxtraj._base.paths import natural_key
 from jaxtraj._columns.resize import Size
+from jaxtraj._episodes.build import ALIGNMENTS
 from jaxtraj._episodes.selection import Selection
 from jaxtraj._formats import READERS
 from jaxtraj._formats.reader import ReadOptions
+from jaxtraj._load.renaming import parse_renames
 
 PathArgument = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -48,8 +50,9 @@ class Request:
                 "For a fraction, use `episodes.split`."
             )
         self.options = _mapping(given["options"], "`options` must be a mapping")
-        self.align: str | None = one_of("align", given["align"], _ALIGNMENTS)
+        self.align: str | None = one_of("align", given["align"], ALIGNMENTS)
         self.limit = _optional(whole_number, "limit", given["limit"], least=1)
+        self.rename = parse_renames(_mapping(given["rename"], "`rename` must map new paths to old"))
         self.success_only = bool(given["success_only"])
         self.selection = Selection(given["keys"], given["exclude"])
         self.skips = one_of("on_error", given["on_error"], ("raise", "skip")) == "skip"
@@ -77,14 +80,15 @@ class Request:
         return room // 2 if self.max_memory is None else min(self.max_memory, room)
 
     def for_readers(self) -> ReadOptions:
-        options = ReadOptions(self.options, self.cache, self.progress, self.stream)
+        options = ReadOptions(
+            self.options, self.cache, self.progress, self.stream, rename=self.rename
+        )
         if self.index is not None:  # What it holds must not depend on the cache mode.
             return dataclasses.replace(options, cache="low_dim", max_memory=self.budget())
         return dataclasses.replace(options, trusts_lists=self._trusts_lists)
 
 
 _CACHE_MODES = ("auto", "all", "low_dim", "disk", "none", None)
-_ALIGNMENTS = (None, "drop_last_action", "drop_first_action")
 
 
 def _optional(parse: Callable[..., int], name: str, value: Any, **limits: int) -> int | None:

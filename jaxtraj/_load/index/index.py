@@ -167,7 +167,7 @@ def _arguments(request: Request, root: str) -> dict[str, Any]:
         "stream": request.skips and request.stream,
         **{
             name: getattr(request, name)
-            for name in ("split", "success_only", "limit", "align", "resize", "format")
+            for name in ("split", "success_only", "limit", "align", "resize", "format", "rename")
         },
     }
 
