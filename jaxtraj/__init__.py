@@ -8,6 +8,7 @@ from jaxtraj._devices.transfer import device_put
 from jaxtraj._episodes.build import from_episodes, from_steps
 from jaxtraj._episodes.concat import concat
 from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._episodes.episodes import provide_saving as _provide_saving
 from jaxtraj._load.load import load
 from jaxtraj._sampling.sampler import Sampler
 from jaxtraj._sampling.sources import EpisodeSource, StepSource, WindowSource
@@ -16,6 +17,10 @@ from jaxtraj._tools.flatten import flatten
 from jaxtraj._tools.normalizer import Normalizer
 from jaxtraj._tools.stats import stats
 from jaxtraj._tools.summaries import Stats
+from jaxtraj._write.writer import Writer
+from jaxtraj._write.writer import save as _save
+
+_provide_saving(_save)
 
 __version__ = "0.1.0"
 
@@ -30,6 +35,7 @@ __all__ = [
     "Stats",
     "StepSource",
     "WindowSource",
+    "Writer",
     "batches",
     "check",
     "concat",

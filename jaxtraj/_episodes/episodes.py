@@ -1,8 +1,9 @@
 """The `Episodes` sequence."""
 
 import copy
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, overload
+from typing import Any, ClassVar, overload
 
 import jax
 import numpy as np
@@ -41,6 +42,8 @@ class Episodes(Sequence[Tree]):
     """
 
     __module__ = "jaxtraj"
+    # Writing needs the formats, which lie above this package; see `provide_saving`.
+    _saver: ClassVar[Callable[..., None]]
 
     def __init__(
         self,
@@ -303,6 +306,32 @@ class Episodes(Sequence[Tree]):
         leaf = Leaf.per_step(stack_episodes(arrays, places), self.lengths)
         return self._with(leaves=self._leaves | {path: leaf})
 
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        format: str = "arrays",
+        jpeg: int | None = None,
+        fps: float | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        """Writes these episodes into a new folder, a piece at a time.
+
+        Args:
+            path: A folder that does not exist yet, or is empty.
+            format: `"arrays"` is plain HDF5 that `load` gives back exactly; see `Writer`.
+            jpeg: For `"arrays"`: stores colour frames as JPEG of this quality, from 1 to 100.
+            fps: Steps per second, in place of `info["fps"]`.
+            overwrite: Replaces a saved dataset at `path`, once the new one is complete. It never
+                replaces anything else, nor a dataset that is being read from.
+
+        Example:
+            >>> episodes[:3].save("curated")
+            >>> len(jaxtraj.load("curated"))
+            3
+        """
+        Episodes._saver(self, path, format, jpeg, fps, overwrite)
+
     def __repr__(self) -> str:
         facts = [f"{len(self):,} episodes", f"{self.num_steps:,} steps"]
         facts += [str(self._info[key]) for key in ("format", "env_id") if self._info.get(key)]
@@ -348,6 +377,11 @@ class Episodes(Sequence[Tree]):
 
 
 # What other packages may know of the inside of `Episodes`, and do with it.
+
+
+def provide_saving(save: Callable[..., None]) -> None:
+    """Gives `Episodes.save` its work to do. The top of the package calls this once."""
+    Episodes._saver = save
 
 
 def leaves_of(episodes: Episodes) -> Mapping[str, Leaf]:

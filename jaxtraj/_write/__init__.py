@@ -1,0 +1,1 @@
+"""Saving episodes: `Writer`, `Episodes.save`, and one module for each format they write."""

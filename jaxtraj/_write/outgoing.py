@@ -1,0 +1,120 @@
+"""From `Episodes` to what a target writes."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from jaxtraj._base.paths import reroot, root
+from jaxtraj._base.progress import Advance
+from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
+from jaxtraj._episodes.leaf import Leaf
+from jaxtraj._episodes.selection import OBS_VIEWS
+from jaxtraj._write.target import Episode, Rows
+
+# These say where an episode is now, which saving changes.
+_NOT_SAVED = ("id", "file", "length")
+
+
+class Outgoing:
+    """A dataset's episodes one at a time, with nothing read.
+
+    Attributes:
+        nbytes: Of the leaves that take storage.
+    """
+
+    def __init__(self, episodes: Episodes) -> None:
+        self._episodes = episodes
+        self._leaves = leaves_of(episodes)
+        observations = [path for path in self._leaves if root(path) == "obs"]
+        self._natural = {reroot(p, "goal_obs"): self._last_observation(p) for p in observations}
+        self._implied = self._implied_paths()
+        self._goals = self._moved_goals()
+        self.nbytes = sum(
+            leaf.column.row_bytes
+            * (episodes.num_steps * leaf.stride + len(episodes) * self._extra_rows(path))
+            for path, leaf in self._leaves.items()
+            if path not in self._implied
+        )
+
+    def each(self, advance: Advance = lambda amount: None) -> Iterator[Episode]:
+        for number, meta in enumerate(self._episodes.meta):
+            yield Episode(
+                meta["length"],
+                {key: value for key, value in meta.items() if key not in _NOT_SAVED},
+                {p: self._rows(p, leaf, number, advance) for p, leaf in self._leaves.items()},
+                self._task_changes(number),
+                {p: self._rows(p, x, number, lambda amount: None) for p, x in self._goals.items()},
+            )
+
+    def _rows(self, path: str, leaf: Leaf, number: int, advance: Advance) -> Rows:
+        has_terminal = _has_terminal(path, leaf)
+        count = int(self._episodes.lengths[number]) + has_terminal
+        first, is_implied = int(leaf.starts[number]), path in self._implied
+        return Rows(leaf.column, first, count, has_terminal, not leaf.stride, is_implied, advance)
+
+    def _extra_rows(self, path: str) -> bool:
+        return _has_terminal(path, self._leaves[path]) or not self._leaves[path].stride
+
+    def _task_changes(self, number: int) -> list[tuple[int, str | None]]:
+        tasks = tasks_of(self._episodes)
+        rows = self._rows("task_id", tasks.ids, number, lambda amount: None)
+        texts: list[str | None] = [*tasks.texts, None]
+        changes, start, last = [], 0, -2
+        for ids in rows.blocks(1 if rows.is_constant else None):
+            steps = np.flatnonzero(np.diff(ids, prepend=last)).tolist()
+            changes += [(start + step, texts[ids[step]]) for step in steps]
+            start, last = start + len(ids), ids[-1]
+        return changes
+
+    def _last_observation(self, path: str) -> Leaf:
+        """What `load` would give as the goal, from the saved rows of an observation."""
+        if reroot(path, "next_obs") in self._leaves and not self._is_view_of_obs("next_obs"):
+            path = reroot(path, "next_obs")
+        leaf = self._leaves[path]
+        last = self._episodes.lengths - 1 + _has_terminal(path, leaf)
+        return Leaf(leaf.column, leaf.starts + last * leaf.stride, stride=0)
+
+    def _is_view_of_obs(self, top: str) -> bool:
+        """Whether all of `next_obs`, or of `goal_obs`, is what `load` would make from `obs`."""
+
+        def expected(path: str) -> Leaf | None:
+            if top == "goal_obs":
+                return self._natural.get(path)
+            leaf = self._leaves.get(reroot(path, "obs"))
+            return leaf.shifted(1) if leaf and leaf.has_terminal else None
+
+        return all(_is_same(x, expected(p)) for p, x in self._leaves.items() if root(p) == top)
+
+    def _implied_paths(self) -> set[str]:
+        views = [top for top in OBS_VIEWS if self._is_view_of_obs(top)]
+        counters = {path for path, leaf in self._leaves.items() if path == leaf.role}
+        if any(meta["id"] != number for number, meta in enumerate(self._episodes.meta)):
+            counters.discard("episode_id")  # `load` would count them anew.
+        return counters | {path for path in self._leaves if root(path) in views}
+
+    def _moved_goals(self) -> Mapping[str, Leaf]:
+        chosen = {path: leaf for path, leaf in self._leaves.items() if root(path) == "goal_obs"}
+        if any(leaf.stride or path not in self._natural for path, leaf in chosen.items()):
+            return {}  # The user's own.
+        goals = dict(self._natural)
+        for path in goals:
+            for top in ("obs", "next_obs"):
+                if (leaf := self._leaves.get(reroot(path, top))) and leaf.final is not None:
+                    goals[path] = Leaf(leaf.column, leaf.final, stride=0)
+        goals |= chosen
+        if all(_is_same(goals[path], self._natural[path]) for path in goals):
+            return {}
+        self._implied -= set(chosen)
+        return goals
+
+
+def _has_terminal(path: str, leaf: Leaf) -> bool:
+    return leaf.has_terminal and root(path) == "obs"
+
+
+def _is_same(leaf: Leaf, other: Leaf | None) -> bool:
+    return (
+        other is not None
+        and (leaf.column, leaf.stride) == (other.column, other.stride)
+        and np.array_equal(leaf.starts, other.starts)
+    )

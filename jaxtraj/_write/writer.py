@@ -1,0 +1,198 @@
+"""`Writer` and `Episodes.save`: the checks that all formats share."""
+
+import contextlib
+import dataclasses
+import math
+import numbers
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any, Self
+
+from jaxtraj._base.arguments import one_of, whole_number
+from jaxtraj._base.errors import FormatError, SelectionError, listing
+from jaxtraj._base.progress import progress_bar
+from jaxtraj._episodes.build import from_episodes
+from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._io.locations import Location
+from jaxtraj._io.new_files import is_draft, make_folder, replacing_folder
+from jaxtraj._write.outgoing import Outgoing
+from jaxtraj._write.target import Episode, Target, WriteOptions
+
+# By the name for `format=`. A new target adds its line here.
+TARGETS: dict[str, type[Target]] = {}
+
+
+class Writer:
+    """Stores episodes one at a time, as they are recorded or converted.
+
+    Args:
+        path: A folder that does not exist yet, or is empty.
+        format: `"arrays"` is plain HDF5 that `load` gives back exactly. `"lerobot"` is v3.0.
+        jpeg: For `"arrays"`: stores colour frames as JPEG of this quality, from 1 to 100.
+        fps: Steps per second, for `info["fps"]`.
+        append: Adds to the dataset at `path`, if there is one. With `"arrays"`, others may read it
+            and append to it at the same time.
+
+    Example:
+        >>> with jaxtraj.Writer("rollouts") as writer:
+        ...     writer.add({"obs": np.zeros((6, 3)), "action": np.ones((5, 2))}, {"success": True})
+        >>> jaxtraj.load("rollouts", keys=["*", "next_obs"])[0]["next_obs"].shape
+        (5, 3)
+    """
+
+    __module__ = "jaxtraj"
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        format: str = "arrays",
+        jpeg: int | None = None,
+        fps: float | None = None,
+        append: bool = False,
+    ) -> None:
+        kind, folder = _target_type(format), _folder(path)
+        options = WriteOptions(_quality(jpeg), _rate(fps), bool(append))
+        if _is_taken(folder) and not (append and kind.holds_dataset(folder)):
+            raise FileExistsError(
+                f"{folder.path} is not a dataset that jaxtraj saved as {format!r}, so nothing can "
+                "be appended to it. Choose another path, or first `save` its episodes to one."
+                if append
+                else f"{folder.path} already exists. Choose another path, or pass append=True."
+            )
+        self._target: Target | None = _opened(kind, folder, options)
+        self._lock = threading.Lock()
+
+    def add(self, episode: Mapping[str, Any], meta: Mapping[str, Any] | None = None) -> None:
+        """Stores one episode. With `"arrays"` it is on disk for good when this returns.
+
+        Args:
+            episode: Nested dicts of arrays of shape `(T, ...)`, as for `from_episodes`. Leaves
+                under `obs` may have T + 1 rows. Keys, shapes and dtypes are as in the first one.
+            meta: `name`, `success`, `task`, `seed`, `splits` and anything else.
+
+        Raises:
+            FormatError: It does not match the others. Nothing is stored, and the writer goes on.
+        """
+        if not (meta is None or isinstance(meta, Mapping)):
+            raise TypeError(f"`meta` must be a mapping, not {meta!r}.")
+        [outgoing] = Outgoing(from_episodes([episode], meta=[meta or {}])).each()
+        if (meta or {}).get("name") is None:
+            unnamed = {key: value for key, value in outgoing.meta.items() if key != "name"}
+            outgoing = dataclasses.replace(outgoing, meta=unnamed)
+        with self._lock:
+            if self._target is None:
+                raise ValueError("This writer is closed. Open another with append=True.")
+            _add(self._target, outgoing)
+
+    def close(self) -> None:
+        """Finishes the dataset, as the end of a `with` block does."""
+        with self._lock:
+            target, self._target = self._target, None
+            if target is not None:
+                target.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def save(
+    episodes: Episodes,
+    path: str | os.PathLike[str],
+    format: str,
+    jpeg: int | None,
+    fps: float | None,
+    overwrite: bool,
+) -> None:
+    """`Episodes.save`."""
+    kind, folder = _target_type(format), _folder(path)
+    if not (len(episodes) and episodes.paths):
+        raise SelectionError("There is nothing to save: no episode, or no leaf, is selected.")
+    options = WriteOptions(
+        _quality(jpeg), _rate(fps), False, episodes.info, episodes.tasks, len(episodes)
+    )
+    if not _is_taken(folder):
+        return _write(episodes, kind, folder, options)
+    if not overwrite:
+        raise FileExistsError(
+            f"{folder.path} already exists. Choose another path, or pass overwrite=True."
+        )
+    folder = folder.resolved()
+    _require_replaceable(folder, episodes)
+    with replacing_folder(folder.path) as draft:
+        _write(episodes, kind, Location(draft), options)
+        _require_replaceable(folder, episodes)  # Hours may have passed.
+
+
+def _write(episodes: Episodes, kind: type[Target], folder: Location, options: WriteOptions) -> None:
+    outgoing = Outgoing(episodes)
+    with (
+        contextlib.closing(_opened(kind, folder, options)) as target,
+        progress_bar(None, "Saving", outgoing.nbytes, "B") as advance,
+    ):
+        for episode in outgoing.each(advance):
+            _add(target, episode)
+
+
+def _opened(kind: type[Target], folder: Location, options: WriteOptions) -> Target:
+    target = kind(folder, options)
+    make_folder(folder.path)
+    return target
+
+
+def _add(target: Target, episode: Episode) -> None:
+    try:
+        target.require_match(episode)
+    except FormatError as error:
+        raise error.within(target.folder.path, episode.meta.get("name")) from None
+    target.add(episode)
+    target.layout = target.layout or episode.layout
+
+
+def _is_taken(folder: Location) -> bool:
+    if folder.is_folder():
+        return not all(map(is_draft, folder.names()))
+    return folder.exists() or folder.link_target() is not None
+
+
+def _require_replaceable(folder: Location, episodes: Episodes) -> None:
+    kind = next((kind for kind in TARGETS.values() if kind.holds_dataset(folder)), None)
+    if kind is None:
+        raise FileExistsError(
+            f"{folder.path} is not a dataset that jaxtraj saved, so overwrite=True does not remove "
+            "it. Choose another path, or remove it yourself."
+        )
+    if foreign := kind.foreign_files(folder):
+        raise FileExistsError(
+            f"{folder.path} also holds {listing(foreign)}, which overwrite=True would remove. Move "
+            "that out, or choose another path."
+        )
+
+
+def _target_type(format: str) -> type[Target]:
+    return TARGETS[one_of("format", format, TARGETS)]
+
+
+def _folder(path: str | os.PathLike[str]) -> Location:
+    name = os.fspath(path)
+    if not name or "://" in name:
+        raise ValueError(f"Datasets are saved to a local folder, not to {name!r}.")
+    return Location(os.path.expanduser(name))
+
+
+def _quality(jpeg: Any) -> int | None:
+    if jpeg is not None and not 1 <= (jpeg := whole_number("jpeg", jpeg)) <= 100:
+        raise ValueError(f"`jpeg` is a quality from 1 to 100, such as 95, not {jpeg}.")
+    return jpeg
+
+
+def _rate(fps: Any) -> float | None:
+    if fps is None:
+        return None
+    if isinstance(fps, bool) or not isinstance(fps, numbers.Real) or not 0 < float(fps) < math.inf:
+        raise ValueError(f"`fps` must be a positive number, not {fps!r}.")
+    return int(float(fps)) if float(fps).is_integer() else float(fps)
