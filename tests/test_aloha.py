@@ -73,11 +73,12 @@ def test_frames_in_the_forms_that_other_recorders_use(tmp_path):
 
 
 @pytest.mark.parametrize("members", [["observations", "actions"], ["action", "state/qpos"]])
-def test_a_file_that_only_shares_the_name_is_refused(tmp_path, members):
+def test_a_file_that_only_shares_the_name_is_not_aloha(tmp_path, members):
     for name in members:
         replace(tmp_path / "episode_0.hdf5", name, np.zeros((3, 2)))
+    assert load(tmp_path).info["format"] == "arrays"
     with pytest.raises(jaxtraj.FormatError, match="episode_0.hdf5.*unknown layout.*from_episodes"):
-        load(tmp_path)
+        load(tmp_path / "episode_0.hdf5", format="aloha")
 
 
 def blank_row(row):

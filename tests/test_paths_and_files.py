@@ -116,7 +116,7 @@ ACCIDENTS = {
     r"cut off: it has 1000 bytes of \d+": lambda path, good: path.write_bytes(good[:1000]),
     "killed": lambda path, good: path.write_bytes(good[:96] + bytes(len(good) - 96)),
     "no episodes": lambda path, _: h5py.File(path, "w").close(),
-    "'my_rollouts'.*from_episodes": unknown_layout,
+    "(?s:.*my_rollouts.*from_episodes)": unknown_layout,
     "not a dataset file": lambda path, _: path.write_bytes(b"\x1f\x8b some archive"),
 }
 

@@ -1,6 +1,7 @@
 """One module for each format. A new format adds its reader to `READERS`."""
 
 from jaxtraj._formats.aloha import AlohaReader
+from jaxtraj._formats.arrays.reader import ArraysReader
 from jaxtraj._formats.lerobot.reader import LeRobotReader
 from jaxtraj._formats.maniskill import ManiSkillReader
 from jaxtraj._formats.minari import MinariReader
@@ -18,4 +19,6 @@ READERS: tuple[type[Reader], ...] = (
     AlohaReader,
     MinariReader,
     ReplayBufferReader,
+    ArraysReader,  # It takes any file, so it counts only where no other finds a dataset.
 )
+FORMATS = tuple(dict.fromkeys(reader.format for reader in READERS))

@@ -14,6 +14,7 @@ from jaxtraj._containers.zarr.arrays import UnreadableText
 from jaxtraj._containers.zarr.hierarchy import EmptyArray, Fill, Hierarchy, ZarrArray
 from jaxtraj._containers.zarr.store import ZipStore
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader, ReadOptions
+from jaxtraj._formats.recorded_videos import RecordedVideos
 from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
 
@@ -28,15 +29,15 @@ _VIDEOS = "obs/videos"
 class ReplayBufferReader(Reader):
     format = "zarr"
     terminal_roots = ()
-    option_names = ("fill_missing",)
+    option_names = ("fill_missing", "videos")
 
     def __init__(self, location: Location, options: ReadOptions) -> None:
         super().__init__(location, options)
+        for name, value in options.options.items():
+            if not isinstance(value, bool | np.bool_):
+                raise TypeError(f"The option {name!r} must be True or False, not {value!r}.")
         self._fills_all = options.options.get("fill_missing", False)
-        if not isinstance(self._fills_all, bool | np.bool_):
-            raise TypeError(
-                f"The option 'fill_missing' must be True or False, not {self._fills_all!r}."
-            )
+        self._videos: RecordedVideos | None = None
         self._zarr = Hierarchy(location, roots=("data", "meta"), stream=options.stream)
         self._arrays: dict[str, ZarrArray | Unreadable] = {}
         self._ends_files: tuple[File, ...] = ()
@@ -74,16 +75,19 @@ class ReplayBufferReader(Reader):
             if root(path) == "action" and isinstance(array, Unsupported):
                 self._arrays[path] = FormatError(str(array))  # A load cannot do without it.
         self._check_rows()
-        self._mention_videos()
+        if self.options.options.get("videos") and ends:
+            self._open_videos()
+        else:
+            self._mention_videos()
         columns = self._episode_columns(others, len(ends))
         entries = [
-            Entry(f"episode_{number}", self.path, _meta(columns, number), where=span)
+            Entry(f"episode_{number}", self.path, _meta(columns, number), where=(number, *span))
             for number, span in enumerate(zip([0, *ends], ends))
         ]
         return Listing(entries, self._zarr.attributes() | {"splits": []})
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
-        start, stop = entry.where
+        number, start, stop = entry.where
         arrays: Arrays = {}
         for path, array in self._arrays.items():
             if not isinstance(array, ZarrArray):
@@ -92,6 +96,9 @@ class ReplayBufferReader(Reader):
                 arrays[path] = self._rows(path, array, start, stop)
                 if array.filled:
                     self.notice("filled_chunks", _filled(array), key=path)
+        if self._videos is not None:
+            for path in filter(wants, self._videos.paths):
+                arrays[path] = self._videos.camera(path, number, start, stop)
         return Contents(stop - start, arrays)
 
     def _rows(self, path: str, array: ZarrArray, start: int, stop: int) -> StoredArray | Unreadable:
@@ -186,15 +193,27 @@ class ReplayBufferReader(Reader):
             "have been killed. Leave the key out with `exclude`, or resize the array."
         )
 
+    def _open_videos(self) -> None:
+        times: object = self._arrays.get("obs/timestamp")
+        if isinstance(times, ZarrArray):
+            times = self._rows("obs/timestamp", times, 0, self._total)
+        try:
+            self._videos = RecordedVideos(self.location.parent / "videos", times, self._total)
+        except FormatError as error:
+            raise error.within(self.path) from None
+        if taken := self._videos.paths.keys() & self._arrays.keys():
+            raise FormatError(
+                f"it holds {min(taken)!r} already. Leave out the option 'videos'.", file=self.path
+            )
+
     def _mention_videos(self) -> None:
         """Diffusion Policy's real-robot recorder keeps its cameras in `videos/EPISODE/N.mp4`."""
         folder = self.location.parent / "videos"
         is_taken = any(path == _VIDEOS or under(path, _VIDEOS) for path in self._arrays)
         if self.location.name == "replay_buffer.zarr" and not is_taken and folder.glob("0/*.mp4"):
             self._arrays[_VIDEOS] = Unsupported(
-                f"the videos in {folder.path} are passed over; only the arrays of "
-                f"{self.location.name} are read. Diffusion Policy's `real_data_to_replay_buffer` "
-                "writes a buffer that holds the frames too."
+                f"the videos in {folder.path} are passed over. To read them as "
+                "`obs/camera_0` and so on, load with options={'videos': True}."
             )
 
     def _episode_columns(

@@ -1,5 +1,6 @@
 """Finding the datasets that a path, folder, glob or list names, and their format."""
 
+import contextlib
 import glob
 import os
 import re
@@ -7,7 +8,9 @@ from collections.abc import Iterator
 
 from jaxtraj._base.errors import FormatError, listing, printable
 from jaxtraj._base.paths import natural_key
-from jaxtraj._formats import READERS
+from jaxtraj._formats import FORMATS, READERS
+from jaxtraj._formats.arrays.advice import conversion
+from jaxtraj._formats.arrays.reader import ArraysReader
 from jaxtraj._formats.reader import Probe, Reader
 from jaxtraj._io.journal import Journal
 from jaxtraj._io.locations import Location
@@ -18,6 +21,7 @@ Found = tuple[type[Reader], Location]
 
 # Inside a folder, a file with such a name that is not readable is reported, not passed over.
 _DATA_SUFFIXES = (".h5", ".hdf5", ".hdf", ".zarr.zip")
+_PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth")
 _CLUTTER = ("__MACOSX", "__pycache__", "lost+found", "System Volume Information", "$RECYCLE.BIN")
 
 
@@ -25,8 +29,21 @@ def discover(
     names: list[str], format: str | None, problems: Problems, journal: Journal
 ) -> list[Found]:
     """Datasets of one format. A list keeps its order; folders and globs are in natural order."""
-    search = _Search(format, problems, journal)
-    found = [dataset for name in names for dataset in search.under(name)]
+    search = _Search(format, journal)
+    for name in names:
+        search.under(name)
+    found = search.known or search.plain
+    for error, file, is_plain in search.errors:
+        if search.known or not is_plain:
+            problems.add(error, file)
+    if search.known and search.plain and format == ArraysReader.format:
+        raise FormatError(
+            f"{listing(names)} holds both a dataset that jaxtraj saved, {search.known[0][1].path}, "
+            f"and other files, such as {search.plain[0][1].path}. Load each, and join them with "
+            "`jaxtraj.concat`."
+        )
+    if search.known and search.only_plain:
+        raise search.only_plain[0]
     problems.require_survivors(len(found))
     examples = {reader.format: location.path for reader, location in reversed(found)}
     if len(examples) > 1:
@@ -55,53 +72,83 @@ def split_pattern(name: str, journal: Journal | None = None) -> tuple[Location, 
 
 
 class _Search:
-    def __init__(self, format: str | None, problems: Problems, journal: Journal) -> None:
-        self._format = format
-        self._problems = problems
-        self._journal = journal
+    """Finds the datasets of the known formats, and apart from them, files of plain arrays.
 
-    def under(self, name: str) -> list[Found]:
+    Those count only where there is nothing else, so that they never change what a folder of a
+    known format gives. Until that is settled, errors wait.
+
+    Attributes:
+        known: Datasets that a reader recognises.
+        plain: HDF5 and `.npz` files that none does, or all of them under `format="arrays"`.
+        errors: Each with its file, and whether it is void if the plain files are loaded.
+        only_plain: An error for each path that has only those, in case they are not.
+    """
+
+    def __init__(self, format: str | None, journal: Journal) -> None:
+        self._format = format
+        self._journal = journal
+        self._takes_plain = format in (None, ArraysReader.format)
+        self.known: list[Found] = []
+        self.plain: list[Found] = []
+        self.errors: list[tuple[FormatError, str, bool]] = []
+        self.only_plain: list[FormatError] = []
+
+    def under(self, name: str) -> None:
         folder, rest = split_pattern(name, self._journal)
         if rest and (folder / rest).exists():
-            return list(self._file(folder / rest, is_named=True))
+            self._file(folder / rest, is_named=True)
+            return
         matches = [folder] if not rest else folder.glob(rest) if glob.has_magic(rest) else []
         if not matches:
             raise FileNotFoundError(printable(_why_missing(name)))
-        skipped_before = len(self._problems.skipped)
-        visited: set[str] = set()
-        found = [dataset for match in matches for dataset in self._walk(match, visited)]
-        if not found and len(self._problems.skipped) == skipped_before:
-            members = [match.path for match in matches] if rest else folder.names()
-            formats = [self._format] if self._format else [r.format for r in READERS]
-            raise FormatError(
-                f"found no dataset among {listing(members)}. Looked for {listing(formats)}. For "
-                "data of another kind, see `jaxtraj.from_episodes`.",
-                file=name,
-            )
-        return found
+        before, plain_before = len(self.known) + len(self.errors), len(self.plain)
+        visited: dict[str, Location] = {}
+        for match in matches:
+            self._walk(match, match.resolved().path, visited)
+        if len(self.known) + len(self.errors) > before:
+            return
+        members = [match.path for match in matches] if rest else folder.names()
+        formats = [self._format] if self._format else FORMATS
+        error = FormatError(
+            f"found no dataset among {listing(members)}. Looked for {listing(formats)}. For "
+            "data of another kind, see `jaxtraj.from_episodes`.",
+            file=name,
+        )
+        if len(self.plain) == plain_before:
+            pickles = (own.path for own in visited.values() if own.path.endswith(_PICKLE_SUFFIXES))
+            path = next(pickles, None)
+            raise error if path is None else FormatError(_why_no_pickle(path), file=path)
+        self.only_plain.append(error)
 
-    def _walk(self, location: Location, visited: set[str]) -> Iterator[Found]:
-        if (real := location.resolved().path) in visited:  # A link would double its episodes.
+    def _walk(self, location: Location, real: str, visited: dict[str, Location]) -> None:
+        if real in visited:  # A link would double its episodes.
             return
-        visited.add(real)
+        visited[real] = location
         if not location.is_folder():
-            yield from self._file(location, is_named=False)
+            self._file(location, is_named=False)
             return
-        with self._problems.guard(path := location.path):
+        with self._guard(path := location.path):
             if not location.is_readable():
                 raise FormatError("not a readable folder. Check its permissions.", file=path)
             if reader := _recognise(Probe(location)):
                 if self._format in (None, reader.format):
-                    yield reader, location
+                    self.known.append((reader, location))
                 return
             for name in location.names():
                 if not name.startswith(".") and name not in _CLUTTER:
-                    yield from self._walk(location / name, visited)
+                    child = location / name
+                    is_link = child.link_target() is not None
+                    own = child.resolved().path if is_link else os.path.join(real, name)
+                    self._walk(child, own, visited)
 
-    def _file(self, location: Location, is_named: bool) -> Iterator[Found]:
+    def _file(self, location: Location, is_named: bool) -> None:
         path = location.path
+        if not is_named and path.lower().endswith(".npz"):  # There may be thousands: open none.
+            if self._takes_plain:
+                self.plain.append((ArraysReader, location))
+            return
         is_expected = is_named or path.lower().endswith(_DATA_SUFFIXES)
-        with self._problems.guard(path):
+        with self._guard(path):
             if not location.is_readable():
                 if is_expected:
                     raise FormatError(
@@ -111,22 +158,39 @@ class _Search:
                     )
                 return
             probe = Probe(location)
-            reader = _recognise(probe)
-            if reader is None:
+            is_forced = self._format == ArraysReader.format
+            if is_forced and (probe.is_hdf5 or (is_named and ArraysReader.recognises(probe))):
+                self.plain.append((ArraysReader, location))
+            elif (reader := _recognise(probe)) is None:
                 is_other_format = probe.hdf5_names and self._format and not is_named
                 if (is_expected or probe.is_hdf5) and not is_other_format:
-                    raise FormatError(_why_unknown(probe), file=path)
+                    is_plain = self._takes_plain and _holds_arrays(probe)
+                    self.plain += [(ArraysReader, location)] * is_plain
+                    error = FormatError(_why_unknown(probe), file=path)
+                    self.errors.append((error, path, is_plain))
             elif self._format in (None, reader.format):
-                yield reader, location
+                self.known.append((reader, location))
             elif is_named:
                 raise FormatError(
                     f"its format is {reader.format!r}, not {self._format!r}. Leave out `format`.",
                     file=path,
                 )
 
+    @contextlib.contextmanager
+    def _guard(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except FormatError as error:
+            self.errors.append((error, path, False))
+
+
+def _holds_arrays(probe: Probe) -> bool:
+    return bool(probe.hdf5_names) if probe.is_hdf5 else ArraysReader.recognises(probe)
+
 
 def _recognise(probe: Probe) -> type[Reader] | None:
-    return next((reader for reader in READERS if reader.recognises(probe)), None)
+    known = (reader for reader in READERS if reader is not ArraysReader)
+    return next((reader for reader in known if reader.recognises(probe)), None)
 
 
 def _why_missing(name: str) -> str:
@@ -151,7 +215,11 @@ def _why_missing(name: str) -> str:
 def _why_unknown(probe: Probe) -> str:
     if cause := wrong_content(probe.head):
         return cause
-    formats = listing(reader.format for reader in READERS)
+    if _is_pickle(probe):
+        return _why_no_pickle(probe.path)
+    formats = listing(FORMATS)
+    if not probe.is_hdf5 and ArraysReader.recognises(probe):
+        return "an .npz file, which loads only apart from other formats, as 'arrays'."
     if not probe.is_hdf5:
         return (
             f"not a dataset file of a known format ({formats}); it begins with "
@@ -163,6 +231,18 @@ def _why_unknown(probe: Probe) -> str:
     return (
         f"an HDF5 file of an unknown layout. It holds "
         f"{listing(sorted(probe.hdf5_names, key=natural_key), 12)}; the known formats are "
-        f"{formats}. Read it with h5py and pass the arrays to `jaxtraj.from_episodes`. To pass "
-        "over it in a folder, give `format=`."
+        f"{formats}. Load it by itself, as 'arrays', or pass its arrays to "
+        "`jaxtraj.from_episodes`. To pass over it in a folder, give `format=`."
     )
+
+
+def _is_pickle(probe: Probe) -> bool:
+    holds_objects = probe.head.startswith(b"\x93NUMPY") and b"'|O'" in probe.head
+    has_protocol = re.match(rb"\x80[\x02-\x05]", probe.head) is not None
+    return not probe.is_hdf5 and (
+        holds_objects or has_protocol or probe.path.endswith(_PICKLE_SUFFIXES)
+    )
+
+
+def _why_no_pickle(path: str) -> str:
+    return f"this is a pickle, and jaxtraj never unpickles. {conversion(path)}"

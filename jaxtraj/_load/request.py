@@ -13,7 +13,7 @@ from jaxtraj._base.paths import natural_key
 from jaxtraj._columns.resize import Size
 from jaxtraj._episodes.build import ALIGNMENTS
 from jaxtraj._episodes.selection import Selection
-from jaxtraj._formats import READERS
+from jaxtraj._formats import FORMATS
 from jaxtraj._formats.reader import ReadOptions
 from jaxtraj._load.renaming import parse_renames
 
@@ -61,7 +61,7 @@ class Request:
             given["resize"], "`resize` must map paths to sizes, as in {'obs': (224, 224)}"
         )
         self.resize = {key: Size.parse(f"resize[{key!r}]", size) for key, size in sizes.items()}
-        self.format = one_of("format", given["format"], [None, *(r.format for r in READERS)])
+        self.format = one_of("format", given["format"], [None, *FORMATS])
         self.paths = _path_list(given["path"])
         self.progress: bool | None = given["progress"]
         if not isinstance(index := given["index"], str | os.PathLike | None) or index == "":

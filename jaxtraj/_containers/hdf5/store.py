@@ -52,6 +52,7 @@ class _Walk:
     wants: Wants
     arrays: Arrays = dataclasses.field(default_factory=dict)
     visits: int = 0
+    others: dict[str, _Node] = dataclasses.field(default_factory=dict)
 
 
 class _NotFound(FormatError):
@@ -93,6 +94,13 @@ class HDF5Store:
             raise error.within(self.path) from error.__cause__
         return [name.decode(errors="replace") for name in members]
 
+    def is_dataset(self, path: str) -> bool:
+        """False for a group, and for what is too damaged to tell."""
+        try:
+            return not isinstance(self._read(self._find(path)), dict)
+        except FormatError:
+            return False
+
     def numbered(self, group: str, prefix: str, warn_of_others: bool = False) -> list[str]:
         """The group's members named like `prefix7`, in natural order."""
         names, pattern = self.names(group) or [], re.compile(re.escape(prefix) + "[0-9]+")
@@ -122,6 +130,15 @@ class HDF5Store:
         top, walk = self._find(group), _Walk(wants)
         self._walk(top, self._members(top), "", renames, walk)
         return walk.arrays
+
+    def arrays_and_values(self, group: str) -> tuple[Arrays, dict[str, Any]]:
+        """All datasets under a group: the arrays, and the single values of numbers or text."""
+        top, walk = self._find(group), _Walk(lambda path: True)
+        self._walk(top, self._members(top), "", {}, walk)
+        return walk.arrays, {
+            path: node.holder.call(functools.partial(_single_value, node.name), reads_heaps=True)
+            for path, node in walk.others.items()
+        }
 
     def _walk(
         self,
@@ -154,6 +171,8 @@ class HDF5Store:
                     self._walk(node, found, path + "/", {}, walk)
                 elif found is not None:
                     walk.arrays[path] = found
+                else:
+                    walk.others[path] = node
             except FormatError as error:
                 if prefix and isinstance(error, _Endless):
                     raise
@@ -300,6 +319,12 @@ def _attributes(handle: h5py.File, name: bytes, skip: Collection[str]) -> dict[s
         # Reading other classes crashes HDF5 if their type is damaged.
         and stored.get_id(key).get_type().get_class() in _PLAIN_CLASSES
     }
+
+
+def _single_value(name: bytes, handle: h5py.File) -> Any:
+    opened = h5o.open(handle.id, name)
+    is_plain = isinstance(opened, h5d.DatasetID) and opened.get_type().get_class() in _PLAIN_CLASSES
+    return _plain(h5py.Dataset(opened)[()]) if is_plain else None
 
 
 def _plain(value: Any) -> Any:

@@ -1,0 +1,352 @@
+"""NumPy's `.npz`: a zip archive of `.npy` members, read by offset. Nothing is ever unpickled.
+
+The archive's table is parsed here, since `zipfile` takes longer over it than a small file's
+arrays take to read.
+"""
+
+import dataclasses
+import functools
+import io
+import math
+import struct
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import deflate
+import numpy as np
+
+from jaxtraj._base.errors import FormatError, Unsupported
+from jaxtraj._base.recent import RECENT
+from jaxtraj._columns.column import TEXT
+from jaxtraj._columns.dtypes import as_text
+from jaxtraj._columns.encoded import ByteStrings
+from jaxtraj._columns.stored import Arrays, StoredArray, WrappedArray
+from jaxtraj._columns.views import PlainArray, row_bytes, runs_of
+from jaxtraj._io.files import File, Handle, bytes_of
+
+_END = struct.Struct("<4s6xHII2x")
+_END_64 = struct.Struct("<4s28xQQQ")
+_LOCATOR_BYTES = 20
+_ENTRY = struct.Struct("<4s4xHH4xIIIHHH8xI")
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_STORED, _DEFLATED = 0, 8
+_IN_EXTRA = 0xFFFFFFFF
+_HEAD_BYTES = 512
+_MAX_HEAD_BYTES = (1 << 16) + 1024
+_MAX_DEFLATE_RATIO = 1040
+
+_WHOLE_BYTES = 16 << 20
+_BLOCK_BYTES = 256 << 10
+# A compressed member gets a place to resume from every so many bytes, or this many in all.
+_CHECKPOINT_BYTES, _MAX_CHECKPOINTS = 2 << 20, 2048
+_INFLATER_BYTES = 48 << 10
+
+_DAMAGED = "The archive is damaged or cut off; download or write it again."
+
+
+class Pickled(Unsupported):
+    """An array of Python objects, which only running the file's own code could give."""
+
+
+class _Member(NamedTuple):
+    """`offset` is that of its header in the archive, or once that is read, of its data."""
+
+    offset: int
+    packed_size: int
+    size: int
+    checksum: int
+    method: int
+
+
+def read_archive(file: File) -> tuple[Arrays, dict[str, Any]]:
+    """The arrays by name, in stored order, and apart from them the single values."""
+    arrays: Arrays = {}
+    values: dict[str, Any] = {}
+    with file.open() as handle:
+        try:
+            members = dict(_members(handle, file.size))
+        except (struct.error, ValueError) as error:
+            raise FormatError(
+                f"this archive of {file.size} bytes has no valid table of contents. {_DAMAGED}"
+            ) from error
+        for name, member in members.items():
+            if not name.endswith(".npy"):
+                continue
+            try:
+                array, is_single = _array(handle, file, member)
+                if is_single:
+                    values[name[:-4]] = array.load().tolist()[0]
+                else:
+                    arrays[name[:-4]] = array
+            except FormatError as error:
+                arrays[name[:-4]] = error
+    return arrays, values
+
+
+def _read(handle: Handle, offset: int, count: int) -> bytearray:
+    data = bytearray(count)
+    handle.read_into(memoryview(data), offset)
+    return data
+
+
+def _members(handle: Handle, size: int) -> Iterator[tuple[str, _Member]]:
+    for count in (min(size, 1024), min(size, _MAX_HEAD_BYTES)):  # A comment may follow the table.
+        tail = _read(handle, size - count, count)
+        if (end := tail.rfind(b"PK\x05\x06")) >= _END_64.size + _LOCATOR_BYTES:
+            break
+    if end < 0:
+        raise ValueError("no end record")
+    _, entries, table_size, table_offset = _END.unpack_from(tail, end)
+    if end >= _LOCATOR_BYTES and tail.startswith(b"PK\x06\x07", end - _LOCATOR_BYTES):
+        wide = end - _LOCATOR_BYTES - _END_64.size
+        _, entries, table_size, table_offset = _END_64.unpack_from(tail, wide)
+    if table_offset + table_size > size:
+        raise ValueError("the table lies outside the file")
+    table, at = tail, table_offset - (size - count)
+    if at < 0:
+        table, at = _read(handle, table_offset, table_size), 0
+    for _ in range(entries):
+        magic, flags, method, checksum, packed, plain, *lengths, offset = _ENTRY.unpack_from(
+            table, at
+        )
+        if magic != b"PK\x01\x02":
+            raise ValueError("not an entry")
+        extra = at + _ENTRY.size + lengths[0]
+        name = table[at + _ENTRY.size : extra].decode(errors="replace")
+        if _IN_EXTRA in (plain, packed, offset):
+            plain, packed, offset = _widened(table, extra, [plain, packed, offset])
+        at += _ENTRY.size + sum(lengths)
+        yield name, _Member(offset, packed, plain, checksum, -1 if flags & 1 else method)
+
+
+def _widened(table: bytearray, at: int, fields: list[int]) -> list[int]:
+    """Sizes and offsets of over 32 bits are in the extra field that has the tag 1."""
+    while (header := struct.unpack_from("<HH", table, at))[0] != 1:
+        at += 4 + header[1]
+    wide = iter(struct.unpack_from(f"<{fields.count(_IN_EXTRA)}Q", table, at + 4))
+    return [next(wide) if field == _IN_EXTRA else field for field in fields]
+
+
+def _array(handle: Handle, file: File, member: _Member) -> tuple[StoredArray, bool]:
+    """The member's array, and whether that is one row which stands for a single value."""
+    if member.method not in (_STORED, _DEFLATED):
+        raise FormatError(
+            "it is encrypted, or packed by a method that NumPy does not write. Save it again "
+            "with np.savez or np.savez_compressed."
+        )
+    member, (skip, shape, dtype, is_transposed) = _open(handle, file, member)
+    if dtype.hasobject:
+        raise Pickled("it is an object array, which is a pickle, and jaxtraj never unpickles.")
+    if dtype.kind not in "biufcSU" or not dtype.itemsize:
+        raise Unsupported(
+            f"its dtype {dtype} is neither numbers nor text. Save it as plain arrays, or "
+            "`exclude` it."
+        )
+    if min(shape, default=0) < 0 or skip + math.prod(shape) * dtype.itemsize != member.size:
+        raise FormatError(f"its {member.size} bytes do not fit its shape {shape}. {_DAMAGED}")
+    stored = (shape[::-1] if is_transposed else shape) or (1,)
+    array: StoredArray
+    if member.method == _STORED:
+        array = PlainArray(stored, dtype, (file,), member.offset + skip)
+    else:
+        array = DeflatedArray(stored, dtype, (file,), member)
+    if is_transposed and len(shape) > 1:
+        array = TransposedArray(array)
+    if dtype.kind == "S" and len(shape) == 1 and shape[0] and Strings(array).begins_with_image():
+        return Strings(array), False
+    return TextArray(array) if dtype.kind in "SU" else array, not shape
+
+
+_Header = tuple[int, tuple[int, ...], np.dtype, bool]
+
+
+def _open(handle: Handle, file: File, member: _Member) -> tuple[_Member, _Header]:
+    for count in (_HEAD_BYTES, _MAX_HEAD_BYTES):
+        data = _read(handle, member.offset, max(0, min(count, file.size - member.offset)))
+        try:
+            magic, name_bytes, extra_bytes = _LOCAL_HEADER.unpack_from(data)
+            start = _LOCAL_HEADER.size + name_bytes + extra_bytes
+            head = bytes(data[start : start + member.packed_size])
+            most = member.packed_size
+            if member.method == _DEFLATED:
+                head = zlib.decompressobj(-zlib.MAX_WBITS).decompress(head, count // 4)
+                most *= _MAX_DEFLATE_RATIO
+            start += member.offset
+            if magic != b"PK\x03\x04" or start + member.packed_size > file.size:
+                break
+            width = 2 if head[6:7] == b"\x01" else 4
+            size = 8 + width + int.from_bytes(head[8 : 8 + width], "little")
+            if size <= len(head) and member.size <= most:
+                return _Member(start, *member[1:]), _parse_header(head[:size])
+        except (struct.error, zlib.error, ValueError):
+            continue
+    raise FormatError(f"it has no valid header. {_DAMAGED}")
+
+
+@functools.lru_cache(maxsize=4096)  # Parsing takes longer than reading a small array.
+def _parse_header(header: bytes) -> _Header:
+    stream, npy = io.BytesIO(header), np.lib.format
+    is_first_version = npy.read_magic(stream) == (1, 0)
+    parse = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    try:
+        shape, is_transposed, dtype = parse(stream)
+    except Exception as error:  # NumPy lets those of Python's own parser through.
+        raise ValueError(str(error)) from error
+    return len(header), shape, dtype, is_transposed
+
+
+@dataclasses.dataclass(slots=True)
+class _Inflater:
+    """A place in a deflate stream: the bytes taken, the bytes given, and the checksum of those."""
+
+    state: Any
+    taken: int = 0
+    given: int = 0
+    checksum: int = 0
+
+    def copy(self) -> "_Inflater":
+        return dataclasses.replace(self, state=self.state.copy())
+
+
+class DeflatedArray(StoredArray):
+    """A compressed member. It is one stream, which can only be inflated from the front.
+
+    It may be larger than RAM, so it is never held. Copies of the inflater are kept instead: one at
+    regular checkpoints, for reads anywhere, and one where a read stopped, for the next to go on.
+
+    The only checksum is of the whole member. Once that has failed, no row of it is given.
+    """
+
+    __slots__ = ("_is_damaged", "_member")
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: np.dtype, files: tuple[File, ...], member: Any
+    ) -> None:
+        self.shape, self.dtype, self.files = shape, dtype, files
+        self._member, self._is_damaged = _Member(*member), False
+
+    def arguments(self) -> tuple[Any, ...]:
+        return self.shape, self.dtype, self.files, tuple(self._member)
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        if out.size and not self._is_damaged:
+            try:
+                self._read(rows, bytes_of(out))
+            except (zlib.error, deflate.DeflateError):
+                self._is_damaged = True
+        if self._is_damaged:
+            raise FormatError(f"it does not inflate to what its checksum says. {_DAMAGED}")
+
+    def _read(self, rows: np.ndarray, out: memoryview) -> None:
+        member, size = self._member, row_bytes(self)
+        skip = member.size - size * self.shape[0]
+        if len(rows) == self.shape[0] and member.size <= _WHOLE_BYTES:  # libdeflate is quicker.
+            packed = self.files[0].read(member.offset, member.packed_size)
+            whole = deflate.deflate_decompress(packed, member.size)
+            if len(whole) != member.size or deflate.crc32(whole) != member.checksum:
+                raise zlib.error
+            out[:] = memoryview(whole)[skip:]
+            return
+        inflater = _Inflater(zlib.decompressobj(-zlib.MAX_WBITS))
+        with self.files[0].open() as handle:
+            for shift, begin, end in runs_of(rows):
+                start = skip + (shift + begin) * size
+                inflater = self._before(start, inflater)
+                for _ in self._inflate(handle, inflater, start):
+                    pass
+                at = begin * size
+                for data in self._inflate(handle, inflater, start + (end - begin) * size):
+                    out[at : at + len(data)] = data
+                    at += len(data)
+        if inflater.given < member.size:
+            RECENT.put((self, inflater.given), inflater, _INFLATER_BYTES)
+
+    @property
+    def _spacing(self) -> int:
+        return max(_CHECKPOINT_BYTES, self._member.size // _MAX_CHECKPOINTS)
+
+    def _before(self, position: int, own: _Inflater) -> _Inflater:
+        """The nearest inflater that has not passed the position, for this thread alone."""
+        if (waiting := RECENT.pop((self, position))) is not None:
+            return waiting
+        for number in range(position // self._spacing, own.given // self._spacing, -1):
+            if (found := RECENT.pop(key := (self, "checkpoint", number))) is not None:
+                RECENT.put(key, found, _INFLATER_BYTES)
+                return found.copy()
+        return own
+
+    def _inflate(self, handle: Handle, inflater: _Inflater, stop: int) -> Iterator[bytes]:
+        member, spacing = self._member, self._spacing
+        while inflater.given < stop:
+            wanted = min(stop - inflater.given, spacing - inflater.given % spacing, _BLOCK_BYTES)
+            # About as much as that takes, since a copy of the state holds on to what is left over.
+            count = min(wanted * member.packed_size // member.size + 1024, 32 << 10)
+            count = min(count, member.packed_size - inflater.taken)
+            packed = _read(handle, member.offset + inflater.taken, count)
+            data = inflater.state.decompress(packed, wanted)
+            taken = count - len(inflater.state.unconsumed_tail)
+            inflater.taken += taken
+            inflater.given += len(data)
+            inflater.checksum = deflate.crc32(data, inflater.checksum)
+            if inflater.given == member.size:
+                if inflater.checksum != member.checksum:
+                    raise zlib.error
+            elif inflater.state.eof or not (data or taken):
+                raise zlib.error
+            elif data and inflater.given % spacing == 0:
+                key = self, "checkpoint", inflater.given // spacing
+                RECENT.put(key, inflater.copy(), _INFLATER_BYTES)
+            yield data
+
+
+class TransposedArray(StoredArray):
+    """A member in Fortran order. Each row is spread over all of it, so it is read whole."""
+
+    __slots__ = ("_stored",)
+
+    def __init__(self, stored: StoredArray) -> None:
+        super().__init__(stored.shape[::-1], stored.dtype, stored.files)
+        self._stored = stored
+
+    def arguments(self) -> tuple[Any, ...]:
+        return (self._stored,)
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        if len(rows) == self.shape[0]:
+            out[...] = self._stored.load().T
+            return
+        self.files[0].check()
+        nbytes = self.shape[0] * row_bytes(self)
+        out[...] = RECENT.get(self, lambda: (self._stored.load().T, nbytes))[rows]
+
+
+class TextArray(WrappedArray):
+    """Strings of one width, as text."""
+
+    __slots__ = ()
+
+    def __init__(self, strings: StoredArray) -> None:
+        super().__init__(strings, strings.shape, TEXT)
+
+    def arguments(self) -> tuple[Any, ...]:
+        return (self.inner,)
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        out[...] = as_text(self.inner.take(rows))
+
+
+class Strings(ByteStrings):
+    """Strings of one width, each an image file with padding after it."""
+
+    __slots__ = ("_strings",)
+
+    def __init__(self, strings: StoredArray) -> None:
+        super().__init__(strings.shape, strings.files)
+        self._strings = strings
+
+    def arguments(self) -> tuple[Any, ...]:
+        return (self._strings,)
+
+    def fetch(self, rows: np.ndarray) -> list[Any]:
+        return list(self._strings.take(rows).view(np.uint8).reshape(len(rows), -1))

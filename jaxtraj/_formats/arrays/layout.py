@@ -1,0 +1,195 @@
+"""From the arrays of a file or group to its episodes: their rows, leaves and metadata."""
+
+import collections
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from jaxtraj._base.errors import FormatError, Unsupported
+from jaxtraj._base.paths import no_match, root
+from jaxtraj._columns.encoded import ByteStrings
+from jaxtraj._columns.stored import Arrays, StoredArray
+from jaxtraj._columns.views import unstacked
+from jaxtraj._formats.arrays.marks import (
+    KINDS,
+    Doubt,
+    choices,
+    joined,
+    possible_kind,
+    possible_marks,
+    read_mark,
+    usual_marks,
+    whole_numbers,
+)
+from jaxtraj._formats.arrays.names import Named, name_arrays
+
+_OBSERVATIONS = ("obs", "next_obs")
+# These have a row for each step, so another number of rows is damage.
+_PER_STEP = ("action", "reward")
+_ABOUT_THE_FILE = ("meta", "metadata")
+
+
+@dataclasses.dataclass(slots=True)
+class Layout:
+    """The episodes in one set of arrays.
+
+    Attributes:
+        arrays: The leaves, by path.
+        edges: Episode n begins at row `edges[n]`. The last edge is the number of rows.
+        lengths: Up to the next edge, or less where episodes are padded to one length.
+        with_terminal: The paths that have one more row for each episode.
+        columns: For each episode, the values that are its own.
+    """
+
+    arrays: Arrays
+    edges: list[int]
+    lengths: list[int]
+    with_terminal: set[str] = dataclasses.field(default_factory=set)
+    columns: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
+
+
+def lay_out(stored: Arrays, options: Mapping[str, Any], rename: Mapping[str, str]) -> Layout:
+    """Cuts as the options say. With none, it raises `Doubt` unless the names settle it."""
+    names = name_arrays(tuple(stored), tuple(rename.items()))
+    asked = [
+        (_stored_name(kind, key, names), kind)
+        for kind in KINDS
+        if kind in options
+        for key in ([options[kind]] if isinstance(options[kind], str) else options[kind])
+    ]
+    is_told = bool(asked) or "episodes" in options
+    shape = _shape_of_steps(stored, names, needs_action=not is_told)
+    if options.get("episodes") == "axis":
+        return _stacked(stored, names, shape, asked[0][0] if asked else None)
+    steps = shape[0]
+    if is_told or not steps:
+        marks = [read_mark(name, kind, stored[name], steps) for name, kind in asked if steps]
+    elif not _looks_stacked(stored, names, shape):
+        marks = usual_marks(stored, steps)
+    else:
+        padded = ({"lengths": name} for name in stored if possible_kind(name) == "lengths")
+        raise Doubt(
+            f"the actions have the shape {shape}, so the first axis may count episodes or steps.",
+            [{"episodes": "axis", **own} for own in (*padded, {})]
+            + choices(possible_marks(stored, steps)),
+        )
+    edges = [0, *joined(marks), steps]
+    layout = Layout({}, edges, [stop - start for start, stop in itertools.pairwise(edges)])
+    tables = {mark.name for mark in marks if not mark.is_flags}
+    for name, array in stored.items():
+        if name not in tables:
+            _place(layout, names[name], array)
+    return layout
+
+
+def _looks_stacked(stored: Arrays, names: Mapping[str, Named], shape: tuple[int, ...]) -> bool:
+    """Whether the first two axes could be episodes and steps, for actions of this shape."""
+    if len(shape) != 2 or shape[1] == 1:
+        return len(shape) > 2
+    # Actions of shape (episodes, steps) look just like those of shape (steps, width).
+    shapes: dict[str, list[tuple[int, ...]]] = {"obs": [], "reward": []}
+    for name, array in stored.items():
+        if isinstance(array, StoredArray):
+            shapes.get(root(names[name].final), []).append(array.shape)
+    fits = (len(own) > 2 and own[1] - shape[1] in (0, 1) for own in shapes["obs"])
+    return shape in shapes["reward"] or (bool(shapes["obs"]) and all(fits))
+
+
+def _stored_name(option: str, key: str, names: Mapping[str, Named]) -> str:
+    if key in names:
+        return key
+    for name, named in names.items():
+        if key in named:
+            return name
+    raise FormatError(str(no_match(f"options[{option!r}]", key, names)))
+
+
+def _shape_of_steps(
+    stored: Arrays, names: Mapping[str, Named], needs_action: bool
+) -> tuple[int, ...]:
+    """The shape of the actions, or else of an array that is as long as most."""
+    actions = {name: x for name, x in stored.items() if root(names[name].final) == "action"}
+    actions = actions or {n: x for n, x in stored.items() if root(names[n].path) == "action"}
+    for array in actions.values():
+        if isinstance(array, StoredArray):
+            return array.shape
+    for name, error in actions.items():
+        raise FormatError(str(error), key=name)
+    shapes = {name: x.shape for name, x in stored.items() if isinstance(x, StoredArray)}
+    if needs_action or not shapes:
+        raise Doubt("no array has a usual name for the action: 'action', 'actions' or 'acts'.")
+    [(rows, _)] = collections.Counter(shape[0] for shape in shapes.values()).most_common(1)
+    others = [shape for name, shape in shapes.items() if root(names[name].final) != "obs"]
+    shorter = [shape for shape in others if shape[0] == rows - 1 > 1]
+    longest = [shape for shape in (*others, *shapes.values()) if shape[0] == rows]
+    return [*shorter, *longest][0]
+
+
+def _stacked(
+    stored: Arrays, names: Mapping[str, Named], shape: tuple[int, ...], lengths: str | None
+) -> Layout:
+    if len(shape) < 2:
+        raise FormatError(
+            f"with episodes='axis', the shape {shape} must begin with (episodes, steps)."
+        )
+    count, steps = shape[:2]
+    layout = Layout({}, [number * steps for number in range(count + 1)], [steps] * count)
+    if lengths is not None:
+        layout.lengths = whole_numbers(lengths, stored[lengths])
+        if len(layout.lengths) != count or not all(0 <= n <= steps for n in layout.lengths):
+            raise FormatError(f"{lengths!r} must hold {count} lengths of 0 to {steps} steps.")
+    for name, array in stored.items():
+        if name == lengths:
+            continue
+        if not isinstance(array, StoredArray):
+            _place(layout, names[name], array)
+        elif array.shape[:2] in ((count, steps), (count, steps + 1)):
+            _place(layout, names[name], unstacked(array), array.shape)
+        else:
+            _set_aside(layout, names[name], array, array.shape)
+    return layout
+
+
+def _place(layout: Layout, name: Named, array: Any, shape: tuple[int, ...] | None = None) -> None:
+    """Makes it a leaf if it has a row for each step. `shape` is as stored."""
+    if not isinstance(array, StoredArray):
+        is_needed = name.final == "obs" or root(name.final) == "action"
+        layout.arrays[name.path] = FormatError(str(array)) if is_needed else array
+    elif array.shape[0] == layout.edges[-1]:
+        layout.arrays[name.path] = array
+    elif array.shape[0] == layout.edges[-1] + len(layout.lengths) and _is_observation(name):
+        layout.arrays[name.path] = array
+        layout.with_terminal.add(name.path)
+    else:
+        _set_aside(layout, name, array, shape or array.shape)
+
+
+def _is_observation(name: Named) -> bool:
+    return "obs" in map(root, name) and root(name.final) != "action"
+
+
+def _set_aside(layout: Layout, name: Named, array: StoredArray, shape: tuple[int, ...]) -> None:
+    """An array without a row for each step is metadata, damage, or something else."""
+    top, count, steps = root(name.final), len(layout.lengths), layout.edges[-1]
+    size = math.prod(array.shape)
+    may_be_meta = top not in (*_OBSERVATIONS, "action") and not isinstance(array, ByteStrings)
+    if may_be_meta and (size == 1 or size == array.shape[0] == count):
+        values = array.load().ravel().tolist()
+        layout.columns[name.final] = values * count if size == 1 else values
+        return
+    if top in _ABOUT_THE_FILE:
+        return
+    problem = f"its shape {shape} has no row for each of the {steps} steps"
+    problem += f" of {count} episodes." if count > 1 else "."
+    is_cut_short = top in _OBSERVATIONS and steps / 2 <= array.shape[0] <= 2 * (steps + count)
+    if top in _PER_STEP or name.final == "obs" or is_cut_short:
+        layout.arrays[name.path] = FormatError(f"{problem} Leave the key out with `exclude`.")
+    elif array.shape[0] == steps + count:
+        layout.arrays[name.path] = Unsupported(
+            f"{problem} If it is an observation with a terminal row, say so with "
+            f"rename={{'obs/{name.path}': {name.path!r}}}."
+        )
+    else:
+        layout.arrays[name.path] = Unsupported(f"{problem} `exclude` silences this.")

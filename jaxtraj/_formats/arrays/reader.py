@@ -1,0 +1,290 @@
+"""The reader of one HDF5 or `.npz` file in a layout of its owner's making."""
+
+import itertools
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxtraj._base.errors import FormatError, Unsupported
+from jaxtraj._base.loose_values import as_bool, as_int
+from jaxtraj._base.paths import Wants, natural_key, overlaps
+from jaxtraj._base.recent import RECENT
+from jaxtraj._columns.encoded import ByteStrings, EncodedFrames, SwappedChannels, as_byte_strings
+from jaxtraj._columns.stored import Arrays, StoredArray, Unreadable
+from jaxtraj._columns.views import PlainArray
+from jaxtraj._containers.hdf5.arrays import ContiguousArray
+from jaxtraj._containers.hdf5.describe import NOT_NUMBERS
+from jaxtraj._containers.hdf5.library import is_hdf5
+from jaxtraj._containers.hdf5.store import HDF5Store
+from jaxtraj._containers.npz import Pickled, read_archive
+from jaxtraj._formats.arrays.advice import conversion, explain, group_pattern, likely_actions
+from jaxtraj._formats.arrays.layout import Layout, lay_out
+from jaxtraj._formats.arrays.marks import KINDS, Doubt
+from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader, ReadOptions
+from jaxtraj._io.locations import Location
+from jaxtraj._io.metadata import read_json, wrong_content
+
+SUFFIXES = (".npz", ".h5", ".hdf5", ".hdf")
+_TASK_KEYS = ("task", "instruction", "language_instruction", "language", "language_raw")
+_FOLDER_JSON = ("meta.json", "metadata.json")
+# No image file is shorter.
+_LEAST_IMAGE_BYTES = 64
+
+# A group's arrays, and its attributes and single values.
+_Group = tuple[Arrays, dict[str, Any]]
+
+
+class ArraysReader(Reader):
+    """One file. Its arrays are described and cut into episodes while it is listed.
+
+    Nothing here knows the layout but from names and shapes. So whatever they leave open is an
+    error, which shows the calls that would settle it.
+    """
+
+    format = "arrays"
+    option_names = ("episodes", *KINDS, "bgr")
+
+    def __init__(self, location: Location, options: ReadOptions) -> None:
+        super().__init__(location, options)
+        _check(options.options)
+        self._store: HDF5Store | None = None
+        self._archive: _Group = {}, {}
+        self._leaves: tuple[Layout, Wants, Arrays] | None = None
+
+    @classmethod
+    def recognises(cls, probe: Probe) -> bool:
+        is_archive = probe.head.startswith(b"PK\x03\x04")
+        return probe.head.find(b".npy", 30, 300) > 0 if is_archive else probe.is_hdf5
+
+    def listing(self) -> Listing:
+        try:
+            self._open()
+            return self._list()
+        except FormatError as error:
+            raise (error if error.file else error.within(self.path)) from error.__cause__
+        finally:
+            self._archive = {}, {}
+
+    def contents(self, entry: Entry, wants: Wants) -> Contents:
+        if isinstance(entry.where, FormatError):
+            raise entry.where
+        layout, number = entry.where
+        if self._leaves is None or self._leaves[0] is not layout or self._leaves[1] is not wants:
+            leaves = {p: self._leaf(array) for p, array in layout.arrays.items() if wants(p)}
+            self._leaves = layout, wants, leaves
+        arrays, start, length = self._leaves[2], layout.edges[number], layout.lengths[number]
+        if length == layout.edges[-1] and len(layout.lengths) == 1:
+            return Contents(length, arrays)
+        if not layout.with_terminal:
+            return Contents(length, arrays, start=start)
+        own = dict(arrays)
+        for path, array in arrays.items():
+            if isinstance(array, StoredArray):
+                extra = path in layout.with_terminal
+                first = start + number * extra
+                own[path] = array.part(first, first + length + extra)
+        return Contents(length, own)
+
+    def close(self) -> None:
+        self._leaves = None
+        if self._store is not None:
+            self._store.close()
+
+    def _open(self) -> None:
+        head = (file := self.location.file()).head(4)
+        if head.startswith(b"PK"):
+            self._archive = read_archive(file)
+        elif is_hdf5(self.location):
+            self._store = HDF5Store(self.location)
+        else:
+            raise FormatError(
+                wrong_content(file.head())
+                or f"neither an HDF5 nor an .npz file; it begins with {file.head(16)!r}. Download "
+                "or write it again."
+            )
+
+    def _list(self) -> Listing:
+        stem = os.path.splitext(self.location.name)[0]
+        pattern = self.options.options.get("episodes", "/").strip("/")
+        shared = self._json_beside(stem)
+        if pattern in ("", "axis"):
+            arrays, values = self._group("")
+            entries = self._entries(stem, "", arrays, shared := shared | values)
+        else:
+            entries, shared = [], shared | self._root_values()
+            for group in self._matching(pattern.split("/")):
+                try:
+                    arrays, values = self._group(group)
+                    entries += self._entries(group, f"{group}/", arrays, shared | values)
+                except FormatError as error:
+                    entries.append(Entry(group, self.path, where=error))
+            if not entries:
+                raise self._explained(f"no group matches {pattern!r}.", self._group("")[0])
+        fps = shared.get("fps")
+        fps = fps if type(fps) in (int, float) else None
+        return Listing(entries, {"env_id": _text(shared.get("env_id")), "fps": fps, "splits": []})
+
+    def _entries(self, name: str, prefix: str, arrays: Arrays, values: dict) -> list[Entry]:
+        try:
+            layout = lay_out(arrays, self.options.options, self.options.rename)
+        except Doubt as doubt:
+            if prefix:
+                raise
+            pickled = [key for key, array in arrays.items() if isinstance(array, Pickled)]
+            if pickled and not (doubt.choices or likely_actions(arrays)):
+                raise FormatError(str(arrays[pickled[0]]), key=pickled[0]) from None
+            raise self._explained(str(doubt), arrays) from None
+        count = len(layout.lengths)
+        return [
+            Entry(
+                name if count == 1 else f"{prefix}episode_{number}",
+                self.path,
+                _meta(values | {key: column[number] for key, column in layout.columns.items()}),
+                where=(layout, number),
+            )
+            for number in range(count)
+        ]
+
+    def _group(self, group: str) -> _Group:
+        if self._store is not None:
+            arrays, values = self._store.arrays_and_values(group)
+            for path, array in arrays.items():
+                if type(array) is ContiguousArray:
+                    arrays[path] = PlainArray(*array.arguments())
+            return arrays, self._store.attributes(group) | values
+        arrays, values = (_under(members, group) for members in self._archive)
+        pickled = [path for path, array in arrays.items() if isinstance(array, Pickled)]
+        for path in pickled:
+            members = [f"{group}/{name}".lstrip("/") for name in dict.fromkeys([path, *pickled])]
+            arrays[path] = Pickled(f"{arrays[path]} {conversion(self.path, members)}")
+        return arrays, values
+
+    def _root_values(self) -> dict[str, Any]:
+        if self._store is not None:
+            return self._store.attributes("")
+        return {name: value for name, value in self._archive[1].items() if "/" not in name}
+
+    def _matching(self, parts: list[str]) -> list[str]:
+        """The groups that a pattern matches, in natural order."""
+        if self._store is None:
+            split = (name.split("/") for name in self._archive[0])
+            groups = {"/".join(name[: len(parts)]) for name in split if len(name) > len(parts)}
+            return sorted((g for g in groups if overlaps("/".join(parts), g)), key=natural_key)
+        store, found = self._store, [""]
+        for part in parts:
+            found = [
+                f"{group}/{name}".lstrip("/")
+                for group in found
+                for name in sorted(store.names(group) or (), key=natural_key)
+                if overlaps(part, name)
+            ]
+        return [group for group in found if not store.is_dataset(group)]
+
+    def _json_beside(self, stem: str) -> dict[str, Any]:
+        """The one of the file's own name, or else that of a folder that holds just this file."""
+        folder = self.location.parent
+        for name in (f"{stem}.json", *_FOLDER_JSON):
+            file = (folder / name).find()
+            if file is not None and (name not in _FOLDER_JSON or self._is_alone(folder)):
+                try:
+                    return read_json(file)
+                except FormatError as error:
+                    self.notice("unreadable_meta", f"left out of `meta`: {error}")
+        return {}
+
+    def _is_alone(self, folder: Location) -> bool:
+        def count() -> tuple[tuple[ReadOptions, int], int]:
+            # The options stand for this load. Holding them keeps their id from being used again.
+            files = sum(name.lower().endswith(SUFFIXES) for name in folder.names())
+            return (self.options, files), 0
+
+        return RECENT.get(("data files", folder.path, id(self.options)), count)[1] <= 1
+
+    def _leaf(self, array: StoredArray | Unreadable) -> StoredArray | Unreadable:
+        if not isinstance(array, StoredArray):
+            return array
+        strings = as_byte_strings(array)
+        try:
+            if strings is not None and (strings is array or array.shape[1] >= _LEAST_IMAGE_BYTES):
+                array = EncodedFrames.like_first(strings) if strings.begins_with_image() else array
+        except (FormatError, ImportError) as error:
+            return error
+        if isinstance(array, ByteStrings):
+            return Unsupported(NOT_NUMBERS)
+        has_colour = array.dtype == np.uint8 and len(array.shape) == 4 and array.shape[-1] == 3
+        return SwappedChannels(array) if has_colour and self.options.options.get("bgr") else array
+
+    def _explained(self, problem: str, arrays: Arrays) -> FormatError:
+        options = {name: v for name, v in self.options.options.items() if name == "bgr"}
+        calls = [
+            {"options": {**options, **layout}, "rename": rename}
+            for layout, rename in itertools.islice(self._readings(arrays), 12)
+        ]
+        return FormatError(explain(problem, self.path, arrays, calls))
+
+    def _readings(self, arrays: Arrays) -> Iterator[tuple[Mapping[str, Any], Mapping[str, str]]]:
+        """The options and renames under which the arrays would load. Each has been tried."""
+
+        def settled(arrays: Arrays, options: Mapping, rename: Mapping) -> list[Mapping]:
+            try:
+                lay_out(arrays, options, rename)
+            except Doubt as doubt:
+                return [own for choice in doubt.choices for own in settled(arrays, choice, rename)]
+            except FormatError:
+                return []
+            return [options]
+
+        given, options = self.options.rename, {}
+        if not (found := settled(arrays, {}, given)) and (pattern := group_pattern(arrays)):
+            options = {"episodes": pattern}
+            arrays = _under(arrays, self._matching(pattern.split("/"))[0])
+            found = [options] if settled(arrays, {}, given) else []
+        yield from ((own, given) for own in found)
+        for name in () if found else likely_actions(arrays)[:3]:
+            rename = {**{new: old for new, old in given.items() if old != name}, "action": name}
+            yield from ((own, rename) for own in settled(arrays, options, rename))
+        if not found:
+            yield options or {"episodes": "/"}, given
+
+
+def _check(options: Mapping[str, Any]) -> None:
+    for name, value in options.items():
+        if name == "bgr":
+            is_valid, expected = isinstance(value, bool), "True or False"
+        elif name == "ends" and isinstance(value, list | tuple):
+            is_valid = bool(value) and all(isinstance(key, str) for key in value)
+            expected = "a key or a list of keys"
+        else:
+            is_valid = isinstance(value, str)
+            expected = "'axis', or a pattern such as 'runs/*'" if name == "episodes" else "a key"
+        if not is_valid:
+            raise TypeError(f"The option {name!r} must be {expected}, not {value!r}.")
+    kinds = [kind for kind in KINDS if kind in options]
+    if len(kinds) > 1:
+        raise ValueError(f"The options {kinds[0]!r} and {kinds[1]!r} both mark episodes. Give one.")
+    if options.get("episodes") == "axis" and kinds not in ([], ["lengths"]):
+        raise ValueError(
+            f"The option {kinds[0]!r} is for flat arrays. With episodes='axis', only 'lengths' "
+            "can say where padding begins."
+        )
+
+
+def _under(members: Mapping[str, Any], group: str) -> dict[str, Any]:
+    start = f"{group}/" if group else ""
+    return {name[len(start) :]: x for name, x in members.items() if name.startswith(start)}
+
+
+def _meta(stored: dict[str, Any]) -> dict[str, Any]:
+    tasks = filter(None, (_text(stored[key]) for key in _TASK_KEYS if key in stored))
+    return stored | {
+        "success": as_bool(stored.get("success")),
+        "task": next(tasks, None),
+        "seed": as_int(stored.get("seed")),
+        "splits": (),
+    }
+
+
+def _text(value: Any) -> str | None:
+    return value if isinstance(value, str) else None
