@@ -184,7 +184,13 @@ class Episodes(Sequence[Tree]):
         return self._subset(np.array(numbers, np.int64))
 
     def split(
-        self, fraction: float, *, seed: int = 0, by: str | None = None, stratify: str | None = None
+        self,
+        fraction: float,
+        *,
+        seed: int = 0,
+        by: str | None = None,
+        stratify: str | None = None,
+        stable: bool = False,
     ) -> tuple["Episodes", "Episodes"]:
         """Returns `(rest, held_out)`, the same on every machine and in every release.
 
@@ -193,13 +199,15 @@ class Episodes(Sequence[Tree]):
             seed: Picks the episodes.
             by: A meta key. Whole groups with one value of it are held out, and n counts them.
             stratify: A meta key whose values keep their proportions on both sides.
+            stable: An episode keeps its side when others come and go. The seed and its `name`, or
+                its value of `by`, decide alone, so `fraction` is only its chance to be held out.
 
         Example:
             >>> train, val = episodes[:20].split(0.1, seed=0)
             >>> len(train), len(val)
             (18, 2)
         """
-        chosen = held_out(self._meta, fraction, seed, by, stratify)
+        chosen = held_out(self._meta, fraction, seed, by, stratify, stable)
         return self[~chosen], self[chosen]
 
     def with_meta(self, **columns: Iterable[Any]) -> "Episodes":
