@@ -54,7 +54,8 @@ def test_only_the_door_touches_files():
             if name not in NOT_ABOUT_DATASETS
         }
     # HDF5 follows links and takes locks by itself, so it gets a path, through `File.by_path`.
-    assert found == {("_containers/hdf5/library.py", "h5py.File")}
+    # For writing it gets a stream, a `Draft`.
+    assert found == {(f"_containers/hdf5/{n}.py", "h5py.File") for n in ("library", "writing")}
 
 
 def test_only_the_formats_know_a_format():

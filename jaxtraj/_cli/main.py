@@ -10,7 +10,7 @@ from typing import Any
 
 import jaxtraj
 from jaxtraj._base.errors import JaxtrajError, SelectionError
-from jaxtraj._cli import cache, check, index, info, plot
+from jaxtraj._cli import cache, check, convert, index, info, plot
 from jaxtraj._cli.arguments import Parser
 from jaxtraj._cli.output import ExitCode, complain
 
@@ -20,6 +20,7 @@ examples:
   jaxtraj check demo.h5
   jaxtraj plot demo.h5 --episode 3 -o episode.png
   jaxtraj cache build demo.h5
+  jaxtraj convert demo.h5 curated --success-only
 
 exit codes:
   0  done
@@ -52,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return ExitCode.PIPE_CLOSED
     except (JaxtrajError, OSError, ValueError, ImportError) as error:
         complain("error", str(error))
-        is_mistake = isinstance(error, SelectionError | FileNotFoundError)
+        is_mistake = isinstance(error, SelectionError | FileNotFoundError | FileExistsError)
         is_failure = isinstance(error, JaxtrajError | OSError) and not is_mistake
         return ExitCode.FAILED if is_failure else ExitCode.MISTAKE
 
@@ -63,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"jaxtraj {jaxtraj.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (info, check, plot, cache, index):
+    for module in (info, check, plot, cache, index, convert):
         module.register(commands)
     return parser
 

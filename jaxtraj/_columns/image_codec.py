@@ -73,6 +73,12 @@ def decode_image(data: Any, out: np.ndarray) -> None:
         out[...] = pixels
 
 
+def encode_jpeg(frame: np.ndarray, quality: int) -> bytes:
+    """Of contiguous uint8 RGB. Colour is kept at half the resolution, as in a video."""
+    codec = require("simplejpeg", "images", "Encoding JPEG frames")
+    return codec.encode_jpeg(frame, quality, "RGB", colorsubsampling="420", fastdct=False)
+
+
 def decode_png(data: Any, out: np.ndarray) -> np.ndarray:
     """The decoder's own message is dropped: it can come from freed memory, and crash Python."""
     with contextlib.suppress(ValueError, RuntimeError):

@@ -156,6 +156,22 @@ class SlicedArray(StoredArray):
         return [0, *(cut for cut in shifted if 0 < cut < self.shape[0])]
 
 
+class RepeatedRow(StoredArray):
+    """The one row of another array, for every step. `load` keeps it once for each episode."""
+
+    __slots__ = ("_row",)
+
+    def __init__(self, row: StoredArray, count: int) -> None:
+        super().__init__((count, *row.shape[1:]), row.dtype, row.files)
+        self._row = row
+
+    def arguments(self) -> tuple[Any, ...]:
+        return self._row, self.shape[0]
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        out[...] = self._row.load()
+
+
 def require_backing(nbytes: int, shape: tuple[int, ...], stored_bytes: int) -> None:
     """Refuses an array that declares far more than its file holds, before memory is spent on it."""
     if nbytes > MAX_EXPANSION * stored_bytes:

@@ -70,10 +70,7 @@ def from_episodes(trees: Iterable[Mapping[str, Any]], *, meta: MetaArgument = No
         wrong = (surplus < 0) | (surplus > (root(path) == "obs"))
         if wrong.any():
             at = int(wrong.argmax())
-            raise FormatError(
-                f"{places[at]}: has {len(arrays[at])} rows for {lengths[numbers[at]]} steps. "
-                "Give it one row for each action; only `obs` may have one more."
-            )
+            raise FormatError(f"{places[at]}: {_wrong_rows(len(arrays[at]), lengths[numbers[at]])}")
         leaves[path] = _leaf(path, stack_episodes(arrays, places), lengths[numbers], surplus)
     return _episodes(leaves, lengths, numbers, known)
 
@@ -134,6 +131,32 @@ def from_steps(
         first = starts + (align == "drop_first_action" and not is_obs)
         leaves[path] = Leaf(column, first, final=final, has_terminal=is_obs and align is not None)
     return _episodes(leaves, steps, numbers, known)
+
+
+def one_episode(tree: Mapping[str, Any], meta: Mapping[str, Any]) -> Episodes:
+    """As `from_episodes`, but with no copy, so that what is on disk can stay there."""
+    known = _known([{"name": "new", **meta}], 1)
+    name = known[0]["name"]
+    arrays = {p: _stored(x) or as_rows(x, place(None, name, p)) for p, x in _flat(tree).items()}
+    length, leaves = _length(arrays), {}
+    if not length:
+        raise FormatError("it has no step. Give at least one row.", episode=name)
+    for path, array in arrays.items():
+        if not 0 <= (surplus := array.shape[0] - length) <= (root(path) == "obs"):
+            raise FormatError(_wrong_rows(array.shape[0], length), episode=name, key=path)
+        if isinstance(array, StoredArray):
+            column = _column_of(array, np.array(array.shape[:1]), known, path)
+        else:
+            column = MemoryColumn(array)
+        leaves[path] = Leaf(column, np.zeros(1, np.int64), has_terminal=bool(surplus))
+    return _episodes(leaves, np.array([length]), [0], known)
+
+
+def _wrong_rows(rows: int, steps: int) -> str:
+    return (
+        f"has {rows} rows for {steps} steps. Give it one row for each action; only `obs` may have "
+        "one more."
+    )
 
 
 def _counts(lengths: Any, ends: Any) -> np.ndarray:
@@ -209,10 +232,10 @@ def _as_dicts(node: Any) -> Any:
     return {k: _as_dicts(v) for k, v in node.items()} if isinstance(node, Mapping) else node
 
 
-def _length(flat: dict[str, np.ndarray]) -> int:
+def _length(flat: Mapping[str, np.ndarray | StoredArray]) -> int:
     actions = [array for path, array in flat.items() if root(path) == "action"]
     others = [array for path, array in flat.items() if root(path) != "obs"]
-    return len((actions or others or list(flat.values()))[0])
+    return (actions or others or list(flat.values()))[0].shape[0]
 
 
 def _known(meta: MetaArgument, count: int) -> list[dict[str, Any]]:

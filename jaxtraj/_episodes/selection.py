@@ -1,7 +1,8 @@
 """Which leaves `keys` and `exclude` choose, including those that must be asked for by name."""
 
+import copy
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxtraj._base.errors import SelectionError
@@ -49,6 +50,14 @@ class Selection:
         self.exclude = () if exclude is None else as_patterns("exclude", exclude)
         if not self.keys:
             raise SelectionError("`keys` is empty. Name at least one key, or pass None.")
+        self.defaults: Sequence[str] = ()
+
+    def with_defaults(self, paths: Sequence[str]) -> "Selection":
+        """With a `"*"` that reaches these leaves, of whatever kind, and keeps their order."""
+        other = copy.copy(self)
+        if "*" in self.keys:
+            other.defaults = [p for p in paths if not any(covers(out, p) for out in self.exclude)]
+        return other
 
     def names(self, top: str) -> bool:
         """Whether a key asks for this top-level branch other than through a bare `*`."""
@@ -63,7 +72,7 @@ class Selection:
         if any(covers(pattern, path) for pattern in self.exclude):
             return False
         keys = (key for key in self.keys if root(key) != "*" or root(path) not in opt_in)
-        return any(overlaps(key, path) for key in keys)
+        return path in self.defaults or any(overlaps(key, path) for key in keys)
 
     def filter(self, opt_in: Collection[str], former: Mapping[str, str]) -> Callable[[str], bool]:
         """A test of which stored paths to look at. It errs towards yes."""
@@ -71,6 +80,8 @@ class Selection:
         @functools.lru_cache(maxsize=4096)
         def wants(path: str) -> bool:
             if root(path) in ("obs", "next_obs") and any(map(self.names, OBS_VIEWS)):
+                return True
+            if root(path) == "obs" and any(reroot(path, v) in self.defaults for v in OBS_VIEWS):
                 return True
             return self.touches(path, opt_in) or self.touches(former.get(path, path), opt_in)
 
@@ -96,7 +107,7 @@ class Selection:
             found = {path for key in keys for path in paths if reaches(key, path)}
             return {p for p in found if not any(covers(out, p) for out in self.exclude)}
 
-        chosen = chosen_by(self.keys)
+        chosen = chosen_by(self.keys) | set(self.defaults)
         # A bare `next_obs` or `goal_obs` has the leaves that were chosen for `obs`.
         if observations := {path for path in chosen if root(path) == "obs"}:
             otherwise = chosen_by(key for key in self.keys if depth(key) > 1 or key == "*")
@@ -106,7 +117,8 @@ class Selection:
                 for path in chosen - otherwise
                 if root(path) in OBS_VIEWS and reroot(path, "obs") in unchosen
             }
-        return [path for path in paths if path in chosen]
+        ordered = [*(path for path in self.defaults if path in paths), *paths]
+        return [path for path in dict.fromkeys(ordered) if path in chosen]
 
     def require_matches(self, paths: Collection[str], where: str = "") -> None:
         for argument, patterns in (("keys", self.keys), ("exclude", self.exclude)):

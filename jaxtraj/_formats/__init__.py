@@ -9,9 +9,11 @@ from jaxtraj._formats.reader import Reader
 from jaxtraj._formats.replay_buffer import ReplayBufferReader
 from jaxtraj._formats.rlds.reader import RLDSReader
 from jaxtraj._formats.robomimic import RobomimicReader
+from jaxtraj._formats.saved.reader import SavedReader
 
 # The first that recognises a path reads it.
 READERS: tuple[type[Reader], ...] = (
+    SavedReader,
     ManiSkillReader,
     RobomimicReader,
     LeRobotReader,

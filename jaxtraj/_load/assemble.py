@@ -7,13 +7,13 @@ from typing import Any, cast
 import numpy as np
 
 from jaxtraj._base.errors import FormatError
-from jaxtraj._base.paths import root
+from jaxtraj._base.paths import reroot, root
 from jaxtraj._base.segments import starts_of
 from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.dtypes import common_dtype, is_numeric, native
 from jaxtraj._columns.fill import UnreadableEpisodes
 from jaxtraj._columns.resize import ResizedArray, Size
-from jaxtraj._columns.stored import StoredArray
+from jaxtraj._columns.stored import RepeatedRow, StoredArray
 from jaxtraj._columns.streamed import StreamedColumn
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.implied import implied_leaf
@@ -30,6 +30,7 @@ from jaxtraj._load.resizing import leaf_sizes, stored_sizes
 
 def assemble(catalog: Catalog, request: Request, problems: Problems) -> Episodes:
     """Describes the chosen episodes, decides on the leaves, and keeps the episodes that agree."""
+    request.selection = request.selection.with_defaults(catalog.default_paths())
     selection, former = request.selection, catalog.former_paths()
     described = catalog.describe(
         selection.filter({*catalog.reader_type.opt_in, "next_obs"}, former)
@@ -70,18 +71,20 @@ def _episodes(
         top, last_rows = root(column.key), column.starts + column.counts - 1
         if top != "obs":
             starts = column.starts + (0 if top in first.reader.with_obs else request.first_step)
-            return Leaf(column, starts, final=last_rows if top == "next_obs" else None)
+            is_last = top == "next_obs" and reroot(column.key, "goal_obs") not in plan.constants
+            return Leaf(column, starts, final=last_rows if is_last else None)
         has_terminal = bool(column.counts[0] > first.meta["length"])
-        final = None if column.key in plan.has_stored_next else last_rows
+        has_goal = reroot(column.key, "goal_obs") in plan.constants
+        final = None if has_goal or column.key in plan.has_stored_next else last_rows
         return Leaf(column, column.starts, final=final, has_terminal=has_terminal)
 
     leaves = {}
     for path, source in sources.items():
         if source is None:
             leaves[path] = implied_leaf(path, {}, meta, tasks)
-        elif path not in plan.is_implied:
+        elif path not in plan.is_implied and not columns.is_constant(source):
             leaves[path] = stored_leaf(columns.get(path, source))
-        elif root(source) == "next_obs":  # A goal, which is the last of the stored `next_obs`.
+        elif root(source) != "obs":  # A constant, or a goal that is the last stored `next_obs`.
             column = columns.get(path, source, last_row_only=True)
             leaves[path] = Leaf(column, column.starts, stride=0)
         else:
@@ -116,6 +119,10 @@ class _Columns:
         self._dtypes = {path: request.dtypes[key] for path, key in keys.items()}
         self._sizes = sizes
         self._made: dict[tuple[Any, ...], StreamedColumn] = {}
+
+    def is_constant(self, source: str) -> bool:
+        is_repeated = (isinstance(group[source], RepeatedRow) for group in self._groups)
+        return root(source) not in ("obs", "next_obs") and all(is_repeated)
 
     def get(self, path: str, source: str, last_row_only: bool = False) -> StreamedColumn:
         arrays = [cast(StoredArray, group[source]) for group in self._groups]

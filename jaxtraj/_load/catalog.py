@@ -80,6 +80,9 @@ class Catalog:
     def former_paths(self) -> dict[str, str]:
         return {new: old for x in self._listed.values() for new, old in x.former_paths.items()}
 
+    def default_paths(self) -> list[str]:
+        return [*dict.fromkeys(path for x in self._listed.values() for path in x.default_paths)]
+
     def tasks(self, numbered: bool) -> Iterator[str]:
         """Of all episodes, so that two selections from one dataset number their tasks alike.
 

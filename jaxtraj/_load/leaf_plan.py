@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from jaxtraj._base.errors import FormatError, SelectionError, Unsupported, listing, place, warn
 from jaxtraj._base.paths import covers, depth, reroot, root, under
 from jaxtraj._columns.column import TEXT
-from jaxtraj._columns.stored import Arrays, StoredArray, Unreadable
+from jaxtraj._columns.stored import Arrays, RepeatedRow, StoredArray, Unreadable
 from jaxtraj._episodes.selection import COUNTERS, OBS_VIEWS, Selection, implied_paths
 from jaxtraj._formats.reader import Contents, Entry
 from jaxtraj._load.catalog import Described
@@ -30,11 +30,13 @@ class LeafPlan:
         sources: For each leaf, in order, the stored path behind it; `None` for a counter.
         is_implied: The leaves that are views of an observation, or counters.
         has_stored_next: The observations for which the file holds `next_obs`.
+        constants: The stored paths, chosen or not, with one row for an episode, as a goal has.
     """
 
     sources: dict[str, str | None]
     is_implied: frozenset[str]
     has_stored_next: frozenset[str]
+    constants: frozenset[str]
 
     @property
     def stored(self) -> list[str]:
@@ -97,7 +99,8 @@ def plan_leaves(
             "simulator state load only when `keys` names them."
         )
     followed = frozenset(reroot(path, "obs") for path in stored_next)
-    return LeafPlan(sources, frozenset(implied) & frozenset(sources), followed)
+    constants = frozenset(path for path, array in found.items() if isinstance(array, RepeatedRow))
+    return LeafPlan(sources, frozenset(implied) & frozenset(sources), followed, constants)
 
 
 def _stored_arrays(

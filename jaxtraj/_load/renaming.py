@@ -8,6 +8,7 @@ from typing import Any
 from jaxtraj._base.errors import SelectionError
 from jaxtraj._base.paths import Wants, as_patterns, depth, find_clash, no_match, reroot, root, under
 from jaxtraj._columns.stored import Arrays, StoredArray
+from jaxtraj._episodes.selection import OBS_VIEWS
 from jaxtraj._formats.reader import Contents, Entry, Listing, Reader
 
 
@@ -36,11 +37,12 @@ class Renamed(Reader):
         super().__init__(inner.location, inner.options)
         self._inner, self._renames = inner, renames
         moves = {old: new for new, old in renames.items()}
-        # A stored `next_obs` follows its observation, or the two would be paired by a stale name.
+        # A stored view follows its observation, or the two would be paired by a stale name.
         for old, new in list(moves.items()):
             if root(old) == "obs":
-                twin = reroot(new, "next_obs") if root(new) == "obs" else f"next_obs/{new}"
-                moves.setdefault(reroot(old, "next_obs"), twin)
+                for view in OBS_VIEWS:
+                    twin = reroot(new, view) if root(new) == "obs" else f"{view}/{new}"
+                    moves.setdefault(reroot(old, view), twin)
         self._moves = sorted(moves.items(), key=lambda move: -depth(move[0]))
         self.new_path = functools.lru_cache(maxsize=4096)(self._new_path)
         self._asking = functools.lru_cache(maxsize=8)(self._stored_wants)
@@ -63,7 +65,8 @@ class Renamed(Reader):
         if isinstance(names := info.get("names"), Mapping):
             info["names"] = {self.new_path(path): own for path, own in names.items()}
         former = {p: old for p, old in listed.former_paths.items() if self.new_path(p) == p}
-        return dataclasses.replace(listed, info=info, former_paths=former)
+        defaults = [self.new_path(path) for path in listed.default_paths]
+        return dataclasses.replace(listed, info=info, former_paths=former, default_paths=defaults)
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
         contents = self._inner.contents(entry, self._asking(wants))

@@ -3,28 +3,19 @@
 import abc
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
 from jaxtraj._base.errors import FormatError, listing
 from jaxtraj._base.progress import Advance
-from jaxtraj._columns.column import TEXT, Column
+from jaxtraj._base.threads import default_threads, for_each
+from jaxtraj._columns.column import Column
+from jaxtraj._formats.saved.manifest import Spec
 from jaxtraj._io.locations import Location
 
 BLOCK_BYTES = 32 << 20
-
-
-class Spec(NamedTuple):
-    """What a leaf must have in common in all episodes."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    has_terminal: bool
-
-    def __str__(self) -> str:
-        rows = "T + 1" if self.has_terminal else "T"
-        return f"{rows} rows of {'text' if self.dtype == TEXT else self.dtype}{list(self.shape)}"
+_LEAST_THREAD_BYTES = 1 << 20
 
 
 Layout = Mapping[str, Spec]
@@ -67,9 +58,16 @@ class Rows:
         if self.is_constant:
             return self.column.take(np.full(stop - start, self.first))
         view = self.column.view(self.first + start, self.first + stop)
-        if view is None:
-            return self.column.take(np.arange(self.first + start, self.first + stop))
-        return np.ascontiguousarray(view)
+        if view is not None:
+            return np.ascontiguousarray(view)
+        rows = np.arange(self.first + start, self.first + stop)
+        out = np.empty((len(rows), *self.shape), self.dtype)
+        # A column decodes one episode in one thread.
+        threads = min(default_threads(), len(rows), out.nbytes // _LEAST_THREAD_BYTES)
+        count = max(1, threads * self.column.is_large)
+        parts = list(zip(np.array_split(rows, count), np.array_split(out, count)))
+        for_each(lambda part: self.column.read(*part), parts)
+        return out
 
     def blocks(self, stop: int | None = None) -> Iterator[np.ndarray]:
         """The first `stop` rows, or all, in pieces of bounded size."""

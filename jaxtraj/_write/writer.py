@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import math
 import numbers
 import os
@@ -12,15 +13,19 @@ from typing import Any, Self
 from jaxtraj._base.arguments import one_of, whole_number
 from jaxtraj._base.errors import FormatError, SelectionError, listing
 from jaxtraj._base.progress import progress_bar
-from jaxtraj._episodes.build import from_episodes
-from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._columns.streamed import StreamedColumn
+from jaxtraj._episodes.build import one_episode
+from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._io.locations import Location
 from jaxtraj._io.new_files import is_draft, make_folder, replacing_folder
+from jaxtraj._write.arrays import ArraysTarget
 from jaxtraj._write.outgoing import Outgoing
 from jaxtraj._write.target import Episode, Target, WriteOptions
 
 # By the name for `format=`. A new target adds its line here.
-TARGETS: dict[str, type[Target]] = {}
+TARGETS: dict[str, type[Target]] = {
+    "arrays": ArraysTarget,
+}
 
 
 class Writer:
@@ -77,7 +82,7 @@ class Writer:
         """
         if not (meta is None or isinstance(meta, Mapping)):
             raise TypeError(f"`meta` must be a mapping, not {meta!r}.")
-        [outgoing] = Outgoing(from_episodes([episode], meta=[meta or {}])).each()
+        [outgoing] = Outgoing(one_episode(episode, meta or {})).each()
         if (meta or {}).get("name") is None:
             unnamed = {key: value for key, value in outgoing.meta.items() if key != "name"}
             outgoing = dataclasses.replace(outgoing, meta=unnamed)
@@ -160,6 +165,11 @@ def _is_taken(folder: Location) -> bool:
 
 
 def _require_replaceable(folder: Location, episodes: Episodes) -> None:
+    if _come_from(episodes, folder):
+        raise FileExistsError(
+            f"These episodes were loaded from {folder.path}, so they cannot replace it. Save them "
+            "to another path."
+        )
     kind = next((kind for kind in TARGETS.values() if kind.holds_dataset(folder)), None)
     if kind is None:
         raise FileExistsError(
@@ -171,6 +181,32 @@ def _require_replaceable(folder: Location, episodes: Episodes) -> None:
             f"{folder.path} also holds {listing(foreign)}, which overwrite=True would remove. Move "
             "that out, or choose another path."
         )
+    if _is_streamed_from(folder):
+        gc.collect()  # Those that are garbage do not count.
+        if _is_streamed_from(folder):
+            raise FileExistsError(
+                f"Other episodes of this process still read from {folder.path}. Delete them and "
+                "their sources and iterators, or choose another path."
+            )
+
+
+def _is_streamed_from(folder: Location) -> bool:
+    """Asks the collector for all `Episodes`, so that they need no register for so rare a call."""
+    return any(
+        _come_from(found, folder)
+        for found in gc.get_objects()
+        if type(found) is Episodes and any(x.column.is_streamed for x in leaves_of(found).values())
+    )
+
+
+def _come_from(episodes: Episodes, folder: Location) -> bool:
+    columns = (leaf.column for leaf in leaves_of(episodes).values())
+    paths = {file.path for c in columns if isinstance(c, StreamedColumn) for file in c.files()}
+    paths |= {meta["file"] for meta in episodes.meta if isinstance(meta["file"], str)}
+    # Through its own folder too, since a file in there may be a link to elsewhere.
+    places = {place for path in paths for place in (path, os.path.dirname(path))}
+    inside = os.path.join(folder.path, "")
+    return any((Location(p).resolved().path + os.sep).startswith(inside) for p in places)
 
 
 def _target_type(format: str) -> type[Target]:

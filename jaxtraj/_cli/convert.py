@@ -1,0 +1,45 @@
+"""`jaxtraj convert`: `load`, then `save`."""
+
+import argparse
+from typing import Any
+
+from jaxtraj._base.errors import printable
+from jaxtraj._cli.arguments import add_command, add_dataset, load_arguments
+from jaxtraj._cli.output import ExitCode, counted
+from jaxtraj._load.load import load
+from jaxtraj._write.writer import TARGETS
+
+
+def register(commands: Any) -> None:
+    parser = add_command(
+        commands,
+        "convert",
+        "save a dataset, or a part of it, in another format",
+        "convert demo.h5 curated --success-only --keys obs action",
+        "convert my_dataset small --resize obs/images=168x224 --jpeg 95",
+        "convert demo.h5 for_lerobot --to lerobot --fps 20",
+    )
+    add_dataset(parser)
+    parser.usage = "%(prog)s PATH [PATH ...] OUT [options]"
+    add = parser.add_argument
+    add("output", metavar="OUT", help="a new folder")
+    add("--to", choices=list(TARGETS), default="arrays", help="the format (default: %(default)s)")
+    add("--jpeg", type=int, metavar="QUALITY", help="store colour frames as JPEG, such as 95")
+    add("--fps", type=float, help="steps per second, in place of the dataset's own")
+    add("--overwrite", action="store_true", help="replace a saved dataset at OUT")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> ExitCode:
+    # Frames are read once, so keeping them would gain nothing.
+    episodes = load(**load_arguments(arguments), cache="low_dim")
+    episodes.save(
+        arguments.output,
+        format=arguments.to,
+        jpeg=arguments.jpeg,
+        fps=arguments.fps,
+        overwrite=arguments.overwrite,
+    )
+    amount = f"{counted(len(episodes), 'episode')}, {counted(episodes.num_steps, 'step')}"
+    print(printable(f"Saved {amount} in {arguments.output}"))
+    return ExitCode.DONE

@@ -1,0 +1,1 @@
+"""What `Episodes.save` and `Writer` write as `"arrays"`."""

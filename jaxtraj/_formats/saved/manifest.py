@@ -1,0 +1,123 @@
+"""The names in a saved dataset, and the file that says what all its episodes have in common.
+
+This is a stored format, which docs/saving.md describes. The manifest is written once and an
+episode's file never changes, so appending takes no lock and disturbs no reader.
+"""
+
+import dataclasses
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxtraj._base.errors import FormatError
+from jaxtraj._base.paths import find_clash
+from jaxtraj._columns.column import TEXT
+from jaxtraj._columns.dtypes import is_numeric
+from jaxtraj._formats.saved.metadata import from_json, to_json
+from jaxtraj._io.files import File
+from jaxtraj._io.metadata import read_json
+
+VERSION = 1
+MANIFEST = "jaxtraj.json"
+EPISODE_FILE = re.compile(r"episode_([0-9]{6,})\.h5")
+# What a malformed description of a dataset or an episode raises on its way in.
+MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, ArithmeticError)
+
+# What HDF5 cannot have in a name: "." is the group itself.
+_UNSAFE = re.compile("[%\0\ud800-\udfff]|(?<![^/])\\.(?![^/])")
+
+
+class Spec(NamedTuple):
+    """What a leaf must have in common in all episodes."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    has_terminal: bool
+
+    def __str__(self) -> str:
+        rows = "T + 1" if self.has_terminal else "T"
+        return f"{rows} rows of {'text' if self.dtype == TEXT else self.dtype}{list(self.shape)}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """The content of `jaxtraj.json`.
+
+    Attributes:
+        arrays: What each episode's file holds, by path.
+        paths: What `load` gives unasked, in order. It makes those that are not among `arrays`.
+        goals: Those of `arrays` that hold `goal_obs`, since it is not the last observation.
+        tasks: The texts whose numbers are fixed. Others follow as the episodes bring them.
+        episodes: How many there were to be, if that was known, to tell an interrupted save.
+    """
+
+    arrays: Mapping[str, Spec]
+    paths: Sequence[str]
+    goals: Sequence[str]
+    tasks: Sequence[str]
+    info: Mapping[str, Any]
+    episodes: int | None
+
+    def encode(self) -> bytes:
+        arrays = {
+            path: {
+                "dtype": "text" if spec.dtype == TEXT else spec.dtype.name,
+                "shape": spec.shape,
+                "terminal": spec.has_terminal,
+            }
+            for path, spec in self.arrays.items()
+        }
+        fields = {"format": "arrays", "version": VERSION, **vars(self)}
+        return json.dumps(
+            fields | {"arrays": arrays, "info": to_json(self.info)}, indent=1
+        ).encode()
+
+    @classmethod
+    def read(cls, file: File) -> "Manifest":
+        stored = read_json(file)
+        if isinstance(version := stored.get("version"), int) and version > VERSION:
+            raise FormatError(
+                f"it has version {version} of the format, and this release reads up to {VERSION}. "
+                "Upgrade jaxtraj.",
+                file=file.path,
+            )
+        try:
+            if (stored["format"], version) != ("arrays", VERSION):
+                raise ValueError("not a known format and version")
+            arrays = {path: _spec(**entry) for path, entry in stored["arrays"].items()}
+            texts = [stored[name] for name in ("paths", "goals", "tasks")]
+            if find_clash(arrays) or not all(isinstance(t, str) for own in texts for t in own):
+                raise ValueError("bad paths or tasks")
+            count = None if stored["episodes"] is None else int(stored["episodes"])
+            return cls(arrays, texts[0], texts[1], texts[2], {**from_json(stored["info"])}, count)
+        except MALFORMED as error:
+            raise FormatError(
+                f"it does not describe a saved dataset ({error!r}). Restore the file, or save the "
+                "dataset again.",
+                file=file.path,
+            ) from error
+
+
+def episode_file(number: int) -> str:
+    return f"episode_{number:06}.h5"
+
+
+def stored_name(path: str) -> str:
+    """A leaf's name in an episode's file: its path, but for `%25` in the place of `%` and such."""
+    return _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", path)
+
+
+def stored_dtype(dtype: np.dtype) -> np.dtype:
+    """HDF5 has no bfloat16 and its kin, so their bits are kept as unsigned integers."""
+    return np.dtype(f"u{dtype.itemsize}") if dtype.type.__module__ == "ml_dtypes" else dtype
+
+
+def _spec(dtype: str, shape: list[int], terminal: bool) -> Spec:
+    if dtype != "text" and not is_numeric(np.dtype(dtype)):
+        raise ValueError(f"no such dtype: {dtype}")
+    return Spec(
+        tuple(map(int, shape)), TEXT if dtype == "text" else np.dtype(dtype), bool(terminal)
+    )

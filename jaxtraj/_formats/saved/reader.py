@@ -1,0 +1,167 @@
+"""A saved dataset: `jaxtraj.json`, and an HDF5 file for each episode."""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxtraj._base.errors import FormatError
+from jaxtraj._base.paths import Wants
+from jaxtraj._columns.encoded import EncodedFrames
+from jaxtraj._columns.stored import Arrays, RepeatedRow, StoredArray, Unreadable
+from jaxtraj._containers.hdf5.packed import PackedStrings, Reinterpreted
+from jaxtraj._containers.hdf5.store import HDF5Store
+from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader
+from jaxtraj._formats.saved.manifest import (
+    EPISODE_FILE,
+    MALFORMED,
+    MANIFEST,
+    Manifest,
+    Spec,
+    stored_dtype,
+    stored_name,
+)
+from jaxtraj._formats.saved.metadata import from_json
+from jaxtraj._io.locations import Location
+
+_ALTERED = "The file was altered or is damaged; restore it, or save the dataset again."
+
+
+@dataclasses.dataclass(slots=True)
+class _Header:
+    """What an episode's attributes say.
+
+    Attributes:
+        tasks: Each task with its number of steps, if the task changes.
+        constant: The paths that have one row for all steps.
+    """
+
+    store: HDF5Store
+    length: int
+    tasks: list[tuple[str, int]]
+    constant: list[str]
+
+
+class SavedReader(Reader):
+    format = "arrays"
+    opt_in = ("goal_obs",)
+
+    @classmethod
+    def recognises(cls, probe: Probe) -> bool:
+        if probe.is_folder:
+            return probe.has(MANIFEST)
+        is_named_so = EPISODE_FILE.fullmatch(probe.location.name) is not None
+        return is_named_so and (probe.location.parent / MANIFEST).exists()
+
+    def listing(self) -> Listing:
+        is_whole = self.location.is_folder()
+        folder = self.location if is_whole else self.location.parent
+        manifest = self._manifest = Manifest.read((folder / MANIFEST).file())
+        self._names = {path: stored_name(path) for path in manifest.arrays}
+        names = filter(EPISODE_FILE.fullmatch, folder.names() if is_whole else [self.location.name])
+        entries = [_entry(folder / name) for name in names]
+        if is_whole and len(entries) < (manifest.episodes or 0):
+            self.notice(
+                "missing-episodes",
+                f"it has {len(entries)} of the {manifest.episodes} episodes that were to be saved. "
+                "The save is still running or was interrupted, or a copy is incomplete. If you "
+                f"removed some yourself, set `episodes` to null in {MANIFEST}.",
+            )
+        # In the order of their first use, so that appending never changes a task's number.
+        tasks = list(manifest.tasks)
+        for entry in entries:
+            if isinstance(entry.where, _Header):
+                tasks += [task for task, _ in entry.where.tasks] or [entry.meta["task"]]
+        splits = [*manifest.info.get("splits", ())]
+        splits += [name for entry in entries for name in entry.meta.get("splits", ())]
+        return Listing(
+            entries,
+            {**manifest.info, "splits": list(dict.fromkeys(splits))},
+            [task for task in dict.fromkeys(tasks) if task is not None],
+            default_paths=manifest.paths,
+        )
+
+    def in_split(self, name: str, listed: Listing) -> Sequence[Entry]:
+        """With the unreadable episodes, which may belong to it."""
+        known = set(super().in_split(name, listed))
+        return [e for e in listed.entries if e in known or isinstance(e.where, FormatError)]
+
+    def contents(self, entry: Entry, wants: Wants) -> Contents:
+        if isinstance(header := entry.where, FormatError):
+            raise header
+        paths = [path for path in self._names if wants(path)]
+        with contextlib.closing(header.store) as store:
+            stored = store.arrays("", {}, lambda name: True) if paths else {}
+        arrays = {path: self._array(path, stored, header) for path in paths}
+        tasks = [*itertools.chain.from_iterable(itertools.repeat(*run) for run in header.tasks)]
+        return Contents(header.length, arrays, step_tasks=tasks or None)
+
+    def _array(self, path: str, stored: Arrays, header: _Header) -> StoredArray | Unreadable:
+        name, spec = self._names[path], self._manifest.arrays[path]
+        is_constant = path in header.constant
+        rows = 1 if is_constant else header.length + spec.has_terminal
+        try:
+            if f"{name}/jpeg" in stored:
+                array = _frames(stored, name, rows, spec)
+            else:
+                array = _expect(stored, name, (rows, *spec.shape), stored_dtype(spec.dtype))
+        except FormatError as error:
+            return error
+        if stored_dtype(spec.dtype) != spec.dtype:
+            array = Reinterpreted(array, spec.dtype)
+        return RepeatedRow(array, header.length) if is_constant else array
+
+
+def _entry(location: Location) -> Entry:
+    name = f"episode_{int(location.name.removeprefix('episode_').removesuffix('.h5'))}"
+    try:
+        with contextlib.closing(HDF5Store(location)) as store:
+            meta, header = _parsed(store, store.attributes(""))
+    except FormatError as error:
+        return Entry(name, location.path, where=error)
+    return Entry(str(meta.get("name", name)), location.path, meta, header, header.length)
+
+
+def _parsed(store: HDF5Store, attributes: dict[str, Any]) -> tuple[dict[str, Any], _Header]:
+    try:
+        meta, length = from_json(json.loads(attributes["meta"])), int(attributes["length"])
+        changes = json.loads(attributes.get("tasks", "[]"))
+        counts = np.diff([*(step for step, _ in changes), length]).tolist()
+        tasks = [(task, count) for (_, task), count in zip(changes, counts)]
+        if length < 1 or (tasks and (min(counts) < 1 or sum(counts) != length)):
+            raise ValueError("bad step numbers")
+        if not (isinstance(meta["task"], str | None) and isinstance(meta["splits"], list)):
+            raise ValueError("bad task or splits")
+        return meta, _Header(store, length, tasks, json.loads(attributes.get("constant", "[]")))
+    except MALFORMED as error:
+        raise FormatError(
+            f"its attributes do not describe a saved episode ({error!r}). {_ALTERED}"
+        ) from error
+
+
+def _frames(stored: Arrays, name: str, rows: int, spec: Spec) -> StoredArray:
+    shape = (rows, *spec.shape[:-3])
+    offsets = _expect(stored, f"{name}/offsets", (math.prod(shape) + 1,), np.dtype(np.int64))
+    data = _expect(stored, f"{name}/jpeg", None, np.dtype(np.uint8))
+    return EncodedFrames(PackedStrings(shape, data, offsets), spec.shape[-3:], spec.dtype)
+
+
+def _expect(
+    stored: Arrays, name: str, shape: tuple[int, ...] | None, dtype: np.dtype
+) -> StoredArray:
+    """With no `shape`, a vector of any length."""
+    array = stored.get(name)
+    if not isinstance(array, StoredArray):
+        raise array or FormatError(f"the file has no dataset {name!r}. {_ALTERED}")
+    shape = shape or array.shape[:1]
+    if (array.shape, array.dtype.name) != (shape, dtype.name):
+        raise FormatError(
+            f"{name!r} is {array.dtype} of shape {array.shape}, but {dtype} of shape {shape} was "
+            f"saved. {_ALTERED}"
+        )
+    return array

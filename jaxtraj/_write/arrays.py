@@ -1,0 +1,214 @@
+"""The target `"arrays"`: a manifest, and an HDF5 file for each episode."""
+
+import array
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
+
+import numpy as np
+
+from jaxtraj._base.errors import FormatError, listing, warn
+from jaxtraj._base.paths import depth, reroot
+from jaxtraj._base.threads import for_each
+from jaxtraj._columns.frames import MIN_SIDE, is_segmentation
+from jaxtraj._columns.image_codec import encode_jpeg, require_decoders
+from jaxtraj._columns.stored import MAX_DEPTH
+from jaxtraj._containers.hdf5.writing import HDF5Writer, new_hdf5
+from jaxtraj._formats.saved.manifest import (
+    EPISODE_FILE,
+    MANIFEST,
+    Manifest,
+    episode_file,
+    stored_dtype,
+    stored_name,
+)
+from jaxtraj._formats.saved.metadata import to_json
+from jaxtraj._io.locations import Location
+from jaxtraj._io.new_files import Draft, is_draft, scratch_file
+from jaxtraj._write.target import BLOCK_BYTES, Episode, Rows, Target, WriteOptions, require_same
+
+# These are about one call of `load`, not about the data.
+_NOT_SAVED = ("format", "skipped", "notices")
+
+
+class ArraysTarget(Target):
+    """Each file is written under a hidden name, and gets its own only when it is whole and on disk.
+
+    Giving it that name fails if another writer was quicker, and then the next number is tried. So
+    the episodes are always numbered in the order in which readers get to see them.
+    """
+
+    format = "arrays"
+
+    def __init__(self, folder: Location, options: WriteOptions) -> None:
+        super().__init__(folder, options)
+        if options.jpeg is not None:
+            require_decoders("images")
+        self._manifest: Manifest | None = None
+        self._number = 0
+        self._is_first = True
+        if options.append and self.holds_dataset(folder):
+            self._join()
+
+    @classmethod
+    def holds_dataset(cls, folder: Location) -> bool:
+        return (folder / MANIFEST).find() is not None
+
+    @classmethod
+    def foreign_files(cls, folder: Location) -> list[str]:
+        Manifest.read((folder / MANIFEST).file())  # Anyone may have given a file that name.
+        folders = set(folder.folder_names())
+        return [
+            name
+            for name in folder.names()
+            if name in folders
+            or not (
+                name in (MANIFEST, ".DS_Store") or is_draft(name) or EPISODE_FILE.fullmatch(name)
+            )
+        ]
+
+    def require_match(self, episode: Episode) -> None:
+        require_same({path: x.spec for path, x in self._arrays(episode).items()}, self.layout)
+        if too_deep := [path for path in episode.leaves if depth(path) >= MAX_DEPTH]:
+            raise FormatError("it nests too deeply to be read again. Rename it.", key=too_deep[0])
+        implied = {*self._manifest.paths} - {*self._manifest.arrays} if self._manifest else ()
+        if "task_id" in implied and episode.meta["task"] is None:
+            raise FormatError("the dataset has `task_id`, so give this episode a `task`.")
+
+    def add(self, episode: Episode) -> None:
+        manifest = None if self._manifest else self._describe(episode).encode()
+        arrays = self._arrays(episode)
+        if self._is_first and self.options.jpeg and not any(map(self._is_jpeg, arrays.items())):
+            warn(
+                f"`jpeg` changes nothing: none of {listing(arrays)} holds colour frames, which are "
+                "uint8 of shape (height, width, 3)."
+            )
+        with Draft(self.folder.path) as draft:
+            with new_hdf5(draft, _attributes(episode, arrays)) as file:
+                for path, rows in arrays.items():
+                    try:
+                        self._write(file, path, rows)
+                    except FormatError as error:
+                        if error.key is not None:
+                            raise
+                        raise error.within(None, episode.meta.get("name"), path) from error
+            if manifest is not None:
+                self._begin(manifest)
+                self.require_match(episode)
+                if self._arrays(episode).keys() != arrays.keys():  # It now needs goals.
+                    return self.add(episode)
+            self._manifest_file.check()  # Or this might land in a dataset that has replaced ours.
+            while not draft.publish(episode_file(self._number)):
+                self._number += 1
+        self._number += 1
+        self._is_first = False
+
+    def _describe(self, episode: Episode) -> Manifest:
+        info = {key: value for key, value in self.options.info.items() if key not in _NOT_SAVED}
+        info |= {"fps": self.options.fps} if self.options.fps else {}
+        _as_json("info", info)
+        return Manifest(
+            {path: rows.spec for path, rows in self._arrays(episode).items()},
+            list(episode.leaves),
+            list(episode.goals),
+            list(self.options.tasks),
+            info,
+            self.options.episodes,
+        )
+
+    def _begin(self, manifest: bytes) -> None:
+        with Draft(self.folder.path) as draft:
+            draft.write(manifest)
+            if not (draft.publish(MANIFEST) or self.options.append):
+                raise FileExistsError(
+                    f"Another writer has begun a dataset in {self.folder.path}. Choose another "
+                    "path, or give each `Writer` append=True."
+                )
+        self._join()
+
+    def _join(self) -> None:
+        """Takes the folder's manifest, whoever wrote it."""
+        self._manifest_file = (self.folder / MANIFEST).file()
+        manifest = Manifest.read(self._manifest_file)
+        if self.options.fps not in (None, fps := manifest.info.get("fps")):
+            raise ValueError(
+                f"{self.folder.path} has fps={fps}, which appending cannot change to "
+                f"{self.options.fps}. Leave out `fps`, or choose another path."
+            )
+        matches = filter(None, map(EPISODE_FILE.fullmatch, self.folder.names()))
+        self._number = max((int(match[1]) + 1 for match in matches), default=0)
+        self._manifest, self.layout = manifest, manifest.arrays
+
+    def _arrays(self, episode: Episode) -> dict[str, Rows]:
+        """What is stored. Where the others keep their goals apart, so must an appended episode."""
+        arrays = {path: rows for path, rows in episode.leaves.items() if not rows.is_implied}
+        arrays = {**episode.goals, **arrays}
+        for path in self._manifest.goals if self._manifest else ():
+            rows = arrays.get(reroot(path, "next_obs")) or arrays.get(reroot(path, "obs"))
+            if path not in arrays and rows is not None:
+                last = rows.first + (0 if rows.is_constant else rows.count - 1)
+                arrays[path] = Rows(rows.column, last, episode.length, is_constant=True)
+        return {path: arrays[path] for path in [*episode.leaves, *arrays] if path in arrays}
+
+    def _is_jpeg(self, leaf: tuple[str, Rows]) -> bool:
+        """Not for labels, nor for a small grid of symbols: one level off is another meaning."""
+        path, (shape, dtype, _) = leaf[0], leaf[1].spec
+        has_colour = dtype == np.uint8 and len(shape) >= 3 and shape[-1] == 3 and all(shape)
+        is_picture = has_colour and min(shape[-3:-1]) >= MIN_SIDE and not is_segmentation(path)
+        return self.options.jpeg is not None and is_picture
+
+    def _write(self, file: HDF5Writer, path: str, rows: Rows) -> None:
+        name, dtype = stored_name(path), stored_dtype(rows.dtype)
+        if rows.is_constant:
+            rows = dataclasses.replace(rows, count=1)
+        if not self._is_jpeg((path, rows)):
+            blocks = (block.view(dtype) for block in rows.blocks())
+            return file.write(name, (rows.count, *rows.shape), dtype, blocks)
+        # A contiguous dataset must know its size before its first byte.
+        with scratch_file(self.folder.path) as scratch:
+            sizes = array.array("q", [0])
+            for block in rows.blocks():
+                encoded = _encoded(block.reshape(-1, *rows.shape[-3:]), self.options.jpeg or 0)
+                sizes.extend(map(scratch.write, encoded))
+            offsets = np.cumsum(sizes, dtype=np.int64)
+            file.write(f"{name}/offsets", offsets.shape, offsets.dtype, [offsets])
+            file.write(f"{name}/jpeg", (int(offsets[-1]),), dtype, _blocks_of(scratch))
+
+
+def _encoded(frames: np.ndarray, quality: int) -> list[bytes]:
+    files = [b""] * len(frames)
+
+    def encode(number: int) -> None:
+        files[number] = encode_jpeg(frames[number], quality)
+
+    for_each(encode, range(len(frames)))
+    return files
+
+
+def _blocks_of(stream: IO[bytes]) -> Iterator[np.ndarray]:
+    stream.seek(0)
+    while data := stream.read(BLOCK_BYTES // 8):
+        yield np.frombuffer(data, np.uint8)
+
+
+def _attributes(episode: Episode, arrays: Mapping[str, Rows]) -> dict[str, int | str]:
+    meta = {**episode.meta, "splits": list(episode.meta["splits"])}
+    attributes: dict[str, int | str] = {"length": episode.length, "meta": _as_json("meta", meta)}
+    if len(episode.tasks) > 1:
+        attributes["tasks"] = json.dumps(episode.tasks)
+    if constant := [path for path, rows in arrays.items() if rows.is_constant]:
+        attributes["constant"] = json.dumps(constant)
+    return attributes
+
+
+def _as_json(name: str, values: Mapping[str, Any]) -> str:
+    try:
+        return json.dumps(to_json(values))
+    except TypeError:
+        for key, value in values.items():  # To name the one at fault.
+            try:
+                to_json(value)
+            except TypeError as error:
+                raise TypeError(f"{name}[{key!r}]: {error}") from None
+        raise

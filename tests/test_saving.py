@@ -1,0 +1,278 @@
+"""What `save` and `Writer` write comes back the same, and its stored form never changes."""
+
+import datetime
+import io
+import json
+import os
+import pickle
+import tracemalloc
+import warnings
+
+import h5py
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import ROOT, assert_same, flat, load, random_trees
+from PIL import Image
+from samples import write_sample
+from samples.frames import smooth_frames
+
+import jaxtraj
+from jaxtraj._cli.main import main
+
+GOLDEN = ROOT / "tests" / "recordings" / "saved" / "version_1"
+IMPLIED = ["next_obs", "goal_obs", "episode_id", "step_id", "task_id"]
+
+
+def some_episodes(lengths=(6, 4, 7), terminal=True):
+    trees = random_trees(np.random.default_rng(0), lengths, terminal)
+    return jaxtraj.from_episodes(trees, meta={"task": ["pour", "stack", "pour"][: len(lengths)]})
+
+
+def assert_equal_datasets(found, expected):
+    def lasting(mapping, *passing):
+        return {key: value for key, value in mapping.items() if key not in passing}
+
+    assert (found.paths, found.tasks) == (expected.paths, expected.tasks)
+    for one, other in zip(found, expected, strict=True):
+        assert_same(one, other)
+    for one, other in zip(found.meta, expected.meta):
+        # `repr` tells a tuple from a list, and takes NaN for NaN.
+        assert repr(lasting(one, "id", "file")) == repr(lasting(other, "id", "file"))
+    infos = [lasting(x.info, "format", "skipped", "notices") for x in (found, expected)]
+    assert repr(sorted(infos[0].items())) == repr(sorted(infos[1].items()))
+
+
+def assert_round_trip(episodes, path):
+    """Also of the leaves that were not selected, but could be."""
+    episodes.save(path)
+    assert_equal_datasets(jaxtraj.load(path), episodes)
+    for key in {"next_obs", "goal_obs", "task_id"} - episodes.spec.keys():
+        try:
+            expected = episodes.select(key)
+        except jaxtraj.JaxtrajError:
+            continue
+        for one, other in zip(jaxtraj.load(path, keys=expected.paths, cache="low_dim"), expected):
+            assert_same(one, other)
+
+
+def real_datasets(folder):
+    for note in sorted(folder.glob("**/*.expected.json")):
+        stem = note.name.removesuffix(".expected.json")
+        yield from (
+            p for p in note.parent.iterdir() if stem in (p.name, p.stem) and p.suffix != ".json"
+        )
+
+
+def test_real_recordings_come_back(real_data, tmp_path):
+    formats = set()
+    for number, path in enumerate(real_datasets(real_data)):
+        if path.parent.name == "bench" or "killed" in path.name:
+            continue
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            episodes = jaxtraj.load(path, limit=2)
+        assert_round_trip(episodes, tmp_path / str(number))
+        formats.add(episodes.info["format"])
+    assert len(formats) >= 6
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x,
+        lambda x: x[[2, 1]],
+        lambda x: x.trim(1, 2),
+        lambda x: x.select(["*", *IMPLIED]),
+        lambda x: x.select(["step_id", "next_obs/state", "*"]).select(["goal_obs/arm", "*"]),
+        lambda x: x.select(["*", *IMPLIED]).trim(1, 2)[[2, 0]],
+        lambda x: x.select(["next_obs", "goal_obs", "action"]),
+        lambda x: x.select({"goal": "goal_obs", "obs": "next_obs", "t": "step_id"}),
+        lambda x: jaxtraj.concat(
+            {"a": x[1:].select(["*", *IMPLIED]), "b": x.select(["*", *IMPLIED])}
+        ),
+    ],
+)
+def test_views_and_counters_come_back(change, tmp_path):
+    assert_round_trip(change(some_episodes()), tmp_path)
+
+
+def test_episodes_without_a_terminal_observation_or_with_a_stored_next_one(tmp_path):
+    assert_round_trip(some_episodes(terminal=False).trim(end=1), tmp_path / "none")
+    trees = [tree | {"next_obs": {"state": -tree["obs"]["state"]}} for tree in some_episodes()]
+    assert_round_trip(jaxtraj.from_episodes(trees), tmp_path / "stored")
+    assert_round_trip(jaxtraj.from_episodes(trees).trim(end=2), tmp_path / "trimmed")
+
+
+def test_views_take_no_room_and_counters_go_on_counting(tmp_path):
+    episodes = some_episodes().select(["*", *IMPLIED])
+    episodes.save(tmp_path)
+    with h5py.File(tmp_path / "episode_000000.h5") as file:
+        assert sorted(file) == ["action", "flag", "obs", "reward"]
+    saved = jaxtraj.load(tmp_path)
+    assert_same(saved.trim(2).steps(), episodes.trim(2).steps())
+    other = episodes.with_meta(task=["wipe"] * 3)
+    assert_same(jaxtraj.concat([other, saved]).steps(), jaxtraj.concat([other, episodes]).steps())
+    assert "next_obs/state" not in jaxtraj.load(tmp_path, exclude="obs/state").paths
+    assert jaxtraj.load(tmp_path, keys="action").paths == ["action"]
+
+
+def test_a_goal_beyond_the_saved_steps_is_never_mistaken_for_the_last_one(tmp_path):
+    episodes = some_episodes()
+    episodes.trim(end=2).save(tmp_path)
+    with pytest.raises(jaxtraj.JaxtrajError, match="Name it when loading"):
+        jaxtraj.load(tmp_path).select("goal_obs")
+    with jaxtraj.Writer(tmp_path, append=True) as writer:
+        writer.add(added := random_trees(np.random.default_rng(1), [3])[0])
+    for index in [None, *[tmp_path.parent / f"{tmp_path.name}.index"] * 2]:
+        goals = jaxtraj.load(
+            tmp_path, keys="goal_obs/q", rename={"obs/q": "obs/state"}, index=index
+        )
+        assert_same(
+            goals[1]["goal_obs"], {"q": episodes.select("goal_obs")[1]["goal_obs"]["state"][:2]}
+        )
+        assert_same(goals[3]["goal_obs"], {"q": added["obs"]["state"][[-1] * 3]})
+
+
+def test_tasks_that_change_inside_an_episode_keep_their_steps_and_numbers(tmp_path):
+    episodes = jaxtraj.load(GOLDEN)[::-1]
+    assert any(len(set(episode["task_id"].tolist())) > 1 for episode in episodes)
+    assert_round_trip(episodes, tmp_path / "whole")
+    assert_round_trip(episodes[1:].trim(2), tmp_path / "trimmed")
+
+
+def test_every_dtype_text_and_odd_name_comes_back(tmp_path):
+    values = np.arange(-3, 3).reshape(3, 2)
+    dtypes = ["?", "i1", ">i2", "u8", "f2", "f8", "c8", jnp.bfloat16, jnp.float8_e4m3fn]
+    tree = {f"as {np.dtype(dtype).name}": values.astype(dtype) for dtype in dtypes}
+    tree |= {"nan": [np.nan, np.inf, -0.0], "nothing": np.zeros((3, 0))}
+    tree |= {"obs": {"says": ["", "héllo ☃", "b", "end"]}, "words": [["a", "b"]] * 3}
+    names = ["..", ".", "%2E", "a\0b", "\udcff", "C:\\x", "~", "jpeg"]
+    tree |= {"..": {"..": {name: values + n for n, name in enumerate(names)}}}
+    episodes = jaxtraj.from_episodes([tree] * 2, meta={"name": ["../../out", "/etc/out"]})
+    assert_round_trip(episodes, tmp_path / "in" / "here")
+    files = sorted(str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*.*"))
+    assert files == [
+        f"in/here/{n}" for n in ("episode_000000.h5", "episode_000001.h5", "jaxtraj.json")
+    ]
+    streamed = pickle.loads(pickle.dumps(load(tmp_path / "in" / "here", cache="none")))
+    assert_same(streamed[1], episodes[1])
+
+
+def test_metadata_keeps_its_types(tmp_path):
+    meta = {
+        "pose": np.arange(6, dtype=np.float32).reshape(2, 3),
+        "nested": {"pair": (1, [2.5, None]), 7: b"\0\xff", "$tuple": True},
+        "odd": [float("nan"), -float("inf"), 2**80, 1j, "\0\udcff", np.array(["a", "bc"])],
+        "when": [
+            datetime.datetime(2024, 5, 6, 7),
+            datetime.date(2024, 5, 6),
+            datetime.timedelta(2),
+        ],
+        "long": "x" * 100_000,
+        "splits": ("train", "all"),
+    }
+    assert_round_trip(jaxtraj.from_episodes([{"action": [1]}], meta=[meta]), tmp_path)
+    assert len(jaxtraj.load(tmp_path, split="all")) == 1
+
+
+def test_h5py_alone_reads_it_and_a_release_never_changes_it(tmp_path):
+    episodes = jaxtraj.load(GOLDEN)
+    assert episodes.paths == ["obs/image", "obs/state", "action", "note", "half", "task_id"]
+    assert (episodes.tasks, episodes.info["fps"]) == (["unused", "reach", "grasp"], 20)
+    steps = episodes.steps()
+    assert steps["task_id"].tolist() == [1, 1, 2, 2, 2, 2]
+    assert steps["action"].tolist() == [0, 1, 2, 3, 0, 1]
+    assert steps["note"].tolist() == ["é0", "é1", "é2", "é3", "é0", "é1"]
+    assert_same({"half": steps["half"]}, {"half": (steps["action"] / 2).astype(jnp.bfloat16)})
+    np.testing.assert_allclose(episodes[0]["obs"]["image"][:, 4, 4, 1], [0, 40, 80, 120], atol=2)
+    assert [(m["name"], m["success"], m["size"]) for m in episodes.meta] == [
+        ("first", True, (1, 2)),
+        ("second", None, (3, 4)),
+    ]
+    views = jaxtraj.load(GOLDEN, keys=["next_obs/state", "goal_obs/state"])[0]
+    assert views["next_obs"]["state"].tolist() == [11, 12, 13, 14]
+    assert views["goal_obs"]["state"].tolist() == [15] * 4
+
+    goals = jaxtraj.load(GOLDEN, keys=["*", "goal_obs"])
+    goals.save(tmp_path, jpeg=95)
+    manifests = [json.loads((folder / "jaxtraj.json").read_text()) for folder in (tmp_path, GOLDEN)]
+    assert manifests[0] == manifests[1] | {"paths": goals.paths}
+    for name in ("episode_000000.h5", "episode_000001.h5"):
+        with h5py.File(tmp_path / name) as new, h5py.File(GOLDEN / name) as old:
+            assert dict(new.attrs) == dict(old.attrs)
+            for key in ("obs/state", "goal_obs/state", "action", "note", "half"):
+                assert_same({key: new[key][:]}, {key: old[key][:]})
+            start, stop = new["obs/image/offsets"][1:3]
+            frame = Image.open(io.BytesIO(new["obs/image/jpeg"][start:stop].tobytes()))
+            np.testing.assert_allclose(np.asarray(frame), 40, atol=2)
+
+
+def test_jpeg_is_for_colour_frames_alone(tmp_path):
+    rng = np.random.default_rng(0)
+    frames = smooth_frames(rng, 6)
+    noise = rng.integers(0, 255, frames.shape, np.uint8)
+    lossy = {"rgb": frames, "stereo": np.stack([frames, frames[::-1]], axis=1)}
+    exact = {"depth": noise[..., :1], "segmentation": noise, "grid": noise[:, :7, :7]}
+    episodes = jaxtraj.from_episodes([{"obs": lossy | exact, "action": np.ones(5)}])
+    episodes.save(tmp_path / "jpeg", jpeg=95)
+    found = jaxtraj.load(tmp_path / "jpeg", keys="next_obs", stream=True)[0]["next_obs"]
+    for name, values in (lossy | exact).items():
+        error = np.abs(found[name].astype(int) - values[1:]).mean()
+        assert 0 < error < 3 if name in lossy else error == 0, name
+    with pytest.warns(UserWarning, match="`jpeg` changes nothing"):
+        some_episodes().save(tmp_path / "vectors", jpeg=95)
+
+
+@pytest.mark.parametrize("jpeg", [None, 90])
+def test_memory_is_bounded_however_long_an_episode_is(jpeg, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxtraj._write.target.BLOCK_BYTES", 1 << 18)
+    monkeypatch.setattr("jaxtraj._write.arrays.BLOCK_BYTES", 1 << 18)
+    frames = np.lib.format.open_memmap(tmp_path / "frames.npy", "w+", np.uint8, (1001, 64, 64, 3))
+    frames[:] = np.arange(1001).reshape(-1, 1, 1, 1) % 251
+    with jaxtraj.Writer(tmp_path / "warm", jpeg=jpeg) as writer:
+        writer.add({"obs": frames[:1]})
+    tracemalloc.start()
+    try:
+        with jaxtraj.Writer(tmp_path / "first", jpeg=jpeg) as writer:
+            writer.add({"obs": frames, "action": np.arange(1000)})
+        jaxtraj.load(tmp_path / "first", cache="low_dim").save(tmp_path / "second", jpeg=jpeg)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < frames.nbytes / 4
+    found = jaxtraj.load(tmp_path / "second", keys="next_obs")[0]
+    assert_same(found, {"next_obs": frames[1:]}, atol=2 if jpeg else 0)
+
+
+def test_damage_stays_with_its_episode_and_a_newer_version_is_refused(tmp_path):
+    some_episodes().with_meta(splits=["train"] * 3).save(tmp_path)
+    assert len(jaxtraj.load(tmp_path / "episode_00000[12].h5")) == 2
+    os.truncate(tmp_path / "episode_000000.h5", 900)
+    with h5py.File(tmp_path / "episode_000001.h5", "r+") as file:
+        del file["reward"]
+    with pytest.raises(jaxtraj.FormatError, match="episode_000000.h5.*cut off"):
+        jaxtraj.load(tmp_path, split="train")
+    with pytest.warns(UserWarning, match="(?s)Skipped 2.*no dataset 'reward'"):
+        assert_same(jaxtraj.load(tmp_path, on_error="skip")[0], some_episodes()[2])
+    manifest = json.loads((tmp_path / "jaxtraj.json").read_text())
+    for change, words in [({"version": 2}, "Upgrade jaxtraj"), ({"arrays": 1}, "not describe")]:
+        (tmp_path / "jaxtraj.json").write_text(json.dumps(manifest | change))
+        with pytest.raises(jaxtraj.FormatError, match=words):
+            jaxtraj.load(tmp_path)
+
+
+def test_convert_takes_the_options_of_load(tmp_path, capsys):
+    source, out = write_sample("aloha_dataset", tmp_path).path, tmp_path / "out"
+    options = ["--limit", "2", "--resize", "obs/images=16x24", "--rename", "q=obs/qpos"]
+    command = ["convert", str(source), str(out), *options, "--fps", "50"]
+    assert main(command) == 0
+    assert capsys.readouterr().out == f"Saved 2 episodes, 19 steps in {out}\n"
+    expected = jaxtraj.load(
+        source, limit=2, resize={"obs/images": (16, 24)}, rename={"q": "obs/qpos"}
+    )
+    assert_same(flat(jaxtraj.load(out).steps()), expected.steps())
+    assert main(command) == 2 and "already exists" in capsys.readouterr().err
+    assert main([*command, "--overwrite", "--jpeg", "90"]) == 0
+    assert jaxtraj.load(out).info["fps"] == 50
+    assert main(["convert", str(out), str(out), "--overwrite"]) == 2
