@@ -209,3 +209,53 @@ def test_a_rollout_sees_what_training_saw(recipes, tmp_path):
         for buffer, values in zip(jax.tree.leaves(live), jax.tree.leaves(recorded)):
             buffer[...] = values[t]
         np.testing.assert_allclose(act(live), source[t]["action"], atol=1e-6)
+
+
+def rewarded_trees():
+    """Some end by termination, some by truncation, and some go on after they have terminated."""
+    trees = random_trees(np.random.default_rng(1), LENGTHS)
+    for tree, at in zip(trees, [22, 0, None, None, 17, 6, 14]):
+        tree["terminated"] = np.arange(len(tree["reward"])) == at
+    return trees
+
+
+@pytest.mark.parametrize("n", [1, 3, 10])
+def test_n_step_returns(recipes, n):
+    trees, gamma, samples = rewarded_trees(), 0.9, []
+    for tree in trees:
+        for t in range(length := len(tree["reward"])):
+            total, weight, stop = 0.0, 1.0, min(t + n, length)
+            for step in range(t, stop):
+                total += weight * tree["reward"][step]
+                weight *= 0 if tree["terminated"][step] else gamma
+            states = {
+                "obs/state": tree["obs"]["state"][t],
+                "next_obs/state": tree["obs"]["state"][stop],
+            }
+            samples.append(states | {"return": total, "discount": weight})
+    episodes = jaxtraj.from_episodes(trees).select(["*", "next_obs"])
+    found = joined(recipes.n_step_batches(episodes, 16, n, gamma, **IN_ORDER))
+    assert_has(found, samples, atol=1e-5)
+
+
+@pytest.mark.parametrize("gamma", [1.0, 0.9])
+def test_returns_to_go(recipes, gamma):
+    trees = rewarded_trees()
+    samples = [
+        {"return_to_go": sum(gamma**k * float(r) for k, r in enumerate(tree["reward"][t:]))}
+        for tree in trees
+        for t in range(len(tree["reward"]))
+    ]
+    found = recipes.with_returns_to_go(jaxtraj.from_episodes(trees), gamma).steps()
+    assert_has(found, samples, atol=1e-5)
+
+
+def test_dagger_never_trains_on_what_it_has_held_out(recipes, tmp_path):
+    rng, before = np.random.default_rng(0), [set(), set()]
+    for number in range(1, 4):
+        sides = recipes.dagger_round(tmp_path, rng.normal(size=(8, 5, 2)), np.negative, 0.3)
+        now = [{episode["obs"].tobytes() for episode in side} for side in sides]
+        assert before[0] <= now[0] and before[1] <= now[1] and len(now[0] | now[1]) == 8 * number
+        assert now[1] and not now[0] & now[1]
+        np.testing.assert_array_equal(sides[0].steps()["action"], -sides[0].steps()["obs"])
+        before = now

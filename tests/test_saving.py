@@ -276,3 +276,10 @@ def test_convert_takes_the_options_of_load(tmp_path, capsys):
     assert main([*command, "--overwrite", "--jpeg", "90"]) == 0
     assert jaxtraj.load(out).info["fps"] == 50
     assert main(["convert", str(out), str(out), "--overwrite"]) == 2
+
+
+def test_a_saved_dataset_does_not_hide_the_files_that_it_came_from(tmp_path):
+    np.savez(tmp_path / "run.npz", action=np.ones((5, 2)))
+    jaxtraj.load(tmp_path).trim(1).save(tmp_path / "curated")
+    with pytest.raises(jaxtraj.FormatError, match="both a dataset that jaxtraj saved"):
+        jaxtraj.load(tmp_path)

@@ -36,7 +36,7 @@ def discover(
     for error, file, is_plain in search.errors:
         if search.known or not is_plain:
             problems.add(error, file)
-    if search.known and search.plain and format == ArraysReader.format:
+    if search.known and search.plain and search.known[0][0].format == ArraysReader.format:
         raise FormatError(
             f"{listing(names)} holds both a dataset that jaxtraj saved, {search.known[0][1].path}, "
             f"and other files, such as {search.plain[0][1].path}. Load each, and join them with "
