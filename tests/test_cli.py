@@ -353,3 +353,28 @@ def test_a_picture_that_cannot_be_written_leaves_nothing(run, tmp_path):
     arguments = EXAMPLE, "--limit", 1, "--episode", 0, "-o", tmp_path / "a.png"
     assert "Cannot write" in run("plot", *arguments, code=3).err
     assert os.listdir(tmp_path) == ["a.png"]
+
+
+def test_index_writes_what_load_then_uses(run, tmp_path):
+    path, index = write_sample("lerobot_v21", tmp_path).path, tmp_path / "kept.index"
+    assert "Indexed" in run("index", path, "--keys", "action", "obs", "--stream", "-o", index).out
+    written = index.stat().st_ino
+    episodes = jaxtraj.load(path, keys=["action", "obs"], stream=True, index=index)
+    assert index.stat().st_ino == written and len(episodes) == len(jaxtraj.load(path))
+
+
+def test_info_trusts_the_list_of_many_episodes_and_says_so(run, tmp_path, monkeypatch):
+    from jaxtraj._formats.lerobot import reader
+
+    path = write_sample("lerobot_v21", tmp_path).path
+    thorough = run("info", path, "--json")
+    monkeypatch.setattr(reader, "_ALWAYS_OPENED", 1)
+    monkeypatch.setitem(reader._TABLES_AT_A_TIME, False, 2)
+    info = json.loads((path / "meta/info.json").read_text())
+    del info["features"]["next.success"]
+    (path / "meta/info.json").write_text(json.dumps(info))
+    max(path.glob("data/*/*.parquet")).write_bytes(b"never opened")
+    quick = run("info", path, "--json")
+    assert "only the first episodes' files were opened" in quick.err
+    for key in ("episodes", "steps", "lengths", "tasks", "splits"):
+        assert strict_json(quick.out)[key] == strict_json(thorough.out)[key]

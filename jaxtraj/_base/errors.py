@@ -61,7 +61,10 @@ class FormatError(JaxtrajError, ValueError):
         self, file: str | None = None, episode: str | None = None, key: str | None = None
     ) -> Self:
         """The same error, from code that knows more of where it is."""
-        error = type(self)(str(self), file=file, episode=episode, key=key)
+        message = str(self)
+        if file is not None and self.episode is self.key is None:
+            message = message.removeprefix(printable(f"{file}: "))
+        error = type(self)(message, file=file, episode=episode, key=key)
         error.file, error.episode = file or self.file, episode or self.episode
         error.key, error.__cause__ = key or self.key, self.__cause__
         return error

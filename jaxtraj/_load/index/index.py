@@ -5,6 +5,7 @@ values of the small columns, and for the large ones, the stored arrays. Beside t
 arguments and the journal's evidence, which tell whether a load would give the same again.
 """
 
+import functools
 import itertools
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -73,6 +74,7 @@ def write_index(
     """Reads the small columns piece by piece into the file. Raises `UnreadableEpisodes`."""
     assert request.index is not None
     root = _root(request)
+    kept = functools.cache(functools.partial(relative, root=root))
     leaves = [*leaves_of(episodes).values(), tasks_of(episodes).ids]
     columns = {column: n for n, column in enumerate(dict.fromkeys(x.column for x in leaves))}
     with new_index(request.index) as writer:
@@ -85,12 +87,11 @@ def write_index(
         files, evidence = journal.close(used, root)
         encoder = Encoder(files)
         described = {
-            "root": root,
             "evidence": encoder.encode(evidence),
-            "asked": encoder.encode_table([meta for meta, _ in verdicts]),
+            "asked": encoder.encode_table(_with_files([meta for meta, _ in verdicts], kept)),
             "verdicts": [verdict for _, verdict in verdicts],
-            "meta": encoder.encode_table(episodes.meta),
-            "info": encoder.encode(episodes.info),
+            "meta": encoder.encode_table(_with_files(episodes.meta, kept)),
+            "info": encoder.encode(_info_with_files(episodes.info, kept)),
             "tasks": episodes.tasks,
             "paths": episodes.paths,
             "columns": [_column_record(encoder, column, values.get(column)) for column in columns],
@@ -124,11 +125,7 @@ def read_index(file: IndexFile, request: Request, journal: Journal, is_new: bool
     decoder = Decoder(blob, objects.tobytes().split(b"\n"))
     decoder.files = journal.confirm(decoder.decode(described["evidence"]), root)
 
-    def moved(path: str) -> str:
-        return (
-            path if described["root"] == root else absolute(relative(path, described["root"]), root)
-        )
-
+    moved = functools.partial(absolute, root=root)
     if request.where is not None and not is_new:
         asked = _meta(decoder.decode_table(described["asked"]), moved)
         if any(bool(request.where(m)) != said for m, said in zip(asked, described["verdicts"])):
@@ -140,9 +137,7 @@ def read_index(file: IndexFile, request: Request, journal: Journal, is_new: bool
         Leaf(**fields | {"column": columns[fields["column"]]})
         for fields in map(decoder.decode, described["leaves"])
     )
-    info = decoder.decode(described["info"])
-    for entry in (*info["skipped"], *info["notices"]):
-        entry["file"] = moved(entry["file"])
+    info = _info_with_files(decoder.decode(described["info"]), moved)
     tasks = Tasks(tuple(described["tasks"]), task_ids)
     return Episodes(dict(zip(described["paths"], leaves)), meta, tasks, info, "none")
 
@@ -213,6 +208,14 @@ def _column(
     spans, dtype, key, variant = layout
     arrays = LazyObjects(decoder, record["arrays"])
     return StreamedColumn(arrays, spans, dtype, key, owners, variant)
+
+
+def _with_files(entries: Sequence[Mapping[str, Any]], change: Callable[[str], str]) -> list[Any]:
+    return [{**entry, "file": change(entry["file"])} for entry in entries]
+
+
+def _info_with_files(info: Mapping[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    return {**info, **{key: _with_files(info[key], change) for key in ("skipped", "notices")}}
 
 
 def _meta(runs: list[dict[str, list[Any]]], moved: Callable[[str], str]) -> list[Meta]:
