@@ -90,9 +90,12 @@ class LeRobotReader(Reader):
         if isinstance(episode := entry.where, FormatError):
             raise episode
         if episode.position not in self._neighbours:
-            if trusted := self._trusted(entry, wants):
-                return trusted
-            self._neighbours, self._regular = self._neighbours_of(episode.position), {}
+            if not (self._trusts_list() and self._regular.get(wants)):
+                self._neighbours, self._regular = self._neighbours_of(episode.position), {}
+            elif episode.length and len(episode.tasks) == 1 and episode.problem is None:
+                self.notice("not-opened", _NOT_OPENED)
+                like = next(iter(self._regular[wants].values()))
+                return Contents(episode.length, like.arrays, start=0)
         if wants not in self._wanted:  # Only a second call shows that many episodes are wanted.
             self._wanted[wants] = [feature for feature in self._features if wants(feature.path)]
         elif wants not in self._regular:
@@ -146,17 +149,10 @@ class LeRobotReader(Reader):
         number = bisect.bisect_right(self._edges, position)
         return range(*self._edges[number - 1 : number + 1])
 
-    def _trusted(self, entry: Entry, wants: Wants) -> Contents | None:
-        """For a summary of many episodes: this one as listed, with the arrays of an earlier one."""
-        episode: Listed = entry.where
-        if not self.options.trusts_lists or len(self._episodes) <= _ALWAYS_OPENED:
-            return None
-        is_plain = episode.length and len(episode.tasks) == 1 and episode.problem is None
-        regular = self._regular.get(wants)
-        if not (is_plain and regular) or self._tables.success:
-            return None
-        self.notice("not-opened", _NOT_OPENED)
-        return Contents(episode.length or 0, next(iter(regular.values())).arrays, start=0)
+    def _trusts_list(self) -> bool:
+        """In a summary of many episodes, later ones count as listed, with the first's arrays."""
+        is_many = len(self._episodes) > _ALWAYS_OPENED
+        return self.options.trusts_lists and is_many and not self._tables.success
 
     def _entry(self, episode: Listed) -> Entry:
         ranges = self._layout.splits.items()
