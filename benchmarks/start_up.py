@@ -60,8 +60,10 @@ def lerobot(version: str, episodes: int) -> Path:
                 os.link(path.with_name("000000.mp4"), path)
             else:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                frames = (np.full((64, 64, 3), n % 256, np.uint8) for n in range(rows))
-                write_video(path, list(frames), ENCODERS["av1"], fps=fps)
+                levels = np.arange(rows).astype(np.uint8)[:, None, None, None]
+                write_video(
+                    path, np.broadcast_to(levels, (rows, 64, 64, 3)), ENCODERS["av1"], fps=fps
+                )
         for place, episode in enumerate(own.tolist()):
             records.append({"episode_index": episode, "tasks": ["stack"], "length": length})
             for prefix in ["data", *(f"videos/{name}" for name in CAMERAS)] * is_packed:

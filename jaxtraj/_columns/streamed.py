@@ -15,6 +15,9 @@ from jaxtraj._columns.stored import StoredArray, WorkLeft
 from jaxtraj._io.faults import FileChanged
 from jaxtraj._io.files import File, bytes_of
 
+# Cutting an episode out of a shared array costs a third of decoding a small frame.
+_MAX_KEPT_PARTS = 8192
+
 
 class DatasetChanged(FormatError, FileChanged):
     """`FileChanged` as users get it, who were promised a `FormatError`. It is not damage.
@@ -53,6 +56,7 @@ class StreamedColumn(Column):
         self.key = key
         self.owners = owners
         self.variant = variant
+        self._parts: dict[int, StoredArray] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         arrays = list(self.arrays)
@@ -71,8 +75,12 @@ class StreamedColumn(Column):
 
     def array_of(self, episode: int) -> StoredArray:
         """The episode's own rows."""
-        number, first, count = self.spans[:, episode].tolist()
-        return self.arrays[number].part(first, first + count)
+        if (array := self._parts.get(episode)) is None:
+            number, first, count = self.spans[:, episode].tolist()
+            array = self.arrays[number].part(first, first + count)
+            if len(self._parts) < _MAX_KEPT_PARTS:
+                self._parts[episode] = array
+        return array
 
     def episodes_of(self, rows: Any) -> np.ndarray:
         return np.searchsorted(self.starts, rows, side="right") - 1
@@ -202,7 +210,7 @@ class StreamedColumn(Column):
         is_one_episode = local[-1] < count
         try:
             if is_one_episode:
-                array = array.part(first, first + count)
+                array = self.array_of(episode)
             else:
                 local += first
             if array.dtype == self.dtype:
