@@ -81,29 +81,32 @@ def _dataset(path: str, actions: str, size: str) -> LeRobotDataset:
     )
 
 
-def rate(path: str, actions: str, size: str, batch_size: str) -> dict[int, float]:
-    """The rates with 2 and 0 workers, in that order: its open decoders don't survive a fork."""
+def measure(
+    path: str, actions: str, size: str, batch_size: str, indices: str, target: str
+) -> dict[int, float]:
+    """The rates with 2 and 0 workers, in that order: its open decoders don't survive a fork.
+
+    Then the records at `indices` are saved to `target`.
+    """
     dataset, count, rates = _dataset(path, actions, size), int(batch_size), {}
     for workers in (2, 0):
         # Endless, so that the peer does not pay for restarting its workers between epochs.
         sampler = torch.utils.data.RandomSampler(dataset, num_samples=10**12)
         loader = torch.utils.data.DataLoader(dataset, count, sampler=sampler, num_workers=workers)
         rates[workers] = samples_per_second(loader, count, seconds=2)
+    _save([dataset[index] for index in json.loads(indices)], target)
     return rates
 
 
-def samples(path: str, actions: str, size: str, indices: str, target: str) -> str:
-    """Saves these records, with frames as uint8 and channels last."""
-    dataset = _dataset(path, actions, size)
-    records = [dataset[index] for index in json.loads(indices)]
+def _save(records: list[dict[str, Any]], target: str) -> None:
+    """With frames as uint8 and channels last."""
     arrays: dict[str, Any] = {key: np.stack([r[key] for r in records]) for key in records[0]}
     for key in CAMERAS:
         frames = np.moveaxis(arrays[key], -3, -1)
         arrays[key] = frames if frames.dtype == np.uint8 else np.rint(frames * 255).astype(np.uint8)
     np.savez(target, **arrays)
-    return target
 
 
 if __name__ == "__main__":
-    task = {task.__name__: task for task in (build, rate, samples)}[sys.argv[1]]
+    task = {task.__name__: task for task in (build, measure)}[sys.argv[1]]
     print("\n" + json.dumps(task(*sys.argv[2:])))

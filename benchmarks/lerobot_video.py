@@ -3,12 +3,14 @@
 python benchmarks/lerobot_video.py [VIDEO]
 
 LeRobot's own writer makes the datasets from any footage, on the first run, which takes minutes.
+LeRobot decodes with the FFmpeg that it finds, so give it a recent one.
 """
 
 import argparse
 import bisect
 import json
 import os
+import random
 import sys
 import threading
 from collections.abc import Iterator
@@ -125,11 +127,10 @@ def _our_rate(dataset: Path, size: tuple[int, int] | None = None, **options: Any
 
 
 def _their_rate(dataset: Path, size: tuple[int, int] | None = None) -> float:
-    """The better of its settings, once it is clear that both sides give the same samples."""
+    """The better of its settings. Both sides must give the same samples."""
     source, saved = _source(dataset, size), SCRATCH / "lerobot_samples.npz"
-    indices = [0, len(source) - 1, *np.random.default_rng(0).integers(len(source), size=14)]
-    arguments = dataset, ACTIONS, json.dumps(size)
-    _peer("samples", *arguments, json.dumps(list(map(int, indices))), saved)
+    indices = [0, len(source) - 1, *random.Random(0).sample(range(len(source)), 14)]
+    rates = _peer("measure", dataset, ACTIONS, json.dumps(size), BATCH_SIZE, indices, saved)
     ours, theirs = source.take(indices), np.load(saved)
     np.testing.assert_array_equal(ours["action"], theirs["action"])
     np.testing.assert_array_equal(ours["obs"]["state"], theirs["observation.state"])
@@ -138,7 +139,6 @@ def _their_rate(dataset: Path, size: tuple[int, int] | None = None) -> float:
         # Builds of FFmpeg round differently from YUV to RGB.
         difference = frames.astype(np.int16) - theirs[f"observation.images.{camera}"]
         assert np.abs(difference).max() <= 3, camera
-    rates = _peer("rate", *arguments, BATCH_SIZE)
     print(f"LeRobot by workers, {dataset.name}, resized to {size}: {rates}", file=sys.stderr)
     return max(rates.values())
 
