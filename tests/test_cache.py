@@ -282,3 +282,15 @@ def test_skipping_the_same_damage_again_decodes_nothing(sample, reads):
     for cache in ("disk", "auto"):
         episodes = load(sample.path, cache=cache, on_error="skip", max_memory=0)
         assert (len(episodes), episodes.cache, reads) == (10, "disk", set())
+
+
+def test_two_like_datasets_in_another_order_get_another_entry(tmp_path):
+    from samples.lerobot import stored_episodes, write_dataset
+
+    episodes = stored_episodes(np.random.default_rng(0), cameras=["front"])
+    darker = [{k: v // 2 if "images" in k else v for k, v in e.items()} for e in episodes]
+    paths = [tmp_path / "a", tmp_path / "b"]
+    for path, own in zip(paths, (episodes, darker)):
+        write_dataset(path, own)
+    for order in (paths, paths[::-1]):
+        assert_same(load(order, cache="disk").steps(), load(order, cache="all").steps())

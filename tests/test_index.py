@@ -12,7 +12,7 @@ from samples import write_sample, writers
 
 import jaxtraj
 from jaxtraj._formats import READERS
-from jaxtraj._io import index_file, journal
+from jaxtraj._io import evidence, index_file
 
 
 @pytest.fixture(scope="module", params=sorted(writers()))
@@ -127,14 +127,48 @@ def test_an_edit_in_place_is_noticed(demo, index):
     assert_rebuilt(demo, index, "other content")
 
 
-def test_a_large_hdf5_file_must_keep_its_time(demo, index, monkeypatch, listings):
-    monkeypatch.setattr(journal, "MAX_WHOLE_FILE_BYTES", 1000)
-    load(demo, index=index)
-    demo.chmod(0o444)
-    load(demo, index=index)
+def test_hdf5_that_is_too_large_to_compare_must_be_untouched(demo, index, monkeypatch, listings):
+    monkeypatch.setattr(evidence, "MAX_OPAQUE_BYTES", 1000)
+    for _ in range(2):
+        load(demo, index=index)
     assert len(listings) == 1
-    os.utime(demo, (1, 1))
-    assert_rebuilt(demo, index, "modification time")
+    shutil.copy2(demo, demo.with_name("copy")).replace(demo)
+    assert_rebuilt(demo, index, "too large to compare")
+
+
+def test_a_link_that_leads_to_another_sidecar(demo, index, tmp_path):
+    other = shutil.copytree(demo.parent, tmp_path / "other") / demo.name
+    sidecar = other.with_suffix(".json")
+    sidecar.write_text(sidecar.read_text().replace("PickCube", "PullCube"))
+    (link := tmp_path / "current.h5").symlink_to(demo)
+    load(link, index=index)
+    link.unlink()
+    link.symlink_to(other)
+    assert_rebuilt(link, index, "leads elsewhere")
+
+
+@pytest.mark.filterwarnings("ignore:Skipped 1")
+def test_a_file_that_has_become_readable(tmp_path, index, monkeypatch):
+    folder = write_sample("aloha_dataset", tmp_path).path
+    closed, access = str(max(folder.glob("*.hdf5"))), os.access
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "access", lambda path, mode: path != closed and access(path, mode))
+        assert len(load(folder, index=index, on_error="skip").info["skipped"]) == 1
+    assert_rebuilt(folder, index, "permissions", on_error="skip")
+
+
+def test_the_first_loads_warnings_are_given_again(demo, index):
+    with h5py.File(demo, "r+") as file:
+        file["traj_0/obs/pose"] = np.zeros(3, [("x", "f4")])
+    for _ in range(2):
+        with pytest.warns(UserWarning, match=f"^{demo}: left out 'obs/pose'") as said:
+            load(demo, index=index)
+        assert len(said) == 1
+
+
+def test_a_budget_that_nothing_fits(demo, index):
+    with pytest.raises(MemoryError, match="max_memory"):
+        load(demo, keys="action", index=index, cache="all", max_memory=1)
 
 
 def test_files_that_come_and_go(tmp_path, index):
@@ -157,9 +191,12 @@ def test_a_sidecar_that_appears(demo, index):
     assert_rebuilt(demo, index, "has appeared")
 
 
-def test_an_index_may_lie_in_the_dataset(demo, listings):
-    for _ in range(2):
-        load(demo.parent, index=demo.parent / "demo.index")
+@pytest.mark.parametrize("name", ["demo.index", "new/demo.index"])
+def test_an_index_may_lie_in_the_dataset_beside_a_log(demo, listings, name, tmp_path):
+    (link := tmp_path / "link").symlink_to(demo.parent)
+    for turn in range(2):
+        (demo.parent / "train.log").write_text("step\n" * (turn + 1))
+        load(link, index=demo.parent / name)
     assert len(listings) == 1
 
 

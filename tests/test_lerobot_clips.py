@@ -179,7 +179,7 @@ def test_a_declared_column_that_no_table_has(folder, column, code, key):
     with pytest.warns(UserWarning, match=f"declares '{column}'.*no such column") as caught:
         episodes = load(folder)
     assert len(caught) == 1 and key not in episodes.paths
-    assert noticed(episodes) == [(code, None, key)]
+    assert noticed(episodes) == [(code, "episode_000000", key)]
     assert not noticed(load(folder, keys="reward"))
 
 

@@ -153,3 +153,11 @@ def test_a_link_beside_its_target_counts_once_and_format_passes_over_companions(
     (tmp_path / "latest.h5").symlink_to(write(tmp_path / "run3.h5"))
     unknown_layout(tmp_path / "images.h5", None)
     assert values(tmp_path, format="maniskill") == [1]
+
+
+@pytest.mark.parametrize("end", ["/", "/."])
+def test_a_pattern_for_folders_matches_no_file(tmp_path, end):
+    (tmp_path / "run").mkdir()
+    for folder in (tmp_path, tmp_path / "run"):
+        sample = write_sample("robomimic.hdf5", folder)
+    assert len(load(f"{tmp_path}/*{end}")) == len(sample.episodes)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import pickle
 import shutil
 import sys
 import threading
@@ -305,3 +306,47 @@ def test_all_of_a_cache_that_exceeds_the_memory_still_comes_as_views(tmp_path, m
     for take in (lambda e: e.steps(), lambda e: jax.tree.map(lambda x: x, e)[1]):
         assert_same(take(episodes), take(expected))
         assert not any(leaf.flags.owndata for leaf in jax.tree.leaves(take(episodes)))
+
+
+def test_a_mount_point_that_is_empty_for_a_moment(tmp_path, monkeypatch):
+    from jaxtraj._load import discover
+
+    sample = write_sample("aloha_dataset", tmp_path)
+    recognise, calls, away = discover._recognise, [], tmp_path / "away"
+
+    def unmounting(probe):
+        found = recognise(probe)
+        calls.append(probe)
+        if len(calls) == 3:
+            sample.path.rename(away)
+            sample.path.mkdir()
+        return found
+
+    monkeypatch.setattr(discover, "_recognise", unmounting)
+    monkeypatch.setattr(faults.time, "sleep", lambda _: away.exists() and away.replace(sample.path))
+    assert_right(load(sample.path, on_error="skip"), sample)
+
+
+def test_a_closed_folder_is_not_an_absent_one(tmp_path, monkeypatch):
+    path, stat = write_sample("lerobot_dataset", tmp_path).path, os.stat
+
+    def closed(name, **options):
+        if "images.wrist" + os.sep in str(name):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return stat(name, **options)
+
+    monkeypatch.setattr(os, "stat", closed)
+    with pytest.raises(PermissionError, match="wrist.*permissions") as caught:
+        load(path, on_error="skip")
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (copy.errno, copy.filename) == (errno.EACCES, caught.value.filename)
+
+
+def test_a_cache_does_not_depend_on_episodes_that_were_not_chosen(tmp_path):
+    path = write_sample("lerobot_v21", tmp_path).path
+    first = {"where": lambda meta: meta["id"] < 3}
+    last = max(path.glob("data/*/*.parquet"))
+    last.rename(tmp_path / "later")
+    load(path, cache="disk", **first)
+    (tmp_path / "later").rename(last)
+    assert load(path, max_memory=0, **first).cache == "disk"

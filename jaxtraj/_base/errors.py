@@ -1,14 +1,17 @@
 """Exceptions, warnings, and the wording they share."""
 
+import contextlib
+import contextvars
 import importlib
 import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import FrameType, ModuleType
 from typing import Self
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_said: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("said", default=None)
 _imported: dict[str, ModuleType] = {}
 
 
@@ -110,8 +113,21 @@ def listing(items: Iterable[object], most: int = 8) -> str:
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
 
 
+@contextlib.contextmanager
+def warnings_noted() -> Iterator[list[str]]:
+    """Also lists what `warn` says in this thread, so that an index can say it again."""
+    said: list[str] = []
+    token = _said.set(said)
+    try:
+        yield said
+    finally:
+        _said.reset(token)
+
+
 def warn(message: str) -> None:
     """Warns at the line of the user's code that called into the library."""
+    if (said := _said.get()) is not None:
+        said.append(message)
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):

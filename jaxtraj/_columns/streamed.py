@@ -71,7 +71,12 @@ class StreamedColumn(Column):
         return any(self.array_of(number).extents() is None for number in range(len(self.counts)))
 
     def files(self) -> list[File]:
-        return list({file: None for array in self.arrays for file in array.files})
+        """Those that these episodes' rows depend on; not those of others that share an array."""
+        arrays: list[StoredArray] = []
+        for number, begin, end in equal_runs(self.spans[0]):
+            is_whole = self.counts[begin:end].sum() == self.arrays[number].shape[0]
+            arrays += [self.arrays[number]] if is_whole else map(self.array_of, range(begin, end))
+        return list({file: None for array in arrays for file in array.files})
 
     def array_of(self, episode: int) -> StoredArray:
         """The episode's own rows."""

@@ -22,7 +22,6 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import deflate
 import filelock
 import platformdirs
 import psutil
@@ -31,8 +30,8 @@ from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import CacheError, JaxtrajError
 from jaxtraj._base.memory import format_bytes
 from jaxtraj._base.threads import for_each
-from jaxtraj._io.files import File
-from jaxtraj._io.own_files import OpenFile, written_atomically
+from jaxtraj._io.files import File, crc32_of
+from jaxtraj._io.own_files import ABANDONED_SECONDS, OpenFile, written_atomically
 
 # Raise this whenever the same request could give other bytes than before.
 CACHE_VERSION = 2
@@ -42,8 +41,6 @@ _NAME = re.compile(r"jaxtraj-[0-9a-f]{32}(?:(?:\.(\w+)-([0-9]{1,9})-\w+)?\.parti
 _DATA, _MANIFEST, _CHECKED = "data.bin", "entry.json", "checked.json"
 _MEMBER = re.compile(r"data\.bin|\.?(entry|checked)\.json.*")
 _ELSEWHERE = "Set JAXTRAJ_CACHE_DIR to another folder, or load with cache='low_dim'."
-# An unfinished entry of another host counts as abandoned after this long without a write.
-_ABANDONED_SECONDS = 24 * 3600
 # The dataset's files are checksummed up to this size, or this many times the entry's. Beyond
 # that, building the entry again is the cheaper way to be sure.
 _ALWAYS_CHECKSUMMED_BYTES, _MAX_CHECKSUMMED_RATIO = 1 << 30, 64
@@ -96,17 +93,12 @@ class CachedData(OpenFile):
 
     def sampled_stamp(self) -> list[int]:
         """Size, times and the CRC of 64 pages; reading all of it would make reopening slow."""
-        checksum, count = 0, min(self.size, 4096)
-        for number in range(64):
-            checksum = deflate.crc32(self.read((self.size - count) * number // 63, count), checksum)
-        return [*self.stamp, checksum]
+        count = min(self.size, 4096)
+        starts = ((self.size - count) * number // 63 for number in range(64))
+        return [*self.stamp, crc32_of(self.read_into, ((at, at + count) for at in starts))]
 
     def full_checksum(self) -> int:
-        checksum, block = 0, memoryview(bytearray(min(self.size, 4 << 20) or 1))
-        for offset in range(0, self.size, len(block)):
-            self.read_into(part := block[: self.size - offset], offset)
-            checksum = deflate.crc32(part, checksum)
-        return checksum
+        return crc32_of(self.read_into, [(0, self.size)])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -349,7 +341,7 @@ def _is_abandoned(partial: Path) -> bool:
         written = max(path.stat().st_ctime for path in (partial, *partial.iterdir()))
     except OSError:
         return False
-    return time.time() - written > _ABANDONED_SECONDS
+    return time.time() - written > ABANDONED_SECONDS
 
 
 def _note_checked(folder: Path, **facts: Any) -> None:

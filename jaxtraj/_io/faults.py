@@ -9,7 +9,7 @@ import errno
 import os
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from jaxtraj._base.errors import JaxtrajError
 
@@ -27,6 +27,9 @@ class StorageError(JaxtrajError, OSError):
 
     def __str__(self) -> str:
         return str(self.args[0])  # OSError would print `errno` and `filename` instead.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args, vars(self) | {"errno": self.errno, "filename": self.filename}
 
 
 class AccessError(StorageError, PermissionError):

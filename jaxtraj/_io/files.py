@@ -14,7 +14,7 @@ from jaxtraj._base.errors import FormatError
 from jaxtraj._io.faults import FileChanged, StorageError, retrying
 
 READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
-_CHECKSUM_BLOCK_BYTES = 1 << 20
+_CHECKSUM_BLOCK_BYTES = 2 << 20
 
 _Result = TypeVar("_Result")
 
@@ -111,13 +111,13 @@ class File:
     def checksum(self) -> int:
         """The CRC-32 of all of it. The file is read once."""
         if self._checksum is None:
-            checksum, block = 0, memoryview(bytearray(_CHECKSUM_BLOCK_BYTES))
-            with self.open() as handle:
-                for offset in range(0, self.size, len(block)):
-                    handle.read_into(part := block[: self.size - offset], offset)
-                    checksum = deflate.crc32(part, checksum)
-            self._checksum = checksum
+            self._checksum = self.checksum_of([(0, self.size)])
         return self._checksum
+
+    def checksum_of(self, spans: Iterable[tuple[int, int]]) -> int:
+        """The CRC-32 of what the file has between these starts and stops."""
+        with self.open() as handle:
+            return crc32_of(handle.read_into, ((a, min(b, self.size)) for a, b in spans))
 
     def mark_unsaved(self) -> None:
         """For a file that this process has open for writing: no cache of it is ever current."""
@@ -241,6 +241,16 @@ def read_at(descriptor: int, buffer: memoryview, offset: int) -> int:
     with open(descriptor, "rb", buffering=0, closefd=False) as stream:
         stream.seek(offset)
         return stream.readinto(buffer)
+
+
+def crc32_of(read_into: Callable[[memoryview, int], None], spans: Iterable[tuple[int, int]]) -> int:
+    checksum = 0
+    for start, stop in spans:
+        block = memoryview(bytearray(max(0, min(_CHECKSUM_BLOCK_BYTES, stop - start))))
+        for offset in range(start, stop, _CHECKSUM_BLOCK_BYTES):
+            read_into(part := block[: stop - offset], offset)
+            checksum = deflate.crc32(part, checksum)
+    return checksum
 
 
 def bytes_of(values: Any) -> memoryview:

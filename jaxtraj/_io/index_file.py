@@ -20,8 +20,10 @@ import numpy as np
 
 from jaxtraj._base.errors import CacheError, JaxtrajError
 from jaxtraj._base.threads import for_each
+from jaxtraj._io.evidence import Outdated
+from jaxtraj._io.faults import retrying
 from jaxtraj._io.files import bytes_of
-from jaxtraj._io.journal import Outdated
+from jaxtraj._io.locations import Location
 from jaxtraj._io.own_files import OpenFile, written_atomically
 
 # Raise this whenever the layout, a `Storable`'s arguments or the values of a load change.
@@ -83,11 +85,10 @@ class IndexWriter:
 def new_index(path: str) -> Iterator[IndexWriter]:
     """The file appears, or replaces the old index, when the block ends well."""
     try:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
         with written_atomically(os.path.realpath(path)) as stream:
             stream.write(bytes(_START.size))
             yield IndexWriter(stream)
-            require_index_or_nothing(path)  # Building took time.
+            open_index(path)  # Building took time, and something else may be there now.
     except JaxtrajError:  # About the dataset, not the index.
         raise
     except OSError as error:
@@ -96,20 +97,19 @@ def new_index(path: str) -> Iterator[IndexWriter]:
         ) from error
 
 
-def require_index_or_nothing(path: str) -> bool:
-    """Whether there is an index at this path. Anything else there is an error."""
-    if not os.path.exists(path):
-        return False
-    if not os.path.isfile(path) or not _starts_like_an_index(OpenFile(path)):
+def open_index(path: str) -> "IndexFile | None":
+    """The index at this path, if there is one. Anything else there is an error."""
+    if (kind := Location(path).kind()) == "absent":
+        with contextlib.suppress(OSError):  # Now, since it may lie in the dataset's own folder.
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+        return None
+    file = retrying(path, lambda: IndexFile(path)) if kind == "file" else None
+    if file is None or file.read(0, min(file.size, len(_SIGNATURE))) != _SIGNATURE:
         raise CacheError(
             f"{path} is not an index of jaxtraj's, so it is left as it is. Give `index` another "
             "path, or remove what is there."
         )
-    return True
-
-
-def _starts_like_an_index(file: OpenFile) -> bool:
-    return file.size >= len(_SIGNATURE) and file.read(0, len(_SIGNATURE)) == _SIGNATURE
+    return file
 
 
 class IndexFile(OpenFile):

@@ -1,15 +1,17 @@
 """Paths into a dataset: what is there, and what a folder holds."""
 
+import contextlib
+import errno
 import fnmatch
 import glob
 import os
 import stat
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.paths import natural_key
-from jaxtraj._io.faults import ABSENT, retrying
+from jaxtraj._io.faults import ABSENT, AccessError, retrying
 from jaxtraj._io.files import File
 from jaxtraj._io.journal import Journal
 
@@ -38,15 +40,15 @@ class Location:
         self.path = os.path.abspath(path)
         self._journal = journal or Journal()
 
-    def _at(self, path: str) -> "Location":
-        """For a path that is absolute already."""
+    def at(self, path: str) -> "Location":
+        """Another location of the same load, for a path that is absolute already."""
         other = object.__new__(Location)
         other.path, other._journal = path, self._journal
         return other
 
     def __truediv__(self, relative: str) -> "Location":
         """`relative` is a name, or names joined by slashes."""
-        return self._at(os.path.join(self.path, relative.replace("/", os.sep)))
+        return self.at(os.path.join(self.path, relative.replace("/", os.sep)))
 
     def __repr__(self) -> str:
         return f"Location({self.path!r})"
@@ -57,32 +59,42 @@ class Location:
 
     @property
     def parent(self) -> "Location":
-        return self._at(os.path.dirname(self.path))
+        return self.at(os.path.dirname(self.path))
 
     def resolved(self) -> "Location":
         """With every symbolic link followed."""
-        return self._at(os.path.realpath(self.path))
+        self._status()  # `realpath` would take a fault for the end of the links.
+        return self._journal.told("resolved", self.path, self.at(os.path.realpath(self.path)))
 
     def link_target(self) -> str | None:
         """Where a symbolic link points, even at nothing; `None` for anything else."""
         return os.readlink(self.path) if os.path.islink(self.path) else None
 
+    def kind(self) -> str:
+        """`"file"`, `"folder"`, `"absent"`, or `"other"` for a pipe or a device."""
+        return _kind(self._status())
+
     def exists(self) -> bool:
         return self._status() is not None
 
     def is_folder(self) -> bool:
-        return (status := self._status()) is not None and stat.S_ISDIR(status.st_mode)
+        return self.kind() == "folder"
 
     def is_readable(self) -> bool:
         """Whether there is a file or a folder here, and its permissions let the process read it."""
-        if (status := self._status()) is None:
-            return False
-        is_folder = stat.S_ISDIR(status.st_mode)
-        if not (is_folder or stat.S_ISREG(status.st_mode)):
-            return False
-        needed = os.R_OK | os.X_OK if is_folder else os.R_OK
+        try:
+            needed = {"file": os.R_OK, "folder": os.R_OK | os.X_OK}.get(self.kind())
+        except AccessError:  # A link into a closed folder.
+            needed = None
         # `access` gives no reason, so a fault must not pass for a refusal.
-        return os.access(self.path, needed) or (self.exists() and os.access(self.path, needed))
+        is_readable = needed is not None and (
+            os.access(self.path, needed) or (self.exists() and os.access(self.path, needed))
+        )
+        return self._journal.told("is_readable", self.path, is_readable)
+
+    def pass_over(self) -> None:
+        """Says that this file is no part of the dataset, so that an index lets it change."""
+        self._journal.files.pop(self.path, None)
 
     def find(self) -> File | None:
         """The file as it is now; `None` if there is none, or something else."""
@@ -98,19 +110,24 @@ class Location:
 
     def names(self) -> list[str]:
         """What a folder holds, in natural order; nothing if there is no folder."""
-        self._journal.listed(self.path, names := self._look(lambda: os.listdir(self.path)) or [])
-        return sorted(self._journal.visible(self.path, names), key=natural_key)
+        return list(self._list(lambda entry: False))
 
     def folder_names(self) -> list[str]:
         """Those of `names` that are folders."""
+        return [name for name, is_folder in self._list(os.DirEntry.is_dir).items() if is_folder]
 
-        def folders() -> list[str]:
-            with os.scandir(self.path) as members:
-                is_folder = {member.name: member.is_dir() for member in members}
-            self._journal.listed(self.path, list(is_folder))
-            return [name for name in is_folder if is_folder[name]]
+    def _list(self, ask: Callable[[Any], bool]) -> dict[str, bool]:
+        def members() -> dict[str, bool]:
+            with os.scandir(self.path) as entries:
+                found = {entry.name: ask(entry) for entry in entries}
+            if not found:
+                self._require_seen_folder()
+            return found
 
-        return sorted(self._look(folders) or (), key=natural_key)
+        if found := self._look(members) or {}:
+            self._journal.folders[self.path] = True
+        names = sorted(self._journal.visible(self.path, found), key=natural_key)
+        return {name: found[name] for name in self._journal.told("names", self.path, names)}
 
     def glob(self, pattern: str) -> list["Location"]:
         """What matches under this folder, in natural order. `**` is any number of folders.
@@ -127,12 +144,13 @@ class Location:
         self, parts: list[str], found: dict[str, "Location"], above: tuple[str, ...]
     ) -> None:
         if not parts:
-            found[os.path.normpath(self.path)] = self._at(os.path.normpath(self.path))
+            found[os.path.normpath(self.path)] = self.at(os.path.normpath(self.path))
             return
         part, rest = parts[0], parts[1:]
         if not glob.has_magic(part):
-            if (child := self / part).exists() or child.link_target():
-                child._match(rest, found, above)
+            with contextlib.suppress(AccessError):  # A closed folder has no matches.
+                if (child := self / part).exists() or child.link_target():
+                    child._match(rest, found, above)
             return
         if not self.is_readable() or (real := self.resolved().path) in above:  # Links may loop.
             return
@@ -141,7 +159,7 @@ class Location:
             self._match(rest, found, above)
             for name in names:
                 child = self / name
-                if child.is_folder():
+                if child.is_readable() and child.is_folder():
                     child._match(parts, found, (*above, real))
                 elif not rest:
                     child._match(rest, found, above)
@@ -150,14 +168,11 @@ class Location:
                 (self / name)._match(rest, found, above)
 
     def _status(self) -> os.stat_result | None:
-        self._journal.saw(self.path, found := self._look(self._stat))
-        return found
-
-    def _stat(self) -> os.stat_result | None:
-        try:
-            return os.stat(self.path)
-        except (PermissionError, ValueError):  # Under a closed folder, or not a valid path.
-            return None
+        status = None if "\0" in self.path else self._look(lambda: os.stat(self.path))
+        self._journal.saw(self.path, status)
+        if self._journal.records:
+            self._journal.told("kind", self.path, _kind(status))
+        return status
 
     def _look(self, look: Callable[[], _Result]) -> _Result | None:
         """The result of `look`, or `None` if the path really is absent."""
@@ -176,9 +191,19 @@ class Location:
         return retrying(self.path, attempt)
 
     def _require_seen_folder(self) -> None:
-        """Raises if the nearest folder that was there is gone."""
+        """Raises if the nearest folder that was there is gone, or is now a bare mount point."""
         path = self.path
         while path not in self._journal.folders:
             if path == (path := os.path.dirname(path)):
                 return
         os.stat(path)
+        if self._journal.folders[path]:
+            with contextlib.suppress(PermissionError), os.scandir(path) as entries:
+                if next(entries, None) is None:
+                    raise FileNotFoundError(errno.ENOENT, "the folder is empty", path)
+
+
+def _kind(status: os.stat_result | None) -> str:
+    if status is None:
+        return "absent"
+    return {stat.S_IFREG: "file", stat.S_IFDIR: "folder"}.get(stat.S_IFMT(status.st_mode), "other")

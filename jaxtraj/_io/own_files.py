@@ -2,10 +2,12 @@
 
 import contextlib
 import ctypes
+import glob
 import mmap
 import os
 import sys
 import threading
+import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
@@ -19,6 +21,8 @@ from jaxtraj._base.segments import adjacent_runs
 from jaxtraj._io.faults import retrying
 from jaxtraj._io.files import READ_ONLY, bytes_of, read_at
 
+# An unfinished file of another process counts as abandoned after this long without a write.
+ABANDONED_SECONDS = 24 * 3600
 _MAX_VECTORS = 1024  # Linux's IOV_MAX.
 
 
@@ -26,7 +30,12 @@ _MAX_VECTORS = 1024  # Linux's IOV_MAX.
 def written_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A stream whose bytes appear under `path` all at once, if the block ends well."""
     folder, name = os.path.split(path)
-    draft = Path(folder, f".{name[:100]}.{uuid.uuid4().hex}.partial")
+    prefix = f".{name[:100]}."
+    for left in Path(folder).glob(f"{glob.escape(prefix)}{'?' * 32}.partial"):
+        with contextlib.suppress(OSError):  # Of a writer that was killed.
+            if time.time() - left.stat().st_mtime > ABANDONED_SECONDS:
+                left.unlink()
+    draft = Path(folder, f"{prefix}{uuid.uuid4().hex}.partial")
     try:
         with draft.open("xb") as stream:
             yield stream

@@ -9,6 +9,7 @@ from jaxtraj._base.errors import FormatError, listing, printable
 from jaxtraj._base.paths import natural_key
 from jaxtraj._formats import READERS
 from jaxtraj._formats.reader import Probe, Reader
+from jaxtraj._io.faults import AccessError
 from jaxtraj._io.journal import Journal
 from jaxtraj._io.locations import Location
 from jaxtraj._io.metadata import wrong_content
@@ -44,13 +45,14 @@ def split_pattern(name: str, journal: Journal | None = None) -> tuple[Location, 
 
     The part that exists is a name, not a pattern, even if it has brackets.
     """
-    folder = Location(name, journal)
-    rest: list[str] = []
-    if name.startswith("~") and not folder.exists():
-        folder = Location(os.path.expanduser(name), journal)
-    while not folder.is_folder() and folder.name:
-        rest.insert(0, folder.name)
-        folder = folder.parent
+    if name.startswith("~") and not Location(name, journal).exists():
+        name = os.path.expanduser(name)
+    # A pattern that ends in a slash matches only folders.
+    is_pattern = glob.has_magic(name) and not Location(name, journal).exists()
+    rest = ["."] if is_pattern and name.endswith(("/", os.sep)) else []
+    while not (folder := Location(name, journal)).is_folder() and folder.name:
+        name, last = os.path.split(name)
+        rest[:0] = [last] if last else []
     return folder, "/".join(rest)
 
 
@@ -81,10 +83,14 @@ class _Search:
         return found
 
     def _walk(self, location: Location, visited: set[str]) -> Iterator[Found]:
-        if (real := location.resolved().path) in visited:  # A link would double its episodes.
+        try:
+            real, is_folder = location.resolved().path, location.is_folder()
+        except AccessError:  # A link into a closed folder.
+            real, is_folder = location.path, False
+        if real in visited:  # A link would double its episodes.
             return
         visited.add(real)
-        if not location.is_folder():
+        if not is_folder:
             yield from self._file(location, is_named=False)
             return
         with self._problems.guard(path := location.path):
@@ -116,6 +122,8 @@ class _Search:
                 is_other_format = probe.hdf5_names and self._format and not is_named
                 if (is_expected or probe.is_hdf5) and not is_other_format:
                     raise FormatError(_why_unknown(probe), file=path)
+                if not is_expected and not probe.is_hdf5:
+                    location.pass_over()
             elif self._format in (None, reader.format):
                 yield reader, location
             elif is_named:

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxtraj._base.errors import FormatError, MemoryLimitError, listing, warn
+from jaxtraj._base.errors import FormatError, MemoryLimitError, listing, warn, warnings_noted
 from jaxtraj._base.memory import collection_paused, format_bytes, require_memory
 from jaxtraj._base.progress import Advance, progress_bar
 from jaxtraj._columns.cached import entry_of, onto_disk, raise_known_damage
@@ -21,12 +21,13 @@ from jaxtraj._episodes.episodes import (
     with_storage,
 )
 from jaxtraj._io.cache_folder import cache_folder, has_entries, require_room
-from jaxtraj._io.faults import FileChanged
-from jaxtraj._io.index_file import DamagedIndex, IndexFile, require_index_or_nothing
-from jaxtraj._io.journal import Journal, Outdated
+from jaxtraj._io.evidence import Outdated
+from jaxtraj._io.files import File
+from jaxtraj._io.index_file import DamagedIndex, IndexFile, open_index
+from jaxtraj._io.journal import Journal
 from jaxtraj._load.assemble import assemble
 from jaxtraj._load.catalog import Catalog
-from jaxtraj._load.index.index import IndexColumn, read_index, write_index
+from jaxtraj._load.index.index import IndexColumn, Seen, read_index, write_index
 from jaxtraj._load.problems import Problems, report_notices
 from jaxtraj._load.request import Request
 
@@ -97,10 +98,10 @@ class Loading:
         self._note_findings()
 
     def _open_index(self, path: str) -> bool:
-        if not require_index_or_nothing(path):
+        if (file := open_index(path)) is None:
             return False
         try:
-            self._use_index(IndexFile(path), is_new=False)
+            self._use_index(file)
         except (Outdated, DamagedIndex) as error:
             cause = "it is damaged" if isinstance(error, DamagedIndex) else error
             warn(f"The index {path} does not fit: {cause}. Building it again.")
@@ -109,32 +110,30 @@ class Loading:
 
     def _build_index(self, path: str) -> None:
         request = self._request
-        self._describe(journal := Journal(records=True, hidden=path))
+        with warnings_noted() as said:
+            self._describe(journal := Journal(records=True, hidden=path))
         assert self._catalog is not None
-        verdicts = self._catalog.verdicts
+        seen = Seen(journal, self._catalog.verdicts, said)
         self._verify()
         total = _nbytes(self._columns(StreamedColumn))
         with progress_bar(request.progress, "Indexing", total, "B") as advance:
 
-            def write() -> IndexFile:
+            def write() -> tuple[IndexFile, list[File]]:
                 for column in () if request.stream else self._large():
                     prepare_streaming(column, advance, request.skips)
                 self._note_findings()
-                return write_index(request, self.episodes, journal, verdicts, advance)
+                return write_index(request, self.episodes, seen, advance)
 
-            file = self._despite_damage(write)
+            file, files = self._despite_damage(write)
         self._catalog = None
         del self.episodes  # What the readers had to hold is in the file now.
-        try:
-            self._use_index(file, is_new=True)
-        except Outdated as error:
-            raise FileChanged(f"While it was indexed, {error}. Load the dataset again.") from error
+        self._use_index(file, files)
 
-    def _use_index(self, file: IndexFile, is_new: bool) -> None:
+    def _use_index(self, file: IndexFile, files: list[File] | None = None) -> None:
         """Small columns go into RAM, smallest first, as far as the budget allows."""
         request = self._request
         with collection_paused():
-            episodes = read_index(file, request, Journal(hidden=request.index), is_new)
+            episodes, said = read_index(file, request, files)
         room = 0 if request.cache == "none" else request.budget()
         loaded: dict[Column, Column] = {}
         for column in sorted(_columns(episodes, IndexColumn), key=lambda column: column.nbytes):
@@ -143,6 +142,8 @@ class Loading:
         self.episodes = with_storage(episodes, loaded, "none")
         self._problems.skipped = list(episodes.info["skipped"])
         self._is_checked = True
+        for message in said if files is None else ():
+            warn(message)
 
     def _verify(self) -> None:
         if self._catalog is not None and not self._request.stream:
@@ -216,7 +217,9 @@ class Loading:
             return
         names = {leaf.column: path for path, leaf in reversed([*leaves_of(self.episodes).items()])}
         largest = sorted(columns, key=lambda column: -column.nbytes)[:4]
-        sizes = ", ".join(f"{names[column]!r} {format_bytes(column.nbytes)}" for column in largest)
+        sizes = ", ".join(
+            f"{names.get(column, 'task_id')!r} {format_bytes(column.nbytes)}" for column in largest
+        )
         what = f"{self.episodes.meta[0]['file']}: cache={mode.replace('auto', 'low_dim')!r}"
         others = "cache='disk' or 'low_dim'" if largest[0].is_large else "`index` or cache='none'"
         remedy = f"The largest keys: {sizes}. Use {others}, or load less with `keys` or `limit`."

@@ -57,7 +57,7 @@ class VideoClips(JoinedArray):
         end, limit = None if end == np.inf else end, None if limit == np.inf else limit
         video, shape = self._videos[int(video_number)], (int(self.counts[number]), *self.shape[1:])
         clip = Clip(begin, end, self._fps, None, limit)
-        return VideoArray(shape, (video.file,), video, clip, self._depths)
+        return VideoArray(shape, (video.file, *self._other_files), video, clip, self._depths)
 
     def prepare(self) -> None:
         """Indexes the videos, and raises if any clip would.

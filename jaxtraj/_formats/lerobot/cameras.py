@@ -33,11 +33,12 @@ class Millimetres(WrappedArray):
 
     __slots__ = ()
 
-    def __init__(self, metres: StoredArray) -> None:
+    def __init__(self, metres: StoredArray, declaration: File) -> None:
         super().__init__(metres, metres.shape, metres.dtype)
+        self.files += (declaration,)
 
     def arguments(self) -> tuple[Any, ...]:
-        return (self.inner,)
+        return self.inner, self.files[-1]
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         self.inner.read(rows, out)
@@ -66,7 +67,7 @@ class FoundClips(NamedTuple):
     def as_array(
         self, chosen: np.ndarray, counts: np.ndarray, files: tuple[File, ...]
     ) -> VideoClips:
-        """Of the chosen ones, which are sound. `files` are their tables and lists."""
+        """Of the chosen ones, which are sound. `files` are those that list them."""
         numbers: dict[Any, int] = {}
         own = [numbers.setdefault(v, len(numbers)) for v in itertools.compress(self.videos, chosen)]
         clips, fps = np.column_stack([own, self.times[chosen]]), cast(float, self.layout.fps)
@@ -108,7 +109,8 @@ class Cameras:
         require_decoders("lerobot")
         shape, dtype = self._usual(feature)
         frames = EncodedFrames(ArrowBytes(len(rows), table, feature.name, rows.start), shape, dtype)
-        return Millimetres(frames) if feature.is_depth_in_metres and dtype.kind == "f" else frames
+        is_metres = feature.is_depth_in_metres and dtype.kind == "f"
+        return Millimetres(frames, self._layout.info_file) if is_metres else frames
 
     def find_clips(self, feature: Feature, episodes: Sequence[Listed]) -> "FoundClips":
         """`video` for many episodes whose step n is frame n."""

@@ -76,6 +76,8 @@ class Steps:
                     arrays[feature.path] = array
                 else:
                     arrays |= self._from_table(feature, [located])
+                    if feature.path not in arrays:
+                        self._notice_absent_column(feature, located)
             except Unsupported as error:  # Training cannot do without its actions and states.
                 is_vital = feature.path in (*_ACTIONS, "obs/state")
                 arrays[feature.path] = FormatError(str(error)) if is_vital else error
@@ -125,7 +127,7 @@ class Steps:
             return {}
 
         arrays: Arrays = {}
-        files = (*dict.fromkeys(x.table.file for x in run), *{x.episode.source: None for x in run})
+        files = tuple({located.episode.source: None for located in run})
         for feature in wanted:
             if feature in clips:
                 arrays[feature.path] = clips[feature].as_array(is_regular, counts, files)
@@ -164,7 +166,6 @@ class Steps:
             self._notice("absent-key", message, key=feature.path)
             return {feature.path: Unsupported(message)}
         if feature.name not in first.table.names:
-            self._notice_absent_column(feature, first)
             return {}
         spans = _spans(run)
         if feature.dtype == "image":
@@ -189,7 +190,7 @@ class Steps:
                 f"meta/info.json declares {feature.name!r}, but {located.table.file.path} has no "
                 "such column, so the episodes lack this key. Convert or download the dataset again."
             )
-            self._notice(code, message, key=feature.path)
+            self._notice(code, message, episode=located.episode.name, key=feature.path)
 
     def _outcome(self, table: Table, rows: range) -> dict[str, Any]:
         if (name := self._tables.success) in table.names:

@@ -5,11 +5,12 @@ values of the small columns, and for the large ones, the stored arrays. Beside t
 arguments and the journal's evidence, which tell whether a load would give the same again.
 """
 
+import contextlib
 import functools
 import itertools
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,15 +23,36 @@ from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import Meta
 from jaxtraj._episodes.tasks import Tasks
-from jaxtraj._io.files import bytes_of
-from jaxtraj._io.index_file import IndexFile, IndexWriter, Section, SectionRows, new_index
-from jaxtraj._io.journal import Journal, Outdated, absolute, relative
+from jaxtraj._io.evidence import Outdated, absolute, collect_evidence, confirm_evidence, relative
+from jaxtraj._io.files import File, bytes_of
+from jaxtraj._io.index_file import (
+    DamagedIndex,
+    IndexFile,
+    IndexWriter,
+    Section,
+    SectionRows,
+    new_index,
+    open_index,
+)
+from jaxtraj._io.journal import Journal
+from jaxtraj._io.locations import Location
 from jaxtraj._load.discover import split_pattern
 from jaxtraj._load.index.encoding import Decoder, Encoder, LazyObjects, dtype_name
 from jaxtraj._load.request import Request
 
-# What `where` was asked about, and what it said.
-Verdicts = Sequence[tuple[Mapping[str, Any], bool]]
+_ROOT = "\0"  # Stands for the dataset's folder in a message.
+
+
+class Seen(NamedTuple):
+    """What a load saw and said on its way to the episodes.
+
+    Attributes:
+        verdicts: Each meta that `where` was asked about, and its answer.
+    """
+
+    journal: Journal
+    verdicts: Sequence[tuple[Mapping[str, Any], bool]]
+    warnings: Sequence[str]
 
 
 class IndexColumn(Column):
@@ -59,18 +81,18 @@ class IndexColumn(Column):
 
 
 def _reopen(path: str, section: Section, *layout: Any) -> IndexColumn:
-    try:
-        return IndexColumn(SectionRows(IndexFile(path), section), *layout)
-    except OSError as error:
-        raise CacheError(
-            f"The index {path}, which holds this dataset's small leaves, was removed or replaced "
-            "after it was loaded. Load the dataset again, with an index of its own."
-        ) from error
+    with contextlib.suppress(DamagedIndex):
+        if file := open_index(path):
+            return IndexColumn(SectionRows(file, section), *layout)
+    raise CacheError(
+        f"The index {path}, which holds this dataset's small leaves, was removed or replaced "
+        "after it was loaded. Load the dataset again, with an index of its own."
+    )
 
 
 def write_index(
-    request: Request, episodes: Episodes, journal: Journal, verdicts: Verdicts, advance: Advance
-) -> IndexFile:
+    request: Request, episodes: Episodes, seen: "Seen", advance: Advance
+) -> tuple[IndexFile, list[File]]:
     """Reads the small columns piece by piece into the file. Raises `UnreadableEpisodes`."""
     assert request.index is not None
     root = _root(request)
@@ -84,12 +106,13 @@ def write_index(
             if not column.is_large
         }
         used = (file for c in columns if isinstance(c, StreamedColumn) for file in c.files())
-        files, evidence = journal.close(used, root)
+        files, evidence = collect_evidence(seen.journal, used, root)
         encoder = Encoder(files)
         described = {
             "evidence": encoder.encode(evidence),
-            "asked": encoder.encode_table(_with_files([meta for meta, _ in verdicts], kept)),
-            "verdicts": [verdict for _, verdict in verdicts],
+            "asked": encoder.encode_table(_with_files([meta for meta, _ in seen.verdicts], kept)),
+            "verdicts": [verdict for _, verdict in seen.verdicts],
+            "warnings": [message.replace(root, _ROOT) for message in seen.warnings],
             "meta": encoder.encode_table(_with_files(episodes.meta, kept)),
             "info": encoder.encode(_info_with_files(episodes.info, kept)),
             "tasks": episodes.tasks,
@@ -107,11 +130,16 @@ def write_index(
             "blob": writer.end_section(encoder.blob),
         }
         # Open before it has its name, which another host may take at once.
-        return IndexFile(writer.finish(json.dumps(header).encode()), request.index)
+        return IndexFile(writer.finish(json.dumps(header).encode()), request.index), files
 
 
-def read_index(file: IndexFile, request: Request, journal: Journal, is_new: bool) -> Episodes:
-    """The episodes, their small columns still in the file. Raises `Outdated` or `DamagedIndex`."""
+def read_index(
+    file: IndexFile, request: Request, files: list[File] | None
+) -> tuple[Episodes, list[str]]:
+    """The episodes, their small columns still in the file, and what the first load warned of.
+
+    Raises `Outdated` or `DamagedIndex`. With the `files` of `write_index`, it is known to fit.
+    """
     root, header = _root(request), json.loads(file.header().tobytes())
     now = json.loads(json.dumps(_arguments(request, root)))
     if differing := [name for name in now if now[name] != header["arguments"].get(name)]:
@@ -123,10 +151,11 @@ def read_index(file: IndexFile, request: Request, journal: Journal, is_new: bool
     )
     described = json.loads(described.tobytes())
     decoder = Decoder(blob, objects.tobytes().split(b"\n"))
-    decoder.files = journal.confirm(decoder.decode(described["evidence"]), root)
+    place = Location(root, Journal(hidden=request.index))
+    decoder.files = files or confirm_evidence(decoder.decode(described["evidence"]), place)
 
     moved = functools.partial(absolute, root=root)
-    if request.where is not None and not is_new:
+    if request.where is not None and files is None:
         asked = _meta(decoder.decode_table(described["asked"]), moved)
         if any(bool(request.where(m)) != said for m, said in zip(asked, described["verdicts"])):
             raise Outdated("`where` now chooses other episodes")
@@ -139,7 +168,8 @@ def read_index(file: IndexFile, request: Request, journal: Journal, is_new: bool
     )
     info = _info_with_files(decoder.decode(described["info"]), moved)
     tasks = Tasks(tuple(described["tasks"]), task_ids)
-    return Episodes(dict(zip(described["paths"], leaves)), meta, tasks, info, "none")
+    episodes = Episodes(dict(zip(described["paths"], leaves)), meta, tasks, info, "none")
+    return episodes, [message.replace(_ROOT, root) for message in described["warnings"]]
 
 
 def _root(request: Request) -> str:
