@@ -12,6 +12,7 @@ from jaxtraj._formats import FORMATS, READERS
 from jaxtraj._formats.arrays.advice import conversion
 from jaxtraj._formats.arrays.reader import ArraysReader
 from jaxtraj._formats.reader import Probe, Reader
+from jaxtraj._io.faults import AccessError
 from jaxtraj._io.journal import Journal
 from jaxtraj._io.locations import Location
 from jaxtraj._io.metadata import wrong_content
@@ -61,13 +62,14 @@ def split_pattern(name: str, journal: Journal | None = None) -> tuple[Location, 
 
     The part that exists is a name, not a pattern, even if it has brackets.
     """
-    folder = Location(name, journal)
-    rest: list[str] = []
-    if name.startswith("~") and not folder.exists():
-        folder = Location(os.path.expanduser(name), journal)
-    while not folder.is_folder() and folder.name:
-        rest.insert(0, folder.name)
-        folder = folder.parent
+    if name.startswith("~") and not Location(name, journal).exists():
+        name = os.path.expanduser(name)
+    # A pattern that ends in a slash matches only folders.
+    is_pattern = glob.has_magic(name) and not Location(name, journal).exists()
+    rest = ["."] if is_pattern and name.endswith(("/", os.sep)) else []
+    while not (folder := Location(name, journal)).is_folder() and folder.name:
+        name, last = os.path.split(name)
+        rest[:0] = [last] if last else []
     return folder, "/".join(rest)
 
 
@@ -124,7 +126,11 @@ class _Search:
         if real in visited:  # A link would double its episodes.
             return
         visited[real] = location
-        if not location.is_folder():
+        try:
+            is_folder = location.is_folder()
+        except AccessError:  # A link into a closed folder.
+            is_folder = False
+        if not is_folder:
             self._file(location, is_named=False)
             return
         with self._guard(path := location.path):
@@ -168,6 +174,8 @@ class _Search:
                     self.plain += [(ArraysReader, location)] * is_plain
                     error = FormatError(_why_unknown(probe), file=path)
                     self.errors.append((error, path, is_plain))
+                if not is_expected and not probe.is_hdf5:
+                    location.pass_over()
             elif self._format in (None, reader.format):
                 self.known.append((reader, location))
             elif is_named:
