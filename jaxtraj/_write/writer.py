@@ -19,12 +19,14 @@ from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._io.locations import Location
 from jaxtraj._io.new_files import is_draft, make_folder, replacing_folder
 from jaxtraj._write.arrays import ArraysTarget
+from jaxtraj._write.lerobot.target import LeRobotTarget
 from jaxtraj._write.outgoing import Outgoing
 from jaxtraj._write.target import Episode, Target, WriteOptions
 
 # By the name for `format=`. A new target adds its line here.
 TARGETS: dict[str, type[Target]] = {
     "arrays": ArraysTarget,
+    "lerobot": LeRobotTarget,
 }
 
 

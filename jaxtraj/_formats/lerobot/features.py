@@ -18,7 +18,7 @@ from jaxtraj._formats.lerobot.layout import Layout, as_number
 
 MAX_FEATURES = 10_000
 MAX_DEPTH = 32
-_RENAMES = {"next.reward": "reward", "next.done": "done", "next.success": "success"}
+RENAMES = {"next.reward": "reward", "next.done": "done", "next.success": "success"}
 # What LeRobot assumes where a depth video does not say; in metres.
 _DEPTH_DEFAULTS = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5, "use_log": True}
 _DEPTH_CODES = 4096
@@ -107,15 +107,9 @@ def list_features(layout: Layout) -> tuple[list[Feature], dict[str, str]]:
     if not any(_is_valid(feature.name) for feature in features):
         raise FormatError(str(features[0].refusal), file=layout.info_path)
     usual = {feature: feature.path for feature in features}
-    claims = collections.Counter(usual.values())
-    for feature in features:
-        if claims[feature.path] > 1 and _is_valid(feature.name):
-            feature.path = feature.name.replace(".", "/")
-    # Text loads only when it is named, so it takes no branch's place.
-    leaves = {f.path for f in features if f.dtype not in ("string", "binary") and not f.refusal}
+    _settle_paths(features)
     by_path: dict[str, Feature] = {}
     for feature in features:
-        feature.path = _beside_leaves(feature.path, leaves)
         if feature.dtype == "video" and feature.refusal is None:
             layout.require_template(feature.name)
         if (first := by_path.setdefault(feature.path, feature)) is not feature:
@@ -125,6 +119,24 @@ def list_features(layout: Layout) -> tuple[list[Feature], dict[str, str]]:
             )
     former = {path: usual[f] for path, f in by_path.items() if path != usual[f]}
     return list(by_path.values()), former
+
+
+def tree_paths(declared: dict[str, Any]) -> dict[str, str]:
+    """The path that each of these features loads under."""
+    features = [_feature(name, declaration) for name, declaration in declared.items()]
+    _settle_paths(features)
+    return {feature.name: feature.path for feature in features}
+
+
+def _settle_paths(features: list[Feature]) -> None:
+    claims = collections.Counter(feature.path for feature in features)
+    for feature in features:
+        if claims[feature.path] > 1 and _is_valid(feature.name):
+            feature.path = feature.name.replace(".", "/")
+    # Text loads only when it is named, so it takes no branch's place.
+    leaves = {f.path for f in features if f.dtype not in ("string", "binary") and not f.refusal}
+    for feature in features:
+        feature.path = _beside_leaves(feature.path, leaves)
 
 
 def _feature(name: str, declared: dict[str, Any]) -> Feature:
@@ -143,7 +155,7 @@ def _feature(name: str, declared: dict[str, Any]) -> Feature:
             "parts. Rename it, or remove it from `meta/info.json`."
         )
         return Feature(name, name.replace("/", ".") or ".", dtype, shape, details, refusal)
-    parts = re.split(r"[./]", _RENAMES.get(name, name))
+    parts = re.split(r"[./]", RENAMES.get(name, name))
     if parts[0] == "observation":
         parts[0] = "obs"
     feature = Feature(name, "/".join(parts), dtype, shape, details)

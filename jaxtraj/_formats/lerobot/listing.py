@@ -13,7 +13,7 @@ from jaxtraj._io.files import File
 from jaxtraj._io.metadata import read_json_lines
 
 # Where the episode's rows and frames are, and statistics: of no use as meta.
-_PLUMBING = ("stats/", "data/", "videos/", "meta/", "dataset_from_index", "dataset_to_index")
+PLUMBING = ("stats/", "data/", "videos/", "meta/", "dataset_from_index", "dataset_to_index")
 # The text is a pandas index, which older writers left unnamed.
 _TASK_COLUMNS = ("task", "__index_level_0__")
 _MAX_LENGTH = 2**31
@@ -53,7 +53,7 @@ class Listed:
 
 @functools.lru_cache(maxsize=16)
 def _meta_keys(keys: tuple[str, ...]) -> list[str]:
-    return [key for key in keys if not key.startswith(_PLUMBING)]
+    return [key for key in keys if not key.startswith(PLUMBING)]
 
 
 def list_episodes(layout: Layout) -> tuple[list[Listed], dict[str, FormatError]]:

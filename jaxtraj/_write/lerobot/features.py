@@ -1,0 +1,193 @@
+"""Which feature each leaf becomes, and what is lost on the way."""
+
+import collections
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxtraj._base.errors import FormatError, listing
+from jaxtraj._base.loose_values import as_dict
+from jaxtraj._base.paths import root
+from jaxtraj._columns.column import TEXT
+from jaxtraj._columns.frames import frames_in, has_channels_first
+from jaxtraj._containers.video.encoder import CODEC, MAX_SIDE, SETTINGS, pixel_format
+from jaxtraj._formats.lerobot.features import MAX_DEPTH, RENAMES, tree_paths
+from jaxtraj._write.target import Episode, Layout, Spec
+
+# The columns that LeRobot finds a step by. They are always made anew.
+COUNTERS: dict[str, np.dtype] = {
+    "timestamp": np.dtype(np.float32),
+    **dict.fromkeys(("frame_index", "episode_index", "index", "task_index"), np.dtype(np.int64)),
+}
+# Anything smaller is a grid of symbols or the like, whose values a codec would destroy.
+MIN_VIDEO_SIDE = 16
+_MAX_AXES = 5
+_MAX_NAME_BYTES = 200
+_RESERVED = ("task", "language_persistent", "language_events")
+_NOT_IN_A_FOLDER_NAME = re.compile(r'[\\:*?"<>|]')
+_RENAME = "Give it another name with `rename`, or leave it out with `exclude`."
+
+
+class Feature(NamedTuple):
+    """A video, or a column of the table. `shape` is that of one step."""
+
+    name: str
+    path: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def is_video(self) -> bool:
+        if self.dtype != np.uint8 or len(self.shape) != 3 or self.shape[2] != 3:
+            return False
+        return min(self.shape[:2]) >= MIN_VIDEO_SIDE and max(self.shape) <= MAX_SIDE
+
+    @property
+    def is_text(self) -> bool:
+        return self.dtype == TEXT
+
+    @property
+    def dims(self) -> int:
+        """How many values each statistic of a column has."""
+        return self.shape[-1] if self.shape else 1
+
+    def declaration(self, fps: float, names: Any) -> dict[str, Any]:
+        """For `meta/info.json`. `names` are the source's, which are kept if they still fit."""
+        if not self.is_video:
+            groups = names.values() if isinstance(names, Mapping) else [names]
+            count = sum(len(group) for group in groups if isinstance(group, list | tuple))
+            return {
+                "dtype": "string" if self.is_text else self.dtype.name,
+                "shape": list(self.shape or [1]),
+                "names": names if count == math.prod(self.shape) else None,
+            }
+        height, width, _ = self.shape
+        video = {"height": height, "width": width, "codec": CODEC, "fps": fps, "channels": 3}
+        video |= {"pix_fmt": pixel_format(height, width), **SETTINGS}
+        details = {f"video.{key}": value for key, value in video.items()}
+        return {
+            "dtype": "video",
+            "shape": list(self.shape),
+            "names": ["height", "width", "channels"],
+            "info": details | {"has_audio": False, "is_depth_map": False},
+        }
+
+
+def stored_layout(episode: Episode) -> Layout:
+    """Of the leaves that become features, which never have a terminal row."""
+    return {
+        path: Spec(rows.shape, _stored_dtype(path, rows.dtype), False)
+        for path, rows in episode.leaves.items()
+        if path not in COUNTERS and 0 not in rows.shape
+    }
+
+
+def _stored_dtype(path: str, dtype: np.dtype) -> np.dtype:
+    """LeRobot normalises all observations and actions, used or not, and fails on a bool."""
+    is_normalised = root(path) == "obs" or path.startswith(("observation", "action"))
+    return np.dtype(np.float32) if is_normalised and dtype.kind == "b" else dtype
+
+
+def features_of(layout: Layout) -> list[Feature]:
+    """Then the counters. Raises `FormatError` for a leaf that LeRobot could not read."""
+    names = {path: name for name, path in RENAMES.items() if name.replace(".", "/") not in layout}
+    features = []
+    for path, (shape, dtype, _) in layout.items():
+        name = names.get(path) or re.sub(r"^obs(?=/|$)", "observation", path).replace("/", ".")
+        features.append(Feature(name, path, shape, dtype))
+    features += [Feature(name, name, (), dtype) for name, dtype in COUNTERS.items()]
+    claims = collections.Counter(f.name for f in features)
+    # Some file systems ignore case.
+    folders = collections.Counter(f.name.casefold() for f in features if f.is_video)
+    for f in features:
+        is_shared = claims[f.name] > 1 or (f.is_video and folders[f.name.casefold()] > 1)
+        if cause := _refusal(f, is_shared):
+            raise FormatError(cause, key=f.path)
+    return features
+
+
+def _refusal(feature: Feature, is_shared: bool) -> str | None:
+    name, _, shape, dtype = feature
+    parts = name.split(".")
+    if is_shared or name in _RESERVED:
+        owner = "another leaf has too" if is_shared else "it keeps for itself"
+        return f"in LeRobot it would have the name {name!r}, which {owner}. {_RENAME}"
+    is_no_folder = _NOT_IN_A_FOLDER_NAME.search(name) or len(ascii(name)) > _MAX_NAME_BYTES
+    is_odd = not (all(parts) and name.isprintable()) or len(parts) > MAX_DEPTH
+    if is_odd or (feature.is_video and is_no_folder):
+        kind = "a folder of videos" if feature.is_video else "a feature"
+        return f"in LeRobot it would have the name {name!r}, which {kind} cannot have. {_RENAME}"
+    if feature.is_text:
+        if shape:
+            return "LeRobot holds one text for each step, not several. Leave it out with `exclude`."
+    elif dtype.type.__module__ != "numpy" or dtype.kind not in "biuf" or dtype.itemsize > 8:
+        return f"LeRobot has no {dtype}. Convert it with `dtypes`, or leave it out with `exclude`."
+    if len(shape) > _MAX_AXES:
+        return (
+            f"a step has {len(shape)} axes, and LeRobot holds at most {_MAX_AXES}. Reshape it with "
+            "`derive`, or leave it out with `exclude`."
+        )
+    return None
+
+
+def losses(episode: Episode, features: list[Feature]) -> Iterator[str]:
+    """Warnings about what will not come back as it was, or will not serve LeRobot's policies."""
+    loaded = tree_paths({f.name: f.declaration(1, None) for f in features})
+    by_name = {feature.name: feature for feature in features}
+    inputs = [by_name.get(name) for name in ("action", "observation.state")]
+    affected = {
+        "LeRobot has one observation for each action, so the terminal observations of {} are left "
+        "out. To keep them, select 'next_obs' too.": [
+            path
+            for path, rows in episode.leaves.items()
+            if rows.has_terminal and f"next_{path}" not in episode.leaves
+        ],
+        "LeRobot has no goal observations, so {} are left out. To keep them, select 'goal_obs' "
+        "too.": [path for path in episode.goals if path not in episode.leaves],
+        "The leaves {} hold no values, and are left out.": [
+            path for path, rows in episode.leaves.items() if 0 in rows.shape
+        ],
+        f"Only uint8[H, W, 3] frames of {MIN_VIDEO_SIDE} to {MAX_SIDE} pixels a side become "
+        "videos. The frames of {} are stored exactly, as arrays in the table, which LeRobot reads "
+        "slowly and its policies do not take for cameras. Leave them out if they are not needed.": [
+            f.path for f in features if not f.is_video and _has_frames(f)
+        ],
+        "LeRobot's policies take every video as an input, and so would see {}. Leave them out, or "
+        "set the policy's `input_features`.": [
+            f.path for f in features if f.is_video and root(f.path) in ("next_obs", "goal_obs")
+        ],
+        "LeRobot cannot normalise bools, so {} are stored as float32 zeros and ones.": [
+            f.path
+            for f in features
+            if f.path not in COUNTERS and episode.leaves[f.path].dtype != f.dtype
+        ],
+        "LeRobot would normalise the integers of {} by statistics that are cut to integers. To "
+        "train on them there, make them floats with `dtypes`.": [
+            f.path for f in inputs if f and f.dtype.kind in "iu"
+        ],
+        "LeRobot stores a vector of one value as a scalar, so {} will load with shape ().": [
+            f.path for f in features if f.shape == (1,)
+        ],
+        "LeRobot's names nest at every dot, so some leaves will load under another path: {}.": [
+            f"{f.path} -> {loaded[f.name]}" for f in features if loaded[f.name] != f.path
+        ],
+        "Most of LeRobot's policies need a vector at {}, which the episodes lack. Make it with "
+        "`derive` or `rename`.": [
+            path for path, f in zip(("action", "obs/state"), inputs) if not f or len(f.shape) != 1
+        ],
+    }
+    return (text.format(listing(paths)) for text, paths in affected.items() if paths)
+
+
+def declarations(features: list[Feature], fps: float, info: Mapping[str, Any]) -> dict[str, Any]:
+    names = as_dict(info.get("names"))
+    return {f.name: f.declaration(fps, names.get(f.path)) for f in features}
+
+
+def _has_frames(feature: Feature) -> bool:
+    _, path, shape, dtype = feature
+    frames = frames_in(path, shape, dtype)
+    return bool(frames and frames.is_certain) or has_channels_first(path, shape, dtype)

@@ -1,0 +1,158 @@
+"""One episode's table and videos, written a block at a time and measured on the way."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import BinaryIO
+
+import numpy as np
+
+from jaxtraj._base.errors import listing
+from jaxtraj._base.threads import default_threads, for_each
+from jaxtraj._containers.arrow.encoder import write_parquet
+from jaxtraj._containers.video.encoder import encode_video
+from jaxtraj._write.lerobot.features import COUNTERS, Feature
+from jaxtraj._write.lerobot.ledger import Ledger
+from jaxtraj._write.lerobot.statistics import (
+    Statistics,
+    count_pixels,
+    merged,
+    moments,
+    of_pixels,
+    quantiles,
+)
+from jaxtraj._write.target import Episode
+
+BLOCK_BYTES = 4 << 20
+# LeRobot refuses a frame whose time is further than this from the step's, unless told otherwise.
+_TOLERANCE_S = 1e-4
+
+
+class Steps:
+    """The episode that follows those of the ledger.
+
+    Attributes:
+        statistics: By feature, after `write`.
+        pixels: Each video's `count_pixels`, after `write`.
+    """
+
+    def __init__(self, episode: Episode, ledger: Ledger, task_numbers: Sequence[int]) -> None:
+        self._episode, self._ledger, self._length = episode, ledger, episode.length
+        self._changes = np.array([step for step, _ in episode.tasks])
+        self._task_numbers = np.array(task_numbers, np.int64)
+        self._columns = [feature for feature in ledger.features if not feature.is_video]
+        row_bytes = sum(math.prod(f.shape) * f.dtype.itemsize for f in self._columns)
+        self._starts = range(0, self._length, max(1, BLOCK_BYTES // row_bytes))
+        self._only_block: dict[str, np.ndarray] = {}
+        self.statistics: dict[str, Statistics] = {}
+        self.pixels: dict[str, np.ndarray] = {}
+
+    def write(self, table: BinaryIO, videos: Sequence[BinaryIO]) -> None:
+        """The table and each video in a thread of their own."""
+        threads = max(1, default_threads() // max(1, len(videos)))
+        jobs = [
+            functools.partial(self._write_video, feature, stream, threads)
+            for feature, stream in zip(self._ledger.videos, videos)
+        ]
+        for_each(lambda job: job(), [*jobs, functools.partial(self._write_table, table)])
+
+    def inspect(self, notice: Callable[[str], None]) -> None:
+        """Warns of what only the values show, after `write`."""
+        measured = [f for f in self._columns if not f.is_text]
+        if odd := [
+            f.path for f in measured if not np.isfinite(self.statistics[f.name]["std"]).all()
+        ]:
+            notice(
+                f"Some values of {listing(odd)} are NaN or infinite, and so are their statistics. "
+                "A policy that normalises by them cannot train. `jaxtraj check` finds them."
+            )
+        unsigned = [f for f in measured if f.dtype == np.uint64]
+        if odd := [f.path for f in unsigned if self.statistics[f.name]["max"].max() >= 2**63]:
+            notice(f"LeRobot cannot read integers of 2**63 and more, as {listing(odd)} has.")
+        if odd := [name for name in COUNTERS if self._replaces(name)]:
+            notice(
+                f"LeRobot finds steps by {listing(odd)}, so those leaves are replaced by its own "
+                "numbering. To keep their values, give them other names with `rename`."
+            )
+        rounding = np.spacing(np.float32(self._length / self._ledger.fps)) / 2
+        if self._ledger.videos and rounding > _TOLERANCE_S:
+            notice(
+                "An episode is so long that LeRobot's float32 timestamps may miss its late frames. "
+                f"Open the dataset there with tolerance_s={0.25 / self._ledger.fps:.2g}."
+            )
+        outcome, flags = self._episode.meta.get("success"), self._episode.leaves.get("success")
+        last = flags.read(self._length - 1, self._length).ravel().tolist() if flags else []
+        if outcome is not None and last == [not outcome]:
+            notice(
+                "An episode's `success` is not the last step's of the leaf 'success', which is "
+                "what `load` will give. Rename that leaf to keep both."
+            )
+
+    def _write_video(self, feature: Feature, stream: BinaryIO, threads: int) -> None:
+        counts = self.pixels[feature.name] = np.zeros((3, 256), np.int64)
+        rows = self._episode.leaves[feature.path]
+
+        def counted() -> Iterator[np.ndarray]:
+            for frames in rows.blocks(self._length):
+                counts[:] += count_pixels(frames)
+                yield frames
+
+        encode_video(stream, counted(), self._ledger.fps, threads, "lerobot")
+        self.statistics[feature.name] = of_pixels(counts) | {"count": np.array([self._length])}
+
+    def _write_table(self, stream: BinaryIO) -> None:
+        found: dict[Feature, Statistics] = {}
+
+        def measured() -> Iterator[dict[str, np.ndarray]]:
+            for start in self._starts:
+                block = {feature.name: self._read(feature, start) for feature in self._columns}
+                for feature in self._columns:
+                    values = block[feature.name]
+                    if not feature.is_text:
+                        own = moments(values.reshape(-1, feature.dims))
+                        found[feature] = merged(found.get(feature), own)
+                    if feature.path not in COUNTERS:
+                        self._episode.leaves[feature.path].advance(values.nbytes)
+                if len(self._starts) == 1:
+                    self._only_block = block
+                yield block
+
+        write_parquet(stream, measured())
+        for feature, own in found.items():
+            blocks = functools.partial(self._blocks, feature)
+            own |= quantiles(blocks, int(own["count"][0]), feature.dims, feature.dtype)
+            self.statistics[feature.name] = own | {"count": np.array([self._length])}
+
+    def _blocks(self, feature: Feature) -> Iterator[np.ndarray]:
+        return (self._read(feature, start).reshape(-1, feature.dims) for start in self._starts)
+
+    def _read(self, feature: Feature, start: int) -> np.ndarray:
+        if feature.name in self._only_block:
+            return self._only_block[feature.name]
+        stop = min(start + self._starts.step, self._length)
+        if feature.path in COUNTERS:
+            return self._counter(feature.name, np.arange(start, stop)).astype(feature.dtype)
+        values = self._episode.leaves[feature.path].read(start, stop)
+        values = values.astype(feature.dtype, copy=False)
+        return values[:, 0] if feature.shape == (1,) else values
+
+    def _counter(self, name: str, steps: np.ndarray) -> np.ndarray:
+        if name == "timestamp":
+            return steps / self._ledger.fps
+        if name == "episode_index":
+            return np.full_like(steps, self._ledger.episodes)
+        if name == "task_index":
+            return self._task_numbers[np.searchsorted(self._changes, steps, "right") - 1]
+        return steps + self._ledger.steps if name == "index" else steps
+
+    def _replaces(self, name: str) -> bool:
+        """Whether the episode has a leaf of this counter's name, with other values."""
+        if (rows := self._episode.leaves.get(name)) is None:
+            return False
+        start = 0
+        for values in rows.blocks():
+            own = self._counter(name, np.arange(start, start + len(values)))
+            if values.tolist() != own.astype(COUNTERS[name]).tolist():
+                return True
+            start += len(values)
+        return False

@@ -1,0 +1,243 @@
+"""Adding episodes to a LeRobot dataset, so that it is whole after each of them."""
+
+import functools
+import json
+import math
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxtraj._base.errors import FormatError, listing, warn
+from jaxtraj._base.progress import progress_bar
+from jaxtraj._columns.column import TEXT
+from jaxtraj._containers.arrow.table import open_table
+from jaxtraj._containers.arrow.values import arrow, to_numpy
+from jaxtraj._formats.lerobot.layout import as_number
+from jaxtraj._io.changing_files import locked, remove_file, written_in_order
+from jaxtraj._io.locations import Location
+from jaxtraj._io.new_files import is_draft
+from jaxtraj._write.lerobot import ledger as files
+from jaxtraj._write.lerobot.features import (
+    Feature,
+    declarations,
+    features_of,
+    losses,
+    stored_layout,
+)
+from jaxtraj._write.lerobot.ledger import Ledger, numbered
+from jaxtraj._write.lerobot.meta import meta_columns
+from jaxtraj._write.lerobot.statistics import quantiles
+from jaxtraj._write.lerobot.steps import Steps
+from jaxtraj._write.target import Episode, Target, WriteOptions, require_same
+
+# Written first, so that even a folder with no finished episode is known as ours.
+_MARK = "meta/jaxtraj.json"
+_OWN_FILE = re.compile(
+    r"meta/(jaxtraj\.json|info\.json|stats\.json|tasks\.parquet)"
+    r"|(data|meta/episodes|videos/[^/]+)/chunk-\d+/file-\d+\.(parquet|mp4)"
+)
+# Keys of `Episodes.info` that are written anew, or that tell of a load and not of the data.
+_INFO_KEYS = {
+    *("format", "env_id", "fps", "splits", "skipped", "notices", "names", "robot_type"),
+    *("codebase_version", "features", "data_path", "video_path", "chunks_size"),
+    *("data_files_size_in_mb", "video_files_size_in_mb"),
+    *(f"total_{what}" for what in ("episodes", "frames", "tasks", "videos", "chunks")),
+}
+_MAX_FPS = 10_000
+
+
+class LeRobotTarget(Target):
+    """Writers take turns by a lock on the folder, and each catches up with the others first."""
+
+    format = "lerobot"
+
+    def __init__(self, folder: Location, options: WriteOptions) -> None:
+        super().__init__(folder, options)
+        if options.jpeg is not None:
+            raise ValueError("`jpeg` is for format='arrays'. LeRobot's frames are stored as video.")
+        arrow("lerobot")
+        self._noticed: set[str] = set()
+        self._tasks: dict[str, int] = {}
+        self._rows = None  # The last part of the list, unless it is full or has not been read.
+        self._is_current = False
+        self._ledger = files.read_ledger(folder) if options.append else None
+        fps = options.fps or (self._ledger and self._ledger.fps) or options.info.get("fps")
+        if (rate := as_number(fps)) is None or not 1 / _MAX_FPS <= rate <= _MAX_FPS:
+            raise ValueError(
+                f"LeRobot needs the steps per second, up to {_MAX_FPS}, and "
+                f"{'the dataset does not tell them' if fps is None else f'{fps!r} will not do'}. "
+                "Pass `fps`, such as fps=20, or --fps on the command line."
+            )
+        self._fps = int(rate) if rate.is_integer() else rate
+        self._require_same_rate()
+
+    @classmethod
+    def holds_dataset(cls, folder: Location) -> bool:
+        return (folder / _MARK).find() is not None
+
+    @classmethod
+    def foreign_files(cls, folder: Location) -> list[str]:
+        names = _files_in(folder)
+        foreign = [n for n in names if not (_OWN_FILE.fullmatch(n) or is_draft(n.split("/")[-1]))]
+        try:
+            files.read_ledger(folder)
+        except FormatError:
+            foreign.append("episodes that another program wrote")
+        return foreign
+
+    def require_match(self, episode: Episode) -> None:
+        layout = stored_layout(episode)
+        if self._ledger is None:
+            features_of(layout)
+        else:
+            require_same(layout, self._ledger.layout)
+
+    def add(self, episode: Episode) -> None:
+        with locked(self.folder.path):
+            self._catch_up()
+            self.require_match(episode)
+            self._is_current = False  # Until all of it is written.
+            self._add(episode, self._ledger or self._first_ledger(episode))
+            self._is_current = True
+
+    def close(self) -> None:
+        """Adds the quantiles, which take a pass over all tables."""
+        if not self.holds_dataset(self.folder):
+            return
+        with locked(self.folder.path):
+            self._catch_up()
+            if (ledger := self._ledger) is None:
+                return
+            found = {}
+            columns = [feature for feature in ledger.features if feature.name in ledger.moments]
+            with progress_bar(None, "Quantiles", len(columns), "leaf") as advance:
+                for feature in columns:
+                    rows = ledger.steps * math.prod(feature.shape[:-1])
+                    blocks = functools.partial(self._stored_values, feature, ledger.episodes)
+                    found[feature.name] = quantiles(blocks, rows, feature.dims, feature.dtype)
+                    advance(1)
+            with written_in_order(self._paths(files.STATS, files.INFO)) as (stats, info):
+                ledger.write_stats(stats, found)
+                ledger.write_info(info, len(self._tasks))
+
+    def _add(self, episode: Episode, before: Ledger) -> None:
+        for message in losses(episode, before.features):
+            self._notice(message)
+        meta, kinds = meta_columns(episode.meta, before.meta_kinds, self._notice)
+        texts = [self._unknown_task(episode) if text is None else text for _, text in episode.tasks]
+        tasks = self._tasks
+        if self._ledger is None or not all(text in tasks for text in texts):
+            known = dict.fromkeys([*tasks, *self.options.tasks, *texts])
+            tasks = {text: number for number, text in enumerate(known)}
+        steps = Steps(episode, before, [tasks[text] for text in texts])
+
+        number = before.episodes
+        part = number // files.EPISODES_PER_LIST
+        own = [numbered(files.TABLE, number)]
+        own += [numbered(files.VIDEO, number, feature.name) for feature in before.videos]
+        names = [*own, *[files.TASKS] * (tasks is not self._tasks)]
+        # LeRobot reads all parts of the list as having the columns of the first.
+        names += [numbered(files.LIST, 0)] * (part > 0 and kinds != before.meta_kinds)
+        names += [numbered(files.LIST, part), files.STATS, files.INFO]
+        if not self.holds_dataset(self.folder):
+            with written_in_order(self._paths(_MARK)) as [mark]:
+                mark.write(json.dumps({"version": files.VERSION}).encode())
+        with written_in_order(self._paths(*names)) as opened:
+            streams = dict(zip(names, opened))
+            steps.write(opened[0], opened[1 : len(own)])
+            steps.inspect(self._notice)
+            ledger = before.after(episode.length, kinds, steps.statistics, steps.pixels)
+            record = before.record(episode.length, list(dict.fromkeys(texts)), steps.statistics)
+            pa = arrow("lerobot")
+            parts = filter(None, [self._rows, pa.Table.from_pylist([record | meta])])
+            rows = pa.concat_tables([ledger.with_meta_columns(p, list(record)) for p in parts])
+            ledger.write_list(streams[numbered(files.LIST, part)], rows := rows.combine_chunks())
+            if part and (first := streams.get(numbered(files.LIST, 0))):
+                widened = ledger.with_meta_columns(files.read_list(self.folder, 0), list(record))
+                ledger.write_list(first, widened)
+            if files.TASKS in streams:
+                files.write_tasks(streams[files.TASKS], list(tasks))
+            ledger.write_stats(streams[files.STATS], {})
+            ledger.write_info(streams[files.INFO], len(tasks))
+        self._ledger, self._tasks = ledger, tasks
+        self._rows = rows if ledger.episodes % files.EPISODES_PER_LIST else None
+
+    def _first_ledger(self, episode: Episode) -> Ledger:
+        info, layout = self.options.info, stored_layout(episode)
+        if lost := [k for k, value in info.items() if k not in _INFO_KEYS and value is not None]:
+            self._notice(f"LeRobot has no place for {listing(lost)} of `info`, which is left out.")
+        leaves = {
+            path: [list(shape), "text" if dtype == TEXT else dtype.name]
+            for path, (shape, dtype, _) in layout.items()
+        }
+        robot = info.get("robot_type")
+        declared = declarations(features_of(layout), self._fps, info)
+        return Ledger(self._fps, robot if isinstance(robot, str) else None, leaves, declared)
+
+    def _catch_up(self) -> None:
+        """With other writers, and with an `add` that failed or was killed, whose files go."""
+        count = self._ledger.episodes if self._ledger else 0
+        if self._is_current and not (self.folder / numbered(files.TABLE, count)).exists():
+            return
+        self._ledger = ledger = files.read_ledger(self.folder)
+        self._require_same_rate()
+        self._tasks, self._rows = {}, None
+        count = ledger.episodes if ledger else 0
+        if count:
+            self._tasks = {text: n for n, text in enumerate(files.read_tasks(self.folder))}
+        if count % files.EPISODES_PER_LIST:
+            self._rows = files.read_list(self.folder, count // files.EPISODES_PER_LIST)
+        unlisted = [
+            numbered(files.VIDEO, count, n) for n in (self.folder / "videos").folder_names()
+        ]
+        drafts = [name for name in _files_in(self.folder) if is_draft(name.split("/")[-1])]
+        for path in self._paths(*drafts, *unlisted, numbered(files.TABLE, count)):
+            remove_file(path)
+        self._is_current = True
+
+    def _stored_values(self, feature: Feature, episodes: int) -> Iterator[np.ndarray]:
+        for number in range(episodes):
+            file = (self.folder / numbered(files.TABLE, number)).file()
+            with open_table(file, "lerobot") as table:
+                for group, rows in enumerate(table.group_rows()):
+                    for block in table.blocks(feature.name, group, rows):
+                        yield to_numpy(block).reshape(-1, feature.dims)
+
+    def _require_same_rate(self) -> None:
+        if self._ledger is not None and self._ledger.fps != self._fps:
+            raise ValueError(
+                f"{self.folder.path} has fps={self._ledger.fps}, so episodes at {self._fps} cannot "
+                "be appended to it."
+            )
+
+    def _unknown_task(self, episode: Episode) -> str:
+        name = episode.meta.get("env_id") or self.options.info.get("env_id")
+        text = name if isinstance(name, str) else ""
+        self._notice(
+            f"LeRobot needs a task for each step, so episodes that have none get {text!r}. Give "
+            "them one with `with_meta(task=...)`, or with `meta` in `add`."
+        )
+        return text
+
+    def _paths(self, *names: str) -> list[str]:
+        return [(self.folder / name).path for name in names]
+
+    def _notice(self, message: str) -> None:
+        if message not in self._noticed:
+            warn(message)
+            self._noticed.add(message)
+
+
+def _files_in(folder: Location, depth: int = 4) -> list[str]:
+    """By slash path, with hidden ones. A folder that is deeper than any of ours counts as one."""
+    folders = set(folder.folder_names()) if depth > 1 else set()
+    return [
+        path
+        for name in folder.names()
+        for path in (
+            [f"{name}/{inner}" for inner in _files_in(folder / name, depth - 1)]
+            if name in folders
+            else [name]
+        )
+    ]
