@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import ROOT
+from public_layouts import write_public_layouts
 from samples import write_sample, writers
 
 import jaxtraj
@@ -30,6 +31,7 @@ def datasets(tmp_path_factory):
         shutil.copy(ROOT / "examples" / "data" / f"pickcube{suffix}", folder / f"demo{suffix}")
     for name in writers():
         write_sample(name, folder)
+    write_public_layouts(folder)
     return folder
 
 

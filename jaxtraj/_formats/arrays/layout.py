@@ -28,6 +28,8 @@ from jaxtraj._formats.arrays.names import Named, name_arrays
 _OBSERVATIONS = ("obs", "next_obs")
 # These have a row for each step, so another number of rows is damage.
 _PER_STEP = ("action", "reward")
+# In an episode of one step, these are taken for single values and not for rows.
+_OF_THE_EPISODE = ("success", "seed", "task")
 _ABOUT_THE_FILE = ("meta", "metadata")
 
 
@@ -79,7 +81,9 @@ def lay_out(stored: Arrays, options: Mapping[str, Any], rename: Mapping[str, str
     layout = Layout({}, edges, [stop - start for start, stop in itertools.pairwise(edges)])
     tables = {mark.name for mark in marks if not mark.is_flags}
     for name, array in stored.items():
-        if name not in tables:
+        if steps == 1 and names[name].final in _OF_THE_EPISODE and isinstance(array, StoredArray):
+            _set_aside(layout, names[name], array, array.shape)
+        elif name not in tables:
             _place(layout, names[name], array)
     return layout
 

@@ -115,8 +115,12 @@ def usual_marks(arrays: Arrays, steps: int) -> list[Mark]:
     for mark in others:
         if not set(mark.cuts) <= set(cuts):
             problem = problem or f"{mark.name!r} may mark episodes, but has no usual name."
+            if mark.kind not in KINDS:
+                problem += (
+                    " No option cuts by it; `jaxtraj.from_steps` takes ends that you compute."
+                )
     if problem is not None:
-        raise Doubt(problem, choices([*marks, *others]))
+        raise Doubt(problem, choices(possible_marks(arrays, steps)))
     return marks
 
 
