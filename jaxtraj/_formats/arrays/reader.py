@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.errors import FormatError, Unsupported
+from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.loose_values import as_bool, as_int
 from jaxtraj._base.paths import Wants, natural_key, overlaps
 from jaxtraj._base.recent import RECENT
@@ -23,10 +24,11 @@ from jaxtraj._formats.arrays.advice import conversion, explain, group_pattern, l
 from jaxtraj._formats.arrays.layout import Layout, lay_out
 from jaxtraj._formats.arrays.marks import KINDS, Doubt
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader, ReadOptions
+from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
 from jaxtraj._io.metadata import read_json, wrong_content
 
-SUFFIXES = (".npz", ".h5", ".hdf5", ".hdf")
+_SUFFIXES = (".npz", ".h5", ".hdf5", ".hdf")
 _TASK_KEYS = ("task", "instruction", "language_instruction", "language", "language_raw")
 _FOLDER_JSON = ("meta.json", "metadata.json")
 # No image file is shorter.
@@ -185,22 +187,16 @@ class ArraysReader(Reader):
     def _json_beside(self, stem: str) -> dict[str, Any]:
         """The one of the file's own name, or else that of a folder that holds just this file."""
         folder = self.location.parent
+        key = "folder of arrays", folder.path, id(self.options)
+        beside = RECENT.get(key, lambda: (_Folder(folder, self.options), 0))
+        beside.visits += 1
         for name in (f"{stem}.json", *_FOLDER_JSON):
-            file = (folder / name).find()
-            if file is not None and (name not in _FOLDER_JSON or self._is_alone(folder)):
+            if (file := beside.find(name)) and (name not in _FOLDER_JSON or beside.has_one_file):
                 try:
                     return read_json(file)
                 except FormatError as error:
                     self.notice("unreadable_meta", f"left out of `meta`: {error}")
         return {}
-
-    def _is_alone(self, folder: Location) -> bool:
-        def count() -> tuple[tuple[ReadOptions, int], int]:
-            # The options stand for this load. Holding them keeps their id from being used again.
-            files = sum(name.lower().endswith(SUFFIXES) for name in folder.names())
-            return (self.options, files), 0
-
-        return RECENT.get(("data files", folder.path, id(self.options)), count)[1] <= 1
 
     def _leaf(self, array: StoredArray | Unreadable) -> StoredArray | Unreadable:
         if not isinstance(array, StoredArray):
@@ -225,7 +221,7 @@ class ArraysReader(Reader):
         return FormatError(explain(problem, self.path, arrays, calls))
 
     def _readings(self, arrays: Arrays) -> Iterator[tuple[Mapping[str, Any], Mapping[str, str]]]:
-        """The options and renames under which the arrays would load. Each has been tried."""
+        """Options and renames that cut the arrays without doubt, and last, those for no action."""
 
         def settled(arrays: Arrays, options: Mapping, rename: Mapping) -> list[Mapping]:
             try:
@@ -247,6 +243,29 @@ class ArraysReader(Reader):
             yield from ((own, rename) for own in settled(arrays, options, rename))
         if not found:
             yield options or {"episodes": "/"}, given
+
+
+class _Folder:
+    """What the readers of one load share of a folder, so that a thousand of them list it once.
+
+    A lone file is spared the listing, which would tie its index to whatever lies beside it.
+    """
+
+    def __init__(self, location: Location, load: ReadOptions) -> None:
+        self._location = location
+        self._load = load  # While it is held, no other load can have its id.
+        self.visits = 0
+
+    @cached_property
+    def _names(self) -> frozenset[str]:
+        return frozenset(self._location.names())
+
+    @cached_property
+    def has_one_file(self) -> bool:
+        return sum(name.lower().endswith(_SUFFIXES) for name in self._names) <= 1
+
+    def find(self, name: str) -> File | None:
+        return (self._location / name).find() if self.visits == 1 or name in self._names else None
 
 
 def _check(options: Mapping[str, Any]) -> None:
