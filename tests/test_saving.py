@@ -57,6 +57,7 @@ def assert_round_trip(episodes, path):
 
 
 def real_datasets(folder):
+    yield folder / "public" / "robosuite_raw"  # It has no leaf.
     for note in sorted(folder.glob("**/*.expected.json")):
         stem = note.name.removesuffix(".expected.json")
         yield from (

@@ -117,8 +117,8 @@ def save(
 ) -> None:
     """`Episodes.save`."""
     kind, folder = _target_type(format), _folder(path)
-    if not (len(episodes) and episodes.paths):
-        raise SelectionError("There is nothing to save: no episode, or no leaf, is selected.")
+    if not len(episodes):
+        raise SelectionError("There is nothing to save: no episode is selected.")
     options = WriteOptions(
         _quality(jpeg), _rate(fps), False, episodes.info, episodes.tasks, len(episodes)
     )
