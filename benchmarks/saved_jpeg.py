@@ -2,7 +2,7 @@
 
 python benchmarks/saved_jpeg.py [VIDEO]
 
-The dataset and the peer are those of `lerobot_video.py`.
+The dataset and the peer are those of `lerobot_video.py`. The first run saves it, in a minute or so.
 """
 
 import argparse
@@ -32,10 +32,12 @@ def rows(footage: Path | None = None) -> Iterator[Row]:
     dataset = _dataset("av1", "video", footage)
     resized = jaxtraj.load(dataset, resize={"obs/images": SMALL}, cache="low_dim")
     saved = SCRATCH / f"saved_jpeg_{footage.stem}"
-    began = time.perf_counter()
-    resized.save(saved, jpeg=QUALITY, overwrite=True)
-    seconds = time.perf_counter() - began
-    print(f"Saved {resized.num_steps:,} steps in {seconds:.0f} s.", file=sys.stderr)
+    if not saved.exists():
+        began, unfinished = time.perf_counter(), saved.with_suffix(".unfinished")
+        resized.save(unfinished, jpeg=QUALITY, overwrite=True)
+        unfinished.rename(saved)
+        seconds = time.perf_counter() - began
+        print(f"Saved {resized.num_steps:,} steps in {seconds:.0f} s.", file=sys.stderr)
 
     work = f"AV1 480x640, saved at {SMALL[0]}x{SMALL[1]} with `jpeg={QUALITY}`"
     raw = resized.num_steps * sum(camera.size for camera in resized.spec["obs"]["images"].values())

@@ -284,3 +284,16 @@ def test_a_saved_dataset_does_not_hide_the_files_that_it_came_from(tmp_path):
     jaxtraj.load(tmp_path).trim(1).save(tmp_path / "curated")
     with pytest.raises(jaxtraj.FormatError, match="both a dataset that jaxtraj saved"):
         jaxtraj.load(tmp_path)
+
+
+def test_convert_can_skip_an_episode_whose_frames_are_damaged(tmp_path, capsys):
+    sample = write_sample("saved_dataset", tmp_path)
+    with h5py.File(sample.path / "episode_000001.h5", "r+") as file:
+        file["obs/image/offsets"][5] = 1 << 40
+    command = ["convert", str(sample.path), str(tmp_path / "out"), "--overwrite"]
+    assert main(command) == 3
+    assert main([*command, "--on-error", "skip"]) == 0
+    printed = capsys.readouterr()
+    assert "Saved 3 episodes" in printed.out and "Skipped 1 unreadable" in printed.err
+    expected = jaxtraj.load(sample.path, cache="low_dim")[[0, 2, 3]]
+    assert_equal_datasets(jaxtraj.load(tmp_path / "out"), expected)

@@ -7,7 +7,7 @@ from jaxtraj._base.errors import printable
 from jaxtraj._cli.arguments import add_command, add_dataset, load_arguments
 from jaxtraj._cli.output import ExitCode, counted
 from jaxtraj._load.load import load
-from jaxtraj._write.writer import TARGETS
+from jaxtraj._write.writer import TARGETS, save
 
 
 def register(commands: Any) -> None:
@@ -33,13 +33,16 @@ def register(commands: Any) -> None:
 def run(arguments: argparse.Namespace) -> ExitCode:
     # Frames are read once, so keeping them would gain nothing.
     episodes = load(**load_arguments(arguments), cache="low_dim")
-    episodes.save(
+    saved = save(
+        episodes,
         arguments.output,
         format=arguments.to,
         jpeg=arguments.jpeg,
         fps=arguments.fps,
         overwrite=arguments.overwrite,
+        skips=arguments.on_error == "skip",
     )
+    episodes = episodes[saved]
     amount = f"{counted(len(episodes), 'episode')}, {counted(episodes.num_steps, 'step')}"
     print(printable(f"Saved {amount} in {arguments.output}"))
     return ExitCode.DONE

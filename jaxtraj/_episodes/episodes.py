@@ -43,7 +43,7 @@ class Episodes(Sequence[Tree]):
 
     __module__ = "jaxtraj"
     # Writing needs the formats, which lie above this package; see `provide_saving`.
-    _saver: ClassVar[Callable[..., None]]
+    _saver: ClassVar[Callable[..., object]]
 
     def __init__(
         self,
@@ -387,7 +387,7 @@ class Episodes(Sequence[Tree]):
 # What other packages may know of the inside of `Episodes`, and do with it.
 
 
-def provide_saving(save: Callable[..., None]) -> None:
+def provide_saving(save: Callable[..., object]) -> None:
     """Gives `Episodes.save` its work to do. The top of the package calls this once."""
     Episodes._saver = save
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from jaxtraj._base.arguments import one_of, whole_number
-from jaxtraj._base.errors import FormatError, SelectionError, listing
+from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._columns.streamed import StreamedColumn
 from jaxtraj._episodes.build import one_episode
@@ -114,16 +114,16 @@ def save(
     jpeg: int | None,
     fps: float | None,
     overwrite: bool,
-) -> None:
-    """`Episodes.save`."""
+    skips: bool = False,
+) -> list[int]:
+    """`Episodes.save`. With `skips`, it goes on past unreadable episodes. Returns those saved."""
     kind, folder = _target_type(format), _folder(path)
     if not len(episodes):
         raise SelectionError("There is nothing to save: no episode is selected.")
-    options = WriteOptions(
-        _quality(jpeg), _rate(fps), False, episodes.info, episodes.tasks, len(episodes)
-    )
+    count = None if skips else len(episodes)
+    options = WriteOptions(_quality(jpeg), _rate(fps), False, episodes.info, episodes.tasks, count)
     if not _is_taken(folder):
-        return _write(episodes, kind, folder, options)
+        return _write(episodes, kind, folder, options, skips)
     if not overwrite:
         raise FileExistsError(
             f"{folder.path} already exists. Choose another path, or pass overwrite=True."
@@ -131,18 +131,32 @@ def save(
     folder = folder.resolved()
     _require_replaceable(folder, episodes)
     with replacing_folder(folder.path) as draft:
-        _write(episodes, kind, Location(draft), options)
+        saved = _write(episodes, kind, Location(draft), options, skips)
         _require_replaceable(folder, episodes)  # Hours may have passed.
+    return saved
 
 
-def _write(episodes: Episodes, kind: type[Target], folder: Location, options: WriteOptions) -> None:
-    outgoing = Outgoing(episodes)
+def _write(
+    episodes: Episodes, kind: type[Target], folder: Location, options: WriteOptions, skips: bool
+) -> list[int]:
+    outgoing, saved, errors = Outgoing(episodes), [], []
     with (
         contextlib.closing(_opened(kind, folder, options)) as target,
         progress_bar(None, "Saving", outgoing.nbytes, "B") as advance,
     ):
-        for episode in outgoing.each(advance):
-            _add(target, episode)
+        for number, episode in enumerate(outgoing.each(advance)):
+            try:
+                _add(target, episode)
+                saved.append(number)
+            except FormatError as error:
+                if not skips or isinstance(error, OSError):
+                    raise
+                errors.append(str(error))
+        if not saved:
+            raise FormatError(f"No episode could be saved. The first: {errors[0]}")
+    if errors:
+        warn(f"Skipped {len(errors)} unreadable episode(s):\n  " + "\n  ".join(errors))
+    return saved
 
 
 def _opened(kind: type[Target], folder: Location, options: WriteOptions) -> Target:
