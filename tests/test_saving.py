@@ -18,6 +18,7 @@ from samples import write_sample
 from samples.frames import smooth_frames
 
 import jaxtraj
+from jaxtraj._base.progress import progress_bar
 from jaxtraj._cli.main import main
 
 GOLDEN = ROOT / "tests" / "recordings" / "saved" / "version_1"
@@ -248,7 +249,9 @@ def test_memory_is_bounded_however_long_an_episode_is(jpeg, tmp_path, monkeypatc
 
 def test_damage_stays_with_its_episode_and_a_newer_version_is_refused(tmp_path):
     some_episodes().with_meta(splits=["train"] * 3).save(tmp_path)
-    assert len(jaxtraj.load(tmp_path / "episode_00000[12].h5")) == 2
+    for format in (None, "arrays"):
+        some = jaxtraj.load(tmp_path / "episode_00000[12].h5", format=format)
+        assert [meta["task"] for meta in some.meta] == ["stack", "pour"]
     os.truncate(tmp_path / "episode_000000.h5", 900)
     with h5py.File(tmp_path / "episode_000001.h5", "r+") as file:
         del file["reward"]
@@ -297,3 +300,10 @@ def test_convert_can_skip_an_episode_whose_frames_are_damaged(tmp_path, capsys):
     assert "Saved 3 episodes" in printed.out and "Skipped 1 unreadable" in printed.err
     expected = jaxtraj.load(sample.path, cache="low_dim")[[0, 2, 3]]
     assert_equal_datasets(jaxtraj.load(tmp_path / "out"), expected)
+
+
+def test_the_progress_bar_ends_at_its_total(tmp_path, monkeypatch, capsys):
+    always = lambda show, *rest: progress_bar(True, *rest)  # noqa: E731
+    monkeypatch.setattr("jaxtraj._write.writer.progress_bar", always)
+    some_episodes().trim(end=1).select(["*", *IMPLIED]).save(tmp_path)
+    assert "Saving: 100%" in capsys.readouterr().err.split("\r")[-1]

@@ -12,6 +12,7 @@ from jaxtraj._formats import FORMATS, READERS
 from jaxtraj._formats.arrays.advice import conversion
 from jaxtraj._formats.arrays.reader import ArraysReader
 from jaxtraj._formats.reader import Probe, Reader
+from jaxtraj._formats.saved.reader import SavedReader
 from jaxtraj._io.faults import AccessError
 from jaxtraj._io.journal import Journal
 from jaxtraj._io.locations import Location
@@ -164,7 +165,7 @@ class _Search:
                     )
                 return
             probe = Probe(location)
-            is_forced = self._format == ArraysReader.format
+            is_forced = self._format == ArraysReader.format and not SavedReader.recognises(probe)
             if is_forced and (probe.is_hdf5 or (is_named and ArraysReader.recognises(probe))):
                 self.plain.append((ArraysReader, location))
             elif (reader := _recognise(probe)) is None:
