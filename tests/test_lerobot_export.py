@@ -14,6 +14,7 @@ import pytest
 from helpers import ROOT, assert_same, flat, load, run_script
 
 import jaxtraj
+from jaxtraj._cli.main import main
 from jaxtraj._write import target
 from jaxtraj._write.lerobot import ledger, statistics, steps
 
@@ -331,3 +332,51 @@ def test_memory_is_bounded_and_cameras_are_encoded_at_once(tmp_path, monkeypatch
         assert tracemalloc.get_traced_memory()[1] < image.nbytes / 2
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("failing_row", [0, 3])
+def test_a_source_that_fails_leaves_the_dataset_as_it_was(tmp_path, monkeypatch, failing_row):
+    def failing(rows, start, stop, read=target.Rows.read):
+        if len(rows.shape) == 3 and start >= failing_row:
+            raise OSError(errno.EIO, "no frames")
+        return read(rows, start, stop)
+
+    write(tmp_path, [tree(0)])
+    before = contents(tmp_path)
+    monkeypatch.setattr(target, "BLOCK_BYTES", 1)
+    monkeypatch.setattr(target.Rows, "read", failing)
+    with pytest.raises(OSError, match="no frames"):
+        write(tmp_path, [tree(1)], append=True)
+    assert contents(tmp_path) == before
+
+
+def test_the_record_that_append_relies_on_keeps_its_form(tmp_path):
+    """Datasets out there hold this, so a change needs a new version that still reads it."""
+    own = {"obs": {"state": np.ones((2, 2), np.float32)}, "action": np.eye(2)}
+    write(tmp_path, [own], TASK | {"seed": 1})
+    listed = pq.read_schema(tmp_path / "meta/episodes/chunk-000/file-000.parquet")
+    found = json.loads(listed.metadata[b"jaxtraj"])
+    assert found.pop("declared") == json.loads((tmp_path / ledger.INFO).read_text())["features"]
+    halves = {"min": [0, 0], "max": [1, 1], "mean": [0.5, 0.5], "std": [0.5, 0.5], "count": [2]}
+    assert found.pop("moments")["action"] == halves
+    assert found == {
+        "version": 1,
+        "fps": 10,
+        "robot_type": None,
+        "leaves": {"obs/state": [[2], "float32"], "action": [[2], "float64"]},
+        "episodes": 1,
+        "steps": 2,
+        "meta_kinds": {"seed": "small"},
+        "pixels": {},
+    }
+    assert json.loads((tmp_path / "meta/jaxtraj.json").read_text()) == {"version": 1}
+
+
+@pytest.mark.filterwarnings("default")
+def test_convert(tmp_path, capsys):
+    source = ROOT / "examples/data/pickcube.h5"
+    command = ["convert", str(source), str(tmp_path), "--to", "lerobot", "--limit", "2"]
+    assert main([*command, "--fps", "20", "--rename", "obs/state=obs"]) == 0
+    assert "terminal observations of 'obs/state'" in capsys.readouterr().err
+    expected = load(source, limit=2).steps()["obs"]
+    np.testing.assert_array_equal(load(tmp_path).steps()["obs"]["state"], expected)

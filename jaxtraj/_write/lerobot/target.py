@@ -64,10 +64,10 @@ class LeRobotTarget(Target):
         self._ledger = files.read_ledger(folder) if options.append else None
         fps = options.fps or (self._ledger and self._ledger.fps) or options.info.get("fps")
         if (rate := as_number(fps)) is None or not 1 / _MAX_FPS <= rate <= _MAX_FPS:
+            cause = "the dataset does not tell them" if fps is None else f"cannot take {fps!r}"
             raise ValueError(
-                f"LeRobot needs the steps per second, up to {_MAX_FPS}, and "
-                f"{'the dataset does not tell them' if fps is None else f'{fps!r} will not do'}. "
-                "Pass `fps`, such as fps=20, or --fps on the command line."
+                f"LeRobot needs the steps per second, and {cause}. Pass `fps`, such as fps=20, or "
+                "--fps on the command line."
             )
         self._fps = int(rate) if rate.is_integer() else rate
         self._require_same_rate()
