@@ -123,7 +123,10 @@ def _shape_of_steps(
         raise FormatError(str(error), key=name)
     shapes = {name: x.shape for name, x in stored.items() if isinstance(x, StoredArray)}
     if needs_action or not shapes:
-        raise Doubt("no array has a usual name for the action: 'action', 'actions' or 'acts'.")
+        raise Doubt(
+            "no array at its top level has a usual name for the action: 'action', 'actions' or "
+            "'acts'."
+        )
     [(rows, _)] = collections.Counter(shape[0] for shape in shapes.values()).most_common(1)
     others = [shape for name, shape in shapes.items() if root(names[name].final) != "obs"]
     shorter = [shape for shape in others if shape[0] == rows - 1 > 1]

@@ -108,8 +108,8 @@ def usual_marks(arrays: Arrays, steps: int) -> list[Mark]:
             problem = problem or f"{mark.name!r} and {other.name!r} mark different episodes."
     if flags and len(flags) == len(marks) and 1 in np.diff([*cuts, steps]).tolist()[: len(cuts)]:
         problem = problem or (
-            f"{' or '.join(repr(mark.name) for mark in flags)} is set at neighbouring steps, so "
-            "it may not be where episodes end."
+            f"{' or '.join(repr(mark.name) for mark in flags)} would make episodes of one step, "
+            "as a flag at neighbouring steps does, so it may not be where episodes end."
         )
     others = possible_marks({n: a for n, a in arrays.items() if n not in _USUAL}, steps)
     for mark in others:

@@ -138,15 +138,18 @@ class ArraysReader(Reader):
             if pickled and not (doubt.choices or likely_actions(arrays)):
                 raise FormatError(str(arrays[pickled[0]]), key=pickled[0]) from None
             raise self._explained(str(doubt), arrays) from None
-        count = len(layout.lengths)
+        count, columns = len(layout.lengths), layout.columns
+        metas = [_meta(values)] * count
+        for number in range(count if columns else 0):
+            metas[number] = _meta(values | {key: own[number] for key, own in columns.items()})
         return [
             Entry(
                 name if count == 1 else f"{prefix}episode_{number}",
                 self.path,
-                _meta(values | {key: column[number] for key, column in layout.columns.items()}),
+                meta,
                 where=(layout, number),
             )
-            for number in range(count)
+            for number, meta in enumerate(metas)
         ]
 
     def _group(self, group: str) -> _Group:
@@ -155,6 +158,7 @@ class ArraysReader(Reader):
             for path, array in arrays.items():
                 if type(array) is ContiguousArray:
                     arrays[path] = PlainArray(*array.arguments())
+            values = {name: value for name, value in values.items() if value is not None}
             return arrays, self._store.attributes(group) | values
         arrays, values = (_under(members, group) for members in self._archive)
         pickled = [path for path, array in arrays.items() if isinstance(array, Pickled)]
