@@ -203,6 +203,12 @@ def test_metadata_comes_from_json_attributes_and_single_values(tmp_path):
         assert len(load(tmp_path)) == 3
 
 
+def test_episodes_in_files_of_one_name_are_called_after_their_folders(tmp_path):
+    for name in ("1/trajectory", "2/data/trajectory", "3/lift"):
+        npz(tmp_path / f"{name}.npz", STEPS)
+    assert [meta["name"] for meta in load(tmp_path).meta] == ["1", "2", "lift"]
+
+
 def test_a_single_step_keeps_its_outcome_as_metadata(tmp_path):
     for steps in (1, 3):
         npz(tmp_path / f"{steps}.npz", {"actions": ramp(steps, 2), "success": [True]})

@@ -30,6 +30,7 @@ from jaxtraj._io.metadata import read_json, wrong_content
 
 _SUFFIXES = (".npz", ".h5", ".hdf5", ".hdf")
 _TASK_KEYS = ("task", "instruction", "language_instruction", "language", "language_raw")
+_GENERIC_NAMES = ("", "data", "demo", "episode", "rollout", "traj", "trajectory")
 _FOLDER_JSON = ("meta.json", "metadata.json")
 # No image file is shorter.
 _LEAST_IMAGE_BYTES = 64
@@ -113,7 +114,7 @@ class ArraysReader(Reader):
         shared = self._json_beside(stem)
         if pattern in ("", "axis"):
             arrays, values = self._group("")
-            entries = self._entries(stem, "", arrays, shared := shared | values)
+            entries = self._entries(self._name(stem), "", arrays, shared := shared | values)
         else:
             entries, shared = [], shared | self._root_values()
             for group in self._matching(pattern.split("/")):
@@ -127,6 +128,12 @@ class ArraysReader(Reader):
         fps = shared.get("fps")
         fps = fps if type(fps) in (int, float) else None
         return Listing(entries, {"env_id": _text(shared.get("env_id")), "fps": fps, "splits": []})
+
+    def _name(self, stem: str) -> str:
+        """A stable split goes by name, so `episode_7/trajectory.npz` is called after its folder."""
+        folder = self.location.parent
+        names = (stem, folder.name, folder.parent.name)
+        return next((name for name in names if name.lower() not in _GENERIC_NAMES), stem)
 
     def _entries(self, name: str, prefix: str, arrays: Arrays, values: dict) -> list[Entry]:
         try:
