@@ -7,7 +7,7 @@ import shutil
 import h5py
 import numpy as np
 import pytest
-from helpers import assert_same, flat, load
+from helpers import ROOT, assert_same, flat, load
 from samples import write_sample, writers
 
 import jaxtraj
@@ -329,3 +329,24 @@ def test_damage_to_leaves_that_stay_in_the_index_is_an_error(long_demo, index, i
 def test_stream_refuses_a_mode_that_reads_everything(demo, cache):
     with pytest.raises(ValueError, match="stream=True"):
         load(demo, stream=True, cache=cache)
+
+
+# Written by `jaxtraj index RECORDING --stream --keys KEY -o tests/golden/NAME.index`.
+GOLDEN = {
+    "video": ("lerobot/v30_video", "obs"),
+    "parquet": ("lerobot/v30_image", "obs/images"),
+    "tfrecord": ("rlds/toy_rlds", "obs/image"),
+    "zarr": ("zarr/dp_pusht.zarr.zip", "obs/img"),
+    "hdf5": ("../../examples/data/pickcube_rgb.h5", "obs/sensor_data"),
+}
+
+
+@pytest.mark.parametrize("name", GOLDEN)
+def test_a_stored_index_of_this_version_is_still_understood(name, tmp_path, listings):
+    """If not, raise `INDEX_VERSION` so that users' indexes are rebuilt, and write these again."""
+    recording, key = GOLDEN[name]
+    path = ROOT / "tests/recordings" / recording
+    index = shutil.copy(ROOT / f"tests/golden/{name}.index", tmp_path)
+    episodes = load(path, keys=key, stream=True, index=index)
+    assert not listings
+    assert_alike(episodes, load(path, keys=key, stream=True))

@@ -38,12 +38,6 @@ def frame_size(file: File) -> tuple[int, int]:
         return _size(stream, file)
 
 
-def count_packets(file: File) -> int | None:
-    """The frames of a plain file; `None` for any other."""
-    index = _plain_index(file, mp4_boxes.read_movie(file))
-    return None if index is None else len(index.times)
-
-
 def read_index(file: File) -> VideoIndex:
     movie = mp4_boxes.read_movie(file)
     return _plain_index(file, movie) or _ffmpeg_index(file, movie)

@@ -16,7 +16,7 @@ from jaxtraj._columns.stored import StoredArray, WrappedArray
 from jaxtraj._containers.arrow.arrays import ArrowBytes
 from jaxtraj._containers.video.arrays import Clip, VideoArray, VideoFile, frames_between
 from jaxtraj._containers.video.clips import VideoClips
-from jaxtraj._containers.video.mp4_index import count_packets, frame_size, pyav
+from jaxtraj._containers.video.mp4_index import frame_size, pyav
 from jaxtraj._formats.lerobot.clips import Clips
 from jaxtraj._formats.lerobot.features import Feature
 from jaxtraj._formats.lerobot.layout import Layout
@@ -89,7 +89,6 @@ class Cameras:
         for position, episode in enumerate(episodes):
             episode.position = position
         self._videos: dict[str, VideoFile] = {}
-        self._frame_counts: dict[str, int | None] = {}
         self._clips: dict[Feature, Clips] = {}
         self._frames: dict[Feature, _FrameLayout | FormatError] = {}
 
@@ -138,19 +137,12 @@ class Cameras:
         absent = {f for f in cameras if f.dtype == "video" and not next(self._files(f), None)}
         return absent if len(absent) < len(cameras) else set()
 
-    def has_a_frame_a_step(self, feature: Feature, episode: Listed, needs_index: bool) -> bool:
-        """Whether the episode's video has just as many frames as the list puts steps in it.
-
-        `needs_index` says that the video's index will be made anyway, and so costs nothing here.
-        """
+    def has_a_frame_a_step(self, feature: Feature, episode: Listed) -> bool:
+        """Whether the episode's video has just as many frames as the list puts steps in it."""
         name, _ = self._clip(feature, episode, None)
-        if name not in self._frame_counts:
-            video = self._video(name)
-            count = len(video.index.times) if needs_index else count_packets(video.file)
-            self._frame_counts[name] = count
         clips = self._clips.get(feature)
         steps = episode.length if clips is None else clips.steps_in_video(episode)
-        return steps is not None and self._frame_counts[name] == steps
+        return steps is not None and len(self._video(name).index.times) == steps
 
     def surplus(self, feature: Feature, episode: Listed, array: VideoArray) -> str | None:
         """What to tell the user if frames follow the episode's last that no episode has.

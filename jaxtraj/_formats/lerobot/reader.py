@@ -109,12 +109,11 @@ class LeRobotReader(Reader):
 
     def verify(self, entry: Entry, paths: Collection[str]) -> None:
         """Looks for surplus frames. Whatever else is wrong with a video, reading it will say."""
-        needs_index = self.options.cache not in ("auto", "disk")
         for feature in self._videos:
             if feature.path not in paths or not self._cameras.can_give(feature):
                 continue
             with contextlib.suppress(FormatError, ImportError):
-                if self._cameras.has_a_frame_a_step(feature, entry.where, needs_index):
+                if self._cameras.has_a_frame_a_step(feature, entry.where):
                     continue
                 array = self._steps.alone(entry.where, [feature]).arrays.get(feature.path)
                 if isinstance(array, VideoArray) and (
