@@ -82,8 +82,12 @@ def test_the_index_is_the_one_that_reading_every_packet_gives(tmp_path, coding, 
         assert ours(path) == (None if coding in NOT_PLAIN else expected)
 
 
-@pytest.mark.parametrize("count", [1, 2, 3, 9])
-@pytest.mark.parametrize("coding", ["av1", "h264, B pyramid", "hevc, open groups"])
+@pytest.mark.parametrize(
+    "coding, count",
+    [(coding, count) for coding in ("av1", "h264, B pyramid") for count in (1, 2, 3, 9)]
+    # With fewer frames than it reorders, x265 gives timestamps that the muxer can refuse.
+    + [("hevc, open groups", 3), ("hevc, open groups", 9)],
+)
 def test_the_shortest_videos(tmp_path, coding, count):
     path = write_video(tmp_path / "a.mp4", marked(range(count)), **CODINGS[coding])
     assert fields(mp4_index.read_index(File(path))) == by_packets(path)
