@@ -4,6 +4,7 @@ import json
 import pickle
 import re
 import textwrap
+import tracemalloc
 
 import h5py
 import numpy as np
@@ -340,3 +341,18 @@ def test_recorded_videos_stream_and_are_never_padded(tmp_path):
     (folder / "videos/0/0.mp4").unlink()
     with pytest.warns(UserWarning, match="0.mp4.*missing"):
         assert lengths(load(folder, **arguments, on_error="skip")) == [3]
+
+
+def test_long_flat_arrays_load_in_little_more_memory_than_they_hold(write):
+    steps = 1 << 20
+    arrays = {"actions": ramp(steps, 4), "dones": np.arange(steps) % 9000 == 8999}
+    path = write(arrays)
+    tracemalloc.start()
+    episodes = load(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.4 * sum(values.nbytes for values in arrays.values())
+    assert_same(episodes.steps(), {"action": arrays["actions"], "done": arrays["dones"]})
+    later = load(path, where=lambda meta: meta["id"] not in (0, 50), keys="action")
+    kept = ~np.isin(np.arange(steps) // 9000, (0, 50))
+    assert_same(later.steps(), {"action": arrays["actions"][kept]})

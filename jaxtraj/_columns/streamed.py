@@ -1,5 +1,6 @@
 """A column that reads its rows from the dataset's files."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,6 +18,9 @@ from jaxtraj._io.files import File, bytes_of
 
 # Cutting an episode out of a shared array costs a third of decoding a small frame.
 _MAX_KEPT_PARTS = 8192
+# Finding a row takes some 60 bytes of index arithmetic, which is more than many rows hold.
+_LEAST_ROW_BYTES = 64
+_LONG_STRETCH_ROWS = 1 << 16
 
 
 class DatasetChanged(FormatError, FileChanged):
@@ -110,7 +114,10 @@ class StreamedColumn(Column):
 
     def pieces(self, nbytes: int) -> Iterator[tuple[int, int]]:
         """Row ranges of about `nbytes` that cover the column and decode nothing twice."""
-        rows = max(1, nbytes // max(1, self.row_bytes))
+        rows = max(1, nbytes // max(_LEAST_ROW_BYTES, self.row_bytes))
+        if self._has_long_stretches:
+            yield from self._pieces_of_stretches(max(1, rows // 4))
+            return
         begin = 0
         for episode, (start, count) in enumerate(zip(self.starts.tolist(), self.counts.tolist())):
             if count > rows:
@@ -122,6 +129,22 @@ class StreamedColumn(Column):
                 begin = start + count
         if begin < self.rows:
             yield begin, self.rows
+
+    def _pieces_of_stretches(self, rows: int) -> Iterator[tuple[int, int]]:
+        """Cut where the arrays' chunks end, which is not where their episodes do."""
+        edges = [*self.starts[self._stretches].tolist(), self.rows]
+        for episode, (begin, end) in zip(self._stretches.tolist(), itertools.pairwise(edges)):
+            number, first, _ = self.spans[:, episode].tolist()
+            try:
+                cuts = self.arrays[number].part(first, first + end - begin).cuts(rows)
+            except (FormatError, FileChanged):
+                cuts = (0,)  # Reading it says why.
+            yield from itertools.pairwise([*(begin + cut for cut in cuts), end])
+
+    @cached_property
+    def _has_long_stretches(self) -> bool:
+        """Whether consecutive rows are quicker asked of their array than found one by one."""
+        return not self.is_large and len(self._stretches) * _LONG_STRETCH_ROWS <= self.rows
 
     def read(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None = None) -> None:
         if not (len(rows) and out.size):
@@ -145,7 +168,9 @@ class StreamedColumn(Column):
 
     def _read_distinct(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None) -> None:
         """`rows` rise strictly; their `targets` are in any order."""
-        if self._plain is not None:
+        if self._has_long_stretches and targets is None and rows[-1] - rows[0] < len(rows):
+            self._read_in_order(rows, out)
+        elif self._plain is not None:
             self._read_plain(self._plain, rows, out, targets)
         elif targets is None:
             self._read_in_order(rows, out)
