@@ -1,5 +1,6 @@
 """The time and memory of one `load` in a process that has done nothing else."""
 
+import gc
 import json
 import statistics
 import sys
@@ -18,6 +19,7 @@ def fresh_load(path: Path, warm: int = 500, repeats: int = 5) -> dict[str, float
 if __name__ == "__main__":
     import jaxtraj
 
+    gc.collect()  # Importing JAX leaves a full collection due, which is no part of a load.
     warm_up(sys.argv[1], int(sys.argv[2]))
     before, began = peak_megabytes(), time.perf_counter()
     jaxtraj.load(sys.argv[1])

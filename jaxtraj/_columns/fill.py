@@ -67,7 +67,7 @@ def in_pieces(
         advance((stop - start) * column.row_bytes)
 
     pieces = list(column.pieces(_PIECE_BYTES))
-    if column.is_large:
+    if column.is_large or column.has_long_stretches:
         for_each(read_piece, pieces)
     else:  # Small reads are mostly Python; threads would queue for the GIL.
         for piece in pieces:

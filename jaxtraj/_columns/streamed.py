@@ -115,7 +115,7 @@ class StreamedColumn(Column):
     def pieces(self, nbytes: int) -> Iterator[tuple[int, int]]:
         """Row ranges of about `nbytes` that cover the column and decode nothing twice."""
         rows = max(1, nbytes // max(_LEAST_ROW_BYTES, self.row_bytes))
-        if self._has_long_stretches:
+        if self.has_long_stretches:
             yield from self._pieces_of_stretches(max(1, rows // 4))
             return
         begin = 0
@@ -142,7 +142,7 @@ class StreamedColumn(Column):
             yield from itertools.pairwise([*(begin + cut for cut in cuts), end])
 
     @cached_property
-    def _has_long_stretches(self) -> bool:
+    def has_long_stretches(self) -> bool:
         """Whether consecutive rows are quicker asked of their array than found one by one."""
         return not self.is_large and len(self._stretches) * _LONG_STRETCH_ROWS <= self.rows
 
@@ -168,7 +168,7 @@ class StreamedColumn(Column):
 
     def _read_distinct(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None) -> None:
         """`rows` rise strictly; their `targets` are in any order."""
-        if self._has_long_stretches and targets is None and rows[-1] - rows[0] < len(rows):
+        if self.has_long_stretches and targets is None and rows[-1] - rows[0] < len(rows):
             self._read_in_order(rows, out)
         elif self._plain is not None:
             self._read_plain(self._plain, rows, out, targets)
