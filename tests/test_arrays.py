@@ -123,7 +123,18 @@ def test_flat_arrays_align_and_give_their_stored_next_obs(write):
         (STEPS | {"is_first": flags(10, 0, 4)}, "'is_first' may mark", [[4, 6], [10]]),
         (STEPS | {"episode_id": np.arange(10) // 5}, "'episode_id' may mark.*from_steps", [[10]]),
         ({"obs": np.zeros((2, 5, 3)), "acts": np.zeros((2, 5), int)}, "first axis", [[5, 5], [2]]),
+        (STEPS | {"dones_float": flags(10, 3) * 1.0}, "may mark", [[4, 6], [10]]),
+        (STEPS | {"next.done": flags(10, 3)}, "may mark", [[4, 6], [10]]),
+        (STEPS | {"not_done": ~flags(10, 3)}, "may mark", [[10]]),
+        (STEPS | {"timestep": np.arange(10) % 5}, "may mark", [[10]]),
+        (STEPS | {"episode": np.repeat([b"a", b"b"], 5)}, "may mark", [[10]]),
+        (STEPS | {"episode_idx": [0, 4]}, "may mark", [[4, 6], [10]]),
+        (STEPS | {"episode_offsets": [0, 4, 10]}, "may mark", [[10]]),
+        (STEPS | {"episode_end_idx": [3, 6]}, "may mark", [[3, 3, 4], [10]]),
         ({"actions": np.zeros((2, 5, 3))}, "first axis", [[5, 5], [2]]),
+        ({"obs": np.zeros((2, 6)), "acts": np.zeros((2, 5), int)}, "first axis", [[5, 5], [2]]),
+        ({"states": np.zeros((2, 5, 3)), "acts": np.zeros((2, 5))}, "first axis", [[5, 5], [2]]),
+        ({"r/1/acts": ramp(10, 2), "r/1/dones": flags(10, 3)}, "usual name", [[4, 6], [10]]),
         ({"obs": ramp(4, 2), "cmd": ramp(4, 2)}, "usual name for the action", [[4], [4]]),
         ({f"ep_{n}/actions": ramp(n, 2) for n in (2, 3)}, "usual name", [[2, 3]]),
         ({f"r/{n}/{x}": ramp(n, 2) for n in (2, 3) for x in ("q", "cmd")}, "usual", [[2, 3]] * 2),
@@ -186,6 +197,64 @@ def test_names(tmp_path, stored, rename, paths):
     arrays = {name: ramp(4, 2 + n, n) for n, name in enumerate(stored.split())}
     episodes = load(npz(tmp_path / "a.npz", arrays), rename=rename)
     assert_same(episodes[0], dict(zip(paths.split(), arrays.values())))
+
+
+@pytest.mark.parametrize(
+    ("stored", "rename"),
+    [
+        ("observations next_observations", {"obs/s": "observations"}),
+        ("observations next_obs", {"obs/s": "observations"}),
+        ("obs_a next_obs_a obs_b next_obs_b", {"obs/s": "obs_a"}),
+        ("obs_a next_obs_a obs_b next_obs_b", {"obs/s": "obs/a"}),
+    ],
+)
+def test_next_obs_follows_its_observation_by_either_name(tmp_path, stored, rename):
+    arrays = {name: ramp(4, 2, 10 * n) for n, name in enumerate(stored.split())}
+    path = npz(tmp_path / "a.npz", arrays | {"actions": ramp(4, 2)})
+    episodes = load(path, rename=rename, keys=["obs/s", "next_obs", "goal_obs"])
+    assert [firsts(episodes, f"{top}/s")[0][-1] for top in ("obs", "next_obs", "goal_obs")] == [
+        3,
+        13,
+        13,
+    ]
+
+
+@pytest.mark.parametrize("following", ["next_observations", "next_obs"])
+def test_next_obs_is_never_that_of_another_array(tmp_path, following):
+    path = npz(tmp_path / "a.npz", STEPS | {following: ramp(10, 3, 1), "state": ramp(10, 3, 50)})
+    with pytest.raises(jaxtraj.JaxtrajError, match="none after the last"):
+        load(path, rename={"obs": "state"}, keys=["obs", "next_obs"])
+
+
+def test_a_length_that_is_less_than_the_rows_is_in_doubt(write):
+    assert lengths(load(write(STEPS | {"length": 10}))) == [10]
+    with pytest.raises(jaxtraj.FormatError, match="'length' is 7.*10 rows"):
+        load(path := write(STEPS | {"length": 7}))
+    assert lengths(load(path, options={"episodes": "/"})) == [10]
+
+
+def test_without_an_action_no_row_is_taken_for_a_terminal_one_by_a_guess(write):
+    path = write({"obs": ramp(10, 2), "cmd": ramp(10, 2), "dt": np.ones(9)})
+    with pytest.warns(UserWarning, match="left out 'dt'"):
+        assert lengths(load(path, options={"episodes": "/"})) == [10]
+
+
+def test_bgr_is_for_stacked_cameras_and_rgba_too(write):
+    rng = np.random.default_rng(0)
+    cameras, rgba = (rng.integers(0, 256, s, np.uint8) for s in [(3, 2, 8, 8, 3), (3, 8, 8, 4)])
+    episode = load(
+        write({"acts": ramp(3, 2), "obs_a": cameras, "obs_b": rgba}), options={"bgr": True}
+    )[0]
+    assert_same(episode["obs"], {"a": cameras[..., ::-1], "b": rgba[..., [2, 1, 0, 3]]})
+
+
+def test_episodes_of_flat_files_have_names_of_their_own(tmp_path):
+    for name in "abc":
+        npz(tmp_path / f"{name}.npz", STEPS | {"dones": flags(10, 3)})
+    episodes = load(tmp_path)
+    assert [meta["name"] for meta in episodes.meta][1:3] == ["a/episode_1", "b/episode_0"]
+    with pytest.warns(UserWarning, match="18 episodes have only 6 names"):
+        jaxtraj.concat([episodes] * 3).split(0.5, stable=True)
 
 
 def test_metadata_comes_from_json_attributes_and_single_values(tmp_path):

@@ -108,5 +108,5 @@ def test_the_public_names():
         *("load", "from_episodes", "from_steps", "concat", "Episodes", "flatten", "resize"),
         *("StepSource", "WindowSource", "EpisodeSource", "Sampler", "batches"),
         *("device_put", "DeviceSource", "stats", "Stats", "Normalizer"),
-        *("check", "JaxtrajError", "FormatError"),
+        *("check", "Writer", "JaxtrajError", "FormatError"),
     }

@@ -9,6 +9,7 @@ import tracemalloc
 import warnings
 
 import h5py
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -134,6 +135,55 @@ def test_a_goal_beyond_the_saved_steps_is_never_mistaken_for_the_last_one(tmp_pa
             goals[1]["goal_obs"], {"q": episodes.select("goal_obs")[1]["goal_obs"]["state"][:2]}
         )
         assert_same(goals[3]["goal_obs"], {"q": added["obs"]["state"][[-1] * 3]})
+
+
+def test_a_goal_that_was_not_saved_is_never_made_up(tmp_path):
+    trees = [
+        tree | {"next_obs": jax.tree.map(np.flip, tree["obs"])}
+        for tree in some_episodes(terminal=False)
+    ]
+    source = jaxtraj.from_episodes(trees)
+    source.save(tmp_path / "whole")
+    source.trim(end=2).save(tmp_path / "trimmed")
+    for name in ("whole", "trimmed"):
+        jaxtraj.load(tmp_path / name, exclude="next_obs").save(lost := tmp_path / f"{name} again")
+        with pytest.raises(jaxtraj.FormatError, match="saved without it"):
+            jaxtraj.load(lost, keys=["*", "goal_obs"])
+        with pytest.raises(jaxtraj.JaxtrajError, match="named before saving"):
+            jaxtraj.load(lost).select("goal_obs")
+        assert main(["check", str(lost)]) == main(["info", str(lost)]) == 0
+
+        keys = ["obs", "goal_obs/state"]
+        jaxtraj.load(tmp_path / name, keys=keys).save(kept := tmp_path / f"{name} in part")
+        found, expected = (
+            x[0]["goal_obs"]["state"] for x in (jaxtraj.load(kept), source.select("goal_obs"))
+        )
+        assert np.array_equal(found[0], expected[0])
+        with pytest.raises(jaxtraj.FormatError, match="saved without it"):
+            jaxtraj.load(kept, keys="goal_obs")
+
+
+def test_files_that_do_not_belong_together_are_told(tmp_path):
+    some_episodes().save(saved := tmp_path / "saved")
+    (saved / "episode_000002.h5").rename(tmp_path / "alone.h5")
+    with pytest.raises(jaxtraj.FormatError, match="needs the jaxtraj.json"):
+        jaxtraj.load(tmp_path / "alone.h5")
+    (tmp_path / "alone.h5").rename(saved / "episode_000002.h5")
+    np.savez(saved / "new.npz", action=[1, 2])
+    with pytest.warns(UserWarning, match="passed over 'new.npz'"):
+        assert len(jaxtraj.load(saved)) == 3
+
+    (own := tmp_path / "own").mkdir()
+    (own / "jaxtraj.json").write_text('{"batch": 3}')
+    np.savez(own / "run.npz", action=[1, 2])
+    assert jaxtraj.load(own).num_steps == 2
+
+
+def test_jpeg_leaves_coded_frames_exact(tmp_path):
+    frames = np.random.default_rng(0).integers(0, 256, (2, 16, 16, 3), np.uint8)
+    coded = dict.fromkeys(["obs/cam_depth", "obs/mask", "obs/depth/top"], frames)
+    jaxtraj.from_episodes([coded | {"obs/rgb": frames}]).save(tmp_path, jpeg=95)
+    assert_same(jaxtraj.load(tmp_path, exclude="obs/rgb")[0], coded)
 
 
 def test_tasks_that_change_inside_an_episode_keep_their_steps_and_numbers(tmp_path):

@@ -83,7 +83,7 @@ def test_the_index_is_the_one_that_reading_every_packet_gives(tmp_path, coding, 
 
 
 @pytest.mark.parametrize(
-    "coding, count",
+    ("coding", "count"),
     [(coding, count) for coding in ("av1", "h264, B pyramid") for count in (1, 2, 3, 9)]
     # With fewer frames than it reorders, x265 gives timestamps that the muxer can refuse.
     + [("hevc, open groups", 3), ("hevc, open groups", 9)],

@@ -177,7 +177,7 @@ class _ResizedFrames(DeclaredFrames):
 
 
 class SwappedChannels(WrappedArray):
-    """Frames of three channels, with the first and the last exchanged."""
+    """Colour frames, with the first and the third channel exchanged."""
 
     __slots__ = ()
 

@@ -17,6 +17,7 @@ MAX_POINT_FEATURES = 16
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _LABEL_WORD = re.compile(r".*seg(s|maps?|masks?|ments?|mented|mentations?)?")
 _FRAME_WORD = re.compile(rf".*(depth|image|img|gr[ae]y).*|.*masks?|{_LABEL_WORD.pattern}")
+_CODED_WORD = re.compile(rf".*depth.*|.*masks?|{_LABEL_WORD.pattern}")
 _FEATURE_WORD = re.compile(r"tokens?|feats?|features?|emb|embed.*|latents?|logits|attention|attn")
 
 
@@ -88,6 +89,11 @@ def is_colour(channels: int, dtype: np.dtype) -> bool:
 def is_segmentation(path: str) -> bool:
     """Whether frames without colour hold labels, rather than depth or grey levels."""
     return any(map(_LABEL_WORD.fullmatch, _words(path.rpartition("/")[2])))
+
+
+def is_coded(path: str) -> bool:
+    """Whether frames hold labels, masks or depths, even if they have a colour frame's shape."""
+    return any(map(_CODED_WORD.fullmatch, _words(path)))
 
 
 def _is_named_as_frames(path: str) -> bool:

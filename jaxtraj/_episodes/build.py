@@ -148,7 +148,8 @@ def one_episode(tree: Mapping[str, Any], meta: Mapping[str, Any]) -> Episodes:
             column = _column_of(array, np.array(array.shape[:1]), known, path)
         else:
             column = MemoryColumn(array)
-        leaves[path] = Leaf(column, np.zeros(1, np.int64), has_terminal=bool(surplus))
+        final = np.array([array.shape[0] - 1]) if root(path) in ("obs", "next_obs") else None
+        leaves[path] = Leaf(column, np.zeros(1, np.int64), final=final, has_terminal=bool(surplus))
     return _episodes(leaves, np.array([length]), [0], known)
 
 

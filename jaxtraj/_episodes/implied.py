@@ -42,7 +42,8 @@ def implied_leaf(path: str, leaves: Mapping[str, Leaf], meta: Sequence[Meta], ta
     if observation.final is None:
         raise SelectionError(
             f"{where}: it cannot be made from the leaves that are loaded. Name it when loading, "
-            f"as in load(path, keys=['*', {root(path)!r}]), or compute it with `derive`."
+            f"as in load(path, keys=['*', {root(path)!r}]), or compute it with `derive`. "
+            "A saved dataset has it only if it was named before saving."
         )
     raise SelectionError(
         f"{where}: the data has one observation for each action, and none after the last. "

@@ -63,7 +63,12 @@ def _by_own_draw(
             f"meta[{by!r}] changes when a dataset is moved or saved, so a split by it is not "
             "stable. Give the groups lasting names with `with_meta`."
         )
-    texts = (f"{seed}:{_spelled(comparable(value))}" for value in column_of(meta, by or "name"))
+    texts = [f"{seed}:{_spelled(comparable(value))}" for value in column_of(meta, by or "name")]
+    if by is None and 2 * len(set(texts)) < len(texts):
+        warn(
+            f"These {len(texts)} episodes have only {len(set(texts))} names, and a stable split "
+            "keeps those of one name together. Give each a lasting one with `with_meta`, and `by`."
+        )
     hashes = (hashlib.sha256(text.encode(errors="surrogatepass")).digest() for text in texts)
     chosen = np.array([int.from_bytes(draw[:8]) < fraction * 2**64 for draw in hashes], bool)
     if chosen.all() or not chosen.any():

@@ -71,10 +71,10 @@ def _episodes(
         top, last_rows = root(column.key), column.starts + column.counts - 1
         if top != "obs":
             starts = column.starts + (0 if top in first.reader.with_obs else request.first_step)
-            is_last = top == "next_obs" and reroot(column.key, "goal_obs") not in plan.constants
+            is_last = top == "next_obs" and reroot(column.key, "goal_obs") not in plan.own_goals
             return Leaf(column, starts, final=last_rows if is_last else None)
         has_terminal = bool(column.counts[0] > first.meta["length"])
-        has_goal = reroot(column.key, "goal_obs") in plan.constants
+        has_goal = reroot(column.key, "goal_obs") in plan.own_goals
         final = None if has_goal or column.key in plan.has_stored_next else last_rows
         return Leaf(column, column.starts, final=final, has_terminal=has_terminal)
 

@@ -30,13 +30,13 @@ class LeafPlan:
         sources: For each leaf, in order, the stored path behind it; `None` for a counter.
         is_implied: The leaves that are views of an observation, or counters.
         has_stored_next: The observations for which the file holds `next_obs`.
-        constants: The stored paths, chosen or not, with one row for an episode, as a goal has.
+        own_goals: The paths of `goal_obs`, chosen or not, that the file stores or says it lacks.
     """
 
     sources: dict[str, str | None]
     is_implied: frozenset[str]
     has_stored_next: frozenset[str]
-    constants: frozenset[str]
+    own_goals: frozenset[str]
 
     @property
     def stored(self) -> list[str]:
@@ -99,8 +99,11 @@ def plan_leaves(
             "simulator state load only when `keys` names them."
         )
     followed = frozenset(reroot(path, "obs") for path in stored_next)
-    constants = frozenset(path for path, array in found.items() if isinstance(array, RepeatedRow))
-    return LeafPlan(sources, frozenset(implied) & frozenset(sources), followed, constants)
+    goals = (path for path in found if root(path) == "goal_obs")
+    own_goals = frozenset(
+        p for p in goals if isinstance(found[p], RepeatedRow) or _is_broken(found[p])
+    )
+    return LeafPlan(sources, frozenset(implied) & frozenset(sources), followed, own_goals)
 
 
 def _stored_arrays(

@@ -11,13 +11,15 @@ import numpy as np
 from jaxtraj._base.errors import FormatError, listing, warn
 from jaxtraj._base.paths import depth, reroot
 from jaxtraj._base.threads import for_each
-from jaxtraj._columns.frames import MIN_SIDE, is_segmentation
+from jaxtraj._columns.frames import MIN_SIDE, is_coded
 from jaxtraj._columns.image_codec import encode_jpeg, require_decoders
 from jaxtraj._columns.stored import MAX_DEPTH
 from jaxtraj._containers.hdf5.writing import HDF5Writer, new_hdf5
 from jaxtraj._formats.saved.manifest import (
     EPISODE_FILE,
     MANIFEST,
+    MARKER,
+    VERSION,
     Manifest,
     episode_file,
     stored_dtype,
@@ -112,6 +114,7 @@ class ArraysTarget(Target):
             {path: rows.spec for path, rows in self._arrays(episode).items()},
             list(episode.leaves),
             list(episode.goals),
+            list(episode.unknown_goals),
             list(self.options.tasks),
             info,
             self.options.episodes,
@@ -152,10 +155,10 @@ class ArraysTarget(Target):
         return {path: arrays[path] for path in [*episode.leaves, *arrays] if path in arrays}
 
     def _is_jpeg(self, leaf: tuple[str, Rows]) -> bool:
-        """Not for labels, nor for a small grid of symbols: one level off is another meaning."""
+        """Not for labels, depths or a small grid of symbols: one level off is another meaning."""
         path, (shape, dtype, _) = leaf[0], leaf[1].spec
         has_colour = dtype == np.uint8 and len(shape) >= 3 and shape[-1] == 3 and all(shape)
-        is_picture = has_colour and min(shape[-3:-1]) >= MIN_SIDE and not is_segmentation(path)
+        is_picture = has_colour and min(shape[-3:-1]) >= MIN_SIDE and not is_coded(path)
         return self.options.jpeg is not None and is_picture
 
     def _write(self, file: HDF5Writer, path: str, rows: Rows) -> None:
@@ -195,6 +198,7 @@ def _blocks_of(stream: IO[bytes]) -> Iterator[np.ndarray]:
 def _attributes(episode: Episode, arrays: Mapping[str, Rows]) -> dict[str, int | str]:
     meta = {**episode.meta, "splits": list(episode.meta["splits"])}
     attributes: dict[str, int | str] = {"length": episode.length, "meta": _as_json("meta", meta)}
+    attributes[MARKER] = VERSION
     if len(episode.tasks) > 1:
         attributes["tasks"] = json.dumps(episode.tasks)
     if constant := [path for path, rows in arrays.items() if rows.is_constant]:

@@ -28,7 +28,7 @@ class Outgoing:
         observations = [path for path in self._leaves if root(path) == "obs"]
         self._natural = {reroot(p, "goal_obs"): self._last_observation(p) for p in observations}
         self._implied = self._implied_paths()
-        self._goals = self._moved_goals()
+        self._goals, self._unknown_goals = self._goals_apart()
         self.nbytes = sum(
             leaf.column.row_bytes
             * (episodes.num_steps * leaf.stride + len(episodes) * self._extra_rows(path))
@@ -44,6 +44,7 @@ class Outgoing:
                 {p: self._rows(p, leaf, number, advance) for p, leaf in self._leaves.items()},
                 self._task_changes(number),
                 {p: self._rows(p, x, number, lambda amount: None) for p, x in self._goals.items()},
+                self._unknown_goals,
             )
 
     def _rows(self, path: str, leaf: Leaf, number: int, advance: Advance) -> Rows:
@@ -92,20 +93,23 @@ class Outgoing:
             counters.discard("episode_id")  # `load` would count them anew.
         return counters | {path for path in self._leaves if root(path) in views}
 
-    def _moved_goals(self) -> Mapping[str, Leaf]:
+    def _goals_apart(self) -> tuple[Mapping[str, Leaf], list[str]]:
+        """The goals to store, as `load` would make others, and those that it must not make."""
         chosen = {path: leaf for path, leaf in self._leaves.items() if root(path) == "goal_obs"}
         if any(leaf.stride or path not in self._natural for path, leaf in chosen.items()):
-            return {}  # The user's own.
-        goals = dict(self._natural)
-        for path in goals:
+            return {}, []  # The user's own.
+        goals = {}
+        for path in self._natural:
             for top in ("obs", "next_obs"):
                 if (leaf := self._leaves.get(reroot(path, top))) and leaf.final is not None:
                     goals[path] = Leaf(leaf.column, leaf.final, stride=0)
         goals |= chosen
-        if all(_is_same(goals[path], self._natural[path]) for path in goals):
-            return {}
+        if len(goals) < len(self._natural):  # As where a stored `next_obs` was not loaded.
+            goals = chosen
+        elif all(_is_same(goals[path], self._natural[path]) for path in goals):
+            return {}, []
         self._implied -= set(chosen)
-        return goals
+        return goals, [path for path in self._natural if path not in goals]
 
 
 def _has_terminal(path: str, leaf: Leaf) -> bool:

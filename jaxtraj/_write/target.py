@@ -91,6 +91,7 @@ class Episode:
         tasks: Each step at which the task changes, from 0, with the task from then on.
         goals: `goal_obs` by path, where it is not the last of the observations, as after `trim`.
             It is here whether or not it is among the leaves.
+        unknown_goals: The paths of `goal_obs` that the leaves cannot tell.
     """
 
     length: int
@@ -98,6 +99,7 @@ class Episode:
     leaves: Mapping[str, Rows]
     tasks: Sequence[tuple[int, str | None]]
     goals: Mapping[str, Rows] = dataclasses.field(default_factory=dict)
+    unknown_goals: Sequence[str] = ()
 
     @property
     def layout(self) -> Layout:

@@ -32,7 +32,8 @@ def write(path, rng):
         for key, rows in episodes[0].items()
     }
     manifest = {"format": "arrays", "version": 1, "arrays": arrays, "paths": list(arrays)}
-    manifest |= {"goals": [], "tasks": [], "info": {"fps": 20}, "episodes": None}
+    manifest |= {"goals": [], "unknown_goals": [], "tasks": []}
+    manifest |= {"info": {"fps": 20}, "episodes": None}
     (path / "jaxtraj.json").write_text(json.dumps(manifest))
     return Sample(path, "arrays", episodes, following, atol=2)
 

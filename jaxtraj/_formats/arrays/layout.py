@@ -88,17 +88,36 @@ def lay_out(stored: Arrays, options: Mapping[str, Any], rename: Mapping[str, str
     return layout
 
 
+def ways_to_cut(stored: Arrays, rename: Mapping[str, str]) -> list[dict[str, Any]]:
+    """The options for each mark that would cut these arrays, and for not cutting them."""
+    names = name_arrays(tuple(stored), tuple(rename.items()))
+    return choices(possible_marks(stored, _shape_of_steps(stored, names, needs_action=False)[0]))
+
+
 def _looks_stacked(stored: Arrays, names: Mapping[str, Named], shape: tuple[int, ...]) -> bool:
     """Whether the first two axes could be episodes and steps, for actions of this shape."""
     if len(shape) != 2 or shape[1] == 1:
         return len(shape) > 2
     # Actions of shape (episodes, steps) look just like those of shape (steps, width).
-    shapes: dict[str, list[tuple[int, ...]]] = {"obs": [], "reward": []}
+    arrays: dict[str, list[StoredArray]] = collections.defaultdict(list)
     for name, array in stored.items():
         if isinstance(array, StoredArray):
-            shapes.get(root(names[name].final), []).append(array.shape)
-    fits = (len(own) > 2 and own[1] - shape[1] in (0, 1) for own in shapes["obs"])
-    return shape in shapes["reward"] or (bool(shapes["obs"]) and all(fits))
+            top = "action" if root(names[name].path) == "action" else root(names[name].final)
+            arrays[top if top in ("obs", *_PER_STEP) else "others"].append(array)
+
+    def fits(array: StoredArray) -> bool:
+        return (
+            len(array.shape) > 1
+            and array.shape[0] == shape[0]
+            and array.shape[1] - shape[1] in (0, 1)
+        )
+
+    if any(array.shape == shape for array in arrays["reward"]):
+        return True
+    if any(array.dtype.kind != "f" for array in arrays["action"]):  # Seldom several for a step.
+        return any(map(fits, arrays["obs"] + arrays["others"]))
+    seen = arrays["obs"] or [array for array in arrays["others"] if len(array.shape) > 1]
+    return all(map(fits, seen)) and any(len(array.shape) > 2 for array in seen)
 
 
 def _stored_name(option: str, key: str, names: Mapping[str, Named]) -> str:
@@ -130,8 +149,9 @@ def _shape_of_steps(
     [(rows, _)] = collections.Counter(shape[0] for shape in shapes.values()).most_common(1)
     others = [shape for name, shape in shapes.items() if root(names[name].final) != "obs"]
     shorter = [shape for shape in others if shape[0] == rows - 1 > 1]
-    longest = [shape for shape in (*others, *shapes.values()) if shape[0] == rows]
-    return [*shorter, *longest][0]
+    # The observations have a terminal row only if nothing else is as long as they are.
+    as_long = [shape for shape in others if shape[0] == rows]
+    return [*as_long, *shorter, *(shape for shape in shapes.values() if shape[0] == rows)][0]
 
 
 def _stacked(

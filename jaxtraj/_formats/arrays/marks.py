@@ -1,14 +1,16 @@
 """Where the episodes of flat arrays begin and end, by the arrays that mark them."""
 
+import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxtraj._base.errors import FormatError
+from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.stored import Arrays, StoredArray
 
 KINDS = ("ends", "starts", "lengths", "splits")
@@ -18,10 +20,20 @@ _USUAL = {
 }
 # Names that may well mark episodes, though too loosely to be taken unasked.
 _POSSIBLE = {
-    "ends": r"(is_)?(dones?|termina\w+|truncat\w+|time_?outs?|last)|((ep|traj)\w*_)?ends?(_i\w+)?",
+    "ends": r"(is_)?(dones?(_\w+)?|termina\w+|truncat\w+|time_?outs?|last)"
+    r"|((ep|traj)\w*_)?ends?(_i\w+)?",
     "starts": r"(is_)?(first|resets?)|((ep|traj)\w*_)?starts?(_i\w+)?",
     "lengths": r"((ep|traj|seq|demo|path)\w*_)?len(gth)?s?",
+    "splits": r"((ep|traj)\w*_)?(boundaries|splits?(_i\w+)?)|(ep|traj)\w*_(bounds|offsets)",
     "numbers": r"(ep|episodes?|traj|trajectory|demo)(_(ids?|idxs?|index|indices|num\w*))?",
+    "counts": r"t|(time_?)?steps?|(time_?step|step|frame)_(ids?|idxs?|index|num\w*|types?)",
+    "going_on": r"not_?(dones?|termina\w+)",
+}
+# For the kinds that no option cuts by: whether an episode ends between two rows.
+_IS_CUT: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
+    "numbers": lambda row, following: row != following,
+    "counts": lambda row, following: following < row,
+    "going_on": lambda row, following: row == 0,
 }
 _PIECE_ROWS = 1 << 17
 
@@ -119,6 +131,10 @@ def usual_marks(arrays: Arrays, steps: int) -> list[Mark]:
                 problem += (
                     " No option cuts by it; `jaxtraj.from_steps` takes ends that you compute."
                 )
+    for name, array in () if cuts else arrays.items():  # These fit in no way, or were found above.
+        is_table = isinstance(array, StoredArray) and _is_list(array) and 1 < array.shape[0] < steps
+        if is_table and array.dtype.kind in "iu" and possible_kind(name) in (*KINDS, "numbers"):
+            problem = problem or f"{name!r} may mark episodes, but has no usual name."
     if problem is not None:
         raise Doubt(problem, choices(possible_marks(arrays, steps)))
     return marks
@@ -128,25 +144,27 @@ def possible_marks(arrays: Arrays, steps: int) -> list[Mark]:
     """Every array that, by its name and its values, could mark the episodes."""
     marks = []
     for name, array in arrays.items():
-        if not (isinstance(array, StoredArray) and _is_list(array)):
+        if not isinstance(array, StoredArray) or (kind := possible_kind(name)) is None:
             continue
-        if (kind := possible_kind(name)) is None:
-            continue
-        try:
-            if kind != "numbers":
-                marks.append(read_mark(name, kind, array, steps))
-            elif array.shape[0] == steps:
-                numbers = array.load().ravel()
-                cuts = np.flatnonzero(numbers[1:] != numbers[:-1]) + 1
+        is_names = kind == "numbers" and array.dtype == TEXT and len(array.shape) == 1
+        if kind in _IS_CUT and array.shape[0] == steps and (is_names or _is_list(array)):
+            with contextlib.suppress(FormatError):
+                values = array.load().ravel()
+                cuts = np.flatnonzero(_IS_CUT[kind](values[:-1], values[1:])) + 1
                 marks.append(Mark(name, kind, cuts.tolist(), False))
-        except FormatError:
             continue
+        # A list of row numbers is often called after another kind than it is.
+        is_table = 1 < array.shape[0] < steps and kind in ("ends", "starts", "splits", "numbers")
+        for own in filter(KINDS.__contains__, (kind, *(KINDS if is_table else ()))):
+            with contextlib.suppress(FormatError):
+                marks.append(read_mark(name, own, array, steps))
+                break
     return marks
 
 
 @functools.lru_cache(maxsize=1024)
 def possible_kind(name: str) -> str | None:
-    last = name.rpartition("/")[2].lower()
+    last = re.split("[/.]", name)[-1].lower()
     kinds = (kind for kind, pattern in _POSSIBLE.items() if re.fullmatch(pattern, last))
     return _USUAL.get(last) or next(kinds, None)
 

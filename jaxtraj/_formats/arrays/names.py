@@ -5,7 +5,7 @@ import functools
 import re
 from typing import NamedTuple
 
-from jaxtraj._base.paths import depth, root, under
+from jaxtraj._base.paths import depth, find_clash, reroot, root, under
 
 _USUAL = {
     **dict.fromkeys(("observations", "observation"), "obs"),
@@ -34,13 +34,11 @@ def name_arrays(stored: tuple[str, ...], rename: tuple[tuple[str, str], ...]) ->
     def final(path: str) -> str:
         return next((new + path[len(old) :] for old, new in moves if under(path, old)), path)
 
-    paths = {
-        name: name if any(under(name, old) for old, _ in moves) else _usual_path(name)
-        for name in stored
-    }
-    if any(root(_usual_path(name)) == "obs" != root(path) for name, path in paths.items()):
-        # `rename` moves an observation by its stored name, and `next_obs` would not follow.
-        paths |= {name: name for name, path in paths.items() if root(path) == "next_obs"}
+    def is_moved(path: str) -> bool:
+        return any(under(path, old) for old, _ in moves)
+
+    usual = {name: _usual_path(name) for name in stored}
+    paths = {name: name if is_moved(name) else usual[name] for name in stored}
     # `obs` goes before `observations`, and `observations` before `obs_rgb`.
     for is_turn in (lambda name: root(name) not in _USUAL, lambda name: True):
         finals = collections.Counter(map(final, paths.values()))
@@ -50,7 +48,26 @@ def name_arrays(stored: tuple[str, ...], rename: tuple[tuple[str, str], ...]) ->
             is_contested = finals[own] > 1 or own in branches or finals.keys() & _branches(own)
             if is_contested and is_turn(name):
                 paths[name] = name
+    # An observation that kept its stored name would leave its `next_obs` to be paired with another.
+    for name, twin in _twins(usual).items():
+        if paths[twin] != usual[twin] and paths[name] == usual[name] and not is_moved(paths[name]):
+            moved = final(paths[twin])
+            paths[name] = reroot(moved, "next_obs")
+            if root(moved) != "obs" or is_moved(moved) or find_clash(map(final, paths.values())):
+                paths[name] = f"stored_{name}" if root(name) == "next_obs" else name
     return {name: Named(path, final(path)) for name, path in paths.items()}
+
+
+def _twins(usual: dict[str, str]) -> dict[str, str]:
+    """For each next observation, the stored name of its observation."""
+    observations = {path: name for name, path in usual.items() if root(path) == "obs"}
+    observations |= {name: name for name in usual if root(name) == "obs"}
+    twins = {}
+    for name, path in usual.items():
+        own, alike = name.removeprefix("next_"), reroot(path, "obs")
+        if root(path) == "next_obs" and alike in observations:
+            twins[name] = own if own in usual else observations[alike]
+    return twins
 
 
 def _usual_path(name: str) -> str:

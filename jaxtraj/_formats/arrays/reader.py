@@ -21,9 +21,10 @@ from jaxtraj._containers.hdf5.library import is_hdf5
 from jaxtraj._containers.hdf5.store import HDF5Store
 from jaxtraj._containers.npz import Pickled, read_archive
 from jaxtraj._formats.arrays.advice import conversion, explain, group_pattern, likely_actions
-from jaxtraj._formats.arrays.layout import Layout, lay_out
-from jaxtraj._formats.arrays.marks import KINDS, Doubt
+from jaxtraj._formats.arrays.layout import Layout, lay_out, ways_to_cut
+from jaxtraj._formats.arrays.marks import KINDS, Doubt, possible_kind
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader, ReadOptions
+from jaxtraj._formats.saved.manifest import MANIFEST, MARKER
 from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
 from jaxtraj._io.metadata import read_json, wrong_content
@@ -114,17 +115,22 @@ class ArraysReader(Reader):
         shared = self._json_beside(stem)
         if pattern in ("", "axis"):
             arrays, values = self._group("")
-            entries = self._entries(self._name(stem), "", arrays, shared := shared | values)
+            entries = self._entries(self._name(stem), arrays, shared := shared | values)
         else:
             entries, shared = [], shared | self._root_values()
             for group in self._matching(pattern.split("/")):
                 try:
                     arrays, values = self._group(group)
-                    entries += self._entries(group, f"{group}/", arrays, shared | values)
+                    entries += self._entries(group, arrays, shared | values, is_group=True)
                 except FormatError as error:
                     entries.append(Entry(group, self.path, where=error))
             if not entries:
                 raise self._explained(f"no group matches {pattern!r}.", self._group("")[0])
+        if {MARKER, "length", "meta"} <= shared.keys():
+            raise FormatError(
+                f"this is one episode of a saved dataset, and needs the {MANIFEST} of that dataset "
+                "beside it. Copy that too, and keep the episode's name."
+            )
         fps = shared.get("fps")
         fps = fps if type(fps) in (int, float) else None
         return Listing(entries, {"env_id": _text(shared.get("env_id")), "fps": fps, "splits": []})
@@ -135,11 +141,13 @@ class ArraysReader(Reader):
         names = (stem, folder.name, folder.parent.name)
         return next((name for name in names if name.lower() not in _GENERIC_NAMES), stem)
 
-    def _entries(self, name: str, prefix: str, arrays: Arrays, values: dict) -> list[Entry]:
+    def _entries(
+        self, name: str, arrays: Arrays, values: dict, is_group: bool = False
+    ) -> list[Entry]:
         try:
             layout = lay_out(arrays, self.options.options, self.options.rename)
         except Doubt as doubt:
-            if prefix:
+            if is_group:
                 raise
             pickled = [key for key, array in arrays.items() if isinstance(array, Pickled)]
             if pickled and not (doubt.choices or likely_actions(arrays)):
@@ -149,9 +157,12 @@ class ArraysReader(Reader):
         metas = [_meta(values)] * count
         for number in range(count if columns else 0):
             metas[number] = _meta(values | {key: own[number] for key, own in columns.items()})
+        is_cut = count > 1 or any(kind in self.options.options for kind in KINDS)
+        if not (is_cut or "episodes" in self.options.options):
+            _require_whole(metas[0], layout.lengths[0])
         return [
             Entry(
-                name if count == 1 else f"{prefix}episode_{number}",
+                f"{name}/episode_{number}" if is_cut else name,
                 self.path,
                 meta,
                 where=(layout, number),
@@ -220,7 +231,7 @@ class ArraysReader(Reader):
             return error
         if isinstance(array, ByteStrings):
             return Unsupported(NOT_NUMBERS)
-        has_colour = array.dtype == np.uint8 and len(array.shape) == 4 and array.shape[-1] == 3
+        has_colour = array.dtype == np.uint8 and len(array.shape) > 3 and array.shape[-1] in (3, 4)
         return SwappedChannels(array) if has_colour and self.options.options.get("bgr") else array
 
     def _explained(self, problem: str, arrays: Arrays) -> FormatError:
@@ -247,7 +258,8 @@ class ArraysReader(Reader):
         if not (found := settled(arrays, {}, given)) and (pattern := group_pattern(arrays)):
             options = {"episodes": pattern}
             arrays = _under(arrays, self._matching(pattern.split("/"))[0])
-            found = [options] if settled(arrays, {}, given) else []
+            ways = ways_to_cut(arrays, given) if settled(arrays, {}, given) else []
+            found = [own | options for own in ways]
         yield from ((own, given) for own in found)
         for name in () if found else likely_actions(arrays)[:3]:
             rename = {**{new: old for new, old in given.items() if old != name}, "action": name}
@@ -299,6 +311,16 @@ def _check(options: Mapping[str, Any]) -> None:
             f"The option {kinds[0]!r} is for flat arrays. With episodes='axis', only 'lengths' "
             "can say where padding begins."
         )
+
+
+def _require_whole(meta: Mapping[str, Any], steps: int) -> None:
+    for key, value in meta.items():
+        if type(value) is int and 1 < value < steps - 1 and possible_kind(key) == "lengths":
+            raise FormatError(
+                f"{key!r} is {value}, but the actions have {steps} rows, so they may be padded or "
+                "hold several episodes. If they are one episode, pass options={'episodes': '/'}. "
+                "Otherwise cut them yourself, for `jaxtraj.from_episodes` or `jaxtraj.Writer`."
+            )
 
 
 def _under(members: Mapping[str, Any], group: str) -> dict[str, Any]:

@@ -22,6 +22,8 @@ from jaxtraj._io.metadata import read_json
 
 VERSION = 1
 MANIFEST = "jaxtraj.json"
+# Each episode's file has the version under this attribute, so it is known away from its folder.
+MARKER = "jaxtraj"
 EPISODE_FILE = re.compile(r"episode_([0-9]{6,})\.h5")
 # What a malformed description of a dataset or an episode raises on its way in.
 MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, ArithmeticError)
@@ -50,6 +52,7 @@ class Manifest:
         arrays: What each episode's file holds, by path.
         paths: What `load` gives unasked, in order. It makes those that are not among `arrays`.
         goals: Those of `arrays` that hold `goal_obs`, since it is not the last observation.
+        unknown_goals: The paths of `goal_obs` that are neither stored nor the last observation.
         tasks: The texts whose numbers are fixed. Others follow as the episodes bring them.
         episodes: How many there were to be, if that was known, to tell an interrupted save.
     """
@@ -57,6 +60,7 @@ class Manifest:
     arrays: Mapping[str, Spec]
     paths: Sequence[str]
     goals: Sequence[str]
+    unknown_goals: Sequence[str]
     tasks: Sequence[str]
     info: Mapping[str, Any]
     episodes: int | None
@@ -88,11 +92,12 @@ class Manifest:
             if (stored["format"], version) != ("arrays", VERSION):
                 raise ValueError("not a known format and version")
             arrays = {path: _spec(**entry) for path, entry in stored["arrays"].items()}
-            texts = [stored[name] for name in ("paths", "goals", "tasks")]
-            if find_clash(arrays) or not all(isinstance(t, str) for own in texts for t in own):
+            lists = {name: stored[name] for name in ("paths", "goals", "unknown_goals", "tasks")}
+            texts = (text for own in lists.values() for text in own)
+            if find_clash(arrays) or not all(isinstance(text, str) for text in texts):
                 raise ValueError("bad paths or tasks")
             count = None if stored["episodes"] is None else int(stored["episodes"])
-            return cls(arrays, texts[0], texts[1], texts[2], {**from_json(stored["info"])}, count)
+            return cls(arrays, **lists, info={**from_json(stored["info"])}, episodes=count)
         except MALFORMED as error:
             raise FormatError(
                 f"it does not describe a saved dataset ({error!r}). Restore the file, or save the "

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._base.errors import FormatError
+from jaxtraj._base.errors import FormatError, listing
 from jaxtraj._base.paths import Wants
 from jaxtraj._columns.encoded import EncodedFrames
 from jaxtraj._columns.stored import Arrays, RepeatedRow, StoredArray, Unreadable
@@ -30,6 +30,10 @@ from jaxtraj._formats.saved.metadata import from_json
 from jaxtraj._io.locations import Location
 
 _ALTERED = "The file was altered or is damaged; restore it, or save the dataset again."
+_NO_GOAL = (
+    "the dataset was saved without it, and its last observation is not the goal. Load the source "
+    "with keys=['*', 'goal_obs'] and save that, or compute it with `derive`."
+)
 
 
 @dataclasses.dataclass(slots=True)
@@ -54,7 +58,8 @@ class SavedReader(Reader):
     @classmethod
     def recognises(cls, probe: Probe) -> bool:
         if probe.is_folder:
-            return probe.has(MANIFEST)
+            # Anyone may have given a file that name.
+            return probe.has(MANIFEST) and any(map(EPISODE_FILE.fullmatch, probe.location.names()))
         is_named_so = EPISODE_FILE.fullmatch(probe.location.name) is not None
         return is_named_so and (probe.location.parent / MANIFEST).exists()
 
@@ -63,8 +68,15 @@ class SavedReader(Reader):
         folder = self.location if is_whole else self.location.parent
         manifest = self._manifest = Manifest.read((folder / MANIFEST).file())
         self._names = {path: stored_name(path) for path in manifest.arrays}
-        names = filter(EPISODE_FILE.fullmatch, folder.names() if is_whole else [self.location.name])
-        entries = [_entry(folder / name) for name in names]
+        names = folder.names() if is_whole else [self.location.name]
+        entries = [_entry(folder / name) for name in names if EPISODE_FILE.fullmatch(name)]
+        data = (n for n in names if n.endswith((".h5", ".hdf5", ".npz")) and not n.startswith("."))
+        if others := [name for name in data if not EPISODE_FILE.fullmatch(name)]:
+            self.notice(
+                "other-files",
+                f"passed over {listing(others)}, since only files that jaxtraj saved here are "
+                "episodes. Add others with `Writer(path, append=True)`.",
+            )
         if is_whole and len(entries) < (manifest.episodes or 0):
             self.notice(
                 "missing-episodes",
@@ -98,6 +110,7 @@ class SavedReader(Reader):
         with contextlib.closing(header.store) as store:
             stored = store.arrays("", {}, lambda name: True) if paths else {}
         arrays = {path: self._array(path, stored, header) for path in paths}
+        arrays |= {p: FormatError(_NO_GOAL) for p in self._manifest.unknown_goals if wants(p)}
         tasks = [*itertools.chain.from_iterable(itertools.repeat(*run) for run in header.tasks)]
         return Contents(header.length, arrays, step_tasks=tasks or None)
 
