@@ -17,6 +17,8 @@ def as_bool(value: Any) -> bool | None:
 
 def as_int(value: Any) -> int | None:
     """A whole number however it is written; `None` for anything else."""
+    if type(value) is int:
+        return value
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     if isinstance(value, str):

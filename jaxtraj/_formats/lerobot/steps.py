@@ -28,6 +28,7 @@ from jaxtraj._formats.lerobot.table import Table, Tables
 from jaxtraj._formats.reader import Contents
 
 _ACTIONS = ("action", "actions")
+_Spans = list[tuple[Table, range]]
 
 
 class Located(NamedTuple):
@@ -75,7 +76,7 @@ class Steps:
                     array = self._cameras.video(feature, episode, table.file, len(rows), times)
                     arrays[feature.path] = array
                 else:
-                    arrays |= self._from_table(feature, [located])
+                    arrays |= self._from_table(feature, _spans([located]))
                     if feature.path not in arrays:
                         self._notice_absent_column(feature, located)
             except Unsupported as error:  # Training cannot do without its actions and states.
@@ -107,13 +108,14 @@ class Steps:
     def _regular(self, alike: list[Located], wanted: Sequence[Feature]) -> dict[int, Contents]:
         counts = np.array([len(located.rows) for located in alike])
         starts, steps = starts_of(counts), expand(0 * counts, counts)
-        tasks = _scalars(alike, "task_index")
+        spans = _spans(alike)
+        tasks = _scalars(spans, "task_index")
         if tasks is None or not (fps := self._layout.fps):
             return {}
         is_odd = tasks != np.repeat(tasks[starts], counts)
-        if (numbers := _scalars(alike, "frame_index")) is not None:
+        if (numbers := _scalars(spans, "frame_index")) is not None:
             is_odd |= numbers != steps
-        if (times := _scalars(alike, "timestamp")) is not None:
+        if (times := _scalars(spans, "timestamp")) is not None:
             with np.errstate(all="ignore"):
                 is_odd |= ~(np.abs(times * np.float64(fps) - steps) < 0.5)
         texts = [self._task_texts.get(number) for number in tasks[starts].tolist()]
@@ -127,12 +129,13 @@ class Steps:
             return {}
 
         arrays: Arrays = {}
+        spans = spans if len(run) == len(alike) else _spans(run)
         files = tuple({located.episode.source: None for located in run})
         for feature in wanted:
             if feature in clips:
                 arrays[feature.path] = clips[feature].as_array(is_regular, counts, files)
             else:
-                arrays |= self._from_table(feature, run)
+                arrays |= self._from_table(feature, spans)
         described, start = {}, 0
         for (episode, table, rows), text in zip(run, itertools.compress(texts, is_regular)):
             meta = _task_meta(episode, [text]) | self._outcome(table, rows)
@@ -153,9 +156,8 @@ class Steps:
             )
         return Located(episode, table, rows)
 
-    def _from_table(self, feature: Feature, run: Sequence[Located]) -> Arrays:
+    def _from_table(self, feature: Feature, spans: _Spans) -> Arrays:
         """Any feature but a video that is there: its array, its refusal, or nothing."""
-        first = run[0]
         if feature.refusal is not None:
             return {feature.path: feature.refusal}
         if feature.dtype == "video":
@@ -165,9 +167,8 @@ class Steps:
             )
             self._notice("absent-key", message, key=feature.path)
             return {feature.path: Unsupported(message)}
-        if feature.name not in first.table.names:
+        if feature.name not in spans[0][0].names:
             return {}
-        spans = _spans(run)
         if feature.dtype == "image":
             parts = [self._cameras.images(feature, table.file, rows) for table, rows in spans]
         elif feature.is_small and self._is_eager:
@@ -245,9 +246,9 @@ def _task_meta(episode: Listed, texts: Sequence[str | None]) -> dict[str, Any]:
     return {"task": texts[0], "tasks": tuple(dict.fromkeys(texts))}
 
 
-def _spans(run: Sequence[Located]) -> list[tuple[Table, range]]:
+def _spans(run: Sequence[Located]) -> _Spans:
     """The episodes' rows, with neighbours in one table joined."""
-    spans: list[tuple[Table, range]] = []
+    spans: _Spans = []
     for _, table, rows in run:
         if spans and spans[-1][0] is table and spans[-1][1].stop == rows.start:
             rows = range(spans.pop()[1].start, rows.stop)
@@ -255,8 +256,8 @@ def _spans(run: Sequence[Located]) -> list[tuple[Table, range]]:
     return spans
 
 
-def _scalars(run: Sequence[Located], name: str) -> np.ndarray | None:
-    parts: list[Any] = [table.scalars(name, rows) for table, rows in _spans(run)]
+def _scalars(spans: _Spans, name: str) -> np.ndarray | None:
+    parts: list[Any] = [table.scalars(name, rows) for table, rows in spans]
     if parts[0] is None:
         return None
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
