@@ -132,8 +132,9 @@ def usual_marks(arrays: Arrays, steps: int) -> list[Mark]:
                     " No option cuts by it; `jaxtraj.from_steps` takes ends that you compute."
                 )
     for name, array in () if cuts else arrays.items():  # These fit in no way, or were found above.
-        is_table = isinstance(array, StoredArray) and _is_list(array) and 1 < array.shape[0] < steps
-        if is_table and array.dtype.kind in "iu" and possible_kind(name) in (*KINDS, "numbers"):
+        if not (isinstance(array, StoredArray) and _is_list(array) and 1 < array.shape[0] < steps):
+            continue
+        if array.dtype.kind in "iu" and possible_kind(name) in (*KINDS, "numbers"):
             problem = problem or f"{name!r} may mark episodes, but has no usual name."
     if problem is not None:
         raise Doubt(problem, choices(possible_marks(arrays, steps)))
