@@ -43,7 +43,8 @@ def rows() -> Iterator[Row]:
             if peer:
                 yield Row(work, f'{PEER} `"{peer_cache}"`', "samples/s", rate, peer["rate"], target)
             if limit:
-                yield Row(work, "bare gather", "samples/s", rate, limit[0])
+                share = 0.8 if cache == "disk" else None
+                yield Row(work, "bare gather", "samples/s", rate, limit[0], share)
 
     run = in_own_process(Path(__file__), gzip)
     work = f"Memory after 4 epochs over {run['data']:,.0f} MB of gzip images, budget 64 MB"
