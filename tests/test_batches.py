@@ -267,6 +267,7 @@ def test_the_interpreter_exits_though_a_reader_is_stuck(ending):
         iterator = iter(jaxtraj.batches(source, 1, shuffle=False, transform=stuck, device="all"))
         next(iterator)
         if sys.argv[1] == "interrupt":
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
             threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
             try:
                 next(iterator)
