@@ -1,6 +1,11 @@
 import os
 
 os.environ.update(JAX_PLATFORMS="cpu", AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
+# No client may leave this machine, also one that a test forgot to aim: these are read at import.
+_NOWHERE = "http://127.0.0.1:9"
+os.environ.update(HF_ENDPOINT=_NOWHERE, AWS_ENDPOINT_URL=_NOWHERE, STORAGE_EMULATOR_HOST=_NOWHERE)
+os.environ.update(HF_HUB_DISABLE_XET="1", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.update(HF_HUB_DISABLE_IMPLICIT_TOKEN="1", HF_HUB_OFFLINE="0")
 
 from pathlib import Path
 
