@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.errors import printable
+from jaxtraj._base.wording import counted as counted
+from jaxtraj._base.wording import shortened as shortened
 
 
 class ExitCode(enum.IntEnum):
@@ -51,12 +53,3 @@ def print_table(rows: Sequence[Sequence[object]], align: str) -> None:
         print(
             "  ".join(f"{c:{side}{width}}" for c, side, width in zip(row, align, widths)).rstrip()
         )
-
-
-def counted(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
-def shortened(text: object, most: int) -> str:
-    shown = printable(str(text))
-    return shown if len(shown) <= most else shown[: most - 3] + "..."
