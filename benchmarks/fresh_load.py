@@ -17,11 +17,11 @@ def fresh_load(path: Path, warm: int = 500, repeats: int = 5) -> dict[str, float
 
 
 if __name__ == "__main__":
-    import jaxtraj
+    from jaxtraj import load
 
     gc.collect()  # Importing JAX leaves a full collection due, which is no part of a load.
     warm_up(sys.argv[1], int(sys.argv[2]))
     before, began = peak_megabytes(), time.perf_counter()
-    jaxtraj.load(sys.argv[1])
+    load(sys.argv[1])
     seconds = time.perf_counter() - began
     print(json.dumps({"seconds": seconds, "megabytes": peak_megabytes() - before}))

@@ -152,17 +152,17 @@ def rows() -> Iterator[Row]:
 
 
 def run(task: str, path: str, arguments: dict[str, Any]) -> dict[str, float]:
-    import jaxtraj
+    from jaxtraj import WindowSource, load
 
     began, pickled = time.perf_counter(), SCRATCH / "start_up.pickle"
     if task == "worker":
         source = pickle.loads(pickled.read_bytes())
         source.take(np.random.default_rng(0).integers(0, len(source), 256))
     else:
-        episodes = jaxtraj.load(path, cache="low_dim", **arguments)
+        episodes = load(path, cache="low_dim", **arguments)
     seconds = time.perf_counter() - began
     if task == "pickle":
-        pickled.write_bytes(pickle.dumps(jaxtraj.WindowSource(episodes, {"action": range(16)})))
+        pickled.write_bytes(pickle.dumps(WindowSource(episodes, {"action": range(16)})))
     return {"seconds": seconds, "MB": peak_megabytes()}
 
 

@@ -1,49 +1,24 @@
 """Robot demonstration datasets as training batches for JAX."""
 
-from jaxtraj._base.errors import FormatError, JaxtrajError
-from jaxtraj._batches.batches import batches
-from jaxtraj._columns.resize import resize
-from jaxtraj._devices.device_source import DeviceSource
-from jaxtraj._devices.transfer import device_put
-from jaxtraj._episodes.build import from_episodes, from_steps
-from jaxtraj._episodes.concat import concat
-from jaxtraj._episodes.episodes import Episodes
-from jaxtraj._episodes.episodes import provide_saving as _provide_saving
-from jaxtraj._load.load import load
-from jaxtraj._sampling.sampler import Sampler
-from jaxtraj._sampling.sources import EpisodeSource, StepSource, WindowSource
-from jaxtraj._tools.checks.check import check
-from jaxtraj._tools.flatten import flatten
-from jaxtraj._tools.normalizer import Normalizer
-from jaxtraj._tools.stats import stats
-from jaxtraj._tools.summaries import Stats
-from jaxtraj._write.writer import Writer
-from jaxtraj._write.writer import save as _save
-
-_provide_saving(_save)
+import importlib as _importlib
+import typing as _typing
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "DeviceSource",
-    "EpisodeSource",
-    "Episodes",
-    "FormatError",
-    "JaxtrajError",
-    "Normalizer",
-    "Sampler",
-    "Stats",
-    "StepSource",
-    "WindowSource",
-    "Writer",
-    "batches",
-    "check",
-    "concat",
-    "device_put",
-    "flatten",
-    "from_episodes",
-    "from_steps",
-    "load",
-    "resize",
-    "stats",
-]
+if _typing.TYPE_CHECKING:
+    from jaxtraj._public import *  # noqa: F403
+else:
+    # The names are imported when the first is used. They bring in JAX, which takes longer than
+    # most commands of the command line, and those need none of it.
+
+    def __getattr__(name: str) -> _typing.Any:
+        if name == "__all__" or not name.startswith("_"):
+            public = _importlib.import_module("jaxtraj._public")
+            globals().update({key: getattr(public, key) for key in (*public.__all__, "__all__")})
+        if name not in globals():
+            raise AttributeError(f"module 'jaxtraj' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        __getattr__("__all__")
+        return sorted(globals())

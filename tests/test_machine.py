@@ -90,6 +90,7 @@ def test_sizes_as_text(text, nbytes):
 def test_importing_starts_no_backend_and_no_extra_and_workers_touch_no_device(tmp_path):
     script = """
         import sys, numpy as np, jaxtraj
+        from jaxtraj import *
         extras = "av flax grain matplotlib optax orbax pandas PIL pyarrow tensorflow torch zarr"
         print([name for name in extras.split() if name in sys.modules])
         source = jaxtraj.StepSource(jaxtraj.from_steps({"a": np.ones(4)}, [4]))
@@ -102,7 +103,7 @@ def test_importing_starts_no_backend_and_no_extra_and_workers_touch_no_device(tm
 
 
 def test_the_public_names():
-    public = {name for name in vars(jaxtraj) if not name.startswith("_")}
+    public = {name for name in dir(jaxtraj) if not name.startswith("_")}
     assert public == set(jaxtraj.__all__)
     assert public == {
         *("load", "from_episodes", "from_steps", "concat", "Episodes", "flatten", "resize"),

@@ -1,0 +1,47 @@
+"""The public names, and the work that lower layers are handed by higher ones."""
+
+from jaxtraj._base.errors import FormatError, JaxtrajError
+from jaxtraj._batches.batches import batches
+from jaxtraj._columns.resize import resize
+from jaxtraj._devices.device_source import DeviceSource
+from jaxtraj._devices.transfer import device_put
+from jaxtraj._episodes.build import from_episodes, from_steps
+from jaxtraj._episodes.concat import concat
+from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._episodes.episodes import provide_saving as _provide_saving
+from jaxtraj._load.load import load
+from jaxtraj._sampling.sampler import Sampler
+from jaxtraj._sampling.sources import EpisodeSource, StepSource, WindowSource
+from jaxtraj._tools.checks.check import check
+from jaxtraj._tools.flatten import flatten
+from jaxtraj._tools.normalizer import Normalizer
+from jaxtraj._tools.stats import stats
+from jaxtraj._tools.summaries import Stats
+from jaxtraj._write.writer import Writer
+from jaxtraj._write.writer import save as _save
+
+_provide_saving(_save)
+
+__all__ = [
+    "DeviceSource",
+    "EpisodeSource",
+    "Episodes",
+    "FormatError",
+    "JaxtrajError",
+    "Normalizer",
+    "Sampler",
+    "Stats",
+    "StepSource",
+    "WindowSource",
+    "Writer",
+    "batches",
+    "check",
+    "concat",
+    "device_put",
+    "flatten",
+    "from_episodes",
+    "from_steps",
+    "load",
+    "resize",
+    "stats",
+]
