@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,11 @@ from jaxtraj._base.segments import Ranges, Segments, adjacent_runs, equal_runs, 
 
 LARGE_ROW_BYTES = 4096
 TEXT = np.dtype(object)
+
+
+def blank(dtype: np.dtype) -> str | int:
+    """What stands where there is no data."""
+    return "" if dtype == TEXT else 0
 
 
 class Column(abc.ABC):
@@ -34,7 +39,16 @@ class Column(abc.ABC):
     @property
     def is_streamed(self) -> bool:
         """Whether a read goes to the dataset's files."""
-        return False
+        return any(column.is_streamed for column in self.inputs)
+
+    @property
+    def inputs(self) -> Sequence["Column"]:
+        """The columns that this one's rows are made from."""
+        return ()
+
+    def underlying(self, rows: np.ndarray) -> Iterator[tuple["Column", np.ndarray]]:
+        """What reading `rows` reads: the columns that have no `inputs`, each with its own rows."""
+        yield self, rows
 
     @abc.abstractmethod
     def read(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None = None) -> None:
@@ -129,22 +143,34 @@ class JoinedColumn(Column):
     def is_streamed(self) -> bool:  # type: ignore[override]
         return any(part.is_streamed for part in self.parts)
 
+    @property
+    def inputs(self) -> Sequence[Column]:
+        return self.parts
+
+    def underlying(self, rows: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
+        for part, local, _ in self._by_part(rows):
+            yield from part.underlying(local)
+
     def read(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None = None) -> None:
-        owners = self._owners.find(rows)
         if self._as_one_array is not None and targets is None:
             memory, origins = self._as_one_array
-            addresses = origins.take(owners) + rows * self.row_bytes
+            addresses = origins.take(self._owners.find(rows)) + rows * self.row_bytes
             out.reshape(-1).view(memory.dtype)[:] = memory[addresses]
             return
-        order = np.argsort(owners, kind="stable")
-        for owner, begin, end in equal_runs(owners[order]):
-            own = order[begin:end]
-            part, local = self.parts[owner], rows[own] - self._starts[owner]
+        for part, local, own in self._by_part(rows):
             own = own if targets is None else targets[own]
             if own[-1] - own[0] + 1 == len(own):
                 part.read(local, out[own[0] : own[-1] + 1])
             else:
                 part.read(local, out, own)
+
+    def _by_part(self, rows: np.ndarray) -> Iterator[tuple[Column, np.ndarray, np.ndarray]]:
+        """Each part that has some of `rows`, its own numbers for them, and their places."""
+        owners = self._owners.find(rows)
+        order = np.argsort(owners, kind="stable")
+        for owner, begin, end in equal_runs(owners[order]):
+            own = order[begin:end]
+            yield self.parts[owner], rows[own] - self._starts[owner], own
 
     @cached_property
     def _as_one_array(self) -> tuple[np.ndarray, np.ndarray] | None:
@@ -201,8 +227,11 @@ class IndexedColumn(Column):
         self._index = rows
 
     @property
-    def is_streamed(self) -> bool:
-        return self._column.is_streamed
+    def inputs(self) -> Sequence[Column]:
+        return [self._column]
+
+    def underlying(self, rows: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
+        return self._column.underlying(self._index[rows])
 
     def read(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None = None) -> None:
         self._column.read(self._index[rows], out, targets)

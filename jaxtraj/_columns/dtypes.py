@@ -24,7 +24,10 @@ def common_dtype(dtypes: Iterable[np.dtype]) -> np.dtype | None:
         return distinct.pop()
     if TEXT in distinct:
         return None
-    common = np.result_type(*distinct)
+    try:
+        common = np.result_type(*distinct)
+    except TypeError:  # As for bfloat16 and float16.
+        return None
     rounds = common.kind in "fc" and any(d.kind in "iu" and d.itemsize == 8 for d in distinct)
     return None if rounds else common
 

@@ -5,53 +5,79 @@ from typing import Any
 
 from jaxtraj._base.errors import FormatError, listing, warn
 from jaxtraj._episodes.episodes import Episodes
-from jaxtraj._episodes.implied import recount
+from jaxtraj._episodes.implied import dataset_id_leaf, recount, with_present
 from jaxtraj._episodes.leaf import join_leaves
-from jaxtraj._episodes.meta import Meta, comparable
+from jaxtraj._episodes.meta import FrozenDict, Meta, comparable
+from jaxtraj._episodes.padding import padded_leaves
+from jaxtraj._episodes.parts import DATASETS, part_names
 from jaxtraj._episodes.tasks import join_tasks
 
 _ORDER = "quaternion_order"
 _SLOWEST_FIRST = ("none", "low_dim", "disk", "all")
 
 
-def concat(parts: Iterable[Episodes] | Mapping[str, Episodes]) -> Episodes:
-    """Puts datasets with the same `spec` end to end. Nothing is read or copied.
+def concat(
+    parts: Iterable[Episodes] | Mapping[str, Episodes], *, pad: bool | Mapping[str, int] = False
+) -> Episodes:
+    """Puts datasets end to end. Nothing is read or copied, and each keeps its cache mode.
 
     `meta["id"]`, `episode_id` and `task_id` are renumbered for the whole.
 
     Args:
-        parts: A list, or a mapping whose keys become `meta["dataset"]`.
+        parts: A list, or a mapping whose keys become `meta["dataset"]`. From a mapping, each
+            part's `info` is in `info["datasets"]`, and `dataset_id` is its place.
+        pad: Joins parts whose `spec` differs. A part that lacks a leaf gives zeros, and vectors
+            are widened with zeros: to the widest, or as `{path: width}` says. The result also
+            has `present`, which is True for real data, and from a mapping `dataset_id`.
 
     Example:
         >>> both = jaxtraj.concat({"sim": episodes[:3], "real": episodes[10:12]})
         >>> len(both), both.meta[3]["dataset"], both.meta[3]["id"]
         (5, 'real', 3)
+        >>> jaxtraj.concat({"sim": episodes}, pad={"action": 6})[0]["present"]["action"][0]
+        array([ True,  True,  True,  True, False, False])
     """
+    named = _named(parts)
+    members, is_mapping = list(named.values()), isinstance(parts, Mapping)
+    if not isinstance(pad, bool | Mapping):
+        raise TypeError(f"`pad` is True, False or widths such as {{'action': 32}}, not {pad!r}.")
+    if pad is False:
+        _require_same_spec(named)
+        alike = {path: [part._leaves[path] for part in members] for path in members[0].paths}
+    else:
+        alike = padded_leaves(named, {} if pad is True else pad)
+
+    meta: list[Meta] = []
+    for name, part in named.items():
+        label = {"dataset": name} if is_mapping else {}
+        meta += [Meta(m | label | {"id": n}) for n, m in enumerate(part._meta, len(meta))]
+    lengths = [part.lengths for part in members]
+    tasks = join_tasks([part._tasks for part in members], lengths)
+    info = merge_info([part.info for part in members])
+    if is_mapping:
+        info[DATASETS] = FrozenDict({name: part.info for name, part in named.items()})
+    joined: dict[Any, Any] = {}
+    leaves = {path: join_leaves(own, lengths, joined) for path, own in alike.items()}
+    if pad is not False:
+        if is_mapping or all("dataset_id" in part.paths for part in members):
+            leaves["dataset_id"] = dataset_id_leaf(info, meta)
+        leaves = with_present(leaves)
+    cache = min((part.cache for part in members), key=_SLOWEST_FIRST.index)
+    return Episodes(recount(leaves, meta, tasks, info), meta, tasks, info, cache)
+
+
+def _named(parts: Iterable[Episodes] | Mapping[str, Episodes]) -> dict[Any, Episodes]:
     if isinstance(parts, Episodes):
         raise TypeError("`concat` takes a list of Episodes: concat([first, second]).")
-    named = dict(parts) if isinstance(parts, Mapping) else dict(enumerate(parts))
+    named: dict[Any, Episodes] = (
+        dict(parts) if isinstance(parts, Mapping) else dict(enumerate(parts))
+    )
     if not named:
         raise ValueError("`concat` needs at least one part.")
     for name, part in named.items():
         if not isinstance(part, Episodes):
             raise TypeError(f"Part {name!r} is a {type(part).__name__}, not an Episodes.")
-    _require_same_spec(named)
-
-    meta: list[Meta] = []
-    for name, part in named.items():
-        label = {"dataset": name} if isinstance(parts, Mapping) else {}
-        meta += [Meta(m | label | {"id": n}) for n, m in enumerate(part._meta, len(meta))]
-    members = list(named.values())
-    lengths = [part.lengths for part in members]
-    tasks = join_tasks([part._tasks for part in members], lengths)
-    joined: dict[Any, Any] = {}
-    leaves = {
-        path: join_leaves([part._leaves[path] for part in members], lengths, joined)
-        for path in members[0].paths
-    }
-    cache = min((part.cache for part in members), key=_SLOWEST_FIRST.index)
-    info = merge_info([part.info for part in members])
-    return Episodes(recount(leaves, meta, tasks), meta, tasks, info, cache)
+    return named
 
 
 def merge_info(infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -64,6 +90,13 @@ def merge_info(infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     merged["splits"] = list(dict.fromkeys(n for info in infos for n in info.get("splits", ())))
     for key in ("skipped", "notices"):
         merged[key] = [entry for info in infos for entry in info.get(key, ())]
+    if all(map(part_names, infos)):  # Parts of one name, as from both sides of a split, are one.
+        by_name: dict[str, list[Any]] = {}
+        for name, own in (item for info in infos for item in info[DATASETS].items()):
+            by_name.setdefault(name, []).append(own)
+        merged[DATASETS] = FrozenDict(
+            {name: FrozenDict(merge_info(own)) for name, own in by_name.items()}
+        )
     if len(orders := {info[_ORDER] for info in infos if isinstance(info.get(_ORDER), str)}) > 1:
         warn(
             f"Joining data whose quaternions are in different orders, {listing(sorted(orders))}, "
@@ -93,5 +126,6 @@ def _require_same_spec(parts: Mapping[Any, Episodes]) -> None:
             raise FormatError(
                 f"Cannot concatenate parts {first!r} and {name!r}:\n"
                 + "\n".join(differences[:12])
-                + "\nMake them agree with `select`, or with load's `dtypes` and `resize`."
+                + "\nMake them agree with `select`, or with load's `dtypes` and `resize`. To "
+                "fill what a part lacks with zeros, pass pad=True."
             )

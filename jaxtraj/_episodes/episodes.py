@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, overload
+from typing import Any, ClassVar, Protocol, overload
 
 import jax
 import numpy as np
@@ -12,18 +12,24 @@ from jaxtraj._base.arguments import whole_number
 from jaxtraj._base.errors import FormatError, SelectionError, listing, place, printable, warn
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import available_memory, format_bytes, require_memory
-from jaxtraj._base.paths import Tree, as_patterns, covers, nest, no_match, root
+from jaxtraj._base.paths import Tree, as_patterns, nest
 from jaxtraj._columns.column import TEXT, Column
-from jaxtraj._episodes.implied import implied_leaf, recount
+from jaxtraj._episodes.choosing import chosen_leaves
+from jaxtraj._episodes.implied import recount
 from jaxtraj._episodes.leaf import Leaf, narrow_leaves
 from jaxtraj._episodes.meta import FrozenDict, Meta, column_of, comparable, make_meta
-from jaxtraj._episodes.selection import Selection, implied_paths
 from jaxtraj._episodes.split import held_out
 from jaxtraj._episodes.tasks import Tasks
 from jaxtraj._episodes.values import as_indices, as_rows, meta_rows, require_tree, stack_episodes
 
 _MOST_LEAVES_SHOWN = 16
 _READ_LESS = "Take fewer episodes or keys, or go through the episodes one at a time."
+
+
+class Displayable(Protocol):
+    """What a notebook shows as HTML."""
+
+    def _repr_html_(self) -> str: ...
 
 
 class Episodes(Sequence[Tree]):
@@ -44,6 +50,8 @@ class Episodes(Sequence[Tree]):
     __module__ = "jaxtraj"
     # Writing needs the formats, which lie above this package; see `provide_saving`.
     _saver: ClassVar[Callable[..., object]]
+    _tabulator: ClassVar[Callable[["Episodes"], str]]
+    _player: ClassVar[Callable[["Episodes", int | str], Displayable]]
 
     def __init__(
         self,
@@ -222,31 +230,22 @@ class Episodes(Sequence[Tree]):
         if "task" not in columns:
             return self._with(meta=meta)
         tasks = Tasks.of([entry["task"] for entry in meta])
-        return self._with(meta=meta, tasks=tasks, leaves=recount(self._leaves, meta, tasks))
+        return self._with(
+            meta=meta, tasks=tasks, leaves=recount(self._leaves, meta, tasks, self._info)
+        )
 
     def select(self, keys: str | Iterable[str] | Mapping[str, str]) -> "Episodes":
         """Keeps some leaves, by path or as `{new path: old path}`. Nothing is read or copied.
 
         A prefix takes its subtree. `next_obs`, `goal_obs`, `episode_id`, `step_id` and
-        `task_id` can be named here too; `["*", "step_id"]` adds one to the present leaves.
+        `task_id` can be named here too; `["*", "step_id"]` adds one to the other leaves.
+        So can a mixture's `dataset_id` and `present`, which then mirrors the chosen leaves.
 
         Example:
             >>> episodes.select({"obs/state": "obs", "target": "action"}).paths
             ['obs/state', 'target']
         """
-        implied = implied_paths(self._leaves)
-        possible = [*self._leaves, *implied]
-        if isinstance(keys, Mapping):
-            pairs = list(_renamings(keys, possible))
-        else:
-            selection = Selection(keys)
-            selection.require_matches(possible)
-            pairs = [(p, p) for p in selection.choose(possible, {root(p) for p in implied})]
-        require_tree(new for new, _ in pairs)
-        leaves = {
-            new: self._leaves.get(old) or implied_leaf(old, self._leaves, self._meta, self._tasks)
-            for new, old in pairs
-        }
+        leaves = chosen_leaves(keys, self._leaves, self._meta, self._tasks, self._info)
         return self._with(leaves=leaves)
 
     def trim(self, start: int = 0, end: int = 0) -> "Episodes":
@@ -274,7 +273,7 @@ class Episodes(Sequence[Tree]):
             for entry, task in zip(kept._meta, tasks.first())
         ]
         leaves = {path: leaf.shifted(start) for path, leaf in kept._leaves.items()}
-        return kept._with(leaves=recount(leaves, meta, tasks), meta=meta, tasks=tasks)
+        return kept._with(leaves=recount(leaves, meta, tasks, self._info), meta=meta, tasks=tasks)
 
     def derive(
         self,
@@ -340,18 +339,24 @@ class Episodes(Sequence[Tree]):
         """
         Episodes._saver(self, path, format, jpeg, fps, overwrite)
 
+    def show(self, n: int | str = 0) -> Displayable:
+        """Plays an episode in a notebook: its cameras, instruction and traces, with a slider.
+
+        The player is HTML of at most 8 MB that needs no kernel, so a saved notebook keeps it.
+        Cameras need the extra `plot`.
+
+        Args:
+            n: The episode's position, or its `meta["name"]`.
+        """
+        return Episodes._player(self, n)
+
+    def _repr_html_(self) -> str:
+        return Episodes._tabulator(self)
+
     def __repr__(self) -> str:
-        facts = [f"{len(self):,} episodes", f"{self.num_steps:,} steps"]
-        facts += [str(self._info[key]) for key in ("format", "env_id") if self._info.get(key)]
-        outcomes = [entry["success"] for entry in self._meta if entry["success"] is not None]
-        if outcomes:
-            facts.append(f"{sum(outcomes):,} successful")
-        if len(self._tasks.texts) > 1:
-            facts.append(f"{len(self._tasks.texts):,} tasks")
-        facts += [format_bytes(self._nbytes(self._leaves.values())), f"cache={self._cache!r}"]
         shown = list(self._leaves.items())[:_MOST_LEAVES_SHOWN]
         width = max((len(path) for path, _ in shown), default=0)
-        lines = [f"Episodes({', '.join(facts)})"]
+        lines = [f"Episodes({', '.join(facts_of(self))})"]
         for path, leaf in shown:
             dtype = "text" if leaf.column.dtype == TEXT else leaf.column.dtype
             lines.append(f"  {path:{width}}  {dtype}{list(leaf.column.shape)}")
@@ -390,6 +395,29 @@ class Episodes(Sequence[Tree]):
 def provide_saving(save: Callable[..., object]) -> None:
     """Gives `Episodes.save` its work to do. The top of the package calls this once."""
     Episodes._saver = save
+
+
+def provide_viewing(
+    table: Callable[[Episodes], str], player: Callable[[Episodes, int | str], Displayable]
+) -> None:
+    """The same for `Episodes.show` and the notebook's table."""
+    Episodes._tabulator, Episodes._player = table, player
+
+
+def facts_of(episodes: Episodes) -> list[str]:
+    """What `repr` and the notebook's table say of the whole."""
+    facts = [f"{len(episodes):,} episodes", f"{episodes.num_steps:,} steps"]
+    facts += [str(episodes._info[key]) for key in ("format", "env_id") if episodes._info.get(key)]
+    outcomes = [entry["success"] for entry in episodes._meta if entry["success"] is not None]
+    if outcomes:
+        facts.append(f"{sum(outcomes):,} successful")
+    if len(episodes._tasks.texts) > 1:
+        facts.append(f"{len(episodes._tasks.texts):,} tasks")
+    facts += [
+        format_bytes(episodes._nbytes(episodes._leaves.values())),
+        f"cache={episodes._cache!r}",
+    ]
+    return facts
 
 
 def leaves_of(episodes: Episodes) -> Mapping[str, Leaf]:
@@ -438,16 +466,6 @@ def _unpickled(
         )
         cache = cache if cache == "none" else "low_dim"
     return Episodes(leaves, meta, tasks, info, cache)
-
-
-def _renamings(table: Mapping[str, str], paths: list[str]) -> Iterator[tuple[str, str]]:
-    for new, old in zip(as_patterns("keys", table), as_patterns("keys", table.values())):
-        if "*" in old:
-            raise ValueError(f"Cannot rename the pattern {old!r}. Name a leaf or a branch.")
-        found = [path for path in paths if covers(old, path)]
-        if not found:
-            raise no_match("keys", old, paths)
-        yield from ((new + path[len(old) :], path) for path in found)
 
 
 def _children(episodes: Episodes) -> tuple[list[Tree], None]:

@@ -1,6 +1,7 @@
-"""The leaves that cost no storage: `next_obs`, `goal_obs` and the three counters."""
+"""The leaves that cost no storage: `next_obs`, `goal_obs`, the counters and `present`."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from jaxtraj._base.paths import reroot, root
 from jaxtraj._columns.column import MemoryColumn
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import Meta
+from jaxtraj._episodes.parts import part_ids
 from jaxtraj._episodes.tasks import UNKNOWN_TASK, Tasks
 
 
@@ -35,9 +37,9 @@ def implied_leaf(path: str, leaves: Mapping[str, Leaf], meta: Sequence[Meta], ta
     if root(path) == "goal_obs" and following is not None and following.final is not None:
         observation = following
     if root(path) == "next_obs" and observation.has_terminal:
-        return Leaf(observation.column, observation.starts + 1)
+        return Leaf(observation.column, observation.starts + 1, widths=observation.widths)
     if root(path) == "goal_obs" and observation.final is not None:
-        return Leaf(observation.column, observation.final, stride=0)
+        return Leaf(observation.column, observation.final, stride=0, widths=observation.widths)
     where = place(meta[0]["file"] if meta else None, key=path)
     if observation.final is None:
         raise SelectionError(
@@ -52,9 +54,39 @@ def implied_leaf(path: str, leaves: Mapping[str, Leaf], meta: Sequence[Meta], ta
     )
 
 
-def recount(leaves: Mapping[str, Leaf], meta: Sequence[Meta], tasks: Tasks) -> dict[str, Leaf]:
-    """The leaves, with the counters made anew after ids, lengths or tasks have changed."""
-    return {
-        path: implied_leaf(leaf.role, leaves, meta, tasks) if leaf.role else leaf
-        for path, leaf in leaves.items()
-    }
+def dataset_id_leaf(info: Mapping[str, Any], meta: Sequence[Meta]) -> Leaf:
+    return Leaf.per_episode(part_ids(info, meta)).replace(role="dataset_id")
+
+
+def with_present(leaves: Mapping[str, Leaf]) -> dict[str, Leaf]:
+    """With a whole `present` tree in place of whatever there was of one."""
+    own = {path: leaf for path, leaf in leaves.items() if leaf.role != "present"}
+    mirrored = {path: leaf for path, leaf in own.items() if leaf.role != "dataset_id"}
+    return own | {f"present/{path}": present_leaf(leaf) for path, leaf in mirrored.items()}
+
+
+def recount(
+    leaves: Mapping[str, Leaf], meta: Sequence[Meta], tasks: Tasks, info: Mapping[str, Any]
+) -> dict[str, Leaf]:
+    """The leaves, with those that have a `role` made anew after something has changed."""
+    made = dict(leaves)
+    for path, leaf in leaves.items():
+        if leaf.role == "dataset_id":
+            made[path] = dataset_id_leaf(info, meta)
+        elif leaf.role == "task_id" and leaf.widths is not None:
+            made[path] = _padded_task_ids(tasks)
+        elif leaf.role and leaf.role != "present":
+            made[path] = implied_leaf(leaf.role, leaves, meta, tasks)
+    mirrors = [path for path, leaf in leaves.items() if leaf.role == "present"]
+    return made | {path: present_leaf(made[path.removeprefix("present/")]) for path in mirrors}
+
+
+def present_leaf(leaf: Leaf) -> Leaf:
+    return Leaf.per_episode(leaf.presence()).replace(role="present")
+
+
+def _padded_task_ids(tasks: Tasks) -> Leaf:
+    """In a padded mixture, an episode with no task lacks the leaf."""
+    ids = tasks.ids.column.take(np.arange(tasks.ids.column.rows))
+    widths = (ids[tasks.ids.starts] != UNKNOWN_TASK).astype(np.int64)
+    return tasks.ids.replace(column=MemoryColumn(ids.clip(0)), role="task_id", widths=widths)

@@ -21,7 +21,12 @@ class Leaf:
         final: For `obs` or a stored `next_obs`, the row of the last observation that the file
             holds, if it is in this column.
         has_terminal: Whether the row after each episode's last step is that episode's too.
-        role: Marks a counter, which `concat` and `trim` renumber under whatever name it has.
+        role: Marks a counter, which `concat` and `trim` renumber under whatever name it has, or
+            a leaf of `present`, which mirrors the leaf whose path follows that word.
+        widths: In a padded mixture, how much of it is real in each episode: that many leading
+            dimensions of a vector, and 1 for any other leaf. 0 is absent.
+        some_terminals: `has_terminal` for each episode, in a mixture whose parts differ in it.
+        is_next: Marks `next_obs` under whatever name it has, for `subsample`.
     """
 
     column: Column
@@ -29,7 +34,10 @@ class Leaf:
     stride: int = 1
     final: np.ndarray | None = None
     has_terminal: bool = False
-    role: Literal["episode_id", "step_id", "task_id"] | None = None
+    role: Literal["episode_id", "step_id", "task_id", "dataset_id", "present"] | None = None
+    widths: np.ndarray | None = None
+    some_terminals: np.ndarray | None = None
+    is_next: bool = False
 
     @classmethod
     def per_step(cls, values: np.ndarray, lengths: np.ndarray) -> "Leaf":
@@ -43,8 +51,28 @@ class Leaf:
         return dataclasses.replace(self, **changes)
 
     def subset(self, episodes: np.ndarray) -> "Leaf":
-        final = None if self.final is None else self.final[episodes]
-        return self.replace(starts=self.starts[episodes], final=final)
+        tables = {k: v[episodes] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
+        return self.replace(**tables)
+
+    def terminals(self) -> np.ndarray:
+        """For each episode, whether the row after its last step is its terminal observation."""
+        if self.some_terminals is None:
+            return np.full(len(self.starts), self.has_terminal)
+        return self.some_terminals
+
+    @property
+    def full_width(self) -> int:
+        return self.column.shape[0] if len(self.column.shape) == 1 else 1
+
+    def real_widths(self) -> np.ndarray:
+        """`widths`, also where nothing is padded."""
+        return np.full(len(self.starts), self.full_width) if self.widths is None else self.widths
+
+    def presence(self) -> np.ndarray:
+        """For each episode, a bool for each dimension of a vector, or one for any other leaf."""
+        if len(self.column.shape) == 1:
+            return np.arange(self.full_width) < self.real_widths()[:, None]
+        return self.real_widths() > 0
 
     def shifted(self, steps: int) -> "Leaf":
         return self.replace(starts=self.starts + steps * self.stride)
@@ -84,7 +112,7 @@ def narrow_leaves(
         users = [leaf for leaf in leaves if leaf.column is column]
         finals = [leaf.final for leaf in users if leaf.final is not None]
         starts = [leaf.starts for leaf in users]
-        stops = [x.starts + (lengths + x.has_terminal if x.stride else 1) for x in users]
+        stops = [x.starts + (lengths + x.terminals() if x.stride else 1) for x in users]
         stops += [final + 1 for final in finals]
         in_use = Ranges.covering(np.concatenate(starts + finals), np.concatenate(stops))
         smaller, kept = column.narrowed(in_use)
@@ -112,13 +140,19 @@ def join_leaves(
         joined[columns] = whole, [firsts[column] for column in columns]
     column, offsets = joined[columns]
     finals = [leaf.final + at for leaf, at in zip(leaves, offsets) if leaf.final is not None]
+    terminals = np.concatenate([leaf.terminals() for leaf in leaves])
+    has_terminal = all(leaf.has_terminal for leaf in leaves)
+    is_padded = any(leaf.widths is not None for leaf in leaves)
     return Leaf(
         column,
         np.concatenate([leaf.starts + at for leaf, at in zip(leaves, offsets)]),
         leaves[0].stride,
         np.concatenate(finals) if len(finals) == len(leaves) else None,
-        all(leaf.has_terminal for leaf in leaves),
+        has_terminal,
         leaves[0].role,
+        np.concatenate([leaf.real_widths() for leaf in leaves]) if is_padded else None,
+        terminals if terminals.any() and not has_terminal else None,
+        any(leaf.is_next for leaf in leaves),
     )
 
 
@@ -126,4 +160,5 @@ def _stepping(leaf: Leaf, lengths: np.ndarray) -> Leaf:
     """With a row for each step, so that it can be joined with a leaf that changes over time."""
     if leaf.stride:
         return leaf
-    return Leaf(IndexedColumn(leaf.column, leaf.rows(lengths)), starts_of(lengths), role=leaf.role)
+    column = IndexedColumn(leaf.column, leaf.rows(lengths))
+    return Leaf(column, starts_of(lengths), role=leaf.role, widths=leaf.widths)

@@ -19,6 +19,7 @@ from jaxtraj._base.paths import (
 
 OBS_VIEWS = ("next_obs", "goal_obs")
 COUNTERS = ("episode_id", "step_id", "task_id")
+MIXTURE_KEYS = ("present", "dataset_id")
 
 
 def implied_paths(paths: Collection[str]) -> list[str]:

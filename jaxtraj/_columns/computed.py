@@ -1,0 +1,65 @@
+"""Columns whose rows are worked out when they are read, so that they need no storage."""
+
+import abc
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxtraj._base.segments import Ranges
+from jaxtraj._columns.column import Column, blank
+
+
+class ZeroColumn(Column):
+    """What a dataset gives for a leaf that it lacks: zeros, or empty text."""
+
+    def read(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None = None) -> None:
+        out[... if targets is None else targets] = blank(self.dtype)
+
+    def view(self, start: int, stop: int) -> np.ndarray:
+        zero = np.array(blank(self.dtype), self.dtype)
+        return np.broadcast_to(zero, (stop - start, *self.shape))
+
+    def underlying(self, rows: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
+        return iter(())
+
+
+class ConvertedColumn(Column):
+    """Row n is made from row n of another column."""
+
+    def __init__(self, column: Column, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        super().__init__(column.rows, shape, dtype)
+        self._column = column
+
+    @abc.abstractmethod
+    def _convert(self, values: np.ndarray) -> np.ndarray:
+        """This column's rows for a fresh array of the other's."""
+
+    @property
+    def inputs(self) -> list[Column]:
+        return [self._column]
+
+    def read(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None = None) -> None:
+        if len(rows):
+            out[... if targets is None else targets] = self._convert(self._column.take(rows))
+
+    def underlying(self, rows: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
+        return self._column.underlying(rows)
+
+    def narrowed(self, needed: Ranges) -> tuple[Column, Ranges]:
+        other: Any = copy.copy(self)
+        other._column, kept = self._column.narrowed(needed)
+        other.rows = other._column.rows
+        return other, kept
+
+
+class WidenedColumn(ConvertedColumn):
+    """With a dtype that holds more, or with zeros after each vector."""
+
+    def _convert(self, values: np.ndarray) -> np.ndarray:
+        if values.shape[1:] == self.shape:
+            return values
+        wide = np.full((len(values), *self.shape), blank(self.dtype), self.dtype)
+        wide[:, : values.shape[1]] = values
+        return wide

@@ -1,0 +1,87 @@
+"""The leaves that `Episodes.select` gives, with a `present` tree that follows them."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from jaxtraj._base.paths import as_patterns, covers, no_match, root, under
+from jaxtraj._episodes.implied import dataset_id_leaf, implied_leaf, present_leaf, with_present
+from jaxtraj._episodes.leaf import Leaf
+from jaxtraj._episodes.meta import Meta
+from jaxtraj._episodes.parts import part_names
+from jaxtraj._episodes.selection import Selection, implied_paths
+from jaxtraj._episodes.tasks import Tasks
+from jaxtraj._episodes.values import require_tree
+
+Keys = str | Iterable[str] | Mapping[str, str]
+
+
+def chosen_leaves(
+    keys: Keys,
+    leaves: Mapping[str, Leaf],
+    meta: Sequence[Meta],
+    tasks: Tasks,
+    info: Mapping[str, Any],
+) -> dict[str, Leaf]:
+    data = {path: leaf for path, leaf in leaves.items() if leaf.role != "present"}
+    implied, taken = implied_paths(data), set(map(root, data))
+    if part_names(info) and "dataset_id" not in taken:
+        implied.append("dataset_id")
+    mirrors = {}
+    if "present" not in taken and any(leaf.widths is not None for leaf in data.values()):
+        mirrors = {f"present/{path}": path for path in [*data, *implied] if path != "dataset_id"}
+
+    def leaf_at(path: str) -> Leaf:
+        if path in mirrors:
+            return present_leaf(leaf_at(mirrors[path])).replace(role=None)
+        if path in data:
+            return data[path]
+        if path == "dataset_id":
+            return dataset_id_leaf(info, meta)
+        return implied_leaf(path, data, meta, tasks)
+
+    # The whole of `present` mirrors whatever else is chosen. A part of it is taken as named.
+    if isinstance(keys, Mapping):
+        table = dict(zip(as_patterns("keys", keys), as_patterns("keys", keys.values())))
+        trees = [new for new, old in table.items() if mirrors and old == "present"]
+        table = {new: old for new, old in table.items() if new not in trees}
+        pairs = list(_renamings(table, [*data, *implied, *mirrors]))
+    else:
+        selection = Selection(keys)
+        selection.require_matches([*data, *implied, *mirrors])
+        keeps_all = "*" in selection.keys and with_present(data).keys() == leaves.keys()
+        trees = ["present"] if mirrors and ("present" in selection.keys or keeps_all) else []
+        chosen = selection.choose([*leaves, *implied], set(map(root, implied)))
+        chosen += selection.choose([p for p in mirrors if p not in leaves], ["present"])
+        pairs = [(path, path) for path in chosen if not (trees and path in mirrors)]
+
+    made = [(new, _moved(leaf_at(old), old, new)) for new, old in pairs]
+    mirrored = [(new, leaf) for (new, leaf), (_, old) in zip(made, pairs) if old not in mirrors]
+    for tree in trees:
+        for path, leaf in mirrored or data.items():
+            if leaf.role != "dataset_id":
+                is_mirror = tree == "present" and mirrored
+                leaf = present_leaf(leaf)
+                made.append((f"{tree}/{path}", leaf if is_mirror else leaf.replace(role=None)))
+    require_tree(path for path, _ in made)
+    result, origins = dict(made), dict(pairs)
+    for new, old in pairs:
+        if old in mirrors and under(new, "present"):
+            if origins.get(new.removeprefix("present/")) == mirrors[old]:
+                result[new] = result[new].replace(role="present")
+    return result
+
+
+def _moved(leaf: Leaf, old: str, new: str) -> Leaf:
+    """`next_obs` stays what comes after a step under any name but `obs`."""
+    is_next = root(new) != "obs" and (leaf.is_next or root(old) == "next_obs")
+    return leaf if is_next == leaf.is_next else leaf.replace(is_next=is_next)
+
+
+def _renamings(table: Mapping[str, str], paths: list[str]) -> Iterator[tuple[str, str]]:
+    for new, old in table.items():
+        if "*" in old:
+            raise ValueError(f"Cannot rename the pattern {old!r}. Name a leaf or a branch.")
+        found = [path for path in paths if covers(old, path)]
+        if not found:
+            raise no_match("keys", old, paths)
+        yield from ((new + path[len(old) :], path) for path in found)

@@ -1,0 +1,29 @@
+"""The named parts of a mixture: `info["datasets"]` lists them, and `meta["dataset"]` picks one."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxtraj._base.errors import SelectionError, listing, place
+
+DATASETS = "datasets"
+
+
+def part_names(info: Mapping[str, Any]) -> list[Hashable]:
+    """In the order of `dataset_id`; none without a `concat` of a mapping. Subsets keep them all."""
+    parts = info.get(DATASETS)
+    return list(parts) if isinstance(parts, Mapping) else []
+
+
+def part_ids(info: Mapping[str, Any], meta: Sequence[Mapping[str, Any]]) -> np.ndarray:
+    """Each episode's `dataset_id`, as int32."""
+    places = {name: number for number, name in enumerate(part_names(info))}
+    for entry in meta:
+        if entry.get("dataset") not in places:
+            raise SelectionError(
+                f"{place(entry['file'], entry['name'], 'dataset_id')}: its meta['dataset'] is "
+                f"{entry.get('dataset')!r}, but the parts are {listing(places)}. Give each "
+                "episode its part: episodes.with_meta(dataset=[...])"
+            )
+    return np.array([places[entry.get("dataset")] for entry in meta], np.int32)
