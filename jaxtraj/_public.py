@@ -5,6 +5,7 @@ from jaxtraj._batches.batches import batches
 from jaxtraj._columns.resize import resize
 from jaxtraj._devices.device_source import DeviceSource
 from jaxtraj._devices.transfer import device_put
+from jaxtraj._episodes import pytree  # noqa: F401
 from jaxtraj._episodes.build import from_episodes, from_steps
 from jaxtraj._episodes.concat import concat
 from jaxtraj._episodes.episodes import Episodes

@@ -46,7 +46,7 @@ class Column(abc.ABC):
         """The columns that this one's rows are made from."""
         return ()
 
-    def underlying(self, rows: np.ndarray) -> Iterator[tuple["Column", np.ndarray]]:
+    def stored_rows(self, rows: np.ndarray) -> Iterator[tuple["Column", np.ndarray]]:
         """What reading `rows` reads: the columns that have no `inputs`, each with its own rows."""
         yield self, rows
 
@@ -147,9 +147,9 @@ class JoinedColumn(Column):
     def inputs(self) -> Sequence[Column]:
         return self.parts
 
-    def underlying(self, rows: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
+    def stored_rows(self, rows: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
         for part, local, _ in self._by_part(rows):
-            yield from part.underlying(local)
+            yield from part.stored_rows(local)
 
     def read(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None = None) -> None:
         if self._as_one_array is not None and targets is None:
@@ -230,8 +230,8 @@ class IndexedColumn(Column):
     def inputs(self) -> Sequence[Column]:
         return [self._column]
 
-    def underlying(self, rows: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
-        return self._column.underlying(self._index[rows])
+    def stored_rows(self, rows: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
+        return self._column.stored_rows(self._index[rows])
 
     def read(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None = None) -> None:
         self._column.read(self._index[rows], out, targets)

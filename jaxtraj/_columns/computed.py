@@ -21,7 +21,7 @@ class ZeroColumn(Column):
         zero = np.array(blank(self.dtype), self.dtype)
         return np.broadcast_to(zero, (stop - start, *self.shape))
 
-    def underlying(self, rows: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
+    def stored_rows(self, rows: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
         return iter(())
 
 
@@ -44,8 +44,8 @@ class ConvertedColumn(Column):
         if len(rows):
             out[... if targets is None else targets] = self._convert(self._column.take(rows))
 
-    def underlying(self, rows: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
-        return self._column.underlying(rows)
+    def stored_rows(self, rows: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
+        return self._column.stored_rows(rows)
 
     def narrowed(self, needed: Ranges) -> tuple[Column, Ranges]:
         other: Any = copy.copy(self)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxtraj._base.paths import as_patterns, covers, no_match, root, under
+from jaxtraj._base.paths import as_patterns, covers, no_match, root
 from jaxtraj._episodes.implied import dataset_id_leaf, implied_leaf, present_leaf, with_present
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import Meta
@@ -65,9 +65,9 @@ def chosen_leaves(
     require_tree(path for path, _ in made)
     result, origins = dict(made), dict(pairs)
     for new, old in pairs:
-        if old in mirrors and under(new, "present"):
-            if origins.get(new.removeprefix("present/")) == mirrors[old]:
-                result[new] = result[new].replace(role="present")
+        is_mirror = old in mirrors and origins.get(new.removeprefix("present/")) == mirrors[old]
+        if is_mirror:
+            result[new] = result[new].replace(role="present")
     return result
 
 

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Protocol, overload
 
-import jax
 import numpy as np
 
 from jaxtraj._base.arguments import whole_number
@@ -23,7 +22,7 @@ from jaxtraj._episodes.tasks import Tasks
 from jaxtraj._episodes.values import as_indices, as_rows, meta_rows, require_tree, stack_episodes
 
 _MOST_LEAVES_SHOWN = 16
-_READ_LESS = "Take fewer episodes or keys, or go through the episodes one at a time."
+READ_LESS = "Take fewer episodes or keys, or go through the episodes one at a time."
 
 
 class Displayable(Protocol):
@@ -101,6 +100,8 @@ class Episodes(Sequence[Tree]):
     @property
     def spec(self) -> Tree:
         """The tree of one step, as `jax.ShapeDtypeStruct`s."""
+        import jax  # Loading and describing a dataset need no JAX.
+
         columns = {path: leaf.column for path, leaf in self._leaves.items()}
         return nest({path: jax.ShapeDtypeStruct(c.shape, c.dtype) for path, c in columns.items()})
 
@@ -167,7 +168,7 @@ class Episodes(Sequence[Tree]):
         mapped = self._is_too_large_to_copy()
         views = {path: leaf.whole_view(self.lengths, mapped) for path, leaf in self._leaves.items()}
         copied = {path: self._leaves[path] for path, view in views.items() if view is None}
-        require_memory(self._nbytes(copied.values()), "steps()", _READ_LESS)
+        require_memory(self._nbytes(copied.values()), "steps()", READ_LESS)
         return nest(views | {p: x.column.take(x.rows(self.lengths)) for p, x in copied.items()})
 
     def filter(
@@ -466,23 +467,3 @@ def _unpickled(
         )
         cache = cache if cache == "none" else "low_dim"
     return Episodes(leaves, meta, tasks, info, cache)
-
-
-def _children(episodes: Episodes) -> tuple[list[Tree], None]:
-    copied = [x for x in episodes._leaves.values() if x.stride and x.column.is_streamed]
-    require_memory(episodes._nbytes(copied), "Using these episodes as a pytree", _READ_LESS)
-    mapped = episodes._is_too_large_to_copy()
-    return [episodes._episode(number, mapped) for number in range(len(episodes))], None
-
-
-def _keyed_children(episodes: Episodes) -> tuple[list[tuple[Any, Tree]], None]:
-    trees = _children(episodes)[0]
-    return [(jax.tree_util.SequenceKey(n), tree) for n, tree in enumerate(trees)], None
-
-
-jax.tree_util.register_pytree_with_keys(
-    Episodes,
-    _keyed_children,
-    lambda _, trees: list(trees),  # type: ignore[arg-type, return-value]
-    _children,
-)
