@@ -3,7 +3,7 @@
 import errno
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,10 @@ from jaxtraj._io.locations import Location
 from jaxtraj._io.metadata import read_json
 from jaxtraj._io.own_files import written_atomically
 from jaxtraj._sampling.source import Source
-from jaxtraj._tools.scaling import Scaling, checked_mode, far_outliers
+from jaxtraj._tools.grain_map import GrainMap
+from jaxtraj._tools.scaling import Mode, Scaling, checked_mode
 from jaxtraj._tools.stats import measure
-from jaxtraj._tools.summaries import Stats
+from jaxtraj._tools.summaries import Stats, far_outliers
 
 _FORMAT = "jaxtraj.Normalizer"
 _VERSION = 1
@@ -30,7 +31,7 @@ Skip = Mapping[str, int | Iterable[int]]
 
 
 @jax.tree_util.register_static
-class Normalizer:
+class Normalizer(GrainMap):
     """Shifts and scales leaves to float32, on NumPy or under `jit`, with any leading axes.
 
     `next_obs` and `goal_obs` are treated as `obs` is. Bool leaves and leaves with no mode stay as
@@ -59,7 +60,7 @@ class Normalizer:
     def __init__(
         self,
         stats: Mapping[str, Any],
-        modes: Mapping[str, str],
+        modes: Mapping[str, Mode],
         *,
         skip: Skip | None = None,
         clip: bool = False,
@@ -80,7 +81,7 @@ class Normalizer:
     def fit(
         cls,
         data: Episodes | Source,
-        modes: Mapping[str, str],
+        modes: Mapping[str, Mode],
         *,
         transform: Transform | None = None,
         skip: Skip | None = None,
@@ -122,7 +123,7 @@ class Normalizer:
         return nest({path: scaling.stats for path, scaling in self._scalings.items()})
 
     @property
-    def modes(self) -> dict[str, str]:
+    def modes(self) -> dict[str, Mode]:
         """The mode of each leaf, by its path."""
         return {path: scaling.mode for path, scaling in self._scalings.items()}
 
@@ -143,6 +144,28 @@ class Normalizer:
     def invert(self, batch: Mapping[str, Any]) -> Tree:
         """A new tree in the data's own units, as float32. What was clipped stays so."""
         return self._map(batch, invert=True)
+
+    def map(self, element: Mapping[str, Any]) -> Tree:
+        """The same as calling it, under the name that Grain's transformations have."""
+        return self(element)
+
+    def output_spec(self, input_spec: Mapping[str, Any]) -> Tree:
+        """The shapes and dtypes that it makes of these, for Grain's element specs."""
+
+        def after(keys: tuple[Any, ...], leaf: Any) -> Any:
+            if leaf.dtype == bool or "/".join(str(key.key) for key in keys) not in self._by_path:
+                return leaf
+            sharding = getattr(leaf, "sharding", None)
+            return jax.ShapeDtypeStruct(leaf.shape, np.float32, sharding=sharding)
+
+        return jax.tree.map_with_path(after, dict(input_spec))
+
+    def _for_blocks(self, source: Source) -> Callable[[Tree], Tree] | None:
+        """For `batches`: what normalises many batches of this source at once, in place."""
+        return self._in_place if type(self).__call__ is Normalizer.__call__ else None
+
+    def _in_place(self, batch: Tree) -> Tree:
+        return self._map(batch, invert=False, overwrite=True)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Normalizer) and self._text == other._text
@@ -165,7 +188,7 @@ class Normalizer:
     def _branches(self) -> set[str]:
         return {path[:n] for path in self._by_path for n, c in enumerate(path) if c == "/"}
 
-    def _map(self, batch: Mapping[str, Any], invert: bool) -> Tree:
+    def _map(self, batch: Mapping[str, Any], invert: bool, overwrite: bool = False) -> Tree:
         if not isinstance(batch, Mapping):
             raise TypeError(
                 f"A Normalizer takes a dict, as in {{'action': x}}, not {type(batch).__name__}."
@@ -186,7 +209,12 @@ class Normalizer:
             if path not in self._by_path:
                 return node
             found.append(path)
-            return self._by_path[path].apply(path, node, invert)
+            values = node if isinstance(node, jax.Array) else np.asarray(node)
+            if values.dtype == bool:
+                return node
+            table = self._by_path[path].table
+            table.leading_axes(path, values)
+            return table.apply(values, None, invert, overwrite)
 
         result = {key: visit(str(key), node) for key, node in batch.items()}
         if not found:

@@ -18,8 +18,7 @@ from jaxtraj._tools.checks.metadata import Metas, about_metadata, about_notices
 from jaxtraj._tools.checks.motion import bleed, usual_motion
 from jaxtraj._tools.checks.roles import Roles
 from jaxtraj._tools.checks.scan import Scan, about_steps
-from jaxtraj._tools.scaling import far_outliers
-from jaxtraj._tools.summaries import Stats
+from jaxtraj._tools.summaries import Stats, far_outliers
 
 # With less data than this, a dimension can be constant by chance.
 _FEWEST_EPISODES, _FEWEST_STEPS = 3, 30
