@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Hashable, Mapping, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,38 @@ from jaxtraj._sampling.source import Source
 _CYCLE_UNIT = 55_440
 _MAX_CYCLE_UNITS = 19
 _SLOTS_OF_RAREST = 256
+
+
+class Grouping(NamedTuple):
+    """A source's episodes in groups, each with its share of the turns.
+
+    Attributes:
+        counts: The records of each episode.
+        by_group: The episodes that have any, sorted by group.
+        members: How many of those each group has.
+        sizes: How many records each group has.
+        turns: Whole numbers in the proportions of the groups' shares.
+    """
+
+    counts: np.ndarray
+    by_group: np.ndarray
+    members: np.ndarray
+    sizes: np.ndarray
+    turns: np.ndarray
+    fingerprint: str
+
+    @classmethod
+    def of(cls, source: Source, balance: str | None, weights: Mapping | None) -> "Grouping":
+        """Without `balance` there is one group."""
+        counts = source._records.episodes.counts
+        used = np.flatnonzero(counts)
+        if balance is None:
+            groups, turns = np.zeros_like(used), np.ones(1, np.int64)
+        else:
+            groups, turns = _balanced(source, used, balance, weights)
+        sizes = np.bincount(groups, counts[used]).astype(np.int64)
+        by_group = used[np.argsort(groups, kind="stable")]
+        return cls(counts, by_group, np.bincount(groups), sizes, turns, digest(groups, turns))
 
 
 class PlainOrder:
@@ -49,34 +81,19 @@ class MixedOrder:
     takes every k-th position one group only.
     """
 
-    def __init__(
-        self, source: Source, seed: int, shuffle: bool, balance: str, weights: Mapping | None
-    ) -> None:
-        values = column_of(source.episodes.meta, balance)
-        counts = source._records.episodes.counts
-        used = np.flatnonzero(counts)
-        names, groups = group(values[number] for number in used.tolist())
-        if names == [None]:
-            raise ValueError(
-                f"Cannot balance by {balance!r}: it is None for every episode. Balance by another "
-                f"meta key, such as 'file', or set it with episodes.with_meta({balance}=[...])."
-            )
-        # A subset may lack some of the dataset's tasks, and still take the weights for all.
-        possible = [*values, *source.episodes.tasks] if balance == "task" else values
-        slots = _slot_counts(_shares(names, possible, balance, weights))
-        sizes = np.bincount(groups, counts[used]).astype(np.int64)
-        self.fingerprint = digest(groups, slots)
+    def __init__(self, grouping: Grouping, seed: int, shuffle: bool) -> None:
+        counts, by_group, _, sizes, slots, self.fingerprint = grouping
         self._shuffle = shuffle
         self._sizes = sizes
         self._slots = slots
-        self._keys = mix(stream_key(seed, "groups"), np.arange(len(names)))
+        self._keys = mix(stream_key(seed, "groups"), np.arange(len(sizes)))
 
-        owner, turn = np.repeat(np.arange(len(names)), slots), expand(0 * slots, slots)
+        owner, turn = np.repeat(np.arange(len(sizes)), slots), expand(0 * slots, slots)
         jitter = mix(stream_key(seed, "slots"), np.arange(len(owner))) >> np.uint64(40)
         times = (turn + (jitter / 2**24 if shuffle else 0.5)) / slots[owner]
         in_time = np.argsort(times, kind="stable")
         # Narrow numbers keep the arrays of one stretch of positions in the processor's cache.
-        self._dtype: Any = np.uint32 if len(source) < 2**31 else np.int64
+        self._dtype: Any = np.uint32 if sizes.sum() < 2**31 else np.int64
         self._owner, self._turn = owner[in_time], turn[in_time].astype(self._dtype)
         # By slot rather than by group, so that a stretch of positions needs only slices.
         self._size = sizes.astype(self._dtype)[self._owner]
@@ -84,7 +101,6 @@ class MixedOrder:
         self._grid = Grid.of(self._size)
 
         # With the episodes sorted by group, each group's records are consecutive.
-        by_group = used[np.argsort(groups, kind="stable")]
         self._sorted = Segments(counts[by_group])
         self._to_record = starts_of(counts)[by_group] - starts_of(counts[by_group])
 
@@ -118,6 +134,22 @@ class MixedOrder:
             return halves(mix(self._keys.take(owner), past.take(owner) + epoch))
         places = owner + epoch * len(self._keys)
         return [table.take(places) for table in halves(mix(self._keys, past + epochs[:, None]))]
+
+
+def _balanced(
+    source: Source, used: np.ndarray, balance: str, weights: Mapping | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The group of each of the `used` episodes, and each group's turns."""
+    values = column_of(source.episodes.meta, balance)
+    names, groups = group(values[number] for number in used.tolist())
+    if names == [None]:
+        raise ValueError(
+            f"Cannot balance by {balance!r}: it is None for every episode. Balance by another "
+            f"meta key, such as 'file', or set it with episodes.with_meta({balance}=[...])."
+        )
+    # A subset may lack some of the dataset's tasks, and still take the weights for all.
+    possible = [*values, *source.episodes.tasks] if balance == "task" else values
+    return groups, _slot_counts(_shares(names, possible, balance, weights))
 
 
 def _shares(

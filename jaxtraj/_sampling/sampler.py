@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxtraj._base.arguments import seed_number, whole_number
 from jaxtraj._base.digest import digest
-from jaxtraj._sampling.orders import MixedOrder, PlainOrder
+from jaxtraj._sampling.orders import Grouping, MixedOrder, PlainOrder
+from jaxtraj._sampling.pool_order import PoolOrder, pool_size
 from jaxtraj._sampling.source import require_source
 
 if TYPE_CHECKING:
@@ -32,6 +33,9 @@ class Sampler:
         balance: A meta key. The records are grouped by it, and each group gets an equal share
             and runs through its own permutations.
         weights: The relative share for each value of `balance`, instead of equal ones.
+        pool: Keeps only about this many episodes open at a time, for data that is costly to
+            reach. Each epoch is still a permutation. Make it a multiple of the batch size, so
+            that an open episode stays in one row of the batches, and so on one host.
 
     Example:
         >>> sampler = jaxtraj.Sampler(jaxtraj.StepSource(episodes), seed=0, num_epochs=1)
@@ -51,6 +55,7 @@ class Sampler:
         num_epochs: int | None = None,
         balance: str | None = None,
         weights: Mapping[Any, float] | None = None,
+        pool: int | None = None,
     ) -> None:
         self._size = len(source)
         if not self._size:
@@ -63,14 +68,8 @@ class Sampler:
         if num_epochs is not None:
             self._num_epochs = whole_number("num_epochs", num_epochs, least=1)
             self._length = min(self._length, self._size * self._num_epochs)
-        self._order: PlainOrder | MixedOrder
-        if balance is not None:
-            require_source(source, "`balance`")
-            self._order = MixedOrder(source, self._seed, self._shuffle, balance, weights)  # type: ignore[arg-type]
-        elif weights is not None:
-            raise ValueError("`weights` needs `balance`, the meta key whose values it weighs.")
-        else:
-            self._order = PlainOrder(self._size, self._seed, self._shuffle)
+        self._pool = None if pool is None else pool_size(pool)
+        self._order = self._make_order(source, weights)
         # The last two chunks: threads that read ahead straddle a boundary now and then.
         self._recent: tuple[tuple[int, np.ndarray], ...] = ()
 
@@ -101,9 +100,10 @@ class Sampler:
         mixture = ""
         if self._balance is not None:
             mixture = f", balance={self._balance!r}, mixture={self._order.fingerprint!r}"
+        pool = "" if self._pool is None else f", pool={self._pool}"
         return (
             f"Sampler(records={self._size}, seed={self._seed}, shuffle={self._shuffle}, "
-            f"num_epochs={self._num_epochs}{mixture})"
+            f"num_epochs={self._num_epochs}{mixture}{pool})"
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -120,6 +120,19 @@ class Sampler:
         import grain
 
         return grain.sharding.NoSharding()
+
+    def _make_order(
+        self, source: Any, weights: Mapping[Any, float] | None
+    ) -> PlainOrder | MixedOrder | PoolOrder:
+        if self._balance is None and weights is not None:
+            raise ValueError("`weights` needs `balance`, the meta key whose values it weighs.")
+        if self._balance is None and self._pool is None:
+            return PlainOrder(self._size, self._seed, self._shuffle)
+        require_source(source, "`pool`" if self._balance is None else "`balance`")
+        grouping = Grouping.of(source, self._balance, weights)
+        if self._pool is None:
+            return MixedOrder(grouping, self._seed, self._shuffle)
+        return PoolOrder(grouping, self._pool, self._seed, self._shuffle)
 
     def _chunk(self, first: int) -> np.ndarray:
         for position, indices in self._recent:
