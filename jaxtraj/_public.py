@@ -10,6 +10,7 @@ from jaxtraj._episodes.build import from_episodes, from_steps
 from jaxtraj._episodes.concat import concat
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.episodes import provide_saving as _provide_saving
+from jaxtraj._episodes.episodes import provide_viewing as _provide_viewing
 from jaxtraj._load.load import load
 from jaxtraj._sampling.sampler import Sampler
 from jaxtraj._sampling.sources import EpisodeSource, StepSource, WindowSource
@@ -18,10 +19,13 @@ from jaxtraj._tools.flatten import flatten
 from jaxtraj._tools.normalizer import Normalizer
 from jaxtraj._tools.stats import stats
 from jaxtraj._tools.summaries import Stats
+from jaxtraj._view.player import show as _show
+from jaxtraj._view.table import episodes_table as _episodes_table
 from jaxtraj._write.writer import Writer
 from jaxtraj._write.writer import save as _save
 
 _provide_saving(_save)
+_provide_viewing(_episodes_table, _show)
 
 __all__ = [
     "DeviceSource",

@@ -3,29 +3,32 @@
 import argparse
 import io
 import os
-import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from jaxtraj._base.errors import SelectionError, listing, printable, require
+from jaxtraj._base.errors import printable
 from jaxtraj._cli.arguments import add_command, add_dataset, open_episodes
-from jaxtraj._cli.drawing import STYLE
-from jaxtraj._cli.figures import episode_figure, overview_figure
 from jaxtraj._cli.output import ExitCode
-from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._io.own_files import written_atomically
+from jaxtraj._view.drawing import our_style
+from jaxtraj._view.figures import episode_figure, overview_figure
+from jaxtraj._view.film import write_gif, write_mp4
+from jaxtraj._view.player import write_page
+from jaxtraj._view.scene import Scene
 
-_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".svg", ".pdf")
+_PLAYING = {".mp4": write_mp4, ".gif": write_gif, ".html": write_page}
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".svg", ".pdf", *_PLAYING)
 
 
 def register(commands: Any) -> None:
     parser = add_command(
         commands,
         "plot",
-        "draw an overview of a dataset, or one episode",
+        "draw an overview of a dataset, or one episode as a picture, a film or a page",
         "plot demo.h5 -o overview.png",
         "plot demo.h5 --episode 3 -o episode.png",
-        "plot demo.h5 --episode traj_3 -o episode.pdf",
+        "plot demo.h5 --episode traj_3 -o episode.mp4",
+        "plot demo.h5 --episode 3 -o episode.html",
     )
     parser.add_argument(
         "-o", "--output", required=True, type=_picture, metavar="FILE", help=", ".join(_SUFFIXES)
@@ -37,20 +40,31 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> ExitCode:
-    style = require("matplotlib.style", "plot", "`jaxtraj plot`")
-    episodes = open_episodes(arguments)
-    name = episodes.info.get("env_id") or os.path.basename(os.path.abspath(arguments.path[0]))
-    picture = io.BytesIO()
-    with style.context(["default", STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
-        if arguments.episode is None:
-            figure = overview_figure(episodes, str(name))
-        else:
-            figure = episode_figure(episodes, _position(episodes, arguments.episode), str(name))
-        figure.savefig(picture, format=arguments.output.suffix[1:].lower())
-    _write(arguments.output, picture.getvalue())
+    # In memory first, so that a fault in reading the dataset is not taken for one in writing.
+    content = io.BytesIO()
+    _draw(content, arguments)
+    _write(arguments.output, content.getvalue())
     print(printable(f"Wrote {arguments.output}"))
     return ExitCode.DONE
+
+
+def _draw(stream: BinaryIO, arguments: argparse.Namespace) -> None:
+    suffix, wanted = arguments.output.suffix.lower(), arguments.episode
+    if suffix in _PLAYING and wanted is None:
+        raise ValueError(f"A {suffix} file plays one episode. Choose it, as with --episode 0.")
+    with our_style():
+        episodes = open_episodes(arguments)
+        name = os.path.basename(os.path.abspath(arguments.path[0]))
+        if wanted is None:
+            overview_figure(episodes, name).savefig(stream, format=suffix[1:])
+            return
+        count = len(episodes)
+        is_position = wanted.removeprefix("-").isdecimal() and -count <= int(wanted) < count
+        scene = Scene(episodes, int(wanted) if is_position else wanted, name)
+        if suffix in _PLAYING:
+            _PLAYING[suffix](stream, scene)
+        else:
+            episode_figure(scene).savefig(stream, format=suffix[1:])
 
 
 def _picture(text: str) -> Path:
@@ -60,24 +74,6 @@ def _picture(text: str) -> Path:
     if not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"the folder {str(path.parent)!r} does not exist")
     return path
-
-
-def _position(episodes: Episodes, wanted: str) -> int:
-    count, names = len(episodes), [entry["name"] for entry in episodes.meta]
-    if wanted.removeprefix("-").isdecimal() and -count <= int(wanted) < count:
-        return int(wanted) % count
-    matches = [number for number, name in enumerate(names) if name == wanted]
-    if len(matches) > 1:
-        raise SelectionError(
-            f"Several files have an episode {wanted!r}. Name one file, or one of the positions "
-            f"{listing(matches)}."
-        )
-    if not matches:
-        raise SelectionError(
-            f"There is no episode {wanted!r}. Give a position from 0 to {count - 1}, or a name: "
-            f"{listing(names, 4)}."
-        )
-    return matches[0]
 
 
 def _write(path: Path, content: bytes) -> None:

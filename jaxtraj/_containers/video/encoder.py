@@ -1,6 +1,6 @@
 """Encoding RGB frames as H.264 in an MP4 file that is quick to read at random."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import BinaryIO
 
@@ -20,12 +20,17 @@ def pixel_format(height: int, width: int) -> str:
 
 
 def encode_video(
-    stream: BinaryIO, blocks: Iterable[np.ndarray], fps: float, threads: int, extra: str
+    stream: BinaryIO,
+    blocks: Iterable[np.ndarray],
+    fps: float,
+    threads: int,
+    extra: str,
+    settings: Mapping[str, object] = SETTINGS,
 ) -> None:
     """Writes blocks of `uint8[N, H, W, 3]`, with frame n at n / `fps` seconds."""
     av = require("av", extra, "Writing video")
     rate = Fraction(fps).limit_denominator(10_000)
-    options = {name: str(value) for name, value in SETTINGS.items()}
+    options = {name: str(value) for name, value in settings.items()}
     options |= {"bf": "0", "threads": str(threads)}
     reformatter = av.video.reformatter.VideoReformatter()
     with av.open(stream, "w", format="mp4") as container:

@@ -1,120 +1,162 @@
 """The two pictures that `jaxtraj plot` draws: one episode, and a whole dataset."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxtraj._cli import drawing
-from jaxtraj._cli.drawing import LEFT, WIDTH, Page, spread
-from jaxtraj._cli.output import counted, shortened
+from jaxtraj._base.wording import counted, shortened
 from jaxtraj._episodes.episodes import Episodes, leaves_of
-from jaxtraj._tools.checks.roles import is_vector
+from jaxtraj._tools.checks.roles import Roles
+from jaxtraj._view import drawing
+from jaxtraj._view.cameras import MOST_CAMERAS, colouring, thinned
+from jaxtraj._view.drawing import LEFT, WIDTH, Page
+from jaxtraj._view.scene import Scene
+from jaxtraj._view.traces import (
+    BLUE,
+    GREEN,
+    LINE_COLOURS,
+    MOST_DIMENSIONS,
+    OUTCOMES,
+    in_panels,
+    read_traces,
+    spread,
+    traces_of,
+)
 
-_MOST_STEPS = 20_000
-_MOST_DIMENSIONS = 32
+_FRAMES_IN_A_ROW, _FRAME_GAP = 8, 0.04
 _SAMPLED_EPISODES, _SAMPLED_STEPS = 200, 1000
 _LENGTHS_WIDTH = 3.7
 _ACTIONS_LEFT = LEFT + _LENGTHS_WIDTH + 0.45
 _GAP = 0.25
+_LEGEND_LETTERS_PER_INCH, _LEGEND_ROW = 14, 0.14
 
 
-def episode_figure(episodes: Episodes, number: int, name: str) -> Any:
+def episode_figure(scene: Scene) -> Any:
     """A filmstrip for each camera, over action and reward traces."""
-    meta = episodes.meta[number]
-    length = meta["length"]
-    outcome = drawing.OUTCOMES[meta["success"]][0]
-    facts = [counted(length, "step"), outcome, meta["task"]]
-    page = Page(f"{name}: {meta['name']}", facts)
+    page = Page(scene.title, [*scene.facts, scene.meta["task"]])
+    filmed = spread(scene.length, _FRAMES_IN_A_ROW).tolist()
+    moments, captions = [(0, t) for t in filmed], [f"step {t}" for t in filmed]
+    _draw_cameras(page, scene.episode, scene.camera_paths, moments, captions)
 
-    filmed = spread(length, drawing.FRAMES_IN_A_ROW).tolist()
-    drawing.draw_cameras(
-        page, episodes, [(number, t) for t in filmed], [f"step {t}" for t in filmed]
-    )
-
-    steps = spread(length, _MOST_STEPS)
-    panels = [*_draw_actions(page, episodes, number, steps)]
-    panels += _draw_reward(page, episodes, number, steps)
     # These limits put each frame of the filmstrip above its own step.
-    last = max(length, drawing.FRAMES_IN_A_ROW) - 1
-    margin = last / (drawing.FRAMES_IN_A_ROW - 1) / 2
+    last = max(scene.length, _FRAMES_IN_A_ROW) - 1
+    margin = last / (_FRAMES_IN_A_ROW - 1) / 2
+    for axes in draw_traces(page, scene):
+        axes.set(xlim=(-margin, last + margin), xticks=filmed)
+    return page.finish()
+
+
+def _draw_cameras(
+    page: Page,
+    episodes: Episodes,
+    paths: Sequence[str],
+    moments: Sequence[tuple[int, int]],
+    captions: Sequence[str],
+) -> None:
+    """A row for each camera, with a frame for each `(episode, step)` that has one."""
+    width = WIDTH / _FRAMES_IN_A_ROW
+    for path in paths[:MOST_CAMERAS]:
+        leaf = leaves_of(episodes)[path]
+        rows, columns = leaf.column.shape[:2]
+        frames = [thinned(leaf.read(n, t, t + 1)[0]) for n, t in moments]
+        colours = colouring(path, leaf, iter(frames))
+        height = (width - _FRAME_GAP) * min(max(rows / columns, 0.25), 2)
+        page.heading(path)
+        for place, (frame, (number, _), caption) in enumerate(zip(frames, moments, captions)):
+            axes = page.axes(height, LEFT + place * width + _FRAME_GAP / 2, width - _FRAME_GAP)
+            if leaf.real_widths()[number]:
+                axes.imshow(colours(frame))
+            axes.set_axis_off()
+            if path == paths[:MOST_CAMERAS][-1]:
+                style = {"ha": "center", "va": "top", "size": 8, "color": drawing.MUTED}
+                axes.text(0.5, -0.05, caption, transform=axes.transAxes, **style)
+        page.top += height - 0.12
+    if paths:
+        page.top += 0.3
+    drawing.note_rest(page, len(paths) - MOST_CAMERAS, "cameras")
+
+
+def draw_traces(page: Page, scene: Scene) -> list[Any]:
+    """Panels over one axis of steps: the action, or else the observation, and then the reward."""
+    panels = _draw_actions(page, scene) + _draw_reward(page, scene)
     for axes in panels:
-        axes.set_xlim(-margin, last + margin)
-        axes.set_xticks(filmed)
+        axes.set_xlim(-0.5 - 0.01 * scene.length, 1.01 * scene.length - 0.5)
         axes.tick_params(labelbottom=axes is panels[-1])
         axes.grid()
     if panels:
         panels[-1].set_xlabel("step")
         page.top += 0.35
-    return page.finish()
-
-
-def _draw_actions(page: Page, episodes: Episodes, number: int, steps: np.ndarray) -> list[Any]:
-    root, traces = drawing.traces_of(episodes)
-    shown = traces[:_MOST_DIMENSIONS]
-    if not shown:
-        return []
-    values = drawing.read_traces(episodes, shown, number, steps)
-    panels = []
-    count = math.ceil(len(shown) / len(drawing.LINE_COLOURS))
-    for columns in np.array_split(np.arange(len(shown)), count):
-        page.heading(root)
-        axes = _panel(page, 1.7 if count == 1 else 1.3)
-        lines = [
-            axes.plot(steps, values[:, column], **_line(colour, steps))[0]
-            for column, colour in zip(columns, drawing.LINE_COLOURS)
-        ]
-        _legend(axes, lines, [shown[column].label for column in columns])
-        panels.append(axes)
-    drawing.note_rest(page, len(traces) - len(shown), "dimensions")
     return panels
 
 
-def _draw_reward(page: Page, episodes: Episodes, number: int, steps: np.ndarray) -> list[Any]:
-    signals = {
-        path: drawing.read_steps(leaf, number, steps)[:, 0]
-        for path, leaf in leaves_of(episodes).items()
-        if path in ("reward", "success") and is_vector(path, leaf.column)
-    }
-    if not signals:
+def _draw_actions(page: Page, scene: Scene) -> list[Any]:
+    traces, steps = scene.actions or scene.observations, scene.traced
+    groups = in_panels(min(len(traces), MOST_DIMENSIONS))
+    panels = []
+    for columns in groups:
+        own = [traces[column] for column in columns]
+        values = scene.read(own, steps)
+        title, labels = "action" if scene.actions else "obs", [trace.label for trace in own]
+        axes, across = _panel(page, title, 1.7 if len(groups) == 1 else 1.3, labels)
+        lines = [
+            axes.plot(steps, line, **_line(colour, steps))[0]
+            for line, colour in zip(values.T, LINE_COLOURS)
+        ]
+        _legend(axes, lines, labels, across)
+        panels.append(axes)
+    drawing.note_rest(page, len(traces) - MOST_DIMENSIONS, "dimensions")
+    return panels
+
+
+def _draw_reward(page: Page, scene: Scene) -> list[Any]:
+    if not scene.signals:
         return []
-    page.heading("reward" if "reward" in signals else "success")
-    axes = _panel(page, 0.9 if "reward" in signals else 0.45)
+    steps = scene.traced
+    values = scene.read(scene.signals, steps)
+    signals = {trace.path: line for trace, line in zip(scene.signals, values.T)}
+    title = scene.signals[0].path
+    axes, across = _panel(page, title, 0.9 if title == "reward" else 0.45, ["success"])
     if "reward" in signals:
         axes.plot(steps, signals["reward"], **_line(drawing.INK, steps))
     else:
-        axes.plot(steps, signals["success"], drawstyle="steps-mid", **_line(drawing.GREEN, steps))
+        axes.plot(steps, signals["success"], drawstyle="steps-mid", **_line(GREEN, steps))
         axes.set(ylim=(-0.15, 1.15), yticks=[0, 1])
     if "success" in signals and (succeeded := signals["success"] > 0).any():
         edges = np.append(steps, steps[-1] + 1) - 0.5
-        style = {"color": drawing.GREEN, "alpha": 0.15, "linewidth": 0}
+        style = {"color": GREEN, "alpha": 0.15, "linewidth": 0}
         band = axes.stairs(
             succeeded, edges, fill=True, transform=axes.get_xaxis_transform(), **style
         )
         if "reward" in signals:
-            _legend(axes, [band], ["success"])
+            _legend(axes, [band], ["success"], across)
     return [axes]
 
 
-def _panel(page: Page, height: float) -> Any:
+def _panel(page: Page, title: str, height: float, labels: list[str]) -> tuple[Any, int]:
+    """Axes under a heading and room for their legend, and how many labels go in a row of it."""
+    fitting = (page.width - 0.6) * _LEGEND_LETTERS_PER_INCH // (max(map(len, labels)) + 6)
+    rows = math.ceil(len(labels) / max(1, fitting))
+    page.top += _LEGEND_ROW * max(0, rows - 2)
+    page.heading(title)
     axes = page.axes(height)
     page.top += height - 0.05
-    return axes
+    return axes, math.ceil(len(labels) / rows)
 
 
 def _line(colour: str, steps: np.ndarray) -> dict[str, Any]:
     return {"color": colour, "linewidth": 1.5, "marker": "o" if len(steps) == 1 else None}
 
 
-def _legend(axes: Any, handles: list[Any], labels: list[str]) -> None:
-    """In one row, beside the heading."""
-    is_crowded = sum(len(label) + 6 for label in labels) > 140
+def _legend(axes: Any, handles: list[Any], labels: list[str], across: int) -> None:
+    """Beside the heading."""
     axes.legend(
         handles,
         labels,
         loc="lower right",
         bbox_to_anchor=(1, 1),
-        ncols=math.ceil(len(labels) / (1 + is_crowded)),
+        ncols=across,
         fontsize=8,
         borderaxespad=0.1,
         borderpad=0.2,
@@ -136,22 +178,23 @@ def overview_figure(episodes: Episodes, name: str) -> Any:
         outcomes and f"{sum(outcomes):,} of {len(outcomes):,} successful",
         tasks and (tasks[0] if len(tasks) == 1 else counted(len(tasks), "task")),
     ]
-    page = Page(name, facts)
+    page = Page(episodes.info.get("env_id") or name, facts)
     page.heading("episode lengths")
     top = page.top
-    _draw_distributions(page, episodes)
+    roles = Roles(leaves_of(episodes))
+    _draw_distributions(page, episodes, roles)
     height, page.top = max(page.top - top, 1.9), top
     _draw_lengths(page.axes(height - 0.05, width=_LENGTHS_WIDTH), episodes)
     page.top += height + 0.3
 
     # Later episodes at later moments, so that the row also shows how the task goes.
-    count = drawing.FRAMES_IN_A_ROW
+    count = _FRAMES_IN_A_ROW
     numbers = np.linspace(0, len(episodes) - 1, count).round().astype(int).tolist()
     shares = np.linspace(0, 1, count)
     moments = [(n, round(share * (episodes.lengths[n] - 1))) for n, share in zip(numbers, shares)]
     captions = [f"{shortened(episodes.meta[n]['name'], 18)}\nstep {t}" for n, t in moments]
     before = page.top
-    drawing.draw_cameras(page, episodes, moments, captions)
+    _draw_cameras(page, episodes, roles.cameras, moments, captions)
     page.top += 0.1 * (page.top > before)  # The captions have two lines.
     return page.finish()
 
@@ -161,7 +204,7 @@ def _draw_lengths(axes: Any, episodes: Episodes) -> None:
     width = math.ceil((np.ptp(lengths) + 1) / np.clip(2 * math.sqrt(len(lengths)), 10, 40))
     edges = np.arange(lengths.min(), lengths.max() + width + 1, width) - 0.5
     below = np.zeros(len(edges) - 1)
-    for outcome, (label, colour) in drawing.OUTCOMES.items():
+    for outcome, (label, colour) in OUTCOMES.items():
         chosen = lengths[[entry["success"] is outcome for entry in episodes.meta]]
         if len(chosen):
             counts = np.histogram(chosen, edges)[0]
@@ -177,18 +220,17 @@ def _draw_lengths(axes: Any, episodes: Episodes) -> None:
     )
 
 
-def _draw_distributions(page: Page, episodes: Episodes) -> None:
-    root, traces = drawing.traces_of(episodes)
+def _draw_distributions(page: Page, episodes: Episodes, roles: Roles) -> None:
+    root = "action" if roles.actions else "obs"
+    traces = traces_of(episodes, roles.actions or roles.observations, episodes.info)
     if not traces:
         return
-    shown = traces[:_MOST_DIMENSIONS]
+    shown = traces[:MOST_DIMENSIONS]
     numbers = spread(len(episodes), _SAMPLED_EPISODES).tolist()
     # One stride for all, so that each episode keeps its weight.
     stride = math.ceil(episodes.lengths[numbers].mean() / _SAMPLED_STEPS)
     steps = [np.arange(0, episodes.lengths[number], stride) for number in numbers]
-    values = np.concatenate(
-        [drawing.read_traces(episodes, shown, *at) for at in zip(numbers, steps)]
-    )
+    values = np.concatenate([read_traces(episodes, shown, *at) for at in zip(numbers, steps)])
 
     notes = [f"{len(shown)} of {len(traces)} dimensions"] * (len(shown) < len(traces))
     notes += [f"{len(values):,} sampled steps"] * (len(values) < episodes.num_steps)
@@ -217,7 +259,7 @@ def _draw_histogram(axes: Any, values: np.ndarray, label: str) -> None:
         low, high = low - max(1, abs(low)), high + max(1, abs(high))
     counts, edges = np.histogram(known, 41, (low, high))
     # The square root keeps rare values visible beside a peak at zero.
-    axes.stairs(np.sqrt(counts), edges, fill=True, color=drawing.BLUE)
+    axes.stairs(np.sqrt(counts), edges, fill=True, color=BLUE)
     axes.set_title(label, loc="left", size=8, pad=3)
     axes.set_yticks([])
     axes.spines["left"].set_visible(False)

@@ -1,0 +1,1 @@
+"""Seeing the data: pictures, films, and the table and player of a notebook."""

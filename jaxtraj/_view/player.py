@@ -1,0 +1,184 @@
+"""One episode as HTML that plays. It holds its frames and its script, and asks for nothing."""
+
+import base64
+import io
+import json
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from jaxtraj._base.progress import progress_bar
+from jaxtraj._base.wording import shortened
+from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._view.cameras import MOST_CAMERAS, Camera
+from jaxtraj._view.charts import as_number, chart
+from jaxtraj._view.markup import as_html, asset, heading, tag, widget
+from jaxtraj._view.scene import Scene
+from jaxtraj._view.traces import MOST_DIMENSIONS, Trace, in_panels
+
+# Together these keep a player under 8 MB, since notebooks are saved, sent and put in git.
+_MOST_STEPS, _MOST_FRAMES, _FRAME_BYTES, _LONGEST_INSTRUCTION = 500, 800, 4_000_000, 240
+_LONGEST_SIDE = 480
+# What a photograph takes as a JPEG that looks clean.
+_BYTES_PER_PIXEL = 0.13
+_QUALITIES = (90, 80, 65, 50)
+_SPEEDS = (0.25, 0.5, 1, 2, 4, 8)
+_PAGE_STYLE = ":root{color-scheme:light dark}body{max-width:1200px;margin:24px auto;padding:0 16px}"
+
+
+class Player:
+    """What `Episodes.show` returns."""
+
+    def __init__(self, scene: Scene) -> None:
+        self._name, self._html = scene.meta["name"], as_html(_player(scene))
+        self._shown_in: int | None = None
+
+    def __repr__(self) -> str:
+        return f"<Player of {self._name!r}; it plays in a notebook>"
+
+    def _repr_html_(self) -> str:
+        return self._html
+
+    def _ipython_display_(self) -> None:
+        """Once in a cell, though `show` has displayed it and it is the cell's value too."""
+        cell = sys.modules["IPython"].get_ipython().execution_count
+        if cell != self._shown_in:
+            self._shown_in = cell
+            bundle = {"text/html": self._html, "text/plain": repr(self)}
+            sys.modules["IPython"].display.display(bundle, raw=True)
+
+
+def show(episodes: Episodes, wanted: int | str) -> Player:
+    """Displays the player at once, so that a loop shows each of its episodes."""
+    player = Player(Scene(episodes, wanted))
+    if "IPython" in sys.modules and sys.modules["IPython"].get_ipython() is not None:
+        player._ipython_display_()
+    return player
+
+
+def write_page(stream: BinaryIO, scene: Scene) -> None:
+    head = [
+        tag("meta", charset="utf-8"),
+        Element("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", "", shortened(scene.title, 100)),
+        tag("style", "", _PAGE_STYLE),
+    ]
+    page = tag("html", "", tag("head", "", *head), tag("body", "", _player(scene)), lang="en")
+    stream.write(f"<!doctype html>\n{as_html(page)}\n".encode())
+
+
+def _player(scene: Scene) -> Element:
+    cameras = scene.cameras()
+    stride = scene.stride(min(_MOST_STEPS, _MOST_FRAMES // max(1, len(cameras))))
+    steps = scene.played(stride)
+    frames = _frames(cameras, steps)
+    instructions = scene.instructions(steps, _LONGEST_INSTRUCTION)
+    charts, values = _charts(scene, steps)
+    views = [
+        tag("div", "jt-camera", tag("img", src=own[0], alt=name), tag("div", "jt-muted", name))
+        for name, own in zip((shortened(camera.path, 100) for camera in cameras), frames)
+    ]
+    columns = [
+        tag("div", name, *content)
+        for name, content in (("jt-cameras", views), ("jt-charts", charts))
+        if content
+    ]
+    texts = list(dict.fromkeys(instructions))
+    data = {
+        "fps": scene.fps,
+        "steps": steps.tolist(),
+        "texts": texts,
+        "instructions": list(map(texts.index, instructions)),
+        "values": values,
+        "frames": frames,
+    }
+    # Inside a script element only `<` could end it, or start anything else.
+    stored = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+    return widget(
+        "jt-player",
+        heading(shortened(scene.title, 100), [*scene.facts, *_omissions(scene, stride)]),
+        tag("div", "jt-instruction", instructions[0]),
+        _controls(len(steps)),
+        tag("div", "jt-stage", *columns),
+        tag("script", "jt-data", stored, type="application/json"),
+        tag("script", "", asset("player.js")),
+    )
+
+
+def _omissions(scene: Scene, stride: int) -> Iterator[str]:
+    if stride > 1:
+        yield f"playing one step in {stride:,}"
+    if len(scene.camera_paths) > MOST_CAMERAS:
+        yield f"{MOST_CAMERAS} of {len(scene.camera_paths):,} cameras"
+    for title, traces in (("action", scene.actions), ("obs", scene.observations)):
+        if len(traces) > MOST_DIMENSIONS:
+            yield f"{MOST_DIMENSIONS} of {len(traces):,} {title} dimensions"
+
+
+def _controls(count: int) -> Element:
+    speeds = [tag("option", "", f"{speed:g}x", value=str(speed)) for speed in _SPEEDS]
+    speeds[_SPEEDS.index(1)].set("selected", "")
+    limits = {"min": "0", "max": str(count - 1), "value": "0", "autocomplete": "off"}
+    return tag(
+        "div",
+        "jt-controls",
+        tag("button", "", "Play", type="button"),
+        tag("input", type="range", **limits, aria_label="step"),
+        tag("span", "jt-step", "step 0"),
+        tag("select", "", *speeds, aria_label="speed"),
+    )
+
+
+def _charts(scene: Scene, steps: np.ndarray) -> tuple[list[Element], list[list[str]]]:
+    """The charts, and for each of their lines in turn its value at each of the steps."""
+    values: list[list[str]] = []
+
+    def charts(title: str, traces: list[Trace]) -> Iterator[Element]:
+        for columns in in_panels(min(len(traces), MOST_DIMENSIONS)):
+            own = [traces[column] for column in columns]
+            values.extend(list(map(as_number, line)) for line in scene.read(own, steps).T.tolist())
+            lines = scene.read(own, scene.traced)
+            yield chart(title, [trace.label for trace in own], scene.traced, lines)
+
+    shown = [*charts("action", scene.actions)]
+    for signal in scene.signals:
+        shown += charts(signal.path, [signal])
+    state = [*charts("obs", scene.observations)]
+    if state and scene.actions:
+        state = [tag("details", "", tag("summary", "jt-muted", "obs"), *state)]
+    return shown + state, values
+
+
+def _frames(cameras: list[Camera], steps: np.ndarray) -> list[list[str]]:
+    """Each camera's frames as data URLs."""
+    frames: list[list[str]] = [[] for _ in cameras]
+    count = len(cameras) * len(steps)
+    with progress_bar(None, "Reading frames", count, "frame") as advance:
+        for camera, own in zip(cameras, frames):
+            for jpeg in _jpegs(camera, steps, _FRAME_BYTES // count):
+                own.append("data:image/jpeg;base64," + base64.b64encode(jpeg).decode())
+                advance(1)
+    return frames
+
+
+def _jpegs(camera: Camera, steps: np.ndarray, allowance: int) -> Iterator[bytes]:
+    """None is larger than `allowance`. Quality gives way first, then size; neither comes back."""
+    width, height = camera.width, camera.height
+    affordable = math.sqrt(allowance / _BYTES_PER_PIXEL / (width * height))
+    scale = min(1, affordable, _LONGEST_SIDE / max(width, height))
+    level = 0
+    for picture in camera.pictures(steps, (math.ceil(width * scale), math.ceil(height * scale))):
+        while len(jpeg := _jpeg(picture, level)) > allowance:
+            level += 1
+        yield jpeg
+
+
+def _jpeg(picture: Any, level: int) -> bytes:
+    last, stream = len(_QUALITIES) - 1, io.BytesIO()
+    picture = picture.reduce(1 + max(0, level - last))
+    picture.save(stream, "JPEG", quality=_QUALITIES[min(level, last)], optimize=True)
+    return stream.getvalue()
