@@ -12,6 +12,7 @@ from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.episodes import provide_saving as _provide_saving
 from jaxtraj._episodes.episodes import provide_viewing as _provide_viewing
 from jaxtraj._load.load import load
+from jaxtraj._sampling.goals import Future
 from jaxtraj._sampling.sampler import Sampler
 from jaxtraj._sampling.sources import EpisodeSource, StepSource, WindowSource
 from jaxtraj._tools.checks.check import check
@@ -32,6 +33,7 @@ __all__ = [
     "EpisodeSource",
     "Episodes",
     "FormatError",
+    "Future",
     "JaxtrajError",
     "Normalizer",
     "Sampler",

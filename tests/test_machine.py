@@ -107,7 +107,7 @@ def test_the_public_names():
     assert public == set(jaxtraj.__all__)
     assert public == {
         *("load", "from_episodes", "from_steps", "concat", "Episodes", "flatten", "resize"),
-        *("StepSource", "WindowSource", "EpisodeSource", "Sampler", "batches"),
+        *("StepSource", "WindowSource", "EpisodeSource", "Future", "Sampler", "batches"),
         *("device_put", "DeviceSource", "stats", "Stats", "Normalizer"),
         *("check", "Writer", "JaxtrajError", "FormatError"),
     }

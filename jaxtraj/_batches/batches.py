@@ -1,17 +1,18 @@
 """The `batches` function."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from jaxtraj._base.arguments import one_of, whole_number
 from jaxtraj._base.memory import require_memory
-from jaxtraj._batches.stream import Stream, Transform
+from jaxtraj._batches.stream import OnError, Stream, Transform
 from jaxtraj._devices.agreement import data_facts, require_agreement, values_digest
 from jaxtraj._devices.placement import DeviceArgument, Placement
 from jaxtraj._devices.transfer import device_dtype
 from jaxtraj._episodes.episodes import leaves_of
+from jaxtraj._sampling.batching import Remainder
 from jaxtraj._sampling.sampler import Sampler
-from jaxtraj._sampling.source import Source, require_no_mask_leaf, require_source
+from jaxtraj._sampling.source import Source, require_source
 
 if TYPE_CHECKING:
     import grain
@@ -26,17 +27,18 @@ def batches(
     num_epochs: int | None = None,
     balance: str | None = None,
     weights: Mapping[Any, float] | None = None,
-    remainder: str = "keep",
+    remainder: Remainder = "keep",
     start: int = 0,
     transform: Transform | None = None,
     device: DeviceArgument | None = None,
     num_threads: int | None = None,
-    on_error: str = "raise",
+    on_error: OnError = "raise",
 ) -> "grain.IterDataset":
     """A Grain dataset of batches with leaves of shape `(batch_size, ...)`, read ahead in threads.
 
     Batch n is `source.take(sampler.indices(n * batch_size, (n + 1) * batch_size))`, whatever the
-    number of threads, devices or hosts. Its iterator has `get_state` and `set_state`.
+    number of threads, devices or hosts; only its goals are drawn anew, from the seed and each
+    position. Its iterator has `get_state` and `set_state`.
 
     Args:
         source: A `StepSource`, `WindowSource` or `EpisodeSource`.
@@ -77,13 +79,17 @@ def batches(
     sampler = Sampler(
         source, seed=seed, shuffle=shuffle, num_epochs=num_epochs, balance=balance, weights=weights
     )
+    # A `Normalizer`, which lies above this package, can take a whole block in place.
+    for_blocks = getattr(type(transform), "_for_blocks", None)
+    block_transform = for_blocks(transform, source) if for_blocks else None
     stream = Stream(
         source,
         sampler,
-        whole_number("batch_size", batch_size, least=1),
-        one_of("remainder", remainder, ("keep", "drop", "pad")),
-        one_of("on_error", on_error, ("raise", "mask")),
-        transform,
+        batch_size,
+        remainder,
+        one_of("on_error", on_error, get_args(OnError)),
+        None if block_transform else transform,
+        block_transform,
         None if device is None else Placement.of(device),
         values_digest(source.episodes),
     )
@@ -104,24 +110,15 @@ def batches(
 def _check(stream: Stream, start: int) -> None:
     """Refuses now what would otherwise fail at some batch, perhaps the last."""
     source, placement = stream.source, stream.placement
-    if not stream.length:
-        raise ValueError(
-            f"There is no batch: {len(stream.sampler)} records do not fill one of "
-            f"{stream.batch_size}. Use remainder='pad' or 'keep', or a smaller batch size."
-        )
+    stream.require_batches()
     if start > stream.length:
         raise ValueError(f"`start` is {start}, but there are only {stream.length} batches.")
-    if stream.has_record_mask:
-        require_no_mask_leaf(source.episodes)
-        if "record" in source._masks:
-            option = "remainder='pad'" if stream.remainder == "pad" else "on_error='mask'"
-            raise ValueError(f"{option} needs mask['record']. Rename that key with `select`.")
     if placement is not None:
         placement.require_divisible(stream.batch_size, "Each batch")
         if stream.remainder == "keep":
             remedy = "Use remainder='pad' or 'drop'."
             placement.require_divisible(stream.leftover, "The last batch", remedy)
-        if stream.transform is None:
+        if not stream.is_transformed:
             for path, leaf in leaves_of(source.episodes).items():
                 device_dtype(path, leaf.column.dtype)
     batch_bytes = source._record_bytes * min(len(stream.local_rows), len(stream.sampler))

@@ -82,6 +82,9 @@ class BlockReader:
 
         if stream.transform is not None:
             self._transform(block, numbers, rows)
+        if block.batches and stream.is_transformed:
+            leaves = jax.tree.leaves(block.batches[-1])
+            block.batch_bytes = sum(getattr(leaf, "nbytes", 0) for leaf in leaves)
         if stream.may_be_slow:
             block.batch_seconds = (time.perf_counter() - began) / len(numbers)
         if stream.placement is not None:
@@ -109,8 +112,6 @@ class BlockReader:
                 if self._is_cancelled():
                     return
                 block.batches.append(self._stream.transformed(batch, number, rows))
-            leaves = jax.tree.leaves(block.batches[-1])
-            block.batch_bytes = sum(getattr(leaf, "nbytes", 0) for leaf in leaves)
         except BaseException as error:
             block.error = error
 

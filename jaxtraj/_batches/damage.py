@@ -8,10 +8,13 @@ import numpy as np
 from jaxtraj._base.errors import FormatError, warn
 from jaxtraj._base.paths import Tree
 from jaxtraj._columns.column import TEXT
+from jaxtraj._sampling.batching import Chosen
 from jaxtraj._sampling.source import Source
 
 # Beyond this many episodes, a warning comes only when their number reaches a power of two.
 _MOST_WARNINGS = 100
+
+Place = tuple[int, int]  # Which of the gathered batches, and which of its rows.
 
 
 class Damage(NamedTuple):
@@ -33,8 +36,8 @@ def with_advice(error: FormatError) -> FormatError:
     return advised.with_traceback(error.__traceback__)
 
 
-def gather_around_damage(source: Source, indices: np.ndarray) -> tuple[Tree, dict[int, Damage]]:
-    """`source.take(indices)`, with zeros and False masks for the records that do not decode.
+def gather_around_damage(source: Source, chosen: Chosen) -> tuple[Tree, dict[Place, Damage]]:
+    """The chosen records, with zeros and False masks for those that do not decode.
 
     A column fills many rows in one call and stops at the first bad one, so its error says neither
     which records are lost nor which are complete. We therefore read each half of the records on
@@ -43,17 +46,24 @@ def gather_around_damage(source: Source, indices: np.ndarray) -> tuple[Tree, dic
     brings those of one bad chunk together, so the search costs about two more reads of the batch.
 
     Returns:
-        The records, and the damage of each masked one by its record number.
+        The records, and the damage of each masked one by its place, in order.
     """
-    records, inverse = np.unique(indices, return_inverse=True)
-    inverse = inverse.reshape(indices.shape)
-    batch = _blank(source.take(records[:0]), indices.shape)
+    # A record that comes twice with different goals may decode only once.
+    described = np.stack([chosen.indices.ravel(), *chosen.bits])
+    (records, *bits), inverse = np.unique(described, axis=1, return_inverse=True)
+    inverse = inverse.reshape(chosen.indices.shape)
+
+    def take(start: int, stop: int) -> Tree:
+        own = [draws[start:stop].astype(np.uint32) for draws in bits]
+        return source._gather(records[start:stop], own, np.empty)
+
+    batch = _blank(take(0, 0), inverse.shape)
     damage: dict[int, Damage] = {}
     unread = [(0, len(records))]
     while unread:
         start, stop = unread.pop()
         try:
-            part = source.take(records[start:stop])
+            part = take(start, stop)
         except FormatError as error:
             if not is_damage(error):
                 raise
@@ -62,11 +72,12 @@ def gather_around_damage(source: Source, indices: np.ndarray) -> tuple[Tree, dic
                 unread += [(middle, stop), (start, middle)]
             else:
                 [episode], _ = source._records.find(records[start:stop])
-                damage[int(records[start])] = Damage(int(episode), str(error))
+                damage[start] = Damage(int(episode), str(error))
         else:
             wanted = (start <= inverse) & (inverse < stop)
             _copy_rows(part, inverse[wanted] - start, batch, wanted)
-    return batch, damage
+    places = np.argwhere(np.isin(inverse, list(damage))).tolist()
+    return batch, {(number, row): damage[inverse[number, row]] for number, row in places}
 
 
 def _blank(like: Any, shape: tuple[int, ...]) -> Any:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -10,13 +10,14 @@ import numpy as np
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.paths import Tree
-from jaxtraj._batches.damage import Damage, gather_around_damage, is_damage, with_advice
+from jaxtraj._batches.damage import Damage, Place, gather_around_damage, is_damage, with_advice
 from jaxtraj._devices.placement import Placement, is_simulated
 from jaxtraj._devices.transfer import flatten_with_names
-from jaxtraj._sampling.sampler import Sampler
-from jaxtraj._sampling.source import Allocate, Source
+from jaxtraj._sampling.batching import Batching, Chosen
+from jaxtraj._sampling.source import Allocate
 
 Transform = Callable[[Tree, np.random.Generator], Any]
+OnError = Literal["raise", "mask"]
 
 
 class Gathered(NamedTuple):
@@ -34,50 +35,39 @@ class Gathered(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Stream:
+class Stream(Batching):
     """Every batch as a pure function of its number.
 
     Any thread, worker process or host can therefore make any batch, and a checkpoint is a number.
     The fields are the arguments of `batches`, and the `values_digest` of the source's episodes.
+
+    Attributes:
+        block_transform: Takes the place of a `transform` that can do many batches at once.
     """
 
-    source: Source
-    sampler: Sampler
-    batch_size: int
-    remainder: str
-    on_error: str
+    on_error: OnError
     transform: Transform | None
+    block_transform: Callable[[Tree], Tree] | None
     placement: Placement | None
     values_digest: str
 
-    @cached_property
-    def whole_batches(self) -> int:
-        return len(self.sampler) // self.batch_size
-
-    @cached_property
-    def leftover(self) -> int:
-        """The number of records in a last, short batch, or 0 if there is none."""
-        if self.sampler._num_epochs is None or self.remainder == "drop":
-            return 0
-        return len(self.sampler) % self.batch_size
-
     @property
-    def length(self) -> int:
-        return self.whole_batches + bool(self.leftover)
-
-    @property
-    def has_record_mask(self) -> bool:
-        """Whether batches have `mask["record"]`. All do or none, so that `jit` compiles once."""
-        return self.remainder == "pad" or self.on_error == "mask"
+    def record_mask_option(self) -> str | None:
+        masking = "on_error='mask'" if self.on_error == "mask" else None
+        return super().record_mask_option or masking
 
     @property
     def spans_hosts(self) -> bool:
         return self.placement is not None and self.placement.spans_hosts
 
+    @property
+    def is_transformed(self) -> bool:
+        return self.transform is not None or self.block_transform is not None
+
     @cached_property
     def may_be_slow(self) -> bool:
         """Whether making a batch is more than a gather from memory."""
-        return self.transform is not None or self.source._is_streamed
+        return self.is_transformed or self.source._is_streamed
 
     @cached_property
     def local_rows(self) -> np.ndarray:
@@ -96,21 +86,22 @@ class Stream:
         return placement is not None and jax.process_count() == 1 and not is_simulated(placement)
 
     def gather(self, numbers: range, allocate: Allocate) -> Gathered:
-        """These batches before the transform, in one gather for each leaf.
+        """These batches before `transform`, in one gather for each leaf.
 
         They must be of one size: whole batches, or the short last one alone.
         """
-        indices, rows, real_rows = self._indices(numbers)
-        stack, damage = self._take(indices, allocate)
-        if self.has_record_mask:
-            masks = stack.setdefault("mask", {})
-            masks["record"] = np.ones(indices.shape, bool)
-            if damage:
-                masks["record"][np.isin(indices, list(damage))] = False
-            if real_rows < self.batch_size:
-                for mask in masks.values():
-                    mask[:, rows >= real_rows] = False
-        return Gathered(stack, rows, _by_batch(damage, numbers, indices) if damage else {})
+        size = self.size_of(numbers[0])
+        rows = self.local_rows if size == self.batch_size else self._rows_held(size)
+        chosen = self.choose(numbers, rows)
+        stack, damage = self._take(chosen, allocate)
+        self.add_record_mask(stack, chosen)
+        by_batch: dict[int, list[Damage]] = {}
+        for (batch, row), found in damage.items():
+            stack["mask"]["record"][batch, row] = False
+            by_batch.setdefault(numbers[batch], []).append(found)
+        if self.block_transform is not None:
+            stack = self.block_transform(stack)
+        return Gathered(stack, rows, by_batch)
 
     def transformed(self, batch: Tree, number: int, rows: np.ndarray) -> Any:
         """The user's transform of batch `number`, of which this process holds `rows`."""
@@ -124,46 +115,21 @@ class Stream:
             _require_rows(result, len(rows))
         return result
 
-    def _indices(self, numbers: range) -> tuple[np.ndarray, np.ndarray, int]:
-        """The records to read, of shape `(batches, rows)`; those rows; the size before padding."""
-        size = self.batch_size
-        if numbers.step == 1:
-            indices = self.sampler.indices(numbers.start * size, (numbers[-1] + 1) * size)
-        else:
-            indices = np.stack([self.sampler.indices(n * size, (n + 1) * size) for n in numbers])
-        indices = indices.reshape(len(numbers), -1)
-        real_rows = indices.shape[1]
-        if real_rows < size and self.remainder == "pad":
-            indices = np.pad(indices, [(0, 0), (0, size - real_rows)], mode="edge")
-        rows = self.local_rows if indices.shape[1] == size else self._rows_held(real_rows)
-        if len(rows) < indices.shape[1]:
-            indices = indices[:, rows]
-        return indices, rows, real_rows
-
-    def _take(self, indices: np.ndarray, allocate: Allocate) -> tuple[Tree, dict[int, Damage]]:
+    def _take(self, chosen: Chosen, allocate: Allocate) -> tuple[Tree, dict[Place, Damage]]:
         """The records, and the damage of those that were masked. Sound data pays nothing for it."""
         try:
-            return self.source._gather(indices, allocate), {}
+            return self.source._gather(chosen.indices, chosen.bits, allocate), {}
         except FormatError as error:
             if not is_damage(error):
                 raise
             if self.on_error == "raise":
                 raise with_advice(error) from error.__cause__
-        return gather_around_damage(self.source, indices)
+        return gather_around_damage(self.source, chosen)
 
     def _rows_held(self, size: int) -> np.ndarray:
         if self.placement is None or not self.placement.spans_hosts:
             return np.arange(size)
         return self.placement.local_rows(size)
-
-
-def _by_batch(
-    damage: dict[int, Damage], numbers: range, indices: np.ndarray
-) -> dict[int, list[Damage]]:
-    found: dict[int, list[Damage]] = {}
-    for batch, row in np.argwhere(np.isin(indices, list(damage))).tolist():
-        found.setdefault(numbers[batch], []).append(damage[int(indices[batch, row])])
-    return found
 
 
 def _require_rows(batch: Any, rows: int) -> None:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec, Sharding
 
-from jaxtraj._base.arguments import whole_number
+from jaxtraj._base.arguments import seed_number, whole_number
 from jaxtraj._base.errors import MemoryLimitError
 from jaxtraj._base.memory import available_memory, format_bytes, require_memory
 from jaxtraj._base.paths import Tree, nest
@@ -22,8 +22,8 @@ from jaxtraj._devices.transfer import (
     narrow,
     replicated,
 )
-from jaxtraj._episodes.episodes import leaves_of
 from jaxtraj._episodes.values import as_indices
+from jaxtraj._sampling.draws import goal_key, random_bits, seed_words
 from jaxtraj._sampling.source import Source, require_source
 from jaxtraj._sampling.windows import Plan, Tables, locate, make_plan
 
@@ -82,12 +82,13 @@ class DeviceSource:
     def __repr__(self) -> str:
         return f"DeviceSource(records={len(self)})"
 
-    def take(self, indices: Any) -> Tree:
+    def take(self, indices: Any, *, seed: int | jax.Array = 0) -> Tree:
         """The batch of these records, equal to `device_put` of the host source's.
 
         Args:
             indices: Integers of shape `(B,)`. On a device they cannot be checked; one that is
                 out of range gives the nearest record.
+            seed: Draws the goals, with each record's number. It may be traced.
         """
         _require_same_mesh(self._static.placement)
         if not isinstance(indices, jax.Array):
@@ -95,12 +96,22 @@ class DeviceSource:
             indices = _copy_everywhere(self._static.placement, "indices", numbers)
         if indices.ndim != 1 or not jnp.issubdtype(indices.dtype, jnp.integer):
             raise TypeError(f"Expected integers of shape (B,), not {indices.dtype}{indices.shape}.")
-        return _take(self, indices)
+        return _take(self, indices, indices, self._words_of(seed))
 
     def sample(self, key: jax.Array, batch_size: int) -> Tree:
-        """A batch of `batch_size` records drawn uniformly, with replacement."""
+        """A batch of `batch_size` records drawn uniformly, with replacement, and their goals."""
         _require_same_mesh(self._static.placement)
         return _sample(self, key, whole_number("batch_size", batch_size, least=1))
+
+    def _words_of(self, seed: int | jax.Array) -> jax.Array | None:
+        """The seed as two uint32, if there is anything to draw."""
+        if not isinstance(seed, jax.Array):
+            words = seed_words(seed_number(seed))
+            placement, has_goals = self._static.placement, self._static.plan.goals
+            return _copy_everywhere(placement, "seed", words) if has_goals else None
+        if seed.ndim or not jnp.issubdtype(seed.dtype, jnp.integer):
+            raise TypeError(f"`seed` must be an integer, not {seed.dtype}{seed.shape}.")
+        return jnp.stack([seed, seed >> 16 >> 16]).astype(jnp.uint32)
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], _Static]:
         return (self._columns, self._tables, self._records), self._static
@@ -115,27 +126,33 @@ class DeviceSource:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _sample(source: DeviceSource, key: jax.Array, batch_size: int) -> Tree:
-    return _take(source, jax.random.randint(key, (batch_size,), 0, len(source), jnp.int32))
+    indices = jax.random.randint(key, (batch_size,), 0, len(source), jnp.int32)
+    seed = jax.random.bits(jax.random.fold_in(key, 2), (2,), jnp.uint32)
+    return _take(source, indices, jnp.arange(batch_size), seed)
 
 
 @jax.jit
-def _take(source: DeviceSource, indices: jax.Array) -> Tree:
+def _take(source: DeviceSource, indices: jax.Array, numbers: jax.Array, seed: Any) -> Tree:
+    """The records, with goals that follow from `seed` and each of `numbers`."""
+    bits = [random_bits(goal_key(name, seed), numbers) for name, _ in source._static.plan.goals]
+    chosen = [indices, *bits]
     placement = source._static.placement
     sharding = placement.sharding
     # Inside the user's own `shard_map` or `pmap`, each device is already on its own.
     if not isinstance(sharding, NamedSharding) or jax.sharding.get_abstract_mesh().manual_axes:
-        return _gather(source, indices)
+        return _gather(source, chosen)
     placement.require_divisible(len(indices), "The batch")
     if placement.for_pmap:
         sharding = placement.pmap_sharding
-        indices = indices[placement.local_rows(len(indices))].reshape(sharding.mesh.size, -1)
+        local = placement.local_rows(len(indices))
+        chosen = [array[local].reshape(sharding.mesh.size, -1) for array in chosen]
 
     # Each device gathers its own rows from its own copy, with no traffic between them.
     rows = PartitionSpec(*tuple(sharding.spec)[:1])
     gather = jax.shard_map(
         _gather, mesh=sharding.mesh, in_specs=(PartitionSpec(), rows), out_specs=rows
     )
-    batch = gather(source, _constrain(indices, sharding.update(spec=rows)))
+    batch = gather(source, [_constrain(array, sharding.update(spec=rows)) for array in chosen])
     names, leaves, structure = flatten_with_names(batch)
     return structure.unflatten(
         _constrain(
@@ -151,10 +168,10 @@ def _constrain(array: jax.Array, sharding: Any) -> jax.Array:
     return jax.lax.with_sharding_constraint(array, sharding)
 
 
-def _gather(source: DeviceSource, indices: jax.Array) -> Tree:
-    plan = source._static.plan
+def _gather(source: DeviceSource, chosen: list[jax.Array]) -> Tree:
+    plan, (indices, *bits) = source._static.plan, chosen
     episode, t = (table[indices.ravel()] for table in source._records)
-    rows, real = locate(jnp, plan, source._tables, episode, t)
+    rows, real, steps_to = locate(jnp, plan, source._tables, episode, t, [b.ravel() for b in bits])
     arrays = {}
     for read in plan.reads:
         values = source._columns[read.column].at[rows[read.address]].get(mode="promise_in_bounds")
@@ -164,6 +181,8 @@ def _gather(source: DeviceSource, indices: jax.Array) -> Tree:
             values = jnp.where(inside, values, jnp.zeros((), values.dtype))
         arrays[read.path] = values
     batch = nest(arrays)
+    if steps_to:
+        batch["steps_to"] = steps_to
     if plan.masks:
         batch["mask"] = {key: real[number] for key, number in plan.masks}
     return jax.tree.map(lambda leaf: leaf.reshape(indices.shape + leaf.shape[1:]), batch)
@@ -171,13 +190,15 @@ def _gather(source: DeviceSource, indices: jax.Array) -> Tree:
 
 def _compact(source: Source) -> tuple[Plan, Tables, list[np.ndarray]]:
     """The plan and tables for columns cut down to the rows in use, and those rows."""
-    leaves, lengths = leaves_of(source.episodes), source.episodes.lengths
+    leaves, lengths = source._record_leaves, source.episodes.lengths
+    goals = source._found_goals
+    reach = {path: goal.last_steps + 1 for goal in goals.values() for path in goal.leaves}
     needed = []
     for column in source._columns:
         in_use = np.zeros(column.rows, bool)
-        for leaf in leaves.values():
+        for path, leaf in leaves.items():
             if leaf.column is column:
-                in_use[leaf.rows(lengths)] = True
+                in_use[leaf.rows(reach.get(path, lengths))] = True
         needed.append(np.flatnonzero(in_use))
     compacted = {
         path: leaf.replace(
@@ -185,7 +206,7 @@ def _compact(source: Source) -> tuple[Plan, Tables, list[np.ndarray]]:
         )
         for path, leaf in leaves.items()
     }
-    plan, tables, _ = make_plan(compacted, lengths, source._windows, source._masks)
+    plan, tables, _ = make_plan(compacted, lengths, source._windows, source._masks, goals)
     return plan, tables, needed
 
 

@@ -3,11 +3,12 @@
 import copy
 import dataclasses
 import operator
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxtraj._base.arguments import seed_number
 from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import SelectionError, listing, warn
 from jaxtraj._base.memory import require_memory
@@ -15,16 +16,24 @@ from jaxtraj._base.paths import Tree, nest, root
 from jaxtraj._columns.column import TEXT
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._episodes.values import as_indices
+from jaxtraj._sampling.draws import host_key, random_bits
+from jaxtraj._sampling.goals import Future, find_goal, goal_paths
 from jaxtraj._sampling.records import Records
 from jaxtraj._sampling.windows import AT_T, Window, locate, make_plan
 
 Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 # A batch of this size is checked against free memory first.
 _HUGE_BATCH_BYTES = 1 << 30
+_PLANNED = ("_found_goals", "_record_leaves", "_plan", "_tables", "_columns")
 
 
 class Source:
-    """A Grain `RandomAccessDataSource` that can also gather a whole batch at once."""
+    """A Grain `RandomAccessDataSource` that can also gather a whole batch at once.
+
+    Attributes:
+        _goal_paths: For each leaf of a goal, by its path in a record, the leaf it comes from.
+        _record_leaves: The episodes' leaves and the goals', by their path in a record.
+    """
 
     def __init__(
         self,
@@ -32,6 +41,7 @@ class Source:
         records: Records,
         windows: Mapping[str, Window],
         masks: Mapping[str, Window],
+        goals: Mapping[str, Future],
     ) -> None:
         """`windows` is by leaf path, and `masks` by the key that the user gave."""
         if masks:
@@ -39,13 +49,12 @@ class Source:
         _report_unused(episodes, records)
         self.episodes = episodes
         self._records = records
-        self._windows, self._masks = windows, masks
-        self._plan, self._tables, self._columns = make_plan(
-            leaves_of(episodes), episodes.lengths, windows, masks
-        )
+        self._windows, self._masks, self._goals = windows, masks, goals
+        self._goal_paths = goal_paths(goals, episodes.paths)
+        self._make_plan()
         self._record_bytes = sum(
             leaf.column.row_bytes * len(windows.get(path, AT_T).steps)
-            for path, leaf in leaves_of(episodes).items()
+            for path, leaf in self._record_leaves.items()
         )
         # Stored iterator states carry this digest, so what goes into it never changes.
         self._fingerprint = digest(
@@ -57,6 +66,7 @@ class Source:
             sorted((path, w.offsets, w.pad) for path, w in windows.items()),
             sorted((key, w.offsets, w.pad) for key, w in masks.items()),
             [records.episodes.counts, records.stride, records.steps],
+            *sorted((name, g.path, g.max_steps, g.discount) for name, g in goals.items()),
         )
 
     def __copy__(self) -> "Source":
@@ -65,13 +75,11 @@ class Source:
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the plan, since the episodes pickle with columns of only their own rows."""
-        return {k: v for k, v in vars(self).items() if k not in ("_plan", "_tables", "_columns")}
+        return {k: v for k, v in vars(self).items() if k not in _PLANNED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._plan, self._tables, self._columns = make_plan(
-            leaves_of(self.episodes), self.episodes.lengths, self._windows, self._masks
-        )
+        self._make_plan()
 
     def __len__(self) -> int:
         return self._records.episodes.total
@@ -89,15 +97,32 @@ class Source:
             f"fingerprint={self._fingerprint!r})"
         )
 
-    def take(self, indices: Any) -> Tree:
+    def take(self, indices: Any, *, seed: int = 0) -> Tree:
         """The records with these numbers, stacked, in fresh arrays.
 
         Each leaf has the shape of `indices`, then its time axis if it has one, then its own.
+        A goal follows from `seed` and the record's number.
         """
         numbers = as_indices(indices, len(self), "record")
         if (nbytes := numbers.size * self._record_bytes) > _HUGE_BATCH_BYTES:
             require_memory(nbytes, f"A batch of {numbers.size} records", "Take fewer at a time.")
-        return self._gather(numbers, np.empty)
+        return self._gather(numbers, self._draw(seed_number(seed), numbers), np.empty)
+
+    def _make_plan(self) -> None:
+        leaves, lengths = leaves_of(self.episodes), self.episodes.lengths
+        self._found_goals = {
+            name: find_goal(name, future, leaves, lengths) for name, future in self._goals.items()
+        }
+        self._record_leaves = dict(leaves)
+        for goal in self._found_goals.values():
+            self._record_leaves.update(goal.leaves)
+        self._plan, self._tables, self._columns = make_plan(
+            self._record_leaves, lengths, self._windows, self._masks, self._found_goals
+        )
+
+    def _draw(self, seed: int, numbers: np.ndarray) -> list[np.ndarray]:
+        """For each goal, flat random bits that follow from the seed and each number."""
+        return [random_bits(host_key(name, seed), numbers.ravel()) for name in self._goals]
 
     def _only(self, paths: Collection[str]) -> "Source":
         """The same records and masks, for which only these leaves are read."""
@@ -110,10 +135,11 @@ class Source:
         )
         return part
 
-    def _gather(self, indices: np.ndarray, allocate: Allocate) -> Tree:
-        """`take` for valid indices, into arrays from `allocate`."""
+    def _gather(self, indices: np.ndarray, bits: Sequence[np.ndarray], allocate: Allocate) -> Tree:
+        """`take` for valid indices, with goals by these `bits`, into arrays from `allocate`."""
         plan = self._plan
-        rows, real = locate(np, plan, self._tables, *self._records.find(indices.ravel()))
+        episode, t = self._records.find(indices.ravel())
+        rows, real, steps_to = locate(np, plan, self._tables, episode, t, bits)
         shapes = [indices.shape + array.shape[1:] for array in rows]
         rows = [array.ravel() for array in rows]
 
@@ -130,6 +156,8 @@ class Source:
                 arrays[read.path] = values.reshape(shapes[read.address] + column.shape)
 
         batch = nest({read.path: arrays[read.path] for read in plan.reads})
+        if steps_to:
+            batch["steps_to"] = {name: k.reshape(indices.shape) for name, k in steps_to.items()}
         if plan.masks:
             batch["mask"] = {
                 key: real[number].copy().reshape(indices.shape + real[number].shape[1:])

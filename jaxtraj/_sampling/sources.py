@@ -1,7 +1,7 @@
 """Steps, windows and padded episodes: three ways to turn arguments into one kind of plan."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -9,11 +9,15 @@ from jaxtraj._base.arguments import one_of, whole_number
 from jaxtraj._base.errors import SelectionError, listing, place
 from jaxtraj._base.paths import most_specific, no_match, root
 from jaxtraj._episodes.episodes import Episodes, leaves_of
+from jaxtraj._sampling.goals import Future, checked_goals
 from jaxtraj._sampling.records import Records
 from jaxtraj._sampling.source import Source
 from jaxtraj._sampling.windows import Window
 
 _MAX_OFFSET = 2**30  # Keeps t + offset within int32 on a device.
+
+WindowPad = Literal["edge", "zero", "drop"]
+EpisodePad = Literal["zero", "edge"]
 
 
 class StepSource(Source):
@@ -22,6 +26,7 @@ class StepSource(Source):
     Args:
         episodes: The data.
         anchors: The path of a bool leaf that says which steps count.
+        goals: For a new key of the record, the `Future` step that it shows.
 
     Example:
         >>> source = jaxtraj.StepSource(episodes)
@@ -31,10 +36,16 @@ class StepSource(Source):
 
     __module__ = "jaxtraj"
 
-    def __init__(self, episodes: Episodes, *, anchors: str | None = None) -> None:
+    def __init__(
+        self,
+        episodes: Episodes,
+        *,
+        anchors: str | None = None,
+        goals: Mapping[str, Future] | None = None,
+    ) -> None:
         _require_episodes(episodes)
         records = Records.of(episodes.lengths, anchors=_anchor_flags(episodes, anchors))
-        super().__init__(episodes, records, {}, {})
+        super().__init__(episodes, records, {}, {}, checked_goals(goals, episodes.paths))
 
 
 class WindowSource(Source):
@@ -51,6 +62,7 @@ class WindowSource(Source):
             and `"drop"` leaves out that t. Or a mapping from keys of `offsets` to these.
         stride: Keeps t = 0, `stride`, 2 * `stride`, ... of each episode.
         anchors: The path of a bool leaf that says which t count.
+        goals: For a new key of the record, the `Future` step that it shows.
 
     Example:
         >>> source = jaxtraj.WindowSource(episodes, {"obs": range(-1, 1), "action": range(16)})
@@ -66,9 +78,10 @@ class WindowSource(Source):
         episodes: Episodes,
         offsets: Mapping[str, int | Iterable[int]],
         *,
-        pad: str | Mapping[str, str] = "edge",
+        pad: WindowPad | Mapping[str, WindowPad] = "edge",
         stride: int = 1,
         anchors: str | None = None,
+        goals: Mapping[str, Future] | None = None,
     ) -> None:
         _require_episodes(episodes)
         if not isinstance(offsets, Mapping):
@@ -76,7 +89,7 @@ class WindowSource(Source):
                 f"`offsets` maps paths to steps, as in {{'action': range(16)}}, not {offsets!r}."
             )
         winners = most_specific("offsets", offsets, episodes.paths)
-        pads = _pads(pad, offsets, ("edge", "zero", "drop"))
+        pads = _pads(pad, offsets, get_args(WindowPad))
         masks = {key: Window(_offsets(key, steps), pads[key]) for key, steps in offsets.items()}
         records = Records.of(
             episodes.lengths,
@@ -84,7 +97,8 @@ class WindowSource(Source):
             whole_number("stride", stride, least=1),
             _anchor_flags(episodes, anchors),
         )
-        super().__init__(episodes, records, {p: masks[key] for p, key in winners.items()}, masks)
+        windows = {path: masks[key] for path, key in winners.items()}
+        super().__init__(episodes, records, windows, masks, checked_goals(goals, episodes.paths))
 
 
 class EpisodeSource(Source):
@@ -111,7 +125,7 @@ class EpisodeSource(Source):
         episodes: Episodes,
         *,
         length: int | None = None,
-        pad: str | Mapping[str, str] = "zero",
+        pad: EpisodePad | Mapping[str, EpisodePad] = "zero",
     ) -> None:
         _require_episodes(episodes)
         longest = episodes.meta[int(episodes.lengths.argmax())]
@@ -122,11 +136,11 @@ class EpisodeSource(Source):
                 f"than length={length}. Raise `length`, drop long episodes with `filter`, or "
                 "cut them into pieces with a WindowSource and a `stride`."
             )
-        pads = _pads(pad, dict.fromkeys(map(root, episodes.paths)), ("zero", "edge"))
+        pads = _pads(pad, dict.fromkeys(map(root, episodes.paths)), get_args(EpisodePad))
         steps = tuple(range(length))
         masks = {key: Window(steps, mode) for key, mode in pads.items()}
         windows = {path: masks[root(path)] for path in episodes.paths}
-        super().__init__(episodes, Records.of(np.ones_like(episodes.lengths)), windows, masks)
+        super().__init__(episodes, Records.of(np.ones_like(episodes.lengths)), windows, masks, {})
 
 
 def _require_episodes(episodes: Any) -> None:

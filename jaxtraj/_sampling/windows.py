@@ -8,6 +8,8 @@ import numpy as np
 
 from jaxtraj._columns.column import Column
 from jaxtraj._episodes.leaf import Leaf
+from jaxtraj._sampling.draws import distances, geometric_quantiles
+from jaxtraj._sampling.goals import Goal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,23 +41,31 @@ class Plan:
     """The static side of a source. Leaves that lie alike share one address computation.
 
     Attributes:
-        offsets: The distinct offsets.
+        offsets: The distinct offsets. A goal's name stands for the offset that it draws.
         addresses: Distinct `(starts, stride, offsets)`.
         reads: One for each leaf.
         masks: Each mask's key and offsets.
+        goals: Each goal's name and `max_steps`.
     """
 
-    offsets: tuple[tuple[int, ...] | int, ...]
+    offsets: tuple[tuple[int, ...] | int | str, ...]
     addresses: tuple[tuple[int, int, int], ...]
     reads: tuple[Read, ...]
     masks: tuple[tuple[str, int], ...]
+    goals: tuple[tuple[str, int | None], ...]
 
 
 class Tables(NamedTuple):
-    """The arrays that the arithmetic looks things up in, each with one entry per episode."""
+    """The arrays that the arithmetic looks things up in.
+
+    Attributes:
+        last_steps: One entry for each episode, like each of `starts`.
+        goals: For each goal, its own last steps, and its quantiles unless it is uniform.
+    """
 
     last_steps: Any
     starts: Sequence[Any]
+    goals: Sequence[tuple[Any, Any]]
 
 
 def make_plan(
@@ -63,8 +73,10 @@ def make_plan(
     lengths: np.ndarray,
     windows: Mapping[str, Window],
     masks: Mapping[str, Window],
+    goals: Mapping[str, Goal],
 ) -> tuple[Plan, Tables, list[Column]]:
-    """`windows` is by leaf path, and `masks` by the key that the user gave."""
+    """`leaves` has the goals' too. `windows` is by leaf path, and `masks` by the user's key."""
+    drawn = {path: name for name, goal in goals.items() for path in goal.leaves}
     offsets: dict[Any, int] = {}
     starts: dict[bytes, int] = {}
     addresses: dict[tuple[int, int, int], int] = {}
@@ -72,27 +84,46 @@ def make_plan(
     reads = []
     for path, leaf in leaves.items():
         window = windows.get(path, AT_T)
-        steps = _number(offsets, window.offsets)
+        steps = _number(offsets, drawn.get(path, window.offsets))
         address = _number(starts, leaf.starts.astype(np.int64).tobytes()), leaf.stride, steps
         zero = steps if window.pad == "zero" else None
         reads.append(Read(path, _number(columns, leaf.column), _number(addresses, address), zero))
     masked = tuple((key, _number(offsets, window.offsets)) for key, window in masks.items())
-    plan = Plan(tuple(offsets), tuple(addresses), tuple(reads), masked)
-    return plan, Tables(lengths - 1, [np.frombuffer(s, np.int64) for s in starts]), list(columns)
+    limits = tuple((name, goal.future.max_steps) for name, goal in goals.items())
+    plan = Plan(tuple(offsets), tuple(addresses), tuple(reads), masked, limits)
+    firsts = [np.frombuffer(table, np.int64) for table in starts]
+    return plan, Tables(lengths - 1, firsts, list(map(_goal_tables, goals.values()))), list(columns)
+
+
+def _goal_tables(goal: Goal) -> tuple[np.ndarray, np.ndarray | None]:
+    discount = goal.future.discount
+    return goal.last_steps, None if discount is None else geometric_quantiles(discount)
 
 
 def _number(numbers: dict[Any, int], value: Any) -> int:
     return numbers.setdefault(value, len(numbers))
 
 
-def locate(xp: Any, plan: Plan, tables: Tables, episode: Any, t: Any) -> tuple[list, list]:
-    """The rows for each of `plan.addresses`, and what is real for each of `plan.offsets`.
+def locate(
+    xp: Any, plan: Plan, tables: Tables, episode: Any, t: Any, bits: Sequence[Any]
+) -> tuple[list, list, dict[str, Any]]:
+    """The rows for each of `plan.addresses`, what is real for each of `plan.offsets`, and the
+    steps to each goal, drawn with its `bits`.
 
     A step outside the episode is moved to its nearest end, so a window never leaves it.
     `xp` is `numpy` or `jax.numpy`.
     """
-    steps, real = [], []
+    steps_to = {
+        name: distances(xp, own, last_steps[episode] - t, max_steps, quantiles)
+        for (name, max_steps), (last_steps, quantiles), own in zip(plan.goals, tables.goals, bits)
+    }
+    steps: list[Any] = []
+    real: list[Any] = []
     for offsets in plan.offsets:
+        if isinstance(offsets, str):
+            steps.append(t + steps_to[offsets])
+            real.append(None)
+            continue
         if offsets == 0:
             steps.append(t)
             real.append(t >= 0)
@@ -110,4 +141,4 @@ def locate(xp: Any, plan: Plan, tables: Tables, episode: Any, t: Any) -> tuple[l
         (firsts[starts] + (steps[offsets] if stride else 0 * steps[offsets])).T
         for starts, stride, offsets in plan.addresses
     ]
-    return rows, real
+    return rows, real, steps_to

@@ -1,0 +1,132 @@
+"""Goals: a leaf at a random later step of the episode. Which steps there are to draw from."""
+
+import dataclasses
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxtraj._base.arguments import whole_number
+from jaxtraj._base.errors import SelectionError
+from jaxtraj._base.paths import as_patterns, find_clash, no_match, reroot, root, under
+from jaxtraj._base.segments import starts_of
+from jaxtraj._columns.column import IndexedColumn, JoinedColumn
+from jaxtraj._episodes.leaf import Leaf
+
+
+@dataclasses.dataclass(frozen=True)
+class Future:
+    """A goal for `goals=` of a source: a leaf or subtree at a random later step of the episode.
+
+    The step is uniform from t + 1 to the episode's last observation, which is the terminal one if
+    there is one. Where there is no later step, it is t. `record["steps_to"]` has the distance.
+
+    Args:
+        path: The leaf or subtree.
+        max_steps: The goal is at most this many steps ahead.
+        discount: Between 0 and 1. The distance k then has the chance
+            `(1 - discount) * discount ** (k - 1)`, and one that is too far becomes the farthest.
+
+    Example:
+        >>> goals = {"goal": jaxtraj.Future("obs", max_steps=20)}
+        >>> record = jaxtraj.StepSource(episodes, goals=goals)[0]
+        >>> record["goal"].shape, 1 <= int(record["steps_to"]["goal"]) <= 20
+        ((42,), True)
+    """
+
+    __module__ = "jaxtraj"
+
+    path: str
+    _: dataclasses.KW_ONLY
+    max_steps: int | None = None
+    discount: float | None = None
+
+    def __post_init__(self) -> None:
+        plain: dict[str, Any] = {"path": as_patterns("path", [self.path])[0]}
+        if self.max_steps is not None:
+            plain["max_steps"] = whole_number("max_steps", self.max_steps, least=1)
+        if self.discount is not None:
+            if not (isinstance(self.discount, numbers.Real) and 0 < float(self.discount) < 1):
+                raise ValueError(
+                    f"`discount` must be above 0 and below 1, not {self.discount!r}. Leave it out "
+                    "for a uniform draw."
+                )
+            plain["discount"] = float(self.discount)
+        vars(self).update(plain)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Goal:
+    """A `Future` in one set of episodes. All its leaves come from one step.
+
+    Attributes:
+        leaves: By their path in a record.
+        last_steps: The last step of each episode that all of them have.
+    """
+
+    future: Future
+    leaves: Mapping[str, Leaf]
+    last_steps: np.ndarray
+
+
+def checked_goals(goals: Any, paths: list[str]) -> dict[str, Future]:
+    """The `goals` argument, for episodes with these paths."""
+    if goals is None:
+        return {}
+    if not (isinstance(goals, Mapping) and all(isinstance(g, Future) for g in goals.values())):
+        raise TypeError(
+            f"`goals` maps new keys to goals, as in {{'goal': jaxtraj.Future('obs')}}, not "
+            f"{goals!r}."
+        )
+    for name, future in goals.items():
+        if not (isinstance(name, str) and all(name.split("/"))):
+            raise ValueError(f"`goals` has the key {name!r}. Use a name such as 'goal'.")
+        if not any(under(path, future.path) for path in paths):
+            raise no_match(f"goals[{name!r}]", future.path, paths)
+    if goals and any(root(path) == "steps_to" for path in paths):
+        raise SelectionError(
+            "The data has a key named 'steps_to', where the distances to the goals would go. "
+            "Rename or drop it with `select`."
+        )
+    taken = paths + [key for key in ("mask", "steps_to") if key not in map(root, paths)]
+    if clash := find_clash([*taken, *goals]):
+        name, other = clash if clash[0] in goals else clash[::-1]
+        raise ValueError(
+            f"The goal {name!r} has no place in a record, which has {other!r} already. Give it "
+            "another name."
+        )
+    return dict(goals)
+
+
+def goal_paths(goals: Mapping[str, Future], paths: list[str]) -> dict[str, str]:
+    """For each leaf of these goals, by its path in a record, the leaf that it comes from."""
+    return {
+        name + path[len(future.path) :]: path
+        for name, future in goals.items()
+        for path in paths
+        if under(path, future.path)
+    }
+
+
+def find_goal(name: str, future: Future, leaves: Mapping[str, Leaf], lengths: np.ndarray) -> Goal:
+    own = {
+        new: _with_last_observation(old, leaves, lengths)
+        for new, old in goal_paths({name: future}, list(leaves)).items()
+    }
+    stepping = [leaf.has_terminal for leaf in own.values() if leaf.stride]
+    return Goal(future, own, lengths - 1 + (bool(stepping) and all(stepping)))
+
+
+def _with_last_observation(path: str, leaves: Mapping[str, Leaf], lengths: np.ndarray) -> Leaf:
+    """The leaf, and as for `goal_obs`, a stored `next_obs` gives it a terminal observation."""
+    leaf = leaves[path]
+    following = leaves.get(reroot(path, "next_obs")) if root(path) == "obs" else None
+    if following is None or following.final is None or leaf.has_terminal or not leaf.stride:
+        return leaf
+    if (following.column.shape, following.column.dtype) != (leaf.column.shape, leaf.column.dtype):
+        return leaf
+    rows, starts = leaf.rows(lengths + 1), starts_of(lengths + 1)
+    rows[starts + lengths] = leaf.column.rows + following.shifted(lengths - 1).starts
+    both = JoinedColumn([leaf.column, following.column])
+    return Leaf(IndexedColumn(both, rows), starts, has_terminal=True)

@@ -1,0 +1,300 @@
+"""`Future` goals. Each value tells its episode and step, so a goal shows where it is from."""
+
+import itertools
+import pickle
+
+import h5py
+import jax
+import numpy as np
+import pytest
+from helpers import CACHE_MODES, assert_same, flat, load, random_trees
+from test_masking import STEPS, write_damaged
+
+import jaxtraj
+from jaxtraj import Future
+
+LENGTHS = (9, 1, 14, 2, 6)
+GOALS = {
+    "goal": Future("obs"),
+    "near": Future("obs/where", max_steps=3),
+    "later/reward": Future("reward", discount=0.8),
+}
+
+
+def numbered(lengths=LENGTHS, terminal=True, first=0):
+    """Every leaf holds 1000 * (episode + 1) + step."""
+    trees = []
+    for number, length in enumerate(lengths, first):
+        where = 1000 * (number + 1) + np.arange(length + terminal, dtype=np.int32)
+        obs = {"where": where, "pair": np.stack([where, where], axis=1).astype(np.float32)}
+        steps = where[:length]
+        trees.append({"obs": obs, "action": steps, "reward": steps, "odd": steps % 2 == 1})
+    return jaxtraj.from_episodes(trees)
+
+
+def many(source, times=200):
+    """Every record `times` times, as `batches` draws them."""
+    return next(iter(jaxtraj.batches(source, times * len(source), num_threads=0)))
+
+
+def pairs(batch, name, goal):
+    """The distinct (where t is, where the goal is). The distance must be the one between them."""
+    here = np.asarray(batch["obs"]["where"]).ravel()
+    steps_to = np.asarray(batch["steps_to"][name]).ravel()
+    assert steps_to.dtype == np.int32
+    np.testing.assert_array_equal(np.asarray(flat(batch)[goal]).ravel(), here + steps_to)
+    return set(zip(here.tolist(), (here + steps_to).tolist()))
+
+
+def possible(here, last, max_steps=1000):
+    """Every pair that may be drawn, where `last[episode + 1]` is an episode's last value."""
+    found = set()
+    for t in set(np.ravel(here).tolist()):
+        later = range(t + 1, min(last[t // 1000], t + max_steps) + 1)
+        found |= {(t, step) for step in later or [t]}
+    return found
+
+
+def assert_all_and_only_later_steps(batch, episodes, terminal):
+    here = np.asarray(batch["obs"]["where"])
+    last = {int(e["reward"][-1]) // 1000: int(e["reward"][-1]) for e in episodes}
+    last_obs = {number: value + terminal(number - 1) for number, value in last.items()}
+    assert pairs(batch, "goal", "goal/where") == possible(here, last_obs)
+    assert pairs(batch, "near", "near") == possible(here, last_obs, 3)
+    assert pairs(batch, "later/reward", "later/reward") == possible(here, last)
+    np.testing.assert_array_equal(batch["goal"]["pair"][:, 1], batch["goal"]["where"])
+
+
+VIEWS = {
+    "all": lambda episodes: episodes,
+    "subset": lambda episodes: episodes[[4, 0, 2]],
+    "trim": lambda episodes: episodes[[0, 2, 4]].trim(start=2, end=3),
+    "concat": lambda episodes: jaxtraj.concat([episodes[3:], episodes[:1].trim(end=1)]),
+}
+OPTIONS = {
+    "plain": {},
+    "drop": {"pad": "drop"},
+    "stride": {"stride": 2, "pad": "zero"},
+    "anchors": {"anchors": "odd"},
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*give no record")
+@pytest.mark.parametrize("terminal", [True, False])
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_goal_is_any_later_step_of_its_episode_and_nothing_else(view, options, terminal):
+    episodes = VIEWS[view](numbered(terminal=terminal))
+    arguments = {"offsets": {"action": [-1, 2]}, **OPTIONS[options]}
+    source = jaxtraj.WindowSource(episodes, **arguments, goals=GOALS)
+    batch = many(source, 1000)
+    assert_all_and_only_later_steps(batch, episodes, lambda _: terminal)
+    assert_same(many(pickle.loads(pickle.dumps(source)), 1000), batch)
+
+    for key in ("goal", "near", "later", "steps_to"):
+        del batch[key]
+    assert_same(batch, many(jaxtraj.WindowSource(episodes, **arguments), 1000))
+
+
+def assert_frequencies(values, chances):
+    """Within five standard errors, for the values 1, 2, ..."""
+    counts, expected = np.bincount(values)[1:], np.array(chances) * len(values)
+    assert len(counts) == len(expected) and sum(counts) == len(values)
+    assert (np.abs(counts - expected) < 5 * np.sqrt(expected)).all()
+
+
+DRAWERS = {
+    "batches": lambda source, count: many(source, count),
+    "sample": lambda source, count: jaxtraj.DeviceSource(source).sample(jax.random.key(1), count),
+}
+
+
+@pytest.mark.parametrize("drawer", DRAWERS)
+def test_the_distributions(drawer):
+    first = numbered([12]).derive("first", lambda e, _: e["action"] == 1000, keys="action")
+    goals = {
+        "uniform": Future("obs"),
+        "twin": Future("obs"),
+        "near": Future("obs", max_steps=5),
+        "geometric": Future("obs", discount=0.8),
+        "both": Future("obs", discount=0.8, max_steps=3),
+    }
+    source = jaxtraj.StepSource(first, anchors="first", goals=goals)
+    drawn = jax.device_get(DRAWERS[drawer](source, 200_000)["steps_to"])
+    assert_frequencies(drawn["uniform"], [1 / 12] * 12)
+    assert_frequencies(drawn["near"], [1 / 5] * 5)
+    assert_frequencies(drawn["geometric"], [0.2 * 0.8**k for k in range(11)] + [0.8**11])
+    assert_frequencies(drawn["both"], [0.2, 0.16, 0.64])
+    # Goals are independent of each other, and of the row before.
+    assert_frequencies(12 * (drawn["uniform"] - 1) + drawn["twin"], [1 / 144] * 144)
+    assert_frequencies(12 * (drawn["twin"][1:] - 1) + drawn["twin"][:-1], [1 / 144] * 144)
+
+
+def test_seeds_are_independent_for_one_record():
+    source = jaxtraj.StepSource(numbered([4]), goals={"goal": Future("obs")})
+    drawn = np.array([source.take(0, seed=seed)["steps_to"]["goal"] for seed in range(2001)])
+    assert_frequencies(4 * (drawn[1:] - 1) + drawn[:-1], [1 / 16] * 16)
+
+
+def test_in_take_a_goal_follows_from_the_seed_and_the_record():
+    source = jaxtraj.StepSource(numbered(), goals=GOALS)
+    whole = source.take(range(len(source)), seed=3)
+    for indices in ([7, 7, -1, 12], [[1, 2], [20, 0]], 11, []):
+        expected = jax.tree.map(lambda leaf, at=indices: leaf[np.array(at, int)], whole)
+        assert_same(source.take(indices, seed=3), expected)
+    assert_same(source[11], source.take(11))
+    for other in (0, 3 + 2**32):
+        assert (source.take(range(len(source)), seed=other)["near"] != whole["near"]).any()
+    alone = jaxtraj.StepSource(numbered(), goals={"near": GOALS["near"]})
+    assert (alone.take(range(len(source)), seed=3)["near"] == whole["near"]).all()
+
+
+def test_in_batches_a_goal_follows_from_the_seed_and_the_position():
+    source = jaxtraj.StepSource(numbered(), goals=GOALS)
+    size, options = len(source), {"seed": 5, "shuffle": False, "num_epochs": 3}
+    [whole] = jaxtraj.batches(source, 3 * size, **options)
+    assert (whole["near"][:size] != whole["near"][size : 2 * size]).any()
+    for more in ({"num_threads": 0}, {"start": 2}, {"remainder": "pad", "device": "all"}):
+        found = list(jaxtraj.batches(source, 40, **options, **more))
+        assert len(found) == 3 - more.get("start", 0)
+        for number, batch in enumerate(found, more.get("start", 0)):
+            rows = np.arange(40 * number, 40 * number + len(batch["action"])).clip(0, 3 * size - 1)
+            batch.pop("mask", None)
+            assert_same(batch, jax.tree.map(lambda leaf, rows=rows: leaf[rows], whole))
+
+    plain, sliced = (jaxtraj.batches(source, 4, seed=5) for _ in range(2))
+    sliced.set_slice(slice(1, None, 3))
+    for batch, expected in zip(sliced, itertools.islice(plain, 1, 12, 3)):
+        assert_same(batch, expected)
+
+
+def test_a_state_belongs_to_its_goals():
+    def iterator(**goal):
+        goals = {"goal": Future("obs", **goal)} if goal else None
+        return iter(jaxtraj.batches(jaxtraj.StepSource(numbered(), goals=goals), 8))
+
+    first, second = iterator(max_steps=3), iterator(max_steps=np.int8(3))
+    next(first)
+    second.set_state(first.get_state())
+    assert_same(next(second), next(first))
+    for other in (iterator(), iterator(max_steps=4), iterator(max_steps=3, discount=0.5)):
+        with pytest.raises(ValueError, match="other data or sampling options"):
+            other.set_state(first.get_state())
+    assert repr(jaxtraj.StepSource(numbered(), goals={})) == repr(jaxtraj.StepSource(numbered()))
+
+
+@pytest.mark.parametrize("device", ["all", "pmap"])
+def test_on_devices_take_gives_the_hosts_goals(device):
+    episodes = numbered()[[4, 0, 2]].trim(start=1, end=1)
+    source = jaxtraj.WindowSource(episodes, {"action": [0, 1]}, goals=GOALS)
+    on_device, indices = jaxtraj.DeviceSource(source, device), np.arange(24) % len(source)
+    for seed in (0, 2**40 + 1):
+        expected = jaxtraj.device_put(source.take(indices, seed=seed), device)
+        assert_same(on_device.take(indices, seed=seed), expected)
+    traced = jax.jit(lambda data, seed: data.take(indices, seed=seed))(on_device, 7)
+    assert_same(traced, jaxtraj.device_put(source.take(indices, seed=7), device))
+
+
+def test_sample_draws_goals_from_its_key_and_keeps_its_records():
+    episodes = numbered()[[4, 0, 1]]
+    data = jaxtraj.DeviceSource(jaxtraj.StepSource(episodes, goals=GOALS))
+
+    @jax.jit
+    def scanned(data, keys):
+        return jax.lax.scan(lambda _, key: (None, data.sample(key, 4000)), None, keys)[1]
+
+    keys = jax.random.split(jax.random.key(0))
+    both = jax.device_get(scanned(data, keys))
+    batch = jax.tree.map(lambda leaf: leaf[0], both)
+    assert_all_and_only_later_steps(batch, episodes, lambda _: True)
+    assert_same(data.sample(keys[0], 4000), batch)
+    plain = jaxtraj.DeviceSource(jaxtraj.StepSource(episodes)).sample(keys[0], 4000)
+    np.testing.assert_array_equal(plain["action"], batch["action"])
+    far = (both["action"] % 1000 == 0).all(axis=0) & (both["action"][0] == both["action"][1])
+    assert (both["near"][0, far] != both["near"][1, far]).any()
+
+
+def test_a_stored_next_obs_gives_the_terminal_observation():
+    steps = np.arange(4)
+    trees = [{"obs": steps + n, "next_obs": -steps - n, "action": steps} for n in (10, 20)]
+    source = jaxtraj.StepSource(jaxtraj.from_episodes(trees)[1:], goals={"goal": Future("obs")})
+    for batch in (many(source), jaxtraj.DeviceSource(source).sample(jax.random.key(0), 800)):
+        step = np.asarray(batch["action"] + batch["steps_to"]["goal"])
+        assert set(step.tolist()) == {1, 2, 3, 4}
+        np.testing.assert_array_equal(batch["goal"], np.array([20, 21, 22, 23, -23])[step])
+
+
+def test_the_leaves_of_a_subtree_come_from_one_step_that_all_have():
+    episodes = numbered().derive("obs/twice", lambda e, _: 2 * e["action"], keys="action")
+    batch = many(jaxtraj.StepSource(episodes, goals=GOALS))
+    np.testing.assert_array_equal(batch["goal"]["twice"], 2 * batch["goal"]["where"])
+    assert (batch["goal"]["where"].max(), batch["near"].max()) == (5005, 5006)
+
+
+@pytest.mark.parametrize("cache", CACHE_MODES)
+def test_every_cache_mode_gives_the_files_frames(tmp_path, cache):
+    path, _ = write_damaged(tmp_path, [])
+    episodes = load(path, keys=["*", "episode_id", "step_id"], cache=cache)[1:]
+    source = jaxtraj.WindowSource(episodes, {"obs": [-1, 0]}, goals={"goal": Future("obs/rgb")})
+    batch = many(source, 2)
+    steps = batch["step_id"] + batch["steps_to"]["goal"]
+    with h5py.File(path) as file:
+        frames = np.stack([file[f"traj_{number}/obs/rgb"] for number in range(5)])
+    np.testing.assert_array_equal(batch["goal"], frames[batch["episode_id"], steps])
+    assert steps.max() == STEPS
+    assert_same(many(pickle.loads(pickle.dumps(source)), 2), batch)
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*are masked")
+def test_a_record_is_masked_if_the_goal_that_it_drew_does_not_decode(tmp_path_factory):
+    def batch_of(frames):
+        path, _ = write_damaged(tmp_path_factory.mktemp("data"), frames, chunk=1, episodes=2)
+        episodes = load(path, keys=["*", "episode_id", "step_id"], cache="low_dim")
+        source = jaxtraj.StepSource(episodes, goals={"goal": Future("obs/rgb")})
+        return next(iter(jaxtraj.batches(source, 96, on_error="mask", num_threads=0)))
+
+    sound, found = batch_of([]), batch_of([(1, 10)])
+    t, in_episode = sound["step_id"], sound["episode_id"] == 1
+    lost = in_episode & ((t == 10) | (t + sound["steps_to"]["goal"] == 10))
+    assert set(t[lost]) & set(t[in_episode & ~lost])  # The same record, with another goal.
+    for leaf in flat(sound).values():
+        leaf[lost] = 0
+    assert_same(found, sound)
+
+
+EPISODES = jaxtraj.from_episodes(random_trees(np.random.default_rng(0), [3]))
+
+
+@pytest.mark.parametrize(
+    ("goals", "error", "message"),
+    [
+        (Future("obs"), TypeError, "maps new keys to goals"),
+        ({"goal": "obs"}, TypeError, "maps new keys to goals"),
+        ({"goal": Future("obs/stat")}, ValueError, "Did you mean 'obs/state'"),
+        ({"": Future("obs")}, ValueError, "Use a name"),
+        ({"obs": Future("obs")}, ValueError, "'obs' has no place"),
+        ({"action/goal": Future("obs")}, ValueError, "has 'action' already"),
+        ({"mask": Future("obs")}, ValueError, "'mask' has no place"),
+        ({"steps_to/x": Future("obs")}, ValueError, "has 'steps_to' already"),
+        ({"a": Future("obs"), "a/b": Future("obs")}, ValueError, "has 'a/b' already"),
+    ],
+)
+def test_goals_that_make_no_sense_are_refused(goals, error, message):
+    with pytest.raises(error, match=message):
+        jaxtraj.StepSource(EPISODES, goals=goals)
+
+
+def test_other_refusals():
+    for options in ({"max_steps": 0}, {"discount": 1}, {"discount": 0}, {"discount": np.nan}):
+        with pytest.raises(ValueError, match=next(iter(options))):
+            Future("obs", **options)
+    with pytest.raises(TypeError, match="slash paths"):
+        Future(["obs"])
+    clashing = EPISODES.select({"steps_to": "reward", "obs": "obs"})
+    assert "steps_to" in jaxtraj.StepSource(clashing)[0]
+    with pytest.raises(ValueError, match="key named 'steps_to'"):
+        jaxtraj.StepSource(clashing, goals={"goal": Future("obs")})
+    source = jaxtraj.StepSource(EPISODES, goals={"goal": Future("obs")})
+    for taker in (source, jaxtraj.DeviceSource(source)):
+        with pytest.raises(TypeError, match="`seed` must be an integer"):
+            taker.take([0], seed=jax.random.key(0))
