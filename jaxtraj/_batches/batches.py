@@ -33,6 +33,7 @@ def batches(
     device: DeviceArgument | None = None,
     num_threads: int | None = None,
     on_error: OnError = "raise",
+    pool: int | None = None,
 ) -> "grain.IterDataset":
     """A Grain dataset of batches with leaves of shape `(batch_size, ...)`, read ahead in threads.
 
@@ -60,6 +61,7 @@ def batches(
         on_error: For a record that does not decode: `"raise"`, or `"mask"` to go on in the same
             order. Every batch then has `mask["record"]`, such a record is zeros and False in every
             mask, and its episode gets one warning. An `OSError` is raised in either case.
+        pool: Keeps only about this many episodes open at a time, for data that is costly to reach.
 
     Example:
         >>> source = jaxtraj.WindowSource(episodes, {"obs": range(-1, 1), "action": range(16)})
@@ -77,7 +79,13 @@ def batches(
     if num_threads is not None:
         num_threads = whole_number("num_threads", num_threads, least=0)
     sampler = Sampler(
-        source, seed=seed, shuffle=shuffle, num_epochs=num_epochs, balance=balance, weights=weights
+        source,
+        seed=seed,
+        shuffle=shuffle,
+        num_epochs=num_epochs,
+        balance=balance,
+        weights=weights,
+        pool=pool,
     )
     # A `Normalizer`, which lies above this package, can take a whole block in place.
     for_blocks = getattr(type(transform), "_for_blocks", None)

@@ -25,7 +25,7 @@ _NO_WORKERS = (
 )
 _STATE_MEANINGS = {
     "source": "episodes, their values, keys or window options",
-    "order": "number of records, seed, shuffle, balance or weights",
+    "order": "number of records, seed, shuffle, balance, weights or pool",
     "batch_size": "batch size",
 }
 

@@ -174,7 +174,7 @@ def _gather(source: DeviceSource, chosen: list[jax.Array]) -> Tree:
     rows, real, steps_to = locate(jnp, plan, source._tables, episode, t, [b.ravel() for b in bits])
     arrays = {}
     for read in plan.reads:
-        values = source._columns[read.column].at[rows[read.address]].get(mode="promise_in_bounds")
+        values = source._columns[read.column].at[rows[read.address]].get(mode="clip")
         if read.zero_outside is not None:
             inside = real[read.zero_outside]
             inside = inside.reshape(inside.shape + (1,) * (values.ndim - inside.ndim))
@@ -189,23 +189,25 @@ def _gather(source: DeviceSource, chosen: list[jax.Array]) -> Tree:
 
 
 def _compact(source: Source) -> tuple[Plan, Tables, list[np.ndarray]]:
-    """The plan and tables for columns cut down to the rows in use, and those rows."""
-    leaves, lengths = source._record_leaves, source.episodes.lengths
-    goals = source._found_goals
+    """The plan and tables for columns cut down to the rows in use, and those rows.
+
+    Where a leaf is absent, its episodes begin at one last row of zeros, to which gathers clip.
+    """
+    leaves, lengths, goals = source._record_leaves, source.episodes.lengths, source._found_goals
     reach = {path: goal.last_steps + 1 for goal in goals.values() for path in goal.leaves}
-    needed = []
+    needed, starts = [], {}
     for column in source._columns:
+        users = {path: leaf for path, leaf in leaves.items() if leaf.column is column}
+        absent = {path: leaf.real_widths() == 0 for path, leaf in users.items()}
         in_use = np.zeros(column.rows, bool)
-        for path, leaf in leaves.items():
-            if leaf.column is column:
-                in_use[leaf.rows(reach.get(path, lengths))] = True
-        needed.append(np.flatnonzero(in_use))
-    compacted = {
-        path: leaf.replace(
-            starts=np.searchsorted(needed[source._columns.index(leaf.column)], leaf.starts)
-        )
-        for path, leaf in leaves.items()
-    }
+        for path, leaf in users.items():
+            in_use[leaf.rows(np.where(absent[path], 0, reach.get(path, lengths)))] = True
+        rows = np.flatnonzero(in_use)
+        for path, leaf in users.items():
+            starts[path] = np.where(absent[path], len(rows), np.searchsorted(rows, leaf.starts))
+        zeros = np.concatenate([leaf.starts[absent[path]] for path, leaf in users.items()])
+        needed.append(np.append(rows, zeros[:1]))
+    compacted = {path: leaf.replace(starts=starts[path]) for path, leaf in leaves.items()}
     plan, tables, _ = make_plan(compacted, lengths, source._windows, source._masks, goals)
     return plan, tables, needed
 

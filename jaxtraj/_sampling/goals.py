@@ -110,23 +110,32 @@ def goal_paths(goals: Mapping[str, Future], paths: list[str]) -> dict[str, str]:
 
 
 def find_goal(name: str, future: Future, leaves: Mapping[str, Leaf], lengths: np.ndarray) -> Goal:
-    own = {
-        new: _with_last_observation(old, leaves, lengths)
-        for new, old in goal_paths({name: future}, list(leaves)).items()
-    }
-    stepping = [leaf.has_terminal for leaf in own.values() if leaf.stride]
-    return Goal(future, own, lengths - 1 + (bool(stepping) and all(stepping)))
+    paths = goal_paths({name: future}, list(leaves))
+    own = {new: _with_last_observation(old, leaves, lengths) for new, old in paths.items()}
+    # Absent and constant leaves have any step, so only the others say how far a goal can be.
+    stepping = np.array([(leaf.real_widths() > 0) & bool(leaf.stride) for leaf in own.values()])
+    terminals = np.array([leaf.terminals() for leaf in own.values()])
+    has_terminal = stepping.any(axis=0) & (terminals | ~stepping).all(axis=0)
+    for new, old in paths.items():
+        if (present := leaves.get(f"present/{old}")) and present.role == "present":
+            own[f"present/{new}"] = present
+    return Goal(future, own, lengths - 1 + has_terminal)
 
 
 def _with_last_observation(path: str, leaves: Mapping[str, Leaf], lengths: np.ndarray) -> Leaf:
-    """The leaf, and as for `goal_obs`, a stored `next_obs` gives it a terminal observation."""
+    """The leaf. As for `goal_obs`, a stored `next_obs` supplies a terminal observation it lacks."""
     leaf = leaves[path]
     following = leaves.get(reroot(path, "next_obs")) if root(path) == "obs" else None
-    if following is None or following.final is None or leaf.has_terminal or not leaf.stride:
+    if following is None or not leaf.stride:
         return leaf
     if (following.column.shape, following.column.dtype) != (leaf.column.shape, leaf.column.dtype):
         return leaf
-    rows, starts = leaf.rows(lengths + 1), starts_of(lengths + 1)
-    rows[starts + lengths] = leaf.column.rows + following.shifted(lengths - 1).starts
-    both = JoinedColumn([leaf.column, following.column])
-    return Leaf(IndexedColumn(both, rows), starts, has_terminal=True)
+    supplied = ~leaf.terminals() & (following.real_widths() == leaf.real_widths())
+    if not supplied.any():
+        return leaf
+    terminals = leaf.terminals() | supplied
+    rows, starts = leaf.rows(lengths + terminals), starts_of(lengths + terminals)
+    last_rows = leaf.column.rows + following.starts + (lengths - 1) * following.stride
+    rows[(starts + lengths)[supplied]] = last_rows[supplied]
+    column = IndexedColumn(JoinedColumn([leaf.column, following.column]), rows)
+    return Leaf(column, starts, widths=leaf.widths, some_terminals=terminals)

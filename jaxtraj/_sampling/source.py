@@ -13,7 +13,7 @@ from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import SelectionError, listing, warn
 from jaxtraj._base.memory import require_memory
 from jaxtraj._base.paths import Tree, nest, root
-from jaxtraj._columns.column import TEXT
+from jaxtraj._columns.column import blank
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._episodes.values import as_indices
 from jaxtraj._sampling.draws import host_key, random_bits
@@ -152,7 +152,7 @@ class Source:
             for read, own in zip(reads, wanted):
                 values, out = out[: len(own)], out[len(own) :]
                 if read.zero_outside is not None:
-                    values[~real[read.zero_outside].ravel()] = "" if column.dtype == TEXT else 0
+                    values[~real[read.zero_outside].ravel()] = blank(column.dtype)
                 arrays[read.path] = values.reshape(shapes[read.address] + column.shape)
 
         batch = nest({read.path: arrays[read.path] for read in plan.reads})

@@ -88,7 +88,7 @@ class WindowSource(Source):
             raise TypeError(
                 f"`offsets` maps paths to steps, as in {{'action': range(16)}}, not {offsets!r}."
             )
-        winners = most_specific("offsets", offsets, episodes.paths)
+        winners = most_specific("offsets", offsets, _timed_paths(episodes))
         pads = _pads(pad, offsets, get_args(WindowPad))
         masks = {key: Window(_offsets(key, steps), pads[key]) for key, steps in offsets.items()}
         records = Records.of(
@@ -136,10 +136,11 @@ class EpisodeSource(Source):
                 f"than length={length}. Raise `length`, drop long episodes with `filter`, or "
                 "cut them into pieces with a WindowSource and a `stride`."
             )
-        pads = _pads(pad, dict.fromkeys(map(root, episodes.paths)), get_args(EpisodePad))
+        paths = _timed_paths(episodes)
+        pads = _pads(pad, dict.fromkeys(map(root, paths)), get_args(EpisodePad))
         steps = tuple(range(length))
         masks = {key: Window(steps, mode) for key, mode in pads.items()}
-        windows = {path: masks[root(path)] for path in episodes.paths}
+        windows = {path: masks[root(path)] for path in paths}
         super().__init__(episodes, Records.of(np.ones_like(episodes.lengths)), windows, masks, {})
 
 
@@ -153,6 +154,12 @@ def _require_episodes(episodes: Any) -> None:
         raise SelectionError("The source has no record: there is no episode. Filter less.")
     if not episodes.paths:
         raise SelectionError("The episodes have no leaf. Name some with `keys` when loading.")
+
+
+def _timed_paths(episodes: Episodes) -> list[str]:
+    """Those that can have a time axis. A mixture's marks have one shape in every source."""
+    leaves = leaves_of(episodes)
+    return [path for path in leaves if leaves[path].role not in ("present", "dataset_id")]
 
 
 def _offsets(key: str, steps: Any) -> tuple[int, ...] | int:
