@@ -115,18 +115,18 @@ class WrappedArray(StoredArray):
 class LoadedArray(StoredArray):
     """Values that the format had to decode anyway, such as a small column of a table."""
 
-    __slots__ = ("_values",)
+    __slots__ = ("values",)
 
     def __init__(self, values: np.ndarray, files: tuple[File, ...]) -> None:
         super().__init__(values.shape, values.dtype, files)
-        self._values = values
+        self.values = values
 
     def arguments(self) -> tuple[Any, ...]:
-        return self._values, self.files
+        return self.values, self.files
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         is_run = rows[-1] - rows[0] + 1 == len(rows)
-        out[...] = self._values[rows[0] : rows[-1] + 1] if is_run else self._values[rows]
+        out[...] = self.values[rows[0] : rows[-1] + 1] if is_run else self.values[rows]
 
 
 class SlicedArray(StoredArray):
