@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from jaxtraj._base.errors import FormatError, SelectionError, Unsupported, listing, place, warn
 from jaxtraj._base.paths import covers, depth, reroot, root, under
 from jaxtraj._columns.column import TEXT
+from jaxtraj._columns.frames import frames_in, has_channels_first
 from jaxtraj._columns.stored import Arrays, RepeatedRow, StoredArray, Unreadable
 from jaxtraj._episodes.selection import COUNTERS, OBS_VIEWS, Selection, implied_paths
 from jaxtraj._formats.reader import Contents, Entry
@@ -19,6 +20,7 @@ _PER_STEP = (
     *("done", "terminated", "truncated", "success", "fail"),
 )
 _SAMPLED_EPISODES = 8
+_IMAGES = "<images>"
 _SOUND = StoredArray | Unsupported
 
 
@@ -63,8 +65,9 @@ def plan_leaves(
         former: See `Listing.former_paths`.
     """
     reader, file = described[0].reader, described[0].entry.file
-    selection, found = request.selection, _stored_arrays(described, siblings, request)
+    found = _stored_arrays(described, siblings, request)
     implied = implied_paths(found)
+    selection = _with_images_named(request.selection, found, implied)
     opt_in = {*reader.opt_in, "next_obs", *map(root, implied)}
     _explain_missing_obs(described[0], found, selection)
     chosen = _choose(found, implied, opt_in, selection, former, file)
@@ -122,6 +125,24 @@ def _stored_arrays(
         others = _not_per_step(found, described, siblings)
         found = {p: x for p, x in found.items() if p not in others or selection.spells_out(p)}
     return found
+
+
+def _with_images_named(selection: Selection, found: Arrays, implied: list[str]) -> Selection:
+    """Puts this dataset's paths in the place of `exclude="<images>"`."""
+    if _IMAGES not in selection.exclude:
+        return selection
+
+    def is_image(path: str, array: StoredArray | Unreadable | None) -> bool:
+        if not isinstance(array, StoredArray):
+            return False
+        step, dtype = array.shape[1:], array.dtype
+        frames = frames_in(path, step, dtype)
+        return bool(frames and frames.is_certain) or has_channels_first(path, step, dtype)
+
+    views = {path: found.get(reroot(path, "obs")) for path in implied if root(path) in OBS_VIEWS}
+    images = [path for path, array in (found | views).items() if is_image(path, array)]
+    named = [pattern for pattern in selection.exclude if pattern != _IMAGES]
+    return Selection(selection.keys, named + images).with_defaults(selection.defaults)
 
 
 def _choose(

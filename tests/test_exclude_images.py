@@ -1,0 +1,67 @@
+"""`load(exclude="<images>")`."""
+
+import warnings
+
+import h5py
+import numpy as np
+import pytest
+from helpers import flat
+from samples import write_sample, writers
+
+import jaxtraj
+from jaxtraj._columns.streamed import StreamedColumn
+
+
+@pytest.mark.parametrize("name", writers())
+def test_every_format_gives_all_but_its_images_and_reads_none(name, tmp_path, monkeypatch):
+    sample = write_sample(name, tmp_path)
+    read = StreamedColumn.read
+
+    def read_no_image(column, *arguments):
+        assert len(column.shape) < 3
+        return read(column, *arguments)
+
+    monkeypatch.setattr(StreamedColumn, "read", read_no_image)
+    episodes = jaxtraj.load(sample.path, exclude="<images>")
+    for episode, stored in zip(episodes, sample.episodes, strict=True):
+        expected = {path: values for path, values in stored.items() if values.ndim < 4}
+        np.testing.assert_equal(flat(episode), expected)
+
+
+@pytest.fixture
+def path(tmp_path):
+    steps = {
+        "obs/state": np.zeros(3, np.float32),
+        "obs/pose": np.eye(4, dtype=np.float32),
+        "obs/points": np.zeros((512, 3), np.float32),
+        "obs/tiny": np.zeros((4, 4, 3), np.uint8),
+        "obs/wrist_depth": np.zeros((16, 16), np.float32),
+        "obs/channels_first": np.zeros((3, 32, 32), np.uint8),
+        "action": np.zeros(2, np.float32),
+    }
+    with h5py.File(tmp_path / "episode.h5", "w") as file:
+        for key, step in steps.items():
+            file[key] = np.stack([step] * (5 if key == "action" else 6))
+    return tmp_path / "episode.h5"
+
+
+def test_poses_and_points_are_no_images_and_views_follow(path):
+    episodes = jaxtraj.load(path, keys=["next_obs", "goal_obs"], exclude=["<images>", "*/state"])
+    assert sorted(episodes.paths) == [
+        f"{view}/{name}" for view in ("goal_obs", "next_obs") for name in ("points", "pose")
+    ]
+
+
+def test_a_dataset_need_not_have_images(path):
+    jaxtraj.load(path, keys=["obs/state", "action"]).save(path.with_name("states"))
+    episodes = jaxtraj.load(path.with_name("states"), exclude="<images>")
+    assert sorted(episodes.paths) == ["action", "obs/state"]
+
+
+def test_an_index_serves_the_same_call(path, tmp_path):
+    with warnings.catch_warnings(action="error"):  # Building it again would warn.
+        built, used = (
+            jaxtraj.load(path, exclude="<images>", index=tmp_path / "index") for _ in range(2)
+        )
+    assert sorted(used.paths) == ["action", "obs/points", "obs/pose", "obs/state"]
+    assert used.paths == built.paths
