@@ -1,117 +1,65 @@
 """Behaviour cloning: an MLP predicts the next actions from the last two states, on all devices.
 
-python examples/train_bc.py [DATASET]
+python examples/train_bc.py [DATASET] [--out FOLDER]
 """
 
-import argparse
-import itertools
-import math
+import tempfile
 import time
 from pathlib import Path
 
-import flax.linen as nn
+import common
 import jax
 import jax.numpy as jnp
 import optax
-from flax.training.train_state import TrainState
 
 import jaxtraj
 
-DEMOS = Path(__file__).parent / "data" / "pickcube.h5"
-OFFSETS = {"obs": range(-1, 1), "action": range(8)}
 
+def loss(apply, params, batch):
+    """The error, and a price on each input that the first layer uses (a group lasso).
 
-class Policy(nn.Module):
-    chunk: tuple[int, int]
-
-    @nn.compact
-    def __call__(self, obs):
-        x = obs.reshape(len(obs), -1)
-        for _ in range(3):
-            x = nn.relu(nn.Dense(256)(x))
-        return nn.DenseGeneral(self.chunk)(x)
-
-
-def chunk_error(predicted, batch):
-    """The squared error summed over the real steps, and their number. Padding has no say."""
-    error = jnp.square(predicted - batch["action"]).mean(axis=-1)
-    return error.sum(where=batch["mask"]), batch["mask"].sum()
-
-
-@jax.jit
-def train_step(state, batch):
-    def loss(params):
-        total, count = chunk_error(state.apply_fn(params, batch["obs"]), batch)
-        return total / count
-
-    value, grads = jax.value_and_grad(loss)(state.params)
-    return state.apply_gradients(grads=grads), value
-
-
-def mean_error(predict, batches):
-    measure = jax.jit(lambda batch: chunk_error(predict(batch["obs"]), batch))
-    totals, counts = zip(*(jax.device_get(measure(batch)) for batch in batches))
-    return sum(totals) / sum(counts)
-
-
-def load_without_images(path):
-    # "low_dim" leaves images in the dataset, and `select` drops them before any is read.
-    episodes = jaxtraj.load(path, keys=["obs", "action"], cache="low_dim")
-    shapes = {key: jax.tree.leaves(episodes.select(key).spec)[0].shape for key in episodes.paths}
-    return episodes.select([key for key, s in shapes.items() if len(s) < 3 and math.prod(s) < 1024])
+    In a few demonstrations, joint angles and velocities predict the action as well as the way to
+    the goal does, but only the way to the goal still does once the robot has drifted.
+    """
+    per_input = jnp.square(params["params"]["Dense_0"]["kernel"]).sum(axis=1)
+    return common.chunk_loss(apply, params, batch) + 3e-3 * jnp.sqrt(per_input + 1e-8).sum()
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("dataset", nargs="?", default=DEMOS, help="anything that jaxtraj loads")
-    parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--batch-size", type=int, default=256, help="over all devices")
+    parser = common.command_line(__doc__, steps=5000)
+    parser.add_argument("--out", type=Path, help="by default, a new temporary folder")
     args = parser.parse_args()
 
-    episodes = load_without_images(args.dataset)
+    episodes = jaxtraj.load(args.dataset, keys=["obs", "action"], exclude="<images>")
     if "obs" not in episodes.spec:
         parser.error("this dataset observes only images; see train_chunked_vision.py")
     print(episodes)
     train, held_out = episodes.split(0.1, seed=0)
     norm = jaxtraj.Normalizer.fit(train, {"obs": "standard", "action": "standard"})
-    specs = {key: episodes.select(key).spec for key in OFFSETS}
+    source = jaxtraj.WindowSource(train, common.OFFSETS)
+    batches = jaxtraj.batches(source, args.batch_size, seed=args.seed, transform=norm, device="all")
 
-    def prepare(batch, rng):
-        """Normalises, and makes one array each of nested observations and actions."""
-        batch = norm(batch)
-        arrays = {key: jaxtraj.flatten(batch, spec) for key, spec in specs.items()}
-        return arrays | {"mask": batch["mask"]["action"]}
-
-    def batches(part, **options):
-        source = jaxtraj.WindowSource(part, OFFSETS)
-        return jaxtraj.batches(source, args.batch_size, transform=prepare, device="all", **options)
-
-    stream = iter(batches(train, seed=0))
-    batch = next(stream)
-    policy = Policy(batch["action"].shape[1:])
-    state = TrainState.create(
-        apply_fn=policy.apply,
-        params=jax.jit(policy.init)(jax.random.key(0), batch["obs"]),
-        tx=optax.adamw(optax.cosine_decay_schedule(1e-3, args.steps)),
-    )
-    state = jax.device_put(state, jax.NamedSharding(batch["obs"].sharding.mesh, jax.P()))
-    jax.block_until_ready(train_step(state, batch))  # Compiles before the clock starts.
-
+    policy = common.Policy(common.chunk_of(source))
+    schedule = optax.cosine_decay_schedule(2e-3, args.steps)
+    state = common.new_state(policy, source.take([0])["obs"], schedule, args.seed)
     began = time.perf_counter()
-    for step, batch in enumerate(itertools.islice(stream, args.steps), 1):
-        state, loss = train_step(state, batch)
-        if step % 250 == 0:
-            print(f"step {step}: loss {loss:.4f}")
-    jax.block_until_ready(state)
+    state = common.train(state, batches, args.steps, loss)
     rate = args.steps * args.batch_size / (time.perf_counter() - began)
+    print(f"{rate:,.0f} samples per second on {jax.device_count()} device(s), with compiling")
 
-    # Padding the last batch counts every held-out window once, on any number of devices.
-    validation = batches(held_out, shuffle=False, num_epochs=1, remainder="pad")
-    mean_action = jaxtraj.flatten(norm(train.steps()), specs["action"]).mean(axis=0)
-    loss = mean_error(lambda obs: policy.apply(state.params, obs), validation)
-    baseline = mean_error(lambda obs: mean_action, validation)
-    print(f"held-out loss {loss:.4f}; predicting the mean action gives {baseline:.4f}")
-    print(f"{rate:,.0f} samples per second on {jax.device_count()} device(s)")
+    validation = jaxtraj.WindowSource(held_out, common.OFFSETS)
+    common.report_held_out(state, validation, norm, args.batch_size)
+    common.save(
+        args.out or Path(tempfile.mkdtemp(prefix="jaxtraj-bc-")),
+        state.params,
+        norm,
+        window={"paths": episodes.select("obs").paths, "offsets": common.OFFSETS},
+        model={"chunk": policy.chunk},
+        recording={
+            "env": episodes.info.get("env_info"),
+            "seeds": [m["seed"] for m in episodes.meta],
+        },
+    )
 
 
 if __name__ == "__main__":

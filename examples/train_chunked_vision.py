@@ -3,24 +3,20 @@
 python examples/train_chunked_vision.py [DATASET] [--camera PATH] [--state PATH ...] [--out FOLDER]
 """
 
-import argparse
 import tempfile
 from pathlib import Path
 
+import common
 import flax.linen as nn
-import flax.serialization
-import jax
 import jax.numpy as jnp
 import optax
-from flax.training.train_state import TrainState
 
 import jaxtraj
 
-DEMOS = Path(__file__).parent / "data" / "pickcube_rgb.h5"
 OFFSETS = {"obs": range(-1, 1), "action": range(8)}
 
 
-class Policy(nn.Module):
+class VisionPolicy(nn.Module):
     chunk: tuple[int, int]
 
     @nn.compact
@@ -30,41 +26,14 @@ class Policy(nn.Module):
         for features, size, stride in [(16, 4, 4), (32, 3, 2), (32, 3, 2)]:
             x = nn.relu(nn.Conv(features, (size, size), stride)(x))
         seen = nn.LayerNorm()(nn.Dense(32)(x.reshape(len(x), -1)))
-        x = jnp.concatenate([seen, obs["state"].reshape(len(x), -1)], axis=-1)
-        for _ in range(2):
-            x = nn.relu(nn.Dense(256)(x))
-        return nn.DenseGeneral(self.chunk)(x)
-
-
-def chunk_error(predicted, batch):
-    """The squared error summed over the real steps, and their number. Padding has no say."""
-    error = jnp.square(predicted - batch["action"]).mean(axis=-1)
-    return error.sum(where=batch["mask"]["action"]), batch["mask"]["action"].sum()
-
-
-@jax.jit
-def train_step(state, batch):
-    def loss(params):
-        total, count = chunk_error(state.apply_fn(params, batch["obs"]), batch)
-        return total / count
-
-    value, grads = jax.value_and_grad(loss)(state.params)
-    return state.apply_gradients(grads=grads), value
-
-
-def mean_error(predict, batches):
-    measure = jax.jit(lambda batch: chunk_error(predict(batch["obs"]), batch))
-    totals, counts = zip(*(jax.device_get(measure(batch)) for batch in batches))
-    return sum(totals) / sum(counts)
+        return common.Policy(self.chunk, width=256)([seen, obs["state"]])
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("dataset", nargs="?", default=DEMOS, help="anything that jaxtraj loads")
+    demos = common.DATA / "pickcube_rgb.h5"
+    parser = common.command_line(__doc__, steps=600, batch_size=32, dataset=demos)
     parser.add_argument("--camera", default="obs/sensor_data/base_camera/rgb")
     parser.add_argument("--state", nargs="+", default=["obs/agent", "obs/extra"])
-    parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--batch-size", type=int, default=32, help="over all devices")
     parser.add_argument("--out", type=Path, help="by default, a new temporary folder")
     args = parser.parse_args()
 
@@ -75,36 +44,18 @@ def main():
     print(episodes)
     train, held_out = episodes.split(0.15, seed=0)
     norm = jaxtraj.Normalizer.fit(train, {"obs/state": "standard", "action": "minmax"})
+    source = jaxtraj.WindowSource(train, OFFSETS)
+    batches = jaxtraj.batches(source, args.batch_size, seed=args.seed, transform=norm, device="all")
 
-    def batches(part, **options):
-        source = jaxtraj.WindowSource(part, OFFSETS)
-        return jaxtraj.batches(source, args.batch_size, transform=norm, device="all", **options)
+    policy = VisionPolicy(common.chunk_of(source))
+    rate = optax.cosine_decay_schedule(2e-3, args.steps)
+    state = common.new_state(policy, source.take([0])["obs"], rate, args.seed)
+    state = common.train(state, batches, args.steps)
+    common.report_held_out(state, jaxtraj.WindowSource(held_out, OFFSETS), norm, args.batch_size)
 
-    stream = iter(batches(train, seed=0))
-    batch = next(stream)
-    policy = Policy(batch["action"].shape[1:])
-    state = TrainState.create(
-        apply_fn=policy.apply,
-        params=jax.jit(policy.init)(jax.random.key(0), batch["obs"]),
-        tx=optax.adamw(optax.cosine_decay_schedule(2e-3, args.steps)),
-    )
-    state = jax.device_put(state, jax.NamedSharding(batch["action"].sharding.mesh, jax.P()))
-    for step, batch in zip(range(1, args.steps + 1), stream):
-        state, loss = train_step(state, batch)
-        if step % 100 == 0:
-            print(f"step {step}: loss {loss:.4f}")
-
-    validation = batches(held_out, shuffle=False, num_epochs=1, remainder="pad")
-    mean_action = norm({"action": norm.stats["action"].mean})["action"]
-    loss = mean_error(lambda obs: policy.apply(state.params, obs), validation)
-    baseline = mean_error(lambda obs: mean_action, validation)
-    print(f"held-out loss {loss:.4f}; predicting the mean action gives {baseline:.4f}")
-
-    # The parameters are of no use on a robot without the normaliser, so they go together.
     out = args.out or Path(tempfile.mkdtemp(prefix="jaxtraj-vision-"))
-    norm.save(out / "normalizer.json")
-    (out / "params.msgpack").write_bytes(flax.serialization.to_bytes(state.params))
-    print(f"saved normalizer.json and params.msgpack in {out}")
+    window = {"paths": episodes.select("obs").paths, "offsets": OFFSETS}
+    common.save(out, state.params, norm, window=window)
 
 
 if __name__ == "__main__":

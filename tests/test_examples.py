@@ -25,18 +25,23 @@ from jaxtraj._columns.streamed import StreamedColumn
 EXAMPLES = ROOT / "examples"
 
 
+def example_files():
+    return {path for path in EXAMPLES.rglob("*") if "__pycache__" not in path.parts}
+
+
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
     """Runs an example from an empty folder, which must stay so, and returns what it printed."""
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir(tmp_path / "elsewhere")
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.syspath_prepend(EXAMPLES)  # As `python examples/NAME` does.
 
     def run(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
-        before = set(EXAMPLES.rglob("*"))
+        before = example_files()
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-        assert not os.listdir() and set(EXAMPLES.rglob("*")) == before
+        assert not os.listdir() and example_files() == before
         return capsys.readouterr().out
 
     return run
@@ -59,7 +64,7 @@ def test_behaviour_cloning_beats_the_mean_action(run):
 
     train, held_out = jaxtraj.load(EXAMPLES / "data" / "pickcube.h5").split(0.1, seed=0)
     actions = train.steps()["action"]
-    chunks = [e["action"][t : t + 8] for e in held_out for t in range(len(e["action"]))]
+    chunks = [e["action"][t : t + 16] for e in held_out for t in range(len(e["action"]))]
     errors = (np.concatenate(chunks) - actions.mean(0)) / actions.std(0)
     assert baseline == pytest.approx(np.square(errors).mean(), abs=1e-4)
 
