@@ -2,8 +2,11 @@ import os
 
 os.environ.update(JAX_PLATFORMS="cpu", AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
 # No client may leave this machine, also one that a test forgot to aim: these are read at import.
-_NOWHERE = "http://127.0.0.1:9"
-os.environ.update(HF_ENDPOINT=_NOWHERE, AWS_ENDPOINT_URL=_NOWHERE, STORAGE_EMULATOR_HOST=_NOWHERE)
+os.environ.update(
+    dict.fromkeys(
+        ["HF_ENDPOINT", "AWS_ENDPOINT_URL", "STORAGE_EMULATOR_HOST"], "http://127.0.0.1:9"
+    )
+)
 os.environ.update(HF_HUB_DISABLE_XET="1", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.update(HF_HUB_DISABLE_IMPLICIT_TOKEN="1", HF_HUB_OFFLINE="0")
 
@@ -59,3 +62,15 @@ def pytest_cmdline_main(config):
     is_undecided = getattr(config.option, "numprocesses", 0) is None
     if is_whole and is_undecided and not hasattr(config, "workerinput"):
         config.option.numprocesses = 2
+
+
+@pytest.fixture
+def server(tmp_path, tmp_path_factory, monkeypatch):
+    """A `StandIn` that serves `tmp_path`, and an empty cache for the hub's files."""
+    from stand_in import StandIn
+
+    hub_cache = str(tmp_path_factory.mktemp("hub"))
+    monkeypatch.setenv("HF_HUB_CACHE", hub_cache)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", hub_cache)
+    with StandIn(tmp_path) as stand_in:
+        yield stand_in

@@ -93,9 +93,8 @@ def test_formats_in_one_folder_must_be_chosen_among(tmp_path):
     [
         ("nothing.h5", "No such file"),
         ("nothing*.h5", "No file matches"),
-        ("https://example.org/demo.h5", "URL.*Download"),
-        ("gs://bucket/demos", "URL"),
-        ("lerobot/pusht", "hf download lerobot/pusht"),
+        ("gs:/bucket/demos", "URL that has lost a slash"),
+        ("lerobot/pusht", "hf://datasets/lerobot/pusht"),
     ],
 )
 def test_missing_paths(name, message, tmp_path, monkeypatch):

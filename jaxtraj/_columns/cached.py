@@ -14,8 +14,8 @@ from jaxtraj._columns.fill import UnreadableEpisodes, in_pieces
 from jaxtraj._columns.streamed import StreamedColumn
 from jaxtraj._io.cache_folder import CachedData, CacheEntry
 from jaxtraj._io.files import bytes_of
-from jaxtraj._io.locations import Location
 from jaxtraj._io.own_files import write_at
+from jaxtraj._io.urls import real_path
 
 _DAMAGE = " (unreadable episodes)"
 
@@ -23,7 +23,7 @@ _DAMAGE = " (unreadable episodes)"
 def entry_of(column: StreamedColumn, note: str = "") -> CacheEntry:
     numbers: dict[str, int] = {}
     episodes = [(numbers.setdefault(file, len(numbers)), name) for file, name in column.owners]
-    owners = [Location(file).resolved().path for file in numbers]
+    owners = [real_path(file) for file in numbers]
     request = [owners, episodes, column.counts, column.shape, column.dtype.name, column.variant]
     # Sorted, since their order depends on which episodes happened to be described together.
     return CacheEntry.of(

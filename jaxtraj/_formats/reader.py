@@ -128,6 +128,8 @@ class Contents:
         step_tasks: The task at each of the T steps, if it changes within the episode.
         start: Set if several episodes share these arrays: this one's first row in them, of which
             it has T. Giving them all the very same dict makes a load of many episodes quick.
+        padding: In a saved mixture, for each path: its `Leaf.widths` entry, and whether a row
+            after the last step is real.
     """
 
     length: int
@@ -135,6 +137,7 @@ class Contents:
     meta: dict[str, Any] | None = None
     step_tasks: Sequence[str] | None = None
     start: int | None = None
+    padding: Mapping[str, tuple[int, bool]] | None = None
 
     def rows(self, array: StoredArray) -> int:
         """How many rows of one of the arrays are this episode's."""
@@ -162,6 +165,8 @@ class Reader(abc.ABC):
         option_names: What `options` may hold.
         only_per_step: False if an episode may also hold arrays, of names that the format does not
             fix, that have no row for each step. `load` then tells them by their lengths.
+        version_tags: The tags to prefer to `main` on the hub, best first, each with a file that
+            shows a repository to be of this format.
     """
 
     format: ClassVar[str]
@@ -170,6 +175,7 @@ class Reader(abc.ABC):
     with_obs: ClassVar[tuple[str, ...]] = ()
     option_names: ClassVar[tuple[str, ...]] = ()
     only_per_step: ClassVar[bool] = True
+    version_tags: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, location: Location, options: ReadOptions) -> None:
         self.location = location
@@ -190,6 +196,10 @@ class Reader(abc.ABC):
     @abc.abstractmethod
     def recognises(cls, probe: Probe) -> bool:
         """Judges by content, quickly, and without importing an extra."""
+
+    @classmethod  # noqa: B027
+    def look_for(cls, folder: Location) -> None:
+        """Where folders cannot be listed: asks by name for the files that a listing would show."""
 
     @abc.abstractmethod
     def listing(self) -> Listing:

@@ -32,6 +32,7 @@ from jaxtraj._base.memory import format_bytes
 from jaxtraj._base.threads import for_each
 from jaxtraj._io.files import File, crc32_of
 from jaxtraj._io.own_files import ABANDONED_SECONDS, OpenFile, written_atomically
+from jaxtraj._io.urls import common_path, real_path
 
 # Raise this whenever the same request could give other bytes than before.
 CACHE_VERSION = 2
@@ -125,11 +126,8 @@ class CacheEntry:
     def of(cls, files: Iterable[File], label: str, request: Any) -> "CacheEntry":
         """The entry for the JSON-like `request` on these files."""
         by_path = {file.path: file for file in files}
-        try:
-            dataset = os.path.commonpath(list(by_path))
-        except ValueError:  # On several drives.
-            dataset = next(iter(by_path), "")
-        name = digest([os.path.realpath(path) for path in by_path], label, request)
+        dataset = common_path(list(by_path))
+        name = digest([real_path(path) for path in by_path], label, request)
         files = list(by_path.values())
         stamps = digest([f.version for f in files]), digest([f.status_time for f in files])
         return cls(cache_folder() / f"jaxtraj-{name}", files, *stamps, dataset, label)
@@ -273,7 +271,7 @@ class ListedEntry:
     def is_of(self, path: str) -> bool:
         """Whether it was made from files at or under this path."""
         own, other = (
-            os.path.join(os.path.realpath(os.path.expanduser(str(name))), "")
+            os.path.join(real_path(os.path.expanduser(str(name))), "")
             for name in (self.dataset, path)
         )
         return isinstance(self.dataset, str) and own.startswith(other)

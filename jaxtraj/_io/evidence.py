@@ -19,6 +19,8 @@ from jaxtraj._base.threads import for_each
 from jaxtraj._io.files import File
 from jaxtraj._io.journal import Journal
 from jaxtraj._io.locations import Location
+from jaxtraj._io.remote.files import concurrently
+from jaxtraj._io.urls import is_url, real_path
 
 # What a library read by itself is unknown, so such files are checksummed whole, up to this much in
 # all. Reading more would cost more than a new index, so beyond that a copy needs one.
@@ -57,7 +59,7 @@ def collect_evidence(
     journal.records = False
     for file in files:
         file.reads = None
-    real_root = os.path.realpath(root)
+    real_root = real_path(root)
     return files, {
         "paths": [relative(file.path, root) for file in files],
         "stamps": _stamps(files),
@@ -80,8 +82,11 @@ def confirm_evidence(evidence: Mapping[str, Any], root: Location) -> list[File]:
     if not evidence["is_settled"]:
         raise Outdated("a file was open for writing")
     real_root = root.resolved().path
+    root.look_up(evidence["paths"])
     for question, name, answer in evidence["answers"]:
-        location = root.at(absolute(name, root.path))
+        location = root.locate(absolute(name, root.path))
+        if question == "names" and not location.can_list:
+            continue
         if _portable(question, getattr(location, question)(), real_root) != answer:
             raise Outdated(f"{location.path} {_COMPLAINTS[question]}")
     files = [_file(absolute(name, root.path), root) for name in evidence["paths"]]
@@ -105,6 +110,8 @@ def confirm_evidence(evidence: Mapping[str, Any], root: Location) -> list[File]:
 
 def relative(path: str, root: str) -> str:
     """With slashes, so that it means the same on every system."""
+    if is_url(path) or is_url(root):
+        return "." if path == root else path.removeprefix(f"{root}/")
     is_inside = path.startswith(root + os.sep)
     return (path[len(root) + 1 :] if is_inside else os.path.relpath(path, root)).replace(
         os.sep, "/"
@@ -112,6 +119,10 @@ def relative(path: str, root: str) -> str:
 
 
 def absolute(name: str, root: str) -> str:
+    if is_url(name) or os.path.isabs(name):
+        return name
+    if is_url(root):
+        return root if name == "." else f"{root}/{name}"
     path = f"{root}{os.sep}{name}"
     return os.path.normpath(path) if name[0] == "." or root == os.sep or os.sep != "/" else path
 
@@ -126,7 +137,7 @@ def _file(path: str, root: Location) -> File:
     try:  # There may be 100,000, and only a failure needs a location's care.
         return File(path, os.stat(path))
     except OSError:
-        if (file := root.at(path).find()) is None:
+        if (file := root.locate(path).find()) is None:
             raise Outdated(f"{path} has gone") from None
         return file
 
@@ -146,10 +157,12 @@ def _joined(spans: np.ndarray) -> np.ndarray:
 
 def _checksums(files: Sequence[File], numbers: Any, spans: Callable[[int], Any]) -> np.ndarray:
     checksums = np.zeros(len(numbers), np.int64)
+    is_remote = any(file.is_remote for file in files)
+    size = 1 if is_remote else _FILES_IN_A_TASK
 
     def checksum(first: int) -> None:
-        for at, number in enumerate(numbers[first : first + _FILES_IN_A_TASK], first):
+        for at, number in enumerate(numbers[first : first + size], first):
             checksums[at] = files[number].checksum_of(spans(number).tolist())
 
-    for_each(checksum, range(0, len(numbers), _FILES_IN_A_TASK))
+    (concurrently if is_remote else for_each)(checksum, range(0, len(numbers), size))
     return checksums

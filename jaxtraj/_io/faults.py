@@ -8,13 +8,16 @@ is away for a moment. It is retried, and then raised as a `StorageError`, which 
 import errno
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from jaxtraj._base.errors import JaxtrajError
+from jaxtraj._base.errors import JaxtrajError, warn
 
 # The pause before each further try, in seconds.
 PAUSES = (0.02, 0.1, 0.4, 1.5)
+# The longest wait that a server may ask for. The hub counts requests over five minutes.
+MAX_WAIT_SECONDS = 330
+_QUIET_SECONDS = 10
 
 # The errors that say that a path leads nowhere.
 ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
@@ -40,28 +43,53 @@ class FileChanged(StorageError):
     """The file is no longer the version that was loaded. Trying again cannot help."""
 
 
-def retrying(path: str, work: Callable[[], _Result]) -> _Result:
+class NotFound(StorageError, FileNotFoundError):
+    """A server says that there is no such dataset."""
+
+
+class Unreachable(StorageError, ConnectionError):
+    """No answer came from the server. What was downloaded before can stand in."""
+
+
+class NetworkFault(OSError):
+    """A request failed in a way that may pass. It never gets past `retrying`."""
+
+    def __init__(self, reason: str, wait: float = 0, has_answered: bool = False) -> None:
+        """`wait` is how many seconds the server asks to be left alone."""
+        super().__init__(errno.EIO, reason)
+        self.wait, self.has_answered = wait, has_answered
+
+
+def retrying(path: str, work: Callable[[], _Result], more_pauses: Sequence[float] = ()) -> _Result:
     """The result of `work`, which is run again while it raises an `OSError` with an errno."""
-    pauses = iter(PAUSES)
+    tries = 0
     while True:
         try:
             return work()
         except OSError as error:
             if isinstance(error, JaxtrajError) or not error.errno:
                 raise
-            if (pause := next(pauses, None)) is None:
-                raise _gave_up(path, error.errno) from error
-        time.sleep(pause)
+            pauses, wait = (*PAUSES, *more_pauses), getattr(error, "wait", 0)
+            if (tries := tries + 1) > len(pauses) or wait > MAX_WAIT_SECONDS:
+                raise _gave_up(path, error, tries) from error
+        if wait > _QUIET_SECONDS:
+            warn("The server limits requests, so jaxtraj waits. Logging in may raise the limit.")
+        time.sleep(max(wait, pauses[tries - 1]))
 
 
-def _gave_up(path: str, code: int) -> StorageError:
-    is_access = code in (errno.EACCES, errno.EPERM)
-    remedy = (
-        "Check its permissions." if is_access else "Check the disk or the mount, and try again."
+def _gave_up(path: str, fault: OSError, tries: int) -> StorageError:
+    kind, remedy = StorageError, "Check the disk or the mount, and try again."
+    reason = fault.strerror if isinstance(fault, NetworkFault) else os.strerror(fault.errno or 0)
+    if fault.errno in (errno.EACCES, errno.EPERM):
+        kind, remedy = AccessError, "Check its permissions."
+    elif isinstance(fault, NetworkFault) and fault.has_answered:
+        remedy = f"Try again in {fault.wait:.0f} s." if fault.wait else "Try again later."
+    elif isinstance(fault, NetworkFault):
+        kind = Unreachable
+        remedy = "Check the address and the connection. Offline, only what was downloaded loads."
+    error = kind(
+        f"{path} could not be read in {tries} tries ({reason}). This is a fault of the storage, "
+        f"not of the data. {remedy}"
     )
-    error = (AccessError if is_access else StorageError)(
-        f"{path} could not be read in {len(PAUSES) + 1} tries ({os.strerror(code)}). This is a "
-        f"fault of the storage, not of the data. {remedy}"
-    )
-    error.errno, error.filename = code, path
+    error.errno, error.filename = fault.errno, path
     return error

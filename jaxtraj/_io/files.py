@@ -12,6 +12,7 @@ import deflate
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._io.faults import FileChanged, StorageError, retrying
+from jaxtraj._io.held import read_held
 
 READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _CHECKSUM_BLOCK_BYTES = 2 << 20
@@ -54,6 +55,11 @@ class File:
         self._inode = status.st_ino
         self._checksum: int | None = None
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether each read may cost a request, so that few and large ones are best."""
+        return False
+
     def read(self, offset: int, count: int) -> bytearray:
         if offset < 0 or count < 0 or offset + count > self.size:
             raise FormatError(
@@ -86,7 +92,7 @@ class File:
         Libraries turn a failed read into an error of their own, or into an early end of the file.
         So a fault inside the block is raised at its end, in place of whatever came of it.
         """
-        with self.open() as handle, _Stream(handle, self.size) as stream:
+        with self._open_for_library() as handle, _Stream(handle, self.size) as stream:
             try:
                 yield stream
             finally:
@@ -122,6 +128,9 @@ class File:
     def mark_unsaved(self) -> None:
         """For a file that this process has open for writing: no cache of it is ever current."""
         self.version += (time.time_ns(),)
+
+    def _open_for_library(self) -> "Handle":
+        return self.open()
 
     def _patiently(self, work: Callable[[], _Result]) -> _Result:
         try:
@@ -175,6 +184,8 @@ class Handle:
         """Fills a byte buffer from the file, without the GIL."""
         if (reads := self._file.reads) is not None:
             reads.extend((offset, offset + len(buffer)))
+        if read_held(self._file, buffer, offset):
+            return
         while buffer:
             try:
                 count = self._read_some(buffer, offset)

@@ -4,9 +4,13 @@ import array
 import os
 import stat
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxtraj._io.files import File
+
+if TYPE_CHECKING:
+    from jaxtraj._io.locations import Location
+    from jaxtraj._io.remote.remotes import Remotes
 
 
 class Journal:
@@ -19,13 +23,22 @@ class Journal:
         files: By path. Each notes the ranges that are read of it.
     """
 
-    def __init__(self, records: bool = False, hidden: str | None = None) -> None:
+    def __init__(
+        self, records: bool = False, hidden: str | None = None, remotes: "Remotes | None" = None
+    ) -> None:
         """`hidden` is a file that no listing shows: the index itself."""
         self.folders: dict[str, bool] = {}
         self.records = records
         self.answers: dict[tuple[str, str], Any] = {}
         self.files: dict[str, File] = {}
         self._hidden = hidden and os.path.split(os.path.realpath(hidden))
+        self._remotes = remotes
+
+    def locate(self, path: str) -> "Location":
+        """The location of a local path, or of a URL that the load was given or has come to."""
+        from jaxtraj._io.locations import Location
+
+        return self._remotes.locate(path, self) if self._remotes else Location(path, self)
 
     def saw(self, path: str, status: os.stat_result | None) -> None:
         if status is not None:

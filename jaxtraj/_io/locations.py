@@ -6,7 +6,7 @@ import fnmatch
 import glob
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from jaxtraj._base.errors import FormatError
@@ -35,6 +35,7 @@ class Location:
     """
 
     __slots__ = ("_journal", "path")
+    is_remote = False
 
     def __init__(self, path: str | os.PathLike[str], journal: Journal | None = None) -> None:
         self.path = os.path.abspath(path)
@@ -45,6 +46,10 @@ class Location:
         other = object.__new__(Location)
         other.path, other._journal = path, self._journal
         return other
+
+    def locate(self, path: str) -> "Location":
+        """The same, for a path that may be a URL."""
+        return self._journal.locate(path)
 
     def __truediv__(self, relative: str) -> "Location":
         """`relative` is a name, or names joined by slashes."""
@@ -60,6 +65,17 @@ class Location:
     @property
     def parent(self) -> "Location":
         return self.at(os.path.dirname(self.path))
+
+    @property
+    def can_list(self) -> bool:
+        """False on a web server, where `names` has only what has been found by name."""
+        return True
+
+    def look_up(self, names: Iterable[str]) -> None:
+        """Says which files under this folder will be asked for, where each may cost a request."""
+
+    def normalised(self) -> "Location":
+        return self.at(os.path.normpath(self.path))
 
     def resolved(self) -> "Location":
         """With every symbolic link followed."""
@@ -150,7 +166,8 @@ class Location:
         self, parts: list[str], found: dict[str, "Location"], above: tuple[str, ...]
     ) -> None:
         if not parts:
-            found[os.path.normpath(self.path)] = self.at(os.path.normpath(self.path))
+            own = self.normalised()
+            found[own.path] = own
             return
         part, rest = parts[0], parts[1:]
         if not glob.has_magic(part):

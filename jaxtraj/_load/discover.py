@@ -17,6 +17,7 @@ from jaxtraj._io.faults import AccessError
 from jaxtraj._io.journal import Journal
 from jaxtraj._io.locations import Location
 from jaxtraj._io.metadata import wrong_content
+from jaxtraj._io.urls import is_url
 from jaxtraj._load.problems import Problems
 
 Found = tuple[type[Reader], Location]
@@ -58,11 +59,13 @@ def discover(
     return found
 
 
-def split_pattern(name: str, journal: Journal | None = None) -> tuple[Location, str]:
+def split_pattern(name: str, journal: Journal) -> tuple[Location, str]:
     """The deepest folder of a path that exists, and the rest: nothing, a file's name or a glob.
 
     The part that exists is a name, not a pattern, even if it has brackets.
     """
+    if is_url(name):
+        return _split_url(name, journal)
     if name.startswith("~") and not Location(name, journal).exists():
         name = os.path.expanduser(name)
     # A pattern that ends in a slash matches only folders.
@@ -72,6 +75,22 @@ def split_pattern(name: str, journal: Journal | None = None) -> tuple[Location, 
         name, last = os.path.split(name)
         rest[:0] = [last] if last else []
     return folder, "/".join(rest)
+
+
+def _split_url(url: str, journal: Journal) -> tuple[Location, str]:
+    """Never asks about a folder above the path, since that would list all that is under it."""
+    location = journal.locate(url)
+    if not location.can_list and location.kind() != "file":
+        for reader in READERS:
+            reader.look_for(location)
+    rest: list[str] = []
+    if not location.is_folder():
+        is_pattern = location.can_list and not location.exists()
+        while location.parent.path != location.path and (
+            not rest or (is_pattern and glob.has_magic(location.path))
+        ):
+            location, rest = location.parent, [location.name, *rest]
+    return location, "/".join(rest)
 
 
 class _Search:
@@ -102,8 +121,8 @@ class _Search:
             self._file(folder / rest, is_named=True)
             return
         matches = [folder] if not rest else folder.glob(rest) if glob.has_magic(rest) else []
-        if not matches:
-            raise FileNotFoundError(printable(_why_missing(name)))
+        if not matches or (not matches[0].exists() and folder.is_remote):
+            raise FileNotFoundError(printable(_why_missing(name, folder)))
         before, plain_before = len(self.known) + len(self.errors), len(self.plain)
         visited: dict[str, Location] = {}
         for match in matches:
@@ -202,22 +221,23 @@ def _recognise(probe: Probe) -> type[Reader] | None:
     return next((reader for reader in known if reader.recognises(probe)), None)
 
 
-def _why_missing(name: str) -> str:
-    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", name):
+def _why_missing(name: str, folder: Location) -> str:
+    if not folder.can_list:
         return (
-            f"{name} is a URL, and jaxtraj reads local files. Download it first (with "
-            "`hf download`, `gcloud storage cp -r`, `aws s3 cp` or `curl -LO`) and pass that path."
+            f"No file at {name}, and no LeRobot or RLDS dataset under it. A web server cannot "
+            "list folders, so give the address of each file, or of a zip."
         )
+    if folder.is_remote:
+        return f"No such file or folder: {name}."
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", name):
+        return f"{name} is a URL that has lost a slash. Pass it as a string, not as a `Path`."
     if target := Location(name).link_target():
         return f"{name} is a symbolic link to {target}, which does not exist."
     if glob.has_magic(name):
         return f"No file matches {name} (looked from {os.getcwd()})."
     message = f"No such file or folder: {os.path.abspath(os.path.expanduser(name))}."
     if re.fullmatch(r"[\w-]+/[\w.-]+", name) and not name.lower().endswith(_DATA_SUFFIXES):
-        message += (
-            " If this is a dataset on the Hugging Face Hub, download it first: "
-            f"hf download {name} --repo-type dataset --local-dir {name}"
-        )
+        message += f" For the dataset of that name on the Hugging Face hub: hf://datasets/{name}"
     return message
 
 

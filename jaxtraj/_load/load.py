@@ -30,6 +30,7 @@ def load(
     rename: Mapping[str, str] | None = None,
     stream: bool = False,
     index: str | os.PathLike[str] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Episodes:
     """Reads a dataset as it is. Each leaf of an episode has shape `(T, ...)`, for T actions.
 

@@ -52,7 +52,7 @@ class Loading:
         self._is_checked = request.stream  # Then no check is wanted.
         self._depends_on_memory = False
         if request.index is None:
-            self._describe(Journal())
+            self._describe(request.journal())
         elif not self._open_index(request.index):
             self._build_index(request.index)
 
@@ -111,7 +111,7 @@ class Loading:
     def _build_index(self, path: str) -> None:
         request = self._request
         with warnings_noted() as said:
-            self._describe(journal := Journal(records=True, hidden=path))
+            self._describe(journal := request.journal(records=True))
         assert self._catalog is not None
         seen = Seen(journal, self._catalog.verdicts, said)
         self._verify()

@@ -13,8 +13,11 @@ from jaxtraj._base.paths import natural_key
 from jaxtraj._columns.resize import Size
 from jaxtraj._episodes.build import ALIGNMENTS
 from jaxtraj._episodes.selection import Selection
-from jaxtraj._formats import FORMATS
+from jaxtraj._formats import FORMATS, READERS
 from jaxtraj._formats.reader import ReadOptions
+from jaxtraj._io.journal import Journal
+from jaxtraj._io.remote.remotes import Remotes
+from jaxtraj._io.urls import is_url
 from jaxtraj._load.renaming import parse_renames
 
 PathArgument = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -24,7 +27,7 @@ class Request:
     """One call of `load`. Each attribute is the argument of that name, unless it is listed here.
 
     Attributes:
-        paths: `path`, as a list.
+        paths: `path`, as a list. URLs are without their passwords and queries.
         selection: `keys` and `exclude`.
         skips: Whether `on_error` is `"skip"`.
     """
@@ -62,7 +65,11 @@ class Request:
         )
         self.resize = {key: Size.parse(f"resize[{key!r}]", size) for key, size in sizes.items()}
         self.format = one_of("format", given["format"], [None, *FORMATS])
-        self.paths = _path_list(given["path"])
+        if not isinstance(storage_options := given["storage_options"], Mapping | None):
+            raise TypeError("`storage_options` must be a mapping.")  # It may hold a secret.
+        tags = {tag: name for reader in READERS for tag, name in reader.version_tags.items()}
+        self.remotes = Remotes(storage_options or {}, tags)
+        self.paths = [self.remotes.add(p) if is_url(p) else p for p in _path_list(given["path"])]
         self.progress: bool | None = given["progress"]
         if not isinstance(index := given["index"], str | os.PathLike | None) or index == "":
             raise TypeError(f"`index` must be the path of a file, not {index!r}.")
@@ -73,6 +80,10 @@ class Request:
     def first_step(self) -> int:
         """The stored row of step 0, for the leaves that go with the action."""
         return int(self.align == "drop_first_action")
+
+    def journal(self, records: bool = False) -> Journal:
+        """A new one. All see the same versions of remote files, and none sees the index."""
+        return Journal(records, self.index, self.remotes)
 
     def budget(self) -> int:
         """The bytes that columns may take in RAM."""

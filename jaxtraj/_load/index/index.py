@@ -35,7 +35,6 @@ from jaxtraj._io.index_file import (
     open_index,
 )
 from jaxtraj._io.journal import Journal
-from jaxtraj._io.locations import Location
 from jaxtraj._load.discover import split_pattern
 from jaxtraj._load.index.encoding import Decoder, Encoder, LazyObjects, dtype_name
 from jaxtraj._load.request import Request
@@ -151,7 +150,7 @@ def read_index(
     )
     described = json.loads(described.tobytes())
     decoder = Decoder(blob, objects.tobytes().split(b"\n"))
-    place = Location(root, Journal(hidden=request.index))
+    place = request.journal().locate(root)
     decoder.files = files or confirm_evidence(decoder.decode(described["evidence"]), place)
 
     moved = functools.partial(absolute, root=root)
@@ -174,12 +173,12 @@ def read_index(
 
 def _root(request: Request) -> str:
     """The folder that paths are kept relative to: the first `path`, or the one that it lies in."""
-    return split_pattern(request.paths[0])[0].path
+    return split_pattern(request.paths[0], request.journal())[0].path
 
 
 def _arguments(request: Request, root: str) -> dict[str, Any]:
     """Those that decide what the index holds."""
-    paths = (split_pattern(path) for path in request.paths)
+    paths = (split_pattern(path, request.journal()) for path in request.paths)
     return {
         "path": [[relative(folder.path, root), rest] for folder, rest in paths],
         "keys": request.selection.keys,

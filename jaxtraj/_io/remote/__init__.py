@@ -1,0 +1,1 @@
+"""Datasets that lie elsewhere than in a local folder: on the hub, in buckets, on web servers."""

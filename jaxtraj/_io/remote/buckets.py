@@ -1,0 +1,174 @@
+"""Cloud Storage, S3, and whatever else fsspec knows. Listing and signing are the clients' work."""
+
+import base64
+import contextlib
+import uuid
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+from jaxtraj._base.digest import digest
+from jaxtraj._base.errors import require
+from jaxtraj._io.faults import AccessError, NetworkFault, StorageError
+from jaxtraj._io.remote import store
+from jaxtraj._io.remote.store import Store, Stored, receive
+
+_VERSION_KEYS = ("ETag", "etag", "sha", "mtime", "LastModified", "last_modified", "created")
+
+
+class FsspecStore(Store):
+    """Any file system. It cannot be asked for a version, so that is looked up after each read."""
+
+    how_to_log_in = "Pass credentials in `storage_options`."
+
+    def __init__(self, url: str, options: Mapping[str, Any], netloc: str) -> None:
+        """`netloc` is the URL's host or bucket, with any user and password."""
+        super().__init__(url, options)
+        self._address = f"{urlsplit(url).scheme}://{netloc}"
+
+    def connect(self) -> Any:
+        fsspec = require("fsspec", "http", f"Reading {self.url}")
+        return fsspec.url_to_fs(f"{self._address}/", **self._settings())[0]
+
+    def find(self, name: str) -> Stored | None:
+        try:
+            info = self.client.info(self._path(name))
+        except FileNotFoundError:
+            return None
+        return self._stored(name, info) if info["type"] == "file" else None
+
+    def walk(self, folder: str) -> list[Stored]:
+        top = self._path(folder).rstrip("/")
+        try:
+            found = self.client.find(top or "/", detail=True)
+        except FileNotFoundError:
+            return []
+        return [
+            self._stored(f"{folder}{path[len(top) :]}".lstrip("/"), info)
+            for path, info in found.items()
+            if info["type"] == "file" and path.startswith(f"{top}/")
+        ]
+
+    def get(self, file: Stored, start: int, into: memoryview) -> None:
+        try:
+            count = self._get(file, start, into)
+        except FileNotFoundError:
+            raise self.changed(file.name, "was changed or removed") from None
+        self.require_count(file.name, count, len(into))
+
+    def explain(self, error: Exception, name: str) -> Exception:
+        said = self.describe(error)
+        if self._is_refusal(error):
+            return self.error(
+                AccessError, name, f"is not open to you ({said}). {self.how_to_log_in}"
+            )
+        if isinstance(error, ValueError | TypeError | NotImplementedError):
+            message = f"cannot be read ({said}). Check the address and `storage_options`."
+            return self.error(StorageError, name, message)
+        return NetworkFault(said)
+
+    def _get(self, file: Stored, start: int, into: memoryview) -> int:
+        count = self._cat(file, start, into)
+        now = self._stored(file.name, self.client.info(self._path(file.name)))
+        is_known = not any(one.version.startswith("unknown ") for one in (now, file))
+        if now.size != file.size or (is_known and now.version != file.version):
+            raise self.changed(file.name)
+        return count
+
+    def _cat(self, file: Stored, start: int, into: memoryview, **more: Any) -> int:
+        data = self.client.cat_file(
+            self._path(file.name), start=start, end=start + len(into), **more
+        )
+        into[: len(data)] = memoryview(data)[: len(into)]
+        return len(data)
+
+    def _is_refusal(self, error: Exception) -> bool:
+        return isinstance(error, PermissionError)
+
+    def _settings(self, **defaults: Any) -> dict[str, Any]:
+        # What a client remembers would hide a change from the next load.
+        return defaults | self._options | {"skip_instance_cache": True, "use_listings_cache": False}
+
+    def _path(self, name: str) -> str:
+        return self.client._strip_protocol(f"{self._address}/{name}")
+
+    def _stored(self, name: str, info: Mapping[str, Any]) -> Stored:
+        value = next(filter(None, map(info.get, _VERSION_KEYS)), None)
+        version = value.timestamp() if hasattr(value, "timestamp") else value  # type: ignore[union-attr]
+        return Stored(name, info["size"], str(version or f"unknown {uuid.uuid4().hex}"))
+
+
+class CloudStorage(FsspecStore):
+    """A Google Cloud Storage bucket, pinned by each object's generation."""
+
+    how_to_log_in = (
+        "Log in with `gcloud auth application-default login`, or pass storage_options="
+        "{'token': ...}; {'token': 'anon'} is for a public bucket."
+    )
+
+    def connect(self) -> Any:
+        # Not the package's default class, whose gRPC channel does not survive a fork.
+        gcsfs = require("gcsfs.core", "gcs", "Reading from Cloud Storage")
+        stall = store.STALL_SECONDS
+        aiohttp = require("aiohttp", "gcs", "Reading from Cloud Storage")
+        timeout = aiohttp.ClientTimeout(total=None, sock_connect=stall, sock_read=stall)
+        return gcsfs.GCSFileSystem(**self._settings(requests_timeout=timeout))
+
+    def identity(self, name: str) -> Any:
+        return [self.url, digest(self.client.base)]
+
+    def _get(self, file: Stored, start: int, into: memoryview) -> int:
+        return self._cat(file, start, into, generation=file.version)
+
+    def _is_refusal(self, error: Exception) -> bool:
+        return str(error).startswith("Forbidden") or getattr(error, "code", None) == 401
+
+    def _stored(self, name: str, info: Mapping[str, Any]) -> Stored:
+        md5 = info.get("md5Hash") and f"md5:{base64.b64decode(info['md5Hash']).hex()}"
+        return Stored(name, info["size"], str(info["generation"]), md5)
+
+
+class S3(FsspecStore):
+    """An S3 bucket, pinned by each object's ETag."""
+
+    how_to_log_in = (
+        "Set AWS_PROFILE or the AWS keys, or pass storage_options={'key': ..., 'secret': ...}; "
+        "{'anon': True} is for a public bucket."
+    )
+
+    def connect(self) -> Any:
+        s3fs = require("s3fs", "s3", "Reading from S3")
+        config = {"max_pool_connections": store.MAX_IN_FLIGHT, "read_timeout": store.STALL_SECONDS}
+        config |= self._options.get("config_kwargs") or {}
+        return s3fs.S3FileSystem(**self._settings() | {"config_kwargs": config})
+
+    def _get(self, file: Stored, start: int, into: memoryview) -> int:
+        client, stop = self.client, start + len(into)
+
+        async def request() -> tuple[Mapping[str, Any], int]:
+            """`cat_file` cannot send a condition."""
+            bucket, key = urlsplit(self.url).netloc, file.name
+            wanted = {"Range": f"bytes={start}-{stop - 1}", "IfMatch": file.version}
+            answer = await client._call_s3(
+                "get_object", client.req_kw, Bucket=bucket, Key=key, **wanted
+            )
+            with contextlib.closing(answer["Body"]) as body:
+                return answer, await receive(lambda: body.read(1 << 20), into)
+
+        try:
+            answer, count = require("fsspec.asyn", "s3", "S3").sync(client.loop, request)
+        except OSError as error:
+            if _status_of(error) in (412, 416):
+                raise self.changed(file.name) from None
+            raise
+        if answer["ETag"].strip('"') != file.version.strip('"'):
+            raise self.changed(file.name)
+        return count
+
+    def _is_refusal(self, error: Exception) -> bool:
+        return isinstance(error, PermissionError) or "Credential" in type(error).__name__
+
+
+def _status_of(error: Exception) -> int | None:
+    response = getattr(error.__cause__, "response", {})
+    return response.get("ResponseMetadata", {}).get("HTTPStatusCode")

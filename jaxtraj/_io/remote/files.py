@@ -1,0 +1,127 @@
+"""One version of a remote file, read by ranges."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from jaxtraj._base.digest import digest
+from jaxtraj._base.errors import FormatError
+from jaxtraj._base.threads import for_each, thread_budget
+from jaxtraj._io.files import File, Handle
+from jaxtraj._io.held import read_held
+from jaxtraj._io.remote.store import MAX_IN_FLIGHT, Store, Stored
+
+# So many bytes cost less than one more request.
+AHEAD_BYTES = 64 << 10
+_MAX_JOINED_BYTES = 8 << 20
+
+_Task = TypeVar("_Task")
+
+
+def concurrently(work: Callable[[_Task], object], tasks: Sequence[_Task]) -> None:
+    """`for_each`, for tasks that mostly wait for the network."""
+    with thread_budget(MAX_IN_FLIGHT):
+        for_each(work, tasks)
+
+
+@dataclasses.dataclass
+class _CloseRanges:
+    start: int
+    stop: int
+    buffers: list[tuple[int, memoryview]]
+
+
+class RemoteFile(File):
+    """Every request names the version, so a read gives its bytes or raises, as for a local file.
+
+    A read is one request for exactly its range, and nothing else costs one. Only `stream` reads
+    ahead, since a library does not know what a read costs.
+    """
+
+    __slots__ = ("store", "stored")
+
+    def __init__(self, store: Store, stored: Stored) -> None:
+        self.store, self.stored = store, stored
+        self.path, self.size = store.url_of(stored.name), stored.size
+        self.version = self.size, int(digest(stored.version)[:15], 16)
+        self.status_time = self._inode = 0
+        self.growing = self.is_opaque = False
+        self.reads = self._checksum = None
+
+    @property
+    def is_remote(self) -> bool:
+        return True
+
+    def open(self) -> Handle:
+        return _RemoteHandle(self)
+
+    def read_ranges(self, buffers: Iterable[memoryview], offsets: Iterable[int]) -> None:
+        """Makes one request for each group of close ranges, all at once."""
+        groups: list[_CloseRanges] = []
+        for start, buffer in sorted(zip(offsets, buffers), key=lambda pair: pair[0]):
+            if not self.needs_fetching(buffer, start):
+                continue
+            stop, is_close = start + len(buffer), groups and start <= groups[-1].stop + AHEAD_BYTES
+            if not is_close or stop - groups[-1].start > _MAX_JOINED_BYTES:
+                groups.append(_CloseRanges(start, stop, []))
+            groups[-1].stop = max(groups[-1].stop, stop)
+            groups[-1].buffers.append((start, buffer))
+
+        def fetch(group: _CloseRanges) -> None:
+            if len(group.buffers) == 1:
+                return self.fetch(group.buffers[0][1], group.start)
+            self.fetch(data := memoryview(bytearray(group.stop - group.start)), group.start)
+            for start, buffer in group.buffers:
+                buffer[:] = data[start - group.start :][: len(buffer)]
+
+        concurrently(fetch, groups)
+
+    def check(self) -> None:
+        """Whatever was read is of this version, so there is nothing to ask."""
+
+    def needs_fetching(self, buffer: memoryview, offset: int) -> bool:
+        """Notes a read, and serves it if its bytes are held."""
+        if buffer and offset + len(buffer) > self.size:
+            raise FormatError(
+                f"the file ends before byte {offset + len(buffer)}, where its data should be. It "
+                "is damaged or cut off; upload it again."
+            )
+        if self.reads is not None:
+            self.reads.extend((offset, offset + len(buffer)))
+        return bool(buffer) and not read_held(self, buffer, offset)
+
+    def fetch(self, buffer: memoryview, offset: int) -> None:
+        """Every byte that comes from the store passes through here."""
+        self.store.read(self.stored, offset, buffer)
+
+    def _open_for_library(self) -> Handle:
+        return _ReadingAhead(self)
+
+
+class _RemoteHandle(Handle):
+    __slots__ = ()
+    _file: RemoteFile
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        if self._file.needs_fetching(buffer, offset):
+            self._file.fetch(buffer, offset)
+
+
+class _ReadingAhead(_RemoteHandle):
+    __slots__ = ("_data", "_start")
+
+    def __init__(self, file: RemoteFile) -> None:
+        super().__init__(file)
+        self._start, self._data = 0, memoryview(b"")
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        file = self._file
+        if not file.needs_fetching(buffer, offset):
+            return
+        if not self._start <= offset <= self._start + len(self._data) - len(buffer):
+            if len(buffer) >= AHEAD_BYTES:
+                return file.fetch(buffer, offset)
+            start = max(0, min(offset, file.size - AHEAD_BYTES))  # Footers are read backwards.
+            file.fetch(data := memoryview(bytearray(min(AHEAD_BYTES, file.size))), start)
+            self._start, self._data = start, data
+        buffer[:] = self._data[offset - self._start :][: len(buffer)]

@@ -1,0 +1,189 @@
+"""What each kind of remote storage implements, and the care that all requests get."""
+
+import abc
+import errno
+import os
+import re
+import threading
+import weakref
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+from jaxtraj._base.errors import JaxtrajError
+from jaxtraj._io import faults
+from jaxtraj._io.faults import FileChanged, NetworkFault, StorageError, retrying
+
+MAX_IN_FLIGHT = 32
+# A request is given up, and made again, after this long without a byte.
+STALL_SECONDS = 30.0
+
+_Result = TypeVar("_Result")
+_Error = TypeVar("_Error", bound=StorageError)
+
+
+class Stored(NamedTuple):
+    """One version of a remote file.
+
+    Attributes:
+        name: Its slash path in the store.
+        version: What the store calls this version, such as an ETag.
+        checksum: `"ALGORITHM:HEX"` of its content, if the store tells one.
+    """
+
+    name: str
+    size: int
+    version: str
+    checksum: str | None = None
+
+
+class Store(abc.ABC):
+    """A bucket, a repository or a web server. Its files go by their slash path in it, their name.
+
+    Each method that a kind of store implements makes one try. `ask` runs it, and turns whatever
+    the client raises into one of our errors, with no secret in it.
+
+    Attributes:
+        url: Where names begin, without a password or a query.
+        can_list: False if files can only be asked for by name.
+        is_immutable: Whether an answer about its files holds for ever.
+    """
+
+    can_list: ClassVar[bool] = True
+    is_immutable: ClassVar[bool] = False
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self.url = url
+        self._options = dict(options)
+        self._clients: dict[int, Any] = {}
+        self._has_answered = False
+
+    @abc.abstractmethod
+    def find(self, name: str) -> Stored | None:
+        """The file of this name; `None` for a folder or nothing."""
+
+    @abc.abstractmethod
+    def walk(self, folder: str) -> list[Stored]:
+        """Every file under a folder, at any depth."""
+
+    @abc.abstractmethod
+    def get(self, file: Stored, start: int, into: memoryview) -> None:
+        """Fills the buffer from this version. Raises `FileChanged` if the store has another."""
+
+    @abc.abstractmethod
+    def connect(self) -> Any:
+        """A new client."""
+
+    def explain(self, error: Exception, name: str) -> Exception:
+        """What a client's error means: a `NetworkFault` to try again, or a `StorageError`."""
+        return NetworkFault(self.describe(error))
+
+    def identity(self, name: str) -> Any:
+        """What decides, beside the name itself, which file a name stands for. Holds no secret."""
+        return self.url
+
+    def url_of(self, name: str) -> str:
+        return f"{self.url}/{name}" if name else self.url
+
+    @property
+    def client(self) -> Any:
+        """This process's own. One from before a fork hangs or mixes up answers."""
+        with _process.connecting:
+            if (pid := os.getpid()) not in self._clients:
+                self._clients[pid] = self.connect()
+                _process.connected.add(self)
+            return self._clients[pid]
+
+    def ask(self, name: str, request: Callable[[], _Result]) -> _Result:
+        """The result of a request about this name, which is made again after a passing fault."""
+
+        def attempt() -> _Result:
+            try:
+                with _process.in_flight:
+                    result = request()
+            except (JaxtrajError, NetworkFault, ImportError):
+                raise
+            except Exception as error:
+                problem = self.explain(error, name)
+            else:
+                self._has_answered = True
+                return result
+            raise problem  # Outside the handler, since the client's own error may show a secret.
+
+        # An outage in the middle of a run is worth waiting for; a wrong address is not.
+        longer = [faults.PAUSES[-1] * times for times in (4, 16) if self._has_answered]
+        return retrying(self.url_of(name), attempt, longer)
+
+    def read(self, file: Stored, start: int, into: memoryview) -> None:
+        self.ask(file.name, lambda: self.get(file, start, into))
+
+    def require_count(self, name: str, count: int, wanted: int) -> None:
+        if count > wanted:
+            raise self.ignores_ranges(name)
+        if count < wanted:
+            raise NetworkFault(f"the answer ended after {count} of {wanted} bytes", 0, True)
+
+    def describe(self, error: BaseException) -> str:
+        """A client's error in one line, without the options' values, passwords or queries."""
+        text = " ".join(str(error).split())
+        for secret in _texts(self._options):
+            text = text.replace(secret, "***") if len(secret) > 4 else text
+        text = re.sub(r"\?\S+|(?<=://)[^/\s]*@", "", text)
+        return f"{type(error).__name__}: {text[:300]}" if text else type(error).__name__
+
+    def error(self, kind: type[_Error], name: str, message: str) -> _Error:
+        error = kind(f"{self.url_of(name)} {message}")
+        error.filename = self.url_of(name)
+        error.errno = {faults.AccessError: errno.EACCES, faults.NotFound: errno.ENOENT}.get(kind)
+        return error
+
+    def changed(self, name: str, how: str = "was changed") -> FileChanged:
+        return self.error(FileChanged, name, f"{how} after it was loaded. Load the dataset again.")
+
+    def ignores_ranges(self, name: str) -> StorageError:
+        return self.error(
+            StorageError,
+            name,
+            "is on a server that ignores requests for a range of bytes. Download it with "
+            "another program and load that copy, or serve it from one that honours `Range`.",
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_clients": {}}
+
+
+async def receive(read: Callable[[], Awaitable[bytes]], into: memoryview) -> int:
+    """Copies a body piece by piece, so that it is never in RAM twice. Returns the bytes seen."""
+    count = 0
+    while count <= len(into) and (piece := await read()):
+        into[count : count + len(piece)] = piece[: len(into) - count]
+        count += len(piece)
+    return count
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield from (value, *value.split())
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(item)
+
+
+class _Process:
+    """What all stores of a process share."""
+
+    def __init__(self) -> None:
+        self.connected: weakref.WeakSet[Store] = weakref.WeakSet()
+        self._inherited: list[Any] = []
+        self.reset()
+
+    def reset(self) -> None:
+        self.in_flight = threading.BoundedSemaphore(MAX_IN_FLIGHT)
+        self.connecting = threading.RLock()
+        # A client that is collected closes its connections, which the parent is still using.
+        self._inherited += [store._clients for store in self.connected]
+        self.connected.clear()
+
+
+_process = _Process()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_process.reset)

@@ -1,0 +1,35 @@
+"""Telling a URL from a local path, for code that compares or shortens either."""
+
+import itertools
+import os
+import re
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+
+
+def is_url(path: str) -> bool:
+    return "://" in path and _URL.match(path) is not None
+
+
+def real_path(path: str) -> str:
+    """With every symbolic link followed. A URL stays as it is."""
+    return path if is_url(path) else os.path.realpath(path)
+
+
+def common_path(paths: list[str]) -> str:
+    """The path that all are at or under; the first if there is none, as on several drives."""
+    if any(map(is_url, paths)):
+        levels = zip(*(path.split("/") for path in paths))
+        shared = [own[0] for own in itertools.takewhile(lambda own: len(set(own)) == 1, levels)]
+        return "/".join(shared) if len(shared) > 2 else paths[0]
+    try:
+        return os.path.commonpath(paths)
+    except ValueError:
+        return next(iter(paths), "")
+
+
+def is_plain_name(name: str) -> bool:
+    """Whether this slash path stays under the folder that it is joined to, on any system."""
+    parts = name.split("/")
+    has_odd_letter = "\\" in name or "\0" in name or (os.name == "nt" and ":" in name)
+    return not has_odd_letter and not {"", ".", ".."}.intersection(parts)
