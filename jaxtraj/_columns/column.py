@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.lazy import cached_property
+from jaxtraj._base.memory import available_memory
 from jaxtraj._base.segments import Ranges, Segments, adjacent_runs, equal_runs, starts_of
 
 LARGE_ROW_BYTES = 4096
 TEXT = np.dtype(object)
+_COPIED_ROWS = 1 << 14
 
 
 def blank(dtype: np.dtype) -> str | int:
@@ -40,6 +42,22 @@ class Column(abc.ABC):
     def is_streamed(self) -> bool:
         """Whether a read goes to the dataset's files."""
         return any(column.is_streamed for column in self.inputs)
+
+    @property
+    def is_in_memory(self) -> bool:
+        """Whether a read needs nothing but RAM."""
+        return bool(self.inputs) and all(column.is_in_memory for column in self.inputs)
+
+    @property
+    def runs_user_code(self) -> bool:
+        """If so, it must be asked only for rows that an episode has."""
+        return any(column.runs_user_code for column in self.inputs)
+
+    @property
+    def is_low_dim(self) -> bool:
+        """Whether its rows are small, and neither frames nor made from any."""
+        is_small = self.dtype == TEXT or (not self.is_large and len(self.shape) < 3)
+        return is_small and all(column.is_low_dim for column in self.inputs)
 
     @property
     def inputs(self) -> Sequence["Column"]:
@@ -82,6 +100,8 @@ class Column(abc.ABC):
 class MemoryColumn(Column):
     """An array in RAM. One that has an `origin` pickles as that, so workers hold no copy."""
 
+    is_in_memory = True
+
     def __init__(self, array: np.ndarray, origin: Column | None = None) -> None:
         super().__init__(len(array), array.shape[1:], array.dtype)
         self._array = array.view(np.ndarray)
@@ -111,12 +131,27 @@ class MemoryColumn(Column):
             return self._origin.narrowed(needed)
         if needed.rows == self.rows:
             return self, needed
-        return MemoryColumn(self.take(needed.original(np.arange(needed.rows)))), needed
+        return copied(self, needed), needed
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._origin is not None:
             return _same, (self._origin,)
         return MemoryColumn, (self._array,)
+
+
+def is_worth_copying(column: Column, rows: int) -> bool:
+    """Whether that many rows are better worked out once and kept, than for every batch."""
+    is_cheap = column.is_low_dim and column.is_in_memory
+    return is_cheap and rows * column.row_bytes <= available_memory() // 8
+
+
+def copied(column: Column, needed: Ranges) -> MemoryColumn:
+    """These rows in RAM, read a piece at a time."""
+    array = np.empty((needed.rows, *column.shape), column.dtype)
+    for start in range(0, needed.rows, _COPIED_ROWS):
+        piece = array[start : start + _COPIED_ROWS]
+        column.read(needed.original(np.arange(start, start + len(piece))), piece)
+    return MemoryColumn(array)
 
 
 def _same(column: Column) -> Column:
@@ -152,6 +187,9 @@ class JoinedColumn(Column):
             yield from part.stored_rows(local)
 
     def read(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None = None) -> None:
+        if self._as_copy is not None:
+            self._as_copy.read(rows, out, targets)
+            return
         if self._as_one_array is not None and targets is None:
             memory, origins = self._as_one_array
             addresses = origins.take(self._owners.find(rows)) + rows * self.row_bytes
@@ -171,6 +209,16 @@ class JoinedColumn(Column):
         for owner, begin, end in equal_runs(owners[order]):
             own = order[begin:end]
             yield self.parts[owner], rows[own] - self._starts[owner], own
+
+    @cached_property
+    def _as_copy(self) -> MemoryColumn | None:
+        """For small rows in RAM that `_as_one_array` cannot take, as widened ones: a copy."""
+        if self._as_one_array or self.runs_user_code or not is_worth_copying(self, self.rows):
+            return None
+        array = np.empty((self.rows, *self.shape), self.dtype)
+        for part, first in zip(self.parts, self._starts.tolist()):
+            part.read(np.arange(part.rows), array[first : first + part.rows])
+        return MemoryColumn(array)
 
     @cached_property
     def _as_one_array(self) -> tuple[np.ndarray, np.ndarray] | None:

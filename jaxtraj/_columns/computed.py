@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.segments import Ranges
 from jaxtraj._columns.column import Column, blank
 
@@ -14,12 +15,24 @@ from jaxtraj._columns.column import Column, blank
 class ZeroColumn(Column):
     """What a dataset gives for a leaf that it lacks: zeros, or empty text."""
 
+    is_in_memory = True
+
     def read(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None = None) -> None:
         out[... if targets is None else targets] = blank(self.dtype)
 
     def view(self, start: int, stop: int) -> np.ndarray:
-        zero = np.array(blank(self.dtype), self.dtype)
-        return np.broadcast_to(zero, (stop - start, *self.shape))
+        return self._zeros[start:stop]
+
+    @cached_property
+    def _zeros(self) -> np.ndarray:
+        """Small rows are real ones, which a join gathers together with its other parts'."""
+        shape = (self.rows, *self.shape)
+        return np.broadcast_to(
+            np.full(() if self.is_large else shape, blank(self.dtype), self.dtype), shape
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ZeroColumn, (self.rows, self.shape, self.dtype)
 
     def stored_rows(self, rows: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
         return iter(())
@@ -63,3 +76,15 @@ class WidenedColumn(ConvertedColumn):
         wide = np.full((len(values), *self.shape), blank(self.dtype), self.dtype)
         wide[:, : values.shape[1]] = values
         return wide
+
+
+class ClearedColumn(ConvertedColumn):
+    """With zeros in the place of all but the first `width` values of each vector."""
+
+    def __init__(self, column: Column, width: int) -> None:
+        super().__init__(column, column.shape, column.dtype)
+        self._width = width
+
+    def _convert(self, values: np.ndarray) -> np.ndarray:
+        values[:, self._width :] = blank(self.dtype)
+        return values

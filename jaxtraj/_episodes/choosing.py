@@ -59,7 +59,7 @@ def chosen_leaves(
     for tree in trees:
         for path, leaf in mirrored or data.items():
             if leaf.role != "dataset_id":
-                is_mirror = tree == "present" and mirrored
+                is_mirror = tree == "present" and bool(mirrored)
                 leaf = present_leaf(leaf)
                 made.append((f"{tree}/{path}", leaf if is_mirror else leaf.replace(role=None)))
     require_tree(path for path, _ in made)

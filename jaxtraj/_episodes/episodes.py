@@ -8,18 +8,28 @@ from typing import Any, ClassVar, Protocol, overload
 import numpy as np
 
 from jaxtraj._base.arguments import whole_number
-from jaxtraj._base.errors import FormatError, SelectionError, listing, place, printable, warn
+from jaxtraj._base.errors import SelectionError, listing, printable, warn
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import available_memory, format_bytes, require_memory
 from jaxtraj._base.paths import Tree, as_patterns, nest
 from jaxtraj._columns.column import TEXT, Column
+from jaxtraj._episodes.absence import zeroed
 from jaxtraj._episodes.choosing import chosen_leaves
+from jaxtraj._episodes.deriving import derived_leaves
 from jaxtraj._episodes.implied import recount
 from jaxtraj._episodes.leaf import Leaf, narrow_leaves
+from jaxtraj._episodes.mapping import RowFunction, mapped_leaves
 from jaxtraj._episodes.meta import FrozenDict, Meta, column_of, comparable, make_meta
+from jaxtraj._episodes.parts import regrouped
 from jaxtraj._episodes.split import held_out
+from jaxtraj._episodes.subsampling import (
+    Reduction,
+    subsampled_info,
+    subsampled_leaves,
+    subsampled_lengths,
+)
 from jaxtraj._episodes.tasks import Tasks
-from jaxtraj._episodes.values import as_indices, as_rows, meta_rows, require_tree, stack_episodes
+from jaxtraj._episodes.values import as_indices, meta_rows, require_tree
 
 _MOST_LEAVES_SHOWN = 16
 READ_LESS = "Take fewer episodes or keys, or go through the episodes one at a time."
@@ -228,12 +238,9 @@ class Episodes(Sequence[Tree]):
         """
         rows = [old | new for old, new in zip(self._meta, meta_rows(columns, len(self)))]
         meta = [make_meta(r["id"], str(r["name"]), r["file"], r["length"], r) for r in rows]
-        if "task" not in columns:
-            return self._with(meta=meta)
-        tasks = Tasks.of([entry["task"] for entry in meta])
-        return self._with(
-            meta=meta, tasks=tasks, leaves=recount(self._leaves, meta, tasks, self._info)
-        )
+        tasks = Tasks.of([entry["task"] for entry in meta]) if "task" in columns else self._tasks
+        info = regrouped(self._info, meta) if "dataset" in columns else self._info
+        return self._with(meta=meta, tasks=tasks, info=info)._recounted({})
 
     def select(self, keys: str | Iterable[str] | Mapping[str, str]) -> "Episodes":
         """Keeps some leaves, by path or as `{new path: old path}`. Nothing is read or copied.
@@ -274,7 +281,7 @@ class Episodes(Sequence[Tree]):
             for entry, task in zip(kept._meta, tasks.first())
         ]
         leaves = {path: leaf.shifted(start) for path, leaf in kept._leaves.items()}
-        return kept._with(leaves=recount(leaves, meta, tasks, self._info), meta=meta, tasks=tasks)
+        return kept._with(meta=meta, tasks=tasks)._recounted(leaves)
 
     def derive(
         self,
@@ -283,11 +290,12 @@ class Episodes(Sequence[Tree]):
         *,
         keys: str | Iterable[str],
     ) -> "Episodes":
-        """Adds a leaf, computed now and kept in RAM.
+        """Adds or replaces a leaf, computed now and kept in RAM.
 
         Args:
             path: Where the new leaf goes.
             fn: Takes the tree of one episode's `keys` and its meta; returns shape `(T, ...)`.
+                Under `obs` it may add a row, the terminal observation.
             keys: What `fn` needs. No other leaf is read.
 
         Example:
@@ -296,23 +304,55 @@ class Episodes(Sequence[Tree]):
             (74,)
         """
         [path] = as_patterns("path", [path])
-        require_tree([*self._leaves, path])
+        require_tree({*self._leaves, path})
         if not len(self):
             raise SelectionError(f"Cannot derive {path!r}: there is no episode.")
         patterns = as_patterns("keys", keys)
         inputs = self.select(patterns) if patterns else self._with(leaves={})
-        arrays, places = [], []
-        for episode, entry in zip(inputs, self._meta):
-            places.append(place(entry["file"], entry["name"], path))
-            # A copy, in case `fn` reuses its buffer or returns a view of a large input.
-            arrays.append(np.array(as_rows(fn(episode, entry), places[-1])))
-            if len(arrays[-1]) != entry["length"]:
-                raise FormatError(
-                    f"{places[-1]}: the function returned {len(arrays[-1])} rows for "
-                    f"{entry['length']} steps. Return one row for each step."
-                )
-        leaf = Leaf.per_step(stack_episodes(arrays, places), self.lengths)
-        return self._with(leaves=self._leaves | {path: leaf})
+        results = (fn(episode, entry) for episode, entry in zip(inputs, self._meta))
+        return self._recounted(derived_leaves(path, results, self._leaves, self._meta))
+
+    def map(self, functions: Mapping[str, RowFunction], /) -> "Episodes":
+        """Changes leaves row by row. Large leaves are changed as they are read, with no storage.
+
+        A function for `obs` also holds for `next_obs`, `goal_obs` and goals. In a padded mixture,
+        what is absent stays zero.
+
+        Args:
+            functions: For a path or a prefix, a function from a NumPy array of any N rows, which
+                it may overwrite, to N rows. It may change their shape and dtype.
+
+        Example:
+            >>> episodes.map({"action": lambda rows: rows[:, :3]}).spec["action"].shape
+            (3,)
+        """
+        return self._recounted(mapped_leaves(self._leaves, self.lengths, functions))
+
+    def subsample(self, k: int, *, reduce: Mapping[str, Reduction] | None = None) -> "Episodes":
+        """Keeps steps 0, k, 2k, ... of each episode, and its terminal observation.
+
+        `next_obs` becomes the next observation that is kept, and `info["fps"]` is divided by k.
+
+        Args:
+            k: How many steps become one.
+            reduce: For a path or a prefix, how the k steps from t on become one: `"sum"`,
+                `"mean"`, `"last"`, or a function from shape `(N, k, ...)` to `(N, ...)`. An
+                episode's last steps may be fewer than k. Other leaves keep their value at t.
+
+        Example:
+            >>> episodes.subsample(10, reduce={"action": "sum"})[0]["action"].shape
+            (8, 4)
+        """
+        k, reduce = whole_number("k", k, least=1), {} if reduce is None else reduce
+        leaves = subsampled_leaves(self._leaves, self.lengths, k, reduce)
+        ids = {"ids": self._tasks.ids}
+        ids |= subsampled_leaves(ids, self.lengths, k, {})
+        lengths = subsampled_lengths(self.lengths, k).tolist()
+        return self._with(
+            meta=[Meta(entry | {"length": n}) for entry, n in zip(self._meta, lengths)],
+            tasks=self._tasks.with_ids(ids["ids"]),
+            info=subsampled_info(self._info, k),
+        )._recounted(leaves)
 
     def save(
         self,
@@ -348,6 +388,10 @@ class Episodes(Sequence[Tree]):
 
         Args:
             n: The episode's position, or its `meta["name"]`.
+
+        Example:
+            >>> episodes.show(3)
+            <Player of 'traj_3'...>
         """
         return Episodes._player(self, n)
 
@@ -383,6 +427,11 @@ class Episodes(Sequence[Tree]):
             meta=[self._meta[number] for number in numbers.tolist()],
             tasks=self._tasks.with_ids(self._tasks.ids.subset(numbers)),
         )
+
+    def _recounted(self, changed: Mapping[str, Leaf]) -> "Episodes":
+        """With these leaves, and with the counters and `present` made anew."""
+        leaves = recount({**self._leaves, **changed}, self._meta, self._tasks, self._info)
+        return self._with(leaves=leaves)
 
     def _with(self, **changes: Any) -> "Episodes":
         fields: dict[str, Any] = {"leaves": self._leaves, "meta": self._meta, "tasks": self._tasks}
@@ -436,15 +485,23 @@ def with_storage(episodes: Episodes, columns: Mapping[Column, Column], cache: st
     return _with_leaves(episodes, leaves)._with(cache=cache)
 
 
+def with_absent_zeroed(episodes: Episodes) -> Episodes:
+    """Finishes a loaded mixture, whose columns have a single row where an episode lacks a leaf."""
+    return episodes._with(leaves=zeroed(episodes._leaves, episodes.lengths, tails=False))
+
+
 def with_info(episodes: Episodes, **changes: Any) -> Episodes:
     return episodes._with(info=episodes._info | changes)
 
 
 def narrowed(episodes: Episodes, wanted: Callable[[Column], bool]) -> Episodes:
     """The same episodes, with the `wanted` columns cut down to the rows that they use."""
-    if not len(episodes):
-        return episodes
-    return _with_leaves(episodes, narrow_leaves(_all_leaves(episodes), episodes.lengths, wanted))
+    leaves = narrow_leaves(
+        _all_leaves(episodes),
+        episodes.lengths,
+        lambda column, in_use: column.narrowed(in_use) if wanted(column) else None,
+    )
+    return _with_leaves(episodes, leaves)
 
 
 def _all_leaves(episodes: Episodes) -> list[Leaf]:

@@ -36,10 +36,8 @@ def implied_leaf(path: str, leaves: Mapping[str, Leaf], meta: Sequence[Meta], ta
     following = leaves.get(reroot(path, "next_obs"))
     if root(path) == "goal_obs" and following is not None and following.final is not None:
         observation = following
-    if root(path) == "next_obs" and observation.has_terminal:
-        return Leaf(observation.column, observation.starts + 1, widths=observation.widths)
-    if root(path) == "goal_obs" and observation.final is not None:
-        return Leaf(observation.column, observation.final, stride=0, widths=observation.widths)
+    if view := observation_view(root(path), observation):
+        return view
     where = place(meta[0]["file"] if meta else None, key=path)
     if observation.final is None:
         raise SelectionError(
@@ -52,6 +50,15 @@ def implied_leaf(path: str, leaves: Mapping[str, Leaf], meta: Sequence[Meta], ta
         "Load it with align='drop_last_action' to use the last row as the terminal observation, "
         "or align='drop_first_action' if observations were recorded after their action."
     )
+
+
+def observation_view(view: str, observation: Leaf) -> Leaf | None:
+    """`"next_obs"` or `"goal_obs"` of an observation, if its column has the rows for that."""
+    if view == "next_obs" and observation.has_terminal:
+        return Leaf(observation.column, observation.starts + 1, widths=observation.widths)
+    if view == "goal_obs" and observation.final is not None:
+        return Leaf(observation.column, observation.final, stride=0, widths=observation.widths)
+    return None
 
 
 def dataset_id_leaf(info: Mapping[str, Any], meta: Sequence[Meta]) -> Leaf:

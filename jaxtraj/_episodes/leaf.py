@@ -1,13 +1,20 @@
 """A leaf: a column, and where each episode's steps lie in it."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from jaxtraj._base.segments import Ranges, expand, starts_of
-from jaxtraj._columns.column import Column, IndexedColumn, JoinedColumn, MemoryColumn
+from jaxtraj._columns.column import (
+    Column,
+    IndexedColumn,
+    JoinedColumn,
+    MemoryColumn,
+    copied,
+    is_worth_copying,
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -68,6 +75,16 @@ class Leaf:
         """`widths`, also where nothing is padded."""
         return np.full(len(self.starts), self.full_width) if self.widths is None else self.widths
 
+    @property
+    def is_widened(self) -> bool:
+        """Whether in some episode it is a vector that is partly real."""
+        widths = self.real_widths()
+        return bool(((widths > 0) & (widths < self.full_width)).any())
+
+    def lies_at(self, rows: np.ndarray) -> bool:
+        """Whether it begins at these rows, in every episode that has it."""
+        return bool(((self.starts == rows) | (self.real_widths() == 0)).all())
+
     def presence(self) -> np.ndarray:
         """For each episode, a bool for each dimension of a vector, or one for any other leaf."""
         if len(self.column.shape) == 1:
@@ -104,24 +121,40 @@ class Leaf:
 
 
 def narrow_leaves(
-    leaves: Sequence[Leaf], lengths: np.ndarray, wanted: Callable[[Column], bool]
+    leaves: Sequence[Leaf],
+    lengths: np.ndarray,
+    narrow: Callable[[Column, Ranges], tuple[Column, Ranges] | None],
 ) -> list[Leaf]:
-    """The same values, from columns that are cut down, where `wanted`, to the rows in use."""
-    narrow = {leaf: leaf for leaf in leaves}
-    for column in filter(wanted, dict.fromkeys(leaf.column for leaf in leaves)):
+    """The same values, from columns that `narrow` cuts down, given the rows in use, or leaves."""
+    if not len(lengths):
+        return list(leaves)
+    result = {leaf: leaf for leaf in leaves}
+    for column in dict.fromkeys(leaf.column for leaf in leaves):
         users = [leaf for leaf in leaves if leaf.column is column]
         finals = [leaf.final for leaf in users if leaf.final is not None]
         starts = [leaf.starts for leaf in users]
         stops = [x.starts + (lengths + x.terminals() if x.stride else 1) for x in users]
         stops += [final + 1 for final in finals]
         in_use = Ranges.covering(np.concatenate(starts + finals), np.concatenate(stops))
-        smaller, kept = column.narrowed(in_use)
+        if (narrowed := narrow(column, in_use)) is None:
+            continue
+        smaller, kept = narrowed
         for leaf in users:
             final = None if leaf.final is None else kept.packed(leaf.final)
-            narrow[leaf] = leaf.replace(
+            result[leaf] = leaf.replace(
                 column=smaller, starts=kept.packed(leaf.starts), final=final
             )
-    return [narrow[leaf] for leaf in leaves]
+    return [result[leaf] for leaf in leaves]
+
+
+def computed_now(leaves: Mapping[str, Leaf], lengths: np.ndarray) -> dict[str, Leaf]:
+    """With the small leaves that are worked out from RAM worked out once, and kept there."""
+
+    def keep(column: Column, in_use: Ranges) -> tuple[Column, Ranges] | None:
+        is_kept = column.inputs and is_worth_copying(column, in_use.rows)
+        return (copied(column, in_use), in_use) if is_kept else None
+
+    return dict(zip(leaves, narrow_leaves(list(leaves.values()), lengths, keep)))
 
 
 def join_leaves(
@@ -131,7 +164,7 @@ def join_leaves(
 ) -> Leaf:
     """One leaf for all the parts. `joined` lets leaves that shared a column go on sharing."""
     if len({leaf.stride for leaf in leaves}) > 1:
-        leaves = [_stepping(leaf, counts) for leaf, counts in zip(leaves, lengths)]
+        leaves = [stepping(leaf, counts) for leaf, counts in zip(leaves, lengths)]
     columns = tuple(leaf.column for leaf in leaves)
     if columns not in joined:
         distinct = list(dict.fromkeys(columns))
@@ -156,9 +189,11 @@ def join_leaves(
     )
 
 
-def _stepping(leaf: Leaf, lengths: np.ndarray) -> Leaf:
+def stepping(leaf: Leaf, lengths: np.ndarray) -> Leaf:
     """With a row for each step, so that it can be joined with a leaf that changes over time."""
     if leaf.stride:
         return leaf
     column = IndexedColumn(leaf.column, leaf.rows(lengths))
-    return Leaf(column, starts_of(lengths), role=leaf.role, widths=leaf.widths)
+    return Leaf(
+        column, starts_of(lengths), role=leaf.role, widths=leaf.widths, is_next=leaf.is_next
+    )

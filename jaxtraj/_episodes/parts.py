@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.errors import SelectionError, listing, place
+from jaxtraj._episodes.meta import FrozenDict
 
 DATASETS = "datasets"
 
@@ -27,3 +28,12 @@ def part_ids(info: Mapping[str, Any], meta: Sequence[Mapping[str, Any]]) -> np.n
                 "episode its part: episodes.with_meta(dataset=[...])"
             )
     return np.array([places[entry.get("dataset")] for entry in meta], np.int32)
+
+
+def regrouped(info: Mapping[str, Any], meta: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
+    """The `info` after `meta["dataset"]` was set. New names make the parts be numbered anew."""
+    known, names = part_names(info), dict.fromkeys(entry["dataset"] for entry in meta)
+    if not known or names.keys() <= set(known):
+        return info
+    shared = FrozenDict({key: value for key, value in info.items() if key != DATASETS})
+    return {**info, DATASETS: FrozenDict({n: info[DATASETS].get(n, shared) for n in names})}

@@ -1,0 +1,164 @@
+"""`Episodes.subsample`: every k-th step, or each k steps folded into one."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxtraj._base.arguments import one_of
+from jaxtraj._base.paths import root
+from jaxtraj._base.segments import Ranges, expand, starts_of
+from jaxtraj._columns.column import TEXT, Column, IndexedColumn
+from jaxtraj._episodes.absence import widths_after, zeroed
+from jaxtraj._episodes.leaf import Leaf, computed_now, stepping
+from jaxtraj._episodes.mapping import CheckedFunction, RowFunction, keys_for, sample_of
+from jaxtraj._episodes.meta import FrozenDict
+from jaxtraj._episodes.parts import DATASETS, part_names
+
+Reduction = Literal["sum", "mean", "last"] | RowFunction
+_CONTRACT = "It must fold axis 1 of (N, k, ...), as in lambda steps: steps.max(axis=1)."
+
+
+class FoldedColumn(Column):
+    """Row n is a function of `counts[n]` rows of another column, from `firsts[n]` on."""
+
+    runs_user_code = True
+
+    def __init__(
+        self, column: Column, firsts: np.ndarray, counts: np.ndarray, fn: CheckedFunction
+    ) -> None:
+        super().__init__(len(firsts), fn.shape, fn.dtype)
+        self._column, self._firsts, self._counts, self._fn = column, firsts, counts, fn
+
+    @property
+    def inputs(self) -> Sequence[Column]:
+        return [self._column]
+
+    def stored_rows(self, rows: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
+        return self._column.stored_rows(expand(self._firsts[rows], self._counts[rows]))
+
+    def read(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None = None) -> None:
+        counts = self._counts[rows]
+        for count in np.unique(counts).tolist():
+            own = np.flatnonzero(counts == count)
+            steps = self._column.take(expand(self._firsts[rows[own]], counts[own]))
+            steps = steps.reshape(len(own), count, *self._column.shape)
+            out[own if targets is None else targets[own]] = self._fn(steps)
+
+    def narrowed(self, needed: Ranges) -> tuple[Column, Ranges]:
+        rows = needed.original(np.arange(needed.rows))
+        firsts, counts = self._firsts[rows], self._counts[rows]
+        column, kept = self._column.narrowed(Ranges.covering(firsts, firsts + counts))
+        return FoldedColumn(column, kept.packed(firsts), counts, self._fn), needed
+
+
+def subsampled_leaves(
+    leaves: Mapping[str, Leaf], lengths: np.ndarray, k: int, reduce: Mapping[str, Reduction]
+) -> dict[str, Leaf]:
+    """The leaves that change. The others hold for a whole episode, or are counted anew."""
+    keys = keys_for("reduce", reduce, leaves)
+    changed: dict[str, Leaf] = {}
+    # Observations first, so that their views can go on sharing their column.
+    for path in sorted(leaves, key=lambda path: root(path) != "obs"):
+        leaf, key = leaves[path], keys.get(path)
+        if leaf.role and key is None:
+            continue
+        # A view that is folded as its observation is, or not at all, stays a view.
+        follows = key is None or root(key) in ("obs", "*")
+        is_next = follows and (leaf.is_next or root(path) == "next_obs")
+        is_goal = follows and not leaf.stride and (key is None or root(path) == "goal_obs")
+        twins = [p for p in changed if leaves[p].column is leaf.column and keys.get(p) == key]
+        views = (_as_view(leaf, leaves[p], changed[p], is_next, is_goal) for p in twins)
+        if view := next(filter(None, views), None):
+            changed[path] = view
+        elif not (is_goal and key is None):
+            fold = None if key is None else _fold(path, reduce[key], leaf, lengths, k)
+            changed[path] = _subsampled(path, leaf, lengths, k, fold, is_next, is_goal)
+    shorter = subsampled_lengths(lengths, k)
+    folded = {path: leaf for path, leaf in changed.items() if path in keys}
+    return computed_now(changed | zeroed(folded, shorter), shorter)
+
+
+def subsampled_lengths(lengths: np.ndarray, k: int) -> np.ndarray:
+    return -(-lengths // k)
+
+
+def subsampled_info(info: Mapping[str, Any], k: int) -> FrozenDict:
+    changes: dict[str, Any] = {}
+    if isinstance(fps := info.get("fps"), int | float):
+        changes["fps"] = int(fps / k) if (fps / k).is_integer() else fps / k
+    if part_names(info):
+        changes[DATASETS] = FrozenDict(
+            {n: subsampled_info(x, k) for n, x in info[DATASETS].items()}
+        )
+    return FrozenDict({**info, **changes})
+
+
+def _as_view(leaf: Leaf, old: Leaf, new: Leaf, is_next: bool, is_goal: bool) -> Leaf | None:
+    """`leaf` as a view of `new`, if it is that view of `old`."""
+    if is_next and leaf.stride and old.has_terminal and leaf.lies_at(old.starts + 1):
+        return leaf.replace(column=new.column, starts=new.starts + 1, widths=new.widths)
+    if is_goal and old.final is not None and leaf.lies_at(old.final):
+        return leaf.replace(column=new.column, starts=new.final, widths=new.widths)
+    return None
+
+
+def _subsampled(
+    path: str,
+    leaf: Leaf,
+    lengths: np.ndarray,
+    k: int,
+    fold: CheckedFunction | Literal["last"] | None,
+    is_next: bool,
+    is_goal: bool,
+) -> Leaf:
+    """Lays out each episode's groups of k steps, then its terminal row, then its `final` one."""
+    if is_goal:
+        firsts, counts = leaf.starts, np.ones_like(lengths)
+        starts, final = np.arange(len(lengths)), None
+    else:
+        leaf = stepping(leaf, lengths)
+        groups = subsampled_lengths(lengths, k) + (not is_next) * leaf.terminals()
+        # Step t of `next_obs` is observation t + 1, and it begins with the second group.
+        steps = expand(np.full(len(lengths), k * is_next), groups, k)
+        ends = np.repeat(lengths, groups)
+        firsts = np.repeat(leaf.starts - is_next, groups) + np.minimum(steps, ends)
+        counts, starts, final = np.clip(ends - steps, 1, k), starts_of(groups), None
+        if leaf.final is not None:
+            stops = starts + groups
+            is_apart = (firsts[stops - 1] != leaf.final) | (counts[stops - 1] > 1) & (
+                fold is not None
+            )
+            firsts = np.insert(firsts, stops[is_apart], leaf.final[is_apart])
+            counts = np.insert(counts, stops[is_apart], 1)
+            starts = starts_of(groups + is_apart)
+            final = starts + groups + is_apart - 1
+    if isinstance(fold, CheckedFunction):
+        column: Column = FoldedColumn(leaf.column, firsts, counts, fold)
+    else:
+        column = IndexedColumn(leaf.column, firsts if fold is None else firsts + counts - 1)
+    widths = widths_after(path, leaf, column.shape)
+    return leaf.replace(column=column, starts=starts, final=final, widths=widths, role=None)
+
+
+def _fold(
+    path: str, how: Reduction, leaf: Leaf, lengths: np.ndarray, k: int
+) -> CheckedFunction | Literal["last"]:
+    name = f"`reduce` for {path!r}"
+    if not callable(how):
+        if one_of(f"reduce[{path!r}]", how, ("sum", "mean", "last")) == "last":
+            return "last"
+        if leaf.column.dtype == TEXT:
+            raise ValueError(f"{name} is {how!r}, but that leaf is text. Use 'last'.")
+        how = functools.partial(_arithmetic, np.sum if how == "sum" else np.mean)
+    sample = sample_of(leaf, lengths)
+    steps = (np.arange(len(sample))[:, None] + np.arange(k)) % len(sample)
+    return CheckedFunction(how, name, _CONTRACT, sample[steps])
+
+
+def _arithmetic(operation: Any, steps: np.ndarray) -> np.ndarray:
+    """Floats keep their dtype. Integers and bools get NumPy's, which is wide enough."""
+    if steps.dtype.kind in "biuc":
+        return operation(steps, axis=1)
+    return operation(steps.astype(np.float64), axis=1).astype(steps.dtype)
