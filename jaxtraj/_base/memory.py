@@ -2,12 +2,10 @@
 
 import contextlib
 import gc
-import mmap
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import psutil
 
 from jaxtraj._base.arguments import whole_number
@@ -17,7 +15,6 @@ _PROC_CGROUP = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 # Requests this small skip the look-up, which costs more than serving them.
 _ALWAYS_FITS = 16 << 20
-_OWN_PAGES_BYTES = 1 << 16
 
 
 def available_memory() -> int:
@@ -74,19 +71,6 @@ def cgroup_folders(controller: str) -> Iterator[Path]:
             mount = _CGROUP_ROOT / controller if controllers else _CGROUP_ROOT
             group = Path(name.lstrip("/"))
             yield from (mount / level for level in (group, *group.parents))
-
-
-def concatenate_releasably(parts: Sequence[np.ndarray]) -> np.ndarray:
-    """`np.concatenate` of like arrays, into pages that go back to the system when it is freed.
-
-    An allocator keeps freed blocks of a megabyte or so. Thousands of them, each soon copied into
-    one large array, would double what the process takes.
-    """
-    nbytes, dtype = sum(part.nbytes for part in parts), parts[0].dtype
-    if nbytes < _OWN_PAGES_BYTES or dtype.hasobject or not hasattr(mmap, "MAP_PRIVATE"):
-        return np.concatenate(parts)
-    pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0))
-    return np.concatenate(parts, out=np.frombuffer(pages, dtype).reshape(-1, *parts[0].shape[1:]))
 
 
 @contextlib.contextmanager

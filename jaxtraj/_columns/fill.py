@@ -6,10 +6,11 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.progress import Advance
-from jaxtraj._base.segments import equal_runs
+from jaxtraj._base.segments import equal_runs, starts_of
+from jaxtraj._base.tape import rejoined
 from jaxtraj._base.threads import for_each
 from jaxtraj._columns.column import MemoryColumn
-from jaxtraj._columns.stored import StoredArray
+from jaxtraj._columns.stored import LoadedArray, StoredArray
 from jaxtraj._columns.streamed import StreamedColumn
 
 _PIECE_BYTES = 16 << 20
@@ -76,15 +77,24 @@ def in_pieces(
 
 
 def into_memory(column: StreamedColumn, advance: Advance, find_all: bool) -> MemoryColumn:
-    array = np.empty((column.rows, *column.shape), column.dtype)
-    in_pieces(
-        column,
-        lambda start, stop: column.read(np.arange(start, stop), array[start:stop]),
-        advance,
-        find_all,
-    )
+    if (array := _already_in_memory(column)) is not None:
+        advance(column.nbytes)
+    else:
+        array = out = np.empty((column.rows, *column.shape), column.dtype)
+        in_pieces(column, lambda a, b: column.read(np.arange(a, b), out[a:b]), advance, find_all)
     array.flags.writeable = False
     return MemoryColumn(array, origin=column if column.is_large else None)
+
+
+def _already_in_memory(column: StreamedColumn) -> np.ndarray | None:
+    """The column's rows, if its format has laid exactly these end to end."""
+    parts = [array.values for array in column.arrays if isinstance(array, LoadedArray)]
+    if len(parts) < len(column.arrays) or (whole := rejoined(parts)) is None:
+        return None
+    numbers, firsts, _ = column.spans
+    places = starts_of(np.array([len(part) for part in parts]))[numbers] + firsts
+    is_same = len(whole) == column.rows and np.array_equal(places, column.starts)
+    return whole if is_same and whole.dtype == column.dtype else None
 
 
 def prepare_streaming(column: StreamedColumn, advance: Advance, find_all: bool) -> StreamedColumn:

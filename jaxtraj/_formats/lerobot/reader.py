@@ -77,8 +77,10 @@ class LeRobotReader(Reader):
         self._cameras = Cameras(layout, episodes, self._features)
         firsts = first_in_each_table(episodes, layout)[:: _TABLES_AT_A_TIME[layout.is_packed]]
         self._edges = [*(episode.position for episode in firsts), len(episodes)]
-        is_eager = self._fits_in_memory()
-        self._steps = Steps(layout, self._tables, self._cameras, tasks, is_eager, self.notice)
+        rows = sum(episode.length or 0 for episode in episodes)
+        self._steps = Steps(
+            layout, self._tables, self._cameras, tasks, rows, self._fits(rows), self.notice
+        )
         self._require_own_files(episodes)
         entries = [self._entry(episode) for episode in episodes]
         # These may stand for episodes of any split, and raise when they are described.
@@ -133,15 +135,17 @@ class LeRobotReader(Reader):
 
     def close(self) -> None:
         self._neighbours, self._regular, self._wanted = range(0), {}, {}
+        if hasattr(self, "_steps"):
+            self._steps.close()
         if hasattr(self, "_tables"):
             self._tables.close()
 
-    def _fits_in_memory(self) -> bool:
+    def _fits(self, rows: int) -> bool:
         """Whether the small columns will be in RAM anyway."""
         if (budget := self.options.max_memory) is None or self.options.cache == "none":
             return self.options.cache != "none"
         values = sum(math.prod(f.shape) for f in self._features if f.is_small)
-        return 4 * values * sum(episode.length or 0 for episode in self._episodes) <= budget
+        return 4 * values * rows <= budget
 
     def _neighbours_of(self, position: int) -> range:
         """The positions of the episodes that are described along with this one."""

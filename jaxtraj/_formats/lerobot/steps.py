@@ -15,9 +15,9 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.loose_values import as_bool
-from jaxtraj._base.memory import concatenate_releasably
 from jaxtraj._base.paths import root
 from jaxtraj._base.segments import expand, starts_of
+from jaxtraj._base.tape import Tape
 from jaxtraj._columns.stored import Arrays, ListedArrays, LoadedArray, StoredArray
 from jaxtraj._containers.arrow.arrays import ArrowArray
 from jaxtraj._formats.lerobot.cameras import Cameras
@@ -43,6 +43,7 @@ class Steps:
     """Describes episodes. A `Contents.meta` from here has only what the list does not tell.
 
     Args:
+        rows: Of all episodes, as listed.
         is_eager: Whether small columns are read while their file is open anyway.
         notice: `Reader.notice`.
     """
@@ -53,12 +54,18 @@ class Steps:
         tables: Tables,
         cameras: Cameras,
         tasks: Mapping[int, str],
+        rows: int,
         is_eager: bool,
         notice: Callable[..., None],
     ) -> None:
         self._layout, self._tables, self._cameras = layout, tables, cameras
         self._task_texts, self._is_eager, self._notice = tasks, is_eager, notice
         self._noticed: set[Feature] = set()
+        self._rows = rows
+        self._tapes: dict[tuple[Any, ...], Tape] = {}
+
+    def close(self) -> None:
+        self._tapes = {}
 
     def alone(self, episode: Listed, wanted: Sequence[Feature]) -> Contents:
         if episode.problem is not None:
@@ -174,7 +181,9 @@ class Steps:
         elif feature.is_small and self._is_eager:
             pieces = [table.values(feature.name, rows) for table, rows in spans]
             _require_alike(pieces)
-            values = concatenate_releasably(pieces)
+            layout = pieces[0].shape[1:], pieces[0].dtype
+            tape = self._tapes.setdefault((feature, *layout), Tape(self._rows, *layout))
+            values = tape.append(pieces)
             files = tuple(table.file for table, _ in spans)
             parts = [LoadedArray(_as_declared(feature, values), files)]
         else:
