@@ -1,21 +1,26 @@
 """The `batches` function."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, get_args
 
+import numpy as np
+
 from jaxtraj._base.arguments import one_of, whole_number
-from jaxtraj._base.memory import require_memory
-from jaxtraj._batches.stream import OnError, Stream, Transform
+from jaxtraj._base.paths import Tree
+from jaxtraj._batches.stream import OnError, Stream, require_transform
 from jaxtraj._devices.agreement import data_facts, require_agreement, values_digest
 from jaxtraj._devices.placement import DeviceArgument, Placement
 from jaxtraj._devices.transfer import device_dtype
 from jaxtraj._episodes.episodes import leaves_of
-from jaxtraj._sampling.batching import Remainder
 from jaxtraj._sampling.sampler import Sampler
-from jaxtraj._sampling.source import Source, require_source
+from jaxtraj._sampling.source import Remainder, Source, require_source
 
 if TYPE_CHECKING:
-    import grain
+    from typing_extensions import TypeVar
+
+    from jaxtraj._batches.dataset import BatchDataset
+
+    _Batch = TypeVar("_Batch", default=Tree)
 
 
 def batches(
@@ -29,17 +34,17 @@ def batches(
     weights: Mapping[Any, float] | None = None,
     remainder: Remainder = "keep",
     start: int = 0,
-    transform: Transform | None = None,
+    transform: "Callable[[Tree, np.random.Generator], _Batch] | None" = None,
     device: DeviceArgument | None = None,
     num_threads: int | None = None,
     on_error: OnError = "raise",
     pool: int | None = None,
-) -> "grain.IterDataset":
+) -> "BatchDataset[_Batch]":
     """A Grain dataset of batches with leaves of shape `(batch_size, ...)`, read ahead in threads.
 
     Batch n is `source.take(sampler.indices(n * batch_size, (n + 1) * batch_size))`, whatever the
     number of threads, devices or hosts; only its goals are drawn anew, from the seed and each
-    position. Its iterator has `get_state` and `set_state`.
+    position. It has a `len` if it is finite, and its iterator has `get_state` and `set_state`.
 
     Args:
         source: A `StepSource`, `WindowSource` or `EpisodeSource`.
@@ -73,8 +78,7 @@ def batches(
     from jaxtraj._batches.dataset import BatchDataset
 
     require_source(source, "`batches`")
-    if not (transform is None or callable(transform)):
-        raise TypeError(f"`transform` must be a function of (batch, rng), not {transform!r}.")
+    require_transform(transform)
     start = whole_number("start", start, least=0)
     if num_threads is not None:
         num_threads = whole_number("num_threads", num_threads, least=0)
@@ -129,5 +133,4 @@ def _check(stream: Stream, start: int) -> None:
         if not stream.is_transformed:
             for path, leaf in leaves_of(source.episodes).items():
                 device_dtype(path, leaf.column.dtype)
-    batch_bytes = source._record_bytes * min(len(stream.local_rows), len(stream.sampler))
-    require_memory(batch_bytes, "One batch", "Use a smaller batch size, or fewer keys or offsets.")
+    stream.require_memory_for(len(stream.local_rows))

@@ -7,8 +7,7 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError, warn
 from jaxtraj._base.paths import Tree
-from jaxtraj._columns.column import TEXT
-from jaxtraj._sampling.batching import Chosen
+from jaxtraj._sampling.batching import Chosen, blank_like
 from jaxtraj._sampling.source import Source
 
 # Beyond this many episodes, a warning comes only when their number reaches a power of two.
@@ -57,7 +56,7 @@ def gather_around_damage(source: Source, chosen: Chosen) -> tuple[Tree, dict[Pla
         own = [draws[start:stop].astype(np.uint32) for draws in bits]
         return source._gather(records[start:stop], own, np.empty)
 
-    batch = _blank(take(0, 0), inverse.shape)
+    batch = blank_like(take(0, 0), inverse.shape)
     damage: dict[int, Damage] = {}
     unread = [(0, len(records))]
     while unread:
@@ -78,14 +77,6 @@ def gather_around_damage(source: Source, chosen: Chosen) -> tuple[Tree, dict[Pla
             _copy_rows(part, inverse[wanted] - start, batch, wanted)
     places = np.argwhere(np.isin(inverse, list(damage))).tolist()
     return batch, {(number, row): damage[inverse[number, row]] for number, row in places}
-
-
-def _blank(like: Any, shape: tuple[int, ...]) -> Any:
-    """A tree of zeros, with `shape` for each leaf's first axis. JAX would reorder its keys."""
-    if isinstance(like, dict):
-        return {key: _blank(branch, shape) for key, branch in like.items()}
-    shape = (*shape, *like.shape[1:])
-    return np.full(shape, "", TEXT) if like.dtype == TEXT else np.zeros(shape, like.dtype)
 
 
 def _copy_rows(source: Any, rows: np.ndarray, target: Any, where: np.ndarray) -> None:

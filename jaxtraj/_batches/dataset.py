@@ -3,20 +3,24 @@
 import os
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import grain
 
 from jaxtraj._base.errors import JaxtrajError
 from jaxtraj._base.threads import default_threads
+from jaxtraj._batches.blocks import BlockReader
 from jaxtraj._batches.damage import Damage, DamageWarnings
 from jaxtraj._batches.prefetch import Prefetch
 from jaxtraj._batches.stream import Stream
 from jaxtraj._devices.agreement import require_agreement
 from jaxtraj._devices.placement import is_simulated, queue_drain
+from jaxtraj._devices.transfer import put_batch
 
 # Every released version must stay readable. Version 2 added the digest of the values.
 STATE_VERSIONS = (1, 2)
+
+_Batch = TypeVar("_Batch")
 
 _BATCHES_BETWEEN_DRAINS = 4
 _NO_WORKERS = (
@@ -34,7 +38,7 @@ class StateError(JaxtrajError, ValueError):
     """A saved state does not belong to this stream of batches."""
 
 
-class BatchDataset(grain.IterDataset):
+class BatchDataset(grain.IterDataset, Generic[_Batch]):
     """What `batches` returns.
 
     Attributes:
@@ -54,13 +58,37 @@ class BatchDataset(grain.IterDataset):
         self._num_threads = num_threads
         self._workers = 1
 
-    def __iter__(self) -> grain.DatasetIterator:
+    def __iter__(self) -> "BatchIterator[_Batch]":
         threads = self._num_threads
         if threads is None:
             threads = max(1, default_threads() // self._workers)
         placement = self.stream.placement
         kind = PacedIterator if placement is not None and is_simulated(placement) else BatchIterator
         return kind(self, threads)
+
+    def __len__(self) -> int:
+        """The number of batches. `list` and progress bars take the `TypeError` as "unknown"."""
+        if self.stream.is_endless:
+            raise TypeError("These batches are endless, and have no len(). Give `num_epochs`.")
+        offset, step = self.slices[-1]
+        return len(range(self.start + offset, self.stream.length, step))
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def _element_spec(self) -> Any:
+        """What `grain.experimental.get_element_spec` gives. A transform is tried on batch 0."""
+        stream = self.stream
+        if stream.is_transformed:
+            block = BlockReader(stream, lambda: False).read(range(1))
+            if block.error is not None:
+                raise block.error
+            return stream.spec_of(block.batches[0])
+        batch = stream.blank(len(stream.rows_of(0)))
+        if stream.placement is not None:
+            batch = put_batch(batch, stream.placement, is_local=True)
+        return stream.spec_of(batch)
 
     def set_slice(self, sl: slice, sequential_slice: bool = False) -> None:
         """Keeps every n-th of the batches so far: how Grain gives workers or hosts their turns."""
@@ -86,7 +114,7 @@ class BatchDataset(grain.IterDataset):
 
     def __deepcopy__(self, memo: Any) -> "BatchDataset":
         """Grain slices a copy for each of its threads. They can share the data and the devices."""
-        copy = BatchDataset(self.stream, self.start, self._num_threads)
+        copy: BatchDataset[_Batch] = BatchDataset(self.stream, self.start, self._num_threads)
         copy.__dict__ = dict(vars(self))
         return copy
 
@@ -95,7 +123,7 @@ class BatchDataset(grain.IterDataset):
         return f"batches({stream.source!r}, {stream.batch_size}, {stream.sampler!r})"
 
 
-class BatchIterator(grain.DatasetIterator):
+class BatchIterator(grain.DatasetIterator, Generic[_Batch]):
     """Hands out the batches of one block after another.
 
     Its state is the number of the batch that the consumer gets next, whatever has been read
@@ -124,7 +152,10 @@ class BatchIterator(grain.DatasetIterator):
         self._error: BaseException | None = None
         self._damage: dict[int, list[Damage]] = {}
 
-    def __next__(self) -> Any:
+    def __iter__(self) -> "BatchIterator[_Batch]":
+        return self
+
+    def __next__(self) -> _Batch:
         with self._lock:
             if not self._ready or self._closed:
                 self._refill()

@@ -1,6 +1,7 @@
 """What batch n holds. Nothing here knows of threads or of the iterator's position."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -57,6 +58,10 @@ class Stream(Batching):
         return super().record_mask_option or masking
 
     @property
+    def batch_axis(self) -> int:
+        return int(self.placement is not None and self.placement.for_pmap)
+
+    @property
     def spans_hosts(self) -> bool:
         return self.placement is not None and self.placement.spans_hosts
 
@@ -85,13 +90,17 @@ class Stream(Batching):
         placement = self.placement
         return placement is not None and jax.process_count() == 1 and not is_simulated(placement)
 
+    def rows_of(self, number: int) -> np.ndarray:
+        """The rows of this batch that this process reads."""
+        size = self.size_of(number)
+        return self.local_rows if size == self.batch_size else self._rows_held(size)
+
     def gather(self, numbers: range, allocate: Allocate) -> Gathered:
         """These batches before `transform`, in one gather for each leaf.
 
         They must be of one size: whole batches, or the short last one alone.
         """
-        size = self.size_of(numbers[0])
-        rows = self.local_rows if size == self.batch_size else self._rows_held(size)
+        rows = self.rows_of(numbers[0])
         chosen = self.choose(numbers, rows)
         stack, damage = self._take(chosen, allocate)
         self.add_record_mask(stack, chosen)
@@ -130,6 +139,26 @@ class Stream(Batching):
         if self.placement is None or not self.placement.spans_hosts:
             return np.arange(size)
         return self.placement.local_rows(size)
+
+
+def require_transform(transform: Any) -> None:
+    """Refuses what cannot be called with a batch and a generator. `None` is no transform."""
+    expected = "`transform` must be a function of (batch, rng)"
+    if transform is None:
+        return
+    if not callable(transform):
+        raise TypeError(f"{expected}, not {transform!r}.")
+    try:
+        # A wrapper may take other arguments than the function that it wraps.
+        inspect.signature(transform, follow_wrapped=False).bind("batch", "rng")
+    except ValueError:  # Some built-in functions have no signature.
+        pass
+    except TypeError as error:
+        name = getattr(transform, "__name__", type(transform).__name__)
+        raise TypeError(
+            f"{expected}, but `{name}` cannot be called so: {error}. `rng` is a NumPy Generator "
+            "for that batch. If you need none, pass transform=lambda batch, rng: f(batch)."
+        ) from None
 
 
 def _require_rows(batch: Any, rows: int) -> None:

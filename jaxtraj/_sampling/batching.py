@@ -1,17 +1,20 @@
 """Which records make batch n. `batches` and `source.batched` share it, and so agree."""
 
+import copy
 import dataclasses
-from typing import Literal, NamedTuple, get_args
+import sys
+from typing import Any, NamedTuple, get_args
 
+import jax
 import numpy as np
 
 from jaxtraj._base.arguments import one_of, whole_number
 from jaxtraj._base.lazy import cached_property
+from jaxtraj._base.memory import require_memory
 from jaxtraj._base.paths import Tree
+from jaxtraj._columns.column import TEXT
 from jaxtraj._sampling.sampler import Sampler
-from jaxtraj._sampling.source import Source, require_no_mask_leaf
-
-Remainder = Literal["keep", "drop", "pad"]
+from jaxtraj._sampling.source import Remainder, Source, require_no_mask_leaf
 
 
 class Chosen(NamedTuple):
@@ -76,17 +79,29 @@ class Batching:
             if "record" in self.source._masks:
                 raise ValueError(f"{option} needs mask['record']. Rename that key with `select`.")
 
+    def require_memory_for(self, rows: int) -> None:
+        nbytes = self.source._record_bytes * min(rows, len(self.sampler))
+        require_memory(nbytes, "One batch", "Use a smaller batch size, or fewer keys or offsets.")
+
     def size_of(self, number: int) -> int:
         is_short = number >= self.whole_batches and self.remainder == "keep"
         return self.leftover if is_short else self.batch_size
 
-    def choose(self, numbers: range, rows: np.ndarray) -> Chosen:
-        """These rising `rows` of whole batches, or of the last one alone."""
-        size = self.batch_size
+    def choose(self, numbers: range, rows: np.ndarray, repetition: int = 0) -> Chosen:
+        """These rising `rows` of whole batches, or of the last one alone.
+
+        Each `repetition` of a finite sampler goes on with the epochs after those of the last.
+        """
+        size, end = self.batch_size, len(self.sampler)
+        sampler, skipped = self._endless_sampler if repetition else self.sampler, repetition * end
+
+        def records(first: int, last: int) -> np.ndarray:
+            return sampler.indices(skipped + first * size, skipped + min((last + 1) * size, end))
+
         if numbers.step == 1:
-            indices = self.sampler.indices(numbers.start * size, (numbers[-1] + 1) * size)
+            indices = records(numbers.start, numbers[-1])
         else:
-            indices = np.stack([self.sampler.indices(n * size, (n + 1) * size) for n in numbers])
+            indices = np.stack([records(number, number) for number in numbers])
         indices, is_filling = indices.reshape(len(numbers), -1), None
         if rows[-1] >= indices.shape[1]:
             is_filling = rows >= indices.shape[1]
@@ -95,7 +110,8 @@ class Batching:
             indices = indices[:, rows]
         if not self.source._goals:
             return Chosen(indices, [], is_filling)
-        positions = np.arange(numbers.start, numbers.stop, numbers.step)[:, None] * size + rows
+        firsts = skipped + np.arange(numbers.start, numbers.stop, numbers.step) * size
+        positions = firsts[:, None] + rows
         return Chosen(indices, self.source._draw(self.sampler._seed, positions), is_filling)
 
     def add_record_mask(self, stack: Tree, chosen: Chosen) -> None:
@@ -105,4 +121,43 @@ class Batching:
             masks["record"] = np.ones(chosen.indices.shape, bool)
             if chosen.is_filling is not None:
                 for mask in masks.values():
-                    mask[:, chosen.is_filling] = False
+                    mask[np.broadcast_to(chosen.is_filling, chosen.indices.shape)] = False
+
+    def blank(self, rows: int) -> Tree:
+        """Zeros with the shapes and dtypes of a batch. Nothing is read."""
+        chosen = Chosen(np.empty(0, np.int64), self.source._draw(0, np.empty(0, np.int64)), None)
+        empty = self.source._gather(chosen.indices, chosen.bits, np.empty)
+        self.add_record_mask(empty, chosen)
+        return blank_like(empty, (rows,))
+
+    def spec_of(self, batch: Any) -> Any:
+        """Its shapes, dtypes and shardings. As in Grain, a size that changes is `None`."""
+        varies = self.size_of(0) != self.size_of(self.length - 1)
+
+        def spec(leaf: Any) -> jax.ShapeDtypeStruct:
+            array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+            shape: list[Any] = list(array.shape)
+            if varies and len(shape) > self.batch_axis:
+                shape[self.batch_axis] = None
+            sharding = getattr(array, "sharding", None)
+            return jax.ShapeDtypeStruct(shape, array.dtype, sharding=sharding)
+
+        return jax.tree.map(spec, batch)
+
+    @property
+    def batch_axis(self) -> int:
+        return 0
+
+    @cached_property
+    def _endless_sampler(self) -> Sampler:
+        sampler = copy.copy(self.sampler)
+        sampler._length = sys.maxsize
+        return sampler
+
+
+def blank_like(like: Any, shape: tuple[int, ...]) -> Any:
+    """A tree of zeros, with `shape` for each leaf's first axis. JAX would reorder its keys."""
+    if isinstance(like, dict):
+        return {key: blank_like(branch, shape) for key, branch in like.items()}
+    shape = (*shape, *like.shape[1:])
+    return np.full(shape, "", TEXT) if like.dtype == TEXT else np.zeros(shape, like.dtype)

@@ -47,6 +47,12 @@ class Records:
         counts = np.bincount(episode[kept], minlength=len(counts))
         return cls(Segments(counts), origins, stride, steps[kept])
 
+    def find_one(self, index: int) -> tuple[int, int]:
+        episode = int(self.episodes.ends.searchsorted(index, "right"))
+        if self.steps is not None:
+            return episode, self.steps.item(index)
+        return episode, (index - self.origins.item(episode)) * self.stride
+
     def find(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The episode and the step t of each record."""
         episode = self.episodes.find(indices)

@@ -4,13 +4,14 @@ import copy
 import dataclasses
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from jaxtraj._base.arguments import seed_number
 from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import SelectionError, listing, warn
+from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import require_memory
 from jaxtraj._base.paths import Tree, nest, root
 from jaxtraj._columns.column import blank
@@ -19,12 +20,17 @@ from jaxtraj._episodes.values import as_indices
 from jaxtraj._sampling.draws import host_key, random_bits
 from jaxtraj._sampling.goals import Future, find_goal, goal_paths
 from jaxtraj._sampling.records import Records
+from jaxtraj._sampling.single import SingleReader
 from jaxtraj._sampling.windows import AT_T, Window, locate, make_plan
 
+if TYPE_CHECKING:
+    from jaxtraj._sampling.batched import Batched
+
+Remainder = Literal["keep", "drop", "pad"]
 Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 # A batch of this size is checked against free memory first.
 _HUGE_BATCH_BYTES = 1 << 30
-_PLANNED = ("_found_goals", "_record_leaves", "_plan", "_tables", "_columns")
+_PLANNED = ("_found_goals", "_record_leaves", "_plan", "_tables", "_columns", "_single")
 
 
 class Source:
@@ -86,10 +92,13 @@ class Source:
 
     def __getitem__(self, index: int) -> Tree:
         """One record, with no batch axis."""
-        return self.take(operator.index(index))
+        index = operator.index(index)
+        if self._single is None or not 0 <= index < self._records.episodes.total:
+            return self.take(index)
+        return self._single.read(*self._records.find_one(index))
 
     def __iter__(self) -> Iterator[Tree]:
-        return map(self.take, range(len(self)))
+        return map(self.__getitem__, range(len(self)))
 
     def __repr__(self) -> str:
         return (
@@ -107,6 +116,45 @@ class Source:
         if (nbytes := numbers.size * self._record_bytes) > _HUGE_BATCH_BYTES:
             require_memory(nbytes, f"A batch of {numbers.size} records", "Take fewer at a time.")
         return self._gather(numbers, self._draw(seed_number(seed), numbers), np.empty)
+
+    def batched(
+        self,
+        batch_size: int,
+        *,
+        seed: int = 0,
+        shuffle: bool = True,
+        num_epochs: int | None = None,
+        balance: str | None = None,
+        weights: Mapping[Any, float] | None = None,
+        remainder: Remainder = "keep",
+        pool: int | None = None,
+    ) -> "Batched":
+        """A `grain.MapDataset` whose element n is batch n of `batches` with these arguments.
+
+        It has no threads, and gathers each batch at once, so all of Grain chains on at the speed
+        of whole batches. After `map` and the like, pass small `ReadOptions` to `to_iter_dataset`.
+        """
+        from jaxtraj._sampling.batched import Batched
+        from jaxtraj._sampling.batching import Batching
+        from jaxtraj._sampling.sampler import Sampler
+
+        sampler = Sampler(
+            self,
+            seed=seed,
+            shuffle=shuffle,
+            num_epochs=num_epochs,
+            balance=balance,
+            weights=weights,
+            pool=pool,
+        )
+        return Batched(Batching(self, sampler, batch_size, remainder))
+
+    @cached_property
+    def _single(self) -> SingleReader | None:
+        """`None` where `take` is needed: to draw goals, share a decoding or check the memory."""
+        if self._goals or self._is_streamed or self._record_bytes > _HUGE_BATCH_BYTES:
+            return None
+        return SingleReader(self._plan, self._tables, self._columns)
 
     def _make_plan(self) -> None:
         leaves, lengths = leaves_of(self.episodes), self.episodes.lengths
@@ -128,6 +176,7 @@ class Source:
         """The same records and masks, for which only these leaves are read."""
         part = copy.copy(self)
         reads = tuple(read for read in self._plan.reads if read.path in paths)
+        vars(part).pop("_single", None)
         part._plan = dataclasses.replace(self._plan, reads=reads)
         part._record_bytes = sum(
             self._columns[read.column].row_bytes * len(self._windows.get(read.path, AT_T).steps)

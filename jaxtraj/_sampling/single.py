@@ -1,0 +1,79 @@
+"""One record at a time, as stock Grain asks for them.
+
+On one record, NumPy's cost for each call is all there is. So this follows a source's plan with
+Python's integers and slices, and gives what `locate` and a gather would.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxtraj._base.paths import Tree
+from jaxtraj._columns.column import Column, blank
+from jaxtraj._sampling.windows import Plan, Tables
+
+
+class _Offsets:
+    def __init__(self, offsets: Any) -> None:
+        self._offsets = np.array(offsets)
+        self._least, self._most = int(self._offsets.min()), int(self._offsets.max())
+        self._all_real = np.ones(self._offsets.shape, bool)
+        self._is_single = not isinstance(offsets, tuple)
+        self._is_run = offsets == tuple(range(self._least, self._least + self._offsets.size))
+
+    def locate(self, t: int, last: int) -> tuple[int | slice | np.ndarray, np.ndarray]:
+        """The steps, as the index that NumPy takes quickest, and which are real."""
+        first, final = t + self._least, t + self._most
+        if first >= 0 and final <= last:
+            if self._is_run:
+                return slice(first, final + 1), self._all_real
+            return first if self._is_single else self._offsets + t, self._all_real
+        if self._is_single:
+            return 0 if first < 0 else last, np.zeros((), bool)
+        wanted = self._offsets + t
+        steps = np.minimum(wanted, last) if final > last else wanted
+        steps = np.maximum(steps, 0) if first < 0 else steps
+        return steps, steps == wanted
+
+
+class SingleReader:
+    """For a plan without goals."""
+
+    def __init__(self, plan: Plan, tables: Tables, columns: Sequence[Column]) -> None:
+        self._offsets = list(map(_Offsets, plan.offsets))
+        self._last_steps = tables.last_steps
+        self._masks = plan.masks
+        self._reads = []
+        for read in plan.reads:
+            starts, stride, offsets = plan.addresses[read.address]
+            column, (*branches, name) = columns[read.column], read.path.split("/")
+            whole = column.view(0, column.rows) if stride else None
+            place = tables.starts[starts], stride, offsets, read.zero_outside is not None
+            self._reads.append((branches, name, column, whole, *place))
+
+    def read(self, episode: int, t: int) -> Tree:
+        last = self._last_steps.item(episode)
+        located = [offsets.locate(t, last) for offsets in self._offsets]
+        record: Tree = {}
+        for branches, name, column, whole, starts, stride, offsets, has_zeros in self._reads:
+            first, (steps, real) = starts.item(episode), located[offsets]
+            if whole is None:
+                steps = np.arange(steps.start, steps.stop) if isinstance(steps, slice) else steps
+                rows = np.array(first + steps * stride, ndmin=1)
+                values = column.take(rows).reshape(real.shape + column.shape)
+            elif isinstance(steps, int):
+                values = whole[first + steps, ...].copy()
+            elif isinstance(steps, slice):
+                values = whole[first + steps.start : first + steps.stop].copy()
+            else:
+                values = np.ascontiguousarray(whole[steps + first])
+            if has_zeros:
+                values[~real] = blank(column.dtype)
+            node = record
+            for branch in branches:
+                node = node.setdefault(branch, {})
+            node[name] = values
+        if self._masks:
+            record["mask"] = {key: located[offsets][1].copy() for key, offsets in self._masks}
+        return record
