@@ -23,7 +23,7 @@ def bare_gather(
     return ([array.take(at, axis=0) for array in arrays] for at in itertools.cycle(indices))
 
 
-class _Rows:
+class RowSource:
     """The source that one would write for Grain by hand."""
 
     def __init__(self, steps: Mapping[str, Any], length: int) -> None:
@@ -42,7 +42,7 @@ def _row(tree: Mapping[str, Any], index: int) -> dict[str, Any]:
 
 def stock_grain(episodes: jaxtraj.Episodes, batch_size: int) -> float:
     """Samples a second of `source.shuffle.batch`, with the better of 0 and 2 threads."""
-    rows = grain.MapDataset.source(_Rows(episodes.steps(), episodes.num_steps))
+    rows = grain.MapDataset.source(RowSource(episodes.steps(), episodes.num_steps))
     batches = rows.shuffle(0).repeat().batch(batch_size)
 
     def reading_with(threads: int) -> Iterator[Any]:
