@@ -17,8 +17,8 @@ from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._sampling.source import Source
 
 # Saved states carry `values_digest`, so neither these numbers nor its recipe may ever change.
+# `Column.is_low_dim` is part of the recipe.
 _SAMPLED_STEPS = 256
-_SMALL_ROW_BYTES = 4096
 _GOLDEN_RATIO = 40503  # Its fraction, in 16 bits.
 
 _digests: "weakref.WeakKeyDictionary[Episodes, str]" = weakref.WeakKeyDictionary()
@@ -42,8 +42,7 @@ def values_digest(episodes: Episodes) -> str:
         values = hashlib.sha256()
         for _, leaf in sorted(leaves_of(episodes).items()):
             column = leaf.column
-            is_small = column.row_bytes < _SMALL_ROW_BYTES and len(column.shape) < 3
-            if is_small or column.dtype == TEXT:
+            if column.is_low_dim:
                 values.update(_portable_bytes(column, leaf.starts[numbers] + steps * leaf.stride))
         _digests[episodes] = values.hexdigest()[:32]
     return _digests[episodes]
