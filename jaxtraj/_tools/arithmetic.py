@@ -1,15 +1,17 @@
 """Shifting and scaling arrays, on NumPy or under `jit`, by numbers that may differ by row."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxtraj._base.errors import SelectionError
 from jaxtraj._columns.dtypes import is_numeric
+from jaxtraj._tools.presence import Shape, beside
 
-Shape = tuple[int, ...]
 Step = tuple[np.ufunc, np.ndarray]
 
 # So many values go through all steps at a time, while they are in the CPU's cache.
@@ -31,11 +33,52 @@ class Table:
         self._numbers, self._clips = numbers, clips
         self._programs: dict[tuple[Shape, bool, bool], tuple[list[Step], list[Step]]] = {}
 
+    @classmethod
+    def of_sets(cls, tables: Sequence["Table | None"], known: np.ndarray, shape: Shape) -> "Table":
+        """Tables of one set each, widened to `shape` with absent values; `None` is all absent.
+
+        A set that is not `known` gives NaN.
+        """
+        numbers = np.zeros((3, len(tables), *shape))
+        numbers[1:] = np.inf
+        numbers[:, ~known] = np.nan
+        for n, table in enumerate(tables):
+            if table is not None:
+                own = table._numbers[:, 0]
+                numbers[:, n][tuple(map(slice, own.shape))] = own
+        return cls(numbers, any(table._clips for table in tables if table is not None))
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Table, (self._numbers, self._clips)
 
-    def leading_axes(self, path: str, values: Any) -> Shape:
-        """The axes before those of the statistics. It refuses values that do not fit them."""
+    def apply(
+        self, path: str, values: Any, sets: Any, present: Any, invert: bool, overwrite: bool
+    ) -> Any:
+        """The values as float32.
+
+        Args:
+            path: For errors.
+            values: An array of NumPy or JAX.
+            sets: The batch's `dataset_id`, or `None` if there is only one set. Under `jit`, a set
+                that does not exist gives NaN.
+            present: The leaf's entry in the batch's `present`, or `None`.
+            invert: Whether to go back to the data's own units.
+            overwrite: Whether the result may take the memory of the values.
+        """
+        self._require_fit(path, values, sets)
+        present = beside(present, values.shape, self.shape)
+        if any(isinstance(array, jax.Array) for array in (values, sets, present)):
+            return self._on_device(jnp.asarray(values), sets, present, invert)
+        is_reused = overwrite and values.dtype == np.float32 and values.flags.c_contiguous
+        result = values if is_reused else np.empty(values.shape, np.float32)
+        if values.size:
+            is_zeroed = present is None or self._is_zeroed(path, sets, present)
+            self._on_host(values, sets, invert, result)
+            if not is_zeroed:
+                np.copyto(result, 0, where=~present)
+        return result
+
+    def _require_fit(self, path: str, values: Any, sets: Any) -> None:
         if not is_numeric(values.dtype) or values.dtype.kind == "c":
             raise TypeError(f"Cannot normalise {path!r}: it holds {values.dtype}, not numbers.")
         split = max(values.ndim - len(self.shape), 0)
@@ -45,25 +88,33 @@ class Table:
                 f"{path!r} has shape {values.shape}, but its statistics have shape {self.shape}, "
                 "which its last axes must match."
             )
-        return tuple(values.shape[:split])
+        if sets is not None and values.shape[:split][: sets.ndim] != sets.shape:
+            raise ValueError(
+                f"{path!r} has the leading axes {values.shape[:split]}, which must begin with "
+                f"those of 'dataset_id', {sets.shape}."
+            )
 
-    def apply(self, values: Any, sets: Any, invert: bool, overwrite: bool) -> Any:
-        """The values as float32.
+    def _is_zeroed(self, path: str, sets: Any, present: np.ndarray) -> bool:
+        """Whether the numbers alone give zero for all that is absent."""
+        if sets is None:
+            return bool(present.all())
+        expected = self._real(present.ndim - sets.ndim).take(sets, axis=0)
+        if not (differs := present != expected).any():
+            return True
+        if (differs & present).any():
+            number = int(sets[tuple(np.argwhere(differs & present)[0][: sets.ndim])])
+            raise SelectionError(
+                f"By `present`, the records with the dataset_id {number} have more of {path!r} "
+                "than that dataset had when the normaliser was fitted. The mixture's parts must "
+                "be the same, and in the same order."
+            )
+        return False
 
-        Args:
-            values: They have passed `leading_axes`.
-            sets: Which set holds where, for some of the leading axes; `None` if there is only one.
-                Under `jit`, a set that does not exist gives NaN.
-            invert: Whether to go back to the data's own units.
-            overwrite: Whether the result may take the memory of the values.
-        """
-        if isinstance(values, jax.Array) or isinstance(sets, jax.Array):
-            return self._on_device(jnp.asarray(values), sets, invert)
-        is_reused = overwrite and values.dtype == np.float32 and values.flags.c_contiguous
-        result = values if is_reused else np.empty(values.shape, np.float32)
-        if values.size:
-            self._on_host(values, sets, invert, result)
-        return result
+    def _real(self, rank: int) -> np.ndarray:
+        """What each set has: by dimension for a vector, and otherwise as a whole."""
+        real = ~np.isinf(self._numbers[1].reshape(self._numbers.shape[1], -1))
+        real = real if len(self.shape) == 1 else real.any(axis=1, keepdims=True)
+        return real.reshape(len(real), *[1] * (rank - 1), *real.shape[1:][:rank])
 
     def _on_host(self, values: np.ndarray, sets: Any, invert: bool, result: np.ndarray) -> None:
         """In float64, which is rounded once, so the result does not depend on how it is cut up."""
@@ -79,8 +130,8 @@ class Table:
             count = len(chunk)
             for operation, numbers in steps:
                 if sets is not None:
-                    picked = np.ndarray(chunk.shape, chunk.dtype, room[1])
-                    numbers = numbers.take(sets[start : start + count], 0, picked, "clip")
+                    spare = np.ndarray(chunk.shape, chunk.dtype, room[1])
+                    numbers = numbers.take(sets[start : start + count], 0, spare, "clip")
                 operation(chunk, numbers[:count], out=chunk)
 
         for start in range(0, len(rows), size):
@@ -114,20 +165,28 @@ class Table:
         self._programs[row, invert, is_single] = wide, narrow
         return wide, narrow
 
-    def _on_device(self, values: jax.Array, sets: Any, invert: bool) -> jax.Array:
+    def _on_device(self, values: jax.Array, sets: Any, present: Any, invert: bool) -> jax.Array:
         dtype = np.float64 if values.dtype.itemsize == 8 else np.float32
-        exact = self._aligned(values.ndim - np.ndim(0 if sets is None else sets), invert)
+        exact = self._aligned(values.ndim - (0 if sets is None else sets.ndim), invert)
         rounded = exact.astype(dtype)
         # What rounding the shift lost matters where the spread is tiny beside the mean.
         lost = np.zeros_like(exact[0]) if invert else (exact[0] - rounded[0]) / exact[1]
         shift, scale, limit, lost = (
-            numbers[0] if sets is None else picked(numbers, sets, np.nan)
+            numbers[0] if sets is None else _picked(numbers, sets)
             for numbers in (*rounded, lost.astype(dtype))
         )
         if invert:
-            return (values.astype(dtype) * scale + shift).astype(np.float32)
-        result = (values.astype(dtype) - shift) / scale - lost
-        return (jnp.clip(result, -limit, limit) if self._clips else result).astype(np.float32)
+            result = values.astype(dtype) * scale + shift
+        else:
+            result = (values.astype(dtype) - shift) / scale - lost
+            result = jnp.clip(result, -limit, limit) if self._clips else result
+        if present is not None:
+            result = jnp.where(present, result, 0)
+        if present is not None and sets is not None:
+            # Another mixture's records, which `_is_zeroed` refuses on NumPy.
+            expected = _picked(self._real(values.ndim - sets.ndim).astype(dtype), sets)
+            result = jnp.where(jnp.isnan(expected) | (present & (expected == 0)), np.nan, result)
+        return result.astype(np.float32)
 
     def _aligned(self, rank: int, invert: bool) -> np.ndarray:
         """With each set at this rank, for programs that forbid implicit broadcasting."""
@@ -137,8 +196,8 @@ class Table:
         return numbers.reshape(3, numbers.shape[1], *[1] * (rank - len(self.shape)), *self.shape)
 
 
-def picked(table: np.ndarray, rows: Any, otherwise: Any) -> jax.Array:
-    """`table[rows]` on a device, with `otherwise` for a row that does not exist.
+def _picked(table: np.ndarray, rows: Any) -> jax.Array:
+    """`table[rows]` on a device, with NaN for a row that does not exist.
 
     It compares and sums, since a gather would need to be told its sharding on an explicit mesh.
     """
@@ -146,7 +205,7 @@ def picked(table: np.ndarray, rows: Any, otherwise: Any) -> jax.Array:
     numbers = np.arange(len(table), dtype=np.int32).reshape(*[1] * lead, -1, *[1] * rest)
     is_chosen = jnp.expand_dims(rows, range(lead, lead + rest + 1)).astype(np.int32) == numbers
     found = jnp.where(is_chosen, table[(None,) * lead], 0).sum(axis=lead)
-    return jnp.where(is_chosen.any(axis=lead), found, otherwise)
+    return jnp.where(is_chosen.any(axis=lead), found, np.nan)
 
 
 def _chunk_rows(width: int) -> int:

@@ -11,15 +11,27 @@ from jaxtraj._base.paths import covers, flatten_tree, most_specific, root
 from jaxtraj._batches.stream import Transform
 from jaxtraj._columns.column import LARGE_ROW_BYTES
 from jaxtraj._columns.dtypes import is_numeric
-from jaxtraj._episodes.episodes import leaves_of
 from jaxtraj._sampling.source import Source
+from jaxtraj._tools.presence import presence_of
 
 _END_RECORDS = 4
 
 
 def masks_of(batch: Mapping[str, Any]) -> dict[str, Any]:
-    masks = batch.get("mask")
-    return flatten_tree(masks) if isinstance(masks, Mapping) else {}
+    """With one for each goal, which has no time axis even where the mask `"*"` has one."""
+    masks, distances = (
+        flatten_tree(tree) if isinstance(tree := batch.get(key), Mapping) else {}
+        for key in ("mask", "steps_to")
+    )
+    goals = {name: k for name, k in distances.items() if hasattr(k, "shape")}
+    return {name: np.ones(k.shape, bool) for name, k in goals.items()} | masks
+
+
+def labels_of(source: Source) -> set[str]:
+    """The top-level keys that describe each record as a whole, and are not its data."""
+    leaves = source._record_leaves
+    labels = {root(path) for path in leaves if leaves[path].role in ("present", "dataset_id")}
+    return labels | ({"steps_to"} if source._goals else set())
 
 
 def mask_key(path: str, masks: Mapping[str, Any]) -> str | None:
@@ -39,28 +51,39 @@ def is_real_number(dtype: np.dtype) -> bool:
 
 @dataclasses.dataclass
 class Block:
-    """Consecutive records after the transform, with the source's masks and its own."""
+    """Records after the transform, with the source's masks and its own.
+
+    Attributes:
+        present: In a padded mixture, what each record has of a leaf, as in a batch's `present`.
+    """
 
     source: Source
-    records: range
+    records: np.ndarray
     leaves: dict[str, np.ndarray]
     masks: dict[str, np.ndarray]
+    present: dict[str, np.ndarray]
     transform: Transform | None
 
     @classmethod
-    def read(cls, source: Source, records: range, transform: Transform | None) -> "Block":
-        batch = source.take(np.arange(records.start, records.stop))
+    def read(cls, source: Source, records: np.ndarray, transform: Transform | None) -> "Block":
+        batch = source.take(records)
         has_masks = not any(root(path) == "mask" for path in source.episodes.paths)
         masks = masks_of(batch) if has_masks else {}
+        # From the leaves, which know it also where `select` has dropped `present`.
+        episode = source._records.find(records)[0]
+        padded = {p: x for p, x in source._record_leaves.items() if x.widths is not None}
+        present = {path: leaf.subset(episode).presence() for path, leaf in padded.items()}
         if transform is not None:
-            batch = transform(batch, np.random.Generator(np.random.Philox(key=records.start)))
+            batch = transform(batch, np.random.Generator(np.random.Philox(key=int(records[0]))))
             if not isinstance(batch, Mapping):
                 raise TypeError(f"`transform` must return a dict, not {type(batch).__name__}.")
             if has_masks:
                 masks |= {key: np.asarray(mask, bool) for key, mask in masks_of(batch).items()}
+            if padded:
+                present |= {path: np.asarray(own) for path, own in presence_of(batch).items()}
         tree = {key: value for key, value in batch.items() if key != "mask" or not has_masks}
         leaves = {path: _as_array(value) for path, value in flatten_tree(tree).items()}
-        return cls(source, records, leaves, masks, transform)
+        return cls(source, records, leaves, masks, present, transform)
 
     def is_measurable(self, path: str) -> bool:
         leaf = self.leaves[path]
@@ -71,6 +94,15 @@ class Block:
         steps = [mask.size for mask in self.masks.values() if leads(mask, leaf)]
         return leaf.nbytes >= LARGE_ROW_BYTES * max(steps, default=len(self.records))
 
+    def may_be_absent(self, path: str) -> bool:
+        """Whether some record may lack some of the leaf, as far as the source can tell."""
+        if root(path) in labels_of(self.source):
+            return False
+        leaves = self.source._record_leaves
+        # What a transform made may come from any leaf.
+        origins = [leaves[path]] if path in leaves else leaves.values()
+        return any((leaf.real_widths() < leaf.full_width).any() for leaf in origins)
+
     def mask_key(self, path: str) -> str | None:
         """Whose mask tells the leaf's time axis and padding; `None` if it has neither.
 
@@ -78,12 +110,14 @@ class Block:
         takes the mask of the one window with its number of steps. Counting padding would shift the
         statistics without a sign, so wherever that leaves doubt, the user is asked for the mask.
         """
+        if root(path) in labels_of(self.source):
+            return None
         leaf, key = self.leaves[path], mask_key(path, self.masks)
         windows = {name: mask for name, mask in self.masks.items() if mask.ndim > 1}
         if key is not None:
             if leads(self.masks[key], leaf):
                 return key
-        elif path in leaves_of(self.source.episodes) or not self.masks:
+        elif path in self.source._record_leaves or not self.masks:
             return None
         else:
             # A new leaf follows the window of its length. With two axes, that may be a width.
@@ -122,7 +156,7 @@ class Block:
         return not np.array_equal(results[0], results[1], equal_nan=True)
 
     def where(self, path: str, row: int) -> str:
-        episode, t = self.source._records.find(np.array([self.records[row]]))
+        episode, t = self.source._records.find(self.records[row : row + 1])
         entry = self.source.episodes.meta[int(episode[0])]
         step = "in the record of step" if path in self.source._windows else "at step"
         after = ", after the transform" if self.transform else ""

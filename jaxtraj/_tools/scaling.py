@@ -1,6 +1,6 @@
 """How one leaf is normalised: its statistics and mode as a shift and a scale."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -43,7 +43,7 @@ class Scaling:
 
         self.shape: tuple[int, ...] = shift.shape
         skipped = np.zeros(self.shape[-1:] or 1, bool)
-        self.skip = _indices(path, skip, len(skipped))
+        self.skip = sorted({n % len(skipped) for n in skipped_indices(path, skip, len(skipped))})
         skipped[self.skip] = True
         skipped = skipped.reshape(self.shape[-1:])
         self._clips = clip and mode != "standard"
@@ -92,9 +92,11 @@ def _checked(path: str, stats: Stats, mode: str) -> Stats:
     return Stats(int(count[0]) if known else None, **fields)
 
 
-def _indices(path: str, skip: Any, size: int) -> list[int]:
+def skipped_indices(path: str, skip: Any, size: int) -> list[int]:
     name = f"skip[{path!r}]"
+    if isinstance(skip, Mapping):
+        raise TypeError(f"`{name}` names datasets, which needs Normalizer.fit(..., by='dataset').")
     indices = [whole_number(name, x) for x in (skip if isinstance(skip, Iterable) else [skip])]
     if outside := [index for index in indices if not -size <= index < size]:
         raise ValueError(f"`{name}` has {outside[0]}, but the last axis has {size} dimensions.")
-    return sorted({index % size for index in indices})
+    return indices

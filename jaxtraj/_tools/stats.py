@@ -1,27 +1,24 @@
-"""The `stats` function: which leaves to read, and their running statistics."""
+"""The `stats` function: which leaves and records to read."""
 
-import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxtraj._base.errors import FormatError, SelectionError, listing
+from jaxtraj._base.errors import SelectionError, listing
 from jaxtraj._base.memory import available_memory
-from jaxtraj._base.paths import Tree, as_patterns, covers, depth, matching, nest
+from jaxtraj._base.paths import Tree, as_patterns, covers, depth, matching, nest, root
 from jaxtraj._base.progress import progress_bar
+from jaxtraj._base.segments import Ranges, starts_of
 from jaxtraj._batches.stream import Transform
-from jaxtraj._columns.column import LARGE_ROW_BYTES
-from jaxtraj._columns.frames import MAX_POINT_FEATURES, frames_in, has_channels_first
-from jaxtraj._episodes.episodes import Episodes, leaves_of
+from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._sampling.source import Source
 from jaxtraj._sampling.sources import StepSource
-from jaxtraj._tools.masks import Block, is_real_number
-from jaxtraj._tools.summaries import Stats, summary_for
+from jaxtraj._tools.masks import Block, is_real_number, labels_of
+from jaxtraj._tools.measured import Measured
 
 _BLOCK_BYTES = 8 << 20
 _PROBE_RECORDS = 8
-_FEWEST_POINTS = 128
 
 
 def stats(
@@ -33,7 +30,8 @@ def stats(
     """A tree of `Stats`: per dimension (images: per channel), in float64, without padding.
 
     Time is pooled, so a leaf with steps of shape `(D,)` has statistics of shape `(D,)` for any
-    source. The data is read once, in blocks.
+    source. The data is read once, in blocks. In a padded mixture, each dimension counts only
+    where it is present.
 
     Args:
         data: Episodes, or a source, whose records then count one by one.
@@ -50,57 +48,83 @@ def stats(
         >>> action.count == episodes.num_steps, action.mean.shape, float(action.max[-1])
         (True, (4,), 1.0)
     """
-    return nest({path: leaf.result() for path, leaf in measure(data, keys, transform).items()})
+    measured = Measuring(data, keys, transform).run()
+    return nest({path: leaf.result() for path, leaf in measured.items()})
 
 
-def measure(data: Any, keys: Any, transform: Transform | None) -> dict[str, "Measured"]:
-    """Runs the data through one `Measured` for each chosen leaf."""
-    if not isinstance(data, Episodes | Source):
-        raise TypeError(
-            f"Statistics take an Episodes or a source, not {type(data).__name__}. For a list of "
-            "trees, use `jaxtraj.from_episodes`."
-        )
-    if not (transform is None or callable(transform)):
-        raise TypeError(f"`transform` must be a function of (batch, rng), not {transform!r}.")
-    source = StepSource(data) if isinstance(data, Episodes) else data
-    patterns = None if keys is None else as_patterns("keys", keys)
-    reader, probe, paths = _plan(source, patterns, transform)
+class Measuring:
+    """Runs a source's records through one `Measured` for each chosen leaf."""
 
-    measured, room = {}, available_memory() // 2
-    for path in paths:
-        measured[path] = Measured(path, probe, room)
-        room -= measured[path].summary.nbytes
-    size = max(_BLOCK_BYTES // max(reader._record_bytes, 1), 1)
-    with progress_bar(None, "Statistics", len(source), "record") as advance:
-        for start in range(0, len(source), size):
-            block = Block.read(reader, range(start, min(start + size, len(source))), transform)
+    def __init__(self, data: Any, keys: Any, transform: Transform | None) -> None:
+        if not isinstance(data, Episodes | Source):
+            raise TypeError(
+                f"Statistics take an Episodes or a source, not {type(data).__name__}. For a list "
+                "of trees, use `jaxtraj.from_episodes`."
+            )
+        if not (transform is None or callable(transform)):
+            raise TypeError(f"`transform` must be a function of (batch, rng), not {transform!r}.")
+        self.source = StepSource(data) if isinstance(data, Episodes) else data
+        patterns = None if keys is None else as_patterns("keys", keys)
+        self._probe, self.paths = _plan(self.source, patterns, transform)
+
+    def run(self) -> dict[str, Measured]:
+        """Over all records."""
+        with progress_bar(None, "Statistics", len(self.source), "record") as advance:
+            return self._measure(Ranges.whole(len(self.source)), advance, pooled=True)
+
+    def run_each(self, groups: np.ndarray) -> Iterator[tuple[int, dict[str, Measured]]]:
+        """For each group that has records, in turn. `groups` has a number for each episode."""
+        counts = self.source._records.episodes.counts
+        starts = starts_of(counts)
+        with progress_bar(None, "Statistics", len(self.source), "record") as advance:
+            for group in np.unique(groups[counts > 0]).tolist():
+                own = (groups == group) & (counts > 0)
+                records = Ranges.covering(starts[own], starts[own] + counts[own])
+                yield group, self._measure(records, advance, pooled=False)
+
+    def _measure(
+        self, records: Ranges, advance: Callable[[int], object], pooled: bool
+    ) -> dict[str, Measured]:
+        reader, transform = self._probe.source, self._probe.transform
+        measured, room = {}, available_memory() // 2
+        for path in self.paths:
+            measured[path] = Measured(path, self._probe, records.rows, room)
+            room -= measured[path].summary.nbytes
+            if pooled:
+                measured[path].require_known_presence()
+        size = max(_BLOCK_BYTES // max(reader._record_bytes, 1), 1)
+        for start in range(0, records.rows, size):
+            numbers = records.original(np.arange(start, min(start + size, records.rows)))
+            block = Block.read(reader, numbers, transform)
             for leaf in measured.values():
                 leaf.add(block)
-            advance(len(block.records))
-    return measured
+            advance(len(numbers))
+        return measured
 
 
 def _plan(
     source: Source, patterns: tuple[str, ...] | None, transform: Transform | None
-) -> tuple[Source, Block, list[str]]:
-    """The source cut down to what must be read, its first records, and the leaves to measure.
+) -> tuple[Block, list[str]]:
+    """The first records of the source, cut down to what must be read; and the leaves to measure.
 
     Decoding frames costs far more than all the rest, and nothing tells which leaves a transform
     reads. So it is first tried without the large leaves that no key names, and gets them only if
     it fails.
     """
-    columns = {path: leaf.column for path, leaf in leaves_of(source.episodes).items()}
-    large = {path: column.is_large for path, column in columns.items()}
-    first = range(min(len(source), _PROBE_RECORDS))
+    leaves = source._record_leaves
+    distances = [f"steps_to/{name}" for name in source._goals]
+    labels = labels_of(source)
+    large = {p: x.column.is_large for p, x in leaves.items()} | dict.fromkeys(distances, False)
+    first = np.arange(min(len(source), _PROBE_RECORDS))
     if transform is None:
-        paths = _choose(patterns, large, lambda path: is_real_number(columns[path].dtype))
-        reader = source._only(paths)
-        return reader, Block.read(reader, first, None), paths
+        numbers = {path for path, x in leaves.items() if is_real_number(x.column.dtype)}
+        paths = _choose(patterns, large, {*numbers, *distances}.__contains__, labels)
+        return Block.read(source._only(paths), first, None), paths
 
-    def attempt(reader: Source) -> tuple[Source, Block, list[str]]:
+    def attempt(reader: Source) -> tuple[Block, list[str]]:
         probe = Block.read(reader, first, transform)
         sizes = {path: large.get(path, probe.is_large(path)) for path in probe.leaves}
-        return reader, probe, _choose(patterns, sizes, probe.is_measurable)
+        return probe, _choose(patterns, sizes, probe.is_measurable, labels)
 
     named = {
         path
@@ -119,12 +143,17 @@ def _plan(
 
 
 def _choose(
-    patterns: tuple[str, ...] | None, large: Mapping[str, bool], measurable: Callable[[str], bool]
+    patterns: tuple[str, ...] | None,
+    large: Mapping[str, bool],
+    measurable: Callable[[str], bool],
+    labels: Collection[str],
 ) -> list[str]:
+    """A leading `*` does not reach the top-level keys in `labels`."""
     usable = {path: is_large for path, is_large in large.items() if measurable(path)}
-    chosen = {path for path in usable if not usable[path]} if patterns is None else set()
+    data = [path for path in large if root(path) not in labels]
+    chosen = {p for p in data if p in usable and not usable[p]} if patterns is None else set()
     for key in patterns or ():
-        found = matching("keys", key, large)
+        found = matching("keys", key, large if root(key) in labels else data)
         if not (reached := _reached(key, {p: usable[p] for p in found if p in usable})):
             raise SelectionError(
                 f"There are no statistics of {listing(found)}: they need real numbers, with a "
@@ -145,65 +174,3 @@ def _reached(key: str, large: Mapping[str, bool]) -> list[str]:
         return list(large)
     is_named = key.rpartition("/")[2] != "*"
     return [path for path in large if not large[path] or (is_named and depth(path) == depth(key))]
-
-
-class Measured:
-    """The running statistics of one leaf.
-
-    A block's leaf is `(records, [time,] *step)`. Padding is dropped, and what is left is cut into
-    rows with a column for each dimension of `shape`: one row a step, or one for each pixel.
-    """
-
-    def __init__(self, path: str, probe: Block, room: int) -> None:
-        leaf = probe.leaves[path]
-        self.path, self.dtype, self.count = path, leaf.dtype, 0
-        self._mask_key = probe.mask_key(path)
-        self._record_shape = leaf.shape[1:]
-        leading = 1 if self._mask_key is None else probe.masks[self._mask_key].ndim
-        step = leaf.shape[leading:]
-        self._channels_first = has_channels_first(path, step, leaf.dtype)
-        self.shape = (step[-3], 1, 1) if self._channels_first else _pooled(path, step, leaf.dtype)
-        self._pixels = math.prod(step) // dims if (dims := math.prod(self.shape)) else 1
-        most = len(probe.source) * math.prod(leaf.shape[1:leading]) * self._pixels
-        self.summary = summary_for(leaf.dtype, dims, most, room)
-
-    def add(self, block: Block) -> None:
-        leaf = block.leaves.get(self.path, np.empty(()))
-        expected = (len(block.records), *self._record_shape)
-        if (leaf.shape, leaf.dtype) != (expected, self.dtype):
-            raise ValueError(
-                f"`transform` must give {self.path!r} one shape and dtype in every batch: "
-                f"expected {self.dtype}{expected}, found {leaf.dtype}{leaf.shape}."
-            )
-        real = np.ones(len(leaf), bool) if self._mask_key is None else block.masks[self._mask_key]
-        steps = leaf.reshape(real.size, *leaf.shape[real.ndim :])
-        if not real.all():
-            steps = steps.compress(real.ravel(), axis=0)
-        if leaf.dtype.kind not in "biu" and not (finite := np.isfinite(steps)).all():
-            first = int(finite.argmin())
-            row = int(np.nonzero(real)[0][first // steps[0].size])
-            value = "NaN" if np.isnan(steps.flat[first]) else "an infinite value"
-            raise FormatError(
-                f"{block.where(self.path, row)}: holds {value}, which would spoil the statistics. "
-                "Leave the episode out with `filter`, or replace the value in a `transform`."
-            )
-        self.count += len(steps)
-        if self._channels_first:
-            steps = np.moveaxis(steps, -3, -1)
-        self.summary.add(steps.reshape(len(steps) * self._pixels, math.prod(self.shape)))
-
-    def result(self) -> Stats:
-        if not self.count:
-            raise SelectionError(f"{self.path!r} is padding in every record. Shorten its offsets.")
-        return Stats(self.count, *(field.reshape(self.shape) for field in self.summary.result()))
-
-
-def _pooled(path: str, step: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:
-    """The shape of the statistics: a step's own, or only the channels of pixels or points."""
-    if len(step) == 2 and min(step) <= MAX_POINT_FEATURES:
-        return step[1:] if step[0] >= _FEWEST_POINTS else step
-    if frames := frames_in(path, step, dtype):
-        return step[-1:] if frames.channels else ()
-    # Feature maps, voxels and stacked point clouds have their channels last too.
-    is_large = math.prod(step) * dtype.itemsize >= LARGE_ROW_BYTES
-    return step[-1:] if len(step) > 2 and is_large else step

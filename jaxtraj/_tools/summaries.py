@@ -83,6 +83,30 @@ def summary_for(dtype: np.dtype, dims: int, most: int, room: int) -> "Histogram 
     return Tails(holds, dims, most, 1.0 if fits else SAMPLE_SIZE / most)
 
 
+class ByDimension:
+    """A summary for each dimension of a vector, for rows of which some dimensions are absent."""
+
+    def __init__(self, dtype: np.dtype, dims: int, most: int, room: int) -> None:
+        holds = dtype if dims <= _MOST_HISTOGRAMS else np.promote_types(dtype, np.float32)
+        self._summaries = [summary_for(holds, 1, most, room // dims) for _ in range(dims)]
+        self._is_seen = np.zeros(dims, bool)
+        self.nbytes = sum(summary.nbytes for summary in self._summaries)
+
+    def add(self, rows: np.ndarray, present: np.ndarray) -> None:
+        counts = np.count_nonzero(present, axis=0)
+        seen, always = counts > 0, counts == len(rows)
+        self._is_seen |= seen
+        for n in np.flatnonzero(seen):
+            self._summaries[n].add((rows[:, n] if always[n] else rows[present[:, n], n])[:, None])
+
+    def result(self) -> list[np.ndarray]:
+        """As the others give it, with zeros for a dimension that was never there."""
+        fields = np.zeros((len(Stats._fields) - 1, len(self._summaries)))
+        for n in np.flatnonzero(self._is_seen):
+            fields[:, n] = np.ravel(self._summaries[n].result())
+        return list(fields)
+
+
 class Histogram:
     """Counts each value of 8-bit or 16-bit integers, so pixels are exact at any number."""
 

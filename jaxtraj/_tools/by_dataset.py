@@ -1,0 +1,133 @@
+"""The scalings of a mixture's parts, and picking among them by `dataset_id`."""
+
+import dataclasses
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxtraj._base.errors import SelectionError, listing
+from jaxtraj._base.lazy import cached_property
+from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._episodes.parts import part_ids, part_names
+from jaxtraj._tools.arithmetic import Shape, Table
+from jaxtraj._tools.scaling import Scaling
+
+Name = str | int
+
+
+class Padded(NamedTuple):
+    """One leaf of the mixture, with a set of numbers for each part."""
+
+    table: Table
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Parts:
+    """What a normaliser that was fitted by dataset holds. Users' pickles have its fields by name.
+
+    Attributes:
+        scalings: For each part, in the order of `dataset_id`, those of the leaves that it has, at
+            its own widths; `None` for a part that had no record to fit on.
+        shapes: The shape of each leaf's statistics in the mixture.
+    """
+
+    scalings: Mapping[Name, Mapping[str, Scaling] | None]
+    shapes: Mapping[str, Shape]
+
+    def __post_init__(self) -> None:
+        for name, scalings in self.fitted.items():
+            for path, scaling in scalings.items():
+                own, whole = scaling.shape, self.shapes.get(path, ())
+                is_narrower = len(own) == len(whole) == 1 and own < whole
+                if path not in self.shapes or not (own == whole or is_narrower):
+                    raise ValueError(
+                        f"The statistics of {path!r} in {name!r} have shape {own}, which does "
+                        f"not fit the mixture's, {self.shapes.get(path)}."
+                    )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parts, (self.scalings, self.shapes)
+
+    @property
+    def fitted(self) -> dict[Name, Mapping[str, Scaling]]:
+        return {name: own for name, own in self.scalings.items() if own is not None}
+
+    @cached_property
+    def leaves(self) -> dict[str, Padded]:
+        def table(path: str, shape: Shape) -> Table:
+            tables = [own[path].table if own and path in own else None for own in parts]
+            return Table.of_sets(tables, self._is_fitted, shape)
+
+        parts = list(self.scalings.values())
+        return {path: Padded(table(path, shape)) for path, shape in self.shapes.items()}
+
+    def named(self, name: Any) -> Mapping[str, Scaling]:
+        if (scalings := self.scalings.get(name)) is None:
+            raise KeyError(f"The normaliser was fitted on {listing(self.fitted)}, not on {name!r}.")
+        return scalings
+
+    def reordered(self, names: list[Any]) -> "Parts":
+        parts = {name: self.named(name) for name in names}
+        if len(parts) < len(names) or not any(parts.values()):
+            raise ValueError(f"Name each part once, and one that has statistics, not {names}.")
+        return Parts(dict(zip(storable_names(names), parts.values())), self.shapes)
+
+    def ids_in(self, batch: Mapping[str, Any]) -> Any:
+        """The batch's `dataset_id`. An unknown one is refused, wherever the values can be seen."""
+        if "dataset_id" not in batch:
+            raise SelectionError(
+                f"This normaliser picks its statistics by 'dataset_id', and the tree has only "
+                f"{listing(batch)}. Keep that leaf, as with select(['*', 'dataset_id']), or take "
+                f"one robot's normaliser, as in norm[{next(iter(self.fitted))!r}]."
+            )
+        ids = batch["dataset_id"]
+        ids = ids if isinstance(ids, jax.Array) else np.asarray(ids)
+        if ids.dtype.kind not in "iu":
+            raise TypeError(f"'dataset_id' must hold integers, not {ids.dtype}.")
+        if not isinstance(ids, jax.Array):
+            self._require_known(ids)
+        elif not isinstance(ids, jax.core.Tracer):
+            for shard in ids.addressable_shards:
+                self._require_known(jax.device_get(shard.data))
+        return ids
+
+    def require_same_order(self, episodes: Episodes) -> None:
+        """Refuses episodes whose `dataset_id` would pick another part's statistics."""
+        names, own = part_names(episodes.info), list(self.scalings)
+        used = np.unique(part_ids(episodes.info, episodes.meta)).tolist() if names else []
+        if any(own[n : n + 1] != [names[n]] for n in used):
+            raise SelectionError(
+                f"The normaliser was fitted on the parts {listing(own, 32)}, but this mixture has "
+                f"{listing(names, 32)}, so 'dataset_id' would pick the wrong statistics. Give "
+                "`concat` the parts in the first order, or put the normaliser in the second with "
+                "norm[list(episodes.info['datasets'])]. A new part needs a new fit."
+            )
+
+    @cached_property
+    def _is_fitted(self) -> np.ndarray:
+        return np.array([own is not None for own in self.scalings.values()])
+
+    def _require_known(self, ids: np.ndarray) -> None:
+        known = self._is_fitted
+        if not ids.size or (ids.min() >= 0 and ids.max() < len(known) and known[ids].all()):
+            return
+        number = int(ids[~np.isin(ids, np.flatnonzero(known))].flat[0])
+        places = {n: name for n, name in enumerate(self.scalings) if known[n]}
+        raise SelectionError(
+            f"'dataset_id' has {number}, but the normaliser was fitted on {places}. Fit it on a "
+            "mixture that has episodes of every part, in the same order."
+        )
+
+
+def storable_names(names: Sequence[Hashable]) -> list[Name]:
+    """The parts' names as the saved file will hold them."""
+    if not names:
+        raise SelectionError(
+            "by='dataset' needs a mixture whose parts have names, as from "
+            "concat({'aloha': aloha, 'bridge': bridge}, pad=True)."
+        )
+    if odd := [name for name in names if not isinstance(name, str | int | np.integer)]:
+        raise TypeError(f"by='dataset' needs parts named by text or integers, not {odd[0]!r}.")
+    return [str(name) if isinstance(name, str) else int(name) for name in names]  # type: ignore[call-overload]

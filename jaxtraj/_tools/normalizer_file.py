@@ -1,0 +1,125 @@
+"""A normaliser's JSON file. Every released version of it must stay readable.
+
+Version 1 is a plain normaliser. Version 2 is one fitted by dataset, and only that, so that a
+release which knows nothing of datasets reads the first and refuses the second.
+"""
+
+import errno
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxtraj._base.arguments import whole_number
+from jaxtraj._base.errors import FormatError
+from jaxtraj._io.locations import Location
+from jaxtraj._io.metadata import read_json
+from jaxtraj._io.own_files import written_atomically
+from jaxtraj._tools.by_dataset import Name, Parts
+from jaxtraj._tools.scaling import Scaling
+from jaxtraj._tools.summaries import Stats
+
+_FORMAT = "jaxtraj.Normalizer"
+
+
+def to_text(content: Mapping[str, Scaling] | Parts, clip: bool) -> str:
+    """One line for each field. Floats are written so that they read back exactly."""
+    version = 2 if isinstance(content, Parts) else 1
+    fields = {"format": json.dumps(_FORMAT), "version": str(version), "clip": json.dumps(clip)}
+    if not isinstance(content, Parts):
+        return _object(fields | {"leaves": _leaves_text(content)}) + "\n"
+    parts = [
+        _object({"name": json.dumps(name), "leaves": "null" if own is None else _leaves_text(own)})
+        for name, own in content.scalings.items()
+    ]
+    fields["by"] = '"dataset"'
+    fields["shapes"] = _object({path: json.dumps(x) for path, x in sorted(content.shapes.items())})
+    return _object(fields | {"datasets": _lines("[]", parts)}) + "\n"
+
+
+def _leaves_text(scalings: Mapping[str, Scaling]) -> str:
+    def leaf(scaling: Scaling) -> str:
+        known = {k: np.asarray(v).tolist() for k, v in scaling.stats._asdict().items()}
+        fields = {"mode": scaling.mode, "skip": scaling.skip} | known
+        return _object({k: json.dumps(v) for k, v in fields.items() if v is not None})
+
+    return _object({path: leaf(scaling) for path, scaling in sorted(scalings.items())})
+
+
+def _object(texts: Mapping[str, str]) -> str:
+    return _lines("{}", [f"{json.dumps(key)}: {text}" for key, text in texts.items()])
+
+
+def _lines(brackets: str, items: list[str]) -> str:
+    inside = ("\n" + ",\n".join(items)).replace("\n", "\n  ") + "\n" if items else ""
+    return brackets[0] + inside + brackets[1]
+
+
+def write(path: str | os.PathLike[str], text: str) -> None:
+    target = Path(path).expanduser().resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with written_atomically(target) as stream:
+        stream.write(text.encode())
+
+
+def read(path: str | os.PathLike[str]) -> tuple[dict[str, Scaling] | Parts, bool]:
+    """What `to_text` was given."""
+    file = os.path.expanduser(path)
+    if not (location := Location(file)).exists():  # A wrong argument, not a damaged dataset.
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), file)
+    content = read_json(location.file())
+    if content.get("format") != _FORMAT:
+        raise FormatError(
+            "not a file from `Normalizer.save`. For another tool's statistics, read "
+            "them with `json` and pass them to Normalizer(stats, modes).",
+            file=str(file),
+        )
+    version, by, clip = content.get("version"), content.get("by"), content.get("clip")
+    if version != 1 and (version, by) != (2, "dataset"):
+        raise FormatError(
+            f"has version {version!r} and by={by!r}, and this jaxtraj reads version 1, and version "
+            "2 with by='dataset'. Upgrade jaxtraj.",
+            file=str(file),
+        )
+    try:
+        if not isinstance(clip, bool):
+            raise ValueError("It needs 'clip', true or false.")
+        if version == 2:
+            return _read_parts(content.get("datasets"), content.get("shapes"), clip), clip
+        if not (scalings := _read_leaves(content.get("leaves"), clip)):
+            raise ValueError("Its 'leaves' are empty.")
+    except (TypeError, ValueError) as error:
+        raise FormatError(f"{error} Repair the file, or save it again.", file=str(file)) from error
+    return scalings, clip
+
+
+def _read_leaves(leaves: Any, clip: bool) -> dict[str, Scaling]:
+    if not isinstance(leaves, dict):
+        raise ValueError("It needs an object 'leaves'.")
+    scalings = {}
+    for key, fields in leaves.items():
+        if not (isinstance(fields, dict) and {"mode", "skip"} <= fields.keys()):
+            raise ValueError(f"The leaf {key!r} needs a 'mode' and a 'skip'.")
+        stats = Stats(*map(fields.get, Stats._fields))
+        scalings[key] = Scaling(key, stats, fields["mode"], fields["skip"], clip)
+    return scalings
+
+
+def _read_parts(datasets: Any, shapes: Any, clip: bool) -> Parts:
+    if not (isinstance(datasets, list) and isinstance(shapes, dict) and shapes):
+        raise ValueError("It needs a list 'datasets' and an object 'shapes'.")
+    scalings: dict[Name, dict[str, Scaling] | None] = {}
+    for entry in datasets:
+        name = entry.get("name") if isinstance(entry, dict) else None
+        if not isinstance(name, str | int) or name in scalings or "leaves" not in entry:
+            raise ValueError("Each of its 'datasets' needs a 'name' of its own, and 'leaves'.")
+        scalings[name] = None if entry["leaves"] is None else _read_leaves(entry["leaves"], clip)
+    if not any(scalings.values()):
+        raise ValueError("None of its 'datasets' has a leaf.")
+    if not all(isinstance(shape, list) for shape in shapes.values()):
+        raise ValueError("Each of its 'shapes' must be a list.")
+    sizes = {p: tuple(whole_number("shapes", n, least=0) for n in x) for p, x in shapes.items()}
+    return Parts(scalings, sizes)
