@@ -21,6 +21,11 @@ def blank(dtype: np.dtype) -> str | int:
     return "" if dtype == TEXT else 0
 
 
+def full_width(shape: tuple[int, ...]) -> int:
+    """How many things in a row can be padding: each dimension of a vector, or else the whole."""
+    return shape[0] if len(shape) == 1 else 1
+
+
 class Column(abc.ABC):
     """Rows of one shape and dtype. Immutable and safe to read from several threads."""
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from jaxtraj._base.segments import starts_of
-from jaxtraj._columns.column import Column, JoinedColumn
+from jaxtraj._columns.column import Column, JoinedColumn, full_width
 from jaxtraj._columns.computed import ClearedColumn, ZeroColumn
 from jaxtraj._episodes.leaf import Leaf
 
@@ -21,7 +21,7 @@ def widths_after(path: str, old: Leaf, shape: tuple[int, ...]) -> np.ndarray | N
             f"to {shape}, so which dimensions are real would be unknown. Change each part before "
             "`concat`."
         )
-    return (old.widths > 0) * (shape[0] if len(shape) == 1 else 1)
+    return (old.widths > 0) * full_width(shape)
 
 
 def zeroed(leaves: Mapping[str, Leaf], lengths: np.ndarray, tails: bool = True) -> dict[str, Leaf]:
@@ -38,13 +38,15 @@ def zeroed(leaves: Mapping[str, Leaf], lengths: np.ndarray, tails: bool = True) 
             if not width:
                 parts.append(ZeroColumn(int(lengths.max()) + 1, column.shape, column.dtype))
             else:
-                is_whole = len(column.shape) != 1 or width == column.shape[0]
+                is_whole = width == full_width(column.shape)
                 parts.append(column if is_whole else ClearedColumn(column, width))
         return JoinedColumn(parts), starts_of([part.rows for part in parts])
 
     def moved(leaf: Leaf) -> Leaf:
-        is_real = leaf.real_widths() > 0
-        widths = leaf.real_widths() if tails else is_real * leaf.full_width
+        if leaf.widths is None:
+            return leaf
+        is_real = leaf.widths > 0
+        widths = leaf.widths if tails else is_real * leaf.full_width
         if (widths == leaf.full_width).all():
             return leaf
         distinct, which = np.unique(widths, return_inverse=True)

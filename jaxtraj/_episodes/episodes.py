@@ -78,7 +78,8 @@ class Episodes(Sequence[Tree]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Small leaves go by value, with only their own rows; large ones as references."""
-        own = narrowed(self, lambda column: True)
+        narrow = narrow_leaves(_all_leaves(self), self.lengths, lambda c, rows: c.narrowed(rows))
+        own = _with_leaves(self, narrow)
         held = [path for path, leaf in self._leaves.items() if not leaf.column.is_streamed]
         return _unpickled, (own._leaves, self._meta, own._tasks, self._info, self._cache, held)
 
@@ -486,7 +487,7 @@ def with_storage(episodes: Episodes, columns: Mapping[Column, Column], cache: st
 
 
 def with_absent_zeroed(episodes: Episodes) -> Episodes:
-    """Finishes a loaded mixture, whose columns have a single row where an episode lacks a leaf."""
+    """Finishes a loaded mixture, whose columns are short of rows where an episode lacks a leaf."""
     return episodes._with(leaves=zeroed(episodes._leaves, episodes.lengths, tails=False))
 
 
@@ -494,12 +495,13 @@ def with_info(episodes: Episodes, **changes: Any) -> Episodes:
     return episodes._with(info=episodes._info | changes)
 
 
-def narrowed(episodes: Episodes, wanted: Callable[[Column], bool]) -> Episodes:
-    """The same episodes, with the `wanted` columns cut down to the rows that they use."""
+def with_own_streams(episodes: Episodes) -> Episodes:
+    """For `load`: each streamed column without the episodes that these do not have."""
+    # Such a column keeps episodes whole, so the first step of each tells it enough.
     leaves = narrow_leaves(
         _all_leaves(episodes),
-        episodes.lengths,
-        lambda column, in_use: column.narrowed(in_use) if wanted(column) else None,
+        np.ones_like(episodes.lengths),
+        lambda column, in_use: column.narrowed(in_use) if column.is_streamed else None,
     )
     return _with_leaves(episodes, leaves)
 

@@ -81,7 +81,7 @@ def recount(
         if leaf.role == "dataset_id":
             made[path] = dataset_id_leaf(info, meta)
         elif leaf.role == "task_id" and leaf.widths is not None:
-            made[path] = _padded_task_ids(tasks)
+            made[path] = padded_task_ids(tasks)
         elif leaf.role and leaf.role != "present":
             made[path] = implied_leaf(leaf.role, leaves, meta, tasks)
     mirrors = [path for path, leaf in leaves.items() if leaf.role == "present"]
@@ -92,7 +92,7 @@ def present_leaf(leaf: Leaf) -> Leaf:
     return Leaf.per_episode(leaf.presence()).replace(role="present")
 
 
-def _padded_task_ids(tasks: Tasks) -> Leaf:
+def padded_task_ids(tasks: Tasks) -> Leaf:
     """In a padded mixture, an episode with no task lacks the leaf."""
     ids = tasks.ids.column.take(np.arange(tasks.ids.column.rows))
     widths = (ids[tasks.ids.starts] != UNKNOWN_TASK).astype(np.int64)

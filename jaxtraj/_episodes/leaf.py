@@ -13,6 +13,7 @@ from jaxtraj._columns.column import (
     JoinedColumn,
     MemoryColumn,
     copied,
+    full_width,
     is_worth_copying,
 )
 
@@ -69,7 +70,7 @@ class Leaf:
 
     @property
     def full_width(self) -> int:
-        return self.column.shape[0] if len(self.column.shape) == 1 else 1
+        return full_width(self.column.shape)
 
     def real_widths(self) -> np.ndarray:
         """`widths`, also where nothing is padded."""

@@ -16,7 +16,7 @@ from jaxtraj._columns.resize import ResizedArray, Size
 from jaxtraj._columns.stored import RepeatedRow, StoredArray
 from jaxtraj._columns.streamed import StreamedColumn
 from jaxtraj._episodes.episodes import Episodes
-from jaxtraj._episodes.implied import implied_leaf
+from jaxtraj._episodes.implied import implied_leaf, padded_task_ids
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.selection import deciding_keys
 from jaxtraj._episodes.tasks import Tasks, numbering
@@ -26,6 +26,7 @@ from jaxtraj._load.leaf_plan import LeafPlan, plan_leaves
 from jaxtraj._load.problems import Problems
 from jaxtraj._load.request import Request
 from jaxtraj._load.resizing import leaf_sizes, stored_sizes
+from jaxtraj._load.saved_mixture import ROWS_OF_ABSENT, Padding, with_mixture_keys
 
 
 def assemble(catalog: Catalog, request: Request, problems: Problems) -> Episodes:
@@ -63,7 +64,8 @@ def _episodes(
     first = described[0]
     present = first.contents.arrays
     sources = {p: source for p, source in plan.sources.items() if not source or source in present}
-    columns = _Columns(described, request, sizes, [p for p, source in sources.items() if source])
+    stored, padding = [p for p, source in sources.items() if source], Padding(described)
+    columns = _Columns(described, request, sizes, stored, padding)
     meta = [episode.meta for episode in described]
     tasks = _tasks(described, request.first_step, task_texts)
 
@@ -72,25 +74,27 @@ def _episodes(
         if top != "obs":
             starts = column.starts + (0 if top in first.reader.with_obs else request.first_step)
             is_last = top == "next_obs" and reroot(column.key, "goal_obs") not in plan.own_goals
-            return Leaf(column, starts, final=last_rows if is_last else None)
+            return padding.applied_to(Leaf(column, starts, final=last_rows if is_last else None))
         has_terminal = bool(column.counts[0] > first.meta["length"])
         has_goal = reroot(column.key, "goal_obs") in plan.own_goals
         final = None if has_goal or column.key in plan.has_stored_next else last_rows
-        return Leaf(column, column.starts, final=final, has_terminal=has_terminal)
+        return padding.applied_to(Leaf(column, column.starts, 1, final, has_terminal))
 
     leaves = {}
     for path, source in sources.items():
-        if source is None:
+        if source is None and path == "task_id" and padding:
+            leaves[path] = padded_task_ids(tasks)
+        elif source is None:
             leaves[path] = implied_leaf(path, {}, meta, tasks)
         elif path not in plan.is_implied and not columns.is_constant(source):
             leaves[path] = stored_leaf(columns.get(path, source))
         elif root(source) != "obs":  # A constant, or a goal that is the last stored `next_obs`.
             column = columns.get(path, source, last_row_only=True)
-            leaves[path] = Leaf(column, column.starts, stride=0)
+            leaves[path] = padding.applied_to(Leaf(column, column.starts, stride=0))
         else:
             observation = stored_leaf(columns.get(path, source))
             leaves[path] = implied_leaf(path, {source: observation}, meta, tasks)
-    return Episodes(leaves, meta, tasks, info, "none")
+    return Episodes(with_mixture_keys(leaves, meta, info, request), meta, tasks, info, "none")
 
 
 class _Columns:
@@ -102,7 +106,9 @@ class _Columns:
         request: Request,
         sizes: Mapping[str, Size],
         paths: list[str],
+        padding: Padding,
     ) -> None:
+        self._padding = padding
         self._owners = [(episode.entry.file, episode.entry.name) for episode in described]
         # Episodes that share their arrays have the very same dict of them.
         contents = [episode.contents for episode in described]
@@ -133,6 +139,8 @@ class _Columns:
             numbers, firsts, counts = spans = self._spans.copy()
             whole = np.array([array.shape[0] for array in arrays], np.int64)[numbers]
             np.copyto(counts, whole, where=~self._is_shared)
+            if self._padding:
+                np.minimum(counts, ROWS_OF_ABSENT, out=counts, where=self._padding.lacks(source))
             if last_row_only:
                 firsts += counts - 1
                 counts[:] = 1

@@ -15,9 +15,10 @@ from jaxtraj._columns.streamed import StreamedColumn
 from jaxtraj._episodes.episodes import (
     Episodes,
     leaves_of,
-    narrowed,
     tasks_of,
+    with_absent_zeroed,
     with_info,
+    with_own_streams,
     with_storage,
 )
 from jaxtraj._io.cache_folder import cache_folder, has_entries, require_room
@@ -89,7 +90,7 @@ class Loading:
         self._note_findings()
         self._problems.report(self._depends_on_memory)
         report_notices(self.episodes.info["notices"])
-        return self.episodes
+        return with_absent_zeroed(self.episodes)
 
     def _describe(self, journal: Journal) -> None:
         with collection_paused():
@@ -184,7 +185,7 @@ class Loading:
             self._problems.add(error, entry["file"], entry["name"])
         self._problems.require_survivors(int(keep.sum()))
         # A streamed column has exactly the episodes that are left, so their positions agree.
-        self.episodes = narrowed(self.episodes[keep], lambda column: column.is_streamed)
+        self.episodes = with_own_streams(self.episodes[keep])
 
     def _note_findings(self) -> None:
         notices = self.episodes.info["notices"]

@@ -90,7 +90,8 @@ class Renamed(Reader):
             and contents.rows(action) == length - 1
         ):
             length -= 1
-        return dataclasses.replace(contents, length=length, arrays=arrays)
+        padding = contents.padding and {self.new_path(p): x for p, x in contents.padding.items()}
+        return dataclasses.replace(contents, length=length, arrays=arrays, padding=padding)
 
     def in_split(self, name: str, listed: Listing) -> Sequence[Entry]:
         return self._inner.in_split(name, listed)

@@ -3,7 +3,7 @@
 import array
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from jaxtraj._columns.frames import MIN_SIDE, is_coded
 from jaxtraj._columns.image_codec import encode_jpeg, require_decoders
 from jaxtraj._columns.stored import MAX_DEPTH
 from jaxtraj._containers.hdf5.writing import HDF5Writer, new_hdf5
+from jaxtraj._episodes.parts import DATASETS, part_names
 from jaxtraj._formats.saved.manifest import (
     EPISODE_FILE,
     MANIFEST,
@@ -75,7 +76,7 @@ class ArraysTarget(Target):
         if too_deep := [path for path in episode.leaves if depth(path) >= MAX_DEPTH]:
             raise FormatError("it nests too deeply to be read again. Rename it.", key=too_deep[0])
         implied = {*self._manifest.paths} - {*self._manifest.arrays} if self._manifest else ()
-        if "task_id" in implied and episode.meta["task"] is None:
+        if "task_id" in implied and episode.meta["task"] is None and not episode.is_padded:
             raise FormatError("the dataset has `task_id`, so give this episode a `task`.")
 
     def add(self, episode: Episode) -> None:
@@ -89,6 +90,8 @@ class ArraysTarget(Target):
         with Draft(self.folder.path) as draft:
             with new_hdf5(draft, _attributes(episode, arrays)) as file:
                 for path, rows in arrays.items():
+                    if rows.width == 0 and rows.spec.full_width:
+                        continue
                     try:
                         self._write(file, path, rows)
                     except FormatError as error:
@@ -107,7 +110,7 @@ class ArraysTarget(Target):
         self._is_first = False
 
     def _describe(self, episode: Episode) -> Manifest:
-        info = {key: value for key, value in self.options.info.items() if key not in _NOT_SAVED}
+        info = _saved_info(self.options.info)
         info |= {"fps": self.options.fps} if self.options.fps else {}
         _as_json("info", info)
         return Manifest(
@@ -118,6 +121,7 @@ class ArraysTarget(Target):
             list(self.options.tasks),
             info,
             self.options.episodes,
+            episode.is_padded,
         )
 
     def _begin(self, manifest: bytes) -> None:
@@ -134,6 +138,11 @@ class ArraysTarget(Target):
         """Takes the folder's manifest, whoever wrote it."""
         self._manifest_file = (self.folder / MANIFEST).file()
         manifest = Manifest.read(self._manifest_file)
+        if self.options.append and manifest.is_padded:
+            raise ValueError(
+                f"{self.folder.path} is a padded mixture, to which nothing can be appended. Write "
+                "the new episodes to another path, and join the two with `concat`."
+            )
         if self.options.fps not in (None, fps := manifest.info.get("fps")):
             raise ValueError(
                 f"{self.folder.path} has fps={fps}, which appending cannot change to "
@@ -203,7 +212,21 @@ def _attributes(episode: Episode, arrays: Mapping[str, Rows]) -> dict[str, int |
         attributes["tasks"] = json.dumps(episode.tasks)
     if constant := [path for path, rows in arrays.items() if rows.is_constant]:
         attributes["constant"] = json.dumps(constant)
+    if padding := {
+        path: {"width": rows.width} | ({"terminal": False} if rows.repeats_last else {})
+        for path, rows in arrays.items()
+        if rows.repeats_last or rows.width not in (None, rows.spec.full_width)
+    }:
+        attributes["padding"] = json.dumps(padding)
     return attributes
+
+
+def _saved_info(info: Mapping[str, Any], left_out: Sequence[str] = _NOT_SAVED) -> dict[str, Any]:
+    saved = {key: value for key, value in info.items() if key not in left_out}
+    if part_names(info):
+        # A part's `format` says where it came from.
+        saved[DATASETS] = {n: _saved_info(x, _NOT_SAVED[1:]) for n, x in info[DATASETS].items()}
+    return saved
 
 
 def _as_json(name: str, values: Mapping[str, Any]) -> str:

@@ -6,9 +6,11 @@ import numpy as np
 
 from jaxtraj._base.paths import reroot, root
 from jaxtraj._base.progress import Advance
+from jaxtraj._columns.column import IndexedColumn
 from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
+from jaxtraj._episodes.implied import observation_view
 from jaxtraj._episodes.leaf import Leaf
-from jaxtraj._episodes.selection import OBS_VIEWS
+from jaxtraj._episodes.selection import COUNTERS, OBS_VIEWS
 from jaxtraj._write.target import Episode, Rows
 
 # These say where an episode is now, which saving changes.
@@ -26,12 +28,16 @@ class Outgoing:
         self._episodes = episodes
         self._leaves = leaves_of(episodes)
         observations = [path for path in self._leaves if root(path) == "obs"]
+        self._terminals = {
+            path: self._leaves[path].terminals()
+            for path in observations
+            if _keeps_terminals(self._leaves[path])
+        }
         self._natural = {reroot(p, "goal_obs"): self._last_observation(p) for p in observations}
         self._implied = self._implied_paths()
         self._goals, self._unknown_goals = self._goals_apart()
         self.nbytes = sum(
-            leaf.column.row_bytes
-            * (episodes.num_steps * leaf.stride + len(episodes) * self._extra_rows(path))
+            leaf.column.row_bytes * self._stored_rows(path, leaf)
             for path, leaf in self._leaves.items()
             if path not in self._implied
         )
@@ -48,13 +54,18 @@ class Outgoing:
             )
 
     def _rows(self, path: str, leaf: Leaf, number: int, advance: Advance) -> Rows:
-        has_terminal = _has_terminal(path, leaf)
+        has_terminal = path in self._terminals
         count = int(self._episodes.lengths[number]) + has_terminal
-        first, is_implied = int(leaf.starts[number]), path in self._implied
-        return Rows(leaf.column, first, count, has_terminal, not leaf.stride, is_implied, advance)
+        column, first = leaf.column, int(leaf.starts[number])
+        if repeats_last := has_terminal and not self._terminals[path][number]:
+            column, first = IndexedColumn(column, first + np.arange(count).clip(0, count - 2)), 0
+        flags = has_terminal, not leaf.stride, path in self._implied
+        width = None if leaf.widths is None else int(leaf.widths[number])
+        return Rows(column, first, count, *flags, advance, width, repeats_last)
 
-    def _extra_rows(self, path: str) -> bool:
-        return _has_terminal(path, self._leaves[path]) or not self._leaves[path].stride
+    def _stored_rows(self, path: str, leaf: Leaf) -> int:
+        counts = self._episodes.lengths * leaf.stride + (path in self._terminals or not leaf.stride)
+        return int(counts[leaf.real_widths() > 0].sum())
 
     def _task_changes(self, number: int) -> list[tuple[int, str | None]]:
         tasks = tasks_of(self._episodes)
@@ -72,8 +83,8 @@ class Outgoing:
         if reroot(path, "next_obs") in self._leaves and not self._is_view_of_obs("next_obs"):
             path = reroot(path, "next_obs")
         leaf = self._leaves[path]
-        last = self._episodes.lengths - 1 + _has_terminal(path, leaf)
-        return Leaf(leaf.column, leaf.starts + last * leaf.stride, stride=0)
+        last = self._episodes.lengths - 1 + self._terminals.get(path, 0)
+        return Leaf(leaf.column, leaf.starts + last * leaf.stride, stride=0, widths=leaf.widths)
 
     def _is_view_of_obs(self, top: str) -> bool:
         """Whether all of `next_obs`, or of `goal_obs`, is what `load` would make from `obs`."""
@@ -82,13 +93,14 @@ class Outgoing:
             if top == "goal_obs":
                 return self._natural.get(path)
             leaf = self._leaves.get(reroot(path, "obs"))
-            return leaf.shifted(1) if leaf and leaf.has_terminal else None
+            return leaf and observation_view(top, leaf)
 
         return all(_is_same(x, expected(p)) for p, x in self._leaves.items() if root(p) == top)
 
     def _implied_paths(self) -> set[str]:
         views = [top for top in OBS_VIEWS if self._is_view_of_obs(top)]
         counters = {path for path, leaf in self._leaves.items() if path == leaf.role}
+        counters &= set(COUNTERS)
         if any(meta["id"] != number for number, meta in enumerate(self._episodes.meta)):
             counters.discard("episode_id")  # `load` would count them anew.
         return counters | {path for path in self._leaves if root(path) in views}
@@ -101,8 +113,9 @@ class Outgoing:
         goals = {}
         for path in self._natural:
             for top in ("obs", "next_obs"):
-                if (leaf := self._leaves.get(reroot(path, top))) and leaf.final is not None:
-                    goals[path] = Leaf(leaf.column, leaf.final, stride=0)
+                leaf = self._leaves.get(reroot(path, top))
+                if leaf and (goal := observation_view("goal_obs", leaf)):
+                    goals[path] = goal
         goals |= chosen
         if len(goals) < len(self._natural):  # As where a stored `next_obs` was not loaded.
             goals = chosen
@@ -112,13 +125,16 @@ class Outgoing:
         return goals, [path for path in self._natural if path not in goals]
 
 
-def _has_terminal(path: str, leaf: Leaf) -> bool:
-    return leaf.has_terminal and root(path) == "obs"
+def _keeps_terminals(leaf: Leaf) -> bool:
+    """Where only some parts have them, only the format of a padded mixture can say which."""
+    is_padded = leaf.widths is not None
+    return leaf.has_terminal or (is_padded and leaf.terminals()[leaf.real_widths() > 0].any())
 
 
 def _is_same(leaf: Leaf, other: Leaf | None) -> bool:
     return (
         other is not None
         and (leaf.column, leaf.stride) == (other.column, other.stride)
-        and np.array_equal(leaf.starts, other.starts)
+        and np.array_equal(leaf.real_widths(), other.real_widths())
+        and leaf.lies_at(other.starts)
     )

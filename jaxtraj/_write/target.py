@@ -31,6 +31,8 @@ class Rows:
         is_constant: Whether one row holds for every step, as for `goal_obs`.
         is_implied: Whether `load` can make it from the rest: a counter, or a view of `obs`.
         advance: Is told the bytes that `blocks` has handed over, for the progress bar.
+        width: In a padded mixture, this episode's entry of `Leaf.widths`.
+        repeats_last: Whether the terminal row only repeats the last, as its part has none.
     """
 
     column: Column
@@ -40,6 +42,8 @@ class Rows:
     is_constant: bool = False
     is_implied: bool = False
     advance: Advance = lambda amount: None
+    width: int | None = None
+    repeats_last: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -100,6 +104,10 @@ class Episode:
     tasks: Sequence[tuple[int, str | None]]
     goals: Mapping[str, Rows] = dataclasses.field(default_factory=dict)
     unknown_goals: Sequence[str] = ()
+
+    @property
+    def is_padded(self) -> bool:
+        return any(rows.width is not None for rows in self.leaves.values())
 
     @property
     def layout(self) -> Layout:

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.paths import find_clash
-from jaxtraj._columns.column import TEXT
+from jaxtraj._columns.column import TEXT, full_width
 from jaxtraj._columns.dtypes import is_numeric
 from jaxtraj._formats.saved.metadata import from_json, to_json
 from jaxtraj._io.files import File
@@ -28,6 +28,7 @@ EPISODE_FILE = re.compile(r"episode_([0-9]{6,})\.h5")
 # What a malformed description of a dataset or an episode raises on its way in.
 MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, ArithmeticError)
 
+_FORMATS = ("arrays", "padded arrays")
 # What HDF5 cannot have in a name: "." is the group itself.
 _UNSAFE = re.compile("[%\0\ud800-\udfff]|(?<![^/])\\.(?![^/])")
 
@@ -38,6 +39,10 @@ class Spec(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     has_terminal: bool
+
+    @property
+    def full_width(self) -> int:
+        return full_width(self.shape)
 
     def __str__(self) -> str:
         rows = "T + 1" if self.has_terminal else "T"
@@ -55,6 +60,8 @@ class Manifest:
         unknown_goals: The paths of `goal_obs` that are neither stored nor the last observation.
         tasks: The texts whose numbers are fixed. Others follow as the episodes bring them.
         episodes: How many there were to be, if that was known, to tell an interrupted save.
+        is_padded: Whether it is a padded mixture, whose episodes may lack arrays. Its `format` is
+            another, so that a release which would take the padding for data refuses it.
     """
 
     arrays: Mapping[str, Spec]
@@ -64,6 +71,7 @@ class Manifest:
     tasks: Sequence[str]
     info: Mapping[str, Any]
     episodes: int | None
+    is_padded: bool = False
 
     def encode(self) -> bytes:
         arrays = {
@@ -74,7 +82,8 @@ class Manifest:
             }
             for path, spec in self.arrays.items()
         }
-        fields = {"format": "arrays", "version": VERSION, **vars(self)}
+        fields = {"format": _FORMATS[self.is_padded], "version": VERSION, **vars(self)}
+        del fields["is_padded"]
         return json.dumps(
             fields | {"arrays": arrays, "info": to_json(self.info)}, indent=1
         ).encode()
@@ -89,7 +98,7 @@ class Manifest:
                 file=file.path,
             )
         try:
-            if (stored["format"], version) != ("arrays", VERSION):
+            if stored["format"] not in _FORMATS or version != VERSION:
                 raise ValueError("not a known format and version")
             arrays = {path: _spec(**entry) for path, entry in stored["arrays"].items()}
             lists = {name: stored[name] for name in ("paths", "goals", "unknown_goals", "tasks")}
@@ -97,7 +106,8 @@ class Manifest:
             if find_clash(arrays) or not all(isinstance(text, str) for text in texts):
                 raise ValueError("bad paths or tasks")
             count = None if stored["episodes"] is None else int(stored["episodes"])
-            return cls(arrays, **lists, info={**from_json(stored["info"])}, episodes=count)
+            info, is_padded = {**from_json(stored["info"])}, stored["format"] == _FORMATS[True]
+            return cls(arrays, **lists, info=info, episodes=count, is_padded=is_padded)
         except MALFORMED as error:
             raise FormatError(
                 f"it does not describe a saved dataset ({error!r}). Restore the file, or save the "

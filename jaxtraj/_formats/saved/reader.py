@@ -12,8 +12,9 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError, listing
 from jaxtraj._base.paths import Wants
+from jaxtraj._columns.column import blank
 from jaxtraj._columns.encoded import EncodedFrames
-from jaxtraj._columns.stored import Arrays, RepeatedRow, StoredArray, Unreadable
+from jaxtraj._columns.stored import Arrays, LoadedArray, RepeatedRow, StoredArray, Unreadable
 from jaxtraj._containers.hdf5.packed import PackedStrings, Reinterpreted
 from jaxtraj._containers.hdf5.store import HDF5Store
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader
@@ -43,12 +44,14 @@ class _Header:
     Attributes:
         tasks: Each task with its number of steps, if the task changes.
         constant: The paths that have one row for all steps.
+        padding: As in `Contents`, for the paths that have any.
     """
 
     store: HDF5Store
     length: int
     tasks: list[tuple[str, int]]
     constant: list[str]
+    padding: dict[str, tuple[int, bool]]
 
 
 class SavedReader(Reader):
@@ -68,6 +71,7 @@ class SavedReader(Reader):
         folder = self.location if is_whole else self.location.parent
         manifest = self._manifest = Manifest.read((folder / MANIFEST).file())
         self._names = {path: stored_name(path) for path in manifest.arrays}
+        self._zero_rows: dict[str, StoredArray] = {}
         names = folder.names() if is_whole else [self.location.name]
         entries = [_entry(folder / name) for name in names if EPISODE_FILE.fullmatch(name)]
         data = (n for n in names if n.endswith((".h5", ".hdf5", ".npz")) and not n.startswith("."))
@@ -112,12 +116,18 @@ class SavedReader(Reader):
         arrays = {path: self._array(path, stored, header) for path in paths}
         arrays |= {p: FormatError(_NO_GOAL) for p in self._manifest.unknown_goals if wants(p)}
         tasks = [*itertools.chain.from_iterable(itertools.repeat(*run) for run in header.tasks)]
-        return Contents(header.length, arrays, step_tasks=tasks or None)
+        padding = header.padding if self._manifest.is_padded else None
+        return Contents(header.length, arrays, step_tasks=tasks or None, padding=padding)
 
     def _array(self, path: str, stored: Arrays, header: _Header) -> StoredArray | Unreadable:
         name, spec = self._names[path], self._manifest.arrays[path]
         is_constant = path in header.constant
         rows = 1 if is_constant else header.length + spec.has_terminal
+        width, _ = header.padding.get(path, (None, True))
+        if width is not None and not (self._manifest.is_padded and 0 <= width <= spec.full_width):
+            return FormatError(f"it cannot have {width} real dimensions. {_ALTERED}")
+        if width == 0:
+            return RepeatedRow(self._zeros(path), header.length + spec.has_terminal)
         try:
             if f"{name}/jpeg" in stored:
                 array = _frames(stored, name, rows, spec)
@@ -128,6 +138,13 @@ class SavedReader(Reader):
         if stored_dtype(spec.dtype) != spec.dtype:
             array = Reinterpreted(array, spec.dtype)
         return RepeatedRow(array, header.length) if is_constant else array
+
+    def _zeros(self, path: str) -> StoredArray:
+        """One row, for all the episodes that lack this leaf."""
+        if path not in self._zero_rows:
+            shape, dtype, _ = self._manifest.arrays[path]
+            self._zero_rows[path] = LoadedArray(np.full((1, *shape), blank(dtype), dtype), ())
+        return self._zero_rows[path]
 
 
 def _entry(location: Location) -> Entry:
@@ -150,7 +167,10 @@ def _parsed(store: HDF5Store, attributes: dict[str, Any]) -> tuple[dict[str, Any
             raise ValueError("bad step numbers")
         if not (isinstance(meta["task"], str | None) and isinstance(meta["splits"], list)):
             raise ValueError("bad task or splits")
-        return meta, _Header(store, length, tasks, json.loads(attributes.get("constant", "[]")))
+        constant, padding = json.loads(attributes.get("constant", "[]")), {}
+        for path, own in json.loads(attributes.get("padding", "{}")).items():
+            padding[path] = int(own["width"]), bool(own.get("terminal", True))
+        return meta, _Header(store, length, tasks, constant, padding)
     except MALFORMED as error:
         raise FormatError(
             f"its attributes do not describe a saved episode ({error!r}). {_ALTERED}"

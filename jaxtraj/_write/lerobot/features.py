@@ -147,6 +147,12 @@ def losses(episode: Episode, features: list[Feature]) -> Iterator[str]:
         ],
         "LeRobot has no goal observations, so {} are left out. To keep them, select 'goal_obs' "
         "too.": [path for path in episode.goals if path not in episode.leaves],
+        "LeRobot has no absent values, so what a part lacks of {} is stored as zeros, which it "
+        "takes for data. Save each part on its own, or as 'arrays'.": [
+            path
+            for path, rows in episode.leaves.items()
+            if rows.width not in (None, rows.spec.full_width)
+        ],
         "The leaves {} hold no values, and are left out.": [
             path for path, rows in episode.leaves.items() if 0 in rows.shape
         ],

@@ -13,6 +13,7 @@ from jaxtraj._base.progress import progress_bar
 from jaxtraj._columns.column import TEXT
 from jaxtraj._containers.arrow.table import open_table
 from jaxtraj._containers.arrow.values import arrow, to_numpy
+from jaxtraj._episodes.parts import DATASETS
 from jaxtraj._formats.lerobot.layout import as_number
 from jaxtraj._io.changing_files import locked, remove_file, written_in_order
 from jaxtraj._io.locations import Location
@@ -40,6 +41,7 @@ _OWN_FILE = re.compile(
 # Keys of `Episodes.info` that are written anew, or that tell of a load and not of the data.
 _INFO_KEYS = {
     *("format", "env_id", "fps", "splits", "skipped", "notices", "names", "robot_type"),
+    DATASETS,  # Each episode keeps its `dataset`.
     *("codebase_version", "features", "data_path", "video_path", "chunks_size"),
     *("data_files_size_in_mb", "video_files_size_in_mb"),
     *(f"total_{what}" for what in ("episodes", "frames", "tasks", "videos", "chunks")),
