@@ -128,7 +128,7 @@ class Outgoing:
 def _keeps_terminals(leaf: Leaf) -> bool:
     """Where only some parts have them, only the format of a padded mixture can say which."""
     is_padded = leaf.widths is not None
-    return leaf.has_terminal or (is_padded and leaf.terminals()[leaf.real_widths() > 0].any())
+    return leaf.has_terminal or (is_padded and any(leaf.terminals()[leaf.real_widths() > 0]))
 
 
 def _is_same(leaf: Leaf, other: Leaf | None) -> bool:
