@@ -12,8 +12,7 @@ import numpy as np
 from jaxtraj._base.paths import as_patterns, flatten_tree, matching, no_match, root
 from jaxtraj._columns.dtypes import is_numeric
 from jaxtraj._tools.masks import leads, mask_key, masks_of
-
-Shape = tuple[int, ...]
+from jaxtraj._tools.presence import Shape, beside, presence_of
 
 
 def flatten(tree: Mapping[str, Any], paths: str | Iterable[str] | Mapping[str, Any]) -> Any:
@@ -22,6 +21,9 @@ def flatten(tree: Mapping[str, Any], paths: str | Iterable[str] | Mapping[str, A
     The leading axes are those of the leaves' mask, else all that the leaves have in common; for
     leaves of one shape, all but the last. Where that could mislead, as for scalars alone, a lone
     matrix or `(B, 3)` beside `(B, 3, 3)`, pass a spec, which says what one step is.
+
+    In a padded mixture, `"present/obs"` gives 1 wherever `"obs"` gives a real value, and 0
+    elsewhere. `"*"` takes neither that nor the masks, `dataset_id` or `steps_to`.
 
     Args:
         tree: A step, an episode or a batch.
@@ -37,11 +39,12 @@ def flatten(tree: Mapping[str, Any], paths: str | Iterable[str] | Mapping[str, A
     if not isinstance(tree, Mapping):
         raise TypeError(f"`flatten` takes a dict of arrays, not {type(tree).__name__}.")
     flat = flatten_tree(tree)
+    labels = _labels(tree, flat)
+    data = {path: leaf for path, leaf in flat.items() if root(path) not in labels}
     spec = flatten_tree(paths) if isinstance(paths, Mapping) else None
     if spec is None:
-        data = [path for path in flat if root(path) != "mask"]
         keys = as_patterns("paths", paths)
-        found = (matching("paths", key, flat if root(key) == "mask" else data) for key in keys)
+        found = (matching("paths", key, flat if root(key) in labels else data) for key in keys)
         names = [name for group in found for name in sorted(group, key=lambda p: p.split("/"))]
     else:
         names = list(spec)
@@ -49,7 +52,16 @@ def flatten(tree: Mapping[str, Any], paths: str | Iterable[str] | Mapping[str, A
         raise ValueError("`paths` is empty. Name at least one leaf.")
     leaves = {name: _numbers(name, flat) for name in names}
 
-    leading = _inferred(leaves, tree, flat) if spec is None else _from_spec(leaves, spec)
+    masks = {key: mask for key, mask in masks_of(tree).items() if hasattr(mask, "shape")}
+    # By paths, an entry of `present` stands for its leaf, so that the two come out alike.
+    stand_ins = {}
+    if spec is None and "present" in labels:
+        stand_ins = {n: p for n in names if (p := n.removeprefix("present/")) != n and p in data}
+    for name, path in stand_ins.items():
+        leaves[name] = _spread(path, leaves[name], np.shape(data[path]), masks)
+
+    shaped = {stand_ins.get(name, name): leaf for name, leaf in leaves.items()}
+    leading = _inferred(shaped, masks, data, labels) if spec is None else _from_spec(leaves, spec)
     columns = [
         leaves[name].reshape(*leading, math.prod(leaves[name].shape[len(leading) :]))
         for name in names
@@ -57,6 +69,29 @@ def flatten(tree: Mapping[str, Any], paths: str | Iterable[str] | Mapping[str, A
     if any(isinstance(column, jax.Array) for column in columns):
         return jnp.concatenate([column.astype(np.float32) for column in columns], axis=-1)
     return np.concatenate(columns, axis=-1, dtype=np.float32, casting="unsafe")
+
+
+def _labels(tree: Mapping[str, Any], flat: Mapping[str, Any]) -> set[str]:
+    """The top-level keys that describe the data. A dataset's own of such a name mirror nothing."""
+    labels = {"mask"}
+    if any(path in flat for path in presence_of(tree)):
+        labels |= {"present", "dataset_id"}
+    if isinstance(goals := tree.get("steps_to"), Mapping) and any(name in tree for name in goals):
+        labels.add("steps_to")
+    return labels
+
+
+def _spread(path: str, present: Any, shape: Shape, masks: Mapping[str, Any]) -> Any:
+    """With a value for each of the leaf's. Without a mask, it may be a vector or not."""
+    mask = masks.get(mask_key(path, masks) or "")
+    steps = [shape[-1:], ()] if mask is None else [shape[mask.ndim :]]
+    fits = {x.shape: x for step in steps if (x := beside(present, shape, step)) is not None}
+    if len(fits) != 1:
+        raise ValueError(
+            f"Cannot tell how 'present/{path}', of shape {present.shape}, lies in its leaf, of "
+            f"shape {shape}. Keep the batch's masks, and keep `present` right in a transform."
+        )
+    return (jnp if isinstance(present, jax.Array) else np).broadcast_to(*fits.values(), shape)
 
 
 def _numbers(path: str, flat: Mapping[str, Any]) -> Any:
@@ -83,10 +118,12 @@ def _from_spec(leaves: Mapping[str, Any], spec: Mapping[str, Any]) -> Shape:
     return leading.pop()
 
 
-def _inferred(leaves: Mapping[str, Any], tree: Mapping[str, Any], flat: Mapping[str, Any]) -> Shape:
+def _inferred(
+    leaves: Mapping[str, Any], masks: Mapping[str, Any], data: Mapping[str, Any], labels: set[str]
+) -> Shape:
     """The leading axes where no spec tells them. Masks are proof; shapes are only evidence."""
-    masks = {key: mask for key, mask in masks_of(tree).items() if hasattr(mask, "shape")}
-    own = [masks.get(mask_key(path, masks) or "") for path in leaves]
+    keys = [None if root(path) in labels - {"mask"} else mask_key(path, masks) for path in leaves]
+    own = [masks.get(key or "") for key in keys]
     if all(mask is not None and leads(mask, leaf) for mask, leaf in zip(own, leaves.values())):
         return _common(np.shape(mask) for mask in own)  # type: ignore[arg-type]
 
@@ -100,7 +137,7 @@ def _inferred(leaves: Mapping[str, Any], tree: Mapping[str, Any], flat: Mapping[
             raise _unlike(leaves)
         return common
     # One number for each step, such as rewards, if the whole tree starts with their shape.
-    others = [x.shape for path, x in flat.items() if root(path) != "mask" and hasattr(x, "shape")]
+    others = [x.shape for x in data.values() if hasattr(x, "shape")]
     are_scalars = len(set(others)) > 1 and _common(others) == common
     return common if are_scalars else common[:-1]
 

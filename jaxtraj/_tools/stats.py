@@ -10,7 +10,7 @@ from jaxtraj._base.memory import available_memory
 from jaxtraj._base.paths import Tree, as_patterns, covers, depth, matching, nest, root
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._base.segments import Ranges, starts_of
-from jaxtraj._batches.stream import Transform
+from jaxtraj._batches.stream import Transform, require_transform
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._sampling.source import Source
 from jaxtraj._sampling.sources import StepSource
@@ -61,8 +61,7 @@ class Measuring:
                 f"Statistics take an Episodes or a source, not {type(data).__name__}. For a list "
                 "of trees, use `jaxtraj.from_episodes`."
             )
-        if not (transform is None or callable(transform)):
-            raise TypeError(f"`transform` must be a function of (batch, rng), not {transform!r}.")
+        require_transform(transform)
         self.source = StepSource(data) if isinstance(data, Episodes) else data
         patterns = None if keys is None else as_patterns("keys", keys)
         self._probe, self.paths = _plan(self.source, patterns, transform)

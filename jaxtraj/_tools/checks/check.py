@@ -1,6 +1,7 @@
 """The `check` function, and the findings that compare the values of all episodes."""
 
 import contextlib
+import dataclasses
 import math
 import re
 import threading
@@ -8,14 +9,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxtraj._base.errors import listing
-from jaxtraj._base.progress import progress_bar
+from jaxtraj._base.errors import listing, printable
+from jaxtraj._base.progress import Advance, progress_bar
 from jaxtraj._base.threads import for_each, thread_budget
 from jaxtraj._columns.column import Column
-from jaxtraj._episodes.episodes import Episodes, leaves_of
+from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._tools.checks.findings import Finding, Findings, finding, short_file_names
 from jaxtraj._tools.checks.metadata import Metas, about_metadata, about_notices
 from jaxtraj._tools.checks.motion import bleed, usual_motion
+from jaxtraj._tools.checks.robots import robots_of
 from jaxtraj._tools.checks.roles import Roles
 from jaxtraj._tools.checks.scan import Scan, about_steps
 from jaxtraj._tools.summaries import Stats, far_outliers
@@ -34,7 +36,8 @@ def check(episodes: Episodes) -> list[Finding]:
     bleed between episodes, odd lengths, doubtful success labels, an observation that equals the
     action, constant dimensions, blank or frozen cameras, idle stretches and mixed control modes.
     So is what `load` noticed (`info["notices"]`), and so are checks that could not run because no
-    leaf is recognised as the action or the state.
+    leaf is recognised as the action or the state. Each part of a padded mixture is checked on its
+    own, without what it lacks.
 
     Returns:
         The findings, gravest first. Each has the attributes `kind`, `severity` (`"error"` or
@@ -58,15 +61,37 @@ def check(episodes: Episodes) -> list[Finding]:
         )
     if not len(episodes):
         return Findings()
-    roles, meta = Roles(leaves_of(episodes)), episodes.meta
+    findings: list[Finding] = []
+    meta, digests = episodes.meta, np.full(len(episodes), None)
+    with progress_bar(None, "Checking", len(meta), " episodes") as advance:
+        for robot in robots_of(episodes):
+            own = [meta[number] for number in robot.numbers.tolist()]
+            found, digests[robot.numbers] = _check_alike(Roles(robot.leaves), own, advance)
+            findings += (
+                dataclasses.replace(f, message=printable(robot.label) + f.message)
+                if f.episode is None
+                else f
+                for f in found
+            )
+    findings += _duplicates(meta, digests.tolist())
+    findings += about_notices(episodes.info.get("notices", ()), meta)
+    return Findings(findings, meta)
+
+
+def _check_alike(
+    roles: Roles, meta: Metas, advance: Advance
+) -> tuple[list[Finding], list[bytes | None]]:
+    """The findings among one robot's episodes, and each episode's digest."""
+    lengths = np.array([entry["length"] for entry in meta], np.int64)
+    steps = int(lengths.sum())
     usual = {}
     for path in (*roles.state, *roles.actions):
         with np.errstate(all="ignore"):
-            if (motion := usual_motion(roles.leaves[path], episodes.lengths)) is not None:
+            if (motion := usual_motion(roles.leaves[path], lengths)) is not None:
                 usual[path] = motion
 
     shares = {
-        path: _sampled_steps(column) / episodes.num_steps
+        path: _sampled_steps(column) / steps
         for path in (*roles.actions, *roles.state)
         if (column := roles.leaves[path].column).dtype.kind == "f"
     }
@@ -85,19 +110,15 @@ def check(episodes: Episodes) -> list[Finding]:
 
     # Without large leaves the work is mostly Python, and threads would queue for the GIL.
     has_large = any(leaf.column.is_large for leaf in roles.leaves.values())
-    with (
-        progress_bar(None, "Checking", len(meta), " episodes") as advance,
-        contextlib.nullcontext() if has_large else thread_budget(1),
-    ):
+    with contextlib.nullcontext() if has_large else thread_budget(1):
         for_each(inspect, range(len(meta)))
 
     findings = [found for part in by_episode for found in part]
-    findings += [*_duplicates(meta, digests), *about_metadata(meta), *_unchecked(roles)]
-    findings += about_notices(episodes.info.get("notices", ()), meta)
+    findings += [*about_metadata(meta), *_unchecked(roles)]
     findings += _near_constant_dimensions(roles, ranges)
-    if len(episodes) >= _FEWEST_EPISODES and episodes.num_steps >= _FEWEST_STEPS:
+    if len(meta) >= _FEWEST_EPISODES and steps >= _FEWEST_STEPS:
         findings += _constant_dimensions(roles, ranges)
-    return Findings(findings, meta)
+    return findings, digests
 
 
 class _Ranges:

@@ -105,6 +105,7 @@ def passing_over_damage() -> Iterator[None]:
 
 def rows_held(leaf: Leaf, number: int, length: int) -> int:
     """The episode's steps, and its terminal observation unless `trim` has cut the end off."""
-    if leaf.has_terminal and leaf.final is not None:
+    has_terminal = leaf.has_terminal if leaf.some_terminals is None else leaf.some_terminals[number]
+    if has_terminal and leaf.final is not None:
         return length + int(leaf.final[number] == leaf.starts[number] + length)
     return length
