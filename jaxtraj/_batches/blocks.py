@@ -19,6 +19,7 @@ import numpy as np
 
 from jaxtraj._base.paths import Tree
 from jaxtraj._batches.damage import Damage
+from jaxtraj._batches.pool import Pool
 from jaxtraj._batches.stream import Stream
 from jaxtraj._devices.placement import Placement
 from jaxtraj._devices.transfer import put_batch, put_stacked
@@ -53,9 +54,13 @@ class BlockReader:
     Args:
         stream: What the batches hold.
         is_cancelled: Asked between batches. Once it says yes, blocks may come out short.
+        pool: Fetches the episodes of a stream that needs it. Blocks are then single batches.
     """
 
-    def __init__(self, stream: Stream, is_cancelled: Callable[[], bool]) -> None:
+    def __init__(
+        self, stream: Stream, is_cancelled: Callable[[], bool], pool: Pool | None = None
+    ) -> None:
+        self._pool = pool
         self._stream = stream
         self._is_cancelled = is_cancelled
         self._buffers = Buffers()
@@ -73,7 +78,8 @@ class BlockReader:
         """
         stream, began = self._stream, time.perf_counter()
         try:
-            stack, rows, damage = stream.gather(numbers, self._buffers.empty)
+            with self._pool.holding(numbers[0]) if self._pool else contextlib.nullcontext():
+                stack, rows, damage = stream.gather(numbers, self._buffers.empty)
             block = Block(_unstack(stack), damage=damage)
         except Exception as error:
             return self._read_singly(numbers) if len(numbers) > 1 else Block(error=error)

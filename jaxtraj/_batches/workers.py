@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 
 _IDLE_SECONDS = 2.0
 _EXIT_SECONDS = 1.0
-_WAIT_SECONDS = 0.2
+WAIT_SECONDS = 0.2
 
 _Result = TypeVar("_Result")
 _all_workers: "weakref.WeakSet[Workers]" = weakref.WeakSet()
@@ -63,7 +63,7 @@ class Workers:
     def wait_for(self, job: Job[_Result]) -> _Result | None:
         """The job's result; `None` after `stop`, when the job may be dropped or cut short."""
         # In steps, also because Ctrl-C cannot end an endless wait on Windows.
-        while not (self.stopped or job.done.wait(_WAIT_SECONDS)):
+        while not (self.stopped or job.done.wait(WAIT_SECONDS)):
             pass
         return None if self.stopped else job.result
 

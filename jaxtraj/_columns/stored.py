@@ -11,6 +11,7 @@ from jaxtraj._base.memory import format_bytes
 from jaxtraj._base.segments import equal_runs, starts_of
 from jaxtraj._base.storable import Storable
 from jaxtraj._io.files import File
+from jaxtraj._io.held import Span
 
 # An array may declare this much, or `MAX_EXPANSION` times the bytes that the file holds for it.
 MAX_UNBACKED_BYTES = 256 << 20
@@ -67,6 +68,10 @@ class StoredArray(Storable):
         """Set where the rows need no decoding, so that batches are read straight from the file."""
         return None
 
+    def byte_spans(self, start: int, stop: int) -> Sequence[Span]:
+        """What reading one episode's rows would read, for an array that can be fetched ahead."""
+        return ()
+
     def prepare(self) -> None:
         """Does now, rather than in the first batches, any indexing that `read` would need."""
 
@@ -104,6 +109,9 @@ class WrappedArray(StoredArray):
 
     def __init__(self, inner: StoredArray, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self.shape, self.dtype, self.files, self.inner = shape, dtype, inner.files, inner
+
+    def byte_spans(self, start: int, stop: int) -> Sequence[Span]:
+        return self.inner.byte_spans(start, stop)
 
     def prepare(self) -> None:
         self.inner.prepare()
@@ -147,6 +155,9 @@ class SlicedArray(StoredArray):
 
     def read_to(self, rows: np.ndarray, out: np.ndarray, targets: list[int]) -> WorkLeft | None:
         return self._array.read_to(rows + self._start, out, targets)
+
+    def byte_spans(self, start: int, stop: int) -> Sequence[Span]:
+        return self._array.byte_spans(start + self._start, stop + self._start)
 
     def prepare(self) -> None:
         self._array.prepare()

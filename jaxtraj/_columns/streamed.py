@@ -63,8 +63,11 @@ class StreamedColumn(Column):
         self._parts: dict[int, StoredArray] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arrays = list(self.arrays)
-        return StreamedColumn, (arrays, self.spans, self.dtype, self.key, self.owners, self.variant)
+        return type(self), self._arguments(list(self.arrays), self.spans, self.owners)
+
+    def _arguments(self, arrays: Any, spans: np.ndarray, owners: Any) -> tuple[Any, ...]:
+        """For a column like this one, of these episodes."""
+        return arrays, spans, self.dtype, self.key, owners, self.variant
 
     @property
     def is_streamed(self) -> bool:
@@ -109,7 +112,7 @@ class StreamedColumn(Column):
         used, spans[0] = np.unique(spans[0], return_inverse=True)
         arrays = [self.arrays[number] for number in used.tolist()]
         owners = [self.owners[episode] for episode in episodes.tolist()]
-        column = StreamedColumn(arrays, spans, self.dtype, self.key, owners, self.variant)
+        column = type(self)(*self._arguments(arrays, spans, owners))
         return column, Ranges.covering(self.starts[episodes], self.starts[episodes] + spans[2])
 
     def pieces(self, nbytes: int) -> Iterator[tuple[int, int]]:

@@ -8,6 +8,7 @@ import mmap
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -17,9 +18,12 @@ _OWN_PAGES_BYTES = 1 << 16
 
 
 class Span(NamedTuple):
+    """Bytes of a file. If they have a checksum, `receive` is shown them and says if it is right."""
+
     file: "File"
     start: int
     stop: int
+    receive: Callable[[memoryview], bool] | None = None
 
     @property
     def nbytes(self) -> int:
@@ -48,9 +52,13 @@ class Held:
 
 def hold(span: Span) -> Held:
     """Fetches the span in one read, unless it lies in one that is held already."""
-    if (held := _holder(*span)) is not None:
+    if (held := _holder(span.file, span.start, span.stop)) is not None:
         return held
-    span.file.read_ranges([data := _allocate(span.nbytes)], [span.start])
+    data = _allocate(span.nbytes)
+    for _ in range(2):  # What is wrong twice is damage, which reading it will report.
+        span.file.read_ranges([data], [span.start])
+        if span.receive is None or span.receive(data):
+            break
     return Held(span, data)
 
 

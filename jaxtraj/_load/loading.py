@@ -10,6 +10,7 @@ from jaxtraj._base.memory import collection_paused, format_bytes, require_memory
 from jaxtraj._base.progress import Advance, progress_bar
 from jaxtraj._columns.cached import entry_of, onto_disk, raise_known_damage
 from jaxtraj._columns.column import Column
+from jaxtraj._columns.fetched import FetchedColumn, Streaming
 from jaxtraj._columns.fill import UnreadableEpisodes, into_memory, prepare_streaming
 from jaxtraj._columns.streamed import StreamedColumn
 from jaxtraj._episodes.episodes import (
@@ -26,6 +27,7 @@ from jaxtraj._io.evidence import Outdated
 from jaxtraj._io.files import File
 from jaxtraj._io.index_file import DamagedIndex, IndexFile, open_index
 from jaxtraj._io.journal import Journal
+from jaxtraj._io.urls import is_url
 from jaxtraj._load.assemble import assemble
 from jaxtraj._load.catalog import Catalog
 from jaxtraj._load.index.index import IndexColumn, Seen, read_index, write_index
@@ -97,6 +99,7 @@ class Loading:
             self._catalog = Catalog(self._request, self._problems, journal)
             self.episodes = assemble(self._catalog, self._request, self._problems)
         self._note_findings()
+        self._fetch_by_episode()
 
     def _open_index(self, path: str) -> bool:
         if (file := open_index(path)) is None:
@@ -141,10 +144,18 @@ class Loading:
             if (room := room - column.nbytes) >= 0:
                 loaded[column] = column.in_memory()
         self.episodes = with_storage(episodes, loaded, "none")
+        self._fetch_by_episode()
         self._problems.skipped = list(episodes.info["skipped"])
         self._is_checked = True
         for message in said if files is None else ():
             warn(message)
+
+    def _fetch_by_episode(self) -> None:
+        request = self._request
+        if request.stream:
+            streaming = Streaming(any(map(is_url, request.paths)), request.max_memory)
+            fetched = {c: FetchedColumn.of(c, streaming) for c in self._columns(StreamedColumn)}
+            self.episodes = with_storage(self.episodes, fetched, "none")
 
     def _verify(self) -> None:
         if self._catalog is not None and not self._request.stream:

@@ -52,12 +52,12 @@ class PoolOrder:
     in it, by a fixed cycle. A *lane* is one group's part of one slot, and has one episode open.
 
     Attributes:
-        lanes: For each position of the cycle, its lane.
+        lanes: How many there are.
     """
 
     def __init__(self, grouping: Grouping, pool: int, seed: int, shuffle: bool) -> None:
         self.fingerprint = digest(grouping.fingerprint, pool)
-        self._grouping, self._shuffle = grouping, shuffle
+        self.grouping, self._shuffle = grouping, shuffle
         self._key = stream_key(seed, "pool")
         self._first_records = starts_of(grouping.counts)
         self._owners = owners = _cycle(grouping.turns, pool)
@@ -72,17 +72,18 @@ class PoolOrder:
         )
         self._lane_counts = np.minimum(np.bincount(cells // pool, minlength=groups), grouping.sizes)
         self._first_lanes = starts_of(self._lane_counts)
-        self.lanes = self._first_lanes[owners] + self._ranks
-        self._lane_turns_a_cycle = np.bincount(self.lanes)
-        self._lane_turns = _earlier_equals(self.lanes)
-        self._turns_by_lane = np.sort(self.lanes * cycle + self._turns)
+        self._lanes = self._first_lanes[owners] + self._ranks
+        self._lane_turns_a_cycle = np.bincount(self._lanes)
+        self.lanes = len(self._lane_turns_a_cycle)
+        self._lane_turns = _earlier_equals(self._lanes)
+        self._turns_by_lane = np.sort(self._lanes * cycle + self._turns)
         self._latest: tuple[bytes, _Tapes] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_latest": None}
 
     def at(self, start: int, stop: int) -> np.ndarray:
-        sizes = self._grouping.sizes
+        sizes = self.grouping.sizes
         cycles, here = np.divmod(np.arange(start, stop), len(self._owners))
         owners = self._owners[here]
         epochs = (cycles * self._turns_a_cycle[owners] + self._turns[here]) // sizes[owners]
@@ -92,12 +93,12 @@ class PoolOrder:
         )
         tapes = self._tapes(owners[firsts], epochs[firsts])
 
-        places = cycles * self._lane_turns_a_cycle[self.lanes[here]] + self._lane_turns[here]
+        places = cycles * self._lane_turns_a_cycle[self._lanes[here]] + self._lane_turns[here]
         places += tapes.shifts[tapes.first_lanes[which] + self._ranks[here]]
         on_tape = tapes.starts.searchsorted(places, side="right") - 1
         episodes, within = tapes.episodes[on_tape], places - tapes.starts[on_tape]
         if self._shuffle:
-            grid, keys = Grid.of(self._grouping.counts[episodes]), tapes.keys[on_tape]
+            grid, keys = Grid.of(self.grouping.counts[episodes]), tapes.keys[on_tape]
             for number in range(_PASSES):
                 within = permute(within, grid, halves(mix(keys, number)))
         return self._first_records[episodes] + within
@@ -111,7 +112,7 @@ class PoolOrder:
         return latest[1]
 
     def _lay_out(self, groups: np.ndarray, epochs: np.ndarray) -> tuple[np.ndarray, ...]:
-        counts, by_group, members = self._grouping[:3]
+        counts, by_group, members = self.grouping[:3]
         episodes = by_group[expand(starts_of(members)[groups], members[groups])]
         tape_of = np.repeat(np.arange(len(groups)), members[groups])
         keys = mix(mix(self._key, epochs)[tape_of], episodes)
@@ -123,7 +124,7 @@ class PoolOrder:
     def _cut(self, groups: np.ndarray, epochs: np.ndarray) -> tuple[np.ndarray, ...]:
         counts = self._lane_counts[groups]
         lanes, owners = expand(self._first_lanes[groups], counts), np.repeat(groups, counts)
-        sizes = self._grouping.sizes[owners]
+        sizes = self.grouping.sizes[owners]
         begins = np.repeat(epochs, counts) * sizes
         before, after = (self._turns_of(lanes, owners, edge) for edge in (begins, begins + sizes))
         return starts_of(counts), starts_of(after - before) - before

@@ -9,9 +9,10 @@ import numpy as np
 
 from jaxtraj._base.arguments import seed_number, whole_number
 from jaxtraj._base.digest import digest
+from jaxtraj._sampling.footprint import Footprint
 from jaxtraj._sampling.orders import Grouping, MixedOrder, PlainOrder
 from jaxtraj._sampling.pool_order import PoolOrder, pool_size
-from jaxtraj._sampling.source import require_source
+from jaxtraj._sampling.source import Source, require_source
 
 if TYPE_CHECKING:
     import grain
@@ -70,6 +71,8 @@ class Sampler:
             self._length = min(self._length, self._size * self._num_epochs)
         self._pool = None if pool is None else pool_size(pool)
         self._order = self._make_order(source, weights)
+        if self._shuffle and pool is None and isinstance(source, Source):
+            Footprint(source).require_local()
         # The last two chunks: threads that read ahead straddle a boundary now and then.
         self._recent: tuple[tuple[int, np.ndarray], ...] = ()
 

@@ -19,6 +19,7 @@ from jaxtraj._containers.tfrecord.framing import PIECE_BYTES
 from jaxtraj._containers.tfrecord.records import Record
 from jaxtraj._containers.tfrecord.wire import FLOATS, STRINGS, Wire, string_in
 from jaxtraj._io.files import File
+from jaxtraj._io.held import Span
 
 
 def list_array(
@@ -41,6 +42,9 @@ class _List(StoredArray):
 
     def arguments(self) -> tuple[Any, ...]:
         return self._record, self._feature, self.files, self._is_checked
+
+    def byte_spans(self, start: int, stop: int) -> Sequence[Span]:
+        return [self._record.byte_span()]  # One checksum covers all its lists.
 
     def _verify(self) -> None:
         if self._is_checked:

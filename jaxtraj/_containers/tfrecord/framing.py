@@ -14,8 +14,8 @@ PIECE_BYTES = 256 << 10  # It is still in the processor's cache when its checksu
 
 # A record is its length, a checksum of that, its data and a checksum of that.
 _HEADER = struct.Struct("<QI")
-_CHECKSUM_BYTES = 4
-_FRAMING_BYTES = _HEADER.size + _CHECKSUM_BYTES
+CHECKSUM_BYTES = 4
+_FRAMING_BYTES = _HEADER.size + CHECKSUM_BYTES
 _REMEDY = "Download this shard again, or leave out what is lost with on_error='skip'."
 
 
@@ -103,13 +103,19 @@ class ChecksumPass:
     def finish(self) -> None:
         """Reads the rest. Raises unless all of it has the stored checksum."""
         self._advance(self._size)
-        stored = read_bytes(self._handle, self._start + self._size, _CHECKSUM_BYTES)
+        stored = read_bytes(self._handle, self._start + self._size, CHECKSUM_BYTES)
         if _masked(self._crc) != int.from_bytes(stored, "little"):
             raise FormatError(f"its data fails the checksum. {_REMEDY}")
 
     def _advance(self, offset: int) -> None:
         while self._done < offset:
             self.fetch(self._done, min(PIECE_BYTES, offset - self._done))
+
+
+def is_intact(data: memoryview) -> bool:
+    """Whether a record's data have the checksum that follows them."""
+    stored = int.from_bytes(data[-CHECKSUM_BYTES:], "little")
+    return _masked(_crc32c(np.frombuffer(data[:-CHECKSUM_BYTES], np.uint8))) == stored
 
 
 def read_bytes(handle: Handle, offset: int, count: int) -> memoryview:

@@ -19,9 +19,17 @@ from jaxtraj._base.errors import FormatError
 from jaxtraj._base.recent import RECENT
 from jaxtraj._base.storable import Storable
 from jaxtraj._containers.tfrecord.features import Feature, Features
-from jaxtraj._containers.tfrecord.framing import PIECE_BYTES, ChecksumPass, RecordFile, read_bytes
+from jaxtraj._containers.tfrecord.framing import (
+    CHECKSUM_BYTES,
+    PIECE_BYTES,
+    ChecksumPass,
+    RecordFile,
+    is_intact,
+    read_bytes,
+)
 from jaxtraj._containers.tfrecord.wire import FIELD_HEAD_BYTES, STRINGS, Wire
 from jaxtraj._io.files import File, Handle
+from jaxtraj._io.held import Span, hold
 
 # Of a list: its kind (0 if absent), start and stop, and the start of its numbers if they are
 # packed in one run (else 0).
@@ -74,6 +82,10 @@ class Record(Storable):
         index = np.frombuffer(data[end:], "<u4") if len(data) > end else None
         return cls(file, features, position, spans, index is not None, index)
 
+    def byte_span(self) -> Span:
+        """Its data and their checksum."""
+        return Span(self.file, self.start, self.start + self.size + CHECKSUM_BYTES, self._receive)
+
     def span(self, feature: Feature) -> tuple[int, ...]:
         return _SPAN.unpack_from(self._spans, _SPAN.size * feature.number)
 
@@ -111,8 +123,23 @@ class Record(Storable):
         with self.file.open() as handle, OpenRecord(self, handle) as opened:
             yield opened
 
+    @contextlib.contextmanager
+    def fetched(self) -> Iterator[None]:
+        """For a pass over all of it, which would cost a remote file a request for each piece."""
+        held = hold(self.byte_span()) if self.file.is_remote else None
+        yield
+        del held
+
+    def _receive(self, data: memoryview) -> bool:
+        """Each time that it is fetched, it is verified anew."""
+        self.is_verified = is_right = is_intact(data)
+        if not is_right:
+            self.index = None
+            RECENT.pop(self)
+        return is_right
+
     def _scan(self) -> tuple[np.ndarray, int]:
-        with self.file.open() as handle:
+        with self.fetched(), self.file.open() as handle:
             try:
                 if self.is_verified:  # The index was dropped, and the strings' heads are enough.
                     index = self._make_index(_wire(self, handle, FIELD_HEAD_BYTES))
@@ -168,7 +195,8 @@ class OpenRecord:
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if isinstance(error, FormatError) and not self.record.is_verified:
             try:
-                ChecksumPass(self._handle, self.record.start, self.record.size).finish()
+                with self.record.fetched():
+                    ChecksumPass(self._handle, self.record.start, self.record.size).finish()
             except FormatError as damage:
                 error = damage
         if isinstance(error, FormatError):
@@ -215,9 +243,11 @@ class OpenRecord:
 
 
 @contextlib.contextmanager
-def open_record(records: RecordFile, number: int, features: Features) -> Iterator[OpenRecord]:
+def open_record(
+    records: RecordFile, number: int, features: Features, through: Handle | None = None
+) -> Iterator[OpenRecord]:
     """Finds a record and its declared lists, without reading their values."""
-    with records.file.open() as handle:
+    with through or records.file.open() as handle:
         record = Record(records.file, features, (number, *records.locate(handle, number), 0), b"")
         with OpenRecord(record, handle) as opened:
             wire, spans = opened.wire, bytearray(_SPAN.size * len(features.members))

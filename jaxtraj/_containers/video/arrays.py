@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxtraj._base.errors import FormatError
+from jaxtraj._base.recent import RECENT
 from jaxtraj._base.storable import Storable
 from jaxtraj._columns.stored import StoredArray
 from jaxtraj._containers.video.decoder import lend_decoder, new_context
 from jaxtraj._containers.video.index import VideoIndex, as_array
 from jaxtraj._containers.video.mp4_index import pyav, read_index
 from jaxtraj._io.files import File
+from jaxtraj._io.held import Span
 
 DEPTH_FORMAT = "gray12le"
 _UINT8 = np.dtype(np.uint8)
@@ -46,6 +48,13 @@ class VideoFile(Storable):
         if self._index is None:  # Two threads may both make it, which does no harm.
             self._index = read_index(self.file)
         return self._index
+
+    def index_once(self) -> VideoIndex:
+        """`index`, for many threads that would each fetch the header over the network."""
+        if self._index is None:
+            RECENT.get(self, lambda: (self.index, 0))
+            RECENT.pop(self)
+        return self.index
 
 
 class Clip(NamedTuple):
@@ -89,6 +98,17 @@ class VideoArray(StoredArray):
 
     def arguments(self) -> tuple[Any, ...]:
         return self.shape, self.files, self.video, tuple(self.clip), self._depths
+
+    def byte_spans(self, start: int, stop: int) -> Sequence[Span]:
+        file = self.video.file
+        if self.clip.end is None:  # A file of its own, which brings its header along.
+            return [Span(file, 0, file.size)]
+        index, frames = self.video.index_once(), self.frame_numbers()
+        packets = _packets_of(index, int(frames[start]), int(frames[stop - 1]) + 1)
+        # A frame that the decoder holds back comes out with the packets after it.
+        packets = slice(packets.start, packets.stop + index.reordering)
+        begin, end = int(index.offsets[packets].min()), int(index.ends[packets].max())
+        return [Span(file, max(0, begin), min(end, file.size))]
 
     def prepare(self) -> None:
         self.frame_numbers()
@@ -178,7 +198,7 @@ class VideoArray(StoredArray):
             raise FormatError(
                 f"{file.path} has no key frame before frame {first}. Encode it again. {_LEAVE_OUT}"
             )
-        packets = slice(index.start_of(first), as_array(index.packet_of[first:stop]).max() + 1)
+        packets = _packets_of(index, first, stop)
         needed = index.ends[packets].max()
         if needed > file.size or not 0 <= index.offsets[packets].min() <= needed:
             raise FormatError(
@@ -222,6 +242,11 @@ def frames_between(index: VideoIndex, begin: float, end: float | None, fps: floa
         return bisect.bisect_left(index.times, math.ceil(min(max(ticks, 0), 2**62)))
 
     return range(frame_at(begin), len(index.times) if end is None else frame_at(end))
+
+
+def _packets_of(index: VideoIndex, first: int, stop: int) -> slice:
+    """Those from which a stretch of frames is decoded."""
+    return slice(index.start_of(first), as_array(index.packet_of[first:stop]).max() + 1)
 
 
 def _starts_of(index: VideoIndex, frames: np.ndarray) -> np.ndarray:

@@ -1,33 +1,41 @@
 """Recognising an RLDS dataset, listing its episodes and handing over their arrays."""
 
 import contextlib
+import functools
 import itertools
 import re
-from collections.abc import Collection, Sequence
+import sys
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from jaxtraj._base.errors import FormatError, SelectionError, Unsupported, listing, require, warn
 from jaxtraj._base.loose_values import as_bool, as_int
 from jaxtraj._base.paths import Wants
 from jaxtraj._base.progress import progress_bar
+from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.encoded import DeclaredFrames, UnsizedFrames
 from jaxtraj._columns.image_codec import image_layout, require_decoders
-from jaxtraj._columns.stored import Arrays, StoredArray, Unreadable
+from jaxtraj._columns.stored import Arrays, LoadedArray, StoredArray, Unreadable
 from jaxtraj._containers.tfrecord.arrays import StringList, list_array
 from jaxtraj._containers.tfrecord.features import Feature
 from jaxtraj._containers.tfrecord.records import Record
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader, ReadOptions
+from jaxtraj._formats.rlds.ahead import ShardsAhead
 from jaxtraj._formats.rlds.scan import Outline, SplitScan
 from jaxtraj._formats.rlds.schema import FEATURES_FILE, Schema
 from jaxtraj._formats.rlds.splits import SHARD_NAME, chosen_episodes, list_splits
 from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
 from jaxtraj._io.metadata import read_json
+from jaxtraj._io.read_ahead import ReadAhead
 
 _INFO_FILE = "dataset_info.json"
 _VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
 # An image's header, unless it has a thumbnail or a colour profile.
 _IMAGE_HEAD_BYTES = 1000
+_interned = np.frompyfunc(sys.intern, 1, 1)
 
 
 class RLDSReader(Reader):
@@ -40,10 +48,15 @@ class RLDSReader(Reader):
         self._entries: list[Entry] = []
         self._files: dict[File, tuple[File, ...]] = {}
         self._has_verified = self._has_decoders = False
+        self._ahead: ShardsAhead | None = None
 
     @classmethod
     def recognises(cls, probe: Probe) -> bool:
         return probe.is_folder and (_is_version(probe.location) or bool(_versions(probe.location)))
+
+    @classmethod
+    def look_for(cls, folder: Location) -> None:
+        folder.look_up([_INFO_FILE, FEATURES_FILE])
 
     def listing(self) -> Listing:
         require("google_crc32c", "rlds", "Reading RLDS")
@@ -68,18 +81,19 @@ class RLDSReader(Reader):
             ]
         return Listing(self._entries, about | {"splits": [split.name for split in splits]})
 
+    def expect(self, entries: Sequence[Entry], wants: Wants, limit: int | None) -> None:
+        if self.location.is_remote:
+            for scan in self._scans:
+                scan.open()
+            remote = [e for e in entries if e.where[0].split.shards[e.where[1]].is_remote]
+            self._ahead = ShardsAhead(remote, functools.partial(self._describe, wants), limit)
+
     def contents(self, entry: Entry, wants: Wants) -> Contents:
+        ready = self._ahead.arrays(entry) if self._ahead else {}
         outline = _outline(entry)
-        record = outline.record
-        arrays: Arrays = {}
-        for path, feature in self._schema.steps.items():
-            if not wants(path):
-                continue
-            if isinstance(feature, str):
-                arrays[path] = Unsupported(feature)
-            elif record.has(feature):
-                arrays[path] = record.mismatch(feature, record.rows) or self._array(record, feature)
-        return Contents(record.rows, arrays, _meta(outline) | entry.meta, _step_tasks(outline))
+        arrays = self._arrays(outline.record, wants, ready)
+        meta = _meta(outline) | entry.meta
+        return Contents(outline.record.rows, arrays, meta, _step_tasks(outline))
 
     def in_split(self, name: str, listed: Listing) -> Sequence[Entry]:
         lengths = {s.split.name: [shard.count for shard in s.split.shards] for s in self._scans}
@@ -95,6 +109,9 @@ class RLDSReader(Reader):
         self._has_verified = True
 
     def close(self) -> None:
+        if self._ahead:
+            self._ahead.stop()
+            self._ahead = None
         if self._has_verified and self.options.cache == "disk":
             for scan in self._scans:
                 scan.keep()
@@ -102,12 +119,51 @@ class RLDSReader(Reader):
     def find_tasks(self) -> Sequence[str]:
         total = len(self._entries) if self._schema.instructions else 0
         texts: dict[str, None] = {}
-        with progress_bar(self.options.progress, "Listing tasks", total, " episodes") as advance:
-            for entry in self._entries[:total]:
+        entries = self._entries[:total]
+        self.expect([e for e in entries if not e.where[0].knows(*e.where[1:])], _nothing, None)
+        with (
+            contextlib.closing(self),
+            progress_bar(self.options.progress, "Listing tasks", total, " episodes") as advance,
+        ):
+            for entry in entries:
                 with contextlib.suppress(FormatError):  # It is reported if it is chosen.
+                    if self._ahead:
+                        self._ahead.arrays(entry)
                     texts |= {text: None for _, text in _outline(entry).tasks}
                 advance(1)
         return list(texts)
+
+    def _describe(self, wants: Wants, entries: list[Entry]) -> Iterator[Arrays | FormatError]:
+        """Of one remote shard. Stepping through a record fetches its small lists along the way,
+        so a stream takes their values now, rather than by a request for each later.
+        """
+        scan, shard, _ = entries[0].where
+        handle = ReadAhead(scan.split.shards[shard].require_records().file)
+        keeps_values = self.options.stream and not self.options.trusts_lists
+        for entry in entries:
+            try:
+                record = scan.outline(shard, entry.where[2], handle).record
+            except FormatError as error:
+                yield error
+                continue
+            arrays = self._arrays(record, wants, {})
+            if keeps_values:
+                arrays = {p: _loaded(x, self._schema.steps[p]) for p, x in arrays.items()}
+            handle.drop_before(record.byte_span().stop)
+            yield arrays
+
+    def _arrays(self, record: Record, wants: Wants, ready: Arrays) -> Arrays:
+        arrays: Arrays = {}
+        for path, feature in self._schema.steps.items():
+            if not wants(path):
+                continue
+            if path in ready:
+                arrays[path] = ready[path]
+            elif isinstance(feature, str):
+                arrays[path] = Unsupported(feature)
+            elif record.has(feature):
+                arrays[path] = record.mismatch(feature, record.rows) or self._array(record, feature)
+        return arrays
 
     def _array(self, record: Record, feature: Feature) -> StoredArray | Unreadable:
         files = self._files.setdefault(record.file, (record.file, self._schema.file))
@@ -143,6 +199,24 @@ class RLDSReader(Reader):
 def _outline(entry: Entry) -> Outline:
     scan, shard, number = entry.where
     return scan.outline(shard, number)
+
+
+def _nothing(path: str) -> bool:
+    return False
+
+
+def _loaded(array: StoredArray | Unreadable, feature: Feature | str) -> StoredArray | Unreadable:
+    """A small list's values. Any other stays as it is, and so does one that `load` will refuse."""
+    if not isinstance(array, StoredArray) or isinstance(feature, str):
+        return array
+    if feature.is_large or feature.encoding == "image":
+        return array
+    try:
+        values = array.load()
+    except FormatError:
+        return array
+    # An instruction is repeated for every step.
+    return LoadedArray(_interned(values) if values.dtype == TEXT else values, array.files)
 
 
 def _first_frame_shape(record: Record, feature: Feature) -> tuple[int, ...]:

@@ -20,6 +20,7 @@ from jaxtraj._containers.tfrecord.records import OpenRecord, Record, open_record
 from jaxtraj._formats.rlds.schema import FEATURES_FILE, MAX_META_VALUES, Field, Schema
 from jaxtraj._formats.rlds.splits import Shard, Split
 from jaxtraj._io.cache_folder import CachedData, CacheEntry
+from jaxtraj._io.files import Handle
 from jaxtraj._io.own_files import write_at
 
 # Raise this whenever the same files could give another outline or index than before.
@@ -57,15 +58,24 @@ class SplitScan:
         self._entry: CacheEntry | None = None
         self._kept = 0
 
-    def outline(self, shard: int, number: int) -> Outline:
+    def open(self) -> None:
+        """Takes what the disk cache has. After this, threads may work on different shards."""
         if self._entry is None:
             shards = self.split.shards
             files = [self._schema.file, *(s.records.file for s in shards if s.records)]
             request = [_VERSION, [s.records is not None for s in shards]]
             self._entry = CacheEntry.of(files, f"RLDS scan of {self.split.name}", request)
             self._restore(self._entry.open())
-        if (shard, number) not in self._outlines:
-            self._outlines[shard, number] = self._read(self.split.shards[shard], number)
+
+    def knows(self, shard: int, number: int) -> bool:
+        return (shard, number) in self._outlines
+
+    def outline(self, shard: int, number: int, through: Handle | None = None) -> Outline:
+        """With a handle to read `through`, the record is gone through even if it is known."""
+        self.open()
+        if through or not self.knows(shard, number):
+            outline = self._read(self.split.shards[shard], number, through)
+            self._outlines.setdefault((shard, number), outline)
         return self._outlines[shard, number]
 
     def keep(self) -> None:
@@ -74,9 +84,9 @@ class SplitScan:
             self._entry.replace(self._write)
             self._kept = self._known()
 
-    def _read(self, shard: Shard, number: int) -> Outline:
+    def _read(self, shard: Shard, number: int, through: Handle | None) -> Outline:
         schema = self._schema
-        with open_record(shard.require_records(), number, schema.features) as opened:
+        with open_record(shard.require_records(), number, schema.features, through) as opened:
             outline = _outline(opened, schema)
         # An empty episode is dropped before it is scanned, and a missing key would be blamed.
         record, steps = outline.record, (f for f in schema.steps.values() if isinstance(f, Feature))

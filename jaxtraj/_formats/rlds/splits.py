@@ -8,8 +8,10 @@ from typing import Any
 
 from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
 from jaxtraj._base.loose_values import as_dict, as_int
+from jaxtraj._base.threads import for_each, thread_budget
 from jaxtraj._containers.tfrecord.framing import RecordFile
 from jaxtraj._io.locations import Location, MissingFile
+from jaxtraj._io.remote.store import MAX_IN_FLIGHT
 
 MAX_EPISODES = 5_000_000
 SHARD_NAME = re.compile(
@@ -29,6 +31,10 @@ class Shard:
         self.path = location.path
         self.count = count
         self.records = RecordFile(file) if (file := location.find()) else None
+
+    @property
+    def is_remote(self) -> bool:
+        return self.records is not None and self.records.file.is_remote
 
     def require_records(self) -> RecordFile:
         if self.records is None:
@@ -73,10 +79,9 @@ def list_splits(location: Location, about: dict[str, Any]) -> list[Split]:
             raise _invalid(path, f"the `shardLengths` of {name!r} are not all counts")
         template = str(entry.get("filepathTemplate") or _TEMPLATE)
         values = {"DATASET": str(about.get("name")), "SPLIT": name, "FILEFORMAT": format}
-        shards = [
-            Shard(location.parent / _shard_name(path, template, values, number, len(counts)), count)
-            for number, count in enumerate(counts)
-        ]
+        names = [_shard_name(path, template, values, n, len(counts)) for n in range(len(counts))]
+        location.parent.look_up(names)
+        shards = [Shard(location.parent / shard, count) for shard, count in zip(names, counts)]
         if len({shard.path for shard in shards}) < len(shards):
             raise _invalid(path, f"the template {template!r} gives several shards one name")
         _confirm_counts(path, shards, as_int(entry.get("numBytes")))
@@ -106,10 +111,14 @@ def _unlisted_splits(location: Location) -> list[Split]:
             )
         # A damaged shard counts as one episode, so that it is reported.
         shards = [Shard(folder / member, 1) for member in members]
-        for shard in shards:
-            shard.recount()
+        _recount(shards)
         splits.append(Split(name, shards))
     return splits
+
+
+def _recount(shards: list[Shard]) -> None:
+    with thread_budget(MAX_IN_FLIGHT if any(shard.is_remote for shard in shards) else 1):
+        for_each(Shard.recount, shards)
 
 
 def _confirm_counts(path: str, shards: list[Shard], data_bytes: int | None) -> None:
@@ -118,8 +127,7 @@ def _confirm_counts(path: str, shards: list[Shard], data_bytes: int | None) -> N
     sizes = [shard.records.data_bytes(shard.count) for shard in shards if shard.records]
     if len(sizes) == len(shards) and sum(sizes) == data_bytes:
         return
-    for shard in shards:
-        shard.recount()
+    _recount(shards)
     differing = [
         f"{os.path.basename(shard.path)}: {shard.count}, not {count}"
         for shard, count in zip(shards, listed)
