@@ -2,8 +2,8 @@
 
 import abc
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,15 @@ from jaxtraj._columns.stored import StoredArray, WorkLeft, WrappedArray
 from jaxtraj._io.files import File
 
 SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")
+
+
+class StringPlaces(NamedTuple):
+    """String n is `unwrap` of the file's bytes from `offset + edges[n]` to the next edge."""
+
+    file: File
+    offset: int
+    edges: np.ndarray
+    unwrap: Callable[[memoryview], memoryview]
 
 
 class ByteStrings(StoredArray):
@@ -33,6 +42,10 @@ class ByteStrings(StoredArray):
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         out.reshape(-1)[:] = [bytes(data) for data in self.fetch(rows)]
+
+    def places(self) -> StringPlaces | None:
+        """Set where the strings lie in a file as they are, already found and checked."""
+        return None
 
     def begins_with_image(self) -> bool:
         return bytes(self.fetch(np.arange(1))[0][:8]).startswith(SIGNATURES)
@@ -94,16 +107,16 @@ class EncodedFrames(WrappedArray):
             out = out.reshape(-1, *self.frame_shape)
             targets = [target * per_row + n for target in targets for n in range(per_row)]
 
-        def decode() -> None:
+        def decode_all() -> None:
             for number, (data, target) in enumerate(zip(strings, targets, strict=True)):
                 try:
-                    self._decode(data, out[target])
+                    self.decode(data, out[target])
                 except FormatError as error:
                     raise FormatError(f"at row {rows[number // per_row]}, {error}") from error
 
-        return decode
+        return decode_all
 
-    def _decode(self, data: Any, frame: np.ndarray) -> None:
+    def decode(self, data: Any, frame: np.ndarray) -> None:
         decode_image(data, frame)
 
 
@@ -116,7 +129,7 @@ class DeclaredFrames(EncodedFrames):
 
     __slots__ = ()
 
-    def _decode(self, data: Any, frame: np.ndarray) -> None:
+    def decode(self, data: Any, frame: np.ndarray) -> None:
         pixels = frame.view(np.uint8) if self.dtype.kind == "f" else frame
         try:
             decode_image(data, pixels)
@@ -142,9 +155,9 @@ class UnsizedFrames(DeclaredFrames):
     def resized(self, size: Size) -> StoredArray:
         return _ResizedFrames(self.inner, size.applied_to(self.frame_shape), self.dtype, size.pad)
 
-    def _decode(self, data: Any, frame: np.ndarray) -> None:
+    def decode(self, data: Any, frame: np.ndarray) -> None:
         self._require_size(data)
-        super()._decode(data, frame)
+        super().decode(data, frame)
 
     def _require_size(self, data: Any) -> None:
         if (size := image_layout(data)[0][:2]) != self.frame_shape[:2]:
@@ -169,10 +182,10 @@ class _ResizedFrames(DeclaredFrames):
     def arguments(self) -> tuple[Any, ...]:
         return *super().arguments(), self._pad
 
-    def _decode(self, data: Any, frame: np.ndarray) -> None:
+    def decode(self, data: Any, frame: np.ndarray) -> None:
         height, width, channels = frame.shape
         whole = np.empty((*image_layout(data)[0][:2], channels), self.dtype)
-        super()._decode(data, whole)
+        super().decode(data, whole)
         frame[...] = resize(whole, (height, width, "pad") if self._pad else (height, width))
 
 

@@ -6,6 +6,7 @@ Pillow gives made-up pixels for a cut-off frame that is padded with zeros.
 
 import contextlib
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import deflate
@@ -49,7 +50,7 @@ def image_layout(data: Any) -> _Layout:
 def decode_image(data: Any, out: np.ndarray) -> None:
     """Fills `out`, of shape `(height, width[, channels])`. Bytes after the image are ignored."""
     data = memoryview(data).cast("B")
-    if data[:2] == _JPEG_START and _decodes_as_rgb(data, out):
+    if decode_rgb_jpegs([data], [out]):
         return
     shape, dtype = _layout(data)
     if shape != (out.shape if out.ndim != 2 else (*out.shape, 1)) or dtype != out.dtype:
@@ -71,6 +72,25 @@ def decode_image(data: Any, out: np.ndarray) -> None:
         raise _damaged(error) from error
     if pixels is not out:
         out[...] = pixels
+
+
+def decode_rgb_jpegs(files: Sequence[memoryview], frames: Sequence[np.ndarray]) -> int:
+    """The usual case, in one call for each of `frames`, which are alike. A grey JPEG is spread.
+
+    Returns how many it filled before a file that is anything else, or is damaged.
+    """
+    like = frames[0]
+    is_rgb = like.shape[2:] == (3,) and like.dtype == _UINT8 and like.flags.c_contiguous
+    if not (is_rgb and files[0][:2] == _JPEG_START):
+        return 0
+    decode, shape = require("simplejpeg", "images", _PURPOSE).decode_jpeg, like.shape
+    for count, (data, frame) in enumerate(zip(files, frames)):
+        try:
+            if decode(data, buffer=frame).shape != shape:
+                return count
+        except ValueError:  # Also for a frame that is larger than the buffer.
+            return count
+    return len(frames)
 
 
 def encode_jpeg(frame: np.ndarray, quality: int) -> bytes:
@@ -132,17 +152,6 @@ def _split_png(data: memoryview) -> tuple[memoryview, list[Any], memoryview]:
         else:
             head = end + 4
         at = end + 4
-
-
-def _decodes_as_rgb(data: memoryview, out: np.ndarray) -> bool:
-    """The usual case in one call, as each call hands the GIL over. A grey JPEG is spread."""
-    if out.shape[2:] != (3,) or out.dtype != _UINT8 or not out.flags.c_contiguous:
-        return False
-    try:
-        pixels = require("simplejpeg", "images", _PURPOSE).decode_jpeg(data, buffer=out)
-    except ValueError:  # Also for a frame that is larger than the buffer.
-        return False
-    return bool(pixels.shape == out.shape)
 
 
 def _layout(data: memoryview) -> _Layout:

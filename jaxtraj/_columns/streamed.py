@@ -1,5 +1,6 @@
 """A column that reads its rows from the dataset's files."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from jaxtraj._base.segments import Ranges, adjacent_runs, equal_runs, expand, st
 from jaxtraj._base.threads import for_each
 from jaxtraj._columns.column import Column
 from jaxtraj._columns.dtypes import convert
+from jaxtraj._columns.frame_table import FrameTable
 from jaxtraj._columns.stored import StoredArray, WorkLeft
 from jaxtraj._io.faults import FileChanged
 from jaxtraj._io.files import File, bytes_of
@@ -204,6 +206,9 @@ class StreamedColumn(Column):
         small frames runs slowly, and is better done for all of them beforehand.
         """
         episodes = self.episodes_of(rows)
+        if self._frame_table is not None:
+            with contextlib.suppress(FormatError, FileChanged):  # The long way tells whose it is.
+                return self._frame_table.read(episodes, rows, out, targets)
         local = rows - self.starts[episodes]
         left: dict[int, WorkLeft] = {}
 
@@ -228,6 +233,13 @@ class StreamedColumn(Column):
 
         for_each(fetch, list(equal_runs(episodes)))
         for_each(decode, sorted(left))
+
+    @cached_property
+    def _frame_table(self) -> FrameTable | None:
+        try:
+            return FrameTable.of(map(self.array_of, range(len(self.counts))), self.dtype)
+        except (FormatError, FileChanged):  # It is raised when that episode is read.
+            return None
 
     @cached_property
     def _stretches(self) -> np.ndarray:

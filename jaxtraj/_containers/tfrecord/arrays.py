@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.recent import RECENT
-from jaxtraj._columns.encoded import ByteStrings
+from jaxtraj._columns.encoded import ByteStrings, StringPlaces
 from jaxtraj._columns.stored import Extents, StoredArray
 from jaxtraj._containers.tfrecord.features import Feature
 from jaxtraj._containers.tfrecord.framing import PIECE_BYTES
@@ -107,6 +107,12 @@ class StringList(_Strings, ByteStrings):
     ) -> None:
         super().__init__(record, feature, files, is_checked)
         self.shape, self.dtype = (record.rows, *feature.outer), np.dtype(object)
+
+    def places(self) -> StringPlaces | None:
+        record = self._record
+        if record.index is None or not self._feature.is_large:
+            return None
+        return StringPlaces(record.file, record.start, self._edges(), string_in)
 
 
 class DecodedStrings(_Strings):
