@@ -209,6 +209,11 @@ class Reader(abc.ABC):
     def contents(self, entry: Entry, wants: Wants) -> Contents:
         """Describes one episode. With nothing wanted, it still gives the length and meta."""
 
+    def expect(self, entries: Sequence[Entry], wants: Wants, limit: int | None) -> None:  # noqa: B027
+        """Says what `contents` will be asked until `close`, for a reader that gains by working
+        ahead. With a `limit`, the asking may end after so many of the entries.
+        """
+
     def in_split(self, name: str, listed: Listing) -> Sequence[Entry]:
         """The entries that `split=name` chooses. Raises `SelectionError` if there is none such."""
         if name not in (names := listed.info.get("splits", ())):

@@ -1,8 +1,11 @@
 """One version of a remote file, read by ranges."""
 
 import dataclasses
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
+
+import deflate
 
 from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import FormatError
@@ -14,6 +17,7 @@ from jaxtraj._io.remote.store import MAX_IN_FLIGHT, Store, Stored
 # So many bytes cost less than one more request.
 AHEAD_BYTES = 64 << 10
 _MAX_JOINED_BYTES = 8 << 20
+_NOTING = threading.Lock()
 
 _Task = TypeVar("_Task")
 
@@ -36,9 +40,13 @@ class RemoteFile(File):
 
     A read is one request for exactly its range, and nothing else costs one. Only `stream` reads
     ahead, since a library does not know what a read costs.
+
+    Attributes:
+        fetches: While a journal records: the start and stop of each range that was fetched.
+        fetches_checksum: The `checksum_of` those, in that order.
     """
 
-    __slots__ = ("store", "stored")
+    __slots__ = ("fetches", "fetches_checksum", "store", "stored")
 
     def __init__(self, store: Store, stored: Stored) -> None:
         self.store, self.stored = store, stored
@@ -47,6 +55,8 @@ class RemoteFile(File):
         self.status_time = self._inode = 0
         self.growing = self.is_opaque = False
         self.reads = self._checksum = None
+        self.fetches: list[int] = []
+        self.fetches_checksum = 0
 
     @property
     def is_remote(self) -> bool:
@@ -93,6 +103,10 @@ class RemoteFile(File):
     def fetch(self, buffer: memoryview, offset: int) -> None:
         """Every byte that comes from the store passes through here."""
         self.store.read(self.stored, offset, buffer)
+        if self.reads is not None:
+            with _NOTING:
+                self.fetches += offset, offset + len(buffer)
+                self.fetches_checksum = deflate.crc32(buffer, self.fetches_checksum)
 
     def _open_for_library(self) -> Handle:
         return _ReadingAhead(self)
