@@ -262,6 +262,103 @@ def test_a_record_is_masked_if_the_goal_that_it_drew_does_not_decode(tmp_path_fa
     assert_same(found, sound)
 
 
+def on_host_and_device(source):
+    yield many(source, 300)
+    yield many(pickle.loads(pickle.dumps(source)), 300)
+    data = jaxtraj.DeviceSource(source, jax.devices()[0])
+    yield jax.device_get(data.sample(jax.random.key(0), 300 * len(source)))
+
+
+def mixture():
+    """Episodes 0 and 1 have a terminal observation, 2 and 3 a camera, and 4 a stored `next_obs`."""
+    camera = numbered([4, 1], terminal=False, first=2).derive(
+        "obs/rgb",
+        lambda e, _: np.ones((1, 2, 2, 3), int) * e["action"][:, None, None, None],
+        keys="action",
+    )
+    [tree] = numbered([3], first=4).select(["*", "next_obs"])
+    parts = {"a": numbered([3, 2]), "b": camera, "c": jaxtraj.from_episodes([tree])}
+    return jaxtraj.concat(parts, pad={"obs/pair": 3})
+
+
+def test_in_a_mixture_each_part_keeps_its_last_observation_and_absent_goals_are_zeros():
+    episodes = mixture()[::-1]
+    source = jaxtraj.StepSource(episodes, goals=GOALS)
+    for batch in on_host_and_device(source):
+        assert_all_and_only_later_steps(batch, episodes, lambda number: number not in (2, 3))
+        goal, has_camera = batch["goal"], batch["dataset_id"] == 1
+        np.testing.assert_array_equal(goal["rgb"][:, 1, 1, 2], goal["where"] * has_camera)
+        assert not goal["pair"][:, 2].any()
+        assert_same(batch["present"]["goal"], batch["present"]["obs"])
+        assert batch["present"]["later"]["reward"].all()
+
+
+def test_a_mixtures_marks_have_no_time_axis_in_any_source():
+    episodes = mixture()
+    steps = jaxtraj.StepSource(episodes).take([0, 5])
+    for source, indices in [
+        (jaxtraj.EpisodeSource(episodes), [0, 2]),
+        (jaxtraj.WindowSource(episodes, {"*": range(4)}, pad="zero"), [0, 5]),
+    ]:
+        batch = source.take(indices)
+        assert batch["obs"]["pair"].shape == (2, 4, 3)
+        assert not {"present", "dataset_id"} & set(batch["mask"])
+        assert_same(batch["present"], steps["present"])
+        assert batch["dataset_id"].tolist() == [0, 1]
+        on_device = jaxtraj.DeviceSource(source, jax.devices()[0]).take(range(len(source)))
+        assert_same(
+            on_device, jaxtraj.device_put(source.take(range(len(source))), jax.devices()[0])
+        )
+
+
+def test_an_absent_camera_takes_one_row_on_a_device():
+    frames = jaxtraj.from_steps({"obs": {"rgb": np.ones((3, 64, 64, 3), np.uint8)}}, [3])
+    mixed = jaxtraj.concat([numbered([500]), frames], pad=True)
+    data = jaxtraj.DeviceSource(jaxtraj.StepSource(mixed, goals={"goal": Future("obs")}))
+    assert [len(array) for array in jax.tree.leaves(data) if array.ndim == 4] == [3 + 1]
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_goals_follow_map_and_subsample(terminal):
+    episodes = numbered([7, 6, 1], terminal).map({"obs/pair": np.negative}).subsample(3)
+    ends = {1: [3, 6, 7], 2: [3, 6], 3: [1]} if terminal else {1: [3, 6], 2: [3], 3: []}
+    for batch in on_host_and_device(jaxtraj.StepSource(episodes, goals={"goal": Future("obs")})):
+        here, goal = batch["obs"]["where"], batch["goal"]["where"]
+        found = set(zip(here.tolist(), goal.tolist(), batch["steps_to"]["goal"].tolist()))
+        expected = set()
+        for t in set(here.tolist()):
+            later = [t - t % 1000 + step for step in ends[t // 1000] if step > t % 1000]
+            expected |= {(t, step, k) for k, step in enumerate(later, 1)} or {(t, t, 0)}
+        assert found == expected
+        np.testing.assert_array_equal(batch["goal"]["pair"][:, 0], -goal)
+
+
+def test_a_saved_copy_gives_the_same_goals(tmp_path):
+    episodes = numbered([9, 14]).trim(start=1, end=3)
+    episodes.save(tmp_path / "saved")
+    sources = [jaxtraj.StepSource(e, goals=GOALS) for e in (episodes, load(tmp_path / "saved"))]
+    assert_same(*map(many, sources))
+
+
+def test_a_seed_keeps_its_goals():
+    """These values never change. If this fails, the code is wrong, not the value."""
+    goals = {"goal": Future("obs"), "far": Future("obs", discount=0.99, max_steps=200)}
+    source = jaxtraj.StepSource(numbered([1000, 300]), goals=goals)
+
+    def drawn(batch):
+        return [batch["steps_to"][name].tolist() for name in goals]
+
+    def streamed(**options):
+        return drawn(next(iter(jaxtraj.batches(source, 4, **options))))
+
+    records = [0, 1, 500, 1290]
+    assert drawn(source.take(records)) == [[687, 980, 157, 4], [152, 57, 51, 10]]
+    assert drawn(source.take(records, seed=2**63 + 1)) == [[856, 139, 100, 3], [200, 4, 15, 10]]
+    assert streamed(seed=1) == [[21, 53, 271, 600], [80, 61, 100, 200]]
+    assert streamed(seed=1, start=2**40) == [[188, 293, 337, 138], [88, 66, 27, 115]]
+    assert "fingerprint='da826611dfcc80db3d7289f564d75767'" in repr(source)
+
+
 EPISODES = jaxtraj.from_episodes(random_trees(np.random.default_rng(0), [3]))
 
 

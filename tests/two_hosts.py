@@ -20,7 +20,8 @@ from jaxtraj._batches import blocks, dataset
 def make_source(seed=0, lengths=(40, 13, 50)):
     trees = random_trees(np.random.default_rng(seed), lengths)
     episodes = jaxtraj.from_episodes(trees, meta={"task": list("abb")})
-    return jaxtraj.WindowSource(episodes, {"obs": [-1, 0], "action": range(3)})
+    goals = {"goal": jaxtraj.Future("obs/state"), "soon": jaxtraj.Future("reward", discount=0.5)}
+    return jaxtraj.WindowSource(episodes, {"obs": [-1, 0], "action": range(3)}, goals=goals)
 
 
 def assert_shards(batch, whole):
@@ -122,6 +123,10 @@ def main(port, process, saved_state, damaged_file):
         report[name] = read.pop()
         assert_shards(jaxtraj.device_put(wholes[0], device, local=False), wholes[0])
         assert_shards(jaxtraj.DeviceSource(source, device).take(range(8)), source.take(range(8)))
+
+    sampled = jaxtraj.DeviceSource(source).sample(jax.random.key(0), 8)
+    alone = jaxtraj.DeviceSource(source, jax.local_devices()[0]).sample(jax.random.key(0), 8)
+    assert_shards(sampled, jax.device_get(alone))
 
     own = jax.tree.map(lambda leaf: leaf[8 * process : 8 * process + 8], wholes[0])
     assert_shards(jaxtraj.device_put(own, local=True), wholes[0])

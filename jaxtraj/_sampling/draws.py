@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 _QUANTILE_BITS = 16
-_FARTHEST = 2**30  # Keeps t + distance within int32.
+MAX_OFFSET = 2**30  # Keeps t + offset within int32.
 
 
 def goal_key(name: str, seed: Any) -> Any:
@@ -38,19 +38,19 @@ def random_bits(key: Any, numbers: Any) -> Any:
     return _scramble(bits)
 
 
-def geometric_quantiles(discount: float) -> np.ndarray:
+def quantiles_of(discount: float | None) -> np.ndarray | None:
     """Equally likely distances. A logarithm for each draw would round differently on a device."""
+    if discount is None:
+        return None
     chances = (np.arange(2**_QUANTILE_BITS) + 0.5) / 2**_QUANTILE_BITS
-    return np.minimum(1 + np.log(chances) // np.log(discount), _FARTHEST).astype(np.int32)
+    return np.minimum(1 + np.log(chances) // np.log(discount), MAX_OFFSET).astype(np.int32)
 
 
 def distances(xp: Any, bits: Any, room: Any, max_steps: int | None, quantiles: Any) -> Any:
     """Steps ahead as int32, where `room` steps follow t. Uniform without `quantiles`."""
-    room = room.astype(np.int32)
-    if max_steps is not None:
-        room = xp.minimum(room, min(max_steps, _FARTHEST))
+    room = xp.minimum(room, min(max_steps or MAX_OFFSET, MAX_OFFSET)).astype(np.int32)
     if quantiles is not None:
-        return xp.minimum(quantiles.take(bits >> np.uint32(32 - _QUANTILE_BITS)), room)
+        return xp.minimum(quantiles[bits >> np.uint32(32 - _QUANTILE_BITS)], room)
     return xp.minimum((bits % xp.maximum(room, 1).view(np.uint32)).view(np.int32) + 1, room)
 
 

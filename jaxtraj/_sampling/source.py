@@ -14,14 +14,14 @@ from jaxtraj._base.errors import SelectionError, listing, warn
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import require_memory
 from jaxtraj._base.paths import Tree, nest, root
-from jaxtraj._columns.column import blank
+from jaxtraj._columns.column import Column, blank
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._episodes.values import as_indices
 from jaxtraj._sampling.draws import host_key, random_bits
 from jaxtraj._sampling.goals import Future, find_goal, goal_paths
 from jaxtraj._sampling.records import Records
 from jaxtraj._sampling.single import SingleReader
-from jaxtraj._sampling.windows import AT_T, Window, locate, make_plan
+from jaxtraj._sampling.windows import AT_T, Read, Window, locate, make_plan
 
 if TYPE_CHECKING:
     from jaxtraj._sampling.batched import Batched
@@ -30,7 +30,8 @@ Remainder = Literal["keep", "drop", "pad"]
 Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 # A batch of this size is checked against free memory first.
 _HUGE_BATCH_BYTES = 1 << 30
-_PLANNED = ("_found_goals", "_record_leaves", "_plan", "_tables", "_columns", "_single")
+_FROM_PLAN = ("_single", "_gathers")
+_PLANNED = ("_found_goals", "_record_leaves", "_plan", "_tables", "_columns", *_FROM_PLAN)
 
 
 class Source:
@@ -176,7 +177,8 @@ class Source:
         """The same records and masks, for which only these leaves are read."""
         part = copy.copy(self)
         reads = tuple(read for read in self._plan.reads if read.path in paths)
-        vars(part).pop("_single", None)
+        for name in _FROM_PLAN:
+            vars(part).pop(name, None)
         part._plan = dataclasses.replace(self._plan, reads=reads)
         part._record_bytes = sum(
             self._columns[read.column].row_bytes * len(self._windows.get(read.path, AT_T).steps)
@@ -193,7 +195,7 @@ class Source:
         rows = [array.ravel() for array in rows]
 
         arrays = {}
-        for column, reads in self._gathers():
+        for column, reads in self._gathers:
             wanted = [rows[read.address] for read in reads]
             joined = wanted[0] if len(wanted) == 1 else np.concatenate(wanted)
             out = allocate((len(joined), *column.shape), column.dtype)
@@ -214,15 +216,14 @@ class Source:
             }
         return batch
 
-    def _gathers(self) -> Iterator[tuple[Any, list[Any]]]:
+    @cached_property
+    def _gathers(self) -> list[tuple[Column, list[Read]]]:
         """The reads to make together: `obs` and `next_obs` should decode a chunk only once."""
-        together: dict[int, list[Any]] = {}
+        together: dict[int | str, list[Read]] = {}
         for read in self._plan.reads:
-            if self._columns[read.column].is_streamed:
-                together.setdefault(read.column, []).append(read)
-            else:
-                yield self._columns[read.column], [read]
-        yield from ((self._columns[number], reads) for number, reads in together.items())
+            is_shared = self._columns[read.column].is_streamed
+            together.setdefault(read.column if is_shared else read.path, []).append(read)
+        return [(self._columns[reads[0].column], reads) for reads in together.values()]
 
     @property
     def _is_streamed(self) -> bool:

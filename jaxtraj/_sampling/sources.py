@@ -9,12 +9,11 @@ from jaxtraj._base.arguments import one_of, whole_number
 from jaxtraj._base.errors import SelectionError, listing, place
 from jaxtraj._base.paths import most_specific, no_match, root
 from jaxtraj._episodes.episodes import Episodes, leaves_of
+from jaxtraj._sampling.draws import MAX_OFFSET
 from jaxtraj._sampling.goals import Future, checked_goals
 from jaxtraj._sampling.records import Records
 from jaxtraj._sampling.source import Source
 from jaxtraj._sampling.windows import Window
-
-_MAX_OFFSET = 2**30  # Keeps t + offset within int32 on a device.
 
 WindowPad = Literal["edge", "zero", "drop"]
 EpisodePad = Literal["zero", "edge"]
@@ -168,7 +167,7 @@ def _offsets(key: str, steps: Any) -> tuple[int, ...] | int:
     if isinstance(steps, set | frozenset):
         raise TypeError(f"`{name}` is a set, which has no order. Use a list or a range.")
     offsets = tuple(whole_number(name, step) for step in ([steps] if single else steps))
-    if not offsets or max(map(abs, offsets)) > _MAX_OFFSET:
+    if not offsets or max(map(abs, offsets)) > MAX_OFFSET:
         raise ValueError(f"`{name}` must have at least one step, each within 2**30 of t.")
     return offsets[0] if single else offsets
 

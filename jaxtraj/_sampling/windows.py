@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxtraj._columns.column import Column
 from jaxtraj._episodes.leaf import Leaf
-from jaxtraj._sampling.draws import distances, geometric_quantiles
+from jaxtraj._sampling.draws import MAX_OFFSET, distances, quantiles_of
 from jaxtraj._sampling.goals import Goal
 
 
@@ -91,13 +91,14 @@ def make_plan(
     masked = tuple((key, _number(offsets, window.offsets)) for key, window in masks.items())
     limits = tuple((name, goal.future.max_steps) for name, goal in goals.items())
     plan = Plan(tuple(offsets), tuple(addresses), tuple(reads), masked, limits)
-    firsts = [np.frombuffer(table, np.int64) for table in starts]
-    return plan, Tables(lengths - 1, firsts, list(map(_goal_tables, goals.values()))), list(columns)
-
-
-def _goal_tables(goal: Goal) -> tuple[np.ndarray, np.ndarray | None]:
-    discount = goal.future.discount
-    return goal.last_steps, None if discount is None else geometric_quantiles(discount)
+    # Narrow steps halve the memory that the arithmetic goes through.
+    dtype = np.int32 if lengths.max() < MAX_OFFSET else np.int64
+    tables = Tables(
+        (lengths - 1).astype(dtype),
+        [np.frombuffer(table, np.int64) for table in starts],
+        [(g.last_steps.astype(dtype), quantiles_of(g.future.discount)) for g in goals.values()],
+    )
+    return plan, tables, list(columns)
 
 
 def _number(numbers: dict[Any, int], value: Any) -> int:
@@ -113,6 +114,7 @@ def locate(
     A step outside the episode is moved to its nearest end, so a window never leaves it.
     `xp` is `numpy` or `jax.numpy`.
     """
+    t, last = t.astype(tables.last_steps.dtype), tables.last_steps[episode]
     steps_to = {
         name: distances(xp, own, last_steps[episode] - t, max_steps, quantiles)
         for (name, max_steps), (last_steps, quantiles), own in zip(plan.goals, tables.goals, bits)
@@ -128,13 +130,13 @@ def locate(
             steps.append(t)
             real.append(t >= 0)
             continue
-        last = tables.last_steps[episode]
         if isinstance(offsets, tuple):
             # Time first: NumPy is several times quicker when the long axis is innermost.
-            wanted = t + xp.asarray(offsets, t.dtype)[:, None]
+            wanted, reach = t + xp.asarray(offsets, t.dtype)[:, None], offsets
         else:
-            wanted = t + offsets
-        steps.append(xp.minimum(xp.maximum(wanted, 0), last))
+            wanted, reach = t + offsets, (offsets,)
+        inside = xp.maximum(wanted, 0) if min(reach) < 0 else wanted
+        steps.append(xp.minimum(inside, last) if max(reach) > 0 else inside)
         real.append((steps[-1] == wanted).T)
     firsts = [starts[episode] for starts in tables.starts]
     rows = [
