@@ -121,7 +121,7 @@ def test_views_that_the_parts_chose_are_padded_as_their_observations():
     assert_episodes(mixture(**parts), expected_episodes(views=True))
     wide = jaxtraj.concat(parts, pad={"obs/state": 9})
     assert wide.spec["next_obs"]["state"].shape == wide.spec["goal_obs"]["state"].shape == (9,)
-    assert_present_is_true(mixture(arm=parts["arm"]))
+    assert_episodes(mixture(arm=parts["arm"]).select(VIEWS), expected_episodes(views=True))
 
 
 def test_an_absent_camera_takes_no_storage():
@@ -190,7 +190,10 @@ def test_text_and_tasks(tmp_path):
     told = told.derive("say", lambda _, meta: [meta["task"]] * meta["length"], keys=[])
     mixed = jaxtraj.concat({"hand": robot("hand"), "arm": told}, pad=True)
     mixed.save(tmp_path / "told")
-    for episodes in (mixed, load(tmp_path / "told"), mixed.subsample(1)):
+    later = mixed.select(["say", "step_id", "present"]).select(["*", "task_id"])
+    with pytest.raises(jaxtraj.JaxtrajError, match="select 'present' too"):
+        mixed.select("say").select("task_id")
+    for episodes in (mixed, load(tmp_path / "told"), mixed.subsample(1), later):
         batch = jaxtraj.StepSource(episodes).take([1, 7, 10])
         assert batch["say"].tolist() == ["", "a", "b"]
         assert (batch["task_id"].tolist(), batch["step_id"].tolist()) == ([0, 0, 1], [1, 0, 0])
@@ -213,10 +216,56 @@ def test_new_values_leave_the_padding_zero(folders):
         mixed.derive("one", lambda _, meta: np.ones(meta["length"]), keys=[]),
     ):
         assert_present_is_true(changed)
-    with pytest.raises(ValueError, match="Change each part before"):
-        mixed.map({"action": lambda rows: rows[:, :2]})
-    with pytest.raises(ValueError, match="would be lost"):
-        mixed.map({"action": lambda rows: rows[:, ::-1]})
+
+
+def flip_gripper(actions):
+    actions[..., -1] = -actions[..., -1]
+    return actions
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda e: e.map({"action": flip_gripper}),
+        lambda e: e.subsample(2, reduce={"action": lambda steps: flip_gripper(steps[:, -1])}),
+        lambda e: e.derive("action", lambda x, _: x["action"][::-1, ::-1], keys="action"),
+    ],
+)
+def test_a_function_sees_each_part_at_its_own_width(change):
+    parts = {name: robot(name).map({"action": np.float32}) for name in ROBOTS}
+    expected = mixture(**{name: change(part) for name, part in parts.items()})
+    assert_same(change(mixture()).steps(), expected.steps())
+
+
+def test_results_of_other_widths_are_padded_again():
+    doubled = mixture().map({"action": lambda rows: np.tile(rows, 2)})
+    assert doubled.spec["action"].shape == (6,)
+    assert_present_is_true(doubled)
+
+    def real(episode, meta):
+        return episode["obs"]["state"] * episode["present"]["obs"]["state"]
+
+    derived = mixture().derive("copy", real, keys=["obs/state", "present/obs/state"])
+    assert_present_is_true(derived)
+    np.testing.assert_array_equal(derived.steps()["copy"], derived.steps()["obs"]["state"])
+    with pytest.raises(ValueError, match="cannot be padded"):
+        mixture().map({"action": lambda rows: rows[:, :, None]})
+    with pytest.raises(ValueError, match=r"was given float32 of shape \(8, 2\)"):
+        mixture().map({"action": lambda rows: rows * np.ones(5)})
+
+
+def test_a_stored_next_obs_beside_parts_that_have_none():
+    stored = jaxtraj.from_episodes(robot("arm").select(["*", "next_obs"]))
+    mixed = mixture(arm=stored).select(VIEWS)
+    assert_episodes(mixed, expected_episodes(views=True))
+    assert_same(
+        mixed.subsample(2).subsample(2).steps(), mixture().subsample(4).select(VIEWS).steps()
+    )
+    short = mixture(arm=stored, hand=robot("hand", terminal=False))
+    assert short.spec["next_obs"]["state"] == short.spec["obs"]["state"]
+    assert_present_is_true(short.subsample(2).subsample(2))
+    with pytest.raises(jaxtraj.JaxtrajError, match="cannot be made"):
+        short.select("goal_obs")
 
 
 def one(**leaves):

@@ -113,6 +113,8 @@ def test_map_sees_only_the_rows_of_its_episodes():
     episodes = jaxtraj.from_steps({"action": np.array([0.0, 1, 1, 0, 0])}, [3, 2])
     assert episodes[:1].trim(1).map({"action": np.log})[0]["action"].tolist() == [0, 0]
     assert episodes[:0].map({"action": np.float32}).spec["action"].dtype == np.float32
+    none = jaxtraj.from_episodes(recordings())[:0].map({"obs/state": first_two}).subsample(2)
+    assert none.spec["obs"]["state"].shape == (2,)
 
 
 def test_map_of_text_and_of_counters():

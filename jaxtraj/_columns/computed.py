@@ -67,24 +67,17 @@ class ConvertedColumn(Column):
         return other, kept
 
 
-class WidenedColumn(ConvertedColumn):
-    """With a dtype that holds more, or with zeros after each vector."""
+class FittedColumn(ConvertedColumn):
+    """With a dtype that holds more, or with each vector widened with zeros, or cut short."""
 
     def _convert(self, values: np.ndarray) -> np.ndarray:
-        if values.shape[1:] == self.shape:
-            return values
+        if values.shape[1:] >= self.shape:
+            return values if values.ndim != 2 else values[:, : self.shape[0]]
         wide = np.full((len(values), *self.shape), blank(self.dtype), self.dtype)
         wide[:, : values.shape[1]] = values
         return wide
 
 
-class ClearedColumn(ConvertedColumn):
-    """With zeros in the place of all but the first `width` values of each vector."""
-
-    def __init__(self, column: Column, width: int) -> None:
-        super().__init__(column, column.shape, column.dtype)
-        self._width = width
-
-    def _convert(self, values: np.ndarray) -> np.ndarray:
-        values[:, self._width :] = blank(self.dtype)
-        return values
+def fitted(column: Column, shape: tuple[int, ...], dtype: np.dtype) -> Column:
+    is_same = (column.shape, column.dtype) == (shape, dtype)
+    return column if is_same else FittedColumn(column, shape, dtype)

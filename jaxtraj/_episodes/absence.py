@@ -1,59 +1,96 @@
-"""Keeping a mixture's padding zero, and unread, when its leaves get new values."""
+"""New values for a padded leaf. A function sees each part at its own width, and nothing absent."""
 
-import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from jaxtraj._base.errors import listing
 from jaxtraj._base.segments import starts_of
 from jaxtraj._columns.column import Column, JoinedColumn, full_width
-from jaxtraj._columns.computed import ClearedColumn, ZeroColumn
+from jaxtraj._columns.computed import ZeroColumn, fitted
+from jaxtraj._columns.dtypes import common_dtype
 from jaxtraj._episodes.leaf import Leaf
 
 
-def widths_after(path: str, old: Leaf, shape: tuple[int, ...]) -> np.ndarray | None:
-    """The `widths` of a leaf with rows of this shape, which takes the place of `old`."""
-    if old.widths is None or shape == old.column.shape:
-        return old.widths
-    if old.is_widened:
-        raise ValueError(
-            f"{path!r} is padded with zeros, and its shape would change from {old.column.shape} "
-            f"to {shape}, so which dimensions are real would be unknown. Change each part before "
-            "`concat`."
-        )
-    return (old.widths > 0) * full_width(shape)
+class Repadded:
+    """Columns for groups of episodes, padded and joined again as `concat` would.
 
-
-def zeroed(leaves: Mapping[str, Leaf], lengths: np.ndarray, tails: bool = True) -> dict[str, Leaf]:
-    """The leaves with zeros where their `widths` say so, whatever their columns hold there.
-
-    Each distinct width gets its own view of the column, and its episodes are moved there. Without
-    `tails`, the columns are trusted to have zeros after a vector's real dimensions.
+    Attributes:
+        column: The whole, with zeros for the episodes that are in no group.
     """
 
-    @functools.cache  # Leaves that shared a column go on sharing.
-    def views(column: Column, widths: tuple[int, ...]) -> tuple[Column, np.ndarray]:
-        parts: list[Column] = []
-        for width in widths:
-            if not width:
-                parts.append(ZeroColumn(int(lengths.max()) + 1, column.shape, column.dtype))
-            else:
-                is_whole = width == full_width(column.shape)
-                parts.append(column if is_whole else ClearedColumn(column, width))
-        return JoinedColumn(parts), starts_of([part.rows for part in parts])
+    def __init__(
+        self,
+        name: str,
+        groups: Sequence[tuple[np.ndarray, Column]],
+        lengths: np.ndarray,
+        like: Sequence[Leaf],
+    ) -> None:
+        """`groups` has episode numbers and their column. A vector that is as wide as one of
+        `like` in every episode is padded as far as that one.
+        """
+        columns = [column for _, column in groups]
+        self._widths = np.zeros(len(lengths), np.int64)
+        self._is_real = np.zeros(len(lengths), bool)
+        for episodes, column in groups:
+            self._widths[episodes], self._is_real[episodes] = full_width(column.shape), True
+        self._is_padded = any(leaf.widths is not None for leaf in like)
+        shape, dtype = _common_spec(name, columns)
+        for leaf in reversed(like) if self._is_real.any() else ():
+            if len(shape) == len(leaf.column.shape) == 1 and leaf.has_widths(self._widths):
+                shape = leaf.column.shape
+        parts = [fitted(column, shape, dtype) for column in columns]
+        if not self._is_real.all():
+            parts.append(ZeroColumn(int(lengths.max()) + 1, shape, dtype))
+        firsts = starts_of([part.rows for part in parts])
+        self._firsts = np.full(len(lengths), firsts[-1])
+        for (episodes, _), first in zip(groups, firsts):
+            self._firsts[episodes] = first
+        self.column = JoinedColumn(parts) if len(parts) > 1 else parts[0]
 
-    def moved(leaf: Leaf) -> Leaf:
-        if leaf.widths is None:
-            return leaf
-        is_real = leaf.widths > 0
-        widths = leaf.widths if tails else is_real * leaf.full_width
-        if (widths == leaf.full_width).all():
-            return leaf
-        distinct, which = np.unique(widths, return_inverse=True)
-        column, firsts = views(leaf.column, tuple(distinct.tolist()))
-        final = None if leaf.final is None else firsts[which] + leaf.final * is_real
+    def moved(self, leaf: Leaf) -> Leaf:
+        """A leaf whose rows are those of each episode's own column, on the whole instead."""
         return leaf.replace(
-            column=column, starts=firsts[which] + leaf.starts * is_real, final=final
+            column=self.column,
+            starts=self._firsts + leaf.starts * self._is_real,
+            final=None if leaf.final is None else self._firsts + leaf.final * self._is_real,
+            widths=self._widths if self._is_padded else None,
         )
 
-    return {path: moved(leaf) for path, leaf in leaves.items()}
+
+def changed_by_width(
+    name: str, leaf: Leaf, lengths: np.ndarray, change: Callable[[Leaf, np.ndarray], Column]
+) -> Repadded:
+    """Calls `change` with the episodes of each real width, unpadded, and with their lengths."""
+    widths, groups = leaf.real_widths(), []
+    # A leaf that no episode has still needs its new shape and dtype.
+    for width in np.unique(widths[widths > 0]).tolist() or [leaf.full_width]:
+        episodes = np.flatnonzero(widths == width)
+        shape = (width,) if len(leaf.column.shape) == 1 else leaf.column.shape
+        own = leaf.subset(episodes).replace(column=fitted(leaf.column, shape, leaf.column.dtype))
+        groups.append((episodes, change(own, lengths[episodes])))
+    return Repadded(name, groups, lengths, [leaf])
+
+
+def absent_zeroed(leaves: Mapping[str, Leaf], lengths: np.ndarray) -> dict[str, Leaf]:
+    """The leaves with zeros for the episodes that lack them, whatever their columns hold there."""
+    wholes: dict[Column, Repadded] = {}
+    zeroed = dict(leaves)
+    for path, leaf in leaves.items():
+        if leaf.widths is not None and not leaf.widths.all() and not leaf.role:
+            if leaf.column not in wholes:
+                group = np.flatnonzero(leaf.widths), leaf.column
+                wholes[leaf.column] = Repadded(path, [group], lengths, [])
+            zeroed[path] = wholes[leaf.column].moved(leaf).replace(widths=leaf.widths)
+    return zeroed
+
+
+def _common_spec(name: str, columns: Sequence[Column]) -> tuple[tuple[int, ...], np.dtype]:
+    shapes, dtype = {c.shape for c in columns}, common_dtype(c.dtype for c in columns)
+    if dtype is None or (len(shapes) > 1 and any(len(shape) != 1 for shape in shapes)):
+        found = listing(f"{column.dtype}{list(column.shape)}" for column in columns)
+        raise ValueError(
+            f"{name} gives rows of {found} for the parts of the mixture, which cannot be padded to "
+            "one. Return vectors of one dtype, or rows of one shape."
+        )
+    return max(shapes), dtype

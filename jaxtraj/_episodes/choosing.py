@@ -4,7 +4,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxtraj._base.paths import as_patterns, covers, no_match, root
-from jaxtraj._episodes.implied import dataset_id_leaf, implied_leaf, present_leaf, with_present
+from jaxtraj._episodes.implied import (
+    dataset_id_leaf,
+    implied_leaf,
+    padded_task_ids,
+    present_leaf,
+    with_present,
+)
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import Meta
 from jaxtraj._episodes.parts import part_names
@@ -37,6 +43,8 @@ def chosen_leaves(
             return data[path]
         if path == "dataset_id":
             return dataset_id_leaf(info, meta)
+        if path == "task_id" and mirrors and shows_presence:
+            return padded_task_ids(tasks)
         return implied_leaf(path, data, meta, tasks)
 
     # The whole of `present` mirrors whatever else is chosen. A part of it is taken as named.
@@ -54,6 +62,8 @@ def chosen_leaves(
         chosen += selection.choose([p for p in mirrors if p not in leaves], ["present"])
         pairs = [(path, path) for path in chosen if not (trees and path in mirrors)]
 
+    # Without `present`, the 0 of an episode that has no task would pass for the first task.
+    shows_presence = bool(trees) or any(old == "present/task_id" for _, old in pairs)
     made = [(new, _moved(leaf_at(old), old, new)) for new, old in pairs]
     mirrored = [(new, leaf) for (new, leaf), (_, old) in zip(made, pairs) if old not in mirrors]
     for tree in trees:

@@ -1,59 +1,95 @@
 """`Episodes.derive`: a leaf from a user's function of each episode."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxtraj._base.errors import FormatError, SelectionError, listing, place
-from jaxtraj._base.paths import reroot, root
+from jaxtraj._base.paths import Tree, nest, reroot, root
 from jaxtraj._base.segments import starts_of
 from jaxtraj._columns.column import MemoryColumn
-from jaxtraj._episodes.absence import widths_after, zeroed
+from jaxtraj._episodes.absence import Repadded
 from jaxtraj._episodes.implied import observation_view, present_leaf
 from jaxtraj._episodes.leaf import Leaf, computed_now
 from jaxtraj._episodes.meta import Meta
 from jaxtraj._episodes.selection import OBS_VIEWS
 from jaxtraj._episodes.values import as_rows, stack_episodes
 
+EpisodeFunction = Callable[[Tree, Mapping[str, Any]], Any]
+
 
 def derived_leaves(
-    path: str, results: Iterable[Any], leaves: Mapping[str, Leaf], meta: Sequence[Meta]
+    path: str,
+    fn: EpisodeFunction,
+    inputs: Mapping[str, Leaf],
+    leaves: Mapping[str, Leaf],
+    meta: Sequence[Meta],
 ) -> dict[str, Leaf]:
-    """The leaf from each episode's result, and the others that have to change with it."""
+    """The leaf that `fn` makes of `inputs`, and the other leaves that have to change with it."""
     lengths = np.array([entry["length"] for entry in meta], np.int64)
-    leaf = _stacked(path, results, meta, lengths)
-    if (old := leaves.get(path)) is None:
-        is_mirrored = any(other.role == "present" for other in leaves.values())
-        if is_mirrored and root(path) != "present":
-            leaf = leaf.replace(widths=leaf.real_widths())
-            return {path: leaf, f"present/{path}": present_leaf(leaf)}
-        return {path: leaf}
-    leaf = leaf.replace(widths=widths_after(path, old, leaf.column.shape), is_next=old.is_next)
-    if root(path) == "obs":
-        following = leaves.get(reroot(path, "next_obs"))
-        leaf = leaf.replace(final=_final(leaf, old, following, lengths))
-    leaf = computed_now(zeroed({path: leaf}, lengths), lengths)[path]
-    return {path: leaf} | (_views(path, leaf, leaves) if root(path) == "obs" else {})
-
-
-def _stacked(path: str, results: Iterable[Any], meta: Sequence[Meta], lengths: np.ndarray) -> Leaf:
-    arrays: list[np.ndarray] = []
-    places, has_terminal = [], False
-    for result, entry in zip(results, meta):
-        places.append(place(entry["file"], entry["name"], path))
+    old, data = leaves.get(path), [leaf for leaf in inputs.values() if leaf.role != "present"]
+    results = {}
+    for number in _episodes_with(path, old, data, len(meta)):
+        where = place(meta[number]["file"], meta[number]["name"], path)
+        result = fn(_unpadded(inputs, leaves, number, int(lengths[number])), meta[number])
         # A copy, in case `fn` reuses its buffer or returns a view of a large input.
-        arrays.append(np.array(as_rows(result, places[-1])))
-        if len(arrays) == 1:
-            has_terminal = root(path) == "obs" and len(arrays[0]) == entry["length"] + 1
-        if len(arrays[-1]) != entry["length"] + has_terminal:
+        results[number] = np.array(as_rows(result, where)), where
+        if len(results) == 1:
+            has_terminal = root(path) == "obs" and len(result) == lengths[number] + 1
+        if len(result) != lengths[number] + has_terminal:
             terminal = ", and the terminal one, as for the first episode" if has_terminal else ""
             raise FormatError(
-                f"{places[-1]}: the function returned {len(arrays[-1])} rows for "
-                f"{entry['length']} steps. Return one row for each step{terminal}."
+                f"{where}: the function returned {len(result)} rows for {lengths[number]} steps. "
+                f"Return one row for each step{terminal}."
             )
-    column = MemoryColumn(stack_episodes(arrays, places))
-    return Leaf(column, starts_of(lengths + has_terminal), has_terminal=has_terminal)
+
+    # In a padded mixture, each part's vectors may have their own width.
+    like = [old, *data] if old else data
+    is_padded = any(leaf.widths is not None for leaf in like)
+    by_shape: dict[tuple[int, ...], list[int]] = {}
+    for number, (array, _) in results.items():
+        by_shape.setdefault(array.shape[1:] if is_padded else (), []).append(number)
+    starts, groups = np.zeros_like(lengths), []
+    for own in by_shape.values():
+        starts[own] = starts_of(lengths[own] + has_terminal)
+        groups.append((np.array(own), MemoryColumn(stack_episodes(*zip(*map(results.pop, own))))))
+    whole = Repadded(f"The function for {path!r}", groups, lengths, like)
+    leaf = Leaf(whole.column, starts, has_terminal=has_terminal, is_next=bool(old and old.is_next))
+    if old and root(path) == "obs":
+        leaf = leaf.replace(final=_final(leaf, old, leaves.get(reroot(path, "next_obs")), lengths))
+    made = computed_now({path: whole.moved(leaf)}, lengths)
+    if old:
+        return made | (_views(path, made[path], leaves) if root(path) == "obs" else {})
+    if root(path) != "present" and any(other.role == "present" for other in leaves.values()):
+        made[f"present/{path}"] = present_leaf(made[path])
+    return made
+
+
+def _episodes_with(path: str, old: Leaf | None, inputs: Sequence[Leaf], count: int) -> list[int]:
+    """Those that have the leaf which is replaced, and any of the inputs."""
+    has_it = np.ones(count, bool) if old is None or old.widths is None else old.widths > 0
+    if inputs:
+        has_it &= np.any([x.real_widths() >= min(1, x.full_width) for x in inputs], axis=0)
+    if not has_it.any():
+        lack = " that has it and its `keys`" if count else ""
+        raise SelectionError(f"Cannot derive {path!r}: there is no episode{lack}.")
+    return np.flatnonzero(has_it).tolist()
+
+
+def _unpadded(
+    inputs: Mapping[str, Leaf], leaves: Mapping[str, Leaf], number: int, length: int
+) -> Tree:
+    """One episode with each vector, and its `present`, at the width that its part gave it."""
+    arrays = {}
+    for path, leaf in inputs.items():
+        arrays[path] = leaf.read(number, 0, length)
+        widths = leaf.widths
+        if root(path) == "present":
+            widths = leaves.get(path.removeprefix("present/"), leaf).widths
+        if widths is not None and widths[number] and arrays[path].ndim == 2:
+            arrays[path] = arrays[path][:, : widths[number]]
+    return nest(arrays)
 
 
 def _final(leaf: Leaf, old: Leaf, following: Leaf | None, lengths: np.ndarray) -> np.ndarray | None:
@@ -64,7 +100,7 @@ def _final(leaf: Leaf, old: Leaf, following: Leaf | None, lengths: np.ndarray) -
         steps = following.final - following.starts + 1
     else:
         return None
-    steps = steps * (old.real_widths() > 0)
+    steps = steps * (old.real_widths() > 0)  # An absent leaf's rows are anywhere.
     return leaf.starts + steps if (steps < lengths + leaf.has_terminal).all() else None
 
 

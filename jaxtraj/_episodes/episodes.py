@@ -13,9 +13,9 @@ from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import available_memory, format_bytes, require_memory
 from jaxtraj._base.paths import Tree, as_patterns, nest
 from jaxtraj._columns.column import TEXT, Column
-from jaxtraj._episodes.absence import zeroed
+from jaxtraj._episodes.absence import absent_zeroed
 from jaxtraj._episodes.choosing import chosen_leaves
-from jaxtraj._episodes.deriving import derived_leaves
+from jaxtraj._episodes.deriving import EpisodeFunction, derived_leaves
 from jaxtraj._episodes.implied import recount
 from jaxtraj._episodes.leaf import Leaf, narrow_leaves
 from jaxtraj._episodes.mapping import RowFunction, mapped_leaves
@@ -287,7 +287,7 @@ class Episodes(Sequence[Tree]):
     def derive(
         self,
         path: str,
-        fn: Callable[[Tree, Mapping[str, Any]], Any],
+        fn: EpisodeFunction,
         *,
         keys: str | Iterable[str],
     ) -> "Episodes":
@@ -306,18 +306,15 @@ class Episodes(Sequence[Tree]):
         """
         [path] = as_patterns("path", [path])
         require_tree({*self._leaves, path})
-        if not len(self):
-            raise SelectionError(f"Cannot derive {path!r}: there is no episode.")
         patterns = as_patterns("keys", keys)
-        inputs = self.select(patterns) if patterns else self._with(leaves={})
-        results = (fn(episode, entry) for episode, entry in zip(inputs, self._meta))
-        return self._recounted(derived_leaves(path, results, self._leaves, self._meta))
+        inputs = self.select(patterns)._leaves if patterns else {}
+        return self._recounted(derived_leaves(path, fn, inputs, self._leaves, self._meta))
 
     def map(self, functions: Mapping[str, RowFunction], /) -> "Episodes":
         """Changes leaves row by row. Large leaves are changed as they are read, with no storage.
 
         A function for `obs` also holds for `next_obs`, `goal_obs` and goals. In a padded mixture,
-        what is absent stays zero.
+        it gets each part's vectors at their own width, and nothing that is absent.
 
         Args:
             functions: For a path or a prefix, a function from a NumPy array of any N rows, which
@@ -488,7 +485,7 @@ def with_storage(episodes: Episodes, columns: Mapping[Column, Column], cache: st
 
 def with_absent_zeroed(episodes: Episodes) -> Episodes:
     """Finishes a loaded mixture, whose columns are short of rows where an episode lacks a leaf."""
-    return episodes._with(leaves=zeroed(episodes._leaves, episodes.lengths, tails=False))
+    return episodes._with(leaves=absent_zeroed(episodes._leaves, episodes.lengths))
 
 
 def with_info(episodes: Episodes, **changes: Any) -> Episodes:

@@ -28,7 +28,8 @@ def implied_leaf(path: str, leaves: Mapping[str, Leaf], meta: Sequence[Meta], ta
             entry = meta[int(unknown.argmax())]
             raise SelectionError(
                 f"{place(entry['file'], entry['name'], path)}: this episode has no task. Give "
-                "each one a text: episodes.with_meta(task=[...]).select(['*', 'task_id'])"
+                "each one a text: episodes.with_meta(task=[...]).select(['*', 'task_id']). "
+                "In a padded mixture, you may instead select 'present' too."
             )
         return tasks.ids.replace(role="task_id")
 

@@ -76,11 +76,8 @@ class Leaf:
         """`widths`, also where nothing is padded."""
         return np.full(len(self.starts), self.full_width) if self.widths is None else self.widths
 
-    @property
-    def is_widened(self) -> bool:
-        """Whether in some episode it is a vector that is partly real."""
-        widths = self.real_widths()
-        return bool(((widths > 0) & (widths < self.full_width)).any())
+    def has_widths(self, widths: np.ndarray) -> bool:
+        return np.array_equal(self.real_widths(), widths)
 
     def lies_at(self, rows: np.ndarray) -> bool:
         """Whether it begins at these rows, in every episode that has it."""

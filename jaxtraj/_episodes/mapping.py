@@ -1,5 +1,6 @@
 """`Episodes.map`: a user's function of each row, applied whenever the row is read."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from jaxtraj._base.paths import root
 from jaxtraj._columns.column import TEXT, Column
 from jaxtraj._columns.computed import ConvertedColumn
-from jaxtraj._episodes.absence import widths_after, zeroed
+from jaxtraj._episodes.absence import Repadded, changed_by_width
 from jaxtraj._episodes.leaf import Leaf, computed_now
 from jaxtraj._episodes.selection import deciding_keys
 from jaxtraj._episodes.values import as_rows
@@ -32,7 +33,7 @@ class CheckedFunction:
         together = self._rows(sample.copy()).copy()
         self.shape, self.dtype = together.shape[1:], together.dtype
         apart = [self(sample[n : n + 1].copy()).copy() for n in range(len(sample))]
-        if not is_close(np.concatenate(apart), together):
+        if not _is_close(np.concatenate(apart), together):
             raise ValueError(
                 f"{name} gives a row other values alone than among others, so a batch would depend "
                 f"on what is drawn with it. {contract} For a function of a whole episode use "
@@ -49,7 +50,11 @@ class CheckedFunction:
         return rows
 
     def _rows(self, values: np.ndarray) -> np.ndarray:
-        result = self._fn(values)
+        try:
+            result = self._fn(values)
+        except Exception as error:
+            error.add_note(f"{self._name} was given {values.dtype} of shape {values.shape}.")
+            raise
         if (shape := np.shape(result))[:1] != values.shape[:1]:
             raise ValueError(
                 f"{self._name} returned shape {shape} for shape {values.shape}. {self._contract}"
@@ -72,19 +77,20 @@ def mapped_leaves(
     leaves: Mapping[str, Leaf], lengths: np.ndarray, functions: Mapping[str, RowFunction]
 ) -> dict[str, Leaf]:
     """The leaves that `functions` reach, with their new values."""
-    columns: dict[tuple[Column, str], Column] = {}
+    wholes: dict[tuple[Column, str], Repadded] = {}
     mapped = {}
     for path, key in keys_for("map", functions, leaves).items():
         leaf, name = leaves[path], f"`map`'s function for {path!r}"
-        if (leaf.column, key) not in columns:
-            contract = "It must take N rows and return N, each made from its own row alone."
-            fn = CheckedFunction(functions[key], name, contract, sample_of(leaf, lengths))
-            columns[leaf.column, key] = MappedColumn(leaf.column, fn)
-        new = leaf.replace(column=columns[leaf.column, key], role=None)
-        mapped[path] = new.replace(widths=widths_after(path, leaf, new.column.shape))
-        if leaf.is_widened:
-            _require_padding_unused(name, new, lengths)
-    return computed_now(zeroed(mapped, lengths), lengths)
+        if (leaf.column, key) not in wholes:  # `obs` and its views go on sharing a column.
+            change = functools.partial(_mapped_column, functions[key], name)
+            wholes[leaf.column, key] = changed_by_width(name, leaf, lengths, change)
+        mapped[path] = wholes[leaf.column, key].moved(leaf).replace(role=None)
+    return computed_now(mapped, lengths)
+
+
+def _mapped_column(fn: RowFunction, name: str, leaf: Leaf, lengths: np.ndarray) -> Column:
+    contract = "It must take N rows and return N, each made from its own row alone."
+    return MappedColumn(leaf.column, CheckedFunction(fn, name, contract, sample_of(leaf, lengths)))
 
 
 def keys_for(argument: str, table: Mapping[str, Any], leaves: Mapping[str, Leaf]) -> dict[str, str]:
@@ -95,35 +101,19 @@ def keys_for(argument: str, table: Mapping[str, Any], leaves: Mapping[str, Leaf]
 
 
 def sample_of(leaf: Leaf, lengths: np.ndarray) -> np.ndarray:
-    """A few real rows, spread over the episodes. Of frames, only two of one episode are read."""
-    episodes = np.flatnonzero(leaf.real_widths() == leaf.real_widths().max(initial=1))
-    if not len(episodes):
-        return np.full(
-            (1, *leaf.column.shape), "" if leaf.column.dtype == TEXT else 1, leaf.column.dtype
-        )
-    if not leaf.column.is_low_dim:
-        episodes = episodes[:1]
-    places = np.linspace(0, 1, _PROBED_ROWS if leaf.column.is_low_dim else 2)
-    chosen = episodes[(places * (len(episodes) - 1)).astype(int)]
+    """A few rows, spread over the episodes. Of frames, only two of one episode are read."""
+    column = leaf.column
+    if not len(lengths):
+        return np.full((1, *column.shape), "" if column.dtype == TEXT else 1, column.dtype)
+    places = np.linspace(0, 1, _PROBED_ROWS if column.is_low_dim else 2)
+    chosen = (places * (len(lengths) - 1) * column.is_low_dim).astype(int)
     steps = (places * (lengths[chosen] - 1)).astype(int)
-    return leaf.column.take(leaf.starts[chosen] + steps * leaf.stride)
+    return column.take(leaf.starts[chosen] + steps * leaf.stride)
 
 
-def is_close(first: np.ndarray, second: np.ndarray) -> bool:
+def _is_close(first: np.ndarray, second: np.ndarray) -> bool:
     if first.dtype == TEXT or first.dtype.kind == "b":
         return np.array_equal(first, second)
     first, second = first.astype(complex), second.astype(complex)
     scale = np.abs(second[np.isfinite(second)]).max(initial=0)
     return np.allclose(first, second, rtol=0, atol=_TOLERANCE * scale, equal_nan=True)
-
-
-def _require_padding_unused(name: str, leaf: Leaf, lengths: np.ndarray) -> None:
-    """A function that moves real values into the padding would lose them there."""
-    widths = leaf.real_widths()
-    narrowest = np.flatnonzero(widths == widths[widths > 0].min())
-    padding = sample_of(leaf.subset(narrowest), lengths[narrowest])[:, widths[narrowest[0]] :]
-    if not is_close(padding, np.broadcast_to(padding[:1], padding.shape)):
-        raise ValueError(
-            f"{name} moves real values into dimensions that are padding in some parts, where they "
-            "would be lost. Map each part before `concat`."
-        )

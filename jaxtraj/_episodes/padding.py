@@ -1,23 +1,27 @@
 """Giving unlike parts the same leaves, for `concat(pad=...)`."""
 
+import contextlib
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxtraj._base.arguments import whole_number
-from jaxtraj._base.errors import FormatError
+from jaxtraj._base.errors import FormatError, SelectionError
 from jaxtraj._base.paths import find_clash, reroot, root
 from jaxtraj._columns.column import Column
-from jaxtraj._columns.computed import WidenedColumn, ZeroColumn
+from jaxtraj._columns.computed import ZeroColumn, fitted
 from jaxtraj._columns.dtypes import common_dtype
-from jaxtraj._episodes.episodes import Episodes, leaves_of
+from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
+from jaxtraj._episodes.implied import implied_leaf
 from jaxtraj._episodes.leaf import Leaf
-from jaxtraj._episodes.selection import MIXTURE_KEYS, deciding_keys
+from jaxtraj._episodes.selection import MIXTURE_KEYS, OBS_VIEWS, deciding_keys
 
 # A leaf in each part that has it, by the part's name.
 Holders = Mapping[Hashable, Leaf]
+# Columns that are to get one shape and dtype, each with its part's name.
+Kin = Sequence[tuple[Hashable, Column]]
 
 
 def padded_leaves(
@@ -25,21 +29,21 @@ def padded_leaves(
 ) -> dict[str, list[Leaf]]:
     """For each path that any part has, a leaf for every part, all of one shape and dtype."""
     found = _holders(parts)
+    _add_views(found, parts)
     wanted = _wanted_widths(widths, found)
     longest = max(int(part.lengths.max(initial=0)) for part in parts.values())
     # Made once each, so that `obs` and `next_obs` go on sharing a column and decode it once.
-    widened, zeros = functools.cache(WidenedColumn), functools.cache(ZeroColumn)
+    widened, zeros = functools.cache(fitted), functools.cache(ZeroColumn)
 
     def padded(path: str, part: Episodes, leaf: Leaf | None, *spec: Any) -> Leaf:
         if leaf is None:
             return _absent(path, part, zeros(longest + 1, *spec), found[path])
-        is_same = (leaf.column.shape, leaf.column.dtype) == spec
-        column = leaf.column if is_same else widened(leaf.column, *spec)
-        return leaf.replace(column=column, widths=leaf.real_widths())
+        return leaf.replace(column=widened(leaf.column, *spec), widths=leaf.real_widths())
 
     leaves = {}
     for path, holders in found.items():
-        spec = _shape(path, holders, wanted.get(path)), _dtype(path, holders)
+        kin = _with_views(path, found)
+        spec = _shape(path, kin, wanted.get(path)), _dtype(path, kin)
         leaves[path] = [padded(path, x, holders.get(name), *spec) for name, x in parts.items()]
     return leaves
 
@@ -64,11 +68,46 @@ def _holders(parts: Mapping[Hashable, Episodes]) -> dict[str, dict[Hashable, Lea
         )
     for path, holders in found.items():
         if len({leaf.role for leaf in holders.values()}) > 1:
-            roles = {
-                name: f"counted as {x.role}" if x.role else "data" for name, x in holders.items()
-            }
+            roles = [(n, f"counted as {x.role}" if x.role else "data") for n, x in holders.items()]
             raise _unlike(path, roles, "Rename or drop one with `select`.")
     return found
+
+
+def _add_views(found: dict[str, dict[Hashable, Leaf]], parts: Mapping[Hashable, Episodes]) -> None:
+    """Where one part has `next_obs` or `goal_obs`, the others that can make it do."""
+    for view in OBS_VIEWS:
+        pairs = {path: reroot(path, view) for path in found if root(path) == "obs"}
+        if not any(_has_whole(view, part) for part in parts.values()):
+            pairs = {source: path for source, path in pairs.items() if path in found}
+        for source, path in pairs.items():
+            for name, observation in found[source].items():
+                part, own = parts[name], found.get(path, {}).get(name)
+                with contextlib.suppress(SelectionError):
+                    own = own or implied_leaf(path, leaves_of(part), part._meta, tasks_of(part))
+                    # A part that stores `next_obs` has its goal there, so the whole looks there.
+                    is_view = view == "next_obs" and own.column is observation.column
+                    own = own.replace(final=observation.final) if is_view else own
+                    found.setdefault(path, {})[name] = own
+
+
+def _has_whole(view: str, part: Episodes) -> bool:
+    paths = {reroot(path, view) for path in part.paths if root(path) == "obs"}
+    return bool(paths) and paths <= set(part.paths)
+
+
+def _with_views(path: str, found: Mapping[str, Holders]) -> Kin:
+    """The columns that must become alike: an observation's and its views', if a part's are."""
+    own = [(name, leaf.column) for name, leaf in found[path].items()]
+    if root(path) not in ("obs", *OBS_VIEWS):
+        return own
+    observations = found.get(reroot(path, "obs"), {})
+    kin = {"obs": [(name, leaf.column) for name, leaf in observations.items()]}
+    for view in OBS_VIEWS:
+        columns = [(name, x.column) for name, x in found.get(reroot(path, view), {}).items()]
+        pairs = [(x, observations[name].column) for name, x in columns if name in observations]
+        if pairs and all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in pairs):
+            kin[view] = columns
+    return [entry for columns in kin.values() for entry in columns] if root(path) in kin else own
 
 
 def _wanted_widths(widths: Mapping[str, int], found: Mapping[str, Holders]) -> dict[str, int]:
@@ -82,40 +121,38 @@ def _wanted_widths(widths: Mapping[str, int], found: Mapping[str, Holders]) -> d
     return {p: whole_number(f"pad[{key!r}]", widths[key], least=1) for p, key in keys.items()}
 
 
-def _shape(path: str, holders: Holders, width: int | None) -> tuple[int, ...]:
-    shapes = {name: leaf.column.shape for name, leaf in holders.items()}
-    widest = max(shapes, key=shapes.__getitem__)
-    if any(len(shape) != 1 for shape in shapes.values()):
-        if len(set(shapes.values())) > 1:
+def _shape(path: str, kin: Kin, width: int | None) -> tuple[int, ...]:
+    name, widest = max(((name, column.shape) for name, column in kin), key=lambda entry: entry[1])
+    if any(len(column.shape) != 1 for _, column in kin):
+        if any(column.shape != widest for _, column in kin):
             raise _unlike(
                 path,
-                {name: f"of shape {shape}" for name, shape in shapes.items()},
+                [(name, f"of shape {column.shape}") for name, column in kin],
                 "Only vectors are widened. Give frames one size with load's `resize`, other "
                 "leaves one shape with `map`, or each its own name with `select`.",
             )
-        return shapes[widest]
-    if width is not None and width < shapes[widest][0]:
+        return widest
+    if width is not None and width < widest[0]:
         raise ValueError(
-            f"`pad` gives {path!r} the width {width}, but it has {shapes[widest][0]} in part "
-            f"{widest!r}. Raise the width, or cut that part with `map`."
+            f"`pad` gives {path!r} the width {width}, but it has {widest[0]} in part {name!r}. "
+            "Raise the width, or cut that part with `map`."
         )
-    return shapes[widest] if width is None else (width,)
+    return widest if width is None else (width,)
 
 
-def _dtype(path: str, holders: Holders) -> np.dtype:
-    columns = [leaf.column for leaf in holders.values()]
-    dtypes = {name: leaf.column.dtype for name, leaf in holders.items()}
+def _dtype(path: str, kin: Kin) -> np.dtype:
+    dtypes = [(name, column.dtype) for name, column in kin]
     remedy = "Give them one type with load's `dtypes`, or with `map`."
-    if (common := common_dtype(dtypes.values())) is None:
+    if (common := common_dtype(dtype for _, dtype in dtypes)) is None:
         raise _unlike(path, dtypes, f"No type holds all of these exactly. {remedy}")
-    if len(columns[0].shape) >= 3 and len({column.dtype.kind in "biu" for column in columns}) > 1:
+    if len(kin[0][1].shape) >= 3 and len({dtype.kind in "biu" for _, dtype in dtypes}) > 1:
         raise _unlike(path, dtypes, f"Such frames are usually on different scales. {remedy}")
     return common
 
 
-def _unlike(path: str, kinds: Mapping[Hashable, object], remedy: str) -> FormatError:
+def _unlike(path: str, kinds: Sequence[tuple[Hashable, object]], remedy: str) -> FormatError:
     examples: dict[object, Hashable] = {}
-    for name, kind in kinds.items():
+    for name, kind in kinds:
         examples.setdefault(kind, name)
     found = ", but ".join(f"{kind} in {name!r}" for kind, name in examples.items())
     return FormatError(f"Cannot concatenate the parts: {path!r} is {found}. {remedy}")
@@ -126,12 +163,13 @@ def _absent(path: str, part: Episodes, zeros: Column, holders: Holders) -> Leaf:
     nothing, like = np.zeros(len(part), np.int64), list(holders.values())
     # These zeros must not become the goal of an observation that the part does have.
     hides_goal = root(path) == "next_obs" and reroot(path, "obs") in leaves_of(part)
+    has_terminal = all(leaf.has_terminal for leaf in like)
     return Leaf(
         zeros,
         nothing,
         max(leaf.stride for leaf in like),
-        None if hides_goal else part.lengths - 1 + all(leaf.has_terminal for leaf in like),
-        has_terminal=True,
+        None if hides_goal else part.lengths - 1 + has_terminal,
+        has_terminal,
         role=like[0].role,
         widths=nothing,
     )

@@ -10,7 +10,7 @@ from jaxtraj._base.arguments import one_of
 from jaxtraj._base.paths import root
 from jaxtraj._base.segments import Ranges, expand, starts_of
 from jaxtraj._columns.column import TEXT, Column, IndexedColumn
-from jaxtraj._episodes.absence import widths_after, zeroed
+from jaxtraj._episodes.absence import changed_by_width
 from jaxtraj._episodes.leaf import Leaf, computed_now, stepping
 from jaxtraj._episodes.mapping import CheckedFunction, RowFunction, keys_for, sample_of
 from jaxtraj._episodes.meta import FrozenDict
@@ -73,11 +73,9 @@ def subsampled_leaves(
         if view := next(filter(None, views), None):
             changed[path] = view
         elif not (is_goal and key is None):
-            fold = None if key is None else _fold(path, reduce[key], leaf, lengths, k)
-            changed[path] = _subsampled(path, leaf, lengths, k, fold, is_next, is_goal)
-    shorter = subsampled_lengths(lengths, k)
-    folded = {path: leaf for path, leaf in changed.items() if path in keys}
-    return computed_now(changed | zeroed(folded, shorter), shorter)
+            how = None if key is None else _reduction(path, reduce[key], leaf)
+            changed[path] = _subsampled(path, leaf, lengths, k, how, is_next, is_goal)
+    return computed_now(changed, subsampled_lengths(lengths, k))
 
 
 def subsampled_lengths(lengths: np.ndarray, k: int) -> np.ndarray:
@@ -109,52 +107,65 @@ def _subsampled(
     leaf: Leaf,
     lengths: np.ndarray,
     k: int,
-    fold: CheckedFunction | Literal["last"] | None,
+    how: Reduction | None,
     is_next: bool,
     is_goal: bool,
 ) -> Leaf:
-    """Lays out each episode's groups of k steps, then its terminal row, then its `final` one."""
     if is_goal:
+        new = leaf.replace(starts=np.arange(len(lengths)), final=None)
         firsts, counts = leaf.starts, np.ones_like(lengths)
-        starts, final = np.arange(len(lengths)), None
     else:
         leaf = stepping(leaf, lengths)
-        groups = subsampled_lengths(lengths, k) + (not is_next) * leaf.terminals()
-        # Step t of `next_obs` is observation t + 1, and it begins with the second group.
-        steps = expand(np.full(len(lengths), k * is_next), groups, k)
-        ends = np.repeat(lengths, groups)
-        firsts = np.repeat(leaf.starts - is_next, groups) + np.minimum(steps, ends)
-        counts, starts, final = np.clip(ends - steps, 1, k), starts_of(groups), None
-        if leaf.final is not None:
-            stops = starts + groups
-            is_apart = (firsts[stops - 1] != leaf.final) | (counts[stops - 1] > 1) & (
-                fold is not None
-            )
-            firsts = np.insert(firsts, stops[is_apart], leaf.final[is_apart])
-            counts = np.insert(counts, stops[is_apart], 1)
-            starts = starts_of(groups + is_apart)
-            final = starts + groups + is_apart - 1
-    if isinstance(fold, CheckedFunction):
-        column: Column = FoldedColumn(leaf.column, firsts, counts, fold)
-    else:
-        column = IndexedColumn(leaf.column, firsts if fold is None else firsts + counts - 1)
-    widths = widths_after(path, leaf, column.shape)
-    return leaf.replace(column=column, starts=starts, final=final, widths=widths, role=None)
-
-
-def _fold(
-    path: str, how: Reduction, leaf: Leaf, lengths: np.ndarray, k: int
-) -> CheckedFunction | Literal["last"]:
-    name = f"`reduce` for {path!r}"
+        new, firsts, counts = _grouped(leaf, lengths, k, is_next, folds=how is not None)
     if not callable(how):
-        if one_of(f"reduce[{path!r}]", how, ("sum", "mean", "last")) == "last":
-            return "last"
-        if leaf.column.dtype == TEXT:
-            raise ValueError(f"{name} is {how!r}, but that leaf is text. Use 'last'.")
-        how = functools.partial(_arithmetic, np.sum if how == "sum" else np.mean)
-    sample = sample_of(leaf, lengths)
-    steps = (np.arange(len(sample))[:, None] + np.arange(k)) % len(sample)
-    return CheckedFunction(how, name, _CONTRACT, sample[steps])
+        rows = firsts + counts - 1 if how == "last" else firsts
+        return new.replace(column=IndexedColumn(leaf.column, rows), role=None)
+    name = f"`reduce` for {path!r}"
+
+    def folded(own: Leaf, own_lengths: np.ndarray) -> Column:
+        sample = sample_of(own, own_lengths)
+        steps = sample[(np.arange(len(sample))[:, None] + np.arange(k)) % len(sample)]
+        fn = CheckedFunction(how, name, _CONTRACT, steps)
+        return FoldedColumn(own.column, firsts, counts, fn)
+
+    return changed_by_width(name, leaf, lengths, folded).moved(new).replace(role=None)
+
+
+def _grouped(
+    leaf: Leaf, lengths: np.ndarray, k: int, is_next: bool, folds: bool
+) -> tuple[Leaf, np.ndarray, np.ndarray]:
+    """Lays out each episode's groups of k steps, then its terminal row, then its `final` one.
+
+    Returns:
+        The leaf with its rows in that layout, and each group's first row and size in the column.
+    """
+    if is_next:
+        leaf = leaf.replace(has_terminal=False, some_terminals=None)
+    groups = subsampled_lengths(lengths, k) + leaf.terminals()
+    # Step t of `next_obs` is observation t + 1, and it begins with the second group.
+    steps = expand(np.full(len(lengths), k * is_next), groups, k)
+    ends = np.repeat(lengths, groups)
+    firsts = np.repeat(leaf.starts - is_next, groups) + np.minimum(steps, ends)
+    counts = np.clip(ends - steps, 1, k if folds else 1)
+    if leaf.final is None:
+        return leaf.replace(starts=starts_of(groups)), firsts, counts
+    stops = np.cumsum(groups)
+    is_apart = (firsts[stops - 1] != leaf.final) | (counts[stops - 1] > 1)
+    groups = groups + is_apart
+    return (
+        leaf.replace(starts=starts_of(groups), final=np.cumsum(groups) - 1),
+        np.insert(firsts, stops[is_apart], leaf.final[is_apart]),
+        np.insert(counts, stops[is_apart], 1),
+    )
+
+
+def _reduction(path: str, how: Reduction, leaf: Leaf) -> Reduction:
+    """`"last"`, or a function."""
+    if callable(how) or one_of(f"reduce[{path!r}]", how, ("sum", "mean", "last")) == "last":
+        return how
+    if leaf.column.dtype == TEXT:
+        raise ValueError(f"`reduce` gives {path!r} {how!r}, but that leaf is text. Use 'last'.")
+    return functools.partial(_arithmetic, np.sum if how == "sum" else np.mean)
 
 
 def _arithmetic(operation: Any, steps: np.ndarray) -> np.ndarray:

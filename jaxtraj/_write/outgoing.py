@@ -135,6 +135,6 @@ def _is_same(leaf: Leaf, other: Leaf | None) -> bool:
     return (
         other is not None
         and (leaf.column, leaf.stride) == (other.column, other.stride)
-        and np.array_equal(leaf.real_widths(), other.real_widths())
+        and leaf.has_widths(other.real_widths())
         and leaf.lies_at(other.starts)
     )
