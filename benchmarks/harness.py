@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 ROOT = Path(__file__).parent.parent
 # The real recordings, and a folder for the larger datasets that are tiled from them.
 DATA = Path(os.environ.get("JAXTRAJ_TEST_DATA", ROOT.parent / "shared" / "data"))
@@ -81,6 +83,13 @@ def rates_in_turn(
         rates[n].append(count * batch_size / elapsed)
         strides[n] = max(1, count // 200)  # Keeps the clock out of the fastest loops.
     return [statistics.median(spells[1:]) for spells in rates]
+
+
+def in_rounds(*measures: Callable[[], float], rounds: int = 3) -> list[float]:
+    """The median of each. They take turns, since the machine's speed drifts over minutes."""
+    found = [[measure() for measure in measures] for _ in range(rounds)]
+    print(f"By round: {np.round(found, 1).tolist()}", file=sys.stderr)
+    return np.median(found, axis=0).tolist()
 
 
 def median_seconds(work: Callable[[], object], repeats: int = 3) -> float:

@@ -15,12 +15,23 @@ import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import av
 import numpy as np
-from harness import DATA, ROOT, SCRATCH, Row, in_own_process, report, samples_per_second, warm_up
+from harness import (
+    DATA,
+    ROOT,
+    SCRATCH,
+    Row,
+    in_own_process,
+    in_rounds,
+    report,
+    samples_per_second,
+    warm_up,
+)
 
 import jaxtraj
 from jaxtraj._base.threads import default_threads
@@ -48,16 +59,18 @@ def rows(footage: Path | None = None) -> Iterator[Row]:
 
 def video_rows(dataset: Path) -> Iterator[Row]:
     work = "AV1 480x640"
-    theirs, ours = _their_rate(dataset), _our_rate(dataset)
-    yield Row(work, PEER, "samples/s", ours, theirs, 2.8)
     bare = BareCodec(dataset)
-    yield Row(work, "The bare codec, to RGB", "samples/s", ours, bare.rate("rgb24"), 0.9)
+    theirs, ours, codec = in_rounds(
+        lambda: _their_rate(dataset), lambda: _our_rate(dataset), partial(bare.rate, "rgb24")
+    )
+    yield Row(work, PEER, "samples/s", ours, theirs, 2.8)
+    yield Row(work, "The bare codec, to RGB", "samples/s", ours, codec, 0.9)
     yield Row(work, "The bare codec, left as YUV", "samples/s", ours, bare.rate(None))
     del bare
     ours = _our_rate(dataset, cache="disk", limit=EPISODES_ON_DISK)
     yield Row(f'{work}, `"disk"`, {EPISODES_ON_DISK} episodes', PEER, "samples/s", ours, theirs)
 
-    theirs, ours = _their_rate(dataset, SMALL), _our_rate(dataset, SMALL)
+    theirs, ours = in_rounds(lambda: _their_rate(dataset, SMALL), lambda: _our_rate(dataset, SMALL))
     work += f", resized to {SMALL[0]}x{SMALL[1]}"
     yield Row(work, f"{PEER} with torchvision's resize", "samples/s", ours, theirs, 2)
 

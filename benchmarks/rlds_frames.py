@@ -11,12 +11,23 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import av
 import numpy as np
-from harness import DATA, ROOT, SCRATCH, Row, in_own_process, report, samples_per_second, warm_up
+from harness import (
+    DATA,
+    ROOT,
+    SCRATCH,
+    Row,
+    in_own_process,
+    in_rounds,
+    report,
+    samples_per_second,
+    warm_up,
+)
 
 import jaxtraj
 
@@ -24,7 +35,7 @@ EPISODES, LENGTH = 80, 100
 # A little larger than the dataset's frames, which are cut from it at random.
 SCENE_HEIGHT, SCENE_WIDTH = 264, 352
 BATCH_SIZE = 32
-SECONDS = 2
+SECONDS = 1
 KEYS = ["obs", "action"]
 TARGETS = {"low_dim": 1.2, "disk": None}
 # Links to each shard, for a dataset in which one batch meets few of the episodes.
@@ -42,14 +53,22 @@ def rows(video: Path | None = None) -> Iterator[Row]:
     folder = build(video, python)
     check_steps_against_peer(folder, python)
     warm_up(folder, 1000)
-    theirs = max(in_own_process(PEER, "rates", folder, BATCH_SIZE, SECONDS, python=python).values())
-    for cache, target in TARGETS.items():
-        source = jaxtraj.StepSource(jaxtraj.load(folder, keys=KEYS, cache=cache))
-        with closing(iter(jaxtraj.batches(source, BATCH_SIZE))) as batches:
-            ours = samples_per_second(batches, BATCH_SIZE, SECONDS)
+
+    def their_rate() -> float:
+        rates = in_own_process(PEER, "rates", folder, BATCH_SIZE, SECONDS, python=python)
+        return max(rates.values())
+
+    theirs, *rates = in_rounds(their_rate, *(partial(our_rate, folder, c) for c in TARGETS))
+    for (cache, target), ours in zip(TARGETS.items(), rates):
         work = f'RLDS, two 180x320 JPEG cameras, batch {BATCH_SIZE}, global shuffle, `"{cache}"`'
         yield Row(work, "tf.data, 1,000-step buffer", "samples/s", ours, theirs, target)
     yield from streaming_rows(linked_copies(folder))
+
+
+def our_rate(folder: Path, cache: str) -> float:
+    source = jaxtraj.StepSource(jaxtraj.load(folder, keys=KEYS, cache=cache))
+    with closing(iter(jaxtraj.batches(source, BATCH_SIZE))) as batches:
+        return samples_per_second(batches, BATCH_SIZE, SECONDS)
 
 
 def build(video: Path, python: str) -> Path:

@@ -14,7 +14,7 @@ from harness import SCRATCH, Row, in_own_process, report
 NAMES = [
     *("maniskill_demos", "robomimic_windows", "lerobot_video", "rlds_frames", "minari_and_zarr"),
     *("device_feeding", "mixtures", "normalisation", "billion_steps", "start_up"),
-    *("own_arrays", "saved_jpeg"),
+    *("own_arrays", "saved_jpeg", "goals", "grain_pipelines"),
 ]
 LOADERS = ("ManiSkill", "robomimic", "`LeRobotDataset`", "tf.data", "iterate_episodes", "slicing")
 
