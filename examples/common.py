@@ -26,7 +26,8 @@ def command_line(description, *, steps, batch_size=256, dataset=DATA / "pickcube
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("dataset", nargs="?", default=dataset, help="anything that jaxtraj loads")
+    if dataset:
+        parser.add_argument("dataset", nargs="?", default=dataset, help="any that jaxtraj loads")
     parser.add_argument("--steps", type=int, default=steps)
     parser.add_argument("--batch-size", type=int, default=batch_size, help="over all devices")
     parser.add_argument("--seed", type=int, default=0, help="of the weights and the batches")
