@@ -18,7 +18,10 @@ _imported: dict[str, ModuleType] = {}
 class JaxtrajError(Exception):
     """The base of every error that is about a dataset, a cache or this machine's limits.
 
-    Example:
+    Args:
+        message: What is wrong, and the remedy. Control characters in it are spelled out.
+
+    Examples:
         >>> try:
         ...     jaxtraj.load("demo.h5", keys=["acton"])
         ... except jaxtraj.JaxtrajError as error:
@@ -35,12 +38,13 @@ class JaxtrajError(Exception):
 class FormatError(JaxtrajError, ValueError):
     """The data is unreadable or inconsistent. The message names the file, episode and key.
 
-    Attributes:
+    Args:
+        message: What is wrong, and the remedy. The other three are also attributes.
         file: As in `meta["file"]`, or the file that is at fault if no episode is.
         episode: As in `meta["name"]`.
         key: The leaf's path. Each of the three is `None` where the error is not about one.
 
-    Example:
+    Examples:
         >>> jaxtraj.from_steps({"action": np.zeros((5, 2))}, [2, 2])
         Traceback (most recent call last):
         jaxtraj.FormatError: key 'action': has 5 rows, but the lengths add up to 4. ...

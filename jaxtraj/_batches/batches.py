@@ -48,8 +48,8 @@ def batches(
 
     Args:
         source: A `StepSource`, `WindowSource` or `EpisodeSource`.
-        batch_size: Of the global batch, over all hosts.
-        seed: As for `Sampler`, like the next four.
+        batch_size: The number of records in a batch, over all hosts together.
+        seed: Picks the order, the goals and the `rng` of `transform`.
         shuffle: False gives the records in order.
         num_epochs: `None` goes on for ever. Batches run across epochs.
         balance: A meta key whose values get equal shares.
@@ -68,7 +68,7 @@ def batches(
             mask, and its episode gets one warning. An `OSError` is raised in either case.
         pool: Keeps only about this many episodes open at a time, for data that is costly to reach.
 
-    Example:
+    Examples:
         >>> source = jaxtraj.WindowSource(episodes, {"obs": range(-1, 1), "action": range(16)})
         >>> batch = next(iter(jaxtraj.batches(source, 256, seed=0, device="all")))
         >>> batch["obs"].shape, batch["mask"]["action"].shape

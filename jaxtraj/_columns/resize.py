@@ -60,7 +60,7 @@ def resize(images: Any, size: tuple[int, int] | tuple[int, int, str]) -> np.ndar
     Returns:
         A new NumPy array of the same dtype, `(..., height, width, C)` or `(..., height, width)`.
 
-    Example:
+    Examples:
         >>> frames = np.full((2, 480, 640, 3), 200, np.uint8)
         >>> jaxtraj.resize(frames, (96, 96)).shape
         (2, 96, 96, 3)

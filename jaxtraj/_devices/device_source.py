@@ -48,7 +48,7 @@ class DeviceSource:
         source: A `StepSource`, `WindowSource` or `EpisodeSource`. Only its episodes are copied.
         device: As for `device_put`; says how batches are split.
 
-    Example:
+    Examples:
         >>> on_device = jaxtraj.DeviceSource(jaxtraj.WindowSource(episodes, {"action": range(8)}))
         >>> sample = jax.jit(lambda source, key: source.sample(key, 32))
         >>> sample(on_device, jax.random.key(0))["action"].shape
@@ -99,7 +99,12 @@ class DeviceSource:
         return _take(self, indices, indices, self._words_of(seed))
 
     def sample(self, key: jax.Array, batch_size: int) -> Tree:
-        """A batch of `batch_size` records drawn uniformly, with replacement, and their goals."""
+        """A batch of `batch_size` records drawn uniformly, with replacement, and their goals.
+
+        Args:
+            key: A JAX random key, which decides the records and the goals.
+            batch_size: The number of records. Under `jit` it must be static.
+        """
         _require_same_mesh(self._static.placement)
         return _sample(self, key, whole_number("batch_size", batch_size, least=1))
 

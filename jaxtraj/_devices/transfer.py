@@ -26,7 +26,7 @@ def device_put(batch: Any, device: DeviceArgument = "all", *, local: bool | None
         local: Needed under several processes: True if `batch` is this process's rows, of which
             every process must have as many; False if it is the whole batch.
 
-    Example:
+    Examples:
         >>> batch = jaxtraj.device_put(jaxtraj.StepSource(episodes).take(range(64)))
         >>> batch["action"].shape, batch["action"].sharding.spec == jax.P("data")
         ((64, 4), True)

@@ -34,12 +34,12 @@ def from_episodes(trees: Iterable[Mapping[str, Any]], *, meta: MetaArgument = No
 
     Args:
         trees: For each episode, nested dicts of arrays of shape `(T, ...)`. T is the number of
-            rows of `action`. A tuple of arrays becomes the keys "0", "1" and so on.
-            Leaves under `obs` may have T + 1 rows; the last is then the
-            terminal observation, which only `next_obs` and `goal_obs` show.
+            rows of `action`. A tuple of arrays becomes the keys "0", "1" and so on. Leaves under
+            `obs` may have T + 1 rows; the last is then the terminal observation, which only
+            `next_obs` and `goal_obs` show.
         meta: A mapping for each episode, or a mapping from keys to one value per episode.
 
-    Example:
+    Examples:
         >>> trees = [{"obs": np.zeros((n + 1, 3)), "action": np.ones((n, 2))} for n in (5, 8)]
         >>> jaxtraj.from_episodes(trees, meta={"success": [True, False]})[1]["obs"].shape
         (8, 3)
@@ -96,7 +96,7 @@ def from_steps(
         align: As for `load`: each episode gets one step less, and a terminal observation.
         meta: As for `from_episodes`.
 
-    Example:
+    Examples:
         >>> jaxtraj.from_steps({"action": np.arange(5)}, [2, 3])[1]
         {'action': array([2, 3, 4])}
         >>> jaxtraj.from_steps({"action": np.arange(5)}, ends=[0, 1, 0, 1, 0]).lengths

@@ -30,7 +30,7 @@ def concat(
             are widened with zeros: to the widest, or as `{path: width}` says. The result also
             has `present`, which is True for real data, and from a mapping `dataset_id`.
 
-    Example:
+    Examples:
         >>> both = jaxtraj.concat({"sim": episodes[:3], "real": episodes[10:12]})
         >>> len(both), both.meta[3]["dataset"], both.meta[3]["id"]
         (5, 'real', 3)

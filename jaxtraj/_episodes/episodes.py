@@ -44,11 +44,13 @@ class Displayable(Protocol):
 class Episodes(Sequence[Tree]):
     """An immutable sequence of episodes, each a tree of arrays of shape `(T, ...)`.
 
+    A tree is nested dicts, each array in it is a leaf, and T is the episode's number of steps.
+
     Get one from `load`, `from_episodes`, `from_steps` or `concat`. Subsets share storage with
     their parent, and arrays that are views of it are read-only. To JAX it is the list of its
     episodes, so `jax.tree.map(f, episodes)` returns a list of trees.
 
-    Example:
+    Examples:
         >>> episodes = jaxtraj.load("demo.h5")
         >>> episodes[0]["action"].shape
         (74, 4)
@@ -153,7 +155,12 @@ class Episodes(Sequence[Tree]):
     def __getitem__(self, index: slice | Sequence[int] | np.ndarray) -> "Episodes": ...
 
     def __getitem__(self, index: Any) -> "Tree | Episodes":
-        """One episode for an integer; a subset for a slice, integers or a bool for each episode."""
+        """One episode, or a subset of them.
+
+        Args:
+            index: An integer gives that episode's tree. A slice, a list of integers or a bool for
+                each episode gives `Episodes`.
+        """
         if isinstance(index, slice):
             return self._subset(np.arange(len(self))[index])
         if isinstance(index, str):
@@ -172,7 +179,7 @@ class Episodes(Sequence[Tree]):
     def steps(self) -> Tree:
         """One tree of all episodes end to end, with leaves of shape `(num_steps, ...)`.
 
-        Example:
+        Examples:
             >>> episodes.steps()["action"].shape == (episodes.num_steps, 4)
             True
         """
@@ -187,9 +194,12 @@ class Episodes(Sequence[Tree]):
     ) -> "Episodes":
         """The episodes whose meta has these values and passes `fn`; there may be none.
 
-        `splits="train"` keeps the episodes that belong to that split.
+        Args:
+            fn: Takes an episode's meta, and returns whether to keep the episode.
+            **equals: For a meta key, the value to keep. `splits="train"` keeps the episodes that
+                belong to that split.
 
-        Example:
+        Examples:
             >>> len(episodes.filter(lambda meta: meta["length"] < 60, success=True)) < len(episodes)
             True
         """
@@ -222,7 +232,7 @@ class Episodes(Sequence[Tree]):
             stable: An episode keeps its side when others come and go. The seed and its `name`, or
                 its value of `by`, decide alone, so `fraction` is only its chance to be held out.
 
-        Example:
+        Examples:
             >>> train, val = episodes[:20].split(0.1, seed=0)
             >>> len(train), len(val)
             (18, 2)
@@ -231,9 +241,12 @@ class Episodes(Sequence[Tree]):
         return self[~chosen], self[chosen]
 
     def with_meta(self, **columns: Iterable[Any]) -> "Episodes":
-        """Adds or replaces meta keys, from one value per episode. `task` also renumbers `tasks`.
+        """The same episodes, with meta keys added or replaced.
 
-        Example:
+        Args:
+            **columns: For a meta key, one value for each episode. `task` also renumbers `tasks`.
+
+        Examples:
             >>> episodes[:2].with_meta(operator=[7, 9]).meta[1]["operator"]
             9
         """
@@ -244,13 +257,15 @@ class Episodes(Sequence[Tree]):
         return self._with(meta=meta, tasks=tasks, info=info)._recounted({})
 
     def select(self, keys: str | Iterable[str] | Mapping[str, str]) -> "Episodes":
-        """Keeps some leaves, by path or as `{new path: old path}`. Nothing is read or copied.
+        """Keeps some leaves, perhaps under new paths. Nothing is read or copied.
 
-        A prefix takes its subtree. `next_obs`, `goal_obs`, `episode_id`, `step_id` and
-        `task_id` can be named here too; `["*", "step_id"]` adds one to the other leaves.
-        So can a mixture's `dataset_id` and `present`, which then mirrors the chosen leaves.
+        Args:
+            keys: Slash paths, or `{new path: old path}`. A prefix takes its subtree. `next_obs`,
+                `goal_obs`, `episode_id`, `step_id` and `task_id` can be named here too;
+                `["*", "step_id"]` adds one to the other leaves. So can a mixture's `dataset_id`
+                and `present`, which then mirrors the chosen leaves.
 
-        Example:
+        Examples:
             >>> episodes.select({"obs/state": "obs", "target": "action"}).paths
             ['obs/state', 'target']
         """
@@ -258,12 +273,16 @@ class Episodes(Sequence[Tree]):
         return self._with(leaves=leaves)
 
     def trim(self, start: int = 0, end: int = 0) -> "Episodes":
-        """Leaves out the first `start` and last `end` steps of each episode.
+        """Cuts steps off both ends of each episode.
 
         `step_id` counts from the new first step; `goal_obs` stays as it is. Episodes with no
         step left are dropped, with a warning.
 
-        Example:
+        Args:
+            start: How many of the first steps to leave out.
+            end: How many of the last steps to leave out.
+
+        Examples:
             >>> episodes.trim(start=4, end=10)[0]["action"].shape
             (60, 4)
         """
@@ -299,7 +318,7 @@ class Episodes(Sequence[Tree]):
                 Under `obs` it may add a row, the terminal observation.
             keys: What `fn` needs. No other leaf is read.
 
-        Example:
+        Examples:
             >>> speed = lambda episode, meta: np.abs(episode["action"]).sum(axis=1)
             >>> episodes.derive("speed", speed, keys=["action"])[0]["speed"].shape
             (74,)
@@ -320,7 +339,7 @@ class Episodes(Sequence[Tree]):
             functions: For a path or a prefix, a function from a NumPy array of any N rows, which
                 it may overwrite, to N rows. It may change their shape and dtype.
 
-        Example:
+        Examples:
             >>> episodes.map({"action": lambda rows: rows[:, :3]}).spec["action"].shape
             (3,)
         """
@@ -337,7 +356,7 @@ class Episodes(Sequence[Tree]):
                 `"mean"`, `"last"`, or a function from shape `(N, k, ...)` to `(N, ...)`. An
                 episode's last steps may be fewer than k. Other leaves keep their value at t.
 
-        Example:
+        Examples:
             >>> episodes.subsample(10, reduce={"action": "sum"})[0]["action"].shape
             (8, 4)
         """
@@ -365,13 +384,13 @@ class Episodes(Sequence[Tree]):
 
         Args:
             path: A folder that does not exist yet, or is empty.
-            format: `"arrays"` is plain HDF5 that `load` gives back exactly; see `Writer`.
+            format: `"arrays"` is plain HDF5 that `load` gives back exactly. `"lerobot"` is v3.0.
             jpeg: For `"arrays"`: stores colour frames as JPEG of this quality, from 1 to 100.
             fps: Steps per second, in place of `info["fps"]`.
             overwrite: Replaces a saved dataset at `path`, once the new one is complete. It never
                 replaces anything else, nor a dataset that is being read from.
 
-        Example:
+        Examples:
             >>> episodes[:3].save("curated")
             >>> len(jaxtraj.load("curated"))
             3
@@ -387,7 +406,7 @@ class Episodes(Sequence[Tree]):
         Args:
             n: The episode's position, or its `meta["name"]`.
 
-        Example:
+        Examples:
             >>> episodes.show(3)
             <Player of 'traj_3'...>
         """

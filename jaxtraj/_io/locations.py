@@ -29,7 +29,7 @@ class Location:
     gives the same answer. So locations that derive from one another remember the folders that
     they have seen, and a miss under one that has vanished is a fault of the storage.
 
-    Example:
+    Examples:
         folder = Location("data")
         file = (folder / "meta/info.json").file()
     """

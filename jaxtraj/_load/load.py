@@ -76,7 +76,7 @@ def load(
         FormatError: The data is unreadable or inconsistent.
         OSError: The storage failed, also when asked again. This is never skipped.
 
-    Example:
+    Examples:
         >>> episodes = jaxtraj.load("demo.h5", keys=["obs", "action"], success_only=True, limit=10)
         >>> len(episodes), episodes[0]["obs"].shape, episodes[0]["action"].shape
         (10, (74, 42), (74, 4))

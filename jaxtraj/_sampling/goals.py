@@ -28,7 +28,7 @@ class Future:
         discount: Between 0 and 1. The distance k then has the chance
             `(1 - discount) * discount ** (k - 1)`, and one that is too far becomes the farthest.
 
-    Example:
+    Examples:
         >>> goals = {"goal": jaxtraj.Future("obs", max_steps=20)}
         >>> record = jaxtraj.StepSource(episodes, goals=goals)[0]
         >>> record["goal"].shape, 1 <= int(record["steps_to"]["goal"]) <= 20

@@ -38,7 +38,7 @@ class Sampler:
             reach. Each epoch is still a permutation. Make it a multiple of the batch size, so
             that an open episode stays in one row of the batches, and so on one host.
 
-    Example:
+    Examples:
         >>> sampler = jaxtraj.Sampler(jaxtraj.StepSource(episodes), seed=0, num_epochs=1)
         >>> order = sampler.indices(0, episodes.num_steps)
         >>> sorted(order) == list(range(episodes.num_steps)), sampler[3].record_key == int(order[3])
@@ -77,7 +77,12 @@ class Sampler:
         self._recent: tuple[tuple[int, np.ndarray], ...] = ()
 
     def indices(self, start: int, stop: int) -> np.ndarray:
-        """The record numbers at positions `start` to `stop`, as int64; fewer at the very end."""
+        """The record numbers at positions `start` to `stop`, as int64; fewer at the very end.
+
+        Args:
+            start: The first position in the order, counted from 0 across epochs.
+            stop: The position after the last.
+        """
         start = whole_number("start", start, least=0)
         stop = min(whole_number("stop", stop, least=0), self._length)
         if stop <= start:
@@ -90,6 +95,11 @@ class Sampler:
         return self._length
 
     def __getitem__(self, index: int) -> "grain.RecordMetadata":
+        """What Grain asks of a sampler: `record_key` is the record's number.
+
+        Args:
+            index: The position in the order, counted from 0 across epochs.
+        """
         import grain
 
         index = operator.index(index)

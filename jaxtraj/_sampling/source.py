@@ -92,7 +92,11 @@ class Source:
         return self._records.episodes.total
 
     def __getitem__(self, index: int) -> Tree:
-        """One record, with no batch axis."""
+        """One record, with no batch axis.
+
+        Args:
+            index: The record's number, below `len(source)`.
+        """
         index = operator.index(index)
         if self._single is None or not 0 <= index < self._records.episodes.total:
             return self.take(index)
@@ -111,7 +115,10 @@ class Source:
         """The records with these numbers, stacked, in fresh arrays.
 
         Each leaf has the shape of `indices`, then its time axis if it has one, then its own.
-        A goal follows from `seed` and the record's number.
+
+        Args:
+            indices: Record numbers, in an array or list of any shape.
+            seed: Draws the goals, with each record's number.
         """
         numbers = as_indices(indices, len(self), "record")
         if (nbytes := numbers.size * self._record_bytes) > _HUGE_BATCH_BYTES:
@@ -134,6 +141,16 @@ class Source:
 
         It has no threads, and gathers each batch at once, so all of Grain chains on at the speed
         of whole batches. After `map` and the like, pass small `ReadOptions` to `to_iter_dataset`.
+
+        Args:
+            batch_size: The number of records in a batch.
+            seed: Picks the order and the goals.
+            shuffle: False gives the records in order.
+            num_epochs: `None` goes on for ever. Batches run across epochs.
+            balance: A meta key whose values get equal shares.
+            weights: The relative share for each value of `balance`.
+            remainder: For a short last batch: `"keep"`, `"drop"` or `"pad"`.
+            pool: Keeps only about this many episodes open at a time; see `Sampler`.
         """
         from jaxtraj._sampling.batched import Batched
         from jaxtraj._sampling.batching import Batching

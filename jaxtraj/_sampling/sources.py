@@ -27,7 +27,7 @@ class StepSource(Source):
         anchors: The path of a bool leaf that says which steps count.
         goals: For a new key of the record, the `Future` step that it shows.
 
-    Example:
+    Examples:
         >>> source = jaxtraj.StepSource(episodes)
         >>> source[0]["action"].shape, source.take([5, 3, 8])["action"].shape
         ((4,), (3, 4))
@@ -63,7 +63,7 @@ class WindowSource(Source):
         anchors: The path of a bool leaf that says which t count.
         goals: For a new key of the record, the `Future` step that it shows.
 
-    Example:
+    Examples:
         >>> source = jaxtraj.WindowSource(episodes, {"obs": range(-1, 1), "action": range(16)})
         >>> record = source[0]
         >>> record["obs"].shape, record["action"].shape, record["mask"]["obs"]
@@ -111,7 +111,7 @@ class EpisodeSource(Source):
         length: By default the longest episode's. A longer episode is an error.
         pad: `"zero"` or `"edge"`, or a mapping from top-level keys to these.
 
-    Example:
+    Examples:
         >>> record = jaxtraj.EpisodeSource(episodes, length=200)[0]
         >>> record["action"].shape, int(record["mask"]["action"].sum())
         ((200, 4), 74)

@@ -31,7 +31,7 @@ def flatten(tree: Mapping[str, Any], paths: str | Iterable[str] | Mapping[str, A
             is the same inside and outside `jit`. Or a spec, such as
             `episodes.select("obs").spec`, whose leaves come in its own order.
 
-    Example:
+    Examples:
         >>> state = jaxtraj.flatten(episodes[0], ["obs", "success"])
         >>> state.shape, state.dtype
         ((74, 43), dtype('float32'))

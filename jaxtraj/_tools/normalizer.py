@@ -40,7 +40,7 @@ class Normalizer(GrainMap):
         skip: For a path, the indices on the last axis that stay as they are.
         clip: Keeps the results of `"minmax"` and `"quantile"` within [-1, 1].
 
-    Example:
+    Examples:
         >>> modes = {"obs": "standard", "action": "minmax"}
         >>> norm = jaxtraj.Normalizer.fit(episodes, modes, skip={"action": [-1]})
         >>> action = norm(episodes.steps())["action"]
@@ -86,12 +86,17 @@ class Normalizer(GrainMap):
         map a value beyond 100.
 
         Args:
+            data: Episodes, or a source, whose records then count one by one.
+            modes: For a path, `"standard"`, `"minmax"` or `"quantile"`, as for `Normalizer`.
+            transform: As for `batches`. The statistics are then those of its result.
+            skip: For a path, the indices on the last axis that stay as they are.
+            clip: Keeps the results of `"minmax"` and `"quantile"` within [-1, 1].
             by: `"dataset"` fits each part of a `concat` of a mapping on its own. The result picks
                 by a batch's `dataset_id`; one that it does not know is an error, and under `jit`
                 gives NaN. In `skip`, -1 is then each part's own last dimension, and a path may
                 have indices for each part, as in `{"action": {"aloha": [6, 13], "lab": -1}}`.
 
-        Example:
+        Examples:
             >>> parts = {"sim": episodes[:5], "lab": episodes[5:]}
             >>> mixed = jaxtraj.concat(parts, pad={"action": 6})
             >>> norm = jaxtraj.Normalizer.fit(mixed, {"action": "minmax"}, by="dataset")
@@ -107,11 +112,19 @@ class Normalizer(GrainMap):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Normalizer":
-        """Reads a file from `save`. The result equals the normaliser that was saved."""
+        """Reads a file from `save`. The result equals the normaliser that was saved.
+
+        Args:
+            path: The JSON file, from this release or an earlier one.
+        """
         return cls._of(*normalizer_file.read(path))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the statistics and options as versioned JSON, atomically."""
+        """Writes the statistics and options as versioned JSON, atomically.
+
+        Args:
+            path: The file to write or replace.
+        """
         normalizer_file.write(path, self._text)
 
     @property
@@ -138,7 +151,9 @@ class Normalizer(GrainMap):
     def __getitem__(self, name: Name | list[Any]) -> "Normalizer":
         """Of one fitted by dataset: a part's plain normaliser, at that part's own widths.
 
-        A list of names gives the normaliser for a mixture of those parts, in that order.
+        Args:
+            name: A part's name. A list of names gives the normaliser for a mixture of those
+                parts, in that order.
         """
         if (parts := self._parts) is None:
             raise TypeError("Only a normaliser from fit(..., by='dataset') has one for each part.")
@@ -151,19 +166,36 @@ class Normalizer(GrainMap):
         return self._of(scalings, self._clip)
 
     def __call__(self, batch: Mapping[str, Any], rng: object = None) -> Tree:
-        """A new tree with its leaves normalised. `rng` is ignored, so this can be a `transform`."""
+        """A new tree with its leaves normalised.
+
+        Args:
+            batch: A step, an episode or a batch, with some or all of the leaves that have a mode.
+            rng: Ignored. It is there so that a normaliser can be the `transform` of `batches`.
+        """
         return self._map(batch, invert=False)
 
     def invert(self, batch: Mapping[str, Any]) -> Tree:
-        """A new tree in the data's own units, as float32. What was clipped stays so."""
+        """A new tree in the data's own units, as float32. What was clipped stays so.
+
+        Args:
+            batch: Normalised leaves under their paths, such as `{"action": predicted}`.
+        """
         return self._map(batch, invert=True)
 
     def map(self, element: Mapping[str, Any]) -> Tree:
-        """The same as calling it, under the name that Grain's transformations have."""
+        """The same as calling it, under the name that Grain's transformations have.
+
+        Args:
+            element: A record or a batch.
+        """
         return self(element)
 
     def output_spec(self, input_spec: Mapping[str, Any]) -> Tree:
-        """The shapes and dtypes that it makes of these, for Grain's element specs."""
+        """The shapes and dtypes that it makes of these, for Grain's element specs.
+
+        Args:
+            input_spec: A tree with the shape and dtype of each leaf.
+        """
 
         def after(keys: tuple[Any, ...], leaf: Any) -> Any:
             if leaf.dtype == bool or "/".join(str(key.key) for key in keys) not in self._by_path:

@@ -43,7 +43,7 @@ def stats(
     Raises:
         FormatError: A value is NaN or infinite. The message names the episode and step.
 
-    Example:
+    Examples:
         >>> action = jaxtraj.stats(episodes, ["action"])["action"]
         >>> action.count == episodes.num_steps, action.mean.shape, float(action.max[-1])
         (True, (4,), 1.0)

@@ -29,11 +29,14 @@ class Stats(NamedTuple):
 
     Attributes:
         count: The number of steps that went in.
-        std: The population form.
+        mean: The mean of each dimension.
+        std: The standard deviation, in the population form.
+        min: The least value.
+        max: The greatest value.
         q01: The 1% quantile, interpolated as by `numpy.quantile`.
         q99: The 99% quantile.
 
-    Example:
+    Examples:
         >>> pretrained = {"action": jaxtraj.Stats(mean=[1.0, 0.0], std=[2.0, 4.0])}
         >>> jaxtraj.Normalizer(pretrained, {"action": "standard"})({"action": [3.0, 2.0]})
         {'action': array([1. , 0.5], dtype=float32)}

@@ -41,7 +41,7 @@ class Writer:
         append: Adds to the dataset at `path`, if there is one. With `"arrays"`, others may read it
             and append to it at the same time.
 
-    Example:
+    Examples:
         >>> with jaxtraj.Writer("rollouts") as writer:
         ...     writer.add({"obs": np.zeros((6, 3)), "action": np.ones((5, 2))}, {"success": True})
         >>> jaxtraj.load("rollouts", keys=["*", "next_obs"])[0]["next_obs"].shape

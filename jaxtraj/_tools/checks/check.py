@@ -39,6 +39,9 @@ def check(episodes: Episodes) -> list[Finding]:
     leaf is recognised as the action or the state. Each part of a padded mixture is checked on its
     own, without what it lacks.
 
+    Args:
+        episodes: The data. Only the leaves that are loaded are checked.
+
     Returns:
         The findings, gravest first. Each has the attributes `kind`, `severity` (`"error"` or
         `"warning"`), `episode` (a name, or `None` for the whole dataset), `path` (a leaf, or
@@ -47,7 +50,7 @@ def check(episodes: Episodes) -> list[Finding]:
     Raises:
         OSError: The storage failed, or a file changed. That is never a finding about the data.
 
-    Example:
+    Examples:
         >>> [found.kind for found in jaxtraj.check(episodes)]
         ['no_failures']
         >>> duplicate, _ = jaxtraj.check(episodes[[0, 1, 2, 1]])
