@@ -31,8 +31,15 @@ from jaxtraj._base.errors import CacheError, JaxtrajError
 from jaxtraj._base.memory import format_bytes
 from jaxtraj._base.threads import for_each
 from jaxtraj._io.files import File, crc32_of
-from jaxtraj._io.own_files import ABANDONED_SECONDS, OpenFile, written_atomically
-from jaxtraj._io.urls import common_path, real_path
+from jaxtraj._io.own_files import (
+    ABANDONED_SECONDS,
+    OpenFile,
+    free_bytes,
+    held_lock,
+    read_own_json,
+    written_atomically,
+)
+from jaxtraj._io.urls import common_path, is_under, real_path
 
 # Raise this whenever the same request could give other bytes than before.
 CACHE_VERSION = 2
@@ -63,11 +70,11 @@ class CachedData(OpenFile):
     @classmethod
     def open(cls, folder: Path, checksum: Any) -> "CachedData | None":
         """The data in this entry, if it is there and has this CRC-32."""
-        manifest = _read_json(folder / _MANIFEST)
+        manifest = read_own_json(folder / _MANIFEST)
         try:
             data = cls(folder, checksum)
             seen = [checksum, *data.sampled_stamp()]
-            if seen not in (manifest.get("stamp"), _read_json(folder / _CHECKED).get("stamp")):
+            if seen not in (manifest.get("stamp"), read_own_json(folder / _CHECKED).get("stamp")):
                 # Something has touched or copied the file, so all of it is checked, once.
                 if data.full_checksum() != checksum:
                     return None
@@ -145,7 +152,7 @@ class CacheEntry:
         self._publish(write, replace=True)
 
     def _open_at(self, folder: Path) -> CachedData | None:
-        manifest = _read_json(folder / _MANIFEST)
+        manifest = read_own_json(folder / _MANIFEST)
         if (manifest.get("jaxtraj_cache"), manifest.get("source")) != (
             CACHE_VERSION,
             self.versions,
@@ -153,7 +160,7 @@ class CacheEntry:
             return None
         checked = [content := manifest.get("content"), self.status_times]
         if self.status_times != manifest.get("status_times") and (
-            _read_json(folder / _CHECKED).get("source") != checked
+            read_own_json(folder / _CHECKED).get("source") != checked
         ):
             if content is None or content != self._content():
                 return None
@@ -250,7 +257,7 @@ def require_room(needs: Iterable[tuple[CacheEntry, int]]) -> None:
         for entry, nbytes in needs
     )
     folder = cache_folder()
-    free = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
+    free = free_bytes(folder)
     if needed > free:
         raise CacheError(
             f"The cache needs {format_bytes(needed)}, but {folder} has only "
@@ -270,11 +277,7 @@ class ListedEntry:
 
     def is_of(self, path: str) -> bool:
         """Whether it was made from files at or under this path."""
-        own, other = (
-            os.path.join(real_path(os.path.expanduser(str(name))), "")
-            for name in (self.dataset, path)
-        )
-        return isinstance(self.dataset, str) and own.startswith(other)
+        return isinstance(self.dataset, str) and is_under(self.dataset, path)
 
     def remove(self) -> bool:
         """Deletes the entry, unless a process is building it now."""
@@ -300,23 +303,13 @@ def list_entries() -> Iterator[ListedEntry]:
             and all(map(_MEMBER.fullmatch, os.listdir(folder)))
         )
         if is_ours:
-            about = _read_json(folder / _MANIFEST).get("about")
+            about = read_own_json(folder / _MANIFEST).get("about")
             about = about if isinstance(about, dict) else {}
             yield ListedEntry(folder, _size(folder), about.get("dataset"), about.get("label"))
 
 
-@contextlib.contextmanager
-def _locked(folder: Path, timeout: int) -> Iterator[None]:
-    """Holds the entry's lock, if the file system has locks."""
-    path = folder.with_name(folder.name.partition(".")[0] + ".lock")
-    with contextlib.ExitStack() as held:
-        try:
-            held.enter_context(filelock.FileLock(path, fallback_to_soft=False).acquire(timeout))
-        except filelock.Timeout:
-            raise
-        except (OSError, NotImplementedError):
-            pass
-        yield
+def _locked(folder: Path, timeout: int) -> contextlib.AbstractContextManager[None]:
+    return held_lock(folder.with_name(folder.name.partition(".")[0] + ".lock"), timeout)
 
 
 def _host() -> str:
@@ -345,15 +338,7 @@ def _is_abandoned(partial: Path) -> bool:
 def _note_checked(folder: Path, **facts: Any) -> None:
     """Spares later loads a check that has passed. Each fact names the content that it is about."""
     with contextlib.suppress(OSError):  # The folder may be read-only.
-        _write_json(folder / _CHECKED, _read_json(folder / _CHECKED) | facts)
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return content if isinstance(content, dict) else {}
+        _write_json(folder / _CHECKED, read_own_json(folder / _CHECKED) | facts)
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

@@ -32,13 +32,13 @@ class Journal:
         self.answers: dict[tuple[str, str], Any] = {}
         self.files: dict[str, File] = {}
         self._hidden = hidden and os.path.split(os.path.realpath(hidden))
-        self._remotes = remotes
+        self.remotes = remotes
 
     def locate(self, path: str) -> "Location":
         """The location of a local path, or of a URL that the load was given or has come to."""
         from jaxtraj._io.locations import Location
 
-        return self._remotes.locate(path, self) if self._remotes else Location(path, self)
+        return self.remotes.locate(path, self) if self.remotes else Location(path, self)
 
     def saw(self, path: str, status: os.stat_result | None) -> None:
         if status is not None:

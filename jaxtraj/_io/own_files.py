@@ -3,8 +3,10 @@
 import contextlib
 import ctypes
 import glob
+import json
 import mmap
 import os
+import shutil
 import sys
 import threading
 import time
@@ -14,6 +16,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import filelock
 import numpy as np
 
 from jaxtraj._base.errors import CacheError
@@ -44,6 +47,33 @@ def written_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def held_lock(path: str | os.PathLike[str], timeout: int = -1) -> Iterator[None]:
+    """Holds the lock at this path, if the file system has locks. Raises `filelock.Timeout`."""
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(filelock.FileLock(path, fallback_to_soft=False).acquire(timeout))
+        except filelock.Timeout:
+            raise
+        except (OSError, NotImplementedError):
+            pass
+        yield
+
+
+def free_bytes(path: str | os.PathLike[str]) -> int:
+    """On the disk where this path is, or would be."""
+    return shutil.disk_usage(next(p for p in (Path(path), *Path(path).parents) if p.exists())).free
+
+
+def read_own_json(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The object in a file that can be made again; nothing if it is absent or damaged."""
+    try:
+        content = json.loads(Path(path).read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return content if isinstance(content, dict) else {}
 
 
 def write_at(path: Path, offset: int, data: Any) -> None:

@@ -16,6 +16,12 @@ def real_path(path: str) -> str:
     return path if is_url(path) else os.path.realpath(path)
 
 
+def is_under(path: str, top: str) -> bool:
+    """Whether a path or URL is at or under another."""
+    own, other = (real_path(os.path.expanduser(name)).replace(os.sep, "/") for name in (path, top))
+    return f"{own}/".startswith(f"{other.rstrip('/')}/")
+
+
 def common_path(paths: list[str]) -> str:
     """The path that all are at or under; the first if there is none, as on several drives."""
     if any(map(is_url, paths)):

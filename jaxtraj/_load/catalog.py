@@ -17,6 +17,7 @@ from jaxtraj._formats.reader import Contents, Entry, Listing, Reader
 from jaxtraj._io.journal import Journal
 from jaxtraj._io.locations import MissingFile
 from jaxtraj._load.discover import discover
+from jaxtraj._load.fetching import fetch_datasets, fetch_episodes
 from jaxtraj._load.problems import Problems
 from jaxtraj._load.renaming import Renamed
 from jaxtraj._load.request import Request
@@ -42,6 +43,7 @@ class Catalog:
 
     def __init__(self, request: Request, problems: Problems, journal: Journal) -> None:
         found = discover(request.paths, request.format, problems, journal)
+        fetch_datasets(request, found)
         self.reader_type = found[0][0]
         if unknown := set(request.options) - set(self.reader_type.option_names):
             raise ValueError(
@@ -153,6 +155,7 @@ class Catalog:
         if request.split is not None:
             splits = (r.in_split(request.split, listed) for r, listed in self._listed.items())
             in_split = set(itertools.chain.from_iterable(splits))
+        fetch_episodes(request, (e for e in self._entries if in_split is None or e[1] in in_split))
         is_filtered = request.success_only or request.where is not None
         with progress_bar(request.progress, "Listing", len(self._entries), " episodes") as advance:
             for reader, listed in self._listed.items():

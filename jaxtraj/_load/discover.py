@@ -17,6 +17,8 @@ from jaxtraj._io.faults import AccessError
 from jaxtraj._io.journal import Journal
 from jaxtraj._io.locations import Location
 from jaxtraj._io.metadata import wrong_content
+from jaxtraj._io.remote.download import KeptFile
+from jaxtraj._io.remote.files import concurrently
 from jaxtraj._io.urls import is_url
 from jaxtraj._load.problems import Problems
 
@@ -25,6 +27,19 @@ Found = tuple[type[Reader], Location]
 # Inside a folder, a file with such a name that is not readable is reported, not passed over.
 _DATA_SUFFIXES = (".h5", ".hdf5", ".hdf", ".zarr.zip")
 _PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth")
+# Where a look costs a request, files with these names are taken for what they say.
+_OTHER_SUFFIXES = (
+    ".mp4",
+    ".gif",
+    ".png",
+    ".jpg",
+    ".json",
+    ".md",
+    ".txt",
+    ".parquet",
+    ".pt",
+    ".zip",
+)
 _CLUTTER = ("__MACOSX", "__pycache__", "lost+found", "System Volume Information", "$RECYCLE.BIN")
 
 
@@ -62,12 +77,29 @@ def discover(
 def split_pattern(name: str, journal: Journal) -> tuple[Location, str]:
     """The deepest folder of a path that exists, and the rest: nothing, a file's name or a glob.
 
-    The part that exists is a name, not a pattern, even if it has brackets.
+    The part that exists is a name, not a pattern, even if it has brackets. A zip that the path
+    names, or leads into, counts as a folder.
     """
-    if is_url(name):
-        return _split_url(name, journal)
     if name.startswith("~") and not Location(name, journal).exists():
         name = os.path.expanduser(name)
+    if journal.remotes and name.lower().endswith(".zip"):
+        folder, rest = _split(name, Journal(remotes=journal.remotes))  # An index looks inside.
+        for location in [folder / rest] if (folder / rest).exists() else folder.glob(rest):
+            if _wraps_datasets(location):
+                journal.remotes.open_archive(location)
+    return _split(name, journal)
+
+
+def _wraps_datasets(location: Location) -> bool:
+    """Whether it is a zip to unpack. Some formats are read from a zip as it is."""
+    if location.kind() != "file" or not (probe := Probe(location)).head.startswith(b"PK"):
+        return False
+    return not any(reader.recognises(probe) for reader in READERS)
+
+
+def _split(name: str, journal: Journal) -> tuple[Location, str]:
+    if (location := journal.locate(name)).is_remote:
+        return _split_remote(location)
     # A pattern that ends in a slash matches only folders.
     is_pattern = glob.has_magic(name) and not Location(name, journal).exists()
     rest = ["."] if is_pattern and name.endswith(("/", os.sep)) else []
@@ -77,9 +109,8 @@ def split_pattern(name: str, journal: Journal) -> tuple[Location, str]:
     return folder, "/".join(rest)
 
 
-def _split_url(url: str, journal: Journal) -> tuple[Location, str]:
+def _split_remote(location: Location) -> tuple[Location, str]:
     """Never asks about a folder above the path, since that would list all that is under it."""
-    location = journal.locate(url)
     if not location.can_list and location.kind() != "file":
         for reader in READERS:
             reader.look_for(location)
@@ -117,7 +148,10 @@ class _Search:
 
     def under(self, name: str) -> None:
         folder, rest = split_pattern(name, self._journal)
-        if rest and (folder / rest).exists():
+        is_file = bool(rest) and (folder / rest).exists()
+        if self._journal.remotes and (is_file or not rest or glob.has_magic(rest)):
+            self._journal.remotes.note_loaded(folder / rest if is_file else folder)
+        if is_file:
             self._file(folder / rest, is_named=True)
             return
         matches = [folder] if not rest else folder.glob(rest) if glob.has_magic(rest) else []
@@ -125,6 +159,9 @@ class _Search:
             raise FileNotFoundError(printable(_why_missing(name, folder)))
         before, plain_before = len(self.known) + len(self.errors), len(self.plain)
         visited: dict[str, Location] = {}
+        if rest.lower().endswith(".zip"):
+            matches = [match.locate(match.path) for match in matches]
+        _read_heads(matches)
         for match in matches:
             self._walk(match, match.resolved().path, visited)
         if len(self.known) + len(self.errors) > before:
@@ -156,6 +193,8 @@ class _Search:
         with self._guard(path := location.path):
             if not location.is_readable():
                 raise FormatError("not a readable folder. Check its permissions.", file=path)
+            if location.is_remote:
+                _read_heads([location / name for name in location.names()])
             if reader := _recognise(Probe(location)):
                 if self._format in (None, reader.format):
                     self.known.append((reader, location))
@@ -174,6 +213,8 @@ class _Search:
                 self.plain.append((ArraysReader, location))
             return
         is_expected = is_named or path.lower().endswith(_DATA_SUFFIXES)
+        if location.is_remote and not is_expected and path.lower().endswith(_OTHER_SUFFIXES):
+            return
         with self._guard(path):
             if not location.is_readable():
                 if is_expected:
@@ -210,6 +251,13 @@ class _Search:
             yield
         except FormatError as error:
             self.errors.append((error, path, False))
+
+
+def _read_heads(locations: list[Location]) -> None:
+    """All at once, for the many files that will be probed one by one. What is read is kept."""
+    wanted = (own for own in locations if is_url(own.path) and own.path.endswith(_DATA_SUFFIXES))
+    files = [file for own in wanted if isinstance(file := own.find(), KeptFile) and file.is_remote]
+    concurrently(lambda file: file.head(), files)
 
 
 def _holds_arrays(probe: Probe) -> bool:

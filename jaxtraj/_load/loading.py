@@ -30,6 +30,7 @@ from jaxtraj._io.journal import Journal
 from jaxtraj._io.urls import is_url
 from jaxtraj._load.assemble import assemble
 from jaxtraj._load.catalog import Catalog
+from jaxtraj._load.fetching import fetch_columns, reading_metadata
 from jaxtraj._load.index.index import IndexColumn, Seen, read_index, write_index
 from jaxtraj._load.problems import Problems, report_notices
 from jaxtraj._load.request import Request
@@ -58,6 +59,8 @@ class Loading:
             self._describe(request.journal())
         elif not self._open_index(request.index):
             self._build_index(request.index)
+        if info := request.remotes.info():
+            self.episodes = with_info(self.episodes, **info)
 
     def automatic_mode(self) -> str:
         """The mode that `"auto"` would take, before `keep_columns`."""
@@ -95,9 +98,10 @@ class Loading:
         return with_absent_zeroed(self.episodes)
 
     def _describe(self, journal: Journal) -> None:
-        with collection_paused():
+        with collection_paused(), reading_metadata(self._request):
             self._catalog = Catalog(self._request, self._problems, journal)
             self.episodes = assemble(self._catalog, self._request, self._problems)
+        fetch_columns(self._request, self._columns(StreamedColumn))
         self._note_findings()
         self._fetch_by_episode()
 
@@ -110,6 +114,7 @@ class Loading:
             cause = "it is damaged" if isinstance(error, DamagedIndex) else error
             warn(f"The index {path} does not fit: {cause}. Building it again.")
             return False
+        fetch_columns(self._request, self._columns(StreamedColumn))
         return True
 
     def _build_index(self, path: str) -> None:

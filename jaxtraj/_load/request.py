@@ -68,8 +68,10 @@ class Request:
         if not isinstance(storage_options := given["storage_options"], Mapping | None):
             raise TypeError("`storage_options` must be a mapping.")  # It may hold a secret.
         tags = {tag: name for reader in READERS for tag, name in reader.version_tags.items()}
-        self.remotes = Remotes(storage_options or {}, tags)
+        self.remotes = Remotes(storage_options or {}, tags, self.stream, given["progress"])
         self.paths = [self.remotes.add(p) if is_url(p) else p for p in _path_list(given["path"])]
+        self.has_urls = any(map(is_url, self.paths))
+        self._reads_values = given.get("reads_values", True)  # `jaxtraj info` does not.
         self.progress: bool | None = given["progress"]
         if not isinstance(index := given["index"], str | os.PathLike | None) or index == "":
             raise TypeError(f"`index` must be the path of a file, not {index!r}.")
@@ -80,6 +82,11 @@ class Request:
     def first_step(self) -> int:
         """The stored row of step 0, for the leaves that go with the action."""
         return int(self.align == "drop_first_action")
+
+    @property
+    def fetches_files(self) -> bool:
+        """Whether there are files to download or unpack whole, once they are known to be needed."""
+        return self._reads_values and self.remotes.copies_files()
 
     def journal(self, records: bool = False) -> Journal:
         """A new one. All see the same versions of remote files, and none sees the index."""

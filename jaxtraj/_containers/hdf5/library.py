@@ -12,18 +12,26 @@ import h5py
 from h5py import h5f
 
 from jaxtraj._base.errors import FormatError, JaxtrajError
-from jaxtraj._containers.hdf5.headers import HEAP_SIGNATURE, UNUSUAL, Headers, heap_objects
+from jaxtraj._base.memory import collection_paused
+from jaxtraj._containers.hdf5.headers import (
+    HEAP_SIGNATURE,
+    SIGNATURE,
+    UNUSUAL,
+    Headers,
+    heap_objects,
+)
 from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
 
 # h5py maps the library's errors onto all of these.
 _H5PY_ERRORS = (OSError, KeyError, ValueError, RuntimeError, TypeError, OverflowError)
 _NO_LOCKS = {errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EROFS, 524}  # 524: Lustre, GPFS.
+_REMOTE_HEAD_BYTES = 64 << 10
 
 _Result = TypeVar("_Result")
 
 
-def call_h5py(file: File, work: Callable[[str], _Result]) -> _Result:
+def call_h5py(file: File, work: Callable[[str], _Result], needs_path: bool = True) -> _Result:
     """The result of `work(path)`. Every use of h5py goes through here.
 
     A failure in which a system call had a part is a fault: `work` is run again, so it must open
@@ -42,7 +50,11 @@ def call_h5py(file: File, work: Callable[[str], _Result]) -> _Result:
                 f"HDF5 cannot read it ({error}). The file is damaged; record or download it again."
             ) from error
 
-    return file.by_path(attempt)
+    if needs_path:
+        return file.by_path(attempt)
+    # h5py holds its lock while it waits for the network's thread, which so must collect nothing.
+    with collection_paused():
+        return attempt(file.path)
 
 
 def _errno_of(error: Exception) -> int:
@@ -53,6 +65,9 @@ def _errno_of(error: Exception) -> int:
 
 def is_hdf5(location: Location) -> bool:
     file = location.file()
+    if file.is_remote:  # The signature is at the start, or after a block of 512 * 2**n bytes.
+        head = file.head(_REMOTE_HEAD_BYTES)
+        return any(head.startswith(SIGNATURE, at) for at in (0, *(512 << n for n in range(7))))
     file.growing = True  # The answer holds while a recorder writes to it.
     try:
         # Not `h5py.is_hdf5`, which says no if the file is away for a moment.
@@ -87,11 +102,15 @@ class HDF5File:
         self.headers = Headers.of(self.file) if self._is_at_rest else None
 
     def call(self, work: Callable[[h5py.File], _Result], reads_heaps: bool = False) -> _Result:
-        """The result of `work(handle)`. Set `reads_heaps` if it reads variable-length values."""
+        """The result of `work(handle)`. Set `reads_heaps` if it reads variable-length values.
+
+        A file that is not downloaded is read by ranges, so that listing it fetches little.
+        """
+        is_remote = self.file.is_remote
 
         def attempt(path: str) -> _Result:
             try:
-                if reads_heaps and self._is_at_rest:
+                if is_remote or (reads_heaps and self._is_at_rest):
                     if self._checked is None:
                         self._checked = self._opened.enter_context(_with_checked_heaps(self.file))
                     return work(self._checked)
@@ -102,7 +121,7 @@ class HDF5File:
                 self._release()  # A descriptor does not outlive its mount.
                 raise
 
-        return call_h5py(self.file, attempt)
+        return call_h5py(self.file, attempt, needs_path=not is_remote)
 
     def close(self) -> None:
         if self.headers is not None:

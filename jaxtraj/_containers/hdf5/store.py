@@ -192,6 +192,12 @@ class HDF5Store:
         found = holder.call(functools.partial(_read_with_h5py, node))
         if type(found) is VirtualArray:
             found.files = tuple(dict.fromkeys([*files, *self._virtual_sources(node, depth)]))
+            if remote := [file for file in found.files if file.is_remote]:
+                # HDF5 opens the sources by itself, even to tell the shape.
+                for file in remote:
+                    file.by_path(lambda path: None)
+                holder.close()
+                return self._read(node, depth)
         return found
 
     def _members(self, node: _Node) -> _Members:
@@ -281,6 +287,10 @@ class HDF5Store:
 def _search(name: str, holder: HDF5File, variable: str) -> Location:
     """The file that a link or a virtual dataset names, looked for in HDF5's own order."""
     folder = holder.location.parent
+    if folder.is_remote:  # HDF5 looks there first too, in the copy that has the same layout.
+        if (folder / name).find() is None:
+            raise _NotFound(f"there is no file {name!r}.")
+        return folder / name
     prefixes = os.environ.get(variable, "").replace("${ORIGIN}", folder.path + os.sep)
     folders = [os.path.abspath(prefix) for prefix in prefixes.split(os.pathsep) if prefix]
     folders += [folder.path, os.getcwd(), holder.location.resolved().parent.path]

@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import math
 from collections.abc import Collection, Sequence
+from types import MappingProxyType
 
 from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
 from jaxtraj._base.loose_values import as_bool, as_dict, as_int
@@ -16,7 +17,7 @@ from jaxtraj._formats.lerobot.listing import Listed, first_in_each_table, list_e
 from jaxtraj._formats.lerobot.steps import Steps
 from jaxtraj._formats.lerobot.table import Tables
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader
-from jaxtraj._io.locations import MissingFile
+from jaxtraj._io.locations import Location, MissingFile
 
 _LISTS = ("episodes", "episodes.jsonl", "tasks.jsonl", "tasks.parquet")
 # How many tables are read and described at a time, if each has one episode or many.
@@ -38,6 +39,7 @@ class LeRobotReader(Reader):
     format = "lerobot"
     opt_in = ("language_persistent", "language_events")
     terminal_roots = ()
+    version_tags = MappingProxyType(dict.fromkeys(("v3.0", "v2.1", "v2.0"), "meta/info.json"))
 
     # The positions of the latest neighbours, and for each `wants`, the regular ones' contents.
     _neighbours: range
@@ -53,6 +55,19 @@ class LeRobotReader(Reader):
         if found[0] and not any(found[1:]):  # Nothing was recorded, or little downloaded.
             return b"codebase_version" in Probe(probe.location / "meta/info.json").head
         return sum(found) > 1
+
+    @classmethod
+    def look_for(cls, folder: Location) -> None:
+        """The parts of the list of episodes are numbered without a gap."""
+        folder.look_up(f"meta/{name}" for name in ("info.json", *_LISTS[1:]))
+        chunk = file = 0
+        while (folder / "meta").exists():
+            if (folder / f"meta/episodes/chunk-{chunk:03}/file-{file:03}.parquet").exists():
+                file += 1
+            elif file:
+                chunk, file = chunk + 1, 0
+            else:
+                return
 
     def listing(self) -> Listing:
         self.close()

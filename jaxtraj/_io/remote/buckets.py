@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import os
 import uuid
 from collections.abc import Mapping
 from typing import Any
@@ -20,6 +21,7 @@ class FsspecStore(Store):
     """Any file system. It cannot be asked for a version, so that is looked up after each read."""
 
     how_to_log_in = "Pass credentials in `storage_options`."
+    _endpoint_variables: tuple[str, ...] = ()
 
     def __init__(self, url: str, options: Mapping[str, Any], netloc: str) -> None:
         """`netloc` is the URL's host or bucket, with any user and password."""
@@ -29,6 +31,14 @@ class FsspecStore(Store):
     def connect(self) -> Any:
         fsspec = require("fsspec", "http", f"Reading {self.url}")
         return fsspec.url_to_fs(f"{self._address}/", **self._settings())[0]
+
+    def identity(self, name: str) -> Any:
+        """Buckets of one name may be at several endpoints."""
+        given = {**self._options, **(self._options.get("client_kwargs") or {})}.get("endpoint_url")
+        return [
+            self.url,
+            digest(given or [os.environ.get(name) for name in self._endpoint_variables]),
+        ]
 
     def find(self, name: str) -> Stored | None:
         try:
@@ -105,6 +115,7 @@ class CloudStorage(FsspecStore):
         "Log in with `gcloud auth application-default login`, or pass storage_options="
         "{'token': ...}; {'token': 'anon'} is for a public bucket."
     )
+    _endpoint_variables = ("STORAGE_EMULATOR_HOST",)
 
     def connect(self) -> Any:
         # Not the package's default class, whose gRPC channel does not survive a fork.
@@ -113,9 +124,6 @@ class CloudStorage(FsspecStore):
         aiohttp = require("aiohttp", "gcs", "Reading from Cloud Storage")
         timeout = aiohttp.ClientTimeout(total=None, sock_connect=stall, sock_read=stall)
         return gcsfs.GCSFileSystem(**self._settings(requests_timeout=timeout))
-
-    def identity(self, name: str) -> Any:
-        return [self.url, digest(self.client.base)]
 
     def _get(self, file: Stored, start: int, into: memoryview) -> int:
         return self._cat(file, start, into, generation=file.version)
@@ -135,6 +143,7 @@ class S3(FsspecStore):
         "Set AWS_PROFILE or the AWS keys, or pass storage_options={'key': ..., 'secret': ...}; "
         "{'anon': True} is for a public bucket."
     )
+    _endpoint_variables = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
 
     def connect(self) -> Any:
         s3fs = require("s3fs", "s3", "Reading from S3")

@@ -4,6 +4,7 @@ huggingface_hub resolves revisions, lists, and finds the token. Bytes come by ra
 address that the hub redirects to: `HfFileSystem` would ask the hub again for each, and fetch 5 MB.
 """
 
+import contextlib
 import os
 import queue
 import re
@@ -15,9 +16,12 @@ from urllib.parse import unquote
 
 from jaxtraj._base.errors import require
 from jaxtraj._io.faults import AccessError, NetworkFault, NotFound, StorageError, Unreachable
+from jaxtraj._io.own_files import written_atomically
 from jaxtraj._io.remote import store
+from jaxtraj._io.remote.copies import Copy
 from jaxtraj._io.remote.store import Store, Stored
 from jaxtraj._io.remote.web import Answer, Session, refusal, require_range
+from jaxtraj._io.urls import is_plain_name
 
 _URL = re.compile(
     r"(hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?)(?:/(.*))?", re.ASCII
@@ -45,8 +49,6 @@ class HubStore(Store):
         revision: The branch, tag or commit that is read; `None` until a default is chosen.
     """
 
-    is_immutable = True
-
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url, options)
         if unknown := sorted(set(options) - set(_OPTIONS)):
@@ -58,11 +60,14 @@ class HubStore(Store):
         self.repository, self.revision = match[2], match[3] and unquote(match[3])
         self.commit = self.revision if _COMMIT.fullmatch(self.revision or "") else ""
         self._endpoint = (options.get("endpoint") or _hub().constants.ENDPOINT).rstrip("/")
+        self.is_pinned = bool(self.commit)
+        own = f"datasets--{self.repository.replace('/', '--')}"
+        self._cache = os.path.abspath(os.path.join(_hub().constants.HF_HUB_CACHE, own))
 
     def pin(self, revision: str, commit: str) -> None:
         if not _COMMIT.fullmatch(commit):
             raise self.error(StorageError, "", f"has the commit {commit!r}. Check HF_ENDPOINT.")
-        self.revision, self.commit = revision, commit
+        self.revision, self.commit, self.is_pinned = revision, commit, True
 
     def resolve(self, default_tags: Mapping[str, str]) -> list[str]:
         """The revision and its commit. Without a given one, that is `main`, or the first of
@@ -85,7 +90,7 @@ class HubStore(Store):
         return Session({"headers": headers}, "hub")
 
     def identity(self, name: str) -> Any:
-        return [self._endpoint, self.repository, self.commit or [self.revision]]
+        return self.commit or [self._endpoint, self.revision]
 
     def find(self, name: str) -> Stored | None:
         return self._find_at(self.commit, name) if name else None
@@ -116,10 +121,36 @@ class HubStore(Store):
     def describe(self, error: BaseException) -> str:
         return re.sub(r"\bhf_\w{4,}", "***", super().describe(error))
 
-    def cache_folder(self) -> str:
-        """The repository's folder in the cache that all users of huggingface_hub share."""
-        folder = f"datasets--{self.repository.replace('/', '--')}"
-        return os.path.abspath(os.path.join(_hub().constants.HF_HUB_CACHE, folder))
+    def folder(self, name: str) -> str:
+        return os.path.join(self._cache, "jaxtraj")
+
+    def copy_of(self, file: Stored) -> Copy:
+        """In the cache that all users of huggingface_hub share, as its documentation lays it out.
+
+        Its own downloads neither go on after a kill nor check the hash.
+        """
+        if not re.fullmatch(r"[0-9a-f]{40,64}", blob := file.version):
+            raise self.error(StorageError, file.name, f"has the hash {blob!r}. Check HF_ENDPOINT.")
+        top, own = os.path.split(self._cache)
+        return Copy(
+            file.size,
+            link=os.path.join(self._cache, "snapshots", self.commit, *file.name.split("/")),
+            blob=os.path.join(self._cache, "blobs", blob),
+            draft=os.path.join(self.folder(file.name), f"{blob}.partial"),
+            lock=os.path.join(top, ".locks", own, f"{blob}.lock"),
+            variable="HF_HUB_CACHE",
+            owns_blob=False,
+        )
+
+    def note_loaded(self, name: str) -> None:
+        """`hf cache prune` removes a commit that no branch or tag is known to lead to."""
+        with contextlib.suppress(OSError):  # A download will say what is wrong with the folder.
+            os.makedirs(os.path.join(self._cache, "snapshots", self.commit), exist_ok=True)
+            if self.revision and self.revision != self.commit and is_plain_name(self.revision):
+                path = os.path.join(self._cache, "refs", self.revision)
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                with written_atomically(path) as stream:
+                    stream.write(self.commit.encode())
 
     def _find_at(self, commit: str, name: str) -> Stored | None:
         arguments = self._arguments(revision=commit, paths=[name])

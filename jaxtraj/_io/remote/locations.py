@@ -44,7 +44,7 @@ class RemoteLocation(Location):
                 "remote dataset or an archive. If you trust it, load a local copy.",
                 file=self.path,
             )
-        return RemoteLocation(self.tree, f"{self.key}/{rest}".strip("/"), self._journal)
+        return RemoteLocation(self.tree, self._key_of(rest), self._journal)
 
     @property
     def name(self) -> str:
@@ -85,9 +85,12 @@ class RemoteLocation(Location):
     def look_up(self, names: Iterable[str]) -> None:
         if not self.can_list:
             concurrently(
-                lambda name: self.tree.file(f"{self.key}/{name}".strip("/")),
+                lambda name: self.tree.file(self._key_of(name)),
                 [*filter(is_plain_name, names)],
             )
+
+    def _key_of(self, name: str) -> str:
+        return f"{self.key}/{name}".strip("/")
 
     def _list(self, ask: Callable[[Any], bool]) -> dict[str, bool]:
         members = self.tree.members(self.key)

@@ -5,13 +5,17 @@ import errno
 import os
 import re
 import threading
+import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
+from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import JaxtrajError
 from jaxtraj._io import faults
 from jaxtraj._io.faults import FileChanged, NetworkFault, StorageError, retrying
+from jaxtraj._io.remote.copies import Copy
+from jaxtraj._io.remote.downloads_folder import LOCK, downloads_folder, note_dataset
 
 MAX_IN_FLIGHT = 32
 # A request is given up, and made again, after this long without a byte.
@@ -45,17 +49,20 @@ class Store(abc.ABC):
     Attributes:
         url: Where names begin, without a password or a query.
         can_list: False if files can only be asked for by name.
-        is_immutable: Whether an answer about its files holds for ever.
+        is_pinned: Whether an answer about its files holds for ever.
+        activity: What a progress bar calls copying its files.
     """
 
     can_list: ClassVar[bool] = True
-    is_immutable: ClassVar[bool] = False
+    activity: ClassVar[str] = "Downloading"
+    is_pinned = False
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self.url = url
         self._options = dict(options)
         self._clients: dict[int, Any] = {}
         self._has_answered = False
+        self._downloads = str(downloads_folder())
 
     @abc.abstractmethod
     def find(self, name: str) -> Stored | None:
@@ -81,6 +88,20 @@ class Store(abc.ABC):
         """What decides, beside the name itself, which file a name stands for. Holds no secret."""
         return self.url
 
+    def folder(self, name: str) -> str:
+        """Where on the disk we keep what belongs to this name."""
+        return os.path.join(self._downloads, digest(self.identity(name)))
+
+    def copy_of(self, file: Stored) -> Copy:
+        folder, parts = self.folder(file.name), file.name.split("/")
+        blobs, link = (os.path.join(folder, kind, *parts) for kind in ("blobs", "files"))
+        blob, lock = os.path.join(blobs, digest(file.version)), os.path.join(blobs, LOCK)
+        return Copy(file.size, link, blob, f"{blob}.partial", lock, "JAXTRAJ_CACHE_DIR", True)
+
+    def note_loaded(self, name: str) -> None:
+        """Lets those who clear the cache see what its files belong to."""
+        note_dataset(self.folder(name), self.url, name)
+
     def url_of(self, name: str) -> str:
         return f"{self.url}/{name}" if name else self.url
 
@@ -93,20 +114,28 @@ class Store(abc.ABC):
                 _process.connected.add(self)
             return self._clients[pid]
 
-    def ask(self, name: str, request: Callable[[], _Result]) -> _Result:
-        """The result of a request about this name, which is made again after a passing fault."""
+    def ask(self, name: str, request: Callable[[], _Result], is_patient: bool = True) -> _Result:
+        """The result of a request about this name, which is made again after a passing fault.
+
+        Unless `is_patient`, a server that is slow to give no answer is not asked again.
+        """
+        began = time.monotonic()
 
         def attempt() -> _Result:
             try:
                 with _process.in_flight:
                     result = request()
-            except (JaxtrajError, NetworkFault, ImportError):
+            except (JaxtrajError, ImportError):
                 raise
             except Exception as error:
-                problem = self.explain(error, name)
+                problem = error if isinstance(error, NetworkFault) else self.explain(error, name)
             else:
                 self._has_answered = True
                 return result
+            is_silent = isinstance(problem, NetworkFault) and not problem.has_answered
+            if is_silent and not is_patient and time.monotonic() - began > STALL_SECONDS / 2:
+                problem = self.error(faults.Unreachable, name, "gives no answer.")
+                problem.errno = errno.ETIMEDOUT
             raise problem  # Outside the handler, since the client's own error may show a secret.
 
         # An outage in the middle of a run is worth waiting for; a wrong address is not.

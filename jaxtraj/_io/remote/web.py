@@ -126,6 +126,8 @@ class WebStore(Store):
         name = unquote(parts.path).strip("/")
         path = quote(parts.path.rstrip("/"), safe="/%:@!$&'()*+,;=")
         address = parts._replace(path=path, fragment="").geturl()
+        if inside := re.match(r"(.*?\.zip)/.", path, re.IGNORECASE):  # Only the zip is asked for.
+            self.add(parts._replace(path=inside[1]).geturl())
         if urlsplit(self._given.setdefault(name, address)).query != parts.query:
             raise ValueError(
                 f"{self.url_of(name)} is given twice, with different queries. Load each by "
@@ -137,7 +139,9 @@ class WebStore(Store):
         return Session(self._options, "http")
 
     def identity(self, name: str) -> Any:
-        return [self.url, digest(urlsplit(self._address(name)).query)]
+        """A query may say which file is meant. What lies beside such a file goes with it."""
+        own = self._address(name) if self._roots(name) else next(iter(self._given.values()))
+        return [self.url, digest(urlsplit(own).query)]
 
     def walk(self, folder: str) -> list[Stored]:
         return []
