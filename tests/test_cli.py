@@ -267,7 +267,7 @@ def test_cache_clear_removes_only_our_entries(run, demo, tmp_path, cache_folder)
     assert [entry["dataset"] for entry in entries] == [str(demo)] * 2
     with filelock.FileLock(entries[0]["folder"] + ".lock"):
         printed = run("cache", "clear", code=3)
-    assert "Removed 1 entry" in printed.out and "is building" in printed.err
+    assert "Removed 1 entry" in printed.out and "is writing" in printed.err
     assert "Removed 1 entry" in run("cache", "clear").out
     left = [path for path in cache_folder.rglob("*") if path.is_file() and path.suffix != ".lock"]
     assert sorted(left) == sorted(foreign)

@@ -32,7 +32,9 @@ def add_command(commands: Any, name: str, summary: str, *examples: str) -> argpa
 
 def add_dataset(parser: argparse.ArgumentParser, on_error: str = "raise") -> None:
     parser.usage = "%(prog)s PATH [PATH ...] [options]"
-    parser.add_argument("path", nargs="+", metavar="PATH", help="a file, a folder or a glob")
+    parser.add_argument(
+        "path", nargs="+", metavar="PATH", help="a file, a folder, a glob, a zip or a URL"
+    )
     add = parser.add_argument_group("what to load, as for jaxtraj.load").add_argument
 
     def add_list(name: str, metavar: str, help: str, parse: Any = str) -> None:
@@ -62,7 +64,8 @@ def add_dataset(parser: argparse.ArgumentParser, on_error: str = "raise") -> Non
     )
     add("--format", metavar="NAME", help="where a folder holds several")
     add_list("--options", "NAME=VALUE", "for the format, such as bgr=true", _setting)
-    add("--stream", action="store_true", help="scan no shard and open no video beforehand")
+    add("--stream", action="store_true", help="download, scan and open nothing large beforehand")
+    add_list("--storage-options", "NAME=VALUE", "for a URL, such as anon=true", _secret_setting)
 
 
 def load_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -78,8 +81,8 @@ def load_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
         "align",
         "on_error",
         "format",
+        "stream",
     )
-    plain += ("stream",)
     return {name: getattr(arguments, name) for name in plain} | {
         "keys": arguments.keys or None,
         "where": where if arguments.where else None,
@@ -87,6 +90,7 @@ def load_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
         "dtypes": dict(arguments.dtypes),
         "resize": dict(arguments.resize),
         "options": dict(arguments.options),
+        "storage_options": dict(arguments.storage_options),
     }
 
 
@@ -108,6 +112,12 @@ def _pair(text: str) -> tuple[str, str]:
     if not (key and equals):
         raise argparse.ArgumentTypeError(f"expected KEY=VALUE, not {text!r}. PATH comes first")
     return key, value
+
+
+def _secret_setting(text: str) -> tuple[str, Any]:
+    if "=" not in text[1:]:
+        raise argparse.ArgumentTypeError("expected NAME=VALUE. PATH comes first")
+    return _setting(text)
 
 
 def _setting(text: str) -> tuple[str, Any]:

@@ -5,10 +5,12 @@ from typing import Any
 
 from jaxtraj._base.errors import CacheError, printable
 from jaxtraj._base.memory import format_bytes
+from jaxtraj._base.wording import counted
 from jaxtraj._cli.arguments import add_command, add_dataset, load_arguments
-from jaxtraj._cli.output import ExitCode, counted, print_json, print_table
+from jaxtraj._cli.output import ExitCode, print_json, print_table
 from jaxtraj._episodes.episodes import leaves_of
 from jaxtraj._io.cache_folder import ListedEntry, cache_folder, list_entries
+from jaxtraj._io.remote.downloads_folder import list_downloads
 from jaxtraj._load.load import load
 
 
@@ -16,7 +18,7 @@ def register(commands: Any) -> None:
     parser = add_command(
         commands,
         "cache",
-        "list, build or clear the disk cache of decoded images",
+        "list, build or clear the disk cache of decoded images, downloads and unpacked zips",
         "cache build demo.h5",
         "cache list",
         "cache clear",
@@ -43,13 +45,15 @@ def register(commands: Any) -> None:
         "remove the entries that jaxtraj made, and nothing else",
         "cache clear",
         "cache clear demo.h5",
+        "cache clear s3://bucket/demos",
     )
     clearer.add_argument("path", nargs="*", metavar="PATH", help="only those of these datasets")
     clearer.set_defaults(run=_clear)
 
 
 def _list(arguments: argparse.Namespace) -> ExitCode:
-    entries = sorted(list_entries(), key=lambda entry: (str(entry.dataset), str(entry.label)))
+    entries = [*list_entries(), *list_downloads()]
+    entries.sort(key=lambda entry: (str(entry.dataset), str(entry.label)))
     if arguments.json:
         listed = [
             {"dataset": e.dataset, "key": e.label, "bytes": e.nbytes, "folder": e.folder}
@@ -84,11 +88,12 @@ def _build(arguments: argparse.Namespace) -> ExitCode:
 
 def _clear(arguments: argparse.Namespace) -> ExitCode:
     chosen = [e for e in list_entries() if not arguments.path or any(map(e.is_of, arguments.path))]
+    chosen += list_downloads(arguments.path)
     removed = [entry for entry in chosen if entry.remove()]
     print(printable(f"Removed {_amount(removed)} from {cache_folder()}"))
     if busy := len(chosen) - len(removed):
         raise CacheError(
-            f"Left {counted(busy, 'entry', 'entries')} that another process is building. "
+            f"Left {counted(busy, 'entry', 'entries')} that another process is writing. "
             "Clear again when it has ended."
         )
     return ExitCode.DONE

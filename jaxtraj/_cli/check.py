@@ -6,8 +6,9 @@ import warnings
 from typing import Any
 
 from jaxtraj._base.errors import place
+from jaxtraj._base.wording import counted
 from jaxtraj._cli.arguments import add_command, add_dataset, load_arguments
-from jaxtraj._cli.output import ExitCode, counted, print_json
+from jaxtraj._cli.output import ExitCode, print_json
 from jaxtraj._load.load import open_dataset
 from jaxtraj._tools.checks.check import check
 from jaxtraj._tools.checks.findings import SEVERITIES, Finding, Findings, finding

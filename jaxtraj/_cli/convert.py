@@ -4,8 +4,9 @@ import argparse
 from typing import Any
 
 from jaxtraj._base.errors import printable
+from jaxtraj._base.wording import counted
 from jaxtraj._cli.arguments import add_command, add_dataset, load_arguments
-from jaxtraj._cli.output import ExitCode, counted
+from jaxtraj._cli.output import ExitCode
 from jaxtraj._load.load import load
 from jaxtraj._write.writer import TARGETS, save
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.memory import format_bytes, parse_bytes
+from jaxtraj._base.wording import shortened
 from jaxtraj._cli.arguments import add_command, add_dataset, load_arguments
-from jaxtraj._cli.output import ExitCode, print_json, print_table, shortened
+from jaxtraj._cli.output import ExitCode, print_json, print_table
 from jaxtraj._columns.column import TEXT
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._episodes.meta import column_of, comparable
@@ -30,6 +31,7 @@ def register(commands: Any) -> None:
         "info",
         "show a dataset's episodes, outcomes, keys and sizes, without reading images",
         "info demo.h5",
+        "info hf://datasets/lerobot/pusht",
         "info recordings/ --by file",
         "info demo.h5 --split train --json",
     )
@@ -46,7 +48,11 @@ def run(arguments: argparse.Namespace) -> ExitCode:
     # Whether a disk cache is current depends on every file.
     may_be_cached = any(entry.is_of(path) for entry in list_entries() for path in arguments.path)
     dataset = open_dataset(
-        **load_arguments(arguments), cache="none", max_memory=budget, trusts_lists=not may_be_cached
+        **load_arguments(arguments),
+        cache="none",
+        max_memory=budget,
+        trusts_lists=not may_be_cached,
+        reads_values=False,
     )
     summary = _summary(dataset.finish(), arguments.by, dataset.automatic_mode())
     if arguments.json:
@@ -66,6 +72,7 @@ def _summary(episodes: Episodes, by: str | None, mode: str) -> dict[str, Any]:
     columns = {path: leaf.column for path, leaf in leaves_of(episodes).items()}
     return {
         **{key: info.get(key) for key in ("format", "env_id", "fps")},
+        **{key: info[key] for key in ("revision", "commit") if key in info},
         "files": len({entry["file"] for entry in meta}),
         **_tally(meta),
         "splits": {name: members[name] for name in info.get("splits", ())},
@@ -114,6 +121,8 @@ def _print_facts(summary: dict[str, Any]) -> None:
     lengths, tasks, fps = summary["lengths"], summary["tasks"], summary["fps"]
     facts = {
         "format": summary["format"],
+        "revision": summary.get("revision") != summary.get("commit") and summary.get("revision"),
+        "commit": summary.get("commit"),
         "environment": summary["env_id"],
         "files": summary["files"] > 1 and f"{summary['files']:,}",
         "episodes": f"{summary['episodes']:,}",

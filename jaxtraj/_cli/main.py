@@ -1,6 +1,7 @@
 """Parsing the command line, and turning errors into messages and exit codes."""
 
 import argparse
+import importlib
 import io
 import os
 import sys
@@ -10,13 +11,14 @@ from typing import Any
 
 import jaxtraj
 from jaxtraj._base.errors import JaxtrajError, SelectionError
-from jaxtraj._cli import cache, check, convert, index, info, plot
 from jaxtraj._cli.arguments import Parser
 from jaxtraj._cli.output import ExitCode, complain
 
+_COMMANDS = ("info", "check", "plot", "cache", "index", "convert")
 _EPILOG = """\
 examples:
   jaxtraj info demo.h5
+  jaxtraj info hf://datasets/lerobot/pusht
   jaxtraj check demo.h5
   jaxtraj plot demo.h5 --episode 3 -o episode.png
   jaxtraj cache build demo.h5
@@ -35,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):  # Its encoding may lack a dataset's letters.
             stream.reconfigure(errors="backslashreplace")
     try:
-        arguments = _parser().parse_args(argv)
+        arguments = _parser(sys.argv[1:] if argv is None else argv).parse_args(argv)
     except SystemExit as stop:
         return int(stop.code or 0)
     try:
@@ -58,14 +60,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return ExitCode.FAILED if is_failure else ExitCode.MISTAKE
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     parser = Parser(
         prog="jaxtraj", description="Look at robot demonstration datasets.", epilog=_EPILOG
     )
     parser.add_argument("--version", action="version", version=f"jaxtraj {jaxtraj.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (info, check, plot, cache, index, convert):
-        module.register(commands)
+    # Only the command that is named, since some import JAX or Matplotlib.
+    for name in argv[:1] if argv and argv[0] in _COMMANDS else _COMMANDS:
+        importlib.import_module(f"jaxtraj._cli.{name}").register(commands)
     return parser
 
 
