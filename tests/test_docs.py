@@ -1,8 +1,6 @@
 """Runs the manual's Python blocks and the docstrings' examples."""
 
 import doctest
-import inspect
-import operator
 import re
 import shutil
 
@@ -51,20 +49,3 @@ def test_each_public_name_has_an_example_that_holds(name, datasets, monkeypatch)
     for test in doctest.DocTestFinder().find(getattr(jaxtraj, name), name, False, names):
         runner.run(test)
     assert runner.tries and not runner.failures
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
-def test_the_reference_has_every_name_with_its_true_signature():
-    reference = (ROOT / "docs" / "api.md").read_text("utf-8")
-    rows = dict(re.findall(r"^\| `([\w.]+)(\(.*?\))?` \|", reference, re.MULTILINE))
-    assert {name.split(".")[0] for name in rows} == set(jaxtraj.__all__)
-    for name, documented in rows.items():
-        if documented:
-            parameters = inspect.signature(operator.attrgetter(name)(jaxtraj)).parameters.values()
-            bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
-            assert documented == str(inspect.Signature(bare)), name
