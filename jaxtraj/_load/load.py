@@ -36,12 +36,12 @@ def load(
 
     Args:
         path: A file, dataset folder, folder of files, glob, or list of these. The content tells
-            the format.
+            the format. Also a URL, such as `hf://datasets/ORG/NAME` or `gs://BUCKET/PATH`.
         keys: Slash paths to load. A prefix takes its subtree, and `*` matches within a segment.
             `"*"` alone is the default selection, so `["*", "next_obs"]` adds to it. Simulator
             state, text, `next_obs`, `goal_obs`, `episode_id`, `step_id` and `task_id` load only
             when named.
-        exclude: Paths to leave out. What is not selected is never read.
+        exclude: Paths to leave out. What is not selected is never decoded.
         split: A subset that the dataset names: a robomimic filter key, an RLDS or LeRobot split.
         success_only: Keeps the successful episodes. An error where success is unknown.
         where: Keeps the episodes for whose meta it returns true.
@@ -70,6 +70,8 @@ def load(
         index: A file that keeps what this call had to find out, and the small leaves. It is written
             if absent, used if it fits the dataset and the arguments, and otherwise rebuilt with a
             warning. Small leaves that exceed `max_memory` are read from it for each batch.
+        storage_options: For a URL: passed to fsspec or the hub's client, as for credentials or an
+            endpoint. They are never printed or stored.
 
     Raises:
         FileNotFoundError: The path does not exist.
