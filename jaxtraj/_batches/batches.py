@@ -134,3 +134,4 @@ def _check(stream: Stream, start: int) -> None:
             for path, leaf in leaves_of(source.episodes).items():
                 device_dtype(path, leaf.column.dtype)
     stream.require_memory_for(len(stream.local_rows))
+    _ = stream.pool_plan

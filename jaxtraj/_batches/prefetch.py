@@ -8,6 +8,7 @@ import jax
 
 from jaxtraj._base.threads import thread_budget
 from jaxtraj._batches.blocks import Block, BlockReader
+from jaxtraj._batches.pool import Pool
 from jaxtraj._batches.stream import Stream
 from jaxtraj._batches.workers import Job, Workers
 
@@ -50,7 +51,8 @@ class Prefetch:
         self._batch_seconds = None if stream.may_be_slow else 0.0
         self._x64 = _has_x64()  # May be set for the user's thread alone.
         self.workers = workers = Workers(min(threads, self._most_blocks()))
-        self._reader = BlockReader(stream, lambda: workers.stopped)
+        pool = stream.pool_plan and Pool(stream, stream.pool_plan, numbers, workers)
+        self._reader = BlockReader(stream, lambda: workers.stopped, pool)
 
     def next_block(self) -> Block | None:
         """Waits for the next block. `None` if the workers were stopped meanwhile."""
@@ -99,6 +101,8 @@ class Prefetch:
         )
 
     def _largest_block(self) -> int:
+        if self._stream.pool_plan:  # Several batches would need their episodes all at once.
+            return 1
         fitting = PREFETCH_BYTES // _MAX_BLOCK_SHARE // self._batch_bytes
         return min(max(1, fitting), _MAX_BLOCK_BATCHES)
 

@@ -12,6 +12,7 @@ from jaxtraj._base.errors import FormatError
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.paths import Tree
 from jaxtraj._batches.damage import Damage, Place, gather_around_damage, is_damage, with_advice
+from jaxtraj._batches.pool_plan import PoolPlan, plan_pool
 from jaxtraj._devices.placement import Placement, is_simulated
 from jaxtraj._devices.transfer import flatten_with_names
 from jaxtraj._sampling.batching import Batching, Chosen
@@ -78,6 +79,11 @@ class Stream(Batching):
     def local_rows(self) -> np.ndarray:
         """The rows of a whole batch that this process reads."""
         return self._rows_held(self.batch_size)
+
+    @cached_property
+    def pool_plan(self) -> PoolPlan | None:
+        """Set if whole episodes are fetched ahead of the batches. Raises if they cannot fit."""
+        return plan_pool(self, self.local_rows)
 
     @cached_property
     def can_stack(self) -> bool:

@@ -19,7 +19,7 @@ from jaxtraj._base.threads import for_each
 from jaxtraj._io.files import File
 from jaxtraj._io.journal import Journal
 from jaxtraj._io.locations import Location
-from jaxtraj._io.remote.files import concurrently
+from jaxtraj._io.remote.files import RemoteFile, concurrently
 from jaxtraj._io.urls import is_url, real_path
 
 # What a library read by itself is unknown, so such files are checksummed whole, up to this much in
@@ -56,9 +56,17 @@ def collect_evidence(
         for file, opaque, unknown in zip(files, is_opaque.tolist(), is_unknown.tolist())
     ]
     spans = [_joined(own) for own in spans]
+    # Reading a remote file again would double the requests, so it has summed up what it fetched.
+    fetched = {n: f for n, f in enumerate(files) if isinstance(f, RemoteFile) and f.is_remote}
+    checksums = np.zeros(len(files), np.int64)
+    for number, remote in fetched.items():
+        spans[number] = np.array(remote.fetches, np.int64).reshape(-1, 2)
+        checksums[number] = remote.fetches_checksum
+    others = [number for number in range(len(files)) if number not in fetched]
     journal.records = False
     for file in files:
         file.reads = None
+    checksums[others] = _checksums(files, others, spans.__getitem__)
     real_root = real_path(root)
     return files, {
         "paths": [relative(file.path, root) for file in files],
@@ -66,7 +74,7 @@ def collect_evidence(
         "is_unknown": is_unknown,
         "is_settled": all(len(file.version) == 2 for file in files),
         "growing": [number for number, file in enumerate(files) if file.growing],
-        "checksums": _checksums(files, range(len(files)), spans.__getitem__),
+        "checksums": checksums,
         "span_counts": np.array([len(own) for own in spans], np.int64),
         "spans": np.concatenate([np.empty((0, 2), np.int64), *spans]),
         "answers": [

@@ -1,8 +1,22 @@
-"""Stepping through a remote file in few requests, for a parser that reads here and there."""
+"""Reading a remote file in few requests, for a parser that reads here and there."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
 
 from jaxtraj._io.files import File, Handle
-from jaxtraj._io.held import Held, Span, read_held
-from jaxtraj._io.remote.files import AHEAD_BYTES
+from jaxtraj._io.held import Held, Span, hold, read_held
+from jaxtraj._io.remote.files import AHEAD_BYTES, concurrently
+
+
+@contextlib.contextmanager
+def holding(spans: Sequence[Span]) -> Iterator[None]:
+    """Fetches these all at once. Within the block, reads inside them come from RAM."""
+    held: list[Held] = []
+    concurrently(lambda span: held.append(hold(span)), spans)
+    try:
+        yield
+    finally:
+        held.clear()
 
 
 class ReadAhead(Handle):

@@ -160,6 +160,8 @@ class Catalog:
         with progress_bar(request.progress, "Listing", len(self._entries), " episodes") as advance:
             for reader, listed in self._listed.items():
                 with contextlib.closing(reader):
+                    asked = [e for e in listed.entries if in_split is None or e in in_split]
+                    reader.expect(asked, wants, request.limit)
                     for entry, number in zip(listed.entries, numbers):
                         advance(1)
                         if in_split is not None and entry not in in_split:

@@ -93,6 +93,9 @@ class Renamed(Reader):
         padding = contents.padding and {self.new_path(p): x for p, x in contents.padding.items()}
         return dataclasses.replace(contents, length=length, arrays=arrays, padding=padding)
 
+    def expect(self, entries: Sequence[Entry], wants: Wants, limit: int | None) -> None:
+        self._inner.expect(entries, self._asking(wants), limit)
+
     def in_split(self, name: str, listed: Listing) -> Sequence[Entry]:
         return self._inner.in_split(name, listed)
 

@@ -18,10 +18,12 @@ from jaxtraj._base.recent import RECENT
 from jaxtraj._base.segments import equal_runs
 from jaxtraj._columns.encoded import ByteStrings
 from jaxtraj._columns.stored import MAX_UNBACKED_BYTES, StoredArray, require_backing
+from jaxtraj._containers.arrow.chunks import chunk_spans
 from jaxtraj._containers.arrow.string_index import StringIndex
 from jaxtraj._containers.arrow.table import ColumnName, ParquetTable, Schema, open_table, too_short
 from jaxtraj._containers.arrow.values import LEAVE_OUT, Names, arrow, to_numpy
 from jaxtraj._io.files import File
+from jaxtraj._io.held import Span
 
 BLOCK_BYTES = 64 << 20
 # A footer cannot tell the size of byte strings, since a dictionary may repeat a large one.
@@ -62,6 +64,9 @@ class ArrowArray(StoredArray):
     def arguments(self) -> tuple[Any, ...]:
         return self.shape, self.dtype, self.files, self._column, self._start
 
+    def byte_spans(self, start: int, stop: int) -> Sequence[Span]:
+        return _byte_spans(self.files[0], self._column, self._start + start, self._start + stop)
+
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         file, row_shape = self.files[0], self.shape[1:]
         items = math.prod(row_shape)
@@ -98,6 +103,10 @@ class ArrowBytes(ByteStrings):
 
     def arguments(self) -> tuple[Any, ...]:
         return self.shape[0], self.files[0], self._column, self._start
+
+    def byte_spans(self, start: int, stop: int) -> Sequence[Span]:
+        names = _bytes_field(_layout(self.files[0]).schema, self._column)
+        return _byte_spans(self.files[0], names, self._start + start, self._start + stop)
 
     def fetch(self, rows: np.ndarray) -> Sequence[Any]:
         file = self.files[0]
@@ -139,6 +148,16 @@ def _layout(file: File) -> _Layout:
 
     file.check()  # What is kept would hide a change.
     return RECENT.get((_Layout, file), read)
+
+
+def _byte_spans(file: File, column: ColumnName, start: int, stop: int) -> list[Span]:
+    """Whole row groups, since only unpacking one tells where its rows lie."""
+    layout = _layout(file)
+    if layout.footer is None:
+        return []
+    first, last = layout.edges.searchsorted([start, stop - 1], side="right").tolist()
+    numbers = layout.schema.numbers.get(column, [])
+    return chunk_spans(file, layout.footer, slice(first - 1, last), numbers)
 
 
 def _by_group(file: File, layout: _Layout, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

@@ -22,6 +22,7 @@ from jaxtraj._containers.arrow.table import (
 )
 from jaxtraj._containers.arrow.values import arrow, to_numpy
 from jaxtraj._io.files import File
+from jaxtraj._io.remote.files import concurrently
 
 _Choose = Callable[[Schema], Sequence[ColumnName]]
 # A quarter of the time for a small Parquet file holds the GIL, and most of it for an IPC file.
@@ -57,8 +58,11 @@ def read_columns(files: Sequence[File], choose: _Choose, extra: str) -> list[Col
             except FormatError as error:
                 results[number] = error.with_traceback(None)
 
-    threads = min(len(files), 1 if all(map(is_ipc, files)) else _PARQUET_THREADS)
-    for_each(read, [range(first, len(files), threads) for first in range(threads)])
+    if any(file.is_remote for file in files):
+        concurrently(read, [range(number, number + 1) for number in range(len(files))])
+    else:
+        threads = min(len(files), 1 if all(map(is_ipc, files)) else _PARQUET_THREADS)
+        for_each(read, [range(first, len(files), threads) for first in range(threads)])
     waiting = (number for number, table in enumerate(tables) if table is not None)
 
     def kind(number: int) -> tuple[Schema, int]:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._base.recent import RECENT
 from jaxtraj._containers.arrow import pages, thrift
+from jaxtraj._containers.arrow.chunks import column_chunks
 from jaxtraj._containers.arrow.pages import PageReader
 from jaxtraj._containers.arrow.thrift import Page, UnknownLayout, expect
 from jaxtraj._io.files import File, Handle
@@ -65,7 +65,7 @@ class StringIndex:
         rows, schema = footer.row_group(group).num_rows, footer.schema.column(column)
         expect(schema.physical_type == "BYTE_ARRAY" and schema.max_repetition_level == 0)
         self._defined: int = schema.max_definition_level
-        chunks = _chunks(self._file, footer)
+        chunks = column_chunks(self._file, footer)
         expect(chunks.shape == (footer.num_row_groups, footer.num_columns))
         begin, end, codec, values, levels = chunks[group, column].item()
         expect(0 < begin < end <= self._file.size and values == rows <= MAX_STRINGS)
@@ -135,14 +135,3 @@ class StringIndex:
             reader = PageReader(handle, self._dictionary)
             self._dictionary_spans = reader.spans(self._dictionary.values)
         return self._dictionary_spans
-
-
-def _chunks(file: File, footer: Any) -> np.ndarray:
-    def read() -> tuple[np.ndarray, int]:
-        try:
-            chunks = thrift.read_chunks(file, footer.serialized_size)
-        except UnknownLayout:
-            chunks = np.empty(0, thrift.CHUNK)
-        return chunks, chunks.nbytes
-
-    return RECENT.get((_chunks, file), read)

@@ -13,9 +13,11 @@ from typing import Any, TypeVar
 
 from jaxtraj._base.errors import FormatError, JaxtrajError
 from jaxtraj._base.recent import RECENT
+from jaxtraj._containers.arrow.chunks import chunk_spans
 from jaxtraj._containers.arrow.values import Field, Names, arrow, leaf_fields, member
 from jaxtraj._io.files import File
 from jaxtraj._io.metadata import wrong_content
+from jaxtraj._io.read_ahead import holding
 
 # A column by its name, or a member of a struct by its path. Dots in a name mean nothing.
 ColumnName = str | Names
@@ -155,7 +157,11 @@ class ParquetTable(ArrowTable):
         return counts
 
     def _read(self, numbers: list[int]) -> Any:
-        return self._reader.read_all(numbers, use_threads=False)
+        """Arrow reads one chunk after another, and a file may have thousands."""
+        is_costly = self.file.is_remote and self.file.size > SMALL_FILE_BYTES
+        spans = chunk_spans(self.file, self.footer, slice(None), numbers) if is_costly else []
+        with holding(spans):
+            return self._reader.read_all(numbers, use_threads=False)
 
     def _blocks(self, numbers: list[int], group: int, size: int) -> Iterator[Any]:
         return self._reader.iter_batches(size, [group], numbers, use_threads=False)

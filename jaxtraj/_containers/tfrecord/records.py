@@ -29,7 +29,8 @@ from jaxtraj._containers.tfrecord.framing import (
 )
 from jaxtraj._containers.tfrecord.wire import FIELD_HEAD_BYTES, STRINGS, Wire
 from jaxtraj._io.files import File, Handle
-from jaxtraj._io.held import Span, hold
+from jaxtraj._io.held import Span
+from jaxtraj._io.read_ahead import holding
 
 # Of a list: its kind (0 if absent), start and stop, and the start of its numbers if they are
 # packed in one run (else 0).
@@ -123,12 +124,9 @@ class Record(Storable):
         with self.file.open() as handle, OpenRecord(self, handle) as opened:
             yield opened
 
-    @contextlib.contextmanager
-    def fetched(self) -> Iterator[None]:
+    def fetched(self) -> contextlib.AbstractContextManager[None]:
         """For a pass over all of it, which would cost a remote file a request for each piece."""
-        held = hold(self.byte_span()) if self.file.is_remote else None
-        yield
-        del held
+        return holding([self.byte_span()]) if self.file.is_remote else contextlib.nullcontext()
 
     def _receive(self, data: memoryview) -> bool:
         """Each time that it is fetched, it is verified anew."""

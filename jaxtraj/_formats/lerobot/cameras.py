@@ -121,7 +121,9 @@ class Cameras:
             names = [layout.name_of(e.number, e.record, feature.name) for e in episodes]
             times = np.tile([0, np.inf, np.inf], (len(episodes), 1))
         videos: dict[str | None, VideoFile] = {}
-        for name in filter(None, dict.fromkeys(names)):
+        distinct = [*filter(None, dict.fromkeys(names))]
+        layout.root.look_up(distinct)
+        for name in distinct:
             with contextlib.suppress(FormatError):
                 videos[name] = self._video(name)
         frame = (*self._usual(feature)[0][:2], 3 if feature.depths is None else 1)

@@ -87,6 +87,7 @@ class Tables:
 
     def _open(self, names: list[str], columns: list[str]) -> None:
         files: dict[str, File] = {}
+        self._layout.root.look_up(names)
         for name in names:
             try:
                 files[name] = self._layout.file(name)

@@ -1,0 +1,309 @@
+"""`stream=True` with `pool=`: from a server on loopback, against the same files read locally."""
+
+import contextlib
+import gc
+import itertools
+import json
+import os
+import pickle
+import re
+import shutil
+import threading
+
+import jax
+import numpy as np
+import pytest
+from samples import lerobot, rlds
+
+import jaxtraj
+from jaxtraj._base.recent import RECENT
+from jaxtraj._batches import pool as pool_module
+from jaxtraj._batches.stream import Stream
+from jaxtraj._io import faults, held
+from jaxtraj._io.remote import store
+
+EPISODES = 40
+KINDS = {
+    "rlds": None,
+    "v3": ("v3.0", "h264"),
+    "v3_av1": ("v3.0", "av1"),
+    "v2": ("v2.1", "h264"),
+    "v3_images": ("v3.0", "image"),
+    "v2_images": ("v2.1", "image"),
+}
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    """Writes a dataset of each kind once."""
+    folder = tmp_path_factory.mktemp("streamed")
+
+    def write(kind):
+        rng, path = np.random.default_rng(0), folder / kind
+        lengths = rng.integers(6, 14, EPISODES).tolist()
+        if path.exists():
+            return path
+        if kind == "rlds":
+            episodes = [rlds.stored_episode(rng, n, at) for at, n in enumerate(lengths)]
+            shards = [episodes[first : first + 5] for first in range(0, EPISODES, 5)]
+            rlds.write_dataset(folder, rlds.FEATURES, {"train": shards}, version=kind)
+        else:
+            episodes = lerobot.stored_episodes(rng, lengths)
+            lerobot.write_dataset(path, episodes, *KINDS[kind], per_file=20)
+        return path
+
+    return write
+
+
+@pytest.fixture
+def load(written, server, tmp_path):
+    """`load(kind)` streams a copy from the hub, and `load(kind, local=True)` is the reference."""
+
+    def load(kind, local=False, **options):
+        if not (tmp_path / kind).exists():
+            shutil.copytree(written(kind), tmp_path / kind)
+        if local:
+            return jaxtraj.load(tmp_path / kind, **options)
+        options = {"stream": True, "storage_options": server.options, **options}
+        return jaxtraj.load(server.hub(kind), **options)
+
+    return load
+
+
+@pytest.fixture
+def held_bytes(monkeypatch):
+    """Notes how much is held each time that more is."""
+    seen, init, lock = [], held.Held.__init__, threading.Lock()
+
+    def note(self, *arguments):
+        init(self, *arguments)
+        with lock:
+            seen.append(now_held())
+
+    RECENT.reset()
+    gc.collect()
+    monkeypatch.setattr(held.Held, "__init__", note)
+    return seen
+
+
+def now_held():
+    shelves = [ref() for ref in held._shelves.valuerefs()]
+    parts = (ref() for shelf in filter(None, shelves) for _, ref in shelf.parts)
+    return sum(part.span.nbytes for part in parts if part)
+
+
+def first(dataset, count=None):
+    with contextlib.closing(iter(dataset)) as iterator:
+        return list(itertools.islice(iterator, count))
+
+
+def steps(episodes, size=8, count=None, **options):
+    options = {"pool": 8, "num_epochs": 1, **options}
+    return first(jaxtraj.batches(jaxtraj.StepSource(episodes), size, **options), count)
+
+
+def assert_same(ours, theirs):
+    assert len(ours) == len(theirs) > 0
+    jax.tree.map(np.testing.assert_array_equal, ours, theirs)
+
+
+def stored_bytes(folder, pattern):
+    return sum(path.stat().st_size for path in folder.rglob(pattern))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_streamed_batches_are_the_local_ones_for_a_request_an_episode(load, server, kind):
+    remote = load(kind)
+    server.counts()
+    assert_same(steps(remote), steps(load(kind, local=True)))
+    # A record; each camera's span; or its part of two row groups. Headers come on top.
+    each = {"rlds": 1, "v3_images": 5, "v2_images": 6}.get(kind, 2)
+    assert server.counts()["file"] <= each * EPISODES + 16 * (kind != "rlds")
+
+
+@pytest.mark.parametrize("kind", ["rlds", "v3"])
+def test_downloaded_and_streamed_from_a_disk_they_are_the_same_too(load, kind, held_bytes):
+    expected = steps(load(kind, local=True))
+    assert not held_bytes
+    assert_same(steps(load(kind, local=True, stream=True)), expected)
+    assert held_bytes
+    assert_same(steps(load(kind, stream=False)), expected)
+
+
+@pytest.mark.parametrize("kind", ["rlds", "v3"])
+def test_a_state_goes_from_local_to_streamed_and_fetches_only_what_is_open(load, server, kind):
+    def dataset(**options):
+        return jaxtraj.batches(jaxtraj.StepSource(load(kind, **options)), 4, pool=4, seed=5)
+
+    with contextlib.closing(iter(dataset(local=True))) as local:
+        list(itertools.islice(local, 85))
+        state = json.loads(json.dumps(local.get_state()))
+        expected = list(itertools.islice(local, 20))  # Into the second epoch.
+    with contextlib.closing(iter(dataset())) as streamed:
+        next(streamed)
+        streamed.set_state(state)
+        assert_same(list(itertools.islice(streamed, 20)), expected)
+
+
+def test_each_host_fetches_only_its_own_slots(load, server, tmp_path, monkeypatch):
+    expected, fetched = steps(load("rlds", local=True), 4, pool=4, remainder="drop"), []
+    for rows in (np.arange(2), np.arange(2, 4)):
+        monkeypatch.setattr(Stream, "_rows_held", lambda self, size, rows=rows: rows)
+        remote = load("rlds")
+        server.counts()
+        own = jax.tree.map(lambda leaf, rows=rows: leaf[rows], expected)
+        assert_same(steps(remote, 4, pool=4, remainder="drop"), own)
+        fetched.append(server.counts())
+    assert sum(counts["file"] for counts in fetched) <= EPISODES + 1  # One is cut between them.
+    assert sum(c["bytes"] for c in fetched) < 1.05 * stored_bytes(tmp_path, "*.tfrecord-*")
+    with pytest.raises(ValueError, match=r"several hosts.*pool=8"):
+        steps(remote, 4, pool=10)
+
+
+@pytest.mark.parametrize("kind", ["rlds", "v3_av1", "v2"])
+@pytest.mark.parametrize("threads", [0, 3])
+def test_what_is_held_stays_within_max_memory(load, server, tmp_path, held_bytes, kind, threads):
+    expected = steps(load(kind, local=True), 4, pool=4, num_epochs=2)
+    whole = stored_bytes(tmp_path, "*.tfrecord-*" if kind == "rlds" else "*.mp4")
+    remote = load(kind, max_memory=whole // 4)
+    server.counts()
+    held_bytes.clear()
+    assert_same(steps(remote, 4, pool=4, num_epochs=2, num_threads=threads), expected)
+    assert whole // 8 < max(held_bytes) <= whole // 4
+    assert server.counts()["bytes"] < 2 * 1.25 * whole  # Cut episodes, and shared key frames.
+    assert now_held() == 0
+
+
+def test_a_pool_that_cannot_fit_gives_one_that_does(load, tmp_path):
+    expected = load("rlds", local=True)
+    remote = load("rlds", max_memory=stored_bytes(tmp_path, "*.tfrecord-*") // 3)
+    with pytest.raises(MemoryError, match="pool=32 keeps 32") as caught:
+        steps(remote, 4, pool=32)
+    pool, needed = map(int, re.search(r"Use pool=(\d+).*=([\d_]+)", str(caught.value)).groups())
+    assert pool == 8
+    assert_same(steps(remote, 4, pool=pool), steps(expected, 4, pool=pool))
+    assert_same(steps(load("rlds", max_memory=needed), 4, pool=32), steps(expected, 4, pool=32))
+    with pytest.raises(MemoryError, match="load with max_memory="):
+        steps(load("rlds", max_memory=1000), 1, pool=1)
+
+
+def test_episodes_that_outgrow_the_budget_cost_time_and_no_batch(load, monkeypatch):
+    plan = pool_module.PoolPlan(budget=250_000, open_episodes=8, episode_bytes=1)
+    expected = steps(load("rlds", local=True), count=12)
+    monkeypatch.setattr(Stream, "pool_plan", plan)
+    with pytest.warns(UserWarning, match="Raise `max_memory`") as warnings:
+        assert_same(steps(load("rlds"), count=12), expected)
+    assert len(warnings) == 1
+
+
+def test_shuffling_a_remote_stream_needs_a_pool(load):
+    source = jaxtraj.StepSource(load("rlds"))
+    for shuffle in (jaxtraj.Sampler, lambda source: jaxtraj.batches(source, 8)):
+        with pytest.raises(ValueError, match="Pass pool=4"):
+            shuffle(source)
+    in_order = {"pool": None, "shuffle": False}
+    assert_same(steps(source.episodes, **in_order), steps(load("rlds", local=True), **in_order))
+    assert steps(source.episodes.select(["action"]), pool=None)
+    assert steps(load("rlds", local=True, stream=True), pool=None)
+
+
+def test_a_mixture_of_views_is_fetched_ahead_too(load, server, monkeypatch):
+    def mixture(local):
+        records = load("rlds", local, keys=["obs/image", "obs/state", "action"])
+        videos = load(
+            "v3",
+            local,
+            keys=["obs/image", "obs/state", "action"],
+            rename={"obs/image": "obs/images/front"},
+            resize={"obs/image": (48, 40)},
+        )
+        parts = {
+            "records": records[::2].map({"obs/image": lambda frames: frames[:, ::-1]}),
+            "videos": videos.trim(start=1).subsample(2),
+            "blind": load("v2", True, keys=["obs/state", "action"]),
+        }
+        mixed = jaxtraj.concat(parts, pad=True)
+        goals = {"goal": jaxtraj.Future("obs/image")}
+        source = jaxtraj.WindowSource(mixed, {"obs": (-1, 0), "action": range(3)}, goals=goals)
+        weights = {"records": 2, "videos": 3, "blind": 1}
+        return jaxtraj.batches(source, 8, pool=8, balance="dataset", weights=weights)
+
+    expected, streamed = first(mixture(True), 40), mixture(False)
+    RECENT.reset()
+    monkeypatch.setattr("jaxtraj._columns.fetched.FetchedColumn._fetch_now", None)
+    assert_same(first(streamed, 40), expected)
+
+
+@pytest.mark.parametrize("kind", ["rlds", "v3", "v2_images"])
+def test_other_reads_fetch_whole_episodes_too(load, server, kind):
+    remote, local = load(kind), load(kind, local=True)
+    server.counts()
+    assert_same([remote[7]], [local[7]])
+    assert server.counts()["file"] <= (1 if kind == "rlds" else 8)
+    source = pickle.loads(pickle.dumps(jaxtraj.StepSource(remote[3:])))
+    picks = np.random.default_rng(0).integers(0, len(source), 50)
+    assert_same([source.take(picks)], [jaxtraj.StepSource(local[3:]).take(picks)])
+
+
+def test_a_pickled_stream_fetches_for_itself(load, server):
+    dataset = jaxtraj.batches(jaxtraj.StepSource(load("rlds")[::2]), 4, pool=4, num_epochs=1)
+    server.counts()
+    assert_same(
+        first(pickle.loads(pickle.dumps(dataset))), steps(load("rlds", True)[::2], 4, pool=4)
+    )
+    assert server.counts()["file"] == EPISODES // 2
+
+
+@pytest.mark.parametrize("kind", ["rlds", "v3"])
+def test_passing_faults_change_no_batch(load, server, monkeypatch, kind):
+    monkeypatch.setattr(faults, "PAUSES", (0.001,) * 4)
+    monkeypatch.setattr(store, "STALL_SECONDS", 1.0)
+    expected, remote = steps(load(kind, local=True)), load(kind)
+    wrong = [429, 503, "cut", "drop", "stall", *["flip"] * (kind == "rlds")]
+    server.expire_redirects()
+    server._faults = [("file", fault, None) for each in wrong for fault in (each, *[None] * 5)]
+    assert_same(steps(remote), expected)
+    assert not server._faults
+
+
+def test_an_outage_is_raised_and_then_the_stream_goes_on(load, server, monkeypatch):
+    monkeypatch.setattr(faults, "PAUSES", (0.001,))
+    expected = steps(load("rlds", local=True), count=3, on_error="mask")
+    dataset = jaxtraj.batches(jaxtraj.StepSource(load("rlds")), 8, pool=8, on_error="mask")
+    with contextlib.closing(iter(dataset)) as iterator:
+        server.fail(503, times=10_000)
+        with pytest.raises(OSError, match="503"):
+            next(iterator)
+        server.fail(503, times=0)
+        assert_same(list(itertools.islice(iterator, 3)), expected)
+
+
+@pytest.mark.parametrize("kind", ["rlds", "v3"])
+def test_a_changed_object_or_ignored_ranges_are_errors_that_nothing_masks(
+    load, server, tmp_path, kind
+):
+    load(kind, local=True)
+    remote = jaxtraj.load(server.url(kind), stream=True)
+    server.honours_ranges = False
+    with pytest.raises(OSError, match="ignores requests for a range"):
+        steps(remote, on_error="mask")
+    server.honours_ranges = True
+    for path in (tmp_path / kind).rglob("*"):
+        os.utime(path, (1, 1))
+    RECENT.reset()
+    with pytest.raises(OSError, match="was changed after it was loaded"):
+        steps(remote, on_error="mask")
+
+
+def test_a_damaged_record_is_raised_or_masked_as_a_local_one(load, tmp_path):
+    load("rlds", local=True)
+    shard = sorted((tmp_path / "rlds").glob("*.tfrecord-*"))[2]
+    data = bytearray(shard.read_bytes())
+    data[20_000] ^= 1
+    shard.write_bytes(data)
+    with pytest.raises(jaxtraj.FormatError, match=r"train_10.*checksum"):
+        steps(load("rlds"))
+    with pytest.warns(UserWarning, match="train_10"):
+        masked = [steps(load("rlds", local, stream=True), on_error="mask") for local in (0, 1)]
+    assert_same(*masked)
+    assert sum((~batch["mask"]["record"]).sum() for batch in masked[0]) == load("rlds").lengths[10]
