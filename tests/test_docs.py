@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import ROOT
+from open_x_layouts import write_open_x_layouts
 from public_layouts import write_public_layouts
 from samples import write_sample, writers
 
@@ -30,6 +31,7 @@ def datasets(tmp_path_factory):
     for name in writers():
         write_sample(name, folder)
     write_public_layouts(folder)
+    write_open_x_layouts(folder)
     return folder
 
 
