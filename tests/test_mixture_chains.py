@@ -1,0 +1,231 @@
+"""Random chains over padded mixtures, against a reference that keeps each episode unpadded."""
+
+import dataclasses
+import itertools
+import pickle
+
+import jax
+import numpy as np
+import pytest
+from helpers import CACHE_MODES, flat, load
+
+import jaxtraj
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*give no record")
+OBSERVATIONS = ("obs/state", "obs/camera", "obs/pose")
+
+
+@dataclasses.dataclass
+class Naive:
+    """One episode, with only what its robot has. `after` is the observation after the last step."""
+
+    robot: str | None
+    task: str | None
+    steps: dict
+    after: dict
+
+    def __len__(self):
+        return len(self.steps["action"])
+
+    def changed(self, steps, after):
+        return Naive(self.robot, self.task, steps, after)
+
+    def rows(self, path):
+        return [*self.steps[path], *([self.after[path]] if path in self.after else [])]
+
+
+def robot(rng, folder):
+    """A dataset with random leaves, widths and dtypes, in a random cache mode."""
+    shapes = {"obs/state": (rng.integers(1, 5),), "obs/camera": (40, 36, 3), "obs/pose": (2, 2)}
+    shapes = {path: shape for path, shape in shapes.items() if rng.random() < 0.7}
+    shapes |= {"reward": ()} if rng.random() < 0.5 else {}
+    shapes |= {"action": (rng.integers(1, 5),)}
+    dtypes = {path: rng.choice(["f4", "f8", "i2"]) for path in shapes} | {"obs/camera": "u1"}
+    has_terminal, has_tasks, naive = rng.random() < 0.5, rng.random() < 0.7, []
+    for length in rng.integers(1, 14, rng.integers(2, 5)):
+        values = {
+            p: rng.integers(1, 99, (length + 1, *s)).astype(dtypes[p]) for p, s in shapes.items()
+        }
+        after = {p: v[-1] for p, v in values.items() if has_terminal and p in OBSERVATIONS}
+        task = f"task {rng.integers(5)}" if has_tasks else None
+        naive.append(Naive(None, task, {p: v[:-1] for p, v in values.items()}, after))
+    trees = [{path: np.stack(e.rows(path)) for path in e.steps} for e in naive]
+    episodes = jaxtraj.from_episodes(trees, meta={"task": [e.task for e in naive]})
+    return through_a_file(episodes, naive, rng, folder)
+
+
+def through_a_file(episodes, naive, rng, folder):
+    path = folder / str(len(list(folder.iterdir())))
+    episodes.save(path)
+    return load(path, cache=str(rng.choice(CACHE_MODES))), naive
+
+
+def through_pickle(episodes, naive, rng, folder):
+    return pickle.loads(pickle.dumps(episodes)), naive
+
+
+def subset(episodes, naive, rng, folder):
+    numbers = rng.integers(0, len(naive), rng.integers(3, 9)).tolist()
+    return episodes[numbers], [naive[number] for number in numbers]
+
+
+def trim(episodes, naive, rng, folder):
+    start, end = rng.integers(0, 3, 2).tolist()
+    kept = [number for number, episode in enumerate(naive) if len(episode) > start + end]
+    if not kept:
+        return episodes, naive
+
+    def trimmed(episode):
+        stop = len(episode) - end
+        after = {p: episode.rows(p)[stop] for p in episode.after}
+        return episode.changed({p: v[start:stop] for p, v in episode.steps.items()}, after)
+
+    return episodes[kept].trim(start, end), [trimmed(naive[number]) for number in kept]
+
+
+def subsample(episodes, naive, rng, folder):
+    k, fold = int(rng.integers(1, 4)), rng.choice([None, "sum", "last"])
+
+    def fewer(episode):
+        steps = {path: values[::k] for path, values in episode.steps.items()}
+        if fold:
+            runs = [episode.steps["action"][t : t + k] for t in range(0, len(episode), k)]
+            steps["action"] = np.stack([run.sum(0) if fold == "sum" else run[-1] for run in runs])
+        return episode.changed(steps, episode.after)
+
+    return episodes.subsample(k, reduce=fold and {"action": str(fold)}), list(map(fewer, naive))
+
+
+def mapped(episodes, naive, rng, folder):
+    functions = {"obs/camera": lambda x: 255 - x[:, ::-1], "obs/pose": lambda x: x * 2 + 1}
+    functions |= {"obs/state": lambda x: 1 - x, "action": lambda x: x + 3}
+    chosen = {p: fn for p, fn in functions.items() if p in episodes.paths and rng.random() < 0.6}
+
+    def changed(e):
+        steps = {p: chosen[p](v) if p in chosen else v for p, v in e.steps.items()}
+        after = {p: chosen[p](v[None])[0] if p in chosen else v for p, v in e.after.items()}
+        return e.changed(steps, after)
+
+    return episodes.map(chosen), list(map(changed, naive))
+
+
+def without_a_leaf(episodes, naive, rng, folder):
+    gone = rng.choice([*OBSERVATIONS, "reward"])
+    kept = [path for path in episodes.paths if path != gone and not path.startswith("present")]
+
+    def rest(leaves):
+        return {path: values for path, values in leaves.items() if path != gone}
+
+    episodes = episodes.select(kept + ["present"] * ("present" in episodes.spec))
+    return episodes, [e.changed(rest(e.steps), rest(e.after)) for e in naive]
+
+
+def branch_and_join(episodes, naive, rng, folder):
+    parts = [chain(episodes, naive, rng, folder, 1, RESHAPINGS[:-1]) for _ in range(2)]
+    whole = jaxtraj.concat([part for part, _ in parts], pad=True)
+    return whole, parts[0][1] + parts[1][1]
+
+
+RESHAPINGS = [subset, trim, subsample, mapped, without_a_leaf, through_pickle, through_a_file]
+RESHAPINGS.append(branch_and_join)
+
+
+def chain(episodes, naive, rng, folder, length, reshapings=RESHAPINGS):
+    for number in rng.integers(0, len(reshapings), length):
+        print(reshapings[number].__name__)
+        episodes, naive = reshapings[number](episodes, naive, rng, folder)
+    return episodes, naive
+
+
+def mixture(rng, folder):
+    parts = {name: chain(*robot(rng, folder), rng, folder, 2, RESHAPINGS[:-2]) for name in "cab"}
+    pad = {"action": 6} if rng.random() < 0.5 else True
+    episodes = jaxtraj.concat({name: part for name, (part, _) in parts.items()}, pad=pad)
+    naive = [dataclasses.replace(e, robot=name) for name, (_, own) in parts.items() for e in own]
+    return chain(episodes, naive, rng, folder, rng.integers(0, 5))
+
+
+def assert_padded(found, present, real, label):
+    """`found` is one step of a leaf. `real` is what the robot has of it, or None."""
+    expected, is_real = np.zeros(found.shape), np.zeros(found.shape * (found.ndim == 1), bool)
+    if real is not None:
+        own = slice(len(real)) if found.ndim == 1 else ...
+        expected[own], is_real[own] = real, True
+    assert np.allclose(found, expected, rtol=1e-5, atol=1e-4), label
+    assert np.array_equal(present, is_real), label
+
+
+def scaled(naive, modes):
+    """Each robot's episodes, by the mean and deviation of its own steps."""
+
+    def scale(episode, path, values):
+        if path not in modes:
+            return values
+        own = [e.steps[path] for e in naive if e.robot == episode.robot and path in e.steps]
+        own = np.concatenate(own).astype(np.float64)
+        return (values - own.mean(0)) / np.where(own.std(0) < 1e-6, 1, own.std(0))
+
+    return [
+        e.changed(*({p: scale(e, p, v) for p, v in own.items()} for own in (e.steps, e.after)))
+        for e in naive
+    ]
+
+
+def assert_records(batch, records, paths, offsets, future):
+    """`records` has an episode and a step for each row of the batch."""
+    batch = flat(jax.device_get(batch))
+    for row, (episode, t) in enumerate(records):
+        found = {path: values[row] for path, values in batch.items()}
+        assert found["dataset_id"] == "cab".index(episode.robot)
+        for path in paths:
+            steps, values = offsets.get(path, [0]), episode.steps.get(path)
+            for step, value in zip(steps, found[path] if path in offsets else [found[path]]):
+                real = None if values is None else values[np.clip(t + step, 0, len(episode) - 1)]
+                assert_padded(value, found[f"present/{path}"], real, (path, row))
+
+        goals = {"goal" + p.removeprefix(future.path): p for p in paths if future.path in p}
+        ends = [len(episode.rows(path)) - 1 for path in goals.values() if path in episode.steps]
+        ahead, distance = min(ends, default=len(episode) - 1) - t, found["steps_to/goal"]
+        assert min(ahead, 1) <= distance <= min(ahead, future.max_steps or ahead)
+        for name, path in goals.items():
+            real = episode.rows(path)[t + distance] if path in episode.steps else None
+            assert_padded(found[name], found[f"present/{name}"], real, (name, row))
+
+
+def check_a_mixture(seed, folder, on_device=False):
+    rng = np.random.default_rng(seed)
+    episodes, naive = mixture(rng, folder)
+    assert [(m["dataset"], m["task"]) for m in episodes.meta] == [(e.robot, e.task) for e in naive]
+    paths = [path for path in episodes.paths if not path.startswith(("present", "dataset_id"))]
+    assert set(paths) >= {path for episode in naive for path in episode.steps}
+
+    offsets, stride = {"action": [-1, 0, 2]}, int(rng.integers(1, 3))
+    wanted = str(rng.choice(paths + ["obs"] * 3 * ("obs" in episodes.spec)))
+    future = jaxtraj.Future(wanted, max_steps=rng.choice([None, 2]), discount=rng.choice([None, 0.9]))
+    source = jaxtraj.WindowSource(episodes, offsets, stride=stride, goals={"goal": future})
+    places = [(n, t) for n, episode in enumerate(naive) for t in range(0, len(episode), stride)]
+    assert len(source) == len(places)
+    order = jaxtraj.Sampler(source, seed=seed).indices(0, 32)
+
+    def check(batch, naive):
+        records = [(naive[places[n][0]], places[n][1]) for n in order]
+        assert_records(batch, records, paths, offsets, future)
+
+    check(source.take(order, seed=seed), naive)
+    if on_device:
+        check(jaxtraj.DeviceSource(source, jax.devices()[0]).take(order, seed=seed), naive)
+
+    has_data = {path for episode in naive for path in episode.steps}
+    modes = dict.fromkeys(has_data - {"obs/camera"}, "standard")
+    # Fitted on one step of each record, the goals are scaled and every step still counts once.
+    steps = jaxtraj.StepSource(episodes, goals={"goal": future})
+    jaxtraj.Normalizer.fit(steps, modes, by="dataset").save(folder / "normalizer.json")
+    norm = jaxtraj.Normalizer.load(folder / "normalizer.json")
+    stream = jaxtraj.batches(source, 16, seed=seed, transform=None if on_device else norm)
+    batch = jax.tree.map(lambda *x: np.concatenate(x), *itertools.islice(stream, 2))
+    check(jax.jit(norm)(batch) if on_device else batch, scaled(naive, modes))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_mixture(seed, tmp_path):
+    check_a_mixture(seed, tmp_path, on_device=seed < 2)
