@@ -115,12 +115,19 @@ def main():
     prepare = functools.partial(conditioned, norm=norm, words=bags_of_words(robots.tasks))
     transform = functools.partial(prepare, goal_share=0.5)
     batches = jaxtraj.batches(
-        source, args.batch_size, seed=args.seed, balance="dataset", transform=transform, device="all"
+        source,
+        args.batch_size,
+        seed=args.seed,
+        balance="dataset",
+        transform=transform,
+        device="all",
     )
 
     first = next(iter(batches))
     policy = Generalist(common.chunk_of(source), len(robots.info["datasets"]))
-    state = common.new_state(policy, first, optax.cosine_decay_schedule(2e-3, args.steps), args.seed)
+    state = common.new_state(
+        policy, first, optax.cosine_decay_schedule(2e-3, args.steps), args.seed
+    )
     state = jax.device_put(state, jax.NamedSharding(first["action"].sharding.mesh, jax.P()))
     folder = args.checkpoints or Path(tempfile.mkdtemp(prefix="jaxtraj-generalist-"))
     state = common.train_resumably(state, batches, args.steps, folder, args.save_every, loss)

@@ -2,8 +2,9 @@
 
 import dataclasses
 import itertools
-import pickle
 
+
+import cloudpickle
 import jax
 import numpy as np
 import pytest
@@ -34,24 +35,32 @@ class Naive:
         return [*self.steps[path], *([self.after[path]] if path in self.after else [])]
 
 
+def origin(path):
+    return path.removeprefix("next_").removeprefix("goal_")
+
+
 def robot(rng, folder):
     """A dataset with random leaves, widths and dtypes, in a random cache mode."""
     shapes = {"obs/state": (rng.integers(1, 5),), "obs/camera": (40, 36, 3), "obs/pose": (2, 2)}
-    shapes = {path: shape for path, shape in shapes.items() if rng.random() < 0.7}
-    shapes |= {"reward": ()} if rng.random() < 0.5 else {}
-    shapes |= {"action": (rng.integers(1, 5),)}
+    shapes = {p: shape for p, shape in (shapes | {"reward": ()}).items() if rng.random() < 0.7}
     dtypes = {path: rng.choice(["f4", "f8", "i2"]) for path in shapes} | {"obs/camera": "u1"}
-    has_terminal, has_tasks, naive = rng.random() < 0.5, rng.random() < 0.7, []
+    shapes["action"], dtypes["action"] = (rng.integers(1, 5),), rng.choice(["f4", "f8"])
+    ending = rng.choice(["none", "terminal", "views", "stored next_obs"])
+    ended = [path for path in shapes if path in OBSERVATIONS and ending != "none"]
+    has_tasks, naive, trees = rng.random() < 0.7, [], []
     for length in rng.integers(1, 14, rng.integers(2, 5)):
-        values = {
-            p: rng.integers(1, 99, (length + 1, *s)).astype(dtypes[p]) for p, s in shapes.items()
-        }
-        after = {p: v[-1] for p, v in values.items() if has_terminal and p in OBSERVATIONS}
+        rows = {p: rng.integers(1, 99, (length + 1, *s), "i2") for p, s in shapes.items()}
+        rows = {path: values.astype(dtypes[path]) for path, values in rows.items()}
+        steps = {path: values[:-1] for path, values in rows.items()}
+        following = {f"next_{path}": rows[path][1:] for path in ended}
+        trees.append(steps | (following if "stored" in ending else {p: rows[p] for p in ended}))
+        steps |= {} if ending == "terminal" else following
+        if ending == "views":
+            steps |= {f"goal_{path}": rows[path][[-1] * length] for path in ended}
         task = f"task {rng.integers(5)}" if has_tasks else None
-        naive.append(Naive(None, task, {p: v[:-1] for p, v in values.items()}, after))
-    trees = [{path: np.stack(e.rows(path)) for path in e.steps} for e in naive]
+        naive.append(Naive(None, task, steps, {path: rows[path][-1] for path in ended}))
     episodes = jaxtraj.from_episodes(trees, meta={"task": [e.task for e in naive]})
-    return through_a_file(episodes, naive, rng, folder)
+    return through_a_file(episodes.select(list(naive[0].steps)), naive, rng, folder)
 
 
 def through_a_file(episodes, naive, rng, folder):
@@ -61,7 +70,7 @@ def through_a_file(episodes, naive, rng, folder):
 
 
 def through_pickle(episodes, naive, rng, folder):
-    return pickle.loads(pickle.dumps(episodes)), naive
+    return cloudpickle.loads(cloudpickle.dumps(episodes)), naive
 
 
 def subset(episodes, naive, rng, folder):
@@ -88,6 +97,9 @@ def subsample(episodes, naive, rng, folder):
 
     def fewer(episode):
         steps = {path: values[::k] for path, values in episode.steps.items()}
+        for path in (path for path in steps if path.startswith("next_")):
+            later = np.minimum(np.arange(0, len(episode), k) + k, len(episode))
+            steps[path] = np.stack(episode.rows(origin(path)))[later]
         if fold:
             runs = [episode.steps["action"][t : t + k] for t in range(0, len(episode), k)]
             steps["action"] = np.stack([run.sum(0) if fold == "sum" else run[-1] for run in runs])
@@ -102,8 +114,8 @@ def mapped(episodes, naive, rng, folder):
     chosen = {p: fn for p, fn in functions.items() if p in episodes.paths and rng.random() < 0.6}
 
     def changed(e):
-        steps = {p: chosen[p](v) if p in chosen else v for p, v in e.steps.items()}
-        after = {p: chosen[p](v[None])[0] if p in chosen else v for p, v in e.after.items()}
+        steps = {p: chosen.get(origin(p), np.copy)(v) for p, v in e.steps.items()}
+        after = {p: chosen.get(p, np.copy)(v[None])[0] for p, v in e.after.items()}
         return e.changed(steps, after)
 
     return episodes.map(chosen), list(map(changed, naive))
@@ -111,10 +123,10 @@ def mapped(episodes, naive, rng, folder):
 
 def without_a_leaf(episodes, naive, rng, folder):
     gone = rng.choice([*OBSERVATIONS, "reward"])
-    kept = [path for path in episodes.paths if path != gone and not path.startswith("present")]
+    kept = [p for p in episodes.paths if origin(p) != gone and not p.startswith("present")]
 
     def rest(leaves):
-        return {path: values for path, values in leaves.items() if path != gone}
+        return {path: values for path, values in leaves.items() if origin(path) != gone}
 
     episodes = episodes.select(kept + ["present"] * ("present" in episodes.spec))
     return episodes, [e.changed(rest(e.steps), rest(e.after)) for e in naive]
@@ -145,6 +157,11 @@ def mixture(rng, folder):
     return chain(episodes, naive, rng, folder, rng.integers(0, 5))
 
 
+def counters(episode, tasks):
+    told = {"task_id": np.full(len(episode), tasks.index(episode.task))} if episode.task else {}
+    return told | {"step_id": np.arange(len(episode))}
+
+
 def assert_padded(found, present, real, label):
     """`found` is one step of a leaf. `real` is what the robot has of it, or None."""
     expected, is_real = np.zeros(found.shape), np.zeros(found.shape * (found.ndim == 1), bool)
@@ -159,7 +176,7 @@ def scaled(naive, modes):
     """Each robot's episodes, by the mean and deviation of its own steps."""
 
     def scale(episode, path, values):
-        if path not in modes:
+        if (path := origin(path)) not in modes:
             return values
         own = [e.steps[path] for e in naive if e.robot == episode.robot and path in e.steps]
         own = np.concatenate(own).astype(np.float64)
@@ -183,7 +200,9 @@ def assert_records(batch, records, paths, offsets, future):
                 real = None if values is None else values[np.clip(t + step, 0, len(episode) - 1)]
                 assert_padded(value, found[f"present/{path}"], real, (path, row))
 
-        goals = {"goal" + p.removeprefix(future.path): p for p in paths if future.path in p}
+        goals = {
+            "goal" + p.removeprefix(future.path): p for p in paths if p.startswith(future.path)
+        }
         ends = [len(episode.rows(path)) - 1 for path in goals.values() if path in episode.steps]
         ahead, distance = min(ends, default=len(episode) - 1) - t, found["steps_to/goal"]
         assert min(ahead, 1) <= distance <= min(ahead, future.max_steps or ahead)
@@ -196,12 +215,16 @@ def check_a_mixture(seed, folder, on_device=False):
     rng = np.random.default_rng(seed)
     episodes, naive = mixture(rng, folder)
     assert [(m["dataset"], m["task"]) for m in episodes.meta] == [(e.robot, e.task) for e in naive]
+    episodes = episodes.select(["*", "step_id", "task_id"])
+    naive = [e.changed(e.steps | counters(e, episodes.tasks), e.after) for e in naive]
     paths = [path for path in episodes.paths if not path.startswith(("present", "dataset_id"))]
     assert set(paths) >= {path for episode in naive for path in episode.steps}
 
     offsets, stride = {"action": [-1, 0, 2]}, int(rng.integers(1, 3))
-    wanted = str(rng.choice(paths + ["obs"] * 3 * ("obs" in episodes.spec)))
-    future = jaxtraj.Future(wanted, max_steps=rng.choice([None, 2]), discount=rng.choice([None, 0.9]))
+    wanted = str(rng.choice([*map(origin, paths)] + ["obs"] * 3 * ("obs" in episodes.spec)))
+    future = jaxtraj.Future(
+        wanted, max_steps=rng.choice([None, 2]), discount=rng.choice([None, 0.9])
+    )
     source = jaxtraj.WindowSource(episodes, offsets, stride=stride, goals={"goal": future})
     places = [(n, t) for n, episode in enumerate(naive) for t in range(0, len(episode), stride)]
     assert len(source) == len(places)
@@ -215,8 +238,8 @@ def check_a_mixture(seed, folder, on_device=False):
     if on_device:
         check(jaxtraj.DeviceSource(source, jax.devices()[0]).take(order, seed=seed), naive)
 
-    has_data = {path for episode in naive for path in episode.steps}
-    modes = dict.fromkeys(has_data - {"obs/camera"}, "standard")
+    has_data = {origin(path) for episode in naive for path in episode.steps}
+    modes = dict.fromkeys(has_data - {"obs/camera", "step_id", "task_id"}, "standard")
     # Fitted on one step of each record, the goals are scaled and every step still counts once.
     steps = jaxtraj.StepSource(episodes, goals={"goal": future})
     jaxtraj.Normalizer.fit(steps, modes, by="dataset").save(folder / "normalizer.json")
