@@ -22,6 +22,8 @@ def numbers(rng, length, width, dtype=np.float32):
 def bridge_episode(rng, length, number):
     action = numbers(rng, length, 7)
     action[:, -1] = rng.choice([0, 0.04, 0.06, 0.5, 0.94, 0.96, 1], length)
+    if number == 1:
+        action[-2:, -1] = 0.7, 0.4
     return {
         "steps/observation/image_0": frames(rng, length),
         "steps/observation/state": numbers(rng, length, 7),

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 import pytest
 from helpers import ROOT
-from open_x_layouts import write_open_x_layouts
 from public_layouts import write_public_layouts
 from samples import write_sample, writers
 
@@ -31,11 +30,14 @@ def datasets(tmp_path_factory):
     for name in writers():
         write_sample(name, folder)
     write_public_layouts(folder)
-    write_open_x_layouts(folder)
     return folder
 
 
-@pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
+# test_generalist_recipes.py runs that page, beside the datasets that only it needs.
+RUN_HERE = [page for page in PAGES if python_blocks(page) and page.stem != "generalist-recipes"]
+
+
+@pytest.mark.parametrize("page", RUN_HERE, ids=lambda page: page.name)
 def test_the_blocks_of_a_page_run_in_order(page, datasets, monkeypatch):
     monkeypatch.chdir(datasets)
     names = {"__name__": "manual"}
