@@ -62,7 +62,7 @@ def test_three_robots_in_one_convention(recipes):
     }
     assert {*np.concatenate(expected["bridge"])[:, 6]} > {0, 1}  # One ends between the two.
     for name, actions in expected.items():
-        part = recipes.mixed.filter(dataset=name).select(["action", "dataset_id", "present"])
+        part = recipes.mixed.filter(dataset=name).select(["action", "present/obs/wrist"])
         for episode, values in zip(part, actions, strict=True):
             np.testing.assert_array_equal(episode["action"], values, strict=True)
         assert (part.steps()["present"]["obs"]["wrist"] == (name == "droid")).all()
