@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 
-
 import cloudpickle
 import jax
 import numpy as np
@@ -18,18 +17,22 @@ OBSERVATIONS = ("obs/state", "obs/camera", "obs/pose")
 
 @dataclasses.dataclass
 class Naive:
-    """One episode, with only what its robot has. `after` is the observation after the last step."""
+    """One episode, with only what its robot has. `after` is the observation after the last step.
+
+    `unnamed` are the views that were not selected, which `concat` may make for another part's sake.
+    """
 
     robot: str | None
     task: str | None
     steps: dict
     after: dict
+    unnamed: set
 
     def __len__(self):
         return len(self.steps["action"])
 
     def changed(self, steps, after):
-        return Naive(self.robot, self.task, steps, after)
+        return dataclasses.replace(self, steps=steps, after=after)
 
     def rows(self, path):
         return [*self.steps[path], *([self.after[path]] if path in self.after else [])]
@@ -54,13 +57,15 @@ def robot(rng, folder):
         steps = {path: values[:-1] for path, values in rows.items()}
         following = {f"next_{path}": rows[path][1:] for path in ended}
         trees.append(steps | (following if "stored" in ending else {p: rows[p] for p in ended}))
-        steps |= {} if ending == "terminal" else following
-        if ending == "views":
-            steps |= {f"goal_{path}": rows[path][[-1] * length] for path in ended}
+        last = [length - (ending == "none")] * length
+        goals = {f"goal_{path}": rows[path][last] for path in shapes if path in OBSERVATIONS}
+        unnamed = {"views": {}, "terminal": following | goals}.get(str(ending), goals)
+        after = {path: rows[path][-1] for path in ended}
         task = f"task {rng.integers(5)}" if has_tasks else None
-        naive.append(Naive(None, task, steps, {path: rows[path][-1] for path in ended}))
+        naive.append(Naive(None, task, steps | following | goals, after, set(unnamed)))
     episodes = jaxtraj.from_episodes(trees, meta={"task": [e.task for e in naive]})
-    return through_a_file(episodes.select(list(naive[0].steps)), naive, rng, folder)
+    named = [path for path in naive[0].steps if path not in unnamed]
+    return through_a_file(episodes.select(named), naive, rng, folder)
 
 
 def through_a_file(episodes, naive, rng, folder):
@@ -196,6 +201,8 @@ def assert_records(batch, records, paths, offsets, future):
         assert found["dataset_id"] == "cab".index(episode.robot)
         for path in paths:
             steps, values = offsets.get(path, [0]), episode.steps.get(path)
+            if path in episode.unnamed and not found[f"present/{path}"].any():
+                values = None
             for step, value in zip(steps, found[path] if path in offsets else [found[path]]):
                 real = None if values is None else values[np.clip(t + step, 0, len(episode) - 1)]
                 assert_padded(value, found[f"present/{path}"], real, (path, row))
@@ -218,7 +225,7 @@ def check_a_mixture(seed, folder, on_device=False):
     episodes = episodes.select(["*", "step_id", "task_id"])
     naive = [e.changed(e.steps | counters(e, episodes.tasks), e.after) for e in naive]
     paths = [path for path in episodes.paths if not path.startswith(("present", "dataset_id"))]
-    assert set(paths) >= {path for episode in naive for path in episode.steps}
+    assert set(paths) >= {path for e in naive for path in e.steps.keys() - e.unnamed}
 
     offsets, stride = {"action": [-1, 0, 2]}, int(rng.integers(1, 3))
     wanted = str(rng.choice([*map(origin, paths)] + ["obs"] * 3 * ("obs" in episodes.spec)))
