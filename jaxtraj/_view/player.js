@@ -4,7 +4,7 @@ document.querySelectorAll(".jt-player").forEach((root) => {
   root.isStarted = true;
   const all = (selector) => [...root.querySelectorAll(selector)];
   const [button, slider, speed, counter, instruction, stored] = [
-    "button", "input", "select", ".jt-step", ".jt-instruction", ".jt-data",
+    ".jt-play", "input", "select", ".jt-step", ".jt-instruction", ".jt-data",
   ].map((selector) => root.querySelector(selector));
   const [images, readings] = [all(".jt-camera img"), all(".jt-value")];
   const { fps, steps, texts, instructions, values, frames } = JSON.parse(stored.textContent);
@@ -65,6 +65,18 @@ document.querySelectorAll(".jt-player").forEach((root) => {
       seek(event);
     });
     plot.addEventListener("pointermove", seek);
+  }
+  for (const chart of all(".jt-chart")) {
+    const keys = chart.querySelectorAll("button");
+    const views = chart.querySelectorAll(".jt-view");
+    const choose = (shown) => {
+      views.forEach((view, n) => (view.hidden = n !== shown));
+      keys.forEach((key, n) => key.setAttribute("aria-pressed", !shown || n + 1 === shown));
+    };
+    keys.forEach((key, n) => {
+      key.title = "Show this line alone, or all again";
+      key.addEventListener("click", () => choose(views[n + 1].hidden ? n + 1 : 0));
+    });
   }
   // Room for the longest value, so that nothing shifts while it plays.
   readings.forEach((reading, n) => {

@@ -21,11 +21,12 @@ from jaxtraj._view.scene import Scene
 from jaxtraj._view.traces import MOST_DIMENSIONS, Trace, in_panels
 
 # Together these keep a player under 8 MB, since notebooks are saved, sent and put in git.
-_MOST_STEPS, _MOST_FRAMES, _FRAME_BYTES, _LONGEST_INSTRUCTION = 500, 800, 4_000_000, 240
+_MOST_STEPS, _MOST_FRAMES, _FRAME_BYTES, _LONGEST_INSTRUCTION = 1000, 800, 3_500_000, 200
 _LONGEST_SIDE = 480
 # What a photograph takes as a JPEG that looks clean.
 _BYTES_PER_PIXEL = 0.13
-_QUALITIES = (90, 80, 65, 50)
+# JPEG's quality, and how coarsely colour is kept, from best to worst.
+_QUALITIES = ((92, "4:4:4"), (85, "4:2:0"), (70, "4:2:0"), (50, "4:2:0"))
 _SPEEDS = (0.25, 0.5, 1, 2, 4, 8)
 _PAGE_STYLE = ":root{color-scheme:light dark}body{max-width:1200px;margin:24px auto;padding:0 16px}"
 
@@ -126,7 +127,7 @@ def _controls(count: int) -> Element:
     return tag(
         "div",
         "jt-controls",
-        tag("button", "", "Play", type="button"),
+        tag("button", "jt-play", "Play"),
         tag("input", type="range", **limits, aria_label="step"),
         tag("span", "jt-step", "step 0"),
         tag("select", "", *speeds, aria_label="speed"),
@@ -180,5 +181,6 @@ def _jpegs(camera: Camera, steps: np.ndarray, allowance: int) -> Iterator[bytes]
 def _jpeg(picture: Any, level: int) -> bytes:
     last, stream = len(_QUALITIES) - 1, io.BytesIO()
     picture = picture.reduce(1 + max(0, level - last))
-    picture.save(stream, "JPEG", quality=_QUALITIES[min(level, last)], optimize=True)
+    quality, colour = _QUALITIES[min(level, last)]
+    picture.save(stream, "JPEG", quality=quality, subsampling=colour, optimize=True)
     return stream.getvalue()
