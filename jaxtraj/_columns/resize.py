@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxtraj._base.arguments import whole_number
+from jaxtraj._base.options import SizeArgument
 from jaxtraj._base.threads import for_each
 from jaxtraj._columns.bilinear import REVISION, filter_frames, require_pillow
 from jaxtraj._columns.dtypes import is_numeric, native
@@ -44,7 +45,7 @@ class Size(NamedTuple):
         return shape if at < 0 else (*shape[:at], self.height, self.width, *shape[at + 2 :])
 
 
-def resize(images: Any, size: tuple[int, int] | tuple[int, int, str]) -> np.ndarray:
+def resize(images: Any, size: SizeArgument) -> np.ndarray:
     """Resizes live frames to the very pixels that `load(..., resize=...)` gives for stored ones.
 
     Colour frames (uint8 with three or more channels, or float with three) are filtered

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, Protocol
 
 import jax
 import numpy as np
@@ -12,7 +12,15 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxtraj._base.lazy import cached_property
 
-DeviceArgument = str | jax.Device | Mesh | Sharding  # type: ignore[name-defined]
+
+class Device(Protocol):
+    """`jax.Device`, which type checkers cannot see into, and so would let any text pass for."""
+
+    @property
+    def process_index(self) -> int: ...
+
+
+DeviceArgument = Literal["all", "pmap"] | Device | Mesh | Sharding
 _AXIS = "data"
 
 

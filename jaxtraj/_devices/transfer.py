@@ -2,16 +2,21 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, overload
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from jaxtraj._base.paths import Tree
 from jaxtraj._columns.dtypes import is_numeric, misfit, native
 from jaxtraj._devices.placement import DeviceArgument, Placement
 
 
+@overload
+def device_put(batch: Tree, device: DeviceArgument = ..., *, local: bool | None = ...) -> Tree: ...
+@overload
+def device_put(batch: Any, device: DeviceArgument = ..., *, local: bool | None = ...) -> Any: ...
 def device_put(batch: Any, device: DeviceArgument = "all", *, local: bool | None = None) -> Any:
     """Puts a tree of arrays of shape `(B, ...)` on devices, split along its first axis.
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import h5py
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from jaxtraj._base.arguments import one_of
 from jaxtraj._base.errors import FormatError, listing, place, warn
 from jaxtraj._base.memory import available_memory
+from jaxtraj._base.options import Align
 from jaxtraj._base.paths import flatten_tree, reroot, root
 from jaxtraj._base.segments import starts_of
 from jaxtraj._columns.column import LARGE_ROW_BYTES, Column, MemoryColumn
@@ -25,7 +26,7 @@ from jaxtraj._episodes.tasks import Tasks
 from jaxtraj._episodes.values import as_rows, meta_rows, require_tree, stack_episodes
 from jaxtraj._io.locations import Location
 
-ALIGNMENTS = (None, "drop_last_action", "drop_first_action")
+ALIGNMENTS = (None, *get_args(Align))
 MetaArgument = Sequence[Mapping[str, Any]] | Mapping[str, Iterable[Any]] | None
 
 
@@ -80,7 +81,7 @@ def from_steps(
     lengths: Any = None,
     *,
     ends: Any = None,
-    align: str | None = None,
+    align: Align | None = None,
     meta: MetaArgument = None,
 ) -> Episodes:
     """Wraps arrays that already hold all episodes end to end, without a copy.

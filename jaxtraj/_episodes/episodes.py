@@ -3,14 +3,16 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Protocol, overload
+from typing import Any, ClassVar, Protocol, cast, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxtraj._base.arguments import whole_number
 from jaxtraj._base.errors import SelectionError, listing, printable, warn
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import available_memory, format_bytes, require_memory
+from jaxtraj._base.options import CacheMode, SaveFormat
 from jaxtraj._base.paths import Tree, as_patterns, nest
 from jaxtraj._columns.column import TEXT, Column
 from jaxtraj._episodes.absence import absent_zeroed
@@ -94,7 +96,7 @@ class Episodes(Sequence[Tree]):
         )
 
     @cached_property
-    def lengths(self) -> np.ndarray:
+    def lengths(self) -> NDArray[np.int64]:
         """The number of steps of each episode, as int64 of shape `(len(self),)`."""
         lengths = np.array([entry["length"] for entry in self._meta], np.int64)
         lengths.flags.writeable = False
@@ -138,9 +140,9 @@ class Episodes(Sequence[Tree]):
         return self._info
 
     @property
-    def cache(self) -> str:
+    def cache(self) -> CacheMode:
         """The cache mode that was taken: `"all"`, `"disk"`, `"low_dim"` or `"none"`."""
-        return self._cache
+        return cast(CacheMode, self._cache)
 
     def __len__(self) -> int:
         return len(self._meta)
@@ -149,7 +151,7 @@ class Episodes(Sequence[Tree]):
         return map(self._episode, range(len(self)))
 
     @overload
-    def __getitem__(self, index: int) -> Tree: ...
+    def __getitem__(self, index: int | np.integer) -> Tree: ...
 
     @overload
     def __getitem__(self, index: slice | Sequence[int] | np.ndarray) -> "Episodes": ...
@@ -375,7 +377,7 @@ class Episodes(Sequence[Tree]):
         self,
         path: str | os.PathLike[str],
         *,
-        format: str = "arrays",
+        format: SaveFormat = "arrays",
         jpeg: int | None = None,
         fps: float | None = None,
         overwrite: bool = False,

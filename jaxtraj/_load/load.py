@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from jaxtraj._base.options import Align, Cache, LoadFormat, OnLoadError, SizeArgument
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._load.loading import Loading
 from jaxtraj._load.request import PathArgument, Request
@@ -18,13 +19,13 @@ def load(
     success_only: bool = False,
     where: Callable[[Mapping[str, Any]], object] | None = None,
     limit: int | None = None,
-    align: str | None = None,
-    cache: str | None = "auto",
+    align: Align | None = None,
+    cache: Cache | None = "auto",
     max_memory: int | str | None = None,
     dtypes: Mapping[str, Any] | None = None,
-    resize: Mapping[str, tuple[int, int] | tuple[int, int, str]] | None = None,
-    on_error: str = "raise",
-    format: str | None = None,
+    resize: Mapping[str, SizeArgument] | None = None,
+    on_error: OnLoadError = "raise",
+    format: LoadFormat | None = None,
     options: Mapping[str, Any] | None = None,
     progress: bool | None = None,
     rename: Mapping[str, str] | None = None,

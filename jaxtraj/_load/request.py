@@ -3,12 +3,13 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from jaxtraj._base.arguments import one_of, whole_number
 from jaxtraj._base.memory import available_memory, parse_bytes
+from jaxtraj._base.options import Cache, OnLoadError
 from jaxtraj._base.paths import natural_key
 from jaxtraj._columns.resize import Size
 from jaxtraj._episodes.build import ALIGNMENTS
@@ -58,7 +59,7 @@ class Request:
         self.rename = parse_renames(_mapping(given["rename"], "`rename` must map new paths to old"))
         self.success_only = bool(given["success_only"])
         self.selection = Selection(given["keys"], given["exclude"])
-        self.skips = one_of("on_error", given["on_error"], ("raise", "skip")) == "skip"
+        self.skips = one_of("on_error", given["on_error"], get_args(OnLoadError)) == "skip"
         self.dtypes = _mapping(given["dtypes"] or None, "`dtypes` must be a mapping from paths")
         sizes = _mapping(
             given["resize"], "`resize` must map paths to sizes, as in {'obs': (224, 224)}"
@@ -106,7 +107,7 @@ class Request:
         return dataclasses.replace(options, trusts_lists=self._trusts_lists)
 
 
-_CACHE_MODES = ("auto", "all", "low_dim", "disk", "none", None)
+_CACHE_MODES = (*get_args(Cache), None)
 
 
 def _optional(parse: Callable[..., int], name: str, value: Any, **limits: int) -> int | None:

@@ -91,7 +91,7 @@ class Source:
     def __len__(self) -> int:
         return self._records.episodes.total
 
-    def __getitem__(self, index: int) -> Tree:
+    def __getitem__(self, index: int | np.integer) -> Tree:
         """One record, with no batch axis.
 
         Args:

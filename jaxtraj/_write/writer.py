@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from jaxtraj._base.arguments import one_of, whole_number
 from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
+from jaxtraj._base.options import SaveFormat
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._columns.streamed import StreamedColumn
 from jaxtraj._episodes.build import one_episode
@@ -23,7 +24,7 @@ from jaxtraj._write.lerobot.target import LeRobotTarget
 from jaxtraj._write.outgoing import Outgoing
 from jaxtraj._write.target import Episode, Target, WriteOptions
 
-# By the name for `format=`. A new target adds its line here.
+# By the name for `format=`. A new target adds its line here, and its name to `SaveFormat`.
 TARGETS: dict[str, type[Target]] = {
     "arrays": ArraysTarget,
     "lerobot": LeRobotTarget,
@@ -54,7 +55,7 @@ class Writer:
         self,
         path: str | os.PathLike[str],
         *,
-        format: str = "arrays",
+        format: SaveFormat = "arrays",
         jpeg: int | None = None,
         fps: float | None = None,
         append: bool = False,
