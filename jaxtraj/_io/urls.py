@@ -11,6 +11,11 @@ def is_url(path: str) -> bool:
     return "://" in path and _URL.match(path) is not None
 
 
+def without_secrets(text: str) -> str:
+    """Without the user, password and query of any URL in it."""
+    return re.sub(r"\?\S+|(?<=://)[^/\s]*@", "", text)
+
+
 def real_path(path: str) -> str:
     """With every symbolic link followed. A URL stays as it is."""
     return path if is_url(path) else os.path.realpath(path)
@@ -18,6 +23,7 @@ def real_path(path: str) -> str:
 
 def is_under(path: str, top: str) -> bool:
     """Whether a path or URL is at or under another."""
+    top = without_secrets(top) if is_url(top) else top
     own, other = (real_path(os.path.expanduser(name)).replace(os.sep, "/") for name in (path, top))
     return f"{own}/".startswith(f"{other.rstrip('/')}/")
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import posixpath
 from collections.abc import Callable
 from typing import Any
 
@@ -32,7 +33,8 @@ class Answers:
         if not (holds or self._works_offline):
             return store.ask(name, request)
         path = self._path(question, name)
-        kept = read_own_json(path)
+        own = read_own_json(path)
+        kept = own or self._from_a_listing(question, name)
         if "answer" in kept and (holds or self._outage):
             return kept["answer"]
         if self._outage and not holds:
@@ -48,12 +50,25 @@ class Answers:
             self._outage = outage
             return kept["answer"]
         self._is_online = True
-        if kept != (content := json.loads(json.dumps({"answer": answer}))):
+        if own != (content := json.loads(json.dumps({"answer": answer}))):
             with contextlib.suppress(OSError):  # A download will say what is wrong with the folder.
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 with written_atomically(path) as stream:
                     stream.write(json.dumps(content).encode())
         return answer
+
+    def _from_a_listing(self, question: Any, name: str) -> dict[str, Any]:
+        """A folder that was listed answers for all that is under it."""
+        folder = name
+        while question in ("find", "walk") and self._store.can_list:
+            if (files := read_own_json(self._path("walk", folder)).get("answer")) is not None:
+                if question == "find":
+                    return {"answer": next((file for file in files if file[0] == name), None)}
+                return {"answer": [file for file in files if file[0].startswith(f"{name}/")]}
+            if not folder:
+                break
+            folder = posixpath.dirname(folder)
+        return {}
 
     def _path(self, question: Any, name: str) -> str:
         key = digest(_VERSION, self._store.identity(name), question, name)

@@ -1,7 +1,9 @@
 """A zip that holds a dataset, as a store whose files are unpacked when they are first read."""
 
 import contextlib
+import io
 import stat
+import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -20,7 +22,15 @@ from jaxtraj._io.urls import is_plain_name, real_path
 FREE_BYTES, MAX_RATIO = 1 << 30, 200
 # Only these are inflated piece by piece; others may fill the memory from a few bytes.
 _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeDecodeError)
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    struct.error,
+    EOFError,
+    NotImplementedError,
+    UnicodeDecodeError,
+)
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
 _UNPACK = "If you trust it, unpack it yourself and load the folder."
 
 
@@ -32,7 +42,7 @@ class Archive(Store):
     def __init__(self, file: File) -> None:
         super().__init__(file.path, {})
         self._file, self._real_path = file, real_path(file.path)
-        with self._opened() as archive:
+        with self._opened() as stream, zipfile.ZipFile(stream) as archive:
             members = [member for member in archive.infolist() if not member.is_dir()]
         # Windows' own tools write backslashes. Where a name repeats, the last counts.
         self._members = {m.filename.replace("\\", "/").removeprefix("./"): m for m in members}
@@ -68,11 +78,14 @@ class Archive(Store):
         return None
 
     def unpack(self, member: "Member", advance: Advance) -> None:
-        with self._opened() as archive, archive.open(self._members[member.stored.name]) as source:
+        with (
+            self._opened() as stream,
+            _inflating(stream, self._members[member.stored.name]) as source,
+        ):
 
             def fetch(buffer: memoryview, offset: int) -> None:
                 source.seek(offset)
-                if source.readinto(buffer) < len(buffer):  # type: ignore[attr-defined]
+                if source.readinto(buffer) < len(buffer):
                     raise EOFError("a member ends early")
                 advance(len(buffer))
 
@@ -80,10 +93,10 @@ class Archive(Store):
                 member.copy.read(start, min(start + PART_BYTES, member.size), fetch)
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[zipfile.ZipFile]:
+    def _opened(self) -> Iterator[io.RawIOBase]:
         try:
-            with self._file.stream() as stream, zipfile.ZipFile(stream) as archive:
-                yield archive
+            with self._file.stream() as stream:
+                yield stream
         except _DAMAGE as error:
             cause = f"this zip is damaged or cut off ({error}). Download it again."
             raise FormatError(wrong_content(self._file.head()) or cause, file=self.url) from error
@@ -101,6 +114,16 @@ class Member(KeptFile):
 
     def _fill(self, advance: Advance, threads: int) -> None:
         self.store.unpack(self, advance)
+
+
+def _inflating(stream: Any, member: zipfile.ZipInfo) -> zipfile.ZipExtFile:
+    """Not through a `ZipFile`, which would parse the list of all members for each one."""
+    stream.seek(member.header_offset)
+    signature, *lengths = _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))
+    if signature != b"PK\x03\x04":
+        raise zipfile.BadZipFile(f"{member.filename!r} is not where its list says")
+    stream.seek(sum(lengths), io.SEEK_CUR)
+    return zipfile.ZipExtFile(stream, "r", member)
 
 
 def _refusal(name: str, member: zipfile.ZipInfo) -> str | None:

@@ -50,13 +50,13 @@ class Copy:
     owns_blob: bool
 
     def find(self) -> File | None:
-        """The whole copy, if there is one."""
-        if _size(self.blob) == self.size:
+        """The whole copy, if there is one. Not by the link, which may move to a later version."""
+        if _size(path := self.blob) == self.size:
             with self.writing():
                 self._make_link()
-        elif self.owns_blob or _size(self.link) != self.size:  # The hub's client may keep no blob.
-            return None
-        file = File(self.link)
+        elif self.owns_blob or _size(path := self.link) != self.size:
+            return None  # The hub's client keeps no blob where it cannot make links.
+        file = File(path)
         file.growing = True  # A host that shares no lock with this one may write a block again.
         return file
 

@@ -49,7 +49,8 @@ class KeptFile(RemoteFile):
 
     def by_path(self, work: Callable[[str], _Result]) -> _Result:
         self.is_opaque = True
-        return self._downloaded().by_path(work)
+        # By its own name, beside the files that it refers to. If that link moves, the blob goes.
+        return self._downloaded().by_path(lambda _: work(self.copy.link))
 
     def check(self) -> None:
         if self._local is not None:

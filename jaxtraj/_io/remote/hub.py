@@ -21,7 +21,7 @@ from jaxtraj._io.remote import store
 from jaxtraj._io.remote.copies import Copy
 from jaxtraj._io.remote.store import Store, Stored
 from jaxtraj._io.remote.web import Answer, Session, refusal, require_range
-from jaxtraj._io.urls import is_plain_name
+from jaxtraj._io.urls import is_plain_name, without_secrets
 
 _URL = re.compile(
     r"(hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?)(?:/(.*))?", re.ASCII
@@ -36,7 +36,7 @@ def split_hub_url(url: str) -> tuple[str, str]:
     """The URL of the repository with its revision, and the name in it."""
     if not (match := _URL.fullmatch(url)):
         raise ValueError(
-            f"{url} is not the address of a dataset on the hub. Write it as "
+            f"{without_secrets(url)} is not the address of a dataset on the hub. Write it as "
             "hf://datasets/ORG/NAME, optionally with @REVISION and then /PATH."
         )
     return match[1], match[4] or ""
@@ -61,6 +61,7 @@ class HubStore(Store):
         self.commit = self.revision if _COMMIT.fullmatch(self.revision or "") else ""
         self._endpoint = (options.get("endpoint") or _hub().constants.ENDPOINT).rstrip("/")
         self.is_pinned = bool(self.commit)
+        self._has_resolved = False
         own = f"datasets--{self.repository.replace('/', '--')}"
         self._cache = os.path.abspath(os.path.join(_hub().constants.HF_HUB_CACHE, own))
 
@@ -72,6 +73,11 @@ class HubStore(Store):
     def resolve(self, default_tags: Mapping[str, str]) -> list[str]:
         """The revision and its commit. Without a given one, that is `main`, or the first of
         `default_tags` at which the repository has the file that goes with that tag."""
+        found = self._resolve(default_tags)
+        self._has_resolved = True
+        return found
+
+    def _resolve(self, default_tags: Mapping[str, str]) -> list[str]:
         revision = self.revision
         if revision is None:
             [refs] = self._call(lambda api: [api.list_repo_refs(**self._arguments())])
@@ -146,7 +152,8 @@ class HubStore(Store):
         """`hf cache prune` removes a commit that no branch or tag is known to lead to."""
         with contextlib.suppress(OSError):  # A download will say what is wrong with the folder.
             os.makedirs(os.path.join(self._cache, "snapshots", self.commit), exist_ok=True)
-            if self.revision and self.revision != self.commit and is_plain_name(self.revision):
+            # Offline, our commit may be older than the one that is noted.
+            if self._has_resolved and self.revision and is_plain_name(self.revision):
                 path = os.path.join(self._cache, "refs", self.revision)
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 with written_atomically(path) as stream:
@@ -166,7 +173,10 @@ class HubStore(Store):
 
     def _require_online(self, name: str) -> None:
         if _hub().constants.HF_HUB_OFFLINE:
-            message = "has not been downloaded, and HF_HUB_OFFLINE is set. Load it once without."
+            message = (
+                "has not been loaded with these arguments before, and HF_HUB_OFFLINE is set. Load "
+                "it once without that, or give the path of a local copy."
+            )
             raise self.error(Unreachable, name, message)
 
     def _refusal(self, name: str, answer: Answer) -> Exception:

@@ -3,7 +3,6 @@
 import abc
 import errno
 import os
-import re
 import threading
 import time
 import weakref
@@ -16,6 +15,7 @@ from jaxtraj._io import faults
 from jaxtraj._io.faults import FileChanged, NetworkFault, StorageError, retrying
 from jaxtraj._io.remote.copies import Copy
 from jaxtraj._io.remote.downloads_folder import LOCK, downloads_folder, note_dataset
+from jaxtraj._io.urls import without_secrets
 
 MAX_IN_FLIGHT = 32
 # A request is given up, and made again, after this long without a byte.
@@ -156,7 +156,7 @@ class Store(abc.ABC):
         text = " ".join(str(error).split())
         for secret in _texts(self._options):
             text = text.replace(secret, "***") if len(secret) > 4 else text
-        text = re.sub(r"\?\S+|(?<=://)[^/\s]*@", "", text)
+        text = without_secrets(text)
         return f"{type(error).__name__}: {text[:300]}" if text else type(error).__name__
 
     def error(self, kind: type[_Error], name: str, message: str) -> _Error:
