@@ -12,6 +12,7 @@ from test_masking import STEPS, write_damaged
 
 import jaxtraj
 from jaxtraj import Future
+from jaxtraj._sampling import draws
 
 LENGTHS = (9, 1, 14, 2, 6)
 GOALS = {
@@ -395,3 +396,13 @@ def test_other_refusals():
     for taker in (source, jaxtraj.DeviceSource(source)):
         with pytest.raises(TypeError, match="`seed` must be an integer"):
             taker.take([0], seed=jax.random.key(0))
+
+
+def test_one_draw_is_that_of_a_batch_for_any_record_number():
+    numbers, room = np.array([0, 2**32 - 1, 2**32, 2**42 + 5]), np.array([7, 0, 2**31, 900])
+    key = draws.host_key("goal", 0)
+    for quantiles in (None, draws.quantiles_of(0.99)):
+        expected = draws.distances(np, draws.random_bits(key, numbers), room, None, quantiles)
+        pairs = zip(numbers.tolist(), room.tolist())
+        found = [draws.one_distance(key.item(), *pair, None, quantiles) for pair in pairs]
+        assert found == expected.tolist()

@@ -63,6 +63,9 @@ def test_one_record_is_what_take_gives(seed):
     offsets = {key: forms[n] for key, n in zip(keys, rng.permutation(len(forms)))}
     pad = {key: str(rng.choice(["edge", "zero", "drop"], p=[0.45, 0.45, 0.1])) for key in keys}
     options = {"stride": 1 + seed % 2, "anchors": "flag" if seed % 4 == 3 else None}
+    if seed >= 4:
+        far, near = jaxtraj.Future("obs", discount=0.7), jaxtraj.Future("text", max_steps=3)
+        options["goals"] = {"goal": jaxtraj.Future("obs/state"), "far": far, "a/near": near}
     assert_records_are_those_of_take(jaxtraj.WindowSource(episodes, offsets, pad=pad, **options))
     assert_records_are_those_of_take(jaxtraj.EpisodeSource(episodes))
 

@@ -39,9 +39,7 @@ class Batched(grain.MapDataset):
         repetition, number = divmod(operator.index(index), batching.length)
         if repetition < -1 or (repetition and batching.is_endless):
             raise IndexError(f"There is no batch {index}: there are {batching.length}.")
-        rows = np.arange(batching.size_of(number))
-        chosen = batching.choose(range(number, number + 1), rows, max(repetition, 0))
-        chosen = chosen._replace(indices=chosen.indices[0])
+        chosen = batching.choose_one(number, max(repetition, 0))
         batch = batching.source._gather(chosen.indices, chosen.bits, np.empty)
         batching.add_record_mask(batch, chosen)
         return batch

@@ -59,7 +59,7 @@ class Batching:
             return 0
         return len(self.sampler) % self.batch_size
 
-    @property
+    @cached_property
     def length(self) -> int:
         return self.whole_batches + bool(self.leftover)
 
@@ -113,6 +113,18 @@ class Batching:
         firsts = skipped + np.arange(numbers.start, numbers.stop, numbers.step) * size
         positions = firsts[:, None] + rows
         return Chosen(indices, self.source._draw(self.sampler._seed, positions), is_filling)
+
+    def choose_one(self, number: int, repetition: int) -> Chosen:
+        """All rows of one batch, with no axis for the batches."""
+        size = self.batch_size
+        if repetition or number >= self.whole_batches:
+            rows = np.arange(self.size_of(number))
+            chosen = self.choose(range(number, number + 1), rows, repetition)
+            return chosen._replace(indices=chosen.indices[0])
+        first, stop, bits = number * size, (number + 1) * size, []
+        if self.source._goals:
+            bits = self.source._draw(self.sampler._seed, np.arange(first, stop))
+        return Chosen(self.sampler._span(first, stop), bits, None)
 
     def add_record_mask(self, stack: Tree, chosen: Chosen) -> None:
         """Adds `mask["record"]` if it is due, and makes the filling rows False in every mask."""

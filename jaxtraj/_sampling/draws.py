@@ -12,6 +12,7 @@ import numpy as np
 
 _QUANTILE_BITS = 16
 MAX_OFFSET = 2**30  # Keeps t + offset within int32.
+_FIRST, _SECOND, _WORD = 0x21F0AAAD, 0x735A2D97, 0xFFFFFFFF
 
 
 def goal_key(name: str, seed: Any) -> Any:
@@ -50,14 +51,29 @@ def distances(xp: Any, bits: Any, room: Any, max_steps: int | None, quantiles: A
     """Steps ahead as int32, where `room` steps follow t. Uniform without `quantiles`."""
     room = xp.minimum(room, min(max_steps or MAX_OFFSET, MAX_OFFSET)).astype(np.int32)
     if quantiles is not None:
-        return xp.minimum(quantiles[bits >> np.uint32(32 - _QUANTILE_BITS)], room)
+        return xp.minimum(quantiles[bits >> 32 - _QUANTILE_BITS], room)
     return xp.minimum((bits % xp.maximum(room, 1).view(np.uint32)).view(np.int32) + 1, room)
 
 
+def one_distance(key: int, number: int, room: int, max_steps: int | None, quantiles: Any) -> int:
+    """`distances` of `random_bits` for one number, in Python's integers."""
+    bits = _scramble_one(_scramble_one(number & _WORD ^ key) + key + (number >> 32) & _WORD)
+    room = min(room, max_steps or MAX_OFFSET, MAX_OFFSET)
+    if quantiles is not None:
+        return min(quantiles.item(bits >> 32 - _QUANTILE_BITS), room)
+    return bits % room + 1 if room else 0
+
+
 def _scramble(bits: Any) -> Any:
-    bits = bits ^ bits >> np.uint32(16)
-    bits *= np.uint32(0x21F0AAAD)
-    bits ^= bits >> np.uint32(15)
-    bits *= np.uint32(0x735A2D97)
-    bits ^= bits >> np.uint32(15)
+    bits = bits ^ bits >> 16
+    bits *= _FIRST
+    bits ^= bits >> 15
+    bits *= _SECOND
+    bits ^= bits >> 15
     return bits
+
+
+def _scramble_one(bits: int) -> int:
+    bits = (bits ^ bits >> 16) * _FIRST & _WORD
+    bits = (bits ^ bits >> 15) * _SECOND & _WORD
+    return bits ^ bits >> 15

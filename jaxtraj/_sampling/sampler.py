@@ -87,8 +87,7 @@ class Sampler:
         stop = min(whole_number("stop", stop, least=0), self._length)
         if stop <= start:
             return np.empty(0, np.int64)
-        firsts = range(start - start % _CHUNK, stop, _CHUNK)
-        return np.concatenate([self._chunk(at)[max(start - at, 0) : stop - at] for at in firsts])
+        return self._span(start, stop)
 
     def __len__(self) -> int:
         """The number of positions; `sys.maxsize` for an endless sampler, as in Grain."""
@@ -146,6 +145,14 @@ class Sampler:
         if self._pool is None:
             return MixedOrder(grouping, self._seed, self._shuffle)
         return PoolOrder(grouping, self._pool, self._seed, self._shuffle)
+
+    def _span(self, start: int, stop: int) -> np.ndarray:
+        """`indices` for at least one position, all of which exist."""
+        first = start - start % _CHUNK
+        if stop - first <= _CHUNK:
+            return self._chunk(first)[start - first : stop - first].copy()
+        firsts = range(first, stop, _CHUNK)
+        return np.concatenate([self._chunk(at)[max(start - at, 0) : stop - at] for at in firsts])
 
     def _chunk(self, first: int) -> np.ndarray:
         for position, indices in self._recent:

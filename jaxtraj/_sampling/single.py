@@ -11,7 +11,10 @@ import numpy as np
 
 from jaxtraj._base.paths import Tree
 from jaxtraj._columns.column import Column, blank
+from jaxtraj._sampling.draws import host_key, one_distance
 from jaxtraj._sampling.windows import Plan, Tables
+
+_REAL = np.ones((), bool)
 
 
 class _Offsets:
@@ -38,10 +41,14 @@ class _Offsets:
 
 
 class SingleReader:
-    """For a plan without goals."""
+    """Its goals are those of `take` with seed 0."""
 
     def __init__(self, plan: Plan, tables: Tables, columns: Sequence[Column]) -> None:
-        self._offsets = list(map(_Offsets, plan.offsets))
+        self._offsets = [key if isinstance(key, str) else _Offsets(key) for key in plan.offsets]
+        self._goals = [
+            (name, host_key(name, 0).item(), max_steps, *own)
+            for (name, max_steps), own in zip(plan.goals, tables.goals)
+        ]
         self._last_steps = tables.last_steps
         self._masks = plan.masks
         self._reads = []
@@ -52,9 +59,15 @@ class SingleReader:
             place = tables.starts[starts], stride, offsets, read.zero_outside is not None
             self._reads.append((branches, name, column, whole, *place))
 
-    def read(self, episode: int, t: int) -> Tree:
-        last = self._last_steps.item(episode)
-        located = [offsets.locate(t, last) for offsets in self._offsets]
+    def read(self, number: int, episode: int, t: int) -> Tree:
+        last, steps_to = self._last_steps.item(episode), {}
+        for name, key, max_steps, last_steps, quantiles in self._goals:
+            room = last_steps.item(episode) - t
+            steps_to[name] = one_distance(key, number, room, max_steps, quantiles)
+        located = [
+            (t + steps_to[offsets], _REAL) if isinstance(offsets, str) else offsets.locate(t, last)
+            for offsets in self._offsets
+        ]
         record: Tree = {}
         for branches, name, column, whole, starts, stride, offsets, has_zeros in self._reads:
             first, (steps, real) = starts.item(episode), located[offsets]
@@ -74,6 +87,8 @@ class SingleReader:
             for branch in branches:
                 node = node.setdefault(branch, {})
             node[name] = values
+        if steps_to:
+            record["steps_to"] = {name: np.array(k, np.int32) for name, k in steps_to.items()}
         if self._masks:
             record["mask"] = {key: located[offsets][1].copy() for key, offsets in self._masks}
         return record

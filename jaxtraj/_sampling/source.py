@@ -100,7 +100,7 @@ class Source:
         index = operator.index(index)
         if self._single is None or not 0 <= index < self._records.episodes.total:
             return self.take(index)
-        return self._single.read(*self._records.find_one(index))
+        return self._single.read(index, *self._records.find_one(index))
 
     def __iter__(self) -> Iterator[Tree]:
         return map(self.__getitem__, range(len(self)))
@@ -169,8 +169,8 @@ class Source:
 
     @cached_property
     def _single(self) -> SingleReader | None:
-        """`None` where `take` is needed: to draw goals, share a decoding or check the memory."""
-        if self._goals or self._is_streamed or self._record_bytes > _HUGE_BATCH_BYTES:
+        """`None` where `take` is needed: to share a decoding or check the memory."""
+        if self._is_streamed or self._record_bytes > _HUGE_BATCH_BYTES:
             return None
         return SingleReader(self._plan, self._tables, self._columns)
 
@@ -208,22 +208,23 @@ class Source:
         plan = self._plan
         episode, t = self._records.find(indices.ravel())
         rows, real, steps_to = locate(np, plan, self._tables, episode, t, bits)
-        shapes = [indices.shape + array.shape[1:] for array in rows]
-        rows = [array.ravel() for array in rows]
 
-        arrays = {}
+        arrays = dict.fromkeys([read.path for read in plan.reads])
         for column, reads in self._gathers:
-            wanted = [rows[read.address] for read in reads]
-            joined = wanted[0] if len(wanted) == 1 else np.concatenate(wanted)
-            out = allocate((len(joined), *column.shape), column.dtype)
+            if len(reads) == 1:
+                joined = rows[reads[0].address].ravel()
+            else:
+                joined = np.concatenate([rows[read.address].ravel() for read in reads])
+            out, done = allocate((len(joined), *column.shape), column.dtype), 0
             column.read(joined, out)
-            for read, own in zip(reads, wanted):
-                values, out = out[: len(own)], out[len(own) :]
-                if read.zero_outside is not None:
-                    values[~real[read.zero_outside].ravel()] = blank(column.dtype)
-                arrays[read.path] = values.reshape(shapes[read.address] + column.shape)
+            for path, _, address, zero_outside in reads:
+                own = rows[address]
+                values = out[done : (done := done + own.size)]
+                if zero_outside is not None:
+                    values[~real[zero_outside].ravel()] = blank(column.dtype)
+                arrays[path] = values.reshape(indices.shape + own.shape[1:] + column.shape)
 
-        batch = nest({read.path: arrays[read.path] for read in plan.reads})
+        batch = nest(arrays)
         if steps_to:
             batch["steps_to"] = {name: k.reshape(indices.shape) for name, k in steps_to.items()}
         if plan.masks:

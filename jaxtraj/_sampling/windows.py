@@ -1,6 +1,7 @@
 """The arithmetic from an episode and a step to rows and masks, on NumPy or under `jit`."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,8 +9,10 @@ import numpy as np
 
 from jaxtraj._columns.column import Column
 from jaxtraj._episodes.leaf import Leaf
-from jaxtraj._sampling.draws import MAX_OFFSET, distances, quantiles_of
+from jaxtraj._sampling.draws import distances, quantiles_of
 from jaxtraj._sampling.goals import Goal
+
+_MAX_KNOWN_MOVES = 1 << 17
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,12 +94,10 @@ def make_plan(
     masked = tuple((key, _number(offsets, window.offsets)) for key, window in masks.items())
     limits = tuple((name, goal.future.max_steps) for name, goal in goals.items())
     plan = Plan(tuple(offsets), tuple(addresses), tuple(reads), masked, limits)
-    # Narrow steps halve the memory that the arithmetic goes through.
-    dtype = np.int32 if lengths.max() < MAX_OFFSET else np.int64
     tables = Tables(
-        (lengths - 1).astype(dtype),
+        lengths - 1,
         [np.frombuffer(table, np.int64) for table in starts],
-        [(g.last_steps.astype(dtype), quantiles_of(g.future.discount)) for g in goals.values()],
+        [(goal.last_steps, quantiles_of(goal.future.discount)) for goal in goals.values()],
     )
     return plan, tables, list(columns)
 
@@ -114,33 +115,60 @@ def locate(
     A step outside the episode is moved to its nearest end, so a window never leaves it.
     `xp` is `numpy` or `jax.numpy`.
     """
-    t, last = t.astype(tables.last_steps.dtype), tables.last_steps[episode]
+    room = tables.last_steps[episode] - t
     steps_to = {
         name: distances(xp, own, last_steps[episode] - t, max_steps, quantiles)
         for (name, max_steps), (last_steps, quantiles), own in zip(plan.goals, tables.goals, bits)
     }
-    steps: list[Any] = []
-    real: list[Any] = []
+    moves, real = [], []
     for offsets in plan.offsets:
         if isinstance(offsets, str):
-            steps.append(t + steps_to[offsets])
-            real.append(None)
-            continue
-        if offsets == 0:
-            steps.append(t)
-            real.append(t >= 0)
-            continue
-        if isinstance(offsets, tuple):
-            # Time first: NumPy is several times quicker when the long axis is innermost.
-            wanted, reach = t + xp.asarray(offsets, t.dtype)[:, None], offsets
+            found = steps_to[offsets], None
+        elif xp is np and (known := _known_moves(offsets)):
+            found = known.look_up(t, room)
         else:
-            wanted, reach = t + offsets, (offsets,)
-        inside = xp.maximum(wanted, 0) if min(reach) < 0 else wanted
-        steps.append(xp.minimum(inside, last) if max(reach) > 0 else inside)
-        real.append((steps[-1] == wanted).T)
+            found = _moves(xp, offsets, t, room)
+        moves.append(found[0])
+        real.append(found[1])
     firsts = [starts[episode] for starts in tables.starts]
-    rows = [
-        (firsts[starts] + (steps[offsets] if stride else 0 * steps[offsets])).T
-        for starts, stride, offsets in plan.addresses
-    ]
+    rows = []
+    for starts, stride, number in plan.addresses:
+        here = firsts[starts] + t if stride else firsts[starts]
+        move = moves[number] if stride else xp.zeros_like(moves[number])
+        rows.append(move + (here if move.ndim == 1 else here[:, None]))
     return rows, real, steps_to
+
+
+def _moves(xp: Any, offsets: tuple[int, ...] | int, t: Any, room: Any) -> tuple[Any, Any]:
+    """The offsets cut off at the episode's ends, and which were not. `room` steps follow t."""
+    wanted = xp.asarray(offsets, t.dtype)
+    if wanted.ndim:
+        t, room = t[:, None], room[:, None]
+    moves = xp.minimum(xp.maximum(wanted, -t), room)
+    return moves, moves == wanted
+
+
+class _KnownMoves:
+    """`_moves` for every distance from the ends that matters.
+
+    NumPy copies a short row several times quicker than it computes one.
+    """
+
+    def __init__(self, offsets: tuple[int, ...] | int, back: int, ahead: int) -> None:
+        self._back, self._ahead = back, ahead
+        t, room = np.divmod(np.arange((back + 1) * (ahead + 1)), ahead + 1)
+        self._moves, self._real = _moves(np, offsets, t, room)
+
+    def look_up(self, t: np.ndarray, room: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        cases = t if self._back else room
+        if self._back and self._ahead:
+            cases = np.minimum(t, self._back) * (self._ahead + 1) + np.minimum(room, self._ahead)
+        return self._moves.take(cases, 0, mode="clip"), self._real.take(cases, 0, mode="clip")
+
+
+@functools.lru_cache(maxsize=64)
+def _known_moves(offsets: tuple[int, ...] | int) -> _KnownMoves | None:
+    steps = Window(offsets).steps
+    back, ahead = max(0, -min(steps)), max(0, *steps)
+    fits = (back + 1) * (ahead + 1) * len(steps) <= _MAX_KNOWN_MOVES
+    return _KnownMoves(offsets, back, ahead) if fits else None
