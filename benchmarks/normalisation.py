@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 import numpy as np
-from harness import Row, median_seconds, report, samples_per_second
+from harness import Row, median_seconds, rates_in_turn, report, samples_per_second
 
 import jaxtraj
 
@@ -37,6 +37,22 @@ def rows() -> Iterator[Row]:
 
     rates = [samples_per_second(map(f, itertools.repeat(batch)), 256, 0.2) for f in (norm, plain)]
     yield Row("Normalise batches of 256 x 2 steps", "NumPy in float64", "samples/s", *rates)
+
+    for work, streams in state_streams():
+        yield Row(work, "not normalised", "samples/s", *rates_in_turn(streams, 256, 0.5), 0.6)
+
+
+def state_streams() -> Iterator[tuple[str, list]]:
+    """`batches` with and without a normaliser, on data of the size of 2,000 ManiSkill episodes."""
+    rng, count, length = np.random.default_rng(0), 2000, 75
+    widths = {"obs": 42, "action": 4}
+    tree = {key: rng.standard_normal((count * length, n), np.float32) for key, n in widths.items()}
+    episodes = jaxtraj.from_steps(tree, [length] * count)
+    norm = jaxtraj.Normalizer.fit(episodes, {"obs": "standard", "action": "minmax"})
+    windows = jaxtraj.WindowSource(episodes, {"obs": range(-1, 1), "action": range(16)})
+    for kind, source in (("steps", jaxtraj.StepSource(episodes)), ("windows", windows)):
+        streams = [jaxtraj.batches(source, 256, transform=f) for f in (norm, None)]
+        yield f"Normalised state batches of 256 {kind}", streams
 
 
 if __name__ == "__main__":
