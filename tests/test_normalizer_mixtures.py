@@ -406,3 +406,38 @@ def test_any_value_in_the_file_gives_a_normaliser_or_a_format_error(tmp_path):
                     outcomes.add(type(error))
             owner[key] = good
     assert outcomes == {Normalizer, jaxtraj.FormatError}
+
+
+@pytest.mark.parametrize("by", [None, "dataset"])
+@pytest.mark.parametrize("pad", ["edge", "drop", {"obs": "edge", "action": "zero"}])
+def test_steps_that_batches_normalise_ahead_have_the_bits_of_a_call(parts, by, pad):
+    # Two parts share their rows, with other statistics.
+    whole = jaxtraj.concat(parts | {"half": parts["arm"][:2]}, pad=True)[::-1]
+    whole = whole.trim(start=1, end=1).select(["*", "next_obs", "goal_obs", "step_id"])
+    source = jaxtraj.WindowSource(whole, OFFSETS, pad=pad, goals={"goal": Future("obs")})
+    norm = Normalizer.fit(source, MODES | {"step_id": "minmax", "steps_to": "minmax"}, by=by)
+    found = jaxtraj.batches(source, 64, transform=norm, num_epochs=2)
+    for one, plain in zip(found, jaxtraj.batches(source, 64, num_epochs=2), strict=True):
+        assert_same(one, norm(plain))
+    ahead = found.stream.block_transform._copies
+    assert {"obs/state", "next_obs/pose", "goal_obs/height", "goal/force"} <= ahead.keys()
+    assert ("action" in ahead) == isinstance(pad, str)
+    assert not pickle.loads(pickle.dumps(found)).stream.block_transform.__dict__.get("_copies")
+
+
+def test_normalising_ahead_keeps_within_its_memory(mixed, norm, monkeypatch):
+    monkeypatch.setattr("jaxtraj._tools.ahead._MOST_BYTES", mixed.num_steps * 4 * 7)
+    source = jaxtraj.StepSource(mixed)
+    found = jaxtraj.batches(source, len(source), transform=norm, shuffle=False)
+    assert_same(next(iter(found)), norm(mixed.steps()))
+    assert list(found.stream.block_transform._copies) == ["obs/state", "obs/height"]
+
+
+def test_a_part_that_was_not_fitted_is_an_error_once_it_is_drawn(mixed):
+    norm = Normalizer.fit(mixed.filter(lambda m: m["dataset"] != "aloha"), MODES, by="dataset")
+    source, weights = jaxtraj.StepSource(mixed), {"arm": 1, "aloha": 0, "blind": 1}
+    found = jaxtraj.batches(source, 64, transform=norm, balance="dataset", weights=weights)
+    plain = jaxtraj.batches(source, 64, balance="dataset", weights=weights)
+    assert_same(next(iter(found)), norm(next(iter(plain))))
+    with pytest.raises(jaxtraj.JaxtrajError, match="'dataset_id' has 1, but"):
+        next(iter(jaxtraj.batches(source, 64, transform=norm)))

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -16,10 +16,20 @@ from jaxtraj._batches.pool_plan import PoolPlan, plan_pool
 from jaxtraj._devices.placement import Placement, is_simulated
 from jaxtraj._devices.transfer import flatten_with_names
 from jaxtraj._sampling.batching import Batching, Chosen
-from jaxtraj._sampling.source import Allocate
+from jaxtraj._sampling.source import Allocate, Source
 
 Transform = Callable[[Tree, np.random.Generator], Any]
 OnError = Literal["raise", "mask"]
+
+
+class BlockTransform(Protocol):
+    """A transform that takes many batches at once."""
+
+    @property
+    def source(self) -> Source:
+        """What to gather them from, which may have part of the work done."""
+
+    def __call__(self, stack: Tree) -> Tree: ...
 
 
 class Gathered(NamedTuple):
@@ -49,7 +59,7 @@ class Stream(Batching):
 
     on_error: OnError
     transform: Transform | None
-    block_transform: Callable[[Tree], Tree] | None
+    block_transform: BlockTransform | None
     placement: Placement | None
     values_digest: str
 
@@ -132,8 +142,9 @@ class Stream(Batching):
 
     def _take(self, chosen: Chosen, allocate: Allocate) -> tuple[Tree, dict[Place, Damage]]:
         """The records, and the damage of those that were masked. Sound data pays nothing for it."""
+        source = self.source if self.block_transform is None else self.block_transform.source
         try:
-            return self.source._gather(chosen.indices, chosen.bits, allocate), {}
+            return source._gather(chosen.indices, chosen.bits, allocate), {}
         except FormatError as error:
             if not is_damage(error):
                 raise

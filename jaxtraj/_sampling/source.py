@@ -16,6 +16,7 @@ from jaxtraj._base.memory import require_memory
 from jaxtraj._base.paths import Tree, nest, root
 from jaxtraj._columns.column import Column, blank
 from jaxtraj._episodes.episodes import Episodes, leaves_of
+from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.values import as_indices
 from jaxtraj._sampling.draws import host_key, random_bits
 from jaxtraj._sampling.goals import Future, find_goal, goal_paths
@@ -202,6 +203,21 @@ class Source:
             for read in reads
         )
         return part
+
+    def _with_leaves(self, leaves: Mapping[str, Leaf]) -> "Source":
+        """For `_gather`: the same records, with these leaves in place of a record's own."""
+        other = copy.copy(self)
+        for name in _FROM_PLAN:
+            vars(other).pop(name, None)
+        other._record_leaves = {**self._record_leaves, **leaves}
+        other._plan, other._tables, other._columns = make_plan(
+            other._record_leaves,
+            self.episodes.lengths,
+            self._windows,
+            self._masks,
+            self._found_goals,
+        )
+        return other
 
     def _gather(self, indices: np.ndarray, bits: Sequence[np.ndarray], allocate: Allocate) -> Tree:
         """`take` for valid indices, with goals by these `bits`, into arrays from `allocate`."""

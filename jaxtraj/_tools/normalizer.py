@@ -1,7 +1,7 @@
 """The `Normalizer`."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, Self, get_args
 
 import jax
@@ -15,6 +15,7 @@ from jaxtraj._batches.stream import Transform
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._sampling.source import Source
 from jaxtraj._tools import normalizer_file
+from jaxtraj._tools.ahead import NormalisedBlocks
 from jaxtraj._tools.by_dataset import Name, Padded, Parts
 from jaxtraj._tools.fitting import Fitting, Skip, from_stats, require_options, with_views
 from jaxtraj._tools.grain_map import GrainMap
@@ -246,7 +247,7 @@ class Normalizer(GrainMap):
             return {name: describe(own) for name, own in self._scalings.fitted.items()}
         return describe(self._scalings)
 
-    def _for_blocks(self, source: Source) -> Callable[[Tree], Tree] | None:
+    def _for_blocks(self, source: Source) -> NormalisedBlocks | None:
         """For `batches`: checks the source, and gives what normalises many batches in place."""
         if self._parts:
             self._parts.require_same_order(source.episodes)
@@ -256,12 +257,21 @@ class Normalizer(GrainMap):
                 f"The normaliser leaves {listing(unscaled)} in the data's own units, though it "
                 "scales the leaves that these goals come from. Fit it on the source with the goals."
             )
-        return self._in_place if type(self).__call__ is Normalizer.__call__ else None
+        if type(self).__call__ is not Normalizer.__call__:
+            return None
+        shapes = {path: leaf.table.shape for path, leaf in known.items()}
+        return NormalisedBlocks(source, self._in_place, shapes)
 
-    def _in_place(self, batch: Tree) -> Tree:
-        return self._map(batch, invert=False, overwrite=True)
+    def _in_place(self, batch: Tree, done: Collection[str]) -> Tree:
+        return self._map(batch, invert=False, overwrite=True, done=done)
 
-    def _map(self, batch: Mapping[str, Any], invert: bool, overwrite: bool = False) -> Tree:
+    def _map(
+        self,
+        batch: Mapping[str, Any],
+        invert: bool,
+        overwrite: bool = False,
+        done: Collection[str] = (),
+    ) -> Tree:
         if not isinstance(batch, Mapping):
             raise TypeError(
                 f"A Normalizer takes a dict, as in {{'action': x}}, not {type(batch).__name__}."
@@ -285,7 +295,7 @@ class Normalizer(GrainMap):
                 return node
             found.append(path)
             values = node if isinstance(node, jax.Array) else np.asarray(node)
-            if values.dtype == bool:
+            if values.dtype == bool or path in done:
                 return node
             table = self._by_path[path].table
             return table.apply(path, values, ids, present.get(path), invert, overwrite)
