@@ -3,6 +3,7 @@
 python examples/train_bc.py [DATASET] [--out FOLDER]
 """
 
+import functools
 import tempfile
 import time
 from pathlib import Path
@@ -15,19 +16,20 @@ import optax
 import jaxtraj
 
 
-def loss(apply, params, batch):
+def sparse_loss(apply, params, batch, lasso):
     """The error, and a price on each input that the first layer uses (a group lasso).
 
     In a few demonstrations, joint angles and velocities predict the action as well as the way to
     the goal does, but only the way to the goal still does once the robot has drifted.
     """
     per_input = jnp.square(params["params"]["Dense_0"]["kernel"]).sum(axis=1)
-    return common.chunk_loss(apply, params, batch) + 3e-3 * jnp.sqrt(per_input + 1e-8).sum()
+    return common.chunk_loss(apply, params, batch) + lasso * jnp.sqrt(per_input + 1e-8).sum()
 
 
 def main():
     parser = common.command_line(__doc__, steps=5000)
     parser.add_argument("--out", type=Path, help="by default, a new temporary folder")
+    parser.add_argument("--lasso", type=float, default=0.008, help="the price of using an input")
     args = parser.parse_args()
 
     episodes = jaxtraj.load(args.dataset, keys=["obs", "action"], exclude="<images>")
@@ -42,6 +44,7 @@ def main():
     policy = common.Policy(common.chunk_of(source))
     schedule = optax.cosine_decay_schedule(2e-3, args.steps)
     state = common.new_state(policy, source.take([0])["obs"], schedule, args.seed)
+    loss = functools.partial(sparse_loss, lasso=args.lasso)
     began = time.perf_counter()
     state = common.train(state, batches, args.steps, loss)
     rate = args.steps * args.batch_size / (time.perf_counter() - began)
