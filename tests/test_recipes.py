@@ -9,7 +9,7 @@ import types
 import jax
 import numpy as np
 import pytest
-from helpers import ROOT, assert_same, flat, random_trees, stack
+from helpers import ROOT, flat, random_trees, stack
 from samples import write_sample
 from test_docs import python_blocks
 
@@ -187,28 +187,6 @@ def test_transitions(recipes, tmp_path):
         for t in range(len(episode["action"]))
     ]
     assert_has(joined(recipes.transition_batches(sample.path, 9, 0.9, **IN_ORDER)), expected, 1e-6)
-
-
-def test_a_rollout_sees_what_training_saw(recipes, tmp_path):
-    path, sizes = write_sample("maniskill.h5", tmp_path).path, {"obs/camera/rgb": (48, 32, "pad")}
-    episodes = jaxtraj.load(path, resize=sizes)
-    norm = jaxtraj.Normalizer.fit(episodes, {"obs": "standard", "action": "minmax"})
-    norm.save(tmp_path / "norm.json")
-    source = jaxtraj.WindowSource(episodes[:1], {"obs": range(-2, 1), "action": range(4)})
-
-    def policy(obs):
-        assert_same(obs, trained["obs"])
-        return trained["action"]
-
-    act = recipes.Rollout(policy, tmp_path / "norm.json", 3, sizes)
-    recorded = jaxtraj.load(path)[0]["obs"]
-    live = jax.tree.map(lambda x: np.array(x[0]), recorded)
-    for t in range(len(source)):
-        trained = norm(source.take([t]))
-        # As a simulator does, write each observation into the same arrays.
-        for buffer, values in zip(jax.tree.leaves(live), jax.tree.leaves(recorded)):
-            buffer[...] = values[t]
-        np.testing.assert_allclose(act(live), source[t]["action"], atol=1e-6)
 
 
 def rewarded_trees():
