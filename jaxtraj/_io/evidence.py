@@ -56,8 +56,8 @@ def collect_evidence(
         for file, opaque, unknown in zip(files, is_opaque.tolist(), is_unknown.tolist())
     ]
     spans = [_joined(own) for own in spans]
-    # Reading a remote file again would double the requests, so it has summed up what it fetched.
-    fetched = {n: f for n, f in enumerate(files) if isinstance(f, RemoteFile) and f.is_remote}
+    # Reading a streamed file again would double the requests, so it has summed up what it fetched.
+    fetched = {n: f for n, f in enumerate(files) if isinstance(f, RemoteFile) and f.fetches}
     checksums = np.zeros(len(files), np.int64)
     for number, remote in fetched.items():
         spans[number] = np.array(remote.fetches, np.int64).reshape(-1, 2)
