@@ -1,7 +1,8 @@
 site_name: jaxtraj
 site_description: Robot demonstration datasets as training batches for JAX
 strict: true
-use_directory_urls: false # So that the built site also opens from a folder.
+use_directory_urls: false # So that the pages also open from a folder.
+extra_css: [site.css]
 hooks: [docs/hooks.py]
 watch: [README.md, CHANGELOG.md, examples, jaxtraj]
 exclude_docs: |

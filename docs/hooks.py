@@ -8,6 +8,7 @@ import os
 import re
 from pathlib import Path
 
+import griffe
 from mkdocs.structure.files import File
 
 DOCS = Path(__file__).resolve().parent
@@ -21,6 +22,10 @@ OUTSIDE = {
 LINK = re.compile(r"(?<=\]\()(?!\w+:)[^)#\s]+(?=(?:#[\w.-]+)?\))")
 TABLE = re.compile(r"(?:^\|.*\n)+", re.MULTILINE)
 NAME_IN_TABLE = re.compile(r"^\| \[`(\w+)`\]\([^)]*\)", re.MULTILINE)
+# Users get `Episodes` from `load` and the like, so its constructor is not shown.
+OPTIONS = {"Episodes": "    options: {merge_init_into_class: false}\n"}
+
+griffe.stdlib_decorators["jaxtraj._base.lazy.cached_property"] = {"property"}
 
 
 def on_files(files, config):
@@ -49,5 +54,6 @@ def on_page_markdown(markdown, page, config, files):
 
 def with_docstrings(table):
     """The table with its names linked to their docstrings, not their source, and then those."""
-    blocks = [f"\n::: jaxtraj.{name}\n" for name in NAME_IN_TABLE.findall(table[0])]
+    names = NAME_IN_TABLE.findall(table[0])
+    blocks = [f"\n::: jaxtraj.{name}\n{OPTIONS.get(name, '')}" for name in names]
     return NAME_IN_TABLE.sub(r"| [`\1`][jaxtraj.\1]", table[0]) + "".join(blocks)

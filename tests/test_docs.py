@@ -38,11 +38,15 @@ RUN_HERE = [page for page in PAGES if python_blocks(page) and page.stem != "gene
 
 
 @pytest.mark.parametrize("page", RUN_HERE, ids=lambda page: page.name)
-def test_the_blocks_of_a_page_run_in_order(page, datasets, monkeypatch):
+def test_the_blocks_of_a_page_run_in_order(page, datasets, monkeypatch, capsys):
     monkeypatch.chdir(datasets)
     names = {"__name__": "manual"}
     for number, block in enumerate(python_blocks(page)):
         exec(compile(block, f"{page.name}, block {number + 1}", "exec"), names)
+        # A text block right after one that prints is its output.
+        after = page.read_text("utf-8").partition(f"{block}```\n\n```text\n")[2]
+        if (printed := capsys.readouterr().out) and after:
+            assert printed.split() == after.partition("```")[0].split()
 
 
 @pytest.mark.parametrize("name", jaxtraj.__all__)
