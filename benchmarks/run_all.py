@@ -17,30 +17,35 @@ NAMES = [
     *("own_arrays", "saved_jpeg", "goals", "grain_pipelines"),
 ]
 LOADERS = ("ManiSkill", "robomimic", "`LeRobotDataset`", "tf.data", "iterate_episodes", "slicing")
+# In these rows we read a copy that is quicker to read, and the peer decodes the original.
+PREPARED = ('"disk"', "jpeg=")
+DARK, LIGHT = "#2a78b8", "#a9cce8"
 
 
 def draw(rows: list[Row], path: Path) -> None:
-    """How many times quicker than each format's own loader, with the targets."""
+    """How many times quicker than each format's own loader."""
     from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
 
     rows = [row for row in rows if row.against.startswith(LOADERS) and row.unit != "MB"][::-1]
-    figure = Figure(figsize=(11, 0.3 * len(rows) + 1), layout="constrained")
+    figure = Figure(figsize=(11, 0.3 * len(rows) + 1.3), layout="constrained")
     axes = figure.subplots()
     for place, row in enumerate(rows):
-        short = row.ratio < (row.target or 1)
-        axes.barh(place, row.ratio - 1, left=1, color="#d95f02" if short else "#2a78b8")
-        end = max(row.ratio, row.target or 1, 1) * 1.1
-        axes.text(end, place, f"{row.ratio:.{0 if row.ratio >= 10 else 1}f}x", va="center")
-        if row.target:
-            axes.plot(row.target, place, "k|", markersize=13)
+        is_prepared = any(sign in row.work for sign in PREPARED)
+        axes.barh(place, row.ratio - 1, left=1, color=LIGHT if is_prepared else DARK)
+        figures = f"{row.ratio:.{0 if row.ratio >= 10 else 1}f}x"
+        axes.text(max(row.ratio, 1) * 1.05, place, figures, va="center")
     labels = [f"{row.work}  ({row.against.split()[0].strip(',')})" for row in rows]
     axes.set_yticks(range(len(rows)), [label.replace("`", "") for label in labels])
     axes.set(
         xscale="log", xlim=(0.7, 2 * max(row.ratio for row in rows)), ylim=(-0.6, len(rows) - 0.4)
     )
-    axes.set_xlabel("Times the speed of the loader in brackets ( | marks the target)")
+    axes.set_xlabel("Times the speed of the loader in brackets")
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.spines[["top", "right"]].set_visible(False)
+    kinds = {DARK: "Both read the dataset as it is", LIGHT: "Ours was decoded or converted first"}
+    handles = [Patch(color=colour, label=label) for colour, label in kinds.items()]
+    figure.legend(handles=handles, loc="outside upper right", ncols=2, frameon=False)
     figure.savefig(path, dpi=100)
 
 
