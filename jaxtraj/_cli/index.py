@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> ExitCode:
     given = load_arguments(arguments) | {"index": arguments.output, "cache": "none"}
     streams = arguments.stream or any(map(is_url, arguments.path))
     try:
-        episodes = open_dataset(**given | {"stream": streams}).finish()
+        episodes = open_dataset(**dict(given, stream=streams)).finish()
     except CannotStream:
         if arguments.stream:
             raise

@@ -1,4 +1,4 @@
-"""One module for each format. A new format adds its reader to `READERS`, its name to `LoadFormat`."""
+"""One module for each format. A new one is added to `READERS` and to `LoadFormat`."""
 
 from jaxtraj._formats.aloha import AlohaReader
 from jaxtraj._formats.arrays.reader import ArraysReader

@@ -120,7 +120,9 @@ def locate(
         name: distances(xp, own, last_steps[episode] - t, max_steps, quantiles)
         for (name, max_steps), (last_steps, quantiles), own in zip(plan.goals, tables.goals, bits)
     }
-    moves, real = [], []
+    moves: list[Any] = []
+    real: list[Any] = []
+    found: tuple[Any, Any]
     for offsets in plan.offsets:
         if isinstance(offsets, str):
             found = steps_to[offsets], None
