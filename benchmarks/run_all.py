@@ -12,9 +12,9 @@ from pathlib import Path
 from harness import SCRATCH, Row, in_own_process, report
 
 NAMES = [
-    *("maniskill_demos", "robomimic_windows", "lerobot_video", "rlds_frames", "minari_and_zarr"),
+    *("lerobot_video", "rlds_frames", "maniskill_demos", "robomimic_windows", "minari_and_zarr"),
     *("device_feeding", "mixtures", "normalisation", "billion_steps", "start_up"),
-    *("own_arrays", "saved_jpeg", "goals", "grain_pipelines"),
+    *("own_arrays", "saved_jpeg", "goals", "grain_pipelines", "downloads", "streaming"),
 ]
 LOADERS = ("ManiSkill", "robomimic", "`LeRobotDataset`", "tf.data", "iterate_episodes", "slicing")
 # In these rows we read a copy that is quicker to read, and the peer decodes the original.

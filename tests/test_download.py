@@ -92,6 +92,7 @@ def test_only_the_chosen_cameras_and_episodes_are_fetched(server, tmp_path):
     episodes = from_hub(server, "lerobot_v21", keys=keys, **choice)
     assert_episodes(episodes, [{k: sample.episodes[n][k] for k in keys} for n in (0, 2)], 24)
     fetched = {tuple(name.split("/")[-2:]) for name in server.bytes_by_file() if ".mp4" in name}
+    fetched.discard(("observation.images.front", "episode_000000.mp4"))  # For the camera's size.
     assert fetched == {("observation.images.wrist", f"episode_00000{n}.mp4") for n in (0, 2)}
 
 

@@ -1,0 +1,173 @@
+"""S3 and Cloud Storage, against real servers on loopback: SeaweedFS and gcp-storage-emulator."""
+
+import contextlib
+import itertools
+import multiprocessing
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import traceback
+import uuid
+
+import fsspec
+import jax
+import numpy as np
+import pytest
+from helpers import assert_same, load
+from samples import write_sample
+
+import jaxtraj
+from jaxtraj._base.recent import RECENT
+
+KEYS = {"key": "dummy", "secret": "dummydummy"}
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        listeners = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [listener.getsockname()[1] for listener in listeners]
+
+
+@contextlib.contextmanager
+def running(command, port, **environment):
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, env=os.environ | environment, **quiet) as process:
+        try:
+            for _ in range(600):
+                assert process.poll() is None, f"{command[0]} ended"
+                with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.1)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    if (weed := shutil.which("weed")) is None:
+        pytest.skip("SeaweedFS is absent; install seaweedfs from conda-forge")
+    parts = [
+        f"{part}.port{kind}"
+        for part in ("s3", "master", "volume", "filer")
+        for kind in ("", ".grpc")
+    ]
+    ports = dict(zip(parts, free_ports(len(parts))))
+    command = [
+        *(weed, "server", f"-dir={tmp_path_factory.mktemp('weed')}", "-s3", "-s3.port.iceberg=0"),
+        *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
+        "-master.volumeSizeLimitMB=64",
+        *(f"-{part}={port}" for part, port in ports.items()),
+    ]
+    keys = {"AWS_ACCESS_KEY_ID": KEYS["key"], "AWS_SECRET_ACCESS_KEY": KEYS["secret"]}
+    with running(command, ports["s3.port"], **keys) as endpoint:
+        options = {"endpoint_url": endpoint, **KEYS}
+        fsspec.filesystem("s3", **options).mkdir("lab")
+        yield options
+
+
+@pytest.fixture(scope="module")
+def gs():
+    [port] = free_ports(1)
+    command = [sys.executable, "-m", "gcp_storage_emulator", "start", "--host", "127.0.0.1"]
+    with running(
+        [*command, "--port", str(port), "--in-memory", "--default-bucket", "lab"], port
+    ) as at:
+        yield {"endpoint_url": at, "token": "anon"}
+
+
+class Bucket:
+    def __init__(self, scheme, options):
+        from gcsfs.core import GCSFileSystem
+        from s3fs import S3FileSystem
+
+        self.scheme, self.options, self._folder = scheme, options, f"lab/{uuid.uuid4().hex}"
+        self._client = (S3FileSystem if scheme == "s3" else GCSFileSystem)(**options)
+
+    def upload(self, folder):
+        for path in filter(os.path.isfile, folder.rglob("*")):
+            self._client.pipe_file(f"{self._folder}/{path.relative_to(folder)}", path.read_bytes())
+
+    def load(self, name, storage_options=(), **arguments):
+        options = self.options | dict(storage_options)
+        return load(f"{self.scheme}://{self._folder}/{name}", storage_options=options, **arguments)
+
+
+@pytest.fixture(params=["s3", "gs"])
+def bucket(request):
+    return Bucket(request.param, request.getfixturevalue(request.param))
+
+
+@pytest.mark.parametrize(
+    "name", ["maniskill.h5", "aloha_dataset", "lerobot_dataset", "rlds_dataset"]
+)
+def test_a_download_has_the_files_values(bucket, name, tmp_path):
+    sample = write_sample(name, tmp_path)
+    bucket.upload(tmp_path)
+    for found, expected in zip(bucket.load(name), sample.episodes, strict=True):
+        assert_same(found, expected, sample.atol)
+
+
+@pytest.mark.parametrize("name", ["lerobot_dataset", "rlds_dataset"])
+def test_streamed_batches_are_the_local_ones(bucket, name, tmp_path, cache_folder):
+    def epoch(episodes):
+        return list(jaxtraj.batches(jaxtraj.StepSource(episodes), 4, pool=4, num_epochs=1))
+
+    sample = write_sample(name, tmp_path)
+    bucket.upload(tmp_path)
+    for _ in ("writes the index", "reads it"):
+        streamed = bucket.load(name, stream=True, index=tmp_path / "index")
+        jax.tree.map(np.testing.assert_array_equal, epoch(streamed), epoch(load(sample.path)))
+    assert not list(cache_folder.iterdir())
+    assert KEYS["secret"].encode() not in (tmp_path / "index").read_bytes()
+
+
+def test_nothing_there_is_file_not_found(bucket):
+    with pytest.raises(FileNotFoundError, match=f"{bucket.scheme}://lab/"):
+        bucket.load("absent")
+
+
+def _read_in_child(episodes, results):
+    results.put(episodes[1]["obs"]["wrist_image"])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_gets_a_client_of_its_own(bucket, tmp_path):
+    sample = write_sample("rlds_dataset", tmp_path)
+    bucket.upload(tmp_path)
+    episodes = bucket.load("rlds_dataset", stream=True)
+    context = multiprocessing.get_context("fork")
+    child = context.Process(target=_read_in_child, args=(episodes, results := context.Queue()))
+    child.start()
+    try:
+        np.testing.assert_array_equal(
+            results.get(timeout=60), sample.episodes[1]["obs/wrist_image"]
+        )
+    finally:
+        child.kill()
+    assert_same(episodes[2], sample.episodes[2], sample.atol)
+
+
+def test_an_s3_object_that_is_replaced_during_a_run_is_an_error(s3, tmp_path):
+    bucket, sample = Bucket("s3", s3), write_sample("rlds_dataset", tmp_path)
+    bucket.upload(tmp_path)
+    episodes = bucket.load("rlds_dataset", stream=True)
+    for shard in sample.path.rglob("*.tfrecord-*"):
+        shard.write_bytes(shard.read_bytes()[::-1])
+    bucket.upload(tmp_path)
+    RECENT.reset()
+    batches = jaxtraj.batches(jaxtraj.StepSource(episodes), 4, pool=4, on_error="mask")
+    with pytest.raises(OSError, match="was changed after it was loaded"):
+        list(itertools.islice(batches, 1))
+
+
+def test_a_wrong_s3_key_gets_a_remedy_and_is_not_shown(s3):
+    secret = "".join(reversed("terces-gnorw"))
+    with pytest.raises(PermissionError, match="AWS_PROFILE.*anon") as caught:
+        Bucket("s3", s3).load("anything", {"secret": secret})
+    assert secret not in "".join(traceback.format_exception(caught.value))
