@@ -18,18 +18,17 @@ import optax
 
 import jaxtraj
 
-MAZE = Path(__file__).parents[1] / "tests" / "recordings" / "minari" / "pointmaze_dict-v0"
 OFFSETS = {"obs/state": range(-1, 1), "action": range(4)}
 
 
 def load_robots():
-    """Three formats, with other widths and units. The ball has no camera and no instruction."""
+    """Three layouts, with other widths and units. The ball has no camera and no instruction."""
     keys = ["obs/image", "obs/state", "action"]
     names = {"obs/image": "obs/sensor_data/base_camera/rgb", "obs/state": "obs/agent/qpos"}
     panda = jaxtraj.load(common.DATA / "pickcube_rgb.h5", rename=names, keys=keys)
     panda = panda.with_meta(task=["pick up the cube"] * len(panda))
     planar = jaxtraj.load(common.DATA / "reach.npz", options={"episodes": "axis"})
-    ball = jaxtraj.load(MAZE, rename={"obs/state": "obs/observation"}, keys=keys[1:])
+    ball = jaxtraj.load(common.DATA / "ball.h5", rename={"obs/state": "obs"}, keys=keys[1:])
     robots = jaxtraj.concat({"panda": panda, "planar": planar, "ball": ball}, pad=True)
     return robots.select(["*", "task_id"])
 

@@ -111,6 +111,20 @@ def test_pmap_learns_as_jit_does(run):
     assert last == pytest.approx(with_jit, abs=2e-4)
 
 
+def test_the_generalist_beats_each_robots_mean_action_and_resumes(run, tmp_path):
+    def reports(output):
+        pattern = r"(\w+): held-out loss (\S+) by goal.*mean action gives (\S+)"
+        return {name: tuple(map(float, pair)) for name, *pair in re.findall(pattern, output)}
+
+    arguments = ["--checkpoints", tmp_path / "run", "--steps", 120, "--save-every", 100]
+    whole = reports(run("train_generalist.py", *arguments, "--batch-size", 32))
+    assert list(whole) == ["panda", "planar", "ball"]
+    assert all(loss < baseline for loss, baseline in whole.values()), whole
+    shutil.rmtree(tmp_path / "run" / "120")
+    resumed = run("train_generalist.py", *arguments, "--batch-size", 32)
+    assert "resumed after step 100" in resumed and reports(resumed) == whole
+
+
 def options(folder, steps):
     return ["--checkpoints", folder, "--steps", steps, "--save-every", 10, "--batch-size", 64]
 
