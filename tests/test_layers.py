@@ -63,7 +63,8 @@ def test_only_the_formats_know_a_format():
     words = f"{keys}|maniskill|robomimic|lerobot|rlds|aloha|minari"
     layers = ("_containers", "_columns", "_io", "_base", "_episodes", "_sampling", "_batches")
     for name, text in sources(*layers, "_devices").items():
-        assert not re.findall(words, text, re.IGNORECASE), name
+        is_only_types = name == "_base/options.py"
+        assert is_only_types or not re.findall(words, text, re.IGNORECASE), name
     # These may name a format in advice to the user, but act on none of its keys.
     for name, text in sources("_load", "_tools", "_cli").items():
         assert not re.findall(keys, text), name

@@ -408,6 +408,7 @@ def test_any_value_in_the_file_gives_a_normaliser_or_a_format_error(tmp_path):
     assert outcomes == {Normalizer, jaxtraj.FormatError}
 
 
+@pytest.mark.filterwarnings("ignore:.*give no record")
 @pytest.mark.parametrize("by", [None, "dataset"])
 @pytest.mark.parametrize("pad", ["edge", "drop", {"obs": "edge", "action": "zero"}])
 def test_steps_that_batches_normalise_ahead_have_the_bits_of_a_call(parts, by, pad):

@@ -76,8 +76,8 @@ def held_bytes(monkeypatch):
     seen, init, lock = [], held.Held.__init__, threading.Lock()
 
     def note(self, *arguments):
-        init(self, *arguments)
-        with lock:
+        with lock:  # Else a count could meet both a dropped span and the one in its place.
+            init(self, *arguments)
             seen.append(now_held())
 
     RECENT.reset()

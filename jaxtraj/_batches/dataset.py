@@ -48,6 +48,9 @@ class BatchDataset(grain.IterDataset, Generic[_Batch]):
             other hosts.
     """
 
+    # Grain has no types, so a checker would take this for a sequence too, and `iter` of it as Any.
+    __getitem__: None
+
     def __init__(self, stream: Stream, start: int, num_threads: int | None) -> None:
         super().__init__()
         self.stream = stream

@@ -51,7 +51,8 @@ class Prefetch:
         self._batch_seconds = None if stream.may_be_slow else 0.0
         self._x64 = _has_x64()  # May be set for the user's thread alone.
         self.workers = workers = Workers(min(threads, self._most_blocks()))
-        pool = stream.pool_plan and Pool(stream, stream.pool_plan, numbers, workers)
+        plan = stream.pool_plan
+        pool = None if plan is None else Pool(stream, plan, numbers, workers)
         self._reader = BlockReader(stream, lambda: workers.stopped, pool)
 
     def next_block(self) -> Block | None:

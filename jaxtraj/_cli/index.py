@@ -28,10 +28,10 @@ def register(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> ExitCode:
     # With this mode, the small leaves are not read back into RAM.
-    given = load_arguments(arguments) | {"index": arguments.output, "cache": "none"}
+    given: dict[str, Any] = load_arguments(arguments) | {"index": arguments.output, "cache": "none"}
     streams = arguments.stream or any(map(is_url, arguments.path))
     try:
-        episodes = open_dataset(**dict(given, stream=streams)).finish()
+        episodes = open_dataset(**{**given, "stream": streams}).finish()
     except CannotStream:
         if arguments.stream:
             raise
