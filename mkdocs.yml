@@ -65,19 +65,29 @@ nav:
   - One dataset:
       - loading.md
       - formats.md
+      - viewing.md
       - checking-data.md
       - episodes.md
       - windows.md
       - normalisation.md
       - memory.md
+      - grain.md
       - recipes.md
   - Your own data:
       - own-data.md
       - saving.md
       - lerobot-export.md
+  - Many robots:
+      - mixing.md
+      - generalist-recipes.md
+  - The cloud:
+      - remote.md
+      - streaming.md
   - Many hosts:
       - devices.md
       - scale.md
+  - A rollout:
+      - rollout.md
   - Look up:
       - api.md
       - command-line.md

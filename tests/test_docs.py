@@ -38,8 +38,12 @@ RUN_HERE = [page for page in PAGES if python_blocks(page) and page.stem != "gene
 
 
 @pytest.mark.parametrize("page", RUN_HERE, ids=lambda page: page.name)
-def test_the_blocks_of_a_page_run_in_order(page, datasets, monkeypatch, capsys):
+def test_the_blocks_of_a_page_run_in_order(page, datasets, server, monkeypatch, capsys):
     monkeypatch.chdir(datasets)
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.endpoint)
+    template = server.endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+    server.folder = datasets  # So that hf://datasets/lab/NAME is the sample of that name.
     names = {"__name__": "manual"}
     for number, block in enumerate(python_blocks(page)):
         exec(compile(block, f"{page.name}, block {number + 1}", "exec"), names)
