@@ -37,7 +37,9 @@ def repository(files: int) -> str:
 
 
 def rows() -> Iterator[Row]:
-    os.environ["HF_HUB_CACHE"] = str(CACHE)
+    # The peers are kept offline. The only hub here is the stand-in.
+    os.environ |= {"HF_HUB_CACHE": str(CACHE), "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1"}
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     for files in (4, 128):
         name, rates = repository(files), []
         with StandInProcess(SCRATCH, DELAY) as server:
