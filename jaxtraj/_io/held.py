@@ -4,12 +4,15 @@ So the code that parses and decodes is the same with them as without, and gives 
 """
 
 import bisect
+import contextlib
 import mmap
 import os
 import threading
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 if TYPE_CHECKING:
     from jaxtraj._io.files import File
@@ -89,7 +92,12 @@ def _allocate(nbytes: int) -> memoryview:
     """Pages of its own go back to the system. An allocator would keep them, for each thread."""
     if nbytes < _OWN_PAGES_BYTES or not hasattr(mmap, "MAP_PRIVATE"):
         return memoryview(bytearray(nbytes))
-    return memoryview(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE))
+    pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+    # Faulting in small pages costs more than the transfer, and would do so under the GIL.
+    with contextlib.suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    np.frombuffer(pages, np.uint8)[:: mmap.PAGESIZE] = 0
+    return memoryview(pages)
 
 
 def _renew_lock() -> None:
