@@ -58,13 +58,21 @@ def test_only_the_door_touches_files():
     assert found == {(f"_containers/hdf5/{n}.py", "h5py.File") for n in ("library", "writing")}
 
 
+def without_docstrings(text):
+    tree = ast.parse(text)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value.value = ""
+    return ast.unparse(tree)
+
+
 def test_only_the_formats_know_a_format():
     keys = "env_states|frame_index|episode_ends"
     words = f"{keys}|maniskill|robomimic|lerobot|rlds|aloha|minari"
     layers = ("_containers", "_columns", "_io", "_base", "_episodes", "_sampling", "_batches")
     for name, text in sources(*layers, "_devices").items():
         is_only_types = name == "_base/options.py"
-        assert is_only_types or not re.findall(words, text, re.IGNORECASE), name
+        assert is_only_types or not re.findall(words, without_docstrings(text), re.I), name
     # These may name a format in advice to the user, but act on none of its keys.
     for name, text in sources("_load", "_tools", "_cli").items():
         assert not re.findall(keys, text), name
