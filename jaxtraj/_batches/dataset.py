@@ -38,7 +38,20 @@ class StateError(JaxtrajError, ValueError):
     """A saved state does not belong to this stream of batches."""
 
 
-class BatchDataset(grain.IterDataset, Generic[_Batch]):
+# To mypy Grain is untyped, and an heir of Any is a sequence too, which makes `iter` of it Any.
+MYPY = False
+if MYPY:
+
+    class _IterDataset:
+        __getitem__: None
+        mp_prefetch: Any
+
+        def __getattr__(self, name: str) -> Any: ...
+else:
+    _IterDataset = grain.IterDataset
+
+
+class BatchDataset(_IterDataset, Generic[_Batch]):
     """What `batches` returns.
 
     Attributes:
@@ -47,9 +60,6 @@ class BatchDataset(grain.IterDataset, Generic[_Batch]):
         training_thread: The thread that called `batches`, and the only one that may talk to the
             other hosts.
     """
-
-    # Grain has no types, so a checker would take this for a sequence too, and `iter` of it as Any.
-    __getitem__: None
 
     def __init__(self, stream: Stream, start: int, num_threads: int | None) -> None:
         super().__init__()
