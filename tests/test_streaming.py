@@ -80,6 +80,9 @@ def held_bytes(monkeypatch):
             init(self, *arguments)
             seen.append(now_held())
 
+    for thread in threading.enumerate():
+        if thread.name == "jaxtraj-reader":  # An earlier test's last fetch would be counted.
+            thread.join(5)
     RECENT.reset()
     gc.collect()
     monkeypatch.setattr(held.Held, "__init__", note)
