@@ -9,7 +9,10 @@ os.environ.update(
 )
 os.environ.update(HF_HUB_DISABLE_XET="1", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.update(HF_HUB_DISABLE_IMPLICIT_TOKEN="1", HF_HUB_OFFLINE="0")
+# Most programs here run a few times, so compiling them well costs more than it saves.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 
+import gc
 from pathlib import Path
 
 import jax
@@ -62,6 +65,12 @@ def pytest_cmdline_main(config):
     is_undecided = getattr(config.option, "numprocesses", 0) is None
     if is_whole and is_undecided and not hasattr(config, "workerinput"):
         config.option.numprocesses = 2
+
+
+def pytest_collection_finish():
+    """Spares every later collection the modules and the tests, which stay to the end."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
