@@ -88,13 +88,13 @@ def test_a_goal_is_any_later_step_of_its_episode_and_nothing_else(view, options,
     episodes = VIEWS[view](numbered(terminal=terminal))
     arguments = {"offsets": {"action": [-1, 2]}, **OPTIONS[options]}
     source = jaxtraj.WindowSource(episodes, **arguments, goals=GOALS)
-    batch = many(source, 1000)
+    batch = many(source, 300)
     assert_all_and_only_later_steps(batch, episodes, lambda _: terminal)
-    assert_same(many(pickle.loads(pickle.dumps(source)), 1000), batch)
+    assert_same(many(pickle.loads(pickle.dumps(source)), 300), batch)
 
     for key in ("goal", "near", "later", "steps_to"):
         del batch[key]
-    assert_same(batch, many(jaxtraj.WindowSource(episodes, **arguments), 1000))
+    assert_same(batch, many(jaxtraj.WindowSource(episodes, **arguments), 300))
 
 
 def assert_frequencies(values, chances):

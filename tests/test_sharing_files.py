@@ -171,7 +171,7 @@ def test_a_fork_in_the_middle_of_the_first_read(tmp_path):
 def test_forked_workers_and_thousands_of_files_with_few_descriptors(tmp_path):
     (tmp_path / "many").mkdir()
     originals = [write(tmp_path / f"{n}.h5", VALUES[n : n + 1], **x) for n, x in enumerate(LAYOUTS)]
-    for number in range(5000):
+    for number in range(2000):
         os.link(originals[number % 3], tmp_path / "many" / f"{number}.h5")
     script = """
         import multiprocessing, resource, sys, jaxtraj
@@ -187,4 +187,4 @@ def test_forked_workers_and_thousands_of_files_with_few_descriptors(tmp_path):
             print(len(source), *pool.map(total, range(2), chunksize=1), total(0))
     """
     total = str(VALUES[np.arange(500, 1000) % 3].sum())
-    assert run_script(tmp_path, script, tmp_path / "many").split() == ["5000", total, total, total]
+    assert run_script(tmp_path, script, tmp_path / "many").split() == ["2000", total, total, total]

@@ -327,6 +327,16 @@ def test_a_mount_point_that_is_empty_for_a_moment(tmp_path, monkeypatch):
     assert_right(load(sample.path, on_error="skip"), sample)
 
 
+def test_absent_sidecars_cost_no_listing_of_their_folder(sample, tmp_path, monkeypatch):
+    (folder := tmp_path / "many").mkdir()
+    for number in range(20):
+        os.link(sample.path, folder / f"{number}.h5")
+    scandir, listed = os.scandir, []
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(path) or scandir(path))
+    assert len(load(folder, keys="action")) == 20 * len(sample.episodes)
+    assert 0 < listed.count(str(folder)) < 10
+
+
 def test_a_closed_folder_is_not_an_absent_one(tmp_path, monkeypatch):
     path, stat = write_sample("lerobot_dataset", tmp_path).path, os.stat
 

@@ -17,7 +17,7 @@ class Journal:
     """Always notes folders, to tell an outage from a missing file. For an index, it notes all.
 
     Attributes:
-        folders: Those that were seen to exist, and whether anything was seen in them.
+        folders: Those that were seen to exist, each with a path that was seen in it, or "".
         records: Whether it also fills `answers` and `files`.
         answers: By the name of a method of `Location` and a path, what that said.
         files: By path. Each notes the ranges that are read of it.
@@ -27,7 +27,7 @@ class Journal:
         self, records: bool = False, hidden: str | None = None, remotes: "Remotes | None" = None
     ) -> None:
         """`hidden` is a file that no listing shows: the index itself."""
-        self.folders: dict[str, bool] = {}
+        self.folders: dict[str, str] = {}
         self.records = records
         self.answers: dict[tuple[str, str], Any] = {}
         self.files: dict[str, File] = {}
@@ -42,9 +42,11 @@ class Journal:
 
     def saw(self, path: str, status: os.stat_result | None) -> None:
         if status is not None:
-            self.folders[path.rpartition(os.sep)[0] or os.sep] = True
+            folder, _, name = path.rpartition(os.sep)
+            if name not in ("", ".", ".."):  # An empty folder has these too.
+                self.folders[folder or os.sep] = path
             if stat.S_ISDIR(status.st_mode):
-                self.folders.setdefault(path, False)
+                self.folders.setdefault(path, "")
 
     def told(self, question: str, path: str, answer: Any) -> Any:
         """Returns the answer."""

@@ -147,7 +147,7 @@ class Location:
             return found
 
         if found := self._look(members) or {}:
-            self._journal.folders[self.path] = True
+            self._journal.folders[self.path] = os.path.join(self.path, next(iter(found)))
         names = sorted(self._journal.visible(self.path, found), key=natural_key)
         return {name: found[name] for name in self._journal.told("names", self.path, names)}
 
@@ -220,7 +220,8 @@ class Location:
             if path == (path := os.path.dirname(path)):
                 return
         os.stat(path)
-        if self._journal.folders[path]:
+        # Listing a large folder costs as much as a hundred looks at one member.
+        if (member := self._journal.folders[path]) and not os.path.lexists(member):
             with contextlib.suppress(PermissionError), os.scandir(path) as entries:
                 if next(entries, None) is None:
                     raise FileNotFoundError(errno.ENOENT, "the folder is empty", path)
