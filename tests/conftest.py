@@ -60,11 +60,11 @@ def recording(request):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config):
-    """The whole suite runs in two processes unless `-n` says otherwise; a part runs in this one."""
+    """The whole suite runs in three processes, as tests often wait; a part runs in this one."""
     is_whole = not config.option.file_or_dir and not config.option.usepdb
     is_undecided = getattr(config.option, "numprocesses", 0) is None
     if is_whole and is_undecided and not hasattr(config, "workerinput"):
-        config.option.numprocesses = 2
+        config.option.numprocesses = 3
 
 
 def pytest_collection_finish():
