@@ -121,7 +121,9 @@ class IndexFile(OpenFile):
         _, version, *section = _START.unpack(self.read(0, _START.size))
         if version != INDEX_VERSION:
             raise Outdated(f"it has version {version}, and this jaxtraj's is {INDEX_VERSION}")
-        return self.load(Section(*section))
+        if not (header := self.load(Section(*section))).size:
+            raise self.damaged()  # Zeros describe an empty section, with its right checksum.
+        return header
 
     def load(self, section: Section) -> np.ndarray:
         """The section's bytes, checked."""
