@@ -243,6 +243,8 @@ def test_any_damage_rebuilds_it(demo, index):
     for size in (16, 60, len(data) - 1):
         index.write_bytes(data[:size])
         assert_rebuilt(demo, index, "damaged")
+    index.write_bytes(data[:24].ljust(len(data), b"\0"))
+    assert_rebuilt(demo, index, "damaged")
 
 
 def test_another_version_is_rebuilt(demo, index, monkeypatch):
