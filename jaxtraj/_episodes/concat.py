@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxtraj._base.errors import FormatError, listing, warn
+from jaxtraj._episodes.corrections import CORRECTIONS, with_corrections
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.implied import dataset_id_leaf, recount, with_present
 from jaxtraj._episodes.leaf import join_leaves
@@ -103,7 +104,7 @@ def merge_info(infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
             "so one rotation has different values in them. Load each kind apart (see "
             "info['quaternion_order']), and convert one of them."
         )
-    return merged
+    return with_corrections(merged, (c for info in infos for c in info.get(CORRECTIONS, ())))
 
 
 def _require_same_spec(parts: Mapping[Any, Episodes]) -> None:

@@ -12,6 +12,7 @@ from jaxtraj._base.paths import Wants
 from jaxtraj._columns.stored import Arrays, StoredArray
 from jaxtraj._containers.hdf5.library import is_hdf5
 from jaxtraj._containers.hdf5.store import HDF5Store
+from jaxtraj._episodes.corrections import correction
 from jaxtraj._io.locations import Location
 
 
@@ -182,6 +183,11 @@ class Reader(abc.ABC):
         self.path = location.path
         self.options = options
         self.notices: dict[tuple[str, str | None, str | None], str] = {}
+        self.corrections: dict[tuple[str, str | None], Mapping[str, Any]] = {}
+
+    def corrected(self, change: str, undo: str | None, *, key: str | None = None) -> None:
+        """Records a default that changes the data, for `info["corrections"]`; see `correction`."""
+        self.corrections[change, key] = correction(change, undo, key)
 
     def notice(
         self, code: str, message: str, *, episode: str | None = None, key: str | None = None

@@ -12,6 +12,7 @@ from jaxtraj._base.progress import progress_bar
 from jaxtraj._base.threads import for_each
 from jaxtraj._columns.fill import Damage
 from jaxtraj._episodes.concat import merge_info
+from jaxtraj._episodes.corrections import with_corrections
 from jaxtraj._episodes.meta import Meta, make_meta
 from jaxtraj._formats.reader import Contents, Entry, Listing, Reader
 from jaxtraj._io.journal import Journal
@@ -77,7 +78,9 @@ class Catalog:
     def info(self) -> dict[str, Any]:
         standard = {"format": self.reader_type.format, "env_id": None, "fps": None}
         ours: dict[str, Any] = {"format": standard["format"], "skipped": [], "notices": []}
-        return standard | merge_info([listed.info | ours for listed in self._listed.values()])
+        merged = merge_info([listed.info | ours for listed in self._listed.values()])
+        corrections = (c for reader in self._listed for c in reader.corrections.values())
+        return with_corrections(standard | merged, corrections)
 
     def former_paths(self) -> dict[str, str]:
         return {new: old for x in self._listed.values() for new, old in x.former_paths.items()}

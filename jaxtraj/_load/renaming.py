@@ -36,6 +36,7 @@ class Renamed(Reader):
     def __init__(self, inner: Reader, renames: Mapping[str, str]) -> None:
         super().__init__(inner.location, inner.options)
         self._inner, self._renames = inner, renames
+        self.corrections = inner.corrections
         moves = {old: new for new, old in renames.items()}
         # A stored view follows its observation, or the two would be paired by a stale name.
         for old, new in list(moves.items()):

@@ -32,7 +32,7 @@ from jaxtraj._io.new_files import Draft, is_draft, scratch_file
 from jaxtraj._write.target import BLOCK_BYTES, Episode, Rows, Target, WriteOptions, require_same
 
 # These are about one call of `load`, not about the data.
-_NOT_SAVED = ("format", "skipped", "notices")
+_NOT_SAVED = ("format", "skipped", "notices", "corrections")
 
 
 class ArraysTarget(Target):
