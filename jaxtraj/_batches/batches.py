@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxtraj._base.arguments import one_of, whole_number
 from jaxtraj._base.paths import Tree
-from jaxtraj._batches.stream import OnError, Stream, require_transform
+from jaxtraj._batches.stream import OnError, Stream
+from jaxtraj._batches.transforms import require_transform
 from jaxtraj._devices.agreement import data_facts, require_agreement, values_digest
 from jaxtraj._devices.placement import DeviceArgument, Placement
 from jaxtraj._devices.transfer import device_dtype
@@ -35,6 +36,7 @@ def batches(
     remainder: Remainder = "keep",
     start: int = 0,
     transform: "Callable[[Tree, np.random.Generator], _Batch] | None" = None,
+    record_transform: Callable[[Tree, np.random.Generator], Any] | None = None,
     device: DeviceArgument | None = None,
     num_threads: int | None = None,
     on_error: OnError = "raise",
@@ -49,7 +51,7 @@ def batches(
     Args:
         source: A `StepSource`, `WindowSource` or `EpisodeSource`.
         batch_size: The number of records in a batch, over all hosts together.
-        seed: Picks the order, the goals and the `rng` of `transform`.
+        seed: Picks the order, the goals and the `rng` of the transforms.
         shuffle: False gives the records in order.
         num_epochs: `None` goes on for ever. Batches run across epochs.
         balance: A meta key whose values get equal shares.
@@ -59,6 +61,9 @@ def batches(
         start: The number of the first batch.
         transform: `transform(batch, rng)` runs on each NumPy batch in the reading threads. `rng`
             is fixed by the seed, the batch's number and the first row that this process holds.
+        record_transform: `record_transform(record, rng)` runs on each record before that, for
+            code that takes one sample at a time, and the results are stacked. `rng` is fixed by
+            the seed and the record's position.
         device: As for `device_put`. Each process then reads only its own devices' rows, and
             all processes must make this call. Without it, batches are NumPy arrays.
         num_threads: By default, the cores that the process may use. 0 reads in the caller's
@@ -79,6 +84,7 @@ def batches(
 
     require_source(source, "`batches`")
     require_transform(transform)
+    require_transform(record_transform, "record_transform", "record")
     start = whole_number("start", start, least=0)
     if num_threads is not None:
         num_threads = whole_number("num_threads", num_threads, least=0)
@@ -93,13 +99,16 @@ def batches(
     )
     # A `Normalizer`, which lies above this package, can take a whole block in place.
     for_blocks = getattr(type(transform), "_for_blocks", None)
-    block_transform = for_blocks(transform, source) if for_blocks else None
+    block_transform = None
+    if for_blocks is not None and record_transform is None:
+        block_transform = for_blocks(transform, source)
     stream = Stream(
         source,
         sampler,
         batch_size,
         remainder,
         one_of("on_error", on_error, get_args(OnError)),
+        record_transform,
         None if block_transform else transform,
         block_transform,
         None if device is None else Placement.of(device),

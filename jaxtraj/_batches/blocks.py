@@ -86,7 +86,7 @@ class BlockReader:
         except BaseException as error:
             return Block(error=error)
 
-        if stream.transform is not None:
+        if stream.transforms_each_batch:
             self._transform(block, numbers, rows)
         if block.batches and stream.is_transformed:
             leaves = jax.tree.leaves(block.batches[-1])
@@ -128,7 +128,7 @@ class BlockReader:
         """
         on_host, block.batches = block.batches, []
         try:
-            if stack is not None and self._stream.transform is not None:
+            if stack is not None and self._stream.transforms_each_batch:
                 stack = _restack(on_host)
             if stack is not None:
                 # An integer that does not fit, say. It is raised again below, at its own batch.

@@ -221,7 +221,7 @@ class BatchIterator(grain.DatasetIterator, Generic[_Batch]):
             if not self._ready and self._error is not None:
                 self._error.add_note(f"While jaxtraj was reading batch {self._next}.")
                 if isinstance(self._error, StopIteration):  # It would end the loop quietly.
-                    raise RuntimeError("`transform` raised StopIteration.") from self._error
+                    raise RuntimeError("A transform raised StopIteration.") from self._error
                 raise self._error
         except BaseException:
             self._drop_read_ahead()  # The next call tries the same batch again.

@@ -1,8 +1,6 @@
 """What batch n holds. Nothing here knows of threads or of the iterator's position."""
 
 import dataclasses
-import inspect
-from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
@@ -13,12 +11,11 @@ from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.paths import Tree
 from jaxtraj._batches.damage import Damage, Place, gather_around_damage, is_damage, with_advice
 from jaxtraj._batches.pool_plan import PoolPlan, plan_pool
+from jaxtraj._batches.transforms import Transform, require_rows, transform_batch, transform_records
 from jaxtraj._devices.placement import Placement, is_simulated
-from jaxtraj._devices.transfer import flatten_with_names
 from jaxtraj._sampling.batching import Batching, Chosen
 from jaxtraj._sampling.source import Allocate, Source
 
-Transform = Callable[[Tree, np.random.Generator], Any]
 OnError = Literal["raise", "mask"]
 
 
@@ -58,6 +55,7 @@ class Stream(Batching):
     """
 
     on_error: OnError
+    record_transform: Transform | None
     transform: Transform | None
     block_transform: BlockTransform | None
     placement: Placement | None
@@ -77,8 +75,12 @@ class Stream(Batching):
         return self.placement is not None and self.placement.spans_hosts
 
     @property
+    def transforms_each_batch(self) -> bool:
+        return self.transform is not None or self.record_transform is not None
+
+    @property
     def is_transformed(self) -> bool:
-        return self.transform is not None or self.block_transform is not None
+        return self.transforms_each_batch or self.block_transform is not None
 
     @cached_property
     def may_be_slow(self) -> bool:
@@ -128,17 +130,17 @@ class Stream(Batching):
             stack = self.block_transform(stack)
         return Gathered(stack, rows, by_batch)
 
-    def transformed(self, batch: Tree, number: int, rows: np.ndarray) -> Any:
-        """The user's transform of batch `number`, of which this process holds `rows`."""
-        assert self.transform is not None
-        # Hosts with different rows draw different numbers; hosts that share rows, the same.
-        bits = np.random.Philox(key=self.sampler._seed << 64 | number, counter=int(rows[0]) << 192)
-        result = self.transform(batch, np.random.Generator(bits))
-        if result is None:
-            raise TypeError("`transform` returned None. Return the batch.")
-        if self.spans_hosts:
-            _require_rows(result, len(rows))
-        return result
+    def transformed(self, batch: Any, number: int, rows: np.ndarray) -> Any:
+        """The user's transforms of batch `number`, of which this process holds `rows`."""
+        seed = self.sampler._seed
+        if self.record_transform is not None:
+            positions = [number * self.batch_size + row for row in rows.tolist()]
+            batch = transform_records(self.record_transform, batch, seed, positions)
+        if self.transform is not None:
+            batch = transform_batch(self.transform, batch, seed, number, int(rows[0]))
+            if self.spans_hosts:
+                require_rows(batch, len(rows))
+        return batch
 
     def _take(self, chosen: Chosen, allocate: Allocate) -> tuple[Tree, dict[Place, Damage]]:
         """The records, and the damage of those that were masked. Sound data pays nothing for it."""
@@ -156,33 +158,3 @@ class Stream(Batching):
         if self.placement is None or not self.placement.spans_hosts:
             return np.arange(size)
         return self.placement.local_rows(size)
-
-
-def require_transform(transform: Any) -> None:
-    """Refuses what cannot be called with a batch and a generator. `None` is no transform."""
-    expected = "`transform` must be a function of (batch, rng)"
-    if transform is None:
-        return
-    if not callable(transform):
-        raise TypeError(f"{expected}, not {transform!r}.")
-    try:
-        # A wrapper may take other arguments than the function that it wraps.
-        inspect.signature(transform, follow_wrapped=False).bind("batch", "rng")
-    except ValueError:  # Some built-in functions have no signature.
-        pass
-    except TypeError as error:
-        name = getattr(transform, "__name__", type(transform).__name__)
-        raise TypeError(
-            f"{expected}, but `{name}` cannot be called so: {error}. `rng` is a NumPy Generator "
-            "for that batch. If you need none, pass transform=lambda batch, rng: f(batch)."
-        ) from None
-
-
-def _require_rows(batch: Any, rows: int) -> None:
-    names, leaves, _ = flatten_with_names(batch)
-    for name, leaf in zip(names, leaves):
-        if np.shape(leaf)[:1] != (rows,):
-            raise ValueError(
-                f"`transform` gave {name!r} the shape {np.shape(leaf)}. Across hosts, every leaf "
-                f"must keep this process's {rows} rows on its first axis."
-            )

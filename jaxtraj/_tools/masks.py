@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxtraj._base.errors import place
 from jaxtraj._base.paths import covers, flatten_tree, most_specific, root
-from jaxtraj._batches.stream import Transform
+from jaxtraj._batches.transforms import Transform
 from jaxtraj._columns.column import LARGE_ROW_BYTES
 from jaxtraj._columns.dtypes import is_numeric
 from jaxtraj._sampling.source import Source

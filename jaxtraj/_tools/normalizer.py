@@ -11,7 +11,7 @@ from jaxtraj._base.arguments import one_of
 from jaxtraj._base.errors import SelectionError, listing, warn
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.paths import Tree, nest
-from jaxtraj._batches.stream import Transform
+from jaxtraj._batches.transforms import Transform
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._sampling.source import Source
 from jaxtraj._tools import normalizer_file

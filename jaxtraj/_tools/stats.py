@@ -10,7 +10,7 @@ from jaxtraj._base.memory import available_memory
 from jaxtraj._base.paths import Tree, as_patterns, covers, depth, matching, nest, root
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._base.segments import Ranges, starts_of
-from jaxtraj._batches.stream import Transform, require_transform
+from jaxtraj._batches.transforms import Transform, require_transform
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._sampling.source import Source
 from jaxtraj._sampling.sources import StepSource
