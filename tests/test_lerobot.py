@@ -153,14 +153,8 @@ def test_a_dot_stays_where_the_parent_is_a_leaf(tmp_path):
         assert path in episodes.info["names"]
     assert list(load(tmp_path, keys="action").paths) == ["action"]
     assert list(load(tmp_path, keys="obs/state.arm").paths) == ["obs/state.arm"]
-
-    # The ways around the clash, from when every dot nested.
-    without = load(tmp_path, exclude=["action/*", "obs/state/*"])
-    assert list(without.paths) == [path for path in episodes.paths if path not in paths]
-    np.testing.assert_array_equal(without[0]["obs"]["state"], tree["obs/state"])
-    assert_same(load(tmp_path, keys="obs/state/arm")[0], {"obs/state/arm": tree["action"] + 4})
-    chosen = load(tmp_path, keys=["action", "obs/state/arm"], exclude="action/*")
-    assert set(chosen.paths) == {"action", "obs/state/arm"}
+    with pytest.raises(jaxtraj.SelectionError, match=r"obs/state\.arm"):
+        load(tmp_path, keys="obs/state/arm")
 
 
 def test_a_text_column_keeps_no_branch_from_nesting(tmp_path):
@@ -177,7 +171,9 @@ def test_a_name_is_not_changed_into_one_that_is_taken(tmp_path):
     np.testing.assert_array_equal(episode["reward"], tree["index"])
     stored = stored_episodes(np.random.default_rng(0), cameras=())[0]
     np.testing.assert_array_equal(episode["next"]["reward"], stored["next.reward"])
-    assert not {"reward", "next/reward"} & set(load(tmp_path, exclude="reward").paths)
+    assert {"reward", "next/reward"} & set(load(tmp_path, exclude="reward").paths) == {
+        "next/reward"
+    }
     assert_same(load(tmp_path, keys="reward")[0], {"reward": tree["index"]})
 
 

@@ -75,7 +75,7 @@ class Selection:
         keys = (key for key in self.keys if root(key) != "*" or root(path) not in opt_in)
         return path in self.defaults or any(overlaps(key, path) for key in keys)
 
-    def filter(self, opt_in: Collection[str], former: Mapping[str, str]) -> Callable[[str], bool]:
+    def filter(self, opt_in: Collection[str]) -> Callable[[str], bool]:
         """A test of which stored paths to look at. It errs towards yes."""
 
         @functools.lru_cache(maxsize=4096)
@@ -84,7 +84,7 @@ class Selection:
                 return True
             if root(path) == "obs" and any(reroot(path, v) in self.defaults for v in OBS_VIEWS):
                 return True
-            return self.touches(path, opt_in) or self.touches(former.get(path, path), opt_in)
+            return self.touches(path, opt_in)
 
         return wants
 

@@ -104,8 +104,6 @@ class Listing:
         entries: Every episode, in natural order.
         info: `env_id`, `fps` and `splits` where known, then anything else.
         tasks: Texts that the dataset numbers itself. They come first in `episodes.tasks`.
-        former_paths: For a path, the one that an earlier release gave the same array. Patterns
-            in `keys` and `exclude` that were written for that one go on working.
         default_paths: Leaves that `"*"` reaches, in this order, even if they are text, opt-in or
             implied. For a dataset that records which leaves it was saved with.
     """
@@ -113,7 +111,6 @@ class Listing:
     entries: list[Entry]
     info: dict[str, Any]
     tasks: Sequence[str] = ()
-    former_paths: Mapping[str, str] = dataclasses.field(default_factory=dict)
     default_paths: Sequence[str] = ()
 
 

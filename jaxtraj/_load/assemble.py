@@ -32,12 +32,10 @@ from jaxtraj._load.saved_mixture import ROWS_OF_ABSENT, Padding, with_mixture_ke
 def assemble(catalog: Catalog, request: Request, problems: Problems) -> Episodes:
     """Describes the chosen episodes, decides on the leaves, and keeps the episodes that agree."""
     request.selection = request.selection.with_defaults(catalog.default_paths())
-    selection, former = request.selection, catalog.former_paths()
-    described = catalog.describe(
-        selection.filter({*catalog.reader_type.opt_in, "next_obs"}, former)
-    )
+    selection = request.selection
+    described = catalog.describe(selection.filter({*catalog.reader_type.opt_in, "next_obs"}))
     siblings = catalog.siblings(described[0])
-    plan = plan_leaves(described, siblings, request, former)
+    plan = plan_leaves(described, siblings, request)
     catalog.used = plan.stored
     sizes = leaf_sizes(request.resize, plan, described)
     resized = stored_sizes(sizes, plan)

@@ -82,9 +82,6 @@ class Catalog:
         corrections = (c for reader in self._listed for c in reader.corrections.values())
         return with_corrections(standard | merged, corrections)
 
-    def former_paths(self) -> dict[str, str]:
-        return {new: old for x in self._listed.values() for new, old in x.former_paths.items()}
-
     def default_paths(self) -> list[str]:
         return [*dict.fromkeys(path for x in self._listed.values() for path in x.default_paths)]
 

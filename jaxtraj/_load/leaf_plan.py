@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from jaxtraj._base.errors import FormatError, SelectionError, Unsupported, listing, place, warn
-from jaxtraj._base.paths import covers, depth, reroot, root, under
+from jaxtraj._base.paths import reroot, root, under
 from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.frames import frames_in, has_channels_first
 from jaxtraj._columns.stored import Arrays, RepeatedRow, StoredArray, Unreadable
@@ -46,10 +46,7 @@ class LeafPlan:
 
 
 def plan_leaves(
-    described: Sequence[Described],
-    siblings: Sequence[Entry],
-    request: Request,
-    former: Mapping[str, str],
+    described: Sequence[Described], siblings: Sequence[Entry], request: Request
 ) -> LeafPlan:
     """Turns `keys` and `exclude` into leaves.
 
@@ -62,7 +59,6 @@ def plan_leaves(
         described: The chosen episodes.
         siblings: All entries beside the first of them, chosen or not.
         request: For `keys`, `exclude` and `align`.
-        former: See `Listing.former_paths`.
     """
     reader, file = described[0].reader, described[0].entry.file
     found = _stored_arrays(described, siblings, request)
@@ -70,14 +66,13 @@ def plan_leaves(
     selection = _with_images_named(request.selection, found, implied)
     opt_in = {*reader.opt_in, "next_obs", *map(root, implied)}
     _explain_missing_obs(described[0], found, selection)
-    chosen = _choose(found, implied, opt_in, selection, former, file)
-    chosen, renamed = _with_former_paths(chosen, found, former, selection)
+    chosen = _choose(found, implied, opt_in, selection, file)
 
     stored_next = {path for path in found if root(path) == "next_obs"}
     sources: dict[str, str | None] = {}
     left_out: dict[str, Unsupported] = {}
     for path in chosen:
-        source = path if path in found else renamed.get(path) or _source_of_view(path, stored_next)
+        source = path if path in found else _source_of_view(path, stored_next)
         array = found.get(source or "")
         if isinstance(array, Unsupported) and not selection.spells_out(path):
             if (source or path) not in {
@@ -146,12 +141,7 @@ def _with_images_named(selection: Selection, found: Arrays, implied: list[str]) 
 
 
 def _choose(
-    found: Arrays,
-    implied: list[str],
-    opt_in: set[str],
-    selection: Selection,
-    former: Mapping[str, str],
-    file: str,
+    found: Arrays, implied: list[str], opt_in: set[str], selection: Selection, file: str
 ) -> list[str]:
     """The paths that the selection reaches. A pattern that reaches none is an error."""
     possible = [*found, *implied]
@@ -159,35 +149,13 @@ def _choose(
     broken = [path for path, array in found.items() if _is_broken(array)]
     patterns = (*selection.keys, *selection.exclude)
     unknowable = [key for key in patterns if any(under(key, path) for path in broken)]
-    selection.require_matches([*possible, *former.values(), *unknowable], file)
+    selection.require_matches([*possible, *unknowable], file)
     text = {p for p, x in found.items() if isinstance(x, StoredArray) and x.dtype == TEXT}
     text |= {reroot(path, view) for path in text if root(path) == "obs" for view in OBS_VIEWS}
     chosen = selection.choose(possible, opt_in, text)
     return chosen + [
         path for path in broken if path not in chosen and selection.touches(path, opt_in)
     ]
-
-
-def _with_former_paths(
-    chosen: list[str], found: Arrays, former: Mapping[str, str], selection: Selection
-) -> tuple[list[str], dict[str, str]]:
-    """Lets `keys` and `exclude` mean what they meant when some arrays had other paths.
-
-    Returns the chosen paths, and for each former one among them, the array's present path.
-    """
-
-    def is_excluded(path: str) -> bool:
-        return any(covers(pattern, former.get(path, path)) for pattern in selection.exclude)
-
-    renamed = {}
-    for path, old in former.items():
-        # A key that also reaches the leaf above `old` was an error then, and so meant nothing.
-        above = [depth(other) for other in found if under(old, other)]
-        keys = [key for key in selection.keys if depth(key) > max(above, default=0)]
-        is_named = any(covers(key, old) and not covers(key, path) for key in keys)
-        if is_named and path in found and not is_excluded(path):
-            renamed[old] = path
-    return [*(path for path in chosen if not is_excluded(path)), *renamed], renamed
 
 
 def _survey(first: Contents, described: Sequence[Described], skips: bool) -> Arrays:

@@ -65,9 +65,8 @@ class Renamed(Reader):
         info = dict(listed.info)
         if isinstance(names := info.get("names"), Mapping):
             info["names"] = {self.new_path(path): own for path, own in names.items()}
-        former = {p: old for p, old in listed.former_paths.items() if self.new_path(p) == p}
         defaults = [self.new_path(path) for path in listed.default_paths]
-        return dataclasses.replace(listed, info=info, former_paths=former, default_paths=defaults)
+        return dataclasses.replace(listed, info=info, default_paths=defaults)
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
         contents = self._inner.contents(entry, self._asking(wants))

@@ -89,8 +89,8 @@ class Feature:
         return _millimetres(near, far, shift if is_log else None)
 
 
-def list_features(layout: Layout) -> tuple[list[Feature], dict[str, str]]:
-    """The features in declared order, and `Listing.former_paths` for them.
+def list_features(layout: Layout) -> list[Feature]:
+    """The features in declared order.
 
     Every dot nests, `observation` becomes `obs`, and `next.reward` becomes `reward`. Real datasets
     have names for which that gives no tree, and these stay closer to what is stored: `next.reward`
@@ -106,7 +106,6 @@ def list_features(layout: Layout) -> tuple[list[Feature], dict[str, str]]:
     features = [_feature(name, as_dict(declaration)) for name, declaration in declared.items()]
     if not any(_is_valid(feature.name) for feature in features):
         raise FormatError(str(features[0].refusal), file=layout.info_path)
-    usual = {feature: feature.path for feature in features}
     _settle_paths(features)
     by_path: dict[str, Feature] = {}
     for feature in features:
@@ -117,8 +116,7 @@ def list_features(layout: Layout) -> tuple[list[Feature], dict[str, str]]:
                 f"the features {first.name!r} and {feature.name!r} would both have this path. "
                 "Remove one of them from `meta/info.json`."
             )
-    former = {path: usual[f] for path, f in by_path.items() if path != usual[f]}
-    return list(by_path.values()), former
+    return list(by_path.values())
 
 
 def tree_paths(declared: dict[str, Any]) -> dict[str, str]:

@@ -72,7 +72,7 @@ class LeRobotReader(Reader):
     def listing(self) -> Listing:
         self.close()
         self._layout = layout = Layout(self.location)
-        self._features, former = list_features(layout)
+        self._features = list_features(layout)
         self._videos = [f for f in self._features if f.dtype == "video" and not f.refusal]
         readable = {f.name for f in self._features if not f.refusal}
         success = next((name for name in ("next.success", "success") if name in readable), None)
@@ -84,7 +84,7 @@ class LeRobotReader(Reader):
         info = layout.info | {
             "fps": as_int(layout.fps) or layout.fps,
             "splits": list(layout.splits),
-            "names": {old: names[path] for path, old in former.items()} | names,
+            "names": names,
         }
         if not unreadable:
             episodes = self._reconciled(episodes)
@@ -101,7 +101,7 @@ class LeRobotReader(Reader):
         # These may stand for episodes of any split, and raise when they are described.
         anywhere = {"splits": tuple(layout.splits)}
         entries += [Entry(n, self.path, anywhere, error) for n, error in unreadable.items()]
-        return Listing(entries, info, list(tasks.values()), former)
+        return Listing(entries, info, list(tasks.values()))
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
         if isinstance(episode := entry.where, FormatError):
