@@ -153,7 +153,7 @@ def test_a_dot_stays_where_the_parent_is_a_leaf(tmp_path):
         assert path in episodes.info["names"]
     assert list(load(tmp_path, keys="action").paths) == ["action"]
     assert list(load(tmp_path, keys="obs/state.arm").paths) == ["obs/state.arm"]
-    with pytest.raises(jaxtraj.SelectionError, match=r"obs/state\.arm"):
+    with pytest.raises(ValueError, match=r"obs/state\.arm"):
         load(tmp_path, keys="obs/state/arm")
 
 
