@@ -160,3 +160,21 @@ def test_the_values_that_a_state_of_version_2_pins():
     source = jaxtraj.StepSource(jaxtraj.from_steps(tree, [4, 6] * 300))
     pinned = iter(jaxtraj.batches(source, 4)).get_state()["source"]
     assert pinned.endswith("-95f0ede0e780c86f40fbc2d3f768ccb8")
+
+
+def test_a_state_of_version_3_is_written_and_resumes():
+    state = {
+        "version": 3,
+        "next_batch": 10,
+        "every": 3,
+        "batch_size": 4,
+        "source": "3831a1accbba08844165263452402dff-40d8ccd16a47cea3ef16fdf692aa6c87",
+        "order": "7d9e06041fb41e8bb6e4a4c0d5063eab+1",
+    }
+    saver, resumed = jaxtraj.batches(source(), 4, start=9), jaxtraj.batches(source(), 4)
+    saver.set_slice(slice(1, None, 3))
+    resumed.set_slice(slice(0, None, 3))
+    assert iter(saver).get_state() == state
+    iterator = iter(resumed)
+    iterator.set_state(state)
+    assert next(iterator)["obs"]["x"].tolist() == [48, 35, 52, 5]

@@ -135,3 +135,39 @@ def test_orbax_restores_a_state_of_version_1_into_a_fresh_iterators_tree(tasks, 
         resumed.set_state(checkpointer.restore(tmp_path / "old", item=resumed.get_state()))
     assert resumed.get_state() == state
     assert_same(next(resumed), next(iterator))
+
+
+def sliced(*slices, start=0):
+    source = jaxtraj.StepSource(jaxtraj.from_steps({"x": np.arange(500)}, [500]))
+    dataset = jaxtraj.batches(source, 1, shuffle=False, start=start, num_threads=0)
+    for first, every in slices:
+        dataset.set_slice(slice(first, None, every))
+    return iter(dataset)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_slice_goes_on_with_its_own_batches_from_any_siblings_state(seed):
+    rng = np.random.default_rng(seed)
+    counts, start = rng.integers(1, 4, rng.integers(1, 3)).tolist(), int(rng.integers(9))
+    saver, own = ([(int(rng.integers(n)), n) for n in counts] for _ in range(2))
+    first, second = sliced(*saver, start=start), sliced(*own, start=start)
+    for _ in range(rng.integers(5)):
+        next(first), next(second)
+    resumed = sliced(*own, start=int(rng.choice([0, start])))
+    resumed.set_state(first.get_state())
+    assert [next(resumed)["x"] for _ in range(3)] == [next(second)["x"] for _ in range(3)]
+
+
+def as_of_version(version, state):
+    source = state["source"] if version == 2 else state["source"][:32]
+    return state | {"version": version, "source": source, "order": state["order"][:32]}
+
+
+def test_an_old_state_of_a_slice_fits_only_that_slice():
+    saver, own = sliced((1, 2), start=3), sliced((1, 2), start=3)
+    next(saver)
+    state = as_of_version(2, saver.get_state())
+    own.set_state(state)
+    assert next(own)["x"] == 6
+    with pytest.raises(jaxtraj.JaxtrajError, match="another of 2 slices"):
+        sliced((0, 2), start=3).set_state(state)

@@ -1,24 +1,20 @@
-"""The stream as a Grain dataset, its iterator, and the iterator's saved state."""
+"""The stream as a Grain dataset, and its iterator."""
 
 import os
 import threading
-from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
 import grain
 
-from jaxtraj._base.errors import JaxtrajError
 from jaxtraj._base.threads import default_threads
 from jaxtraj._batches.blocks import BlockReader
 from jaxtraj._batches.damage import Damage, DamageWarnings
 from jaxtraj._batches.prefetch import Prefetch
+from jaxtraj._batches.state import Position, StateError, make_state, read_state
 from jaxtraj._batches.stream import Stream
 from jaxtraj._devices.agreement import require_agreement
 from jaxtraj._devices.placement import is_simulated, queue_drain
 from jaxtraj._devices.transfer import put_batch
-
-# Every released version must stay readable. Version 2 added the digest of the values.
-STATE_VERSIONS = (1, 2)
 
 _Batch = TypeVar("_Batch")
 
@@ -27,15 +23,6 @@ _NO_WORKERS = (
     "Batches with `device` cannot go through worker processes, which have no devices. Leave out "
     "`device`, and end the pipeline with .mp_prefetch(...).map(jaxtraj.device_put)."
 )
-_STATE_MEANINGS = {
-    "source": "episodes, their values, keys or window options",
-    "order": "number of records, seed, shuffle, balance, weights or pool",
-    "batch_size": "batch size",
-}
-
-
-class StateError(JaxtrajError, ValueError):
-    """A saved state does not belong to this stream of batches."""
 
 
 # To mypy Grain is untyped, and an heir of Any is a sequence too, which makes `iter` of it Any.
@@ -156,6 +143,7 @@ class BatchIterator(grain.DatasetIterator, Generic[_Batch]):
         self._warnings = dataset.damage_warnings
         self._offset, self._step = dataset.slices[-1]
         self._offsets_by_step = {step: offset for offset, step in dataset.slices}
+        self._start = dataset.start
         self._next = dataset.start + self._offset
         self._position_is_unchecked = False
         self._lock = threading.Lock()
@@ -178,19 +166,24 @@ class BatchIterator(grain.DatasetIterator, Generic[_Batch]):
             return self._ready.pop()
 
     def get_state(self) -> dict[str, Any]:
-        return make_state(self._stream, self._next, self._step)
+        return make_state(self._stream, Position(self._next, self._step, self._offset))
 
     def set_state(self, state: dict[str, Any]) -> None:
-        position, step = read_state(self._stream, state)
-        if step not in self._offsets_by_step:
+        """Takes the state of this slice, of a sibling, or of the stream that they are cut from.
+
+        Hosts may all restore what one saved, and before its workers have run, Grain gives each the
+        state of the stream that they share. Each goes on with its own batch of the saved round.
+        """
+        saved = read_state(self._stream, state)
+        if saved.every not in self._offsets_by_step:
             raise StateError(
-                f"This state is from one of {step} `mp_prefetch` workers, but there are "
+                f"This state is from one of {saved.every} `mp_prefetch` workers, but there are "
                 f"{self._step} now. Use as many as before, or resume with batches(start=...)."
             )
+        offset = self._own_offset(saved) if saved.offset is None else saved.offset
         with self._lock:
             self._drop_read_ahead()
-            # Before its workers have run, Grain gives each the state of the stream that they share.
-            self._next = position - self._offsets_by_step[step] + self._offset
+            self._next = saved.next_batch - offset + self._offset
             self._position_is_unchecked = self._stream.spans_hosts
 
     def start_prefetch(self) -> None:
@@ -208,6 +201,17 @@ class BatchIterator(grain.DatasetIterator, Generic[_Batch]):
                 self._drop_read_ahead()
             finally:
                 self._lock.release()
+
+    def _own_offset(self, saved: Position) -> int:
+        """For a state that does not name its slice, which must then be one of this iterator's."""
+        offset = self._offsets_by_step[saved.every]
+        if (saved.next_batch - self._start - offset) % saved.every:
+            raise StateError(
+                f"This state is from another of {saved.every} slices, or from batches with another "
+                "`start`. Give each slice its own state and the `start` that it had, or resume "
+                "with batches(start=...)."
+            )
+        return offset
 
     def _refill(self) -> None:
         """Makes at least one batch ready, or raises what the consumer is owed in its place."""
@@ -267,53 +271,3 @@ class PacedIterator(BatchIterator):
         if self._next // self._step % _BATCHES_BETWEEN_DRAINS == 0:
             queue_drain(self._stream.placement)()
         return super().__next__()
-
-
-def make_state(
-    stream: Stream, next_batch: int, every: int, version: int = STATE_VERSIONS[-1]
-) -> dict[str, Any]:
-    """The state before batch `next_batch`, of an iterator that gives one batch in `every`.
-
-    All versions have the same keys and types. Orbax can restore a checkpoint into the tree of a
-    fresh iterator's state, and would refuse an older one that lacked a key.
-    """
-    source = stream.source._fingerprint
-    return {
-        "version": version,
-        "next_batch": next_batch,
-        "every": every,
-        "batch_size": stream.batch_size,
-        "source": source if version == 1 else f"{source}-{stream.values_digest}",
-        "order": stream.sampler._fingerprint,
-    }
-
-
-def read_state(stream: Stream, state: Any) -> tuple[int, int]:
-    """The state's `next_batch` and `every`, if it belongs to this stream."""
-    if isinstance(state, Mapping) and state.get("version", 1) not in STATE_VERSIONS:
-        raise StateError(
-            f"This state has version {state['version']!r}, and this jaxtraj reads versions up to "
-            f"{STATE_VERSIONS[-1]}. Upgrade jaxtraj."
-        )
-    keys = list(make_state(stream, 0, 1))
-    if not isinstance(state, Mapping) or not all(key in state for key in keys):
-        raise StateError(
-            f"Expected the dict from `get_state` of this same pipeline, with the keys "
-            f"{keys}, but got {state!r:.200}."
-        )
-    position, every = state["next_batch"], state["every"]
-    if not all(hasattr(number, "__index__") and number >= 0 for number in (position, every)):
-        raise StateError(f"The state is damaged: its position is {position!r}.")
-    own = make_state(stream, position, every, state["version"])
-    differences = [
-        f"\n  {meaning}: saved {state[key]!r}, now {own[key]!r}"
-        for key, meaning in _STATE_MEANINGS.items()
-        if state[key] != own[key]
-    ]
-    if differences:
-        raise StateError(
-            f"This state is from other data or sampling options:{''.join(differences)}\n"
-            "Build the batches as they were, or go on regardless with "
-            f"batches(..., start={position})."
-        )
-    return int(position), int(every)
