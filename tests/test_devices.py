@@ -15,12 +15,13 @@ from test_sources import random_case
 
 import jaxtraj
 from jaxtraj._devices import device_source
+from jaxtraj._devices.jax_versions import enable_x64, shard_map, use_mesh
 from jaxtraj._devices.placement import Placement
 from jaxtraj._devices.transfer import put_stacked
 
 DEVICES = np.array(jax.devices())
 AUTO = Mesh(DEVICES.reshape(4, 2), ("data", "model"))
-EXPLICIT = jax.make_mesh((4, 2), ("data", "model"), (AxisType.Explicit,) * 2)
+EXPLICIT = jax.make_mesh((4, 2), ("data", "model"), axis_types=(AxisType.Explicit,) * 2)
 ALL = NamedSharding(Mesh(DEVICES, ("data",)), P("data"))
 # Each form, and the sharding that it should give.
 ON_ONE = jax.device_put(0, DEVICES[5]).sharding
@@ -87,7 +88,7 @@ def test_batches_enter_programs_with_no_transfer_and_one_compilation(source, for
 
     programs = [
         jax.jit(total, in_shardings=(sharding,)),
-        jax.jit(jax.shard_map(summed, mesh=sharding.mesh, in_specs=P("data"), out_specs=P())),
+        jax.jit(shard_map(summed, mesh=sharding.mesh, in_specs=P("data"), out_specs=P())),
     ]
     if form == "pmap":
         programs = [jax.pmap(summed, "data")]
@@ -171,7 +172,7 @@ def test_what_would_wrap_or_is_text_names_the_leaf(values, message):
 
 def test_sixty_four_bit_mode_reaches_the_reading_threads():
     source = jaxtraj.StepSource(jaxtraj.from_steps({"stamp": np.full(8, 2**40)}, [8]))
-    with jax.enable_x64():
+    with enable_x64(True):
         assert next(iter(jaxtraj.batches(source, 8, device="all")))["stamp"].tolist() == [2**40] * 8
         assert (
             jaxtraj.DeviceSource(source).sample(jax.random.key(0), 8)["stamp"].tolist()
@@ -239,7 +240,7 @@ def test_inside_the_users_own_shard_map(source):
     def local(source, indices):
         return source.take(indices)["action"]
 
-    gather = jax.shard_map(local, mesh=ALL.mesh, in_specs=(P(), P("data")), out_specs=P("data"))
+    gather = shard_map(local, mesh=ALL.mesh, in_specs=(P(), P("data")), out_specs=P("data"))
     found = gather(jaxtraj.DeviceSource(source), jnp.arange(8))
     np.testing.assert_array_equal(found, source.take(range(8))["action"])
 
@@ -254,7 +255,7 @@ def test_host_indices_are_checked_and_data_that_cannot_fit_is_refused(source, mo
 
 def test_under_the_users_own_mesh_and_transfer_guard(source):
     elsewhere, on_mesh = jaxtraj.DeviceSource(source), jaxtraj.DeviceSource(source, EXPLICIT)
-    with jax.set_mesh(EXPLICIT), jax.transfer_guard("disallow"):
+    with use_mesh(EXPLICIT), jax.transfer_guard("disallow"):
         found = [on_mesh.take(range(8))]
         for device, threads in itertools.product(("all", DEVICES[0], EXPLICIT), (0, 1)):
             batches = jaxtraj.batches(source, 8, shuffle=False, device=device, num_threads=threads)
@@ -272,8 +273,8 @@ def test_under_the_users_own_mesh_and_transfer_guard(source):
         (Mesh(DEVICES[2:6], ("data",)), P("data")),
         (AUTO, P(("data", "model"))),
         (EXPLICIT, P("data")),
-        (jax.make_mesh((2, 4), ("model", "data"), (AxisType.Explicit,) * 2), P("data")),
-        (jax.make_mesh((4, 2), ("x", "model"), (AxisType.Explicit,) * 2), P("x")),
+        (jax.make_mesh((2, 4), ("model", "data"), axis_types=(AxisType.Explicit,) * 2), P("data")),
+        (jax.make_mesh((4, 2), ("x", "model"), axis_types=(AxisType.Explicit,) * 2), P("x")),
     ],
 )
 def test_all_follows_the_mesh_that_is_set(source, mesh, spec):
@@ -281,7 +282,7 @@ def test_all_follows_the_mesh_that_is_set(source, mesh, spec):
     columns = P(None, "model") if "model" in mesh.axis_names else P()
     weights = jax.device_put(np.ones((2, 4), np.float32), NamedSharding(mesh, columns))
     loss = jax.jit(lambda weights, batch: (batch["action"] @ weights).sum())
-    with jax.set_mesh(mesh):
+    with use_mesh(mesh):
         for batch in (
             next(iter(jaxtraj.batches(source, 8, shuffle=False, device="all"))),
             jaxtraj.device_put(host),
@@ -302,7 +303,7 @@ def test_without_a_mesh_all_has_the_device_order_of_make_mesh(source, monkeypatc
         DEVICES[0].device_kind,
         lambda shape, devices, **_: np.array(devices)[ring].reshape(shape),
     )
-    mesh = jax.make_mesh((8,), ("data",), (AxisType.Auto,))
+    mesh = jax.make_mesh((8,), ("data",), axis_types=(AxisType.Auto,))
     assert [device.id for device in mesh.devices] == ring
     batch = next(iter(jaxtraj.batches(source, 8, shuffle=False, device="all")))
     assert batch["action"].sharding == NamedSharding(mesh, P("data"))

@@ -97,6 +97,7 @@ def warnings_while_masking(path):
 def main(port, process, saved_state, damaged_file):
     address = f"127.0.0.1:{port}"
     jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_cpu_collectives_implementation", "gloo")  # Old JAX has no default.
     jax.distributed.initialize(
         address, 2, process, cluster_detection_method="deactivate", coordinator_bind_address=address
     )

@@ -11,6 +11,7 @@ from jaxtraj._batches.blocks import Block, BlockReader
 from jaxtraj._batches.pool import Pool
 from jaxtraj._batches.stream import Stream
 from jaxtraj._batches.workers import Job, Workers
+from jaxtraj._devices.jax_versions import enable_x64
 
 # At most this much is read ahead, or two batches if they are larger.
 PREFETCH_BYTES = 256 << 20
@@ -132,6 +133,6 @@ def _has_x64() -> bool:
 
 def _read(reader: BlockReader, numbers: range, as_stack: bool, cores: int, x64: bool) -> Block:
     """Runs in a reading thread, with the consumer's 64-bit mode."""
-    mode = contextlib.nullcontext() if x64 == _has_x64() else jax.enable_x64(x64)
+    mode = contextlib.nullcontext() if x64 == _has_x64() else enable_x64(x64)
     with thread_budget(cores), mode:
         return reader.read(numbers, as_stack)

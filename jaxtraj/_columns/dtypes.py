@@ -7,6 +7,9 @@ import numpy as np
 from jaxtraj._base.errors import FormatError
 from jaxtraj._columns.column import TEXT
 
+# From here on, float32 cannot tell neighbouring whole numbers apart.
+_LARGE = 2**24
+
 
 def is_numeric(dtype: np.dtype) -> bool:
     # bfloat16 and its kin have kind "V", like structs and opaque bytes.
@@ -39,6 +42,25 @@ def misfit(values: np.ndarray, dtype: np.dtype) -> object | None:
     limits = np.iinfo(dtype)
     extremes = values.min().item(), values.max().item()
     return next((value for value in extremes if not limits.min <= value <= limits.max), None)
+
+
+def rounded(values: np.ndarray, narrowed: np.ndarray) -> object | None:
+    """A value of 2**24 or more in size that changed in `narrowed`, its copy as floats, or `None`.
+
+    Below that, float32 errs by less than any sensor. Larger values are times and counters, whose
+    meaning lies in their differences: in float32, Unix times are 128 seconds apart.
+    """
+    if narrowed.dtype.kind == "c":
+        return rounded(values.real, narrowed.real) or rounded(values.imag, narrowed.imag)
+    if not values.size or (float(narrowed.min()) > -_LARGE and float(narrowed.max()) < _LARGE):
+        return None
+    with np.errstate(all="ignore"):
+        is_large = np.abs(values.astype(float)) >= _LARGE
+        large, results = values[is_large], narrowed[is_large]
+        has_changed = results.astype(values.dtype) != large
+    if values.dtype.kind in "iu":  # Some CPUs cast back to the largest integer, and hide a change.
+        has_changed |= results.astype(float) >= float(np.iinfo(values.dtype).max + 1)
+    return next(iter(large[has_changed][:1].tolist()), None)
 
 
 def convert(values: np.ndarray, out: np.ndarray) -> None:

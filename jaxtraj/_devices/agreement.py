@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxtraj._base.errors import FormatError, JaxtrajError, listing
 from jaxtraj._columns.column import TEXT, Column
+from jaxtraj._devices.jax_versions import use_mesh
 from jaxtraj._devices.placement import Placement
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._sampling.source import Source
@@ -95,7 +96,7 @@ def require_agreement(placement: Placement, facts: Mapping[str, Any]) -> None:
     devices: list[Any] = sorted(placement.sharding.device_set, key=lambda device: device.id)
     mesh = Mesh(np.array(devices), ("device",))
     shape, split = (len(devices), *own.shape[1:]), NamedSharding(mesh, PartitionSpec("device"))
-    with jax.set_mesh(mesh), jax.transfer_guard("allow"):
+    with use_mesh(mesh), jax.transfer_guard("allow"):
         spread = jax.make_array_from_callback(shape, split, lambda _: own)
         gather = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec()))
         differs = (np.asarray(gather(spread).addressable_data(0)) != own).any(axis=2)

@@ -14,6 +14,7 @@ from jaxtraj._base.errors import MemoryLimitError
 from jaxtraj._base.memory import available_memory, format_bytes, require_memory
 from jaxtraj._base.paths import Tree, nest
 from jaxtraj._devices.agreement import data_facts, require_agreement
+from jaxtraj._devices.jax_versions import is_per_device, reshard, shard_map, with_spec
 from jaxtraj._devices.placement import DeviceArgument, Placement
 from jaxtraj._devices.transfer import (
     device_dtype,
@@ -144,7 +145,7 @@ def _take(source: DeviceSource, indices: jax.Array, numbers: jax.Array, seed: An
     placement = source._static.placement
     sharding = placement.sharding
     # Inside the user's own `shard_map` or `pmap`, each device is already on its own.
-    if not isinstance(sharding, NamedSharding) or jax.sharding.get_abstract_mesh().manual_axes:
+    if not isinstance(sharding, NamedSharding) or is_per_device():
         return _gather(source, chosen)
     placement.require_divisible(len(indices), "The batch")
     if placement.for_pmap:
@@ -154,10 +155,10 @@ def _take(source: DeviceSource, indices: jax.Array, numbers: jax.Array, seed: An
 
     # Each device gathers its own rows from its own copy, with no traffic between them.
     rows = PartitionSpec(*tuple(sharding.spec)[:1])
-    gather = jax.shard_map(
+    gather = shard_map(
         _gather, mesh=sharding.mesh, in_specs=(PartitionSpec(), rows), out_specs=rows
     )
-    batch = gather(source, [_constrain(array, sharding.update(spec=rows)) for array in chosen])
+    batch = gather(source, [_constrain(array, with_spec(sharding, rows)) for array in chosen])
     names, leaves, structure = flatten_with_names(batch)
     return structure.unflatten(
         _constrain(
@@ -169,7 +170,7 @@ def _take(source: DeviceSource, indices: jax.Array, numbers: jax.Array, seed: An
 
 def _constrain(array: jax.Array, sharding: Any) -> jax.Array:
     if AxisType.Explicit in sharding.mesh.axis_types:
-        return jax.sharding.reshard(array, sharding)
+        return reshard(array, sharding)
     return jax.lax.with_sharding_constraint(array, sharding)
 
 
@@ -228,7 +229,7 @@ def _copy_everywhere(placement: Placement, name: str, array: np.ndarray) -> jax.
 
 def _require_same_mesh(placement: Placement) -> None:
     current, own = jax.sharding.get_abstract_mesh(), getattr(placement.sharding, "mesh", None)
-    if not (current.empty or current.manual_axes or (own and own.abstract_mesh == current)):
+    if not (current.empty or is_per_device() or (own and own.abstract_mesh == current)):
         raise ValueError(
             f"This DeviceSource is not on the mesh that `jax.set_mesh` has set, {current}. "
             "Build it after setting the mesh, or with DeviceSource(source, device=mesh)."

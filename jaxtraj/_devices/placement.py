@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxtraj._base.lazy import cached_property
+from jaxtraj._devices.jax_versions import mesh_in_context, on_one_device, use_mesh, with_spec
 
 
 class Device(Protocol):
@@ -45,9 +46,7 @@ class Placement:
             mesh = Mesh(np.array(jax.devices()), (_AXIS,))
             return cls(NamedSharding(mesh, PartitionSpec(_AXIS)), for_pmap=True)
         if isinstance(device, jax.Device):
-            # The function replaces the class, which newer JAX deprecates.
-            on_one = getattr(jax.sharding, "make_single_device_sharding", None)
-            return cls((on_one or jax.sharding.SingleDeviceSharding)(device))
+            return cls(on_one_device(device))
         if isinstance(device, Mesh):
             return cls(NamedSharding(device, PartitionSpec(device.axis_names[0])))
         if isinstance(device, NamedSharding) or (
@@ -110,7 +109,7 @@ class Placement:
 
     def _leaf_sharding(self, rank: int) -> Sharding:
         if isinstance(self.sharding, NamedSharding) and len(self.sharding.spec) > rank:
-            return self.sharding.update(spec=PartitionSpec(*tuple(self.sharding.spec)[:rank]))
+            return with_spec(self.sharding, PartitionSpec(*tuple(self.sharding.spec)[:rank]))
         return self.sharding
 
     def _shards_along(self, axis: int) -> int:
@@ -138,7 +137,7 @@ def queue_drain(placement: Placement) -> Callable[[], object]:
     """
     devices: set = placement.sharding.addressable_devices
     mesh = Mesh(np.array(sorted(devices, key=lambda device: device.id)), ("device",))
-    with jax.set_mesh(mesh):
+    with use_mesh(mesh):
         token = jax.device_put(np.float32(0), NamedSharding(mesh, PartitionSpec()))
         # Programs that span several CPU devices run in the order of their launch.
         program = jax.jit(jax.lax.neg).lower(token).compile()
@@ -152,22 +151,13 @@ def _over_all_devices() -> NamedSharding:
     its own. An Explicit axis is part of an array's type, and rows that were split over the
     model's axis could not be multiplied by its weights. There, only one axis is used.
     """
-    mesh = _mesh_in_context()
+    mesh = mesh_in_context()
     if mesh is None:
         mesh = _default_mesh()
     axes = mesh.axis_names
     if len(axes) == 1 or AxisType.Explicit in mesh.axis_types:
         return NamedSharding(mesh, PartitionSpec(_AXIS if _AXIS in axes else axes[0]))
     return NamedSharding(mesh, PartitionSpec(axes))
-
-
-def _mesh_in_context() -> Mesh | None:
-    """The mesh of `jax.set_mesh`, if it has an axis to split over."""
-    # The first name is missing from JAX 0.8.0.
-    get_mesh = getattr(jax.sharding, "get_mesh", None) or jax._src.mesh.get_concrete_mesh
-    with jax.core.eval_context():  # JAX would refuse to tell while it traces.
-        mesh = get_mesh()
-    return mesh if mesh.axis_names else None
 
 
 def _default_mesh() -> Mesh:
@@ -178,4 +168,4 @@ def _default_mesh() -> Mesh:
     devices = jax.devices()
     if len({getattr(device, "slice_index", 0) for device in devices}) > 1:
         return Mesh(np.array(devices), (_AXIS,))  # `make_mesh` has no order for several slices.
-    return jax.make_mesh((len(devices),), (_AXIS,), (AxisType.Auto,))
+    return jax.make_mesh((len(devices),), (_AXIS,), axis_types=(AxisType.Auto,))

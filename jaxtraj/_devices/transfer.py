@@ -9,7 +9,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jaxtraj._base.paths import Tree
-from jaxtraj._columns.dtypes import is_numeric, misfit, native
+from jaxtraj._columns.dtypes import is_numeric, misfit, native, rounded
+from jaxtraj._devices.jax_versions import with_spec
 from jaxtraj._devices.placement import DeviceArgument, Placement
 
 
@@ -20,8 +21,9 @@ def device_put(batch: Any, device: DeviceArgument = ..., *, local: bool | None =
 def device_put(batch: Any, device: DeviceArgument = "all", *, local: bool | None = None) -> Any:
     """Puts a tree of arrays of shape `(B, ...)` on devices, split along its first axis.
 
-    64-bit leaves are narrowed as JAX would, but an integer that does not fit is an error, and so
-    is text. JAX may alias the arrays, so don't write to them afterwards.
+    64-bit leaves are narrowed as JAX would, but it is an error if an integer does not fit, or a
+    float of 2**24 or more, such as a Unix time, would be rounded. So is text. JAX may alias the
+    arrays, so don't write to them afterwards.
 
     Args:
         batch: Any pytree. Leaves with no axis are replicated.
@@ -33,8 +35,8 @@ def device_put(batch: Any, device: DeviceArgument = "all", *, local: bool | None
 
     Examples:
         >>> batch = jaxtraj.device_put(jaxtraj.StepSource(episodes).take(range(64)))
-        >>> batch["action"].shape, batch["action"].sharding.spec == jax.P("data")
-        ((64, 4), True)
+        >>> batch["action"].shape, batch["action"].sharding.spec[0]
+        ((64, 4), 'data')
     """
     placement = Placement.of(device)
     if local is None and jax.process_count() > 1:
@@ -98,14 +100,12 @@ def _cutter(shardings: tuple[Sharding, ...]) -> Callable[..., Any]:
 
 def replicated(sharding: Sharding) -> Sharding:
     """A whole copy on each of the sharding's devices."""
-    return (
-        sharding.update(spec=PartitionSpec()) if isinstance(sharding, NamedSharding) else sharding
-    )
+    return with_spec(sharding, PartitionSpec()) if isinstance(sharding, NamedSharding) else sharding
 
 
 def _with_leading_axis(sharding: Sharding) -> Sharding:
     if isinstance(sharding, NamedSharding):
-        return sharding.update(spec=PartitionSpec(None, *sharding.spec))
+        return with_spec(sharding, PartitionSpec(None, *sharding.spec))
     return sharding
 
 
@@ -171,7 +171,7 @@ def device_dtype(name: str, dtype: np.dtype) -> np.dtype:
 
 
 def narrow(name: str, leaf: Any) -> Any:
-    """The leaf with the dtype that JAX gives it. JAX would wrap integers without a word."""
+    """The leaf with the dtype that JAX gives it. JAX would wrap and round without a word."""
     if isinstance(leaf, jax.Array):
         return leaf
     array = np.asarray(leaf)
@@ -184,4 +184,28 @@ def narrow(name: str, leaf: Any) -> Any:
             f"{array.dtype}. Leave it out, subtract an offset first (such as the episode's first "
             "timestamp), or set jax_enable_x64."
         )
-    return array.astype(dtype)
+    with np.errstate(over="ignore"):
+        narrowed = array.astype(dtype)
+    if dtype.kind in "fc" and (value := rounded(array, narrowed)) is not None:
+        raise ValueError(_rounding_refusal(name, value, array.dtype, dtype))
+    return narrowed
+
+
+def _rounding_refusal(name: str, value: Any, stored: np.dtype, dtype: np.dtype) -> str:
+    with np.errstate(over="ignore"):
+        result = dtype.type(value).item()
+    problem = (
+        f"The leaf {name!r} holds {value}, which would become {result} in {dtype}, JAX's type for "
+        f"{stored}. Leave it out, or set jax_enable_x64"
+    )
+    if not np.isfinite(result):
+        return f"{problem}, or bring it into range with `derive`."
+    return (
+        f"{problem}. If it is a time, count from each episode's start: episodes.derive({name!r}, "
+        f"lambda steps, _: steps{_subscripts(name)} - steps{_subscripts(name)}[0], keys=[{name!r}])"
+        f". To accept the rounding, load with dtypes={{{name!r}: '{dtype}'}}, or cast it yourself."
+    )
+
+
+def _subscripts(path: str) -> str:
+    return "".join(f"[{key!r}]" for key in path.split("/"))
