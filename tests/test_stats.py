@@ -1,7 +1,10 @@
 """`stats` against NumPy in float64."""
 
+import contextlib
+import copy
 import tracemalloc
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -134,6 +137,159 @@ def test_a_transform_that_needs_images_gets_them(with_images):
     assert_stats(found["light"], brightness(with_images.steps(), None)["light"])
 
 
+@pytest.fixture
+def filmed():
+    """The frames are noise, but for one pixel of one late step, which no probe would meet."""
+    rng = np.random.default_rng(0)
+    rgb = rng.integers(0, 200, (300, 40, 48, 3), np.uint8)
+    rgb[250, 0, 0] = 222
+    obs = {"rgb": rgb, "cloud": rng.normal(size=(300, 400, 3)), "state": rng.normal(size=(300, 2))}
+    return jaxtraj.from_steps({"obs": obs, "action": rng.normal(size=(300, 2))}, [100, 200])
+
+
+def darkened(rgb, rng):
+    rgb //= 2
+    rgb[:, :4] = 0
+    return rgb
+
+
+@pytest.mark.parametrize(
+    "touch",
+    [
+        lambda rgb, rng: rgb.astype(np.float32) / 255,
+        lambda rgb, rng: np.moveaxis(rgb[..., 2:-2, ::-1], -1, -3),
+        lambda rgb, rng: np.clip(rgb + rng.normal(size=rgb.shape), 0, 255),
+        lambda rgb, rng: (rgb / 255).reshape(len(rgb), *(rgb - 1).shape[1:]),
+        lambda rgb, rng: np.stack([np.flip(frames, -2) for frames in rgb]),
+        lambda rgb, rng: np.where(rgb > 9, rgb, 0) if rgb.dtype == np.uint8 else None,
+        lambda rgb, rng: copy.deepcopy(rgb),
+        darkened,
+    ],
+)
+def test_frames_that_a_transform_only_touches_are_not_read(filmed, shapes_read, touch):
+    def prepare(batch, rng):
+        obs = batch["obs"]
+        moved = batch["action"] - obs["state"][:, -1] + obs["cloud"][:, 0, 0, :2]
+        return {"image": touch(obs["rgb"], rng), "action": moved}
+
+    source = jaxtraj.WindowSource(filmed, {"obs": range(-1, 1)})
+    found = jaxtraj.stats(source, "action", transform=prepare)["action"]
+    assert shapes_read == {(2,), (400, 3)}
+    assert_stats(found, prepare(source.take(range(300)), np.random.default_rng(0))["action"])
+
+
+def hidden_by_except(obs):
+    with contextlib.suppress(BaseException):
+        return np.asarray(obs["rgb"])[:, 0, 0, 0] == 222
+    return np.zeros(len(obs["state"]))
+
+
+def written_out(obs):
+    out = np.zeros(len(obs["state"]))
+    obs["rgb"][:, 0, 0].mean(1, None, out)
+    return out
+
+
+def added_in_place(obs):
+    total = np.zeros(len(obs["state"]))
+    total += obs["rgb"][:, 0, 0, 0]
+    return total
+
+
+@pytest.mark.parametrize(
+    "seen",
+    [
+        lambda obs: obs["rgb"][:, 0, 0, 0] == 222,
+        lambda obs: np.array([frame.max() == 222 for frame in obs["rgb"]]),
+        lambda obs: np.array([1 if frame[0, 0, 0] == 222 else 0 for frame in obs["rgb"]]),
+        lambda obs: np.array([len(frame[frame == 222]) for frame in obs["rgb"]]),
+        lambda obs: np.array([len(np.where(frame == 222)[0]) for frame in obs["rgb"]]),
+        lambda obs: obs["rgb"][:, 0, 0, 0] if "rgb" in obs else obs["state"][:, 0],
+        lambda obs: sum(
+            x.reshape(len(x), -1)[:, 0] for x in obs.values() if isinstance(x, np.ndarray)
+        ),
+        lambda obs: np.array(
+            [x[0, 0, 0] if s[0] > 2.5 else 0 for x, s in zip(obs["rgb"], obs["state"])], float
+        ),
+        lambda obs: np.array(jax.jit(lambda rgb: rgb[:, 0, 0, 0])(obs["rgb"])),
+        lambda obs: jaxtraj.flatten(obs, "*")[:, 1200],
+        hidden_by_except,
+        written_out,
+        added_in_place,
+    ],
+)
+def test_statistics_that_depend_on_frames_get_the_real_ones(filmed, seen, monkeypatch):
+    def prepare(batch, rng):
+        return {"action": batch["action"] + seen(batch["obs"])[:, None]}
+
+    monkeypatch.setattr("jaxtraj._tools.reading._BLOCK_BYTES", 1 << 20)
+    found = jaxtraj.stats(filmed, transform=prepare)["action"]
+    assert_stats(found, prepare(filmed.steps(), None)["action"])
+
+
+@pytest.mark.parametrize("transform", [None, lambda batch, rng: batch])
+@pytest.mark.parametrize("keys", [None, "obs", "*", "obs/*"])
+def test_a_prefix_passes_over_frames_and_nothing_else(keys, transform):
+    rng = np.random.default_rng(0)
+    wide = {"features": (1024,), "cloud": (512, 3), "image_tokens": (40, 40), "map": (7, 7, 32)}
+    obs = {name: rng.normal(size=(9, *step)).astype("f4") for name, step in wide.items()}
+    frames = {"rgb": (48, 48, 3), "chw": (3, 48, 48), "grey": (80, 80), "stack": (20, 20, 16)}
+    obs |= {name: np.zeros((9, *step), "u1") for name, step in frames.items()}
+    obs |= {"depth": np.zeros((9, 40, 40), "f4"), "state": np.zeros((9, 2))}
+    source = jaxtraj.WindowSource(jaxtraj.from_steps({"obs": obs}, [9]), {"obs": [0]})
+    found = jaxtraj.stats(source, keys, transform=transform)["obs"]
+    assert list(found) == [*wide, "state"]
+    assert_stats(found["features"], obs["features"])
+
+
+def sampled(data, most, **options):
+    """The records that the statistics are of, where `x` holds each one's number."""
+    seen = []
+
+    def note(batch, rng):
+        seen.append(batch["x"])
+        return batch
+
+    found = jaxtraj.stats(data, "x", transform=note, max_records=most, **options)["x"]
+    return found, np.concatenate(seen[1:])
+
+
+@pytest.mark.parametrize("most", [1, 40, 333, 1999, 2000, 10**30])
+def test_max_records_takes_one_sample_from_all_over(most, monkeypatch):
+    episodes = jaxtraj.from_steps({"x": np.arange(2000)}, [100] * 20)
+    found, numbers = sampled(episodes, most)
+    assert len(set(numbers)) == min(most, 2000)
+    assert_stats(found, numbers)
+    per_episode = np.bincount(numbers // 100, minlength=20)
+    assert np.abs(per_episode - len(numbers) / 20).max() < 2
+    assert most < 40 or len(set(numbers % 100)) > 20
+    monkeypatch.setattr("jaxtraj._tools.reading._BLOCK_BYTES", 56)
+    assert_stats(jaxtraj.stats(episodes, max_records=most)["x"], numbers)
+
+
+def test_max_records_bounds_the_frames_that_are_read(filmed, monkeypatch):
+    rows, read = [], MemoryColumn.read
+    monkeypatch.setattr(MemoryColumn, "read", lambda c, at, *a: (rows.extend(at), read(c, at, *a)))
+    assert jaxtraj.stats(filmed, "obs/rgb", max_records=20)["obs"]["rgb"].count == 20
+    assert len(rows) <= 28
+
+
+def test_max_records_in_a_mixture_with_a_small_part():
+    big, small = of_steps(np.ones((5000, 2))), of_steps(np.arange(9.0).reshape(3, 3))
+    mixed = jaxtraj.concat({"big": big, "small": small}, pad=True)
+    norm = jaxtraj.Normalizer.fit(mixed, {"x": "minmax"}, by="dataset", max_records=10)
+    assert [own["x"].count for own in norm.stats.values()] == [10, 3]
+    with pytest.raises(ValueError, match="misses the only episodes that have all of 'x'"):
+        jaxtraj.stats(mixed, max_records=10)
+    assert jaxtraj.stats(mixed, max_records=3000)["x"].max[2] > 0
+
+
+@pytest.mark.parametrize("most", [0, -1, 2.5, True])
+def test_a_bad_max_records(most):
+    with pytest.raises((TypeError, ValueError), match="`max_records` must be"):
+        jaxtraj.stats(of_steps(np.ones(3)), max_records=most)
+
+
 @pytest.mark.parametrize("cache", CACHE_MODES)
 def test_every_cache_mode(tmp_path, cache):
     sample = write_sample("maniskill.h5", tmp_path)
@@ -147,7 +303,7 @@ def test_every_cache_mode(tmp_path, cache):
 @pytest.mark.parametrize("block_bytes", [300, 1 << 20])
 @pytest.mark.filterwarnings("ignore:.*give no record")
 def test_windows_count_their_real_steps(trees, pad, block_bytes, monkeypatch):
-    monkeypatch.setattr("jaxtraj._tools.stats._BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr("jaxtraj._tools.reading._BLOCK_BYTES", block_bytes)
     offsets = {"obs": range(-1, 1), "obs/arm": 2, "action": range(5)}
     source = jaxtraj.WindowSource(jaxtraj.from_episodes(trees), offsets, pad=pad, stride=2)
     records = stack(naive_windows(trees, offsets, pad, stride=2))
@@ -252,7 +408,7 @@ def test_beyond_memory_the_quantiles_keep_the_stated_error(monkeypatch):
     # Each value is its own rank, and the order is the worst for a sample of the first rows.
     episodes = of_steps(np.arange(steps, dtype=np.int32))
     monkeypatch.setattr("jaxtraj._tools.stats.available_memory", lambda: 1 << 20)
-    monkeypatch.setattr("jaxtraj._tools.stats._BLOCK_BYTES", 1 << 18)
+    monkeypatch.setattr("jaxtraj._tools.reading._BLOCK_BYTES", 1 << 18)
     tracemalloc.start()
     found = jaxtraj.stats(episodes)["x"]
     peak = tracemalloc.get_traced_memory()[1]

@@ -1,16 +1,18 @@
 """Which values of a batch are padding: each leaf's mask, also after a user's transform."""
 
 import dataclasses
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxtraj._base.errors import place
-from jaxtraj._base.paths import covers, flatten_tree, most_specific, root
+from jaxtraj._base.paths import Tree, covers, flatten_tree, most_specific, root
 from jaxtraj._batches.transforms import Transform
 from jaxtraj._columns.column import LARGE_ROW_BYTES
 from jaxtraj._columns.dtypes import is_numeric
+from jaxtraj._columns.frames import frames_in, has_channels_first
 from jaxtraj._sampling.source import Source
 from jaxtraj._tools.presence import presence_of
 
@@ -49,15 +51,24 @@ def is_real_number(dtype: np.dtype) -> bool:
     return is_numeric(dtype) and dtype.kind != "c"
 
 
+def are_large_frames(path: str, step: tuple[int, ...], dtype: np.dtype) -> bool:
+    """Whether a prefix passes over a leaf with such steps."""
+    are_pixels = dtype == np.uint8 and len(step) > 2
+    are_frames = are_pixels or frames_in(path, step, dtype) or has_channels_first(path, step, dtype)
+    return bool(are_frames) and math.prod(step) * dtype.itemsize >= LARGE_ROW_BYTES
+
+
 @dataclasses.dataclass
 class Block:
     """Records after the transform, with the source's masks and its own.
 
     Attributes:
+        take: Gives the batch of some records, before the transform.
         present: In a padded mixture, what each record has of a leaf, as in a batch's `present`.
     """
 
     source: Source
+    take: Callable[[np.ndarray], Tree]
     records: np.ndarray
     leaves: dict[str, np.ndarray]
     masks: dict[str, np.ndarray]
@@ -65,8 +76,16 @@ class Block:
     transform: Transform | None
 
     @classmethod
-    def read(cls, source: Source, records: np.ndarray, transform: Transform | None) -> "Block":
-        batch = source.take(records)
+    def read(
+        cls,
+        source: Source,
+        take: Callable[[np.ndarray], Tree],
+        records: np.ndarray,
+        transform: Transform | None,
+        paths: Collection[str] | None = None,
+    ) -> "Block":
+        """With only the leaves at `paths`, if given."""
+        batch = take(records)
         has_masks = not any(root(path) == "mask" for path in source.episodes.paths)
         masks = masks_of(batch) if has_masks else {}
         # From the leaves, which know it also where `select` has dropped `present`.
@@ -82,17 +101,22 @@ class Block:
             if padded:
                 present |= {path: np.asarray(own) for path, own in presence_of(batch).items()}
         tree = {key: value for key, value in batch.items() if key != "mask" or not has_masks}
-        leaves = {path: _as_array(value) for path, value in flatten_tree(tree).items()}
-        return cls(source, records, leaves, masks, present, transform)
+        flat = flatten_tree(tree)
+        leaves = {path: _as_array(x) for path, x in flat.items() if paths is None or path in paths}
+        return cls(source, take, records, leaves, masks, present, transform)
 
     def is_measurable(self, path: str) -> bool:
         leaf = self.leaves[path]
         return is_real_number(leaf.dtype) and leaf.shape[:1] == (len(self.records),)
 
-    def is_large(self, path: str) -> bool:
-        leaf = self.leaves[path]
-        steps = [mask.size for mask in self.masks.values() if leads(mask, leaf)]
-        return leaf.nbytes >= LARGE_ROW_BYTES * max(steps, default=len(self.records))
+    def has_large_frames(self, path: str) -> bool:
+        """Frames that keep their path stay so at any size and in any order of axes."""
+        leaf, stored = self.leaves[path], self.source._record_leaves.get(path)
+        key = mask_key(path, self.masks)
+        masks = [self.masks[key]] if key else [] if stored else list(self.masks.values())
+        step = leaf.shape[max((mask.ndim for mask in masks if leads(mask, leaf)), default=1) :]
+        were_frames = stored and are_large_frames(path, stored.column.shape, stored.column.dtype)
+        return bool(were_frames and len(step) > 1) or are_large_frames(path, step, leaf.dtype)
 
     def may_be_absent(self, path: str) -> bool:
         """Whether some record may lack some of the leaf, as far as the source can tell."""
@@ -147,7 +171,7 @@ class Block:
         numbers = np.unique(np.arange(-_END_RECORDS, _END_RECORDS) % length)
         results = []
         for shift in (0, 1):
-            batch = self.source.take(numbers)
+            batch = self.take(numbers)
             masks = masks_of(batch)
             for name, values in flatten_tree(batch).items():
                 if values.dtype.kind == "f" and (key := mask_key(name, masks)) is not None:
@@ -164,4 +188,5 @@ class Block:
 
 
 def _as_array(value: Any) -> np.ndarray:
-    return np.asarray(value) if hasattr(value, "dtype") else np.empty((), object)
+    is_array = isinstance(value, np.ndarray) or hasattr(value, "dtype")
+    return np.asarray(value) if is_array else np.empty((), object)

@@ -79,6 +79,7 @@ class Normalizer(GrainMap):
         skip: Skip | None = None,
         clip: bool = False,
         by: By | None = None,
+        max_records: int | None = None,
     ) -> "Normalizer":
         """A normaliser from `stats(data, list(modes), transform=transform)`.
 
@@ -96,6 +97,7 @@ class Normalizer(GrainMap):
                 by a batch's `dataset_id`; one that it does not know is an error, and under `jit`
                 gives NaN. In `skip`, -1 is then each part's own last dimension, and a path may
                 have indices for each part, as in `{"action": {"aloha": [6, 13], "lab": -1}}`.
+            max_records: Fits on only this many records, as in `stats`; by dataset, of each part.
 
         Examples:
             >>> parts = {"sim": episodes[:5], "lab": episodes[5:]}
@@ -108,7 +110,8 @@ class Normalizer(GrainMap):
         """
         require_options(modes, clip)
         one_of("by", by, (None, *get_args(By)))
-        fitting = Fitting(Measuring(data, list(modes), transform), modes, skip, bool(clip))
+        measuring = Measuring(data, list(modes), transform, max_records)
+        fitting = Fitting(measuring, modes, skip, bool(clip))
         return cls._of(fitting.by_dataset() if by else fitting.pooled(), bool(clip))
 
     @classmethod

@@ -5,20 +5,20 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._base.arguments import whole_number
 from jaxtraj._base.errors import SelectionError, listing
 from jaxtraj._base.memory import available_memory
-from jaxtraj._base.paths import Tree, as_patterns, covers, depth, matching, nest, root
+from jaxtraj._base.paths import Tree, as_patterns, depth, matching, nest, root
+from jaxtraj._base.permutation import mix, stream_key
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._base.segments import Ranges, starts_of
 from jaxtraj._batches.transforms import Transform, require_transform
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._sampling.source import Source
 from jaxtraj._sampling.sources import StepSource
-from jaxtraj._tools.masks import Block, is_real_number, labels_of
+from jaxtraj._tools.masks import Block, are_large_frames, is_real_number, labels_of
 from jaxtraj._tools.measured import Measured
-
-_BLOCK_BYTES = 8 << 20
-_PROBE_RECORDS = 8
+from jaxtraj._tools.reading import Reading
 
 
 def stats(
@@ -26,6 +26,7 @@ def stats(
     keys: str | Iterable[str] | None = None,
     *,
     transform: Transform | None = None,
+    max_records: int | None = None,
 ) -> Tree:
     """A tree of `Stats`: per dimension (images: per channel), in float64, without padding.
 
@@ -35,10 +36,12 @@ def stats(
 
     Args:
         data: Episodes, or a source, whose records then count one by one.
-        keys: Slash paths; by default, every small leaf of numbers. A large leaf (4 KiB a step)
-            is read only for a key that names it, or that covers no small leaf.
-        transform: As for `batches`; `keys` then refers to its result. It gets no large leaf
-            that `keys` leaves out, unless it fails without them.
+        keys: Slash paths; by default, every leaf of numbers. Frames of 4 KiB or more are measured
+            only for a key that names them, or that covers nothing else.
+        transform: As for `batches`; `keys` then refers to its result. Frames are not decoded if
+            it only passes them on, or works on them with NumPy for leaves that are not measured.
+        max_records: Measures only this many records, spread evenly over the data. They are the
+            same on every call and host.
 
     Raises:
         FormatError: A value is NaN or infinite. The message names the episode and step.
@@ -48,14 +51,16 @@ def stats(
         >>> action.count == episodes.num_steps, action.mean.shape, float(action.max[-1])
         (True, (4,), 1.0)
     """
-    measured = Measuring(data, keys, transform).run()
+    measured = Measuring(data, keys, transform, max_records).run()
     return nest({path: leaf.result() for path, leaf in measured.items()})
 
 
 class Measuring:
     """Runs a source's records through one `Measured` for each chosen leaf."""
 
-    def __init__(self, data: Any, keys: Any, transform: Transform | None) -> None:
+    def __init__(
+        self, data: Any, keys: Any, transform: Transform | None, max_records: int | None
+    ) -> None:
         if not isinstance(data, Episodes | Source):
             raise TypeError(
                 f"Statistics take an Episodes or a source, not {type(data).__name__}. For a list "
@@ -64,18 +69,23 @@ class Measuring:
         require_transform(transform)
         self.source = StepSource(data) if isinstance(data, Episodes) else data
         patterns = None if keys is None else as_patterns("keys", keys)
-        self._probe, self.paths = _plan(self.source, patterns, transform)
+        self._most = len(self.source)
+        if max_records is not None:
+            self._most = min(self._most, whole_number("max_records", max_records, least=1))
+        self._reading = _plan(self.source, patterns, transform)
+        self.paths = self._reading.paths
 
     def run(self) -> dict[str, Measured]:
         """Over all records."""
-        with progress_bar(None, "Statistics", len(self.source), "record") as advance:
+        with progress_bar(None, "Statistics", self._most, "record") as advance:
             return self._measure(Ranges.whole(len(self.source)), advance, pooled=True)
 
     def run_each(self, groups: np.ndarray) -> Iterator[tuple[int, dict[str, Measured]]]:
         """For each group that has records, in turn. `groups` has a number for each episode."""
         counts = self.source._records.episodes.counts
         starts = starts_of(counts)
-        with progress_bar(None, "Statistics", len(self.source), "record") as advance:
+        total = int(np.bincount(groups, counts).clip(max=self._most).sum())
+        with progress_bar(None, "Statistics", total, "record") as advance:
             for group in np.unique(groups[counts > 0]).tolist():
                 own = (groups == group) & (counts > 0)
                 records = Ranges.covering(starts[own], starts[own] + counts[own])
@@ -84,75 +94,82 @@ class Measuring:
     def _measure(
         self, records: Ranges, advance: Callable[[int], object], pooled: bool
     ) -> dict[str, Measured]:
-        reader, transform = self._probe.source, self._probe.transform
+        count = min(records.rows, self._most)
         measured, room = {}, available_memory() // 2
         for path in self.paths:
-            measured[path] = Measured(path, self._probe, records.rows, room)
+            measured[path] = Measured(path, self._reading.probe, count, room)
             room -= measured[path].summary.nbytes
             if pooled:
                 measured[path].require_known_presence()
-        size = max(_BLOCK_BYTES // max(reader._record_bytes, 1), 1)
-        for start in range(0, records.rows, size):
-            numbers = records.original(np.arange(start, min(start + size, records.rows)))
-            block = Block.read(reader, numbers, transform)
+
+        def numbers(positions: np.ndarray) -> np.ndarray:
+            return records.original(_spread(positions, count, records.rows))
+
+        if pooled and count < records.rows:
+            self._require_every_dimension(numbers(np.arange(count)))
+        for block in self._reading.blocks(count, numbers):
             for leaf in measured.values():
                 leaf.add(block)
-            advance(len(numbers))
+            advance(len(block.records))
         return measured
 
+    def _require_every_dimension(self, sample: np.ndarray) -> None:
+        """What only a small part of a mixture has would otherwise pass for absent."""
+        records, leaves = self.source._records, self.source._record_leaves
+        sampled, used = records.find(sample)[0], records.episodes.counts > 0
+        is_made = any(path not in leaves for path in self.paths)
+        for path in leaves if is_made else self.paths:
+            widths = leaves[path].real_widths()
+            if widths[sampled].max() < widths[used].max():
+                raise SelectionError(
+                    f"The sample of {len(sample):,} records misses the only episodes that have "
+                    f"all of {path!r}. Raise `max_records`, or leave it out."
+                )
 
-def _plan(
-    source: Source, patterns: tuple[str, ...] | None, transform: Transform | None
-) -> tuple[Block, list[str]]:
-    """The first records of the source, cut down to what must be read; and the leaves to measure.
 
-    Decoding frames costs far more than all the rest, and nothing tells which leaves a transform
-    reads. So it is first tried without the large leaves that no key names, and gets them only if
-    it fails.
+def _spread(positions: np.ndarray, count: int, total: int) -> np.ndarray:
+    """One number out of each of `count` equal stretches of `total`.
+
+    It is drawn at random, since even steps could fall on the same moment of every episode.
     """
-    leaves = source._record_leaves
-    distances = [f"steps_to/{name}" for name in source._goals]
+    if count == total:
+        return positions
+    whole, rest = divmod(total, count)
+    start, stop = (n * whole + n * rest // count for n in (positions, positions + 1))
+    bits = mix(stream_key(0, "stats"), positions)
+    return start + (bits % (stop - start).astype(np.uint64)).astype(np.int64)
+
+
+def _plan(source: Source, patterns: tuple[str, ...] | None, transform: Transform | None) -> Reading:
+    """Chooses the leaves to measure, and how to read no more than they need."""
     labels = labels_of(source)
-    large = {p: x.column.is_large for p, x in leaves.items()} | dict.fromkeys(distances, False)
-    first = np.arange(min(len(source), _PROBE_RECORDS))
-    if transform is None:
-        numbers = {path for path, x in leaves.items() if is_real_number(x.column.dtype)}
-        paths = _choose(patterns, large, {*numbers, *distances}.__contains__, labels)
-        return Block.read(source._only(paths), first, None), paths
 
-    def attempt(reader: Source) -> tuple[Block, list[str]]:
-        probe = Block.read(reader, first, transform)
-        sizes = {path: large.get(path, probe.is_large(path)) for path in probe.leaves}
-        return probe, _choose(patterns, sizes, probe.is_measurable, labels)
+    def choose(probe: Block) -> list[str]:
+        frames = {path: probe.has_large_frames(path) for path in probe.leaves}
+        return _choose(patterns, frames, probe.is_measurable, labels)
 
-    named = {
-        path
-        for key in patterns or ()
-        for path in _reached(key, {p: large[p] for p in large if covers(key, p)})
-    }
-    needed = [path for path in large if not large[path] or path in named]
-    if len(needed) < len(large):
-        try:
-            return attempt(source._only(needed))
-        except OSError:
-            raise
-        except Exception:  # It wants an image; if it is simply broken, it fails again below.
-            pass
-    return attempt(source)
+    if transform is not None:
+        return Reading(source, transform, choose)
+    columns = {path: leaf.column for path, leaf in source._record_leaves.items()}
+    distances = dict.fromkeys((f"steps_to/{name}" for name in source._goals), False)
+    frames = {path: are_large_frames(path, x.shape, x.dtype) for path, x in columns.items()}
+    numbers = {path for path, x in columns.items() if is_real_number(x.dtype)} | set(distances)
+    paths = _choose(patterns, frames | distances, numbers.__contains__, labels)
+    return Reading(source._only(paths), None, lambda probe: paths)
 
 
 def _choose(
     patterns: tuple[str, ...] | None,
-    large: Mapping[str, bool],
+    frames: Mapping[str, bool],
     measurable: Callable[[str], bool],
     labels: Collection[str],
 ) -> list[str]:
-    """A leading `*` does not reach the top-level keys in `labels`."""
-    usable = {path: is_large for path, is_large in large.items() if measurable(path)}
-    data = [path for path in large if root(path) not in labels]
+    """`frames` tells of every leaf whether it has large ones. `*` does not reach `labels`."""
+    usable = {path: has_frames for path, has_frames in frames.items() if measurable(path)}
+    data = [path for path in frames if root(path) not in labels]
     chosen = {p for p in data if p in usable and not usable[p]} if patterns is None else set()
     for key in patterns or ():
-        found = matching("keys", key, large if root(key) in labels else data)
+        found = matching("keys", key, frames if root(key) in labels else data)
         if not (reached := _reached(key, {p: usable[p] for p in found if p in usable})):
             raise SelectionError(
                 f"There are no statistics of {listing(found)}: they need real numbers, with a "
@@ -160,16 +177,16 @@ def _choose(
             )
         chosen.update(reached)
     if not chosen:
-        raise SelectionError(f"No leaf is chosen for statistics. Name some of {listing(large)}.")
-    return [path for path in large if path in chosen]
+        raise SelectionError(f"No leaf is chosen for statistics. Name some of {listing(frames)}.")
+    return [path for path in frames if path in chosen]
 
 
-def _reached(key: str, large: Mapping[str, bool]) -> list[str]:
-    """Of the leaves that a key covers: the small ones, and a large one that it names in full.
+def _reached(key: str, frames: Mapping[str, bool]) -> list[str]:
+    """Of the leaves that a key covers: all but the frames that it does not name in full.
 
-    If all are large, the key can only mean them.
+    If all are frames, the key can only mean them.
     """
-    if all(large.values()):
-        return list(large)
+    if all(frames.values()):
+        return list(frames)
     is_named = key.rpartition("/")[2] != "*"
-    return [path for path in large if not large[path] or (is_named and depth(path) == depth(key))]
+    return [path for path in frames if not frames[path] or (is_named and depth(path) == depth(key))]
