@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import h5py
@@ -309,3 +310,20 @@ def test_other_commands_take_a_url(server, tmp_path, tmp_path_factory):
     episodes = jaxtraj.load(url, stream=True, index=out / "index")
     assert max(server.bytes_by_file().values(), default=0) <= 1
     assert_episodes(episodes, load(sample.path))
+
+
+@pytest.mark.parametrize("kept", ["index", "disk"])
+@pytest.mark.parametrize("name", ["task{}/run.h5", "run.h5?version={}"])
+def test_two_files_of_one_size_and_stamp_are_told_apart(server, tmp_path, monkeypatch, name, kept):
+    monkeypatch.setattr("stand_in._etag", lambda path: '"the same"')
+    options = {"index": tmp_path / "index"} if kept == "index" else {"cache": "disk"}
+    for value in (1, 2):
+        path = tmp_path / name.format(value).partition("?")[0]
+        path.parent.mkdir(exist_ok=True)
+        with h5py.File(path, "w") as file:
+            file["action"] = np.full((5, 2), value, np.float32)
+            file["obs/camera"] = np.full((5, 48, 48, 3), value, np.uint8)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The index .* does not fit")
+            episodes = load(f"{server.endpoint}/{name.format(value)}", **options)
+        assert_same(episodes[0], load(path)[0])

@@ -118,7 +118,7 @@ def test_a_missing_linked_file_is_an_error_and_never_zeros(linked):
     episodes = load(linked, keys="action", cache="low_dim")
     linked.with_name("far.h5").unlink()
     for number in range(3):
-        with pytest.raises(jaxtraj.FormatError, match=f"traj_{number}.*far.h5 was removed"):
+        with pytest.raises(OSError, match=f"traj_{number}.*far.h5 was removed"):
             episodes[number]
     with pytest.raises(jaxtraj.FormatError, match="(?s)No episode.*far.h5"):
         load(linked, keys="action", on_error="skip")

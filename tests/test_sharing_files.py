@@ -50,8 +50,9 @@ def test_a_file_that_changes_during_training_is_an_error(tmp_path, layout, chang
     source = source_of(write(tmp_path / "a.h5", **layout))
     assert_reads(source)
     change(tmp_path / "a.h5")
-    with pytest.raises(jaxtraj.FormatError, match="traj_0.*a.h5 was .* after it was loaded"):
+    with pytest.raises(OSError, match="traj_0.*a.h5 was .* after it was loaded") as caught:
         next(iter(jaxtraj.batches(source, 4)))
+    assert not isinstance(caught.value, jaxtraj.FormatError)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -23,11 +23,6 @@ class Damage(NamedTuple):
     reason: str
 
 
-def is_damage(error: BaseException) -> bool:
-    """Whether the data is at fault. A file that changed is a `FormatError` too, but is not."""
-    return isinstance(error, FormatError) and not isinstance(error, OSError)
-
-
 def with_advice(error: FormatError) -> FormatError:
     """A copy of the error that also says how to go on."""
     advised = error.within()
@@ -64,8 +59,6 @@ def gather_around_damage(source: Source, chosen: Chosen) -> tuple[Tree, dict[Pla
         try:
             part = take(start, stop)
         except FormatError as error:
-            if not is_damage(error):
-                raise
             if stop - start > 1:
                 middle = (start + stop) // 2
                 unread += [(middle, stop), (start, middle)]

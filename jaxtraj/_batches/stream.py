@@ -9,7 +9,7 @@ import numpy as np
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.paths import Tree
-from jaxtraj._batches.damage import Damage, Place, gather_around_damage, is_damage, with_advice
+from jaxtraj._batches.damage import Damage, Place, gather_around_damage, with_advice
 from jaxtraj._batches.pool_plan import PoolPlan, plan_pool
 from jaxtraj._batches.transforms import Transform, require_rows, transform_batch, transform_records
 from jaxtraj._devices.placement import Placement, is_simulated
@@ -148,8 +148,6 @@ class Stream(Batching):
         try:
             return source._gather(chosen.indices, chosen.bits, allocate), {}
         except FormatError as error:
-            if not is_damage(error):
-                raise
             if self.on_error == "raise":
                 raise with_advice(error) from error.__cause__
         return gather_around_damage(self.source, chosen)

@@ -10,6 +10,7 @@ from jaxtraj._base.errors import printable
 from jaxtraj._cli.arguments import add_command, add_dataset, open_episodes
 from jaxtraj._cli.output import ExitCode
 from jaxtraj._io.own_files import written_atomically
+from jaxtraj._io.urls import local_path
 from jaxtraj._view.drawing import our_style
 from jaxtraj._view.figures import episode_figure, overview_figure
 from jaxtraj._view.film import write_gif, write_mp4
@@ -68,7 +69,10 @@ def _draw(stream: BinaryIO, arguments: argparse.Namespace) -> None:
 
 
 def _picture(text: str) -> Path:
-    path = Path(os.path.expanduser(text))
+    try:
+        path = Path(local_path(text, "the output"))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
     if path.suffix.lower() not in _SUFFIXES:
         raise argparse.ArgumentTypeError(f"{text!r} must end in one of {', '.join(_SUFFIXES)}")
     if not path.parent.is_dir():

@@ -36,7 +36,7 @@ class Damage:
         self.errors: dict[int, FormatError] = {}
 
     def add(self, episode: int, error: FormatError) -> None:
-        if isinstance(error, OSError) or not self._find_all:
+        if not self._find_all:
             raise error
         self.errors[episode] = error.with_traceback(None)
 
@@ -55,8 +55,8 @@ def in_pieces(
         start, stop = piece
         try:
             read(start, stop)
-        except FormatError as error:
-            if isinstance(error, OSError) or not find_all:
+        except FormatError:
+            if not find_all:
                 raise
             first, last = column.episodes_of([start, stop - 1]).tolist()
             for episode in range(first, last + 1):

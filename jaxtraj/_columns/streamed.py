@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._base.errors import FormatError
+from jaxtraj._base.errors import FormatError, place
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.segments import Ranges, adjacent_runs, equal_runs, expand, starts_of
 from jaxtraj._base.threads import for_each
@@ -23,13 +23,6 @@ _MAX_KEPT_PARTS = 8192
 # Finding a row takes some 60 bytes of index arithmetic, which is more than many rows hold.
 _LEAST_ROW_BYTES = 64
 _LONG_STRETCH_ROWS = 1 << 16
-
-
-class DatasetChanged(FormatError, FileChanged):
-    """`FileChanged` as users get it, who were promised a `FormatError`. It is not damage.
-
-    Code that skips, masks or remembers a column's errors lets every `OSError` through first.
-    """
 
 
 class StreamedColumn(Column):
@@ -319,10 +312,13 @@ class StreamedColumn(Column):
             except (FormatError, FileChanged) as error:
                 raise self._located(error, int(self.episodes_of(rows[begins[first]]))) from error
 
-    def _located(self, error: FormatError | FileChanged, episode: int) -> FormatError:
+    def _located(self, error: FormatError | FileChanged, episode: int) -> FormatError | FileChanged:
         file, name = self.owners[episode]
-        kind = FormatError if isinstance(error, FormatError) else DatasetChanged
-        return kind(str(error), file=file, episode=name, key=self.key)
+        if isinstance(error, FileChanged):
+            located = FileChanged(f"{place(file, name, self.key)}: {error}")
+            located.filename = error.filename
+            return located
+        return FormatError(str(error), file=file, episode=name, key=self.key)
 
 
 # The files, and for each extent its first row, its byte offset and its file's number.

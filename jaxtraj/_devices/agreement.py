@@ -63,8 +63,6 @@ def _portable_bytes(column: Column, rows: np.ndarray) -> bytes:
     """The rows' values in one byte order, and with one bit pattern for NaN."""
     try:
         values = column.take(rows)
-    except OSError:
-        raise
     except FormatError:  # Damage is for the batch that holds it to report, or to mask.
         return b"unreadable"
     if values.dtype == TEXT:

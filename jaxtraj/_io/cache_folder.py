@@ -36,13 +36,14 @@ from jaxtraj._io.own_files import (
     OpenFile,
     free_bytes,
     held_lock,
+    make_private_folder,
     read_own_json,
     written_atomically,
 )
-from jaxtraj._io.urls import common_path, is_under, real_path
+from jaxtraj._io.urls import common_path, is_under, local_path, real_path
 
 # Raise this whenever the same request could give other bytes than before.
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 
 # An unfinished entry's name also has its builder's host and process, and a random part.
 _NAME = re.compile(r"jaxtraj-[0-9a-f]{32}(?:(?:\.(\w+)-([0-9]{1,9})-\w+)?\.partial)?")
@@ -56,7 +57,7 @@ _ALWAYS_CHECKSUMMED_BYTES, _MAX_CHECKSUMMED_RATIO = 1 << 30, 64
 
 def cache_folder() -> Path:
     chosen = os.environ.get("JAXTRAJ_CACHE_DIR") or platformdirs.user_cache_dir("jaxtraj")
-    return Path(chosen).expanduser().absolute()
+    return Path(local_path(chosen, "JAXTRAJ_CACHE_DIR")).absolute()
 
 
 class CachedData(OpenFile):
@@ -173,7 +174,7 @@ class CacheEntry:
 
     def _publish(self, write: Callable[[Path], object], replace: bool) -> CachedData:
         try:
-            self.folder.parent.mkdir(parents=True, exist_ok=True)
+            make_private_folder(self.folder.parent)
             with _locked(self.folder, timeout=-1):
                 if not replace and (data := self.open()):
                     return data

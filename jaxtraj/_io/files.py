@@ -16,6 +16,7 @@ from jaxtraj._io.held import read_held
 
 READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _CHECKSUM_BLOCK_BYTES = 2 << 20
+_MAX_READ_BYTES = 1 << 30  # macOS refuses a read of 2 GiB or more.
 
 _Result = TypeVar("_Result")
 
@@ -247,6 +248,8 @@ class _Stream(io.RawIOBase):
 
 def read_at(descriptor: int, buffer: memoryview, offset: int) -> int:
     """One read, which may be short. Without `preadv`, threads cannot share the descriptor."""
+    if len(buffer) > _MAX_READ_BYTES:
+        buffer = buffer[:_MAX_READ_BYTES]
     if hasattr(os, "preadv"):
         return os.preadv(descriptor, [buffer], offset)
     with open(descriptor, "rb", buffering=0, closefd=False) as stream:

@@ -12,7 +12,7 @@ import array
 import contextlib
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 import deflate
@@ -24,10 +24,10 @@ from jaxtraj._io.evidence import Outdated
 from jaxtraj._io.faults import retrying
 from jaxtraj._io.files import bytes_of
 from jaxtraj._io.locations import Location
-from jaxtraj._io.own_files import OpenFile, written_atomically
+from jaxtraj._io.own_files import OpenFile, mode_like, written_atomically
 
 # Raise this whenever the layout, a `Storable`'s arguments or the values of a load change.
-INDEX_VERSION = 1
+INDEX_VERSION = 2
 
 _SIGNATURE = b"\x89jaxtraj index\r\n"
 _START = struct.Struct("<16s4Q")
@@ -69,23 +69,26 @@ class IndexWriter:
         self._begin()
         return section
 
-    def finish(self, header: bytes) -> str:
-        """Returns the path at which the file lies until `new_index` ends."""
+    def finish(self, header: bytes) -> bytes:
+        """Returns the file's start, which tells it from every other index."""
         section = self.end_section(header)
+        start = _START.pack(_SIGNATURE, INDEX_VERSION, *section)
         self._stream.seek(0)
-        self._stream.write(_START.pack(_SIGNATURE, INDEX_VERSION, *section))
-        self._stream.flush()
-        return self._stream.name
+        self._stream.write(start)
+        return start
 
     def _begin(self) -> None:
         self._offset, self._nbytes, self._checksums = self._stream.tell(), 0, array.array("L")
 
 
 @contextlib.contextmanager
-def new_index(path: str) -> Iterator[IndexWriter]:
-    """The file appears, or replaces the old index, when the block ends well."""
+def new_index(path: str, sources: Iterable[str]) -> Iterator[IndexWriter]:
+    """The file appears, or replaces the old index, when the block ends well.
+
+    It holds values of the files `sources`, so it is no more readable than they are.
+    """
     try:
-        with written_atomically(os.path.realpath(path)) as stream:
+        with written_atomically(os.path.realpath(path), mode_like(sources, path)) as stream:
             stream.write(bytes(_START.size))
             yield IndexWriter(stream)
             open_index(path)  # Building took time, and something else may be there now.

@@ -7,12 +7,13 @@ import json
 import mmap
 import os
 import shutil
+import stat
 import sys
 import threading
 import time
 import uuid
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,8 +22,9 @@ import numpy as np
 
 from jaxtraj._base.errors import CacheError
 from jaxtraj._base.segments import adjacent_runs
-from jaxtraj._io.faults import retrying
+from jaxtraj._io.faults import ABSENT, retrying
 from jaxtraj._io.files import READ_ONLY, bytes_of, read_at
+from jaxtraj._io.urls import is_url
 
 # An unfinished file of another process counts as abandoned after this long without a write.
 ABANDONED_SECONDS = 24 * 3600
@@ -30,7 +32,7 @@ _MAX_VECTORS = 1024  # Linux's IOV_MAX.
 
 
 @contextlib.contextmanager
-def written_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+def written_atomically(path: str | os.PathLike[str], mode: int = 0o666) -> Iterator[BinaryIO]:
     """A stream whose bytes appear under `path` all at once, if the block ends well."""
     folder, name = os.path.split(path)
     prefix = f".{name[:100]}."
@@ -40,13 +42,53 @@ def written_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
                 left.unlink()
     draft = Path(folder, f"{prefix}{uuid.uuid4().hex}.partial")
     try:
-        with draft.open("xb") as stream:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def make_private_folder(path: str | os.PathLike[str]) -> None:
+    """For copies of data that others may not read. A folder that exists keeps its mode, which is
+    how a team shares one."""
+    os.makedirs(path, mode=0o700, exist_ok=True)
+
+
+def mode_like(sources: Iterable[str], path: str) -> int:
+    """The widest mode for a file at `path` that shows nobody what the files `sources` hide.
+
+    A source is hidden by its own mode or by that of a folder above it, unless `path` lies in that
+    folder too. Who may read a URL is unknown.
+    """
+    above = Path(os.path.realpath(path)).parents
+    status = os.stat(above[0])
+    group = status.st_gid
+    if hasattr(os, "getegid") and not status.st_mode & stat.S_ISGID:
+        group = os.getegid()
+    guards: set[str] = set()
+    for source in sources:
+        if is_url(source):
+            return 0o600
+        guards.add(source)
+    for folder in {os.path.dirname(source) for source in guards}:
+        real = Path(os.path.realpath(folder))
+        guards.update(str(own) for own in (real, *real.parents) if own not in above)
+    mode = 0o666
+    for guard in guards:
+        try:
+            status = os.stat(guard)
+        except OSError as error:
+            if error.errno in ABSENT:  # Inside a zip, which is among the guards itself.
+                continue
+            return 0o600
+        needed = stat.S_IXOTH if stat.S_ISDIR(status.st_mode) else stat.S_IROTH
+        if not status.st_mode & needed:
+            is_groups = status.st_gid == group and status.st_mode & needed << 3
+            mode &= 0o660 if is_groups else 0o600
+    return mode
 
 
 @contextlib.contextmanager
@@ -96,9 +138,8 @@ class OpenFile:
         stamp: The size and times at which the content was last known to be right.
     """
 
-    def __init__(self, path: str | os.PathLike[str], name: str | None = None) -> None:
-        """`name` is where the file will be, if it is about to be renamed."""
-        self.path = name or os.fspath(path)
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = os.fspath(path)
         self._descriptor = os.open(path, READ_ONLY)
         weakref.finalize(self, os.close, self._descriptor)
         self.stamp = self.current_stamp()

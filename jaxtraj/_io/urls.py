@@ -5,10 +5,26 @@ import os
 import re
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+# `pathlib` makes one slash of the two. A drive has a single letter.
+_URL_AS_PATH = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:[/\\]")
 
 
 def is_url(path: str) -> bool:
     return "://" in path and _URL.match(path) is not None
+
+
+def local_path(path: str | os.PathLike[str], argument: str) -> str:
+    """The path with `~` expanded. A URL is refused, or it would become a folder such as `gs:`."""
+    name = os.fspath(path)
+    if not name:
+        raise ValueError(f"{argument} is empty. Give a local path.")
+    if "://" in name or _URL_AS_PATH.match(name):
+        shown = without_secrets(re.sub(r":/+", "://", name, count=1))
+        raise ValueError(
+            f"{argument} must be a local path, not the URL {shown!r}. Use a local one, and copy "
+            "the result with the store's own tools."
+        )
+    return os.path.expanduser(name)
 
 
 def without_secrets(text: str) -> str:

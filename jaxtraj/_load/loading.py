@@ -5,7 +5,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxtraj._base.errors import FormatError, MemoryLimitError, listing, warn, warnings_noted
+from jaxtraj._base.errors import (
+    CacheError,
+    FormatError,
+    MemoryLimitError,
+    listing,
+    warn,
+    warnings_noted,
+)
 from jaxtraj._base.memory import collection_paused, format_bytes, require_memory
 from jaxtraj._base.progress import Advance, progress_bar
 from jaxtraj._columns.cached import entry_of, onto_disk, raise_known_damage
@@ -111,7 +118,8 @@ class Loading:
         try:
             self._use_index(file)
         except (Outdated, DamagedIndex) as error:
-            cause = "it is damaged" if isinstance(error, DamagedIndex) else error
+            # As text: the error would keep the file open, and Windows could not replace it.
+            cause = "it is damaged" if isinstance(error, DamagedIndex) else str(error)
             warn(f"The index {path} does not fit: {cause}. Building it again.")
             return False
         fetch_columns(self._request, self._columns(StreamedColumn))
@@ -127,7 +135,7 @@ class Loading:
         total = _nbytes(self._columns(StreamedColumn))
         with progress_bar(request.progress, "Indexing", total, "B") as advance:
 
-            def write() -> tuple[IndexFile, list[File]]:
+            def write() -> tuple[IndexFile, list[File] | None]:
                 for column in () if request.stream else self._large():
                     prepare_streaming(column, advance, request.skips)
                 self._note_findings()
@@ -136,7 +144,13 @@ class Loading:
             file, files = self._despite_damage(write)
         self._catalog = None
         del self.episodes  # What the readers had to hold is in the file now.
-        self._use_index(file, files)
+        try:
+            self._use_index(file, files)
+        except Outdated as error:
+            raise CacheError(
+                f"Another load has just replaced the index {path} with one that does not fit: "
+                f"{error}. Give each its own `index`."
+            ) from None
 
     def _use_index(self, file: IndexFile, files: list[File] | None = None) -> None:
         """Small columns go into RAM, smallest first, as far as the budget allows."""

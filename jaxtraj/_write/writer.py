@@ -19,6 +19,7 @@ from jaxtraj._episodes.build import one_episode
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._io.locations import Location
 from jaxtraj._io.new_files import is_draft, make_folder, replacing_folder
+from jaxtraj._io.urls import local_path
 from jaxtraj._write.arrays import ArraysTarget
 from jaxtraj._write.lerobot.target import LeRobotTarget
 from jaxtraj._write.outgoing import Outgoing
@@ -150,7 +151,7 @@ def _write(
                 _add(target, episode)
                 saved.append(number)
             except FormatError as error:
-                if not skips or isinstance(error, OSError):
+                if not skips:
                     raise
                 errors.append(str(error))
         if not saved:
@@ -231,10 +232,7 @@ def _target_type(format: str) -> type[Target]:
 
 
 def _folder(path: str | os.PathLike[str]) -> Location:
-    name = os.fspath(path)
-    if not name or "://" in name:
-        raise ValueError(f"Datasets are saved to a local folder, not to {name!r}.")
-    return Location(os.path.expanduser(name))
+    return Location(local_path(path, "The folder to save to"))
 
 
 def _quality(jpeg: Any) -> int | None:

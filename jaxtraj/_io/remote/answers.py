@@ -10,7 +10,7 @@ from typing import Any
 from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import warn
 from jaxtraj._io.faults import Unreachable
-from jaxtraj._io.own_files import read_own_json, written_atomically
+from jaxtraj._io.own_files import make_private_folder, read_own_json, written_atomically
 from jaxtraj._io.remote.store import Store
 
 _VERSION = 1
@@ -52,6 +52,7 @@ class Answers:
         self._is_online = True
         if own != (content := json.loads(json.dumps({"answer": answer}))):
             with contextlib.suppress(OSError):  # A download will say what is wrong with the folder.
+                make_private_folder(store.cache)
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 with written_atomically(path) as stream:
                     stream.write(json.dumps(content).encode())

@@ -27,6 +27,9 @@ class FsspecStore(Store):
         """`netloc` is the URL's host or bucket, with any user and password."""
         super().__init__(url, options)
         self._address = f"{urlsplit(url).scheme}://{netloc}"
+        given = {**options, **(options.get("client_kwargs") or {})}.get("endpoint_url")
+        variables = [os.environ.get(name) for name in self._endpoint_variables]
+        self._endpoint_digest = digest(given or variables)
 
     def connect(self) -> Any:
         fsspec = require("fsspec", "http", f"Reading {self.url}")
@@ -34,11 +37,7 @@ class FsspecStore(Store):
 
     def identity(self, name: str) -> Any:
         """Buckets of one name may be at several endpoints."""
-        given = {**self._options, **(self._options.get("client_kwargs") or {})}.get("endpoint_url")
-        return [
-            self.url,
-            digest(given or [os.environ.get(name) for name in self._endpoint_variables]),
-        ]
+        return [self.url, self._endpoint_digest]
 
     def find(self, name: str) -> Stored | None:
         try:
@@ -76,6 +75,9 @@ class FsspecStore(Store):
             message = f"cannot be read ({said}). Check the address and `storage_options`."
             return self.error(StorageError, name, message)
         return NetworkFault(said)
+
+    def _without_secrets(self) -> dict[str, Any]:
+        return {"_address": self.url}
 
     def _get(self, file: Stored, start: int, into: memoryview) -> int:
         count = self._cat(file, start, into)

@@ -23,6 +23,7 @@ import numpy as np
 from jaxtraj._base.errors import CacheError, JaxtrajError
 from jaxtraj._base.segments import equal_runs
 from jaxtraj._io.files import File
+from jaxtraj._io.own_files import make_private_folder
 
 BLOCK_BYTES = 64 << 10
 # A CRC plus one, so that the zeros of a hole stand for no block.
@@ -37,7 +38,8 @@ class Copy:
 
     Attributes:
         draft: Where the blob is until it is whole.
-        variable: The environment variable that moves all of these.
+        cache: The folder that all of these lie under.
+        variable: The environment variable that moves it.
         owns_blob: Whether no other link leads to the blob, so that it goes when its link does.
     """
 
@@ -46,6 +48,7 @@ class Copy:
     blob: str
     draft: str
     lock: str
+    cache: str
     variable: str
     owns_blob: bool
 
@@ -114,6 +117,7 @@ class Copy:
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
         try:
+            make_private_folder(self.cache)
             yield
         except JaxtrajError:
             raise

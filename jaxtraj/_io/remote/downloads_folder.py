@@ -31,11 +31,10 @@ def downloads_folder() -> Path:
 def note_dataset(folder: str, url: str, name: str) -> None:
     """Records that the path `name`, in the store at `url`, was loaded."""
     path = Path(folder, "datasets", f"{digest(name)}.json")
-    with contextlib.suppress(OSError):  # A download will say what is wrong with the folder.
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with written_atomically(path) as stream:
-                stream.write(json.dumps({"store": url, "name": name}).encode())
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with written_atomically(path) as stream:
+            stream.write(json.dumps({"store": url, "name": name}).encode())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -51,7 +51,9 @@ class RemoteFile(File):
     def __init__(self, store: Store, stored: Stored) -> None:
         self.store, self.stored = store, stored
         self.path, self.size = store.url_of(stored.name), stored.size
-        self.version = self.size, int(digest(stored.version)[:15], 16)
+        # An ETag or a date tells the versions of one file apart, and not two files.
+        whose = None if stored.checksum else [store.identity(stored.name), stored.name]
+        self.version = self.size, int(digest(stored.version, whose)[:15], 16)
         self.status_time = self._inode = 0
         self.growing = self.is_opaque = False
         self.reads = self._checksum = None

@@ -16,7 +16,7 @@ from urllib.parse import unquote
 
 from jaxtraj._base.errors import require
 from jaxtraj._io.faults import AccessError, NetworkFault, NotFound, StorageError, Unreachable
-from jaxtraj._io.own_files import written_atomically
+from jaxtraj._io.own_files import make_private_folder, written_atomically
 from jaxtraj._io.remote import store
 from jaxtraj._io.remote.copies import Copy
 from jaxtraj._io.remote.store import Store, Stored
@@ -63,7 +63,8 @@ class HubStore(Store):
         self.is_pinned = bool(self.commit)
         self._has_resolved = False
         own = f"datasets--{self.repository.replace('/', '--')}"
-        self._cache = os.path.abspath(os.path.join(_hub().constants.HF_HUB_CACHE, own))
+        self.cache = os.path.abspath(_hub().constants.HF_HUB_CACHE)
+        self._own_cache = os.path.join(self.cache, own)
 
     def pin(self, revision: str, commit: str) -> None:
         if not _COMMIT.fullmatch(commit):
@@ -128,7 +129,7 @@ class HubStore(Store):
         return re.sub(r"\bhf_\w{4,}", "***", super().describe(error))
 
     def folder(self, name: str) -> str:
-        return os.path.join(self._cache, "jaxtraj")
+        return os.path.join(self._own_cache, "jaxtraj")
 
     def copy_of(self, file: Stored) -> Copy:
         """In the cache that all users of huggingface_hub share, as its documentation lays it out.
@@ -137,13 +138,14 @@ class HubStore(Store):
         """
         if not re.fullmatch(r"[0-9a-f]{40,64}", blob := file.version):
             raise self.error(StorageError, file.name, f"has the hash {blob!r}. Check HF_ENDPOINT.")
-        top, own = os.path.split(self._cache)
+        own = os.path.basename(self._own_cache)
         return Copy(
             file.size,
-            link=os.path.join(self._cache, "snapshots", self.commit, *file.name.split("/")),
-            blob=os.path.join(self._cache, "blobs", blob),
+            link=os.path.join(self._own_cache, "snapshots", self.commit, *file.name.split("/")),
+            blob=os.path.join(self._own_cache, "blobs", blob),
             draft=os.path.join(self.folder(file.name), f"{blob}.partial"),
-            lock=os.path.join(top, ".locks", own, f"{blob}.lock"),
+            lock=os.path.join(self.cache, ".locks", own, f"{blob}.lock"),
+            cache=self.cache,
             variable="HF_HUB_CACHE",
             owns_blob=False,
         )
@@ -151,13 +153,17 @@ class HubStore(Store):
     def note_loaded(self, name: str) -> None:
         """`hf cache prune` removes a commit that no branch or tag is known to lead to."""
         with contextlib.suppress(OSError):  # A download will say what is wrong with the folder.
-            os.makedirs(os.path.join(self._cache, "snapshots", self.commit), exist_ok=True)
+            make_private_folder(self.cache)
+            os.makedirs(os.path.join(self._own_cache, "snapshots", self.commit), exist_ok=True)
             # Offline, our commit may be older than the one that is noted.
             if self._has_resolved and self.revision and is_plain_name(self.revision):
-                path = os.path.join(self._cache, "refs", self.revision)
+                path = os.path.join(self._own_cache, "refs", self.revision)
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 with written_atomically(path) as stream:
                     stream.write(self.commit.encode())
+
+    def _without_secrets(self) -> dict[str, Any]:
+        return {"_endpoint": without_secrets(self._endpoint)}
 
     def _find_at(self, commit: str, name: str) -> Stored | None:
         arguments = self._arguments(revision=commit, paths=[name])

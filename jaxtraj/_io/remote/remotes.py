@@ -63,6 +63,7 @@ class Remotes:
             kind = _BUCKETS.get(scheme, FsspecStore)
             store = self._stores.get(root) or kind(root, self._options, netloc)
         self._stores[root] = store
+        store.is_streamed = self._streams
         if (name := name.strip("/")) and not is_plain_name(name):
             raise ValueError(f"{store.url_of(name)} has an empty part, `.` or `..`. Spell it out.")
         return store.url_of(name)

@@ -1,6 +1,7 @@
 """What each kind of remote storage implements, and the care that all requests get."""
 
 import abc
+import contextlib
 import errno
 import os
 import threading
@@ -12,7 +13,9 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import JaxtrajError
 from jaxtraj._io import faults
+from jaxtraj._io.cache_folder import cache_folder
 from jaxtraj._io.faults import FileChanged, NetworkFault, StorageError, retrying
+from jaxtraj._io.own_files import make_private_folder
 from jaxtraj._io.remote.copies import Copy
 from jaxtraj._io.remote.downloads_folder import LOCK, downloads_folder, note_dataset
 from jaxtraj._io.urls import without_secrets
@@ -51,17 +54,22 @@ class Store(abc.ABC):
         can_list: False if files can only be asked for by name.
         is_pinned: Whether an answer about its files holds for ever.
         activity: What a progress bar calls copying its files.
+        cache: The folder that all that is kept of it lies under.
+        is_streamed: Whether batches read from it, so that a worker needs its credentials.
     """
 
     can_list: ClassVar[bool] = True
     activity: ClassVar[str] = "Downloading"
     is_pinned = False
+    is_streamed = False
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self.url = url
         self._options = dict(options)
         self._clients: dict[int, Any] = {}
         self._has_answered = False
+        self._has_credentials = True
+        self.cache = str(cache_folder())
         self._downloads = str(downloads_folder())
 
     @abc.abstractmethod
@@ -96,11 +104,14 @@ class Store(abc.ABC):
         folder, parts = self.folder(file.name), file.name.split("/")
         blobs, link = (os.path.join(folder, kind, *parts) for kind in ("blobs", "files"))
         blob, lock = os.path.join(blobs, digest(file.version)), os.path.join(blobs, LOCK)
-        return Copy(file.size, link, blob, f"{blob}.partial", lock, "JAXTRAJ_CACHE_DIR", True)
+        draft = f"{blob}.partial"
+        return Copy(file.size, link, blob, draft, lock, self.cache, "JAXTRAJ_CACHE_DIR", True)
 
     def note_loaded(self, name: str) -> None:
         """Lets those who clear the cache see what its files belong to."""
-        note_dataset(self.folder(name), self.url, name)
+        with contextlib.suppress(OSError):  # A download will say what is wrong with the folder.
+            make_private_folder(self.cache)
+            note_dataset(self.folder(name), self.url, name)
 
     def url_of(self, name: str) -> str:
         return f"{self.url}/{name}" if name else self.url
@@ -119,6 +130,9 @@ class Store(abc.ABC):
 
         Unless `is_patient`, a server that is slow to give no answer is not asked again.
         """
+        if not self._has_credentials:
+            message = "was not downloaded before these episodes were pickled. Load them again."
+            raise self.error(StorageError, name, message)
         began = time.monotonic()
 
         def attempt() -> _Result:
@@ -177,7 +191,15 @@ class Store(abc.ABC):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_clients": {}}
+        """What was downloaded is read from its copy, so its pickle needs no secret."""
+        state = vars(self) | {"_clients": {}}
+        if self.is_streamed:
+            return state
+        return state | self._without_secrets() | {"_options": {}, "_has_credentials": False}
+
+    def _without_secrets(self) -> dict[str, Any]:
+        """Clean values for those attributes of a kind of store that may hold one."""
+        return {}
 
 
 async def receive(read: Callable[[], Awaitable[bytes]], into: memoryview) -> int:

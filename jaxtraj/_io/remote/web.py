@@ -119,6 +119,7 @@ class WebStore(Store):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url, options)
         self._given: dict[str, str] = {}
+        self._query_digests: dict[str, str] = {}
 
     def add(self, address: str) -> str:
         """The name in an address that a user gave. Its password and query serve what is there."""
@@ -133,6 +134,7 @@ class WebStore(Store):
                 f"{self.url_of(name)} is given twice, with different queries. Load each by "
                 "itself, and join them with `jaxtraj.concat`."
             )
+        self._query_digests[name] = digest(parts.query)
         return name
 
     def connect(self) -> Session:
@@ -140,8 +142,8 @@ class WebStore(Store):
 
     def identity(self, name: str) -> Any:
         """A query may say which file is meant. What lies beside such a file goes with it."""
-        own = self._address(name) if self._roots(name) else next(iter(self._given.values()))
-        return [self.url, digest(urlsplit(own).query)]
+        root = max(self._roots(name), key=len, default=next(iter(self._given)))
+        return [self.url, self._query_digests[root]]
 
     def walk(self, folder: str) -> list[Stored]:
         return []
@@ -173,6 +175,9 @@ class WebStore(Store):
         if answer.status in (200, 206) and is_known and answer.version != file.version:
             raise self.changed(file.name)
         require_range(answer, self, file, start, len(into))
+
+    def _without_secrets(self) -> dict[str, Any]:
+        return {"_given": {name: self.url_of(name) for name in self._given}}
 
     def _roots(self, name: str) -> list[str]:
         return [root for root in self._given if not root or f"{name}/".startswith(f"{root}/")]

@@ -24,6 +24,7 @@ from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import Meta
 from jaxtraj._episodes.tasks import Tasks
 from jaxtraj._io.evidence import Outdated, absolute, collect_evidence, confirm_evidence, relative
+from jaxtraj._io.faults import retrying
 from jaxtraj._io.files import File, bytes_of
 from jaxtraj._io.index_file import (
     DamagedIndex,
@@ -91,20 +92,24 @@ def _reopen(path: str, section: Section, *layout: Any) -> IndexColumn:
 
 def write_index(
     request: Request, episodes: Episodes, seen: "Seen", advance: Advance
-) -> tuple[IndexFile, list[File]]:
-    """Reads the small columns piece by piece into the file. Raises `UnreadableEpisodes`."""
+) -> tuple[IndexFile, list[File] | None]:
+    """Reads the small columns piece by piece into the file. Raises `UnreadableEpisodes`.
+
+    Returns the index and the dataset's files; no files if another host has just replaced it.
+    """
     assert request.index is not None
     root = _root(request)
     kept = functools.cache(functools.partial(relative, root=root))
     leaves = [*leaves_of(episodes).values(), tasks_of(episodes).ids]
     columns = {column: n for n, column in enumerate(dict.fromkeys(x.column for x in leaves))}
-    with new_index(request.index) as writer:
+    used = [file for c in columns if isinstance(c, StreamedColumn) for file in c.files()]
+    sources = {*seen.journal.files, *(file.path for file in used)}
+    with new_index(request.index, sources) as writer:
         values = {
             column: _write_values(writer, column, advance, request.skips)
             for column in columns
             if not column.is_large
         }
-        used = (file for c in columns if isinstance(c, StreamedColumn) for file in c.files())
         files, evidence = collect_evidence(seen.journal, used, root)
         encoder = Encoder(files)
         described = {
@@ -128,8 +133,10 @@ def write_index(
             "objects": writer.end_section(b"\n".join(encoder.objects)),
             "blob": writer.end_section(encoder.blob),
         }
-        # Open before it has its name, which another host may take at once.
-        return IndexFile(writer.finish(json.dumps(header).encode()), request.index), files
+        start = writer.finish(json.dumps(header).encode())
+    # Opened only now, since Windows does not rename a file that is open.
+    file = retrying(request.index, functools.partial(IndexFile, request.index))
+    return file, files if file.read(0, min(file.size, len(start))) == start else None
 
 
 def read_index(

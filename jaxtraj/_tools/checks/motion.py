@@ -1,14 +1,16 @@
 """How far a leaf usually moves in a step, and jumps far beyond that at an episode's ends."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from jaxtraj._base.errors import FormatError
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._tools.checks.findings import Finding, finding
-from jaxtraj._tools.checks.roles import Roles, as_matrix, passing_over_damage, rows_held
+from jaxtraj._tools.checks.roles import Roles, as_matrix, rows_held
 
 _SAMPLED_EPISODES = 128
 _SAMPLED_STEPS = 1024
@@ -43,7 +45,7 @@ def usual_motion(leaf: Leaf, lengths: np.ndarray) -> Usual | None:
     for number in long_enough[::stride].tolist():
         length = int(lengths[number])
         margin = max(_edge(length), (length - _SAMPLED_STEPS) // 2)
-        with passing_over_damage():
+        with contextlib.suppress(FormatError):  # The scan reports damage.
             values = as_matrix(leaf.read(number, margin, length - margin))
             largest.append(_changes(values).max(axis=0))
             magnitudes.append(np.abs(values[np.isfinite(values)]).max(initial=0))
@@ -81,7 +83,7 @@ def bleed(
             continue
         first, stop = max(0, steps.start - 3), min(rows, steps.stop + 2)
         values = None
-        with passing_over_damage():
+        with contextlib.suppress(FormatError):  # The scan reports damage.
             values = np.hstack([as_matrix(x.read(number, first, stop)) for x in leaves.values()])
         if values is None:
             continue

@@ -1,13 +1,11 @@
 """What each leaf is taken to be: a camera, state, an action."""
 
-import contextlib
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from jaxtraj._base.errors import FormatError
 from jaxtraj._base.paths import root
 from jaxtraj._columns.column import Column
 from jaxtraj._columns.frames import MIN_SIDE, frames_in
@@ -91,16 +89,6 @@ class Roles:
 
 def _under(paths: Iterable[str], roots: Sequence[str]) -> list[str]:
     return [path for path in paths if root(path) in roots]
-
-
-@contextlib.contextmanager
-def passing_over_damage() -> Iterator[None]:
-    """For reads whose damage the scan reports. A file that changed is no damage, and is raised."""
-    try:
-        yield
-    except FormatError as error:
-        if isinstance(error, OSError):
-            raise
 
 
 def rows_held(leaf: Leaf, number: int, length: int) -> int:

@@ -4,6 +4,7 @@ An episode may exceed memory, so `Scan` keeps only a few flags for each step, su
 repeats the last". The findings are then about runs of those flags.
 """
 
+import contextlib
 import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from jaxtraj._base.errors import FormatError, place, printable
 from jaxtraj._tools.checks.findings import Finding, finding
 from jaxtraj._tools.checks.motion import Usual
-from jaxtraj._tools.checks.roles import Roles, as_matrix, passing_over_damage, rows_held
+from jaxtraj._tools.checks.roles import Roles, as_matrix, rows_held
 
 _PIECE_BYTES = 16 << 20
 # Small leaves are widened to float64, so their pieces are also bounded in steps.
@@ -68,8 +69,6 @@ class Scan:
         for path in roles.leaves:
             try:
                 self._scan(path)
-            except OSError:  # Even one that is a FormatError says nothing about the data.
-                raise
             except FormatError as error:
                 is_whole = False
                 for marks in (self.still, self.blank, self.zero):
@@ -220,7 +219,7 @@ def _about(non_finite: np.ndarray, length: int) -> str:
 
 def about_steps(scan: Scan) -> Iterator[Finding]:
     yield from scan.findings
-    with passing_over_damage():
+    with contextlib.suppress(FormatError):  # The scan reports damage.
         yield from _leaked_labels(scan)
     yield from _success_mismatch(scan)
     idle = _idle_steps(scan)
