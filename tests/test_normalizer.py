@@ -1,8 +1,7 @@
-import base64
 import json
 import os
 import pickle
-import zlib
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -14,23 +13,6 @@ import jaxtraj
 from jaxtraj import Normalizer, Stats
 
 MODES = ("standard", "minmax", "quantile")
-# Two normalisers, one new and one used, as release 0.1.0 pickled them.
-PICKLED = """\
-eNrtV0FvE0cUtuM4MSaQVIi0CIQs90Ik2O6ujdeuShOJC4ppKgpSkaJgzdoL42DvOruzKGkVBSqlTaRRWynTX8AdCVQkuPVf
-9AiX5gKH3nqpBG9mvJv12kncCqmHslJ2vO99882+9z29fbk/+svusYS4ltg5Or6MVomLlhnNLjhuG7Wa31gu22EzD9g6uNO1
-eqvZYVv0SM2rg9O+4wn7Ecf0PvEIIhaj010KpUYcp+UpXSCj49e7v0K60bbTgB0Z2Gk3kNtgNM1JPIaTNH1d/Nph56oZOm37
-7c6aUqs7rqW0/RZpItdFa4xO1Fyr7tgecf06ATBNCyQcxgk5ZIdVE5vsctJkP7CvgCxZHdlk+EOabpC1jsW3jNwus+0t6U3R
-5GdsYWFh/g1c4lZNEGZuX56SOZqYE8t9bY6BGU/jU5wdn45yfwzozbMnn/94Y2Tu81t/PZl/pB6CTsSuYdBnum9y5RDu19ee
-nd189Xg2WA9Gc8y1Z6fnXnH0UclN2AMuDEaQLg6ko95dKIIlRsdEOXhsm2ZqkHfTckG6Pu5UdeR7wa7GcxjPkvT/ORus/HTf
-lNXVsDoEMzwhSwdP0rF2026jVYY/wCegRvrOneFHZoIjB4YtIcFbHAA5UJgo5Mw7ZOF5x1dm8PwSw1e38BcDMitV+6gnr+Ea
-5m8M1UnTsaPJy6z4yCbNlrVv+mLl9nI2WIcr/OHQEpX57Z8U/lRPePujVy5lf3/YGR+SuyPQkz3cUgABAQ2qSbSfDGGB/807
-xpsXs8GZkvVoX2F31w0pkO+bONWVZmwLj8c66p5seGpItf6vbWpPLXx1+2Cp3mUvwl+/b0KHNCG8EUnXd++bzn/fdOCbba7V
-OggqmavyK36K/8C7eGN5MplI0OO2tUpqkSb0NGLq1v8uPX7HQa0YKjQFKB+mRdNFdh1bHvsJelsmgMDoF3AymuL3n2HEJGBi
-N79MJRLfZnO5/G0+h5L8p7l8MFjuTab58xxxD+YO+L4BRBPPfCiBB5gJLfHcstA9ywML54Nn+TkMn8HC51B+QvBVFLzCw0cd
-8CxqS6Gp7vg2f59yaGlbiNMtqsrF8zm47WE90uAOXdErml42ykWjaBgVPYaCSYajLhQUlXvUiAetck+RO7SoY0XVxBZdqRRi
-e1YqFe4qKBW9Er0MSSFg6xKdD3UalA05YPXnYohUFCATvTnoS0Fv8BBBLGgjYpHRRjEySMD0hSMqcVA4wX8Z/yqgRR5RTjOG
-ElcrKaWyWtaNgmaUNF03jD6t1f2k5mHnipUBWgPaEHuMPq1LogqKZUUtRxUvdcXO8r/1LPNNS3kLS90QQQ==
-"""
 VERSION_1 = """\
 {
   "format": "jaxtraj.Normalizer",
@@ -242,27 +224,28 @@ def test_version_1_of_the_file(tmp_path):
     assert_same(Normalizer.load(tmp_path / "old.json")(batch), expected)
 
 
-@pytest.mark.parametrize("which", [0, 1], ids=["new", "used"])
-def test_a_pickle_of_the_first_release(which):
-    norm = pickle.loads(zlib.decompress(base64.b64decode(PICKLED)))[which]
-    batch = {
-        "next_obs": {"state": np.array([1.0, 30]), "depth": np.array([[2.0, 9]])},
-        "action": np.array([[1.0, 5], [9, 0]]),
-    }
-    expected = {
-        "next_obs/state": np.float32([-1.0910895, 0.7493633]),
-        "next_obs/depth": np.float32([[-0.42857143, 1]]),
-        "action": np.float32([[0.14577259, 5], [1, 0]]),
-    }
-    assert_same(norm(batch), expected)
-    np.testing.assert_allclose(jax.jit(norm)(batch)["action"], expected["action"], rtol=1e-6)
-    assert norm.invert(batch)["next_obs"]["depth"].tolist() == [[10.5, 35]]
+def test_save_replaces_only_a_normaliser_or_an_empty_file(episodes, tmp_path):
+    norm, file = Normalizer.fit(episodes, {"obs": "standard"}), tmp_path / "norm.json"
+    for ours in ("", VERSION_1, VERSION_1[:200], json.dumps(json.loads(VERSION_1), sort_keys=True)):
+        file.write_text(ours)
+        norm.save(file)
+        assert Normalizer.load(file) == norm
+    (link := tmp_path / "link.json").symlink_to(file)
+    for other in (b'{"episodes": []}', b"\x89HDF\r\n", b"{", b"[]", b'{"a": "jaxtraj.Normalizer"}'):
+        file.write_bytes(other)
+        for path in (file, link, tmp_path):
+            with pytest.raises(FileExistsError, match="left as it is"):
+                norm.save(path)
+        assert file.read_bytes() == other
 
-    t = np.arange(8.0)
-    observation = {"state": np.stack([t, t * t], 1), "depth": np.tile(t[:, None, None], (20, 20))}
-    data = jaxtraj.from_steps({"obs": observation, "action": np.stack([t - 3, t % 2], 1)}, [8])
-    modes = {"obs/state": "standard", "obs/depth": "minmax", "action": "quantile"}
-    assert norm == Normalizer.fit(data, modes, skip={"action": [-1]}, clip=True)
+
+@pytest.mark.parametrize("url", ["memory://run/norm.json", Path("memory://run/norm.json")])
+def test_a_url_is_not_taken_for_a_local_path(episodes, url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for call in (Normalizer.fit(episodes, {"obs": "standard"}).save, Normalizer.load):
+        with pytest.raises(ValueError, match="must be a local path"):
+            call(url)
+    assert not os.listdir()
 
 
 def test_a_failed_save_keeps_the_old_file(episodes, tmp_path, monkeypatch):
@@ -306,19 +289,72 @@ def test_any_value_in_the_file_gives_a_normaliser_or_a_format_error(tmp_path):
     assert outcomes == {Normalizer, jaxtraj.FormatError}
 
 
-def test_fit_warns_where_quantiles_span_only_noise():
-    action = np.random.default_rng(0).normal(size=(1000, 3)) * [1, 1e-5, 1e-9]
-    action[:5, 1:] = -0.08
-    episodes = jaxtraj.from_steps({"action": action, "x": action[:, 1]}, [1000])
-    with pytest.warns(UserWarning, match=r"'action': Dimension\(s\) 1 .*`clip=True`") as warned:
-        norm = jaxtraj.Normalizer.fit(episodes, {"action": "quantile"})
-    assert f"{norm(episodes[0])['action'].min():,.0f}" in str(warned[0].message)
-    with pytest.warns(UserWarning, match=r"'x': Dimension\(s\) 0 "):
-        jaxtraj.Normalizer.fit(episodes, {"x": "quantile"})
-    for mode, options in [
-        ("quantile", {"clip": True}),
-        ("quantile", {"skip": {"action": 1}}),
-        ("minmax", {}),
-    ]:
-        norm = jaxtraj.Normalizer.fit(episodes, {"action": mode}, **options)
-        assert np.abs(norm(episodes[0])["action"]).max() < 2
+@pytest.fixture
+def mostly_still():
+    """Ordinary, noise with outliers, less noise, a rare command, and a constant."""
+    action = np.random.default_rng(0).normal(size=(1000, 5)) * [1, 1e-5, 1e-9, 0, 0]
+    action[:5, 1:4] = -0.08, -0.08, 1000
+    return action
+
+
+@pytest.mark.parametrize("by", [None, "dataset"])
+def test_quantiles_that_miss_all_that_a_dimension_does_give_way(mostly_still, by, tmp_path):
+    parts = {"wide": mostly_still, "narrow": mostly_still[::-1, :2]}
+    parts = {name: jaxtraj.from_steps({"action": x}, [400, 600]) for name, x in parts.items()}
+    mixed = jaxtraj.concat(parts, pad=True)
+    source = jaxtraj.WindowSource(mixed, {"action": range(3)}, pad="zero")
+    norm = Normalizer.fit(source, {"action": "quantile"}, by=by)
+    norm.save(tmp_path / "norm.json")
+    steps = mixed.filter(dataset="wide").steps()
+    for scaled in both_ways(Normalizer.load(tmp_path / "norm.json"), steps):
+        expected = by_formula(mostly_still[:, 1:4], mostly_still[:, 1:4], "minmax")
+        np.testing.assert_allclose(scaled["action"][:, 1:4], expected, atol=1e-5)
+        assert 1.1 < scaled["action"][:, 0].max() < 2 and not scaled["action"][:, 4].any()
+        np.testing.assert_allclose(norm.invert(scaled)["action"], mostly_still, atol=1e-4)
+    assert np.abs(norm(mixed.steps())["action"]).max() < 2
+
+
+def test_a_scalar_and_a_matrix_that_are_mostly_still(mostly_still):
+    steps = {"scalar": mostly_still[:, 3], "matrix": mostly_still[:, :4].reshape(-1, 2, 2)}
+    norm = Normalizer.fit(jaxtraj.from_steps(steps, [1000]), {"*": "quantile"})
+    assert all(np.abs(values).max() < 2 for values in norm(steps).values())
+    assert Normalizer(norm.stats, norm.modes) == norm
+
+
+def test_clip_skip_and_given_statistics_keep_the_true_quantiles(mostly_still):
+    episodes, modes = jaxtraj.from_steps({"action": mostly_still}, [1000]), {"action": "quantile"}
+    for norm in (
+        Normalizer.fit(episodes, modes, clip=True),
+        Normalizer.fit(episodes, modes, skip={"action": [1, 2, -2]}),
+        Normalizer(jaxtraj.stats(episodes), modes),
+    ):
+        found = norm.stats["action"]
+        np.testing.assert_allclose(
+            [found.q01, found.q99], np.quantile(mostly_still, [0.01, 0.99], 0)
+        )
+
+
+@pytest.mark.parametrize("leaf", ["obs", "obs/state"])
+@pytest.mark.parametrize("offsets", [{"action": range(4)}, {"obs": range(-1, 1)}])
+def test_a_goal_is_never_left_in_the_datas_own_units(episodes, leaf, offsets):
+    source = jaxtraj.WindowSource(episodes, offsets, goals={"goal": jaxtraj.Future(leaf)})
+    norm, batch = Normalizer.fit(episodes, {"obs": "standard"}), source.take(range(9))
+    for call in (
+        lambda: jaxtraj.batches(source, 4, transform=norm),
+        lambda: next(iter(jaxtraj.batches(source, 4, transform=lambda batch, rng: norm(batch)))),
+        lambda: norm(source[0]),
+        lambda: jax.jit(norm)(batch),
+    ):
+        with pytest.raises(ValueError, match=r"goal 'goal.*Normalizer.fit\(source, modes\)"):
+            call()
+
+    stats = jaxtraj.stats(source, "obs")
+    stats["goal"] = stats["obs"] if leaf == "obs" else stats["obs"]["state"]
+    given = Normalizer(stats, {"obs": "standard", "goal": "standard"})
+    assert_same(given(batch), Normalizer.fit(source, {"obs": "standard"})(batch))
+    # A goal whose leaf has no mode either is as it should be, also beside one of its shape.
+    source = jaxtraj.StepSource(
+        episodes.select({"a": "action", "b": "action"}), goals={"goal": jaxtraj.Future("a")}
+    )
+    batch = source.take(range(9))
+    assert Normalizer.fit(source.episodes, {"b": "minmax"})(batch)["goal"] is batch["goal"]

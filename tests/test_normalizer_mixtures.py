@@ -367,7 +367,7 @@ def test_goals_that_do_not_follow_their_leaf(parts):
     )
     with pytest.raises(ValueError, match="'goal' is always normalised as 'obs' is"):
         Normalizer.fit(source, {"obs": "standard", "goal": "minmax"})
-    with pytest.warns(UserWarning, match="leaves 'goal' in the data's own units"):
+    with pytest.raises(ValueError, match="goal 'goal' in the data's own units"):
         jaxtraj.batches(source, 4, transform=Normalizer.fit(parts["arm"], MODES))
     alone = Normalizer.fit(source, {"goal": "standard", "steps_to": "minmax"}).stats
     records = source.take(range(len(source)))

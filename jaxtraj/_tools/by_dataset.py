@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,15 +17,9 @@ from jaxtraj._tools.scaling import Scaling
 Name = str | int
 
 
-class Padded(NamedTuple):
-    """One leaf of the mixture, with a set of numbers for each part."""
-
-    table: Table
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Parts:
-    """What a normaliser that was fitted by dataset holds. Users' pickles have its fields by name.
+    """What a normaliser that was fitted by dataset holds.
 
     Attributes:
         scalings: For each part, in the order of `dataset_id`, those of the leaves that it has, at
@@ -55,13 +49,15 @@ class Parts:
         return {name: own for name, own in self.scalings.items() if own is not None}
 
     @cached_property
-    def leaves(self) -> dict[str, Padded]:
+    def tables(self) -> dict[str, Table]:
+        """For each leaf of the mixture, with a set of numbers for each part."""
+
         def table(path: str, shape: Shape) -> Table:
             tables = [own[path].table if own and path in own else None for own in parts]
             return Table.of_sets(tables, self._is_fitted, shape)
 
         parts = list(self.scalings.values())
-        return {path: Padded(table(path, shape)) for path, shape in self.shapes.items()}
+        return {path: table(path, shape) for path, shape in self.shapes.items()}
 
     def named(self, name: Any) -> Mapping[str, Scaling]:
         if (scalings := self.scalings.get(name)) is None:

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxtraj._base.errors import SelectionError, listing, warn
+from jaxtraj._base.errors import SelectionError, listing
 from jaxtraj._base.paths import by_leaf, most_specific, reroot, root
 from jaxtraj._episodes.parts import part_ids, part_names
 from jaxtraj._episodes.selection import OBS_VIEWS
@@ -13,7 +13,7 @@ from jaxtraj._tools.by_dataset import Name, Parts, storable_names
 from jaxtraj._tools.measured import Measured
 from jaxtraj._tools.scaling import Mode, Scaling, checked_mode, skipped_indices
 from jaxtraj._tools.stats import Measuring
-from jaxtraj._tools.summaries import Stats, far_outliers
+from jaxtraj._tools.summaries import FAR, LEAST_SPREAD, Stats, quantile_reach
 
 Indices = int | Iterable[int]
 # For a path, indices; or, when fitting by dataset, indices for each part by its name.
@@ -120,14 +120,26 @@ class Fitting:
         indices = [index for index in indices if -width <= index < width]
         # A flag must stay as it is even when a robot later reports it as 0.0 or 1.0.
         indices = list(range(width)) if leaf.dtype == bool else indices
-        scaling = Scaling(path, stats, mode, indices, self._clip)
-        if mode == "quantile" and not self._clip and (problem := far_outliers(stats, scaling.skip)):
-            warn(f"{path!r}{'' if part is None else f' of {part!r}'}: {problem}")
-        return scaling
+        if mode == "quantile" and not self._clip:
+            stats = _with_usable_quantiles(stats, indices)
+        return Scaling(path, stats, mode, indices, self._clip)
 
     def _with_goals(self, table: dict[str, _Value]) -> dict[str, _Value]:
         known = with_views(table)
         return table | {goal: known[leaf] for goal, leaf in self._goals.items() if leaf in known}
+
+
+def _with_usable_quantiles(stats: Stats, skip: list[int]) -> Stats:
+    """With `min` and `max` as q01 and q99, where those miss all that a dimension does.
+
+    They go into the statistics, so that a saved file means the same to every release.
+    """
+    is_flat = (stats.q99 - stats.q01 < LEAST_SPREAD) & (stats.max - stats.min >= LEAST_SPREAD)
+    is_missed = np.array(is_flat | (np.abs(quantile_reach(stats)) > FAR))
+    np.atleast_1d(is_missed)[..., skip] = False
+    return stats._replace(
+        q01=np.where(is_missed, stats.min, stats.q01), q99=np.where(is_missed, stats.max, stats.q99)
+    )
 
 
 def _flat_stats(tree: Any, path: str = "") -> dict[str, Stats]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtraj._base.paths import as_patterns, flatten_tree, matching, no_match, root
-from jaxtraj._columns.dtypes import is_numeric
+from jaxtraj._columns.dtypes import is_numeric, rounded
 from jaxtraj._tools.masks import leads, mask_key, masks_of
 from jaxtraj._tools.presence import Shape, beside, presence_of
 
@@ -19,8 +19,9 @@ def flatten(tree: Mapping[str, Any], paths: str | Iterable[str] | Mapping[str, A
     """Leaves side by side as one float32 array of shape `(..., D)`, on NumPy or under `jit`.
 
     The leading axes are those of the leaves' mask, else all that the leaves have in common; for
-    leaves of one shape, all but the last. Where that could mislead, as for scalars alone, a lone
-    matrix or `(B, 3)` beside `(B, 3, 3)`, pass a spec, which says what one step is.
+    leaves of one shape, all but the last. The tree's other leaves tell a position `(B, 3)` beside a
+    rotation `(B, 3, 3)` from a window of 3 steps. Where they cannot, it asks for a spec, which says
+    what one step is. A number that float32 would change, such as a Unix time, is an error too.
 
     In a padded mixture, `"present/obs"` gives 1 wherever `"obs"` gives a real value, and 0
     elsewhere. `"*"` takes neither that nor the masks, `dataset_id` or `steps_to`.
@@ -62,13 +63,27 @@ def flatten(tree: Mapping[str, Any], paths: str | Iterable[str] | Mapping[str, A
 
     shaped = {stand_ins.get(name, name): leaf for name, leaf in leaves.items()}
     leading = _inferred(shaped, masks, data, labels) if spec is None else _from_spec(leaves, spec)
-    columns = [
-        leaves[name].reshape(*leading, math.prod(leaves[name].shape[len(leading) :]))
-        for name in names
-    ]
-    if any(isinstance(column, jax.Array) for column in columns):
-        return jnp.concatenate([column.astype(np.float32) for column in columns], axis=-1)
-    return np.concatenate(columns, axis=-1, dtype=np.float32, casting="unsafe")
+    floats = [_as_float32(name, leaves[name]) for name in names]
+    columns = [x.reshape(*leading, math.prod(x.shape[len(leading) :])) for x in floats]
+    is_on_device = any(isinstance(column, jax.Array) for column in columns)
+    return (jnp if is_on_device else np).concatenate(columns, axis=-1)
+
+
+def _as_float32(path: str, leaf: Any) -> Any:
+    """Under `jit`, or spread over hosts, the values cannot be seen."""
+    with np.errstate(over="ignore"):
+        narrowed = leaf.astype(np.float32, copy=False)
+    if leaf.dtype.itemsize < 4 or leaf.dtype == np.float32:
+        return narrowed
+    if isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "is_fully_addressable", True):
+        return narrowed
+    if (value := rounded(*map(np.atleast_1d, jax.device_get((leaf, narrowed))))) is not None:
+        raise ValueError(
+            f"Cannot flatten {path!r}: float32 would change its value {value}. Count from the "
+            "episode's start with `derive`, or accept the rounding with "
+            f"load(..., dtypes={{{path!r}: 'float32'}}) or `astype`."
+        )
+    return narrowed
 
 
 def _labels(tree: Mapping[str, Any], flat: Mapping[str, Any]) -> set[str]:
@@ -132,14 +147,47 @@ def _inferred(
     windows = [m for m, leaf in zip(own, leaves.values()) if m is not None and leads(m, leaf)]
     if windows and all(mask.ndim > 1 for mask in windows):
         return common[: windows[0].ndim - 1]  # The others come at t, with no time axis.
-    if len(shapes) > 1:
-        if not common and min(map(len, shapes)) > 1:
-            raise _unlike(leaves)
-        return common
+    tree = [x.shape for x in data.values() if hasattr(x, "shape")]
+    if len(shapes) > 1 and not common and min(map(len, shapes)) > 1:
+        raise _unlike(leaves)
     # One number for each step, such as rewards, if the whole tree starts with their shape.
-    others = [x.shape for x in data.values() if hasattr(x, "shape")]
-    are_scalars = len(set(others)) > 1 and _common(others) == common
-    return common if are_scalars else common[:-1]
+    are_scalars = len(set(tree)) > 1 and _common(tree) == common
+    guess = common if len(shapes) > 1 or are_scalars else common[:-1]
+    if (leading := _settled(guess, shapes, tree, [m.shape for m in masks.values()])) is None:
+        raise ValueError(
+            f"Cannot tell whether the leading axes of { {p: x.shape for p, x in leaves.items()} } "
+            f"are {guess} or fewer. Pass a spec as `paths`, which says what one step is: "
+            "`episodes.select(paths).spec`."
+        )
+    return leading
+
+
+def _settled(guess: Shape, own: set[Shape], tree: list[Shape], masks: list[Shape]) -> Shape | None:
+    """The guess, unless its last axis is the rows of a matrix; `None` if nothing tells."""
+    if not guess:
+        return guess
+    last, whole = len(guess) - 1, _common([*own, *tree, *masks])
+    if len(whole) > last:
+        # Masks would be there if the leaves were windows, so other leaves prove nothing then.
+        shapes = own if masks and last else {*own, *tree}
+        if not last:  # A batch may happen to be as long as its vectors, but seldom that short.
+            return None if shapes in ({(3,), (3, 3)}, {(4,), (4, 4)}) else guess
+        return None if _are_matrices(shapes, last) else guess
+    are_matrices = _are_matrices(own, last)
+    if not are_matrices and guess not in own:
+        return guess  # Windows that have lost their masks.
+    # Only a leaf with no room for a time axis shows that the records end there.
+    is_shown = any(len(shape) <= len(guess) for shape in [*tree, *masks] if shape not in own)
+    is_plausible = are_matrices or last > 0  # One stray number should not undo a batch.
+    return whole if len(whole) == last and is_shown and is_plausible else None
+
+
+def _are_matrices(shapes: Iterable[Shape], start: int) -> bool:
+    """Whether from that axis on they are rotations or poses, or vectors beside square matrices."""
+    steps = {shape[start:] for shape in shapes}
+    vectors = {step for step in steps if len(step) == 1}
+    matrices = {(3, 3), (3, 4), (4, 4), *(vector * 2 for vector in vectors)}
+    return steps != vectors and steps - vectors <= matrices
 
 
 def _common(shapes: Iterable[Shape]) -> Shape:

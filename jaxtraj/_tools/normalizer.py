@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxtraj._base.arguments import one_of
-from jaxtraj._base.errors import SelectionError, listing, warn
+from jaxtraj._base.errors import SelectionError, listing
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.paths import Tree, nest
 from jaxtraj._batches.transforms import Transform
@@ -16,8 +16,10 @@ from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._sampling.source import Source
 from jaxtraj._tools import normalizer_file
 from jaxtraj._tools.ahead import NormalisedBlocks
-from jaxtraj._tools.by_dataset import Name, Padded, Parts
+from jaxtraj._tools.arithmetic import Table
+from jaxtraj._tools.by_dataset import Name, Parts
 from jaxtraj._tools.fitting import Fitting, Skip, from_stats, require_options, with_views
+from jaxtraj._tools.goals import require_scaled_goals, require_scaled_goals_in
 from jaxtraj._tools.grain_map import GrainMap
 from jaxtraj._tools.presence import presence_of
 from jaxtraj._tools.scaling import Mode, Scaling
@@ -53,7 +55,6 @@ class Normalizer(GrainMap):
     """
 
     __module__ = "jaxtraj"
-    # Users' pickles hold `_scalings` and `_clip` by name. By dataset, the first is `Parts`.
     _scalings: Mapping[str, Scaling] | Parts
     __iter__ = None  # Else Python would try norm[0], norm[1] and so on.
 
@@ -84,8 +85,8 @@ class Normalizer(GrainMap):
         """A normaliser from `stats(data, list(modes), transform=transform)`.
 
         So a mode for `"obs"` leaves the images under it unread and unchanged. A source's goals are
-        scaled as the leaves that they come from. It warns where `"quantile"` without `clip` would
-        map a value beyond 100.
+        scaled as the leaves that they come from. Where `"quantile"` without `clip` would map a
+        value beyond 100, or q01 equals q99, that dimension takes its `min` and `max` for them.
 
         Args:
             data: Episodes, or a source, whose records then count one by one.
@@ -119,7 +120,7 @@ class Normalizer(GrainMap):
         """Reads a file from `save`. The result equals the normaliser that was saved.
 
         Args:
-            path: The JSON file, from this release or an earlier one.
+            path: The local JSON file, from this release or an earlier one.
         """
         return cls._of(*normalizer_file.read(path))
 
@@ -127,7 +128,7 @@ class Normalizer(GrainMap):
         """Writes the statistics and options as versioned JSON, atomically.
 
         Args:
-            path: The file to write or replace.
+            path: A local file. Only an empty one, or another normaliser's, is replaced.
         """
         normalizer_file.write(path, self._text)
 
@@ -230,15 +231,17 @@ class Normalizer(GrainMap):
         return self._scalings if isinstance(self._scalings, Parts) else None
 
     @property
-    def _leaves(self) -> Mapping[str, Scaling | Padded]:
-        return self._scalings.leaves if isinstance(self._scalings, Parts) else self._scalings
+    def _leaves(self) -> Mapping[str, Table]:
+        if isinstance(self._scalings, Parts):
+            return self._scalings.tables
+        return {path: scaling.table for path, scaling in self._scalings.items()}
 
     @cached_property
     def _text(self) -> str:
         return normalizer_file.to_text(self._scalings, self._clip)
 
     @cached_property
-    def _by_path(self) -> dict[str, Scaling | Padded]:
+    def _by_path(self) -> dict[str, Table]:
         return with_views(self._leaves)
 
     @cached_property
@@ -254,15 +257,10 @@ class Normalizer(GrainMap):
         """For `batches`: checks the source, and gives what normalises many batches in place."""
         if self._parts:
             self._parts.require_same_order(source.episodes)
-        goals, known = source._goal_paths, self._by_path
-        if unscaled := [goal for goal in goals if goals[goal] in known and goal not in known]:
-            warn(
-                f"The normaliser leaves {listing(unscaled)} in the data's own units, though it "
-                "scales the leaves that these goals come from. Fit it on the source with the goals."
-            )
+        require_scaled_goals(source, self._by_path)
         if type(self).__call__ is not Normalizer.__call__:
             return None
-        shapes = {path: leaf.table.shape for path, leaf in known.items()}
+        shapes = {path: table.shape for path, table in self._by_path.items()}
         return NormalisedBlocks(source, self._in_place, shapes)
 
     def _in_place(self, batch: Tree, done: Collection[str]) -> Tree:
@@ -279,6 +277,8 @@ class Normalizer(GrainMap):
             raise TypeError(
                 f"A Normalizer takes a dict, as in {{'action': x}}, not {type(batch).__name__}."
             )
+        if not (invert or overwrite):  # In `batches`, the source has told.
+            require_scaled_goals_in(batch, self._by_path)
         ids = self._parts.ids_in(batch) if self._parts else None
         present = presence_of(batch)
         # The tree is walked, not flattened, so that keys with slashes and empty branches survive.
@@ -300,7 +300,7 @@ class Normalizer(GrainMap):
             values = node if isinstance(node, jax.Array) else np.asarray(node)
             if values.dtype == bool or path in done:
                 return node
-            table = self._by_path[path].table
+            table = self._by_path[path]
             return table.apply(path, values, ids, present.get(path), invert, overwrite)
 
         result = {key: visit(str(key), node) for key, node in batch.items()}

@@ -7,6 +7,7 @@ release which knows nothing of datasets reads the first and refuses the second.
 import errno
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,13 @@ from jaxtraj._base.errors import FormatError
 from jaxtraj._io.locations import Location
 from jaxtraj._io.metadata import read_json
 from jaxtraj._io.own_files import written_atomically
+from jaxtraj._io.urls import local_path
 from jaxtraj._tools.by_dataset import Name, Parts
 from jaxtraj._tools.scaling import Scaling
 from jaxtraj._tools.summaries import Stats
 
 _FORMAT = "jaxtraj.Normalizer"
+_HEAD = re.compile(rb'\s*{\s*"format":\s*"jaxtraj\.Normalizer"')
 
 
 def to_text(content: Mapping[str, Scaling] | Parts, clip: bool) -> str:
@@ -59,15 +62,34 @@ def _lines(brackets: str, items: list[str]) -> str:
 
 
 def write(path: str | os.PathLike[str], text: str) -> None:
-    target = Path(path).expanduser().resolve()
+    target = Path(local_path(path, "`path`")).resolve()
+    if not _may_replace(Location(str(target))):
+        raise FileExistsError(
+            f"{target} is not a file from `Normalizer.save`, so it is left as it is. Give another "
+            "path, or remove what is there."
+        )
     target.parent.mkdir(parents=True, exist_ok=True)
     with written_atomically(target) as stream:
         stream.write(text.encode())
 
 
+def _may_replace(location: Location) -> bool:
+    if location.kind() != "file":
+        return not location.exists()
+    file = location.file()
+    head = file.head(min(file.size, 1024))
+    # One that was cut short is still ours. Any other is read whole only if it begins as JSON.
+    if not head or _HEAD.match(head):
+        return True
+    try:
+        return head.lstrip().startswith(b"{") and read_json(file).get("format") == _FORMAT
+    except FormatError:
+        return False
+
+
 def read(path: str | os.PathLike[str]) -> tuple[dict[str, Scaling] | Parts, bool]:
     """What `to_text` was given."""
-    file = os.path.expanduser(path)
+    file = local_path(path, "`path`")
     if not (location := Location(file)).exists():  # A wrong argument, not a damaged dataset.
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), file)
     content = read_json(location.file())

@@ -6,7 +6,6 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxtraj._base.arguments import one_of, whole_number
-from jaxtraj._base.lazy import cached_property
 from jaxtraj._tools.arithmetic import Table
 from jaxtraj._tools.summaries import LEAST_SPREAD, Stats
 
@@ -20,9 +19,6 @@ def checked_mode(key: str, mode: Any) -> Mode:
 
 class Scaling:
     """`(x - shift) / scale`, kept within `limit`.
-
-    Users' pickles of a `Normalizer` hold this class by its module and name, and its attributes by
-    theirs, so none of those may change.
 
     Attributes:
         stats: In float64, without the fields that are absent or not finite.
@@ -46,21 +42,14 @@ class Scaling:
         self.skip = sorted({n % len(skipped) for n in skipped_indices(path, skip, len(skipped))})
         skipped[self.skip] = True
         skipped = skipped.reshape(self.shape[-1:])
-        self._clips = clip and mode != "standard"
-        self._numbers = np.stack(
+        numbers = np.stack(
             [
                 np.where(skipped, 0, shift),
                 np.where(skipped | (spread < LEAST_SPREAD), 1, scale),
                 np.where(skipped, np.inf, np.ones(self.shape)),
             ]
         )
-
-    @cached_property
-    def table(self) -> Table:
-        return Table(self._numbers[:, None], self._clips)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "table"}
+        self.table = Table(numbers[:, None], clips=clip and mode != "standard")
 
 
 def _checked(path: str, stats: Stats, mode: str) -> Stats:

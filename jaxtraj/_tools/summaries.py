@@ -1,12 +1,11 @@
 """`Stats`, and two ways to build them in one pass over blocks of values."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtraj._base.errors import listing
 from jaxtraj._base.memory import require_memory
 from jaxtraj._base.threads import for_each
 
@@ -15,7 +14,7 @@ SAMPLE_SIZE = 2_000_000
 # A dimension that varies by less is shifted, not scaled.
 LEAST_SPREAD = 1e-6
 # A normalised value beyond this swamps a loss that expects [-1, 1].
-_FAR = 100
+FAR = 100
 _TAIL = 0.01
 _MOST_HISTOGRAMS = 16
 _LEAST_SLOTS = 1 << 13
@@ -54,27 +53,17 @@ class Stats(NamedTuple):
 Stats.__module__ = "jaxtraj"
 
 
-def far_outliers(stats: Stats, skip: Sequence[int] = ()) -> str | None:
-    """What to tell the user if the mode `"quantile"` would give huge values without `clip`.
+def quantile_reach(stats: Stats) -> np.ndarray:
+    """For each dimension, the farthest value if q01 and q99 are put at -1 and 1; else 0.
 
-    In a dimension that is still in 99% of the steps, q01 and q99 span only its noise, and the few
-    steps in which it moves are divided by that.
+    In a dimension that is still in 99% of the steps, they span only its noise, and the few steps
+    in which it moves are divided by that. The result is 0 where they span nothing at all.
     """
     with np.errstate(all="ignore"):
         spread = stats.q99 - stats.q01
         ends = (np.stack([stats.min, stats.max]) - (stats.q01 + stats.q99) / 2) / (spread / 2)
     ends = np.where((spread >= LEAST_SPREAD) & np.isfinite(ends), ends, 0)
-    ends = ends.reshape(2, *(np.shape(spread) or (1,)))
-    ends[..., list(skip)] = 0
-    is_far = (np.abs(ends) > _FAR).any(axis=0)
-    if not is_far.any():
-        return None
-    numbers = [at[0] if len(at) == 1 else tuple(at) for at in np.argwhere(is_far).tolist()]
-    return (
-        f"Dimension(s) {listing(numbers, 12)} hardly vary apart from a few outliers, which the "
-        f"mode 'quantile' maps as far as {ends.flat[np.abs(ends).argmax()]:,.0f} instead of "
-        "about 1. Pass `clip=True` to the normaliser, list them in `skip`, or use 'minmax'."
-    )
+    return np.where(-ends[0] > ends[1], ends[0], ends[1])
 
 
 def summary_for(dtype: np.dtype, dims: int, most: int, room: int) -> "Histogram | Tails":

@@ -20,7 +20,7 @@ from jaxtraj._tools.checks.motion import bleed, usual_motion
 from jaxtraj._tools.checks.robots import robots_of
 from jaxtraj._tools.checks.roles import Roles
 from jaxtraj._tools.checks.scan import Scan, about_steps
-from jaxtraj._tools.summaries import Stats, far_outliers
+from jaxtraj._tools.summaries import FAR, Stats, quantile_reach
 
 # With less data than this, a dimension can be constant by chance.
 _FEWEST_EPISODES, _FEWEST_STEPS = 3, 30
@@ -176,7 +176,14 @@ def _near_constant_dimensions(roles: Roles, ranges: _Ranges) -> Iterator[Finding
         with np.errstate(all="ignore"):
             q01, q99 = np.quantile(np.concatenate(ranges.sample[path]), [0.01, 0.99], axis=0)
         stats = Stats(min=ranges.lowest[path], max=ranges.highest[path], q01=q01, q99=q99)
-        if message := far_outliers(stats):
+        reach = quantile_reach(stats)
+        if far := np.flatnonzero(np.abs(reach) > FAR).tolist():
+            message = (
+                f"Dimension(s) {listing(far, 12)} hardly vary apart from a few outliers, which "
+                f"scaling by q01 and q99 maps as far as {max(reach, key=abs):,.0f} instead of "
+                "about 1. `Normalizer.fit` scales them by their whole range. With statistics from "
+                "elsewhere, pass `clip=True`."
+            )
             yield finding("near_constant", message, path=path)
 
 
