@@ -203,3 +203,108 @@ def test_robomimics_script_is_advised_only_for_states_that_it_can_replay(tmp_pat
     demo = {"actions": np.ones((8, 7)), "states": np.ones((8, 20))}
     with pytest.warns(UserWarning, match="dataset_states_to_obs"):
         jaxtraj.load(write_file(tmp_path / "b.hdf5", {0: demo}))
+
+
+LIBERO = {"problem_info": json.dumps({"language_instruction": "go"}), "bddl_file_name": "a.bddl"}
+
+
+def write_walk(path, observes_after, attributes, lengths=(6, 4)):
+    """A point that each action moves. `states` is where it was before the action."""
+    rng, demos = np.random.default_rng(len(path.name)), {}
+    for number, length in enumerate(lengths):
+        actions = rng.integers(1, 99, (length, 2))
+        before = actions.cumsum(axis=0) - actions
+        seen = before + actions * observes_after
+        demos[number] = {"actions": actions, "states": before, "obs/at": seen, "robot_states": seen}
+        demos[number]["dones"] = np.arange(length) == length - 1
+    return write_file(path, demos, data_attributes=attributes)
+
+
+def assert_leads_on(positions, actions):
+    np.testing.assert_array_equal(np.diff(positions, axis=0), actions[:-1])
+
+
+@pytest.mark.parametrize("way", ["all", "low_dim", "stream", "index", "saved"])
+@pytest.mark.parametrize("first", ["a", "c"])
+def test_liberos_own_files_are_aligned_beside_regenerated_ones(tmp_path, way, first):
+    (folder := tmp_path / "data").mkdir()
+    write_walk(folder / f"{first}_own.hdf5", True, LIBERO)
+    write_walk(folder / "b_replayed.hdf5", False, {})
+    arguments = {"stream": {"stream": True}, "index": {"index": tmp_path / "index"}, "saved": {}}
+    for _ in range(2):
+        episodes = load(folder, keys=["*", "states"], **arguments.get(way, {"cache": way}))
+    assert [entry["undo"] for entry in episodes.info["corrections"]] == ['align="as_stored"']
+    if way == "saved":
+        episodes.save(tmp_path / "copy")
+        episodes = load(tmp_path / "copy")
+    assert episodes.lengths.tolist() == ([5, 3, 6, 4] if first == "a" else [6, 4, 5, 3])
+    for episode in episodes:
+        assert episode["done"][-1]
+        for positions in (episode["obs"]["at"], episode["robot_states"], episode["states"]):
+            assert_leads_on(positions, episode["action"])
+    with pytest.raises(ValueError, match="b_replayed.*drop_last_action"):
+        load(folder, keys="next_obs")
+    assert "corrections" not in load(folder, where=lambda meta: "replayed" in meta["file"]).info
+
+
+def test_an_explicit_align_replaces_liberos_default(tmp_path):
+    path = write_walk(tmp_path / "a.hdf5", True, LIBERO)
+    with h5py.File(path) as file:
+        actions, seen = file["data/demo_0/actions"][()], file["data/demo_0/obs/at"][()]
+    for align, kept in (
+        ("as_stored", actions),
+        ("drop_first_action", actions[1:]),
+        ("drop_last_action", actions[:-1]),
+    ):
+        episodes = load(path, keys=["obs", "action"], align=align)
+        assert_same(episodes[0], {"action": kept, "obs/at": seen[: len(kept)]})
+        assert "corrections" not in episodes.info
+    assert_same(load(path, keys="next_obs")[0], {"next_obs/at": seen[1:]})
+    assert jaxtraj.from_steps({"action": actions}, [6], align="as_stored").lengths.tolist() == [6]
+
+
+def test_a_new_name_does_not_undo_liberos_alignment(tmp_path):
+    path = write_walk(tmp_path / "a.hdf5", True, LIBERO)
+    episode = load(path, rename={"at": "obs/at", "obs/sim": "states"})[0]
+    assert_leads_on(episode["at"], episode["action"])
+    assert_same(episode["obs"], {"sim": episode["at"]})
+
+
+def test_only_liberos_whole_signature_aligns(tmp_path):
+    for name in LIBERO:
+        path = write_walk(tmp_path / "a.hdf5", False, {name: LIBERO[name]})
+        assert load(path).lengths.tolist() == [6, 4]
+    steps = np.ones((4, 2))
+    for more in ({"obs/at": steps}, {"obs/at": np.ones((5, 2)), "robot_states": steps}):
+        path = write_file(tmp_path / "b.hdf5", {0: {"actions": steps} | more}, None, None, LIBERO)
+        assert load(path).lengths.tolist() == [4]
+
+
+def test_an_observation_that_is_the_label_loads_only_by_its_full_path(tmp_path):
+    actions = np.random.default_rng(0).normal(size=(9, 3))
+    demo = {"actions": actions, "obs/joints": actions, "obs/prev_actions": np.roll(actions, 1, 0)}
+    resting = {name: 0 * values for name, values in demo.items()}
+    write_file(tmp_path / "a.hdf5", {0: demo | {"obs/actions": demo["obs/prev_actions"]}})
+    assert "obs/actions" in load(tmp_path).paths
+    leaky = [own | {"obs/actions": own["actions"].astype("f4")} for own in (resting, demo)]
+    write_file(tmp_path / "b.hdf5", dict(enumerate(leaky)))
+    for keys in (["*"], ["obs"], ["obs/*"], ["obs", "goal_obs"]):
+        with pytest.warns(UserWarning, match="'obs/actions': left out, since it equals"):
+            episodes = load(tmp_path, keys=keys)
+        assert {"obs/joints", "obs/prev_actions"} <= set(episodes.paths)
+        assert not {"obs/actions", "goal_obs/actions"} & set(episodes.paths)
+        whole = eval(f"load(tmp_path, {episodes.info['corrections'][0]['undo']})")
+        assert "obs/actions" in whole.paths and "corrections" not in whole.info
+    assert "corrections" not in load(tmp_path, exclude="obs/actions").info
+    # Aligned, it is the action before.
+    assert "obs/actions" in load(tmp_path / "b.hdf5", align="drop_first_action").paths
+
+
+def test_a_file_without_demos_is_left_out_beside_others(tmp_path, demos):
+    write_file(tmp_path / "a.hdf5", demos)
+    write_file(tmp_path / "b.hdf5", {}, data_attributes={"total": 0})
+    with pytest.warns(UserWarning, match="1 dataset.*no episodes.*b.hdf5"):
+        assert len(load(tmp_path)) == 3
+    write_file(tmp_path / "b.hdf5", {}, data_attributes={"total": 40})
+    with pytest.raises(jaxtraj.FormatError, match="b.hdf5.*no episodes.*on_error='skip'"):
+        load(tmp_path)

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Align = Literal["drop_last_action", "drop_first_action"]
+Align = Literal["drop_last_action", "drop_first_action", "as_stored"]
 CacheMode = Literal["all", "low_dim", "disk", "none"]
 Cache = Literal["auto", CacheMode]
 LoadFormat = Literal[

@@ -51,8 +51,8 @@ def add_dataset(parser: argparse.ArgumentParser, on_error: str = "raise") -> Non
     add("--limit", type=int, metavar="N", help="at most this many episodes")
     add(
         "--align",
-        choices=("drop_last_action", "drop_first_action"),
-        help="make a terminal observation, for data with one observation per action",
+        choices=("drop_last_action", "drop_first_action", "as_stored"),
+        help="how to pair observations with actions, where there are as many of each",
     )
     add_list("--dtypes", "KEY=DTYPE", "such as obs/state=float32", _dtype)
     add_list("--resize", "KEY=HxW", "such as obs/image=96x128; add ,pad to keep the aspect", _size)

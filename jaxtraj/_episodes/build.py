@@ -94,7 +94,7 @@ def from_steps(
         lengths: The number of steps of each episode.
         ends: Instead of `lengths`: a bool for each step, True at an episode's last. An unfinished
             tail is an episode.
-        align: As for `load`: each episode gets one step less, and a terminal observation.
+        align: As for `load`: dropping an action gives each episode a terminal observation.
         meta: As for `from_episodes`.
 
     Examples:
@@ -103,7 +103,8 @@ def from_steps(
         >>> jaxtraj.from_steps({"action": np.arange(5)}, ends=[0, 1, 0, 1, 0]).lengths
         array([2, 2, 1])
     """
-    one_of("align", align, ALIGNMENTS)
+    if one_of("align", align, ALIGNMENTS) == "as_stored":
+        align = None
     counts = _counts(lengths, ends)
     known = _known(meta, len(counts))
     steps = np.maximum(counts - (align is not None), 0)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from jaxtraj._base.errors import SelectionError, listing
 from jaxtraj._base.lazy import cached_property
-from jaxtraj._base.paths import Wants
+from jaxtraj._base.paths import Wants, root
 from jaxtraj._columns.stored import Arrays, StoredArray
 from jaxtraj._containers.hdf5.library import is_hdf5
 from jaxtraj._containers.hdf5.store import HDF5Store
@@ -65,6 +65,8 @@ class ReadOptions:
         rename: `load` applies it. It is here for a reader that must know which array will be the
             action, or an observation.
         trusts_lists: Set if only a summary is wanted, and no array will be read.
+        chooses: Whether `keys` and `exclude` may reach a path. For a reader that records a
+            correction only where it changes what is loaded.
     """
 
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -74,6 +76,7 @@ class ReadOptions:
     max_memory: int | None = None
     trusts_lists: bool = False
     rename: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    chooses: Wants = lambda path: True
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -87,6 +90,7 @@ class Entry:
         where: For the reader's own use.
         length: The number of steps, if the list tells it. `where=` can then pass over an episode
             whose files were not downloaded.
+        correction: For `info["corrections"]`, if this episode is chosen; see `correction`.
     """
 
     name: str
@@ -94,6 +98,7 @@ class Entry:
     meta: dict[str, Any] = dataclasses.field(default_factory=dict)
     where: Any = None
     length: int | None = None
+    correction: Mapping[str, Any] | None = None
 
 
 @dataclasses.dataclass
@@ -106,12 +111,17 @@ class Listing:
         tasks: Texts that the dataset numbers itself. They come first in `episodes.tasks`.
         default_paths: Leaves that `"*"` reaches, in this order, even if they are text, opt-in or
             implied. For a dataset that records which leaves it was saved with.
+        align: The default for `align`, where the recorder is known to need one.
+        may_be_empty: Whether the dataset itself says that it has no episode. It is then no error
+            beside datasets that have some.
     """
 
     entries: list[Entry]
     info: dict[str, Any]
     tasks: Sequence[str] = ()
     default_paths: Sequence[str] = ()
+    align: str | None = None
+    may_be_empty: bool = False
 
 
 @dataclasses.dataclass(slots=True)
@@ -231,6 +241,10 @@ class Reader(abc.ABC):
 
         It is called for the episodes of one `Entry.file` in order, and for several files at once.
         """
+
+    def is_observed(self, path: str) -> bool:
+        """Whether `align` keeps the array with the observations, rather than with the actions."""
+        return root(path) == "obs" or root(path) in self.with_obs
 
     def find_tasks(self) -> Sequence[str]:
         """The tasks of all episodes, for formats whose listing does not tell them."""

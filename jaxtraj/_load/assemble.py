@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from jaxtraj._base.errors import FormatError
+from jaxtraj._base.errors import FormatError, SelectionError
 from jaxtraj._base.paths import reroot, root
 from jaxtraj._base.segments import starts_of
 from jaxtraj._columns.column import TEXT
@@ -40,6 +40,7 @@ def assemble(catalog: Catalog, request: Request, problems: Problems) -> Episodes
     sizes = leaf_sizes(request.resize, plan, described)
     resized = stored_sizes(sizes, plan)
     described = consistent(described, plan.stored, problems, resized, selection.keys)
+    _require_terminals(described, plan)
     texts = list(catalog.tasks(numbered="task_id" in plan.is_implied))
     info = catalog.info()
     while True:
@@ -49,6 +50,18 @@ def assemble(catalog: Catalog, request: Request, problems: Problems) -> Episodes
             for number, error in sorted(damage.errors.items()):
                 problems.add(error, described[number].entry.file, described[number].entry.name)
             described = [e for number, e in enumerate(described) if number not in damage.errors]
+
+
+def _require_terminals(described: Sequence[Described], plan: LeafPlan) -> None:
+    """`align` would give `next_obs` to all files, but would pair one kind of them wrongly."""
+    files = {episode.align: episode.entry.file for episode in described}
+    if len(files) > 1 and "next_obs" in map(root, plan.is_implied):
+        plain = files.pop(None)
+        raise SelectionError(
+            f"{plain}: has no terminal observation for `next_obs`, while {files.popitem()[1]} "
+            "gets one from its format's own alignment. Load files of the first kind apart, with "
+            "align='drop_last_action', and join the two with `concat`."
+        )
 
 
 def _episodes(
@@ -65,18 +78,21 @@ def _episodes(
     stored, padding = [p for p, source in sources.items() if source], Padding(described)
     columns = _Columns(described, request, sizes, stored, padding)
     meta = [episode.meta for episode in described]
-    tasks = _tasks(described, request.first_step, task_texts)
+    tasks = _tasks(described, task_texts)
+    first_steps = np.array([episode.first_step for episode in described], np.int64)
+    pairing = described[int(first_steps.argmax())].reader
+    is_aligned_alike = all(episode.align == first.align for episode in described)
 
     def stored_leaf(column: StreamedColumn) -> Leaf:
         top, last_rows = root(column.key), column.starts + column.counts - 1
+        starts = column.starts + (0 if pairing.is_observed(column.key) else first_steps)
         if top != "obs":
-            starts = column.starts + (0 if top in first.reader.with_obs else request.first_step)
             is_last = top == "next_obs" and reroot(column.key, "goal_obs") not in plan.own_goals
             return padding.applied_to(Leaf(column, starts, final=last_rows if is_last else None))
-        has_terminal = bool(column.counts[0] > first.meta["length"])
+        has_terminal = is_aligned_alike and bool(starts[0] + first.meta["length"] <= last_rows[0])
         has_goal = reroot(column.key, "goal_obs") in plan.own_goals
         final = None if has_goal or column.key in plan.has_stored_next else last_rows
-        return padding.applied_to(Leaf(column, column.starts, 1, final, has_terminal))
+        return padding.applied_to(Leaf(column, starts, 1, final, has_terminal))
 
     leaves = {}
     for path, source in sources.items():
@@ -179,7 +195,7 @@ class _Columns:
         return common
 
 
-def _tasks(described: Sequence[Described], first_step: int, texts: Iterable[str]) -> Tasks:
+def _tasks(described: Sequence[Described], texts: Iterable[str]) -> Tasks:
     tasks = Tasks.of([episode.meta["task"] for episode in described], texts)
     changing = {
         number: episode.contents.step_tasks
@@ -194,6 +210,6 @@ def _tasks(described: Sequence[Described], first_step: int, texts: Iterable[str]
     lengths = np.array([episode.meta["length"] for episode in described])
     ids, starts = tasks.ids.column.take(tasks.ids.rows(lengths)), starts_of(lengths)
     for number, steps in changing.items():
-        kept = steps[first_step : first_step + lengths[number]]
+        kept = steps[described[number].first_step :][: lengths[number]]
         ids[starts[number] :][: len(kept)] = [numbers[text] for text in kept]
     return Tasks(tuple(numbers), Leaf.per_step(ids, lengths))

@@ -26,12 +26,22 @@ from jaxtraj._load.request import Request
 
 @dataclasses.dataclass(slots=True)
 class Described:
-    """A chosen episode. `meta["length"]` is after alignment; `contents.length` is as stored."""
+    """A chosen episode. `meta["length"]` is after alignment; `contents.length` is as stored.
+
+    Attributes:
+        align: Which action is dropped, if one is: as `load` was told, or else as its format says.
+    """
 
     reader: Reader
     entry: Entry
     contents: Contents
     meta: Meta
+    align: str | None
+
+    @property
+    def first_step(self) -> int:
+        """The stored row of step 0, for the leaves that go with the action."""
+        return int(self.align == "drop_first_action")
 
 
 class Catalog:
@@ -53,20 +63,23 @@ class Catalog:
             )
         self._request, self._problems = request, problems
         self._listed: dict[Reader, Listing] = {}
-        options = request.for_readers()
+        options, empty = request.for_readers(), []
         for reader_type, location in found:
             with (
                 problems.guard(location.path),
                 contextlib.closing(_renamed(reader_type(location, options), request)) as reader,
             ):
-                if not (listed := reader.listing()).entries:
-                    raise FormatError(
-                        f"this {reader.format} dataset has no episodes. Record or download it "
-                        "again.",
-                        file=location.path,
-                    )
-                self._listed[reader] = listed
+                if (listed := reader.listing()).entries:
+                    self._listed[reader] = listed
+                elif listed.may_be_empty:
+                    empty.append(location.path)
+                else:
+                    raise self._no_episodes(location.path, is_alone=len(found) == 1)
         problems.require_survivors(len(self._listed))
+        if not self._listed:
+            raise self._no_episodes(empty[0], is_alone=True)
+        if empty:
+            warn(f"Left out {len(empty)} dataset(s) with no episodes: {listing(empty)}.")
         # By `meta["id"]`.
         self._entries = [
             (r, entry) for r, listed in self._listed.items() for entry in listed.entries
@@ -123,6 +136,7 @@ class Catalog:
             raise self._nothing_left(empty)
         if empty:
             warn(f"{self._name}: left out {len(empty)} episode(s) with no steps: {listing(empty)}.")
+        self._note_corrections(described)
         return described
 
     def verify(self, chosen: Sequence[Mapping[str, Any]]) -> dict[int, FormatError]:
@@ -173,9 +187,9 @@ class Catalog:
                         except _Unreadable as unreadable:
                             self._problems.add(unreadable.args[0], entry.file, entry.name)
                             continue
-                        meta = self._meta(entry, number, contents)
+                        meta = self._meta(reader, entry, number, contents)
                         if meta["length"]:
-                            yield Described(reader, entry, contents, meta)
+                            yield Described(reader, entry, contents, meta, self._align(reader))
                         else:
                             empty.append(entry.name)
 
@@ -189,7 +203,7 @@ class Catalog:
             if not (isinstance(unreadable.args[0], MissingFile) and entry.length):
                 raise
             contents, is_missing = Contents(entry.length, {}), True
-        meta = self._meta(entry, number, contents)
+        meta = self._meta(reader, entry, number, contents)
         if not meta["length"]:
             return True  # So that it is reported.
         if request.success_only and not is_missing and not _succeeded(meta):
@@ -201,12 +215,33 @@ class Catalog:
             self.verdicts.append((meta, verdict))
         return verdict
 
-    def _meta(self, entry: Entry, number: int, contents: Contents) -> Meta:
-        length = max(0, contents.length - (self._request.align is not None))
+    def _align(self, reader: Reader) -> str | None:
+        align = self._request.align or self._listed[reader].align
+        return None if align == "as_stored" else align
+
+    def _note_corrections(self, described: Sequence[Described]) -> None:
+        for episode in described:
+            if episode.entry.correction is not None:
+                episode.reader.corrected(**episode.entry.correction)
+            if episode.align is not None and self._request.align is None:
+                change = f'aligned by "{episode.align}", which its recorder needs'
+                episode.reader.corrected(change, 'align="as_stored"')
+
+    def _meta(self, reader: Reader, entry: Entry, number: int, contents: Contents) -> Meta:
+        align = self._align(reader)
+        length = max(0, contents.length - (align is not None))
         known = entry.meta if contents.meta is None else contents.meta
         if contents.step_tasks is not None and length:
-            known = known | {"task": contents.step_tasks[self._request.first_step]}
+            known = known | {"task": contents.step_tasks[align == "drop_first_action"]}
         return make_meta(number, entry.name, entry.file, length, known)
+
+    def _no_episodes(self, path: str, is_alone: bool) -> FormatError:
+        remedy = "." if is_alone else ", or leave it out with on_error='skip'."
+        return FormatError(
+            f"this {self.reader_type.format} dataset has no episodes. Record or download it "
+            f"again{remedy}",
+            file=path,
+        )
 
     def _nothing_left(self, empty: list[str]) -> Exception:
         names = ("split", "success_only", "where")

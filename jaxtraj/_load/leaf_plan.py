@@ -12,6 +12,7 @@ from jaxtraj._columns.stored import Arrays, RepeatedRow, StoredArray, Unreadable
 from jaxtraj._episodes.selection import COUNTERS, OBS_VIEWS, Selection, implied_paths
 from jaxtraj._formats.reader import Contents, Entry
 from jaxtraj._load.catalog import Described
+from jaxtraj._load.labels import is_leaked_label, named_as_actions
 from jaxtraj._load.request import Request
 
 # In every format these have a row for each step, so another number of rows is damage.
@@ -58,7 +59,7 @@ def plan_leaves(
     Args:
         described: The chosen episodes.
         siblings: All entries beside the first of them, chosen or not.
-        request: For `keys`, `exclude` and `align`.
+        request: For `keys` and `exclude`.
     """
     reader, file = described[0].reader, described[0].entry.file
     found = _stored_arrays(described, siblings, request)
@@ -67,6 +68,7 @@ def plan_leaves(
     opt_in = {*reader.opt_in, "next_obs", *map(root, implied)}
     _explain_missing_obs(described[0], found, selection)
     chosen = _choose(found, implied, opt_in, selection, file)
+    chosen = _without_labels(chosen, found, described, selection)
 
     stored_next = {path for path in found if root(path) == "next_obs"}
     sources: dict[str, str | None] = {}
@@ -112,8 +114,9 @@ def _stored_arrays(
     with contextlib.closing(reader):
         first = reader.contents(described[0].entry, lambda path: True)
     found = _survey(first, described, request.skips)
-    if request.align is not None:
+    if described[0].align is not None:
         _require_no_terminal(first, described[0].entry.file)
+    if any(episode.align is not None for episode in described):
         # A stored `next_obs` belongs to the pairing of actions that `align` replaces.
         found = {path: array for path, array in found.items() if root(path) != "next_obs"}
     if not reader.only_per_step:
@@ -156,6 +159,28 @@ def _choose(
     return chosen + [
         path for path in broken if path not in chosen and selection.touches(path, opt_in)
     ]
+
+
+def _without_labels(
+    chosen: list[str], found: Arrays, described: Sequence[Described], selection: Selection
+) -> list[str]:
+    """An observation that is the label loads only by its full path, and its views with it."""
+    reader = described[0].reader
+    for path in named_as_actions(found):
+        family = [path, *(reroot(path, view) for view in OBS_VIEWS)]
+        if selection.spells_out(path) or path in selection.defaults:
+            continue
+        unasked = [own for own in family if own in chosen and not selection.spells_out(own)]
+        if unasked and is_leaked_label(described, path):
+            chosen = [own for own in chosen if own not in unasked]
+            undo = f"keys={[*selection.keys, *unasked]}"
+            reader.corrected(f"left out {path!r}, which equals the action", undo)
+            message = (
+                "left out, since it equals the action of the same step, which a policy will not "
+                f"have when it runs. {undo} loads it, and `exclude` silences this."
+            )
+            reader.notice("leaked-label", message, key=path)
+    return chosen
 
 
 def _survey(first: Contents, described: Sequence[Described], skips: bool) -> Arrays:

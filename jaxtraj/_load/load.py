@@ -49,7 +49,8 @@ def load(
         limit: Keeps at most this many of the episodes that remain.
         align: For data with T observations, gives T - 1 steps and a terminal observation.
             `"drop_last_action"` if the last row only holds the terminal observation,
-            `"drop_first_action"` if observations were recorded after their action.
+            `"drop_first_action"` if observations were recorded after their action. That is the
+            default for LIBERO's own files; for all others it is `"as_stored"`, which drops nothing.
         cache: Where leaves of 4 KiB a step or more are kept: `"all"` in RAM, `"disk"` decoded in
             the cache folder, `"low_dim"` in the dataset. `"none"` or `None` leaves the small ones
             there too. `"auto"` takes `"all"` if it fits, else `"disk"` if that is already built,

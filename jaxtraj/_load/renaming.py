@@ -49,10 +49,10 @@ class Renamed(Reader):
         self._asking = functools.lru_cache(maxsize=8)(self._stored_wants)
         self._latest: dict[Wants, tuple[Arrays, Arrays]] = {}
         self._stored_paths: dict[str, str] = {}
-        self._is_checked = False
+        self._is_checked = self._knows_timing = False
         # These are the format's, but for an observation that keeps its last row wherever it goes.
         moved = [root(new) for old, new in moves.items() if root(old) in inner.terminal_roots]
-        names = ("format", "opt_in", "with_obs", "only_per_step")
+        names = ("format", "opt_in", "only_per_step")
         vars(self).update({name: getattr(inner, name) for name in names})
         vars(self)["terminal_roots"] = (*inner.terminal_roots, *sorted({*moved} - {"action"}))
 
@@ -62,7 +62,7 @@ class Renamed(Reader):
 
     def listing(self) -> Listing:
         listed = self._inner.listing()
-        info = dict(listed.info)
+        info, self._knows_timing = dict(listed.info), listed.align is not None
         if isinstance(names := info.get("names"), Mapping):
             info["names"] = {self.new_path(path): own for path, own in names.items()}
         defaults = [self.new_path(path) for path in listed.default_paths]
@@ -101,6 +101,12 @@ class Renamed(Reader):
 
     def verify(self, entry: Entry, paths: Collection[str]) -> None:
         self._inner.verify(entry, [self._stored_paths.get(path, path) for path in paths])
+
+    def is_observed(self, path: str) -> bool:
+        """Where the format knows when each array was recorded, a new name does not change that."""
+        if self._knows_timing and root(path) != "action":
+            path = self._stored_paths.get(path, path)
+        return self._inner.is_observed(path)
 
     def find_tasks(self) -> Sequence[str]:
         return self._inner.find_tasks()

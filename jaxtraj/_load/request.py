@@ -1,6 +1,7 @@
 """The arguments of `load`, checked."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, get_args
@@ -80,11 +81,6 @@ class Request:
         self.index = None if index is None else os.path.abspath(os.path.expanduser(index))
 
     @property
-    def first_step(self) -> int:
-        """The stored row of step 0, for the leaves that go with the action."""
-        return int(self.align == "drop_first_action")
-
-    @property
     def fetches_files(self) -> bool:
         """Whether there are files to download or unpack whole, once they are known to be needed."""
         return self._reads_values and self.remotes.copies_files()
@@ -99,8 +95,14 @@ class Request:
         return room // 2 if self.max_memory is None else min(self.max_memory, room)
 
     def for_readers(self) -> ReadOptions:
+        chooses = functools.partial(self.selection.touches, opt_in=("next_obs",))
         options = ReadOptions(
-            self.options, self.cache, self.progress, self.stream, rename=self.rename
+            self.options,
+            self.cache,
+            self.progress,
+            self.stream,
+            rename=self.rename,
+            chooses=chooses,
         )
         if self.index is not None:  # What it holds must not depend on the cache mode.
             return dataclasses.replace(options, cache="low_dim", max_memory=self.budget())
