@@ -17,7 +17,9 @@ from samples.lerobot import ENCODERS, marked, marks, stored_episodes, write_data
 import jaxtraj
 from jaxtraj._base.recent import RECENT
 from jaxtraj._containers.video import decoder as video_decoder
+from jaxtraj._containers.video import display_times
 from jaxtraj._containers.video.arrays import VideoArray, VideoFile
+from jaxtraj._containers.video.mp4_index import read_index
 from jaxtraj._io.files import File, Handle
 
 CAMERA = "obs/images/front"
@@ -124,6 +126,116 @@ def test_any_frames_in_any_order_are_those_of_playing_the_file(tmp_path, coding)
         np.testing.assert_array_equal(take(indices), expected[indices])
     for cache in ("all", "disk"):
         np.testing.assert_array_equal(frames_of(tmp_path, cache)(range(100)), expected)
+
+
+def without_display_times(path, first=0, delay=0, **muxer):
+    """Shows each packet as it is decoded, as a copy of a raw stream or of an AVI file does."""
+    source = path.rename(path.with_suffix(".source"))
+    with av.open(source) as reader, av.open(path, "w", format="mp4", options=muxer) as writer:
+        stream = writer.add_stream_from_template(reader.streams.video[0], opaque=True)
+        for number, packet in enumerate(p for p in reader.demux(video=0) if p.size):
+            packet.dts = (first + number) * packet.duration
+            packet.pts, packet.stream = packet.dts + delay * packet.duration, stream
+            writer.mux(packet)
+    return path
+
+
+REORDERED = {
+    "h264, B pyramid": CODINGS["h264, B pyramid"],
+    "h264, open groups": CODINGS["h264, open groups"],
+    "h264, open groups of two": {"encoder": x264("keyint=2:bframes=1:open-gop=1")},
+    "h264, counts that wrap, slices": {"encoder": x264("keyint=1000:bframes=2:slices=3:aud=1")},
+    "h264, every optional header": {
+        "encoder": x264(
+            "keyint=30:bframes=2:cqm=jvt:sar=7/5:overscan=show:colorprim=bt709:chromaloc=1:"
+            "nal-hrd=vbr:vbv-maxrate=9000:vbv-bufsize=9000:fake-interlaced=1:repeat-headers=1"
+        )
+    },
+    "h264, 4:4:4": {"encoder": x264("keyint=9:bframes=2"), "pixel_format": "yuv444p"},
+    "hevc, open groups": CODINGS["hevc, open groups"],
+    "hevc, open groups of two": {"encoder": x265("keyint=2:bframes=1")},
+    "hevc, leading pictures": {"encoder": x265("keyint=12:min-keyint=12:open-gop=0:radl=2")},
+    "hevc, counts that wrap, layers": {
+        "encoder": x265("keyint=1000:bframes=3:log2-max-poc-lsb=5:temporal-layers=2:aud=1")
+    },
+    "mpeg4, B-frames": CODINGS["mpeg4, B-frames"],
+}
+COPIES = {
+    "from 0": {},
+    "with a hidden start": {"first": -2},
+    "with one delay for all": {"first": -1, "delay": 1},
+    "in fragments": {"movflags": "frag_keyframe+empty_moov"},
+}
+
+
+@pytest.mark.parametrize(
+    ("coding", "copy"),
+    [(coding, "from 0") for coding in REORDERED]
+    + [(f"{codec}, open groups", copy) for codec in ("h264", "hevc") for copy in list(COPIES)[1:]],
+)
+def test_b_frames_in_a_file_with_no_display_times(tmp_path, coding, copy):
+    video = dataset(tmp_path, **REORDERED[coding]) / VIDEO
+    expected = played(video)
+    assert read_index(File(video)).reordering
+    without_display_times(video, **COPIES[copy])
+    take = frames_of(tmp_path)
+    for frame in np.random.default_rng(0).permutation(100)[:40]:
+        np.testing.assert_array_equal(take([frame]), expected[[frame]])
+    np.testing.assert_array_equal(frames_of(tmp_path, "all")(range(100)), expected)
+
+
+def test_b_frames_that_begin_late_in_a_file_with_no_display_times(tmp_path):
+    video = dataset(tmp_path) / VIDEO
+    video.parent.mkdir(parents=True)
+    with av.open(video, "w") as writer:
+        stream = writer.add_stream("libx264", 30, options=x264("bframes=2")[1])
+        stream.width = stream.height = 64
+        for number, pixels in enumerate(marked(range(100))):
+            frame = av.VideoFrame.from_ndarray(pixels, "rgb24").reformat(format="yuv420p")
+            if 0 < number < 80:
+                frame.pict_type = av.video.frame.PictureType.P
+            writer.mux(stream.encode(frame))
+        writer.mux(stream.encode())
+    without_display_times(video)
+    assert read_index(File(video)).frame_of[:80].tolist() == list(range(80))
+    take = frames_of(tmp_path, stream=True)
+    assert [marks(take([n]))[0] for n in range(99, 69, -1)] == list(range(99, 69, -1))
+
+
+def test_b_frames_that_the_header_does_not_declare(tmp_path, monkeypatch):
+    without_display_times(dataset(tmp_path, **CODINGS["h264, B pyramid"]) / VIDEO)
+    monkeypatch.setattr(display_times, "_delay", lambda *_: None)
+    assert marks(frames_of(tmp_path)([77, 3, 41])).tolist() == [77, 3, 41]
+    monkeypatch.setattr(display_times, "_delay", lambda *_: 0)
+    with pytest.raises(jaxtraj.FormatError, match="another order than its timestamps"):
+        frames_of(tmp_path, "all")
+
+
+def test_a_cut_off_file_with_no_display_times_is_refused_whole(tmp_path):
+    video = dataset(tmp_path, **CODINGS["h264, B pyramid"]) / VIDEO
+    os.truncate(without_display_times(video, movflags="faststart"), video.stat().st_size - 30)
+    with pytest.raises(jaxtraj.FormatError, match="no display times.*cut off"):
+        frames_of(tmp_path, limit=1)
+
+
+@pytest.mark.parametrize(
+    "encoder",
+    [x264("keyint=2"), x264("bframes=0"), x264("bframes=3"), x265("keyint=2"), ("mpeg4", {})],
+)
+def test_an_ordinary_video_is_indexed_from_its_header_alone(tmp_path, encoder, monkeypatch):
+    video = write_video(tmp_path / "a.mp4", marked(range(15)), encoder)
+    monkeypatch.delattr(display_times, "_order")
+    assert len(read_index(File(video)).times) == 15
+
+
+def test_a_picture_s_own_checksum_is_verified(tmp_path):
+    video = dataset(tmp_path, (4,), encoder=x265("hash=1:bframes=0")) / VIDEO
+    assert marks(frames_of(tmp_path, "all")(range(4))).tolist() == list(range(4))
+    data = bytearray(video.read_bytes())
+    data[read_index(File(video)).ends[-1] - 5] ^= 0x10  # In the hash, so the picture decodes.
+    video.write_bytes(data)
+    with pytest.raises(jaxtraj.FormatError, match="frame 3 .* does not decode"):
+        frames_of(tmp_path, "all")
 
 
 def test_a_tag_that_is_not_utf8_is_no_obstacle(tmp_path):

@@ -8,7 +8,7 @@ import av
 import numpy as np
 import pytest
 from samples.lerobot import marked, marks, write_video
-from test_video import CODINGS, remux, x264
+from test_video import CODINGS, REORDERED, remux, without_display_times, x264
 
 from jaxtraj import FormatError
 from jaxtraj._containers.video import mp4_boxes, mp4_index
@@ -80,6 +80,14 @@ def test_the_index_is_the_one_that_reading_every_packet_gives(tmp_path, coding, 
     assert fields(mp4_index.read_index(File(path))) == by_tables(path) == expected
     if muxing != "an uneven rate":  # With reordering, the muxer's edit can end before the frames.
         assert ours(path) == (None if coding in NOT_PLAIN else expected)
+
+
+@pytest.mark.parametrize("coding", ["h264, open groups", "hevc, open groups"])
+def test_a_copy_with_no_display_times_has_its_original_s_index(tmp_path, coding):
+    path = write_video(tmp_path / "a.mp4", marked(range(30)), **REORDERED[coding])
+    expected = by_packets(path)
+    without_display_times(path)
+    assert ours(path) == by_tables(path) == by_packets(path) == expected
 
 
 @pytest.mark.parametrize(

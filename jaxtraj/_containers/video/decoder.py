@@ -27,6 +27,10 @@ _NON_IDR_SLICE = 1
 _DECODER_BYTES_PER_PIXEL = 12
 
 
+class _OutOfOrder(Exception):
+    pass
+
+
 def new_context(index: VideoIndex) -> Any:
     codec, parameters, (height, width), colours = index.coding
     context = pyav().CodecContext.create(codec, "r")
@@ -37,10 +41,11 @@ def new_context(index: VideoIndex) -> Any:
     context.reorder_depth = min(index.reordering, _MAX_DELAY)
     padded_pixels = (height + 256) * (width + 256)
     context.options = {"max_pixels": str(padded_pixels)}
-    # By default FFmpeg paints over damage and marks the picture. Made strict, it also refuses to
-    # begin at an open group of H.264, which releases pictures that were never decoded.
+    # By default FFmpeg paints over damage, marks the picture, and skips a stream's own checksums.
+    # Made strict, it also refuses to begin at an open group of H.264, which releases pictures that
+    # were never decoded.
     if not (codec == "h264" and index.has_open_groups):
-        context.options["err_detect"] = "explode"
+        context.options["err_detect"] = "explode+crccheck"
     context.open()
     return context
 
@@ -94,6 +99,11 @@ class Decoder:
                             deliver(awaited.pop(picture.pts), picture)
                 except self._av.FFmpegError as error:
                     cause = error.strerror
+                except _OutOfOrder:
+                    raise FormatError(
+                        f"{file.path} shows its frames in another order than its timestamps say. "
+                        "Encode it again, or leave the key out with `exclude`."
+                    ) from None
                 else:
                     if not awaited:
                         continue
@@ -165,12 +175,19 @@ class Decoder:
                 packet.pts = frame
                 # Without the mark, the PNG decoder adds each picture to the one before.
                 packet.is_keyframe = frame >= 0 and index.start_of(frame) == number
-                for picture in self._context.decode(packet):
-                    self._last_frame = max(self._last_frame, picture.pts or 0)
-                    yield picture
+                yield from self._decoded(packet)
         if awaited:
             self._next_packet = -1
-            yield from self._context.decode(None)
+            yield from self._decoded(None)
+
+    def _decoded(self, packet: Any) -> list[Any]:
+        """A decoder gives pictures in their true order, which must be that of the index."""
+        pictures = self._context.decode(packet)
+        for frame in (picture.pts for picture in pictures if picture.pts is not None):
+            if frame < self._last_frame:
+                raise _OutOfOrder
+            self._last_frame = frame
+        return pictures
 
 
 def _runs(index: VideoIndex, frames: Sequence[int]) -> Iterator[tuple[int, int, dict[int, int]]]:

@@ -36,6 +36,7 @@ class Packets(NamedTuple):
         ends: Where each ends.
         keys: The numbers of the key frames among them, rising.
         are_in_file: Whether the file has all their bytes.
+        has_delays: Whether the file shows any of them at another time than it decodes it.
     """
 
     times: Numbers
@@ -44,6 +45,7 @@ class Packets(NamedTuple):
     ends: np.ndarray
     keys: Numbers
     are_in_file: bool
+    has_delays: bool
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -86,7 +88,7 @@ class VideoIndex:
 
 def index_of(coding: Coding, packets: Packets) -> VideoIndex:
     """Numbers the frames in the order they are shown, and finds where decoding begins for each."""
-    times, tick, offsets, ends, keys, are_in_file = packets
+    times, tick, offsets, ends, keys, are_in_file, _ = packets
     is_in_order = isinstance(times, range) or (times[1:] >= times[:-1]).all()
     if is_in_order and times[0] == 0 and len(keys) and keys[0] == 0:
         frames, times, keys = range(len(times)), _compact(times), _compact(keys)

@@ -47,11 +47,11 @@ def _require(is_plain: object) -> None:
         raise _NotPlain
 
 
-class _Blocks:
+class Blocks:
     """Reads a little ahead, so that a short video's header takes two reads."""
 
-    def __init__(self, handle: Handle, size: int) -> None:
-        self._handle, self._size = handle, size
+    def __init__(self, handle: Handle, size: int, block_bytes: int = _BLOCK_BYTES) -> None:
+        self._handle, self._size, self._block_bytes = handle, size, block_bytes
         self._begin, self._block = 0, memoryview(b"")
 
     def __len__(self) -> int:
@@ -60,13 +60,13 @@ class _Blocks:
     def __getitem__(self, span: slice) -> memoryview:
         begin, end = span.start, min(span.stop, self._size)
         if begin < self._begin or end > self._begin + len(self._block):
-            count = min(max(end - begin, _BLOCK_BYTES), self._size - begin)
+            count = min(max(end - begin, self._block_bytes), self._size - begin)
             self._begin, self._block = begin, memoryview(bytearray(count))
             self._handle.read_into(self._block, begin)
         return self._block[begin - self._begin : end - self._begin]
 
 
-def _spans(content: memoryview | _Blocks) -> Iterator[tuple[bytes, int, int]]:
+def _spans(content: memoryview | Blocks) -> Iterator[tuple[bytes, int, int]]:
     """The name of each box, and the span of its content."""
     begin, end = 0, len(content)
     for _ in range(_MAX_BOXES):
@@ -85,13 +85,13 @@ def _spans(content: memoryview | _Blocks) -> Iterator[tuple[bytes, int, int]]:
 def box_ends(file: File) -> dict[bytes, int]:
     """Where the file's outermost boxes claim to end."""
     with file.open() as handle:
-        return {name: end for name, _, end in _spans(_Blocks(handle, file.size))}
+        return {name: end for name, _, end in _spans(Blocks(handle, file.size))}
 
 
 def read_movie(file: File) -> memoryview | None:
     """The content of the `moov` box, which is the file's header, if all of it is there."""
     with file.open() as handle:
-        blocks = _Blocks(handle, file.size)
+        blocks = Blocks(handle, file.size)
         for name, begin, end in _spans(blocks):
             if name == b"moov":
                 return blocks[begin:end] if end <= file.size else None
@@ -124,7 +124,8 @@ def plain_track(movie: memoryview, file_size: int) -> tuple[bytes, Packets] | No
         return None
     if description[-20:-12] == _BIT_RATES:
         description = description[:-12] + bytes(12)
-    return description, Packets(times, 1 / rate, offsets, ends, keys, are_in_file=True)
+    has_delays = b"ctts" in boxes and bool(_table(boxes[b"ctts"], 2)[1::2].any())
+    return description, Packets(times, 1 / rate, offsets, ends, keys, True, has_delays)
 
 
 def file_without_packets(description: bytes) -> bytes | None:

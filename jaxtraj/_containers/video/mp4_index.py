@@ -12,6 +12,7 @@ import numpy as np
 from jaxtraj._base.errors import FormatError, require
 from jaxtraj._base.recent import RECENT
 from jaxtraj._containers.video import mp4_boxes
+from jaxtraj._containers.video.display_times import with_display_times
 from jaxtraj._containers.video.index import Coding, Packets, VideoIndex, index_of
 from jaxtraj._io.files import File
 from jaxtraj._io.metadata import wrong_content
@@ -32,8 +33,8 @@ def pyav(extra: str = "all") -> ModuleType:
 
 def frame_size(file: File) -> tuple[int, int]:
     """The height and width in the file's header."""
-    if (index := _plain_index(file, mp4_boxes.read_movie(file))) is not None:
-        return index.coding.size
+    if (track := _plain_track(file, mp4_boxes.read_movie(file))) is not None:
+        return track[0].size
     with _video_stream(file) as stream:
         return _size(stream, file)
 
@@ -44,11 +45,20 @@ def read_index(file: File) -> VideoIndex:
 
 
 def _plain_index(file: File, movie: memoryview | None) -> VideoIndex | None:
+    track = _plain_track(file, movie)
+    return None if track is None else _index(file, *track)
+
+
+def _index(file: File, coding: Coding, packets: Packets) -> VideoIndex:
+    return index_of(coding, with_display_times(file, coding, packets))
+
+
+def _plain_track(file: File, movie: memoryview | None) -> tuple[Coding, Packets] | None:
     if movie is None or (track := mp4_boxes.plain_track(movie, file.size)) is None:
         return None
     description, packets = track
     coding = RECENT.get((Coding, description), lambda: (_coding(description), 2 * len(description)))
-    return None if coding is None else index_of(coding, packets)
+    return None if coding is None else (coding, packets)
 
 
 def _coding(description: bytes) -> Coding | None:
@@ -77,17 +87,19 @@ def _coding_of(context: Any, size: tuple[int, int]) -> Coding:
 def _ffmpeg_index(file: File, movie: memoryview | None) -> VideoIndex:
     with _video_stream(file) as stream:
         packets = None if movie is None else _from_tables(stream, file, movie)
-        times, offsets, nbytes, is_key, is_hidden = (
+        times, offsets, nbytes, is_key, is_hidden, decoded = (
             _from_packets(stream) if packets is None else packets
         )
         if is_hidden.all() or not stream.time_base:
             raise FormatError(f"{file.path} holds no frames. {_REMEDY}")
         coding, tick = _coding_of(stream.codec_context, _size(stream, file)), stream.time_base
+    has_delays = bool((times != decoded).any())
     # Only a hidden start counts: some writers hide the last frame by giving it no duration.
     times = times - times[is_hidden == 0].min()
     are_in_file = bool(offsets.min() >= 0 and (offsets <= file.size - nbytes).all())
     keys, ends = np.flatnonzero(is_key).astype(np.int32), offsets + nbytes
-    return index_of(coding, Packets(times, float(tick), offsets.copy(), ends, keys, are_in_file))
+    stored = Packets(times, float(tick), offsets.copy(), ends, keys, are_in_file, has_delays)
+    return _index(file, coding, stored)
 
 
 def _open(source: Any, options: dict[str, str] = _HEADER_ONLY) -> Any:
@@ -125,13 +137,16 @@ def _size(stream: Any, file: File) -> tuple[int, int]:
 
 
 def _from_packets(stream: Any) -> np.ndarray:
-    """Time, offset, size, and whether it is a key frame or hidden, by reading the whole file."""
+    """Display time, offset, size, whether it is a key frame or hidden, and decoding time.
+
+    This reads the whole file.
+    """
     packets = [
-        (packet.pts, packet.pos, packet.size, packet.is_keyframe, packet.is_discard)
-        for packet in stream.container.demux(stream)
-        if packet.size and packet.pts is not None and packet.pos is not None
+        (p.pts, p.pos, p.size, p.is_keyframe, p.is_discard, p.pts if p.dts is None else p.dts)
+        for p in stream.container.demux(stream)
+        if p.size and p.pts is not None and p.pos is not None
     ]
-    return np.array(packets, np.int64).reshape(-1, 5).T
+    return np.array(packets, np.int64).reshape(-1, 6).T
 
 
 def _from_tables(stream: Any, file: File, movie: memoryview) -> np.ndarray | None:
@@ -143,7 +158,7 @@ def _from_tables(stream: Any, file: File, movie: memoryview) -> np.ndarray | Non
         (entry.timestamp, entry.pos, entry.size, entry.is_keyframe, entry.is_discard)
         for entry in stream.index_entries
     ]
-    packets = np.array(entries, np.int64).reshape(-1, 5).T
+    packets = np.array(entries, np.int64).reshape(-1, 5).T[[0, 1, 2, 3, 4, 0]]
     if len(delays):
         counts, values = delays.T
         if counts.min() < 0 or counts.sum() != len(entries) or packets[4].any():
