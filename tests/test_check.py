@@ -2,12 +2,13 @@
 
 import errno
 import os
+import re
 import tracemalloc
 
 import h5py
 import numpy as np
 import pytest
-from helpers import CACHE_MODES, ROOT, load
+from helpers import CACHE_MODES, ROOT, flat, load
 from samples import maniskill, robomimic, write_sample, writers
 
 import jaxtraj
@@ -90,6 +91,91 @@ def test_the_terminal_observation_counts_once_and_until_it_is_trimmed_off(trees)
     episodes = jaxtraj.from_episodes(trees).select(["*", "next_obs", "goal_obs", "episode_id"])
     assert "terminal" in only(jaxtraj.check(episodes), "non_finite", 1, "obs/state").message
     assert jaxtraj.check(jaxtraj.from_episodes(trees).trim(end=1)) == []
+
+
+def spoiled(path, rows, count, terminal):
+    trees = [flat(tree) for tree in clean()]
+    for tree in trees:
+        tree |= {key: x[: len(tree["action"]) + terminal] for key, x in tree.items()}
+    for tree in trees[:count]:
+        tree[path][rows] = np.nan if tree[path].dtype.kind == "f" else tree[path][rows][0]
+    return trees
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize(
+    ("path", "rows", "count", "terminal", "offers"),
+    [
+        ("action", [-1], 8, False, "align map"),
+        ("action", [0], 8, False, "align map"),
+        ("reward", [-1], 1, False, "align where exclude map"),
+        ("action", [-1], 8, True, "trim map"),
+        ("action", [0, 1, -1], 2, False, "trim where map"),
+        ("action", [20], 8, False, "map"),
+        ("obs/other", [-1], 8, False, "trim exclude map"),
+        ("obs/other", [-1], 1, True, "trim where exclude map"),
+        ("obs/other", slice(None), 8, True, "exclude map"),
+        ("obs/rgb", slice(None), 8, True, "exclude"),
+        ("obs/rgb", slice(None), 3, True, "where exclude"),
+    ],
+)
+def test_every_remedy_for_a_spoiled_leaf_works(
+    path, rows, count, terminal, offers, on_disk, tmp_path
+):
+    trees = spoiled(path, rows, count, terminal)
+    episodes, file = jaxtraj.from_episodes(trees), tmp_path / "log.h5"
+    with h5py.File(file, "w") as stored:
+        for number, tree in enumerate(trees):
+            stored.update({f"run{number}/{key}": values for key, values in tree.items()})
+
+    def loaded(**arguments):
+        return load(file, options={"episodes": "run*"}, **arguments)
+
+    episodes = loaded() if on_disk else episodes
+    findings = jaxtraj.check(episodes)
+    bad = {found.episode for found in findings}
+    remedies = {
+        "align": lambda text: loaded(align=text.split('"')[1]),
+        "trim": lambda text: eval(f"episodes.{text}", {"episodes": episodes}),
+        "where": lambda _: loaded(where=lambda meta: meta["name"] not in bad),
+        "filter": lambda _: episodes.filter(lambda meta: meta["name"] not in bad),
+        "exclude": lambda _: loaded(exclude=path),
+        "select": lambda _: episodes.select([p for p in episodes.paths if p != path]),
+        "map": lambda _: episodes.map({path: np.nan_to_num}),
+    }
+    offered = re.findall(rf"`(({'|'.join(remedies)})\b.*?)`", findings[0].message)
+    in_memory = {} if on_disk else {"align": "trim", "where": "filter", "exclude": "select"}
+    assert [name for _, name in offered] == [in_memory.get(x, x) for x in offers.split()]
+    for text, name in offered:
+        mended = remedies[name](text)
+        assert len(mended) and "action" in mended.paths
+        assert findings[0].kind not in {found.kind for found in jaxtraj.check(mended)}, text
+
+
+@pytest.mark.parametrize("rows", [np.s_[:30], np.s_[15:45], np.s_[-30:], np.s_[:]])
+def test_an_idle_stretch_is_cut_off_only_at_an_end(trees, rows):
+    trees[0]["action"][rows] = 0
+    episodes = jaxtraj.from_episodes(trees)
+    message = only(jaxtraj.check(episodes), "idle", 0).message
+    assert ("`filter`" in message) == (rows == np.s_[:])
+    cuts = re.findall(r"`trim\((\w+)=(\d+)\)`", message)
+    assert len(cuts) == (rows in (np.s_[:30], np.s_[-30:]))
+    for side, count in cuts:
+        assert jaxtraj.check(episodes.trim(**{side: int(count)})) == []
+
+
+@pytest.mark.parametrize(
+    "meta",
+    [{"task": "aaabbbb"}, {"robot": [*"aaabbb", None]}, {"splits": [["a"]] * 3 + [["b"]] * 4}],
+)
+def test_the_balance_that_is_offered_evens_out_the_groups(meta):
+    meta = {key: list(values) for key, values in meta.items()}
+    episodes = jaxtraj.from_episodes(clean([20] * 3 + [90] * 4), meta=meta)
+    [found] = (found for found in jaxtraj.check(episodes) if found.kind == "length_groups")
+    key = re.search(r"`balance='(\w+)'`", found.message)[1]
+    source = jaxtraj.StepSource(episodes.select("episode_id"))
+    drawn = next(iter(jaxtraj.batches(source, 600, balance=key)))["episode_id"]
+    assert (drawn < 3).sum() == (200 if key == "robot" else 300)
 
 
 def test_odd_leaves_are_no_obstacle(trees):
@@ -543,7 +629,7 @@ def test_printing_names_the_file_where_episode_names_repeat():
     files = ["data/pick/demo.h5", "data/push/demo.h5"] * 2
     report = str(check([*trees, trees[2]], name=list("aabb"), file=files))
     assert "  pick/demo.h5:a: NaN" in report
-    assert "push/demo.h5:b: it has the same observations and actions as 'b' of pick/demo.h5." in (
+    assert "push/demo.h5:b: it has the same observations and actions as 'b' of pick/demo.h5," in (
         " ".join(report.split())
     )
 

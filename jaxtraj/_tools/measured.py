@@ -105,7 +105,7 @@ class Measured:
             value = "NaN" if np.isnan(steps.flat[first]) else "an infinite value"
             raise FormatError(
                 f"{block.where(self.path, row)}: holds {value}, which would spoil the statistics. "
-                "Leave the episode out with `filter`, or replace the value in a `transform`."
+                "Replace it in a `transform`; `jaxtraj.check` says how to leave out a stored one."
             )
 
 

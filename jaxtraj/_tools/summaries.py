@@ -139,7 +139,8 @@ class Tails:
         if share < 1:
             most = int(1.05 * SAMPLE_SIZE)  # Dozens of standard deviations to spare.
         self.nbytes = _slots(most) * dims * dtype.itemsize
-        require_memory(self.nbytes, f"Quantiles of {dims:,} dimensions", "Name fewer keys.")
+        remedy = "Leave that leaf out of the keys, or measure few records with `max_records`."
+        require_memory(self.nbytes, f"Quantiles of {dims:,} dimensions", remedy)
         self._buffer = np.empty((dims, _slots(most)), dtype)
         self._tail = _tail_length(most)
         self._filled = self._discarded = 0
@@ -161,14 +162,18 @@ class Tails:
     def result(self) -> list[np.ndarray]:
         """The fields of `Stats` after `count`, each of shape `(dims,)`."""
         self._sort()
-        total = self._filled + self._discarded
-
-        def ranked(rank: int) -> np.ndarray:
-            slot = rank if rank < self._tail else rank - self._discarded
-            return self._buffer[:, slot].astype(np.float64)
-
         mean, std = self._origin + self._mean, np.sqrt(self._squares / self._count)
-        return [mean, std, self._min, self._max, *_quantiles(ranked, total)]
+        return [mean, std, self._min, self._max, *_quantiles(self.ranked, self.total)]
+
+    @property
+    def total(self) -> int:
+        """How many values of each dimension the quantiles are taken from."""
+        return self._filled + self._discarded
+
+    def ranked(self, rank: int) -> np.ndarray:
+        """After `result`: the value of this rank, which must lie in one of the tails."""
+        slot = rank if rank < self._tail else rank - self._discarded
+        return self._buffer[:, slot].astype(np.float64)
 
     def _add_moments(self, columns: np.ndarray) -> None:
         """Merges the block's mean and squared deviations, as raw squares would cancel digits."""

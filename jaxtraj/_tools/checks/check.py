@@ -17,6 +17,7 @@ from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._tools.checks.findings import Finding, Findings, finding, short_file_names
 from jaxtraj._tools.checks.metadata import Metas, about_metadata, about_notices
 from jaxtraj._tools.checks.motion import bleed, usual_motion
+from jaxtraj._tools.checks.remedies import episode_tool, with_remedies
 from jaxtraj._tools.checks.robots import robots_of
 from jaxtraj._tools.checks.roles import Roles
 from jaxtraj._tools.checks.scan import Scan, about_steps
@@ -116,7 +117,7 @@ def _check_alike(
     with contextlib.nullcontext() if has_large else thread_budget(1):
         for_each(inspect, range(len(meta)))
 
-    findings = [found for part in by_episode for found in part]
+    findings = list(with_remedies(by_episode, roles, meta))
     findings += [*about_metadata(meta), *_unchecked(roles)]
     findings += _near_constant_dimensions(roles, ranges)
     if len(meta) >= _FEWEST_EPISODES and steps >= _FEWEST_STEPS:
@@ -222,15 +223,14 @@ def _duplicates(meta: Metas, digests: list[bytes | None]) -> Iterator[Finding]:
             same += f" of {file}"
         here = [name for name in copy["splits"] if name not in original["splits"]]
         there = [name for name in original["splits"] if name not in copy["splits"]]
+        remedy = f"Leave one out with {episode_tool(copy)}."
+        if (copy["file"], copy["name"]) == (original["file"], original["name"]):
+            remedy = f"They are episodes[{originals[digest]}] and episodes[{number}]; keep one."
         if here and there:
             message = (
                 f"{same}, but is in {listing(here)} while that is in {listing(there)}. Validation "
-                "on a copy of training data looks better than it is. Leave one out with `where`."
+                f"on a copy of training data looks better than it is. {remedy}"
             )
             yield finding("duplicate_across_splits", message, copy)
         else:
-            message = (
-                f"{same}. It counts twice, and `split` can put the two on different sides. "
-                "Leave one out with `where`."
-            )
-            yield finding("duplicate", message, copy)
+            yield finding("duplicate", f"{same}, and so counts twice. {remedy}", copy)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtraj._base.errors import listing
 from jaxtraj._episodes.meta import comparable
 from jaxtraj._tools.checks.findings import SEVERITIES, Finding, finding
+from jaxtraj._tools.checks.remedies import episode_tool
 
 Metas = Sequence[Mapping[str, Any]]
 
@@ -63,7 +64,7 @@ def _lengths(meta: Metas) -> Iterator[Finding]:
                 f"By {key!r}, episodes of {long!r} are {medians[long] / medians[short]:.1f} times "
                 f"as long as those of {short!r} (medians {medians[long]:g} and "
                 f"{medians[short]:g} steps). They may be cut or paced differently, and the long "
-                "ones fill most batches. `balance` gives groups equal shares.",
+                f"ones fill most batches. `balance={key!r}` gives groups equal shares.",
             )
             for value, members in groups.items():
                 explained[members] |= np.abs(np.log(lengths[members] / medians[value])) < np.log(2)
@@ -77,7 +78,7 @@ def _lengths(meta: Metas) -> Iterator[Finding]:
         yield finding(
             "length_outlier",
             f"it has {length:,} step(s) where {median:g} are typical, so it may {cause}. "
-            "Look at it with `jaxtraj plot`, and leave it out with `where`.",
+            f"Look at it, and leave it out with {episode_tool(meta[number])}.",
             meta[number],
         )
 

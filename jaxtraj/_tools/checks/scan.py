@@ -14,6 +14,7 @@ import numpy as np
 from jaxtraj._base.errors import FormatError, place, printable
 from jaxtraj._tools.checks.findings import Finding, finding
 from jaxtraj._tools.checks.motion import Usual
+from jaxtraj._tools.checks.remedies import cutting, episode_tool, key_tool
 from jaxtraj._tools.checks.roles import Roles, as_matrix, rows_held
 
 _PIECE_BYTES = 16 << 20
@@ -105,7 +106,9 @@ class Scan:
             elif path == "success" and steps.dtype.kind in "buif" and steps[-1].size == 1:
                 self.last_success = bool(steps[-1].item())
         if non_finite.any():
-            self.findings.append(finding("non_finite", _about(non_finite, length), self.meta, path))
+            cut = cutting(non_finite, self.roles, path, self.meta)
+            message = " ".join(filter(None, [_about(non_finite, length), cut]))
+            self.findings.append(finding("non_finite", message, self.meta, path))
 
     def _look_at_vectors(
         self, path: str, start: int, steps: np.ndarray, previous: np.ndarray | None
@@ -211,10 +214,7 @@ def _about(non_finite: np.ndarray, length: int) -> str:
     where = f"{np.count_nonzero(non_finite[:length]):,} of {length:,} steps, first at step {first}"
     if first == length:
         where = "the terminal observation, which `next_obs` and `goal_obs` show"
-    return (
-        f"NaN or infinite values in {where}. One is enough to make the loss and the statistics "
-        "NaN. Leave out the episode with `where`, or the key with `exclude`."
-    )
+    return f"NaN or infinite values in {where}. One is enough to make the loss NaN."
 
 
 def about_steps(scan: Scan) -> Iterator[Finding]:
@@ -233,10 +233,10 @@ def _leaked_labels(scan: Scan) -> Iterator[Finding]:
     for path, action, offset in scan.leaks():
         width = len(scan.lowest[action])
         if width == len(scan.lowest[path]):
-            what, remedy = "it equals", "Leave it out with `exclude`."
+            what, remedy = "it equals", f"Leave it out with {key_tool(scan.meta)}."
         else:
             what = f"its dimensions {offset} to {offset + width - 1} equal"
-            remedy = "Remove those dimensions with `derive` and `select`."
+            remedy = "Remove those dimensions with `map`."
         message = (
             f"{what} {action!r} at every step, so a policy learns to copy what it will not have "
             f"when it runs. {remedy}"
@@ -271,9 +271,15 @@ def _idle_steps(scan: Scan) -> np.ndarray:
 def _idle_stretch(scan: Scan, idle: np.ndarray) -> Iterator[Finding]:
     start, stop = _longest_run(idle)
     if stop - start >= np.clip(len(idle) // 4, *_LONG_IDLE):
+        remedy = "Pass over it with `anchors`"
+        if stop - start == len(idle):
+            remedy = f"Leave out the episode with {episode_tool(scan.meta)}"
+        elif start == 0 or stop == len(idle):
+            side = "start" if start == 0 else "end"
+            remedy += f", or cut it off with `trim({side}={stop - start})`"
         message = (
             f"the robot is idle from step {start} to {stop - 1} of {len(idle)}. A policy that "
-            "imitates this can get stuck. Cut it off with `trim`, or pass over it with `anchors`."
+            f"imitates this can get stuck. {remedy}."
         )
         yield finding("idle", message, scan.meta)
 
@@ -284,8 +290,7 @@ def _blank_camera(scan: Scan, path: str) -> Iterator[Finding]:
     if blank.all() or (path in scan.roles.colour and blank.any()):
         message = (
             f"{np.count_nonzero(blank):,} of {len(blank):,} frames are of one colour, first at "
-            f"step {blank.argmax()}. Leave out the camera with `exclude`, or the episode with "
-            "`where`."
+            f"step {blank.argmax()}."
         )
         yield finding("blank_camera", message, scan.meta, path)
 
@@ -300,7 +305,7 @@ def _frozen_camera(scan: Scan, path: str, idle: np.ndarray) -> Iterator[Finding]
             return
     message = (
         f"the frame does not change from step {max(0, start - 1)} to {stop - 1} of {len(repeats)}. "
-        "If the camera stalled, leave it out with `exclude`, or the episode with `where`."
+        "The camera may have stalled."
     )
     yield finding("frozen_camera", message, scan.meta, path)
 
