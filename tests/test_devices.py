@@ -1,6 +1,8 @@
 """Every form of `device`, on 8 simulated devices."""
 
+import ast
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,7 @@ from samples import write_sample
 from test_sources import random_case
 
 import jaxtraj
+from jaxtraj._columns.dtypes import rounded
 from jaxtraj._devices import device_source
 from jaxtraj._devices.jax_versions import enable_x64, shard_map, use_mesh
 from jaxtraj._devices.placement import Placement
@@ -156,10 +159,14 @@ def test_any_pytree_with_scalars_and_foreign_byte_order():
         (np.full(8, 1700000000123456789), "1700000000123456789.*int32"),
         (np.full(8, -(2**31) - 1), "-2147483649"),
         (np.full(8, 2**32, np.uint64), "uint32"),
+        (1.75e9 + np.arange(8) / 10, "would become 1750000000.0 in float32"),
+        (np.array([np.nan, *[0.1] * 6, -(2.0**24) - 1]), "-16777217.0"),
+        (np.full(8, 1 + 1e10j + 1j), "complex64"),
+        (np.full(8, 1e300), "does not fit in float32"),
         (np.array(["pick"] * 8), "is text"),
     ],
 )
-def test_what_would_wrap_or_is_text_names_the_leaf(values, message):
+def test_what_would_wrap_or_round_or_is_text_names_the_leaf(values, message):
     source = jaxtraj.StepSource(jaxtraj.from_steps({"obs": {"stamp": values}}, [8]))
     for attempt in (
         lambda: jaxtraj.device_put(source.take(range(8))),
@@ -168,6 +175,47 @@ def test_what_would_wrap_or_is_text_names_the_leaf(values, message):
     ):
         with pytest.raises((TypeError, ValueError), match=f"'obs/stamp'.*{message}"):
             attempt()
+
+
+def test_floats_that_are_small_or_exact_narrow():
+    values = np.array([0.1, 2**24 - 0.25, -(2**24), 2.0**100, np.inf, -np.inf, np.nan, 1e-300])
+    np.testing.assert_array_equal(jaxtraj.device_put(values), values.astype("f4"), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["f8", ">f8", "i4", "i8", "u8"])
+def test_the_rule_for_rounding_agrees_with_exact_arithmetic(dtype):
+    rng = np.random.default_rng(0)
+    largest = 2**63 if np.dtype(dtype).kind == "f" else int(np.iinfo(dtype).max)
+    powers = rng.integers(20, largest.bit_length(), 200).tolist()
+    for number in [largest, *(2**power + int(rng.integers(-2, 3)) for power in powers)]:
+        values = np.array([1, number], dtype)
+        value, result = values[1].item(), values.astype("f4")[1].item()
+        expected = value if value >= 2**24 and value != result else None
+        assert rounded(values, values.astype("f4")) == expected
+
+
+@pytest.mark.parametrize("view", [None, "next_obs", "goal"])
+def test_what_the_error_about_unix_times_offers_works(tmp_path, view):
+    times = 1.75e9 + np.arange(9) / 10
+    jaxtraj.from_episodes([{"obs": {"t": times}, "action": np.ones((8, 2))}]).save(tmp_path / "a")
+    keys = ["*", "next_obs"] if view == "next_obs" else ["*"]
+    goals = {"goal": jaxtraj.Future("obs")} if view == "goal" else {}
+
+    def placed(episodes):
+        return jaxtraj.device_put(jaxtraj.WindowSource(episodes, {}, goals=goals).take(range(8)))
+
+    episodes = load(tmp_path / "a", keys=keys)
+    with pytest.raises(ValueError, match="`derive`") as refusal:
+        placed(episodes)
+    dtypes = ast.literal_eval(re.search(r"dtypes=({.*})", str(refusal.value))[1])
+    accepted = placed(load(tmp_path / "a", keys=keys, dtypes=dtypes))
+    np.testing.assert_array_equal(accepted["obs"]["t"], times[:8].astype("f4"))
+    assert ("episodes.derive(" in str(refusal.value)) == (view != "next_obs")
+    if view != "next_obs":
+        call = re.search(r"episodes\.derive\(.*?\)\.", str(refusal.value))[0][:-1]
+        np.testing.assert_allclose(placed(eval(call))["obs"]["t"], np.arange(8) / 10, atol=1e-6)
+    with enable_x64(True):
+        np.testing.assert_array_equal(placed(episodes)["obs"]["t"], times[:8])
 
 
 def test_sixty_four_bit_mode_reaches_the_reading_threads():

@@ -59,6 +59,11 @@ def test_each_host_masks_and_reports_the_damage_in_its_own_rows(reports):
         assert episode in warning
 
 
+def test_both_hosts_refuse_a_value_that_only_one_would_meet(reports):
+    assert reports[0]["late"] == reports[1]["late"]
+    assert all("The leaf 'stamp' holds" in message for message in reports[0]["late"])
+
+
 @pytest.mark.parametrize(
     "cause", ["position", "seed", "batch_size", "on_error", "episodes", "values", "local"]
 )

@@ -1,5 +1,6 @@
 """One of two processes on loopback, with two CPU devices each. `test_hosts.py` starts them."""
 
+import functools
 import itertools
 import json
 import sys
@@ -94,6 +95,34 @@ def warnings_while_masking(path):
     return [str(warning.message) for warning in caught if warning.category is UserWarning]
 
 
+def refusals_of_one_late_value():
+    """It falls to the second host, in the third batch."""
+    refusals = []
+    for value in (1.75e9 + 0.1, 2**40):
+        steps = {"stamp": np.where(np.arange(64) == 45, value, 0), "x": np.arange(64.0)}
+        episodes = jaxtraj.from_steps(steps, [30, 34])
+        source = jaxtraj.StepSource(episodes)
+        batches = functools.partial(jaxtraj.batches, batch_size=16, shuffle=False, device="all")
+        attempts = [
+            functools.partial(batches, source),
+            functools.partial(
+                batches, jaxtraj.WindowSource(episodes, {"stamp": range(4)}, stride=4)
+            ),
+            functools.partial(batches, source, transform=lambda batch, _: batch),
+            functools.partial(batches, source, record_transform=lambda record, _: record),
+            functools.partial(
+                batches, source, transform=jaxtraj.Normalizer.fit(source, {"x": "standard"})
+            ),
+            functools.partial(jaxtraj.DeviceSource, source),
+            functools.partial(jaxtraj.device_put, steps, local=False),
+        ]
+        refusals += map(refusal, attempts)
+        scaled = jaxtraj.Normalizer.fit(source, {"stamp": "standard"})
+        for harmless in (lambda batch, _: batch["x"], scaled):
+            assert len(list(batches(source, transform=harmless, num_epochs=1))) == 4
+    return refusals
+
+
 def main(port, process, saved_state, damaged_file):
     address = f"127.0.0.1:{port}"
     jax.config.update("jax_num_cpu_devices", 2)
@@ -155,6 +184,7 @@ def main(port, process, saved_state, damaged_file):
     report["collectives"] = collectives_after_a_restore(source, saved_state)
     report["stacks"] = stacks_for_a_local_device(source)
     report["warnings"] = warnings_while_masking(damaged_file)
+    report["late"] = refusals_of_one_late_value()
     under_the_transfer_guard(source)
 
     iterator.set_state(saved_state | {"next_batch": process})

@@ -9,9 +9,10 @@ from jaxtraj._base.arguments import one_of, whole_number
 from jaxtraj._base.paths import Tree
 from jaxtraj._batches.stream import OnError, Stream
 from jaxtraj._batches.transforms import require_transform
+from jaxtraj._batches.trial import require_fit_for_devices
 from jaxtraj._devices.agreement import data_facts, require_agreement, values_digest
+from jaxtraj._devices.narrowing import device_dtype
 from jaxtraj._devices.placement import DeviceArgument, Placement
-from jaxtraj._devices.transfer import device_dtype
 from jaxtraj._episodes.episodes import leaves_of
 from jaxtraj._sampling.sampler import Sampler
 from jaxtraj._sampling.source import Remainder, Source, require_source
@@ -144,3 +145,5 @@ def _check(stream: Stream, start: int) -> None:
                 device_dtype(path, leaf.column.dtype)
     stream.require_memory_for(len(stream.local_rows))
     _ = stream.pool_plan
+    if stream.spans_hosts:
+        require_fit_for_devices(stream)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -15,14 +16,9 @@ from jaxtraj._base.memory import available_memory, format_bytes, require_memory
 from jaxtraj._base.paths import Tree, nest
 from jaxtraj._devices.agreement import data_facts, require_agreement
 from jaxtraj._devices.jax_versions import is_per_device, reshard, shard_map, with_spec
+from jaxtraj._devices.narrowing import device_dtype, narrow
 from jaxtraj._devices.placement import DeviceArgument, Placement
-from jaxtraj._devices.transfer import (
-    device_dtype,
-    flatten_with_names,
-    from_shards,
-    narrow,
-    replicated,
-)
+from jaxtraj._devices.transfer import flatten_with_names, from_shards, replicated
 from jaxtraj._episodes.values import as_indices
 from jaxtraj._sampling.draws import goal_key, random_bits, seed_words
 from jaxtraj._sampling.source import Source, require_source
@@ -72,7 +68,7 @@ class DeviceSource:
             (tables, source._records.find(np.arange(len(source)))),
         )
         self._columns = [
-            copy(names[number], column.take(rows))
+            copy(names[number], column.take(rows), source._record_leaves)
             for number, (column, rows) in enumerate(zip(source._columns, needed))
         ]
         self._static = _Static(plan, placement, len(source))
@@ -222,8 +218,10 @@ def _replicated(placement: Placement) -> Sharding:
     return replicated(placement.pmap_sharding if placement.for_pmap else placement.sharding)
 
 
-def _copy_everywhere(placement: Placement, name: str, array: np.ndarray) -> jax.Array:
-    array = narrow(name, array)
+def _copy_everywhere(
+    placement: Placement, name: str, array: np.ndarray, others: Collection[str] = ()
+) -> jax.Array:
+    array = narrow(name, array, others)
     return from_shards(array.shape, _replicated(placement), lambda _: array)
 
 

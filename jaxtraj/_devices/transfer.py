@@ -9,8 +9,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jaxtraj._base.paths import Tree
-from jaxtraj._columns.dtypes import is_numeric, misfit, native, rounded
 from jaxtraj._devices.jax_versions import with_spec
+from jaxtraj._devices.narrowing import narrow_all
 from jaxtraj._devices.placement import DeviceArgument, Placement
 
 
@@ -50,7 +50,7 @@ def device_put(batch: Any, device: DeviceArgument = "all", *, local: bool | None
 def put_batch(batch: Any, placement: Placement, is_local: bool) -> Any:
     """`device_put`. `is_local` says that `batch` has only this process's rows."""
     names, leaves, structure = flatten_with_names(batch)
-    leaves = [narrow(name, leaf) for name, leaf in zip(names, leaves)]
+    leaves = narrow_all(names, leaves)
     if placement.spans_hosts and not placement.for_pmap:
         return structure.unflatten(
             _put_across_hosts(name, leaf, placement, is_local) for name, leaf in zip(names, leaves)
@@ -73,8 +73,7 @@ def put_stacked(stack: Any, count: int, placement: Placement) -> list[Any]:
     layouts = [_layout(name, leaf.shape[1:], placement) for name, leaf in zip(names, leaves)]
     shardings = tuple(sharding for _, sharding in layouts)
     stacks = [
-        narrow(name, leaf).reshape(count, *shape)
-        for name, leaf, (shape, _) in zip(names, leaves, layouts)
+        leaf.reshape(count, *shape) for leaf, (shape, _) in zip(narrow_all(names, leaves), layouts)
     ]
     on_device = jax.device_put(stacks, [_with_leading_axis(sharding) for sharding in shardings])
     number = jax.device_put(np.int32(0), replicated(shardings[0]))
@@ -157,55 +156,3 @@ def flatten_with_names(tree: Any) -> tuple[list[str], list[Any], Any]:
     keyed, structure = jax.tree.flatten_with_path(tree)
     names = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in keyed]
     return names, [leaf for _, leaf in keyed], structure
-
-
-def device_dtype(name: str, dtype: np.dtype) -> np.dtype:
-    """The dtype that JAX gives such a leaf. Raises for one that it has none for."""
-    if not is_numeric(dtype):
-        kind = "text" if dtype.kind in "OUST" else f"of dtype {dtype}"
-        raise TypeError(
-            f"The leaf {name!r} is {kind}, which cannot go on a device. Leave it out with "
-            "`select`, or turn it into numbers in a `transform`; for tasks, load 'task_id'."
-        )
-    return jax.dtypes.canonicalize_dtype(native(dtype))
-
-
-def narrow(name: str, leaf: Any) -> Any:
-    """The leaf with the dtype that JAX gives it. JAX would wrap and round without a word."""
-    if isinstance(leaf, jax.Array):
-        return leaf
-    array = np.asarray(leaf)
-    dtype = device_dtype(name, array.dtype)
-    if dtype == array.dtype:
-        return array
-    if (value := misfit(array, dtype)) is not None:
-        raise ValueError(
-            f"The leaf {name!r} holds {value}, which does not fit in {dtype}, JAX's type for "
-            f"{array.dtype}. Leave it out, subtract an offset first (such as the episode's first "
-            "timestamp), or set jax_enable_x64."
-        )
-    with np.errstate(over="ignore"):
-        narrowed = array.astype(dtype)
-    if dtype.kind in "fc" and (value := rounded(array, narrowed)) is not None:
-        raise ValueError(_rounding_refusal(name, value, array.dtype, dtype))
-    return narrowed
-
-
-def _rounding_refusal(name: str, value: Any, stored: np.dtype, dtype: np.dtype) -> str:
-    with np.errstate(over="ignore"):
-        result = dtype.type(value).item()
-    problem = (
-        f"The leaf {name!r} holds {value}, which would become {result} in {dtype}, JAX's type for "
-        f"{stored}. Leave it out, or set jax_enable_x64"
-    )
-    if not np.isfinite(result):
-        return f"{problem}, or bring it into range with `derive`."
-    return (
-        f"{problem}. If it is a time, count from each episode's start: episodes.derive({name!r}, "
-        f"lambda steps, _: steps{_subscripts(name)} - steps{_subscripts(name)}[0], keys=[{name!r}])"
-        f". To accept the rounding, load with dtypes={{{name!r}: '{dtype}'}}, or cast it yourself."
-    )
-
-
-def _subscripts(path: str) -> str:
-    return "".join(f"[{key!r}]" for key in path.split("/"))
