@@ -222,13 +222,13 @@ def test_check_goes_on_past_what_cannot_be_loaded(run, tmp_path):
 
 def test_a_later_load_finds_what_cache_build_made(run, demo, cache_folder):
     options = "--keys obs/camera action --exclude obs/camera/depth --success-only --limit 5"
-    options += " --where env_id=PickCube-v1 --resize obs/camera/rgb=48x64,pad"
+    options += " --where env_id=PickCube-v1 --resize obs/camera/rgb=48x64,pad,nearest"
     options = [*options.split(), "--dtypes", "obs/camera/rgb=int16"]
     arguments = {
         "keys": ["obs/camera/rgb", "action"],
         "success_only": True,
         "limit": 5,
-        "resize": {"obs/camera/rgb": (48, 64, "pad")},
+        "resize": {"obs/camera/rgb": (48, 64, "pad", "nearest")},
         "dtypes": {"obs/camera/rgb": np.int16},
     }
 

@@ -1,8 +1,12 @@
 """`jaxtraj.resize` against a plain reference, and `resize=` against `jaxtraj.resize`."""
 
 import hashlib
+import io
+import os
 import pickle
+import runpy
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +18,7 @@ from samples.robomimic import write_file
 import jaxtraj
 from jaxtraj._base.threads import thread_budget
 from jaxtraj._columns import bilinear
+from jaxtraj._columns.encoded import UnsizedFrames
 from jaxtraj._columns.resize import Size
 
 
@@ -132,7 +137,7 @@ def test_the_pixels_of_this_revision():
     """If they change, raise the revision: cached frames would differ from live ones."""
     frame = (np.arange(120 * 160 * 3) ** 2 % 251).astype(np.uint8).reshape(120, 160, 3)
     digest = hashlib.sha256(jaxtraj.resize(frame, (56, 56, "pad"))).hexdigest()[:16]
-    assert (bilinear.REVISION, digest) == (2, "610377ecefdaf0b9")
+    assert (bilinear.REVISION, digest) == (3, "610377ecefdaf0b9")
 
 
 def test_pad_keeps_the_aspect_and_centres():
@@ -144,7 +149,82 @@ def test_pad_keeps_the_aspect_and_centres():
     assert jaxtraj.resize(np.ones((1, 100)), (5, 5, "pad")).sum(1).tolist() == [0, 0, 5, 0, 0]
 
 
-@pytest.mark.parametrize("size", [96, "96", (96,), (0, 4), (4.0, 4), (4, 4, "crop"), (4, 4, 3)])
+@pytest.mark.parametrize(
+    ("old", "top", "rows", "left", "columns"),
+    [
+        ((480, 640), 28, 168, 0, 224),
+        ((480, 848), 49, 126, 0, 224),
+        ((848, 480), 0, 224, 49, 126),
+        ((376, 672), 49, 125, 0, 224),
+        ((100, 60), 0, 224, 45, 134),
+        ((450, 450), 0, 223, 0, 223),  # 450 / (450 / 224) is just under 224.
+    ],
+)
+def test_pad_puts_the_picture_where_openpi_does(old, top, rows, left, columns):
+    expected = np.zeros((224, 224, 3), np.uint8)
+    expected[top : top + rows, left : left + columns] = 200
+    found = jaxtraj.resize(np.full((*old, 3), 200, np.uint8), (224, 224, "pad"))
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_pad_is_within_one_level_of_openpis_client():
+    if not (checkout := os.environ.get("JAXTRAJ_OPENPI")):
+        pytest.skip("set JAXTRAJ_OPENPI to a checkout of openpi")
+    tools = runpy.run_path(f"{checkout}/packages/openpi-client/src/openpi_client/image_tools.py")
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        frame, size = pixels(rng, *rng.integers(20, 300, 2), 3), rng.integers(20, 230, 2).tolist()
+        expected = tools["resize_with_pad"](frame, *size)
+        assert levels_apart(jaxtraj.resize(frame, (*size, "pad")), expected) <= 1
+
+
+@pytest.mark.parametrize("cache", CACHE_MODES)
+def test_labels_in_the_shape_of_a_colour_frame_take_the_nearest_pixel(tmp_path, cache):
+    frames = pixels(np.random.default_rng(0), 3, 30, 45, 3)
+    labels = ["segmentation", "wrist_depth", "objectMask", "depth_camera/depth", "seg/rgb"]
+    colours = ["rgb", "depth_camera/rgb"]
+    path = write_demos(tmp_path / "a.h5", [dict.fromkeys(labels + colours, frames)])
+    nearest, blended = frames[:, 1::3, 1::3], jaxtraj.resize(frames, (10, 15))
+    expected = dict.fromkeys(labels, nearest) | dict.fromkeys(colours, blended)
+    for more in [{}, *[{"index": tmp_path / "index"}] * 2]:
+        episodes = load(
+            path, keys=["obs", "goal_obs"], resize={"obs": (10, 15)}, cache=cache, **more
+        )
+        episode = pickle.loads(pickle.dumps(episodes))[0]
+        assert_same(episode["obs"], expected)
+        assert_same(episode["goal_obs"], {key: v[[2, 2, 2]] for key, v in expected.items()})
+    np.testing.assert_array_equal(jaxtraj.resize(frames, (10, 15, "nearest")), nearest)
+
+    renamed = load(
+        path, rename={"obs/x": "obs/segmentation"}, resize={"obs": (10, 15)}, cache=cache
+    )
+    np.testing.assert_array_equal(renamed[0]["obs"]["x"], nearest)
+    sizes = {"obs/rgb": (12, 15, "pad", "nearest"), "obs/segmentation": (10, 15, "bilinear")}
+    stated = load(path, resize=sizes, cache=cache)[0]["obs"]
+    np.testing.assert_array_equal(stated["rgb"], np.pad(nearest, [(0, 0), (1, 1), (0, 0), (0, 0)]))
+    np.testing.assert_array_equal(stated["segmentation"], blended)
+
+
+def test_labels_of_no_declared_size_take_the_nearest_pixel():
+    frame, png = pixels(np.random.default_rng(0), 30, 45, 3), io.BytesIO()
+    Image.fromarray(frame).save(png, "PNG")
+    frames = UnsizedFrames(SimpleNamespace(shape=(1,), files=()), (8, 8, 3), np.dtype("u1"))
+    found = np.empty((10, 15, 3), np.uint8)
+    frames.resized(Size.parse("size", (10, 15, "nearest"))).decode(png.getvalue(), found)
+    np.testing.assert_array_equal(found, frame[1::3, 1::3])
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "f4"])
+def test_a_grey_camera_is_filtered_when_asked(dtype):
+    grey = pixels(np.random.default_rng(0), 2, 30, 40, 1).astype(dtype)
+    found = jaxtraj.resize(grey, (7, 9, "bilinear"))
+    np.testing.assert_allclose(found, filtered(grey, 7, 9), atol=1 if dtype == "u1" else 0.501)
+
+
+@pytest.mark.parametrize(
+    "size",
+    [96, "96", (96,), (0, 4), (4.0, 4), (4, 4, "crop"), (4, 4, 3), (4, 4, "nearest", "bilinear")],
+)
 def test_a_bad_size_is_refused_before_anything_is_read(size):
     with pytest.raises((TypeError, ValueError), match="`size` must be"):
         jaxtraj.resize(np.zeros((8, 8, 3)), size)

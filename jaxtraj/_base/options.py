@@ -10,4 +10,9 @@ LoadFormat = Literal[
 ]
 OnLoadError = Literal["raise", "skip"]
 SaveFormat = Literal["arrays", "lerobot"]
-SizeArgument = tuple[int, int] | tuple[int, int, Literal["pad"]]
+Filter = Literal["nearest", "bilinear"]
+SizeArgument = (
+    tuple[int, int]
+    | tuple[int, int, Literal["pad"] | Filter]
+    | tuple[int, int, Literal["pad"], Filter]
+)

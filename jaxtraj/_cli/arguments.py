@@ -138,6 +138,6 @@ def _dtype(text: str) -> tuple[str, np.dtype]:
 
 def _size(text: str) -> tuple[str, tuple[Any, ...]]:
     key, size = _pair(text)
-    if not (match := re.fullmatch(r"([0-9]+)x([0-9]+)(,pad)?", size)):
+    if not (match := re.fullmatch(r"([0-9]+)x([0-9]+)((?:,pad)?(?:,nearest|,bilinear)?)", size)):
         raise argparse.ArgumentTypeError(f"{size!r} is not a size such as 96x128 or 96x128,pad")
-    return key, (int(match[1]), int(match[2]), *(["pad"] if match[3] else []))
+    return key, (int(match[1]), int(match[2]), *match[3].split(",")[1:])

@@ -18,7 +18,7 @@ import numpy as np
 from jaxtraj._base.errors import require
 
 # Rises whenever the pixels change, so that the disk cache gives none from an earlier filter.
-REVISION = 2
+REVISION = 3
 
 _HAS_RESIZER = importlib.util.find_spec("cykooz_resizer") is not None
 _LEAST_FACTOR = 2
@@ -38,11 +38,13 @@ def filter_frames(frames: np.ndarray, targets: np.ndarray) -> None:
         return
     pillow, size = require_pillow(), (targets.shape[2], targets.shape[1])
     dtype = np.uint8 if frames.dtype == np.uint8 else np.float32
+    needs_rounding = frames.dtype.kind in "biu" and frames.dtype != np.uint8
     for frame, target in zip(frames, targets):
         # Anything but RGB goes a channel at a time: Pillow would weigh colours by a fourth channel.
         for part in [slice(None)] if is_rgb else range(frames.shape[3]):
             image = pillow.fromarray(np.ascontiguousarray(frame[..., part], dtype))
-            target[..., part] = np.asarray(image.resize(size, pillow.Resampling.BILINEAR))
+            pixels = np.asarray(image.resize(size, pillow.Resampling.BILINEAR))
+            target[..., part] = pixels.round() if needs_rounding else pixels
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._columns.image_codec import decode_image, image_layout
-from jaxtraj._columns.resize import Size, resize
+from jaxtraj._columns.resize import Size, resize_into
 from jaxtraj._columns.stored import StoredArray, WorkLeft, WrappedArray
 from jaxtraj._io.files import File
 
@@ -153,7 +153,7 @@ class UnsizedFrames(DeclaredFrames):
                 self._require_size(data)
 
     def resized(self, size: Size) -> StoredArray:
-        return _ResizedFrames(self.inner, size.applied_to(self.frame_shape), self.dtype, size.pad)
+        return _ResizedFrames(self.inner, size.applied_to(self.frame_shape), self.dtype, size)
 
     def decode(self, data: Any, frame: np.ndarray) -> None:
         self._require_size(data)
@@ -171,22 +171,21 @@ class UnsizedFrames(DeclaredFrames):
 class _ResizedFrames(DeclaredFrames):
     """Each frame is decoded at its own size, and resized."""
 
-    __slots__ = ("_pad",)
+    __slots__ = ("_size",)
 
     def __init__(
-        self, strings: ByteStrings, frame: tuple[int, ...], dtype: np.dtype, pad: bool
+        self, strings: ByteStrings, frame: tuple[int, ...], dtype: np.dtype, size: Sequence[Any]
     ) -> None:
         super().__init__(strings, frame, dtype)
-        self._pad = pad
+        self._size = Size(*size)
 
     def arguments(self) -> tuple[Any, ...]:
-        return *super().arguments(), self._pad
+        return *super().arguments(), self._size.arguments()
 
     def decode(self, data: Any, frame: np.ndarray) -> None:
-        height, width, channels = frame.shape
-        whole = np.empty((*image_layout(data)[0][:2], channels), self.dtype)
+        whole = np.empty((*image_layout(data)[0][:2], frame.shape[2]), self.dtype)
         super().decode(data, whole)
-        frame[...] = resize(whole, (height, width, "pad") if self._pad else (height, width))
+        resize_into(whole, frame, self._size, whole.shape)
 
 
 class SwappedChannels(WrappedArray):

@@ -18,6 +18,8 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _LABEL_WORD = re.compile(r".*seg(s|maps?|masks?|ments?|mented|mentations?)?")
 _FRAME_WORD = re.compile(rf".*(depth|image|img|gr[ae]y).*|.*masks?|{_LABEL_WORD.pattern}")
 _CODED_WORD = re.compile(rf".*depth.*|.*masks?|{_LABEL_WORD.pattern}")
+# In `depth_camera/rgb`, the depth is the kind of device.
+_COLOUR_OF_DEPTH_CAMERA = re.compile(r"depth ?(cam|camera|sensor)s?\b(?=.* (rgba?|colou?r)\b)")
 _FEATURE_WORD = re.compile(r"tokens?|feats?|features?|emb|embed.*|latents?|logits|attention|attn")
 
 
@@ -93,7 +95,8 @@ def is_segmentation(path: str) -> bool:
 
 def is_coded(path: str) -> bool:
     """Whether frames hold labels, masks or depths, even if they have a colour frame's shape."""
-    return any(map(_CODED_WORD.fullmatch, _words(path)))
+    words = _COLOUR_OF_DEPTH_CAMERA.sub("", " ".join(_words(path))).split()
+    return any(map(_CODED_WORD.fullmatch, words))
 
 
 def _is_named_as_frames(path: str) -> bool:

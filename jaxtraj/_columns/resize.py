@@ -27,17 +27,28 @@ class Size(NamedTuple):
     height: int
     width: int
     pad: bool
+    filter: str | None  # `None` leaves it to the frames' shape and dtype.
     revision: int = REVISION
 
     @classmethod
     def parse(cls, name: str, value: Any) -> "Size":
-        forms = f"`{name}` must be (height, width) or (height, width, 'pad'), not {value!r}."
+        forms = (
+            f"`{name}` must be (height, width), which 'pad' and then 'nearest' or 'bilinear' may "
+            f"follow, not {value!r}."
+        )
         if isinstance(value, str | bytes) or not isinstance(value, Sequence | np.ndarray):
             raise TypeError(forms)
-        if len(value) < 2 or list(value[2:]) not in ([], ["pad"]):
+        words = list(value[2:])
+        pad = words[:1] == ["pad"]
+        filters = words[1:] if pad else words
+        if len(value) < 2 or filters not in ([], ["nearest"], ["bilinear"]):
             raise ValueError(forms)
         height, width = (whole_number(name, side, least=1) for side in value[:2])
-        return cls(height, width, len(value) == 3)
+        return cls(height, width, pad, filters[0] if filters else None)
+
+    def arguments(self) -> tuple[Any, ...]:
+        """What rebuilds it, under whichever revision is current."""
+        return self.height, self.width, self.pad, self.filter
 
     def applied_to(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape after resizing. One of under two axes has no frames, and stays."""
@@ -52,11 +63,15 @@ def resize(images: Any, size: SizeArgument) -> np.ndarray:
     bilinearly, with antialiasing. All others, such as depth and segmentation, take the nearest
     pixel. It runs on the host, so not under `jit`.
 
+    `load` also tells by a leaf's name that it holds labels, masks or depth in a colour frame's
+    shape. Live frames have no name, so give those `"nearest"`.
+
     Args:
         images: `(..., H, W, C)` with at most 12 channels, or `(..., H, W)` for wider frames.
             Narrower ones without channels go one at a time.
         size: `(height, width)`, or `(height, width, "pad")` to keep the aspect and fill the
-            margins on both sides with zeros.
+            margins on both sides with zeros, where openpi's `resize_with_pad` has them. A last
+            `"nearest"` or `"bilinear"` names the filter.
 
     Returns:
         A new NumPy array of the same dtype, `(..., height, width, C)` or `(..., height, width)`.
@@ -78,7 +93,7 @@ def resize(images: Any, size: SizeArgument) -> np.ndarray:
             f"`images` must have the shape (..., H, W, C) or (..., H, W), not {images.shape}."
         )
     out = np.empty(target.applied_to(images.shape), native(images.dtype))
-    _resize_into(images, out, target, images.shape[at:])
+    resize_into(images, out, target, images.shape[at:])
     return out
 
 
@@ -93,7 +108,7 @@ class ResizedArray(WrappedArray):
         super().__init__(inner, shape, native(inner.dtype))
 
     def arguments(self) -> tuple[Any, ...]:
-        return self.inner, (self._size.height, self._size.width, self._size.pad)
+        return self.inner, self._size.arguments()
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         shape, dtype = self.inner.shape[1:], self.inner.dtype
@@ -103,7 +118,7 @@ class ResizedArray(WrappedArray):
         for begin, end in pieces:
             frames = buffer[: end - begin]
             self.inner.read(rows[begin:end], frames)
-            _resize_into(frames, out[begin:end], self._size, shape[height_axis(shape) :])
+            resize_into(frames, out[begin:end], self._size, shape[height_axis(shape) :])
 
     def part(self, start: int, stop: int) -> StoredArray:
         inner = self.inner.part(start, stop)
@@ -126,21 +141,24 @@ class ResizedArray(WrappedArray):
         ]
 
 
-def _resize_into(images: np.ndarray, out: np.ndarray, size: Size, frame: tuple[int, ...]) -> None:
+def resize_into(images: np.ndarray, out: np.ndarray, size: Size, frame: tuple[int, ...]) -> None:
     """`out` is C-contiguous, and `frame` is the shape of one of `images`."""
     height, width, channels = (*frame, 1)[:3]
     frames = images.reshape(-1, height, width, channels)
     targets = out.reshape(-1, size.height, size.width, channels)
     if size.pad:
         targets[...] = 0
-        scale = min(size.height / height, size.width / width)
-        rows, columns = max(1, round(height * scale)), max(1, round(width * scale))
+        # A policy that openpi serves must see the same rows. So this divides in floats and rounds
+        # down as it does, even where that leaves the longer side one pixel short.
+        shrinkage = max(height / size.height, width / size.width)
+        rows, columns = (max(1, int(side / shrinkage)) for side in (height, width))
         top, left = (size.height - rows) // 2, (size.width - columns) // 2
         targets = targets[:, top : top + rows, left : left + columns]
 
+    blends = size.filter == "bilinear" if size.filter else is_colour(channels, frames.dtype)
     if frames.shape == targets.shape:
         targets[...] = frames
-    elif is_colour(channels, frames.dtype):
+    elif blends:
         count = max(1, _TASK_BYTES // (height * width * channels * frames.itemsize))
         for_each(
             lambda at: filter_frames(frames[at : at + count], targets[at : at + count]),

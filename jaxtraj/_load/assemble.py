@@ -37,7 +37,7 @@ def assemble(catalog: Catalog, request: Request, problems: Problems) -> Episodes
     siblings = catalog.siblings(described[0])
     plan = plan_leaves(described, siblings, request)
     catalog.used = plan.stored
-    sizes = leaf_sizes(request.resize, plan, described)
+    sizes = leaf_sizes(request.resize, plan, described, request.rename)
     resized = stored_sizes(sizes, plan)
     described = consistent(described, plan.stored, problems, resized, selection.keys)
     _require_terminals(described, plan)

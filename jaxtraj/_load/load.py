@@ -60,6 +60,7 @@ def load(
         dtypes: `{path: dtype}`. A value that does not fit is an error.
         resize: `{path: (height, width)}`, or `(height, width, "pad")` to keep the aspect; see
             `jaxtraj.resize`. A prefix reaches the frames under it and leaves the rest alone.
+            Labels, masks and depth take the nearest pixel.
         on_error: `"skip"` leaves out unreadable episodes and files with one warning, and lists
             them in `info["skipped"]`.
         format: Reads only datasets of this format, where a folder holds several.

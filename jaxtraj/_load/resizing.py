@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from jaxtraj._base.errors import SelectionError, listing
-from jaxtraj._base.paths import covers, depth, reroot, root
-from jaxtraj._columns.frames import can_be_frames, frames_in
+from jaxtraj._base.paths import covers, depth, reroot, root, under
+from jaxtraj._columns.frames import can_be_frames, frames_in, is_coded
 from jaxtraj._columns.resize import Size
 from jaxtraj._columns.stored import StoredArray
 from jaxtraj._episodes.selection import OBS_VIEWS, deciding_keys
@@ -13,7 +13,10 @@ from jaxtraj._load.leaf_plan import LeafPlan
 
 
 def leaf_sizes(
-    table: Mapping[str, Size], plan: LeafPlan, described: Sequence[Described]
+    table: Mapping[str, Size],
+    plan: LeafPlan,
+    described: Sequence[Described],
+    renames: Mapping[str, str],
 ) -> dict[str, Size]:
     """By leaf. A prefix or `*` reaches only frames; `obs` also stands for its views."""
     if not table:
@@ -42,7 +45,11 @@ def leaf_sizes(
                 f"is {shapes}. Frames are (H, W, C) or (H, W), channels last. For a leaf of "
                 "unusual shape, give its full path."
             )
-    return {p: table[keys[p]] for p in arrays if p in keys and has_frames(keys[p], p)}
+    sizes = {p: table[keys[p]] for p in arrays if p in keys and has_frames(keys[p], p)}
+    for path, size in sizes.items():
+        if size.filter is None and _holds_labels([path, plan.sources[path] or path], renames):
+            sizes[path] = size._replace(filter="nearest")
+    return sizes
 
 
 def stored_sizes(sizes: Mapping[str, Size], plan: LeafPlan) -> dict[str, Size]:
@@ -50,6 +57,13 @@ def stored_sizes(sizes: Mapping[str, Size], plan: LeafPlan) -> dict[str, Size]:
     kept = {source for path, source in plan.sources.items() if path not in sizes}
     sources = {plan.sources[path]: size for path, size in sizes.items()}
     return {source: size for source, size in sources.items() if source and source not in kept}
+
+
+def _holds_labels(paths: list[str], renames: Mapping[str, str]) -> bool:
+    """Any of a leaf's names may tell: labels stay labels under a new one."""
+    paths = paths + [reroot(path, "obs") for path in paths if root(path) in OBS_VIEWS]
+    stored = [old for new, old in renames.items() if any(under(path, new) for path in paths)]
+    return any(map(is_coded, paths + stored))
 
 
 def _example(described: Sequence[Described], source: str) -> StoredArray | None:
