@@ -35,7 +35,10 @@ def print_json(value: Any) -> None:
 def _strict(value: Any) -> Any:
     """With only what JSON has: NaN and infinities become null, and other objects text."""
     if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
+        if value.dtype.kind in "mM":  # `tolist` would make integers of nanoseconds.
+            value = list(value) if value.ndim else str(value)
+        else:
+            value = value.tolist()
     if isinstance(value, Mapping):
         return {str(key): _strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,5 +1,6 @@
 """What is known about each episode, and grouping episodes by it."""
 
+import datetime
 import difflib
 import json
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -72,8 +73,22 @@ def _outcome(value: Any, name: str) -> bool | None:
 
 
 def plain(value: Any) -> Any:
-    """NumPy scalars as Python's own."""
-    return value.item() if isinstance(value, np.generic) else value
+    """NumPy scalars as Python's own, but for the times that Python's types cannot hold."""
+    if not isinstance(value, np.generic):
+        return value
+    own = value.item()
+    return value if value.dtype.kind in "mM" and isinstance(own, int) else own
+
+
+def numpy_time(value: Any) -> np.datetime64 | np.timedelta64 | None:
+    """The value, if it is a time that only NumPy can store exactly: as pandas' may be, too."""
+    value = plain(value)
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        return value
+    if not isinstance(value, datetime.datetime | datetime.timedelta):
+        return None
+    is_finer = getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0)
+    return getattr(value, "asm8", None) if is_finer or value != value else None
 
 
 def column_of(meta: Sequence[Mapping[str, Any]], key: str) -> list[Any]:
@@ -85,17 +100,35 @@ def column_of(meta: Sequence[Mapping[str, Any]], key: str) -> list[Any]:
 
 
 def comparable(value: Any) -> Hashable:
-    """A hashable stand-in, equal for equal values; all NaNs are one value."""
+    """A hashable stand-in, equal for equal values; all NaNs are one value, and so is a moment."""
     value = plain(value)
+    if isinstance(value, datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64):
+        return _comparable_time(value)
     if isinstance(value, float) and value != value:
         return (float, "nan")
     if isinstance(value, np.ndarray):
+        if value.dtype.kind in "mM":  # `tolist` would make integers of them.
+            return tuple(map(comparable, value)) if value.ndim else comparable(value[()])
         return comparable(value.tolist())
     if isinstance(value, list | tuple):
         return tuple(map(comparable, value))
     if isinstance(value, Mapping):
         return frozenset((key, comparable(item)) for key, item in value.items())
     return value if isinstance(value, Hashable) else json.dumps(value, default=repr)
+
+
+def _comparable_time(value: Any) -> Hashable:
+    """The coarsest type that holds it, so that a day equals its midnight in nanoseconds."""
+    if (fine := numpy_time(value)) is not None:
+        if np.isnat(fine):
+            return None
+        is_calendar = np.datetime_data(fine.dtype)[0] in ("Y", "M")
+        coarse = fine if is_calendar else fine.astype(f"{fine.dtype.kind}8[us]")
+        if coarse != fine or isinstance(coarse.item(), int):
+            return type(fine), str(fine)  # Its own `==` would take it for a number.
+        value = coarse.item()
+    is_naive = isinstance(value, datetime.datetime) and value.tzinfo is None
+    return value.date() if is_naive and value.time() == datetime.time() else value
 
 
 def group(values: Iterable[Any]) -> tuple[list[Hashable], np.ndarray]:

@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.dtypes import is_numeric
+from jaxtraj._episodes.meta import numpy_time
 
 # By tag: the type, and the way to JSON and back. A datetime is a date too, so it comes first.
 _TAGGED: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
@@ -35,6 +36,8 @@ _TAGGED: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
 
 def to_json(value: Any) -> Any:
     """Raises `TypeError` for a value that would not come back."""
+    if (time := numpy_time(value)) is not None:
+        return {"$time64": [time.dtype.name, int(time.astype(np.int64))]}
     if isinstance(value, np.generic) and not isinstance(value.item(), np.generic):
         value = value.item()
     if value is None or isinstance(value, str | int):
@@ -55,6 +58,8 @@ def to_json(value: Any) -> Any:
             return {tag: encode(value)}
     if hasattr(value, "__array__") and not isinstance(value, np.generic):
         array = np.asarray(value)
+        if array.dtype.kind in "mM":
+            return {"$time64": [array.dtype.name, to_json(array.astype(np.int64))]}
         if is_numeric(array.dtype) or array.dtype.kind in "OUS":
             name = array.dtype.name if is_numeric(array.dtype) else array.dtype.str
             return {"$array": [name, list(array.shape), to_json(array.ravel().tolist())]}
@@ -78,6 +83,9 @@ def from_json(value: Any) -> Any:
             values = from_json(items)
             is_object = np.dtype(name) == TEXT  # Its items may be lists.
             return (np.fromiter if is_object else np.array)(values, name).reshape(shape)
+        case [("$time64", [name, ticks])]:
+            times = np.asarray(from_json(ticks), np.int64).astype(name)
+            return times if isinstance(ticks, dict) else times[()]
         case [(tag, encoded)] if tag in _TAGGED:
             return _TAGGED[tag][2](encoded)
     return {key: from_json(item) for key, item in value.items()}

@@ -16,6 +16,7 @@ import numpy as np
 from jaxtraj._base.errors import CacheError
 from jaxtraj._base.storable import STORABLE, Storable
 from jaxtraj._columns.resize import Size
+from jaxtraj._episodes.meta import numpy_time
 from jaxtraj._io.files import File
 
 _SCALARS = {type(None), bool, int, float, str}
@@ -62,6 +63,8 @@ class Encoder:
             return ["texts", value.shape, self.encode(value.ravel().tolist())]
         if isinstance(value, np.dtype):
             return ["dtype", dtype_name(value)]
+        if (time := numpy_time(value)) is not None:
+            return ["time64", time.dtype.name, int(time.astype(np.int64))]
         if isinstance(value, np.generic):
             return self.encode(value.item())
         for kind, (to_text, _) in _AS_TEXT.items():
@@ -121,6 +124,8 @@ class Decoder:
                 return self.files[number]
             case ["object", number]:
                 return self.object(number)
+            case ["time64", name, ticks]:
+                return np.int64(ticks).astype(name)
             case ["dtype", name]:
                 return np.dtype(name)
             case ["array", name, shape, start]:
