@@ -287,3 +287,20 @@ def test_tuples_and_named_tuples_are_branches():
     step = collections.namedtuple("Step", "obs action")((np.ones((5, 2)), np.ones(5)), (1, 2, 3, 4))
     episodes = jaxtraj.from_episodes([step])
     assert (episodes.paths, episodes.num_steps) == (["obs/0", "obs/1", "action"], 4)
+
+
+def test_filter_takes_a_list_of_values():
+    meta = {"operator": [7, 8, 9], "size": [[1, 2], [2, 1], 1]}
+    meta["splits"] = [("train",), ("train", "few"), ("valid",)]
+    episodes = jaxtraj.from_steps({"action": np.zeros(3)}, [1] * 3, meta=meta)
+    for several in ([7, 9], (9, 7), {7, 9}, range(7, 10, 2), np.array([7, 9]), iter([7, 9])):
+        assert ids(episodes.filter(operator=several)) == [0, 2]
+    assert ids(episodes.filter(operator=[])) == []
+    assert ids(episodes.filter(operator=jax.numpy.array(8))) == [1]
+    assert ids(episodes[:2].filter(size=[2, 1])) == ids(episodes.filter(size=[[2, 1]])) == [1]
+    assert ids(episodes.filter(splits=["few", "valid"])) == [1, 2]
+    assert ids(episodes.filter(splits=("few", "valid"))) == [1, 2]
+    assert ids(episodes.filter(splits=["train"])) == [0, 1]
+    assert ids(episodes.filter(splits=("train",))) == [0]
+    with pytest.raises(TypeError, match="Pass a function first"):
+        episodes.filter(operator=lambda operator: operator > 7)

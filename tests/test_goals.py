@@ -321,7 +321,11 @@ def test_an_absent_camera_takes_one_row_on_a_device():
 
 @pytest.mark.parametrize("terminal", [True, False])
 def test_goals_follow_map_and_subsample(terminal):
-    episodes = numbered([7, 6, 1], terminal).map({"obs/pair": np.negative}).subsample(3)
+    episodes = (
+        numbered([7, 6, 1], terminal)
+        .map({"obs/pair": np.negative})
+        .subsample(3, reduce={"action": "first"})
+    )
     ends = {1: [3, 6, 7], 2: [3, 6], 3: [1]} if terminal else {1: [3, 6], 2: [3], 3: []}
     for batch in on_host_and_device(jaxtraj.StepSource(episodes, goals={"goal": Future("obs")})):
         here, goal = batch["obs"]["where"], batch["goal"]["where"]

@@ -30,6 +30,7 @@ WHOLE = {
     "obs/rear": (FRAME, "u1"),
 }
 VIEWS = ["*", "next_obs", "goal_obs"]
+FIRST = {"action": "first"}
 
 
 def recordings(name, terminal=True):
@@ -112,7 +113,10 @@ def test_every_leaf_of_every_part_in_its_own_cache_mode(folders):
         expected_episodes()[5::-2][:2] + expected_episodes()[:1],
     )
     assert mixed.info["fps"] is None
-    rates = {name: info["fps"] for name, info in mixed[:1].subsample(5).info["datasets"].items()}
+    rates = {
+        name: info["fps"]
+        for name, info in mixed[:1].subsample(5, reduce=FIRST).info["datasets"].items()
+    }
     assert rates == {"arm": 2, "hand": 4, "cart": 6}
 
 
@@ -152,7 +156,12 @@ def test_present_follows_the_leaves():
     assert mixed.select("action").select(["*", "present"]).paths == ["action", "present/action"]
     swapped = mixed.select({"obs/top": "obs/rear", "a": "action", "present": "present"})
     assert swapped.paths == ["obs/top", "a", "present/obs/top", "present/a"]
-    for changed in (swapped, swapped.trim(end=0)[::-2], mixed[2:].trim(1), mixed.subsample(2)):
+    for changed in (
+        swapped,
+        swapped.trim(end=0)[::-2],
+        mixed[2:].trim(1),
+        mixed.subsample(2, reduce=FIRST),
+    ):
         assert_present_is_true(changed)
     named = mixed.select({"real": "present/action", "valid": "present", "a": "action"})[3:].trim(1)
     assert_same(
@@ -259,11 +268,12 @@ def test_a_stored_next_obs_beside_parts_that_have_none():
     mixed = mixture(arm=stored).select(VIEWS)
     assert_episodes(mixed, expected_episodes(views=True))
     assert_same(
-        mixed.subsample(2).subsample(2).steps(), mixture().subsample(4).select(VIEWS).steps()
+        mixed.subsample(2, reduce=FIRST).subsample(2, reduce=FIRST).steps(),
+        mixture().subsample(4, reduce=FIRST).select(VIEWS).steps(),
     )
     short = mixture(arm=stored, hand=robot("hand", terminal=False))
     assert short.spec["next_obs"]["state"] == short.spec["obs"]["state"]
-    assert_present_is_true(short.subsample(2).subsample(2))
+    assert_present_is_true(short.subsample(2, reduce=FIRST).subsample(2, reduce=FIRST))
     with pytest.raises(jaxtraj.JaxtrajError, match="cannot be made"):
         short.select("goal_obs")
 
@@ -305,7 +315,9 @@ def test_dtypes_are_promoted_without_loss(first, second, common):
 
 
 def test_on_a_device():
-    source = jaxtraj.WindowSource(mixture().select(VIEWS).subsample(2), {"obs": range(2)})
+    source = jaxtraj.WindowSource(
+        mixture().select(VIEWS).subsample(2, reduce=FIRST), {"obs": range(2)}
+    )
     numbers = np.arange(len(source))
     found = jaxtraj.DeviceSource(source, jax.devices()[0]).take(numbers)
     assert_same(found, jaxtraj.device_put(source.take(numbers), jax.devices()[0]))
@@ -402,3 +414,27 @@ def test_lerobot_is_warned_of(tmp_path):
     with pytest.warns(UserWarning, match="LeRobot") as caught:
         mixed.save(tmp_path / "export", format="lerobot", fps=5)
     assert any("no absent values" in str(warning.message) for warning in caught)
+
+
+def test_derive_gives_a_part_the_leaf_that_it_lacked_unless_it_is_made_from_itself():
+    def effort(episode, meta):
+        return episode["action"].sum(axis=1)
+
+    replaced, added = (
+        mixture().derive(p, effort, keys="action").steps() for p in ("reward", "new")
+    )
+    assert replaced["present"]["reward"].all()
+    np.testing.assert_array_equal(replaced["reward"], added["new"])
+    shaped = mixture().derive("reward", effort, keys=["action", "reward"])
+    assert [episode["present"]["reward"][0] for episode in shaped] == [0, 0, 0, 1, 1, 0]
+    assert_present_is_true(shaped)
+
+    def count(episode, meta):
+        return np.arange(meta["length"] + 1.0)[:, None]
+
+    counted = mixture().select(["*", "next_obs"]).derive("obs/state", count, keys=[])
+    for episode in counted:
+        assert episode["present"]["next_obs"]["state"].all()
+        np.testing.assert_array_equal(episode["next_obs"]["state"], episode["obs"]["state"] + 1)
+    with pytest.raises(jaxtraj.JaxtrajError, match="would keep the old values"):
+        mixture().select(VIEWS).derive("obs/state", count, keys=[])

@@ -1,5 +1,6 @@
 """Random chains over padded mixtures, against a reference that keeps each episode unpadded."""
 
+import contextlib
 import dataclasses
 import itertools
 
@@ -13,6 +14,13 @@ import jaxtraj
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*give no record")
 OBSERVATIONS = ("obs/state", "obs/camera", "obs/pose")
+ENDINGS = ("none", "terminal", "views", "stored next_obs")
+FOLDS = {
+    "first": lambda run: run[0],
+    "last": lambda run: run[-1],
+    "sum": lambda run: run.sum(axis=0),
+    "any": lambda run: run.any(axis=0),
+}
 
 
 @dataclasses.dataclass
@@ -42,17 +50,20 @@ def origin(path):
     return path.removeprefix("next_").removeprefix("goal_")
 
 
-def robot(rng, folder):
+def robot(rng, folder, endings=ENDINGS):
     """A dataset with random leaves, widths and dtypes, in a random cache mode."""
     shapes = {"obs/state": (rng.integers(1, 5),), "obs/camera": (40, 36, 3), "obs/pose": (2, 2)}
     shapes = {p: shape for p, shape in (shapes | {"reward": ()}).items() if rng.random() < 0.7}
     dtypes = {path: rng.choice(["f4", "f8", "i2"]) for path in shapes} | {"obs/camera": "u1"}
+    if rng.random() < 0.5:
+        shapes["done"], dtypes["done"] = (), "?"
     shapes["action"], dtypes["action"] = (rng.integers(1, 5),), rng.choice(["f4", "f8"])
-    ending = rng.choice(["none", "terminal", "views", "stored next_obs"])
+    ending = rng.choice(endings)
     ended = [path for path in shapes if path in OBSERVATIONS and ending != "none"]
     has_tasks, naive, trees = rng.random() < 0.7, [], []
     for length in rng.integers(1, 14, rng.integers(2, 5)):
         rows = {p: rng.integers(1, 99, (length + 1, *s), "i2") for p, s in shapes.items()}
+        rows |= {path: rows[path] > 70 for path in rows.keys() & {"done"}}
         rows = {path: values.astype(dtypes[path]) for path, values in rows.items()}
         steps = {path: values[:-1] for path, values in rows.items()}
         following = {f"next_{path}": rows[path][1:] for path in ended}
@@ -98,19 +109,29 @@ def trim(episodes, naive, rng, folder):
 
 
 def subsample(episodes, naive, rng, folder):
-    k, fold = int(rng.integers(1, 4)), rng.choice([None, "sum", "last"])
+    k, fold = int(rng.integers(1, 4)), str(rng.choice(["first", "sum", "last"]))
 
     def fewer(episode):
         steps = {path: values[::k] for path, values in episode.steps.items()}
         for path in (path for path in steps if path.startswith("next_")):
             later = np.minimum(np.arange(0, len(episode), k) + k, len(episode))
             steps[path] = np.stack(episode.rows(origin(path)))[later]
-        if fold:
-            runs = [episode.steps["action"][t : t + k] for t in range(0, len(episode), k)]
-            steps["action"] = np.stack([run.sum(0) if fold == "sum" else run[-1] for run in runs])
+        for path, how in {"action": fold, "reward": "sum", "done": "any"}.items():
+            if path in steps:
+                runs = [episode.steps[path][t : t + k] for t in range(0, len(episode), k)]
+                steps[path] = np.stack([FOLDS[how](run) for run in runs])
         return episode.changed(steps, episode.after)
 
-    return episodes.subsample(k, reduce=fold and {"action": str(fold)}), list(map(fewer, naive))
+    return episodes.subsample(k, reduce={"action": fold}), list(map(fewer, naive))
+
+
+def with_a_view(episodes, naive, rng, folder):
+    """Names `next_obs` or `goal_obs`, unless a robot cannot make it."""
+    view = str(rng.choice(["next_obs", "goal_obs"]))
+    try:
+        return episodes.select(["*", view]), naive
+    except jaxtraj.JaxtrajError:
+        return episodes, naive
 
 
 def mapped(episodes, naive, rng, folder):
@@ -143,8 +164,8 @@ def branch_and_join(episodes, naive, rng, folder):
     return whole, parts[0][1] + parts[1][1]
 
 
-RESHAPINGS = [subset, trim, subsample, mapped, without_a_leaf, through_pickle, through_a_file]
-RESHAPINGS.append(branch_and_join)
+RESHAPINGS = [subset, trim, subsample, mapped, without_a_leaf, with_a_view, through_pickle]
+RESHAPINGS += [through_a_file, branch_and_join]
 
 
 def chain(episodes, naive, rng, folder, length, reshapings=RESHAPINGS):
@@ -246,7 +267,7 @@ def check_a_mixture(seed, folder, on_device=False):
         check(jaxtraj.DeviceSource(source, jax.devices()[0]).take(order, seed=seed), naive)
 
     has_data = {origin(path) for episode in naive for path in episode.steps}
-    modes = dict.fromkeys(has_data - {"obs/camera", "step_id", "task_id"}, "standard")
+    modes = dict.fromkeys(has_data - {"obs/camera", "done", "step_id", "task_id"}, "standard")
     # Fitted on one step of each record, the goals are scaled and every step still counts once.
     steps = jaxtraj.StepSource(episodes, goals={"goal": future})
     jaxtraj.Normalizer.fit(steps, modes, by="dataset").save(folder / "normalizer.json")
@@ -259,3 +280,41 @@ def check_a_mixture(seed, folder, on_device=False):
 @pytest.mark.parametrize("seed", range(12))
 def test_a_random_mixture(seed, tmp_path):
     check_a_mixture(seed, tmp_path, on_device=seed < 2)
+
+
+def assert_episodes(episodes, naive):
+    """The first, middle and last step of every leaf, also of views that could be named now."""
+    for view in ("next_obs", "goal_obs"):
+        with contextlib.suppress(jaxtraj.JaxtrajError):
+            episodes = episodes.select(["*", view])
+    episodes = cloudpickle.loads(cloudpickle.dumps(episodes))
+    paths = [path for path in episodes.paths if not path.startswith(("present", "dataset_id"))]
+    for found, episode in zip(map(flat, episodes), naive, strict=True):
+        for path in paths:
+            values, present = episode.steps.get(path), found[f"present/{path}"]
+            if path in episode.unnamed and not present.any():
+                values = None
+            assert len(found[path]) == len(episode)
+            for t in {0, len(episode) // 2, len(episode) - 1}:
+                real = None if values is None else values[t]
+                assert_padded(found[path][t], present[t], real, (path, t))
+
+
+def check_each_operation(seed, folder):
+    """Parts that end alike keep their views as views, which unlike ones seldom do."""
+    rng = np.random.default_rng(seed)
+    endings = rng.choice(ENDINGS, 2)
+    parts = {name: robot(rng, folder, endings) for name in "ab"}
+    episodes = jaxtraj.concat({name: part for name, (part, _) in parts.items()}, pad=True)
+    naive = [episode for _, own in parts.values() for episode in own]
+    for reshaping in RESHAPINGS[:-1]:
+        print(reshaping.__name__)
+        assert_episodes(*reshaping(episodes, naive, rng, folder))
+    for _ in range(4):
+        episodes, naive = chain(episodes, naive, rng, folder, 1)
+        assert_episodes(episodes, naive)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_views_are_right_after_each_operation(seed, tmp_path):
+    check_each_operation(seed, tmp_path)

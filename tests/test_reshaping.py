@@ -1,6 +1,8 @@
 """`map`, `subsample` and `derive`, against NumPy on the arrays that the episodes were made of."""
 
+import ast
 import pickle
+import re
 import warnings
 
 import numpy as np
@@ -10,6 +12,7 @@ from helpers import CACHE_MODES, assert_same, flat, load
 import jaxtraj
 
 VIEWS = ["*", "next_obs", "goal_obs"]
+FIRST = {"action": "first"}
 LENGTHS = (7, 1, 6, 3)
 
 
@@ -113,7 +116,11 @@ def test_map_sees_only_the_rows_of_its_episodes():
     episodes = jaxtraj.from_steps({"action": np.array([0.0, 1, 1, 0, 0])}, [3, 2])
     assert episodes[:1].trim(1).map({"action": np.log})[0]["action"].tolist() == [0, 0]
     assert episodes[:0].map({"action": np.float32}).spec["action"].dtype == np.float32
-    none = jaxtraj.from_episodes(recordings())[:0].map({"obs/state": first_two}).subsample(2)
+    none = (
+        jaxtraj.from_episodes(recordings())[:0]
+        .map({"obs/state": first_two})
+        .subsample(2, reduce=FIRST)
+    )
     assert none.spec["obs"]["state"].shape == (2,)
 
 
@@ -196,8 +203,9 @@ FOLDS = {
 @pytest.mark.parametrize("views_first", [False, True])
 def test_subsample(folder, k, cache, folds, views_first, tmp_path):
     episodes = load(folder, cache=cache, keys=VIEWS if views_first else None)
-    slow = episodes.subsample(k, reduce=REDUCE if folds else None).select(VIEWS)
-    expected = [with_views(naive_subsample(x, k, FOLDS if folds else {})) for x in recordings()]
+    slow = episodes.subsample(k, reduce=REDUCE if folds else FIRST).select(VIEWS)
+    naive_folds = FOLDS if folds else {"done": np.any}
+    expected = [with_views(naive_subsample(x, k, naive_folds)) for x in recordings()]
     assert_episodes(slow, expected)
     slow.save(tmp_path / "slow")
     again = load(tmp_path / "slow")
@@ -206,7 +214,7 @@ def test_subsample(folder, k, cache, folds, views_first, tmp_path):
     assert "next_obs" not in (tmp_path / "slow" / "jaxtraj.json").read_text().split('"paths"')[0]
 
 
-@pytest.mark.parametrize("reduce", [None, {"obs/state": "mean"}])
+@pytest.mark.parametrize("reduce", [FIRST, FIRST | {"obs/state": "mean"}])
 def test_subsample_of_a_stored_next_obs_is_that_of_a_view(reduce):
     views = jaxtraj.from_episodes(recordings()).select(["obs", "action", "next_obs"])
     stored = jaxtraj.from_episodes(views)
@@ -226,7 +234,7 @@ def test_subsample_knows_next_obs_under_another_name():
 
 def test_subsample_with_trim_and_without_a_terminal_observation():
     steps = {"obs": np.arange(10), "action": np.arange(10)}
-    plain = jaxtraj.from_steps(steps, [10]).subsample(4)
+    plain = jaxtraj.from_steps(steps, [10]).subsample(4, reduce=FIRST)
     assert plain.select(["obs", "goal_obs"]).steps()["goal_obs"].tolist() == [9, 9, 9]
     with pytest.raises(jaxtraj.JaxtrajError, match="none after the last"):
         plain.select("next_obs")
@@ -239,8 +247,9 @@ def test_subsample_with_trim_and_without_a_terminal_observation():
         "next_obs": [3, 5, 6],
         "goal_obs": [9, 9, 9],
     }
-    assert aligned.subsample(2).trim(1, 1).select("next_obs")[0]["next_obs"].tolist() == [4, 6, 8]
-    assert_same(aligned.subsample(2).subsample(2).steps(), aligned.subsample(4).steps())
+    half = aligned.subsample(2, reduce=FIRST)
+    assert half.trim(1, 1).select("next_obs")[0]["next_obs"].tolist() == [4, 6, 8]
+    assert_same(half.subsample(2, reduce=FIRST).steps(), aligned.subsample(4, reduce=FIRST).steps())
 
 
 def test_a_sum_does_not_wrap():
@@ -261,6 +270,132 @@ def test_a_sum_does_not_wrap():
 def test_subsample_refuses(k, reduce, message):
     with pytest.raises(ValueError, match=message):
         jaxtraj.from_episodes(recordings()).subsample(k, reduce=reduce)
+
+
+def offered_reduce(error):
+    return ast.literal_eval(re.search(r"reduce=(\{.*\})", str(error))[1])
+
+
+@pytest.mark.parametrize(
+    ("names", "given", "asked"),
+    [
+        ({"action": "action"}, {}, ["action"]),
+        ({"action/arm": "action", "action/hand": "action"}, {"action/arm": "sum"}, ["action/hand"]),
+        ({"action": "action", "base_action": "other"}, {"action": "last"}, ["base_action"]),
+        ({"actions": "other", "action_dict/a": "other"}, {}, ["actions", "action_dict/a"]),
+        ({"target": "action", "obs/done_last": "action", "fraction": "other"}, {}, ["target"]),
+    ],
+)
+def test_subsample_asks_what_becomes_of_each_action(names, given, asked):
+    episodes = jaxtraj.from_steps({"action": np.arange(5), "other": np.arange(5)}, [5])
+    renamed = episodes.select(names)
+    renamed = pickle.loads(pickle.dumps(jaxtraj.concat([renamed, renamed], pad=True)))
+    assert_same(renamed.subsample(1).steps(), renamed.steps())
+    with pytest.raises(jaxtraj.JaxtrajError, match="`reduce`") as refusal:
+        renamed.subsample(2, reduce=given)
+    assert [path for path in names if repr(path) in str(refusal.value).split(". ")[0]] == asked
+    slow = flat(renamed.subsample(2, reduce=given | offered_reduce(refusal.value))[0])
+    assert all(slow[path].tolist() == [0, 2, 4] for path in asked)
+
+
+OUTCOMES = {
+    "reward": ("u1", np.sum),
+    "next/reward": ("f2", np.sum),
+    "rewards/shaped": ("bfloat16", np.sum),
+    "terminated": ("?", np.any),
+    "truncated": ("f4", np.any),
+    "done": ("i8", np.any),
+    "is_last": ("?", np.any),
+    "is_terminal": ("?", np.any),
+    "discount": ("f4", np.prod),
+    "masks": ("f4", np.all),
+    "is_first": ("?", lambda run: run[0]),
+    "obs/reward": ("f4", lambda run: run[0]),
+    "reward_to_go": ("f4", lambda run: run[0]),
+}
+
+
+@pytest.mark.parametrize(("k", "cache"), list(zip((2, 3, 4, 9), CACHE_MODES)))
+def test_subsample_loses_no_reward_and_no_end(k, cache, tmp_path):
+    rng = np.random.default_rng(k)
+    trees = [
+        {path: rng.integers(0, 2, n).astype(dtype) for path, (dtype, _) in OUTCOMES.items()}
+        for n in (11, 1, 8)
+    ]
+    jaxtraj.from_episodes(trees).save(tmp_path / "set")
+    episodes = load(tmp_path / "set", cache=cache)
+    renamed = episodes.select({f"leaf_{n}": path for n, path in enumerate(OUTCOMES)})
+    for own in (episodes, renamed):
+        slow = pickle.loads(pickle.dumps(own.subsample(k)))
+        for found, tree in zip(slow, trees, strict=True):
+            for name, (path, (dtype, fold)) in zip(own.paths, OUTCOMES.items()):
+                runs = np.split(tree[path].astype(float), range(k, len(tree[path]), k))
+                assert_same(
+                    {name: flat(found)[name]}, {name: np.array(list(map(fold, runs)), dtype)}
+                )
+
+
+def test_subsample_keeps_a_success_on_the_way_and_the_outcome():
+    flags = np.array([0, 1, 0, 0, 0, 0, 1, 0, 0, 0, 1], bool)
+    slow = jaxtraj.from_steps({"success": flags}, [8, 3]).subsample(3)
+    assert [episode["success"].tolist() for episode in slow] == [[True, False, False], [True]]
+
+
+def test_a_reward_that_outgrows_its_dtype_is_refused():
+    episodes = jaxtraj.from_steps({"reward": np.uint8([200, 0, 0, 100])}, [4])
+    assert episodes.subsample(2)[0]["reward"].tolist() == [200, 100]
+    with pytest.raises(jaxtraj.JaxtrajError, match=r"300.*map\(\{'reward': np.float64\}\)"):
+        episodes.subsample(4)
+    assert episodes.map({"reward": np.float64}).subsample(4)[0]["reward"].tolist() == [300]
+
+
+def corrected(episodes):
+    return [entry["key"] for entry in episodes.info.get("corrections", ())]
+
+
+def test_corrections_name_the_leaves_that_were_folded_wherever_they_go():
+    last = np.arange(4) == 3
+    steps = {"action": np.ones(4), "reward": last * 1.0, "done": last, "truncated": last & False}
+    episodes = jaxtraj.from_steps(steps, [4])
+    slow = episodes.subsample(2, reduce=FIRST)
+    assert corrected(slow) == ["reward", "done"]
+    undo = {k: v for c in slow.info["corrections"] for k, v in offered_reduce(c["undo"]).items()}
+    undone = episodes.subsample(2, reduce=FIRST | undo)
+    assert_same(undone[0], {path: rows[::2] for path, rows in steps.items()})
+    assert "corrections" not in undone.info and "corrections" not in slow.select("action").info
+    assert corrected(slow.select({"r": "reward", "again": "reward", "done": "action"})) == [
+        "r",
+        "again",
+    ]
+    assert corrected(slow.derive("rtg", lambda e, _: e["reward"], keys="reward")) == [
+        "reward",
+        "rtg",
+        "done",
+    ]
+    assert corrected(slow.derive("reward", lambda e, _: e["action"], keys="action")) == ["done"]
+    assert corrected(slow.map({"reward": np.negative})) == ["reward", "done"]
+
+
+def test_the_tasks_follow_a_new_task_id(tmp_path):
+    episodes = jaxtraj.from_episodes(recordings((4, 2)), meta={"task": ["reach", "lift"]})
+    counted = episodes.select(["action", "task_id"])
+    derived = counted.derive("task_id", lambda _, meta: [1, 0, 0, 1][: meta["length"]], keys=[])
+    other = jaxtraj.from_episodes(recordings((1,)), meta={"task": ["lift"]}).select(counted.paths)
+    derived.save(tmp_path / "set")
+    for own, expected in [
+        (derived, "lift reach reach lift lift reach"),
+        (load(tmp_path / "set"), "lift reach reach lift lift reach"),
+        (jaxtraj.concat([other, derived.trim(1)]), "lift reach reach lift reach"),
+        (counted.map({"task_id": lambda ids: 1 - ids}), "lift lift lift lift reach reach"),
+        (derived.subsample(2, reduce=FIRST | {"task_id": "last"}), "reach lift reach"),
+    ]:
+        for again in (own, own.select("action").select("task_id")):
+            assert [own.tasks[n] for n in again.steps()["task_id"]] == expected.split()
+        assert [m["task"] for m in own.meta] == [own.tasks[e["task_id"][0]] for e in own]
+    for change in (lambda ids: ids + 1, lambda ids: ids / 2):
+        with pytest.raises(jaxtraj.JaxtrajError, match="from 0 to 1"):
+            counted.map({"task_id": change})
+    assert counted.map({"task_id": np.eye(2).__getitem__})[1]["task_id"].tolist() == [[0, 1]] * 2
 
 
 def test_derive_replaces_a_leaf_in_its_place():

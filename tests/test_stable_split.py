@@ -4,6 +4,7 @@ import hashlib
 
 import numpy as np
 import pytest
+from helpers import load
 
 import jaxtraj
 
@@ -58,3 +59,44 @@ def test_what_cannot_be_stable_is_refused_and_an_empty_side_is_said():
         held_out(named(9), by="file")
     with pytest.warns(UserWarning, match="holds out 0 of 2"):
         assert not len(named(2).split(0.001, stable=True)[1])
+
+
+def test_a_stable_split_survives_exports(tmp_path):
+    pytest.importorskip("pyarrow")
+    steps = {"obs/state": np.zeros((24, 2)), "action": np.arange(48.0).reshape(24, 2)}
+    episodes = jaxtraj.from_steps(steps, [1] * 24, meta={"task": ["go"] * 24})
+    expected = held_out(episodes)
+    for number, format in enumerate(("lerobot", "arrays", "lerobot")):
+        episodes[:0:-1].save(tmp_path / str(number), format=format, fps=10)
+        episodes = load(tmp_path / str(number))
+        left = episodes.steps()["action"].tolist()
+        assert held_out(episodes) == [n for n in left if n in expected]
+    for side in episodes.split(0.25, stable=True):
+        assert [entry["undo"] for entry in side.info["corrections"]] == ['by="name"']
+    digests = [hashlib.sha256(f"0:'{m['name']}'".encode()).hexdigest() for m in episodes.meta]
+    by_name = episodes.split(0.25, stable=True, by="name")[1]
+    assert [m["id"] for m in by_name.meta] == [n for n, x in enumerate(digests) if x[0] < "4"]
+    assert "corrections" not in by_name.info
+
+
+def test_the_first_episode_of_a_growing_file_keeps_its_side(tmp_path):
+    found = []
+    for count in (1, 2, 3):
+        for day in range(12):
+            actions = np.repeat(day + 100 * np.arange(count), 2)
+            np.savez(tmp_path / f"day_{day}.npz", actions=actions, dones=np.tile([0, 1], count))
+        found.append(set(held_out(load(tmp_path), 0.5)))
+    assert found[0] == {n for n in found[1] if n < 100}
+    assert found[1] == {n for n in found[2] if n < 200}
+
+
+def test_copies_on_opposite_sides_are_refused():
+    steps = {"action": np.tile(np.arange(20), 2)}
+    episodes = jaxtraj.from_steps(steps, [2] * 20, meta={"take": np.arange(20) % 10})
+    for by in (None, "place"):
+        with pytest.raises(jaxtraj.JaxtrajError, match="opposite sides.*`by`.*by='name'"):
+            held_out(episodes.with_meta(place=range(20)), by=by)
+    assert held_out(episodes, by="name")
+    together = held_out(episodes, by="take")
+    assert together == 2 * held_out(episodes[:10], by="take")
+    assert held_out(jaxtraj.concat([episodes[:10]] * 2)) == 2 * held_out(episodes[:10])

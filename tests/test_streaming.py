@@ -222,7 +222,7 @@ def test_a_mixture_of_views_is_fetched_ahead_too(load, server, monkeypatch):
         )
         parts = {
             "records": records[::2].map({"obs/image": lambda frames: frames[:, ::-1]}),
-            "videos": videos.trim(start=1).subsample(2),
+            "videos": videos.trim(start=1).subsample(2, reduce={"action": "first"}),
             "blind": load("v2", True, keys=["obs/state", "action"]),
         }
         mixed = jaxtraj.concat(parts, pad=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxtraj._base.paths import as_patterns, covers, no_match, root
+from jaxtraj._base.paths import as_patterns, covers, no_match, reroot, root
 from jaxtraj._episodes.implied import (
     dataset_id_leaf,
     implied_leaf,
@@ -11,10 +11,11 @@ from jaxtraj._episodes.implied import (
     present_leaf,
     with_present,
 )
+from jaxtraj._episodes.kinds import renamed
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import Meta
 from jaxtraj._episodes.parts import part_names
-from jaxtraj._episodes.selection import Selection, implied_paths
+from jaxtraj._episodes.selection import OBS_VIEWS, Selection, implied_paths
 from jaxtraj._episodes.tasks import Tasks
 from jaxtraj._episodes.values import require_tree
 
@@ -27,7 +28,8 @@ def chosen_leaves(
     meta: Sequence[Meta],
     tasks: Tasks,
     info: Mapping[str, Any],
-) -> dict[str, Leaf]:
+) -> tuple[dict[str, Leaf], dict[str, str]]:
+    """The leaves, and for each the path of the leaf that has given it its values."""
     data = {path: leaf for path, leaf in leaves.items() if leaf.role != "present"}
     implied, taken = implied_paths(data), set(map(root, data))
     if part_names(info) and "dataset_id" not in taken:
@@ -64,7 +66,7 @@ def chosen_leaves(
 
     # Without `present`, the 0 of an episode that has no task would pass for the first task.
     shows_presence = bool(trees) or any(old == "present/task_id" for _, old in pairs)
-    made = [(new, _moved(leaf_at(old), old, new)) for new, old in pairs]
+    made = [(new, renamed(leaf_at(old), old, new)) for new, old in pairs]
     mirrored = [(new, leaf) for (new, leaf), (_, old) in zip(made, pairs) if old not in mirrors]
     for tree in trees:
         for path, leaf in mirrored or data.items():
@@ -78,13 +80,8 @@ def chosen_leaves(
         is_mirror = old in mirrors and origins.get(new.removeprefix("present/")) == mirrors[old]
         if is_mirror:
             result[new] = result[new].replace(role="present")
-    return result
-
-
-def _moved(leaf: Leaf, old: str, new: str) -> Leaf:
-    """`next_obs` stays what comes after a step under any name but `obs`."""
-    is_next = root(new) != "obs" and (leaf.is_next or root(old) == "next_obs")
-    return leaf if is_next == leaf.is_next else leaf.replace(is_next=is_next)
+    views = {path: reroot(path, "obs") for path in implied if root(path) in OBS_VIEWS}
+    return result, {new: views.get(old, old) for new, old in pairs}
 
 
 def _renamings(table: Mapping[str, str], paths: list[str]) -> Iterator[tuple[str, str]]:

@@ -28,3 +28,14 @@ def with_corrections(info: Mapping[str, Any], more: Iterable[Mapping[str, Any]])
     distinct = list({tuple(entry.values()): entry for entry in entries}.values())
     others = {key: value for key, value in info.items() if key != CORRECTIONS}
     return others | {CORRECTIONS: distinct} if distinct else others
+
+
+def following_leaves(info: Mapping[str, Any], sources: Iterable[tuple[str, str]]) -> dict[str, Any]:
+    """`info` for other leaves: `sources` pairs each one's path with those that it was made from."""
+    entries, sources = info.get(CORRECTIONS) or (), list(sources)
+    moved = []
+    for entry in entries:
+        if entry["key"] is None:
+            moved.append(entry)
+        moved += [{**entry, "key": new} for new, old in sources if old == entry["key"]]
+    return with_corrections({**info, CORRECTIONS: ()}, moved)

@@ -30,7 +30,8 @@ def derived_leaves(
     lengths = np.array([entry["length"] for entry in meta], np.int64)
     old, data = leaves.get(path), [leaf for leaf in inputs.values() if leaf.role != "present"]
     results = {}
-    for number in _episodes_with(path, old, data, len(meta)):
+    numbers = _episodes_with(path, inputs, len(meta))
+    for number in numbers:
         where = place(meta[number]["file"], meta[number]["name"], path)
         result = fn(_unpadded(inputs, leaves, number, int(lengths[number])), meta[number])
         # A copy, in case `fn` reuses its buffer or returns a view of a large input.
@@ -55,8 +56,11 @@ def derived_leaves(
         starts[own] = starts_of(lengths[own] + has_terminal)
         groups.append((np.array(own), MemoryColumn(stack_episodes(*zip(*map(results.pop, own))))))
     whole = Repadded(f"The function for {path!r}", groups, lengths, like)
-    leaf = Leaf(whole.column, starts, has_terminal=has_terminal, is_next=bool(old and old.is_next))
-    if old and root(path) == "obs":
+    leaf = Leaf(whole.column, starts, has_terminal=has_terminal)
+    if old:
+        leaf = leaf.replace(is_next=old.is_next, kind=old.kind)
+    # An episode that lacked the observation does not say where its goal lies.
+    if old and root(path) == "obs" and (old.widths is None or old.widths[numbers].all()):
         leaf = leaf.replace(final=_final(leaf, old, leaves.get(reroot(path, "next_obs")), lengths))
     made = computed_now({path: whole.moved(leaf)}, lengths)
     if old:
@@ -66,13 +70,16 @@ def derived_leaves(
     return made
 
 
-def _episodes_with(path: str, old: Leaf | None, inputs: Sequence[Leaf], count: int) -> list[int]:
-    """Those that have the leaf which is replaced, and any of the inputs."""
-    has_it = np.ones(count, bool) if old is None or old.widths is None else old.widths > 0
-    if inputs:
-        has_it &= np.any([x.real_widths() >= min(1, x.full_width) for x in inputs], axis=0)
+def _episodes_with(path: str, inputs: Mapping[str, Leaf], count: int) -> list[int]:
+    """Those that have any of the inputs; or, of a leaf that is made from itself, that leaf."""
+    data = {key: leaf for key, leaf in inputs.items() if leaf.role != "present"}
+    own = [path, *(reroot(path, view) for view in OBS_VIEWS if root(path) == "obs")]
+    needed = [data[key] for key in own if key in data] or list(data.values())
+    has_it = np.ones(count, bool)
+    if needed:
+        has_it &= np.any([x.real_widths() >= min(1, x.full_width) for x in needed], axis=0)
     if not has_it.any():
-        lack = " that has it and its `keys`" if count else ""
+        lack = " that has its `keys`" if count else ""
         raise SelectionError(f"Cannot derive {path!r}: there is no episode{lack}.")
     return np.flatnonzero(has_it).tolist()
 

@@ -17,19 +17,17 @@ from jaxtraj._base.paths import Tree, as_patterns, nest
 from jaxtraj._columns.column import TEXT, Column
 from jaxtraj._episodes.absence import absent_zeroed
 from jaxtraj._episodes.choosing import chosen_leaves
+from jaxtraj._episodes.corrections import following_leaves, with_corrections
 from jaxtraj._episodes.deriving import EpisodeFunction, derived_leaves
+from jaxtraj._episodes.filtering import having
+from jaxtraj._episodes.folds import Reduction
 from jaxtraj._episodes.implied import recount
 from jaxtraj._episodes.leaf import Leaf, narrow_leaves
 from jaxtraj._episodes.mapping import RowFunction, mapped_leaves
-from jaxtraj._episodes.meta import FrozenDict, Meta, column_of, comparable, make_meta
+from jaxtraj._episodes.meta import FrozenDict, Meta, make_meta
 from jaxtraj._episodes.parts import regrouped
 from jaxtraj._episodes.split import held_out
-from jaxtraj._episodes.subsampling import (
-    Reduction,
-    subsampled_info,
-    subsampled_leaves,
-    subsampled_lengths,
-)
+from jaxtraj._episodes.subsampling import subsampled_info, subsampled_leaves, subsampled_lengths
 from jaxtraj._episodes.tasks import Tasks
 from jaxtraj._episodes.values import as_indices, meta_rows, require_tree
 
@@ -73,19 +71,23 @@ class Episodes(Sequence[Tree]):
         tasks: Tasks,
         info: Mapping[str, Any],
         cache: str,
+        origins: Sequence[Meta] | None = None,
     ) -> None:
         self._leaves = dict(leaves)
         self._meta = tuple(meta)
         self._tasks = tasks
         self._info = FrozenDict(info)
         self._cache = cache
+        # Each episode's meta as it was loaded or built, by which `split` knows a repeat.
+        self._origins = self._meta if origins is None else tuple(origins)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Small leaves go by value, with only their own rows; large ones as references."""
         narrow = narrow_leaves(_all_leaves(self), self.lengths, lambda c, rows: c.narrowed(rows))
         own = _with_leaves(self, narrow)
         held = [path for path, leaf in self._leaves.items() if not leaf.column.is_streamed]
-        return _unpickled, (own._leaves, self._meta, own._tasks, self._info, self._cache, held)
+        fields = own._leaves, self._meta, own._tasks, self._info, self._cache
+        return _unpickled, (*fields, held, self._origins)
 
     def __copy__(self) -> "Episodes":
         return self
@@ -198,8 +200,8 @@ class Episodes(Sequence[Tree]):
 
         Args:
             fn: Takes an episode's meta, and returns whether to keep the episode.
-            **equals: For a meta key, the value to keep. `splits="train"` keeps the episodes that
-                belong to that split.
+            **equals: For a meta key, the value to keep, or a list of such values.
+                `splits="train"` keeps the episodes that belong to that split.
 
         Examples:
             >>> len(episodes.filter(lambda meta: meta["length"] < 60, success=True)) < len(episodes)
@@ -207,11 +209,7 @@ class Episodes(Sequence[Tree]):
         """
         keep = np.ones(len(self), bool)
         for key, wanted in equals.items():
-            values, target = column_of(self._meta, key), comparable(wanted)
-            if key == "splits" and isinstance(wanted, str):
-                keep &= np.array([wanted in names for names in values], bool)
-            else:
-                keep &= np.array([comparable(value) == target for value in values], bool)
+            keep &= having(self._meta, key, wanted)
         numbers = [n for n in np.flatnonzero(keep) if fn is None or fn(self._meta[n])]
         return self._subset(np.array(numbers, np.int64))
 
@@ -226,21 +224,30 @@ class Episodes(Sequence[Tree]):
     ) -> tuple["Episodes", "Episodes"]:
         """Returns `(rest, held_out)`, the same on every machine and in every release.
 
+        Repeats of an episode stay on one side and count once. So do copies, which have the same
+        small observations and actions bit for bit; no frame is read to find them.
+
         Args:
             fraction: `round(fraction * n)` episodes are held out, but neither side is empty.
             seed: Picks the episodes.
             by: A meta key. Whole groups with one value of it are held out, and n counts them.
+                Groups that share a copy are one. `"id"` looks for no repeats or copies.
             stratify: A meta key whose values keep their proportions on both sides.
-            stable: An episode keeps its side when others come and go. The seed and its `name`, or
-                its value of `by`, decide alone, so `fraction` is only its chance to be held out.
+            stable: An episode keeps its side when others come and go. The seed and its name
+                (from before any export), or its value of `by`, decide alone, so `fraction` is only
+                its chance to be held out. Copies on opposite sides are an error, unless
+                `by="name"`.
 
         Examples:
             >>> train, val = episodes[:20].split(0.1, seed=0)
             >>> len(train), len(val)
             (18, 2)
         """
-        chosen = held_out(self._meta, fraction, seed, by, stratify, stable)
-        return self[~chosen], self[chosen]
+        chosen, corrections = held_out(
+            self._meta, self._origins, self._leaves, fraction, seed, by, stratify, stable
+        )
+        whole = self._with(info=with_corrections(self._info, corrections))
+        return whole[~chosen], whole[chosen]
 
     def with_meta(self, **columns: Iterable[Any]) -> "Episodes":
         """The same episodes, with meta keys added or replaced.
@@ -271,8 +278,8 @@ class Episodes(Sequence[Tree]):
             >>> episodes.select({"obs/state": "obs", "target": "action"}).paths
             ['obs/state', 'target']
         """
-        leaves = chosen_leaves(keys, self._leaves, self._meta, self._tasks, self._info)
-        return self._with(leaves=leaves)
+        leaves, sources = chosen_leaves(keys, self._leaves, self._meta, self._tasks, self._info)
+        return self._with(leaves=leaves, info=following_leaves(self._info, sources.items()))
 
     def trim(self, start: int = 0, end: int = 0) -> "Episodes":
         """Cuts steps off both ends of each episode.
@@ -314,6 +321,8 @@ class Episodes(Sequence[Tree]):
     ) -> "Episodes":
         """Adds or replaces a leaf, computed now and kept in RAM.
 
+        Integers under `task_id` are places in `tasks`, and become the task of each step.
+
         Args:
             path: Where the new leaf goes.
             fn: Takes the tree of one episode's `keys` and its meta; returns shape `(T, ...)`.
@@ -328,8 +337,16 @@ class Episodes(Sequence[Tree]):
         [path] = as_patterns("path", [path])
         require_tree({*self._leaves, path})
         patterns = as_patterns("keys", keys)
-        inputs = self.select(patterns)._leaves if patterns else {}
-        return self._recounted(derived_leaves(path, fn, inputs, self._leaves, self._meta))
+        inputs: dict[str, Leaf] = {}
+        read: dict[str, str] = {}
+        if patterns:
+            inputs, read = chosen_leaves(
+                patterns, self._leaves, self._meta, self._tasks, self._info
+            )
+        made = derived_leaves(path, fn, inputs, self._leaves, self._meta)
+        sources = [(kept, kept) for kept in self._leaves if kept not in made]
+        sources += [(new, old) for new in made if made[new].role is None for old in read.values()]
+        return self._with(info=following_leaves(self._info, sources))._with_values(made)
 
     def map(self, functions: Mapping[str, RowFunction], /) -> "Episodes":
         """Changes leaves row by row. Large leaves are changed as they are read, with no storage.
@@ -345,33 +362,35 @@ class Episodes(Sequence[Tree]):
             >>> episodes.map({"action": lambda rows: rows[:, :3]}).spec["action"].shape
             (3,)
         """
-        return self._recounted(mapped_leaves(self._leaves, self.lengths, functions))
+        return self._with_values(mapped_leaves(self._leaves, self.lengths, functions))
 
     def subsample(self, k: int, *, reduce: Mapping[str, Reduction] | None = None) -> "Episodes":
         """Keeps steps 0, k, 2k, ... of each episode, and its terminal observation.
 
         `next_obs` becomes the next observation that is kept, and `info["fps"]` is divided by k.
+        Rewards are summed, discounts multiplied, and an end or success flag is set if any of its k
+        steps had it; an episode's last `success` stays. All of these keep their dtypes.
 
         Args:
             k: How many steps become one.
-            reduce: For a path or a prefix, how the k steps from t on become one: `"sum"`,
-                `"mean"`, `"last"`, or a function from shape `(N, k, ...)` to `(N, ...)`. An
-                episode's last steps may be fewer than k. Other leaves keep their value at t.
+            reduce: For a path or a prefix, how the k steps from t on become one: `"first"`,
+                `"last"`, `"sum"`, `"mean"`, or a function from shape `(N, k, ...)` to `(N, ...)`.
+                An episode's last steps may be fewer than k. It must name every action, since
+                deltas add up and targets do not. Other leaves keep their value at t.
 
         Examples:
             >>> episodes.subsample(10, reduce={"action": "sum"})[0]["action"].shape
             (8, 4)
         """
         k, reduce = whole_number("k", k, least=1), {} if reduce is None else reduce
-        leaves = subsampled_leaves(self._leaves, self.lengths, k, reduce)
-        ids = {"ids": self._tasks.ids}
-        ids |= subsampled_leaves(ids, self.lengths, k, {})
+        leaves, corrections = subsampled_leaves(self._leaves, self.lengths, k, reduce)
+        ids, _ = subsampled_leaves({"ids": self._tasks.ids}, self.lengths, k, {})
         lengths = subsampled_lengths(self.lengths, k).tolist()
         return self._with(
             meta=[Meta(entry | {"length": n}) for entry, n in zip(self._meta, lengths)],
-            tasks=self._tasks.with_ids(ids["ids"]),
-            info=subsampled_info(self._info, k),
-        )._recounted(leaves)
+            tasks=self._tasks.with_ids(ids.get("ids", self._tasks.ids)),
+            info=with_corrections(subsampled_info(self._info, k), corrections),
+        )._with_values(leaves)
 
     def save(
         self,
@@ -444,8 +463,21 @@ class Episodes(Sequence[Tree]):
         return self._with(
             leaves={path: leaf.subset(numbers) for path, leaf in self._leaves.items()},
             meta=[self._meta[number] for number in numbers.tolist()],
+            origins=[self._origins[number] for number in numbers.tolist()],
             tasks=self._tasks.with_ids(self._tasks.ids.subset(numbers)),
         )
+
+    def _with_values(self, changed: Mapping[str, Leaf]) -> "Episodes":
+        """With leaves that a user has computed. The episodes' tasks follow a new `task_id`."""
+        new, old = changed.get("task_id"), self._leaves.get("task_id")
+        # A dataset's own leaf of that name, or a one-hot vector, is no place in `tasks`.
+        is_ours = bool(self._tasks.texts) and (old is None or old.role == "task_id")
+        if new is None or not is_ours or new.column.shape or new.column.dtype == TEXT:
+            return self._recounted(changed)
+        tasks = self._tasks.following(new, self.lengths)
+        meta = [Meta(entry | {"task": task}) for entry, task in zip(self._meta, tasks.first())]
+        counter = {"task_id": new.replace(role="task_id")}
+        return self._with(meta=meta, tasks=tasks)._recounted({**changed, **counter})
 
     def _recounted(self, changed: Mapping[str, Leaf]) -> "Episodes":
         """With these leaves, and with the counters and `present` made anew."""
@@ -454,7 +486,7 @@ class Episodes(Sequence[Tree]):
 
     def _with(self, **changes: Any) -> "Episodes":
         fields: dict[str, Any] = {"leaves": self._leaves, "meta": self._meta, "tasks": self._tasks}
-        fields.update(info=self._info, cache=self._cache)
+        fields.update(info=self._info, cache=self._cache, origins=self._origins)
         return Episodes(**fields | changes)
 
 
@@ -534,7 +566,13 @@ def _with_leaves(episodes: Episodes, leaves: list[Leaf]) -> Episodes:
 
 
 def _unpickled(
-    leaves: dict[str, Leaf], meta: Any, tasks: Tasks, info: Any, cache: str, held: list[str]
+    leaves: dict[str, Leaf],
+    meta: Any,
+    tasks: Tasks,
+    info: Any,
+    cache: str,
+    held: list[str],
+    origins: Any,
 ) -> Episodes:
     if lost := [path for path in held if leaves[path].column.is_streamed]:
         warn(
@@ -543,4 +581,4 @@ def _unpickled(
             "gone. Load with cache='disk', which workers share, and keep that cache."
         )
         cache = cache if cache == "none" else "low_dim"
-    return Episodes(leaves, meta, tasks, info, cache)
+    return Episodes(leaves, meta, tasks, info, cache, origins)

@@ -16,6 +16,9 @@ from jaxtraj._columns.column import (
     full_width,
     is_worth_copying,
 )
+from jaxtraj._episodes.outcomes import Outcome
+
+Kind = Literal["observation", "action"] | Outcome
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,6 +38,7 @@ class Leaf:
             dimensions of a vector, and 1 for any other leaf. 0 is absent.
         some_terminals: `has_terminal` for each episode, in a mixture whose parts differ in it.
         is_next: Marks `next_obs` under whatever name it has, for `subsample`.
+        kind: What it was before it was renamed. `kind_of` also goes by its present path.
     """
 
     column: Column
@@ -46,6 +50,7 @@ class Leaf:
     widths: np.ndarray | None = None
     some_terminals: np.ndarray | None = None
     is_next: bool = False
+    kind: Kind | None = None
 
     @classmethod
     def per_step(cls, values: np.ndarray, lengths: np.ndarray) -> "Leaf":
@@ -184,6 +189,7 @@ def join_leaves(
         np.concatenate([leaf.real_widths() for leaf in leaves]) if is_padded else None,
         terminals if terminals.any() and not has_terminal else None,
         any(leaf.is_next for leaf in leaves),
+        next(filter(None, (leaf.kind for leaf in leaves)), None),
     )
 
 
@@ -192,6 +198,5 @@ def stepping(leaf: Leaf, lengths: np.ndarray) -> Leaf:
     if leaf.stride:
         return leaf
     column = IndexedColumn(leaf.column, leaf.rows(lengths))
-    return Leaf(
-        column, starts_of(lengths), role=leaf.role, widths=leaf.widths, is_next=leaf.is_next
-    )
+    rows = {"final": None, "has_terminal": False, "some_terminals": None}
+    return leaf.replace(column=column, starts=starts_of(lengths), stride=1, **rows)

@@ -3,37 +3,79 @@
 import datetime
 import hashlib
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxtraj._base.arguments import seed_number
-from jaxtraj._base.errors import SelectionError, warn
+from jaxtraj._base.errors import SelectionError, place, warn
 from jaxtraj._base.permutation import permutation, stream_key
-from jaxtraj._episodes.meta import Meta, column_of, comparable, group
+from jaxtraj._episodes.corrections import correction
+from jaxtraj._episodes.leaf import Leaf
+from jaxtraj._episodes.meta import Meta, column_of, comparable, group, plain
+from jaxtraj._episodes.repeats import first_copy, first_of_origin, joined
+
+# True for each episode that is held out, and the entries for `info["corrections"]`.
+Sides = tuple[np.ndarray, list[dict[str, Any]]]
 
 
 def held_out(
     meta: Sequence[Meta],
+    origins: Sequence[Meta],
+    leaves: Mapping[str, Leaf],
     fraction: float,
     seed: int,
     by: str | None,
     stratify: str | None,
     stable: bool,
-) -> np.ndarray:
-    """True for each episode that is held out."""
+) -> Sides:
     if not isinstance(fraction, numbers.Real) or not 0 < float(fraction) < 1:
         raise ValueError(f"`fraction` must lie strictly between 0 and 1, not {fraction!r}.")
+    seed = seed_number(seed)
     if stable:
-        return _by_own_draw(meta, float(fraction), seed_number(seed), by, stratify)
-    units = np.arange(len(meta)) if by is None else group(column_of(meta, by))[1]
-    count = int(units.max(initial=-1)) + 1
-    if count < 2:
-        what = "episodes" if by is None else f"distinct values of meta[{by!r}]"
+        sides = _by_own_draw(meta, float(fraction), seed, by, stratify)
+        if by != "name":
+            _require_repeats_together(meta, sides[0], _links(meta, origins, leaves))
+        return sides
+    groups = np.arange(len(meta)) if by is None else group(column_of(meta, by))[1]
+    what = "episodes" if by is None else f"distinct values of meta[{by!r}]"
+    if (count := int(groups.max(initial=-1)) + 1) < 2:
         raise SelectionError(f"A split needs at least 2 {what}, but there are {count}.")
+    as_given = _by_count(meta, groups, fraction, seed, stratify)
+    units = groups if by == "id" else joined(groups, _links(meta, origins, leaves))
+    if np.array_equal(units, groups):
+        return as_given, []
+
+    # `by="id"` tells all episodes apart only if none was taken twice by indexing.
+    ids = len({entry["id"] for entry in meta})
+    if not units.any():
+        offer = " To split them all the same, pass by='id'." if ids > 1 else ""
+        raise SelectionError(
+            f"These {count} {what} cannot be split: repeats and copies, whose small observations "
+            f"and actions are the same, tie them all together. Leave out the copies.{offer}"
+        )
+    chosen = _by_count(meta, units, fraction, seed, stratify)
+    if np.array_equal(chosen, as_given):
+        return chosen, []
+    undo = 'by="id"' if by is None and ids == len(meta) else None
+    return chosen, [correction("`split` kept repeats and copies on one side", undo)]
+
+
+def _links(
+    meta: Sequence[Meta], origins: Sequence[Meta], leaves: Mapping[str, Leaf]
+) -> list[np.ndarray]:
+    """For each episode, others that must share its side."""
+    lengths = np.array([entry["length"] for entry in meta], np.int64)
+    return [first_of_origin(origins), first_copy(leaves, lengths)]
+
+
+def _by_count(
+    meta: Sequence[Meta], units: np.ndarray, fraction: float, seed: int, stratify: str | None
+) -> np.ndarray:
+    count = int(units.max()) + 1
     wanted = min(max(round(fraction * count), 1), count - 1)
-    order = permutation(count, stream_key(seed_number(seed), "split"))
+    order = permutation(count, stream_key(seed, "split"))
     if stratify is None:
         return np.isin(units, order[:wanted])
 
@@ -51,7 +93,7 @@ def held_out(
 
 def _by_own_draw(
     meta: Sequence[Meta], fraction: float, seed: int, by: str | None, stratify: str | None
-) -> np.ndarray:
+) -> Sides:
     """Each name draws a number from a hash, so no episode's side depends on another."""
     if stratify is not None:
         raise ValueError(
@@ -63,32 +105,70 @@ def _by_own_draw(
             f"meta[{by!r}] changes when a dataset is moved or saved, so a split by it is not "
             "stable. Give the groups lasting names with `with_meta`."
         )
-    texts = [f"{seed}:{_spelled(comparable(value))}" for value in column_of(meta, by or "name")]
-    if by is None and 2 * len(set(texts)) < len(texts):
+    given = column_of(meta, by or "name")
+    values = given if by else [_lasting_name(entry) for entry in meta]
+    if by is None and 2 * len(set(values)) < len(values):
         warn(
-            f"These {len(texts)} episodes have only {len(set(texts))} names, and a stable split "
+            f"These {len(values)} episodes have only {len(set(values))} names, and a stable split "
             "keeps those of one name together. Give each a lasting one with `with_meta`, and `by`."
         )
-    hashes = (hashlib.sha256(text.encode(errors="surrogatepass")).digest() for text in texts)
-    chosen = np.array([int.from_bytes(draw[:8]) < fraction * 2**64 for draw in hashes], bool)
+    chosen = _drawn(values, fraction, seed)
     if chosen.all() or not chosen.any():
         warn(
             f"This stable split holds out {chosen.sum()} of {len(chosen)} episodes, so one side is "
             "empty. With few episodes, try another `seed` or `fraction` before you train."
         )
-    return chosen
+    if by or values == given or np.array_equal(chosen, _drawn(given, fraction, seed)):
+        return chosen, []
+    return chosen, [correction("a stable `split` went by the episodes' first names", 'by="name"')]
+
+
+def _lasting_name(meta: Meta) -> str:
+    """An export renames its episodes, and a flat file its first when it gets a second."""
+    source = meta.get("source_name")
+    name: str = source if isinstance(source, str) and source else meta["name"]
+    return name.removesuffix("/episode_0")
+
+
+def _drawn(values: Sequence[Any], fraction: float, seed: int) -> np.ndarray:
+    texts = (f"{seed}:{_spelled(value)}" for value in values)
+    hashes = (hashlib.sha256(text.encode(errors="surrogatepass")).digest() for text in texts)
+    return np.array([int.from_bytes(draw[:8]) < fraction * 2**64 for draw in hashes], bool)
+
+
+def _require_repeats_together(
+    meta: Sequence[Meta], chosen: np.ndarray, links: Sequence[np.ndarray]
+) -> None:
+    """To move one of them would make its side depend on another episode."""
+    for link in links:
+        if len(apart := np.flatnonzero(chosen != chosen[link])):
+            pair = meta[apart[0]], meta[link[apart[0]]]
+            copy, first = (place(entry["file"], entry["name"]) for entry in pair)
+            raise SelectionError(
+                f"{copy}: it repeats {first}, but a stable split puts the two on opposite sides. "
+                "Leave out the copies, which `check` lists, or pass as `by` a meta key whose value "
+                "they share. To split by name all the same, pass by='name'."
+            )
 
 
 def _spelled(value: Any) -> str:
     """One text for values that are equal, as 7 and 7.0 are, in every process and release."""
     if isinstance(value, str):
         return f"'{value}'"
-    if isinstance(value, tuple):
+    value = plain(value)
+    if isinstance(value, np.ndarray | np.datetime64 | np.timedelta64):
+        return _spelled(value.tolist())  # Nanoseconds are spelled as their count.
+    if isinstance(value, tuple | list):
         return f"({','.join(map(_spelled, value))})"
-    if isinstance(value, frozenset):
-        return f"{{{','.join(sorted(map(_spelled, value)))}}}"
+    if isinstance(value, frozenset | Mapping):
+        items = value.items() if isinstance(value, Mapping) else value
+        return f"{{{','.join(sorted(map(_spelled, items)))}}}"
     if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
         return str(int(value))
-    if value is None or value is float or isinstance(value, float | bytes | datetime.date):
+    if isinstance(value, float) and value != value:
+        return "(<class 'float'>,'nan')"
+    if value is None or isinstance(value, float | bytes | datetime.date | datetime.timedelta):
         return str(value)
+    if isinstance(text := comparable(value), str):
+        return _spelled(text)
     raise TypeError(f"A stable split needs text or numbers in `by`, not {value!r}.")

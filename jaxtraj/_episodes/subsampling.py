@@ -1,22 +1,21 @@
 """`Episodes.subsample`: every k-th step, or each k steps folded into one."""
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from jaxtraj._base.arguments import one_of
 from jaxtraj._base.paths import root
 from jaxtraj._base.segments import Ranges, expand, starts_of
-from jaxtraj._columns.column import TEXT, Column, IndexedColumn
+from jaxtraj._columns.column import Column, IndexedColumn
 from jaxtraj._episodes.absence import changed_by_width
+from jaxtraj._episodes.corrections import correction
+from jaxtraj._episodes.folds import DefaultFold, Reduction, asked_fold, default_folds
 from jaxtraj._episodes.leaf import Leaf, computed_now, stepping
-from jaxtraj._episodes.mapping import CheckedFunction, RowFunction, keys_for, sample_of
+from jaxtraj._episodes.mapping import CheckedFunction, keys_for, sample_of
 from jaxtraj._episodes.meta import FrozenDict
 from jaxtraj._episodes.parts import DATASETS, part_names
 
-Reduction = Literal["sum", "mean", "last"] | RowFunction
 _CONTRACT = "It must fold axis 1 of (N, k, ...), as in lambda steps: steps.max(axis=1)."
 
 
@@ -26,7 +25,11 @@ class FoldedColumn(Column):
     runs_user_code = True
 
     def __init__(
-        self, column: Column, firsts: np.ndarray, counts: np.ndarray, fn: CheckedFunction
+        self,
+        column: Column,
+        firsts: np.ndarray,
+        counts: np.ndarray,
+        fn: CheckedFunction | DefaultFold,
     ) -> None:
         super().__init__(len(firsts), fn.shape, fn.dtype)
         self._column, self._firsts, self._counts, self._fn = column, firsts, counts, fn
@@ -55,27 +58,50 @@ class FoldedColumn(Column):
 
 def subsampled_leaves(
     leaves: Mapping[str, Leaf], lengths: np.ndarray, k: int, reduce: Mapping[str, Reduction]
-) -> dict[str, Leaf]:
-    """The leaves that change. The others hold for a whole episode, or are counted anew."""
+) -> tuple[dict[str, Leaf], list[dict[str, Any]]]:
+    """The leaves that change, and a correction for each that was folded unasked.
+
+    The other leaves hold for a whole episode, or are counted anew.
+    """
     keys = keys_for("reduce", reduce, leaves)
+    defaults = default_folds({p: leaf for p, leaf in leaves.items() if p not in keys and k > 1})
     changed: dict[str, Leaf] = {}
     # Observations first, so that their views can go on sharing their column.
     for path in sorted(leaves, key=lambda path: root(path) != "obs"):
         leaf, key = leaves[path], keys.get(path)
         if leaf.role and key is None:
             continue
+        if path in defaults:
+            changed[path] = _subsampled(path, leaf, lengths, k, defaults[path], False, False)
+            continue
         # A view that is folded as its observation is, or not at all, stays a view.
         follows = key is None or root(key) in ("obs", "*")
         is_next = follows and (leaf.is_next or root(path) == "next_obs")
         is_goal = follows and not leaf.stride and (key is None or root(path) == "goal_obs")
         twins = [p for p in changed if leaves[p].column is leaf.column and keys.get(p) == key]
+        twins = [p for p in twins if p not in defaults]
         views = (_as_view(leaf, leaves[p], changed[p], is_next, is_goal) for p in twins)
         if view := next(filter(None, views), None):
             changed[path] = view
         elif not (is_goal and key is None):
-            how = None if key is None else _reduction(path, reduce[key], leaf)
+            how = "first" if key is None else asked_fold(path, reduce[key], leaf)
             changed[path] = _subsampled(path, leaf, lengths, k, how, is_next, is_goal)
-    return computed_now(changed, subsampled_lengths(lengths, k))
+    changed = computed_now(changed, subsampled_lengths(lengths, k))
+    corrections = [
+        correction(f"`subsample` folded {path!r}", f"reduce={{{path!r}: 'first'}}", path)
+        for path in defaults
+        if _may_differ_from_first(leaves[path], changed[path], lengths, k)
+    ]
+    return changed, corrections
+
+
+def _may_differ_from_first(leaf: Leaf, folded: Leaf, lengths: np.ndarray, k: int) -> bool:
+    """To know it of a leaf that is not in RAM, the whole dataset might have to be fetched."""
+    if leaf.column.is_streamed:
+        return True
+    counts = subsampled_lengths(lengths, k)
+    firsts = leaf.column.take(expand(leaf.starts, counts, k * leaf.stride))
+    return firsts.tobytes() != folded.column.take(folded.rows(counts)).tobytes()
 
 
 def subsampled_lengths(lengths: np.ndarray, k: int) -> np.ndarray:
@@ -96,9 +122,15 @@ def subsampled_info(info: Mapping[str, Any], k: int) -> FrozenDict:
 def _as_view(leaf: Leaf, old: Leaf, new: Leaf, is_next: bool, is_goal: bool) -> Leaf | None:
     """`leaf` as a view of `new`, if it is that view of `old`."""
     if is_next and leaf.stride and old.has_terminal and leaf.lies_at(old.starts + 1):
-        return leaf.replace(column=new.column, starts=new.starts + 1, widths=new.widths)
+        # In a padded mixture it also says where the goal lies, which has moved as well.
+        if leaf.final is None:
+            return leaf.replace(column=new.column, starts=new.starts + 1, widths=new.widths)
+        if old.final is not None and leaf.replace(starts=leaf.final).lies_at(old.final):
+            return leaf.replace(
+                column=new.column, starts=new.starts + 1, final=new.final, widths=new.widths
+            )
     if is_goal and old.final is not None and leaf.lies_at(old.final):
-        return leaf.replace(column=new.column, starts=new.final, widths=new.widths)
+        return leaf.replace(column=new.column, starts=new.final, final=None, widths=new.widths)
     return None
 
 
@@ -107,7 +139,7 @@ def _subsampled(
     leaf: Leaf,
     lengths: np.ndarray,
     k: int,
-    how: Reduction | None,
+    how: Reduction,
     is_next: bool,
     is_goal: bool,
 ) -> Leaf:
@@ -116,11 +148,17 @@ def _subsampled(
         firsts, counts = leaf.starts, np.ones_like(lengths)
     else:
         leaf = stepping(leaf, lengths)
-        new, firsts, counts = _grouped(leaf, lengths, k, is_next, folds=how is not None)
+        new, firsts, counts = _grouped(leaf, lengths, k, is_next, folds=how != "first")
     if not callable(how):
         rows = firsts + counts - 1 if how == "last" else firsts
         return new.replace(column=IndexedColumn(leaf.column, rows), role=None)
     name = f"`reduce` for {path!r}"
+    if isinstance(how, DefaultFold):
+        if how.keeps_last:
+            lasts = new.starts + subsampled_lengths(lengths, k) - 1
+            firsts[lasts] += counts[lasts] - 1
+            counts[lasts] = 1
+        return new.replace(column=FoldedColumn(leaf.column, firsts, counts, how))
 
     def folded(own: Leaf, own_lengths: np.ndarray) -> Column:
         sample = sample_of(own, own_lengths)
@@ -157,19 +195,3 @@ def _grouped(
         np.insert(firsts, stops[is_apart], leaf.final[is_apart]),
         np.insert(counts, stops[is_apart], 1),
     )
-
-
-def _reduction(path: str, how: Reduction, leaf: Leaf) -> Reduction:
-    """`"last"`, or a function."""
-    if callable(how) or one_of(f"reduce[{path!r}]", how, ("sum", "mean", "last")) == "last":
-        return how
-    if leaf.column.dtype == TEXT:
-        raise ValueError(f"`reduce` gives {path!r} {how!r}, but that leaf is text. Use 'last'.")
-    return functools.partial(_arithmetic, np.sum if how == "sum" else np.mean)
-
-
-def _arithmetic(operation: Any, steps: np.ndarray) -> np.ndarray:
-    """Floats keep their dtype. Integers and bools get NumPy's, which is wide enough."""
-    if steps.dtype.kind in "biuc":
-        return operation(steps, axis=1)
-    return operation(steps.astype(np.float64), axis=1).astype(steps.dtype)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._base.errors import SelectionError
 from jaxtraj._columns.column import MemoryColumn
 from jaxtraj._episodes.leaf import Leaf, join_leaves
 
@@ -36,6 +37,20 @@ class Tasks:
 
     def with_ids(self, ids: Leaf) -> "Tasks":
         return Tasks(self.texts, ids)
+
+    def following(self, leaf: Leaf, lengths: np.ndarray) -> "Tasks":
+        """With the values of a new `task_id` as the ids, in each episode that has that leaf."""
+        ids = self.ids.column.take(self.ids.rows(lengths))
+        is_given = np.repeat(leaf.real_widths() > 0, lengths)
+        given = leaf.column.take(leaf.rows(lengths)[is_given])
+        if given.dtype.kind not in "iu" or ((given < 0) | (given >= len(self.texts))).any():
+            raise SelectionError(
+                f"`task_id` is a place in `episodes.tasks`, so it must be an integer from 0 to "
+                f"{len(self.texts) - 1}. Give other numbers another path, or give the episodes "
+                "other texts: with_meta(task=[...])."
+            )
+        ids[is_given] = given
+        return self.with_ids(Leaf.per_step(ids, lengths))
 
     def first(self) -> list[str | None]:
         """Each episode's task at its first step."""

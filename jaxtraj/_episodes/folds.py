@@ -1,0 +1,85 @@
+"""How `subsample` makes one row of several."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxtraj._base.arguments import one_of
+from jaxtraj._base.errors import SelectionError, listing
+from jaxtraj._base.paths import root
+from jaxtraj._columns.column import TEXT, Column
+from jaxtraj._episodes.kinds import kind_of
+from jaxtraj._episodes.leaf import Leaf
+from jaxtraj._episodes.mapping import RowFunction
+
+Reduction = Literal["first", "last", "sum", "mean"] | RowFunction
+# A flag is 0 or 1 in any dtype, so the largest is "any".
+_BY_KIND: dict[str | None, Callable[..., np.ndarray]] = {
+    "reward": np.sum,
+    "discount": np.prod,
+    "end": np.max,
+    "success": np.max,
+}
+
+
+class DefaultFold:
+    """What becomes of a reward, flag or discount that `reduce` does not name. It keeps the dtype.
+
+    Attributes:
+        keeps_last: Whether an episode's last step keeps its value, which is the episode's outcome.
+    """
+
+    def __init__(self, path: str, kind: str | None, column: Column) -> None:
+        self._path, self._operation = path, _BY_KIND[kind]
+        self.shape, self.dtype = column.shape, column.dtype
+        self.keeps_last = kind == "success"
+
+    def __call__(self, steps: np.ndarray) -> np.ndarray:
+        is_float = steps.dtype.kind not in "biuc"
+        exact = self._operation(steps.astype(np.float64) if is_float else steps, axis=1)
+        with np.errstate(over="ignore"):
+            rows = exact.astype(self.dtype)
+        lost = np.isinf(rows) & ~np.isinf(exact) if is_float else rows != exact
+        if lost.any() and self.dtype != bool:  # A sum of bools is their "any".
+            raise SelectionError(
+                f"`subsample` folds {self._path!r} into {exact[lost][0]}, which its dtype "
+                f"{self.dtype} cannot hold. Widen it first: map({{{self._path!r}: np.float64}})."
+            )
+        return rows
+
+
+def default_folds(leaves: Mapping[str, Leaf]) -> dict[str, DefaultFold]:
+    """For the leaves that `reduce` does not name. An action among them is an error."""
+    kinds = {path: kind_of(path, x) for path, x in leaves.items() if x.column.dtype != TEXT}
+    if actions := [path for path, kind in kinds.items() if kind == "action"]:
+        offer = dict.fromkeys(map(root, actions), "first")
+        raise SelectionError(
+            f"`subsample` cannot tell what becomes of {listing(actions)}. Add to `reduce` 'sum' "
+            "for deltas, 'last' for targets, 'mean' for velocities, or a function where the "
+            f"dimensions differ, as a gripper's may. reduce={offer} drops the actions in between."
+        )
+    return {
+        path: DefaultFold(path, kind, leaves[path].column)
+        for path, kind in kinds.items()
+        if kind in _BY_KIND
+    }
+
+
+def asked_fold(path: str, how: Reduction, leaf: Leaf) -> Reduction:
+    """`"first"`, `"last"`, or a function."""
+    if callable(how):
+        return how
+    if one_of(f"reduce[{path!r}]", how, ("first", "last", "sum", "mean")) in ("first", "last"):
+        return how
+    if leaf.column.dtype == TEXT:
+        raise ValueError(f"`reduce` gives {path!r} {how!r}, but that leaf is text. Use 'last'.")
+    return functools.partial(_arithmetic, np.sum if how == "sum" else np.mean)
+
+
+def _arithmetic(operation: Any, steps: np.ndarray) -> np.ndarray:
+    """Floats keep their dtype. Integers and bools get NumPy's, which is wide enough."""
+    if steps.dtype.kind in "biuc":
+        return operation(steps, axis=1)
+    return operation(steps.astype(np.float64), axis=1).astype(steps.dtype)
