@@ -60,7 +60,9 @@ def main():
         policy = common.Policy(common.chunk_of(source))
         return common.new_state(policy, source.take([0])["obs"], seed=args.seed)
 
-    state = jax.jit(new_state, out_shardings=jax.NamedSharding(mesh, jax.P()))()
+    state = jax.jit(
+        new_state, out_shardings=jax.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    )()
     folder = (args.checkpoints or Path(tempfile.mkdtemp(prefix="jaxtraj-run-"))).resolve()
     common.train_resumably(state, batches, args.steps, folder, args.save_every)
 

@@ -127,7 +127,9 @@ def main():
     state = common.new_state(
         policy, first, optax.cosine_decay_schedule(2e-3, args.steps), args.seed
     )
-    state = jax.device_put(state, jax.NamedSharding(first["action"].sharding.mesh, jax.P()))
+    state = jax.device_put(
+        state, jax.NamedSharding(first["action"].sharding.mesh, jax.sharding.PartitionSpec())
+    )
     folder = args.checkpoints or Path(tempfile.mkdtemp(prefix="jaxtraj-generalist-"))
     state = common.train_resumably(state, batches, args.steps, folder, args.save_every, loss)
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import multiprocessing
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -164,6 +165,25 @@ def test_an_s3_object_that_is_replaced_during_a_run_is_an_error(s3, tmp_path):
     batches = jaxtraj.batches(jaxtraj.StepSource(episodes), 4, pool=4, on_error="mask")
     with pytest.raises(OSError, match="was changed after it was loaded"):
         list(itertools.islice(batches, 1))
+
+
+def test_each_read_from_cloud_storage_names_the_generation(gs, tmp_path, monkeypatch):
+    """The emulator serves the newest whatever is asked for, so this looks at the requests."""
+    from gcsfs.core import GCSFileSystem
+
+    request, addresses = GCSFileSystem._request, []
+
+    async def noting(client, method, address, *args, **kwargs):
+        addresses.append(address)
+        return await request(client, method, address, *args, **kwargs)
+
+    bucket = Bucket("gs", gs)
+    write_sample("rlds_dataset", tmp_path)
+    bucket.upload(tmp_path)
+    monkeypatch.setattr(GCSFileSystem, "_request", noting)
+    bucket.load("rlds_dataset", stream=True)[0]
+    reads = [address for address in addresses if "alt=media" in address]
+    assert reads and all(re.search(r"&generation=\d+$", address) for address in reads)
 
 
 def test_a_wrong_s3_key_gets_a_remedy_and_is_not_shown(s3):

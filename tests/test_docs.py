@@ -40,9 +40,11 @@ RUN_HERE = [page for page in PAGES if python_blocks(page) and page.stem != "gene
 @pytest.mark.parametrize("page", RUN_HERE, ids=lambda page: page.name)
 def test_the_blocks_of_a_page_run_in_order(page, datasets, server, monkeypatch, capsys):
     monkeypatch.chdir(datasets)
-    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.endpoint)
     template = server.endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+    for module in ("file_download", "constants"):  # Before 1.0, the first has its own copy.
+        name = f"huggingface_hub.{module}.HUGGINGFACE_CO_URL_TEMPLATE"
+        monkeypatch.setattr(name, template, raising=False)
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.endpoint)
     server.folder = datasets  # So that hf://datasets/lab/NAME is the sample of that name.
     names = {"__name__": "manual"}
     for number, block in enumerate(python_blocks(page)):

@@ -11,6 +11,7 @@ from helpers import flat
 
 import jaxtraj
 from jaxtraj import Future, Normalizer
+from jaxtraj._devices.jax_versions import use_mesh
 
 MODES = {"obs": "standard", "action": "quantile"}
 OFFSETS = {"obs": range(-1, 1), "action": range(6)}
@@ -181,9 +182,9 @@ def test_any_leading_axes(mixed, norm, batch):
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_on_a_mesh(norm, batch, kind):
-    mesh = jax.make_mesh((8,), ("data",), (getattr(jax.sharding.AxisType, kind),))
-    placed = jaxtraj.device_put(batch, jax.NamedSharding(mesh, jax.P("data")))
-    with jax.set_mesh(mesh), jax.transfer_guard("disallow"):
+    mesh = jax.make_mesh((8,), ("data",), axis_types=(getattr(jax.sharding.AxisType, kind),))
+    placed = jaxtraj.device_put(batch, jax.NamedSharding(mesh, jax.sharding.PartitionSpec("data")))
+    with use_mesh(mesh), jax.transfer_guard("disallow"):
         found = jax.jit(lambda norm, batch: norm(batch))(norm, placed)
     assert found["action"].sharding.is_equivalent_to(placed["action"].sharding, 3)
     assert_close(jax.device_get(found), norm(batch))

@@ -49,7 +49,7 @@ def train(path: Path, out: Path) -> None:
         assert_type(pair, Pair)
     assert_type(next(iter(batches(source, 8, transform=as_pair))), Pair)
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
-    for device in (mesh, jax.NamedSharding(mesh, jax.P("data"))):
+    for device in (mesh, jax.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))):
         jaxtraj.device_put(source.take(range(8)), device)
     for batch in batches(source, 256, num_epochs=1, remainder="drop"):
         assert_type(batch, Tree)

@@ -74,7 +74,8 @@ def load(
             if absent, used if it fits the dataset and the arguments, and otherwise rebuilt with a
             warning. Small leaves that exceed `max_memory` are read from it for each batch.
         storage_options: For a URL: passed to fsspec or the hub's client, as for credentials or an
-            endpoint. They are never printed or stored.
+            endpoint. They are never printed or stored, but in a pickle of a stream, whose workers
+            need them.
 
     Raises:
         FileNotFoundError: The path does not exist.

@@ -59,7 +59,7 @@ class RecordFile:
         needed = start + _FRAMING_BYTES
         if len(header) == _HEADER.size:
             length, checksum = _HEADER.unpack(header)
-            if checksum != _masked(_crc32c(bytes(header[:8]))):
+            if checksum != _masked(_crc32c(header[:8])):
                 raise self._damaged(
                     f"the header of record {number}, at byte {start}, fails its checksum, so no "
                     "record from there on can be found"
@@ -115,7 +115,7 @@ class ChecksumPass:
 def is_intact(data: memoryview) -> bool:
     """Whether a record's data have the checksum that follows them."""
     stored = int.from_bytes(data[-CHECKSUM_BYTES:], "little")
-    return _masked(_crc32c(np.frombuffer(data[:-CHECKSUM_BYTES], np.uint8))) == stored
+    return _masked(_crc32c(data[:-CHECKSUM_BYTES])) == stored
 
 
 def read_bytes(handle: Handle, offset: int, count: int) -> memoryview:
@@ -127,7 +127,8 @@ def read_bytes(handle: Handle, offset: int, count: int) -> memoryview:
 def _crc32c(data: Any, previous: int = 0) -> int:
     import google_crc32c  # Optional; the caller knows which extra brings it.
 
-    return int(google_crc32c.extend(previous, data))
+    # Its older versions take an array, but no memoryview.
+    return int(google_crc32c.extend(previous, np.frombuffer(data, np.uint8)))
 
 
 def _masked(crc: int) -> int:

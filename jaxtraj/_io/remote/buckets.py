@@ -80,19 +80,12 @@ class FsspecStore(Store):
         return {"_address": self.url}
 
     def _get(self, file: Stored, start: int, into: memoryview) -> int:
-        count = self._cat(file, start, into)
+        data = self.client.cat_file(self._path(file.name), start=start, end=start + len(into))
         now = self._stored(file.name, self.client.info(self._path(file.name)))
         is_known = not any(one.version.startswith("unknown ") for one in (now, file))
         if now.size != file.size or (is_known and now.version != file.version):
             raise self.changed(file.name)
-        return count
-
-    def _cat(self, file: Stored, start: int, into: memoryview, **more: Any) -> int:
-        data = self.client.cat_file(
-            self._path(file.name), start=start, end=start + len(into), **more
-        )
-        into[: len(data)] = memoryview(data)[: len(into)]
-        return len(data)
+        return _copied(data, into)
 
     def _is_refusal(self, error: Exception) -> bool:
         return isinstance(error, PermissionError)
@@ -128,7 +121,10 @@ class CloudStorage(FsspecStore):
         return gcsfs.GCSFileSystem(**self._settings(requests_timeout=timeout))
 
     def _get(self, file: Stored, start: int, into: memoryview) -> int:
-        return self._cat(file, start, into, generation=file.version)
+        """Not by `cat_file`, which in older gcsfs ignores a `generation` and reads the newest."""
+        address = f"{self.client.url(self._path(file.name))}&generation={file.version}"
+        wanted = {"Range": f"bytes={start}-{start + len(into) - 1}"}
+        return _copied(self.client.call("GET", address, headers=wanted)[1], into)
 
     def _is_refusal(self, error: Exception) -> bool:
         return str(error).startswith("Forbidden") or getattr(error, "code", None) == 401
@@ -178,6 +174,12 @@ class S3(FsspecStore):
 
     def _is_refusal(self, error: Exception) -> bool:
         return isinstance(error, PermissionError) or "Credential" in type(error).__name__
+
+
+def _copied(data: bytes, into: memoryview) -> int:
+    """Copies what fits, and returns how much there was."""
+    into[: len(data)] = memoryview(data)[: len(into)]
+    return len(data)
 
 
 def _status_of(error: Exception) -> int | None:

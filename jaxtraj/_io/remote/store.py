@@ -4,6 +4,7 @@ import abc
 import contextlib
 import errno
 import os
+import sys
 import threading
 import time
 import weakref
@@ -235,6 +236,14 @@ class _Process:
         self.connected.clear()
 
 
+def _renew_event_loop() -> None:
+    """Older fsspec gives a fork the parent's loop, whose thread it lacks, so requests hang."""
+    asyn = sys.modules.get("fsspec.asyn")
+    if asyn is not None and not hasattr(asyn, "reset_after_fork"):
+        asyn.reset_lock()
+
+
 _process = _Process()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_process.reset)
+    os.register_at_fork(after_in_child=_renew_event_loop)
