@@ -141,6 +141,7 @@ class _Search:
         self._format = format
         self._journal = journal
         self._takes_plain = format in (None, ArraysReader.format)
+        self._misnamed: dict[str, bool] = {}
         self.known: list[Found] = []
         self.plain: list[Found] = []
         self.errors: list[tuple[FormatError, str, bool]] = []
@@ -168,16 +169,18 @@ class _Search:
             return
         members = [match.path for match in matches] if rest else folder.names()
         formats = [self._format] if self._format else FORMATS
-        error = FormatError(
+        message = (
             f"found no dataset among {listing(members)}. Looked for {listing(formats)}. For "
-            "data of another kind, see `jaxtraj.from_episodes`.",
-            file=name,
+            "data of another kind, see `jaxtraj.from_episodes`."
         )
-        if len(self.plain) == plain_before:
-            pickles = (own.path for own in visited.values() if own.path.endswith(_PICKLE_SUFFIXES))
-            path = next(pickles, None)
-            raise error if path is None else FormatError(_why_no_pickle(path), file=path)
-        self.only_plain.append(error)
+        if len(self.plain) > plain_before:
+            self.only_plain.append(FormatError(message, file=name))
+            return
+        # A pickle may be the episodes, or only a cache or a checkpoint beside them.
+        pickles = (own.path for own in visited.values() if own.path.endswith(_PICKLE_SUFFIXES))
+        if path := next(pickles, None):
+            message += f"\nIf the episodes are in {path}: {_why_no_pickle(path)}"
+        raise FormatError(message, file=name)
 
     def _walk(self, location: Location, real: str, visited: dict[str, Location]) -> None:
         if real in visited:  # A link would double its episodes.
@@ -208,11 +211,11 @@ class _Search:
 
     def _file(self, location: Location, is_named: bool) -> None:
         path = location.path
-        if not is_named and path.lower().endswith(".npz"):  # There may be thousands: open none.
+        if not is_named and path.lower().endswith(".npz") and not self._is_misnamed(location):
             if self._takes_plain:
                 self.plain.append((ArraysReader, location))
             return
-        is_expected = is_named or path.lower().endswith(_DATA_SUFFIXES)
+        is_expected = is_named or path.lower().endswith((*_DATA_SUFFIXES, ".npz"))
         if location.is_remote and not is_expected and path.lower().endswith(_OTHER_SUFFIXES):
             return
         with self._guard(path):
@@ -244,6 +247,17 @@ class _Search:
                     f"its format is {reader.format!r}, not {self._format!r}. Leave out `format`.",
                     file=path,
                 )
+
+    def _is_misnamed(self, location: Location) -> bool:
+        """Whether an `.npz` is HDF5. There may be thousands, so a folder's first speaks for all."""
+        folder = os.path.dirname(location.path)
+        if folder not in self._misnamed:
+            self._misnamed[folder] = False
+            with contextlib.suppress(FormatError):
+                if not location.is_remote and location.is_readable():
+                    probe = Probe(location)
+                    self._misnamed[folder] = not probe.head.startswith(b"PK") and probe.is_hdf5
+        return self._misnamed[folder]
 
     @contextlib.contextmanager
     def _guard(self, path: str) -> Iterator[None]:

@@ -59,8 +59,11 @@ class ArraysReader(Reader):
 
     @classmethod
     def recognises(cls, probe: Probe) -> bool:
-        is_archive = probe.head.startswith(b"PK\x03\x04")
-        return probe.head.find(b".npy", 30, 300) > 0 if is_archive else probe.is_hdf5
+        if not probe.head.startswith(b"PK\x03\x04"):
+            return probe.is_hdf5
+        # By the name of the first member, since a zip of `.npz` files has ".npy" further on.
+        length = int.from_bytes(probe.head[26:28], "little")
+        return probe.location.file().head(30 + length).endswith(b".npy")
 
     def listing(self) -> Listing:
         try:

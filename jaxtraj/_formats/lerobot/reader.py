@@ -49,8 +49,12 @@ class LeRobotReader(Reader):
     @classmethod
     def recognises(cls, probe: Probe) -> bool:
         if not probe.has("meta"):  # Version 1 is recognised in order to be refused by name.
-            signs = ("train", "meta_data/episode_data_index.safetensors")
-            return probe.has(VERSION_1_INFO) and any(map(probe.has, signs))
+            if not probe.has(VERSION_1_INFO):
+                return False
+            # Its `meta_data` may be left over beside files of another kind.
+            has_others = any(n.endswith((".h5", ".hdf5", ".npz")) for n in probe.location.names())
+            has_index = probe.has("meta_data/episode_data_index.safetensors")
+            return probe.has("train") or (has_index and not has_others)
         found = [probe.has(f"meta/{name}") for name in ("info.json", *_LISTS)]
         if found[0] and not any(found[1:]):  # Nothing was recorded, or little downloaded.
             return b"codebase_version" in Probe(probe.location / "meta/info.json").head
