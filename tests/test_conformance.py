@@ -105,6 +105,9 @@ def test_next_obs_and_goal_obs(sample, cache):
         assert_same(found, goals, sample.atol)
 
 
+ENDINGS = {"reward", "done", "terminated", "truncated", "success", "is_last", "is_terminal"}
+
+
 @pytest.mark.parametrize("align", ["drop_last_action", "drop_first_action"])
 def test_align_gives_one_step_less_and_a_terminal_observation(sample, align):
     try:
@@ -114,7 +117,12 @@ def test_align_gives_one_step_less_and_a_terminal_observation(sample, align):
     else:
         kept = slice(None, -1) if align == "drop_last_action" else slice(1, None)
         for found, whole in zip(episodes, sample.episodes, strict=True):
-            expected = {path: values[kept] for path, values in whole.items()}
+            expected = {path: values[kept].copy() for path, values in whole.items()}
+            if align == "drop_first_action" and "is_first" in whole:
+                expected["is_first"][0] |= whole["is_first"][0]
+            for path in whole.keys() & ENDINGS if align == "drop_last_action" else ():
+                if not expected[path][-1 if path != "reward" else ...].any():
+                    expected[path][-1] = whole[path][-1]
             for path in [path for path in whole if path.split("/")[0] == "obs"]:
                 expected |= {path: whole[path][:-1], f"next_{path}": whole[path][1:]}
             assert_same(found, expected, sample.atol)

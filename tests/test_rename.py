@@ -11,6 +11,7 @@ from samples import write_sample, writers
 
 import jaxtraj
 from jaxtraj._cli.main import main
+from jaxtraj._formats.robomimic import RobomimicReader
 
 
 def write(path, **arrays):
@@ -148,3 +149,15 @@ def test_from_steps_copies_a_dataset_whose_file_may_yet_change(tmp_path):
         write(tmp_path / "a.h5", obs=np.zeros((4, 5000)))
         replaced = jaxtraj.from_steps({"obs": file["obs"]}, [4])
     assert episodes[0]["obs"].all() and replaced[0]["obs"].all()
+
+
+def test_a_correction_names_its_leaf_by_the_new_path_also_from_an_index(tmp_path, monkeypatch):
+    def listing(self, original=RobomimicReader.listing):
+        self.corrected("changed", None, key="obs/x")
+        return original(self)
+
+    monkeypatch.setattr(RobomimicReader, "listing", listing)
+    path = write(tmp_path / "a.hdf5", actions=np.arange(5.0), obs__x=np.ones(5))
+    for _ in range(2):
+        episodes = load(path, rename={"obs/y": "obs/x"}, index=tmp_path / "index")
+        assert episodes.info["corrections"] == [{"change": "changed", "undo": None, "key": "obs/y"}]

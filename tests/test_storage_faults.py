@@ -1,6 +1,7 @@
 """A storage that fails, moves or is shared: right values or an `OSError`, none remembered."""
 
 import errno
+import itertools
 import os
 import pickle
 import shutil
@@ -18,6 +19,7 @@ import jaxtraj
 from jaxtraj._columns.streamed import StreamedColumn
 from jaxtraj._io import cache_folder as entries
 from jaxtraj._io import faults, own_files
+from jaxtraj._load import loading
 
 RGB = "obs/camera/rgb"
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's system calls")
@@ -137,26 +139,44 @@ def test_a_file_that_changes_during_a_load_is_not_damage(sample, monkeypatch):
     assert not list(entries.list_entries())
 
 
-def test_an_error_tells_its_file_episode_and_key(sample):
-    with h5py.File(sample.path) as file:
+def damage_a_frame(path):
+    with h5py.File(path) as file:
         offset = file[f"traj_1/{RGB}"].id.get_chunk_info(0).byte_offset
-    with sample.path.open("r+b") as stream:
+    with path.open("r+b") as stream:
         stream.seek(offset + 20)
         stream.write(b"damage")
+
+
+def test_an_error_tells_its_file_episode_and_key(sample):
+    damage_a_frame(sample.path)
     for read in (lambda: load(sample.path), lambda: load(sample.path, cache="low_dim")[1]):
         with pytest.raises(jaxtraj.FormatError) as caught:
             read()
         error = caught.value
         assert (error.file, error.episode, error.key) == (str(sample.path), "traj_1", RGB)
 
-    # Whether that episode is skipped depends on the mode, so "auto" says so either way.
-    for budget, count in (("1GB", 10), (0, 11)):
-        with warnings.catch_warnings(record=True, action="always") as said:
-            assert len(load(sample.path, on_error="skip", max_memory=budget)) == count
-        assert ["split may differ between machines" in str(w.message) for w in said] == [True]
-    with pytest.warns(UserWarning, match="Skipped 1") as said:
-        load(sample.path, on_error="skip", cache="all")
-    assert "may differ" not in str(said[0].message)
+
+@pytest.mark.parametrize("is_vast", [False, True])
+def test_which_episodes_are_skipped_does_not_depend_on_memory(sample, monkeypatch, is_vast):
+    monkeypatch.setattr(loading, "CHECKED_BYTES", 0 if is_vast else 1 << 30)
+    damage_a_frame(sample.path)
+    names = [f"traj_{number}" for number in range(11) if is_vast or number != 1]
+    index = sample.path.parent / ".index"
+    with warnings.catch_warnings(action="ignore"):
+        for _ in range(2):  # Nor on what the disk cache knows.
+            for budget, more in itertools.product(("1GB", 0), ({}, {"index": index})):
+                episodes = load(sample.path, on_error="skip", max_memory=budget, **more)
+                assert [meta["name"] for meta in episodes.meta] == names
+                assert_same(episodes[-1], sample.episodes[-1])
+                for entry in episodes.info.get("corrections", ()):
+                    old = eval(f"load(sample.path, on_error='skip', {entry['undo']})")
+                    assert len(old) == (10 if budget else 11) != len(episodes)
+            assert len(load(sample.path, on_error="skip", cache="disk")) == 10
+    if is_vast:
+        with pytest.warns(UserWarning, match="will show in a batch"):
+            episodes = load(sample.path, on_error="skip")
+        with pytest.raises(jaxtraj.FormatError, match="traj_1"):
+            episodes[1]
 
 
 def renumber_inodes(path, monkeypatch):

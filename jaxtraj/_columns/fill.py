@@ -86,6 +86,15 @@ def into_memory(column: StreamedColumn, advance: Advance, find_all: bool) -> Mem
     return MemoryColumn(array, origin=column if column.is_large else None)
 
 
+def read_through(column: StreamedColumn, advance: Advance) -> None:
+    """Decodes every row and keeps none, to raise `UnreadableEpisodes` for those that fail."""
+
+    def read(start: int, stop: int) -> None:
+        column.take(np.arange(start, stop))
+
+    in_pieces(column, read, advance, find_all=True)
+
+
 def _already_in_memory(column: StreamedColumn) -> np.ndarray | None:
     """The column's rows, if its format has laid exactly these end to end."""
     parts = [array.values for array in column.arrays if isinstance(array, LoadedArray)]

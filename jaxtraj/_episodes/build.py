@@ -19,6 +19,7 @@ from jaxtraj._columns.dtypes import is_numeric, native
 from jaxtraj._columns.stored import StoredArray
 from jaxtraj._columns.streamed import StreamedColumn
 from jaxtraj._containers.hdf5.store import HDF5Store
+from jaxtraj._episodes.alignment import moving_outcomes, with_outcomes_kept
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import make_meta, plain
@@ -132,7 +133,8 @@ def from_steps(
         )
         first = starts + (align == "drop_first_action" and not is_obs)
         leaves[path] = Leaf(column, first, final=final, has_terminal=is_obs and align is not None)
-    return _episodes(leaves, steps, numbers, known)
+    episodes = _episodes(leaves, steps, numbers, known)
+    return with_outcomes_kept(episodes, moving_outcomes(episodes, align))
 
 
 def one_episode(tree: Mapping[str, Any], meta: Mapping[str, Any]) -> Episodes:

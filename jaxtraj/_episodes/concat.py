@@ -1,9 +1,12 @@
 """Joining datasets without a copy."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jaxtraj._base.errors import FormatError, listing, warn
+from jaxtraj._base.errors import FormatError
+from jaxtraj._columns.reordered import ReorderedColumn
+from jaxtraj._episodes.agreement import FPS_RANGE, Orders, Part, Rows, agree, joined_rate
 from jaxtraj._episodes.corrections import CORRECTIONS, with_corrections
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.implied import dataset_id_leaf, recount, with_present
@@ -13,7 +16,6 @@ from jaxtraj._episodes.padding import padded_leaves
 from jaxtraj._episodes.parts import DATASETS, part_names
 from jaxtraj._episodes.tasks import join_tasks
 
-_ORDER = "quaternion_order"
 _SLOWEST_FIRST = ("none", "low_dim", "disk", "all")
 
 
@@ -23,6 +25,10 @@ def concat(
     """Puts datasets end to end. Nothing is read or copied, and each keeps its cache mode.
 
     `meta["id"]`, `episode_id` and `task_id` are renumbered for the whole.
+
+    The parts of a list must mean the same. Joints that have the same names get the first part's
+    order. Unlike control modes, quaternion orders, or rates over 1% apart are an error. The parts
+    of a mapping may differ, and are joined by position.
 
     Args:
         parts: A list, or a mapping whose keys become `meta["dataset"]`. From a mapping, each
@@ -44,6 +50,14 @@ def concat(
         raise TypeError(f"`pad` is True, False or widths such as {{'action': 32}}, not {pad!r}.")
     if pad is False:
         _require_same_spec(named)
+    info = merge_info([part.info for part in members])
+    if is_mapping:
+        info[DATASETS] = FrozenDict({name: part.info for name, part in named.items()})
+    elif len(members) > 1:
+        orders, info = agree([_as_part(name, part) for name, part in named.items()], info)
+        members = _reordered(members, orders)
+        named = dict(enumerate(members))
+    if pad is False:
         alike = {path: [part._leaves[path] for part in members] for path in members[0].paths}
     else:
         alike = padded_leaves(named, {} if pad is True else pad)
@@ -54,9 +68,6 @@ def concat(
         meta += [Meta(m | label | {"id": n}) for n, m in enumerate(part._meta, len(meta))]
     lengths = [part.lengths for part in members]
     tasks = join_tasks([part._tasks for part in members], lengths)
-    info = merge_info([part.info for part in members])
-    if is_mapping:
-        info[DATASETS] = FrozenDict({name: part.info for name, part in named.items()})
     joined: dict[Any, Any] = {}
     leaves = {path: join_leaves(own, lengths, joined) for path, own in alike.items()}
     if pad is not False:
@@ -81,6 +92,27 @@ def _named(parts: Iterable[Episodes] | Mapping[str, Episodes]) -> dict[Any, Epis
     return named
 
 
+def _as_part(number: int, part: Episodes) -> Part:
+    leaves = {
+        path: Rows(leaf.column.shape, leaf.column.dtype, leaf.widths)
+        for path, leaf in part._leaves.items()
+        if not leaf.role
+    }
+    return Part(f"part {number}", part.info, part.meta, leaves)
+
+
+def _reordered(parts: Sequence[Episodes], orders: Sequence[Orders]) -> list[Episodes]:
+    # Made once each, so that `obs` and `next_obs` go on sharing a column.
+    column = functools.cache(ReorderedColumn)
+    result = []
+    for part, own in zip(parts, orders):
+        leaves = dict(part._leaves)
+        for path, order in own.items():
+            leaves[path] = leaves[path].replace(column=column(leaves[path].column, order))
+        result.append(part._with(leaves=leaves) if own else part)
+    return result
+
+
 def merge_info(infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """What all agree on. A value on which they differ is `None`; the lists add up."""
     merged: dict[str, Any] = {}
@@ -88,6 +120,9 @@ def merge_info(infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         first, *others = (info.get(key) for info in infos)
         agree = all(value is first or comparable(value) == comparable(first) for value in others)
         merged[key] = first if agree else None
+    merged.pop(FPS_RANGE, None)
+    if any(info.get("fps") or info.get(FPS_RANGE) for info in infos):
+        merged |= joined_rate(infos)
     merged["splits"] = list(dict.fromkeys(n for info in infos for n in info.get("splits", ())))
     for key in ("skipped", "notices"):
         merged[key] = [entry for info in infos for entry in info.get(key, ())]
@@ -97,12 +132,6 @@ def merge_info(infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
             by_name.setdefault(name, []).append(own)
         merged[DATASETS] = FrozenDict(
             {name: FrozenDict(merge_info(own)) for name, own in by_name.items()}
-        )
-    if len(orders := {info[_ORDER] for info in infos if isinstance(info.get(_ORDER), str)}) > 1:
-        warn(
-            f"Joining data whose quaternions are in different orders, {listing(sorted(orders))}, "
-            "so one rotation has different values in them. Load each kind apart (see "
-            "info['quaternion_order']), and convert one of them."
         )
     return with_corrections(merged, (c for info in infos for c in info.get(CORRECTIONS, ())))
 

@@ -12,16 +12,20 @@ from jaxtraj._base.segments import starts_of
 from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.dtypes import common_dtype, is_numeric, native
 from jaxtraj._columns.fill import UnreadableEpisodes
+from jaxtraj._columns.reordered import ReorderedArray
 from jaxtraj._columns.resize import ResizedArray, Size
 from jaxtraj._columns.stored import RepeatedRow, StoredArray
 from jaxtraj._columns.streamed import StreamedColumn
+from jaxtraj._episodes.agreement import Orders
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.implied import implied_leaf, padded_task_ids
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.selection import deciding_keys
 from jaxtraj._episodes.tasks import Tasks, numbering
+from jaxtraj._formats.reader import Reader
 from jaxtraj._load.catalog import Catalog, Described
 from jaxtraj._load.consistency import consistent
+from jaxtraj._load.joining import joined
 from jaxtraj._load.leaf_plan import LeafPlan, plan_leaves
 from jaxtraj._load.problems import Problems
 from jaxtraj._load.request import Request
@@ -42,10 +46,11 @@ def assemble(catalog: Catalog, request: Request, problems: Problems) -> Episodes
     described = consistent(described, plan.stored, problems, resized, selection.keys)
     _require_terminals(described, plan)
     texts = list(catalog.tasks(numbered="task_id" in plan.is_implied))
-    info = catalog.info()
+    # `jaxtraj info` describes also what cannot be joined, which is how to find out why.
+    orders, info = joined(catalog, described) if request.gives_values else ({}, catalog.info())
     while True:
         try:
-            return _episodes(described, plan, request, sizes, texts, info)
+            return _episodes(described, plan, request, sizes, orders, texts, info)
         except UnreadableEpisodes as damage:
             for number, error in sorted(damage.errors.items()):
                 problems.add(error, described[number].entry.file, described[number].entry.name)
@@ -69,6 +74,7 @@ def _episodes(
     plan: LeafPlan,
     request: Request,
     sizes: Mapping[str, Size],
+    orders: Mapping[Reader, Orders],
     task_texts: Iterable[str],
     info: Mapping[str, Any],
 ) -> Episodes:
@@ -76,7 +82,7 @@ def _episodes(
     present = first.contents.arrays
     sources = {p: source for p, source in plan.sources.items() if not source or source in present}
     stored, padding = [p for p, source in sources.items() if source], Padding(described)
-    columns = _Columns(described, request, sizes, stored, padding)
+    columns = _Columns(described, request, sizes, orders, stored, padding)
     meta = [episode.meta for episode in described]
     tasks = _tasks(described, task_texts)
     first_steps = np.array([episode.first_step for episode in described], np.int64)
@@ -119,6 +125,7 @@ class _Columns:
         described: Sequence[Described],
         request: Request,
         sizes: Mapping[str, Size],
+        orders: Mapping[Reader, Orders],
         paths: list[str],
         padding: Padding,
     ) -> None:
@@ -128,6 +135,11 @@ class _Columns:
         contents = [episode.contents for episode in described]
         self._groups = list({id(own.arrays): own.arrays for own in contents}.values())
         numbers = {id(arrays): number for number, arrays in enumerate(self._groups)}
+        self._orders = {
+            numbers[id(episode.contents.arrays)]: orders[episode.reader]
+            for episode in described
+            if episode.reader in orders
+        }
         self._is_shared = np.array([own.start is not None for own in contents])
         self._spans = np.array(
             [(numbers[id(own.arrays)], own.start or 0, own.length) for own in contents], np.int64
@@ -160,7 +172,11 @@ class _Columns:
                 counts[:] = 1
             if size is not None:
                 arrays = [array.resized(size) or ResizedArray(array, size) for array in arrays]
-            variant = [self._options, size, last_row_only]
+            variant: list[Any] = [self._options, size, last_row_only]
+            for number, orders in self._orders.items():
+                if source in orders:
+                    arrays[number] = ReorderedArray(arrays[number], orders[source])
+                    variant.append([number, orders[source]])
             self._made[identity] = StreamedColumn(
                 arrays, spans, dtype, source, self._owners, variant
             )
@@ -182,11 +198,14 @@ class _Columns:
             else:
                 common = wider
         if misfits:
+            remedy = f"Choose one with dtypes={{{path!r}: ...}}."
+            if TEXT in counts:
+                remedy = "Leave the key out of `keys`, or the episode out with on_error='skip'."
             raise UnreadableEpisodes(
                 {
                     episode: FormatError(
                         f"is {arrays[number].dtype}, but {common} in other episodes, and no type "
-                        f"holds both exactly. Choose one with dtypes={{{path!r}: ...}}."
+                        f"holds both exactly. {remedy}"
                     ).within(*self._owners[episode], source)
                     for episode, number in enumerate(self._spans[0].tolist())
                     if arrays[number].dtype in misfits

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
@@ -85,15 +85,21 @@ class Catalog:
             (r, entry) for r, listed in self._listed.items() for entry in listed.entries
         ]
         self._name = found[0][1].path + (f" and {len(found) - 1} more" if len(found) > 1 else "")
-        self.used: Collection[str] = ()
+        self.used: Sequence[str] = ()
         self.verdicts: list[tuple[Meta, bool]] = []
 
     def info(self) -> dict[str, Any]:
         standard = {"format": self.reader_type.format, "env_id": None, "fps": None}
         ours: dict[str, Any] = {"format": standard["format"], "skipped": [], "notices": []}
         merged = merge_info([listed.info | ours for listed in self._listed.values()])
-        corrections = (c for reader in self._listed for c in reader.corrections.values())
-        return with_corrections(standard | merged, corrections)
+        return with_corrections(standard | merged, self.corrections())
+
+    def infos(self) -> dict[Reader, dict[str, Any]]:
+        """Each dataset's own."""
+        return {reader: listed.info for reader, listed in self._listed.items()}
+
+    def corrections(self) -> list[Mapping[str, Any]]:
+        return [entry for reader in self._listed for entry in reader.corrections.values()]
 
     def default_paths(self) -> list[str]:
         return [*dict.fromkeys(path for x in self._listed.values() for path in x.default_paths)]

@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 from jaxtraj._base.errors import FormatError, listing, place
 from jaxtraj._base.paths import covers, find_clash, root, under
 from jaxtraj._columns.resize import Size
-from jaxtraj._columns.stored import Unreadable
+from jaxtraj._columns.stored import StoredArray, Unreadable
 from jaxtraj._load.catalog import Described
 from jaxtraj._load.problems import Problems
 
 # For each path: `None` if absent, else the shape of a step and the rows beyond the last step.
-_Layout = tuple[tuple[tuple[int, ...], int] | None, ...]
+_Found = tuple[tuple[int, ...], int] | None
+_Layout = tuple[_Found, ...]
+_MOST_ASKED = 100
 _REMEDY = "Leave the key out with `exclude`, or the episode with `where` or on_error='skip'."
 
 
@@ -31,7 +33,7 @@ def consistent(
     for episode in described:
         try:
             if (layout := shared.get(id(episode.contents.arrays))) is None:
-                layout = tuple(_layout(episode, path, sizes.get(path)) for path in paths)
+                layout = tuple(_layout(episode, path, sizes.get(path), described) for path in paths)
                 if episode.contents.start is not None:
                     shared[id(episode.contents.arrays)] = layout
             laid_out.append((episode, layout))
@@ -57,7 +59,7 @@ def consistent(
             f"{_words(layout[at], episode)}, but in "
             f"{place(example.file, example.name)} it {_words(usual[at], kept[0])}. {_REMEDY}"
         )
-        if all(len(found[0]) > 2 if found else False for found in (layout[at], usual[at])):
+        if _differ_in_size_only(layout[at], usual[at]):
             message += " Frames of differing sizes load once `resize` gives them one."
         if entry.file in foreign:
             message += (
@@ -77,8 +79,8 @@ def consistent(
 
 
 def _layout(
-    episode: Described, path: str, size: Size | None = None
-) -> tuple[tuple[int, ...], int] | None:
+    episode: Described, path: str, size: Size | None, described: Sequence[Described]
+) -> _Found:
     arrays, length = episode.contents.arrays, episode.contents.length
     array = arrays.get(path)
     if array is None:
@@ -91,11 +93,13 @@ def _layout(
             raise ImportError(f"{place(*where)}: {array}") from array
         raise array.within(*where)
     surplus = episode.contents.rows(array) - length
-    if surplus and not (surplus == 1 and root(path) in episode.reader.terminal_roots):
+    if surplus and not _has_right_rows(episode, path):
+        is_curable = any(_has_right_rows(other, path) for other in described[:_MOST_ASKED])
+        remedy = _REMEDY if is_curable else "Leave the key out with `exclude`."
         allowed = f" or {length + 1}" if root(path) in episode.reader.terminal_roots else ""
         raise FormatError(
             f"has {array.shape[0]} rows, "
-            f"but the episode has {length} steps, so {length}{allowed} were expected. {_REMEDY}",
+            f"but the episode has {length} steps, so {length}{allowed} were expected. {remedy}",
             file=episode.entry.file,
             episode=episode.entry.name,
             key=path,
@@ -103,7 +107,22 @@ def _layout(
     return array.shape[1:] if size is None else size.applied_to(array.shape[1:]), surplus
 
 
-def _words(layout: tuple[tuple[int, ...], int] | None, episode: Described) -> str:
+def _has_right_rows(episode: Described, path: str) -> bool:
+    if not isinstance(array := episode.contents.arrays.get(path), StoredArray):
+        return False
+    surplus = episode.contents.rows(array) - episode.contents.length
+    return not surplus or (surplus == 1 and root(path) in episode.reader.terminal_roots)
+
+
+def _differ_in_size_only(first: _Found, second: _Found) -> bool:
+    """Whether these are frames, and would be alike at one height and width."""
+    if first is None or second is None or min(len(first[0]), len(second[0])) < 3:
+        return False
+    rests = [(shape[:-3], shape[-1], surplus) for shape, surplus in (first, second)]
+    return rests[0] == rests[1]
+
+
+def _words(layout: _Found, episode: Described) -> str:
     if layout is None:
         return "is missing"
     length = episode.contents.length

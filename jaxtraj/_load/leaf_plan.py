@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from jaxtraj._base.errors import FormatError, SelectionError, Unsupported, listing, place, warn
-from jaxtraj._base.paths import reroot, root, under
+from jaxtraj._base.paths import covers, reroot, root, under
 from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.frames import frames_in, has_channels_first
 from jaxtraj._columns.stored import Arrays, RepeatedRow, StoredArray, Unreadable
@@ -62,12 +62,12 @@ def plan_leaves(
         request: For `keys` and `exclude`.
     """
     reader, file = described[0].reader, described[0].entry.file
-    found = _stored_arrays(described, siblings, request)
+    found, passed_over = _stored_arrays(described, siblings, request)
     implied = implied_paths(found)
     selection = _with_images_named(request.selection, found, implied)
     opt_in = {*reader.opt_in, "next_obs", *map(root, implied)}
     _explain_missing_obs(described[0], found, selection)
-    chosen = _choose(found, implied, opt_in, selection, file)
+    chosen = _choose(found, implied, passed_over, opt_in, selection, file)
     chosen = _without_labels(chosen, found, described, selection)
 
     stored_next = {path for path in found if root(path) == "next_obs"}
@@ -91,7 +91,9 @@ def plan_leaves(
         )
     if left_out:
         example, reason = next(iter(left_out.items()))
-        warn(f"{file}: left out {listing(left_out)}. For {example!r}: {reason}")
+        holders = (e for e in described if any(x is reason for x in e.contents.arrays.values()))
+        where = next(holders, described[0]).entry.file
+        warn(f"{where}: left out {listing(left_out)}. For {example!r}: {reason}")
     # A recording of simulator states alone loads with no leaf, as its warning has said.
     if not sources and not (selection.keys == ("*",) and all(root(p) in opt_in for p in found)):
         raise SelectionError(
@@ -108,8 +110,8 @@ def plan_leaves(
 
 def _stored_arrays(
     described: Sequence[Described], siblings: Sequence[Entry], request: Request
-) -> Arrays:
-    """An example of each stored array that can be a leaf."""
+) -> tuple[Arrays, set[str]]:
+    """An example of each stored array that can be a leaf, and the paths of the others."""
     reader, selection = described[0].reader, request.selection
     with contextlib.closing(reader):
         first = reader.contents(described[0].entry, lambda path: True)
@@ -119,10 +121,9 @@ def _stored_arrays(
     if any(episode.align is not None for episode in described):
         # A stored `next_obs` belongs to the pairing of actions that `align` replaces.
         found = {path: array for path, array in found.items() if root(path) != "next_obs"}
-    if not reader.only_per_step:
-        others = _not_per_step(found, described, siblings)
-        found = {p: x for p, x in found.items() if p not in others or selection.spells_out(p)}
-    return found
+    others = set() if reader.only_per_step else _not_per_step(found, described, siblings)
+    others = {path for path in others if not selection.spells_out(path)}
+    return {path: array for path, array in found.items() if path not in others}, others
 
 
 def _with_images_named(selection: Selection, found: Arrays, implied: list[str]) -> Selection:
@@ -144,7 +145,12 @@ def _with_images_named(selection: Selection, found: Arrays, implied: list[str]) 
 
 
 def _choose(
-    found: Arrays, implied: list[str], opt_in: set[str], selection: Selection, file: str
+    found: Arrays,
+    implied: list[str],
+    passed_over: set[str],
+    opt_in: set[str],
+    selection: Selection,
+    file: str,
 ) -> list[str]:
     """The paths that the selection reaches. A pattern that reaches none is an error."""
     possible = [*found, *implied]
@@ -152,7 +158,8 @@ def _choose(
     broken = [path for path, array in found.items() if _is_broken(array)]
     patterns = (*selection.keys, *selection.exclude)
     unknowable = [key for key in patterns if any(under(key, path) for path in broken)]
-    selection.require_matches([*possible, *unknowable], file)
+    excluded = [p for p in passed_over if any(covers(out, p) for out in selection.exclude)]
+    selection.require_matches([*possible, *unknowable, *excluded], file)
     text = {p for p, x in found.items() if isinstance(x, StoredArray) and x.dtype == TEXT}
     text |= {reroot(path, view) for path in text if root(path) == "obs" for view in OBS_VIEWS}
     chosen = selection.choose(possible, opt_in, text)

@@ -1,6 +1,6 @@
 """The steps of one load, and where each column ends up: one mechanism for every format."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,8 +18,10 @@ from jaxtraj._base.progress import Advance, progress_bar
 from jaxtraj._columns.cached import entry_of, onto_disk, raise_known_damage
 from jaxtraj._columns.column import Column
 from jaxtraj._columns.fetched import FetchedColumn, Streaming
-from jaxtraj._columns.fill import UnreadableEpisodes, into_memory, prepare_streaming
+from jaxtraj._columns.fill import UnreadableEpisodes, into_memory, prepare_streaming, read_through
 from jaxtraj._columns.streamed import StreamedColumn
+from jaxtraj._episodes.alignment import moving_outcomes, with_outcomes_kept
+from jaxtraj._episodes.corrections import correction, with_corrections
 from jaxtraj._episodes.episodes import (
     Episodes,
     leaves_of,
@@ -42,6 +44,11 @@ from jaxtraj._load.index.index import IndexColumn, Seen, read_index, write_index
 from jaxtraj._load.problems import Problems, report_notices
 from jaxtraj._load.request import Request
 
+# With cache="auto" and on_error="skip", up to this many bytes of frames are decoded to find damage.
+# It is fixed, so that machines with different memory keep the same episodes.
+CHECKED_BYTES = 8 << 30
+_BYTES_AT_ONCE = 1 << 20
+
 _Result = TypeVar("_Result")
 _Keeper = Callable[[StreamedColumn, Advance, bool], Column]
 
@@ -61,7 +68,6 @@ class Loading:
         self._catalog: Catalog | None = None
         self._problems = Problems(request.skips)
         self._is_checked = request.stream  # Then no check is wanted.
-        self._depends_on_memory = False
         if request.index is None:
             self._describe(request.journal())
         elif not self._open_index(request.index):
@@ -71,11 +77,12 @@ class Loading:
 
     def automatic_mode(self) -> str:
         """The mode that `"auto"` would take, before `keep_columns`."""
-        return "all" if self._fits_in_memory() else self._mode_beyond_memory()
+        return "all" if self._fits_in_memory() else "disk" if self._is_on_disk() else "low_dim"
 
     def keep_columns(self) -> None:
         request = self._request
-        mode = "all" if request.cache == "auto" and self._fits_in_memory() else request.cache
+        fits = request.cache == "auto" and self._fits_in_memory()
+        mode = "all" if fits else request.cache
         self._require_memory(mode)
         if mode == "disk":
             self._require_disk()
@@ -85,24 +92,31 @@ class Loading:
         with progress_bar(request.progress, label, total, "B") as advance:
             if mode != "none":
                 self._keep_small(advance)
-            healthy = len(self.episodes)
-            if mode in ("auto", "disk") and request.skips:
-                self._despite_damage(lambda: [*map(raise_known_damage, self._large())])
-            if mode == "auto":
-                mode = self._mode_beyond_memory()
-            keeper: _Keeper = {"all": into_memory, "disk": onto_disk}.get(mode, prepare_streaming)  # type: ignore[assignment]
-            if keeper is not prepare_streaming or not self._is_checked:
-                self._despite_damage(lambda: self._keep(keeper, advance))
-        self._depends_on_memory = request.cache == "auto" and len(self.episodes) < healthy
+            elif request.skips:  # `finish` reads these, too late to skip an episode.
+                self._keep_small(advance, self._outcomes())
+            if mode == "disk" and request.skips:
+                self._skip_known_damage()
+            if request.cache != "auto" or not request.skips:
+                mode = self._keep_large(mode, advance)
+            elif _nbytes(self._large()) <= CHECKED_BYTES:
+                mode = self._keep_large_and_check_all(mode, advance)
+            else:
+                mode = self._keep_large_unchecked(mode, advance)
         self.episodes = with_storage(self.episodes, {}, mode)
-        self._warn_of_streaming(mode)
+        if not fits:
+            self._warn_of_streaming(mode)
 
     def finish(self) -> Episodes:
         """The episodes, after the warnings about what was skipped and noticed."""
         self._note_findings()
-        self._problems.report(self._depends_on_memory)
+        self._problems.report()
         report_notices(self.episodes.info["notices"])
-        return with_absent_zeroed(self.episodes)
+        return with_absent_zeroed(with_outcomes_kept(self.episodes, self._outcomes()))
+
+    def _outcomes(self) -> dict[str, str]:
+        request = self._request
+        align = request.align if request.gives_values else None
+        return moving_outcomes(self.episodes, align, request.stored_path)
 
     def _describe(self, journal: Journal) -> None:
         with collection_paused(), reading_metadata(self._request):
@@ -182,18 +196,75 @@ class Loading:
             if errors:
                 self._leave_out(errors)
 
-    def _keep_small(self, advance: Advance) -> None:
-        """One at a time, so that what a reader had to decode for each is freed as it goes."""
+    def _keep_small(self, advance: Advance, only: Collection[str] | None = None) -> None:
+        """A few at a time, so that what a reader had to decode for each is freed as it goes."""
 
-        def keep_next() -> bool:
-            column = next((c for c in self._columns(StreamedColumn) if not c.is_large), None)
-            if column is not None:
-                kept = into_memory(column, advance, self._request.skips)
-                self.episodes = with_storage(self.episodes, {column: kept}, "none")
-            return column is not None
+        def keep_some() -> bool:
+            small = (c for c in self._columns(StreamedColumn) if not c.is_large)
+            kept: dict[Column, Column] = {}
+            room = _BYTES_AT_ONCE
+            for column in (c for c in small if only is None or c.key in only):
+                kept[column] = into_memory(column, advance, self._request.skips)
+                room -= column.nbytes
+                if room <= 0:
+                    break
+            self.episodes = with_storage(self.episodes, kept, "none")
+            return bool(kept)
 
-        while self._despite_damage(keep_next):
+        while self._despite_damage(keep_some):
             pass
+
+    def _keep_large(self, mode: str, advance: Advance) -> str:
+        """Returns the mode that was taken. `"auto"` stands for data that does not fit in RAM."""
+        if mode == "auto":
+            mode = "disk" if self._is_on_disk() else "low_dim"
+        keeper: _Keeper = {"all": into_memory, "disk": onto_disk}.get(mode, prepare_streaming)  # type: ignore[assignment]
+        if keeper is not prepare_streaming or not self._is_checked:
+            self._despite_damage(lambda: self._keep(keeper, advance))
+        return mode
+
+    def _keep_large_and_check_all(self, mode: str, advance: Advance) -> str:
+        """Skips the episodes whose frames do not decode, whether the frames are kept or not."""
+        if mode == "all":
+            return self._keep_large(mode, advance)
+        self._skip_known_damage()
+        if self._is_on_disk():
+            return self._keep_large("disk", advance)
+        errors: dict[int, FormatError] = {}
+        for column in self._large():
+            try:
+                read_through(column, advance)
+            except UnreadableEpisodes as damage:
+                errors = damage.errors | errors
+        if errors:
+            self._leave_out(errors)
+            self._correct("skipped episodes with damaged frames", 'cache="low_dim"')
+        return "low_dim"
+
+    def _keep_large_unchecked(self, mode: str, advance: Advance) -> str:
+        """Skips only what streaming would. Frames that do not decode stay in the dataset."""
+        self._keep_large("low_dim", lambda _: None)
+        if mode != "all":
+            return self._keep_large("disk", advance) if self._is_on_disk() else "low_dim"
+        for column in self._large():
+            try:
+                kept = into_memory(column, advance, False)
+                self.episodes = with_storage(self.episodes, {column: kept}, "none")
+            except FormatError as error:
+                mode = "low_dim"
+                self._correct("kept episodes with damaged frames", 'cache="all"')
+                warn(
+                    f"{error}\nIn a dataset this large, cache='auto' skips no episode for its "
+                    "frames, so the damage will show in a batch. cache='all' or 'disk' skips them."
+                )
+        return mode
+
+    def _skip_known_damage(self) -> None:
+        self._despite_damage(lambda: [*map(raise_known_damage, self._large())])
+
+    def _correct(self, change: str, undo: str) -> None:
+        info = with_corrections(self.episodes.info, [correction(change, undo)])
+        self.episodes = with_info(self.episodes, **info)
 
     def _keep(self, keeper: _Keeper, advance: Advance) -> None:
         columns = self._columns(StreamedColumn)
@@ -221,6 +292,8 @@ class Loading:
         notices = self.episodes.info["notices"]
         if self._catalog is not None:
             notices = self._catalog.notices(self.episodes.meta)
+            info = with_corrections(self.episodes.info, self._catalog.corrections())
+            self.episodes = with_info(self.episodes, **info)
         self.episodes = with_info(self.episodes, skipped=self._problems.skipped, notices=notices)
 
     def _columns(self, kind: Any) -> list[Any]:
@@ -234,11 +307,10 @@ class Loading:
         needed = _nbytes(self._columns(Column if has_index else StreamedColumn))
         return needed <= self._request.budget() and not self._columns(IndexColumn)
 
-    def _mode_beyond_memory(self) -> str:
+    def _is_on_disk(self) -> bool:
         large = self._large()
         # Without the folder there is no entry, and naming one takes time for each file.
-        is_built = large and has_entries() and all(entry_of(column).open() for column in large)
-        return "disk" if is_built else "low_dim"
+        return bool(large) and has_entries() and all(entry_of(column).open() for column in large)
 
     def _require_memory(self, mode: str) -> None:
         """Refuses, before anything is read, a mode whose columns cannot fit."""
@@ -252,7 +324,9 @@ class Loading:
             f"{names.get(column, 'task_id')!r} {format_bytes(column.nbytes)}" for column in largest
         )
         what = f"{self.episodes.meta[0]['file']}: cache={mode.replace('auto', 'low_dim')!r}"
-        others = "cache='disk' or 'low_dim'" if largest[0].is_large else "`index` or cache='none'"
+        others = "cache='none', or `index` with cache='auto'"
+        if largest[0].is_large:
+            others = "cache='disk' or 'low_dim'"
         remedy = f"The largest keys: {sizes}. Use {others}, or load less with `keys` or `limit`."
         given = self._request.max_memory
         needed = _nbytes(columns if self._request.index is None else self._columns(Column))
@@ -265,7 +339,7 @@ class Loading:
 
     def _require_disk(self) -> None:
         if self._request.skips:
-            self._despite_damage(lambda: [*map(raise_known_damage, self._large())])
+            self._skip_known_damage()
         entries = ((entry_of(column), column.nbytes) for column in self._large())
         if missing := [(entry, nbytes) for entry, nbytes in entries if not entry.open()]:
             require_room(missing)
@@ -281,15 +355,11 @@ class Loading:
             return
         large = self._large()
         if decoded := [column.key for column in large if column.needs_decoding]:
-            unchecked = (
-                " Episodes whose frames do not decode are not skipped now, as they would be with "
-                "more memory, so a split may differ between machines; give `cache` to fix it."
-            )
             warn(
                 f"The dataset does not fit the memory budget, so {listing(decoded)} will be "
                 f"decoded for every batch. cache='disk' decodes once, into "
                 f"{format_bytes(_nbytes(large))} in {cache_folder()}. cache='low_dim' streams "
-                f"without this warning.{unchecked if request.skips else ''}"
+                "without this warning."
             )
 
 

@@ -34,15 +34,9 @@ class Problems:
                 f"episode(s). The first: {self.skipped[0]['reason']}"
             )
 
-    def report(self, depends_on_memory: bool) -> None:
+    def report(self) -> None:
         if self.skipped:
             reasons = "".join(f"\n  {entry['reason']}" for entry in self.skipped[:3])
-            if depends_on_memory:
-                reasons += (
-                    "\nSome were found only because cache='auto' could decode every frame. With "
-                    "less memory they would stay, so a split may differ between machines; give "
-                    "`cache` to fix it."
-                )
             warn(
                 f"Skipped {len(self.skipped)} unreadable file(s) or episode(s); "
                 f"info['skipped'] lists them all.{reasons}"

@@ -8,6 +8,7 @@ from typing import Any
 from jaxtraj._base.errors import SelectionError
 from jaxtraj._base.paths import Wants, as_patterns, depth, find_clash, no_match, reroot, root, under
 from jaxtraj._columns.stored import Arrays, StoredArray
+from jaxtraj._episodes.names import RECOMPUTED
 from jaxtraj._episodes.selection import OBS_VIEWS
 from jaxtraj._formats.reader import Contents, Entry, Listing, Reader
 
@@ -36,7 +37,6 @@ class Renamed(Reader):
     def __init__(self, inner: Reader, renames: Mapping[str, str]) -> None:
         super().__init__(inner.location, inner.options)
         self._inner, self._renames = inner, renames
-        self.corrections = inner.corrections
         moves = {old: new for new, old in renames.items()}
         # A stored view follows its observation, or the two would be paired by a stale name.
         for old, new in list(moves.items()):
@@ -65,6 +65,8 @@ class Renamed(Reader):
         info, self._knows_timing = dict(listed.info), listed.align is not None
         if isinstance(names := info.get("names"), Mapping):
             info["names"] = {self.new_path(path): own for path, own in names.items()}
+        if recomputed := info.get(RECOMPUTED):
+            info[RECOMPUTED] = [self.new_path(path) for path in recomputed]
         defaults = [self.new_path(path) for path in listed.default_paths]
         return dataclasses.replace(listed, info=info, default_paths=defaults)
 
@@ -78,7 +80,7 @@ class Renamed(Reader):
         if stored is not contents.arrays:  # Episodes that share their arrays go on sharing them.
             arrays = self._moved(contents.arrays, entry)
             self._latest[wants] = contents.arrays, arrays
-        self._pass_on_notices()
+        self._pass_on_findings()
         # The format counted the steps by what it took for the actions.
         actions = (
             x for p, x in arrays.items() if root(p) == "action" and isinstance(x, StoredArray)
@@ -117,7 +119,7 @@ class Renamed(Reader):
     def close(self) -> None:
         self._inner.close()
         self._latest.clear()
-        self._pass_on_notices()
+        self._pass_on_findings()
 
     def _new_path(self, path: str) -> str:
         """By the most specific move."""
@@ -153,14 +155,21 @@ class Renamed(Reader):
     def _require_a_tree(self, stored: Arrays, entry: Entry) -> None:
         if clash := find_clash(map(self.new_path, stored)):
             first, second = [path for path in stored if self.new_path(path) in clash][:2]
-            kept = first if self.new_path(first) == first else second
+            # The whole branch must go where a leaf is to take its place.
+            remedy = f"Rename one more, as in {{'stored_{clash[0]}': {clash[0]!r}}}."
+            if self.new_path(first) != first and self.new_path(second) != second:
+                remedy = "Give one of them another new path."
             raise SelectionError(
                 f"{entry.file}: after `rename`, {first!r} and {second!r} would be "
                 f"{self.new_path(first)!r} and {self.new_path(second)!r}, which cannot both be "
-                f"leaves. Rename one more, as in {{'stored_{kept}': {kept!r}}}."
+                f"leaves. {remedy}"
             )
 
-    def _pass_on_notices(self) -> None:
+    def _pass_on_findings(self) -> None:
         for (code, episode, key), message in self._inner.notices.items():
             self.notice(code, message, episode=episode, key=key and self.new_path(key))
         self._inner.notices.clear()
+        for entry in self._inner.corrections.values():
+            key = entry["key"]
+            self.corrected(entry["change"], entry["undo"], key=key and self.new_path(key))
+        self._inner.corrections.clear()

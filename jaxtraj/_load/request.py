@@ -11,7 +11,7 @@ import numpy as np
 from jaxtraj._base.arguments import one_of, whole_number
 from jaxtraj._base.memory import available_memory, parse_bytes
 from jaxtraj._base.options import Cache, OnLoadError
-from jaxtraj._base.paths import natural_key
+from jaxtraj._base.paths import natural_key, under
 from jaxtraj._columns.resize import Size
 from jaxtraj._episodes.build import ALIGNMENTS
 from jaxtraj._episodes.selection import Selection
@@ -19,7 +19,7 @@ from jaxtraj._formats import FORMATS, READERS
 from jaxtraj._formats.reader import ReadOptions
 from jaxtraj._io.journal import Journal
 from jaxtraj._io.remote.remotes import Remotes
-from jaxtraj._io.urls import is_url
+from jaxtraj._io.urls import is_url, local_path
 from jaxtraj._load.renaming import parse_renames
 
 PathArgument = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -78,12 +78,22 @@ class Request:
         if not isinstance(index := given["index"], str | os.PathLike | None) or index == "":
             raise TypeError(f"`index` must be the path of a file, not {index!r}.")
         self._trusts_lists = given.get("trusts_lists", False)  # Only `jaxtraj info` gives it.
-        self.index = None if index is None else os.path.abspath(os.path.expanduser(index))
+        self.index = None if index is None else os.path.abspath(local_path(index, "`index`"))
+
+    @property
+    def gives_values(self) -> bool:
+        """False if only a summary is wanted, and no index is written for a later load either."""
+        return self._reads_values or self.index is not None
 
     @property
     def fetches_files(self) -> bool:
         """Whether there are files to download or unpack whole, once they are known to be needed."""
         return self._reads_values and self.remotes.copies_files()
+
+    def stored_path(self, path: str) -> str:
+        """What a leaf was called before `rename`."""
+        new = max((new for new in self.rename if under(path, new)), key=len, default=None)
+        return path if new is None else self.rename[new] + path[len(new) :]
 
     def journal(self, records: bool = False) -> Journal:
         """A new one. All see the same versions of remote files, and none sees the index."""
