@@ -1,4 +1,4 @@
-"""The code of docs/recipes.md, against references that build one sample at a time."""
+"""The code of docs/recipes.md and docs/migrating.md, against references that build one sample at a time."""
 
 import collections
 import contextlib
@@ -6,11 +6,12 @@ import json
 import shutil
 import types
 
+import h5py
 import jax
 import numpy as np
 import pytest
 from helpers import ROOT, flat, random_trees, stack
-from samples import write_sample
+from samples import Sample, robomimic, write_sample
 from test_docs import python_blocks
 
 import jaxtraj
@@ -25,9 +26,11 @@ def recipes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("recipes")
     shutil.copy(ROOT / "examples" / "data" / "pickcube.h5", folder / "demo.h5")
     write_sample("maniskill.h5", folder)
+    write_sample("robomimic.hdf5", folder)
     names = {"__name__": "recipes"}
     with contextlib.chdir(folder):
-        exec("\n".join(python_blocks(ROOT / "docs" / "recipes.md")), names)
+        for page in ("recipes.md", "migrating.md"):
+            exec("\n".join(python_blocks(ROOT / "docs" / page)), names)
     return types.SimpleNamespace(**names)
 
 
@@ -126,6 +129,35 @@ def test_act(recipes, trees, real_robot):
     assert_has(joined(batches), expected, atol=1e-6)
 
 
+@pytest.mark.parametrize("is_delta", [True, False])
+def test_maniskills_act(recipes, trees, is_delta):
+    states, chunks = [], []
+    for tree in trees:
+        rest = tree["action"][-1] * np.float32([0, 0, 1] if is_delta else 1)
+        for t, state in enumerate(tree["obs"]["state"]):
+            states.append(state)
+            chunks.append([*tree["action"][t:], *[rest] * 10][:10])
+    episodes = jaxtraj.from_episodes(trees)
+    found = joined(recipes.maniskill_act_batches(episodes, 9, 10, is_delta, **IN_ORDER)[0])
+    for path, values in {"obs/state": np.float64(states), "action": np.float64(chunks)}.items():
+        rows = values.reshape(-1, 3)
+        expected = values if is_delta else (values - rows.mean(0)) / rows.std(0, ddof=1).clip(0.01)
+        np.testing.assert_allclose(found[path], expected, atol=1e-6)
+
+
+def test_act_on_aloha_files(recipes, tmp_path):
+    sample = write_sample("aloha_dataset", tmp_path)
+    episodes = jaxtraj.load(sample.path, keys=["obs", "action"])
+    norm = recipes.act_normalizer(episodes)
+    found = joined(recipes.act_batches(episodes, norm, 9, 3, **IN_ORDER))
+    for path in episodes.paths:
+        values = np.concatenate([episode[path] for episode in sample.episodes])
+        if values.dtype != np.uint8:
+            values = (values - values.mean(0)) / values.std(0, ddof=1).clip(0.01)
+        at_t = found[path][:, 0] if path == "action" else found[path]
+        np.testing.assert_allclose(at_t, values, atol=1e-5, err_msg=path)
+
+
 def test_act_draws_equally_from_each_episode(recipes):
     trees = [{"obs": np.full((n, 1), n), "action": np.ones((n, 1))} for n in LENGTHS]
     episodes = jaxtraj.from_episodes(trees)
@@ -171,22 +203,83 @@ def test_language_tokens_stay_right_through_concat_and_subsets(recipes, trees):
     assert spelled == [b"pour\0\0\0\0"] * 7 + [b"wipe the"] * 40 + [b"open\0\0\0\0"] * 8
 
 
-def test_transitions(recipes, tmp_path):
-    sample = write_sample("maniskill.h5", tmp_path)
-    every = np.concatenate([e["obs/agent/qpos"] for e in sample.episodes]).astype(np.float64)
-    expected = [
-        {
-            "obs/agent/qpos": (episode["obs/agent/qpos"][t] - every.mean(0)) / every.std(0),
-            "next_obs/agent/qpos": (after["next_obs/agent/qpos"][t] - every.mean(0)) / every.std(0),
-            "next_obs/camera/rgb": after["next_obs/camera/rgb"][t],
-            "action": episode["action"][t],
-            "reward": episode["reward"][t],
-            "discount": 0 if episode["terminated"][t] else 0.9,
-        }
-        for episode, after in zip(sample.episodes, sample.next_obs)
-        for t in range(len(episode["action"]))
-    ]
-    assert_has(joined(recipes.transition_batches(sample.path, 9, 0.9, **IN_ORDER)), expected, 1e-6)
+def transitions_of(sample, flag):
+    """For each episode, from the rows that were written."""
+    for number, stored in enumerate(sample.episodes):
+        own = {p: x for p, x in stored.items() if p.startswith(("obs", "action", "reward"))}
+        own["terminated"] = stored[flag].astype(bool)
+        if sample.next_obs is not None:
+            yield own | sample.next_obs[number]
+            continue
+        steps = {path: values[:-1].copy() for path, values in own.items()}
+        steps |= {f"next_{p}": x[1:] for p, x in own.items() if p.startswith("obs")}
+        steps["terminated"][-1] |= own["terminated"][-1]
+        if not steps["reward"].any():
+            steps["reward"][-1] = own["reward"][-1]
+        yield steps
+
+
+@pytest.mark.parametrize(
+    ("name", "flag"),
+    [
+        ("maniskill.h5", "terminated"),
+        ("minari_dataset", "terminated"),
+        ("robomimic.hdf5", "done"),
+        ("sparse.hdf5", "done"),
+        ("lerobot_dataset", "done"),
+        ("lerobot_v21", "done"),
+        ("rlds_dataset", "is_terminal"),
+    ],
+)
+def test_offline_rl_on_every_format(recipes, name, flag, tmp_path):
+    if name == "sparse.hdf5":
+        rng = np.random.default_rng(0)
+        demos = {n: robomimic.stored_demo(rng, 5 + n, False, next_obs=False) for n in range(3)}
+        for number, demo in demos.items():
+            demo["dones"] = np.int64([0] * (4 + number) + [number > 0])
+            demo["rewards"] = 2.0 * demo["dones"]
+        stored = list(map(robomimic.expected, demos.values()))
+        sample = Sample(robomimic.write_file(tmp_path / name, demos), "robomimic", stored)
+    else:
+        sample = write_sample(name, tmp_path)
+    episodes = list(transitions_of(sample, flag))
+    steps = {path: np.concatenate([own[path] for own in episodes]) for path in episodes[0]}
+    assert 0 < steps["terminated"].mean() < 1
+
+    found = joined(recipes.transition_batches(sample.path, 9, 0.9, **IN_ORDER))
+    assert found.keys() == {*steps, "discount"}
+    np.testing.assert_array_equal(found["discount"], np.float32(0.9) * ~steps["terminated"])
+    for path, values in steps.items():
+        atol = sample.atol if values.dtype == np.uint8 else 1e-5
+        if "obs" in path and values.dtype != bool and values.ndim < 3:
+            seen = np.float64(steps[path.removeprefix("next_")])
+            values = (values - seen.mean(0)) / np.where(seen.std(0) < 1e-6, 1, seen.std(0))
+        np.testing.assert_allclose(np.float64(found[path]), values, atol=atol, err_msg=path)
+
+    loaded = recipes.load_transitions(sample.path)
+    samples = [n_steps(own, t, 3, 0.9) for own in episodes for t in range(len(own["reward"]))]
+    assert_has(joined(recipes.n_step_batches(loaded, 9, 3, 0.9, **IN_ORDER)), samples, 1e-5)
+    plain = recipes.with_returns_to_go(jaxtraj.load(sample.path, keys="reward"))
+    totals = [episode["return_to_go"][0] for episode in plain]
+    np.testing.assert_allclose(totals, [own["reward"].sum() for own in sample.episodes], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "ends", "total"),
+    [("robomimic/lift_image_compressed_no_next_obs.hdf5", 3, 2), ("rlds/toy_rlds", 6, 9)],
+)
+def test_transitions_keep_the_ends_and_rewards_of_recordings(recipes, recording, name, ends, total):
+    episodes = recipes.load_transitions(recording(f"recorded/{name}"), cache="low_dim")
+    steps = episodes.select(["reward", "terminated"]).steps()
+    assert (steps["terminated"].sum(), np.count_nonzero(steps["reward"])) == (ends, total)
+
+
+def n_steps(episode, t, n, gamma):
+    total, weight = 0.0, 1.0
+    for step in range(t, min(t + n, len(episode["reward"]))):
+        total += weight * episode["reward"][step]
+        weight *= 0 if episode["terminated"][step] else gamma
+    return {"return": total, "discount": weight}
 
 
 def rewarded_trees():
@@ -202,15 +295,12 @@ def test_n_step_returns(recipes, n):
     trees, gamma, samples = rewarded_trees(), 0.9, []
     for tree in trees:
         for t in range(length := len(tree["reward"])):
-            total, weight, stop = 0.0, 1.0, min(t + n, length)
-            for step in range(t, stop):
-                total += weight * tree["reward"][step]
-                weight *= 0 if tree["terminated"][step] else gamma
+            stop = min(t + n, length)
             states = {
                 "obs/state": tree["obs"]["state"][t],
                 "next_obs/state": tree["obs"]["state"][stop],
             }
-            samples.append(states | {"return": total, "discount": weight})
+            samples.append(states | n_steps(tree, t, n, gamma))
     episodes = jaxtraj.from_episodes(trees).select(["*", "next_obs"])
     found = joined(recipes.n_step_batches(episodes, 16, n, gamma, **IN_ORDER))
     assert_has(found, samples, atol=1e-5)
@@ -237,3 +327,43 @@ def test_dagger_never_trains_on_what_it_has_held_out(recipes, tmp_path):
         assert now[1] and not now[0] & now[1]
         np.testing.assert_array_equal(sides[0].steps()["action"], -sides[0].steps()["obs"])
         before = now
+
+
+@pytest.mark.parametrize("pad_start", [False, True])
+@pytest.mark.parametrize("pad_end", [False, True])
+def test_robomimics_sequences_and_statistics(recipes, pad_start, pad_end, tmp_path):
+    path, frames, length = write_sample("robomimic.hdf5", tmp_path).path, 2, 3
+    names = {"action": "actions", "reward": "rewards", "done": "dones"}
+    names |= {key: key for key in ("obs/object", "next_obs/object")}
+    with h5py.File(path) as file:
+        demos = [file["data"][name] for name in sorted(file["data"], key=lambda n: int(n[5:]))]
+        demos = [{ours: demo[theirs][()] for ours, theirs in names.items()} for demo in demos]
+    seen, expected = np.concatenate([demo["obs/object"] for demo in demos]), []
+    for demo in demos:
+        for key in ("obs/object", "next_obs/object"):
+            demo[key] = (demo[key] - seen.mean(0)) / (seen.std(0) + 0.001)
+        before, after = (frames - 1) * pad_start, (length - 1) * pad_end
+        padded = {key: repeat_ends(x, before, after) for key, x in demo.items()}
+        padded["mask/obs"] = np.pad(np.ones(len(demo["action"])), (before, after))
+        for start in range(len(padded["action"]) - (size := frames - 1 + length) + 1):
+            window = {key: x[start : start + size] for key, x in padded.items()}
+            expected.append(window | {"goal_obs/object": demo["next_obs/object"][-1]})
+    episodes = jaxtraj.load(path, keys=[*names, "goal_obs/object"])
+    source = recipes.sequence_dataset(episodes, frames, length, pad_start, pad_end)
+    found = recipes.robomimic_normalizer(episodes)(source.take(range(len(source))))
+    assert_has(flat(found), expected, atol=1e-6)
+
+
+def test_the_lerobot_table_of_the_migration_page(tmp_path):
+    sample = write_sample("lerobot_dataset", tmp_path)
+    episodes = jaxtraj.load(
+        sample.path, exclude="obs/images", where=lambda meta: meta["episode_index"] in {0, 5}
+    )
+    expected = []
+    for actions in (sample.episodes[n]["action"] for n in (0, 5)):
+        for t in range(len(actions)):
+            is_pad = t + np.arange(16) >= len(actions)
+            expected.append({"action": repeat_ends(actions, 0, 16)[t : t + 16], "is_pad": is_pad})
+    source = jaxtraj.WindowSource(episodes, {"action": range(16)})
+    batch = source.take(range(len(source)))
+    assert_has(batch | {"is_pad": ~batch["mask"]["action"]}, expected)
