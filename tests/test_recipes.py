@@ -1,4 +1,4 @@
-"""The code of docs/recipes.md and docs/migrating.md, against references that build one sample at a time."""
+"""The code of recipes.md and migrating.md, against references that go one sample at a time."""
 
 import collections
 import contextlib
@@ -251,7 +251,7 @@ def test_offline_rl_on_every_format(recipes, name, flag, tmp_path):
     np.testing.assert_array_equal(found["discount"], np.float32(0.9) * ~steps["terminated"])
     for path, values in steps.items():
         atol = sample.atol if values.dtype == np.uint8 else 1e-5
-        if "obs" in path and values.dtype != bool and values.ndim < 3:
+        if "obs" in path and values.dtype != bool and values[0].nbytes < 4096:
             seen = np.float64(steps[path.removeprefix("next_")])
             values = (values - seen.mean(0)) / np.where(seen.std(0) < 1e-6, 1, seen.std(0))
         np.testing.assert_allclose(np.float64(found[path]), values, atol=atol, err_msg=path)
@@ -268,6 +268,7 @@ def test_offline_rl_on_every_format(recipes, name, flag, tmp_path):
     ("name", "ends", "total"),
     [("robomimic/lift_image_compressed_no_next_obs.hdf5", 3, 2), ("rlds/toy_rlds", 6, 9)],
 )
+@pytest.mark.filterwarnings("ignore:.*with no steps")
 def test_transitions_keep_the_ends_and_rewards_of_recordings(recipes, recording, name, ends, total):
     episodes = recipes.load_transitions(recording(f"recorded/{name}"), cache="low_dim")
     steps = episodes.select(["reward", "terminated"]).steps()

@@ -87,6 +87,18 @@ def test_the_policy_gets_exactly_the_training_windows(example, nested, offsets, 
         assert asked == list(range(0, len(source), execute))
 
 
+def test_label_images_are_resized_as_in_training(example, tmp_path):
+    labels = np.random.default_rng(0).integers(0, 2, (4, 40, 40, 3), np.uint8) * np.uint8(200)
+    steps = {"obs": {"segmentation": labels}, "action": np.ones((4, 2))}
+    jaxtraj.from_steps(steps, [4]).save(tmp_path / "labels")
+    path, offsets = "obs/segmentation", {"action": [0]}
+    trained = jaxtraj.load(tmp_path / "labels", resize={path: (16, 16)})[0]["obs"]["segmentation"]
+    actor = example("actor").Actor(
+        None, None, paths=[path], offsets=offsets, execute=1, resize={path: (16, 16, "nearest")}
+    )
+    np.testing.assert_array_equal(actor.as_loaded(at(steps, 0))[path], trained[0])
+
+
 @pytest.mark.parametrize(
     ("offsets", "execute", "message"),
     [

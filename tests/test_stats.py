@@ -163,6 +163,7 @@ def darkened(rgb, rng):
         lambda rgb, rng: np.stack([np.flip(frames, -2) for frames in rgb]),
         lambda rgb, rng: np.where(rgb > 9, rgb, 0) if rgb.dtype == np.uint8 else None,
         lambda rgb, rng: copy.deepcopy(rgb),
+        lambda rgb, rng: jaxtraj.resize(rgb, (8, 8, "pad")),
         darkened,
     ],
 )

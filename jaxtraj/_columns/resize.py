@@ -84,6 +84,8 @@ def resize(images: Any, size: SizeArgument) -> np.ndarray:
         array([  0, 200, 200,   0], dtype=uint8)
     """
     target = Size.parse("size", size)
+    if hasattr(images, "_through"):  # A stand-in for frames that statistics have not read.
+        return images._through(resize, size)  # type: ignore[no-any-return]
     images = np.asarray(images)
     if not is_numeric(images.dtype):
         raise TypeError(f"`images` must be one array of numbers, not of {images.dtype}.")

@@ -105,6 +105,10 @@ class Unread(NDArrayOperatorsMixin):
             self._want()
         return self._call(function, args, kwargs)
 
+    def _through(self, function: Any, *args: Any) -> "Unread":
+        """For our own functions of frames, which NumPy does not dispatch."""
+        return self._made(function, (self, *args), {})
+
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> "Unread":
         # A real array after the first argument may be where the result is to be written.
         others = [] if function is np.where else [*args[1:], *kwargs.values()]
