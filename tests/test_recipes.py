@@ -265,14 +265,21 @@ def test_offline_rl_on_every_format(recipes, name, flag, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "ends", "total"),
-    [("robomimic/lift_image_compressed_no_next_obs.hdf5", 3, 2), ("rlds/toy_rlds", 6, 9)],
+    ("name", "flag"),
+    [
+        ("robomimic/lift_image_compressed_no_next_obs.hdf5", "done"),
+        ("rlds/toy_rlds", "is_terminal"),
+    ],
 )
 @pytest.mark.filterwarnings("ignore:.*with no steps")
-def test_transitions_keep_the_ends_and_rewards_of_recordings(recipes, recording, name, ends, total):
-    episodes = recipes.load_transitions(recording(f"recorded/{name}"), cache="low_dim")
-    steps = episodes.select(["reward", "terminated"]).steps()
-    assert (steps["terminated"].sum(), np.count_nonzero(steps["reward"])) == (ends, total)
+def test_transitions_keep_the_ends_and_rewards_of_recordings(recipes, recording, name, flag):
+    path = recording(f"recorded/{name}")
+    # An episode of a single row has no transition.
+    stored = jaxtraj.load(path, keys=["reward", flag], where=lambda meta: meta["length"] > 1)
+    found = recipes.load_transitions(path, cache="low_dim").select(["reward", "terminated"])
+    totals = [(episode["reward"].sum(), episode["terminated"].sum()) for episode in found]
+    assert totals == [(episode["reward"].sum(), episode[flag].sum()) for episode in stored]
+    assert np.min(np.sum(totals, axis=0)) > 0
 
 
 def n_steps(episode, t, n, gamma):
