@@ -75,7 +75,8 @@ def concat(
             leaves["dataset_id"] = dataset_id_leaf(info, meta)
         leaves = with_present(leaves)
     cache = min((part.cache for part in members), key=_SLOWEST_FIRST.index)
-    return Episodes(recount(leaves, meta, tasks, info), meta, tasks, info, cache)
+    origins = [origin for part in members for origin in part._origins]
+    return Episodes(recount(leaves, meta, tasks, info), meta, tasks, info, cache, origins)
 
 
 def _named(parts: Iterable[Episodes] | Mapping[str, Episodes]) -> dict[Any, Episodes]:

@@ -25,6 +25,7 @@ from jaxtraj._episodes.implied import recount
 from jaxtraj._episodes.leaf import Leaf, narrow_leaves
 from jaxtraj._episodes.mapping import RowFunction, mapped_leaves
 from jaxtraj._episodes.meta import FrozenDict, Meta, make_meta
+from jaxtraj._episodes.names import with_names_moved, with_recomputed
 from jaxtraj._episodes.parts import regrouped
 from jaxtraj._episodes.split import held_out
 from jaxtraj._episodes.subsampling import subsampled_info, subsampled_leaves, subsampled_lengths
@@ -279,7 +280,8 @@ class Episodes(Sequence[Tree]):
             ['obs/state', 'target']
         """
         leaves, sources = chosen_leaves(keys, self._leaves, self._meta, self._tasks, self._info)
-        return self._with(leaves=leaves, info=following_leaves(self._info, sources.items()))
+        info = with_names_moved(following_leaves(self._info, sources.items()), sources)
+        return self._with(leaves=leaves, info=info)
 
     def trim(self, start: int = 0, end: int = 0) -> "Episodes":
         """Cuts steps off both ends of each episode.
@@ -346,7 +348,8 @@ class Episodes(Sequence[Tree]):
         made = derived_leaves(path, fn, inputs, self._leaves, self._meta)
         sources = [(kept, kept) for kept in self._leaves if kept not in made]
         sources += [(new, old) for new in made if made[new].role is None for old in read.values()]
-        return self._with(info=following_leaves(self._info, sources))._with_values(made)
+        info = with_recomputed(following_leaves(self._info, sources), made)
+        return self._with(info=info)._with_values(made)
 
     def map(self, functions: Mapping[str, RowFunction], /) -> "Episodes":
         """Changes leaves row by row. Large leaves are changed as they are read, with no storage.
@@ -362,7 +365,8 @@ class Episodes(Sequence[Tree]):
             >>> episodes.map({"action": lambda rows: rows[:, :3]}).spec["action"].shape
             (3,)
         """
-        return self._with_values(mapped_leaves(self._leaves, self.lengths, functions))
+        made = mapped_leaves(self._leaves, self.lengths, functions)
+        return self._with(info=with_recomputed(self._info, made))._with_values(made)
 
     def subsample(self, k: int, *, reduce: Mapping[str, Reduction] | None = None) -> "Episodes":
         """Keeps steps 0, k, 2k, ... of each episode, and its terminal observation.

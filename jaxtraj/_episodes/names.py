@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxtraj._base.paths import reroot, root
-from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import FrozenDict
 from jaxtraj._episodes.parts import DATASETS, part_names
 from jaxtraj._episodes.selection import OBS_VIEWS
@@ -36,19 +35,6 @@ def flat_names(names: Any) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else ()
 
 
-def with_names_moved(
-    info: Mapping[str, Any], before: Mapping[str, Leaf], after: Mapping[str, Leaf]
-) -> Mapping[str, Any]:
-    """The `info` after `select`, in which the names follow their leaves."""
-    paths = {leaf.column: path for path, leaf in reversed([*before.items()])}
-    moves = {
-        path: paths[leaf.column]
-        for path, leaf in after.items()
-        if leaf.column in paths and not (path in before and before[path].column is leaf.column)
-    }
-    return _moved(info, moves) if moves else info
-
-
 def with_recomputed(info: Mapping[str, Any], paths: Iterable[str]) -> Mapping[str, Any]:
     """The `info` after a user's function made these leaves."""
     paths = list(paths)
@@ -62,8 +48,8 @@ def with_recomputed(info: Mapping[str, Any], paths: Iterable[str]) -> Mapping[st
     return FrozenDict({**info, **changes})
 
 
-def _moved(info: Mapping[str, Any], moves: Mapping[str, str]) -> FrozenDict:
-    """`moves` has the old path for each new one."""
+def with_names_moved(info: Mapping[str, Any], moves: Mapping[str, str]) -> FrozenDict:
+    """The `info` after `select`, where `moves` has the old path for each new one."""
     changes: dict[str, Any] = {}
     if table := names_table(info):
         sources = {new: named_path(info, old) for new, old in moves.items()}
@@ -74,5 +60,7 @@ def _moved(info: Mapping[str, Any], moves: Mapping[str, str]) -> FrozenDict:
         if recomputed := info.get(RECOMPUTED):
             changes[RECOMPUTED] = [new for new, old in sources.items() if old in recomputed]
     if part_names(info):
-        changes[DATASETS] = FrozenDict({n: _moved(own, moves) for n, own in info[DATASETS].items()})
+        changes[DATASETS] = FrozenDict(
+            {n: with_names_moved(own, moves) for n, own in info[DATASETS].items()}
+        )
     return FrozenDict({**info, **changes})

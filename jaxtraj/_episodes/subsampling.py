@@ -9,6 +9,7 @@ from jaxtraj._base.paths import root
 from jaxtraj._base.segments import Ranges, expand, starts_of
 from jaxtraj._columns.column import Column, IndexedColumn
 from jaxtraj._episodes.absence import changed_by_width
+from jaxtraj._episodes.agreement import FPS_RANGE
 from jaxtraj._episodes.corrections import correction
 from jaxtraj._episodes.folds import DefaultFold, Reduction, asked_fold, default_folds
 from jaxtraj._episodes.leaf import Leaf, computed_now, stepping
@@ -112,6 +113,8 @@ def subsampled_info(info: Mapping[str, Any], k: int) -> FrozenDict:
     changes: dict[str, Any] = {}
     if isinstance(fps := info.get("fps"), int | float):
         changes["fps"] = int(fps / k) if (fps / k).is_integer() else fps / k
+    if ends := info.get(FPS_RANGE):
+        changes[FPS_RANGE] = [rate / k for rate in ends]
     if part_names(info):
         changes[DATASETS] = FrozenDict(
             {n: subsampled_info(x, k) for n, x in info[DATASETS].items()}

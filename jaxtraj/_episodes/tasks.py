@@ -64,12 +64,15 @@ def numbering(texts: Iterable[str | None]) -> dict[Any, int]:
 
 
 def join_tasks(parts: Sequence[Tasks], lengths: Sequence[np.ndarray]) -> Tasks:
-    numbers = numbering(text for part in parts for text in part.texts)
-    leaves = []
-    for part in parts:
+    # Subsets of one dataset share its texts and its column, which are renumbered only once.
+    distinct = {(id(part.texts), part.ids.column): part for part in parts}
+    numbers = numbering(text for part in distinct.values() for text in part.texts)
+    columns = {}
+    for key, part in distinct.items():
         new_ids = np.array([*(numbers[text] for text in part.texts), UNKNOWN_TASK], np.int32)
         old_ids = part.ids.column.take(np.arange(part.ids.column.rows))
-        leaves.append(part.ids.replace(column=MemoryColumn(new_ids[old_ids])))
+        columns[key] = MemoryColumn(new_ids[old_ids])
+    leaves = [part.ids.replace(column=columns[id(part.texts), part.ids.column]) for part in parts]
     ids = join_leaves(leaves, lengths, {})
     column = MemoryColumn(ids.column.take(np.arange(ids.column.rows)))
     return Tasks(tuple(numbers), ids.replace(column=column))

@@ -35,6 +35,8 @@ def load(
 ) -> Episodes:
     """Reads a dataset as it is. Each leaf of an episode has shape `(T, ...)`, for T actions.
 
+    Several files must mean the same, as the parts of a list in `concat` must.
+
     Args:
         path: A file, dataset folder, folder of files, glob, or list of these. The content tells
             the format. Also a URL, such as `hf://datasets/ORG/NAME` or `gs://BUCKET/PATH`.
@@ -51,6 +53,7 @@ def load(
             `"drop_last_action"` if the last row only holds the terminal observation,
             `"drop_first_action"` if observations were recorded after their action. That is the
             default for LIBERO's own files; for all others it is `"as_stored"`, which drops nothing.
+            A dropped last row's end flags move to the last step, as does an episode's only reward.
         cache: Where leaves of 4 KiB a step or more are kept: `"all"` in RAM, `"disk"` decoded in
             the cache folder, `"low_dim"` in the dataset. `"none"` or `None` leaves the small ones
             there too. `"auto"` takes `"all"` if it fits, else `"disk"` if that is already built,
