@@ -155,15 +155,9 @@ def with_obs(**leaves):
         (with_obs(**{"a.b": np.ones(5)}), TASK, "obs/a.b -> obs/a/b"),
         (with_obs(force=np.full(5, np.nan)), TASK, "'obs/force' are NaN"),
         (with_obs(hash=np.full(5, 2**63, np.uint64)), TASK, r"2\*\*63"),
-        (tree(0, timestamp=np.arange(5) + 1e9), TASK, "finds steps by 'timestamp'"),
-        (tree(0, success=np.zeros(5, bool)), TASK | {"success": True}, "last step's"),
         (tree(0) | {"obs": {"qpos": np.ones((5, 2))}}, TASK, "vector at 'obs/state'"),
         (tree(0), {"env_id": "Lift"}, "get 'Lift'"),
         (tree(0), {}, "get ''"),
-        (tree(0), TASK | {"splits": ["valid"]}, "source_splits"),
-        (tree(0), TASK | {"pose": np.ones(2)}, "'pose' is stored as JSON"),
-        (tree(0), TASK | {"robot": object()}, "'robot' is left out"),
-        (tree(0), TASK | {"data/file_index": 7}, "cannot hold that name"),
     ],
 )
 def test_each_loss_is_told_once(tmp_path, own, meta, message):
@@ -213,10 +207,9 @@ def test_metadata_may_gain_keys_in_a_later_part_of_the_list(tmp_path, monkeypatc
     meta = [{"score": 1, "name": "a"}, {"seed": 3}, {"score": 0.5}, {"success": True}]
     meta = [TASK | own for own in [*meta, {"score": "high", "task": "push"}]]
     trees = [tree(seed) for seed in range(5)]
-    with pytest.warns(UserWarning, match="'score' is left out where it is not float64"):
-        write(tmp_path, trees, meta)
+    write(tmp_path, trees, meta)
     saved = assert_holds(tmp_path, trees)
-    assert [own.get("score") for own in saved.meta] == [1, None, 0.5, None, None]
+    assert [own.get("score") for own in saved.meta] == [1, None, 0.5, None, "high"]
     assert [saved.meta[0]["source_name"], saved.meta[1]["seed"]] == ["a", 3]
     assert [saved.meta[3]["success"], saved.meta[4]["task"]] == [True, "push"]
     first, *_, last = sorted(tmp_path.glob("meta/episodes/*/*"))
@@ -267,8 +260,8 @@ def test_a_kill_at_any_moment_leaves_whole_episodes(tmp_path, monkeypatch):
         patch.setattr(os, "replace", copying)
         for finished in range(2):
             writer.add(trees[finished], {"task": str(finished)})
-    assert len(moments) == 13
-    for copy, finished in moments[1:]:
+    assert len(moments) == 12
+    for copy, finished in moments:
         count = sum(pq.read_metadata(p).num_rows for p in copy.glob("meta/episodes/*/*.parquet"))
         assert count - finished in (0, 1)
         if finished:

@@ -408,12 +408,11 @@ def test_the_first_release_s_saved_mixture_still_loads():
     }
 
 
-def test_lerobot_is_warned_of(tmp_path):
+def test_lerobot_is_refused_the_padding(tmp_path):
     pytest.importorskip("pyarrow")
     mixed = mixture().select(["obs/state", "action", "present"])
-    with pytest.warns(UserWarning, match="LeRobot") as caught:
+    with pytest.raises(jaxtraj.FormatError, match="no absent values"):
         mixed.save(tmp_path / "export", format="lerobot", fps=5)
-    assert any("no absent values" in str(warning.message) for warning in caught)
 
 
 def test_derive_gives_a_part_the_leaf_that_it_lacked_unless_it_is_made_from_itself():

@@ -9,6 +9,8 @@ import psutil
 import pytest
 from helpers import assert_same, load
 
+import jaxtraj
+
 
 def write_run(path, value):
     with h5py.File(path, "w") as file:
@@ -57,3 +59,19 @@ def test_an_index_and_a_cache_are_built_and_rebuilt(tmp_path, open_files_stay, k
     for value in (1, 2):
         path = write_run(tmp_path / "run.h5", value)
         assert_same(load(path, **options)[0], load(path)[0])
+
+
+@pytest.mark.parametrize("format", ["arrays", "lerobot"])
+@pytest.mark.parametrize("folder", ["new", "."])
+def test_a_dataset_is_saved_appended_to_and_replaced(tmp_path, open_files_stay, format, folder):
+    if format == "lerobot":
+        pytest.importorskip("av")
+    path, rows = tmp_path / folder, np.ones((5, 2), np.float32)
+    tree = {"obs": {"state": rows, "camera": np.zeros((5, 32, 32, 3), np.uint8)}, "action": rows}
+    episodes = jaxtraj.from_episodes([tree], meta={"task": ["reach"]})
+    episodes.save(path, format=format, fps=10)
+    with jaxtraj.Writer(path, format=format, append=True) as writer:
+        writer.add(tree, {"task": "lift"})
+    assert len(load(path)) == 2
+    episodes.save(path, format=format, fps=10, overwrite=True)
+    assert len(load(path)) == 1 and not list(tmp_path.rglob("*.partial"))

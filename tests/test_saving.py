@@ -350,6 +350,9 @@ def test_convert_can_skip_an_episode_whose_frames_are_damaged(tmp_path, capsys):
     assert "Saved 3 episodes" in printed.out and "Skipped 1 unreadable" in printed.err
     expected = jaxtraj.load(sample.path, cache="low_dim")[[0, 2, 3]]
     assert_equal_datasets(jaxtraj.load(tmp_path / "out"), expected)
+    manifest = json.loads((tmp_path / "out/jaxtraj.json").read_text())
+    [skipped] = manifest["skipped"]
+    assert manifest["episodes"] == 3 and skipped["file"].endswith("episode_000001.h5")
 
 
 def test_the_progress_bar_ends_at_its_total(tmp_path, monkeypatch, capsys):

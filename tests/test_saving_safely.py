@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import errno
+import json
 import os
 import signal
 import subprocess
@@ -52,20 +53,36 @@ jaxtraj.from_episodes(trees).save(sys.argv[1])
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
-def test_a_kill_leaves_the_finished_episodes_and_no_half_one(tmp_path):
-    command = [sys.executable, "-c", STALLING, tmp_path]
+def test_a_running_save_keeps_its_path_and_a_killed_one_can_be_repeated(tmp_path):
+    command = [sys.executable, "-c", STALLING, path := tmp_path / "saved"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout.readline() == "halfway\n"
-        process.kill()
+        try:
+            with pytest.raises(FileExistsError, match="Another writer"):
+                dataset(8).save(path, overwrite=True)
+            with pytest.raises(FileExistsError, match="Another writer"):
+                jaxtraj.Writer(path, append=True)
+        finally:
+            process.kill()
     assert process.returncode == -signal.SIGKILL and len(list(tmp_path.glob(".*.partial"))) == 1
-    with pytest.warns(UserWarning, match="2 of the 4 episodes that were to be saved"):
-        assert numbers_in(tmp_path) == [0, 1]
+    assert not path.exists()
+    dataset(9).save(path)
+    assert numbers_in(path) == [9] and os.listdir(tmp_path) == ["saved"]
+
+
+def test_missing_episodes_are_refused_even_after_others_were_appended(tmp_path):
+    dataset(0, 1, 2, 3).with_meta(splits=["train"] * 4).save(tmp_path)
     with jaxtraj.Writer(tmp_path, append=True) as writer:
-        writer.add(tree(2))
-        writer.add(tree(3))
-    assert numbers_in(tmp_path) == [0, 1, 2, 3]
-    dataset(9).save(tmp_path, overwrite=True)
-    assert sorted(os.listdir(tmp_path)) == ["episode_000000.h5", "jaxtraj.json"]
+        writer.add(tree(4))
+    (tmp_path / "episode_000001.h5").unlink()
+    for arguments in ({}, {"stream": True}, {"split": "train"}, {"limit": 2}, {"where": bool}):
+        with pytest.raises(jaxtraj.FormatError, match="000001.h5.*3 of the 4.*on_error='skip'"):
+            jaxtraj.load(tmp_path, **arguments)
+    with pytest.warns(UserWarning, match="Skipped 1"):
+        assert [m["id"] for m in jaxtraj.load(tmp_path, on_error="skip").meta] == [0, 2, 3, 4]
+    manifest = tmp_path / "jaxtraj.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"episodes": None}))
+    assert numbers_in(tmp_path) == [0, 2, 3, 4]
 
 
 @pytest.fixture
@@ -108,7 +125,7 @@ def test_an_overwrite_that_fails_keeps_the_old_dataset(tmp_path, room, monkeypat
         longer.with_meta(robot=[1, object()]).save(path, overwrite=True)
 
     def refuse_the_new_one(source, target):
-        if source.endswith(".partial"):
+        if os.path.basename(source) == "new":
             raise PermissionError(errno.EACCES, "refused")
         rename(source, target)
 

@@ -1,12 +1,14 @@
 """`jaxtraj convert`: `load`, then `save`."""
 
 import argparse
+import json
 from typing import Any
 
 from jaxtraj._base.errors import printable
 from jaxtraj._base.wording import counted
 from jaxtraj._cli.arguments import add_command, add_dataset, load_arguments
 from jaxtraj._cli.output import ExitCode
+from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._load.load import load
 from jaxtraj._write.writer import TARGETS, save
 
@@ -19,6 +21,7 @@ def register(commands: Any) -> None:
         "convert demo.h5 curated --success-only --keys obs action",
         "convert my_dataset small --resize obs/images=168x224 --jpeg 95",
         "convert demo.h5 for_lerobot --to lerobot --fps 20",
+        "convert lift.hdf5 for_lerobot --to lerobot --fps 20 --split all",
     )
     add_dataset(parser)
     parser.usage = "%(prog)s PATH [PATH ...] OUT [options]"
@@ -32,8 +35,7 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> ExitCode:
-    # Frames are read once, so keeping them would gain nothing.
-    episodes = load(**load_arguments(arguments), cache="low_dim")
+    episodes = _episodes(arguments)
     saved = save(
         episodes,
         arguments.output,
@@ -47,3 +49,18 @@ def run(arguments: argparse.Namespace) -> ExitCode:
     amount = f"{counted(len(episodes), 'episode')}, {counted(episodes.num_steps, 'step')}"
     print(printable(f"Saved {amount} in {arguments.output}"))
     return ExitCode.DONE
+
+
+def _episodes(arguments: argparse.Namespace) -> Episodes:
+    """With `--split all`, those of every split, which for LeRobot become one."""
+    # Frames are read once, so keeping them would gain nothing.
+    options = load_arguments(arguments) | {"cache": "low_dim"}
+    if arguments.split != "all":
+        return load(**options)
+    episodes = load(**options | {"split": None})
+    if "all" in episodes.info["splits"]:
+        episodes = load(**options)
+    if arguments.to != "lerobot":
+        return episodes
+    before = [json.dumps(meta["splits"]) if meta["splits"] else None for meta in episodes.meta]
+    return episodes.with_meta(splits=["train"] * len(episodes), source_splits=before)

@@ -3,11 +3,13 @@
 import contextlib
 import os
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
+from jaxtraj._base.digest import digest
 from jaxtraj._io.new_files import make_folder
-from jaxtraj._io.own_files import written_atomically
+from jaxtraj._io.own_files import held_lock, written_atomically
 
 
 @contextlib.contextmanager
@@ -26,9 +28,12 @@ def written_in_order(paths: Sequence[str]) -> Iterator[list[BinaryIO]]:
 
 @contextlib.contextmanager
 def locked(folder: str) -> Iterator[None]:
-    """Waits for other writers of the folder. Windows and some mounts have no such lock."""
+    """Waits for other writers of the folder. Some mounts have no such lock."""
     with contextlib.ExitStack() as stack:
-        if sys.platform != "win32":
+        if sys.platform == "win32":  # It locks no folders, so this holds for one user and machine.
+            name = f"jaxtraj-{digest(os.path.normcase(os.path.realpath(folder)))}.lock"
+            stack.enter_context(held_lock(os.path.join(tempfile.gettempdir(), name)))
+        else:
             import fcntl
 
             stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
@@ -41,3 +46,10 @@ def locked(folder: str) -> Iterator[None]:
 def remove_file(path: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)
+
+
+def remove_empty_folders(path: str) -> None:
+    """This one and those below it, as far as they hold no file."""
+    for folder, _, _ in os.walk(path, topdown=False):
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)

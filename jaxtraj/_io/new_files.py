@@ -5,10 +5,8 @@ import errno
 import io
 import os
 import re
-import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
 from typing import IO, Any
 
 _DRAFT = re.compile(r"\..*[0-9a-f]{32}\.partial")
@@ -20,9 +18,16 @@ def is_draft(name: str) -> bool:
     return bool(_DRAFT.fullmatch(name))
 
 
+def another_writer(folder: str) -> FileExistsError:
+    return FileExistsError(
+        f"Another writer has begun a dataset in {folder}. Choose another path, let only one "
+        "process save, or give each `Writer` append=True."
+    )
+
+
 def make_folder(path: str) -> None:
     os.makedirs(path, exist_ok=True)
-    _sync_folder(os.path.dirname(path))
+    sync_folder(os.path.dirname(path))
 
 
 def scratch_file(folder: str) -> IO[bytes]:
@@ -88,7 +93,7 @@ class Draft(io.RawIOBase):
             if os.path.lexists(path):  # As on exFAT, which so is safe for one writer only.
                 return False
             os.rename(self._path, path)
-        _sync_folder(self._folder)
+        sync_folder(self._folder)
         return True
 
     def close(self) -> None:
@@ -100,30 +105,7 @@ class Draft(io.RawIOBase):
         super().close()
 
 
-@contextlib.contextmanager
-def replacing_folder(path: str) -> Iterator[str]:
-    """Yields the path for a new folder, which takes the old one's place if the block ends well."""
-    parent, name = os.path.split(path)
-    token = uuid.uuid4().hex
-    new = os.path.join(parent, f".{name[:50]}.{token}.partial")
-    # Not hidden: after a kill between the two renames, this is where the old one is found.
-    old = os.path.join(parent, f"{name[:50]}.replaced-{token[:8]}")
-    try:
-        yield new
-        shutil.copymode(path, new)
-        try:
-            os.rename(path, old)
-            os.rename(new, path)
-        finally:
-            if not os.path.lexists(path):
-                os.rename(old, path)
-        _sync_folder(parent)
-        shutil.rmtree(old)
-    finally:
-        shutil.rmtree(new, ignore_errors=True)
-
-
-def _sync_folder(path: str) -> None:
+def sync_folder(path: str) -> None:
     """So that a new name outlasts a power cut. Windows and some mounts have no such call."""
     with contextlib.suppress(OSError):
         descriptor = os.open(path, os.O_RDONLY)

@@ -26,10 +26,19 @@ from jaxtraj._formats.saved.manifest import (
     stored_dtype,
     stored_name,
 )
-from jaxtraj._formats.saved.metadata import to_json
+from jaxtraj._io.changing_files import locked, written_in_order
 from jaxtraj._io.locations import Location
-from jaxtraj._io.new_files import Draft, is_draft, scratch_file
-from jaxtraj._write.target import BLOCK_BYTES, Episode, Rows, Target, WriteOptions, require_same
+from jaxtraj._io.new_files import Draft, another_writer, is_draft, scratch_file
+from jaxtraj._write.target import (
+    BLOCK_BYTES,
+    Episode,
+    Rows,
+    Skipped,
+    Target,
+    WriteOptions,
+    as_json,
+    require_same,
+)
 
 # These are about one call of `load`, not about the data.
 _NOT_SAVED = ("format", "skipped", "notices", "corrections")
@@ -43,6 +52,7 @@ class ArraysTarget(Target):
     """
 
     format = "arrays"
+    vital = MANIFEST
 
     def __init__(self, folder: Location, options: WriteOptions) -> None:
         super().__init__(folder, options)
@@ -109,10 +119,16 @@ class ArraysTarget(Target):
         self._number += 1
         self._is_first = False
 
+    def record_skipped(self, skipped: Skipped, saved: int) -> None:
+        assert self._manifest is not None
+        manifest = dataclasses.replace(self._manifest, episodes=saved)
+        with written_in_order([(self.folder / MANIFEST).path]) as [stream]:
+            stream.write(manifest.encode(skipped))
+
     def _describe(self, episode: Episode) -> Manifest:
         info = _saved_info(self.options.info)
         info |= {"fps": self.options.fps} if self.options.fps else {}
-        _as_json("info", info)
+        as_json("info", info)
         return Manifest(
             {path: rows.spec for path, rows in self._arrays(episode).items()},
             list(episode.leaves),
@@ -125,13 +141,11 @@ class ArraysTarget(Target):
         )
 
     def _begin(self, manifest: bytes) -> None:
-        with Draft(self.folder.path) as draft:
+        with Draft(self.folder.path) as draft, locked(self.folder.path):
+            self.require_free()
             draft.write(manifest)
             if not (draft.publish(MANIFEST) or self.options.append):
-                raise FileExistsError(
-                    f"Another writer has begun a dataset in {self.folder.path}. Choose another "
-                    "path, or give each `Writer` append=True."
-                )
+                raise another_writer(self.folder.path)
         self._join()
 
     def _join(self) -> None:
@@ -206,7 +220,7 @@ def _blocks_of(stream: IO[bytes]) -> Iterator[np.ndarray]:
 
 def _attributes(episode: Episode, arrays: Mapping[str, Rows]) -> dict[str, int | str]:
     meta = {**episode.meta, "splits": list(episode.meta["splits"])}
-    attributes: dict[str, int | str] = {"length": episode.length, "meta": _as_json("meta", meta)}
+    attributes: dict[str, int | str] = {"length": episode.length, "meta": as_json("meta", meta)}
     attributes[MARKER] = VERSION
     if len(episode.tasks) > 1:
         attributes["tasks"] = json.dumps(episode.tasks)
@@ -227,15 +241,3 @@ def _saved_info(info: Mapping[str, Any], left_out: Sequence[str] = _NOT_SAVED) -
         # A part's `format` says where it came from.
         saved[DATASETS] = {n: _saved_info(x, _NOT_SAVED[1:]) for n, x in info[DATASETS].items()}
     return saved
-
-
-def _as_json(name: str, values: Mapping[str, Any]) -> str:
-    try:
-        return json.dumps(to_json(values))
-    except TypeError:
-        for key, value in values.items():  # To name the one at fault.
-            try:
-                to_json(value)
-            except TypeError as error:
-                raise TypeError(f"{name}[{key!r}]: {error}") from None
-        raise

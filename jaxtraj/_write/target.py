@@ -2,23 +2,32 @@
 
 import abc
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxtraj._base.errors import FormatError, listing
+from jaxtraj._base.errors import FormatError, JaxtrajError, listing
 from jaxtraj._base.progress import Advance
 from jaxtraj._base.threads import default_threads, for_each
 from jaxtraj._columns.column import Column
 from jaxtraj._formats.saved.manifest import Spec
+from jaxtraj._formats.saved.metadata import to_json
 from jaxtraj._io.locations import Location
+from jaxtraj._io.new_files import another_writer, is_draft
 
 BLOCK_BYTES = 32 << 20
 _LEAST_THREAD_BYTES = 1 << 20
 
 
 Layout = Mapping[str, Spec]
+# As in `info["skipped"]`.
+Skipped = Sequence[Mapping[str, Any]]
+
+
+class Unstorable(JaxtrajError, TypeError):
+    """Metadata that would not come back as it is."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +131,7 @@ class WriteOptions:
         jpeg: A quality from 1 to 100.
         fps: The argument alone; the dataset's own is in `info`.
         tasks: `Episodes.tasks`, whose numbering is to be kept.
-        episodes: How many will come, if that is known.
+        episodes: How many are to come, if that is known.
     """
 
     jpeg: int | None = None
@@ -142,11 +151,13 @@ class Target(abc.ABC):
 
     Attributes:
         format: The name for `format=`.
+        vital: The file or folder without which the dataset does not load.
         layout: What an episode must match. With `append`, the constructor sets it from the folder.
             Otherwise `Writer` does, once the first episode is stored.
     """
 
     format: ClassVar[str]
+    vital: ClassVar[str]
 
     def __init__(self, folder: Location, options: WriteOptions) -> None:
         self.folder = folder
@@ -163,6 +174,14 @@ class Target(abc.ABC):
     def foreign_files(cls, folder: Location) -> list[str]:
         """What else lies in a folder that `holds_dataset`. Anything here stops an overwrite."""
 
+    def expect(self, episodes: Iterable[Episode]) -> None:  # noqa: B027
+        """`save` shows all episodes first, so that a refusal need not wait for its episode."""
+
+    def require_free(self) -> None:
+        """For the first `add`, which may come long after the folder was found empty."""
+        if is_taken(self.folder) and not (self.options.append and self.holds_dataset(self.folder)):
+            raise another_writer(self.folder.path)
+
     def require_match(self, episode: Episode) -> None:
         require_same(episode.layout, self.layout)
 
@@ -170,8 +189,31 @@ class Target(abc.ABC):
     def add(self, episode: Episode) -> None:
         """Stores an episode that matches. If it raises, the dataset is as it was before."""
 
+    @abc.abstractmethod
+    def record_skipped(self, skipped: Skipped, saved: int) -> None:
+        """For `save`, after the last `add`: what was left out as unreadable, and how many stay."""
+
     def close(self) -> None:  # noqa: B027
-        """Called once, also after an `add` that failed and if there was none."""
+        """Called once. A `Writer` does so also after an `add` that failed, and with none."""
+
+
+def is_taken(folder: Location) -> bool:
+    folder = Location(folder.path)  # One that has seen a draft takes its going for an outage.
+    if folder.is_folder():
+        return not all(map(is_draft, folder.names()))
+    return folder.exists() or folder.link_target() is not None
+
+
+def as_json(name: str, values: Mapping[str, Any]) -> str:
+    try:
+        return json.dumps(to_json(values))
+    except TypeError:
+        for key, value in values.items():  # To name the one at fault.
+            try:
+                to_json(value)
+            except TypeError as error:
+                raise Unstorable(f"{name}[{key!r}]: {error}") from None
+        raise
 
 
 def require_same(found: Layout, expected: Layout | None) -> None:

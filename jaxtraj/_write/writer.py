@@ -1,6 +1,5 @@
 """`Writer` and `Episodes.save`: the checks that all formats share."""
 
-import contextlib
 import dataclasses
 import gc
 import math
@@ -18,12 +17,13 @@ from jaxtraj._columns.streamed import StreamedColumn
 from jaxtraj._episodes.build import one_episode
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._io.locations import Location
-from jaxtraj._io.new_files import is_draft, make_folder, replacing_folder
+from jaxtraj._io.new_files import make_folder
+from jaxtraj._io.new_folders import new_folder, remove_abandoned
 from jaxtraj._io.urls import local_path
 from jaxtraj._write.arrays import ArraysTarget
 from jaxtraj._write.lerobot.target import LeRobotTarget
 from jaxtraj._write.outgoing import Outgoing
-from jaxtraj._write.target import Episode, Target, WriteOptions
+from jaxtraj._write.target import Episode, Target, WriteOptions, is_taken
 
 # By the name for `format=`. A new target adds its line here, and its name to `SaveFormat`.
 TARGETS: dict[str, type[Target]] = {
@@ -63,14 +63,16 @@ class Writer:
     ) -> None:
         kind, folder = _target_type(format), _folder(path)
         options = WriteOptions(_quality(jpeg), _rate(fps), bool(append))
-        if _is_taken(folder) and not (append and kind.holds_dataset(folder)):
+        remove_abandoned(folder.resolved().path)
+        if is_taken(folder) and not (append and kind.holds_dataset(folder)):
             raise FileExistsError(
                 f"{folder.path} is not a dataset that jaxtraj saved as {format!r}, so nothing can "
                 "be appended to it. Choose another path, or first `save` its episodes to one."
                 if append
                 else f"{folder.path} already exists. Choose another path, or pass append=True."
             )
-        self._target: Target | None = _opened(kind, folder, options)
+        self._target: Target | None = kind(folder, options)
+        make_folder(folder.path)
         self._lock = threading.Lock()
 
     def add(self, episode: Mapping[str, Any], meta: Mapping[str, Any] | None = None) -> None:
@@ -82,7 +84,8 @@ class Writer:
             meta: `name`, `success`, `task`, `seed`, `splits` and anything else.
 
         Raises:
-            FormatError: It does not match the others. Nothing is stored, and the writer goes on.
+            FormatError: It does not fit the others or the format. Nothing is stored, and the
+                writer goes on.
         """
         if not (meta is None or isinstance(meta, Mapping)):
             raise TypeError(f"`meta` must be a mapping, not {meta!r}.")
@@ -93,6 +96,7 @@ class Writer:
         with self._lock:
             if self._target is None:
                 raise ValueError("This writer is closed. Open another with append=True.")
+            _require_match(self._target, outgoing, self._target.folder.path)
             _add(self._target, outgoing)
 
     def close(self) -> None:
@@ -122,64 +126,63 @@ def save(
     kind, folder = _target_type(format), _folder(path)
     if not len(episodes):
         raise SelectionError("There is nothing to save: no episode is selected.")
-    count = None if skips else len(episodes)
-    options = WriteOptions(_quality(jpeg), _rate(fps), False, episodes.info, episodes.tasks, count)
-    if not _is_taken(folder):
-        return _write(episodes, kind, folder, options, skips)
-    if not overwrite:
-        raise FileExistsError(
-            f"{folder.path} already exists. Choose another path, or pass overwrite=True."
-        )
-    folder = folder.resolved()
-    _require_replaceable(folder, episodes)
-    with replacing_folder(folder.path) as draft:
-        saved = _write(episodes, kind, Location(draft), options, skips)
-        _require_replaceable(folder, episodes)  # Hours may have passed.
+    options = WriteOptions(
+        _quality(jpeg), _rate(fps), False, episodes.info, episodes.tasks, len(episodes)
+    )
+    place = folder.resolved()
+    remove_abandoned(place.path)
+    if replaces := is_taken(folder):
+        if not overwrite:
+            raise FileExistsError(
+                f"{folder.path} already exists. Choose another path, or pass overwrite=True."
+            )
+        _require_replaceable(place, episodes)
+    with new_folder(place.path, replaces, last=kind.vital) as draft:
+        saved = _write(episodes, kind(Location(draft), options), folder.path, skips)
+        if replaces:
+            _require_replaceable(place, episodes)  # Hours may have passed.
     return saved
 
 
-def _write(
-    episodes: Episodes, kind: type[Target], folder: Location, options: WriteOptions, skips: bool
-) -> list[int]:
-    outgoing, saved, errors = Outgoing(episodes), [], []
-    with (
-        contextlib.closing(_opened(kind, folder, options)) as target,
-        progress_bar(None, "Saving", outgoing.nbytes, "B") as advance,
-    ):
+def _write(episodes: Episodes, target: Target, path: str, skips: bool) -> list[int]:
+    outgoing, saved, unreadable = Outgoing(episodes), [], []
+    try:
+        target.expect(outgoing.each())
+    except FormatError as error:
+        raise error.within(path) from None
+    with progress_bar(None, "Saving", outgoing.nbytes, "B") as advance:
         for number, episode in enumerate(outgoing.each(advance)):
+            _require_match(target, episode, path)
             try:
                 _add(target, episode)
                 saved.append(number)
             except FormatError as error:
                 if not skips:
                     raise
-                errors.append(str(error))
-        if not saved:
-            raise FormatError(f"No episode could be saved. The first: {errors[0]}")
-    if errors:
-        warn(f"Skipped {len(errors)} unreadable episode(s):\n  " + "\n  ".join(errors))
+                meta = episodes.meta[number]
+                entry = {"file": meta["file"], "episode": meta["name"], "reason": str(error)}
+                unreadable.append(entry)
+    if not saved:
+        raise FormatError(f"No episode could be saved. The first: {unreadable[0]['reason']}")
+    if skipped := [*episodes.info.get("skipped", ()), *unreadable]:
+        target.record_skipped(skipped, len(saved))
+    target.close()
+    if unreadable:
+        reasons = "".join(f"\n  {entry['reason']}" for entry in unreadable)
+        warn(f"Skipped {len(unreadable)} unreadable episode(s):{reasons}")
     return saved
 
 
-def _opened(kind: type[Target], folder: Location, options: WriteOptions) -> Target:
-    target = kind(folder, options)
-    make_folder(folder.path)
-    return target
-
-
-def _add(target: Target, episode: Episode) -> None:
+def _require_match(target: Target, episode: Episode, path: str) -> None:
     try:
         target.require_match(episode)
     except FormatError as error:
-        raise error.within(target.folder.path, episode.meta.get("name")) from None
+        raise error.within(path, episode.meta.get("name")) from None
+
+
+def _add(target: Target, episode: Episode) -> None:
     target.add(episode)
     target.layout = target.layout or episode.layout
-
-
-def _is_taken(folder: Location) -> bool:
-    if folder.is_folder():
-        return not all(map(is_draft, folder.names()))
-    return folder.exists() or folder.link_target() is not None
 
 
 def _require_replaceable(folder: Location, episodes: Episodes) -> None:

@@ -11,6 +11,7 @@ from jaxtraj._base.loose_values import as_bool, as_dict, as_int
 from jaxtraj._base.paths import Wants
 from jaxtraj._containers.video.arrays import VideoArray
 from jaxtraj._formats.lerobot.cameras import Cameras
+from jaxtraj._formats.lerobot.exported import MARK, exact_meta, exported_info
 from jaxtraj._formats.lerobot.features import Feature, list_features
 from jaxtraj._formats.lerobot.layout import VERSION_1_INFO, Layout
 from jaxtraj._formats.lerobot.listing import Listed, first_in_each_table, list_episodes, list_tasks
@@ -63,7 +64,7 @@ class LeRobotReader(Reader):
     @classmethod
     def look_for(cls, folder: Location) -> None:
         """The parts of the list of episodes are numbered without a gap."""
-        folder.look_up(f"meta/{name}" for name in ("info.json", *_LISTS[1:]))
+        folder.look_up([*(f"meta/{name}" for name in ("info.json", *_LISTS[1:])), MARK])
         chunk = file = 0
         while (folder / "meta").exists():
             if (folder / f"meta/episodes/chunk-{chunk:03}/file-{file:03}.parquet").exists():
@@ -83,6 +84,7 @@ class LeRobotReader(Reader):
         self._tables = Tables(layout, success)
         episodes, unreadable = list_episodes(layout)
         tasks = list_tasks(layout)
+        self._exported = exported_info(self.location) if layout.is_packed else None
         declared = layout.info["features"]
         names = {f.path: as_dict(declared[f.name]).get("names") for f in self._features}
         info = layout.info | {
@@ -102,8 +104,11 @@ class LeRobotReader(Reader):
         )
         self._require_own_files(episodes)
         entries = [self._entry(episode) for episode in episodes]
+        if self._exported is not None:
+            splits = [name for entry in entries for name in entry.meta["splits"]]
+            info = info | self._exported | {"splits": list(dict.fromkeys(splits))}
         # These may stand for episodes of any split, and raise when they are described.
-        anywhere = {"splits": tuple(layout.splits)}
+        anywhere = {"splits": tuple(info["splits"])}
         entries += [Entry(n, self.path, anywhere, error) for n, error in unreadable.items()]
         return Listing(entries, info, list(tasks.values()))
 
@@ -125,6 +130,10 @@ class LeRobotReader(Reader):
         own = self._regular.get(wants, {}).get(episode.position)
         own = own or self._steps.alone(episode, self._wanted[wants])
         told = own.meta or {}
+        if self._exported is not None and (success := entry.meta["success"]) is not None:
+            if told.get("success", success) != success:
+                self.corrected("`success` is the exported episode's, not its last step's", None)
+            told = told | {"success": success}
         meta = None if told.items() <= entry.meta.items() else entry.meta | told
         return Contents(own.length, own.arrays, meta, own.step_tasks, own.start)
 
@@ -144,7 +153,7 @@ class LeRobotReader(Reader):
 
     def in_split(self, name: str, listed: Listing) -> Sequence[Entry]:
         entries = super().in_split(name, listed)
-        if self._layout.splits[name] is None:
+        if name in self._layout.splits and self._layout.splits[name] is None:
             raise SelectionError(
                 f"{self._layout.info_path}: the split {name!r} is "
                 f"{self._layout.info['splits'][name]!r}, not a range of episodes such as '0:50'. "
@@ -182,6 +191,7 @@ class LeRobotReader(Reader):
         meta["success"], meta["seed"] = as_bool(meta.get("success")), as_int(meta.get("seed"))
         meta["task"] = next(iter(episode.tasks), None)  # Until the table tells which comes first.
         meta["splits"] = tuple([name for name, own in ranges if episode.number in (own or ())])
+        meta |= exact_meta(episode.record, episode.source.path)
         return Entry(episode.name, self.path, meta, episode, episode.length or 1)
 
     def _require_own_files(self, episodes: list[Listed]) -> None:

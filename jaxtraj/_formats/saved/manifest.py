@@ -59,7 +59,7 @@ class Manifest:
         goals: Those of `arrays` that hold `goal_obs`, since it is not the last observation.
         unknown_goals: The paths of `goal_obs` that are neither stored nor the last observation.
         tasks: The texts whose numbers are fixed. Others follow as the episodes bring them.
-        episodes: How many there were to be, if that was known, to tell an interrupted save.
+        episodes: How many were saved, if that was known, to tell an incomplete copy.
         is_padded: Whether it is a padded mixture, whose episodes may lack arrays. Its `format` is
             another, so that a release which would take the padding for data refuses it.
     """
@@ -73,7 +73,8 @@ class Manifest:
     episodes: int | None
     is_padded: bool = False
 
-    def encode(self) -> bytes:
+    def encode(self, skipped: Sequence[Mapping[str, Any]] = ()) -> bytes:
+        """`skipped` is for people: what the source had that could not be read."""
         arrays = {
             path: {
                 "dtype": "text" if spec.dtype == TEXT else spec.dtype.name,
@@ -84,6 +85,8 @@ class Manifest:
         }
         fields = {"format": _FORMATS[self.is_padded], "version": VERSION, **vars(self)}
         del fields["is_padded"]
+        if skipped:
+            fields["skipped"] = list(skipped)
         return json.dumps(
             fields | {"arrays": arrays, "info": to_json(self.info)}, indent=1
         ).encode()

@@ -24,13 +24,16 @@ from jaxtraj._formats.saved.manifest import (
     MANIFEST,
     Manifest,
     Spec,
+    episode_file,
     stored_dtype,
     stored_name,
 )
 from jaxtraj._formats.saved.metadata import from_json
-from jaxtraj._io.locations import Location
+from jaxtraj._io.locations import Location, MissingFile
 
 _ALTERED = "The file was altered or is damaged; restore it, or save the dataset again."
+# A count beyond reason, as in a damaged manifest, must not fill the memory with entries.
+_MAX_MISSING = 100_000
 _NO_GOAL = (
     "the dataset was saved without it, and its last observation is not the goal. Load the source "
     "with keys=['*', 'goal_obs'] and save that, or compute it with `derive`."
@@ -73,20 +76,16 @@ class SavedReader(Reader):
         self._names = {path: stored_name(path) for path in manifest.arrays}
         self._zero_rows: dict[str, StoredArray] = {}
         names = folder.names() if is_whole else [self.location.name]
-        entries = [_entry(folder / name) for name in names if EPISODE_FILE.fullmatch(name)]
+        files = [name for name in names if EPISODE_FILE.fullmatch(name)]
+        entries = [_entry(folder / name) for name in files]
+        if is_whole and (missing := _missing(folder, files, manifest.episodes or 0)):
+            entries = sorted(entries + missing, key=lambda entry: _number(entry.file))
         data = (n for n in names if n.endswith((".h5", ".hdf5", ".npz")) and not n.startswith("."))
         if others := [name for name in data if not EPISODE_FILE.fullmatch(name)]:
             self.notice(
                 "other-files",
                 f"passed over {listing(others)}, since only files that jaxtraj saved here are "
                 "episodes. Add others with `Writer(path, append=True)`.",
-            )
-        if is_whole and len(entries) < (manifest.episodes or 0):
-            self.notice(
-                "missing-episodes",
-                f"it has {len(entries)} of the {manifest.episodes} episodes that were to be saved. "
-                "The save is still running or was interrupted, or a copy is incomplete. If you "
-                f"removed some yourself, set `episodes` to null in {MANIFEST}.",
             )
         # In the order of their first use, so that appending never changes a task's number.
         tasks = list(manifest.tasks)
@@ -147,8 +146,27 @@ class SavedReader(Reader):
         return self._zero_rows[path]
 
 
+def _number(file: str) -> int:
+    return int(file.rpartition("episode_")[2].partition(".")[0])
+
+
+def _missing(folder: Location, files: Sequence[str], declared: int) -> list[Entry]:
+    """By number, so that episodes appended since do not make up for lost ones."""
+    found = {number for number in map(_number, files) if number < declared}
+    cause = (
+        f"the file is missing, and the folder has {len(found)} of the {declared} episodes that "
+        "were to be saved. Copy or save the dataset again, or load what is there with "
+        f"on_error='skip'. If you removed some yourself, set `episodes` to null in {MANIFEST}."
+    )
+    absent = itertools.filterfalse(found.__contains__, range(declared))
+    return [
+        Entry(f"episode_{number}", (folder / episode_file(number)).path, where=MissingFile(cause))
+        for number in itertools.islice(absent, _MAX_MISSING)
+    ]
+
+
 def _entry(location: Location) -> Entry:
-    name = f"episode_{int(location.name.removeprefix('episode_').removesuffix('.h5'))}"
+    name = f"episode_{_number(location.name)}"
     try:
         with contextlib.closing(HDF5Store(location)) as store:
             meta, header = _parsed(store, store.attributes(""))

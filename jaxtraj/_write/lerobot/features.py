@@ -3,7 +3,7 @@
 import collections
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from jaxtraj._base.errors import FormatError, listing
 from jaxtraj._base.loose_values import as_dict
 from jaxtraj._base.paths import root
 from jaxtraj._columns.column import TEXT
-from jaxtraj._columns.frames import frames_in, has_channels_first
+from jaxtraj._columns.frames import frames_in, has_channels_first, is_coded
 from jaxtraj._containers.video.encoder import CODEC, MAX_SIDE, SETTINGS, pixel_format
 from jaxtraj._formats.lerobot.features import MAX_DEPTH, RENAMES, tree_paths
 from jaxtraj._write.target import Episode, Layout, Spec
@@ -38,12 +38,7 @@ class Feature(NamedTuple):
     path: str
     shape: tuple[int, ...]
     dtype: np.dtype
-
-    @property
-    def is_video(self) -> bool:
-        if self.dtype != np.uint8 or len(self.shape) != 3 or self.shape[2] != 3:
-            return False
-        return min(self.shape[:2]) >= MIN_VIDEO_SIDE and max(self.shape) <= MAX_SIDE
+    is_video: bool = False
 
     @property
     def is_text(self) -> bool:
@@ -81,7 +76,7 @@ def stored_layout(episode: Episode) -> Layout:
     return {
         path: Spec(rows.shape, _stored_dtype(path, rows.dtype), False)
         for path, rows in episode.leaves.items()
-        if path not in COUNTERS and 0 not in rows.shape
+        if 0 not in rows.shape
     }
 
 
@@ -91,13 +86,18 @@ def _stored_dtype(path: str, dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32) if is_normalised and dtype.kind == "b" else dtype
 
 
-def features_of(layout: Layout) -> list[Feature]:
-    """Then the counters. Raises `FormatError` for a leaf that LeRobot could not read."""
+def features_of(layout: Layout, videos: Collection[str] | None = None) -> list[Feature]:
+    """Then the counters. Raises `FormatError` for a leaf that LeRobot could not read.
+
+    Args:
+        videos: The names of those that are videos, in a dataset that exists.
+    """
     names = {path: name for name, path in RENAMES.items() if name.replace(".", "/") not in layout}
     features = []
     for path, (shape, dtype, _) in layout.items():
         name = names.get(path) or re.sub(r"^obs(?=/|$)", "observation", path).replace("/", ".")
-        features.append(Feature(name, path, shape, dtype))
+        is_video = _is_camera(path, shape, dtype) if videos is None else name in videos
+        features.append(Feature(name, path, shape, dtype, is_video))
     features += [Feature(name, name, (), dtype) for name, dtype in COUNTERS.items()]
     claims = collections.Counter(f.name for f in features)
     # Some file systems ignore case.
@@ -109,8 +109,40 @@ def features_of(layout: Layout) -> list[Feature]:
     return features
 
 
+def _is_camera(path: str, shape: tuple[int, ...], dtype: np.dtype) -> bool:
+    """A codec would blend labels, and LeRobot's policies take every video as an input."""
+    if dtype != np.uint8 or len(shape) != 3 or shape[2] != 3:
+        return False
+    fits = min(shape[:2]) >= MIN_VIDEO_SIDE and max(shape) <= MAX_SIDE
+    return fits and not is_coded(path) and not _is_future(path)
+
+
+def _is_future(path: str) -> bool:
+    return root(path) in ("next", "goal_obs") or path.startswith(("next_", "next."))
+
+
+def require_unpadded(episode: Episode) -> None:
+    padded = [p for p, x in episode.leaves.items() if x.width not in (None, x.spec.full_width)]
+    if padded:
+        raise FormatError(
+            f"LeRobot has no absent values, so it would take the padding of {listing(padded)} for "
+            "data. Export each part before `concat`, leave those leaves out with `select` or "
+            "`exclude`, or save with format='arrays'."
+        )
+
+
+def require_exact_labels(features: list[Feature]) -> None:
+    """An export by jaxtraj 0.2 may have them as a video."""
+    if coded := [f.path for f in features if f.is_video and is_coded(f.path)]:
+        raise FormatError(
+            "the dataset holds it as a video, which would blend its labels or depths, so nothing "
+            "can be appended. Write to another folder, where it is stored exactly.",
+            key=coded[0],
+        )
+
+
 def _refusal(feature: Feature, is_shared: bool) -> str | None:
-    name, _, shape, dtype = feature
+    name, _, shape, dtype, _ = feature
     parts = name.split(".")
     if is_shared or name in _RESERVED:
         owner = "another leaf has too" if is_shared else "it keeps for itself"
@@ -147,23 +179,14 @@ def losses(episode: Episode, features: list[Feature]) -> Iterator[str]:
         ],
         "LeRobot has no goal observations, so {} are left out. To keep them, select 'goal_obs' "
         "too.": [path for path in episode.goals if path not in episode.leaves],
-        "LeRobot has no absent values, so what a part lacks of {} is stored as zeros, which it "
-        "takes for data. Save each part on its own, or as 'arrays'.": [
-            path
-            for path, rows in episode.leaves.items()
-            if rows.width not in (None, rows.spec.full_width)
-        ],
         "The leaves {} hold no values, and are left out.": [
             path for path, rows in episode.leaves.items() if 0 in rows.shape
         ],
-        f"Only uint8[H, W, 3] frames of {MIN_VIDEO_SIDE} to {MAX_SIDE} pixels a side become "
-        "videos. The frames of {} are stored exactly, as arrays in the table, which LeRobot reads "
-        "slowly and its policies do not take for cameras. Leave them out if they are not needed.": [
+        f"Only a camera's uint8[H, W, 3] frames of {MIN_VIDEO_SIDE} to {MAX_SIDE} pixels a side "
+        "become videos, and no labels, depths or future frames. The frames of {} are stored "
+        "exactly, as arrays in the table, which LeRobot reads slowly and its policies do not take "
+        "for cameras. Leave them out if they are not needed.": [
             f.path for f in features if not f.is_video and _has_frames(f)
-        ],
-        "LeRobot's policies take every video as an input, and so would see {}. Leave them out, or "
-        "set the policy's `input_features`.": [
-            f.path for f in features if f.is_video and root(f.path) in ("next_obs", "goal_obs")
         ],
         "LeRobot cannot normalise bools, so {} are stored as float32 zeros and ones.": [
             f.path
@@ -194,6 +217,6 @@ def declarations(features: list[Feature], fps: float, info: Mapping[str, Any]) -
 
 
 def _has_frames(feature: Feature) -> bool:
-    _, path, shape, dtype = feature
+    _, path, shape, dtype, _ = feature
     frames = frames_in(path, shape, dtype)
     return bool(frames and frames.is_certain) or has_channels_first(path, shape, dtype)

@@ -8,6 +8,7 @@ two never disagree, and `info.json` and `stats.json` can be made again from it a
 
 import dataclasses
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, BinaryIO
 
@@ -21,6 +22,7 @@ from jaxtraj._containers.arrow.values import arrow
 from jaxtraj._io.locations import Location
 from jaxtraj._write.lerobot.features import Feature, features_of
 from jaxtraj._write.lerobot.meta import TYPES
+from jaxtraj._write.lerobot.splits import SOURCE_SPLITS, Splits
 from jaxtraj._write.lerobot.statistics import Statistics, merged, of_pixels
 from jaxtraj._write.target import Layout, Spec
 
@@ -87,7 +89,8 @@ class Ledger:
 
     @cached_property
     def features(self) -> list[Feature]:
-        return features_of(self.layout)
+        videos = [name for name, own in self.declared.items() if own["dtype"] == "video"]
+        return features_of(self.layout, videos)
 
     @property
     def videos(self) -> list[Feature]:
@@ -196,6 +199,20 @@ def read_ledger(folder: Location) -> Ledger | None:
         "nothing can be appended. Load it, and `save` it to another folder first.",
         file=folder.path,
     )
+
+
+def read_splits(folder: Location, ledger: Ledger) -> set[Splits]:
+    """The distinct splits of the episodes."""
+    if SOURCE_SPLITS not in ledger.meta_kinds:
+        return {()}
+    texts = set()
+    for part in range(math.ceil(ledger.episodes / EPISODES_PER_LIST)):
+        with open_table((folder / numbered(LIST, part)).file(), "lerobot") as table:
+            if SOURCE_SPLITS in table.schema.names:
+                texts.update(table.read([SOURCE_SPLITS])[SOURCE_SPLITS].to_pylist())
+            else:
+                texts.add(None)
+    return {tuple(json.loads(text or "[]")) for text in texts}
 
 
 def write_tasks(stream: BinaryIO, tasks: Sequence[str]) -> None:

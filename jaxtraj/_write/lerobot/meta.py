@@ -1,81 +1,77 @@
 """An episode's metadata as columns of LeRobot's list of episodes, each of which has one type."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from jaxtraj._base.errors import listing
 from jaxtraj._episodes.meta import plain
+from jaxtraj._formats.lerobot.exported import EXACT_META
 from jaxtraj._formats.lerobot.listing import PLUMBING
+from jaxtraj._write.lerobot.splits import SOURCE_SPLITS
+from jaxtraj._write.target import Episode, as_json
 
 # Arrow's types. A "small" integer is one that a float holds too.
 TYPES = {"bool": "bool", "small": "int64", "long": "int64", "float": "float64", "text": "string"}
 _WIDER = {frozenset(("small", kind)): kind for kind in ("long", "float")}
-# LeRobot numbers episodes itself, and `load` names them by that number.
-_RENAMED = {"name": "source_name", "splits": "source_splits"}
-_RENAMED |= {"episode_index": "source_episode_index"}
+# LeRobot has its own of these, and `load` names episodes by their number.
+_RENAMED = {key: f"source_{key}" for key in ("name", "episode_index", "tasks")}
 _MAX_COLUMNS = 256
-_LEFT_OUT = "The metadata {} is left out where {}."
 
 
 def meta_columns(
-    meta: Mapping[str, Any], kinds: Mapping[str, str], notice: Callable[[str], None]
+    episode: Episode, kinds: Mapping[str, str]
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The values to store, and the kinds of all columns with them. Tasks are stored apart."""
-    values, kinds = {}, dict(kinds)
-    given = {key: value for key, value in meta.items() if key not in ("task", "tasks")}
-    if set(given.get("splits") or ()) <= {"train"}:
-        given.pop("splits", None)
-    else:
-        notice(
-            "LeRobot trains on all episodes, so all are in the split 'train'. Their own splits are "
-            "in the metadata 'source_splits'. To hold some out, save them to another folder."
-        )
-    as_json = []
-    for key, value in given.items():
-        # After a second conversion, the first source's name is the one worth keeping.
-        if value is None or given.get(_RENAMED.get(key, "")) is not None:
-            continue
-        name = _RENAMED.get(key, key)
-        stored, kind = _as_column(value)
-        known = kinds.get(name, kind)
+    values: dict[str, Any] = {}
+    exact: dict[str, Any] = {}
+    kinds = dict(kinds)
+    for key, value in _to_keep(episode).items():
+        kind = _kind(value)
+        known = kinds.get(key, kind)
         joined = kind if known == kind else _WIDER.get(frozenset((known, kind)))
-        if not (isinstance(name, str) and name.isprintable()) or name.startswith(PLUMBING):
-            notice(f"The metadata {key!r} is left out, since LeRobot cannot hold that name.")
-        elif name not in kinds and len(kinds) >= _MAX_COLUMNS:
-            notice(f"Only the first {_MAX_COLUMNS} keys of metadata are stored.")
-        elif not kind:
-            notice(_LEFT_OUT.format(repr(key), "it is neither a number, a text nor JSON"))
-        elif not joined:
-            notice(_LEFT_OUT.format(repr(key), f"it is not {TYPES[known]}, as it was at first"))
-        else:
-            values[name], kinds[name] = stored, joined
-            if kind == "text" and not isinstance(value, str) and key != "splits":
-                as_json.append(key)
-    if as_json:
-        notice(f"The metadata {listing(as_json)} is stored as JSON text, and loads as that.")
+        has_room = key in kinds or len(kinds) < _MAX_COLUMNS
+        is_column = bool(joined and has_room and _is_column_name(key))
+        if joined and is_column:
+            values[key], kinds[key] = plain(value), joined
+        # From a column, `load` takes a seed only if it is a whole number.
+        if not is_column or (key == "seed" and kind not in ("small", "long")):
+            exact[key] = value
+    if not set(splits := episode.meta["splits"]) <= {"train"}:
+        exact["splits"] = list(splits)
+        values[SOURCE_SPLITS], kinds[SOURCE_SPLITS] = json.dumps(list(splits)), "text"
+    if exact:
+        values[EXACT_META], kinds[EXACT_META] = as_json("meta", exact), "text"
     return values, kinds
 
 
-def _as_column(value: Any) -> tuple[Any, str]:
-    """The value to store and its kind, which is empty if it has none."""
+def _to_keep(episode: Episode) -> dict[str, Any]:
+    """By the key that it will load under."""
+    meta = {key: value for key, value in episode.meta.items() if value is not None}
+    listed = meta.get("tasks")
+    are_texts = isinstance(listed, tuple) and all(isinstance(text, str) for text in listed)
+    if are_texts and set(meta["tasks"]) == {text for _, text in episode.tasks}:
+        del meta["tasks"]
+    return {
+        _RENAMED.get(key, key): value
+        for key, value in meta.items()
+        if key not in ("task", "splits")
+        # After a second conversion, the first source's name is the one worth keeping.
+        if not (key in _RENAMED and _RENAMED[key] in meta)
+    }
+
+
+def _is_column_name(key: Any) -> bool:
+    is_plain = isinstance(key, str) and key.isprintable() and key != ""
+    return is_plain and key != SOURCE_SPLITS and not key.startswith(PLUMBING)
+
+
+def _kind(value: Any) -> str | None:
+    """Of the column that gives this value back, if there is one."""
     value = plain(value)
     if isinstance(value, bool | float):
-        return value, "bool" if isinstance(value, bool) else "float"
+        return "bool" if isinstance(value, bool) else "float"
     if isinstance(value, int) and -(2**63) <= value < 2**63:
-        return value, "small" if abs(value) <= 2**53 else "long"
-    try:
-        if not isinstance(value, str):
-            value = json.dumps(value, ensure_ascii=False, default=_as_list)
-        value.encode()
-    except (TypeError, ValueError, RecursionError):
-        return None, ""
-    return value, "text"
-
-
-def _as_list(value: Any) -> Any:
-    if not hasattr(value, "__array__"):
-        raise TypeError
-    return np.asarray(value).tolist()
+        return "small" if abs(value) <= 2**53 else "long"
+    if isinstance(value, str) and value.encode(errors="replace").decode() == value:
+        return "text"
+    return None

@@ -69,23 +69,11 @@ class Steps:
         unsigned = [f for f in measured if f.dtype == np.uint64]
         if odd := [f.path for f in unsigned if self.statistics[f.name]["max"].max() >= 2**63]:
             notice(f"LeRobot cannot read integers of 2**63 and more, as {listing(odd)} has.")
-        if odd := [name for name in COUNTERS if self._replaces(name)]:
-            notice(
-                f"LeRobot finds steps by {listing(odd)}, so those leaves are replaced by its own "
-                "numbering. To keep their values, give them other names with `rename`."
-            )
         rounding = np.spacing(np.float32(self._length / self._ledger.fps)) / 2
         if self._ledger.videos and rounding > _TOLERANCE_S:
             notice(
                 "An episode is so long that LeRobot's float32 timestamps may miss its late frames. "
                 f"Open the dataset there with tolerance_s={0.25 / self._ledger.fps:.2g}."
-            )
-        outcome, flags = self._episode.meta.get("success"), self._episode.leaves.get("success")
-        last = flags.read(self._length - 1, self._length).ravel().tolist() if flags else []
-        if outcome is not None and last == [not outcome]:
-            notice(
-                "An episode's `success` is not the last step's of the leaf 'success', which is "
-                "what `load` will give. Rename that leaf to keep both."
             )
 
     def _write_video(self, feature: Feature, stream: BinaryIO, threads: int) -> None:
@@ -144,15 +132,3 @@ class Steps:
         if name == "task_index":
             return self._task_numbers[np.searchsorted(self._changes, steps, "right") - 1]
         return steps + self._ledger.steps if name == "index" else steps
-
-    def _replaces(self, name: str) -> bool:
-        """Whether the episode has a leaf of this counter's name, with other values."""
-        if (rows := self._episode.leaves.get(name)) is None:
-            return False
-        start = 0
-        for values in rows.blocks():
-            own = self._counter(name, np.arange(start, start + len(values)))
-            if values.tolist() != own.astype(COUNTERS[name]).tolist():
-                return True
-            start += len(values)
-        return False

@@ -1,47 +1,46 @@
 """Adding episodes to a LeRobot dataset, so that it is whole after each of them."""
 
-import functools
+import contextlib
 import json
-import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-import numpy as np
-
-from jaxtraj._base.errors import FormatError, listing, warn
-from jaxtraj._base.progress import progress_bar
+from jaxtraj._base.errors import FormatError, warn
 from jaxtraj._columns.column import TEXT
-from jaxtraj._containers.arrow.table import open_table
-from jaxtraj._containers.arrow.values import arrow, to_numpy
+from jaxtraj._containers.arrow.values import arrow
 from jaxtraj._episodes.parts import DATASETS
+from jaxtraj._formats.lerobot.exported import MARK
 from jaxtraj._formats.lerobot.layout import as_number
-from jaxtraj._io.changing_files import locked, remove_file, written_in_order
+from jaxtraj._io.changing_files import locked, remove_empty_folders, remove_file, written_in_order
+from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
-from jaxtraj._io.new_files import is_draft
+from jaxtraj._io.new_files import Draft, another_writer, is_draft, make_folder
+from jaxtraj._write.lerobot import counters
 from jaxtraj._write.lerobot import ledger as files
 from jaxtraj._write.lerobot.features import (
-    Feature,
     declarations,
     features_of,
     losses,
+    require_exact_labels,
+    require_unpadded,
     stored_layout,
 )
 from jaxtraj._write.lerobot.ledger import Ledger, numbered
 from jaxtraj._write.lerobot.meta import meta_columns
-from jaxtraj._write.lerobot.statistics import quantiles
+from jaxtraj._write.lerobot.quantiles import stored_quantiles
+from jaxtraj._write.lerobot.splits import Splits, are_mixed, require_unmixed
 from jaxtraj._write.lerobot.steps import Steps
-from jaxtraj._write.target import Episode, Target, WriteOptions, require_same
+from jaxtraj._write.target import Episode, Skipped, Target, WriteOptions, as_json, require_same
 
-# Written first, so that even a folder with no finished episode is known as ours.
-_MARK = "meta/jaxtraj.json"
 _OWN_FILE = re.compile(
     r"meta/(jaxtraj\.json|info\.json|stats\.json|tasks\.parquet)"
     r"|(data|meta/episodes|videos/[^/]+)/chunk-\d+/file-\d+\.(parquet|mp4)"
 )
 # Keys of `Episodes.info` that are written anew, or that tell of a load and not of the data.
 _INFO_KEYS = {
-    *("format", "env_id", "fps", "splits", "skipped", "notices", "names", "robot_type"),
-    "corrections",
+    *("format", "fps", "splits", "skipped", "notices", "names", "robot_type"),
+    *("corrections", "fps_range", "recomputed"),
     DATASETS,  # Each episode keeps its `dataset`.
     *("codebase_version", "features", "data_path", "video_path", "chunks_size"),
     *("data_files_size_in_mb", "video_files_size_in_mb"),
@@ -51,9 +50,13 @@ _MAX_FPS = 10_000
 
 
 class LeRobotTarget(Target):
-    """Writers take turns by a lock on the folder, and each catches up with the others first."""
+    """Writers take turns by a lock on the folder, and each catches up with the others first.
+
+    The `MARK` is written first, so that even a folder with no finished episode is known as ours.
+    """
 
     format = "lerobot"
+    vital = "meta"
 
     def __init__(self, folder: Location, options: WriteOptions) -> None:
         super().__init__(folder, options)
@@ -64,7 +67,10 @@ class LeRobotTarget(Target):
         self._tasks: dict[str, int] = {}
         self._rows = None  # The last part of the list, unless it is full or has not been read.
         self._is_current = False
+        self._splits: set[Splits] = set()
+        self._kept_counters: set[str] | None = None  # Only `expect` can know them.
         self._ledger = files.read_ledger(folder) if options.append else None
+        self._mark: File | None = (folder / MARK).find() if self._ledger else None
         fps = options.fps or (self._ledger and self._ledger.fps) or options.info.get("fps")
         if (rate := as_number(fps)) is None or not 1 / _MAX_FPS <= rate <= _MAX_FPS:
             cause = "the dataset does not tell them" if fps is None else f"cannot take {fps!r}"
@@ -77,7 +83,11 @@ class LeRobotTarget(Target):
 
     @classmethod
     def holds_dataset(cls, folder: Location) -> bool:
-        return (folder / _MARK).find() is not None
+        if (folder / MARK).find() is not None:
+            return True
+        # As a kill leaves it just before the mark.
+        is_begun = (folder / "meta").is_folder() and all(map(is_draft, (folder / "meta").names()))
+        return is_begun and [name for name in folder.names() if not is_draft(name)] == ["meta"]
 
     @classmethod
     def foreign_files(cls, folder: Location) -> list[str]:
@@ -89,45 +99,130 @@ class LeRobotTarget(Target):
             foreign.append("episodes that another program wrote")
         return foreign
 
+    def expect(self, episodes: Iterable[Episode]) -> None:
+        kept: set[str] = set()
+        splits = set()
+        for episode in episodes:
+            splits.add(episode.meta["splits"])
+            for name in counters.counter_leaves(episode):
+                with contextlib.suppress(FormatError):  # `add` will meet it again.
+                    if name not in kept and counters.tells_more(episode, name, self._fps):
+                        kept.add(name)
+            require_unpadded(counters.with_counters_kept(episode, kept))
+        require_unmixed(splits)
+        self._kept_counters = kept
+
     def require_match(self, episode: Episode) -> None:
+        episode = self._as_stored(episode)
+        require_unpadded(episode)
         layout = stored_layout(episode)
         if self._ledger is None:
             features_of(layout)
         else:
             require_same(layout, self._ledger.layout)
+            require_exact_labels(self._ledger.features)
+        if not are_mixed(self._splits):  # An export by jaxtraj 0.2 may be.
+            require_unmixed({*self._splits, episode.meta["splits"]})
 
     def add(self, episode: Episode) -> None:
-        with locked(self.folder.path):
+        with locked(self.folder.path), self._marked():
             self._catch_up()
             self.require_match(episode)
+            episode = self._as_stored(episode)
             self._is_current = False  # Until all of it is written.
             self._add(episode, self._ledger or self._first_ledger(episode))
+            self._splits.add(episode.meta["splits"])
             self._is_current = True
+
+    def record_skipped(self, skipped: Skipped, saved: int) -> None:
+        with written_in_order(self._paths(MARK)) as [stream]:
+            stream.write(self._encoded_mark(skipped))
+        self._mark = (self.folder / MARK).file()
 
     def close(self) -> None:
         """Adds the quantiles, which take a pass over all tables."""
-        if not self.holds_dataset(self.folder):
+        if self._mark is None:
             return
         with locked(self.folder.path):
+            self._mark.check()
             self._catch_up()
             if (ledger := self._ledger) is None:
                 return
-            found = {}
-            columns = [feature for feature in ledger.features if feature.name in ledger.moments]
-            with progress_bar(None, "Quantiles", len(columns), "leaf") as advance:
-                for feature in columns:
-                    rows = ledger.steps * math.prod(feature.shape[:-1])
-                    blocks = functools.partial(self._stored_values, feature, ledger.episodes)
-                    found[feature.name] = quantiles(blocks, rows, feature.dims, feature.dtype)
-                    advance(1)
+            found = stored_quantiles(self.folder, ledger)
             with written_in_order(self._paths(files.STATS, files.INFO)) as (stats, info):
                 ledger.write_stats(stats, found)
                 ledger.write_info(info, len(self._tasks))
 
+    @contextlib.contextmanager
+    def _marked(self) -> Iterator[None]:
+        """Makes sure that the folder is this writer's. A failed first episode leaves it empty."""
+        if self._mark is not None:
+            self._mark.check()  # Or this might land in a dataset that has replaced ours.
+            yield
+            return
+        self.require_free()
+        is_first = False
+        try:
+            if not (self.folder / MARK).exists():
+                is_first = self._write_mark()
+            if not (is_first or self.options.append):
+                raise another_writer(self.folder.path)
+            self._mark = (self.folder / MARK).file()
+            yield
+        except BaseException:
+            if is_first and files.read_ledger(self.folder) is None:
+                for path in self._paths(*filter(_OWN_FILE.fullmatch, _files_in(self.folder))):
+                    remove_file(path)
+                self._mark = None
+            for path in self._paths("meta", "data", "videos") if self._mark is None else ():
+                remove_empty_folders(path)
+            self.folder = Location(self.folder.path)  # The old one takes "empty" for an outage.
+            raise
+
+    def _write_mark(self) -> bool:
+        """False if another writer was quicker."""
+        folder, name = (self.folder / MARK).parent.path, (self.folder / MARK).name
+        content = self._encoded_mark()
+        make_folder(folder)
+        with Draft(folder) as draft:
+            draft.write(content)
+            return draft.publish(name)
+
+    def _encoded_mark(self, skipped: Skipped = ()) -> bytes:
+        mark: dict[str, Any] = {"version": files.VERSION}
+        items = self.options.info.items()
+        if info := {k: value for k, value in items if k not in _INFO_KEYS and value is not None}:
+            mark["info"] = json.loads(as_json("info", info))
+        if skipped:
+            mark["skipped"] = list(skipped)
+        return json.dumps(mark).encode()
+
+    def _as_stored(self, episode: Episode) -> Episode:
+        """With the leaves that are named as counters kept under other names, or left out."""
+        if self._kept_counters is not None:
+            return counters.with_counters_kept(episode, self._kept_counters)
+        kept = []
+        for name in counters.counter_leaves(episode):
+            if self._ledger is None:
+                # A recording's clock may be regular in its first episode alone.
+                is_own = not counters.is_from_lerobot(episode)
+                if is_own or counters.tells_more(episode, name, self._fps):
+                    kept.append(name)
+            elif counters.kept_name(episode, name) in self._ledger.leaves:
+                kept.append(name)
+            elif counters.tells_more(episode, name, self._fps):
+                raise FormatError(
+                    "LeRobot replaces it by its own numbering, and the dataset has no feature "
+                    "that would keep its values, so the episode was not added. Leave the leaf "
+                    "out, move it to `meta`, or `rename` it and write to another folder.",
+                    key=name,
+                )
+        return counters.with_counters_kept(episode, kept)
+
     def _add(self, episode: Episode, before: Ledger) -> None:
         for message in losses(episode, before.features):
             self._notice(message)
-        meta, kinds = meta_columns(episode.meta, before.meta_kinds, self._notice)
+        meta, kinds = meta_columns(episode, before.meta_kinds)
         texts = [self._unknown_task(episode) if text is None else text for _, text in episode.tasks]
         tasks = self._tasks
         if self._ledger is None or not all(text in tasks for text in texts):
@@ -143,9 +238,6 @@ class LeRobotTarget(Target):
         # LeRobot reads all parts of the list as having the columns of the first.
         names += [numbered(files.LIST, 0)] * (part > 0 and kinds != before.meta_kinds)
         names += [numbered(files.LIST, part), files.STATS, files.INFO]
-        if not self.holds_dataset(self.folder):
-            with written_in_order(self._paths(_MARK)) as [mark]:
-                mark.write(json.dumps({"version": files.VERSION}).encode())
         with written_in_order(self._paths(*names)) as opened:
             streams = dict(zip(names, opened))
             steps.write(opened[0], opened[1 : len(own)])
@@ -168,8 +260,6 @@ class LeRobotTarget(Target):
 
     def _first_ledger(self, episode: Episode) -> Ledger:
         info, layout = self.options.info, stored_layout(episode)
-        if lost := [k for k, value in info.items() if k not in _INFO_KEYS and value is not None]:
-            self._notice(f"LeRobot has no place for {listing(lost)} of `info`, which is left out.")
         leaves = {
             path: [list(shape), "text" if dtype == TEXT else dtype.name]
             for path, (shape, dtype, _) in layout.items()
@@ -186,6 +276,7 @@ class LeRobotTarget(Target):
         self._ledger = ledger = files.read_ledger(self.folder)
         self._require_same_rate()
         self._tasks, self._rows = {}, None
+        self._splits = files.read_splits(self.folder, ledger) if ledger else set()
         count = ledger.episodes if ledger else 0
         if count:
             self._tasks = {text: n for n, text in enumerate(files.read_tasks(self.folder))}
@@ -198,14 +289,6 @@ class LeRobotTarget(Target):
         for path in self._paths(*drafts, *unlisted, numbered(files.TABLE, count)):
             remove_file(path)
         self._is_current = True
-
-    def _stored_values(self, feature: Feature, episodes: int) -> Iterator[np.ndarray]:
-        for number in range(episodes):
-            file = (self.folder / numbered(files.TABLE, number)).file()
-            with open_table(file, "lerobot") as table:
-                for group, rows in enumerate(table.group_rows()):
-                    for block in table.blocks(feature.name, group, rows):
-                        yield to_numpy(block).reshape(-1, feature.dims)
 
     def _require_same_rate(self) -> None:
         if self._ledger is not None and self._ledger.fps != self._fps:
@@ -238,6 +321,7 @@ def _files_in(folder: Location, depth: int = 4) -> list[str]:
     return [
         path
         for name in folder.names()
+        if not (name in folders and is_draft(name))  # That of a `save`, which sees to it.
         for path in (
             [f"{name}/{inner}" for inner in _files_in(folder / name, depth - 1)]
             if name in folders
