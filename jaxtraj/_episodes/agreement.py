@@ -101,7 +101,7 @@ def agree(
     groups: dict[Hashable, list[_Robot]] = {}
     for robot in robots:
         groups.setdefault(robot.name if is_mixture else None, []).append(robot)
-    infos = {}
+    infos: dict[Any, FrozenDict] = {}
     for name, group in groups.items():
         _require_one_control_mode(group, is_load=bool(listed))
         _require_one_quaternion_order(group, is_load=bool(listed))
@@ -148,8 +148,8 @@ def _robots(number: int, part: Part) -> Iterator[_Robot]:
     members: dict[Hashable, Any] = {None: range(len(part.meta))} if part.meta else {}
     if part_names(part.info):
         members = {}
-        for episode, meta in enumerate(part.meta):
-            members.setdefault(meta.get("dataset"), []).append(episode)
+        for episode, entry in enumerate(part.meta):
+            members.setdefault(entry.get("dataset"), []).append(episode)
     for name, episodes in members.items():
         info, label, meta = part.info, part.label, part.meta
         if name in part_names(info):

@@ -47,12 +47,12 @@ def moving_outcomes(
     episodes: Episodes, align: str | None, stored_path: Callable[[str], str] = str
 ) -> dict[str, str]:
     """The kind of each leaf that may change. It is told by its path, or by that before `rename`."""
-    kinds = {}
+    kinds: dict[str, str] = {}
     for path, leaf in leaves_of(episodes).items() if align in _MOVED else ():
         kind = outcome_of(path, leaf.column)
         if kind is None and root(path) not in ("obs", "action", *OBS_VIEWS):
             kind = outcome_of(stored_path(path), leaf.column)
-        if leaf.stride and kind in _MOVED[align or ""] and leaf.column.dtype.kind != "c":
+        if kind and leaf.stride and kind in _MOVED[align or ""] and leaf.column.dtype.kind != "c":
             kinds[path] = kind
     return kinds
 
@@ -93,4 +93,4 @@ def _patched(leaf: Leaf, lengths: np.ndarray, kind: str) -> Column | None:
 
 
 def _any_in_row(flags: np.ndarray) -> np.ndarray:
-    return flags.any(axis=tuple(range(1, flags.ndim)))
+    return flags if flags.ndim == 1 else np.logical_or.reduce(flags, axis=1)
