@@ -22,9 +22,8 @@ def _first_of(*names: str) -> Any:
 enable_x64: Callable[[bool], AbstractContextManager] = _first_of(
     "jax.enable_x64", "jax.experimental.enable_x64"
 )
-# `use_mesh` comes first: where it exists, `set_mesh` may be no context manager.
 use_mesh: Callable[[Mesh], AbstractContextManager] = _first_of(
-    "jax.sharding.use_mesh", "jax.set_mesh"
+    "jax.set_mesh", "jax.sharding.use_mesh"
 )
 shard_map: Callable[..., Any] = _first_of("jax.shard_map", "jax.experimental.shard_map.shard_map")
 reshard: Callable[[Any, Sharding], Any] = _first_of("jax.sharding.reshard", "jax._src.pjit.reshard")
