@@ -126,13 +126,50 @@ def test_the_first_shards_of_a_download_load_with_limit(sample):
     assert len(load(sample.path, limit=3, keys=["action", "task_id"])) == 3
 
 
-@pytest.mark.parametrize("lengths", [["1", "1", "2"], [2, 9, 2], ["2", "1", "0"]])
-def test_wrong_shard_lengths_get_a_warning_and_the_shards_decide(sample, lengths):
+@pytest.mark.parametrize("lengths", [["1", "1", "2"], ["2", "1", "0"]])
+def test_shard_lengths_that_are_too_low_get_a_warning_and_the_shards_decide(sample, lengths):
     about = sample.path / "1.0.0" / "dataset_info.json"
     edit_json(about, lambda content: content["splits"][0].update(shardLengths=lengths))
-    with pytest.warns(UserWarning, match="another number of episodes"):
+    with pytest.warns(UserWarning, match="more episodes than it lists"):
         episodes = load(sample.path)
     assert [meta["file_path"] for meta in episodes.meta] == [f"raw/{n}.npy" for n in range(6)]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_shard_that_ends_after_a_whole_record(sample, stream):
+    data = shard_of(sample).read_bytes()
+    shard_of(sample).write_bytes(data[: 16 + int.from_bytes(data[:8], "little")])
+    with pytest.raises(FormatError, match="'train_1'.*cut off.*on_error='skip'"):
+        load(sample.path, stream=stream)
+    assert_skipping_keeps(sample, [0, 2, 3, 4, 5])
+    episodes = load(sample.path, split="train[2:]", stream=stream)
+    assert [meta["file_path"] for meta in episodes.meta] == [f"raw/{n}.npy" for n in (2, 3, 4)]
+
+
+@pytest.mark.parametrize("choice", [{"keys": "action"}, {"exclude": "<images>"}])
+@pytest.mark.parametrize("is_indexed", [False, True])
+def test_a_local_stream_without_frames_is_verified(sample, choice, is_indexed, tmp_path):
+    data = bytearray(shard_of(sample).read_bytes())
+    data[-30_000] ^= 1
+    shard_of(sample).write_bytes(data)
+    arguments = choice | {"stream": True, "index": tmp_path / "index" if is_indexed else None}
+    with pytest.raises(FormatError, match="'train_1'.*fails the checksum"):
+        load(sample.path, **arguments)
+    with pytest.warns(UserWarning, match="Skipped 1 "):
+        assert len(load(sample.path, **arguments, on_error="skip")) == 5
+
+
+def test_a_remote_stream_of_a_dataset_with_no_camera_is_verified(tmp_path, server):
+    features = group({"steps": sequence(group({"action": STEP["action"]}))})
+    episodes = [{"steps/action": EPISODE["steps/action"] + 10 * n} for n in range(3)]
+    [shard] = write_dataset(tmp_path / "set", features, {"train": [episodes]}).glob("*tfrecord*")
+    shard.write_bytes(shard.read_bytes().replace(np.float32(13).tobytes(), bytes(4)))
+    arguments = {"stream": True, "storage_options": server.options}
+    with pytest.raises(FormatError, match="'train_1'.*fails the checksum"):
+        load(server.hub("set"), **arguments)
+    with pytest.warns(UserWarning, match="Skipped 1 "):
+        found = load(server.hub("set"), **arguments, on_error="skip")
+    assert [episode["action"][0, 0] for episode in found] == [0, 20]
 
 
 @pytest.mark.parametrize("about", [{}, {"name": "toy", "splits": [{"name": "train"}]}])
@@ -420,5 +457,5 @@ def test_a_stream_blames_the_checksum_for_a_small_list_that_does_not_decode(tmp_
     [shard] = write_dataset(tmp_path, SMALL, {"train": [[EPISODE]]}).glob("*tfrecord*")
     data = shard.read_bytes()
     shard.write_bytes(data.replace(varint(300) + varint(5), b"\x2c\x02\x05"))  # One more number.
-    with pytest.raises(FormatError, match="key 'count'.* fails the checksum"):
+    with pytest.raises(FormatError, match="record 0: its data fails the checksum"):
         load(tmp_path, keys="count", stream=True)

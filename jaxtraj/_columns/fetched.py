@@ -46,6 +46,11 @@ class FetchedColumn(StreamedColumn):
     def _arguments(self, *episodes: Any) -> tuple[Any, ...]:
         return self.streaming, *super()._arguments(*episodes)
 
+    def _located(self, error: FormatError | FileChanged, episode: int) -> FormatError | FileChanged:
+        if isinstance(error, FormatError) and "on_error='skip'" in str(error):
+            error = type(error)(f"{error} Skipping takes a load without stream=True.")
+        return super()._located(error, episode)
+
     def byte_spans(self, episode: int) -> Sequence[Span]:
         """Where the episode lies. To find that, a video's header may have to be read."""
         array = self.array_of(episode)

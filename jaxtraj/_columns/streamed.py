@@ -318,7 +318,7 @@ class StreamedColumn(Column):
             located = FileChanged(f"{place(file, name, self.key)}: {error}")
             located.filename = error.filename
             return located
-        return FormatError(str(error), file=file, episode=name, key=self.key)
+        return type(error)(str(error), file=file, episode=name, key=self.key)
 
 
 # The files, and for each extent its first row, its byte offset and its file's number.

@@ -59,7 +59,7 @@ class ReadOptions:
         cache: The requested mode, for a reader that keeps a slow scan in the disk cache.
         progress: For `progress_bar`.
         stream: Whether a large leaf's bytes must wait until a batch needs them. `load` then calls
-            neither `verify` nor a large array's `prepare`.
+            no large array's `prepare`, and `verify` only for local files with no large leaf chosen.
         max_memory: Set if small arrays beyond this will stay out of RAM. For a reader that would
             decode them while it has their file open.
         rename: `load` applies it. It is here for a reader that must know which array will be the
@@ -114,6 +114,8 @@ class Listing:
         align: The default for `align`, where the recorder is known to need one.
         may_be_empty: Whether the dataset itself says that it has no episode. It is then no error
             beside datasets that have some.
+        cameras: The paths that it declares as images, so that `exclude="<images>"` also reaches
+            those whose frames are missing.
     """
 
     entries: list[Entry]
@@ -122,6 +124,7 @@ class Listing:
     default_paths: Sequence[str] = ()
     align: str | None = None
     may_be_empty: bool = False
+    cameras: Sequence[str] = ()
 
 
 @dataclasses.dataclass(slots=True)

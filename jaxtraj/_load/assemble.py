@@ -26,7 +26,7 @@ from jaxtraj._formats.reader import Reader
 from jaxtraj._load.catalog import Catalog, Described
 from jaxtraj._load.consistency import consistent
 from jaxtraj._load.joining import joined
-from jaxtraj._load.leaf_plan import LeafPlan, plan_leaves
+from jaxtraj._load.leaf_plan import LeafPlan, plan_leaves, without_images
 from jaxtraj._load.problems import Problems
 from jaxtraj._load.request import Request
 from jaxtraj._load.resizing import leaf_sizes, stored_sizes
@@ -36,10 +36,11 @@ from jaxtraj._load.saved_mixture import ROWS_OF_ABSENT, Padding, with_mixture_ke
 def assemble(catalog: Catalog, request: Request, problems: Problems) -> Episodes:
     """Describes the chosen episodes, decides on the leaves, and keeps the episodes that agree."""
     request.selection = request.selection.with_defaults(catalog.default_paths())
-    selection = request.selection
-    described = catalog.describe(selection.filter({*catalog.reader_type.opt_in, "next_obs"}))
+    selection, cameras = request.selection, catalog.cameras()
+    wanted = without_images(selection, cameras)
+    described = catalog.describe(wanted.filter({*catalog.reader_type.opt_in, "next_obs"}))
     siblings = catalog.siblings(described[0])
-    plan = plan_leaves(described, siblings, request)
+    plan = plan_leaves(described, siblings, request, cameras)
     catalog.used = plan.stored
     sizes = leaf_sizes(request.resize, plan, described, request.rename)
     resized = stored_sizes(sizes, plan)

@@ -104,6 +104,9 @@ class Catalog:
     def default_paths(self) -> list[str]:
         return [*dict.fromkeys(path for x in self._listed.values() for path in x.default_paths)]
 
+    def cameras(self) -> set[str]:
+        return {path for listed in self._listed.values() for path in listed.cameras}
+
     def tasks(self, numbered: bool) -> Iterator[str]:
         """Of all episodes, so that two selections from one dataset number their tasks alike.
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from jaxtraj._base.errors import FormatError, SelectionError, Unsupported, listing, place, warn
 from jaxtraj._base.paths import covers, reroot, root, under
@@ -47,7 +47,10 @@ class LeafPlan:
 
 
 def plan_leaves(
-    described: Sequence[Described], siblings: Sequence[Entry], request: Request
+    described: Sequence[Described],
+    siblings: Sequence[Entry],
+    request: Request,
+    cameras: Collection[str],
 ) -> LeafPlan:
     """Turns `keys` and `exclude` into leaves.
 
@@ -60,11 +63,12 @@ def plan_leaves(
         described: The chosen episodes.
         siblings: All entries beside the first of them, chosen or not.
         request: For `keys` and `exclude`.
+        cameras: See `Listing.cameras`.
     """
     reader, file = described[0].reader, described[0].entry.file
     found, passed_over = _stored_arrays(described, siblings, request)
     implied = implied_paths(found)
-    selection = _with_images_named(request.selection, found, implied)
+    selection = without_images(request.selection, _images(found, implied, cameras))
     opt_in = {*reader.opt_in, "next_obs", *map(root, implied)}
     _explain_missing_obs(described[0], found, selection)
     chosen = _choose(found, implied, passed_over, opt_in, selection, file)
@@ -126,22 +130,24 @@ def _stored_arrays(
     return {path: array for path, array in found.items() if path not in others}, others
 
 
-def _with_images_named(selection: Selection, found: Arrays, implied: list[str]) -> Selection:
-    """Puts this dataset's paths in the place of `exclude="<images>"`."""
+def without_images(selection: Selection, images: Iterable[str]) -> Selection:
+    """Puts these paths in the place of `exclude="<images>"`."""
     if _IMAGES not in selection.exclude:
         return selection
-
-    def is_image(path: str, array: StoredArray | Unreadable | None) -> bool:
-        if not isinstance(array, StoredArray):
-            return False
-        step, dtype = array.shape[1:], array.dtype
-        frames = frames_in(path, step, dtype)
-        return bool(frames and frames.is_certain) or has_channels_first(path, step, dtype)
-
-    views = {path: found.get(reroot(path, "obs")) for path in implied if root(path) in OBS_VIEWS}
-    images = [path for path, array in (found | views).items() if is_image(path, array)]
     named = [pattern for pattern in selection.exclude if pattern != _IMAGES]
-    return Selection(selection.keys, named + images).with_defaults(selection.defaults)
+    return Selection(selection.keys, [*named, *images]).with_defaults(selection.defaults)
+
+
+def _images(found: Arrays, implied: list[str], cameras: Collection[str]) -> Iterator[str]:
+    views = {path: reroot(path, "obs") for path in implied if root(path) in OBS_VIEWS}
+    for path, source in ({path: path for path in found} | views).items():
+        if source in cameras:
+            yield path
+        elif isinstance(array := found.get(source), StoredArray):
+            step, dtype = array.shape[1:], array.dtype
+            frames = frames_in(path, step, dtype)
+            if (frames and frames.is_certain) or has_channels_first(path, step, dtype):
+                yield path
 
 
 def _choose(

@@ -191,7 +191,12 @@ class Loading:
             self.episodes = with_storage(self.episodes, fetched, "none")
 
     def _verify(self) -> None:
-        if self._catalog is not None and not self._request.stream:
+        """A stream leaves it to the reading of its large leaves, if it has any. From a URL, it
+        would fetch all that was not chosen.
+        """
+        request = self._request
+        is_put_off = request.stream and (self._large() or any(map(is_url, request.paths)))
+        if self._catalog is not None and not is_put_off:
             errors = self._catalog.verify(self.episodes.meta)
             if errors:
                 self._leave_out(errors)
@@ -292,7 +297,8 @@ class Loading:
         notices = self.episodes.info["notices"]
         if self._catalog is not None:
             notices = self._catalog.notices(self.episodes.meta)
-            info = with_corrections(self.episodes.info, self._catalog.corrections())
+            corrections = [*self._catalog.corrections(), *self._problems.corrections]
+            info = with_corrections(self.episodes.info, corrections)
             self.episodes = with_info(self.episodes, **info)
         self.episodes = with_info(self.episodes, skipped=self._problems.skipped, notices=notices)
 

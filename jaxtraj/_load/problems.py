@@ -5,6 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from jaxtraj._base.errors import FormatError, place, warn
+from jaxtraj._containers.video.surplus import SurplusFrames
+from jaxtraj._episodes.corrections import correction
+
+_SURPLUS = correction("skipped episodes with surplus frames", "options={'surplus_frames': 'end'}")
 
 
 class Problems:
@@ -13,12 +17,15 @@ class Problems:
     def __init__(self, skips: bool) -> None:
         self.skips = skips
         self.skipped: list[dict[str, str | None]] = []
+        self.corrections: list[Mapping[str, Any]] = []
 
     def add(self, error: FormatError, file: str, episode: str | None = None) -> None:
         error.file, error.episode = error.file or file, error.episode or episode
         if not self.skips:
             raise error from error.__cause__
         self.skipped.append({"file": file, "episode": episode, "reason": str(error)})
+        if isinstance(error, SurplusFrames):
+            self.corrections = [_SURPLUS]
 
     @contextlib.contextmanager
     def guard(self, file: str, episode: str | None = None) -> Iterator[None]:

@@ -68,7 +68,8 @@ class Renamed(Reader):
         if recomputed := info.get(RECOMPUTED):
             info[RECOMPUTED] = [self.new_path(path) for path in recomputed]
         defaults = [self.new_path(path) for path in listed.default_paths]
-        return dataclasses.replace(listed, info=info, default_paths=defaults)
+        cameras = [self.new_path(path) for path in listed.cameras]
+        return dataclasses.replace(listed, info=info, default_paths=defaults, cameras=cameras)
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
         contents = self._inner.contents(entry, self._asking(wants))

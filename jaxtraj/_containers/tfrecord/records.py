@@ -114,6 +114,15 @@ class Record(Storable):
         if not self.is_verified:
             RECENT.get(self, self._scan)
 
+    def verify_through(self, handle: Handle) -> None:
+        """`verify`, from a handle that has most of the record's bytes already."""
+        if not self.is_verified:
+            try:
+                ChecksumPass(handle, self.start, self.size).finish()
+            except FormatError as error:
+                raise _naming(self, error) from error
+            self.is_verified = True
+
     def string_edges(self, feature: Feature) -> np.ndarray:
         """Of a list of large strings: its start, and the end of each string. It verifies too."""
         index = self.index if self.index is not None else RECENT.get(self, self._scan)

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -81,6 +82,11 @@ class VideoIndex:
     reordering: int = 0
     has_open_groups: bool = False
 
+    @property
+    def spacing(self) -> float:
+        """The mean time from one frame to the next, in seconds; 0 for a single frame."""
+        return float(self.times[-1]) * self.tick / max(1, len(self.times) - 1)
+
     def start_of(self, frame: int) -> int:
         """The packet at which decoding must begin for a frame; -1 if there is none."""
         return int(self.group_starts[bisect.bisect_right(self.groups, frame) - 1])
@@ -118,6 +124,17 @@ def index_of(coding: Coding, packets: Packets) -> VideoIndex:
         reordering=int((numbers - rank).max()),
         has_open_groups=bool((shown_keys < np.maximum.accumulate(stored_keys)[order]).any()),
     )
+
+
+def frames_between(index: VideoIndex, begin: float, end: float | None, fps: float) -> range:
+    """The frames from one time up to another. Either may be off by up to half a frame."""
+    slack = 0.5 * min(1 / fps, index.spacing or math.inf)
+
+    def frame_at(seconds: float) -> int:
+        ticks = (seconds - slack) / index.tick
+        return bisect.bisect_left(index.times, math.ceil(min(max(ticks, 0), 2**62)))
+
+    return range(frame_at(begin), len(index.times) if end is None else frame_at(end))
 
 
 def as_array(numbers: Numbers) -> np.ndarray:

@@ -70,6 +70,10 @@ class RLDSReader(Reader):
                 f"out of `meta`. For {example!r}: {reason}."
             )
         splits = list_splits(folder / _INFO_FILE, about)
+        if any(shard.is_short for split in splits for shard in split.shards):
+            self.corrected(
+                "counted the episodes that a short shard lacks, in names and slices", None
+            )
         self._scans = [SplitScan(split, schema, self.options.stream) for split in splits]
         for scan in self._scans:
             name, numbers = scan.split.name, itertools.count()
@@ -79,7 +83,10 @@ class RLDSReader(Reader):
                 for at, shard in enumerate(scan.split.shards)
                 for record in range(shard.count)
             ]
-        return Listing(self._entries, about | {"splits": [split.name for split in splits]})
+        info = about | {"splits": [split.name for split in splits]}
+        features = {p: f for p, f in schema.steps.items() if isinstance(f, Feature)}
+        cameras = [path for path, feature in features.items() if feature.encoding == "image"]
+        return Listing(self._entries, info, cameras=cameras)
 
     def expect(self, entries: Sequence[Entry], wants: Wants, limit: int | None) -> None:
         if self.location.is_remote:
@@ -140,9 +147,13 @@ class RLDSReader(Reader):
         scan, shard, _ = entries[0].where
         handle = ReadAhead(scan.split.shards[shard].require_records().file)
         keeps_values = self.options.stream and not self.options.trusts_lists
+        steps = (feature for feature in self._schema.steps.values() if isinstance(feature, Feature))
+        has_large_lists = any(feature.is_large for feature in steps)
         for entry in entries:
             try:
                 record = scan.outline(shard, entry.where[2], handle).record
+                if keeps_values and not has_large_lists:  # Its bytes are fetched anyway.
+                    record.verify_through(handle)
             except FormatError as error:
                 yield error
                 continue

@@ -25,11 +25,16 @@ _FORMS = "'train', 'train[:95%]', 'train[100:-10]', 'train[:4shard]', 'train+val
 
 
 class Shard:
-    """One file of a split, with a record for each of `count` episodes. It may be missing."""
+    """One file of a split, with a record for each of `count` episodes. It may be missing.
+
+    Attributes:
+        is_short: Whether it ends after fewer whole records. Reading the others then says so.
+    """
 
     def __init__(self, location: Location, count: int) -> None:
         self.path = location.path
         self.count = count
+        self.is_short = False
         self.records = RecordFile(file) if (file := location.find()) else None
 
     @property
@@ -122,21 +127,22 @@ def _recount(shards: list[Shard]) -> None:
 
 
 def _confirm_counts(path: str, shards: list[Shard], data_bytes: int | None) -> None:
-    """Believes the listed counts if the files' sizes bear them out; otherwise counts."""
+    """Believes the listed counts if the files' sizes bear them out; otherwise takes the larger."""
     listed = [shard.count for shard in shards]
     sizes = [shard.records.data_bytes(shard.count) for shard in shards if shard.records]
     if len(sizes) == len(shards) and sum(sizes) == data_bytes:
         return
     _recount(shards)
-    differing = [
-        f"{os.path.basename(shard.path)}: {shard.count}, not {count}"
-        for shard, count in zip(shards, listed)
-        if shard.count != count
-    ]
-    if differing:
+    longer = []
+    for shard, count in zip(shards, listed):
+        if shard.count > count:
+            longer.append(f"{os.path.basename(shard.path)}: {shard.count}, not {count}")
+        elif shard.count < count:
+            shard.count, shard.is_short = count, True
+    if longer:
         warn(
-            f"{path}: some shards hold another number of episodes than it lists: "
-            f"{listing(differing, 4)}. Going by the shards; if one is cut off, download it again."
+            f"{path}: some shards hold more episodes than it lists: {listing(longer, 4)}. "
+            "Going by the shards."
         )
 
 
