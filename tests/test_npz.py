@@ -5,9 +5,10 @@ import zipfile
 
 import numpy as np
 import pytest
-from helpers import load
+from helpers import CACHE_MODES, load
 
 import jaxtraj
+from jaxtraj._columns import checksums, fill
 from jaxtraj._containers import npz
 from jaxtraj._io.locations import Location
 
@@ -85,9 +86,10 @@ def test_a_failed_checksum_spoils_every_episode_of_the_member(long_member):
         load(path, on_error="skip")
 
 
-def test_no_flipped_byte_gives_other_values_or_another_error(tmp_path):
+@savers
+def test_no_flipped_byte_gives_other_values_or_another_error(tmp_path, save):
     path, actions = tmp_path / "a.npz", np.arange(40.0).reshape(20, 2)
-    np.savez_compressed(path, actions=actions)
+    save(path, actions=actions)
     sound, refused = path.read_bytes(), 0
     for at in range(len(sound)):
         path.write_bytes(sound[:at] + bytes([sound[at] ^ 0x81]) + sound[at + 1 :])
@@ -96,3 +98,66 @@ def test_no_flipped_byte_gives_other_values_or_another_error(tmp_path):
         except jaxtraj.FormatError:
             refused += 1
     assert len(sound) / 2 < refused < len(sound)
+
+
+def spoil(path, name):
+    """Changes the member's checksum, which is as if any of its bits had flipped."""
+    with zipfile.ZipFile(path) as archive:
+        checksum = archive.getinfo(f"{name}.npy").CRC
+    old, new = (value.to_bytes(4, "little") for value in (checksum, checksum ^ 1))
+    path.write_bytes(path.read_bytes().replace(old, new))
+    with pytest.raises(zipfile.BadZipFile), np.load(path) as archive:
+        archive[name]
+
+
+def stored_ways():
+    rng = np.random.default_rng(0)
+    actions, ends = rng.normal(size=(12, 2)), np.arange(12) % 4 == 3
+    flat = {"actions": actions, "dones": ends}
+    stack = {"actions": actions.reshape(3, 4, 2), "n": np.array([2, 1, 2])}
+    return {
+        "flat": (flat, "actions", {}),
+        "fortran": (flat | {"actions": np.asfortranarray(actions)}, "actions", {}),
+        "converted": (flat, "actions", {"dtypes": {"action": "f4"}}),
+        "chosen": (flat, "actions", {"limit": 1}),
+        "terminal": (flat | {"obs": rng.normal(size=(15, 3))}, "obs", {"limit": 2}),
+        "padded": (stack, "actions", {"options": {"episodes": "axis", "lengths": "n"}}),
+        "text": (flat | {"say": np.array(["go"] * 12)}, "say", {"keys": "say", "limit": 1}),
+        "single": (flat | {"seed": 7}, "seed", {}),
+        "mark": (flat, "dones", {"keys": "action"}),
+        "unusual mark": ({"actions": actions, "done": 0 * ends}, "done", {"keys": "action"}),
+    }
+
+
+@savers
+@pytest.mark.parametrize("way", stored_ways())
+def test_a_small_leaf_is_verified_in_every_mode(tmp_path, save, way):
+    arrays, name, arguments = stored_ways()[way]
+    save(path := tmp_path / "a.npz", **arrays)
+    spoil(path, name)
+    modes = [{"cache": cache} for cache in CACHE_MODES]
+    for mode in (*modes, {"stream": True}, {"index": tmp_path / "index"}):
+        for on_error in ("raise", "skip"):
+            with pytest.raises(jaxtraj.FormatError, match=f"{name[:4]}.*checksum"):
+                load(path, **arguments, **mode, on_error=on_error)
+
+
+@savers
+def test_frames_are_verified_when_they_are_read_through(tmp_path, save, monkeypatch):
+    monkeypatch.setattr(fill, "_PIECE_BYTES", 1 << 14)
+    monkeypatch.setattr(checksums, "_SMALL_BYTES", 0)
+    frames = np.random.default_rng(0).integers(0, 9, (24, 40, 40, 3), np.uint8)
+    for name in "ab":
+        save(tmp_path / f"{name}.npz", obs=frames, acts=np.ones(24), indices=[8, 16])
+    spoil(path := tmp_path / "a.npz", "obs")
+    for cache in ("all", "disk"):
+        for more in ({}, {"limit": 2}, {"resize": {"obs": (8, 8)}}, {"options": {"bgr": True}}):
+            with pytest.raises(jaxtraj.FormatError, match="'obs'.*checksum"):
+                load(path, cache=cache, **more)
+        with pytest.warns(UserWarning, match="Skipped 3"):
+            episodes = load(tmp_path, cache=cache, on_error="skip")
+        np.testing.assert_array_equal(episodes.steps()["obs"], frames)
+    assert len(load(path, limit=1)) == 1
+    for mode in ({"cache": "low_dim"}, {"stream": True}, *[{"index": tmp_path / "i"}] * 2):
+        with pytest.raises(jaxtraj.FormatError, match="'obs'.*checksum"):
+            load(path, **mode).steps()

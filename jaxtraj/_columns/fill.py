@@ -46,9 +46,16 @@ class Damage:
 
 
 def in_pieces(
-    column: StreamedColumn, read: Callable[[int, int], None], advance: Advance, find_all: bool
+    column: StreamedColumn,
+    read: Callable[[int, int], None],
+    advance: Advance,
+    find_all: bool,
+    out: np.ndarray | None = None,
 ) -> None:
-    """Calls `read(start, stop)` over the column. `find_all` goes on past damage, to list it."""
+    """Calls `read(start, stop)` over the column. `find_all` goes on past damage, to list it.
+
+    `out` is where `read` leaves the rows, if that is in memory.
+    """
     damage = Damage(find_all)
 
     def read_piece(piece: tuple[int, int]) -> None:
@@ -73,7 +80,14 @@ def in_pieces(
     else:  # Small reads are mostly Python; threads would queue for the GIL.
         for piece in pieces:
             read_piece(piece)
+    _verify(column, damage, out)
     damage.raise_any()
+
+
+def _verify(column: StreamedColumn, damage: Damage, values: np.ndarray | None = None) -> None:
+    if column.rows:
+        for episode, error in column.failed_checksums(range(column.rows), values, is_loading=True):
+            damage.add(episode, error)
 
 
 def into_memory(column: StreamedColumn, advance: Advance, find_all: bool) -> MemoryColumn:
@@ -81,7 +95,9 @@ def into_memory(column: StreamedColumn, advance: Advance, find_all: bool) -> Mem
         advance(column.nbytes)
     else:
         array = out = np.empty((column.rows, *column.shape), column.dtype)
-        in_pieces(column, lambda a, b: column.read(np.arange(a, b), out[a:b]), advance, find_all)
+        in_pieces(
+            column, lambda a, b: column.read(np.arange(a, b), out[a:b]), advance, find_all, out
+        )
     array.flags.writeable = False
     return MemoryColumn(array, origin=column if column.is_large else None)
 
@@ -119,6 +135,8 @@ def prepare_streaming(column: StreamedColumn, advance: Advance, find_all: bool) 
                 except FormatError as error:
                     damage.add(episode, error)
         advance(rows * column.row_bytes)
+    if not column.is_large:
+        _verify(column, damage)
     damage.raise_any()
     return column
 

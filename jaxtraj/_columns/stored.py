@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -29,6 +29,24 @@ class Extents(NamedTuple):
     file: File
     rows: Sequence[int]
     offsets: Sequence[int]
+
+
+class Checksum(Protocol):
+    """One checksum over all the bytes of an array, which a read of some rows cannot compare."""
+
+    @property
+    def size(self) -> int:
+        """How many bytes it covers."""
+
+    def verify(self, values: np.ndarray | None = None) -> None:
+        """Raises `FormatError` if they differ. It reads them once, unless `values` are they."""
+
+
+class Covered(NamedTuple):
+    """An array's rows are this `share` of what the `checksum` covers."""
+
+    checksum: Checksum
+    share: float
 
 
 class StoredArray(Storable):
@@ -66,6 +84,10 @@ class StoredArray(Storable):
 
     def extents(self) -> Extents | None:
         """Set where the rows need no decoding, so that batches are read straight from the file."""
+        return None
+
+    def checksum(self) -> Covered | None:
+        """Set where damage shows only in a checksum of the whole, as in a zip archive's member."""
         return None
 
     def byte_spans(self, start: int, stop: int) -> Sequence[Span]:
@@ -113,6 +135,9 @@ class WrappedArray(StoredArray):
     def byte_spans(self, start: int, stop: int) -> Sequence[Span]:
         return self.inner.byte_spans(start, stop)
 
+    def checksum(self) -> Covered | None:
+        return self.inner.checksum()
+
     def prepare(self) -> None:
         self.inner.prepare()
 
@@ -158,6 +183,11 @@ class SlicedArray(StoredArray):
 
     def byte_spans(self, start: int, stop: int) -> Sequence[Span]:
         return self._array.byte_spans(start + self._start, stop + self._start)
+
+    def checksum(self) -> Covered | None:
+        if (whole := self._array.checksum()) is None:
+            return None
+        return Covered(whole.checksum, whole.share * self.shape[0] / max(1, self._array.shape[0]))
 
     def prepare(self) -> None:
         self._array.prepare()

@@ -11,6 +11,7 @@ from jaxtraj._base.errors import FormatError, place
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.segments import Ranges, adjacent_runs, equal_runs, expand, starts_of
 from jaxtraj._base.threads import for_each
+from jaxtraj._columns.checksums import runs_to_verify
 from jaxtraj._columns.column import Column
 from jaxtraj._columns.dtypes import convert
 from jaxtraj._columns.frame_table import FrameTable
@@ -98,6 +99,17 @@ class StreamedColumn(Column):
         except (FormatError, FileChanged) as error:
             raise self._located(error, episode) from error
 
+    def failed_checksums(
+        self, rows: range, values: np.ndarray | None = None, is_loading: bool = False
+    ) -> Iterator[tuple[int, FormatError]]:
+        """Each episode of these rows whose array fails its checksum. `values` spare a read."""
+        for run in runs_to_verify(self.arrays, self.spans[0], self.starts, rows, is_loading):
+            own = slice(run.rows.start - rows.start, run.rows.stop - rows.start)
+            try:
+                run.checksum.verify(None if values is None else values[own])
+            except FormatError as error:
+                yield from ((episode, self._located(error, episode)) for episode in run.episodes)
+
     def narrowed(self, needed: Ranges) -> tuple[Column, Ranges]:
         firsts, lasts = self.episodes_of(needed.starts), self.episodes_of(needed.stops - 1)
         episodes = np.unique(expand(firsts, lasts - firsts + 1))
@@ -149,6 +161,9 @@ class StreamedColumn(Column):
             return
         if targets is None and np.all(rows[1:] > rows[:-1]):
             self._read_distinct(rows, out, None)
+            if rows[-1] - rows[0] < len(rows):
+                for _, error in self.failed_checksums(range(rows[0], rows[-1] + 1), out):
+                    raise error
             return
         # Each row is read once, to the last of its targets, and copied from there to the others.
         # The last, because windows are padded by repeating their first row more often than not.

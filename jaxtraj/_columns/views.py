@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.segments import equal_runs
-from jaxtraj._columns.stored import Extents, StoredArray
+from jaxtraj._columns.stored import Covered, Extents, StoredArray
 from jaxtraj._io.files import File, bytes_of
 
 _BLOCK_BYTES = 8 << 20
@@ -33,7 +33,11 @@ class PlainArray(StoredArray):
         if stop - start == self.shape[0]:
             return self
         offset = self._offset + start * row_bytes(self)
-        return PlainArray((stop - start, *self.shape[1:]), self.dtype, self.files, offset)
+        return self.at(offset, (stop - start, *self.shape[1:]))
+
+    def at(self, offset: int, shape: tuple[int, ...]) -> "PlainArray":
+        """Some of the same bytes."""
+        return type(self)(shape, self.dtype, self.files, offset, *self.arguments()[4:])
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         buffer, size, runs = bytes_of(out), row_bytes(self), runs_of(rows)
@@ -55,6 +59,9 @@ class UnstackedArray(StoredArray):
     def arguments(self) -> tuple[Any, ...]:
         return (self._stack,)
 
+    def checksum(self) -> Covered | None:
+        return self._stack.checksum()
+
     def prepare(self) -> None:
         self._stack.prepare()
 
@@ -73,7 +80,7 @@ class UnstackedArray(StoredArray):
 def unstacked(stack: StoredArray) -> StoredArray:
     """The first two axes as one. Plain bytes stay plain."""
     if isinstance(stack, PlainArray):
-        return PlainArray(_unstacked_shape(stack), *stack.arguments()[1:])
+        return stack.at(stack.extents().offsets[0], _unstacked_shape(stack))
     return UnstackedArray(stack)
 
 

@@ -18,10 +18,11 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.recent import RECENT
+from jaxtraj._base.storable import Storable
 from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.dtypes import as_text
 from jaxtraj._columns.encoded import ByteStrings
-from jaxtraj._columns.stored import Arrays, StoredArray, WrappedArray
+from jaxtraj._columns.stored import Arrays, Covered, StoredArray, WrappedArray
 from jaxtraj._columns.views import PlainArray, row_bytes, runs_of
 from jaxtraj._io.files import File, Handle, bytes_of
 
@@ -38,6 +39,7 @@ _MAX_DEFLATE_RATIO = 1040
 
 _WHOLE_BYTES = 16 << 20
 _BLOCK_BYTES = 256 << 10
+_VERIFIED_BYTES = 4 << 20
 # A compressed member gets a place to resume from every so many bytes, or this many in all.
 _CHECKPOINT_BYTES, _MAX_CHECKPOINTS = 2 << 20, 2048
 _INFLATER_BYTES = 48 << 10
@@ -135,7 +137,7 @@ def _array(handle: Handle, file: File, member: _Member) -> tuple[StoredArray, bo
             "it is encrypted, or packed by a method that NumPy does not write. Save it again "
             "with np.savez or np.savez_compressed."
         )
-    member, (skip, shape, dtype, is_transposed) = _open(handle, file, member)
+    member, (skip, shape, dtype, is_transposed, head_checksum) = _open(handle, file, member)
     if dtype.hasobject:
         raise Pickled("it is an object array, which is a pickle, and jaxtraj never unpickles.")
     if dtype.kind not in "biufcSU" or not dtype.itemsize:
@@ -148,7 +150,9 @@ def _array(handle: Handle, file: File, member: _Member) -> tuple[StoredArray, bo
     stored = (shape[::-1] if is_transposed else shape) or (1,)
     array: StoredArray
     if member.method == _STORED:
-        array = PlainArray(stored, dtype, (file,), member.offset + skip)
+        offset = member.offset + skip
+        checksum = StoredChecksum(file, offset, member.size - skip, head_checksum, member.checksum)
+        array = UncompressedArray(stored, dtype, (file,), offset, checksum)
     else:
         array = DeflatedArray(stored, dtype, (file,), member)
     if is_transposed and len(shape) > 1:
@@ -158,7 +162,8 @@ def _array(handle: Handle, file: File, member: _Member) -> tuple[StoredArray, bo
     return TextArray(array) if dtype.kind in "SU" else array, not shape
 
 
-_Header = tuple[int, tuple[int, ...], np.dtype, bool]
+# Its size, what it declares, and its own checksum.
+_Header = tuple[int, tuple[int, ...], np.dtype, bool, int]
 
 
 def _open(handle: Handle, file: File, member: _Member) -> tuple[_Member, _Header]:
@@ -193,7 +198,71 @@ def _parse_header(header: bytes) -> _Header:
         shape, is_transposed, dtype = parse(stream)
     except Exception as error:  # NumPy lets those of Python's own parser through.
         raise ValueError(str(error)) from error
-    return len(header), shape, dtype, is_transposed
+    return len(header), shape, dtype, is_transposed, deflate.crc32(header)
+
+
+class StoredChecksum(Storable):
+    """That of an uncompressed member: `expected`, once the array's bytes follow on from `head`."""
+
+    __slots__ = ("_expected", "_file", "_head", "_is_sound", "_offset", "size")
+
+    def __init__(self, file: File, offset: int, size: int, head: int, expected: int) -> None:
+        self._file, self._offset, self.size = file, offset, size
+        self._head, self._expected = head, expected
+        self._is_sound: bool | None = None
+
+    def arguments(self) -> tuple[Any, ...]:
+        return self._file, self._offset, self.size, self._head, self._expected
+
+    def verify(self, values: np.ndarray | None = None) -> None:
+        if self._is_sound is None:
+            # Values that fail may only have been converted, so then the file decides.
+            self._is_sound = self._matches(values) or self._of_the_file() == self._expected
+        if not self._is_sound:
+            raise FormatError(f"its bytes are not what its checksum says. {_DAMAGED}")
+
+    def _matches(self, values: np.ndarray | None) -> bool:
+        if values is None or values.nbytes != self.size or values.dtype.hasobject:
+            return False
+        data = bytes_of(np.ascontiguousarray(values))
+        return deflate.crc32(data, self._head) == self._expected
+
+    def _of_the_file(self) -> int:
+        checksum, buffer = self._head, memoryview(bytearray(min(self.size, _VERIFIED_BYTES)))
+        with self._file.open() as handle:
+            for at in range(0, self.size, _VERIFIED_BYTES):
+                handle.read_into(block := buffer[: self.size - at], self._offset + at)
+                checksum = deflate.crc32(block, checksum)
+        return checksum
+
+
+class UncompressedArray(PlainArray):
+    """An uncompressed member, or some of its rows."""
+
+    __slots__ = ("_checksum",)
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        files: tuple[File, ...],
+        offset: int,
+        checksum: StoredChecksum,
+    ) -> None:
+        super().__init__(shape, dtype, files, offset)
+        self._checksum = checksum
+
+    def arguments(self) -> tuple[Any, ...]:
+        return *super().arguments(), self._checksum
+
+    def checksum(self) -> Covered:
+        nbytes = math.prod(self.shape) * self.dtype.itemsize
+        return Covered(self._checksum, nbytes / max(1, self._checksum.size))
+
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        super().read(rows, out)
+        if out.nbytes == self._checksum.size:
+            self._checksum.verify(out)
 
 
 @dataclasses.dataclass(slots=True)
@@ -218,21 +287,35 @@ class DeflatedArray(StoredArray):
     The only checksum is of the whole member. Once that has failed, no row of it is given.
     """
 
-    __slots__ = ("_is_damaged", "_member")
+    __slots__ = ("_is_damaged", "_is_verified", "_member")
 
     def __init__(
         self, shape: tuple[int, ...], dtype: np.dtype, files: tuple[File, ...], member: Any
     ) -> None:
         self.shape, self.dtype, self.files = shape, dtype, files
-        self._member, self._is_damaged = _Member(*member), False
+        self._member = _Member(*member)
+        self._is_damaged = self._is_verified = False
 
     def arguments(self) -> tuple[Any, ...]:
         return self.shape, self.dtype, self.files, tuple(self._member)
+
+    @property
+    def size(self) -> int:
+        return self._member.size
+
+    def checksum(self) -> Covered:
+        return Covered(self, 1)
+
+    def verify(self, values: np.ndarray | None = None) -> None:
+        if self.shape[0] and not self._is_verified:
+            self.take(np.array([self.shape[0] - 1]))
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         if out.size and not self._is_damaged:
             try:
                 self._read(rows, bytes_of(out))
+                if rows[-1] == self.shape[0] - 1:
+                    self._is_verified = True
             except (zlib.error, deflate.DeflateError):
                 self._is_damaged = True
         if self._is_damaged:
@@ -312,6 +395,9 @@ class TransposedArray(StoredArray):
     def arguments(self) -> tuple[Any, ...]:
         return (self._stored,)
 
+    def checksum(self) -> Covered | None:
+        return self._stored.checksum()
+
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         if len(rows) == self.shape[0]:
             out[...] = self._stored.load().T
@@ -347,6 +433,9 @@ class Strings(ByteStrings):
 
     def arguments(self) -> tuple[Any, ...]:
         return (self._strings,)
+
+    def checksum(self) -> Covered | None:
+        return self._strings.checksum()
 
     def fetch(self, rows: np.ndarray) -> list[Any]:
         return list(self._strings.take(rows).view(np.uint8).reshape(len(rows), -1))
