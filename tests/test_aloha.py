@@ -42,10 +42,33 @@ def test_compress_len_is_no_leaf_even_with_as_many_cameras_as_steps(compressed):
 @pytest.mark.parametrize("cache", CACHE_MODES)
 def test_bgr_swaps_the_cameras_and_nothing_else(tmp_path, name, cache):
     path = write_sample(name, tmp_path).path
-    plain = flat(load(path, cache=cache).steps())
+    plain = flat(load(path, cache=cache, options={"bgr": False}).steps())
     swapped = load(path, cache=cache, options={"bgr": True}).steps()
-    assert (plain["obs/images/cam_high"][..., 0] > plain["obs/images/cam_high"][..., 2]).all()
+    is_red = plain["obs/images/cam_high"][..., 0] > plain["obs/images/cam_high"][..., 2]
+    assert (is_red == (name == "aloha_dataset")).all()
     assert_same(swapped, {p: v[..., ::-1] if "images" in p else v for p, v in plain.items()})
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+@pytest.mark.parametrize("cache", CACHE_MODES)
+def test_raw_and_compressed_episodes_have_the_cameras_colours(tmp_path, kind, cache):
+    frames = smooth_frames(np.random.default_rng(0), 4)
+    through_opencv = padded([encoded(frame[..., ::-1].copy(), kind) for frame in frames])
+    recordings = [
+        {CAMERA: frames},
+        {CAMERA: through_opencv, "compress_len": np.ones((1, 4))},
+        {CAMERA: through_opencv, "observations/compress_len": np.ones((1, 4))},
+        {CAMERA: frames, "compress_len": np.ones((1, 4))},
+        {CAMERA: padded([encoded(frame, kind) for frame in frames])},  # By another recorder.
+    ]
+    for number, members in enumerate(recordings):
+        for name, values in (members | {"action": np.ones((4, 2))}).items():
+            replace(tmp_path / f"episode_{number}.hdf5", name, values)
+    for format in ("aloha", "arrays"):
+        episodes = load(tmp_path, keys="obs/images", cache=cache, format=format)
+        assert len(episodes) == len(recordings)
+        for episode in episodes:
+            assert_same(episode, {"obs/images/cam_high": frames}, atol=8)
 
 
 def test_bad_options(compressed):

@@ -74,7 +74,9 @@ def decode_image(data: Any, out: np.ndarray) -> None:
         out[...] = pixels
 
 
-def decode_rgb_jpegs(files: Sequence[memoryview], frames: Sequence[np.ndarray]) -> int:
+def decode_rgb_jpegs(
+    files: Sequence[memoryview], frames: Sequence[np.ndarray], order: str = "RGB"
+) -> int:
     """The usual case, in one call for each of `frames`, which are alike. A grey JPEG is spread.
 
     Returns how many it filled before a file that is anything else, or is damaged.
@@ -86,7 +88,7 @@ def decode_rgb_jpegs(files: Sequence[memoryview], frames: Sequence[np.ndarray]) 
     decode, shape = require("simplejpeg", "images", _PURPOSE).decode_jpeg, like.shape
     for count, (data, frame) in enumerate(zip(files, frames)):
         try:
-            if decode(data, buffer=frame).shape != shape:
+            if decode(data, order, buffer=frame).shape != shape:
                 return count
         except ValueError:  # Also for a frame that is larger than the buffer.
             return count

@@ -1,6 +1,8 @@
 """ALOHA and ACT: one HDF5 file for each episode, with `action` and a group `observations`."""
 
+import contextlib
 import os
+from typing import Any
 
 import numpy as np
 
@@ -8,13 +10,28 @@ from jaxtraj._base.errors import FormatError
 from jaxtraj._base.loose_values import as_bool, as_int
 from jaxtraj._base.paths import Wants, root, under
 from jaxtraj._columns.encoded import EncodedFrames, SwappedChannels, as_byte_strings
+from jaxtraj._columns.image_codec import decode_rgb_jpegs
 from jaxtraj._columns.stored import StoredArray, Unreadable
 from jaxtraj._formats.hdf5_reader import HDF5Reader, as_leaves
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, ReadOptions
 from jaxtraj._io.locations import Location
 
-# `compress_len` has a row for each camera, in an order that the file does not record.
-_RENAMES = {"observations": "obs", "compress_len": None}
+# It has a row for each camera, in an order that the file does not record. The recorders that write
+# it give their frames to OpenCV's encoder as they come from the camera.
+BYTE_COUNTS = "compress_len"
+_RENAMES = {"observations": "obs", BYTE_COUNTS: None}
+
+
+class OpenCVFrames(EncodedFrames):
+    """The arrays that went into OpenCV's encoder, which takes their first channel for blue."""
+
+    __slots__ = ()
+
+    def decode(self, data: Any, frame: np.ndarray) -> None:
+        if not decode_rgb_jpegs([memoryview(data).cast("B")], [frame], "BGR"):
+            super().decode(data, frame)
+            if frame.shape[2] >= 3:
+                frame[..., :3] = frame[..., 2::-1].copy()
 
 
 class AlohaReader(HDF5Reader):
@@ -24,8 +41,9 @@ class AlohaReader(HDF5Reader):
 
     def __init__(self, location: Location, options: ReadOptions) -> None:
         super().__init__(location, options)
-        self._swaps = options.options.get("bgr", False)
-        if not isinstance(self._swaps, bool | np.bool_):
+        self._swaps = options.options.get("bgr")
+        self._is_from_opencv = False
+        if not isinstance(self._swaps, bool | None):
             raise TypeError(f"The option 'bgr' must be True or False, not {self._swaps!r}.")
 
     @classmethod
@@ -44,6 +62,8 @@ class AlohaReader(HDF5Reader):
             "seed": as_int(stored.get("seed")),
             "splits": (),
         }
+        if self._swaps is None:
+            self._is_from_opencv = self._has_byte_counts()
         name = os.path.splitext(self.location.name)[0]
         return Listing([Entry(name, self.path, stored | known)], {"splits": []})
 
@@ -53,16 +73,24 @@ class AlohaReader(HDF5Reader):
         for path, array in arrays.items():
             if isinstance(array, StoredArray) and root(path) == "obs":
                 array = self._observation(path, array)
-            if not path.endswith("/compress_len"):
+            if not path.endswith(f"/{BYTE_COUNTS}"):
                 leaves[path] = array
         return Contents(length, as_leaves(leaves))
+
+    def _has_byte_counts(self) -> bool:
+        for group in ("", "observations", "observations/images"):
+            with contextlib.suppress(FormatError):  # It matters only if that group is chosen.
+                if BYTE_COUNTS in (self.store.names(group) or ()):
+                    return True
+        return False
 
     def _observation(self, path: str, array: StoredArray) -> StoredArray | Unreadable:
         is_camera = under(path, "obs/images")
         try:
             # Under `images`, a first row that is no image is damage, and not a row of numbers.
             if (strings := as_byte_strings(array)) and (is_camera or strings.begins_with_image()):
-                array, is_camera = EncodedFrames.like_first(strings), True
+                kind = OpenCVFrames if self._is_from_opencv else EncodedFrames
+                array, is_camera = kind.like_first(strings), True
         except (FormatError, ImportError) as error:
             return error
         has_colour = is_camera and len(array.shape) == 4 and array.shape[-1] == 3

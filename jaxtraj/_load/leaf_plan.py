@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from jaxtraj._base.errors import FormatError, SelectionError, Unsupported, listing, place, warn
-from jaxtraj._base.paths import covers, reroot, root, under
+from jaxtraj._base.paths import covers, overlaps, reroot, root, under
 from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.frames import frames_in, has_channels_first
 from jaxtraj._columns.stored import Arrays, RepeatedRow, StoredArray, Unreadable
@@ -71,6 +72,7 @@ def plan_leaves(
     selection = without_images(request.selection, _images(found, implied, cameras))
     opt_in = {*reader.opt_in, "next_obs", *map(root, implied)}
     _explain_missing_obs(described[0], found, selection)
+    passed_over |= _excluded_elsewhere(described, [*found, *implied, *passed_over], selection)
     chosen = _choose(found, implied, passed_over, opt_in, selection, file)
     chosen = _without_labels(chosen, found, described, selection)
 
@@ -148,6 +150,29 @@ def _images(found: Arrays, implied: list[str], cameras: Collection[str]) -> Iter
             frames = frames_in(path, step, dtype)
             if (frames and frames.is_certain) or has_channels_first(path, step, dtype):
                 yield path
+
+
+def _excluded_elsewhere(
+    described: Sequence[Described], known: list[str], selection: Selection
+) -> set[str]:
+    """Paths that `exclude` names and only later episodes have, where they were not described."""
+    unmatched = [out for out in selection.exclude if not any(covers(out, p) for p in known)]
+    unmatched = [pattern for pattern in unmatched if pattern not in OBS_VIEWS]
+    paths: set[str] = set()
+    if not unmatched:
+        return paths
+
+    def wants(path: str) -> bool:
+        return any(overlaps(pattern, path) for pattern in unmatched)
+
+    for reader, episodes in itertools.groupby(described, lambda episode: episode.reader):
+        with contextlib.closing(reader):
+            for episode in episodes:
+                if all(any(covers(pattern, path) for path in paths) for pattern in unmatched):
+                    return paths
+                with contextlib.suppress(FormatError):
+                    paths.update(reader.contents(episode.entry, wants).arrays)
+    return paths
 
 
 def _choose(

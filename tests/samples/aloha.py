@@ -19,8 +19,9 @@ def write_episode(path, rng, length, compress=False):
         for name in (f"observations/images/{camera}" for camera in CAMERAS):
             stored = values[name] = smooth_frames(rng, length)
             if compress:
-                files = [encoded(frame) for frame in stored]
-                stored, values[name] = padded(files), decoded(files)
+                # As OpenCV does, which takes the first channel for blue.
+                files = [encoded(frame[..., ::-1].copy()) for frame in stored]
+                stored, values[name] = padded(files), decoded(files)[..., ::-1]
                 byte_counts.append(list(map(len, files)))
             file.create_dataset(name, data=stored, chunks=(1, *stored.shape[1:]))
         if compress:

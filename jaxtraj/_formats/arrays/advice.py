@@ -1,11 +1,8 @@
 """What to tell someone whose file cannot be loaded unaided: its arrays, and the code to paste."""
 
-import collections
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxtraj._base.paths import root
 from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.encoded import ByteStrings
 from jaxtraj._columns.stored import Arrays, StoredArray
@@ -13,8 +10,6 @@ from jaxtraj._containers.npz import Pickled
 from jaxtraj._formats.arrays.names import name_arrays
 
 _MOST_SHOWN = 30
-_MOST_CALLS = 6
-_LIKE_ACTION = re.compile(r"(?<![a-z])(act(s|ions?)?|cmds?|commands?|ctrl|controls?|master|u)\b")
 
 
 def explain(problem: str, path: str, arrays: Arrays, calls: Sequence[Mapping[str, Any]]) -> str:
@@ -25,8 +20,11 @@ def explain(problem: str, path: str, arrays: Arrays, calls: Sequence[Mapping[str
     lines += [f"  {name:<{width}}  {_described(arrays[name])}" for name in shown]
     if len(arrays) > len(shown):
         lines.append(f"  and {len(arrays) - len(shown)} more")
-    lines.append("Make the call that is true of this data; a folder of such files takes the same:")
-    for call in calls[:_MOST_CALLS]:
+    if calls:
+        lines.append(
+            "Make the call that is true of this data; a folder of such files takes the same:"
+        )
+    for call in calls:
         given = "".join(f", {name}={value!r}" for name, value in call.items() if value)
         lines.append(f"  jaxtraj.load({path!r}, format='arrays'{given})")
     lines.append(
@@ -58,50 +56,6 @@ def conversion(path: str, members: Sequence[str] = ()) -> str:
         f"      for {loop}:  # Or however it holds its episodes.\n"
         f"          writer.add({episode})"
     )
-
-
-def group_pattern(names: Iterable[str]) -> str | None:
-    """The pattern for groups that look like episodes: siblings that are numbered, or are alike."""
-    parts = [name.split("/") for name in names]
-    for level in range(max(map(len, parts), default=0) - 1):
-        members: dict[tuple[str, ...], set[str]] = collections.defaultdict(set)
-        for part in parts:
-            if len(part) > level + 1:
-                members[tuple(part[: level + 1])].add("/".join(part[level + 1 :]))
-        numbered = collections.Counter(
-            "/".join([*group[:-1], match[1] + "*"])
-            for group in members
-            if (match := re.match(r"(\D*)\d", group[-1])) and _has_action(members[group])
-        )
-        alike = collections.Counter(
-            "/".join([*group[:-1], "*"]) for group in members if _has_action(members[group], True)
-        )
-        if found := numbered or alike:
-            return found.most_common(1)[0][0]
-    return None
-
-
-def likely_actions(arrays: Arrays) -> list[str]:
-    """The arrays that a call may offer as the action: those named like one, or else any."""
-    names = name_arrays(tuple(arrays), ())
-    numbers = [
-        name
-        for name, array in arrays.items()
-        if isinstance(array, StoredArray) and array.dtype.kind in "iuf" and len(array.shape) < 4
-    ]
-    others = [name for name in numbers if root(names[name].path) not in ("obs", "next_obs")]
-    others.sort(key=lambda name: len(arrays[name].shape) == 1)  # type: ignore[union-attr]
-    return [name for name in others if _is_like_action(name)] or others
-
-
-def _has_action(members: set[str], is_usual: bool = False) -> bool:
-    if is_usual:
-        return any(root(name.path) == "action" for name in name_arrays(tuple(members), ()).values())
-    return len(members) > 1 or any(map(_is_like_action, members))
-
-
-def _is_like_action(name: str) -> bool:
-    return bool(_LIKE_ACTION.search(name.lower().replace("_", " ")))
 
 
 def _described(array: object) -> str:

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxtraj._base.errors import FormatError, Unsupported
@@ -15,6 +15,7 @@ from jaxtraj._columns.views import unstacked
 from jaxtraj._formats.arrays.marks import (
     KINDS,
     Doubt,
+    Mark,
     choices,
     joined,
     possible_kind,
@@ -33,6 +34,10 @@ _OF_THE_EPISODE = ("success", "seed", "task")
 _ABOUT_THE_FILE = ("meta", "metadata")
 
 
+class _OneRowMore(Unsupported):
+    """An array outside `obs` with a row for each step, and one more for each episode."""
+
+
 @dataclasses.dataclass(slots=True)
 class Layout:
     """The episodes in one set of arrays.
@@ -43,6 +48,7 @@ class Layout:
         lengths: Up to the next edge, or less where episodes are padded to one length.
         with_terminal: The paths that have one more row for each episode.
         columns: For each episode, the values that are its own.
+        marks: Those that cut them.
     """
 
     arrays: Arrays
@@ -50,6 +56,7 @@ class Layout:
     lengths: list[int]
     with_terminal: set[str] = dataclasses.field(default_factory=set)
     columns: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
+    marks: Sequence[Mark] = ()
 
 
 def lay_out(stored: Arrays, options: Mapping[str, Any], rename: Mapping[str, str]) -> Layout:
@@ -64,7 +71,9 @@ def lay_out(stored: Arrays, options: Mapping[str, Any], rename: Mapping[str, str
     is_told = bool(asked) or "episodes" in options
     shape = _shape_of_steps(stored, names, needs_action=not is_told)
     if options.get("episodes") == "axis":
-        return _stacked(stored, names, shape, asked[0][0] if asked else None)
+        layout = _stacked(stored, names, shape, asked[0][0] if asked else None)
+        _offer_as_observations(layout, names, rename)
+        return layout
     steps = shape[0]
     if is_told or not steps:
         marks = [read_mark(name, kind, stored[name], steps) for name, kind in asked if steps]
@@ -79,12 +88,14 @@ def lay_out(stored: Arrays, options: Mapping[str, Any], rename: Mapping[str, str
         )
     edges = [0, *joined(marks), steps]
     layout = Layout({}, edges, [stop - start for start, stop in itertools.pairwise(edges)])
-    tables = {mark.name for mark in marks if not mark.is_flags}
+    layout.marks = marks
+    tables = {mark.name for mark in marks if not mark.is_leaf}
     for name, array in stored.items():
         if steps == 1 and names[name].final in _OF_THE_EPISODE and isinstance(array, StoredArray):
             _set_aside(layout, names[name], array, array.shape)
         elif name not in tables:
             _place(layout, names[name], array)
+    _offer_as_observations(layout, names, rename)
     return layout
 
 
@@ -96,6 +107,9 @@ def ways_to_cut(stored: Arrays, rename: Mapping[str, str]) -> list[dict[str, Any
 
 def _looks_stacked(stored: Arrays, names: Mapping[str, Named], shape: tuple[int, ...]) -> bool:
     """Whether the first two axes could be episodes and steps, for actions of this shape."""
+    actions = (x for name, x in stored.items() if root(names[name].final) == "action")
+    if any(isinstance(x, StoredArray) and x.shape[1:2] != shape[1:2] for x in actions):
+        return False  # In a stack, they would all have the same steps.
     if len(shape) != 2 or shape[1] == 1:
         return len(shape) > 2
     # Actions of shape (episodes, steps) look just like those of shape (steps, width).
@@ -213,10 +227,22 @@ def _set_aside(layout: Layout, name: Named, array: StoredArray, shape: tuple[int
     is_cut_short = top in _OBSERVATIONS and steps / 2 <= array.shape[0] <= 2 * (steps + count)
     if top in _PER_STEP or name.final == "obs" or is_cut_short:
         layout.arrays[name.path] = FormatError(f"{problem} Leave the key out with `exclude`.")
-    elif array.shape[0] == steps + count:
-        layout.arrays[name.path] = Unsupported(
-            f"{problem} If it is an observation with a terminal row, say so with "
-            f"rename={{'obs/{name.path}': {name.path!r}}}."
-        )
+    elif array.shape[0] == steps + count and top != "next_obs":
+        layout.arrays[name.path] = _OneRowMore(problem)
     else:
         layout.arrays[name.path] = Unsupported(f"{problem} `exclude` silences this.")
+
+
+def _offer_as_observations(
+    layout: Layout, names: Mapping[str, Named], rename: Mapping[str, str]
+) -> None:
+    for path, array in layout.arrays.items():
+        if not isinstance(array, _OneRowMore):
+            continue
+        offer = {new: old for new, old in rename.items() if old != path and new != "obs"}
+        if any(named.final == "obs" for named in names.values()):  # It must become a branch.
+            offer["obs/obs"] = rename.get("obs", "obs")
+        offer[f"obs/{path}"] = path
+        layout.arrays[path] = Unsupported(
+            f"{array} If it is an observation with a terminal row, say so with rename={offer}."
+        )

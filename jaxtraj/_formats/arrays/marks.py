@@ -3,38 +3,57 @@
 import contextlib
 import functools
 import itertools
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtraj._base.errors import FormatError
+from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.stored import Arrays, StoredArray
+from jaxtraj._containers.npz import Pickled
 
 KINDS = ("ends", "starts", "lengths", "splits")
+# d3rlpy's, which is set at time limits as well as where `terminals` is.
+EPISODE_TERMINALS = "episode_terminals"
 _USUAL = {
-    **dict.fromkeys(("terminals", "timeouts", "dones", "episode_ends"), "ends"),
+    **dict.fromkeys(("terminals", "timeouts", "dones", "episode_ends", EPISODE_TERMINALS), "ends"),
     **{"episode_starts": "starts", "episode_lengths": "lengths", "indices": "splits"},
 }
+_EPISODE = r"(ep|traj|demo|rollout|path|seq)\w*"
+_WHOSE = rf"(is_)?(({_EPISODE}|env|game|real|true|next|all|time_?limit|agent\w*)_)?"
+_ENDED = r"(dones?|termina\w+)"
 # Names that may well mark episodes, though too loosely to be taken unasked.
 _POSSIBLE = {
-    "ends": r"(is_)?(dones?(_\w+)?|termina\w+|truncat\w+|time_?outs?|last)"
-    r"|((ep|traj)\w*_)?ends?(_i\w+)?",
-    "starts": r"(is_)?(first|resets?)|((ep|traj)\w*_)?starts?(_i\w+)?",
-    "lengths": r"((ep|traj|seq|demo|path)\w*_)?len(gth)?s?",
-    "splits": r"((ep|traj)\w*_)?(boundaries|splits?(_i\w+)?)|(ep|traj)\w*_(bounds|offsets)",
-    "numbers": r"(ep|episodes?|traj|trajectory|demo)(_(ids?|idxs?|index|indices|num\w*))?",
-    "counts": r"t|(time_?)?steps?|(time_?step|step|frame)_(ids?|idxs?|index|num\w*|types?)",
-    "going_on": r"not_?(dones?|termina\w+)",
+    "ends": rf"{_WHOSE}(dones?(_\w+)?|termina\w+|truncat\w+|time_?outs?|last(_step)?|over|finished)"
+    rf"|(is_)?((ep|traj|demo|rollout)\w*_)?end(s|ed)?(_i\w+|_flags?)?|(is_)?end_of_{_EPISODE}",
+    "starts": rf"{_WHOSE}(firsts?(_step)?|resets?(_flags?)?)|is_init"
+    rf"|(is_)?(new|start_of)_{_EPISODE}"
+    r"|(is_)?((ep|traj|demo|rollout)\w*_)?(starts?|begins?)(_i\w+|_flags?)?",
+    "lengths": rf"({_EPISODE}_)?len(gth)?s?",
+    "splits": rf"({_EPISODE}_)?(boundaries|splits?(_i\w+)?)|{_EPISODE}_(bounds|offsets|ptr)",
+    "numbers": r"(eps?|episodes?|traj|trajectory|demo|rollout)"
+    r"(_?(ids?|idxs?|index|indices|num\w*))?",
+    "counts": rf"t|((time|{_EPISODE}|elapsed)_?)?steps?|(time_?)?step_in_{_EPISODE}"
+    r"|(time_?step|step|frame)_(ids?|idxs?|index|num\w*|types?|count\w*)",
+    "clocks": r"time(s|_?stamps?)?",
+    "going_on": rf"no[nt]_?{_ENDED}|cont(inues?)?",
+    "masks": r"masks|discounts?",
 }
-# For the kinds that no option cuts by: whether an episode ends between two rows.
-_IS_CUT: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
-    "numbers": lambda row, following: row != following,
-    "counts": lambda row, following: following < row,
-    "going_on": lambda row, following: row == 0,
+# For the kinds that no option cuts by: from all values, whether an episode ends after each row.
+_IS_CUT: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "numbers": lambda values: values[1:] != values[:-1],
+    "counts": lambda values: values[1:] < values[:-1],
+    "clocks": lambda values: (values[1:] < values[:-1]) & (values[1:] == values[0]),
+    "going_on": lambda values: values[:-1] == 0,
+    "masks": lambda values: (values[:-1] == 0) & (values[1:] != 0),
 }
+# These change within an episode too, so they count only in a file that nothing else cuts.
+_WEAK = ("clocks", "masks", "some")
+# A row of flags has one for each agent, say. A longer row is something else.
+_MAX_COLUMNS = 1024
 _PIECE_ROWS = 1 << 17
 
 
@@ -47,27 +66,37 @@ class Doubt(FormatError):
 
 
 class Mark(NamedTuple):
-    """`cuts` are the rows between 0 and the end at which an episode begins."""
+    """`cuts` are the rows between 0 and the end at which an episode begins.
+
+    Flags stay a leaf, if they lie along the first axis.
+    """
 
     name: str
     kind: str
     cuts: list[int]
     is_flags: bool
+    is_leaf: bool = False
+
+
+class NoMark(FormatError):
+    """The array is sound, but does not mark the episodes in the way that was asked."""
 
 
 def read_mark(name: str, kind: str, array: Any, steps: int, is_named: bool = True) -> Mark:
-    """Raises `FormatError` unless the array marks exactly `steps` rows in this way."""
+    """Raises `NoMark` unless the array marks exactly `steps` rows in this way."""
     if not isinstance(array, StoredArray):
-        raise FormatError(f"{name!r} cannot mark the episodes: {array}")
-    if not _is_list(array):
-        raise FormatError(
-            f"{name!r} cannot mark the episodes: it is {array.dtype} of shape {array.shape}, and "
-            "not a list of flags or whole numbers."
-        )
-    may_be_flags = kind in ("ends", "starts") and array.shape[0] == steps
-    if may_be_flags and (flagged := _flagged(array)) is not None:
+        raise NoMark(f"{name!r} cannot mark the episodes: {array}")
+    may_be_flags = kind in ("ends", "starts") and _has_rows(array, steps)
+    if may_be_flags and (flagged := _flagged(array, steps)) is not None:
         cuts = [row + (kind == "ends") for row in flagged]
-        return Mark(name, kind, [cut for cut in cuts if 0 < cut < steps], True)
+        return Mark(
+            name, kind, [cut for cut in cuts if 0 < cut < steps], True, array.shape[0] == steps
+        )
+    if not _is_list(array):
+        raise NoMark(
+            f"{name!r} cannot mark the episodes: it is {array.dtype} of shape {array.shape}, and "
+            "not a list of flags or whole numbers. Several columns of flags must be equal."
+        )
     numbers = whole_numbers(name, array)
     if kind == "lengths":
         edges, need = [0, *itertools.accumulate(numbers)], f"lengths that add up to {steps}"
@@ -84,7 +113,7 @@ def read_mark(name: str, kind: str, array: Any, steps: int, is_named: bool = Tru
     is_rising = all(stop - start >= least for start, stop in itertools.pairwise(edges))
     if not (is_rising and len(edges) > 1 and (edges[0], edges[-1]) == (0, steps)):
         shown = numbers if len(numbers) < 7 else f"{len(numbers)} values up to {max(numbers)}"
-        raise FormatError(f"as `{kind}` of the episodes, {name!r} must be {need}, not {shown}.")
+        raise NoMark(f"as `{kind}` of the episodes, {name!r} must be {need}, not {shown}.")
     return Mark(name, kind, edges[1:-1], False)
 
 
@@ -93,7 +122,7 @@ def whole_numbers(name: str, array: Any) -> list[int]:
         values = array.load().ravel().tolist()
         if array.dtype.kind != "f" or all(value.is_integer() for value in values):
             return list(map(int, values))
-    raise FormatError(f"{name!r} cannot mark the episodes: it is not a list of whole numbers.")
+    raise NoMark(f"{name!r} cannot mark the episodes: it is not a list of whole numbers.")
 
 
 def joined(marks: Sequence[Mark]) -> list[int]:
@@ -109,8 +138,10 @@ def usual_marks(arrays: Arrays, steps: int) -> list[Mark]:
     for name in filter(_USUAL.__contains__, arrays):
         try:
             marks.append(read_mark(name, _USUAL[name], arrays[name], steps, is_named=False))
-        except FormatError as error:
+        except NoMark as error:
             problem = problem or str(error)
+        except FormatError as error:
+            raise FormatError(str(error), key=name) from error
     # An episode ends where any of the flags is set. Every other mark must tell all by itself.
     flags = [mark for mark in marks if mark.is_flags and mark.kind == "ends"]
     cuts = joined(marks)
@@ -125,16 +156,14 @@ def usual_marks(arrays: Arrays, steps: int) -> list[Mark]:
         )
     others = possible_marks({n: a for n, a in arrays.items() if n not in _USUAL}, steps)
     for mark in others:
-        if not set(mark.cuts) <= set(cuts):
+        if not (set(mark.cuts) <= set(cuts) or (cuts and mark.kind in _WEAK)):
             problem = problem or f"{mark.name!r} may mark episodes, but has no usual name."
             if mark.kind not in KINDS:
                 problem += (
                     " No option cuts by it; `jaxtraj.from_steps` takes ends that you compute."
                 )
     for name, array in () if cuts else arrays.items():  # These fit in no way, or were found above.
-        if not (isinstance(array, StoredArray) and _is_list(array) and 1 < array.shape[0] < steps):
-            continue
-        if array.dtype.kind in "iu" and possible_kind(name) in (*KINDS, "numbers"):
+        if _is_misfit(name, array, steps):
             problem = problem or f"{name!r} may mark episodes, but has no usual name."
     if problem is not None:
         raise Doubt(problem, choices(possible_marks(arrays, steps)))
@@ -147,27 +176,64 @@ def possible_marks(arrays: Arrays, steps: int) -> list[Mark]:
     for name, array in arrays.items():
         if not isinstance(array, StoredArray) or (kind := possible_kind(name)) is None:
             continue
-        is_names = kind == "numbers" and array.dtype == TEXT and len(array.shape) == 1
-        if kind in _IS_CUT and array.shape[0] == steps and (is_names or _is_list(array)):
-            with contextlib.suppress(FormatError):
-                values = array.load().ravel()
-                cuts = np.flatnonzero(_IS_CUT[kind](values[:-1], values[1:])) + 1
-                marks.append(Mark(name, kind, cuts.tolist(), False))
-            continue
-        # A list of row numbers is often called after another kind than it is.
-        is_table = 1 < array.shape[0] < steps and kind in ("ends", "starts", "splits", "numbers")
-        for own in filter(KINDS.__contains__, (kind, *(KINDS if is_table else ()))):
-            with contextlib.suppress(FormatError):
-                marks.append(read_mark(name, own, array, steps))
-                break
+        try:
+            if (mark := _possible_mark(name, kind, array, steps)) is not None:
+                marks.append(mark)
+        except FormatError as error:  # Without it, episodes would run together.
+            raise FormatError(f"it may mark the episodes, but {error}", key=name) from error
     return marks
+
+
+def _possible_mark(name: str, kind: str, array: StoredArray, steps: int) -> Mark | None:
+    is_names = kind == "numbers" and array.dtype == TEXT and array.shape == (steps,)
+    if kind in _IS_CUT and (is_names or _has_rows(array, steps)):
+        columns = array.load().reshape(steps, -1)
+        # Agents may stop one by one. Any other mark is the same in all its columns.
+        if kind != "going_on" and (columns != columns[:, :1]).any():
+            return None
+        is_cut = _IS_CUT[kind](columns).any(axis=1)
+        return Mark(name, kind, (np.flatnonzero(is_cut) + 1).tolist(), False)
+    # A list of row numbers is often called after another kind than it is.
+    is_table = 1 < math.prod(array.shape) < steps
+    is_table = is_table and kind in ("ends", "starts", "splits", "numbers")
+    for own in filter(KINDS.__contains__, (kind, *(KINDS if is_table else ()))):
+        with contextlib.suppress(NoMark):
+            return read_mark(name, own, array, steps)
+    if kind not in ("ends", "starts") or not _has_rows(array, steps):
+        return None
+    # Flags that differ from agent to agent, or codes such as 2 for a time limit.
+    columns = array.load().reshape(steps, -1)
+    if len(np.unique(columns)) > 3 or columns.all():
+        return None
+    inner = columns[:-1] if kind == "ends" else columns[1:]
+    if (of_all := inner.all(axis=1)).any():
+        return Mark(name, "all", (np.flatnonzero(of_all) + 1).tolist(), False)
+    return Mark(name, "some", (np.flatnonzero(inner.any(axis=1)) + 1).tolist(), False)
+
+
+def _is_misfit(name: str, array: Any, steps: int) -> bool:
+    """Whether it is named as a mark and may be one, though it cannot be read as one."""
+    if (kind := possible_kind(name)) not in (*KINDS, "numbers"):
+        return False
+    if not isinstance(array, StoredArray):
+        return isinstance(array, Pickled) or not isinstance(array, Unsupported)
+    if not _is_list(array) or (count := math.prod(array.shape)) == steps:
+        return False
+    if array.dtype.kind in "iu" and 1 < count < steps:
+        return True
+    # Flags with a row more or less than the actions, as for each terminal observation.
+    is_near = kind in ("ends", "starts") and steps / 2 < count < 2 * steps
+    return is_near and any(0 < row < count - 2 for row in _flagged(array, count) or ())
 
 
 @functools.lru_cache(maxsize=1024)
 def possible_kind(name: str) -> str | None:
-    last = re.split("[/.]", name)[-1].lower()
-    kinds = (kind for kind, pattern in _POSSIBLE.items() if re.fullmatch(pattern, last))
-    return _USUAL.get(last) or next(kinds, None)
+    parted = re.sub("(?<=[a-z])(?=[A-Z])|[- ]", "_", name).lower()
+    parts = re.split("[/.]", parted)
+    kinds = (kind for kind, pattern in _POSSIBLE.items() if re.fullmatch(pattern, parts[-1]))
+    # Such a group holds the flags of each agent.
+    of_group = "ends" if re.fullmatch(rf"{_ENDED}|truncat\w+", parts[0]) else None
+    return _USUAL.get(parts[-1]) or next(kinds, of_group)
 
 
 def choices(marks: Sequence[Mark]) -> list[dict[str, Any]]:
@@ -179,16 +245,28 @@ def choices(marks: Sequence[Mark]) -> list[dict[str, Any]]:
 
 
 def _is_list(array: StoredArray) -> bool:
-    return array.shape[1:] in ((), (1,)) and array.dtype.kind in "biuf"
+    """Whether it is numbers along one axis, be that a column or, as from MATLAB, a row."""
+    return max(array.shape) >= math.prod(array.shape) and array.dtype.kind in "biuf"
 
 
-def _flagged(array: StoredArray) -> list[int] | None:
-    """The rows that are set; `None` if any is neither 0 nor 1."""
+def _has_rows(array: StoredArray, steps: int) -> bool:
+    """Whether it has a number, or a short row of them, for each step."""
+    has_columns = array.shape[0] == steps and 0 < math.prod(array.shape[1:]) <= _MAX_COLUMNS
+    return (has_columns or array.shape == (1, steps)) and array.dtype.kind in "biuf"
+
+
+def _flagged(array: StoredArray, steps: int) -> list[int] | None:
+    """The steps that are set; `None` if a value is neither 0 nor 1, or the columns differ."""
     rows: list[int] = []
-    for start, stop in itertools.pairwise([*array.cuts(_PIECE_ROWS), array.shape[0]]):
-        values = array.take(np.arange(start, stop)).ravel()
+    width = math.prod(array.shape) // steps
+    for start, stop in itertools.pairwise([*array.cuts(_PIECE_ROWS // width), array.shape[0]]):
+        columns = array.take(np.arange(start, stop)).reshape(-1, width)
+        values = columns[:, 0]
         found = values.nonzero()[0]
-        if values.dtype.kind != "b" and (values[found] != 1).any():
+        is_mixed = width > 1 and (columns != columns[:, :1]).any()
+        if is_mixed or (values.dtype.kind != "b" and (values[found] != 1).any()):
             return None
         rows += [start + row for row in found.tolist()]
+    if (covered := array.checksum()) is not None:  # A flipped flag would cut every leaf wrongly.
+        covered.checksum.verify()
     return rows

@@ -6,6 +6,7 @@ import re
 from typing import NamedTuple
 
 from jaxtraj._base.paths import depth, find_clash, reroot, root, under
+from jaxtraj._formats.roles import names_the_future
 
 _USUAL = {
     **dict.fromkeys(("observations", "observation"), "obs"),
@@ -58,6 +59,14 @@ def name_arrays(stored: tuple[str, ...], rename: tuple[tuple[str, str], ...]) ->
     return {name: Named(path, final(path)) for name, path in paths.items()}
 
 
+@functools.lru_cache(maxsize=64)
+def kept_out(stored: tuple[str, ...]) -> dict[str, str]:
+    """The arrays that only their names keep from going under `obs`, by the path they would have."""
+    if "obs" in map(_usual_path, stored):
+        return {}
+    return {_path_by_prefix(x): x for x in stored if _path_by_prefix(x) != _usual_path(x)}
+
+
 def _twins(usual: dict[str, str]) -> dict[str, str]:
     """For each next observation, the stored name of its observation."""
     observations = {path: name for name, path in usual.items() if root(path) == "obs"}
@@ -71,6 +80,12 @@ def _twins(usual: dict[str, str]) -> dict[str, str]:
 
 
 def _usual_path(name: str) -> str:
+    match = _PREFIXED.fullmatch(root(name))
+    is_future = match and not match[1] and names_the_future(match[3])  # Such as `obs_next`.
+    return name if is_future else _path_by_prefix(name)
+
+
+def _path_by_prefix(name: str) -> str:
     top, slash, rest = name.partition("/")
     if match := _PREFIXED.fullmatch(top):
         inner = match[3].replace(".", "/") if match[2] == "." else match[3]

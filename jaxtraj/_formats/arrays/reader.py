@@ -1,16 +1,15 @@
 """The reader of one HDF5 or `.npz` file in a layout of its owner's making."""
 
-import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxtraj._base.errors import FormatError, Unsupported
+from jaxtraj._base.errors import FormatError, Unsupported, listing
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.loose_values import as_bool, as_int
-from jaxtraj._base.paths import Wants, natural_key, overlaps
+from jaxtraj._base.paths import Wants, natural_key, overlaps, under
 from jaxtraj._base.recent import RECENT
 from jaxtraj._columns.encoded import ByteStrings, EncodedFrames, SwappedChannels, as_byte_strings
 from jaxtraj._columns.stored import Arrays, StoredArray, Unreadable
@@ -20,9 +19,12 @@ from jaxtraj._containers.hdf5.describe import NOT_NUMBERS
 from jaxtraj._containers.hdf5.library import is_hdf5
 from jaxtraj._containers.hdf5.store import HDF5Store
 from jaxtraj._containers.npz import Pickled, read_archive
-from jaxtraj._formats.arrays.advice import conversion, explain, group_pattern, likely_actions
-from jaxtraj._formats.arrays.layout import Layout, lay_out, ways_to_cut
-from jaxtraj._formats.arrays.marks import KINDS, Doubt, possible_kind
+from jaxtraj._formats.aloha import BYTE_COUNTS, OpenCVFrames
+from jaxtraj._formats.arrays.advice import conversion, explain
+from jaxtraj._formats.arrays.calls import likely_actions, working_calls
+from jaxtraj._formats.arrays.layout import Layout, lay_out
+from jaxtraj._formats.arrays.marks import EPISODE_TERMINALS, KINDS, Doubt, joined, possible_kind
+from jaxtraj._formats.arrays.names import kept_out
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader, ReadOptions
 from jaxtraj._formats.saved.manifest import MANIFEST, MARKER
 from jaxtraj._io.files import File
@@ -56,6 +58,7 @@ class ArraysReader(Reader):
         self._store: HDF5Store | None = None
         self._archive: _Group = {}, {}
         self._leaves: tuple[Layout, Wants, Arrays] | None = None
+        self._frames = EncodedFrames
 
     @classmethod
     def recognises(cls, probe: Probe) -> bool:
@@ -128,7 +131,8 @@ class ArraysReader(Reader):
                 except FormatError as error:
                     entries.append(Entry(group, self.path, where=error))
             if not entries:
-                raise self._explained(f"no group matches {pattern!r}.", self._group("")[0])
+                arrays, values = self._group("")
+                raise self._explained(f"no group matches {pattern!r}.", arrays, shared | values)
         if {MARKER, "length", "meta"} <= shared.keys():
             raise FormatError(
                 f"this is one episode of a saved dataset, and needs the {MANIFEST} of that dataset "
@@ -155,7 +159,10 @@ class ArraysReader(Reader):
             pickled = [key for key, array in arrays.items() if isinstance(array, Pickled)]
             if pickled and not (doubt.choices or likely_actions(arrays)):
                 raise FormatError(str(arrays[pickled[0]]), key=pickled[0]) from None
-            raise self._explained(str(doubt), arrays) from None
+            raise self._explained(str(doubt), arrays, values) from None
+        self._note_corrections(arrays, layout)
+        if "bgr" not in self.options.options and any(x.endswith(BYTE_COUNTS) for x in arrays):
+            self._frames = OpenCVFrames
         count, columns = len(layout.lengths), layout.columns
         metas = [_meta(values)] * count
         for number in range(count if columns else 0):
@@ -229,7 +236,7 @@ class ArraysReader(Reader):
         strings = as_byte_strings(array)
         try:
             if strings is not None and (strings is array or array.shape[1] >= _LEAST_IMAGE_BYTES):
-                array = EncodedFrames.like_first(strings) if strings.begins_with_image() else array
+                array = self._frames.like_first(strings) if strings.begins_with_image() else array
         except (FormatError, ImportError) as error:
             return error
         if isinstance(array, ByteStrings):
@@ -237,38 +244,40 @@ class ArraysReader(Reader):
         has_colour = array.dtype == np.uint8 and len(array.shape) > 3 and array.shape[-1] in (3, 4)
         return SwappedChannels(array) if has_colour and self.options.options.get("bgr") else array
 
-    def _explained(self, problem: str, arrays: Arrays) -> FormatError:
-        options = {name: v for name, v in self.options.options.items() if name == "bgr"}
-        calls = [
-            {"options": {**options, **layout}, "rename": rename}
-            for layout, rename in itertools.islice(self._readings(arrays), 12)
-        ]
+    def _explained(self, problem: str, arrays: Arrays, values: dict) -> FormatError:
+        kept = {name: value for name, value in self.options.options.items() if name == "bgr"}
+        calls = working_calls(arrays, self.options.rename, self._groups, self._leaf)
+        # A stored length may stop a call that does not say that the file is one episode.
+        whole = {"episodes": "/"} if "lengths" in map(possible_kind, values) else {}
+        calls = [call | {"options": kept | (call["options"] or whole)} for call in calls]
         return FormatError(explain(problem, self.path, arrays, calls))
 
-    def _readings(self, arrays: Arrays) -> Iterator[tuple[Mapping[str, Any], Mapping[str, str]]]:
-        """Options and renames that cut the arrays without doubt, and last, those for no action."""
-
-        def settled(arrays: Arrays, options: Mapping, rename: Mapping) -> list[Mapping]:
+    def _groups(self, pattern: str) -> list[Arrays]:
+        """The arrays of each group that matches; none for one that is unreadable."""
+        groups: list[Arrays] = []
+        for group in self._matching(pattern.split("/")):
             try:
-                lay_out(arrays, options, rename)
-            except Doubt as doubt:
-                return [own for choice in doubt.choices for own in settled(arrays, choice, rename)]
+                groups.append(self._group(group)[0])
             except FormatError:
-                return []
-            return [options]
+                groups.append({})
+        return groups
 
-        given, options = self.options.rename, {}
-        if not (found := settled(arrays, {}, given)) and (pattern := group_pattern(arrays)):
-            options = {"episodes": pattern}
-            arrays = _under(arrays, self._matching(pattern.split("/"))[0])
-            ways = ways_to_cut(arrays, given) if settled(arrays, {}, given) else []
-            found = [own | options for own in ways]
-        yield from ((own, given) for own in found)
-        for name in () if found else likely_actions(arrays)[:3]:
-            rename = {**{new: old for new, old in given.items() if old != name}, "action": name}
-            yield from ((own, rename) for own in settled(arrays, options, rename))
-        if not found:
-            yield options or {"episodes": "/"}, given
+    def _note_corrections(self, arrays: Arrays, layout: Layout) -> None:
+        options, given, chooses = self.options.options, self.options.rename, self.options.chooses
+        moves = {
+            path: name
+            for path, name in kept_out(tuple(arrays)).items()
+            if not any(under(name, old) for old in given.values())
+            if chooses(path) or chooses(name)
+        }
+        if moves:
+            change = f"kept {listing(moves.values())} out of `obs`, as future states"
+            self.corrected(change, f"rename={dict(given) | moves}")
+        others = [mark for mark in layout.marks if mark.name != EPISODE_TERMINALS]
+        is_unasked = len(others) < len(layout.marks) and "ends" not in options
+        if is_unasked and joined(others) != layout.edges[1:-1]:
+            undo = {"ends": [mark.name for mark in others]} if joined(others) else {"episodes": "/"}
+            self.corrected(f"cut episodes by {EPISODE_TERMINALS!r}", f"options={undo}")
 
 
 class _Folder:
