@@ -121,10 +121,24 @@ def test_metadata_in_utf16_that_lists_more_episodes(tmp_path):
     metadata = write_dataset(tmp_path, stored, "arrow") / "data" / "metadata.json"
     metadata.write_text(metadata.read_text(), "utf-16")
     shutil.rmtree(tmp_path / "data" / "0")
-    with pytest.warns(UserWarning, match="lists 5 episodes, but it holds 4"):
-        episodes = load(tmp_path)
+    with pytest.raises(jaxtraj.FormatError, match="'0'.*lists 5 episodes.*on_error='skip'"):
+        load(tmp_path)
+    with pytest.warns(UserWarning, match="Skipped 1 "):
+        episodes = load(tmp_path, on_error="skip")
     assert_holds(episodes, stored[1:])
     assert episodes.meta[0]["seed"] == 101
+
+
+@pytest.mark.parametrize("kind", ["arrow", "parquet"])
+def test_a_copy_without_its_last_episodes_is_refused(tmp_path, kind):
+    stored = small_episodes()
+    write_dataset(tmp_path, stored, kind)
+    for name in "34":
+        shutil.rmtree(tmp_path / "data" / name)
+    for arguments in ({}, {"stream": True}, {"where": lambda meta: True}):
+        with pytest.raises(jaxtraj.FormatError, match="'3'.*folder is missing"):
+            load(tmp_path, **arguments)
+    assert_holds(load(tmp_path, limit=3), stored[:3])
 
 
 WRONG_CONTENT = [

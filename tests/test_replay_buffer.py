@@ -376,3 +376,29 @@ def test_videos_beside_the_buffer_are_mentioned(original, tmp_path):
             assert_holds(load(path), original.episodes)
         assert len(caught) == 1
     assert len(load(tmp_path, keys=["action", "obs/state"]).paths) == 2
+
+
+def test_labels_and_future_states_are_no_observations(tmp_path):
+    seen = ["state", "last_action", "prevAction", "interaction_force", "robot0_demo_start_pose"]
+    kept_out = ["action", "actions", "base_action", "leftAction0", "arm/action", "next_state"]
+    kept_out += ["eef_pos_next", "robot0_demo_end_pose"]
+    paths = {name: f"obs/{name}" for name in [*seen, "obs/q"]} | {name: name for name in kept_out}
+    paths |= {"obs/next_v": "obs_next_v", "next_obs/q": "next_obs/obs/q"}
+    rng = np.random.default_rng(0)
+    arrays = {name: rng.normal(size=(9, 2)) for name in paths}
+    folder = write_buffer(tmp_path / "b.zarr", arrays, [4, 5])
+    episodes = load(folder, keys=["*", "next_obs"])
+    assert_same(episodes.steps(), {paths[name]: values for name, values in arrays.items()})
+    moved_back = eval(f"load(folder, {episodes.info['corrections'][0]['undo']})")
+    assert set(moved_back.paths) == {"action", *(f"obs/{x}" for x in arrays if x != "action")}
+    for unchanged in (moved_back, load(folder, keys=["obs/state", "action"])):
+        assert "corrections" not in unchanged.info
+
+
+def test_a_session_without_episodes_is_left_out(tmp_path):
+    for name, lengths in (("a", [3, 2]), ("b", []), ("c", [4])):
+        write_buffer(tmp_path / name / "d.zarr", {"action": np.ones((sum(lengths), 2))}, lengths)
+    with pytest.warns(UserWarning, match="no episodes: .*b/d.zarr"):
+        assert load(tmp_path).lengths.tolist() == [3, 2, 4]
+    with pytest.raises(jaxtraj.FormatError, match="no episodes"):
+        load(tmp_path / "b")

@@ -153,7 +153,7 @@ def test_one_demo_with_short_actions_does_not_make_other_arrays_stray(tmp_path):
 
 def test_what_is_left_out_is_said(tmp_path, demos):
     extras = {"obs/pairs": np.zeros(3, "i4,f4"), "ends": np.arange(9), "step_id": np.ones(3)}
-    path = write_file(tmp_path / "a.hdf5", {1: demos[1] | extras, "1_aug": demos[1]})
+    path = write_file(tmp_path / "a.hdf5", {1: demos[1] | extras, "1_aug": {"notes": np.ones(2)}})
     with pytest.warns(UserWarning) as caught:  # noqa: PT030
         load(path, keys=["*", "step_id"])
     for warning, text in zip(caught, ("demo_1_aug", "dataset's own", "obs/pairs"), strict=True):
@@ -308,3 +308,31 @@ def test_a_file_without_demos_is_left_out_beside_others(tmp_path, demos):
     write_file(tmp_path / "b.hdf5", {}, data_attributes={"total": 40})
     with pytest.raises(jaxtraj.FormatError, match="b.hdf5.*no episodes.*on_error='skip'"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize(("group", "prefix"), [("data/", "demo_"), ("", "traj_")])
+def test_every_group_with_actions_is_an_episode(tmp_path, group, prefix):
+    stored = [f"aug_{prefix}1", f"{prefix}0", f"{prefix}0_aug", f"{prefix}2", f"{prefix}10_b"]
+    with h5py.File(path := tmp_path / "a.hdf5", "w") as file:
+        for number, name in enumerate(stored):
+            file[f"{group}{name}/actions"] = file[f"{group}{name}/obs"] = np.full((3, 2), number)
+        file[f"{group}statistics/mean"] = file[f"{group}scale"] = np.ones(2)
+    episodes = load(path)
+    assert names(episodes) == stored
+    assert [episode["action"][0, 0] for episode in episodes] == [0, 1, 2, 3, 4]
+    numbered = eval(f"load(path, {episodes.info['corrections'][0]['undo']})")
+    assert names(numbered) == [f"{prefix}0", f"{prefix}2"] and "corrections" not in numbered.info
+    with h5py.File(path, "a") as file:
+        file[f"{group}{prefix}3_aug"] = h5py.ExternalLink("lost.hdf5", "/")
+    with pytest.raises(jaxtraj.FormatError, match="3_aug.*lost.hdf5"):
+        load(path)
+
+
+def test_exclude_takes_a_key_that_only_later_demos_have(tmp_path, demos):
+    demos[10]["obs/extra"] = demos[10]["actions"]
+    path = write_file(tmp_path / "a.hdf5", demos)
+    with pytest.raises(jaxtraj.FormatError, match="'obs/extra'.*`exclude`"):
+        load(path)
+    assert len(load(path, exclude="obs/extra")) == 3
+    with pytest.raises(ValueError, match="'obs/extre', which matches no key"):
+        load(path, exclude="obs/extre")

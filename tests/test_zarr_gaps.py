@@ -3,10 +3,12 @@
 import errno
 import itertools
 import os
+import re
 import shutil
 
 import numpy as np
 import pytest
+import zarr
 from helpers import assert_same, flat, load
 from samples.replay_buffer import write_buffer, zipped
 
@@ -39,7 +41,7 @@ def test_an_array_without_chunks_is_not_zeros_unasked(tmp_path, key, is_zipped):
     path = zipped(path, tmp_path / "b.zarr.zip") if is_zipped else path
     for on_error in ("raise", "skip"):
         with pytest.raises(jaxtraj.FormatError, match=f"'{key}'.*as are all its others.*fill_miss"):
-            load(path, on_error=on_error)
+            load(path, on_error=on_error, keys=None if key == "action" else key)
     assert len(load(path, exclude=key)) == 3
     assert not flat(load(path, **FILL).steps())[key].any()
 
@@ -56,7 +58,7 @@ def test_a_flag_that_is_never_set_is_left_out(tmp_path):
 @pytest.mark.parametrize(
     ("reward", "chunk_rows"),
     [
-        (np.zeros(60), 10),
+        (np.float32(np.arange(60) % 20 > 3) * (np.arange(60) // 20 != 1), 20),
         (only_at([19, 59]), 10),
         (only_at([19, 59]), 1),
         (only_at(slice(12, 20)), 20),
@@ -72,6 +74,54 @@ def test_sparse_rewards_load_with_one_warning_if_chosen(tmp_path, reward, chunk_
     assert not load(folder, exclude="reward", where=lambda meta: True).info["notices"]
 
 
+def test_an_array_that_was_never_set_is_left_out_unless_it_is_the_action(tmp_path):
+    folder = write(tmp_path, reward=np.zeros(60), obstacle=np.zeros((60, 3)))
+    with pytest.warns(UserWarning, match="left out 'obs/obstacle', 'reward'"):
+        episodes = load(folder)
+    assert episodes.paths == ["action"]
+    filled = eval(f"load(folder, keys='reward', {episodes.info['corrections'][0]['undo']})")
+    assert filled.steps()["reward"].tolist() == [0] * 60 and "corrections" not in filled.info
+    with pytest.warns(UserWarning, match="'reward': it lacks chunks"):
+        assert not load(zipped(folder, tmp_path / "b.zip"), keys="reward").steps()["reward"].any()
+
+
+@pytest.mark.parametrize("name", ["action", "base_action", "state", "reward", "next_state"])
+@pytest.mark.parametrize("chunk_rows", [1, 10, 20])
+def test_a_chunk_lost_beside_steps_of_rest_is_an_error(tmp_path, name, chunk_rows):
+    values = dense()
+    values[18:20] = 0
+    folder = write(tmp_path, chunk_rows, **{name: values})
+    (folder / "data" / name / f"c/{20 // chunk_rows}").unlink()
+    for arguments in ({}, {"stream": True}, {"options": {"fill_missing": "other"}}):
+        with pytest.raises(jaxtraj.FormatError, match=f"{name}/c/.* is missing.*fill_missing"):
+            load(folder, **arguments)
+
+
+@pytest.mark.parametrize("rename", [None, {"obs/proprio": "obs/state"}])
+def test_the_offered_option_fills_just_the_arrays_with_gaps(tmp_path, rename):
+    arrays = {"action": only_at(slice(0, 25), 2), "state": only_at(slice(5, 50), 3)}
+    folder = write(tmp_path, img=dense(2, 2), **arrays)
+    with pytest.raises(jaxtraj.FormatError) as caught:
+        load(folder, rename=rename)
+    options = eval(re.search("options=({.*})", str(caught.value))[1])
+    assert options == {"fill_missing": ["action", "obs/state"]}
+    steps = load(folder, options=options, rename=rename, exclude="obs/img").steps()
+    for found, values in zip(flat(steps).values(), arrays.values(), strict=True):
+        np.testing.assert_array_equal(found, values)
+    shutil.rmtree(folder / "data/img/c/2")
+    with pytest.raises(jaxtraj.FormatError, match="'obs/img'.*is missing"):
+        load(folder, options=options, rename=rename)
+
+
+def test_metadata_with_a_gap_is_unknown(tmp_path):
+    folder = write(tmp_path)
+    zarr.open_group(folder).create_array("meta/success", data=np.arange(3) == 1, chunks=(2,))
+    with pytest.warns(UserWarning, match=r"left out.*\['meta/success'\]"):
+        assert [meta["success"] for meta in load(folder).meta] == [None] * 3
+    episodes = load(folder, options={"fill_missing": ["meta/success"]})
+    assert [meta["success"] for meta in episodes.meta] == [False, True, False]
+
+
 def test_flags_that_come_on_one_by_one_load(tmp_path):
     contacts = np.arange(360).reshape(60, 6) > 61
     with pytest.warns(UserWarning, match="'obs/contacts': it lacks chunks"):
@@ -80,13 +130,20 @@ def test_flags_that_come_on_one_by_one_load(tmp_path):
 
 
 @pytest.mark.parametrize("fill", [0, np.nan])
-def test_an_arm_at_rest_and_an_unused_dimension_load(tmp_path, fill):
+def test_an_unused_dimension_loads_and_an_arm_at_rest_only_from_an_archive(tmp_path, fill):
     action = dense(2)
     action[17:30] = action[:, 1] = fill
     options = {"zarr_format": 3, "chunks": (10, 1), "fill_value": fill}
-    write_buffer(tmp_path, {"action": action}, LENGTHS, **options)
+    folder = write_buffer(tmp_path / "b.zarr", {"action": action}, LENGTHS, **options)
+    with pytest.raises(jaxtraj.FormatError, match="'data/action/c/2/0' is missing"):
+        load(folder)
     with pytest.warns(UserWarning, match="lacks chunks"):
-        np.testing.assert_array_equal(load(tmp_path).steps()["action"], action)
+        steps = load(zipped(folder, tmp_path / "b.zarr.zip")).steps()
+    np.testing.assert_array_equal(steps["action"], action)
+    action[17:30, 0] = 1
+    write_buffer(folder, {"action": action}, LENGTHS, **options)
+    with pytest.warns(UserWarning, match="lacks chunks"):
+        np.testing.assert_array_equal(load(folder).steps()["action"], action)
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,17 @@
 """What the formats that keep their episodes in an HDF5 file share."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from jaxtraj._base.errors import FormatError, Unsupported
-from jaxtraj._base.paths import Wants, root
+from jaxtraj._base.errors import FormatError, Unsupported, listing, warn
+from jaxtraj._base.paths import Wants, natural_key, root
 from jaxtraj._columns.stored import Arrays, StoredArray
 from jaxtraj._containers.hdf5.arrays import ByteRows
 from jaxtraj._containers.hdf5.describe import NOT_NUMBERS
 from jaxtraj._containers.hdf5.store import HDF5Store
-from jaxtraj._formats.reader import Reader, ReadOptions
+from jaxtraj._episodes.corrections import correction
+from jaxtraj._formats.reader import Entry, Reader, ReadOptions
 from jaxtraj._io.locations import Location
 
 
@@ -22,6 +24,7 @@ class HDF5Reader(Reader):
         super().__init__(location, options)
         self.info: dict[str, Any] = {}
         self.store = HDF5Store(file or location)
+        self._oddly_named: dict[str, Mapping[str, Any]] = {}
 
     def close(self) -> None:
         self.store.close()
@@ -32,6 +35,29 @@ class HDF5Reader(Reader):
             return self.store.attributes(group, skip)
         except FormatError as error:
             raise error.within(self.store.path) from error.__cause__
+
+    def episode_names(self, group: str, prefix: str) -> list[str]:
+        """In natural order: the members named like `prefix7`, and any other that holds actions."""
+        names, pattern = self.store.names(group) or [], re.compile(f"{prefix}[0-9]+")
+        episodes, left_out = [], []
+        for name in names:
+            if pattern.fullmatch(name):
+                episodes.append(name)
+            elif self._holds_actions(f"{group}/{name}", if_damaged=name.startswith(prefix)):
+                episodes.append(name)
+                self._oddly_named[name] = correction(
+                    f"took groups that are not named like '{prefix}7' for episodes",
+                    f'where=lambda meta: meta["name"].removeprefix("{prefix}").isdigit()',
+                )
+            elif name.startswith(prefix):
+                left_out.append(name)
+        if left_out:
+            warn(f"{self.store.path}: left out {listing(left_out)}, with no actions.")
+        return sorted(episodes, key=natural_key)
+
+    def entry(self, name: str, meta: dict[str, Any], where: Any = None) -> Entry:
+        """For one of `episode_names`."""
+        return Entry(name, self.store.path, meta, where, correction=self._oddly_named.get(name))
 
     def episode_arrays(
         self, group: str, renames: Mapping[str, str | None], wants: Wants
@@ -54,6 +80,15 @@ class HDF5Reader(Reader):
         if counted:
             raise FormatError(f"its length is unknown, because of its actions: {counted[0]}")
         return 0, arrays
+
+    def _holds_actions(self, group: str, if_damaged: bool) -> bool:
+        try:
+            members = self.store.names(group)
+        except FormatError:
+            return if_damaged
+        if members is None:  # An array, or a link to nothing.
+            return if_damaged and not self.store.is_dataset(group)
+        return "actions" in members or "action" in members
 
     def _rank(self, path: str) -> int:
         """Without actions, which arrays best tell the number of steps."""

@@ -37,7 +37,7 @@ class ManiSkillReader(HDF5Reader):
         return any(re.fullmatch(r"traj_[0-9]+", name) for name in probe.hdf5_names)
 
     def listing(self) -> Listing:
-        names = self.store.numbered("", "traj_", warn_of_others=True)
+        names = self.episode_names("", "traj_")
         sidecar: dict[str, Any] = {}
         records = {}
         if (file := _find_sidecar(self.location)) is not None:
@@ -45,7 +45,7 @@ class ManiSkillReader(HDF5Reader):
             records = self._records(sidecar.pop("episodes", None), names)
         env_info = as_dict(sidecar.get("env_info"))
         self.info = sidecar | {"env_id": env_info.get("env_id"), "splits": []}
-        entries = [Entry(name, self.path, self._meta(records.get(name, {}))) for name in names]
+        entries = [self.entry(name, self._meta(records.get(name, {}))) for name in names]
         return Listing(entries, self.info)
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:

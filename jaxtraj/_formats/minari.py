@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import re
 from typing import Any, NamedTuple
@@ -44,6 +45,7 @@ _RENAMES = {
 _SUCCESS_PATHS = ("infos/success", "infos/is_success")
 _ARROW_PART = re.compile(r"part-[0-9]+\.(arrow|parquet)")
 _ARROW_BLOCK_ROWS = 32768
+_MAX_LOST = 100_000  # The declared count may itself be damaged.
 # Arrow and Parquet episodes are read together, up to this many, and this many bytes of files.
 _AHEAD_EPISODES = 128
 _AHEAD_BYTES = 16 << 20
@@ -107,7 +109,7 @@ class MinariReader(HDF5Reader):
     def listing(self) -> Listing:
         if self._is_hdf5:
             _require_data(self._main)
-            names = self.store.numbered("", "episode_")
+            names = self.episode_names("", "episode_")
         else:
             names = [name for name in self._folder.names() if re.fullmatch("[0-9]+", name)]
         if (self._folder / _METADATA).exists() or not self._is_hdf5:
@@ -116,22 +118,31 @@ class MinariReader(HDF5Reader):
             metadata = self.shared_attributes("")
         if not names and metadata.get("data_format") == "hdf5":
             _require_data(self._main)
-        if names and (listed := as_int(metadata.get("total_episodes"))) not in (None, len(names)):
+        declared = as_int(metadata.get("total_episodes"))
+        # A copy can lose the folders of episodes, but not the groups of one file.
+        is_short = bool(names) and not self._is_hdf5 and len(names) < (declared or 0)
+        if names and declared not in (None, len(names)) and not is_short:
             warn(
-                f"{self.path}: its metadata lists {listed} episodes, but it holds {len(names)}. "
-                "The download or the recording may be incomplete. Going on with those."
+                f"{self.path}: its metadata lists {declared} episodes, but it holds {len(names)}. "
+                "The count is taken to be stale."
             )
         for name, path in (("observation_space", "obs"), ("action_space", "action")):
             _add_shapes(embedded_json(metadata.get(name)) or metadata.get(name), path, self._shapes)
         env_spec = embedded_json(metadata.get("env_spec")) or as_dict(metadata.get("env_spec"))
         self.info = metadata | {"env_spec": env_spec, "env_id": env_spec.get("id"), "splits": []}
         if self._is_hdf5:
-            return Listing([Entry(name, self.store.path) for name in names], self.info)
+            entries = [self.entry(name, {}) for name in names]
+            return Listing(entries, self.info, may_be_empty=declared == 0)
         self._folders = [self._folder / name for name in names]
         entries = [Entry(names[n], folder.path, where=n) for n, folder in enumerate(self._folders)]
-        return Listing(entries, self.info)
+        if declared and is_short:
+            entries += self._lost(names, declared)
+            entries.sort(key=lambda entry: int(entry.name))
+        return Listing(entries, self.info, may_be_empty=declared == 0)
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
+        if isinstance(entry.where, str):
+            raise FormatError(entry.where)
         read = self._from_hdf5 if self._is_hdf5 else self._from_arrow
         length, arrays, stored = read(entry, wants)
         known = {"success": _success(arrays, length), "seed": as_int(stored.get("seed"))}
@@ -146,6 +157,17 @@ class MinariReader(HDF5Reader):
     def close(self) -> None:
         super().close()
         self._ahead = {}
+
+    def _lost(self, names: list[str], declared: int) -> list[Entry]:
+        """An entry for each episode that has no folder, with the reason as its `where`."""
+        reason = (
+            f"its folder is missing: {_METADATA} lists {declared} episodes, and {len(names)} are "
+            "here. Download the dataset again, or load those with on_error='skip'."
+        )
+        present = set(names)
+        absent = (name for name in map(str, range(declared)) if name not in present)
+        lost = itertools.islice(absent, min(declared - len(names), _MAX_LOST))
+        return [Entry(name, (self._folder / name).path, where=reason) for name in lost]
 
     def _from_hdf5(self, entry: Entry, wants: Wants) -> tuple[int, Arrays, dict[str, Any]]:
         length, stored = self.episode_arrays(

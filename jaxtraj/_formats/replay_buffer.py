@@ -1,28 +1,30 @@
 """Diffusion Policy and UMI: zarr arrays under `data`, cut into episodes by `meta/episode_ends`."""
 
-import math
 from typing import Any
-
-import numpy as np
 
 from jaxtraj._base.errors import FormatError, Unsupported, listing, warn
 from jaxtraj._base.loose_values import as_bool, as_int
-from jaxtraj._base.paths import Wants, root, under
+from jaxtraj._base.paths import Wants, covers, root, under
 from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.stored import Arrays, StoredArray, Unreadable
 from jaxtraj._containers.zarr.arrays import UnreadableText
-from jaxtraj._containers.zarr.hierarchy import EmptyArray, Fill, Hierarchy, ZarrArray
+from jaxtraj._containers.zarr.hierarchy import EmptyArray, Fill, Hierarchy, MissingChunk, ZarrArray
 from jaxtraj._containers.zarr.store import ZipStore
+from jaxtraj._episodes.outcomes import outcome_named
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader, ReadOptions
 from jaxtraj._formats.recorded_videos import RecordedVideos
+from jaxtraj._formats.roles import is_label_or_future, names_an_action
 from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
 
 _ENDS = "meta/episode_ends"
 _MAX_EPISODES = 1_000_000
-# Which missing chunks are filled in unasked. Zeros for an action would be wrong labels, while a
-# reward is often zero throughout.
-_FILL = {"action": Fill.SPARSE, "reward": Fill.EMPTY, _ENDS: Fill.NEVER}
+# Which missing chunks are filled in unasked. In a folder, nothing tells an arm at rest from a lost
+# chunk, and zeros would be wrong labels or inputs. Rewards and flags are mostly zero by nature.
+_FILL_ACTION = Fill.UNUSED | Fill.ARCHIVED_AT_REST
+_FILL_OTHER = _FILL_ACTION | Fill.ARCHIVED
+_FILL_FLAG = _FILL_OTHER | Fill.AT_REST
+_FILL_REWARD = _FILL_OTHER | Fill.SPARSE | Fill.ARCHIVED_EMPTY
 _VIDEOS = "obs/videos"
 
 
@@ -33,10 +35,11 @@ class ReplayBufferReader(Reader):
 
     def __init__(self, location: Location, options: ReadOptions) -> None:
         super().__init__(location, options)
-        for name, value in options.options.items():
-            if not isinstance(value, bool | np.bool_):
-                raise TypeError(f"The option {name!r} must be True or False, not {value!r}.")
-        self._fills_all = options.options.get("fill_missing", False)
+        if not isinstance(videos := options.options.get("videos", False), bool):
+            raise TypeError(f"The option 'videos' must be True or False, not {videos!r}.")
+        self._to_fill = _patterns(options.options.get("fill_missing", False))
+        self._names: dict[str, str] = {}  # By path: the name under `data`.
+        self._gapped: dict[Wants, list[str]] = {}
         self._videos: RecordedVideos | None = None
         self._zarr = Hierarchy(location, roots=("data", "meta"), stream=options.stream)
         self._arrays: dict[str, ZarrArray | Unreadable] = {}
@@ -69,7 +72,10 @@ class ReplayBufferReader(Reader):
         if ends and not stored:
             raise FormatError("it has no array under `data`. Download it again.", file=self.path)
         for name, array in stored.items():
-            self._arrays[name if root(name) in ("action", "reward") else f"obs/{name}"] = array
+            path = _path_of(name)
+            path = f"stored_{name}" if path in self._arrays else path
+            self._arrays[path], self._names[path] = array, name
+        self._note_moves()
         self._set_aside_constants(len(ends))
         for path, array in self._arrays.items():
             if root(path) == "action" and isinstance(array, Unsupported):
@@ -84,7 +90,7 @@ class ReplayBufferReader(Reader):
             Entry(f"episode_{number}", self.path, _meta(columns, number), where=(number, *span))
             for number, span in enumerate(zip([0, *ends], ends))
         ]
-        return Listing(entries, self._zarr.attributes() | {"splits": []})
+        return Listing(entries, self._zarr.attributes() | {"splits": []}, may_be_empty=True)
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
         number, start, stop = entry.where
@@ -93,15 +99,31 @@ class ReplayBufferReader(Reader):
             if not isinstance(array, ZarrArray):
                 arrays[path] = array
             elif wants(path):
-                arrays[path] = self._rows(path, array, start, stop)
+                arrays[path] = self._rows(path, array, start, stop, wants)
                 if array.filled:
-                    self.notice("filled_chunks", _filled(array), key=path)
+                    self.notice("filled_chunks", self._filled(array, path), key=path)
         if self._videos is not None:
             for path in filter(wants, self._videos.paths):
                 arrays[path] = self._videos.camera(path, number, start, stop)
         return Contents(stop - start, arrays)
 
-    def _rows(self, path: str, array: ZarrArray, start: int, stop: int) -> StoredArray | Unreadable:
+    def _note_moves(self) -> None:
+        """Records which of the chosen arrays their names have kept out of `obs`."""
+        given, chooses = self.options.rename, self.options.chooses
+        moves = {
+            f"obs/{name}": path
+            for path, name in self._names.items()
+            if root(path) not in ("obs", "action", "reward")
+            if not any(under(path, old) for old in given.values())
+            if chooses(path) or chooses(f"obs/{name}")
+        }
+        if moves:
+            change = f"kept {listing(moves.values())} out of `obs`, as labels or future states"
+            self.corrected(change, f"rename={dict(given) | moves}")
+
+    def _rows(
+        self, path: str, array: ZarrArray, start: int, stop: int, wants: Wants
+    ) -> StoredArray | Unreadable:
         try:
             if array.dtype == TEXT and array.shape[0] not in self._stored_rows:
                 raise self._wrong_rows(array)
@@ -110,19 +132,60 @@ class ReplayBufferReader(Reader):
                     f"`{_ENDS}` puts the episode at rows {start} to {stop}, but the array has only "
                     f"{array.shape[0]}. Download the dataset again, or use on_error='skip'."
                 )
-            return array.rows(start, stop, self._fill(root(path), array), self._ends_files)
+            return array.rows(start, stop, self._fill(path, array), self._ends_files)
         except FormatError as error:
+            message, is_empty = str(error), isinstance(error, EmptyArray)
+            # An array that is never set, such as `truncated`, is too common to stop a load for.
+            is_left_out = is_empty and root(path) not in ("action", "actions")
+            if isinstance(error, MissingChunk):
+                others = () if is_left_out else self._with_gaps(wants)
+                message += f" {self._how_to_fill([path, *others])}"
             if array.dtype == TEXT:
-                return UnreadableText((stop - start, *array.shape[1:]), (array.file,), str(error))
-            # A flag that is never set, such as `truncated`, is too common to stop a load for.
-            is_flag = root(path) == "obs" and math.prod(array.shape[1:]) == 1
-            kind = Unsupported if is_flag and isinstance(error, EmptyArray) else FormatError
-            return kind(str(error))
+                return UnreadableText((stop - start, *array.shape[1:]), (array.file,), message)
+            if is_left_out and root(path) == "reward" and self.options.chooses(path):
+                self.corrected(f"left out {path!r}, which has no chunk", self._filling([path]))
+            return Unsupported(message) if is_left_out else FormatError(message)
 
-    def _fill(self, name: str, array: ZarrArray) -> Fill:
-        if self._fills_all:
-            return Fill.ALWAYS
-        return Fill.NEVER if array.dtype == TEXT else _FILL.get(name, Fill.ARCHIVED)
+    def _fill(self, path: str, array: ZarrArray) -> Fill:
+        name = self._names.get(path, path)
+        if self._to_fill:
+            renamed = [new for new, old in self.options.rename.items() if old == path]
+            spellings = (path, name, f"data/{name}", *renamed)
+            if any(covers(pattern, own) for pattern in self._to_fill for own in spellings):
+                return Fill.ALWAYS
+        if array.dtype == TEXT or path == _ENDS:
+            return Fill.NEVER
+        if path not in self._names:  # Of `meta`, where unknown is better than wrong.
+            return _FILL_OTHER
+        if root(path) != "obs" and names_an_action(path):
+            return _FILL_ACTION
+        if (outcome := outcome_named(name)) == "reward":
+            return _FILL_REWARD
+        return _FILL_FLAG if outcome or array.holds_flags else _FILL_OTHER
+
+    def _with_gaps(self, wants: Wants) -> list[str]:
+        """The wanted arrays that a gap would refuse, so that one error can name them all."""
+        if wants not in self._gapped:
+            self._gapped[wants] = [
+                path
+                for path, array in self._arrays.items()
+                if isinstance(array, ZarrArray) and array.dtype != TEXT and wants(path)
+                if array.has_gap(self._total, self._fill(path, array))
+            ]
+        return self._gapped[wants]
+
+    def _filling(self, paths: list[str]) -> str:
+        options = {**self.options.options, "fill_missing": [*dict.fromkeys(self._to_fill + paths)]}
+        return f"options={options}"
+
+    def _how_to_fill(self, paths: list[str]) -> str:
+        return f"If that is the cause, pass {self._filling(paths)}."
+
+    def _filled(self, array: ZarrArray, path: str) -> str:
+        return (
+            f"it lacks chunks such as {array.filled!r}, filled in here. {array.why_absent} "
+            f"{self._how_to_fill([path])} Otherwise the dataset is incomplete; fetch it again."
+        )
 
     def _read_ends(self) -> list[int]:
         try:
@@ -146,7 +209,8 @@ class ReplayBufferReader(Reader):
                         "It should hold the running total of the lengths; write it again."
                     )
         except FormatError as error:
-            raise FormatError(str(error), file=self.path, key=_ENDS) from error
+            remedy = f" {self._how_to_fill([_ENDS])}" if isinstance(error, MissingChunk) else ""
+            raise FormatError(f"{error}{remedy}", file=self.path, key=_ENDS) from error
         return ends
 
     def _set_aside_constants(self, episodes: int) -> None:
@@ -162,7 +226,7 @@ class ReplayBufferReader(Reader):
             if rows is None or (
                 rows != steps
                 and (rows == episodes or not steps / 2 <= rows <= 2 * steps)
-                and root(path) == "obs"
+                and root(path) not in ("action", "reward")
                 and array.dtype != TEXT
             ):
                 self._arrays[path] = Unsupported(
@@ -196,7 +260,7 @@ class ReplayBufferReader(Reader):
     def _open_videos(self) -> None:
         times: object = self._arrays.get("obs/timestamp")
         if isinstance(times, ZarrArray):
-            times = self._rows("obs/timestamp", times, 0, self._total)
+            times = self._rows("obs/timestamp", times, 0, self._total, lambda path: True)
         try:
             self._videos = RecordedVideos(self.location.parent / "videos", times, self._total)
         except FormatError as error:
@@ -211,9 +275,12 @@ class ReplayBufferReader(Reader):
         folder = self.location.parent / "videos"
         is_taken = any(path == _VIDEOS or under(path, _VIDEOS) for path in self._arrays)
         if self.location.name == "replay_buffer.zarr" and not is_taken and folder.glob("0/*.mp4"):
+            remedy = "Without `data/timestamp`, nothing tells which frame is which step's."
+            if "obs/timestamp" in self._arrays:
+                options = {**self.options.options, "videos": True}
+                remedy = f"To read them as `obs/camera_0` and so on, load with options={options}."
             self._arrays[_VIDEOS] = Unsupported(
-                f"the videos in {folder.path} are passed over. To read them as "
-                "`obs/camera_0` and so on, load with options={'videos': True}."
+                f"the videos in {folder.path} are passed over. {remedy}"
             )
 
     def _episode_columns(
@@ -223,22 +290,42 @@ class ReplayBufferReader(Reader):
         columns, unreadable = {}, []
         for name, array in arrays.items():
             if name != "episode_ends" and isinstance(array, ZarrArray) and array.shape == (count,):
+                path = f"meta/{name}"
                 try:
-                    columns[name] = array.rows(0, count, self._fill("meta", array)).load().tolist()
+                    columns[name] = array.rows(0, count, self._fill(path, array)).load().tolist()
+                except MissingChunk as error:
+                    unreadable.append(f"{path}: {error} {self._how_to_fill([path])}")
                 except FormatError as error:
-                    unreadable.append(f"meta/{name}: {error}")
+                    unreadable.append(f"{path}: {error}")
                 if name in columns and array.filled:
-                    self.notice("filled_meta", _filled(array))
+                    self.notice("filled_meta", self._filled(array, path))
         if unreadable:
-            warn(f"{self.path}: left out of each episode's meta: {listing(unreadable)}")
+            warn(f"{self.path}: left out of each episode's meta: {' '.join(unreadable)}")
         return columns
 
 
-def _filled(array: ZarrArray) -> str:
-    return (
-        f"it lacks chunks such as {array.filled!r}, filled in here. "
-        f"{array.why_absent} Otherwise the dataset is incomplete; fetch it again."
-    )
+def _patterns(value: Any) -> list[str]:
+    """The option `fill_missing`, as the paths that it reaches."""
+    if isinstance(value, bool):
+        return ["*"] if value else []
+    patterns = list(value) if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(
+            f"The option 'fill_missing' must be True or False, or paths, not {value!r}."
+        )
+    return patterns
+
+
+def _path_of(name: str) -> str:
+    """An array is an observation, unless its name says that a policy cannot have it."""
+    top = root(name)
+    if top == "next_obs":  # It mirrors `data/obs`, which is `obs/obs`.
+        return f"next_obs/obs{name.removeprefix(top)}"
+    if top in ("action", "reward"):
+        return name
+    if not is_label_or_future(name):
+        return f"obs/{name}"
+    return name.replace("/", "_", 1) if top == "obs" else name
 
 
 def _meta(columns: dict[str, list[Any]], number: int) -> dict[str, Any]:

@@ -43,7 +43,7 @@ class RobomimicReader(HDF5Reader):
         return names == [] or any(re.fullmatch("demo_[0-9]+", name) for name in names or ())
 
     def listing(self) -> Listing:
-        self._names = self.store.numbered("data", "demo_", warn_of_others=True)
+        self._names = self.episode_names("data", "demo_")
         shared = _parsed(self.shared_attributes("data", _BULKY_ATTRIBUTES))
         self._filters = self._read_filters()
         env_args = as_dict(shared.get("env_args"))
@@ -124,7 +124,7 @@ class RobomimicReader(HDF5Reader):
         try:
             stored = _parsed(self.store.attributes(f"data/{name}", _BULKY_ATTRIBUTES))
         except FormatError as error:  # Raised by `contents`, so that it costs this demo only.
-            return Entry(name, self.path, {"splits": splits}, where=str(error))
+            return self.entry(name, {"splits": splits}, where=str(error))
         meta = {"env_id": self.info["env_id"]} | as_dict(stored.get("ep_meta")) | stored
         instructions = (_text(meta.get(key)) for key in ("lang", "language_instruction", "task"))
         known = {
@@ -133,7 +133,7 @@ class RobomimicReader(HDF5Reader):
             "seed": as_int(meta.get("seed")),
             "splits": splits,
         }
-        return Entry(name, self.path, meta | self._conventions | known)
+        return self.entry(name, meta | self._conventions | known)
 
 
 def _conventions(root: dict[str, Any], env_args: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import os
-import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,8 +11,8 @@ import h5py
 import numpy as np
 from h5py import h5d, h5g, h5l, h5o, h5t
 
-from jaxtraj._base.errors import FormatError, Unsupported, listing, warn
-from jaxtraj._base.paths import Wants, natural_key
+from jaxtraj._base.errors import FormatError, Unsupported
+from jaxtraj._base.paths import Wants
 from jaxtraj._columns.stored import MAX_DEPTH, MAX_NODES, Arrays, StoredArray
 from jaxtraj._containers.hdf5.arrays import VirtualArray
 from jaxtraj._containers.hdf5.describe import from_h5py, from_header
@@ -100,14 +99,6 @@ class HDF5Store:
             return not isinstance(self._read(self._find(path)), dict)
         except FormatError:
             return False
-
-    def numbered(self, group: str, prefix: str, warn_of_others: bool = False) -> list[str]:
-        """The group's members named like `prefix7`, in natural order."""
-        names, pattern = self.names(group) or [], re.compile(re.escape(prefix) + "[0-9]+")
-        others = [name for name in names if name.startswith(prefix) and not pattern.fullmatch(name)]
-        if others and warn_of_others:
-            warn(f"{self.path}: left out {listing(others)}; episodes are named like '{prefix}7'.")
-        return sorted(filter(pattern.fullmatch, names), key=natural_key)
 
     def attributes(self, group: str, skip: Collection[str] = ()) -> dict[str, Any]:
         """A group's attributes of numbers or text, as plain Python values."""

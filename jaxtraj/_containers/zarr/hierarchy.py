@@ -2,11 +2,13 @@
 
 zarr reads a chunk that is absent as the fill value, which turns a partial download into zeros.
 Yet absence is no proof of loss: version 3 of the library does not write a chunk that holds only
-the fill value. Nothing records which it was, so each gap is judged by what lies around it.
+the fill value. Nothing records which it was. So a gap is filled in only on evidence: that the store
+is whole, or that the array is of a sparse kind and rests at its fill value around the gap.
 """
 
 import contextlib
 import enum
+import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -38,26 +40,38 @@ _MAX_POINTER_BYTES = 200
 _MAX_DISTANCE = 100_000
 # A row of more booleans than this is a mask.
 _MAX_FLAGS = 64
+# Rows on each side of a gap that show whether an array is sparse, and the values that it may take.
+_SPARSE_ROWS, _SPARSE_VALUES = 32, 3
 _CLUTTER = (".", "__MACOSX")
 _CHUNK_NAME = re.compile(r"c|(c\.)?\d+(\.\d+)*")
 
 
-class Fill(enum.IntEnum):
-    """How much trust it takes to fill in a gap. Each level allows those before it."""
+class Fill(enum.Flag):
+    """The signs that a gap is no loss. A caller says which of them are enough for its array."""
 
     NEVER = 0
-    # The chunks beside the gap show that the array rests at its fill value.
-    SPARSE = 1
-    # zarr 3 wrote the array, and it is in an archive, which opens only if it is complete.
-    ARCHIVED = 2
-    # zarr 3 wrote it, and the chunks beside the gap have rows of fill, or are too short to say.
-    PLAUSIBLE = 3
-    # zarr 3 wrote it, and it has no chunk at all.
-    EMPTY = 4
-    ALWAYS = 5
+    # zarr 3 wrote the array, and the same chunk is absent from each slab, which no loss would do.
+    UNUSED = enum.auto()
+    # The array is in an archive, which opens only if it is complete, and zarr 3 wrote it.
+    ARCHIVED = enum.auto()
+    # It is in an archive, and the chunks beside the gap show that it rests at its fill value.
+    ARCHIVED_AT_REST = enum.auto()
+    # It rests at its fill value beside the gap, and zarr 3 wrote it or it is in an archive.
+    AT_REST = enum.auto()
+    # zarr 3 wrote it, and around the gap it is mostly fill value, or takes only a few values.
+    SPARSE = enum.auto()
+    # zarr 3 wrote it, and it has no chunk at all: in a folder, and in an archive.
+    EMPTY = enum.auto()
+    ARCHIVED_EMPTY = enum.auto()
+    # Needs no sign.
+    ALWAYS = enum.auto()
 
 
-class EmptyArray(FormatError):
+class MissingChunk(FormatError):
+    """A gap with none of the signs that were asked for. The caller adds how to fill it in."""
+
+
+class EmptyArray(MissingChunk):
     """The array has no chunk at all: it is all fill value, or only its metadata was fetched."""
 
 
@@ -167,6 +181,16 @@ class ZarrArray:
         self._require_backing(blobs, start, stop)
         return ZarrRows.of(codec, (self.file, *files), blobs, start, stop)
 
+    def has_gap(self, stop: int, fill: Fill) -> bool:
+        """Whether `rows` would refuse any up to `stop` for a gap between stored chunks."""
+        side = self._codec.blob_shape[0]
+        try:
+            for number in range(-(-min(stop, self.shape[0]) // side))[:_MAX_CHUNKS]:
+                self._blobs_across(number, fill)
+        except FormatError as error:
+            return type(error) is MissingChunk
+        return False
+
     def _require_backing(self, blobs: list[Blob | None], start: int, stop: int) -> None:
         if (nbytes := len(blobs) * self._codec.blob_bytes) > MAX_UNBACKED_BYTES:
             held = sum(min(blob.size, blob.file.size) for blob in filter(None, blobs))
@@ -178,7 +202,7 @@ class ZarrArray:
             positions = self._codec.blobs_across
             blobs = [self._blob(number, position) for position in positions]
             for position, blob in zip(positions, blobs):
-                if blob is None and fill < Fill.ALWAYS:
+                if blob is None and Fill.ALWAYS not in fill:
                     self._require_fill(number, position, fill)
             self._latest = number, blobs
         return self._latest[1]
@@ -199,29 +223,30 @@ class ZarrArray:
             raise FormatError(f"its chunk {key!r}: {cause}")
         return blob
 
-    def _require_fill(self, number: int, position: Shape, allowed: Fill) -> None:
-        key, needed = self._key(number, position), Fill.ALWAYS
-        if allowed > Fill.NEVER:
+    def _require_fill(self, number: int, position: Shape, enough: Fill) -> None:
+        key, signs = self._key(number, position), Fill.NEVER
+        if enough:
             if position not in self._gaps or number not in self._gaps[position][0]:
-                self._gaps[position] = self._judge_gap(number, position)
-            needed = self._gaps[position][1]
-        if needed <= allowed:
+                self._gaps[position] = self._judge_gap(number, position, enough)
+            signs = self._gaps[position][1]
+        if signs & enough:
             self.filled = self.filled or key
             return
         remedy = f"If the download is incomplete, fetch it again. {self.why_absent}"
-        if needed == Fill.EMPTY:
+        if Fill.EMPTY in signs:
             raise EmptyArray(f"its chunk {key!r} is missing, as are all its others. {remedy}")
-        raise FormatError(f"its chunk {key!r} is missing. {remedy}")
+        raise MissingChunk(f"its chunk {key!r} is missing. {remedy}")
+
+    @property
+    def holds_flags(self) -> bool:
+        return self.dtype == bool and math.prod(self.shape[1:]) <= _MAX_FLAGS
 
     @property
     def why_absent(self) -> str:
-        return (
-            f"zarr 3 leaves out chunks that hold only the fill value ({self._codec.fill_value}); "
-            "if that is the cause, pass options={'fill_missing': True}."
-        )
+        return f"zarr 3 leaves out chunks that hold only the fill value ({self._codec.fill_value})."
 
-    def _judge_gap(self, number: int, position: Shape) -> tuple[range, Fill]:
-        """The run of missing chunks around this one, and the trust that filling it in takes."""
+    def _judge_gap(self, number: int, position: Shape, asked: Fill) -> tuple[range, Fill]:
+        """The run of missing chunks around this one, and the signs that it has."""
         count = -(-self.shape[0] // self._codec.blob_shape[0])
         near = range(count)[max(0, number - _MAX_DISTANCE) : number + _MAX_DISTANCE]
 
@@ -231,9 +256,16 @@ class ZarrArray:
         before = first_stored(range(number - 1, near.start - 1, -1))
         after = first_stored(range(number + 1, near.stop))
         gap = range(near.start if before is None else before + 1, after or near.stop)
-        in_archive = self._store.is_archive
+        in_archive, signs = self._store.is_archive, Fill.NEVER
         if not (self._omits_fill or in_archive):
-            return gap, Fill.ALWAYS
+            return gap, signs
+        if len(gap) == count and self._omits_fill:
+            if not any(self._store.get(self._key(number, p)) for p in self._codec.blobs_across):
+                return gap, Fill.EMPTY | Fill.ARCHIVED_EMPTY if in_archive else Fill.EMPTY
+            if count > 1:
+                return gap, Fill.UNUSED
+        if in_archive and self._omits_fill:
+            signs |= Fill.ARCHIVED
         # Each neighbour's rows, from the gap outwards.
         neighbours = [
             self._rows_at_fill(other, position)[::step]
@@ -242,20 +274,41 @@ class ZarrArray:
         ]
         # One row would not do: it may be the padding at the end of a recording.
         if any(rows[:2].all() or 2 * rows.sum() >= len(rows) for rows in neighbours):
-            return gap, Fill.SPARSE
-        if not self._omits_fill:
-            return gap, Fill.ALWAYS
-        if len(gap) == count:
-            if not any(self._store.get(self._key(number, p)) for p in self._codec.blobs_across):
-                return gap, Fill.EMPTY
-            if count > 1:  # An unused dimension: a loss would not hit the same one in every slab.
-                return gap, Fill.SPARSE
-        if in_archive:
-            return gap, Fill.ARCHIVED
-        is_plausible = any(rows.sum() > 1 for rows in neighbours) or (
-            neighbours and all(len(rows) == 1 for rows in neighbours)
-        )
-        return gap, Fill.PLAUSIBLE if is_plausible else Fill.ALWAYS
+            signs |= Fill.AT_REST | Fill.ARCHIVED_AT_REST if in_archive else Fill.AT_REST
+        is_plausible = any(rows.sum() > 1 or len(rows) == 1 for rows in neighbours)
+        may_be_sparse = self._omits_fill and (is_plausible or Fill.AT_REST in signs)
+        if Fill.SPARSE in asked and may_be_sparse and self._is_sparse(gap, position):
+            signs |= Fill.SPARSE
+        return gap, signs
+
+    def _is_sparse(self, gap: range, position: Shape) -> bool:
+        """A dense array may rest for some steps too, but has ever new values around them."""
+        side = self._codec.blob_shape[0]
+        reach = max(2, -(-_SPARSE_ROWS // side))
+        numbers = range(-(-self.shape[0] // side))
+        before, after = numbers[max(0, gap.start - reach) : gap.start], numbers[gap.stop :][:reach]
+        sides = [
+            [self._chunk(number, position).ravel() for number in stretch]
+            for stretch in (before, gap[:reach], after)
+        ]
+        for chunks in filter(None, (sides[0], sides[2], [*itertools.chain(*sides)])):
+            values = np.concatenate(chunks)
+            others = values[~self._is_fill(values)]
+            if 2 * len(others) < len(values):
+                return True
+        return len(np.unique(others)) <= _SPARSE_VALUES
+
+    def _chunk(self, number: int, position: Shape) -> np.ndarray:
+        codec = self._codec
+        start, stop = (min(n * codec.blob_shape[0], self.shape[0]) for n in (number, number + 1))
+        blobs = [self._blob(number, p) if p == position else None for p in codec.blobs_across]
+        self._require_backing(blobs, start, stop)
+        slab = ZarrRows.of(codec, (), blobs, start, stop).load()
+        return slab[:, *region(position, codec.blob_shape[1:])]
+
+    def _is_fill(self, values: np.ndarray) -> np.ndarray:
+        fill = self._codec.fill_value
+        return (values == fill) | ((values != values) & (fill != fill))
 
     def _rows_at_fill(self, number: int, position: Shape) -> np.ndarray:
         """For each row of a stored chunk, whether it is all fill value.
@@ -263,15 +316,9 @@ class ZarrArray:
         Single values would not do: the black background of an image, or the unused dimensions of
         a vector, say nothing of the rows in another chunk. Only flags count one by one.
         """
-        codec, fill = self._codec, self._codec.fill_value
-        start, stop = (min(n * codec.blob_shape[0], self.shape[0]) for n in (number, number + 1))
-        blobs = [self._blob(number, p) if p == position else None for p in codec.blobs_across]
-        self._require_backing(blobs, start, stop)
-        slab = ZarrRows.of(codec, (), blobs, start, stop).load()
-        values = slab[:, *region(position, codec.blob_shape[1:])]
-        is_fill = (values == fill) | ((values != values) & (fill != fill))
-        are_flags = values.dtype == bool and math.prod(self.shape[1:]) <= _MAX_FLAGS
-        return is_fill.reshape(values.size if are_flags else len(values), -1).all(axis=1)
+        values = self._chunk(number, position)
+        count = values.size if self.holds_flags else len(values)
+        return self._is_fill(values).reshape(count, -1).all(axis=1)
 
 
 def _json(blob: Blob) -> dict[str, Any]:
