@@ -249,8 +249,9 @@ def test_bgr_is_for_stacked_cameras_and_rgba_too(write):
 
 
 def test_episodes_of_flat_files_have_names_of_their_own(tmp_path):
-    for name in "abc":
-        npz(tmp_path / f"{name}.npz", STEPS | {"dones": flags(10, 3)})
+    for number, name in enumerate("abc"):
+        steps = {key: rows + number for key, rows in STEPS.items()}
+        npz(tmp_path / f"{name}.npz", steps | {"dones": flags(10, 3)})
     episodes = load(tmp_path)
     assert [meta["name"] for meta in episodes.meta][1:3] == ["a/episode_1", "b/episode_0"]
     with pytest.warns(UserWarning, match="18 episodes have only 6 names"):

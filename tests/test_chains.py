@@ -86,6 +86,19 @@ def trim(episodes, naive, rng):
     ]
 
 
+def subsample(episodes, naive, rng):
+    k, how = int(rng.integers(2, 4)), str(rng.choice(["first", "last"]))
+
+    def fewer(episode):
+        firsts = np.arange(0, len(episode.tasks), k)
+        lasts = np.minimum(firsts + k, len(episode.tasks)) - 1
+        at_last = ("next_obs", "action") if how == "last" else ("next_obs",)
+        steps = {p: v[lasts if p.startswith(at_last) else firsts] for p, v in episode.steps.items()}
+        return Naive(episode.id, steps, episode.tasks[::k])
+
+    return episodes.subsample(k, reduce={"action": how}), list(map(fewer, naive))
+
+
 def relabel(episodes, naive, rng):
     texts = [f"label {number}" for number in rng.integers(0, 4, len(naive))]
     relabelled = [dataclasses.replace(e, tasks=[t] * len(e.tasks)) for e, t in zip(naive, texts)]
@@ -113,7 +126,7 @@ def branch_and_join(episodes, naive, rng):
     return joined([chain(episodes, naive, rng, RESHAPINGS[:-1], 2) for _ in range(2)])
 
 
-RESHAPINGS = [subset, trim, relabel, select_again, through_pickle, branch_and_join]
+RESHAPINGS = [subset, trim, subsample, relabel, select_again, through_pickle, branch_and_join]
 
 
 def chain(episodes, naive, rng, reshapings=RESHAPINGS, length=4):

@@ -318,3 +318,29 @@ def check_each_operation(seed, folder):
 @pytest.mark.parametrize("seed", range(12))
 def test_views_are_right_after_each_operation(seed, tmp_path):
     check_each_operation(seed, tmp_path)
+
+
+def check_folded_observations(seed, folder):
+    """Subsampling a mixture must give what mixing the subsampled parts gives."""
+    rng = np.random.default_rng(seed)
+    endings = rng.choice(ENDINGS, 2)
+    parts = [chain(*robot(rng, folder, endings), rng, folder, 1, [trim])[0] for _ in range(2)]
+    k, how = int(rng.integers(2, 4)), rng.integers(3)
+
+    def fewer(episodes):
+        folds = ["first", "last", lambda steps: steps.max(axis=1)]
+        observed = {"obs": folds[how]} if "obs" in episodes.spec else {}
+        return episodes.subsample(k, reduce={"action": "last"} | observed)
+
+    whole = fewer(jaxtraj.concat(parts, pad=True))
+    expected = jaxtraj.concat(list(map(fewer, parts)), pad=True)
+    with contextlib.suppress(jaxtraj.JaxtrajError):
+        whole, expected = (own.select(["*", "goal_obs"]) for own in (whole, expected))
+    found = flat(whole.steps())
+    for path, values in flat(expected.steps()).items():
+        np.testing.assert_array_equal(found[path], values, path)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_folded_observations_of_a_mixture_are_those_of_its_parts(seed, tmp_path):
+    check_folded_observations(seed, tmp_path)

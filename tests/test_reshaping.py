@@ -335,6 +335,14 @@ def test_subsample_loses_no_reward_and_no_end(k, cache, tmp_path):
                 )
 
 
+def test_subsample_knows_what_load_has_renamed(folder, tmp_path):
+    for _ in range(2):
+        episodes = load(folder, rename={"target": "action", "over": "done"}, index=tmp_path / "i")
+        with pytest.raises(jaxtraj.JaxtrajError, match="what becomes of 'target'"):
+            episodes.subsample(2)
+        assert all(e["over"][-1] for e in episodes.subsample(2, reduce={"target": "sum"}))
+
+
 def test_subsample_keeps_a_success_on_the_way_and_the_outcome():
     flags = np.array([0, 1, 0, 0, 0, 0, 1, 0, 0, 0, 1], bool)
     slow = jaxtraj.from_steps({"success": flags}, [8, 3]).subsample(3)

@@ -68,7 +68,7 @@ def test_a_stable_split_survives_exports(tmp_path):
     expected = held_out(episodes)
     for number, format in enumerate(("lerobot", "arrays", "lerobot")):
         episodes[:0:-1].save(tmp_path / str(number), format=format, fps=10)
-        episodes = load(tmp_path / str(number))
+        episodes = load(tmp_path / str(number), keys=["obs", "action"])
         left = episodes.steps()["action"].tolist()
         assert held_out(episodes) == [n for n in left if n in expected]
     for side in episodes.split(0.25, stable=True):

@@ -16,7 +16,8 @@ TIMES = {"recorded": MOMENTS, "took": MOMENTS - MOMENTS[0], "age": np.arange(4).
 
 
 def timed(**more):
-    episodes = jaxtraj.from_steps({"action": np.arange(8.0)}, [2] * 4, meta={"task": ["go"] * 4})
+    steps = dict.fromkeys(("obs/state", "action"), np.arange(16.0).reshape(8, 2))
+    episodes = jaxtraj.from_steps(steps, [2] * 4, meta={"task": ["go"] * 4})
     return episodes.with_meta(**TIMES | more)
 
 
@@ -50,7 +51,16 @@ def test_a_stable_split_by_nanoseconds_hashes_their_count():
     assert [meta["id"] for meta in held.meta] == [n for n, x in enumerate(digests) if x[0] < "8"]
 
 
-@pytest.mark.parametrize("format", ["arrays"])
+def test_the_command_line_chooses_by_a_moment(tmp_path):
+    timed().save(tmp_path / "set")
+    for number, text in enumerate(("2025-03-04", "2025-03-04T00:00:00.000000001")):
+        main(
+            ["convert", str(tmp_path / "set"), str(tmp_path / text), "--where", f"recorded={text}"]
+        )
+        assert [meta["recorded"] for meta in load(tmp_path / text).meta] == [MOMENTS[number]]
+
+
+@pytest.mark.parametrize("format", ["arrays", "lerobot"])
 def test_times_come_back_from_a_save_and_its_index(format, tmp_path, capsys):
     if format == "lerobot":
         pytest.importorskip("pyarrow")

@@ -1,6 +1,8 @@
 """The arguments that commands share: `load`'s own, as options."""
 
 import argparse
+import contextlib
+import datetime
 import json
 import re
 from collections.abc import Mapping
@@ -103,6 +105,10 @@ def _has(meta: Mapping[str, Any], key: str, wanted: Any) -> bool:
     value = meta.get(key)
     if key == "splits":
         return str(wanted) in meta["splits"]
+    if isinstance(value, datetime.date | np.datetime64):
+        with contextlib.suppress(ValueError):
+            wanted = np.datetime64(str(wanted))
+        return comparable(value) == comparable(wanted)
     # The command line cannot tell the number 7 from the text "7".
     return comparable(value) in (comparable(wanted), json.dumps(wanted))
 

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtraj._base.errors import printable
 from jaxtraj._base.wording import counted as counted
 from jaxtraj._base.wording import shortened as shortened
+from jaxtraj._episodes.meta import plain
 
 
 class ExitCode(enum.IntEnum):
@@ -34,11 +35,10 @@ def print_json(value: Any) -> None:
 
 def _strict(value: Any) -> Any:
     """With only what JSON has: NaN and infinities become null, and other objects text."""
-    if isinstance(value, np.ndarray | np.generic):
-        if value.dtype.kind in "mM":  # `tolist` would make integers of nanoseconds.
-            value = list(value) if value.ndim else str(value)
-        else:
-            value = value.tolist()
+    if isinstance(value, np.ndarray) and value.ndim:
+        value = list(value)  # `tolist` would make integers of nanoseconds.
+    elif isinstance(value, np.ndarray | np.generic):
+        value = plain(np.asarray(value)[()])
     if isinstance(value, Mapping):
         return {str(key): _strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

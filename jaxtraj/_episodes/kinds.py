@@ -1,5 +1,6 @@
 """What a leaf is: by its path, or else by the path that it had before it was renamed."""
 
+import functools
 import re
 
 from jaxtraj._base.paths import root
@@ -7,8 +8,23 @@ from jaxtraj._episodes.leaf import Kind, Leaf
 from jaxtraj._episodes.outcomes import outcome_of
 from jaxtraj._episodes.selection import OBS_VIEWS
 
-# Also `base_action`, `action_dict` and `actions_abs`. An earlier action is an observation.
-_ACTION = re.compile(r"acts?|(?!(last|prev|previous)[_.])(.*[_.])?actions?([_.].*)?", re.I)
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+
+
+@functools.lru_cache(maxsize=1024)
+def words(name: str) -> tuple[str, ...]:
+    """In lower case, whether capitals, digits or punctuation part them."""
+    return tuple(word.lower() for word in _WORD.findall(name))
+
+
+def names_an_action(name: str) -> bool:
+    """By whole words: `base_action` and `leftActions`, but not `interaction_force`."""
+    return not {"action", "actions"}.isdisjoint(words(name))
+
+
+def names_a_label(name: str) -> bool:
+    """An action, but not an earlier one, which a policy may observe."""
+    return names_an_action(name) and {"last", "prev", "previous"}.isdisjoint(words(name))
 
 
 def kind_of(path: str, leaf: Leaf) -> Kind | None:
@@ -16,7 +32,7 @@ def kind_of(path: str, leaf: Leaf) -> Kind | None:
         return None
     if root(path) == "obs":
         return "observation"
-    if _ACTION.fullmatch(root(path)):
+    if names_a_label(root(path)) or root(path) in ("act", "acts"):
         return "action"
     return outcome_of(path, leaf.column) or leaf.kind
 

@@ -125,7 +125,7 @@ def _comparable_time(value: Any) -> Hashable:
         is_calendar = np.datetime_data(fine.dtype)[0] in ("Y", "M")
         coarse = fine if is_calendar else fine.astype(f"{fine.dtype.kind}8[us]")
         if coarse != fine or isinstance(coarse.item(), int):
-            return type(fine), str(fine)  # Its own `==` would take it for a number.
+            return fine.dtype.kind, str(fine)  # Its own `==` would take it for a number.
         value = coarse.item()
     is_naive = isinstance(value, datetime.datetime) and value.tzinfo is None
     return value.date() if is_naive and value.time() == datetime.time() else value

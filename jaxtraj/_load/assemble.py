@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from jaxtraj._base.errors import FormatError, SelectionError
-from jaxtraj._base.paths import reroot, root
+from jaxtraj._base.paths import reroot, root, under
 from jaxtraj._base.segments import starts_of
 from jaxtraj._columns.column import TEXT
 from jaxtraj._columns.dtypes import common_dtype, is_numeric, native
@@ -19,6 +19,7 @@ from jaxtraj._columns.streamed import StreamedColumn
 from jaxtraj._episodes.agreement import Orders
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.implied import implied_leaf, padded_task_ids
+from jaxtraj._episodes.kinds import kind_of
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.selection import deciding_keys
 from jaxtraj._episodes.tasks import Tasks, numbering
@@ -115,6 +116,10 @@ def _episodes(
         else:
             observation = stored_leaf(columns.get(path, source))
             leaves[path] = implied_leaf(path, {source: observation}, meta, tasks)
+    for new, old in sorted(request.rename.items()):  # An action stays one under any name.
+        for path in [path for path in leaves if under(path, new)]:
+            kind = kind_of(old + path[len(new) :], leaves[path])
+            leaves[path] = leaves[path].replace(kind=kind)
     return Episodes(with_mixture_keys(leaves, meta, info, request), meta, tasks, info, "none")
 
 
