@@ -65,7 +65,8 @@ def test_channels_first_are_normalised_by_channel(name, dtype):
     wide = frames.astype(float)
     mean, std = (f(wide, axis=(0, 2, 3))[:, None, None] for f in (np.mean, np.std))
     norm = jaxtraj.Normalizer.fit(jaxtraj.from_steps({name: frames}, [6]), {name: "standard"})
-    np.testing.assert_allclose(norm.stats[name].mean, mean, strict=True)
+    assert (norm.stats[name].mean.shape, norm.stats[name].mean.dtype) == (mean.shape, mean.dtype)
+    np.testing.assert_allclose(norm.stats[name].mean, mean)
     for apply in (norm, jax.jit(norm)):
         for part in (np.s_[:], 0, np.s_[None]):
             found = apply({name: frames[part]})[name]

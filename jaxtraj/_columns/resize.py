@@ -80,8 +80,8 @@ def resize(images: Any, size: SizeArgument) -> np.ndarray:
         >>> frames = np.full((2, 480, 640, 3), 200, np.uint8)
         >>> jaxtraj.resize(frames, (96, 96)).shape
         (2, 96, 96, 3)
-        >>> jaxtraj.resize(frames[0], (4, 2, "pad"))[:, 0, 0]
-        array([  0, 200, 200,   0], dtype=uint8)
+        >>> jaxtraj.resize(frames[0], (5, 4, "pad"))[:, 0, 0]
+        array([  0, 200, 200, 200,   0], dtype=uint8)
     """
     target = Size.parse("size", size)
     if hasattr(images, "_through"):  # A stand-in for frames that statistics have not read.
