@@ -258,15 +258,15 @@ def test_each_notice_of_a_present_episode_is_a_finding(trees):
         return {"code": code, "file": "a", "episode": episode, "key": key, "message": code}
 
     notices = [
-        notice("surplus-frames", "episode_2", "obs/rgb"),
-        notice("surplus-frames", "episode_7", "obs/rgb"),
-        notice("absent-key", None, "obs/wrist"),
+        notice("absent-key", "episode_2", "obs/rgb"),
+        notice("absent-key", "episode_7", "obs/rgb"),
+        notice("no-action", None, "action"),
         notice("some-other-code", None, None),
     ]
     episodes = with_info(jaxtraj.from_episodes(trees, meta={"file": ["a"] * 8}), notices=notices)
     assert brief(jaxtraj.check(episodes[:7])) == [
-        ("absent_key", None, "obs/wrist"),
-        ("surplus_frames", "episode_2", "obs/rgb"),
+        ("no_action", None, "action"),
+        ("absent_key", "episode_2", "obs/rgb"),
         ("notice", None, None),
     ]
 

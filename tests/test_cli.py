@@ -192,12 +192,19 @@ def test_check_says_what_it_could_not_check(run):
 
 def test_check_reports_what_the_reader_noticed(run, tmp_path):
     folder = write_sample("lerobot_v21", tmp_path).path
+    for video in folder.glob("videos/*/*wrist/*"):
+        video.unlink()
+    printed = run("check", folder, "--json")
+    [found] = [f for f in strict_json(printed.out)["findings"] if f["kind"] == "absent_key"]
+    assert found["path"] == "obs/images/wrist" and not printed.err
+
+
+def test_check_reports_surplus_frames_until_their_side_is_given(run, tmp_path):
+    folder = write_sample("lerobot_v21", tmp_path).path
     video = min(folder.rglob("episode_000001.mp4"))
     lerobot.write_video(video, lerobot.marked(range(lerobot.LENGTHS[1] + 2)))
-    printed = run("check", folder, "--json")
-    [found] = [f for f in strict_json(printed.out)["findings"] if f["kind"] == "surplus_frames"]
-    assert found["episode"] == "episode_000001" and not printed.err
-    assert f"{lerobot.LENGTHS[1] + 2} frames for {lerobot.LENGTHS[1]} steps" in found["message"]
+    assert "episode_000001" in run("check", folder, code=1).out
+    run("check", folder, "--options", "surplus_frames=end")
 
 
 def test_check_goes_on_past_what_cannot_be_loaded(run, tmp_path):

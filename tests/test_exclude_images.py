@@ -1,5 +1,6 @@
 """`load(exclude="<images>")`."""
 
+import shutil
 import warnings
 
 import h5py
@@ -26,6 +27,20 @@ def test_every_format_gives_all_but_its_images_and_reads_none(name, tmp_path, mo
     for episode, stored in zip(episodes, sample.episodes, strict=True):
         expected = {path: values for path, values in stored.items() if values.ndim < 4}
         np.testing.assert_equal(flat(episode), expected)
+
+
+@pytest.mark.parametrize("name", ["lerobot_dataset", "lerobot_v21"])
+@pytest.mark.parametrize(
+    "arguments",
+    [{}, {"rename": {"pixels": "obs/images"}}, {"keys": ["*", "goal_obs"]}, {"stream": True}],
+)
+def test_videos_that_were_not_downloaded(name, arguments, tmp_path):
+    folder = write_sample(name, tmp_path).path
+    expected = jaxtraj.load(folder, exclude="<images>", **arguments)
+    shutil.rmtree(folder / "videos")
+    episodes = jaxtraj.load(folder, exclude="<images>", **arguments)
+    assert "obs/state" in episodes.paths
+    np.testing.assert_equal(episodes.steps(), expected.steps())
 
 
 @pytest.fixture

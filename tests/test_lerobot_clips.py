@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import CACHE_MODES, flat, load
-from samples.lerobot import FPS, LENGTHS, marked, marks, write_video
+from samples.lerobot import FPS, marked, marks, write_video
 from test_lerobot import edit_info, set_column, written
 from test_lerobot_messy import (
     CAMERA,
@@ -118,34 +118,100 @@ def test_timestamps_reach_past_a_clip_s_end_but_not_into_the_next(folder):
     assert has_own_frames(load(folder))
 
 
-@pytest.mark.parametrize("cache", ["auto", *CACHE_MODES])
-def test_surplus_frames_give_one_warning_with_both_counts(copy_of, cache):  # noqa: F811
+WAYS = [*({"cache": cache} for cache in ("auto", *CACHE_MODES)), {"stream": True}]
+WAYS += [{"index": True}, {"index": True, "stream": True}, {"rename": {"obs/state2": "obs/state"}}]
+
+
+@pytest.fixture(params=WAYS, ids=str)
+def shown(request, tmp_path):
+    """The marks of each episode's frames, by one of the ways to load."""
+
+    def shown(folder, side=None, **arguments):
+        arguments |= request.param | {"options": {"surplus_frames": side} if side else {}}
+        if "index" in arguments:  # The second load finds it built.
+            arguments["index"] = tmp_path / f"{len(list(tmp_path.iterdir()))}.index"
+            load(folder, **arguments)
+        return [marks(flat(episode)[CAMERA]).tolist() for episode in load(folder, **arguments)]
+
+    return shown
+
+
+def only(number):
+    return lambda meta: meta["id"] == number
+
+
+def test_surplus_frames_are_refused_until_their_side_is_given(copy_of, shown):  # noqa: F811
     folder = copy_of("v2.1")
-    for number in (0, 1):
-        path = folder / VIDEO["v2.1"].replace("1.mp4", f"{number}.mp4")
-        write_video(path, marked(range(LENGTHS[number] + 2)))
-    for _ in range(2):  # The second finds the disk cache built.
-        with pytest.warns(UserWarning, match="has 9 frames for 7 steps") as caught:
-            episodes = load(folder, cache=cache)
-        assert len(caught) == 1
-        assert noticed(episodes) == [
-            ("surplus-frames", f"episode_00000{n}", CAMERA) for n in (0, 1)
-        ]
-    assert marks(flat(episodes[1])[CAMERA]).tolist() == list(range(12))
-    assert not noticed(load(folder, cache=cache, exclude=CAMERA))
-    assert not noticed(load(folder, cache=cache, where=lambda meta: meta["id"] > 1))
+    write_video(folder / VIDEO["v2.1"], marked(range(17)))
+    with pytest.raises(jaxtraj.FormatError, match="'episode_000001'.*17 frames for 12 steps"):
+        shown(folder)
+    assert shown(folder, "end")[:2] == [[*range(7)], [*range(12)]]
+    assert shown(folder, "start")[:2] == [[*range(7)], [*range(5, 17)]]
+    assert shown(folder, where=only(0)) == [[*range(7)]]
 
 
-@pytest.mark.parametrize("cache", ["auto", "low_dim"])
-def test_surplus_frames_in_a_video_of_several_episodes(folder, cache):
+@pytest.mark.parametrize("rate", [1, 3])
+def test_one_surplus_step_needs_no_option(copy_of, rate):  # noqa: F811
+    folder = copy_of("v2.1")
+
+    def shown(count, **options):
+        write_video(folder / VIDEO["v2.1"], marked(range(count)), fps=rate * FPS)
+        return marks(flat(load(folder, where=only(1), options=options)[0])[CAMERA]).tolist()
+
+    assert shown(13 * rate) == [*range(0, 12 * rate, rate)]
+    assert shown(13 * rate, surplus_frames="start") == [*range(rate, 13 * rate, rate)]
+    with pytest.raises(jaxtraj.FormatError, match="left over"):
+        shown(13 * rate + 1)
+    with pytest.raises(ValueError, match="'end' or 'start', not 'both'"):
+        shown(13 * rate, surplus_frames="both")
+
+
+def test_a_long_shared_video_is_refused_for_each_of_its_episodes(folder, shown):
     write_video(folder / VIDEO["v3.0"], marked(range(27)))
-    with pytest.warns(UserWarning, match="'episode_000002'.*8 frames from 0.633 s on for 5 steps"):
-        load(folder, cache=cache)
+    for number in range(3):
+        with pytest.raises(jaxtraj.FormatError, match="27 frames for the 24 steps"):
+            shown(folder, where=only(number))
+    assert shown(folder, where=only(3)) == [[*range(24, 33)]]
+    assert shown(folder, "end", limit=3) == [[*range(7)], [*range(7, 19)], [*range(19, 24)]]
+    assert shown(folder, "start", limit=3) == [[*range(3, 10)], [*range(10, 22)], [*range(22, 27)]]
+
+
+@pytest.mark.parametrize("lost", [[8], [8, 9, 10], range(8, 18)], ids=len)
+def test_a_short_shared_video_is_refused_for_each_of_its_episodes(folder, lost):
+    write_video(folder / VIDEO["v3.0"], marked(np.delete(np.arange(24), lost)))
+    assert survivors(folder) == survivors(folder, cache="low_dim") == [3, 4, 5]
+    for number, stream in itertools.product(range(3), (False, True)):
+        with pytest.raises(jaxtraj.FormatError, match="shorter than its episodes"):
+            load(folder, where=only(number), stream=stream, options={"surplus_frames": "end"})[0]
+
+
+@pytest.mark.parametrize("fps", [28, 32])
+def test_a_shared_video_whose_clock_drifts_from_the_list_s(folder, fps):
+    write_video(folder / VIDEO["v3.0"], marked(range(24)), fps=fps)
+    assert survivors(folder) == [3, 4, 5]
+
+
+def test_frames_that_the_list_accounts_for_shift_no_other_episode(folder):
+    write_video(folder / VIDEO["v3.0"], marked([*range(19), 99, 99, *range(19, 24), 99, 99]))
     edit_clips(folder, {2: {"from_timestamp": 21 / FPS, "to_timestamp": 26 / FPS}})
-    assert not noticed(load(folder, cache=cache))  # The list passes over those frames on purpose.
+    assert has_own_frames(load(folder))  # The list passes over those frames on purpose.
+    write_video(folder / VIDEO["v3.0"], marked([*range(19), 99, 99, *range(19, 24)]))
     edit_clips(folder, {1: {"to_timestamp": 21 / FPS}})
-    with pytest.warns(UserWarning, match="'episode_000001'.*14 frames from 0.233 s on for 12"):
-        load(folder, cache=cache)
+    refused(folder, "'episode_000001'.*14 frames for 12 steps")
+    assert survivors(folder) == [0, 2, 3, 4, 5]
+    assert has_own_frames(load(folder, options={"surplus_frames": "end"}))
+
+
+def test_one_surplus_frame_ends_a_shared_video(folder):
+    write_video(folder / VIDEO["v3.0"], marked(range(25)))
+    assert has_own_frames(load(folder))
+
+
+def test_skipping_surplus_frames_is_recorded_with_the_way_back(folder):
+    write_video(folder / VIDEO["v3.0"], marked(range(27)))
+    with pytest.warns(UserWarning, match="Skipped 3"):
+        [correction] = load(folder, on_error="skip").info["corrections"]
+    assert correction["undo"] == "options={'surplus_frames': 'end'}"
 
 
 @both_versions

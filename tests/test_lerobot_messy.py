@@ -129,8 +129,8 @@ def test_a_video_whose_recorder_was_killed(copy_of):
 def test_a_video_shorter_than_its_episode(copy_of, version, cache):
     folder = copy_of(version)
     write_video(folder / VIDEO[version], marked(range(7, 18) if version == "v2.1" else range(23)))
-    refused(folder, "shorter than its episode.* has (11|4) frames", cache=cache)
-    assert len(survivors(folder, cache=cache)) == 5
+    refused(folder, "shorter than its episode.* has (11|23) frames", cache=cache)
+    assert len(survivors(folder, cache=cache)) == (5 if version == "v2.1" else 3)
 
 
 def test_a_short_clip_does_not_borrow_the_next_episode_s_frames(copy_of):
@@ -149,8 +149,8 @@ def test_a_longer_video_is_followed_only_where_its_frames_are_beyond_doubt(copy_
     folder = copy_of("v2.1")
     video, table = folder / VIDEO["v2.1"], folder / TABLE["v2.1"]
 
-    def shown():
-        return marks(flat(load(folder)[1])[CAMERA]).tolist()
+    def shown(**options):
+        return marks(flat(load(folder, options=options)[1])[CAMERA]).tolist()
 
     write_video(video, marked(range(12)), fps=20)
     assert shown() == list(range(12))
@@ -159,8 +159,7 @@ def test_a_longer_video_is_followed_only_where_its_frames_are_beyond_doubt(copy_
     write_video(video, marked(range(18)), fps=45)
     refused(folder, "18 frames for 12 steps.*30 a second")
     write_video(video, marked(range(30)))
-    with pytest.warns(UserWarning, match="30 frames for 12 steps"):
-        assert shown() == list(range(12))
+    assert shown(surplus_frames="end") == list(range(12))
     numbers = 3 + 2 * np.arange(12)
     for times in (numbers + 0.4, numbers * 0, numbers + 5, numbers * np.nan):
         set_column(table, "timestamp", pa.array(times / 30, pa.float32()))
@@ -204,7 +203,7 @@ def test_a_file_that_changes_after_loading(copy_of, frames, files, how):
         os.replace(shutil.copy2(path, folder / "new"), path)
     else:
         os.truncate(path, 100) if how == "truncated" else path.unlink()
-    with pytest.raises(jaxtraj.FormatError, match=f"was {how}"):
+    with pytest.raises(OSError, match=f"was {how}"):
         episodes[0]
 
 
@@ -235,19 +234,114 @@ def test_a_packed_list_in_another_order_with_wrong_file_numbers_and_clutter(copy
 
 
 @both_versions
-def test_a_list_with_more_or_fewer_episodes_warns_and_mislabels_none(copy_of, version):
+def test_a_list_with_more_or_fewer_episodes_mislabels_none(copy_of, version):
     folder = copy_of(version)
     clean = load(folder)
     edit_list(folder, version, lambda rs: [*rs, rs[0] | {"episode_index": 6}])
     with pytest.warns(UserWarning, match="lists 7 episodes.*counts 6. Left out 6"):
         assert jaxtraj.load(folder).meta == clean.meta
     edit_list(folder, version, lambda rs: rs[1:-1])
-    with pytest.warns(UserWarning, match="lists 5 episodes"):
-        episodes = jaxtraj.load(folder)
+    refused(folder, "'episode_000000'.*no record.*lists 5 episodes.*counts 6.*on_error='skip'")
+    with pytest.warns(UserWarning, match="Skipped 1 "):
+        episodes = jaxtraj.load(folder, on_error="skip")
     assert_same(episodes.steps(), clean[1:].steps())
     assert [(m["name"], m["task"]) for m in episodes.meta] == [
         (m["name"], m["task"]) for m in clean.meta[1:]
     ]
+
+
+@both_versions
+def test_a_count_that_is_merely_stale_is_no_refusal(copy_of, version):
+    folder = copy_of(version)
+    edit_info(folder, lambda info: info.update(total_episodes=9))
+    with pytest.warns(UserWarning, match="lists 6 episodes.*counts 9"):
+        assert len(jaxtraj.load(folder)) == 6
+
+
+@both_versions
+def test_an_unlisted_episode_costs_its_own_split_and_no_neighbour(copy_of, version):
+    folder = copy_of(version)
+    edit_info(folder, lambda info: info.update(splits={"train": "0:3", "val": "3:6"}))
+    edit_list(folder, version, lambda rs: [*rs[:2], *rs[3:]])  # It ends a shared video.
+    refused(folder, "'episode_000002'.*no record", split="train", stream=True)
+    assert len(load(folder, split="val")) == 3
+    assert survivors(folder) == [0, 1, 3, 4, 5]
+
+
+@pytest.mark.parametrize("has_data", [True, False])
+def test_a_missing_part_of_the_list(copy_of, has_data):
+    folder = copy_of("v3.0")
+    (folder / LIST).unlink()
+    if not has_data:
+        (folder / TABLE["v3.0"]).unlink()
+    refused(folder, "lists 2 episodes, but meta/info.json counts 6")
+    assert survivors(folder) == [4, 5]
+
+
+def renumbered(folder, version, numbers):
+    """Episodes 0 to 5 get these numbers."""
+    if version == "v3.0":
+        for path in [*folder.glob("data/*/*"), *folder.glob("meta/episodes/*/*")]:
+            old = np.array(pq.read_table(path)["episode_index"])
+            set_column(path, "episode_index", pa.array(np.array(numbers)[old]))
+        return
+    edit_list(folder, version, lambda rs: [r | {"episode_index": n} for r, n in zip(rs, numbers)])
+    edit_info(folder, lambda info: info.update(data_path="tables/{episode_index}.parquet"))
+    (folder / "tables").mkdir()
+    for path, number in zip(sorted(folder.glob("data/*/*")), numbers):
+        path.rename(folder / f"tables/{number}.parquet")
+
+
+@both_versions
+@pytest.mark.parametrize(
+    ("numbers", "splits", "expected", "is_corrected"),
+    [
+        ([1, 2, 101, 102, 201, 202], {"train": "0:6"}, {"train": [0, 1, 2, 3, 4, 5]}, True),
+        ([1, 2, 3, 4, 5, 6], {"train": "0:6"}, {"train": [0, 1, 2, 3, 4, 5]}, True),
+        ([0, 1, 9, 10, 20, 21], {"a": "0:4", "b": "4:6"}, {"a": [0, 1, 2, 3], "b": [4, 5]}, True),
+        ([0, 1, 3, 4, 5, 6], {"a": "0:4", "b": "4:7"}, {"a": [0, 1, 2], "b": [3, 4, 5]}, False),
+        ([0, 1, 2, 3, 4, 5], {"train": "0:4"}, {"train": [0, 1, 2, 3]}, False),
+    ],
+)
+def test_splits_of_numbers_with_gaps(copy_of, version, numbers, splits, expected, is_corrected):
+    folder = copy_of(version, "image")
+    renumbered(folder, version, numbers)
+    edit_info(folder, lambda info: info.update(splits=splits))
+    for name, places in expected.items():
+        episodes = load(folder, split=name, keys="action")
+        assert [meta["episode_index"] for meta in episodes.meta] == [numbers[n] for n in places]
+        assert ("corrections" in episodes.info) == is_corrected
+
+
+def test_an_unlisted_episode_among_numbers_with_gaps(copy_of):
+    folder = copy_of("v2.1", "image")
+    renumbered(folder, "v2.1", [1, 2, 101, 102, 201, 202])
+    edit_list(folder, "v2.1", lambda records: records[:-1])
+    refused(folder, "'episode_000202'.*no record", split="train")
+
+
+@both_versions
+def test_rows_that_have_another_episode_s_task(copy_of, version):
+    folder = copy_of(version)
+    edit_list(folder, version, lambda rs: [rs[0] | {"tasks": [TASKS[1]]}, *rs[1:]])
+    refused(folder, f"'episode_000000'.*rows have the task '{TASKS[0]}'.*gives it '{TASKS[1]}'")
+    assert survivors(folder) == [1, 2, 3, 4, 5]
+    for source, task in zip(("steps", "episodes"), TASKS):
+        episodes = load(folder, keys=["action", "task_id"], options={"tasks_from": source})
+        assert (episodes.meta[0]["task"], episodes.meta[0]["tasks"]) == (task, (task,))
+        assert {episodes.tasks[n] for n in episodes[0]["task_id"]} == {task}
+        assert len(set(episodes[3]["task_id"])) == 2
+    with pytest.raises(ValueError, match="'steps' or 'episodes', not 'rows'"):
+        load(folder, options={"tasks_from": "rows"})
+
+
+def test_a_reworded_task_is_taken_from_the_rows(copy_of):
+    folder = copy_of("v2.1")
+    texts = ["Pick up the red cube.", TASKS[1]]
+    write_lines(folder / "meta/tasks.jsonl", [{"task_index": n, "task": texts[n]} for n in (0, 1)])
+    with pytest.warns(UserWarning, match="reworded") as caught:
+        episodes = load(folder)
+    assert len(caught) == 1 and [meta["task"] for meta in episodes.meta] == texts * 3
 
 
 @both_versions

@@ -283,7 +283,7 @@ def test_a_shard_that_changes_after_loading_raises(sample, how):
     else:
         shard.with_name("copy").write_bytes(shard.read_bytes())
         shard.with_name("copy").replace(shard)
-    with pytest.raises(FormatError, match=f"was {how}"):
+    with pytest.raises(OSError, match=f"was {how}"):
         episodes[1]
 
 

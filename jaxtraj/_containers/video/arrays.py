@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,8 +12,9 @@ from jaxtraj._base.recent import RECENT
 from jaxtraj._base.storable import Storable
 from jaxtraj._columns.stored import StoredArray
 from jaxtraj._containers.video.decoder import lend_decoder, new_context
-from jaxtraj._containers.video.index import VideoIndex, as_array
+from jaxtraj._containers.video.index import VideoIndex, as_array, frames_between
 from jaxtraj._containers.video.mp4_index import pyav, read_index
+from jaxtraj._containers.video.surplus import Sharing, Surplus, shift_of_clips, without_surplus
 from jaxtraj._io.files import File
 from jaxtraj._io.held import Span
 
@@ -32,16 +32,34 @@ class VideoFile(Storable):
 
     The index stays, usually at 4 to 6 bytes a frame. Shuffled batches touch every file, so a cache
     that dropped some would make them again and again.
+
+    Args:
+        surplus: A `Surplus`.
+        sharing: A `Sharing`, if it holds several episodes.
     """
 
-    __slots__ = ("_index", "file")
+    __slots__ = ("_index", "_sharing", "_shift", "file", "surplus")
 
-    def __init__(self, file: File) -> None:
+    def __init__(
+        self, file: File, surplus: tuple[Any, ...] = (), sharing: tuple[Any, ...] | None = None
+    ) -> None:
         self.file = file
+        self.surplus = surplus if isinstance(surplus, Surplus) else Surplus(*surplus)
+        self._sharing = sharing
         self._index: VideoIndex | None = None
+        self._shift: float | None = None
 
     def arguments(self) -> tuple[Any, ...]:
-        return (self.file,)
+        return self.file, tuple(self.surplus), self._sharing and tuple(self._sharing)
+
+    def shift(self) -> float:
+        """How much later than listed its clips lie. Raises if it is too short or long to tell."""
+        if self._sharing is None:
+            return 0.0
+        if self._shift is None:
+            sharing = Sharing(*self._sharing)
+            self._shift = shift_of_clips(self.file.path, self.index, sharing, self.surplus)
+        return self._shift
 
     @property
     def index(self) -> VideoIndex:
@@ -72,6 +90,10 @@ class Clip(NamedTuple):
     fps: float
     times: np.ndarray | None = None
     limit: float | None = None
+
+    def later_by(self, seconds: float) -> "Clip":
+        end, limit = (None if time is None else time + seconds for time in (self.end, self.limit))
+        return Clip(self.begin + seconds, end, self.fps, self.times, limit)
 
 
 class VideoArray(StoredArray):
@@ -165,12 +187,13 @@ class VideoArray(StoredArray):
         2. The clip has a frame for each row. They pair off in order, whatever the two clocks say.
         3. The clip has more, and a frame is shown at each row's time.
         """
-        clip, rows, path = self.clip, self.shape[0], self.video.file.path
+        rows, path = self.shape[0], self.video.file.path
+        clip = self.clip.later_by(self.video.shift())
+        within = frames_between(index, clip.begin, clip.end, clip.fps)
         if clip.times is not None:
             reach = frames_between(index, clip.begin, clip.limit, clip.fps)
             if (frames := _shown_at(index, reach, clip.begin, clip.times)) is not None:
-                return frames
-        within = frames_between(index, clip.begin, clip.end, clip.fps)
+                return without_surplus(path, index, within, frames, clip.fps, self.video.surplus)
         if len(within) == rows:
             return within
         if len(within) < rows:
@@ -190,6 +213,7 @@ class VideoArray(StoredArray):
                 f"{clip.fps:g} a second), so it is unknown which frame belongs to which step. "
                 f"Encode one frame for each step. {_LEAVE_OUT}"
             )
+        frames = without_surplus(path, index, within, frames, clip.fps, self.video.surplus)
         return range(frames[0], frames[-1] + 1) if frames[-1] - frames[0] < rows else frames
 
     def _require_packets(self, index: VideoIndex, first: int, stop: int) -> None:
@@ -230,18 +254,6 @@ class VideoArray(StoredArray):
 def is_deep_grey(pixel_format: str) -> bool:
     """Whether frames have one channel of over 8 bits, which RGB would lose."""
     return pixel_format.startswith("gray") and pixel_format not in ("gray", "gray8")
-
-
-def frames_between(index: VideoIndex, begin: float, end: float | None, fps: float) -> range:
-    """The frames from one time up to another. Either may be off by up to half a frame."""
-    spacing = float(index.times[-1]) * index.tick / max(1, len(index.times) - 1)
-    slack = 0.5 * min(1 / fps, spacing or math.inf)
-
-    def frame_at(seconds: float) -> int:
-        ticks = (seconds - slack) / index.tick
-        return bisect.bisect_left(index.times, math.ceil(min(max(ticks, 0), 2**62)))
-
-    return range(frame_at(begin), len(index.times) if end is None else frame_at(end))
 
 
 def _packets_of(index: VideoIndex, first: int, stop: int) -> slice:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._base.errors import FormatError
 from jaxtraj._base.segments import equal_runs
 from jaxtraj._columns.stored import JoinedArray
 from jaxtraj._containers.video.arrays import (
@@ -68,9 +69,11 @@ class VideoClips(JoinedArray):
         if not len(self.counts):
             return
         used, owners = np.unique(self._clips[:, 0].astype(np.int64), return_inverse=True)
-        indexes = [self._videos[number].index for number in used.tolist()]
+        videos = [self._videos[number] for number in used.tolist()]
+        indexes = [video.index for video in videos]
         first, stop = _frames_at(indexes, owners, self._clips[:, 1:3], self._fps).T
-        is_settled = self._are_sound(indexes)[owners] & (stop - first == self.counts)
+        are_sound = self._are_sound(indexes) & [_is_as_listed(video) for video in videos]
+        is_settled = are_sound[owners] & (stop - first == self.counts)
         for number in np.flatnonzero(~is_settled).tolist():
             self.member(number).prepare()
 
@@ -83,6 +86,13 @@ class VideoClips(JoinedArray):
             and (self._depths is None or declared_format(index) == DEPTH_FORMAT)
         }
         return np.array([index.is_complete and index.coding in fitting for index in indexes])
+
+
+def _is_as_listed(video: VideoFile) -> bool:
+    try:
+        return not video.shift()
+    except FormatError:
+        return False
 
 
 def _frames_at(

@@ -8,7 +8,6 @@ import numpy as np
 from jaxtraj._base.errors import FormatError
 from jaxtraj._containers.video.index import VideoIndex, frames_between
 
-OPTION = "surplus_frames"
 _WHERE = (
     "Say where they are, with options={'surplus_frames': 'end'}, which is how LeRobot and "
     "Diffusion Policy read them, or options={'surplus_frames': 'start'}."
@@ -32,9 +31,9 @@ class Surplus(NamedTuple):
 
     @classmethod
     def of(cls, options: Mapping[str, Any], spare_steps: int = 1) -> "Surplus":
-        side = options.get(OPTION)
+        side = options.get("surplus_frames")
         if side not in (None, "end", "start"):
-            raise ValueError(f"The option {OPTION!r} must be 'end' or 'start', not {side!r}.")
+            raise ValueError(f"The option 'surplus_frames' must be 'end' or 'start', not {side!r}.")
         return cls(side, spare_steps)
 
     def is_in_doubt(self, frames: int, index: VideoIndex, fps: float) -> bool:

@@ -14,14 +14,16 @@ from jaxtraj._columns.encoded import EncodedFrames
 from jaxtraj._columns.image_codec import image_layout, require_decoders
 from jaxtraj._columns.stored import StoredArray, WrappedArray
 from jaxtraj._containers.arrow.arrays import ArrowBytes
-from jaxtraj._containers.video.arrays import Clip, VideoArray, VideoFile, frames_between
+from jaxtraj._containers.video.arrays import Clip, VideoArray, VideoFile
 from jaxtraj._containers.video.clips import VideoClips
 from jaxtraj._containers.video.mp4_index import frame_size, pyav
+from jaxtraj._containers.video.surplus import Surplus
 from jaxtraj._formats.lerobot.clips import Clips
 from jaxtraj._formats.lerobot.features import Feature
 from jaxtraj._formats.lerobot.layout import Layout
 from jaxtraj._formats.lerobot.listing import Listed
 from jaxtraj._io.files import File
+from jaxtraj._io.locations import MissingFile
 
 _FrameLayout = tuple[tuple[int, ...], np.dtype]
 _UINT8 = np.dtype(np.uint8)
@@ -78,12 +80,21 @@ class FoundClips(NamedTuple):
 
 
 class Cameras:
-    """Describing an episode opens no video. What each file holds is checked when it is read."""
+    """Describing an episode opens no video. What each file holds is checked when it is read.
+
+    Args:
+        is_whole: Whether `episodes` are all that the dataset has.
+    """
 
     def __init__(
-        self, layout: Layout, episodes: Sequence[Listed], features: Sequence[Feature]
+        self,
+        layout: Layout,
+        episodes: Sequence[Listed],
+        features: Sequence[Feature],
+        surplus: Surplus,
+        is_whole: bool,
     ) -> None:
-        self._layout = layout
+        self._layout, self._surplus, self._is_whole = layout, surplus, is_whole
         self._features = features
         self._episodes = episodes
         for position, episode in enumerate(episodes):
@@ -98,7 +109,7 @@ class Cameras:
         """`times` are those of `Clip`."""
         depths = feature.depths
         name, clip = self._clip(feature, episode, times)
-        video = self._video(name)
+        video = self._video(feature, name)
         size, _ = self._usual(feature)
         shape = (steps, *size[:2], 3 if depths is None else 1)
         files = (video.file, table, episode.source, self._layout.info_file)
@@ -125,7 +136,7 @@ class Cameras:
         layout.root.look_up(distinct)
         for name in distinct:
             with contextlib.suppress(FormatError):
-                videos[name] = self._video(name)
+                videos[name] = self._video(feature, name)
         frame = (*self._usual(feature)[0][:2], 3 if feature.depths is None else 1)
         return FoundClips(layout, feature, frame, [videos.get(name) for name in names], times)
 
@@ -136,39 +147,12 @@ class Cameras:
     def _absent(self) -> set[Feature]:
         """Declared videos of which no file exists. If no camera is left, they are missing."""
         cameras = [f for f in self._features if f.is_camera and not f.refusal]
-        absent = {f for f in cameras if f.dtype == "video" and not next(self._files(f), None)}
-        return absent if len(absent) < len(cameras) else set()
+        return self._without_files if len(self._without_files) < len(cameras) else set()
 
-    def has_a_frame_a_step(self, feature: Feature, episode: Listed) -> bool:
-        """Whether the episode's video has just as many frames as the list puts steps in it."""
-        name, _ = self._clip(feature, episode, None)
-        clips = self._clips.get(feature)
-        steps = episode.length if clips is None else clips.steps_in_video(episode)
-        return steps is not None and len(self._video(name).index.times) == steps
-
-    def surplus(self, feature: Feature, episode: Listed, array: VideoArray) -> str | None:
-        """What to tell the user if frames follow the episode's last that no episode has.
-
-        That is what remains when rows are cut from a table and the rest numbered anew. If the
-        timestamps begin after 0, they have kept their meaning, and there is no doubt.
-        """
-        clip, index, frames = array.clip, array.video.index, array.frame_numbers()
-        clips = self._clips.get(feature)
-        end = None if clips is None or clips.ends_its_video(episode) else clip.end
-        within = frames_between(index, clip.begin, end, clip.fps)
-        if frames[0] != within.start or frames[-1] >= within.stop - 1:
-            return None
-        # A video at a multiple of the steps' rate ends with frames of the last step.
-        stride = int(frames[-1] - frames[-2]) if len(frames) > 1 else 1
-        if frames[-1] + stride >= within.stop:
-            return None
-        span = f" from {clip.begin:.3f} s on" if clip.begin else ""
-        return (
-            f"{array.video.file.path} has {len(within)} frames{span} for {len(frames)} steps. The "
-            "steps get the first ones, as in LeRobot. The files cannot tell at which end the "
-            "surplus is: if rows were cut from the start of an episode, its images lag behind. "
-            "Cut the videos as the tables were cut."
-        )
+    @cached_property
+    def _without_files(self) -> set[Feature]:
+        videos = [f for f in self._features if f.dtype == "video" and not f.refusal]
+        return {feature for feature in videos if not next(self._files(feature), None)}
 
     def _clip(
         self, feature: Feature, episode: Listed, times: np.ndarray | None
@@ -184,12 +168,24 @@ class Cameras:
     def _clips_of(self, feature: Feature) -> Clips:
         if feature not in self._clips:
             fps = cast(float, self._layout.fps)
-            self._clips[feature] = Clips(self._layout, self._episodes, feature.name, fps)
+            clips = Clips(self._layout, self._episodes, feature.name, fps, self._is_whole)
+            self._clips[feature] = clips
         return self._clips[feature]
 
-    def _video(self, name: str) -> VideoFile:
+    def _video(self, feature: Feature, name: str) -> VideoFile:
         if name not in self._videos:
-            self._videos[name] = VideoFile(self._layout.file(name))
+            layout = self._layout
+            try:
+                file = layout.file(name)
+            except MissingFile:
+                has_others = feature not in self._without_files
+                skip = ", or the episode with `where` or on_error='skip'" if has_others else ""
+                raise MissingFile(
+                    f"the file {(layout.root / name).path} is missing. Download it. Leave the key "
+                    f"out with `exclude`{skip}."
+                ) from None
+            sharing = self._clips_of(feature).sharing.get(name) if layout.is_packed else None
+            self._videos[name] = VideoFile(file, self._surplus, sharing)
         return self._videos[name]
 
     def _usual(self, feature: Feature) -> _FrameLayout:

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._containers.video.arrays import Clip
+from jaxtraj._containers.video.surplus import Sharing
 from jaxtraj._formats.lerobot.layout import Layout, as_number, bad_record
 from jaxtraj._formats.lerobot.listing import Listed
 
@@ -18,15 +19,25 @@ _FIELDS = ("chunk_index", "file_index", "from_timestamp", "to_timestamp")
 
 
 class Clips:
-    """The clips of a v3 dataset, whose videos hold several episodes. Times are in seconds."""
+    """The clips of a v3 dataset, whose videos hold several episodes. Times are in seconds.
 
-    def __init__(self, layout: Layout, episodes: Sequence[Listed], key: str, fps: float) -> None:
+    Args:
+        is_whole: Whether the list has every episode, so that no other can end a video.
+
+    Attributes:
+        sharing: For each video that has more than one clip, by its name.
+    """
+
+    def __init__(
+        self, layout: Layout, episodes: Sequence[Listed], key: str, fps: float, is_whole: bool
+    ) -> None:
         self._layout, self._episodes, self._key, self._fps = layout, episodes, key, fps
         fields = np.array([_numbers(episodes, f"videos/{key}/{field}") for field in _FIELDS])
         lengths = np.array([episode.length for episode in episodes], float)
         is_valid = (np.isfinite(fields) & (fields >= 0)).all(0) & (lengths != 0)
         is_valid &= ((fields[:2] == np.floor(fields[:2])) & (fields[:2] < 2**31)).all(0)
         rows = np.flatnonzero(is_valid)
+        is_whole = is_whole and bool((is_valid | (lengths == 0)).all())
         self._names, files = self._files(fields[:2, rows].astype(np.int64))
         order = np.lexsort((fields[2, rows], files))
         rows, files = rows[order], files[order]
@@ -43,8 +54,22 @@ class Clips:
 
         # An end that is merely too late claims no frame that a step would get.
         self._rivals = _overlaps(files, begins, np.fmin(ends, begins + lengths / fps) - half)
-        self._steps = np.bincount(files, lengths)
-        self._is_filled = is_last & (np.abs(self._steps[files] / fps - ends) < half)
+        follows_gap = begins > np.where(np.roll(is_last, 1), 0, np.roll(ends, 1)) + half
+        by_file = zip(
+            self._names,
+            np.bincount(files).tolist(),
+            np.nan_to_num(np.bincount(files, lengths)).tolist(),
+            np.fmin(ends, begins + lengths / fps)[is_last].tolist(),
+            ends[is_last].tolist(),
+            np.bincount(files, follows_gap).tolist(),
+        )
+        self.sharing = {
+            name: Sharing(
+                fps, int(steps), needed, end if is_whole and not gaps else None, clips == len(rows)
+            )
+            for name, clips, steps, needed, end, gaps in by_file
+            if clips > 1
+        }
         self._rows, self._file_of = rows, files
         self._times = np.stack([begins, np.minimum(ends, limits), limits], axis=1)
         self._positions = np.full(len(episodes), -1)
@@ -75,14 +100,6 @@ class Clips:
         )
         names = [*self._names, None]
         return [names[file] for file in files.tolist()], self._times[positions]
-
-    def steps_in_video(self, episode: Listed) -> float:
-        """Of all episodes that share this one's video. NaN if the list lacks a length."""
-        return float(self._steps[self._file_of[self._position(episode)]])
-
-    def ends_its_video(self, episode: Listed) -> bool:
-        """Whether it is the last of clips that leave no gap, so that no frame should follow."""
-        return bool(self._is_filled[self._position(episode)])
 
     def _position(self, episode: Listed) -> int:
         if (position := int(self._positions[episode.position])) >= 0:

@@ -57,8 +57,8 @@ class Layout:
         if location.exists():
             raise FormatError(f"{location.path} is not a file. Download the dataset again.")
         raise MissingFile(
-            f"the file {location.path} is missing. Download it, or load what is there: choose "
-            "with `keys`, `exclude`, `where` or `limit`, or pass on_error='skip'."
+            f"the file {location.path} is missing. Download it, or leave its episodes out with "
+            "`where` or on_error='skip'."
         )
 
     def parquet_names(self, folder: str) -> list[str]:

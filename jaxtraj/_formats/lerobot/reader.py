@@ -1,29 +1,31 @@
 """Listing a LeRobot dataset's episodes, and describing each from its table."""
 
 import bisect
-import contextlib
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from types import MappingProxyType
 
-from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
+from jaxtraj._base.errors import FormatError, SelectionError
 from jaxtraj._base.loose_values import as_bool, as_dict, as_int
 from jaxtraj._base.paths import Wants
-from jaxtraj._containers.video.arrays import VideoArray
+from jaxtraj._containers.video.surplus import Surplus
 from jaxtraj._formats.lerobot.cameras import Cameras
+from jaxtraj._formats.lerobot.counts import reconciled, splits_by_number
 from jaxtraj._formats.lerobot.exported import MARK, exact_meta, exported_info
 from jaxtraj._formats.lerobot.features import Feature, list_features
 from jaxtraj._formats.lerobot.layout import VERSION_1_INFO, Layout
 from jaxtraj._formats.lerobot.listing import Listed, first_in_each_table, list_episodes, list_tasks
 from jaxtraj._formats.lerobot.steps import Steps
 from jaxtraj._formats.lerobot.table import Tables
+from jaxtraj._formats.lerobot.tasks import Tasks
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader
-from jaxtraj._io.locations import Location, MissingFile
+from jaxtraj._io.locations import Location
 
 _LISTS = ("episodes", "episodes.jsonl", "tasks.jsonl", "tasks.parquet")
 # How many tables are read and described at a time, if each has one episode or many.
 _TABLES_AT_A_TIME = {False: 64, True: 4}
 _ALWAYS_OPENED = 1000
+_BY_NUMBER = '`where` with the range of meta["episode_index"], in place of `split`'
 _NOT_OPENED = (
     "only the first episodes' files were opened; the others are counted as the dataset lists "
     "them. `jaxtraj check` reads all."
@@ -40,6 +42,7 @@ class LeRobotReader(Reader):
     format = "lerobot"
     opt_in = ("language_persistent", "language_events")
     terminal_roots = ()
+    option_names = ("surplus_frames", "tasks_from")
     version_tags = MappingProxyType(dict.fromkeys(("v3.0", "v2.1", "v2.0"), "meta/info.json"))
 
     # The positions of the latest neighbours, and for each `wants`, the regular ones' contents.
@@ -83,7 +86,7 @@ class LeRobotReader(Reader):
         success = next((name for name in ("next.success", "success") if name in readable), None)
         self._tables = Tables(layout, success)
         episodes, unreadable = list_episodes(layout)
-        tasks = list_tasks(layout)
+        texts = list_tasks(layout)
         self._exported = exported_info(self.location) if layout.is_packed else None
         declared = layout.info["features"]
         names = {f.path: as_dict(declared[f.name]).get("names") for f in self._features}
@@ -93,9 +96,12 @@ class LeRobotReader(Reader):
             "names": names,
         }
         if not unreadable:
-            episodes = self._reconciled(episodes)
-        self._episodes = episodes
-        self._cameras = Cameras(layout, episodes, self._features)
+            episodes, unreadable = reconciled(layout, self._tables, episodes)
+        self._episodes, self._splits = episodes, splits_by_number(layout, episodes)
+        if self._splits != layout.splits:
+            self.corrected("took the splits' ranges for places in the list of episodes", _BY_NUMBER)
+        surplus, tasks = Surplus.of(self.options.options), Tasks(self, texts, episodes)
+        self._cameras = Cameras(layout, episodes, self._features, surplus, not unreadable)
         firsts = first_in_each_table(episodes, layout)[:: _TABLES_AT_A_TIME[layout.is_packed]]
         self._edges = [*(episode.position for episode in firsts), len(episodes)]
         rows = sum(episode.length or 0 for episode in episodes)
@@ -109,8 +115,12 @@ class LeRobotReader(Reader):
             info = info | self._exported | {"splits": list(dict.fromkeys(splits))}
         # These may stand for episodes of any split, and raise when they are described.
         anywhere = {"splits": tuple(info["splits"])}
+        if self._exported is not None:  # There only its record tells an episode's splits.
+            for entry in (entry for entry in entries if not entry.where.record):
+                entry.meta |= anywhere
         entries += [Entry(n, self.path, anywhere, error) for n, error in unreadable.items()]
-        return Listing(entries, info, list(tasks.values()))
+        cameras = [feature.path for feature in self._features if feature.is_camera]
+        return Listing(entries, info, list(texts.values()), cameras=cameras)
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
         if isinstance(episode := entry.where, FormatError):
@@ -136,20 +146,6 @@ class LeRobotReader(Reader):
             told = told | {"success": success}
         meta = None if told.items() <= entry.meta.items() else entry.meta | told
         return Contents(own.length, own.arrays, meta, own.step_tasks, own.start)
-
-    def verify(self, entry: Entry, paths: Collection[str]) -> None:
-        """Looks for surplus frames. Whatever else is wrong with a video, reading it will say."""
-        for feature in self._videos:
-            if feature.path not in paths or not self._cameras.can_give(feature):
-                continue
-            with contextlib.suppress(FormatError, ImportError):
-                if self._cameras.has_a_frame_a_step(feature, entry.where):
-                    continue
-                array = self._steps.alone(entry.where, [feature]).arrays.get(feature.path)
-                if isinstance(array, VideoArray) and (
-                    message := self._cameras.surplus(feature, entry.where, array)
-                ):
-                    self.notice("surplus-frames", message, episode=entry.name, key=feature.path)
 
     def in_split(self, name: str, listed: Listing) -> Sequence[Entry]:
         entries = super().in_split(name, listed)
@@ -186,7 +182,7 @@ class LeRobotReader(Reader):
         return self.options.trusts_lists and is_many and not self._tables.success
 
     def _entry(self, episode: Listed) -> Entry:
-        ranges = self._layout.splits.items()
+        ranges = self._splits.items()
         meta = episode.own_meta()
         meta["success"], meta["seed"] = as_bool(meta.get("success")), as_int(meta.get("seed"))
         meta["task"] = next(iter(episode.tasks), None)  # Until the table tells which comes first.
@@ -206,22 +202,3 @@ class LeRobotReader(Reader):
                     f"{first}. Put `{{episode_index:06d}}` into its path template.",
                     file=self._layout.info_path,
                 )
-
-    def _reconciled(self, episodes: list[Listed]) -> list[Listed]:
-        """Warns if the list and `total_episodes` disagree, and drops records with no data."""
-        total = as_int(self._layout.info.get("total_episodes"))
-        if total is None or total == len(episodes) or not episodes:
-            return episodes
-        absent = {e.number for e in episodes if e.number >= total and not self._has_rows(e)}
-        outcome = f"Left out {listing(sorted(absent))}, with no data." if absent else ""
-        warn(
-            f"{self.path}: `meta` lists {len(episodes)} episodes, but meta/info.json counts "
-            f"{total}. {outcome or 'Going on with those that are listed.'}"
-        )
-        return [episode for episode in episodes if episode.number not in absent]
-
-    def _has_rows(self, episode: Listed) -> bool:
-        try:
-            return bool(self._tables.locate(episode, [])[1])
-        except FormatError as error:
-            return not isinstance(error, MissingFile)

@@ -8,7 +8,7 @@ them quick. Any other episode is described on its own, which also words what is 
 
 import contextlib
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ from jaxtraj._formats.lerobot.features import Feature
 from jaxtraj._formats.lerobot.layout import Layout
 from jaxtraj._formats.lerobot.listing import Listed, first_in_each_table
 from jaxtraj._formats.lerobot.table import Table, Tables
+from jaxtraj._formats.lerobot.tasks import Tasks, task_meta
 from jaxtraj._formats.reader import Contents
 
 _ACTIONS = ("action", "actions")
@@ -53,13 +54,13 @@ class Steps:
         layout: Layout,
         tables: Tables,
         cameras: Cameras,
-        tasks: Mapping[int, str],
+        tasks: Tasks,
         rows: int,
         is_eager: bool,
         notice: Callable[..., None],
     ) -> None:
         self._layout, self._tables, self._cameras = layout, tables, cameras
-        self._task_texts, self._is_eager, self._notice = tasks, is_eager, notice
+        self._tasks, self._is_eager, self._notice = tasks, is_eager, notice
         self._noticed: set[Feature] = set()
         self._rows = rows
         self._tapes: dict[tuple[Any, ...], Tape] = {}
@@ -91,9 +92,8 @@ class Steps:
                 arrays[feature.path] = FormatError(str(error)) if is_vital else error
             except (FormatError, ImportError) as error:
                 arrays[feature.path] = error
-        task, step_tasks = self._tasks(episode, table, rows)
-        meta = _task_meta(episode, step_tasks or [task]) | self._outcome(table, rows)
-        return Contents(len(rows), arrays, meta, step_tasks)
+        meta, step_tasks = self._tasks.of(episode, table.scalars("task_index", rows))
+        return Contents(len(rows), arrays, meta | self._outcome(table, rows), step_tasks)
 
     def together(
         self, episodes: Sequence[Listed], wanted: Sequence[Feature]
@@ -125,10 +125,11 @@ class Steps:
         if (times := _scalars(spans, "timestamp")) is not None:
             with np.errstate(all="ignore"):
                 is_odd |= ~(np.abs(times * np.float64(fps) - steps) < 0.5)
-        texts = [self._task_texts.get(number) for number in tasks[starts].tolist()]
-        is_regular = ~np.logical_or.reduceat(is_odd, starts) & np.not_equal(texts, None)  # type: ignore[call-overload]
-        videos = [f for f in wanted if f.dtype == "video" and self._cameras.can_give(f)]
         episodes = [located.episode for located in alike]
+        texts: list[Any] = [self._tasks.texts.get(number) for number in tasks[starts].tolist()]
+        is_regular = ~np.logical_or.reduceat(is_odd, starts)
+        is_regular &= list(map(self._tasks.is_plain, episodes, texts))
+        videos = [f for f in wanted if f.dtype == "video" and self._cameras.can_give(f)]
         clips = {feature: self._cameras.find_clips(feature, episodes) for feature in videos}
         for own in clips.values():
             is_regular &= own.is_sound
@@ -145,7 +146,7 @@ class Steps:
                 arrays |= self._from_table(feature, spans)
         described, start = {}, 0
         for (episode, table, rows), text in zip(run, itertools.compress(texts, is_regular)):
-            meta = _task_meta(episode, [text]) | self._outcome(table, rows)
+            meta = task_meta(episode, [text]) | self._outcome(table, rows)
             described[episode.position] = Contents(len(rows), arrays, meta, None, start)
             start += len(rows)
         return described
@@ -229,30 +230,6 @@ class Steps:
                 if not np.abs(times * np.float64(fps) - numbers).max() < 0.5:
                     return times.astype(np.float64)
         return None if numbers is steps else numbers / np.float64(fps)
-
-    def _tasks(self, episode: Listed, table: Table, rows: range) -> tuple[Any, list[str] | None]:
-        """The first task, and the task at each step if it changes."""
-        numbers = table.scalars("task_index", rows)
-        if numbers is None:
-            return (episode.tasks[0] if len(episode.tasks) == 1 else None), None
-        is_steady = (numbers == numbers[0]).all()
-        try:
-            texts = [self._task_texts[n] for n in (numbers[:1] if is_steady else numbers).tolist()]
-        except KeyError as error:
-            if is_steady and len(episode.tasks) == 1:
-                return episode.tasks[0], None
-            raise FormatError(
-                f"has the task_index {error.args[0]}, which the list of tasks in `meta` lacks. "
-                "Add it there, or download the list again."
-            ) from None
-        return texts[0], None if is_steady else texts
-
-
-def _task_meta(episode: Listed, texts: Sequence[str | None]) -> dict[str, Any]:
-    if episode.tasks or texts[0] is None:
-        return {"task": texts[0]}
-    # LeRobot's image-to-video tool drops the list of each episode's tasks.
-    return {"task": texts[0], "tasks": tuple(dict.fromkeys(texts))}
 
 
 def _spans(run: Sequence[Located]) -> _Spans:

@@ -57,7 +57,7 @@ class Tables:
             is_there = episode.number in self._table(path, columns).episodes
         except MissingFile:
             is_there = False
-        table = self._table(path if is_there else self._holders.get(episode.number, path), columns)
+        table = self._table(path if is_there else self.holders.get(episode.number, path), columns)
         if (rows := table.episodes.get(episode.number, range(0))) is None:
             raise FormatError(
                 f"its rows in {table.file.path} are mixed with those of other episodes. Sort the "
@@ -66,7 +66,7 @@ class Tables:
         return table, rows
 
     @cached_property
-    def _holders(self) -> dict[int, str]:
+    def holders(self) -> dict[int, str]:
         """For each episode that lies in exactly one table, that table."""
         holders: dict[int, list[str]] = {}
         for name in self._layout.parquet_names("data"):

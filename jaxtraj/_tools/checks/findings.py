@@ -16,7 +16,6 @@ SEVERITIES = {
     "unchecked": "warning",
     "no_action": "warning",
     "absent_key": "warning",
-    "surplus_frames": "warning",
     "notice": "warning",
     "leaked_label": "warning",
     "duplicate_across_splits": "warning",
