@@ -413,6 +413,24 @@ def test_recorded_videos_stream_and_are_never_padded(tmp_path):
         assert lengths(load(folder, **arguments, on_error="skip")) == [3]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_recorded_video_that_goes_on_long_after_its_episode(tmp_path, stream):
+    folder = write_real_robot(tmp_path)
+
+    def shown(count, **options):
+        write_video(folder / "videos/0/0.mp4", marked(np.arange(count)), fps=30)
+        episodes = load(folder, keys="obs/camera_0", options=options, stream=stream)
+        return marks(episodes[0]["obs"]["camera_0"]).tolist()
+
+    assert shown(24, videos=True) == [0, 3, 6, 9]
+    with pytest.raises(jaxtraj.FormatError, match="episode_0.*27 frames for 4 steps.*surplus_fr"):
+        shown(27, videos=True)
+    assert shown(27, surplus_frames="end") == [0, 3, 6, 9]
+    assert shown(27, videos=True, surplus_frames="start") == [15, 18, 21, 24]
+    (folder / "videos/0/0.mp4").unlink()
+    assert len(load(folder, options={"videos": True}, exclude="<images>")) == 2
+
+
 def test_long_flat_arrays_load_in_little_more_memory_than_they_hold(write):
     steps = 1 << 20
     arrays = {"actions": ramp(steps, 4), "dones": np.arange(steps) % 9000 == 8999}

@@ -157,6 +157,19 @@ def test_a_dot_stays_where_the_parent_is_a_leaf(tmp_path):
         load(tmp_path, keys="obs/state/arm")
 
 
+def test_only_what_the_dataset_calls_an_observation_is_under_obs(tmp_path):
+    added = ["next.observation.state", "next_observation.state", "base_action", "actions", "state"]
+    written(tmp_path, change=lambda e: e | {name: e["action"] for name in added})
+    assert sorted(load(tmp_path, keys="obs").paths) == ["obs/pose", "obs/state"]
+    assert {name.replace(".", "/") for name in added} < set(load(tmp_path).paths)
+
+
+def test_an_observation_that_is_the_label_is_left_out(tmp_path):
+    written(tmp_path, change=lambda e: e | {"observation.action": e["action"]})
+    with pytest.warns(UserWarning, match="'obs/action'.*equals the action"):
+        assert "obs/action" not in load(tmp_path).paths
+
+
 def test_a_text_column_keeps_no_branch_from_nesting(tmp_path):
     written(
         tmp_path, change=lambda e: e | {"stage": e["index"].astype(str), "stage.id": e["index"]}

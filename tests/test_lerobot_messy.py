@@ -339,9 +339,10 @@ def test_a_reworded_task_is_taken_from_the_rows(copy_of):
     folder = copy_of("v2.1")
     texts = ["Pick up the red cube.", TASKS[1]]
     write_lines(folder / "meta/tasks.jsonl", [{"task_index": n, "task": texts[n]} for n in (0, 1)])
-    with pytest.warns(UserWarning, match="reworded") as caught:
-        episodes = load(folder)
-    assert len(caught) == 1 and [meta["task"] for meta in episodes.meta] == texts * 3
+    episodes = load(folder)
+    assert [meta["task"] for meta in episodes.meta] == texts * 3
+    reworded = [found.episode for found in jaxtraj.check(episodes) if "reworded" in found.message]
+    assert reworded == [f"episode_00000{n}" for n in (0, 2, 4)]
 
 
 @both_versions

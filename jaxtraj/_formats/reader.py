@@ -15,6 +15,9 @@ from jaxtraj._containers.hdf5.store import HDF5Store
 from jaxtraj._episodes.corrections import correction
 from jaxtraj._io.locations import Location
 
+# The code of a notice that is no reason to warn.
+REMARK = "remark"
+
 
 class Probe:
     """A file or folder that might be a dataset. What it looks up, it looks up once."""
@@ -204,7 +207,8 @@ class Reader(abc.ABC):
     ) -> None:
         """Records something odd that does not stop the load. Saying it again does no harm.
 
-        `load` warns once for each code and key, and lists all in `info["notices"]`, for `check`.
+        `load` warns once for each code but `REMARK` and each key, and lists all in
+        `info["notices"]`, for `check`.
         """
         self.notices[code, episode, key] = message
 

@@ -5,13 +5,19 @@ frame that is shown at its `timestamp`, counted from the episode's first.
 """
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._columns.stored import StoredArray, Unreadable
 from jaxtraj._containers.video.arrays import Clip, VideoArray, VideoFile
+from jaxtraj._containers.video.surplus import Surplus
 from jaxtraj._io.locations import Location
+
+# The recorder stops its cameras a little after the last step.
+_SPARE_STEPS = 4
 
 
 class RecordedVideos:
@@ -21,8 +27,10 @@ class RecordedVideos:
         paths: The file name of each camera, by its path in the tree.
     """
 
-    def __init__(self, folder: Location, timestamps: object, total: int) -> None:
-        self._folder = folder
+    def __init__(
+        self, folder: Location, timestamps: object, total: int, options: Mapping[str, Any]
+    ) -> None:
+        self._folder, self._surplus = folder, Surplus.of(options, _SPARE_STEPS)
         names = {video.name for video in folder.glob("*/*.mp4")}
         numbers = sorted(int(name[:-4]) for name in names if re.fullmatch(r"\d+\.mp4", name))
         self.paths = {f"obs/camera_{number}": f"{number}.mp4" for number in numbers}
@@ -44,7 +52,8 @@ class RecordedVideos:
     def camera(self, path: str, episode: int, start: int, stop: int) -> StoredArray | Unreadable:
         """Only each camera's first video is opened here, for the size of its frames."""
         try:
-            video = VideoFile((self._folder / f"{episode}/{self.paths[path]}").file())
+            file = (self._folder / f"{episode}/{self.paths[path]}").file()
+            video = VideoFile(file, self._surplus)
             if path not in self._sizes:
                 self._sizes[path] = video.index.coding.size
         except (FormatError, ImportError) as error:

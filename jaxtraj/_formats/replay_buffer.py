@@ -31,7 +31,7 @@ _VIDEOS = "obs/videos"
 class ReplayBufferReader(Reader):
     format = "zarr"
     terminal_roots = ()
-    option_names = ("fill_missing", "videos")
+    option_names = ("fill_missing", "videos", "surplus_frames")
 
     def __init__(self, location: Location, options: ReadOptions) -> None:
         super().__init__(location, options)
@@ -81,7 +81,8 @@ class ReplayBufferReader(Reader):
             if root(path) == "action" and isinstance(array, Unsupported):
                 self._arrays[path] = FormatError(str(array))  # A load cannot do without it.
         self._check_rows()
-        if self.options.options.get("videos") and ends:
+        options = self.options.options
+        if options.get("videos", "surplus_frames" in options) and ends:
             self._open_videos()
         else:
             self._mention_videos()
@@ -90,7 +91,9 @@ class ReplayBufferReader(Reader):
             Entry(f"episode_{number}", self.path, _meta(columns, number), where=(number, *span))
             for number, span in enumerate(zip([0, *ends], ends))
         ]
-        return Listing(entries, self._zarr.attributes() | {"splits": []}, may_be_empty=True)
+        info = self._zarr.attributes() | {"splits": []}
+        cameras = [] if self._videos is None else list(self._videos.paths)
+        return Listing(entries, info, may_be_empty=True, cameras=cameras)
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
         number, start, stop = entry.where
@@ -262,7 +265,9 @@ class ReplayBufferReader(Reader):
         if isinstance(times, ZarrArray):
             times = self._rows("obs/timestamp", times, 0, self._total, lambda path: True)
         try:
-            self._videos = RecordedVideos(self.location.parent / "videos", times, self._total)
+            self._videos = RecordedVideos(
+                self.location.parent / "videos", times, self._total, self.options.options
+            )
         except FormatError as error:
             raise error.within(self.path) from None
         if taken := self._videos.paths.keys() & self._arrays.keys():

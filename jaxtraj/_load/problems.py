@@ -7,6 +7,7 @@ from typing import Any
 from jaxtraj._base.errors import FormatError, place, warn
 from jaxtraj._containers.video.surplus import SurplusFrames
 from jaxtraj._episodes.corrections import correction
+from jaxtraj._formats.reader import REMARK
 
 _SURPLUS = correction("skipped episodes with surplus frames", "options={'surplus_frames': 'end'}")
 
@@ -51,10 +52,11 @@ class Problems:
 
 
 def report_notices(notices: Iterable[Mapping[str, Any]]) -> None:
-    """One warning for each code and key."""
+    """One warning for each code and key, but for what only `check` need tell."""
     alike: dict[tuple[str, str | None], list[Mapping[str, Any]]] = {}
     for notice in notices:
-        alike.setdefault((notice["code"], notice["key"]), []).append(notice)
+        if notice["code"] != REMARK:
+            alike.setdefault((notice["code"], notice["key"]), []).append(notice)
     for first, *others in alike.values():
         more = f" So it is with {len(others)} more; see info['notices']." if others else ""
         warn(f"{place(first['file'], first['episode'], first['key'])}: {first['message']}{more}")

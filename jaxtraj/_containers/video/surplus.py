@@ -9,8 +9,8 @@ from jaxtraj._base.errors import FormatError
 from jaxtraj._containers.video.index import VideoIndex, frames_between
 
 _WHERE = (
-    "Say where they are, with options={'surplus_frames': 'end'}, which is how LeRobot and "
-    "Diffusion Policy read them, or options={'surplus_frames': 'start'}."
+    "Say where they are, with options={'surplus_frames': 'end'}, as other readers assume, or "
+    "options={'surplus_frames': 'start'}."
 )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtraj._base.errors import FormatError, listing
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._formats.lerobot.listing import Listed
-from jaxtraj._formats.reader import Reader
+from jaxtraj._formats.reader import REMARK, Reader
 
 _BY_ROWS = "options={'tasks_from': 'steps'}"
 
@@ -67,7 +67,7 @@ class Tasks:
                 f"{both}. The task was reworded in one of the two lists; going by the rows, as "
                 "LeRobot does."
             )
-            self._reader.notice("reworded-task", message, episode=episode.name)
+            self._reader.notice(REMARK, message, episode=episode.name)
             return {}
         self._reader.corrected("skipped episodes whose two task labels disagree", _BY_ROWS)
         by_list = ", or options={'tasks_from': 'episodes'}" if len(episode.tasks) == 1 else ""
