@@ -45,7 +45,13 @@ def cameras(path):
 
 @pytest.mark.parametrize(
     "splits",
-    [("train", "valid"), ("test", "train"), ((), "val_seen"), (("a", "heldOut"), ("a", "train"))],
+    [
+        ("train", "valid"),
+        ("test", "train"),
+        ((), "val_seen"),
+        (("a", "heldOut"), ("a", "train")),
+        (("train", "20_percent_valid"), "valid"),
+    ],
 )
 def test_held_out_episodes_are_refused_beside_others(tmp_path, export, splits):
     with pytest.raises(jaxtraj.FormatError, match="LeRobot trains on all.*--split all"):

@@ -54,11 +54,14 @@ def run(arguments: argparse.Namespace) -> ExitCode:
 def _episodes(arguments: argparse.Namespace) -> Episodes:
     """With `--split all`, those of every split, which for LeRobot become one."""
     # Frames are read once, so keeping them would gain nothing.
-    options = load_arguments(arguments) | {"cache": "low_dim"}
+    options = load_arguments(arguments)
+    options["cache"] = "low_dim"
     if arguments.split != "all":
         return load(**options)
-    episodes = load(**options | {"split": None})
+    options["split"] = None
+    episodes = load(**options)
     if "all" in episodes.info["splits"]:
+        options["split"] = "all"
         episodes = load(**options)
     if arguments.to != "lerobot":
         return episodes

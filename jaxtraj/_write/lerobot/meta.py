@@ -65,8 +65,8 @@ def _is_column_name(key: Any) -> bool:
     return is_plain and key != SOURCE_SPLITS and not key.startswith(PLUMBING)
 
 
-def _kind(value: Any) -> str | None:
-    """Of the column that gives this value back, if there is one."""
+def _kind(value: Any) -> str:
+    """Of the column that gives this value back; empty if there is none."""
     value = plain(value)
     if isinstance(value, bool | float):
         return "bool" if isinstance(value, bool) else "float"
@@ -74,4 +74,4 @@ def _kind(value: Any) -> str | None:
         return "small" if abs(value) <= 2**53 else "long"
     if isinstance(value, str) and value.encode(errors="replace").decode() == value:
         return "text"
-    return None
+    return ""

@@ -18,11 +18,13 @@ Splits = tuple[str, ...]
 def are_mixed(episodes: Collection[Splits]) -> bool:
     """Whether some of these episodes are held out, and others are not.
 
-    One that is also in a training split goes with either kind: robomimic divides each of its
-    subsets anew, so an episode may be in `train` and in `20_percent_valid`.
+    robomimic divides each of its subsets anew, so an episode may be in `train` and in
+    `20_percent_valid`. Either of those splits may be exported.
     """
-    has_held_out = any(_named(_HELD_OUT, own) and not _named(_TRAINING, own) for own in episodes)
-    return has_held_out and not all(_named(_HELD_OUT, own) for own in episodes)
+    held_out = [set(_named(_HELD_OUT, own)) for own in episodes]
+    is_training = [bool(_named(_TRAINING, own)) for own in episodes]
+    only_held_out = [bool(names) and not both for names, both in zip(held_out, is_training)]
+    return any(only_held_out) and not all(only_held_out) and not set.intersection(*held_out)
 
 
 def require_unmixed(episodes: Collection[Splits]) -> None:
