@@ -4,6 +4,7 @@ import bisect
 import math
 from collections.abc import Sequence
 from types import MappingProxyType
+from typing import Any
 
 from jaxtraj._base.errors import FormatError, SelectionError
 from jaxtraj._base.loose_values import as_bool, as_dict, as_int
@@ -90,7 +91,7 @@ class LeRobotReader(Reader):
         self._exported = exported_info(self.location) if layout.is_packed else None
         declared = layout.info["features"]
         names = {f.path: as_dict(declared[f.name]).get("names") for f in self._features}
-        info = layout.info | {
+        info: dict[str, Any] = layout.info | {
             "fps": as_int(layout.fps) or layout.fps,
             "splits": list(layout.splits),
             "names": names,
