@@ -26,6 +26,7 @@ def leaf_sizes(
         for path, source in plan.sources.items()
         if source and (array := _example(described, source))
     }
+    unreadable = [path for path, source in plan.sources.items() if source and path not in arrays]
     views = {path: reroot(path, "obs") for path in arrays if root(path) in OBS_VIEWS}
     keys = deciding_keys("resize", table, plan.sources)
 
@@ -38,6 +39,8 @@ def leaf_sizes(
     for key in table:
         pattern = key.strip("/")
         reached = [p for p in arrays if covers(pattern, p) or covers(pattern, views.get(p, p))]
+        if any(covers(pattern, path) for path in unreadable):
+            continue  # Their own error says why, such as a missing file.
         if arrays and not any(has_frames(key, path) for path in reached):
             shapes = listing(f"{p}: {arrays[p].dtype} {arrays[p].shape[1:]}" for p in reached)
             raise SelectionError(
