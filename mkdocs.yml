@@ -86,6 +86,8 @@ nav:
   - Many hosts:
       - devices.md
       - scale.md
+  - openpi:
+      - openpi.md
   - A rollout:
       - rollout.md
   - Look up:

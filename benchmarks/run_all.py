@@ -15,8 +15,10 @@ NAMES = [
     *("lerobot_video", "rlds_frames", "maniskill_demos", "robomimic_windows", "minari_and_zarr"),
     *("device_feeding", "mixtures", "normalisation", "billion_steps", "start_up"),
     *("own_arrays", "saved_jpeg", "goals", "grain_pipelines", "downloads", "streaming"),
+    "openpi_loader",
 ]
 LOADERS = ("ManiSkill", "robomimic", "`LeRobotDataset`", "tf.data", "iterate_episodes", "slicing")
+LOADERS += ("openpi",)
 # In these rows we read a copy that is quicker to read, and the peer decodes the original.
 PREPARED = ('"disk"', "jpeg=")
 DARK, LIGHT = "#2a78b8", "#a9cce8"

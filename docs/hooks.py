@@ -21,7 +21,7 @@ OUTSIDE = {
 }
 LINK = re.compile(r"(?<=\]\()(?!\w+:)[^)#\s]+(?=(?:#[\w.-]+)?\))")
 TABLE = re.compile(r"(?:^\|.*\n)+", re.MULTILINE)
-NAME_IN_TABLE = re.compile(r"^\| \[`(\w+)`\]\([^)]*\)", re.MULTILINE)
+NAME_IN_TABLE = re.compile(r"^\| \[`([\w.]+)`\]\([^)]*\)", re.MULTILINE)
 # Users get `Episodes` from `load` and the like, so its constructor is not shown.
 OPTIONS = {"Episodes": "    options: {merge_init_into_class: false}\n"}
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from helpers import ROOT
 
-LAYERS = re.findall(r"^\| `(_\w+)` \|", (ROOT / "docs/architecture.md").read_text("utf-8"), re.M)
+ARCHITECTURE = (ROOT / "docs/architecture.md").read_text("utf-8")
+LAYERS = re.findall(r"^\| `(_\w+|openpi)` \|", ARCHITECTURE, re.M)
 
 
 def test_every_package_is_in_the_table_and_imports_only_from_below():
@@ -14,7 +15,7 @@ def test_every_package_is_in_the_table_and_imports_only_from_below():
     assert packages == set(LAYERS)
     for rank, layer in enumerate(LAYERS):
         for module in (ROOT / "jaxtraj" / layer).rglob("*.py"):
-            imported = re.findall(r"^\s*from jaxtraj\.(_\w+)", module.read_text("utf-8"), re.M)
+            imported = re.findall(r"^\s*from jaxtraj\.(\w+)", module.read_text("utf-8"), re.M)
             assert set(imported) <= set(LAYERS[rank:]), module
 
 
@@ -39,8 +40,8 @@ TOUCHING_IN_FULL = {
     "glob.glob",
     "np.load",
 }
-# These are about the machine, or about a file that the user asked to have written.
-NOT_ABOUT_DATASETS = {"_base/memory.py", "_base/threads.py", "_cli/main.py"}
+# These are about the machine, a file that the user asked to have written, or checkpoints.
+NOT_ABOUT_DATASETS = {"_base/memory.py", "_base/threads.py", "_cli/main.py", "openpi/_loader.py"}
 
 
 def test_only_the_door_touches_files():
