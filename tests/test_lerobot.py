@@ -159,7 +159,7 @@ def test_a_dot_stays_where_the_parent_is_a_leaf(tmp_path):
 
 def test_only_what_the_dataset_calls_an_observation_is_under_obs(tmp_path):
     added = ["next.observation.state", "next_observation.state", "base_action", "actions", "state"]
-    written(tmp_path, change=lambda e: e | {name: e["action"] for name in added})
+    written(tmp_path, change=lambda e: e | dict.fromkeys(added, e["action"]))
     assert sorted(load(tmp_path, keys="obs").paths) == ["obs/pose", "obs/state"]
     assert {name.replace(".", "/") for name in added} < set(load(tmp_path).paths)
 

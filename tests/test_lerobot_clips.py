@@ -202,6 +202,15 @@ def test_frames_that_the_list_accounts_for_shift_no_other_episode(folder):
     assert has_own_frames(load(folder, options={"surplus_frames": "end"}))
 
 
+def test_surplus_frames_after_a_video_s_only_clip(tmp_path):
+    written(tmp_path, cameras=["front"], per_file=1)
+    write_video(tmp_path / VIDEO["v3.0"], marked([99, 99, *range(7)]))
+    refused(tmp_path, "'episode_000000'.*9 frames for the 7 steps")
+    assert has_own_frames(load(tmp_path, options={"surplus_frames": "start"}))
+    write_video(tmp_path / VIDEO["v3.0"], marked(range(7)), fps=60)
+    assert has_own_frames(load(tmp_path))
+
+
 def test_one_surplus_frame_ends_a_shared_video(folder):
     write_video(folder / VIDEO["v3.0"], marked(range(25)))
     assert has_own_frames(load(folder))

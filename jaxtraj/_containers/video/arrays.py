@@ -35,7 +35,7 @@ class VideoFile(Storable):
 
     Args:
         surplus: A `Surplus`.
-        sharing: A `Sharing`, if it holds several episodes.
+        sharing: A `Sharing`, if a list says which parts of it are whose.
     """
 
     __slots__ = ("_index", "_sharing", "_shift", "file", "surplus")

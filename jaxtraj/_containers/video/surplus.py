@@ -41,10 +41,11 @@ class Surplus(NamedTuple):
 
 
 class Sharing(NamedTuple):
-    """What a dataset says of a video that holds several episodes. Times are in seconds.
+    """What a dataset says of a video in which it gives episodes their clips. Times are in seconds.
 
     Attributes:
         fps: The rate of the steps.
+        clips: How many there are.
         steps: Of all these episodes; 0 if unknown.
         needed: When the last step is over.
         end: Where the video should end, if the episodes are meant to fill it.
@@ -52,6 +53,7 @@ class Sharing(NamedTuple):
     """
 
     fps: float
+    clips: int
     steps: int
     needed: float
     end: float | None
@@ -67,10 +69,12 @@ def shift_of_clips(path: str, index: VideoIndex, sharing: Sharing, surplus: Surp
     fps, count = sharing.fps, len(index.times)
     if count == sharing.steps and not isinstance(index.times, range):
         return 0.0  # With an uneven clock, the last frame may be shown for any time.
+    if count <= sharing.steps and sharing.clips == 1:
+        return 0.0  # It can shift no other, and is judged on its own.
     period = 1 / fps if count >= sharing.steps else min(1 / fps, index.spacing or 1 / fps)
     is_short = not frames_between(index, sharing.needed - period, None, fps)
     extra = 0 if sharing.end is None else len(frames_between(index, sharing.end, None, fps))
-    if is_short or (extra and count <= sharing.steps):
+    if sharing.clips > 1 and (is_short or (extra and count <= sharing.steps)):
         duration = float(index.times[-1]) * index.tick + index.spacing
         skip = "" if sharing.has_all else ", or all episodes of this video with on_error='skip'"
         raise FormatError(

@@ -25,7 +25,7 @@ class Clips:
         is_whole: Whether the list has every episode, so that no other can end a video.
 
     Attributes:
-        sharing: For each video that has more than one clip, by its name.
+        sharing: For each video, by its name.
     """
 
     def __init__(
@@ -63,13 +63,10 @@ class Clips:
             ends[is_last].tolist(),
             np.bincount(files, follows_gap).tolist(),
         )
-        self.sharing = {
-            name: Sharing(
-                fps, int(steps), needed, end if is_whole and not gaps else None, clips == len(rows)
-            )
-            for name, clips, steps, needed, end, gaps in by_file
-            if clips > 1
-        }
+        self.sharing = {}
+        for name, clips, steps, needed, end, gaps in by_file:
+            end = end if is_whole and not gaps else None
+            self.sharing[name] = Sharing(fps, clips, int(steps), needed, end, clips == len(rows))
         self._rows, self._file_of = rows, files
         self._times = np.stack([begins, np.minimum(ends, limits), limits], axis=1)
         self._positions = np.full(len(episodes), -1)

@@ -124,7 +124,7 @@ class Steps:
             is_odd |= numbers != steps
         if (times := _scalars(spans, "timestamp")) is not None:
             with np.errstate(all="ignore"):
-                is_odd |= ~(np.abs(times * np.float64(fps) - steps) < 0.5)
+                is_odd |= ~(np.abs(times.astype(float) * fps - steps) < 0.5)
         episodes = [located.episode for located in alike]
         texts: list[Any] = [self._tasks.texts.get(number) for number in tasks[starts].tolist()]
         is_regular = ~np.logical_or.reduceat(is_odd, starts)
@@ -227,7 +227,7 @@ class Steps:
             return None
         if (times := table.scalars("timestamp", rows)) is not None:
             with np.errstate(all="ignore"):
-                if not np.abs(times * np.float64(fps) - numbers).max() < 0.5:
+                if not np.abs(times.astype(float) * fps - numbers).max() < 0.5:
                     return times.astype(np.float64)
         return None if numbers is steps else numbers / np.float64(fps)
 
