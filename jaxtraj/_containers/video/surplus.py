@@ -76,9 +76,10 @@ def shift_of_clips(path: str, index: VideoIndex, sharing: Sharing, surplus: Surp
     extra = 0 if sharing.end is None else len(frames_between(index, sharing.end, None, fps))
     if sharing.clips > 1 and (is_short or (extra and count <= sharing.steps)):
         duration = float(index.times[-1]) * index.tick + index.spacing
+        misfit = "shorter than its episodes" if is_short else "longer than its episodes"
         skip = "" if sharing.has_all else ", or all episodes of this video with on_error='skip'"
         raise FormatError(
-            f"the video is {'shorter' if is_short else 'longer'} than its episodes: {path} has "
+            f"the video is {misfit}: {path} has "
             f"{count} frames in {duration:.3f} s, but they have {sharing.steps} steps and end at "
             f"{sharing.needed:.3f} s. The files cannot tell where the two part, so any of these "
             "episodes may get other steps' frames. Download or encode it again. Leave the key out "
