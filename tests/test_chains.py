@@ -116,10 +116,11 @@ def through_pickle(episodes, naive, rng):
     return pickle.loads(pickle.dumps(episodes)), naive
 
 
-def joined(parts):
+def joined(parts, as_mixture=False):
     naive = [episode for _, own in parts for episode in own]
     renumbered = [dataclasses.replace(episode, id=n) for n, episode in enumerate(naive)]
-    return jaxtraj.concat([episodes for episodes, _ in parts]), renumbered
+    members = [episodes for episodes, _ in parts]
+    return jaxtraj.concat(dict(enumerate(members)) if as_mixture else members), renumbered
 
 
 def branch_and_join(episodes, naive, rng):
@@ -179,7 +180,8 @@ def test_chains_across_formats(samples, seed):
     rng = np.random.default_rng(seed)
     names = ["lerobot_dataset", *rng.choice(sorted(samples), 3)]  # That one changes task midway.
     parts = [in_common(*chain(*begin(samples[name], rng), rng, length=seed % 3)) for name in names]
-    whole = joined([parts[number] for number in rng.permutation(len(parts))])
+    # Their rates differ, which only a mixture may.
+    whole = joined([parts[number] for number in rng.permutation(len(parts))], as_mixture=True)
     assert_agree(*whole, task_key="said")
     reshapings = [subset, trim, relabel, through_pickle]
     assert_agree(*chain(*whole, rng, reshapings), task_key="said")

@@ -185,10 +185,28 @@ def test_isaac_labs_two_quaternion_orders_are_shown_and_not_joined_in_silence(tm
     for episodes, marks in ((old, (None, "wxyz")), (new, (1, "xyzw"))):
         for shown in (episodes.info, episodes.meta[0]):
             assert (shown["format_version"], shown["quaternion_order"]) == marks
-    with pytest.warns(UserWarning, match="quaternions"):
-        assert [meta["format_version"] for meta in jaxtraj.load(tmp_path).meta] == [1, None]
-    with pytest.warns(UserWarning, match="quaternions"):
-        jaxtraj.concat([old, new])
+    with pytest.raises(jaxtraj.FormatError, match="quaternions"):
+        jaxtraj.load(tmp_path)
+
+
+def test_robosuites_controller_is_the_control_mode(tmp_path):
+    def arm(**config):
+        return {"type": "BASIC", "body_parts": {"right": {"type": "OSC_POSE", **config}}}
+
+    def write(name, config):
+        with h5py.File(tmp_path / name, "w") as file:
+            file["data/demo_0/actions"], file["data/demo_0/obs/x"] = np.zeros((2, 3, 7))
+            env_args = {"type": 1, "env_kwargs": {"controller_configs": config}}
+            file["data"].attrs["env_args"] = json.dumps(env_args)
+        return tmp_path / name
+
+    deltas = [{"type": "OSC_POSE", "control_delta": True}, arm(input_type="delta"), arm()]
+    paths = [write(f"{number}.hdf5", config) for number, config in enumerate(deltas)]
+    assert {meta["control_mode"] for meta in jaxtraj.load(paths).meta} == {"OSC_POSE"}
+    others = [{"type": "OSC_POSE", "control_delta": False}, arm(input_type="absolute")]
+    for config in [*others, {"type": "JOINT_VELOCITY"}]:
+        with pytest.raises(jaxtraj.FormatError, match="control modes"):
+            jaxtraj.load([paths[0], write("other.hdf5", config)])
 
 
 @pytest.mark.parametrize("env_args", [{"type": 1}, {"env_kwargs": {}}])

@@ -1,17 +1,15 @@
 """Keeping what the row that `align` drops says of its episode: its flags, and its only reward."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jaxtraj._base.paths import root
 from jaxtraj._base.segments import Ranges, expand, starts_of
 from jaxtraj._columns.column import Column, copied, is_worth_copying
 from jaxtraj._episodes.corrections import correction, with_corrections
 from jaxtraj._episodes.episodes import Episodes, leaves_of
+from jaxtraj._episodes.kinds import kind_of
 from jaxtraj._episodes.leaf import Leaf
-from jaxtraj._episodes.outcomes import outcome_of
-from jaxtraj._episodes.selection import OBS_VIEWS
 
 # No discount: RLDS fills the last row's with 0, also where the episode was only cut off.
 _MOVED = {
@@ -43,15 +41,11 @@ class PatchedColumn(Column):
         out[hits if targets is None else targets[hits]] = self._values[nearest[hits]]
 
 
-def moving_outcomes(
-    episodes: Episodes, align: str | None, stored_path: Callable[[str], str] = str
-) -> dict[str, str]:
-    """The kind of each leaf that may change. It is told by its path, or by that before `rename`."""
+def moving_outcomes(episodes: Episodes, align: str | None) -> dict[str, str]:
+    """The kind of each leaf that may change."""
     kinds: dict[str, str] = {}
     for path, leaf in leaves_of(episodes).items() if align in _MOVED else ():
-        kind = outcome_of(path, leaf.column)
-        if kind is None and root(path) not in ("obs", "action", *OBS_VIEWS):
-            kind = outcome_of(stored_path(path), leaf.column)
+        kind = kind_of(path, leaf)
         if kind and leaf.stride and kind in _MOVED[align or ""] and leaf.column.dtype.kind != "c":
             kinds[path] = kind
     return kinds

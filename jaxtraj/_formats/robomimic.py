@@ -50,6 +50,7 @@ class RobomimicReader(HDF5Reader):
         env_id = env_args.get("env_name") or shared.get("env_name") or shared.get("env")
         fps = as_dict(env_args.get("env_kwargs")).get("control_freq")
         self._conventions = _conventions(self.shared_attributes("", _BULKY_ATTRIBUTES), env_args)
+        self._conventions |= _control_mode(env_args)
         self.info = shared | self._conventions
         self.info |= {"env_id": env_id, "fps": fps, "splits": list(self._filters)}
         task = _text(as_dict(shared.get("problem_info")).get("language_instruction"))
@@ -150,6 +151,20 @@ def _conventions(root: dict[str, Any], env_args: dict[str, Any]) -> dict[str, An
     number = 0 if version is None else as_int(version)
     order = None if number is None else "xyzw" if number >= 1 else "wxyz"
     return {"format_version": version, "quaternion_order": order}
+
+
+def _control_mode(env_args: dict[str, Any]) -> dict[str, str]:
+    """robosuite's controller of the arms, by one name before and from its version 1.5."""
+    config = as_dict(as_dict(env_args.get("env_kwargs")).get("controller_configs"))
+    parts = as_dict(config.get("body_parts"))
+    parts = parts | as_dict(parts.get("arms"))
+    arms = [as_dict(parts.get(side)) for side in ("right", "left")] if parts else [config]
+    modes = set()
+    for arm in arms:
+        if isinstance(kind := arm.get("type"), str):
+            is_absolute = arm.get("input_type") == "absolute" or arm.get("control_delta") is False
+            modes.add(f"{kind} absolute" if is_absolute else kind)
+    return {"control_mode": ", ".join(sorted(modes))} if modes else {}
 
 
 def _parsed(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -116,7 +116,7 @@ class Loading:
     def _outcomes(self) -> dict[str, str]:
         request = self._request
         align = request.align if request.gives_values else None
-        return moving_outcomes(self.episodes, align, request.stored_path)
+        return moving_outcomes(self.episodes, align)
 
     def _describe(self, journal: Journal) -> None:
         with collection_paused(), reading_metadata(self._request):

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtraj._base.arguments import one_of, whole_number
 from jaxtraj._base.memory import available_memory, parse_bytes
 from jaxtraj._base.options import Cache, OnLoadError
-from jaxtraj._base.paths import natural_key, under
+from jaxtraj._base.paths import natural_key
 from jaxtraj._columns.resize import Size
 from jaxtraj._episodes.build import ALIGNMENTS
 from jaxtraj._episodes.selection import Selection
@@ -89,11 +89,6 @@ class Request:
     def fetches_files(self) -> bool:
         """Whether there are files to download or unpack whole, once they are known to be needed."""
         return self._reads_values and self.remotes.copies_files()
-
-    def stored_path(self, path: str) -> str:
-        """What a leaf was called before `rename`."""
-        new = max((new for new in self.rename if under(path, new)), key=len, default=None)
-        return path if new is None else self.rename[new] + path[len(new) :]
 
     def journal(self, records: bool = False) -> Journal:
         """A new one. All see the same versions of remote files, and none sees the index."""
