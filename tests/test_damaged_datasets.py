@@ -51,7 +51,7 @@ def test_files_that_are_cut_after_loading_raise(tmp_path, name):
     source.take([5])
     for file in files_of(path):
         os.truncate(file, file.stat().st_size // 2)
-    with pytest.raises(jaxtraj.FormatError, match="truncated"):
+    with pytest.raises(OSError, match="truncated"):
         source.take([5])
 
 

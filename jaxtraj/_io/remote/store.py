@@ -193,7 +193,7 @@ class Store(abc.ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """What was downloaded is read from its copy, so its pickle needs no secret."""
-        state = vars(self) | {"_clients": {}}
+        state: dict[str, Any] = vars(self) | {"_clients": {}}
         if self.is_streamed:
             return state
         return state | self._without_secrets() | {"_options": {}, "_has_credentials": False}
