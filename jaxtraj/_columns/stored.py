@@ -87,7 +87,7 @@ class StoredArray(Storable):
         return None
 
     def checksum(self) -> Covered | None:
-        """Set where damage shows only in a checksum of the whole, as in a zip archive's member."""
+        """Set where damage shows only in a checksum of the whole, until that has passed."""
         return None
 
     def byte_spans(self, start: int, stop: int) -> Sequence[Span]:

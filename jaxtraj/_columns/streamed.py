@@ -108,7 +108,8 @@ class StreamedColumn(Column):
             try:
                 run.checksum.verify(None if values is None else values[own])
             except FormatError as error:
-                yield from ((episode, self._located(error, episode)) for episode in run.episodes)
+                for episode in run.episodes:
+                    yield episode, error.within(*self.owners[episode], self.key)
 
     def narrowed(self, needed: Ranges) -> tuple[Column, Ranges]:
         firsts, lasts = self.episodes_of(needed.starts), self.episodes_of(needed.stops - 1)

@@ -204,21 +204,21 @@ def _parse_header(header: bytes) -> _Header:
 class StoredChecksum(Storable):
     """That of an uncompressed member: `expected`, once the array's bytes follow on from `head`."""
 
-    __slots__ = ("_expected", "_file", "_head", "_is_sound", "_offset", "size")
+    __slots__ = ("_expected", "_file", "_head", "_offset", "is_sound", "size")
 
     def __init__(self, file: File, offset: int, size: int, head: int, expected: int) -> None:
         self._file, self._offset, self.size = file, offset, size
         self._head, self._expected = head, expected
-        self._is_sound: bool | None = None
+        self.is_sound: bool | None = None
 
     def arguments(self) -> tuple[Any, ...]:
         return self._file, self._offset, self.size, self._head, self._expected
 
     def verify(self, values: np.ndarray | None = None) -> None:
-        if self._is_sound is None:
+        if self.is_sound is None:
             # Values that fail may only have been converted, so then the file decides.
-            self._is_sound = self._matches(values) or self._of_the_file() == self._expected
-        if not self._is_sound:
+            self.is_sound = self._matches(values) or self._of_the_file() == self._expected
+        if not self.is_sound:
             raise FormatError(f"its bytes are not what its checksum says. {_DAMAGED}")
 
     def _matches(self, values: np.ndarray | None) -> bool:
@@ -255,7 +255,9 @@ class UncompressedArray(PlainArray):
     def arguments(self) -> tuple[Any, ...]:
         return *super().arguments(), self._checksum
 
-    def checksum(self) -> Covered:
+    def checksum(self) -> Covered | None:
+        if self._checksum.is_sound:
+            return None
         nbytes = math.prod(self.shape) * self.dtype.itemsize
         return Covered(self._checksum, nbytes / max(1, self._checksum.size))
 
@@ -303,8 +305,8 @@ class DeflatedArray(StoredArray):
     def size(self) -> int:
         return self._member.size
 
-    def checksum(self) -> Covered:
-        return Covered(self, 1)
+    def checksum(self) -> Covered | None:
+        return None if self._is_verified else Covered(self, 1)
 
     def verify(self, values: np.ndarray | None = None) -> None:
         if self.shape[0] and not self._is_verified:

@@ -27,6 +27,11 @@ def names_a_label(name: str) -> bool:
     return names_an_action(name) and {"last", "prev", "previous"}.isdisjoint(words(name))
 
 
+def names_the_future(name: str) -> bool:
+    """A next state, or the pose at which a demonstration ends."""
+    return "next" in words(name) or words(name)[-3:] == ("demo", "end", "pose")
+
+
 def kind_of(path: str, leaf: Leaf) -> Kind | None:
     if leaf.role or root(path) in ("present", *OBS_VIEWS):
         return None

@@ -14,7 +14,7 @@ Outcome = Literal["reward", "end", "start", "success", "discount"]
 _NAMES: dict[Outcome, str] = {
     "reward": r"((sparse|dense|shaped|env|task)_)?(rewards?|rews?)(_(sparse|dense|shaped))?",
     "end": r"(is_)?(dones?(_float)?|terminals?|terminated|terminations?|last"
-    r"|(timelimit\.)?truncated|truncations?|time_?outs?|(ep|episode|traj)_ends?)",
+    r"|(timelimit\.)?truncated|truncations?|time_?outs?|(ep|episode|traj)_(ends?|terminals?|dones?))",
     "start": r"(is_)?(first|(ep|episode|traj)_starts?)",
     "success": r"(is_)?(success(es)?|fail(ures?)?)",
     "discount": r"discounts?|not_?(dones?|terminals?|terminated)|masks",

@@ -10,10 +10,10 @@ from jaxtraj._columns.stored import Arrays, StoredArray, Unreadable
 from jaxtraj._containers.zarr.arrays import UnreadableText
 from jaxtraj._containers.zarr.hierarchy import EmptyArray, Fill, Hierarchy, MissingChunk, ZarrArray
 from jaxtraj._containers.zarr.store import ZipStore
+from jaxtraj._episodes.kinds import names_a_label, names_an_action, names_the_future
 from jaxtraj._episodes.outcomes import outcome_named
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader, ReadOptions
 from jaxtraj._formats.recorded_videos import RecordedVideos
-from jaxtraj._formats.roles import is_label_or_future, names_an_action
 from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
 
@@ -91,7 +91,7 @@ class ReplayBufferReader(Reader):
             Entry(f"episode_{number}", self.path, _meta(columns, number), where=(number, *span))
             for number, span in enumerate(zip([0, *ends], ends))
         ]
-        info = self._zarr.attributes() | {"splits": []}
+        info: dict[str, Any] = self._zarr.attributes() | {"splits": []}
         cameras = [] if self._videos is None else list(self._videos.paths)
         return Listing(entries, info, may_be_empty=True, cameras=cameras)
 
@@ -328,7 +328,7 @@ def _path_of(name: str) -> str:
         return f"next_obs/obs{name.removeprefix(top)}"
     if top in ("action", "reward"):
         return name
-    if not is_label_or_future(name):
+    if not (names_a_label(name) or names_the_future(name)):
         return f"obs/{name}"
     return name.replace("/", "_", 1) if top == "obs" else name
 

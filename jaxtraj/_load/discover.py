@@ -179,7 +179,7 @@ class _Search:
         # A pickle may be the episodes, or only a cache or a checkpoint beside them.
         pickles = (own.path for own in visited.values() if own.path.endswith(_PICKLE_SUFFIXES))
         if path := next(pickles, None):
-            message += f"\nIf the episodes are in {path}: {_why_no_pickle(path)}"
+            message += f" If the episodes are in {path}: {_why_no_pickle(path)}"
         raise FormatError(message, file=name)
 
     def _walk(self, location: Location, real: str, visited: dict[str, Location]) -> None:

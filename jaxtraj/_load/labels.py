@@ -9,8 +9,8 @@ import numpy as np
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.paths import root, under
 from jaxtraj._columns.stored import Arrays, StoredArray
+from jaxtraj._episodes.kinds import names_an_action
 from jaxtraj._formats.reader import Contents
-from jaxtraj._formats.roles import names_an_action
 from jaxtraj._load.catalog import Described
 
 _SAMPLED_EPISODES = 8

@@ -318,7 +318,7 @@ class ZarrArray:
         """
         values = self._chunk(number, position)
         count = values.size if self.holds_flags else len(values)
-        return self._is_fill(values).reshape(count, -1).all(axis=1)
+        return np.asarray(self._is_fill(values).reshape(count, -1).all(axis=1))
 
 
 def _json(blob: Blob) -> dict[str, Any]:

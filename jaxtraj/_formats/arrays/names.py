@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 from jaxtraj._base.paths import depth, find_clash, reroot, root, under
-from jaxtraj._formats.roles import names_the_future
+from jaxtraj._episodes.kinds import names_the_future
 
 _USUAL = {
     **dict.fromkeys(("observations", "observation"), "obs"),
