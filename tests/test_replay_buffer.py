@@ -346,6 +346,7 @@ def test_folders_that_are_no_arrays_do_not_fail_a_load(original, folder):
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.filterwarnings("ignore::zarr.errors.UnstableSpecificationWarning")
+@pytest.mark.skipif(not hasattr(np.dtypes, "StringDType"), reason="It is written with NumPy 2.")
 def test_text_loads_only_when_named_and_never_fails_the_rest(tmp_path, zarr_format):
     words = ["pick", "", "öffne die Tür", *"abcdef"]
     arrays = {"action": np.arange(1.0, 10), "say": np.array(words, np.dtypes.StringDType())}

@@ -352,9 +352,12 @@ def test_subsample_keeps_a_success_on_the_way_and_the_outcome():
 def test_a_reward_that_outgrows_its_dtype_is_refused():
     episodes = jaxtraj.from_steps({"reward": np.uint8([200, 0, 0, 100])}, [4])
     assert episodes.subsample(2)[0]["reward"].tolist() == [200, 100]
-    with pytest.raises(jaxtraj.JaxtrajError, match=r"300.*map\(\{'reward': np.float64\}\)"):
+    with pytest.raises(
+        jaxtraj.JaxtrajError, match=r"300.*map\(\{'reward': lambda rows: rows.astype"
+    ):
         episodes.subsample(4)
-    assert episodes.map({"reward": np.float64}).subsample(4)[0]["reward"].tolist() == [300]
+    widened = episodes.map({"reward": lambda rows: rows.astype(float)})
+    assert widened.subsample(4)[0]["reward"].tolist() == [300]
 
 
 def corrected(episodes):

@@ -86,7 +86,7 @@ def test_the_index_is_the_one_that_reading_every_packet_gives(tmp_path, coding, 
 def test_a_copy_with_no_display_times_has_its_original_s_index(tmp_path, coding):
     path = write_video(tmp_path / "a.mp4", marked(range(30)), **REORDERED[coding])
     expected = by_packets(path)
-    without_display_times(path)
+    without_display_times(path, video_track_timescale=str(round(1 / expected["tick"])))
     assert ours(path) == by_tables(path) == by_packets(path) == expected
 
 
@@ -106,6 +106,8 @@ def test_colour_tags_of_the_container(tmp_path, coding):
     plain = write_video(tmp_path / "plain.mp4", marked(range(5)), **CODINGS[coding])
     remux(plain, tmp_path / "a.mp4", colorspace=1, color_primaries=1, color_trc=1, color_range=2)
     assert ours(tmp_path / "a.mp4") == by_packets(tmp_path / "a.mp4")
+    if coding == "av1" and int(av.__version__.split(".")[0]) < 18:
+        pytest.skip("This PyAV takes the colours of AV1 from the stream alone.")
     assert ours(tmp_path / "a.mp4")["coding"].colours != ours(plain)["coding"].colours
 
 
@@ -166,7 +168,13 @@ def test_a_damaged_header_is_read_as_ffmpeg_reads_it(tmp_path, coding, muxing):
         damaged, at = bytearray(data), int(rng.integers(begin, end))
         damaged[at] = rng.choice([0, 1, 255, rng.integers(256), (data[at] + 1) % 256])
         path.write_bytes(damaged)
-        if (index := ours(path)) is None:
+        try:
+            index = ours(path)
+        except FormatError:  # Damaged tables can make the pictures' order unknown.
+            with pytest.raises(FormatError):
+                by_tables(path)
+            continue
+        if index is None:
             continue
         read_by_us += 1
         if 0 <= at - (data.index(b"dinf") + 4) < 28:  # FFmpeg may give up; no frame depends on it.

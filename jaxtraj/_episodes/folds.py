@@ -45,7 +45,8 @@ class DefaultFold:
         if lost.any() and self.dtype != bool:  # A sum of bools is their "any".
             raise SelectionError(
                 f"`subsample` folds {self._path!r} into {exact[lost][0]}, which its dtype "
-                f"{self.dtype} cannot hold. Widen it first: map({{{self._path!r}: np.float64}})."
+                f"{self.dtype} cannot hold. Widen it first: "
+                f"map({{{self._path!r}: lambda rows: rows.astype(float)}})."
             )
         return rows
 

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from jaxtraj._base.errors import require
 from jaxtraj._io.faults import AccessError, NetworkFault, NotFound, StorageError, Unreachable
@@ -111,8 +111,9 @@ class HubStore(Store):
 
     def get(self, file: Stored, start: int, into: memoryview) -> None:
         self._require_online(file.name)
-        arguments = self._arguments(revision=self.commit, endpoint=self._endpoint)
-        address = _hub().hf_hub_url(filename=file.name, **arguments)
+        # Before 1.0, `hf_hub_url` can keep the endpoint that was set when it was imported.
+        folder = f"{self._endpoint}/datasets/{self.repository}/resolve/{self.commit}"
+        address = f"{folder}/{quote(file.name)}"
         answer = self.client.get(address, start, into, {})
         if 400 <= answer.status < 429 and answer.status != 408:
             if not answer.address.startswith(f"{self._endpoint}/"):
