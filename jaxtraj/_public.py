@@ -1,8 +1,8 @@
 """The public names, and the work that lower layers are handed by higher ones."""
 
+from jaxtraj._arrays.resize import resize
 from jaxtraj._base.errors import FormatError, JaxtrajError
 from jaxtraj._batches.batches import batches
-from jaxtraj._columns.resize import resize
 from jaxtraj._devices.device_source import DeviceSource
 from jaxtraj._devices.transfer import device_put
 from jaxtraj._episodes import pytree  # noqa: F401

@@ -14,8 +14,8 @@ import pytest
 from helpers import assert_same, flat, random_trees, run_script
 
 import jaxtraj
+from jaxtraj._arrays.column import MemoryColumn
 from jaxtraj._batches import prefetch
-from jaxtraj._columns.column import MemoryColumn
 
 
 def make_source(lengths=(40, 13, 50), seed=0, **options):

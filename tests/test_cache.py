@@ -17,8 +17,8 @@ from samples import write_sample
 from samples.maniskill import write as write_maniskill
 
 import jaxtraj
+from jaxtraj._arrays.streamed import StreamedColumn
 from jaxtraj._base import memory
-from jaxtraj._columns.streamed import StreamedColumn
 from jaxtraj._io import cache_folder as entries
 
 RGB = "obs/camera/rgb"
@@ -212,7 +212,7 @@ def test_a_disk_that_fills_up_leaves_nothing(sample, monkeypatch, cache_folder):
 
 BUILDER = """
 import os, sys, time, jaxtraj
-from jaxtraj._columns.streamed import StreamedColumn
+from jaxtraj._arrays.streamed import StreamedColumn
 read = StreamedColumn.read
 def slow_read(column, rows, out):
     print("decoding", flush=True)
@@ -240,7 +240,7 @@ def test_after_a_kill_several_processes_build_it_once(sample):
 
 
 def test_long_episodes_are_cached_in_bounded_pieces(sample, monkeypatch):
-    from jaxtraj._columns import fill
+    from jaxtraj._arrays import fill
 
     sizes, take = [], StreamedColumn.take
     monkeypatch.setattr(fill, "_PIECE_BYTES", 20_000)

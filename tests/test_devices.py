@@ -16,7 +16,7 @@ from samples import write_sample
 from test_sources import random_case
 
 import jaxtraj
-from jaxtraj._columns.dtypes import rounded
+from jaxtraj._arrays.dtypes import rounded
 from jaxtraj._devices import device_source
 from jaxtraj._devices.jax_versions import enable_x64, shard_map, use_mesh
 from jaxtraj._devices.placement import Placement

@@ -20,7 +20,7 @@ from helpers import ROOT, flat
 from samples import maniskill
 
 import jaxtraj
-from jaxtraj._columns.streamed import StreamedColumn
+from jaxtraj._arrays.streamed import StreamedColumn
 
 EXAMPLES = ROOT / "examples"
 

@@ -10,7 +10,7 @@ from helpers import flat
 from samples import write_sample, writers
 
 import jaxtraj
-from jaxtraj._columns.streamed import StreamedColumn
+from jaxtraj._arrays.streamed import StreamedColumn
 
 
 @pytest.mark.parametrize("name", writers())

@@ -9,7 +9,7 @@ from PIL import Image
 from samples import rlds
 
 import jaxtraj
-from jaxtraj._columns.encoded import EncodedFrames
+from jaxtraj._arrays.encoded import EncodedFrames
 
 FEATURES = rlds.group(
     {"steps": rlds.sequence(rlds.group({"frame": rlds.image("uint8", 40, 48, 3)}))}

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxtraj import FormatError
-from jaxtraj._columns.stored import StoredArray
+from jaxtraj._arrays.stored import StoredArray
 from jaxtraj._containers.hdf5.headers import Headers
 from jaxtraj._containers.hdf5.store import HDF5Store
 from jaxtraj._io.locations import Location

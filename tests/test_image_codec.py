@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from jaxtraj import FormatError
-from jaxtraj._columns.image_codec import _inflated_png, decode_image, image_layout
+from jaxtraj._arrays.image_codec import _inflated_png, decode_image, image_layout
 
 
 def encoded(mode, format, **options):

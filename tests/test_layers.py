@@ -70,7 +70,7 @@ def without_docstrings(text):
 def test_only_the_formats_know_a_format():
     keys = "env_states|frame_index|episode_ends"
     words = f"{keys}|maniskill|robomimic|lerobot|rlds|aloha|minari"
-    layers = ("_containers", "_columns", "_io", "_base", "_episodes", "_sampling", "_batches")
+    layers = ("_containers", "_arrays", "_io", "_base", "_episodes", "_sampling", "_batches")
     for name, text in sources(*layers, "_devices").items():
         is_only_types = name == "_base/options.py"
         assert is_only_types or not re.findall(words, without_docstrings(text), re.I), name

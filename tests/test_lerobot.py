@@ -21,8 +21,8 @@ from samples.lerobot import (
 from samples.lerobot import encoded as image_file
 
 import jaxtraj
+from jaxtraj._arrays import encoded
 from jaxtraj._base.recent import RECENT
-from jaxtraj._columns import encoded
 from jaxtraj._containers.arrow import arrays as arrow_arrays
 from jaxtraj._containers.video import arrays as video
 from jaxtraj._containers.video import decoder as video_decoder

@@ -13,8 +13,8 @@ from helpers import CACHE_MODES, ROOT, flat, load
 from samples import write_sample
 
 import jaxtraj
+from jaxtraj._arrays.streamed import StreamedColumn
 from jaxtraj._cli.main import _parser, main
-from jaxtraj._columns.streamed import StreamedColumn
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 OPTIONAL = {

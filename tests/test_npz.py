@@ -8,7 +8,7 @@ import pytest
 from helpers import CACHE_MODES, load
 
 import jaxtraj
-from jaxtraj._columns import checksums, fill
+from jaxtraj._arrays import checksums, fill
 from jaxtraj._containers import npz
 from jaxtraj._io.locations import Location
 

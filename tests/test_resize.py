@@ -16,10 +16,10 @@ from samples import write_sample, writers
 from samples.robomimic import write_file
 
 import jaxtraj
+from jaxtraj._arrays import bilinear
+from jaxtraj._arrays.encoded import UnsizedFrames
+from jaxtraj._arrays.resize import Size
 from jaxtraj._base.threads import thread_budget
-from jaxtraj._columns import bilinear
-from jaxtraj._columns.encoded import UnsizedFrames
-from jaxtraj._columns.resize import Size
 
 
 def triangle_weights(old, new):

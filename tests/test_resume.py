@@ -13,7 +13,7 @@ import pytest
 from helpers import CACHE_MODES, assert_same, load
 
 import jaxtraj
-from jaxtraj._columns.column import MemoryColumn
+from jaxtraj._arrays.column import MemoryColumn
 
 
 def start(episodes):

@@ -7,8 +7,8 @@ import pytest
 from helpers import CACHE_MODES, load
 
 import jaxtraj
-from jaxtraj._columns.column import MemoryColumn
-from jaxtraj._columns.streamed import StreamedColumn
+from jaxtraj._arrays.column import MemoryColumn
+from jaxtraj._arrays.streamed import StreamedColumn
 
 
 def recordings(count, seed=0):

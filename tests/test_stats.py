@@ -12,7 +12,7 @@ from helpers import CACHE_MODES, flat, load, naive_windows, random_trees, stack
 from samples import write_sample
 
 import jaxtraj
-from jaxtraj._columns.column import MemoryColumn
+from jaxtraj._arrays.column import MemoryColumn
 from jaxtraj._tools import summaries
 
 

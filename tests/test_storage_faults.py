@@ -16,7 +16,7 @@ from helpers import assert_same, load, run_script
 from samples import write_sample, writers
 
 import jaxtraj
-from jaxtraj._columns.streamed import StreamedColumn
+from jaxtraj._arrays.streamed import StreamedColumn
 from jaxtraj._io import cache_folder as entries
 from jaxtraj._io import faults, own_files
 from jaxtraj._load import loading
@@ -231,7 +231,7 @@ def test_two_builders_need_no_lock(sample, monkeypatch, cache_folder, code):
     """The second begins and ends while the first is halfway, as on another node."""
     import fcntl
 
-    from jaxtraj._columns import fill
+    from jaxtraj._arrays import fill
 
     def flock(*_):
         if code:

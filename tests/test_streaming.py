@@ -233,7 +233,7 @@ def test_a_mixture_of_views_is_fetched_ahead_too(load, server, monkeypatch):
 
     expected, streamed = first(mixture(True), 40), mixture(False)
     RECENT.reset()
-    monkeypatch.setattr("jaxtraj._columns.fetched.FetchedColumn._fetch_now", None)
+    monkeypatch.setattr("jaxtraj._arrays.fetched.FetchedColumn._fetch_now", None)
     assert_same(first(streamed, 40), expected)
 
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
+from jaxtraj._arrays.fill import into_memory
+from jaxtraj._arrays.stored import LoadedArray
+from jaxtraj._arrays.streamed import StreamedColumn
 from jaxtraj._base import tape
 from jaxtraj._base.tape import Tape, rejoined
-from jaxtraj._columns.fill import into_memory
-from jaxtraj._columns.stored import LoadedArray
-from jaxtraj._columns.streamed import StreamedColumn
 
 VALUES = np.arange(20, dtype=np.float32).reshape(10, 2)
 

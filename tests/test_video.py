@@ -315,7 +315,7 @@ def test_reading_on_in_a_long_group_does_not_begin_again(tmp_path, packets):
 
 @pytest.mark.parametrize("cache", ["all", "disk"])
 def test_filling_a_cache_decodes_each_packet_once(tmp_path, packets, cache, monkeypatch):
-    monkeypatch.setattr("jaxtraj._columns.fill._PIECE_BYTES", 7 * 64 * 64 * 3)
+    monkeypatch.setattr("jaxtraj._arrays.fill._PIECE_BYTES", 7 * 64 * 64 * 3)
     dataset(tmp_path, (50, 20, 30), encoder=x264("keyint=10:bframes=2"))
     assert marks(frames_of(tmp_path, cache)(range(100))).tolist() == list(range(100))
     assert len(packets) == len(set(packets)) == 100

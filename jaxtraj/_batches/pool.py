@@ -7,13 +7,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jaxtraj._arrays.fetched import Fetched
 from jaxtraj._base.errors import warn
 from jaxtraj._base.memory import format_bytes
 from jaxtraj._base.threads import MAX_THREADS
 from jaxtraj._batches.pool_plan import PoolPlan
 from jaxtraj._batches.stream import Stream
 from jaxtraj._batches.workers import WAIT_SECONDS, Workers
-from jaxtraj._columns.fetched import Fetched
 from jaxtraj._io.remote.store import MAX_IN_FLIGHT
 from jaxtraj._sampling.footprint import Footprint
 

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxtraj._arrays.column import TEXT
 from jaxtraj._base.paths import Tree
 from jaxtraj._base.threads import for_each
-from jaxtraj._columns.column import TEXT
 from jaxtraj._devices.transfer import flatten_with_names
 
 Transform = Callable[[Tree, np.random.Generator], Any]

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.column import TEXT
 from jaxtraj._base.memory import format_bytes, parse_bytes
 from jaxtraj._base.wording import shortened
 from jaxtraj._cli.arguments import add_command, add_dataset, load_arguments
 from jaxtraj._cli.output import ExitCode, print_json, print_table
-from jaxtraj._columns.column import TEXT
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._episodes.meta import column_of, comparable
 from jaxtraj._io.cache_folder import list_entries

@@ -16,14 +16,14 @@ from typing import Any, NamedTuple
 import deflate
 import numpy as np
 
+from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.dtypes import as_text
+from jaxtraj._arrays.encoded import ByteStrings
+from jaxtraj._arrays.stored import Arrays, Covered, StoredArray, WrappedArray
+from jaxtraj._arrays.views import PlainArray, row_bytes, runs_of
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.recent import RECENT
 from jaxtraj._base.storable import Storable
-from jaxtraj._columns.column import TEXT
-from jaxtraj._columns.dtypes import as_text
-from jaxtraj._columns.encoded import ByteStrings
-from jaxtraj._columns.stored import Arrays, Covered, StoredArray, WrappedArray
-from jaxtraj._columns.views import PlainArray, row_bytes, runs_of
 from jaxtraj._io.files import File, Handle, bytes_of
 
 _END = struct.Struct("<4s6xHII2x")

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxtraj._arrays.column import TEXT, Column
 from jaxtraj._base.errors import FormatError, JaxtrajError, listing
-from jaxtraj._columns.column import TEXT, Column
 from jaxtraj._devices.jax_versions import use_mesh
 from jaxtraj._devices.placement import Placement
 from jaxtraj._episodes.episodes import Episodes, leaves_of

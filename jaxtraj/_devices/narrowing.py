@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxtraj._arrays.dtypes import is_numeric, misfit, native, rounded
 from jaxtraj._base.paths import reroot, root
 from jaxtraj._base.segments import starts_of
-from jaxtraj._columns.dtypes import is_numeric, misfit, native, rounded
 from jaxtraj._episodes.selection import OBS_VIEWS
 from jaxtraj._sampling.source import Source
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from jaxtraj._arrays.column import Column, JoinedColumn, full_width
+from jaxtraj._arrays.computed import ZeroColumn, fitted
+from jaxtraj._arrays.dtypes import common_dtype
 from jaxtraj._base.errors import listing
 from jaxtraj._base.segments import starts_of
-from jaxtraj._columns.column import Column, JoinedColumn, full_width
-from jaxtraj._columns.computed import ZeroColumn, fitted
-from jaxtraj._columns.dtypes import common_dtype
 from jaxtraj._episodes.leaf import Leaf
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from jaxtraj._arrays.column import Column, copied, is_worth_copying
 from jaxtraj._base.segments import Ranges, expand, starts_of
-from jaxtraj._columns.column import Column, copied, is_worth_copying
 from jaxtraj._episodes.corrections import correction, with_corrections
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._episodes.kinds import kind_of

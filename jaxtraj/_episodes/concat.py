@@ -4,8 +4,8 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from jaxtraj._arrays.reordered import ReorderedColumn
 from jaxtraj._base.errors import FormatError
-from jaxtraj._columns.reordered import ReorderedColumn
 from jaxtraj._episodes.agreement import FPS_RANGE, Orders, Part, Rows, agree, joined_rate
 from jaxtraj._episodes.corrections import CORRECTIONS, with_corrections
 from jaxtraj._episodes.episodes import Episodes

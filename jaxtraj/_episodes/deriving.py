@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.column import MemoryColumn
 from jaxtraj._base.errors import FormatError, SelectionError, listing, place
 from jaxtraj._base.paths import Tree, nest, reroot, root
 from jaxtraj._base.segments import starts_of
-from jaxtraj._columns.column import MemoryColumn
 from jaxtraj._episodes.absence import Repadded
 from jaxtraj._episodes.implied import observation_view, present_leaf
 from jaxtraj._episodes.leaf import Leaf, computed_now

@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 import numpy as np
 
+from jaxtraj._arrays.column import TEXT, Column
 from jaxtraj._base.arguments import one_of
 from jaxtraj._base.errors import SelectionError, listing
 from jaxtraj._base.paths import root
-from jaxtraj._columns.column import TEXT, Column
 from jaxtraj._episodes.kinds import kind_of
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.mapping import RowFunction

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.column import MemoryColumn
 from jaxtraj._base.errors import SelectionError, place
 from jaxtraj._base.paths import reroot, root
-from jaxtraj._columns.column import MemoryColumn
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import Meta
 from jaxtraj._episodes.parts import part_ids

@@ -6,8 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxtraj._base.segments import Ranges, expand, starts_of
-from jaxtraj._columns.column import (
+from jaxtraj._arrays.column import (
     Column,
     IndexedColumn,
     JoinedColumn,
@@ -16,6 +15,7 @@ from jaxtraj._columns.column import (
     full_width,
     is_worth_copying,
 )
+from jaxtraj._base.segments import Ranges, expand, starts_of
 from jaxtraj._episodes.outcomes import Outcome
 
 Kind = Literal["observation", "action"] | Outcome

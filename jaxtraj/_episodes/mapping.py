@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.column import TEXT, Column
+from jaxtraj._arrays.computed import ConvertedColumn
 from jaxtraj._base.paths import root
-from jaxtraj._columns.column import TEXT, Column
-from jaxtraj._columns.computed import ConvertedColumn
 from jaxtraj._episodes.absence import Repadded, changed_by_width
 from jaxtraj._episodes.leaf import Leaf, computed_now
 from jaxtraj._episodes.selection import deciding_keys

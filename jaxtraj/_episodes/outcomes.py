@@ -5,7 +5,7 @@ import math
 import re
 from typing import Literal
 
-from jaxtraj._columns.column import TEXT, Column
+from jaxtraj._arrays.column import TEXT, Column
 
 # "end" is set where an episode stops, and "start" where it begins. "success" also covers `fail`.
 # A "discount" multiplies what follows the step, so it is 0 where an end flag would be set.

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.column import Column
+from jaxtraj._arrays.computed import ZeroColumn, fitted
+from jaxtraj._arrays.dtypes import common_dtype
 from jaxtraj._base.arguments import whole_number
 from jaxtraj._base.errors import FormatError, SelectionError
 from jaxtraj._base.paths import find_clash, reroot, root
-from jaxtraj._columns.column import Column
-from jaxtraj._columns.computed import ZeroColumn, fitted
-from jaxtraj._columns.dtypes import common_dtype
 from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
 from jaxtraj._episodes.implied import implied_leaf
 from jaxtraj._episodes.leaf import Leaf

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.column import Column, IndexedColumn
 from jaxtraj._base.paths import root
 from jaxtraj._base.segments import Ranges, expand, starts_of
-from jaxtraj._columns.column import Column, IndexedColumn
 from jaxtraj._episodes.absence import changed_by_width
 from jaxtraj._episodes.agreement import FPS_RANGE
 from jaxtraj._episodes.corrections import correction

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.column import MemoryColumn
 from jaxtraj._base.errors import SelectionError
-from jaxtraj._columns.column import MemoryColumn
 from jaxtraj._episodes.leaf import Leaf, join_leaves
 
 UNKNOWN_TASK = -1

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.encoded import EncodedFrames, SwappedChannels, as_byte_strings
+from jaxtraj._arrays.image_codec import decode_rgb_jpegs
+from jaxtraj._arrays.stored import StoredArray, Unreadable
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.loose_values import as_bool, as_int
 from jaxtraj._base.paths import Wants, root, under
-from jaxtraj._columns.encoded import EncodedFrames, SwappedChannels, as_byte_strings
-from jaxtraj._columns.image_codec import decode_rgb_jpegs
-from jaxtraj._columns.stored import StoredArray, Unreadable
 from jaxtraj._formats.hdf5_reader import HDF5Reader, as_leaves
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, ReadOptions
 from jaxtraj._io.locations import Location

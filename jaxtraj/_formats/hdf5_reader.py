@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from jaxtraj._arrays.stored import Arrays, StoredArray
 from jaxtraj._base.errors import FormatError, Unsupported, listing, warn
 from jaxtraj._base.paths import Wants, natural_key, root
-from jaxtraj._columns.stored import Arrays, StoredArray
 from jaxtraj._containers.hdf5.arrays import ByteRows
 from jaxtraj._containers.hdf5.describe import NOT_NUMBERS
 from jaxtraj._containers.hdf5.store import HDF5Store

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.stored import StoredArray
 from jaxtraj._base.errors import FormatError, listing, warn
 from jaxtraj._base.loose_values import as_bool, as_dict, as_int
 from jaxtraj._base.paths import Wants
-from jaxtraj._columns.stored import StoredArray
 from jaxtraj._formats.hdf5_reader import HDF5Reader, as_leaves
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, ReadOptions
 from jaxtraj._io.files import File

@@ -9,13 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtraj._base.errors import FormatError, Unsupported, listing, require, warn
-from jaxtraj._base.loose_values import as_bool, as_dict, as_int
-from jaxtraj._base.paths import Wants, natural_key, root
-from jaxtraj._columns.column import LARGE_ROW_BYTES
-from jaxtraj._columns.encoded import ByteStrings, EncodedFrames, as_byte_strings
-from jaxtraj._columns.image_codec import MAX_PIXELS
-from jaxtraj._columns.stored import (
+from jaxtraj._arrays.column import LARGE_ROW_BYTES
+from jaxtraj._arrays.encoded import ByteStrings, EncodedFrames, as_byte_strings
+from jaxtraj._arrays.image_codec import MAX_PIXELS
+from jaxtraj._arrays.stored import (
     MAX_DEPTH,
     Arrays,
     LoadedArray,
@@ -23,6 +20,9 @@ from jaxtraj._columns.stored import (
     StoredArray,
     Unreadable,
 )
+from jaxtraj._base.errors import FormatError, Unsupported, listing, require, warn
+from jaxtraj._base.loose_values import as_bool, as_dict, as_int
+from jaxtraj._base.paths import Wants, natural_key, root
 from jaxtraj._containers.arrow.arrays import ArrowArray, ArrowBytes
 from jaxtraj._containers.arrow.many_files import Columns, read_columns
 from jaxtraj._containers.arrow.table import Schema

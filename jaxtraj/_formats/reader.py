@@ -6,10 +6,10 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
+from jaxtraj._arrays.stored import Arrays, StoredArray
 from jaxtraj._base.errors import SelectionError, listing
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.paths import Wants, root
-from jaxtraj._columns.stored import Arrays, StoredArray
 from jaxtraj._containers.hdf5.library import is_hdf5
 from jaxtraj._containers.hdf5.store import HDF5Store
 from jaxtraj._episodes.corrections import correction

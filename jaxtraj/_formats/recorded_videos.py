@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.stored import StoredArray, Unreadable
 from jaxtraj._base.errors import FormatError
-from jaxtraj._columns.stored import StoredArray, Unreadable
 from jaxtraj._containers.video.arrays import Clip, VideoArray, VideoFile
 from jaxtraj._containers.video.surplus import Surplus
 from jaxtraj._io.locations import Location

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.stored import Arrays, StoredArray, Unreadable
 from jaxtraj._base.errors import FormatError, Unsupported, listing, warn
 from jaxtraj._base.loose_values import as_bool, as_int
 from jaxtraj._base.paths import Wants, covers, root, under
-from jaxtraj._columns.column import TEXT
-from jaxtraj._columns.stored import Arrays, StoredArray, Unreadable
 from jaxtraj._containers.zarr.arrays import UnreadableText
 from jaxtraj._containers.zarr.hierarchy import EmptyArray, Fill, Hierarchy, MissingChunk, ZarrArray
 from jaxtraj._containers.zarr.store import ZipStore

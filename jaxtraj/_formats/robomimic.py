@@ -6,11 +6,11 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
+from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.stored import StoredArray
 from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
 from jaxtraj._base.loose_values import as_bool, as_dict, as_int
 from jaxtraj._base.paths import Wants, root
-from jaxtraj._columns.column import TEXT
-from jaxtraj._columns.stored import StoredArray
 from jaxtraj._formats.hdf5_reader import HDF5Reader, as_leaves
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, ReadOptions
 from jaxtraj._io.locations import Location

@@ -6,16 +6,16 @@ from typing import Any, cast
 
 import numpy as np
 
+from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.dtypes import common_dtype, is_numeric, native
+from jaxtraj._arrays.fill import UnreadableEpisodes
+from jaxtraj._arrays.reordered import ReorderedArray
+from jaxtraj._arrays.resize import ResizedArray, Size
+from jaxtraj._arrays.stored import RepeatedRow, StoredArray
+from jaxtraj._arrays.streamed import StreamedColumn
 from jaxtraj._base.errors import FormatError, SelectionError
 from jaxtraj._base.paths import reroot, root, under
 from jaxtraj._base.segments import starts_of
-from jaxtraj._columns.column import TEXT
-from jaxtraj._columns.dtypes import common_dtype, is_numeric, native
-from jaxtraj._columns.fill import UnreadableEpisodes
-from jaxtraj._columns.reordered import ReorderedArray
-from jaxtraj._columns.resize import ResizedArray, Size
-from jaxtraj._columns.stored import RepeatedRow, StoredArray
-from jaxtraj._columns.streamed import StreamedColumn
 from jaxtraj._episodes.agreement import Orders
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.implied import implied_leaf, padded_task_ids

@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
+from jaxtraj._arrays.fill import Damage
 from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
 from jaxtraj._base.paths import Wants
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._base.threads import for_each
-from jaxtraj._columns.fill import Damage
 from jaxtraj._episodes.concat import merge_info
 from jaxtraj._episodes.corrections import with_corrections
 from jaxtraj._episodes.meta import Meta, make_meta

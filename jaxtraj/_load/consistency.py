@@ -3,10 +3,10 @@
 import collections
 from collections.abc import Mapping, Sequence
 
+from jaxtraj._arrays.resize import Size
+from jaxtraj._arrays.stored import StoredArray, Unreadable
 from jaxtraj._base.errors import FormatError, listing, place
 from jaxtraj._base.paths import covers, find_clash, root, under
-from jaxtraj._columns.resize import Size
-from jaxtraj._columns.stored import StoredArray, Unreadable
 from jaxtraj._load.catalog import Described
 from jaxtraj._load.problems import Problems
 

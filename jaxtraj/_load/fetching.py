@@ -8,8 +8,8 @@ import contextlib
 import itertools
 from collections.abc import Iterable, Sequence
 
+from jaxtraj._arrays.streamed import StreamedColumn
 from jaxtraj._base.threads import thread_budget
-from jaxtraj._columns.streamed import StreamedColumn
 from jaxtraj._formats.reader import Entry, Reader
 from jaxtraj._io.locations import Location
 from jaxtraj._io.remote.download import download

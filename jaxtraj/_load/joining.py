@@ -5,9 +5,9 @@ from typing import Any, get_args
 
 import numpy as np
 
+from jaxtraj._arrays.column import full_width
+from jaxtraj._arrays.stored import StoredArray
 from jaxtraj._base.options import SaveFormat
-from jaxtraj._columns.column import full_width
-from jaxtraj._columns.stored import StoredArray
 from jaxtraj._episodes.agreement import Orders, Part, Rows, agree
 from jaxtraj._episodes.meta import comparable
 from jaxtraj._formats.reader import Reader

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxtraj._arrays.stored import Arrays, StoredArray
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.paths import root, under
-from jaxtraj._columns.stored import Arrays, StoredArray
 from jaxtraj._episodes.kinds import names_an_action
 from jaxtraj._formats.reader import Contents
 from jaxtraj._load.catalog import Described

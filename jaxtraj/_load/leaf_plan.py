@@ -5,11 +5,11 @@ import dataclasses
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
+from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.frames import frames_in, has_channels_first
+from jaxtraj._arrays.stored import Arrays, RepeatedRow, StoredArray, Unreadable
 from jaxtraj._base.errors import FormatError, SelectionError, Unsupported, listing, place, warn
 from jaxtraj._base.paths import covers, overlaps, reroot, root, under
-from jaxtraj._columns.column import TEXT
-from jaxtraj._columns.frames import frames_in, has_channels_first
-from jaxtraj._columns.stored import Arrays, RepeatedRow, StoredArray, Unreadable
 from jaxtraj._episodes.selection import COUNTERS, OBS_VIEWS, Selection, implied_paths
 from jaxtraj._formats.reader import Contents, Entry
 from jaxtraj._load.catalog import Described

@@ -5,6 +5,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from jaxtraj._arrays.cached import entry_of, onto_disk, raise_known_damage
+from jaxtraj._arrays.column import Column
+from jaxtraj._arrays.fetched import FetchedColumn, Streaming
+from jaxtraj._arrays.fill import UnreadableEpisodes, into_memory, prepare_streaming, read_through
+from jaxtraj._arrays.streamed import StreamedColumn
 from jaxtraj._base.errors import (
     CacheError,
     FormatError,
@@ -15,11 +20,6 @@ from jaxtraj._base.errors import (
 )
 from jaxtraj._base.memory import collection_paused, format_bytes, require_memory
 from jaxtraj._base.progress import Advance, progress_bar
-from jaxtraj._columns.cached import entry_of, onto_disk, raise_known_damage
-from jaxtraj._columns.column import Column
-from jaxtraj._columns.fetched import FetchedColumn, Streaming
-from jaxtraj._columns.fill import UnreadableEpisodes, into_memory, prepare_streaming, read_through
-from jaxtraj._columns.streamed import StreamedColumn
 from jaxtraj._episodes.alignment import moving_outcomes, with_outcomes_kept
 from jaxtraj._episodes.corrections import correction, with_corrections
 from jaxtraj._episodes.episodes import (

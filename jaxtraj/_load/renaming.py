@@ -5,9 +5,9 @@ import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from jaxtraj._arrays.stored import Arrays, StoredArray
 from jaxtraj._base.errors import SelectionError
 from jaxtraj._base.paths import Wants, as_patterns, depth, find_clash, no_match, reroot, root, under
-from jaxtraj._columns.stored import Arrays, StoredArray
 from jaxtraj._episodes.names import RECOMPUTED
 from jaxtraj._episodes.selection import OBS_VIEWS
 from jaxtraj._formats.reader import Contents, Entry, Listing, Reader

@@ -8,11 +8,11 @@ from typing import Any, get_args
 
 import numpy as np
 
+from jaxtraj._arrays.resize import Size
 from jaxtraj._base.arguments import one_of, whole_number
 from jaxtraj._base.memory import available_memory, parse_bytes
 from jaxtraj._base.options import Cache, OnLoadError
 from jaxtraj._base.paths import natural_key
-from jaxtraj._columns.resize import Size
 from jaxtraj._episodes.build import ALIGNMENTS
 from jaxtraj._episodes.selection import Selection
 from jaxtraj._formats import FORMATS, READERS

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
+from jaxtraj._arrays.frames import can_be_frames, frames_in, is_coded
+from jaxtraj._arrays.resize import Size
+from jaxtraj._arrays.stored import StoredArray
 from jaxtraj._base.errors import SelectionError, listing
 from jaxtraj._base.paths import covers, depth, reroot, root, under
-from jaxtraj._columns.frames import can_be_frames, frames_in, is_coded
-from jaxtraj._columns.resize import Size
-from jaxtraj._columns.stored import StoredArray
 from jaxtraj._episodes.selection import OBS_VIEWS, deciding_keys
 from jaxtraj._load.catalog import Described
 from jaxtraj._load.leaf_plan import LeafPlan

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.streamed import StreamedColumn
 from jaxtraj._base.paths import root
-from jaxtraj._columns.streamed import StreamedColumn
 from jaxtraj._episodes.implied import dataset_id_leaf, present_leaf, with_present
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import Meta

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, get_args
 import jax
 import numpy as np
 
+from jaxtraj._arrays.column import TEXT
 from jaxtraj._base.arguments import one_of, whole_number
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import require_memory
 from jaxtraj._base.paths import Tree
-from jaxtraj._columns.column import TEXT
 from jaxtraj._sampling.sampler import Sampler
 from jaxtraj._sampling.source import Remainder, Source, require_no_mask_leaf
 

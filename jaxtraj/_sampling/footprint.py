@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxtraj._arrays.fetched import FetchedColumn
 from jaxtraj._base.errors import MemoryLimitError
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import available_memory, format_bytes
-from jaxtraj._columns.fetched import FetchedColumn
 from jaxtraj._io.remote.files import concurrently
 from jaxtraj._sampling.orders import Grouping
 from jaxtraj._sampling.pool_order import MAX_POOL, PoolOrder

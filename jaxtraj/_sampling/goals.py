@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.column import IndexedColumn, JoinedColumn
 from jaxtraj._base.arguments import whole_number
 from jaxtraj._base.errors import SelectionError
 from jaxtraj._base.paths import as_patterns, find_clash, no_match, reroot, root, under
 from jaxtraj._base.segments import starts_of
-from jaxtraj._columns.column import IndexedColumn, JoinedColumn
 from jaxtraj._episodes.leaf import Leaf
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.column import Column, blank
 from jaxtraj._base.paths import Tree
-from jaxtraj._columns.column import Column, blank
 from jaxtraj._sampling.draws import host_key, one_distance
 from jaxtraj._sampling.windows import Plan, Tables
 

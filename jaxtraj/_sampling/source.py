@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from jaxtraj._arrays.column import Column, blank
 from jaxtraj._base.arguments import seed_number
 from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import SelectionError, listing, warn
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import require_memory
 from jaxtraj._base.paths import Tree, nest, root
-from jaxtraj._columns.column import Column, blank
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.values import as_indices
@@ -32,7 +32,7 @@ Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 # A batch of this size is checked against free memory first.
 _HUGE_BATCH_BYTES = 1 << 30
 _FROM_PLAN = ("_single", "_gathers")
-_PLANNED = ("_found_goals", "_record_leaves", "_plan", "_tables", "_columns", *_FROM_PLAN)
+_PLANNED = ("_found_goals", "_record_leaves", "_plan", "_tables", "_arrays", *_FROM_PLAN)
 
 
 class Source:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtraj._columns.column import Column
+from jaxtraj._arrays.column import Column
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._sampling.draws import distances, quantiles_of
 from jaxtraj._sampling.goals import Goal

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.column import MemoryColumn
 from jaxtraj._base.errors import JaxtrajError
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import available_memory
 from jaxtraj._base.paths import Tree, flatten_tree, nest
 from jaxtraj._base.segments import Segments, starts_of
-from jaxtraj._columns.column import MemoryColumn
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._sampling.source import Source
 from jaxtraj._sampling.windows import AT_T

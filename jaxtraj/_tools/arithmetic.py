@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxtraj._arrays.dtypes import is_numeric
 from jaxtraj._base.errors import SelectionError
-from jaxtraj._columns.dtypes import is_numeric
 from jaxtraj._tools.presence import Shape, beside
 
 Step = tuple[np.ufunc, np.ndarray]

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxtraj._arrays.dtypes import is_numeric, rounded
 from jaxtraj._base.paths import as_patterns, flatten_tree, matching, no_match, root
-from jaxtraj._columns.dtypes import is_numeric, rounded
 from jaxtraj._tools.masks import leads, mask_key, masks_of
 from jaxtraj._tools.presence import Shape, beside, presence_of
 

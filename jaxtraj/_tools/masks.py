@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.column import LARGE_ROW_BYTES
+from jaxtraj._arrays.dtypes import is_numeric
+from jaxtraj._arrays.frames import frames_in, has_channels_first
 from jaxtraj._base.errors import place
 from jaxtraj._base.paths import Tree, covers, flatten_tree, most_specific, root
 from jaxtraj._batches.transforms import Transform
-from jaxtraj._columns.column import LARGE_ROW_BYTES
-from jaxtraj._columns.dtypes import is_numeric
-from jaxtraj._columns.frames import frames_in, has_channels_first
 from jaxtraj._sampling.source import Source
 from jaxtraj._tools.presence import presence_of
 

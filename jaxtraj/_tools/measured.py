@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from jaxtraj._arrays.column import LARGE_ROW_BYTES
+from jaxtraj._arrays.frames import MAX_POINT_FEATURES, frames_in, has_channels_first
 from jaxtraj._base.errors import FormatError, SelectionError
-from jaxtraj._columns.column import LARGE_ROW_BYTES
-from jaxtraj._columns.frames import MAX_POINT_FEATURES, frames_in, has_channels_first
 from jaxtraj._tools.masks import Block
 from jaxtraj._tools.presence import beside
 from jaxtraj._tools.summaries import ByDimension, Stats, summary_for

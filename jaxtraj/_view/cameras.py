@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.frames import is_segmentation
 from jaxtraj._base.errors import require
-from jaxtraj._columns.frames import is_segmentation
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._view.traces import drawable, read_steps, spread
 

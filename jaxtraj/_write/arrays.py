@@ -8,12 +8,12 @@ from typing import IO, Any
 
 import numpy as np
 
+from jaxtraj._arrays.frames import MIN_SIDE, is_coded
+from jaxtraj._arrays.image_codec import encode_jpeg, require_decoders
+from jaxtraj._arrays.stored import MAX_DEPTH
 from jaxtraj._base.errors import FormatError, listing, warn
 from jaxtraj._base.paths import depth, reroot
 from jaxtraj._base.threads import for_each
-from jaxtraj._columns.frames import MIN_SIDE, is_coded
-from jaxtraj._columns.image_codec import encode_jpeg, require_decoders
-from jaxtraj._columns.stored import MAX_DEPTH
 from jaxtraj._containers.hdf5.writing import HDF5Writer, new_hdf5
 from jaxtraj._episodes.parts import DATASETS, part_names
 from jaxtraj._formats.saved.manifest import (

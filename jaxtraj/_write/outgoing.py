@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from jaxtraj._arrays.column import IndexedColumn
 from jaxtraj._base.paths import reroot, root
 from jaxtraj._base.progress import Advance
-from jaxtraj._columns.column import IndexedColumn
 from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
 from jaxtraj._episodes.implied import observation_view
 from jaxtraj._episodes.leaf import Leaf

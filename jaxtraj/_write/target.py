@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from jaxtraj._arrays.column import Column
 from jaxtraj._base.errors import FormatError, JaxtrajError, listing
 from jaxtraj._base.progress import Advance
 from jaxtraj._base.threads import default_threads, for_each
-from jaxtraj._columns.column import Column
 from jaxtraj._formats.saved.manifest import Spec
 from jaxtraj._formats.saved.metadata import to_json
 from jaxtraj._io.locations import Location

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxtraj._arrays.encoded import ByteStrings
+from jaxtraj._arrays.stored import MAX_UNBACKED_BYTES, StoredArray, require_backing
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.recent import RECENT
 from jaxtraj._base.segments import equal_runs
-from jaxtraj._columns.encoded import ByteStrings
-from jaxtraj._columns.stored import MAX_UNBACKED_BYTES, StoredArray, require_backing
 from jaxtraj._containers.arrow.chunks import chunk_spans
 from jaxtraj._containers.arrow.string_index import StringIndex
 from jaxtraj._containers.arrow.table import ColumnName, ParquetTable, Schema, open_table, too_short

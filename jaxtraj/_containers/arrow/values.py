@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxtraj._arrays.column import TEXT
 from jaxtraj._base.errors import FormatError, Unsupported, require
-from jaxtraj._columns.column import TEXT
 
 # A column's name, then the names of the struct fields that lead to a leaf.
 Names = tuple[str, ...]

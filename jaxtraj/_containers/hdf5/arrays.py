@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 import h5py
 import numpy as np
 
+from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.dtypes import as_text
+from jaxtraj._arrays.encoded import ByteStrings
+from jaxtraj._arrays.stored import Extents, StoredArray
 from jaxtraj._base.segments import equal_runs
-from jaxtraj._columns.column import TEXT
-from jaxtraj._columns.dtypes import as_text
-from jaxtraj._columns.encoded import ByteStrings
-from jaxtraj._columns.stored import Extents, StoredArray
 from jaxtraj._containers.hdf5.library import with_dataset
 from jaxtraj._io.files import File, bytes_of
 

@@ -16,9 +16,9 @@ import deflate
 import h5py
 import numpy as np
 
+from jaxtraj._arrays.stored import Extents
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.segments import equal_runs
-from jaxtraj._columns.stored import Extents
 from jaxtraj._containers.hdf5.arrays import LibraryArray, read_rows
 from jaxtraj._containers.hdf5.headers import SIGNATURE, UNUSUAL, Chunk, Headers
 from jaxtraj._io.files import File, Handle

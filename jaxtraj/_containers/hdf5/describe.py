@@ -7,10 +7,10 @@ import h5py
 import numpy as np
 from h5py import h5d, h5p, h5t, h5z
 
+from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.encoded import SIGNATURES
+from jaxtraj._arrays.stored import MAX_UNBACKED_BYTES, StoredArray, require_backing
 from jaxtraj._base.errors import FormatError, Unsupported
-from jaxtraj._columns.column import TEXT
-from jaxtraj._columns.encoded import SIGNATURES
-from jaxtraj._columns.stored import MAX_UNBACKED_BYTES, StoredArray, require_backing
 from jaxtraj._containers.hdf5.arrays import (
     ByteRows,
     ContiguousArray,

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.encoded import ByteStrings
+from jaxtraj._arrays.stored import Extents, StoredArray, WrappedArray
 from jaxtraj._base.errors import FormatError
-from jaxtraj._columns.encoded import ByteStrings
-from jaxtraj._columns.stored import Extents, StoredArray, WrappedArray
 
 
 class PackedStrings(ByteStrings):

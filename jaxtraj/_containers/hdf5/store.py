@@ -11,9 +11,9 @@ import h5py
 import numpy as np
 from h5py import h5d, h5g, h5l, h5o, h5t
 
+from jaxtraj._arrays.stored import MAX_DEPTH, MAX_NODES, Arrays, StoredArray
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.paths import Wants
-from jaxtraj._columns.stored import MAX_DEPTH, MAX_NODES, Arrays, StoredArray
 from jaxtraj._containers.hdf5.arrays import VirtualArray
 from jaxtraj._containers.hdf5.describe import from_h5py, from_header
 from jaxtraj._containers.hdf5.headers import UNUSUAL

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 import h5py
 import numpy as np
 
+from jaxtraj._arrays.column import TEXT
 from jaxtraj._base.errors import FormatError
-from jaxtraj._columns.column import TEXT
 from jaxtraj._io.new_files import Draft
 
 

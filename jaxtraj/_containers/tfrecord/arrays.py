@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.encoded import ByteStrings, StringPlaces
+from jaxtraj._arrays.stored import Extents, StoredArray
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.recent import RECENT
-from jaxtraj._columns.encoded import ByteStrings, StringPlaces
-from jaxtraj._columns.stored import Extents, StoredArray
 from jaxtraj._containers.tfrecord.features import Feature
 from jaxtraj._containers.tfrecord.framing import PIECE_BYTES
 from jaxtraj._containers.tfrecord.records import Record

@@ -12,10 +12,10 @@ from typing import Any
 import deflate
 import numpy as np
 
+from jaxtraj._arrays.column import LARGE_ROW_BYTES
+from jaxtraj._arrays.dtypes import misfit
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.storable import Storable
-from jaxtraj._columns.column import LARGE_ROW_BYTES
-from jaxtraj._columns.dtypes import misfit
 from jaxtraj._containers.tfrecord.wire import (
     FLOATS,
     INTEGERS,

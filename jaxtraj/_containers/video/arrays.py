@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxtraj._arrays.stored import StoredArray
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.recent import RECENT
 from jaxtraj._base.storable import Storable
-from jaxtraj._columns.stored import StoredArray
 from jaxtraj._containers.video.decoder import lend_decoder, new_context
 from jaxtraj._containers.video.index import VideoIndex, as_array, frames_between
 from jaxtraj._containers.video.mp4_index import pyav, read_index

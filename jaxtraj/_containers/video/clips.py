@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.stored import JoinedArray
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.segments import equal_runs
-from jaxtraj._columns.stored import JoinedArray
 from jaxtraj._containers.video.arrays import (
     DEPTH_FORMAT,
     Clip,

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.stored import StoredArray
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.recent import RECENT
 from jaxtraj._base.segments import equal_runs
-from jaxtraj._columns.column import TEXT
-from jaxtraj._columns.stored import StoredArray
 from jaxtraj._containers.zarr.codecs import ChunkCodec, Sharding, grid, region
 from jaxtraj._containers.zarr.store import Blob, ReadRange
 from jaxtraj._io.files import File

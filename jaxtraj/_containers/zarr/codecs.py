@@ -19,12 +19,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.dtypes import as_text
+from jaxtraj._arrays.image_codec import decode_png
 from jaxtraj._base.errors import FormatError, Unsupported, require
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.storable import Storable
-from jaxtraj._columns.column import TEXT
-from jaxtraj._columns.dtypes import as_text
-from jaxtraj._columns.image_codec import decode_png
 from jaxtraj._containers.zarr.store import ReadRange
 from jaxtraj._io.files import bytes_of
 

@@ -16,15 +16,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._base.errors import FormatError, Unsupported
-from jaxtraj._base.loose_values import as_dict
-from jaxtraj._columns.stored import (
+from jaxtraj._arrays.stored import (
     MAX_DEPTH,
     MAX_NODES,
     MAX_UNBACKED_BYTES,
     Unreadable,
     require_backing,
 )
+from jaxtraj._base.errors import FormatError, Unsupported
+from jaxtraj._base.loose_values import as_dict
 from jaxtraj._containers.zarr.arrays import ZarrRows
 from jaxtraj._containers.zarr.codecs import ChunkCodec, Shape, region
 from jaxtraj._containers.zarr.store import Blob, FolderStore, Store, ZipStore

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxtraj._columns.column import TEXT
-from jaxtraj._columns.encoded import ByteStrings
-from jaxtraj._columns.stored import Arrays, StoredArray
+from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.encoded import ByteStrings
+from jaxtraj._arrays.stored import Arrays, StoredArray
 from jaxtraj._containers.npz import Pickled
 from jaxtraj._formats.arrays.names import name_arrays
 

@@ -7,11 +7,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.dtypes import common_dtype
+from jaxtraj._arrays.stored import Arrays, StoredArray, Unreadable
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.paths import find_clash, root, under
-from jaxtraj._columns.column import TEXT
-from jaxtraj._columns.dtypes import common_dtype
-from jaxtraj._columns.stored import Arrays, StoredArray, Unreadable
 from jaxtraj._formats.arrays.layout import lay_out, ways_to_cut
 from jaxtraj._formats.arrays.marks import Doubt
 from jaxtraj._formats.arrays.names import name_arrays

@@ -7,11 +7,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxtraj._arrays.encoded import ByteStrings
+from jaxtraj._arrays.stored import Arrays, StoredArray
+from jaxtraj._arrays.views import unstacked
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.paths import no_match, root
-from jaxtraj._columns.encoded import ByteStrings
-from jaxtraj._columns.stored import Arrays, StoredArray
-from jaxtraj._columns.views import unstacked
 from jaxtraj._formats.arrays.marks import (
     KINDS,
     Doubt,

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.stored import Arrays, StoredArray
 from jaxtraj._base.errors import FormatError, Unsupported
-from jaxtraj._columns.column import TEXT
-from jaxtraj._columns.stored import Arrays, StoredArray
 from jaxtraj._containers.npz import Pickled
 
 KINDS = ("ends", "starts", "lengths", "splits")

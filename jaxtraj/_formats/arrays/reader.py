@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.encoded import ByteStrings, EncodedFrames, SwappedChannels, as_byte_strings
+from jaxtraj._arrays.stored import Arrays, StoredArray, Unreadable
+from jaxtraj._arrays.views import PlainArray
 from jaxtraj._base.errors import FormatError, Unsupported, listing
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.loose_values import as_bool, as_int
 from jaxtraj._base.paths import Wants, natural_key, overlaps, under
 from jaxtraj._base.recent import RECENT
-from jaxtraj._columns.encoded import ByteStrings, EncodedFrames, SwappedChannels, as_byte_strings
-from jaxtraj._columns.stored import Arrays, StoredArray, Unreadable
-from jaxtraj._columns.views import PlainArray
 from jaxtraj._containers.hdf5.arrays import ContiguousArray
 from jaxtraj._containers.hdf5.describe import NOT_NUMBERS
 from jaxtraj._containers.hdf5.library import is_hdf5

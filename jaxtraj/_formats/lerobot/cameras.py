@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from jaxtraj._arrays.encoded import EncodedFrames
+from jaxtraj._arrays.image_codec import image_layout, require_decoders
+from jaxtraj._arrays.stored import StoredArray, WrappedArray
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.lazy import cached_property
-from jaxtraj._columns.encoded import EncodedFrames
-from jaxtraj._columns.image_codec import image_layout, require_decoders
-from jaxtraj._columns.stored import StoredArray, WrappedArray
 from jaxtraj._containers.arrow.arrays import ArrowBytes
 from jaxtraj._containers.video.arrays import Clip, VideoArray, VideoFile
 from jaxtraj._containers.video.clips import VideoClips

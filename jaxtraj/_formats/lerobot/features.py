@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.column import LARGE_ROW_BYTES
+from jaxtraj._arrays.stored import Unreadable
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.loose_values import as_bool, as_dict, as_int
-from jaxtraj._columns.column import LARGE_ROW_BYTES
-from jaxtraj._columns.stored import Unreadable
 from jaxtraj._containers.video.arrays import DEPTH_FORMAT, is_deep_grey
 from jaxtraj._formats.lerobot.layout import Layout, as_number
 

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxtraj._arrays.stored import Arrays, ListedArrays, LoadedArray, StoredArray
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.loose_values import as_bool
 from jaxtraj._base.paths import root
 from jaxtraj._base.segments import expand, starts_of
 from jaxtraj._base.tape import Tape
-from jaxtraj._columns.stored import Arrays, ListedArrays, LoadedArray, StoredArray
 from jaxtraj._containers.arrow.arrays import ArrowArray
 from jaxtraj._formats.lerobot.cameras import Cameras
 from jaxtraj._formats.lerobot.features import Feature

@@ -10,8 +10,8 @@ import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
+from jaxtraj._arrays.stored import Arrays
 from jaxtraj._base.errors import FormatError
-from jaxtraj._columns.stored import Arrays
 from jaxtraj._formats.reader import Entry
 from jaxtraj._io.remote.store import MAX_IN_FLIGHT
 

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.encoded import DeclaredFrames, UnsizedFrames
+from jaxtraj._arrays.image_codec import image_layout, require_decoders
+from jaxtraj._arrays.stored import Arrays, LoadedArray, StoredArray, Unreadable
 from jaxtraj._base.errors import FormatError, SelectionError, Unsupported, listing, require, warn
 from jaxtraj._base.loose_values import as_bool, as_int
 from jaxtraj._base.paths import Wants
 from jaxtraj._base.progress import progress_bar
-from jaxtraj._columns.column import TEXT
-from jaxtraj._columns.encoded import DeclaredFrames, UnsizedFrames
-from jaxtraj._columns.image_codec import image_layout, require_decoders
-from jaxtraj._columns.stored import Arrays, LoadedArray, StoredArray, Unreadable
 from jaxtraj._containers.tfrecord.arrays import StringList, list_array
 from jaxtraj._containers.tfrecord.features import Feature
 from jaxtraj._containers.tfrecord.records import Record

@@ -12,9 +12,9 @@ from typing import Any
 import deflate
 import numpy as np
 
+from jaxtraj._arrays.column import TEXT
 from jaxtraj._base.errors import CacheError, FormatError
 from jaxtraj._base.loose_values import as_bool
-from jaxtraj._columns.column import TEXT
 from jaxtraj._containers.tfrecord.features import Feature
 from jaxtraj._containers.tfrecord.records import OpenRecord, Record, open_record
 from jaxtraj._formats.rlds.schema import FEATURES_FILE, MAX_META_VALUES, Field, Schema

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxtraj._arrays.column import TEXT
 from jaxtraj._base.errors import FormatError, listing
 from jaxtraj._base.loose_values import as_dict, as_int
 from jaxtraj._base.paths import reroot, root
-from jaxtraj._columns.column import TEXT
 from jaxtraj._containers.tfrecord.features import Feature, Features
 from jaxtraj._io.files import File
 from jaxtraj._io.metadata import embedded_json, read_json

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxtraj._arrays.column import TEXT, full_width
+from jaxtraj._arrays.dtypes import is_numeric
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.paths import find_clash
-from jaxtraj._columns.column import TEXT, full_width
-from jaxtraj._columns.dtypes import is_numeric
 from jaxtraj._formats.saved.metadata import from_json, to_json
 from jaxtraj._io.files import File
 from jaxtraj._io.metadata import read_json

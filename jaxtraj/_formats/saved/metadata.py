@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._columns.column import TEXT
-from jaxtraj._columns.dtypes import is_numeric
+from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.dtypes import is_numeric
 from jaxtraj._episodes.meta import numpy_time
 
 # By tag: the type, and the way to JSON and back. A datetime is a date too, so it comes first.

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.column import blank
+from jaxtraj._arrays.encoded import EncodedFrames
+from jaxtraj._arrays.stored import Arrays, LoadedArray, RepeatedRow, StoredArray, Unreadable
 from jaxtraj._base.errors import FormatError, listing
 from jaxtraj._base.paths import Wants
-from jaxtraj._columns.column import blank
-from jaxtraj._columns.encoded import EncodedFrames
-from jaxtraj._columns.stored import Arrays, LoadedArray, RepeatedRow, StoredArray, Unreadable
 from jaxtraj._containers.hdf5.packed import PackedStrings, Reinterpreted
 from jaxtraj._containers.hdf5.store import HDF5Store
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader

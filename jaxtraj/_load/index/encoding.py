@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.resize import Size
 from jaxtraj._base.errors import CacheError
 from jaxtraj._base.storable import STORABLE, Storable
-from jaxtraj._columns.resize import Size
 from jaxtraj._episodes.meta import numpy_time
 from jaxtraj._io.files import File
 

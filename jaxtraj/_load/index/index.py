@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxtraj._arrays.column import TEXT, Column, MemoryColumn
+from jaxtraj._arrays.fill import in_pieces, into_memory
+from jaxtraj._arrays.streamed import StreamedColumn
 from jaxtraj._base.errors import CacheError
 from jaxtraj._base.progress import Advance
-from jaxtraj._columns.column import TEXT, Column, MemoryColumn
-from jaxtraj._columns.fill import in_pieces, into_memory
-from jaxtraj._columns.streamed import StreamedColumn
 from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import Meta

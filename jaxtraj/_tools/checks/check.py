@@ -9,10 +9,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jaxtraj._arrays.column import Column
 from jaxtraj._base.errors import listing, printable
 from jaxtraj._base.progress import Advance, progress_bar
 from jaxtraj._base.threads import for_each, thread_budget
-from jaxtraj._columns.column import Column
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._tools.checks.findings import Finding, Findings, finding, short_file_names
 from jaxtraj._tools.checks.metadata import Metas, about_metadata, about_notices

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxtraj._columns.column import Column
-from jaxtraj._columns.computed import ConvertedColumn
+from jaxtraj._arrays.column import Column
+from jaxtraj._arrays.computed import ConvertedColumn
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import comparable

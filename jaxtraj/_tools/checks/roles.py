@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from jaxtraj._arrays.column import Column
+from jaxtraj._arrays.frames import MIN_SIDE, frames_in
 from jaxtraj._base.paths import root
-from jaxtraj._columns.column import Column
-from jaxtraj._columns.frames import MIN_SIDE, frames_in
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.selection import OBS_VIEWS
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.frames import frames_in, has_channels_first, is_coded
 from jaxtraj._base.errors import FormatError, listing
 from jaxtraj._base.loose_values import as_dict
 from jaxtraj._base.paths import root
-from jaxtraj._columns.column import TEXT
-from jaxtraj._columns.frames import frames_in, has_channels_first, is_coded
 from jaxtraj._containers.video.encoder import CODEC, MAX_SIDE, SETTINGS, pixel_format
 from jaxtraj._formats.lerobot.features import MAX_DEPTH, RENAMES, tree_paths
 from jaxtraj._write.target import Episode, Layout, Spec

@@ -14,9 +14,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from jaxtraj._arrays.column import TEXT
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.lazy import cached_property
-from jaxtraj._columns.column import TEXT
 from jaxtraj._containers.arrow.table import open_table
 from jaxtraj._containers.arrow.values import arrow
 from jaxtraj._io.locations import Location

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from jaxtraj._arrays.column import TEXT
 from jaxtraj._base.errors import FormatError, warn
-from jaxtraj._columns.column import TEXT
 from jaxtraj._containers.arrow.values import arrow
 from jaxtraj._episodes.parts import DATASETS
 from jaxtraj._formats.lerobot.exported import MARK

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.column import Column
+from jaxtraj._arrays.fill import UnreadableEpisodes, in_pieces
+from jaxtraj._arrays.streamed import StreamedColumn
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.progress import Advance
 from jaxtraj._base.segments import Ranges
-from jaxtraj._columns.column import Column
-from jaxtraj._columns.fill import UnreadableEpisodes, in_pieces
-from jaxtraj._columns.streamed import StreamedColumn
 from jaxtraj._io.cache_folder import CachedData, CacheEntry
 from jaxtraj._io.files import bytes_of
 from jaxtraj._io.own_files import write_at

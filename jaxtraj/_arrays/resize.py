@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxtraj._arrays.bilinear import REVISION, filter_frames, require_pillow
+from jaxtraj._arrays.dtypes import is_numeric, native
+from jaxtraj._arrays.frames import height_axis, is_colour
+from jaxtraj._arrays.stored import StoredArray, WrappedArray
 from jaxtraj._base.arguments import whole_number
 from jaxtraj._base.options import SizeArgument
 from jaxtraj._base.threads import for_each
-from jaxtraj._columns.bilinear import REVISION, filter_frames, require_pillow
-from jaxtraj._columns.dtypes import is_numeric, native
-from jaxtraj._columns.frames import height_axis, is_colour
-from jaxtraj._columns.stored import StoredArray, WrappedArray
 
 # Full-size frames are held this much at a time, and up to 8 times that to decode nothing twice.
 _PIECE_BYTES = 16 << 20

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.stored import Covered, Extents, StoredArray
 from jaxtraj._base.segments import equal_runs
-from jaxtraj._columns.stored import Covered, Extents, StoredArray
 from jaxtraj._io.files import File, bytes_of
 
 _BLOCK_BYTES = 8 << 20

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxtraj._arrays.streamed import StreamedColumn
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.recent import RECENT
-from jaxtraj._columns.streamed import StreamedColumn
 from jaxtraj._io.faults import FileChanged
 from jaxtraj._io.held import Held, Span, hold
 from jaxtraj._io.remote.files import concurrently

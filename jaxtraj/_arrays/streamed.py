@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.checksums import runs_to_verify
+from jaxtraj._arrays.column import Column
+from jaxtraj._arrays.dtypes import convert
+from jaxtraj._arrays.frame_table import FrameTable
+from jaxtraj._arrays.stored import StoredArray, WorkLeft
 from jaxtraj._base.errors import FormatError, place
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.segments import Ranges, adjacent_runs, equal_runs, expand, starts_of
 from jaxtraj._base.threads import for_each
-from jaxtraj._columns.checksums import runs_to_verify
-from jaxtraj._columns.column import Column
-from jaxtraj._columns.dtypes import convert
-from jaxtraj._columns.frame_table import FrameTable
-from jaxtraj._columns.stored import StoredArray, WorkLeft
 from jaxtraj._io.faults import FileChanged
 from jaxtraj._io.files import File, bytes_of
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from jaxtraj._arrays.column import TEXT
 from jaxtraj._base.errors import FormatError
-from jaxtraj._columns.column import TEXT
 
 # From here on, float32 cannot tell neighbouring whole numbers apart.
 _LARGE = 2**24

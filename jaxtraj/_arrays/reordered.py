@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._columns.column import Column
-from jaxtraj._columns.computed import ConvertedColumn
-from jaxtraj._columns.stored import StoredArray, WrappedArray
+from jaxtraj._arrays.column import Column
+from jaxtraj._arrays.computed import ConvertedColumn
+from jaxtraj._arrays.stored import StoredArray, WrappedArray
 
 
 class ReorderedArray(WrappedArray):

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.column import Column, blank
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.segments import Ranges
-from jaxtraj._columns.column import Column, blank
 
 
 class ZeroColumn(Column):

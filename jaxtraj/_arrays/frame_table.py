@@ -8,11 +8,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from jaxtraj._arrays.encoded import EncodedFrames, StringPlaces
+from jaxtraj._arrays.image_codec import decode_rgb_jpegs
+from jaxtraj._arrays.stored import StoredArray
 from jaxtraj._base.segments import equal_runs, starts_of
 from jaxtraj._base.threads import for_each
-from jaxtraj._columns.encoded import EncodedFrames, StringPlaces
-from jaxtraj._columns.image_codec import decode_rgb_jpegs
-from jaxtraj._columns.stored import StoredArray
 from jaxtraj._io.files import File
 
 _FRAMES_A_TASK = 8

@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jaxtraj._arrays.column import MemoryColumn
+from jaxtraj._arrays.stored import LoadedArray, StoredArray
+from jaxtraj._arrays.streamed import StreamedColumn
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.progress import Advance
 from jaxtraj._base.segments import equal_runs, starts_of
 from jaxtraj._base.tape import rejoined
 from jaxtraj._base.threads import for_each
-from jaxtraj._columns.column import MemoryColumn
-from jaxtraj._columns.stored import LoadedArray, StoredArray
-from jaxtraj._columns.streamed import StreamedColumn
 
 _PIECE_BYTES = 16 << 20
 

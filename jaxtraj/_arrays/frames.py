@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxtraj._columns.dtypes import is_numeric
+from jaxtraj._arrays.dtypes import is_numeric
 
 # A longer last axis is the width of frames that have no channel axis.
 MAX_CHANNELS = 12

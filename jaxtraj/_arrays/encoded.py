@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxtraj._arrays.image_codec import decode_image, image_layout
+from jaxtraj._arrays.resize import Size, resize_into
+from jaxtraj._arrays.stored import StoredArray, WorkLeft, WrappedArray
 from jaxtraj._base.errors import FormatError
-from jaxtraj._columns.image_codec import decode_image, image_layout
-from jaxtraj._columns.resize import Size, resize_into
-from jaxtraj._columns.stored import StoredArray, WorkLeft, WrappedArray
 from jaxtraj._io.files import File
 
 SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")

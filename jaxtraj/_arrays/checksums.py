@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxtraj._columns.stored import Checksum, StoredArray
+from jaxtraj._arrays.stored import Checksum, StoredArray
 
 # While loading, an array is verified if it is this small, or if this share of it is used. A few
 # episodes of a vast array are not worth a pass over all of it.
