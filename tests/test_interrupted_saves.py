@@ -12,7 +12,7 @@ from helpers import load
 import jaxtraj
 from jaxtraj._cli.main import main
 from jaxtraj._io import new_folders
-from jaxtraj._write import target
+from jaxtraj._write import episodes as to_write
 
 pytest.importorskip("av")
 pytest.importorskip("pyarrow")
@@ -53,7 +53,7 @@ def prepare(path, before, options):
 
 def at_episode(patch, number, action):
     """Calls `action` once, when that episode's rows are read."""
-    read, pending = target.Rows.read, [action]
+    read, pending = to_write.LeafRows.read, [action]
 
     def reading(rows, start, stop):
         values = read(rows, start, stop)
@@ -61,7 +61,7 @@ def at_episode(patch, number, action):
             pending.pop()()
         return values
 
-    patch.setattr(target.Rows, "read", reading)
+    patch.setattr(to_write.LeafRows, "read", reading)
 
 
 def raising(error):

@@ -25,7 +25,7 @@ from test_lerobot_messy import (
 )
 
 import jaxtraj
-from jaxtraj._formats.lerobot.clips import _overlaps
+from jaxtraj._formats.lerobot.cameras import _overlaps
 
 FIELD = "videos/observation.images.front/"
 

@@ -15,8 +15,8 @@ from helpers import ROOT, assert_same, flat, load, run_script
 
 import jaxtraj
 from jaxtraj._cli.main import main
-from jaxtraj._write import target
-from jaxtraj._write.lerobot import ledger, statistics, steps
+from jaxtraj._write import episodes as to_write
+from jaxtraj._write.lerobot import manifest, statistics, steps
 
 pytest.importorskip("av")
 pq = pytest.importorskip("pyarrow.parquet")
@@ -78,7 +78,7 @@ def contents(path):
 @pytest.mark.parametrize("fps", [10, 29.97, 0.5])
 def test_values_and_statistics_come_back(tmp_path, fps, monkeypatch):
     monkeypatch.setattr(steps, "BLOCK_BYTES", 1000)
-    monkeypatch.setattr(target, "BLOCK_BYTES", 20_000)
+    monkeypatch.setattr(to_write, "BLOCK_BYTES", 20_000)
     trees = [tree(seed, length) for seed, length in enumerate([23, 1, 8])]
     for own in trees:
         numbers = np.arange(len(own["action"]))
@@ -202,8 +202,8 @@ def test_what_cannot_be_held_is_refused_before_anything_is_written(tmp_path, mor
 
 
 def test_metadata_may_gain_keys_in_a_later_part_of_the_list(tmp_path, monkeypatch):
-    monkeypatch.setattr(ledger, "EPISODES_PER_LIST", 2)
-    monkeypatch.setattr(ledger, "FILES_PER_CHUNK", 2)
+    monkeypatch.setattr(manifest, "EPISODES_PER_LIST", 2)
+    monkeypatch.setattr(manifest, "FILES_PER_CHUNK", 2)
     meta = [{"score": 1, "name": "a"}, {"seed": 3}, {"score": 0.5}, {"success": True}]
     meta = [TASK | own for own in [*meta, {"score": "high", "task": "push"}]]
     trees = [tree(seed) for seed in range(5)]
@@ -308,7 +308,7 @@ def test_a_full_disk_leaves_the_dataset_as_it_was(tmp_path):
 
 def test_memory_is_bounded_and_cameras_are_encoded_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr(steps, "BLOCK_BYTES", 1 << 16)
-    monkeypatch.setattr(target, "BLOCK_BYTES", 1 << 16)
+    monkeypatch.setattr(to_write, "BLOCK_BYTES", 1 << 16)
     monkeypatch.setattr(statistics, "MAX_SORTED_BYTES", 1 << 16)
     monkeypatch.setattr(statistics, "_VALUES_AT_A_TIME", 1 << 14)
     monkeypatch.setattr("jaxtraj._base.threads.default_threads", lambda: 2)
@@ -329,15 +329,15 @@ def test_memory_is_bounded_and_cameras_are_encoded_at_once(tmp_path, monkeypatch
 
 @pytest.mark.parametrize("failing_row", [0, 3])
 def test_a_source_that_fails_leaves_the_dataset_as_it_was(tmp_path, monkeypatch, failing_row):
-    def failing(rows, start, stop, read=target.Rows.read):
+    def failing(rows, start, stop, read=to_write.LeafRows.read):
         if len(rows.shape) == 3 and start >= failing_row:
             raise OSError(errno.EIO, "no frames")
         return read(rows, start, stop)
 
     write(tmp_path, [tree(0)])
     before = contents(tmp_path)
-    monkeypatch.setattr(target, "BLOCK_BYTES", 1)
-    monkeypatch.setattr(target.Rows, "read", failing)
+    monkeypatch.setattr(to_write, "BLOCK_BYTES", 1)
+    monkeypatch.setattr(to_write.LeafRows, "read", failing)
     with pytest.raises(OSError, match="no frames"):
         write(tmp_path, [tree(1)], append=True)
     assert contents(tmp_path) == before
@@ -349,7 +349,7 @@ def test_the_record_that_append_relies_on_keeps_its_form(tmp_path):
     write(tmp_path, [own], TASK | {"seed": 1})
     listed = pq.read_schema(tmp_path / "meta/episodes/chunk-000/file-000.parquet")
     found = json.loads(listed.metadata[b"jaxtraj"])
-    assert found.pop("declared") == json.loads((tmp_path / ledger.INFO).read_text())["features"]
+    assert found.pop("declared") == json.loads((tmp_path / manifest.INFO).read_text())["features"]
     halves = {"min": [0, 0], "max": [1, 1], "mean": [0.5, 0.5], "std": [0.5, 0.5], "count": [2]}
     assert found.pop("moments")["action"] == halves
     assert found == {

@@ -11,7 +11,7 @@ from test_lerobot_export import COUNTERS, TASK, contents, frames, tree, write
 
 import jaxtraj
 from jaxtraj._cli.main import main
-from jaxtraj._write.lerobot import ledger, meta
+from jaxtraj._write.lerobot import manifest, meta
 
 EXPORTED_BY_0_2 = ROOT / "tests/recordings/saved/lerobot_version_1"
 
@@ -39,7 +39,7 @@ def in_splits(*splits):
 
 
 def cameras(path):
-    features = json.loads((path / ledger.INFO).read_text())["features"]
+    features = json.loads((path / manifest.INFO).read_text())["features"]
     return [name for name, own in features.items() if own["dtype"] in ("video", "image")]
 
 
@@ -129,7 +129,7 @@ def test_the_episodes_outcome_wins_over_its_last_steps(tmp_path, export):
 
 
 def test_any_metadata_comes_back_as_it_was(tmp_path, export, monkeypatch):
-    monkeypatch.setattr(ledger, "EPISODES_PER_LIST", 2)
+    monkeypatch.setattr(manifest, "EPISODES_PER_LIST", 2)
     monkeypatch.setattr(meta, "_MAX_COLUMNS", 4)
     values = [7, "guest", True, 2**70, "\udcff", b"\0", (1, [2]), {3: np.eye(2, dtype="f4")}]
     values += [datetime.date(2020, 1, 2), "7"]

@@ -15,7 +15,7 @@ from helpers import ROOT, flat, load
 from test_lerobot_export import assert_statistics, frames, tree
 
 import jaxtraj
-from jaxtraj._write.lerobot import ledger
+from jaxtraj._write.lerobot import manifest
 
 # Each source's file, the leaf that stands for its state, and its rate.
 SOURCES = {
@@ -44,7 +44,7 @@ def write_killed(folder, patch):
             shutil.copytree(path, folder / next(names))
         replace(source, destination)
 
-    patch.setattr(ledger, "EPISODES_PER_LIST", 1)
+    patch.setattr(manifest, "EPISODES_PER_LIST", 1)
     with jaxtraj.Writer(path, format="lerobot", fps=29.97) as writer:
         writer.add(unusual(0), meta[0])
         writer.add(unusual(1), meta[1])

@@ -278,7 +278,7 @@ def test_jpeg_is_for_colour_frames_alone(tmp_path):
 
 @pytest.mark.parametrize("jpeg", [None, 90])
 def test_memory_is_bounded_however_long_an_episode_is(jpeg, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxtraj._write.target.BLOCK_BYTES", 1 << 18)
+    monkeypatch.setattr("jaxtraj._write.episodes.BLOCK_BYTES", 1 << 18)
     monkeypatch.setattr("jaxtraj._write.arrays.BLOCK_BYTES", 1 << 18)
     frames = np.lib.format.open_memmap(tmp_path / "frames.npy", "w+", np.uint8, (1001, 64, 64, 3))
     frames[:] = np.arange(1001).reshape(-1, 1, 1, 1) % 251

@@ -10,7 +10,7 @@ from helpers import ROOT
 
 from jaxtraj._base.options import LoadFormat, SaveFormat
 from jaxtraj._formats import FORMATS
-from jaxtraj._write.writer import TARGETS
+from jaxtraj._write.writer import WRITERS
 
 EXAMPLE = ROOT / "examples" / "data" / "pickcube.h5"
 
@@ -35,4 +35,4 @@ def test_what_mypy_refuses_fails(tmp_path):
 
 def test_the_formats_that_mypy_knows_are_those_there_are():
     assert set(get_args(LoadFormat)) == set(FORMATS)
-    assert set(get_args(SaveFormat)) == set(TARGETS)
+    assert set(get_args(SaveFormat)) == set(WRITERS)

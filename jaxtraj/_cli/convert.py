@@ -10,7 +10,7 @@ from jaxtraj._cli.arguments import add_command, add_dataset, load_arguments
 from jaxtraj._cli.output import ExitCode
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._load.load import load
-from jaxtraj._write.writer import TARGETS, save
+from jaxtraj._write.writer import WRITERS, save
 
 
 def register(commands: Any) -> None:
@@ -27,7 +27,7 @@ def register(commands: Any) -> None:
     parser.usage = "%(prog)s PATH [PATH ...] OUT [options]"
     add = parser.add_argument
     add("output", metavar="OUT", help="a new folder")
-    add("--to", choices=list(TARGETS), default="arrays", help="the format (default: %(default)s)")
+    add("--to", choices=list(WRITERS), default="arrays", help="the format (default: %(default)s)")
     add("--jpeg", type=int, metavar="QUALITY", help="store colour frames as JPEG, such as 95")
     add("--fps", type=float, help="steps per second, in place of the dataset's own")
     add("--overwrite", action="store_true", help="replace a saved dataset at OUT")

@@ -1,19 +1,29 @@
-"""Diffusion Policy and UMI: zarr arrays under `data`, cut into episodes by `meta/episode_ends`."""
+"""Diffusion Policy and UMI: zarr arrays under `data`, cut into episodes by `meta/episode_ends`.
 
+Diffusion Policy's real-robot recorder keeps its cameras apart, in `videos/EPISODE/CAMERA.mp4`. Such
+a video begins with its episode, and usually has several frames for each step. A step gets the frame
+that is shown at its `timestamp`, counted from the episode's first.
+"""
+
+import re
+from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from jaxtraj._arrays.column import TEXT
 from jaxtraj._arrays.stored import Arrays, StoredArray, Unreadable
 from jaxtraj._base.errors import FormatError, Unsupported, listing, warn
 from jaxtraj._base.loose_values import as_bool, as_int
 from jaxtraj._base.paths import Wants, covers, root, under
+from jaxtraj._containers.video.arrays import Clip, VideoArray, VideoFile
+from jaxtraj._containers.video.surplus import Surplus
 from jaxtraj._containers.zarr.arrays import UnreadableText
 from jaxtraj._containers.zarr.hierarchy import EmptyArray, Fill, Hierarchy, MissingChunk, ZarrArray
 from jaxtraj._containers.zarr.store import ZipStore
 from jaxtraj._episodes.kinds import names_a_label, names_an_action, names_the_future
 from jaxtraj._episodes.outcomes import outcome_named
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader, ReadOptions
-from jaxtraj._formats.recorded_videos import RecordedVideos
 from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
 
@@ -26,6 +36,9 @@ _FILL_OTHER = _FILL_ACTION | Fill.ARCHIVED
 _FILL_FLAG = _FILL_OTHER | Fill.AT_REST
 _FILL_REWARD = _FILL_OTHER | Fill.SPARSE | Fill.ARCHIVED_EMPTY
 _VIDEOS = "obs/videos"
+
+# The recorder stops its cameras a little after the last step.
+_SPARE_STEPS = 4
 
 
 class ReplayBufferReader(Reader):
@@ -342,3 +355,47 @@ def _meta(columns: dict[str, list[Any]], number: int) -> dict[str, Any]:
         "seed": as_int(stored.get("seed")),
         "splits": (),
     }
+
+
+class RecordedVideos:
+    """One folder of them.
+
+    Attributes:
+        paths: The file name of each camera, by its path in the tree.
+    """
+
+    def __init__(
+        self, folder: Location, timestamps: object, total: int, options: Mapping[str, Any]
+    ) -> None:
+        self._folder, self._surplus = folder, Surplus.of(options, _SPARE_STEPS)
+        names = {video.name for video in folder.glob("*/*.mp4")}
+        numbers = sorted(int(name[:-4]) for name in names if re.fullmatch(r"\d+\.mp4", name))
+        self.paths = {f"obs/camera_{number}": f"{number}.mp4" for number in numbers}
+        if not self.paths:
+            raise FormatError(
+                f"the option 'videos' needs files such as {(folder / '0/0.mp4').path}, and there "
+                "are none. Download them, or leave out the option."
+            )
+        if not (isinstance(timestamps, StoredArray) and timestamps.shape == (total,)):
+            raise FormatError(
+                "the option 'videos' needs `data/timestamp`, with a time for each step, to tell "
+                "which frame is which step's."
+            )
+        self._times, self._files = timestamps.load().astype(np.float64), timestamps.files
+        gaps = np.diff(self._times)
+        self._fps = 1 / float(np.median(gaps[gaps > 0])) if (gaps > 0).any() else 1.0
+        self._sizes: dict[str, tuple[int, int]] = {}
+
+    def camera(self, path: str, episode: int, start: int, stop: int) -> StoredArray | Unreadable:
+        """Only each camera's first video is opened here, for the size of its frames."""
+        try:
+            file = (self._folder / f"{episode}/{self.paths[path]}").file()
+            video = VideoFile(file, self._surplus)
+            if path not in self._sizes:
+                self._sizes[path] = video.index.coding.size
+        except (FormatError, ImportError) as error:
+            return error
+        times = self._times[start:stop]
+        clip = Clip(0.0, None, self._fps, times - times[:1])
+        shape = (stop - start, *self._sizes[path], 3)
+        return VideoArray(shape, (video.file, *self._files), video, clip)

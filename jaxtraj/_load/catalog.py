@@ -19,9 +19,8 @@ from jaxtraj._io.journal import Journal
 from jaxtraj._io.locations import MissingFile
 from jaxtraj._load.discover import discover
 from jaxtraj._load.fetching import fetch_datasets, fetch_episodes
-from jaxtraj._load.problems import Problems
 from jaxtraj._load.renaming import Renamed
-from jaxtraj._load.request import Request
+from jaxtraj._load.request import Problems, Request
 
 
 @dataclasses.dataclass(slots=True)

@@ -1,18 +1,30 @@
-"""Keeping only episodes whose arrays agree with each other and with their own length."""
+"""Keeping only episodes that fit together.
+
+An episode's arrays must agree with its own length, and in shape with those of the others. The files
+of one load must also mean the same, by the rule that `concat` has for a list.
+"""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, get_args
 
+import numpy as np
+
+from jaxtraj._arrays.column import full_width
 from jaxtraj._arrays.resize import Size
 from jaxtraj._arrays.stored import StoredArray, Unreadable
 from jaxtraj._base.errors import FormatError, listing, place
+from jaxtraj._base.options import SaveFormat
 from jaxtraj._base.paths import covers, find_clash, root, under
-from jaxtraj._load.catalog import Described
-from jaxtraj._load.problems import Problems
+from jaxtraj._episodes.agreement import Orders, Part, Rows, agree
+from jaxtraj._episodes.meta import comparable
+from jaxtraj._formats.reader import Reader
+from jaxtraj._load.catalog import Catalog, Described
+from jaxtraj._load.request import Problems
 
 # For each path: `None` if absent, else the shape of a step and the rows beyond the last step.
-_Found = tuple[tuple[int, ...], int] | None
-_Layout = tuple[_Found, ...]
+_Shape = tuple[tuple[int, ...], int] | None
+_Shapes = tuple[_Shape, ...]
 _MOST_ASKED = 100
 _REMEDY = "Leave the key out with `exclude`, or the episode with `where` or on_error='skip'."
 
@@ -28,8 +40,8 @@ def consistent(
 
     That is the most common one among those that have observations and all that `keys` names.
     """
-    laid_out: list[tuple[Described, _Layout]] = []
-    shared: dict[int, _Layout] = {}  # Episodes that share their arrays have one layout.
+    laid_out: list[tuple[Described, _Shapes]] = []
+    shared: dict[int, _Shapes] = {}  # Episodes that share their arrays have one layout.
     for episode in described:
         try:
             if (layout := shared.get(id(episode.contents.arrays))) is None:
@@ -43,7 +55,7 @@ def consistent(
 
     counts = collections.Counter(layout for _, layout in laid_out)
 
-    def merit(layout: _Layout) -> tuple[int, ...]:
+    def merit(layout: _Shapes) -> tuple[int, ...]:
         present = [path for path, found in zip(paths, layout) if found is not None]
         served = sum(any(covers(key, path) for path in present) for key in {"obs", *keys})
         return served, counts[layout], len(present)
@@ -80,7 +92,7 @@ def consistent(
 
 def _layout(
     episode: Described, path: str, size: Size | None, described: Sequence[Described]
-) -> _Found:
+) -> _Shape:
     arrays, length = episode.contents.arrays, episode.contents.length
     array = arrays.get(path)
     if array is None:
@@ -114,7 +126,7 @@ def _has_right_rows(episode: Described, path: str) -> bool:
     return not surplus or (surplus == 1 and root(path) in episode.reader.terminal_roots)
 
 
-def _differ_in_size_only(first: _Found, second: _Found) -> bool:
+def _differ_in_size_only(first: _Shape, second: _Shape) -> bool:
     """Whether these are frames, and would be alike at one height and width."""
     if first is None or second is None or min(len(first[0]), len(second[0])) < 3:
         return False
@@ -122,8 +134,40 @@ def _differ_in_size_only(first: _Found, second: _Found) -> bool:
     return rests[0] == rests[1]
 
 
-def _words(layout: _Found, episode: Described) -> str:
+def _words(layout: _Shape, episode: Described) -> str:
     if layout is None:
         return "is missing"
     length = episode.contents.length
     return f"has {length + layout[1]} rows of shape {layout[0]} for {length} steps"
+
+
+def joined(
+    catalog: Catalog, described: Sequence[Described]
+) -> tuple[dict[Reader, Orders], dict[str, Any]]:
+    """For each reader the stored paths to reorder, and the `info` of the whole."""
+    infos = catalog.infos()
+    # What we saved was mixed on purpose. Another's file may have been merged from unlike ones.
+    may_be_ours = catalog.reader_type.format in get_args(SaveFormat)
+    groups: dict[tuple[Reader, Hashable], list[Described]] = {}
+    for episode in described:
+        mode = None if may_be_ours else episode.meta.get("control_mode")
+        groups.setdefault((episode.reader, mode and comparable(mode)), []).append(episode)
+    if len(groups) == len(infos) == 1:
+        return {}, catalog.info()
+    parts = [_part(own, infos[reader], catalog.used) for (reader, _), own in groups.items()]
+    orders, info = agree(parts, catalog.info(), list(infos.values()))
+    return {reader: own for (reader, _), own in zip(groups, orders) if own}, info
+
+
+def _part(episodes: Sequence[Described], info: Mapping[str, Any], paths: Sequence[str]) -> Part:
+    first, leaves = episodes[0].contents, {}
+    for path in paths:
+        if isinstance(array := first.arrays.get(path), StoredArray):
+            shape, widths = array.shape[1:], None
+            if first.padding is not None:
+                whole = full_width(shape), True
+                widths = np.array(
+                    [(e.contents.padding or {}).get(path, whole)[0] for e in episodes]
+                )
+            leaves[path] = Rows(shape, array.dtype, widths)
+    return Part(episodes[0].reader.path, info, [episode.meta for episode in episodes], leaves)

@@ -20,7 +20,7 @@ from jaxtraj._io.metadata import wrong_content
 from jaxtraj._io.remote.download import KeptFile
 from jaxtraj._io.remote.files import concurrently
 from jaxtraj._io.urls import is_url
-from jaxtraj._load.problems import Problems
+from jaxtraj._load.request import Problems
 
 Found = tuple[type[Reader], Location]
 

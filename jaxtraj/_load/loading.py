@@ -41,8 +41,7 @@ from jaxtraj._load.assemble import assemble
 from jaxtraj._load.catalog import Catalog
 from jaxtraj._load.fetching import fetch_columns, reading_metadata
 from jaxtraj._load.index.index import IndexColumn, Seen, read_index, write_index
-from jaxtraj._load.problems import Problems, report_notices
-from jaxtraj._load.request import Request
+from jaxtraj._load.request import Problems, Request, report_notices
 
 # With cache="auto" and on_error="skip", up to this many bytes of frames are decoded to find damage.
 # It is fixed, so that machines with different memory keep the same episodes.

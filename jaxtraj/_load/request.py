@@ -1,28 +1,34 @@
-"""The arguments of `load`, checked."""
+"""One call of `load`: its arguments, checked, and what it leaves out as `on_error` says."""
 
+import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, get_args
 
 import numpy as np
 
 from jaxtraj._arrays.resize import Size
 from jaxtraj._base.arguments import one_of, whole_number
+from jaxtraj._base.errors import FormatError, place, warn
 from jaxtraj._base.memory import available_memory, parse_bytes
 from jaxtraj._base.options import Cache, OnLoadError
 from jaxtraj._base.paths import natural_key
+from jaxtraj._containers.video.surplus import SurplusFrames
 from jaxtraj._episodes.build import ALIGNMENTS
+from jaxtraj._episodes.corrections import correction
 from jaxtraj._episodes.selection import Selection
 from jaxtraj._formats import FORMATS, READERS
-from jaxtraj._formats.reader import ReadOptions
+from jaxtraj._formats.reader import REMARK, ReadOptions
 from jaxtraj._io.journal import Journal
 from jaxtraj._io.remote.remotes import Remotes
 from jaxtraj._io.urls import is_url, local_path
 from jaxtraj._load.renaming import parse_renames
 
 PathArgument = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+_SURPLUS = correction("skipped episodes with surplus frames", "options={'surplus_frames': 'end'}")
 
 
 class Request:
@@ -138,3 +144,53 @@ def _path_list(path: Any) -> list[str]:
             raise TypeError(f"`path` must be a path or a list of paths, not {item!r}.")
     names = [os.fsdecode(item) for item in items]
     return sorted(names, key=natural_key) if isinstance(path, set | frozenset) else names
+
+
+class Problems:
+    """The files and episodes that one call of `load` leaves out."""
+
+    def __init__(self, skips: bool) -> None:
+        self.skips = skips
+        self.skipped: list[dict[str, str | None]] = []
+        self.corrections: list[Mapping[str, Any]] = []
+
+    def add(self, error: FormatError, file: str, episode: str | None = None) -> None:
+        error.file, error.episode = error.file or file, error.episode or episode
+        if not self.skips:
+            raise error from error.__cause__
+        self.skipped.append({"file": file, "episode": episode, "reason": str(error)})
+        if isinstance(error, SurplusFrames):
+            self.corrections = [_SURPLUS]
+
+    @contextlib.contextmanager
+    def guard(self, file: str, episode: str | None = None) -> Iterator[None]:
+        try:
+            yield
+        except FormatError as error:
+            self.add(error, file, episode)
+
+    def require_survivors(self, survivors: int) -> None:
+        if self.skipped and not survivors:
+            raise FormatError(
+                f"No episode is left after skipping {len(self.skipped)} unreadable file(s) or "
+                f"episode(s). The first: {self.skipped[0]['reason']}"
+            )
+
+    def report(self) -> None:
+        if self.skipped:
+            reasons = "".join(f"\n  {entry['reason']}" for entry in self.skipped[:3])
+            warn(
+                f"Skipped {len(self.skipped)} unreadable file(s) or episode(s); "
+                f"info['skipped'] lists them all.{reasons}"
+            )
+
+
+def report_notices(notices: Iterable[Mapping[str, Any]]) -> None:
+    """One warning for each code and key, but for what only `check` need tell."""
+    alike: dict[tuple[str, str | None], list[Mapping[str, Any]]] = {}
+    for notice in notices:
+        if notice["code"] != REMARK:
+            alike.setdefault((notice["code"], notice["key"]), []).append(notice)
+    for first, *others in alike.values():
+        more = f" So it is with {len(others)} more; see info['notices']." if others else ""
+        warn(f"{place(first['file'], first['episode'], first['key'])}: {first['message']}{more}")

@@ -1,4 +1,4 @@
-"""The target `"arrays"`: a manifest, and an HDF5 file for each episode."""
+"""The format `"arrays"`: a manifest, and an HDF5 file for each episode."""
 
 import array
 import dataclasses
@@ -29,22 +29,14 @@ from jaxtraj._formats.saved.manifest import (
 from jaxtraj._io.changing_files import locked, written_in_order
 from jaxtraj._io.locations import Location
 from jaxtraj._io.new_files import Draft, another_writer, is_draft, scratch_file
-from jaxtraj._write.target import (
-    BLOCK_BYTES,
-    Episode,
-    Rows,
-    Skipped,
-    Target,
-    WriteOptions,
-    as_json,
-    require_same,
-)
+from jaxtraj._write.episodes import BLOCK_BYTES, EpisodeToWrite, LeafRows
+from jaxtraj._write.format import FormatWriter, Skipped, WriteOptions, as_json, require_same
 
 # These are about one call of `load`, not about the data.
 _NOT_SAVED = ("format", "skipped", "notices", "corrections")
 
 
-class ArraysTarget(Target):
+class ArraysWriter(FormatWriter):
     """Each file is written under a hidden name, and gets its own only when it is whole and on disk.
 
     Giving it that name fails if another writer was quicker, and then the next number is tried. So
@@ -81,7 +73,7 @@ class ArraysTarget(Target):
             )
         ]
 
-    def require_match(self, episode: Episode) -> None:
+    def require_match(self, episode: EpisodeToWrite) -> None:
         require_same({path: x.spec for path, x in self._arrays(episode).items()}, self.layout)
         if too_deep := [path for path in episode.leaves if depth(path) >= MAX_DEPTH]:
             raise FormatError("it nests too deeply to be read again. Rename it.", key=too_deep[0])
@@ -89,7 +81,7 @@ class ArraysTarget(Target):
         if "task_id" in implied and episode.meta["task"] is None and not episode.is_padded:
             raise FormatError("the dataset has `task_id`, so give this episode a `task`.")
 
-    def add(self, episode: Episode) -> None:
+    def add(self, episode: EpisodeToWrite) -> None:
         manifest = None if self._manifest else self._describe(episode).encode()
         arrays = self._arrays(episode)
         if self._is_first and self.options.jpeg and not any(map(self._is_jpeg, arrays.items())):
@@ -125,7 +117,7 @@ class ArraysTarget(Target):
         with written_in_order([(self.folder / MANIFEST).path]) as [stream]:
             stream.write(manifest.encode(skipped))
 
-    def _describe(self, episode: Episode) -> Manifest:
+    def _describe(self, episode: EpisodeToWrite) -> Manifest:
         info = _saved_info(self.options.info)
         info |= {"fps": self.options.fps} if self.options.fps else {}
         as_json("info", info)
@@ -166,7 +158,7 @@ class ArraysTarget(Target):
         self._number = max((int(match[1]) + 1 for match in matches), default=0)
         self._manifest, self.layout = manifest, manifest.arrays
 
-    def _arrays(self, episode: Episode) -> dict[str, Rows]:
+    def _arrays(self, episode: EpisodeToWrite) -> dict[str, LeafRows]:
         """What is stored. Where the others keep their goals apart, so must an appended episode."""
         arrays = {path: rows for path, rows in episode.leaves.items() if not rows.is_implied}
         arrays = {**episode.goals, **arrays}
@@ -174,17 +166,17 @@ class ArraysTarget(Target):
             rows = arrays.get(reroot(path, "next_obs")) or arrays.get(reroot(path, "obs"))
             if path not in arrays and rows is not None:
                 last = rows.first + (0 if rows.is_constant else rows.count - 1)
-                arrays[path] = Rows(rows.column, last, episode.length, is_constant=True)
+                arrays[path] = LeafRows(rows.column, last, episode.length, is_constant=True)
         return {path: arrays[path] for path in [*episode.leaves, *arrays] if path in arrays}
 
-    def _is_jpeg(self, leaf: tuple[str, Rows]) -> bool:
+    def _is_jpeg(self, leaf: tuple[str, LeafRows]) -> bool:
         """Not for labels, depths or a small grid of symbols: one level off is another meaning."""
         path, (shape, dtype, _) = leaf[0], leaf[1].spec
         has_colour = dtype == np.uint8 and len(shape) >= 3 and shape[-1] == 3 and all(shape)
         is_picture = has_colour and min(shape[-3:-1]) >= MIN_SIDE and not is_coded(path)
         return self.options.jpeg is not None and is_picture
 
-    def _write(self, file: HDF5Writer, path: str, rows: Rows) -> None:
+    def _write(self, file: HDF5Writer, path: str, rows: LeafRows) -> None:
         name, dtype = stored_name(path), stored_dtype(rows.dtype)
         if rows.is_constant:
             rows = dataclasses.replace(rows, count=1)
@@ -218,7 +210,7 @@ def _blocks_of(stream: IO[bytes]) -> Iterator[np.ndarray]:
         yield np.frombuffer(data, np.uint8)
 
 
-def _attributes(episode: Episode, arrays: Mapping[str, Rows]) -> dict[str, int | str]:
+def _attributes(episode: EpisodeToWrite, arrays: Mapping[str, LeafRows]) -> dict[str, int | str]:
     meta = {**episode.meta, "splits": list(episode.meta["splits"])}
     attributes: dict[str, int | str] = {"length": episode.length, "meta": as_json("meta", meta)}
     attributes[MARKER] = VERSION

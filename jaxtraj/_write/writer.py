@@ -20,15 +20,15 @@ from jaxtraj._io.locations import Location
 from jaxtraj._io.new_files import make_folder
 from jaxtraj._io.new_folders import new_folder, remove_abandoned
 from jaxtraj._io.urls import local_path
-from jaxtraj._write.arrays import ArraysTarget
-from jaxtraj._write.lerobot.target import LeRobotTarget
-from jaxtraj._write.outgoing import Outgoing
-from jaxtraj._write.target import Episode, Target, WriteOptions, is_taken
+from jaxtraj._write.arrays import ArraysWriter
+from jaxtraj._write.episodes import EpisodesToWrite, EpisodeToWrite
+from jaxtraj._write.format import FormatWriter, WriteOptions, is_taken
+from jaxtraj._write.lerobot.writer import LeRobotWriter
 
-# By the name for `format=`. A new target adds its line here, and its name to `SaveFormat`.
-TARGETS: dict[str, type[Target]] = {
-    "arrays": ArraysTarget,
-    "lerobot": LeRobotTarget,
+# By the name for `format=`. A new format adds its line here, and its name to `SaveFormat`.
+WRITERS: dict[str, type[FormatWriter]] = {
+    "arrays": ArraysWriter,
+    "lerobot": LeRobotWriter,
 }
 
 
@@ -61,7 +61,7 @@ class Writer:
         fps: float | None = None,
         append: bool = False,
     ) -> None:
-        kind, folder = _target_type(format), _folder(path)
+        kind, folder = _writer_type(format), _folder(path)
         options = WriteOptions(_quality(jpeg), _rate(fps), bool(append))
         remove_abandoned(folder.resolved().path)
         if is_taken(folder) and not (append and kind.holds_dataset(folder)):
@@ -71,7 +71,7 @@ class Writer:
                 if append
                 else f"{folder.path} already exists. Choose another path, or pass append=True."
             )
-        self._target: Target | None = kind(folder, options)
+        self._writer: FormatWriter | None = kind(folder, options)
         make_folder(folder.path)
         self._lock = threading.Lock()
 
@@ -89,22 +89,22 @@ class Writer:
         """
         if not (meta is None or isinstance(meta, Mapping)):
             raise TypeError(f"`meta` must be a mapping, not {meta!r}.")
-        [outgoing] = Outgoing(one_episode(episode, meta or {})).each()
+        [outgoing] = EpisodesToWrite(one_episode(episode, meta or {})).each()
         if (meta or {}).get("name") is None:
             unnamed = {key: value for key, value in outgoing.meta.items() if key != "name"}
             outgoing = dataclasses.replace(outgoing, meta=unnamed)
         with self._lock:
-            if self._target is None:
+            if self._writer is None:
                 raise ValueError("This writer is closed. Open another with append=True.")
-            _require_match(self._target, outgoing, self._target.folder.path)
-            _add(self._target, outgoing)
+            _require_match(self._writer, outgoing, self._writer.folder.path)
+            _add(self._writer, outgoing)
 
     def close(self) -> None:
         """Finishes the dataset, as the end of a `with` block does."""
         with self._lock:
-            target, self._target = self._target, None
-            if target is not None:
-                target.close()
+            writer, self._writer = self._writer, None
+            if writer is not None:
+                writer.close()
 
     def __enter__(self) -> Self:
         return self
@@ -123,7 +123,7 @@ def save(
     skips: bool = False,
 ) -> list[int]:
     """`Episodes.save`. With `skips`, it goes on past unreadable episodes. Returns those saved."""
-    kind, folder = _target_type(format), _folder(path)
+    kind, folder = _writer_type(format), _folder(path)
     if not len(episodes):
         raise SelectionError("There is nothing to save: no episode is selected.")
     options = WriteOptions(
@@ -144,17 +144,17 @@ def save(
     return saved
 
 
-def _write(episodes: Episodes, target: Target, path: str, skips: bool) -> list[int]:
-    outgoing, saved, unreadable = Outgoing(episodes), [], []
+def _write(episodes: Episodes, writer: FormatWriter, path: str, skips: bool) -> list[int]:
+    outgoing, saved, unreadable = EpisodesToWrite(episodes), [], []
     try:
-        target.expect(outgoing.each())
+        writer.expect(outgoing.each())
     except FormatError as error:
         raise error.within(path) from None
     with progress_bar(None, "Saving", outgoing.nbytes, "B") as advance:
         for number, episode in enumerate(outgoing.each(advance)):
-            _require_match(target, episode, path)
+            _require_match(writer, episode, path)
             try:
-                _add(target, episode)
+                _add(writer, episode)
                 saved.append(number)
             except FormatError as error:
                 if not skips:
@@ -165,24 +165,24 @@ def _write(episodes: Episodes, target: Target, path: str, skips: bool) -> list[i
     if not saved:
         raise FormatError(f"No episode could be saved. The first: {unreadable[0]['reason']}")
     if skipped := [*episodes.info.get("skipped", ()), *unreadable]:
-        target.record_skipped(skipped, len(saved))
-    target.close()
+        writer.record_skipped(skipped, len(saved))
+    writer.close()
     if unreadable:
         reasons = "".join(f"\n  {entry['reason']}" for entry in unreadable)
         warn(f"Skipped {len(unreadable)} unreadable episode(s):{reasons}")
     return saved
 
 
-def _require_match(target: Target, episode: Episode, path: str) -> None:
+def _require_match(writer: FormatWriter, episode: EpisodeToWrite, path: str) -> None:
     try:
-        target.require_match(episode)
+        writer.require_match(episode)
     except FormatError as error:
         raise error.within(path, episode.meta.get("name")) from None
 
 
-def _add(target: Target, episode: Episode) -> None:
-    target.add(episode)
-    target.layout = target.layout or episode.layout
+def _add(writer: FormatWriter, episode: EpisodeToWrite) -> None:
+    writer.add(episode)
+    writer.layout = writer.layout or episode.layout
 
 
 def _require_replaceable(folder: Location, episodes: Episodes) -> None:
@@ -191,7 +191,7 @@ def _require_replaceable(folder: Location, episodes: Episodes) -> None:
             f"These episodes were loaded from {folder.path}, so they cannot replace it. Save them "
             "to another path."
         )
-    kind = next((kind for kind in TARGETS.values() if kind.holds_dataset(folder)), None)
+    kind = next((kind for kind in WRITERS.values() if kind.holds_dataset(folder)), None)
     if kind is None:
         raise FileExistsError(
             f"{folder.path} is not a dataset that jaxtraj saved, so overwrite=True does not remove "
@@ -230,8 +230,8 @@ def _come_from(episodes: Episodes, folder: Location) -> bool:
     return any((Location(p).resolved().path + os.sep).startswith(inside) for p in places)
 
 
-def _target_type(format: str) -> type[Target]:
-    return TARGETS[one_of("format", format, TARGETS)]
+def _writer_type(format: str) -> type[FormatWriter]:
+    return WRITERS[one_of("format", format, WRITERS)]
 
 
 def _folder(path: str | os.PathLike[str]) -> Location:

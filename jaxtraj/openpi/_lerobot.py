@@ -13,7 +13,7 @@ import numpy as np
 import jaxtraj
 from jaxtraj._base.errors import listing, require
 from jaxtraj._base.paths import root
-from jaxtraj._formats.lerobot.features import tree_paths
+from jaxtraj._formats.lerobot.info import tree_paths
 from jaxtraj._io.locations import MissingFile
 from jaxtraj.openpi._config import openpi_module
 from jaxtraj.openpi._samples import Record, Sample, Samples, Size, fitted, load

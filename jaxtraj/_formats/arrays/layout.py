@@ -1,17 +1,25 @@
-"""From the arrays of a file or group to its episodes: their rows, leaves and metadata."""
+"""From the arrays of a file or group to its episodes: their rows, paths and metadata.
+
+Which array is the action decides how many steps there are. So each array is first given its path,
+and the one that it will have after `rename`. Then the rows are cut, and the arrays are sorted by
+their lengths into leaves, metadata and the rest.
+"""
 
 import collections
 import dataclasses
+import functools
 import itertools
 import math
+import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxtraj._arrays.encoded import ByteStrings
 from jaxtraj._arrays.stored import Arrays, StoredArray
 from jaxtraj._arrays.views import unstacked
 from jaxtraj._base.errors import FormatError, Unsupported
-from jaxtraj._base.paths import no_match, root
+from jaxtraj._base.paths import depth, find_clash, no_match, reroot, root, under
+from jaxtraj._episodes.kinds import names_the_future
 from jaxtraj._formats.arrays.marks import (
     KINDS,
     Doubt,
@@ -24,7 +32,17 @@ from jaxtraj._formats.arrays.marks import (
     usual_marks,
     whole_numbers,
 )
-from jaxtraj._formats.arrays.names import Named, name_arrays
+
+_USUAL = {
+    **dict.fromkeys(("observations", "observation"), "obs"),
+    **dict.fromkeys(("next_observations", "next_observation"), "next_obs"),
+    **dict.fromkeys(("actions", "acts"), "action"),
+    **dict.fromkeys(("rewards", "rews"), "reward"),
+    **dict.fromkeys(("terminals", "terminations"), "terminated"),
+    **dict.fromkeys(("timeouts", "truncations"), "truncated"),
+    "dones": "done",
+}
+_PREFIXED = re.compile(r"(next_)?(?:obs|observations?)([_.])(.+)", re.DOTALL)
 
 _OBSERVATIONS = ("obs", "next_obs")
 # These have a row for each step, so another number of rows is damage.
@@ -34,12 +52,89 @@ _OF_THE_EPISODE = ("success", "seed", "task")
 _ABOUT_THE_FILE = ("meta", "metadata")
 
 
+class Named(NamedTuple):
+    """A stored array's `path` as the reader gives it, and its `final` one after `rename`."""
+
+    path: str
+    final: str
+
+
+@functools.lru_cache(maxsize=64)  # Every file of a folder asks the same.
+def name_arrays(stored: tuple[str, ...], rename: tuple[tuple[str, str], ...]) -> dict[str, Named]:
+    """By stored name. That is kept where `rename` uses it, or where the usual one is contested."""
+    moves = sorted(((old, new) for new, old in rename), key=lambda move: -depth(move[0]))
+
+    def final(path: str) -> str:
+        return next((new + path[len(old) :] for old, new in moves if under(path, old)), path)
+
+    def is_moved(path: str) -> bool:
+        return any(under(path, old) for old, _ in moves)
+
+    usual = {name: _usual_path(name) for name in stored}
+    paths = {name: name if is_moved(name) else usual[name] for name in stored}
+    # `obs` goes before `observations`, and `observations` before `obs_rgb`.
+    for is_turn in (lambda name: root(name) not in _USUAL, lambda name: True):
+        finals = collections.Counter(map(final, paths.values()))
+        branches = {branch for path in finals for branch in _branches(path)}
+        for name, path in paths.items():
+            own = final(path)
+            is_contested = finals[own] > 1 or own in branches or finals.keys() & _branches(own)
+            if is_contested and is_turn(name):
+                paths[name] = name
+    # An observation that kept its stored name would leave its `next_obs` to be paired with another.
+    for name, twin in _twins(usual).items():
+        if paths[twin] != usual[twin] and paths[name] == usual[name] and not is_moved(paths[name]):
+            moved = final(paths[twin])
+            paths[name] = reroot(moved, "next_obs")
+            if root(moved) != "obs" or is_moved(moved) or find_clash(map(final, paths.values())):
+                paths[name] = f"stored_{name}" if root(name) == "next_obs" else name
+    return {name: Named(path, final(path)) for name, path in paths.items()}
+
+
+@functools.lru_cache(maxsize=64)
+def kept_out(stored: tuple[str, ...]) -> dict[str, str]:
+    """The arrays that only their names keep from going under `obs`, by the path they would have."""
+    if "obs" in map(_usual_path, stored):
+        return {}
+    return {_path_by_prefix(x): x for x in stored if _path_by_prefix(x) != _usual_path(x)}
+
+
+def _twins(usual: dict[str, str]) -> dict[str, str]:
+    """For each next observation, the stored name of its observation."""
+    observations = {path: name for name, path in usual.items() if root(path) == "obs"}
+    observations |= {name: name for name in usual if root(name) == "obs"}
+    twins = {}
+    for name, path in usual.items():
+        own, alike = name.removeprefix("next_"), reroot(path, "obs")
+        if root(path) == "next_obs" and alike in observations:
+            twins[name] = own if own in usual else observations[alike]
+    return twins
+
+
+def _usual_path(name: str) -> str:
+    match = _PREFIXED.fullmatch(root(name))
+    is_future = match and not match[1] and names_the_future(match[3])  # Such as `obs_next`.
+    return name if is_future else _path_by_prefix(name)
+
+
+def _path_by_prefix(name: str) -> str:
+    top, slash, rest = name.partition("/")
+    if match := _PREFIXED.fullmatch(top):
+        inner = match[3].replace(".", "/") if match[2] == "." else match[3]
+        top = f"{match[1] or ''}obs/{inner}"
+    return _USUAL.get(top, top) + slash + rest
+
+
+def _branches(path: str) -> set[str]:
+    return {path[:at] for at, letter in enumerate(path) if letter == "/"}
+
+
 class _OneRowMore(Unsupported):
     """An array outside `obs` with a row for each step, and one more for each episode."""
 
 
 @dataclasses.dataclass(slots=True)
-class Layout:
+class EpisodeLayout:
     """The episodes in one set of arrays.
 
     Attributes:
@@ -59,7 +154,7 @@ class Layout:
     marks: Sequence[Mark] = ()
 
 
-def lay_out(stored: Arrays, options: Mapping[str, Any], rename: Mapping[str, str]) -> Layout:
+def lay_out(stored: Arrays, options: Mapping[str, Any], rename: Mapping[str, str]) -> EpisodeLayout:
     """Cuts as the options say. With none, it raises `Doubt` unless the names settle it."""
     names = name_arrays(tuple(stored), tuple(rename.items()))
     asked = [
@@ -87,7 +182,7 @@ def lay_out(stored: Arrays, options: Mapping[str, Any], rename: Mapping[str, str
             + choices(possible_marks(stored, steps)),
         )
     edges = [0, *joined(marks), steps]
-    layout = Layout({}, edges, [stop - start for start, stop in itertools.pairwise(edges)])
+    layout = EpisodeLayout({}, edges, [stop - start for start, stop in itertools.pairwise(edges)])
     layout.marks = marks
     tables = {mark.name for mark in marks if not mark.is_leaf}
     for name, array in stored.items():
@@ -170,13 +265,13 @@ def _shape_of_steps(
 
 def _stacked(
     stored: Arrays, names: Mapping[str, Named], shape: tuple[int, ...], lengths: str | None
-) -> Layout:
+) -> EpisodeLayout:
     if len(shape) < 2:
         raise FormatError(
             f"with episodes='axis', the shape {shape} must begin with (episodes, steps)."
         )
     count, steps = shape[:2]
-    layout = Layout({}, [number * steps for number in range(count + 1)], [steps] * count)
+    layout = EpisodeLayout({}, [number * steps for number in range(count + 1)], [steps] * count)
     if lengths is not None:
         layout.lengths = whole_numbers(lengths, stored[lengths])
         if len(layout.lengths) != count or not all(0 <= n <= steps for n in layout.lengths):
@@ -193,7 +288,9 @@ def _stacked(
     return layout
 
 
-def _place(layout: Layout, name: Named, array: Any, shape: tuple[int, ...] | None = None) -> None:
+def _place(
+    layout: EpisodeLayout, name: Named, array: Any, shape: tuple[int, ...] | None = None
+) -> None:
     """Makes it a leaf if it has a row for each step. `shape` is as stored."""
     if not isinstance(array, StoredArray):
         is_needed = name.final == "obs" or root(name.final) == "action"
@@ -211,7 +308,9 @@ def _is_observation(name: Named) -> bool:
     return "obs" in map(root, name) and root(name.final) != "action"
 
 
-def _set_aside(layout: Layout, name: Named, array: StoredArray, shape: tuple[int, ...]) -> None:
+def _set_aside(
+    layout: EpisodeLayout, name: Named, array: StoredArray, shape: tuple[int, ...]
+) -> None:
     """An array without a row for each step is metadata, damage, or something else."""
     top, count, steps = root(name.final), len(layout.lengths), layout.edges[-1]
     size = math.prod(array.shape)
@@ -234,7 +333,7 @@ def _set_aside(layout: Layout, name: Named, array: StoredArray, shape: tuple[int
 
 
 def _offer_as_observations(
-    layout: Layout, names: Mapping[str, Named], rename: Mapping[str, str]
+    layout: EpisodeLayout, names: Mapping[str, Named], rename: Mapping[str, str]
 ) -> None:
     for path, array in layout.arrays.items():
         if not isinstance(array, _OneRowMore):

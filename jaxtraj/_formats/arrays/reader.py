@@ -20,11 +20,9 @@ from jaxtraj._containers.hdf5.library import is_hdf5
 from jaxtraj._containers.hdf5.store import HDF5Store
 from jaxtraj._containers.npz import Pickled, read_archive
 from jaxtraj._formats.aloha import BYTE_COUNTS, OpenCVFrames
-from jaxtraj._formats.arrays.advice import conversion, explain
-from jaxtraj._formats.arrays.calls import likely_actions, working_calls
-from jaxtraj._formats.arrays.layout import Layout, lay_out
+from jaxtraj._formats.arrays.advice import conversion, explain, likely_actions, working_calls
+from jaxtraj._formats.arrays.layout import EpisodeLayout, kept_out, lay_out
 from jaxtraj._formats.arrays.marks import EPISODE_TERMINALS, KINDS, Doubt, joined, possible_kind
-from jaxtraj._formats.arrays.names import kept_out
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader, ReadOptions
 from jaxtraj._formats.saved.manifest import MANIFEST, MARKER
 from jaxtraj._io.files import File
@@ -57,7 +55,7 @@ class ArraysReader(Reader):
         _check(options.options)
         self._store: HDF5Store | None = None
         self._archive: _Group = {}, {}
-        self._leaves: tuple[Layout, Wants, Arrays] | None = None
+        self._leaves: tuple[EpisodeLayout, Wants, Arrays] | None = None
         self._frames = EncodedFrames
 
     @classmethod
@@ -262,7 +260,7 @@ class ArraysReader(Reader):
                 groups.append({})
         return groups
 
-    def _note_corrections(self, arrays: Arrays, layout: Layout) -> None:
+    def _note_corrections(self, arrays: Arrays, layout: EpisodeLayout) -> None:
         options, given, chooses = self.options.options, self.options.rename, self.options.chooses
         moves = {
             path: name

@@ -1,26 +1,37 @@
-"""Listing a LeRobot dataset's episodes, and describing each from its table."""
+"""Listing a LeRobot dataset's episodes, and describing each from its table.
+
+The list is first held against the count and the splits in `meta/info.json`, since a partial
+download would otherwise pass for a smaller dataset.
+"""
 
 import bisect
+import itertools
 import math
+import re
 from collections.abc import Sequence
 from types import MappingProxyType
 from typing import Any
 
-from jaxtraj._base.errors import FormatError, SelectionError
+from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
 from jaxtraj._base.loose_values import as_bool, as_dict, as_int
 from jaxtraj._base.paths import Wants
 from jaxtraj._containers.video.surplus import Surplus
 from jaxtraj._formats.lerobot.cameras import Cameras
-from jaxtraj._formats.lerobot.counts import reconciled, splits_by_number
-from jaxtraj._formats.lerobot.exported import MARK, exact_meta, exported_info
-from jaxtraj._formats.lerobot.features import Feature, list_features
-from jaxtraj._formats.lerobot.layout import VERSION_1_INFO, Layout
-from jaxtraj._formats.lerobot.listing import Listed, first_in_each_table, list_episodes, list_tasks
-from jaxtraj._formats.lerobot.steps import Steps
-from jaxtraj._formats.lerobot.table import Tables
-from jaxtraj._formats.lerobot.tasks import Tasks
+from jaxtraj._formats.lerobot.info import VERSION_1_INFO, DeclaredFeature, FileLayout, list_features
+from jaxtraj._formats.lerobot.listing import (
+    MARK,
+    Listed,
+    TaskResolver,
+    exact_meta,
+    exported_info,
+    first_in_each_table,
+    list_episodes,
+    list_tasks,
+)
+from jaxtraj._formats.lerobot.steps import StepsDescriber
+from jaxtraj._formats.lerobot.table import StepTables
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader
-from jaxtraj._io.locations import Location
+from jaxtraj._io.locations import Location, MissingFile
 
 _LISTS = ("episodes", "episodes.jsonl", "tasks.jsonl", "tasks.parquet")
 # How many tables are read and described at a time, if each has one episode or many.
@@ -31,6 +42,9 @@ _NOT_OPENED = (
     "only the first episodes' files were opened; the others are counted as the dataset lists "
     "them. `jaxtraj check` reads all."
 )
+
+_MAX_LOOK_UPS = 1000
+_REMEDY = "Download `meta` again, or load the listed episodes with on_error='skip'."
 
 
 class LeRobotReader(Reader):
@@ -49,7 +63,7 @@ class LeRobotReader(Reader):
     # The positions of the latest neighbours, and for each `wants`, the regular ones' contents.
     _neighbours: range
     _regular: dict[Wants, dict[int, Contents]]
-    _wanted: dict[Wants, list[Feature]]
+    _wanted: dict[Wants, list[DeclaredFeature]]
 
     @classmethod
     def recognises(cls, probe: Probe) -> bool:
@@ -80,12 +94,12 @@ class LeRobotReader(Reader):
 
     def listing(self) -> Listing:
         self.close()
-        self._layout = layout = Layout(self.location)
+        self._layout = layout = FileLayout(self.location)
         self._features = list_features(layout)
         self._videos = [f for f in self._features if f.dtype == "video" and not f.refusal]
         readable = {f.name for f in self._features if not f.refusal}
         success = next((name for name in ("next.success", "success") if name in readable), None)
-        self._tables = Tables(layout, success)
+        self._tables = StepTables(layout, success)
         episodes, unreadable = list_episodes(layout)
         texts = list_tasks(layout)
         self._exported = exported_info(self.location) if layout.is_packed else None
@@ -101,12 +115,12 @@ class LeRobotReader(Reader):
         self._episodes, self._splits = episodes, splits_by_number(layout, episodes)
         if self._splits != layout.splits:
             self.corrected("took the splits' ranges for places in the list of episodes", _BY_NUMBER)
-        surplus, tasks = Surplus.of(self.options.options), Tasks(self, texts, episodes)
+        surplus, tasks = Surplus.of(self.options.options), TaskResolver(self, texts, episodes)
         self._cameras = Cameras(layout, episodes, self._features, surplus, not unreadable)
         firsts = first_in_each_table(episodes, layout)[:: _TABLES_AT_A_TIME[layout.is_packed]]
         self._edges = [*(episode.position for episode in firsts), len(episodes)]
         rows = sum(episode.length or 0 for episode in episodes)
-        self._steps = Steps(
+        self._steps = StepsDescriber(
             layout, self._tables, self._cameras, tasks, rows, self._fits(rows), self.notice
         )
         self._require_own_files(episodes)
@@ -203,3 +217,92 @@ class LeRobotReader(Reader):
                     f"{first}. Put `{{episode_index:06d}}` into its path template.",
                     file=self._layout.info_path,
                 )
+
+
+def reconciled(
+    layout: FileLayout, tables: StepTables, episodes: list[Listed]
+) -> tuple[list[Listed], dict[str, FormatError]]:
+    """The episodes, and by name, the parts of the list that are missing.
+
+    An episode that has data but no record is among them, with its `problem`. Surplus records with
+    no data are dropped. A count that is merely stale is a warning.
+    """
+    total = as_int(layout.info.get("total_episodes"))
+    if total is None or total == len(episodes) or not episodes:
+        return episodes, {}
+    counts = f"`meta` lists {len(episodes)} episodes, but meta/info.json counts {total}"
+    if total > len(episodes):
+        if numbers := _unlisted(layout, tables, episodes, total):
+            unlisted = [Listed(number, {}, layout.info_file) for number in numbers]
+            for episode in unlisted:
+                episode.problem = FormatError(f"has data, but no record: {counts}. {_REMEDY}")
+            return [*episodes, *unlisted], {}
+        if name := _missing_part(layout):
+            return episodes, {name: MissingFile(f"this file is missing: {counts}. {_REMEDY}")}
+    absent = {e.number for e in episodes if e.number >= total and not _has_rows(tables, e)}
+    outcome = f"Left out {listing(sorted(absent))}, with no data." if absent else ""
+    warn(f"{layout.root.path}: {counts}. {outcome or 'Going on with those that are listed.'}")
+    return [episode for episode in episodes if episode.number not in absent], {}
+
+
+def splits_by_number(layout: FileLayout, episodes: Sequence[Listed]) -> dict[str, range | None]:
+    """`layout.splits` as ranges of `episode_index`.
+
+    Writers put `"0:COUNT"` whatever the episodes' numbers are. So where these have gaps and reach
+    beyond COUNT, ranges that end at COUNT are places in the list.
+    """
+    numbers = sorted(episode.number for episode in episodes)
+    ranges = [own for own in layout.splits.values() if own is not None]
+    count = max((own.stop for own in ranges), default=0)
+    if not numbers or numbers[-1] < max(count, len(numbers)):
+        return layout.splits
+    is_counted = count == as_int(layout.info.get("total_episodes"))
+
+    def by_number(places: range | None) -> range | None:
+        if places == range(count) and (is_counted or count == len(numbers)):
+            return range(numbers[-1] + 1)
+        if places and count == len(numbers):
+            return range(numbers[places[0]], numbers[places[-1]] + 1)
+        return places
+
+    return {name: by_number(places) for name, places in layout.splits.items()}
+
+
+def _has_rows(tables: StepTables, episode: Listed) -> bool:
+    try:
+        return bool(tables.locate(episode, [])[1])
+    except FormatError as error:
+        return not isinstance(error, MissingFile)
+
+
+def _unlisted(
+    layout: FileLayout, tables: StepTables, episodes: Sequence[Listed], total: int
+) -> list[int]:
+    """The numbers of the episodes that have rows and no record."""
+    listed = {episode.number for episode in episodes}
+    if layout.is_packed:
+        return sorted(n for n in map(as_int, tables.holders) if n is not None and n not in listed)
+    # The numbers may have gaps, which only a listing shows. A web server gives none.
+    pattern = re.sub(r"\{.*?\}", "*", layout.info["data_path"])
+    digits = (re.findall(r"[0-9]{1,18}", table.name) for table in layout.root.glob(pattern))
+    guesses = {int(own[-1]) for own in digits if own} - listed
+    guesses |= {*itertools.islice((n for n in range(total) if n not in listed), _MAX_LOOK_UPS)}
+    names = {number: layout.name_of(number, {}) for number in sorted(guesses)}
+    layout.root.look_up(names.values())
+    return [number for number, name in names.items() if (layout.root / name).exists()]
+
+
+def _missing_part(layout: FileLayout) -> str | None:
+    """The first file that the numbering of the list's other files shows to be missing."""
+    names = layout.parquet_names("meta/episodes") if layout.is_packed else []
+    chunk = file = 0
+    for name in names:
+        match = re.search(r"/chunk-([0-9]+)/file-([0-9]+)\.parquet$", name)
+        if match is None:
+            return None
+        if file and int(match[1]) != chunk:
+            chunk, file = chunk + 1, 0
+        if (int(match[1]), int(match[2])) != (chunk, file):
+            return f"meta/episodes/chunk-{chunk:03}/file-{file:03}.parquet"
+        file += 1
+    return None

@@ -21,26 +21,24 @@ from jaxtraj._base.segments import expand, starts_of
 from jaxtraj._base.tape import Tape
 from jaxtraj._containers.arrow.arrays import ArrowArray
 from jaxtraj._formats.lerobot.cameras import Cameras
-from jaxtraj._formats.lerobot.features import Feature
-from jaxtraj._formats.lerobot.layout import Layout
-from jaxtraj._formats.lerobot.listing import Listed, first_in_each_table
-from jaxtraj._formats.lerobot.table import Table, Tables
-from jaxtraj._formats.lerobot.tasks import Tasks, task_meta
+from jaxtraj._formats.lerobot.info import DeclaredFeature, FileLayout
+from jaxtraj._formats.lerobot.listing import Listed, TaskResolver, first_in_each_table, task_meta
+from jaxtraj._formats.lerobot.table import StepTable, StepTables
 from jaxtraj._formats.reader import Contents
 
 _ACTIONS = ("action", "actions")
-_Spans = list[tuple[Table, range]]
+_Spans = list[tuple[StepTable, range]]
 
 
 class Located(NamedTuple):
     """An episode, and where its steps are."""
 
     episode: Listed
-    table: Table
+    table: StepTable
     rows: range
 
 
-class Steps:
+class StepsDescriber:
     """Describes episodes. A `Contents.meta` from here has only what the list does not tell.
 
     Args:
@@ -51,24 +49,24 @@ class Steps:
 
     def __init__(
         self,
-        layout: Layout,
-        tables: Tables,
+        layout: FileLayout,
+        tables: StepTables,
         cameras: Cameras,
-        tasks: Tasks,
+        tasks: TaskResolver,
         rows: int,
         is_eager: bool,
         notice: Callable[..., None],
     ) -> None:
         self._layout, self._tables, self._cameras = layout, tables, cameras
         self._tasks, self._is_eager, self._notice = tasks, is_eager, notice
-        self._noticed: set[Feature] = set()
+        self._noticed: set[DeclaredFeature] = set()
         self._rows = rows
         self._tapes: dict[tuple[Any, ...], Tape] = {}
 
     def close(self) -> None:
         self._tapes = {}
 
-    def alone(self, episode: Listed, wanted: Sequence[Feature]) -> Contents:
+    def alone(self, episode: Listed, wanted: Sequence[DeclaredFeature]) -> Contents:
         if episode.problem is not None:
             raise episode.problem
         if episode.length == 0:
@@ -96,7 +94,7 @@ class Steps:
         return Contents(len(rows), arrays, meta | self._outcome(table, rows), step_tasks)
 
     def together(
-        self, episodes: Sequence[Listed], wanted: Sequence[Feature]
+        self, episodes: Sequence[Listed], wanted: Sequence[DeclaredFeature]
     ) -> dict[int, Contents]:
         """The regular ones of these neighbours, by their position."""
         names, found = self._eager_names(wanted), []
@@ -112,7 +110,9 @@ class Steps:
                 described |= self._regular(alike, wanted)
         return described
 
-    def _regular(self, alike: list[Located], wanted: Sequence[Feature]) -> dict[int, Contents]:
+    def _regular(
+        self, alike: list[Located], wanted: Sequence[DeclaredFeature]
+    ) -> dict[int, Contents]:
         counts = np.array([len(located.rows) for located in alike])
         starts, steps = starts_of(counts), expand(0 * counts, counts)
         spans = _spans(alike)
@@ -151,7 +151,7 @@ class Steps:
             start += len(rows)
         return described
 
-    def _eager_names(self, wanted: Sequence[Feature]) -> list[str]:
+    def _eager_names(self, wanted: Sequence[DeclaredFeature]) -> list[str]:
         return [feature.name for feature in wanted if feature.is_small and self._is_eager]
 
     def _locate(self, episode: Listed, columns: list[str]) -> Located:
@@ -164,7 +164,7 @@ class Steps:
             )
         return Located(episode, table, rows)
 
-    def _from_table(self, feature: Feature, spans: _Spans) -> Arrays:
+    def _from_table(self, feature: DeclaredFeature, spans: _Spans) -> Arrays:
         """Any feature but a video that is there: its array, its refusal, or nothing."""
         if feature.refusal is not None:
             return {feature.path: feature.refusal}
@@ -192,7 +192,7 @@ class Steps:
         _require_alike(parts)
         return {feature.path: parts[0] if len(parts) == 1 else ListedArrays(parts)}
 
-    def _notice_absent_column(self, feature: Feature, located: Located) -> None:
+    def _notice_absent_column(self, feature: DeclaredFeature, located: Located) -> None:
         """Once, for an action or an observation. Tools often leave other declarations behind."""
         code = "no-action" if feature.path in _ACTIONS else "absent-key"
         if (code == "no-action" or root(feature.path) == "obs") and feature not in self._noticed:
@@ -203,13 +203,13 @@ class Steps:
             )
             self._notice(code, message, episode=located.episode.name, key=feature.path)
 
-    def _outcome(self, table: Table, rows: range) -> dict[str, Any]:
+    def _outcome(self, table: StepTable, rows: range) -> dict[str, Any]:
         if (name := self._tables.success) in table.names:
             with contextlib.suppress(FormatError):  # Then it stays unknown.
                 return {"success": as_bool(table.values(str(name), rows[-1:]).ravel().tolist())}
         return {}
 
-    def _frame_times(self, table: Table, rows: range) -> np.ndarray | None:
+    def _frame_times(self, table: StepTable, rows: range) -> np.ndarray | None:
         """When each step's frame is shown, from the episode's start; `None` if step n is frame n.
 
         LeRobot goes by `timestamp` alone. Where `frame_index` agrees with it to half a frame, that
@@ -254,12 +254,12 @@ def _require_alike(parts: list[Any]) -> None:
         raise FormatError("its shape differs between episodes, so each is described on its own.")
 
 
-def _as_declared(feature: Feature, values: np.ndarray) -> np.ndarray:
+def _as_declared(feature: DeclaredFeature, values: np.ndarray) -> np.ndarray:
     """LeRobot's shape of a scalar is `[1]`, which other writers store as a list of one."""
     return values[:, 0] if feature.shape == values.shape[1:] == (1,) else values
 
 
-def _unread(feature: Feature, table: Table, rows: range) -> StoredArray:
+def _unread(feature: DeclaredFeature, table: StepTable, rows: range) -> StoredArray:
     example = _as_declared(feature, table.example(feature.name))
     shape = (len(rows), *example.shape[1:])
     return ArrowArray(shape, example.dtype, (table.file,), feature.name, rows.start)

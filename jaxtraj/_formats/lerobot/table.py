@@ -12,7 +12,7 @@ from jaxtraj._base.segments import equal_runs
 from jaxtraj._containers.arrow.many_files import Columns, read_columns
 from jaxtraj._containers.arrow.table import open_table
 from jaxtraj._containers.arrow.values import to_numpy
-from jaxtraj._formats.lerobot.layout import Layout
+from jaxtraj._formats.lerobot.info import FileLayout
 from jaxtraj._formats.lerobot.listing import Listed
 from jaxtraj._io.files import File
 from jaxtraj._io.locations import MissingFile
@@ -22,16 +22,16 @@ _INDEX_COLUMNS = ("episode_index", "frame_index", "timestamp", "task_index")
 _MAX_OPEN_TABLES = 128
 
 
-class Tables:
+class StepTables:
     """Finds an episode's rows, and keeps the latest few tables.
 
     Attributes:
         success: The column that tells an episode's outcome, if one is declared.
     """
 
-    def __init__(self, layout: Layout, success: str | None) -> None:
+    def __init__(self, layout: FileLayout, success: str | None) -> None:
         self._layout, self.success = layout, success
-        self._tables: dict[str, Table | FormatError] = {}
+        self._tables: dict[str, StepTable | FormatError] = {}
         self._always = [*_INDEX_COLUMNS, *filter(None, [success])]
 
     def close(self) -> None:
@@ -46,7 +46,7 @@ class Tables:
         self._tables = {name: table for name, table in self._tables.items() if name in names}
         self._open([name for name in names if name not in self._tables], columns)
 
-    def locate(self, episode: Listed, columns: list[str]) -> tuple["Table", range]:
+    def locate(self, episode: Listed, columns: list[str]) -> tuple["StepTable", range]:
         """The episode's table, with these columns loaded, and its rows there."""
         path = self._layout.name_of(episode.number, episode.record)
         if not self._layout.is_packed:
@@ -75,7 +75,7 @@ class Tables:
                     holders.setdefault(number, []).append(name)
         return {number: paths[0] for number, paths in holders.items() if len(paths) == 1}
 
-    def _table(self, name: str, columns: list[str]) -> "Table":
+    def _table(self, name: str, columns: list[str]) -> "StepTable":
         if name not in self._tables:
             if len(self._tables) >= _MAX_OPEN_TABLES:
                 del self._tables[next(iter(self._tables))]
@@ -97,13 +97,13 @@ class Tables:
         found = read_columns(list(files.values()), lambda _: wanted, "lerobot") if files else ()
         for (name, file), own in zip(files.items(), found):
             if not isinstance(own, FormatError):
-                self._tables[name] = Table(file, own, columns)
+                self._tables[name] = StepTable(file, own, columns)
             else:  # A clone without its large files is a partial download too.
                 cause = wrong_content(file.head())
                 self._tables[name] = MissingFile(cause, file=file.path) if cause else own
 
 
-class Table:
+class StepTable:
     """One file. Opening it costs more than reading a small column, so these are read together.
 
     Attributes:

@@ -24,7 +24,7 @@ from jaxtraj._containers.tfrecord.records import Record
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader, ReadOptions
 from jaxtraj._formats.rlds.ahead import ShardsAhead
 from jaxtraj._formats.rlds.scan import Outline, SplitScan
-from jaxtraj._formats.rlds.schema import FEATURES_FILE, Schema
+from jaxtraj._formats.rlds.schema import FEATURES_FILE, RLDSSchema
 from jaxtraj._formats.rlds.splits import SHARD_NAME, chosen_episodes, list_splits
 from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
@@ -62,7 +62,7 @@ class RLDSReader(Reader):
         require("google_crc32c", "rlds", "Reading RLDS")
         folder = self._version_folder()
         about = read_json((folder / _INFO_FILE).file())
-        self._schema = schema = Schema((folder / FEATURES_FILE).file())
+        self._schema = schema = RLDSSchema((folder / FEATURES_FILE).file())
         if schema.unread_fields:
             example, reason = next(iter(schema.unread_fields.items()))
             warn(

@@ -17,7 +17,7 @@ from jaxtraj._base.errors import CacheError, FormatError
 from jaxtraj._base.loose_values import as_bool
 from jaxtraj._containers.tfrecord.features import Feature
 from jaxtraj._containers.tfrecord.records import OpenRecord, Record, open_record
-from jaxtraj._formats.rlds.schema import FEATURES_FILE, MAX_META_VALUES, Field, Schema
+from jaxtraj._formats.rlds.schema import FEATURES_FILE, MAX_META_VALUES, EpisodeField, RLDSSchema
 from jaxtraj._formats.rlds.splits import Shard, Split
 from jaxtraj._io.cache_folder import CachedData, CacheEntry
 from jaxtraj._io.files import Handle
@@ -50,7 +50,7 @@ class SplitScan:
     Only what was read without an error is kept, so neither damage nor a fault is remembered.
     """
 
-    def __init__(self, split: Split, schema: Schema, is_streaming: bool) -> None:
+    def __init__(self, split: Split, schema: RLDSSchema, is_streaming: bool) -> None:
         self.split = split
         self._schema = schema
         self._is_streaming = is_streaming
@@ -126,7 +126,7 @@ def _checksum(data: Any) -> bytes:
     return int(deflate.crc32(data)).to_bytes(4, "little")
 
 
-def _outline(opened: OpenRecord, schema: Schema) -> Outline:
+def _outline(opened: OpenRecord, schema: RLDSSchema) -> Outline:
     counter = next(filter(opened.holds, schema.counters), None)
     if counter is None:
         raise FormatError(
@@ -139,7 +139,7 @@ def _outline(opened: OpenRecord, schema: Schema) -> Outline:
     return Outline(opened.record, fields, tasks, _step_success(opened, schema.step_success))
 
 
-def _field(opened: OpenRecord, field: Field) -> Any:
+def _field(opened: OpenRecord, field: EpisodeField) -> Any:
     """As plain Python values; `None` if it is absent or too large."""
     feature, is_list = field
     if not 0 < (size := opened.stored_bytes(feature)) <= _MAX_FIELD_BYTES:

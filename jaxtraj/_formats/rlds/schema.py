@@ -42,7 +42,7 @@ _INSTRUCTIONS = (
 )
 
 
-class Field(NamedTuple):
+class EpisodeField(NamedTuple):
     """One of the episode's own. `is_list` if it has any number of rows rather than one."""
 
     feature: Feature
@@ -59,7 +59,7 @@ class _Declared(NamedTuple):
     inner: tuple[int, ...]
 
 
-class Schema:
+class RLDSSchema:
     """The fields of a dataset.
 
     TFDS flattens an episode's tree into one list for each leaf, with all steps end to end. This
@@ -78,7 +78,7 @@ class Schema:
     def __init__(self, file: File) -> None:
         self.file = file
         self.steps: dict[str, Feature | str] = {}
-        self.fields: dict[str, Field] = {}
+        self.fields: dict[str, EpisodeField] = {}
         self.unread_fields: dict[str, str] = {}
         self._features: list[Feature] = []
         fields = _children(read_json(file))
@@ -136,7 +136,7 @@ class Schema:
             key = name.removeprefix(_METADATA)
             if key in _TAKEN_META_KEYS or (key != name and key in fields):
                 key = name if key != name else _METADATA + name
-            self.fields[key] = Field(self._add(row), is_list)
+            self.fields[key] = EpisodeField(self._add(row), is_list)
 
     def _add(self, declared: _Declared) -> Feature:
         self._features.append(Feature(len(self._features), *declared, FEATURES_FILE))

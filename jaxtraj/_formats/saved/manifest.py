@@ -1,13 +1,21 @@
-"""The names in a saved dataset, and the file that says what all its episodes have in common.
+"""The stored format of a saved dataset: its names, its manifest, and metadata as JSON.
 
-This is a stored format, which docs/saving.md describes. The manifest is written once and an
-episode's file never changes, so appending takes no lock and disturbs no reader.
+docs/saving.md describes it. The manifest is written once and an episode's file never changes, so
+appending takes no lock and disturbs no reader.
+
+Metadata is JSON that anyone can read, and that gives back the same Python values. What JSON lacks
+is an object with one key that begins with `$`, such as `{"$tuple": [1, 2]}`. Users keep these
+files, so a tag never changes its meaning. Nothing here can run code.
 """
 
 import dataclasses
+import datetime
+import decimal
 import json
+import math
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +24,7 @@ from jaxtraj._arrays.column import TEXT, full_width
 from jaxtraj._arrays.dtypes import is_numeric
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.paths import find_clash
-from jaxtraj._formats.saved.metadata import from_json, to_json
+from jaxtraj._episodes.meta import numpy_time
 from jaxtraj._io.files import File
 from jaxtraj._io.metadata import read_json
 
@@ -31,6 +39,22 @@ MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, Arithm
 _FORMATS = ("arrays", "padded arrays")
 # What HDF5 cannot have in a name: "." is the group itself.
 _UNSAFE = re.compile("[%\0\ud800-\udfff]|(?<![^/])\\.(?![^/])")
+
+# By tag: the type, and the way to JSON and back. A datetime is a date too, so it comes first.
+_TAGGED: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "$float": (float, lambda number: repr(float(number)), float),
+    "$complex": (complex, lambda number: repr(complex(number)), complex),
+    "$bytes": (bytes, bytes.hex, bytes.fromhex),
+    "$decimal": (decimal.Decimal, str, decimal.Decimal),
+    "$datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    "$date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
+    "$time": (datetime.time, datetime.time.isoformat, datetime.time.fromisoformat),
+    "$timedelta": (
+        datetime.timedelta,
+        lambda span: [span.days, span.seconds, span.microseconds],
+        lambda parts: datetime.timedelta(*parts),
+    ),
+}
 
 
 class Spec(NamedTuple):
@@ -139,3 +163,60 @@ def _spec(dtype: str, shape: list[int], terminal: bool) -> Spec:
     return Spec(
         tuple(map(int, shape)), TEXT if dtype == "text" else np.dtype(dtype), bool(terminal)
     )
+
+
+def to_json(value: Any) -> Any:
+    """Raises `TypeError` for a value that would not come back."""
+    if (time := numpy_time(value)) is not None:
+        return {"$time64": [time.dtype.name, int(time.astype(np.int64))]}
+    if isinstance(value, np.generic) and not isinstance(value.item(), np.generic):
+        value = value.item()
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float) and math.isfinite(value):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, list | tuple):
+        items = [to_json(item) for item in value]
+        return items if isinstance(value, list) else {"$tuple": items}
+    if isinstance(value, Mapping):
+        if all(isinstance(key, str) and not key.startswith("$") for key in value):
+            return {key: to_json(item) for key, item in value.items()}
+        return {"$dict": [[to_json(key), to_json(item)] for key, item in value.items()]}
+    for tag, (kind, encode, _) in _TAGGED.items():
+        if isinstance(value, kind):
+            return {tag: encode(value)}
+    if hasattr(value, "__array__") and not isinstance(value, np.generic):
+        array = np.asarray(value)
+        if array.dtype.kind in "mM":
+            return {"$time64": [array.dtype.name, to_json(array.astype(np.int64))]}
+        if is_numeric(array.dtype) or array.dtype.kind in "OUS":
+            name = array.dtype.name if is_numeric(array.dtype) else array.dtype.str
+            return {"$array": [name, list(array.shape), to_json(array.ravel().tolist())]}
+    raise TypeError(
+        f"{value!r:.80}, of type {type(value).__name__}, cannot be saved. Give numbers, text, "
+        "arrays, or lists and dicts of these."
+    )
+
+
+def from_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return [from_json(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    match list(value.items()):
+        case [("$tuple", items)]:
+            return tuple(from_json(items))
+        case [("$dict", pairs)]:
+            return dict(from_json(pairs))
+        case [("$array", [name, shape, items])]:
+            values = from_json(items)
+            is_object = np.dtype(name) == TEXT  # Its items may be lists.
+            return (np.fromiter if is_object else np.array)(values, name).reshape(shape)
+        case [("$time64", [name, ticks])]:
+            times = np.asarray(from_json(ticks), np.int64).astype(name)
+            return times if isinstance(ticks, dict) else times[()]
+        case [(tag, encoded)] if tag in _TAGGED:
+            return _TAGGED[tag][2](encoded)
+    return {key: from_json(item) for key, item in value.items()}

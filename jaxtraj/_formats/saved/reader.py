@@ -25,10 +25,10 @@ from jaxtraj._formats.saved.manifest import (
     Manifest,
     Spec,
     episode_file,
+    from_json,
     stored_dtype,
     stored_name,
 )
-from jaxtraj._formats.saved.metadata import from_json
 from jaxtraj._io.locations import Location, MissingFile
 
 _ALTERED = "The file was altered or is damaged; restore it, or save the dataset again."

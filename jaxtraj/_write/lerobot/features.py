@@ -1,6 +1,12 @@
-"""Which feature each leaf becomes, and what is lost on the way."""
+"""Which feature each leaf becomes, and what is lost on the way.
+
+LeRobot finds a step by five columns, the `COUNTERS`, which an export always makes anew. Where a
+leaf of such a name tells more than the new column will, it is kept as `source_timestamp` or the
+like.
+"""
 
 import collections
+import dataclasses
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -14,8 +20,9 @@ from jaxtraj._base.errors import FormatError, listing
 from jaxtraj._base.loose_values import as_dict
 from jaxtraj._base.paths import root
 from jaxtraj._containers.video.encoder import CODEC, MAX_SIDE, SETTINGS, pixel_format
-from jaxtraj._formats.lerobot.features import MAX_DEPTH, RENAMES, tree_paths
-from jaxtraj._write.target import Episode, Layout, Spec
+from jaxtraj._formats.lerobot.info import MAX_DEPTH, RENAMES, tree_paths
+from jaxtraj._formats.saved.manifest import Spec
+from jaxtraj._write.episodes import EpisodeToWrite, LeafRows, Specs
 
 # The columns that LeRobot finds a step by. They are always made anew.
 COUNTERS: dict[str, np.dtype] = {
@@ -31,7 +38,7 @@ _NOT_IN_A_FOLDER_NAME = re.compile(r'[\\:*?"<>|]')
 _RENAME = "Give it another name with `rename`, or leave it out with `exclude`."
 
 
-class Feature(NamedTuple):
+class ExportedFeature(NamedTuple):
     """A video, or a column of the table. `shape` is that of one step."""
 
     name: str
@@ -71,7 +78,7 @@ class Feature(NamedTuple):
         }
 
 
-def stored_layout(episode: Episode) -> Layout:
+def stored_layout(episode: EpisodeToWrite) -> Specs:
     """Of the leaves that become features, which never have a terminal row."""
     return {
         path: Spec(rows.shape, _stored_dtype(path, rows.dtype), False)
@@ -86,7 +93,7 @@ def _stored_dtype(path: str, dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32) if is_normalised and dtype.kind == "b" else dtype
 
 
-def features_of(layout: Layout, videos: Collection[str] | None = None) -> list[Feature]:
+def features_of(layout: Specs, videos: Collection[str] | None = None) -> list[ExportedFeature]:
     """Then the counters. Raises `FormatError` for a leaf that LeRobot could not read.
 
     Args:
@@ -97,8 +104,8 @@ def features_of(layout: Layout, videos: Collection[str] | None = None) -> list[F
     for path, (shape, dtype, _) in layout.items():
         name = names.get(path) or re.sub(r"^obs(?=/|$)", "observation", path).replace("/", ".")
         is_video = _is_camera(path, shape, dtype) if videos is None else name in videos
-        features.append(Feature(name, path, shape, dtype, is_video))
-    features += [Feature(name, name, (), dtype) for name, dtype in COUNTERS.items()]
+        features.append(ExportedFeature(name, path, shape, dtype, is_video))
+    features += [ExportedFeature(name, name, (), dtype) for name, dtype in COUNTERS.items()]
     claims = collections.Counter(f.name for f in features)
     # Some file systems ignore case.
     folders = collections.Counter(f.name.casefold() for f in features if f.is_video)
@@ -121,7 +128,7 @@ def _is_future(path: str) -> bool:
     return root(path) in ("next", "goal_obs") or path.startswith(("next_", "next."))
 
 
-def require_unpadded(episode: Episode) -> None:
+def require_unpadded(episode: EpisodeToWrite) -> None:
     padded = [p for p, x in episode.leaves.items() if x.width not in (None, x.spec.full_width)]
     if padded:
         raise FormatError(
@@ -131,7 +138,7 @@ def require_unpadded(episode: Episode) -> None:
         )
 
 
-def require_exact_labels(features: list[Feature]) -> None:
+def require_exact_labels(features: list[ExportedFeature]) -> None:
     """An export by jaxtraj 0.2 may have them as a video."""
     if coded := [f.path for f in features if f.is_video and is_coded(f.path)]:
         raise FormatError(
@@ -141,7 +148,7 @@ def require_exact_labels(features: list[Feature]) -> None:
         )
 
 
-def _refusal(feature: Feature, is_shared: bool) -> str | None:
+def _refusal(feature: ExportedFeature, is_shared: bool) -> str | None:
     name, _, shape, dtype, _ = feature
     parts = name.split(".")
     if is_shared or name in _RESERVED:
@@ -165,7 +172,7 @@ def _refusal(feature: Feature, is_shared: bool) -> str | None:
     return None
 
 
-def losses(episode: Episode, features: list[Feature]) -> Iterator[str]:
+def losses(episode: EpisodeToWrite, features: list[ExportedFeature]) -> Iterator[str]:
     """Warnings about what will not come back as it was, or will not serve LeRobot's policies."""
     loaded = tree_paths({f.name: f.declaration(1, None) for f in features})
     by_name = {feature.name: feature for feature in features}
@@ -211,12 +218,69 @@ def losses(episode: Episode, features: list[Feature]) -> Iterator[str]:
     return (text.format(listing(paths)) for text, paths in affected.items() if paths)
 
 
-def declarations(features: list[Feature], fps: float, info: Mapping[str, Any]) -> dict[str, Any]:
+def declarations(
+    features: list[ExportedFeature], fps: float, info: Mapping[str, Any]
+) -> dict[str, Any]:
     names = as_dict(info.get("names"))
     return {f.name: f.declaration(fps, names.get(f.path)) for f in features}
 
 
-def _has_frames(feature: Feature) -> bool:
+def _has_frames(feature: ExportedFeature) -> bool:
     _, path, shape, dtype, _ = feature
     frames = frames_in(path, shape, dtype)
     return bool(frames and frames.is_certain) or has_channels_first(path, shape, dtype)
+
+
+def counter_leaves(episode: EpisodeToWrite) -> list[str]:
+    return [n for n in COUNTERS if n in episode.leaves and episode.leaves[n].width != 0]
+
+
+def is_from_lerobot(episode: EpisodeToWrite) -> bool:
+    return episode.meta.get("episode_index") is not None
+
+
+def tells_more(episode: EpisodeToWrite, name: str, fps: float) -> bool:
+    """Whether one of the `counter_leaves` has values that the export would not give back."""
+    rows = episode.leaves[name]
+    if rows.shape not in ((), (1,)) or rows.dtype.kind not in "iuf":
+        return True
+    if name in ("timestamp", "frame_index"):
+        rate = fps if name == "timestamp" else 1
+        # To two float32 roundings, since writers divide in either precision.
+        tolerance = 2.0**-22 if name == "timestamp" else 0
+        return not all(
+            np.allclose(values, steps / rate, tolerance, 0) for steps, values in _blocks(rows)
+        )
+    if not is_from_lerobot(episode):
+        return True
+    if name != "task_index":
+        return False  # A place in the source. The metadata keeps the episode's number.
+    changes, last = [], np.nan
+    for steps, values in _blocks(rows):
+        changes += steps[np.diff(values, prepend=last) != 0].tolist()
+        last = values[-1]
+    return changes != [step for step, _ in episode.tasks]
+
+
+def kept_name(episode: EpisodeToWrite, name: str) -> str:
+    while name in episode.leaves:
+        name = f"source_{name}"
+    return name
+
+
+def with_counters_kept(episode: EpisodeToWrite, kept: Collection[str]) -> EpisodeToWrite:
+    """With these under their `kept_name`, and without the other counters."""
+    leaves = {
+        kept_name(episode, path) if path in kept else path: rows
+        for path, rows in episode.leaves.items()
+        if path in kept or path not in COUNTERS
+    }
+    return dataclasses.replace(episode, leaves=leaves)
+
+
+def _blocks(rows: LeafRows) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The steps' numbers and their values, unseen by the progress bar."""
+    start = 0
+    for values in dataclasses.replace(rows, advance=lambda amount: None).blocks():
+        yield np.arange(start, start + len(values)), values.ravel().astype(np.float64)
+        start += len(values)

@@ -1,14 +1,19 @@
-"""An episode's metadata as columns of LeRobot's list of episodes, each of which has one type."""
+"""An episode's metadata and splits, as columns of LeRobot's list of episodes.
+
+Each column has one type, so a value that fits none goes into a column of JSON. LeRobot trains on a
+whole dataset whatever its splits say, so held-out episodes may not be exported with the others.
+"""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from jaxtraj._base.errors import FormatError, listing
 from jaxtraj._episodes.meta import plain
-from jaxtraj._formats.lerobot.exported import EXACT_META
-from jaxtraj._formats.lerobot.listing import PLUMBING
-from jaxtraj._write.lerobot.splits import SOURCE_SPLITS
-from jaxtraj._write.target import Episode, as_json
+from jaxtraj._formats.lerobot.listing import EXACT_META, PLUMBING
+from jaxtraj._write.episodes import EpisodeToWrite
+from jaxtraj._write.format import as_json
 
 # Arrow's types. A "small" integer is one that a float holds too.
 TYPES = {"bool": "bool", "small": "int64", "long": "int64", "float": "float64", "text": "string"}
@@ -17,9 +22,18 @@ _WIDER = {frozenset(("small", kind)): kind for kind in ("long", "float")}
 _RENAMED = {key: f"source_{key}" for key in ("name", "episode_index", "tasks")}
 _MAX_COLUMNS = 256
 
+# In the list of episodes: JSON of an episode's splits, unless it has none but `train`.
+SOURCE_SPLITS = "source_splits"
+
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_HELD_OUT = re.compile(r"(val(id|idation)?|test(ing)?|eval(uation)?|dev|h[eo]ld(out)?)(set)?")
+_TRAINING = re.compile(r"train(ing)?(set)?")
+
+Splits = tuple[str, ...]
+
 
 def meta_columns(
-    episode: Episode, kinds: Mapping[str, str]
+    episode: EpisodeToWrite, kinds: Mapping[str, str]
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The values to store, and the kinds of all columns with them. Tasks are stored apart."""
     values: dict[str, Any] = {}
@@ -44,7 +58,7 @@ def meta_columns(
     return values, kinds
 
 
-def _to_keep(episode: Episode) -> dict[str, Any]:
+def _to_keep(episode: EpisodeToWrite) -> dict[str, Any]:
     """By the key that it will load under."""
     meta = {key: value for key, value in episode.meta.items() if value is not None}
     listed = meta.get("tasks")
@@ -75,3 +89,38 @@ def _kind(value: Any) -> str:
     if isinstance(value, str) and value.encode(errors="replace").decode() == value:
         return "text"
     return ""
+
+
+def are_mixed(episodes: Collection[Splits]) -> bool:
+    """Whether some of these episodes are held out, and others are not.
+
+    robomimic divides each of its subsets anew, so an episode may be in `train` and in
+    `20_percent_valid`. Either of those splits may be exported.
+    """
+    held_out = [set(_named(_HELD_OUT, own)) for own in episodes]
+    is_training = [bool(_named(_TRAINING, own)) for own in episodes]
+    only_held_out = [bool(names) and not both for names, both in zip(held_out, is_training)]
+    return any(only_held_out) and not all(only_held_out) and not set.intersection(*held_out)
+
+
+def require_unmixed(episodes: Collection[Splits]) -> None:
+    if not are_mixed(episodes):
+        return
+    names = sorted({name for own in episodes for name in own}, key=str)
+    training = "train" if "train" in names else next(iter(_named(_TRAINING, names)), None)
+    choose = (
+        f"Load with split={training!r}, or --split {training} on the command line"
+        if training
+        else "Leave those out with `filter`"
+    )
+    raise FormatError(
+        "LeRobot trains on all episodes of a dataset, and so would train on those held out in "
+        f"{listing(_named(_HELD_OUT, names))}. {choose}, and save them to another folder. To train "
+        "on all, put them into one split: `with_meta(splits=['train'] * len(episodes))`, "
+        "`splits` in the `meta` of `add`, or --split all."
+    )
+
+
+def _named(pattern: re.Pattern[str], names: Iterable[str]) -> list[str]:
+    """Those with such a word."""
+    return [n for n in names if any(pattern.fullmatch(w.lower()) for w in _WORD.findall(str(n)))]

@@ -1,4 +1,8 @@
-"""One episode's table and videos, written a block at a time and measured on the way."""
+"""The tables and videos of an export, and the statistics of what they hold.
+
+An episode is written a block at a time, and measured on the way. Quantiles of the whole dataset
+cannot be merged from those of its episodes, so they take one more pass over the tables at the end.
+"""
 
 import functools
 import math
@@ -8,11 +12,17 @@ from typing import BinaryIO
 import numpy as np
 
 from jaxtraj._base.errors import listing
+from jaxtraj._base.progress import progress_bar
 from jaxtraj._base.threads import default_threads, for_each
 from jaxtraj._containers.arrow.encoder import write_parquet
+from jaxtraj._containers.arrow.table import open_table
+from jaxtraj._containers.arrow.values import to_numpy
 from jaxtraj._containers.video.encoder import encode_video
-from jaxtraj._write.lerobot.features import COUNTERS, Feature
-from jaxtraj._write.lerobot.ledger import Ledger
+from jaxtraj._io.locations import Location
+from jaxtraj._write.episodes import EpisodeToWrite
+from jaxtraj._write.lerobot import statistics
+from jaxtraj._write.lerobot.features import COUNTERS, ExportedFeature
+from jaxtraj._write.lerobot.manifest import TABLE, ExportManifest, numbered
 from jaxtraj._write.lerobot.statistics import (
     Statistics,
     count_pixels,
@@ -21,26 +31,27 @@ from jaxtraj._write.lerobot.statistics import (
     of_pixels,
     quantiles,
 )
-from jaxtraj._write.target import Episode
 
 BLOCK_BYTES = 4 << 20
 # LeRobot refuses a frame whose time is further than this from the step's, unless told otherwise.
 _TOLERANCE_S = 1e-4
 
 
-class Steps:
-    """The episode that follows those of the ledger.
+class StepsWriter:
+    """The episode that follows those of the manifest.
 
     Attributes:
         statistics: By feature, after `write`.
         pixels: Each video's `count_pixels`, after `write`.
     """
 
-    def __init__(self, episode: Episode, ledger: Ledger, task_numbers: Sequence[int]) -> None:
-        self._episode, self._ledger, self._length = episode, ledger, episode.length
+    def __init__(
+        self, episode: EpisodeToWrite, manifest: ExportManifest, task_numbers: Sequence[int]
+    ) -> None:
+        self._episode, self._manifest, self._length = episode, manifest, episode.length
         self._changes = np.array([step for step, _ in episode.tasks])
         self._task_numbers = np.array(task_numbers, np.int64)
-        self._columns = [feature for feature in ledger.features if not feature.is_video]
+        self._columns = [feature for feature in manifest.features if not feature.is_video]
         row_bytes = sum(math.prod(f.shape) * f.dtype.itemsize for f in self._columns)
         self._starts = range(0, self._length, max(1, BLOCK_BYTES // row_bytes))
         self._only_block: dict[str, np.ndarray] = {}
@@ -52,7 +63,7 @@ class Steps:
         threads = max(1, default_threads() // max(1, len(videos)))
         jobs = [
             functools.partial(self._write_video, feature, stream, threads)
-            for feature, stream in zip(self._ledger.videos, videos)
+            for feature, stream in zip(self._manifest.videos, videos)
         ]
         for_each(lambda job: job(), [*jobs, functools.partial(self._write_table, table)])
 
@@ -69,14 +80,14 @@ class Steps:
         unsigned = [f for f in measured if f.dtype == np.uint64]
         if odd := [f.path for f in unsigned if self.statistics[f.name]["max"].max() >= 2**63]:
             notice(f"LeRobot cannot read integers of 2**63 and more, as {listing(odd)} has.")
-        rounding = np.spacing(np.float32(self._length / self._ledger.fps)) / 2
-        if self._ledger.videos and rounding > _TOLERANCE_S:
+        rounding = np.spacing(np.float32(self._length / self._manifest.fps)) / 2
+        if self._manifest.videos and rounding > _TOLERANCE_S:
             notice(
                 "An episode is so long that LeRobot's float32 timestamps may miss its late frames. "
                 f"Open the dataset there with tolerance_s={0.25 / self._ledger.fps:.2g}."
             )
 
-    def _write_video(self, feature: Feature, stream: BinaryIO, threads: int) -> None:
+    def _write_video(self, feature: ExportedFeature, stream: BinaryIO, threads: int) -> None:
         counts = self.pixels[feature.name] = np.zeros((3, 256), np.int64)
         rows = self._episode.leaves[feature.path]
 
@@ -85,11 +96,11 @@ class Steps:
                 counts[:] += count_pixels(frames)
                 yield frames
 
-        encode_video(stream, counted(), self._ledger.fps, threads, "lerobot")
+        encode_video(stream, counted(), self._manifest.fps, threads, "lerobot")
         self.statistics[feature.name] = of_pixels(counts) | {"count": np.array([self._length])}
 
     def _write_table(self, stream: BinaryIO) -> None:
-        found: dict[Feature, Statistics] = {}
+        found: dict[ExportedFeature, Statistics] = {}
 
         def measured() -> Iterator[dict[str, np.ndarray]]:
             for start in self._starts:
@@ -111,10 +122,10 @@ class Steps:
             own |= quantiles(blocks, int(own["count"][0]), feature.dims, feature.dtype)
             self.statistics[feature.name] = own | {"count": np.array([self._length])}
 
-    def _blocks(self, feature: Feature) -> Iterator[np.ndarray]:
+    def _blocks(self, feature: ExportedFeature) -> Iterator[np.ndarray]:
         return (self._read(feature, start).reshape(-1, feature.dims) for start in self._starts)
 
-    def _read(self, feature: Feature, start: int) -> np.ndarray:
+    def _read(self, feature: ExportedFeature, start: int) -> np.ndarray:
         if feature.name in self._only_block:
             return self._only_block[feature.name]
         stop = min(start + self._starts.step, self._length)
@@ -126,9 +137,58 @@ class Steps:
 
     def _counter(self, name: str, steps: np.ndarray) -> np.ndarray:
         if name == "timestamp":
-            return steps / self._ledger.fps
+            return steps / self._manifest.fps
         if name == "episode_index":
-            return np.full_like(steps, self._ledger.episodes)
+            return np.full_like(steps, self._manifest.episodes)
         if name == "task_index":
             return self._task_numbers[np.searchsorted(self._changes, steps, "right") - 1]
-        return steps + self._ledger.steps if name == "index" else steps
+        return steps + self._manifest.steps if name == "index" else steps
+
+
+def stored_quantiles(
+    folder: Location, manifest: ExportManifest
+) -> dict[str, statistics.Statistics]:
+    """Small columns are read together, since opening a table costs more than reading one."""
+
+    def blocks(features: Sequence[ExportedFeature]) -> Iterator[tuple[ExportedFeature, np.ndarray]]:
+        for number in range(manifest.episodes):
+            with open_table((folder / numbered(TABLE, number)).file(), "lerobot") as table:
+                for group, rows in enumerate(table.group_rows()):
+                    for feature in features:
+                        for block in table.blocks(feature.name, group, rows):
+                            yield feature, to_numpy(block).reshape(-1, feature.dims)
+
+    def streamed(feature: ExportedFeature) -> Iterator[np.ndarray]:
+        return (block for _, block in blocks([feature]))
+
+    found = {}
+    columns = [feature for feature in manifest.features if feature.name in manifest.moments]
+    with progress_bar(None, "Quantiles", len(columns), "leaf") as advance:
+        for features in _fitting_together(columns, manifest.steps):
+            held: dict[ExportedFeature, list[np.ndarray]] = {}
+            for feature, block in blocks(features) if len(features) > 1 else ():
+                held.setdefault(feature, []).append(block)
+            for feature in features:
+                values = held[feature].copy if held else functools.partial(streamed, feature)
+                rows = manifest.steps * math.prod(feature.shape[:-1])
+                found[feature.name] = statistics.quantiles(
+                    values, rows, feature.dims, feature.dtype
+                )
+                advance(1)
+    return found
+
+
+def _fitting_together(
+    features: Sequence[ExportedFeature], steps: int
+) -> list[list[ExportedFeature]]:
+    """Groups that fit in the memory for sorting. A larger feature is alone."""
+    groups: list[list[ExportedFeature]] = []
+    room = 0
+    for feature in features:
+        nbytes = steps * math.prod(feature.shape) * feature.dtype.itemsize
+        if nbytes > room:
+            groups.append([])
+            room = statistics.MAX_SORTED_BYTES
+        groups[-1].append(feature)
+        room -= nbytes
+    return groups

@@ -1,23 +1,129 @@
-"""From `Episodes` to what a target writes."""
+"""From `Episodes` to what a format writes: one episode at a time, with nothing read yet.
 
-from collections.abc import Iterator, Mapping
+A loaded leaf may be a view of another (`next_obs`, `goal_obs`) or a counter, and `load` will make
+those again. This module tells them from the leaves that take storage, so that no format has to.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.column import IndexedColumn
+from jaxtraj._arrays.column import Column, IndexedColumn
 from jaxtraj._base.paths import reroot, root
 from jaxtraj._base.progress import Advance
+from jaxtraj._base.threads import default_threads, for_each
 from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
 from jaxtraj._episodes.implied import observation_view
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.selection import COUNTERS, OBS_VIEWS
-from jaxtraj._write.target import Episode, Rows
+from jaxtraj._formats.saved.manifest import Spec
 
 # These say where an episode is now, which saving changes.
 _NOT_SAVED = ("id", "file", "length")
 
 
-class Outgoing:
+BLOCK_BYTES = 32 << 20
+_LEAST_THREAD_BYTES = 1 << 20
+
+Specs = Mapping[str, Spec]
+
+
+@dataclasses.dataclass(frozen=True)
+class LeafRows:
+    """One leaf of one episode, not read yet.
+
+    Attributes:
+        first: The column's row for the first step.
+        count: T, or T + 1 if it `has_terminal`, as only a leaf under `obs` can.
+        is_constant: Whether one row holds for every step, as for `goal_obs`.
+        is_implied: Whether `load` can make it from the rest: a counter, or a view of `obs`.
+        advance: Is told the bytes that `blocks` has handed over, for the progress bar.
+        width: In a padded mixture, this episode's entry of `Leaf.widths`.
+        repeats_last: Whether the terminal row only repeats the last, as its part has none.
+    """
+
+    column: Column
+    first: int
+    count: int
+    has_terminal: bool = False
+    is_constant: bool = False
+    is_implied: bool = False
+    advance: Advance = lambda amount: None
+    width: int | None = None
+    repeats_last: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.column.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.column.dtype
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.dtype, self.has_terminal)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Rows `start` to `stop`, C-contiguous and perhaps read-only."""
+        if self.is_constant:
+            return self.column.take(np.full(stop - start, self.first))
+        view = self.column.view(self.first + start, self.first + stop)
+        if view is not None:
+            return np.ascontiguousarray(view)
+        rows = np.arange(self.first + start, self.first + stop)
+        out = np.empty((len(rows), *self.shape), self.dtype)
+        # A column decodes one episode in one thread.
+        threads = min(default_threads(), len(rows), out.nbytes // _LEAST_THREAD_BYTES)
+        count = max(1, threads * self.column.is_large)
+        parts = list(zip(np.array_split(rows, count), np.array_split(out, count)))
+        for_each(lambda part: self.column.read(*part), parts)
+        return out
+
+    def blocks(self, stop: int | None = None) -> Iterator[np.ndarray]:
+        """The first `stop` rows, or all, in pieces of bounded size."""
+        stop = self.count if stop is None else stop
+        # The rows' numbers and a text's characters take memory too.
+        step = max(1, BLOCK_BYTES // max(256, self.column.row_bytes))
+        for start in range(0, stop, step):
+            yield self.read(start, min(start + step, stop))
+            self.advance(min(step, stop - start) * self.column.row_bytes)
+
+
+@dataclasses.dataclass(frozen=True)
+class EpisodeToWrite:
+    """An episode on its way out.
+
+    Attributes:
+        length: T, which is at least 1.
+        meta: `success`, `task`, `seed` and `splits`, then anything else. It has no `id`, `file` or
+            `length`, and no `name` if nobody gave one.
+        leaves: By path, in the order of `Episodes.paths`.
+        tasks: Each step at which the task changes, from 0, with the task from then on.
+        goals: `goal_obs` by path, where it is not the last of the observations, as after `trim`.
+            It is here whether or not it is among the leaves.
+        unknown_goals: The paths of `goal_obs` that the leaves cannot tell.
+    """
+
+    length: int
+    meta: Mapping[str, Any]
+    leaves: Mapping[str, LeafRows]
+    tasks: Sequence[tuple[int, str | None]]
+    goals: Mapping[str, LeafRows] = dataclasses.field(default_factory=dict)
+    unknown_goals: Sequence[str] = ()
+
+    @property
+    def is_padded(self) -> bool:
+        return any(rows.width is not None for rows in self.leaves.values())
+
+    @property
+    def layout(self) -> Specs:
+        return {path: rows.spec for path, rows in self.leaves.items()}
+
+
+class EpisodesToWrite:
     """A dataset's episodes one at a time, with nothing read.
 
     Attributes:
@@ -42,9 +148,9 @@ class Outgoing:
             if path not in self._implied
         )
 
-    def each(self, advance: Advance = lambda amount: None) -> Iterator[Episode]:
+    def each(self, advance: Advance = lambda amount: None) -> Iterator[EpisodeToWrite]:
         for number, meta in enumerate(self._episodes.meta):
-            yield Episode(
+            yield EpisodeToWrite(
                 meta["length"],
                 {key: value for key, value in meta.items() if key not in _NOT_SAVED},
                 {p: self._rows(p, leaf, number, advance) for p, leaf in self._leaves.items()},
@@ -53,7 +159,7 @@ class Outgoing:
                 self._unknown_goals,
             )
 
-    def _rows(self, path: str, leaf: Leaf, number: int, advance: Advance) -> Rows:
+    def _rows(self, path: str, leaf: Leaf, number: int, advance: Advance) -> LeafRows:
         has_terminal = path in self._terminals
         count = int(self._episodes.lengths[number]) + has_terminal
         column, first = leaf.column, int(leaf.starts[number])
@@ -61,7 +167,7 @@ class Outgoing:
             column, first = IndexedColumn(column, first + np.arange(count).clip(0, count - 2)), 0
         flags = has_terminal, not leaf.stride, path in self._implied
         width = None if leaf.widths is None else int(leaf.widths[number])
-        return Rows(column, first, count, *flags, advance, width, repeats_last)
+        return LeafRows(column, first, count, *flags, advance, width, repeats_last)
 
     def _stored_rows(self, path: str, leaf: Leaf) -> int:
         counts = self._episodes.lengths * leaf.stride + (path in self._terminals or not leaf.stride)

@@ -10,28 +10,31 @@ from jaxtraj._arrays.column import TEXT
 from jaxtraj._base.errors import FormatError, warn
 from jaxtraj._containers.arrow.values import arrow
 from jaxtraj._episodes.parts import DATASETS
-from jaxtraj._formats.lerobot.exported import MARK
-from jaxtraj._formats.lerobot.layout import as_number
+from jaxtraj._formats.lerobot.info import as_number
+from jaxtraj._formats.lerobot.listing import MARK
 from jaxtraj._io.changing_files import locked, remove_empty_folders, remove_file, written_in_order
 from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
 from jaxtraj._io.new_files import Draft, another_writer, is_draft, make_folder
-from jaxtraj._write.lerobot import counters
-from jaxtraj._write.lerobot import ledger as files
+from jaxtraj._write.episodes import EpisodeToWrite
+from jaxtraj._write.format import FormatWriter, Skipped, WriteOptions, as_json, require_same
+from jaxtraj._write.lerobot import manifest as files
 from jaxtraj._write.lerobot.features import (
+    counter_leaves,
     declarations,
     features_of,
+    is_from_lerobot,
+    kept_name,
     losses,
     require_exact_labels,
     require_unpadded,
     stored_layout,
+    tells_more,
+    with_counters_kept,
 )
-from jaxtraj._write.lerobot.ledger import Ledger, numbered
-from jaxtraj._write.lerobot.meta import meta_columns
-from jaxtraj._write.lerobot.quantiles import stored_quantiles
-from jaxtraj._write.lerobot.splits import Splits, are_mixed, require_unmixed
-from jaxtraj._write.lerobot.steps import Steps
-from jaxtraj._write.target import Episode, Skipped, Target, WriteOptions, as_json, require_same
+from jaxtraj._write.lerobot.manifest import ExportManifest, numbered
+from jaxtraj._write.lerobot.meta import Splits, are_mixed, meta_columns, require_unmixed
+from jaxtraj._write.lerobot.steps import StepsWriter, stored_quantiles
 
 _OWN_FILE = re.compile(
     r"meta/(jaxtraj\.json|info\.json|stats\.json|tasks\.parquet)"
@@ -49,7 +52,7 @@ _INFO_KEYS = {
 _MAX_FPS = 10_000
 
 
-class LeRobotTarget(Target):
+class LeRobotWriter(FormatWriter):
     """Writers take turns by a lock on the folder, and each catches up with the others first.
 
     The `MARK` is written first, so that even a folder with no finished episode is known as ours.
@@ -69,9 +72,9 @@ class LeRobotTarget(Target):
         self._is_current = False
         self._splits: set[Splits] = set()
         self._kept_counters: set[str] | None = None  # Only `expect` can know them.
-        self._ledger = files.read_ledger(folder) if options.append else None
-        self._mark: File | None = (folder / MARK).find() if self._ledger else None
-        fps = options.fps or (self._ledger and self._ledger.fps) or options.info.get("fps")
+        self._manifest = files.read_manifest(folder) if options.append else None
+        self._mark: File | None = (folder / MARK).find() if self._manifest else None
+        fps = options.fps or (self._manifest and self._manifest.fps) or options.info.get("fps")
         if (rate := as_number(fps)) is None or not 1 / _MAX_FPS <= rate <= _MAX_FPS:
             cause = "the dataset does not tell them" if fps is None else f"cannot take {fps!r}"
             raise ValueError(
@@ -94,43 +97,43 @@ class LeRobotTarget(Target):
         names = _files_in(folder)
         foreign = [n for n in names if not (_OWN_FILE.fullmatch(n) or is_draft(n.split("/")[-1]))]
         try:
-            files.read_ledger(folder)
+            files.read_manifest(folder)
         except FormatError:
             foreign.append("episodes that another program wrote")
         return foreign
 
-    def expect(self, episodes: Iterable[Episode]) -> None:
+    def expect(self, episodes: Iterable[EpisodeToWrite]) -> None:
         kept: set[str] = set()
         splits = set()
         for episode in episodes:
             splits.add(episode.meta["splits"])
-            for name in counters.counter_leaves(episode):
+            for name in counter_leaves(episode):
                 with contextlib.suppress(FormatError):  # `add` will meet it again.
-                    if name not in kept and counters.tells_more(episode, name, self._fps):
+                    if name not in kept and tells_more(episode, name, self._fps):
                         kept.add(name)
-            require_unpadded(counters.with_counters_kept(episode, kept))
+            require_unpadded(with_counters_kept(episode, kept))
         require_unmixed(splits)
         self._kept_counters = kept
 
-    def require_match(self, episode: Episode) -> None:
+    def require_match(self, episode: EpisodeToWrite) -> None:
         episode = self._as_stored(episode)
         require_unpadded(episode)
         layout = stored_layout(episode)
-        if self._ledger is None:
+        if self._manifest is None:
             features_of(layout)
         else:
-            require_same(layout, self._ledger.layout)
-            require_exact_labels(self._ledger.features)
+            require_same(layout, self._manifest.layout)
+            require_exact_labels(self._manifest.features)
         if not are_mixed(self._splits):  # An export by jaxtraj 0.2 may be.
             require_unmixed({*self._splits, episode.meta["splits"]})
 
-    def add(self, episode: Episode) -> None:
+    def add(self, episode: EpisodeToWrite) -> None:
         with locked(self.folder.path), self._marked():
             self._catch_up()
             self.require_match(episode)
             episode = self._as_stored(episode)
             self._is_current = False  # Until all of it is written.
-            self._add(episode, self._ledger or self._first_ledger(episode))
+            self._add(episode, self._manifest or self._first_manifest(episode))
             self._splits.add(episode.meta["splits"])
             self._is_current = True
 
@@ -146,12 +149,12 @@ class LeRobotTarget(Target):
         with locked(self.folder.path):
             self._mark.check()
             self._catch_up()
-            if (ledger := self._ledger) is None:
+            if (manifest := self._manifest) is None:
                 return
-            found = stored_quantiles(self.folder, ledger)
+            found = stored_quantiles(self.folder, manifest)
             with written_in_order(self._paths(files.STATS, files.INFO)) as (stats, info):
-                ledger.write_stats(stats, found)
-                ledger.write_info(info, len(self._tasks))
+                manifest.write_stats(stats, found)
+                manifest.write_info(info, len(self._tasks))
 
     @contextlib.contextmanager
     def _marked(self) -> Iterator[None]:
@@ -170,7 +173,7 @@ class LeRobotTarget(Target):
             self._mark = (self.folder / MARK).file()
             yield
         except BaseException:
-            if is_first and files.read_ledger(self.folder) is None:
+            if is_first and files.read_manifest(self.folder) is None:
                 for path in self._paths(*filter(_OWN_FILE.fullmatch, _files_in(self.folder))):
                     remove_file(path)
                 self._mark = None
@@ -197,38 +200,38 @@ class LeRobotTarget(Target):
             mark["skipped"] = list(skipped)
         return json.dumps(mark).encode()
 
-    def _as_stored(self, episode: Episode) -> Episode:
+    def _as_stored(self, episode: EpisodeToWrite) -> EpisodeToWrite:
         """With the leaves that are named as counters kept under other names, or left out."""
         if self._kept_counters is not None:
-            return counters.with_counters_kept(episode, self._kept_counters)
+            return with_counters_kept(episode, self._kept_counters)
         kept = []
-        for name in counters.counter_leaves(episode):
-            if self._ledger is None:
+        for name in counter_leaves(episode):
+            if self._manifest is None:
                 # A recording's clock may be regular in its first episode alone.
-                is_own = not counters.is_from_lerobot(episode)
-                if is_own or counters.tells_more(episode, name, self._fps):
+                is_own = not is_from_lerobot(episode)
+                if is_own or tells_more(episode, name, self._fps):
                     kept.append(name)
-            elif counters.kept_name(episode, name) in self._ledger.leaves:
+            elif kept_name(episode, name) in self._manifest.leaves:
                 kept.append(name)
-            elif counters.tells_more(episode, name, self._fps):
+            elif tells_more(episode, name, self._fps):
                 raise FormatError(
                     "LeRobot replaces it by its own numbering, and the dataset has no feature "
                     "that would keep its values, so the episode was not added. Leave the leaf "
                     "out, move it to `meta`, or `rename` it and write to another folder.",
                     key=name,
                 )
-        return counters.with_counters_kept(episode, kept)
+        return with_counters_kept(episode, kept)
 
-    def _add(self, episode: Episode, before: Ledger) -> None:
+    def _add(self, episode: EpisodeToWrite, before: ExportManifest) -> None:
         for message in losses(episode, before.features):
             self._notice(message)
         meta, kinds = meta_columns(episode, before.meta_kinds)
         texts = [self._unknown_task(episode) if text is None else text for _, text in episode.tasks]
         tasks = self._tasks
-        if self._ledger is None or not all(text in tasks for text in texts):
+        if self._manifest is None or not all(text in tasks for text in texts):
             known = dict.fromkeys([*tasks, *self.options.tasks, *texts])
             tasks = {text: number for number, text in enumerate(known)}
-        steps = Steps(episode, before, [tasks[text] for text in texts])
+        steps = StepsWriter(episode, before, [tasks[text] for text in texts])
 
         number = before.episodes
         part = number // files.EPISODES_PER_LIST
@@ -242,23 +245,23 @@ class LeRobotTarget(Target):
             streams = dict(zip(names, opened))
             steps.write(opened[0], opened[1 : len(own)])
             steps.inspect(self._notice)
-            ledger = before.after(episode.length, kinds, steps.statistics, steps.pixels)
+            manifest = before.after(episode.length, kinds, steps.statistics, steps.pixels)
             record = before.record(episode.length, list(dict.fromkeys(texts)), steps.statistics)
             pa = arrow("lerobot")
             parts = filter(None, [self._rows, pa.Table.from_pylist([record | meta])])
-            rows = pa.concat_tables([ledger.with_meta_columns(p, list(record)) for p in parts])
-            ledger.write_list(streams[numbered(files.LIST, part)], rows := rows.combine_chunks())
+            rows = pa.concat_tables([manifest.with_meta_columns(p, list(record)) for p in parts])
+            manifest.write_list(streams[numbered(files.LIST, part)], rows := rows.combine_chunks())
             if part and (first := streams.get(numbered(files.LIST, 0))):
-                widened = ledger.with_meta_columns(files.read_list(self.folder, 0), list(record))
-                ledger.write_list(first, widened)
+                widened = manifest.with_meta_columns(files.read_list(self.folder, 0), list(record))
+                manifest.write_list(first, widened)
             if files.TASKS in streams:
                 files.write_tasks(streams[files.TASKS], list(tasks))
-            ledger.write_stats(streams[files.STATS], {})
-            ledger.write_info(streams[files.INFO], len(tasks))
-        self._ledger, self._tasks = ledger, tasks
-        self._rows = rows if ledger.episodes % files.EPISODES_PER_LIST else None
+            manifest.write_stats(streams[files.STATS], {})
+            manifest.write_info(streams[files.INFO], len(tasks))
+        self._manifest, self._tasks = manifest, tasks
+        self._rows = rows if manifest.episodes % files.EPISODES_PER_LIST else None
 
-    def _first_ledger(self, episode: Episode) -> Ledger:
+    def _first_manifest(self, episode: EpisodeToWrite) -> ExportManifest:
         info, layout = self.options.info, stored_layout(episode)
         leaves = {
             path: [list(shape), "text" if dtype == TEXT else dtype.name]
@@ -266,18 +269,20 @@ class LeRobotTarget(Target):
         }
         robot = info.get("robot_type")
         declared = declarations(features_of(layout), self._fps, info)
-        return Ledger(self._fps, robot if isinstance(robot, str) else None, leaves, declared)
+        return ExportManifest(
+            self._fps, robot if isinstance(robot, str) else None, leaves, declared
+        )
 
     def _catch_up(self) -> None:
         """With other writers, and with an `add` that failed or was killed, whose files go."""
-        count = self._ledger.episodes if self._ledger else 0
+        count = self._manifest.episodes if self._manifest else 0
         if self._is_current and not (self.folder / numbered(files.TABLE, count)).exists():
             return
-        self._ledger = ledger = files.read_ledger(self.folder)
+        self._manifest = manifest = files.read_manifest(self.folder)
         self._require_same_rate()
         self._tasks, self._rows = {}, None
-        self._splits = files.read_splits(self.folder, ledger) if ledger else set()
-        count = ledger.episodes if ledger else 0
+        self._splits = files.read_splits(self.folder, manifest) if manifest else set()
+        count = manifest.episodes if manifest else 0
         if count:
             self._tasks = {text: n for n, text in enumerate(files.read_tasks(self.folder))}
         if count % files.EPISODES_PER_LIST:
@@ -291,13 +296,13 @@ class LeRobotTarget(Target):
         self._is_current = True
 
     def _require_same_rate(self) -> None:
-        if self._ledger is not None and self._ledger.fps != self._fps:
+        if self._manifest is not None and self._manifest.fps != self._fps:
             raise ValueError(
                 f"{self.folder.path} has fps={self._ledger.fps}, so episodes at {self._fps} cannot "
                 "be appended to it."
             )
 
-    def _unknown_task(self, episode: Episode) -> str:
+    def _unknown_task(self, episode: EpisodeToWrite) -> str:
         name = episode.meta.get("env_id") or self.options.info.get("env_id")
         text = name if isinstance(name, str) else ""
         self._notice(

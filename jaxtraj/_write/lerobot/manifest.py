@@ -2,7 +2,7 @@
 
 LeRobot's own recorder keeps its tables open until the end, so a kill loses them. Here an episode
 has a table and videos of its own, and belongs to the dataset once the list of episodes has been
-replaced by one that names it. That same file carries the `Ledger` in its Parquet metadata, so the
+replaced by one that names it. That same file carries the manifest in its Parquet metadata, so the
 two never disagree, and `info.json` and `stats.json` can be made again from it at any time.
 """
 
@@ -19,12 +19,12 @@ from jaxtraj._base.errors import FormatError
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._containers.arrow.table import open_table
 from jaxtraj._containers.arrow.values import arrow
+from jaxtraj._formats.saved.manifest import Spec
 from jaxtraj._io.locations import Location
-from jaxtraj._write.lerobot.features import Feature, features_of
-from jaxtraj._write.lerobot.meta import TYPES
-from jaxtraj._write.lerobot.splits import SOURCE_SPLITS, Splits
+from jaxtraj._write.episodes import Specs
+from jaxtraj._write.lerobot.features import ExportedFeature, features_of
+from jaxtraj._write.lerobot.meta import SOURCE_SPLITS, TYPES, Splits
 from jaxtraj._write.lerobot.statistics import Statistics, merged, of_pixels
-from jaxtraj._write.target import Layout, Spec
 
 VERSION = 1
 FILES_PER_CHUNK = 1000
@@ -58,7 +58,7 @@ def numbered(template: str, number: int, video_key: str | None = None) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class Ledger:
+class ExportManifest:
     """What the episodes so far add up to. It is stored as JSON, field by field.
 
     Attributes:
@@ -81,19 +81,19 @@ class Ledger:
     version: int = VERSION
 
     @cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> Specs:
         return {
             path: Spec(tuple(shape), TEXT if dtype == "text" else np.dtype(dtype), False)
             for path, (shape, dtype) in self.leaves.items()
         }
 
     @cached_property
-    def features(self) -> list[Feature]:
+    def features(self) -> list[ExportedFeature]:
         videos = [name for name, own in self.declared.items() if own["dtype"] == "video"]
         return features_of(self.layout, videos)
 
     @property
-    def videos(self) -> list[Feature]:
+    def videos(self) -> list[ExportedFeature]:
         return [feature for feature in self.features if feature.is_video]
 
     def after(
@@ -102,7 +102,7 @@ class Ledger:
         meta_kinds: dict[str, str],
         statistics: Mapping[str, Statistics],
         pixels: Mapping[str, np.ndarray],
-    ) -> "Ledger":
+    ) -> "ExportManifest":
         """With one more episode."""
         moments = {}
         for name in (f.name for f in self.features if not (f.is_video or f.is_text)):
@@ -181,17 +181,17 @@ def read_list(folder: Location, number: int) -> Any:
         return _parquet().ParquetFile(stream).read(use_threads=False)
 
 
-def read_ledger(folder: Location) -> Ledger | None:
+def read_manifest(folder: Location) -> ExportManifest | None:
     """`None` if there is no episode yet. Raises `FormatError` if it is not all of our writing."""
     if not (lists := (folder / "meta/episodes").glob("*/*.parquet")):
         return None
     with open_table(lists[-1].file(), "lerobot") as table:
         stored = (table.footer.metadata or {}).get(_KEY)  # type: ignore[attr-defined]
     try:
-        ledger = Ledger(**json.loads(stored or ""))
-        last = folder / numbered(LIST, (ledger.episodes - 1) // EPISODES_PER_LIST)
-        if ledger.version == VERSION and last.path == lists[-1].path:
-            return ledger
+        manifest = ExportManifest(**json.loads(stored or ""))
+        last = folder / numbered(LIST, (manifest.episodes - 1) // EPISODES_PER_LIST)
+        if manifest.version == VERSION and last.path == lists[-1].path:
+            return manifest
     except (TypeError, ValueError):
         pass
     raise FormatError(
@@ -201,12 +201,12 @@ def read_ledger(folder: Location) -> Ledger | None:
     )
 
 
-def read_splits(folder: Location, ledger: Ledger) -> set[Splits]:
+def read_splits(folder: Location, manifest: ExportManifest) -> set[Splits]:
     """The distinct splits of the episodes."""
-    if SOURCE_SPLITS not in ledger.meta_kinds:
+    if SOURCE_SPLITS not in manifest.meta_kinds:
         return {()}
     texts = set()
-    for part in range(math.ceil(ledger.episodes / EPISODES_PER_LIST)):
+    for part in range(math.ceil(manifest.episodes / EPISODES_PER_LIST)):
         with open_table((folder / numbered(LIST, part)).file(), "lerobot") as table:
             if SOURCE_SPLITS in table.schema.names:
                 texts.update(table.read([SOURCE_SPLITS])[SOURCE_SPLITS].to_pylist())

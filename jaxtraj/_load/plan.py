@@ -1,19 +1,26 @@
-"""Deciding which leaves a load gives, and which stored arrays they need."""
+"""Deciding which leaves a load gives, which stored arrays they need, and at what size.
+
+The catalog has described the chosen episodes. Here `keys` and `exclude` are matched against their
+arrays, what is no leaf is set aside, and `resize` is traced to the frames that it reaches.
+"""
 
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
 
 from jaxtraj._arrays.column import TEXT
-from jaxtraj._arrays.frames import frames_in, has_channels_first
+from jaxtraj._arrays.frames import can_be_frames, frames_in, has_channels_first, is_coded
+from jaxtraj._arrays.resize import Size
 from jaxtraj._arrays.stored import Arrays, RepeatedRow, StoredArray, Unreadable
 from jaxtraj._base.errors import FormatError, SelectionError, Unsupported, listing, place, warn
-from jaxtraj._base.paths import covers, overlaps, reroot, root, under
-from jaxtraj._episodes.selection import COUNTERS, OBS_VIEWS, Selection, implied_paths
+from jaxtraj._base.paths import covers, depth, overlaps, reroot, root, under
+from jaxtraj._episodes.kinds import names_an_action
+from jaxtraj._episodes.selection import COUNTERS, OBS_VIEWS, Selection, deciding_keys, implied_paths
 from jaxtraj._formats.reader import Contents, Entry
 from jaxtraj._load.catalog import Described
-from jaxtraj._load.labels import is_leaked_label, named_as_actions
 from jaxtraj._load.request import Request
 
 # In every format these have a row for each step, so another number of rows is damage.
@@ -24,6 +31,10 @@ _PER_STEP = (
 _SAMPLED_EPISODES = 8
 _IMAGES = "<images>"
 _SOUND = StoredArray | Unsupported
+
+_SAMPLED_STEPS = 4096
+# Values that hardly ever change can be equal by chance.
+_LEAST_CHANGES = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -327,3 +338,118 @@ def _explain_missing_obs(episode: Described, found: Arrays, selection: Selection
             raise FormatError(f"{problem}. {advice}", file=episode.entry.file, key=name)
     if "*" in selection.keys:
         warn(f"{episode.entry.file}: {problem}. {advice}")
+
+
+def named_as_actions(found: Arrays) -> list[str]:
+    return [path for path in found if root(path) == "obs" and names_an_action(path)]
+
+
+def is_leaked_label(described: Sequence[Described], path: str) -> bool:
+    """Whether it equals the action in any dataset, by the first of its episodes that can tell."""
+
+    def wants(other: str) -> bool:
+        return root(other) == "action" or under(path, other)
+
+    for reader, episodes in itertools.groupby(described, lambda episode: episode.reader):
+        verdict = None
+        with contextlib.closing(reader):
+            for episode in itertools.islice(episodes, _SAMPLED_EPISODES):
+                with contextlib.suppress(FormatError):  # It is reported when the leaf is read.
+                    verdict = _is_label(episode, reader.contents(episode.entry, wants), path)
+                if verdict is not None:
+                    break
+        if verdict:
+            return True
+    return False
+
+
+def _is_label(episode: Described, contents: Contents, path: str) -> bool | None:
+    """`None` if this episode cannot tell."""
+    if not isinstance(observed := contents.arrays.get(path), StoredArray):
+        return None
+    if observed.dtype.kind not in "biuf" or len(observed.shape) > 3:
+        return False
+    rows = (contents.start or 0) + np.arange(min(episode.meta["length"], _SAMPLED_STEPS))
+    seen = _steps(observed, rows)
+    verdict: bool | None = False
+    for name, action in contents.arrays.items():
+        if root(name) != "action" or not isinstance(action, StoredArray):
+            continue
+        label = _steps(action, rows + episode.first_step)
+        width = label.shape[1]
+        # One dimension among many, such as a gripper's, may be equal by chance.
+        offsets = range(seen.shape[1] - width + 1) if width > 1 or seen.shape[1] == 1 else ()
+        if any(np.array_equal(seen[:, at : at + width], label, equal_nan=True) for at in offsets):
+            if np.count_nonzero((label[1:] != label[:-1]).any(axis=1)) >= _LEAST_CHANGES:
+                return True
+            verdict = None
+    return verdict
+
+
+def _steps(array: StoredArray, rows: np.ndarray) -> np.ndarray:
+    """As float32, since one of two equal leaves may have been stored at lower precision."""
+    if rows[-1] >= array.shape[0] or array.dtype.kind not in "biuf":
+        raise FormatError("it has no numbers for each step.")
+    return array.take(rows).reshape(len(rows), -1).astype(np.float32)
+
+
+def leaf_sizes(
+    table: Mapping[str, Size],
+    plan: LeafPlan,
+    described: Sequence[Described],
+    renames: Mapping[str, str],
+) -> dict[str, Size]:
+    """By leaf. A prefix or `*` reaches only frames; `obs` also stands for its views."""
+    if not table:
+        return {}
+    arrays = {
+        path: array
+        for path, source in plan.sources.items()
+        if source and (array := _example(described, source))
+    }
+    unreadable = [path for path, source in plan.sources.items() if source and path not in arrays]
+    views = {path: reroot(path, "obs") for path in arrays if root(path) in OBS_VIEWS}
+    keys = deciding_keys("resize", table, plan.sources)
+
+    def has_frames(key: str, path: str) -> bool:
+        is_named = depth(key.strip("/")) == depth(path) and "*" not in key.rpartition("/")[2]
+        step, dtype = arrays[path].shape[1:], arrays[path].dtype
+        frames = frames_in(path, step, dtype)
+        return bool(frames and frames.is_certain) or (is_named and can_be_frames(step, dtype))
+
+    for key in table:
+        pattern = key.strip("/")
+        reached = [p for p in arrays if covers(pattern, p) or covers(pattern, views.get(p, p))]
+        if any(covers(pattern, path) for path in unreadable):
+            continue  # Their own error says why, such as a missing file.
+        if arrays and not any(has_frames(key, path) for path in reached):
+            shapes = listing(f"{p}: {arrays[p].dtype} {arrays[p].shape[1:]}" for p in reached)
+            raise SelectionError(
+                f"{described[0].entry.file}: `resize` has {key!r}, which holds no frames: a step "
+                f"is {shapes}. Frames are (H, W, C) or (H, W), channels last. For a leaf of "
+                "unusual shape, give its full path."
+            )
+    sizes = {p: table[keys[p]] for p in arrays if p in keys and has_frames(keys[p], p)}
+    for path, size in sizes.items():
+        if size.filter is None and _holds_labels([path, plan.sources[path] or path], renames):
+            sizes[path] = size._replace(filter="nearest")
+    return sizes
+
+
+def stored_sizes(sizes: Mapping[str, Size], plan: LeafPlan) -> dict[str, Size]:
+    """By stored path, where no leaf keeps the stored size, which may then vary."""
+    kept = {source for path, source in plan.sources.items() if path not in sizes}
+    sources = {plan.sources[path]: size for path, size in sizes.items()}
+    return {source: size for source, size in sources.items() if source and source not in kept}
+
+
+def _holds_labels(paths: list[str], renames: Mapping[str, str]) -> bool:
+    """Any of a leaf's names may tell: labels stay labels under a new one."""
+    paths = paths + [reroot(path, "obs") for path in paths if root(path) in OBS_VIEWS]
+    stored = [old for new, old in renames.items() if any(under(path, new) for path in paths)]
+    return any(map(is_coded, paths + stored))
+
+
+def _example(described: Sequence[Described], source: str) -> StoredArray | None:
+    arrays = (episode.contents.arrays.get(source) for episode in described)
+    return next((array for array in arrays if isinstance(array, StoredArray)), None)
