@@ -212,9 +212,9 @@ def readers():
 
 
 def test_leaving_the_loop_stops_the_threads(source, monkeypatch):
-    from jaxtraj._batches import workers
+    from jaxtraj._base import threads
 
-    monkeypatch.setattr(workers, "_IDLE_SECONDS", 1000)
+    monkeypatch.setattr(threads, "_IDLE_SECONDS", 1000)
     before = readers()
     for _ in jaxtraj.batches(source, 8, num_threads=3).map(len):
         started = readers() - before

@@ -79,6 +79,28 @@ def test_nested_parallel_loops_stay_within_the_budget():
     assert len(used) == 4
 
 
+@pytest.mark.parametrize("limit", [0, 1, 3])
+def test_a_thread_pool_is_an_executor(limit):
+    with threads.ThreadPool(limit) as pool:
+        assert list(pool.map(pow, range(9), [2] * 9)) == [n * n for n in range(9)]
+        failed = pool.submit(int, "x", base=10)
+        queued = [pool.submit(abs, -n) for n in range(20)]
+    assert isinstance(failed.exception(0), ValueError)
+    assert [future.result(0) for future in queued] == list(range(20))
+    assert pool.submit(abs, 1).cancelled()
+
+
+def test_stopping_a_pool_cancels_its_queue_and_waits_for_nothing():
+    pool, began, release = threads.ThreadPool(1), threading.Event(), threading.Event()
+    running = pool.submit(lambda: began.set() or release.wait(20))
+    queued = pool.submit(abs, 1)
+    began.wait(20)
+    pool.stop()
+    assert queued.cancelled() and pool.wait_for(running) is None
+    release.set()
+    assert running.result(20) is True
+
+
 @pytest.mark.parametrize(
     ("text", "nbytes"),
     [("8GB", 8e9), ("1.5 gib", 1.5 * 2**30), ("512M", 512e6), ("7", 7), (2e9, 2e9)],

@@ -1,22 +1,34 @@
-"""How many threads to use, and a parallel loop that never nests."""
+"""Threads: how many to use, the one executor that starts them, and a parallel loop over it."""
 
+import atexit
 import collections
 import contextlib
 import functools
 import math
 import os
 import threading
+import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import CancelledError, Executor, Future
+from typing import Any, TypeVar
 
 from jaxtraj._base.memory import cgroup_folders
 
 # Between codec calls each thread needs the GIL, so more than this only queue for it.
 MAX_THREADS = 16
+# A long wait is made of waits this short, since Ctrl-C cannot end an endless one on Windows.
+WAIT_SECONDS = 0.2
+_IDLE_SECONDS = 2.0
+_EXIT_SECONDS = 1.0
 
 _Task = TypeVar("_Task")
+_Result = TypeVar("_Result")
+_Job = tuple[Future, Callable[[], Any]]
+
 _local = threading.local()
+# Not a `WeakSet`, which cannot be copied while another thread adds to it.
+_pools: set["weakref.ref[ThreadPool]"] = set()
 
 
 def default_threads() -> int:
@@ -37,6 +49,123 @@ def _quota_cores() -> int:
     return cores
 
 
+class ThreadPool(Executor):
+    """Up to `limit` threads, started on demand. With 0, `submit` does the work itself.
+
+    Every thread of jaxtraj's is started here. The standard `ThreadPoolExecutor` would hold up the
+    interpreter's exit until its queue was empty, and for ever behind a read that is stuck. These
+    are daemon threads. They also end after idling for a moment, so that an iterator which is kept
+    but not used, such as one for validation, holds none.
+
+    A pool may be stopped at any moment, by another thread or by the exit. So a late `submit` does
+    not raise, but gives a future that is cancelled.
+
+    Attributes:
+        stopped: Whether it was shut down. Long work looks at this, and gives up.
+    """
+
+    def __init__(self, limit: int, name: str = "jaxtraj") -> None:
+        self.stopped = False
+        self._limit = limit
+        self._name = name
+        self._pid = os.getpid()
+        self._queue: collections.deque[_Job] = collections.deque()
+        self._threads: set[threading.Thread] = set()
+        self._changed = threading.Condition()
+        _pools.add(weakref.ref(self, _pools.discard))
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a fork, which has the pool but none of its threads."""
+        return self._pid != os.getpid()
+
+    def submit(self, fn: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> Future[_Result]:
+        future: Future[_Result] = Future()
+        work = functools.partial(fn, *args, **kwargs)
+        if not self._limit and not self.stopped:
+            _run(future, work, Exception)  # Ctrl-C is for the caller.
+            return future
+        with self._changed:
+            if self.stopped:
+                _cancel(future)
+                return future
+            if len(self._threads) < self._limit:
+                thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+                thread.start()
+                self._threads.add(thread)
+            self._queue.append((future, work))
+            self._changed.notify()
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self.stopped = True
+        if self.is_inherited:  # The lock's holder may no longer exist.
+            return
+        with self._changed:
+            while cancel_futures and self._queue:
+                future, _ = self._queue.pop()
+                _cancel(future)
+            self._changed.notify_all()
+        if wait:
+            for thread in self._threads.copy():
+                thread.join()
+
+    def stop(self) -> None:
+        """Cancels what is queued, and waits for nothing. A destructor may call this."""
+        if not self.stopped:  # Never while Python finalises, when locks and modules are unsafe.
+            self.shutdown(wait=False, cancel_futures=True)
+
+    def wait_for(self, future: Future[_Result]) -> _Result | None:
+        """The result; `None` once the pool is stopped, since work may then have been cut short."""
+        while not self.stopped and not future.done():
+            with contextlib.suppress(TimeoutError, CancelledError):
+                future.exception(WAIT_SECONDS)
+        return None if self.stopped else future.result()
+
+    def _serve(self) -> None:
+        while job := self._next_job():
+            _run(*job, BaseException)
+            del job  # An idle thread must not keep its last result alive.
+
+    def _next_job(self) -> _Job | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._queue or self.stopped, _IDLE_SECONDS)
+            if self._queue:
+                return self._queue.popleft()
+            self._threads.discard(threading.current_thread())
+            return None
+
+
+def _run(future: Future, work: Callable[[], Any], caught: type[BaseException]) -> None:
+    if not future.set_running_or_notify_cancel():
+        return
+    try:
+        result = work()
+    except caught as error:
+        future.set_exception(error)
+        del future  # The error's traceback has this frame, which would close a cycle.
+    else:
+        future.set_result(result)
+
+
+def _cancel(future: Future) -> None:
+    future.cancel()
+    future.set_running_or_notify_cancel()  # Wakes `concurrent.futures.wait`.
+
+
+@atexit.register
+def _stop_all() -> None:
+    """A daemon thread that is inside JAX when Python finalises can abort the process."""
+    alive = [reference() for reference in _pools.copy()]
+    pools = [pool for pool in alive if pool is not None and not pool.is_inherited]
+    for pool in pools:
+        pool.stop()
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for pool in pools:
+        for thread in pool._threads.copy():
+            thread.join(max(0.0, deadline - time.monotonic()))
+
+
 @contextlib.contextmanager
 def thread_budget(threads: int) -> Iterator[None]:
     """Limits `for_each` in this thread, when other threads are using the remaining cores."""
@@ -51,11 +180,13 @@ def thread_budget(threads: int) -> Iterator[None]:
 def for_each(work: Callable[[_Task], object], tasks: Sequence[_Task]) -> None:
     """Runs the tasks in threads, starting them in order; raises the earliest one's error.
 
-    The threads last for this call only, so there is no pool to break in a forked process.
+    The caller is one of the threads, and each gets its share of the caller's budget, so loops
+    within loops never use more than the outermost was given. The threads last for this call only,
+    so there is no pool to break in a forked process.
     """
     budget = getattr(_local, "budget", None) or default_threads()
     count = min(budget, len(tasks))
-    if count <= 1 or not threading.main_thread().is_alive():  # No pool starts after it has ended.
+    if count <= 1 or not threading.main_thread().is_alive():  # No thread starts after it has ended.
         for task in tasks:
             work(task)
         return
@@ -73,13 +204,14 @@ def for_each(work: Callable[[_Task], object], tasks: Sequence[_Task]) -> None:
                     errors[number] = error
                     waiting.clear()
 
-    with ThreadPoolExecutor(count - 1) as pool:
+    with ThreadPool(count - 1) as pool:
         helpers = [pool.submit(drain) for _ in range(count - 1)]
         try:
             drain()
         finally:
             waiting.clear()  # After Ctrl-C too.
     for helper in helpers:
-        helper.result()
+        if not helper.cancelled():  # By the exit. The other threads took its tasks.
+            helper.result()
     if errors:
         raise errors[min(errors)]

@@ -1,6 +1,5 @@
 """The stream as a Grain dataset, and its iterator."""
 
-import os
 import threading
 from typing import Any, Generic, TypeVar
 
@@ -252,7 +251,7 @@ class BatchIterator(grain.DatasetIterator, Generic[_Batch]):
 
     def _running(self) -> Prefetch:
         """The prefetch, started if need be. A fork inherits it without its threads."""
-        if self._prefetch is None or self._prefetch.workers.pid != os.getpid():
+        if self._prefetch is None or self._prefetch.workers.is_inherited:
             first = self._next + len(self._ready) * self._step
             numbers = range(first, self._stream.length, self._step)
             self._prefetch = Prefetch(self._stream, numbers, self._threads)

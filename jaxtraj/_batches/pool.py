@@ -1,7 +1,6 @@
 """Fetching whole episodes ahead of the batches that need them, within a number of bytes."""
 
 import contextlib
-import functools
 import threading
 from collections.abc import Iterator
 
@@ -10,10 +9,9 @@ import numpy as np
 from jaxtraj._arrays.fetched import Fetched
 from jaxtraj._base.errors import warn
 from jaxtraj._base.memory import format_bytes
-from jaxtraj._base.threads import MAX_THREADS
+from jaxtraj._base.threads import MAX_THREADS, WAIT_SECONDS, ThreadPool
 from jaxtraj._batches.pool_plan import PoolPlan
 from jaxtraj._batches.stream import Stream
-from jaxtraj._batches.workers import WAIT_SECONDS, Workers
 from jaxtraj._io.remote.store import MAX_IN_FLIGHT
 from jaxtraj._sampling.footprint import Footprint
 
@@ -37,11 +35,11 @@ class Pool:
         readers: Stopping them stops the fetching too.
     """
 
-    def __init__(self, stream: Stream, plan: PoolPlan, numbers: range, readers: Workers) -> None:
+    def __init__(self, stream: Stream, plan: PoolPlan, numbers: range, readers: ThreadPool) -> None:
         self._plan, self._numbers, self._readers = plan, numbers, readers
         self._footprint = Footprint(stream.source)
         self._schedule = _Schedule(stream, numbers)
-        self._fetchers = Workers(MAX_IN_FLIGHT)
+        self._fetchers = ThreadPool(MAX_IN_FLIGHT, "jaxtraj-reader")
         self._changed = threading.Condition()
         self._sizes = np.full(len(stream.source.episodes), plan.episode_bytes, np.int64)
         self._is_taken = np.zeros(len(self._sizes), bool)  # Held, or being fetched.
@@ -108,7 +106,7 @@ class Pool:
             self._is_taken[episode] = True
             self._taken_bytes += int(self._sizes[episode])
             self._fetching.add(episode)
-            self._fetchers.submit(functools.partial(self._fetch, episode))
+            self._fetchers.submit(self._fetch, episode)
 
     def _fetch(self, episode: int) -> None:
         """Runs in a fetching thread. An episode that fails counts as held, with no bytes."""

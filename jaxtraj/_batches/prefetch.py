@@ -2,15 +2,14 @@
 
 import collections
 import contextlib
-import functools
+from concurrent.futures import Future
 
 import jax
 
-from jaxtraj._base.threads import thread_budget
+from jaxtraj._base.threads import ThreadPool, thread_budget
 from jaxtraj._batches.blocks import Block, BlockReader
 from jaxtraj._batches.pool import Pool
 from jaxtraj._batches.stream import Stream
-from jaxtraj._batches.workers import Job, Workers
 from jaxtraj._devices.jax_versions import enable_x64
 
 # At most this much is read ahead, or two batches if they are larger.
@@ -47,11 +46,11 @@ class Prefetch:
         self._stream = stream
         self._unplanned = numbers
         self._threads = threads
-        self._pending: collections.deque[tuple[Job[Block], range]] = collections.deque()
+        self._pending: collections.deque[tuple[Future[Block], range]] = collections.deque()
         self._batch_bytes = max(1, stream.source._record_bytes * len(stream.local_rows))
         self._batch_seconds = None if stream.may_be_slow else 0.0
         self._x64 = _has_x64()  # May be set for the user's thread alone.
-        self.workers = workers = Workers(min(threads, self._most_blocks()))
+        self.workers = workers = ThreadPool(min(threads, self._most_blocks()), "jaxtraj-reader")
         plan = stream.pool_plan
         pool = None if plan is None else Pool(stream, plan, numbers, workers)
         self._reader = BlockReader(stream, lambda: workers.stopped, pool)
@@ -77,8 +76,8 @@ class Prefetch:
             # A few large blocks would leave cores idle, so each decodes on its share of them.
             cores = max(1, self._threads // max(1, ahead))
             as_stack = self._travels_stacked(numbers)
-            work = functools.partial(_read, self._reader, numbers, as_stack, cores, self._x64)
-            self._pending.append((self.workers.submit(work), numbers))
+            future = self.workers.submit(_read, self._reader, numbers, as_stack, cores, self._x64)
+            self._pending.append((future, numbers))
             self._unplanned = self._unplanned[len(numbers) :]
 
     def _next_numbers(self) -> range:

@@ -7,11 +7,11 @@ working on many shards at once makes up for the waits.
 import collections
 import itertools
 import queue
-import threading
 from collections.abc import Callable, Iterator, Sequence
 
 from jaxtraj._arrays.stored import Arrays
 from jaxtraj._base.errors import FormatError
+from jaxtraj._base.threads import ThreadPool
 from jaxtraj._formats.reader import Entry
 from jaxtraj._io.remote.store import MAX_IN_FLIGHT
 
@@ -41,7 +41,7 @@ class ShardsAhead:
         self._unasked = set(entries)
         self._running: collections.deque[tuple[Entry, _Results]] = collections.deque()
         self._latest: tuple[Entry | None, Arrays | BaseException] = None, {}
-        self._stopped = threading.Event()
+        self._threads = ThreadPool(_MAX_SHARDS)
 
     def arrays(self, entry: Entry) -> Arrays:
         """Waits for an entry. Gives nothing for one that was not expected, or is long past."""
@@ -63,19 +63,19 @@ class ShardsAhead:
 
     def stop(self) -> None:
         """Each thread ends after the record that it is reading."""
-        self._stopped.set()
+        self._threads.stop()
 
     def _start_more(self) -> None:
         while self._waiting and len(self._running) < min(self._shards, _MAX_SHARDS):
             entries, results = self._waiting.popleft(), _Results()
             self._running.append((entries[-1], results))
-            threading.Thread(target=self._work, args=(entries, results), daemon=True).start()
+            self._threads.submit(self._work, entries, results)
 
     def _work(self, entries: list[Entry], results: _Results) -> None:
         try:
             for entry, result in zip(entries, self._describe(entries)):
                 results.put((entry, result))
-                if self._stopped.is_set():
+                if self._threads.stopped:
                     return
         except BaseException as error:
             results.put((None, error))

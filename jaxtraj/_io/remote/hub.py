@@ -8,13 +8,13 @@ import contextlib
 import os
 import queue
 import re
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Any
 from urllib.parse import quote, unquote
 
 from jaxtraj._base.errors import require
+from jaxtraj._base.threads import ThreadPool
 from jaxtraj._io.faults import AccessError, NetworkFault, NotFound, StorageError, Unreachable
 from jaxtraj._io.own_files import make_private_folder, written_atomically
 from jaxtraj._io.remote import store
@@ -237,7 +237,9 @@ def _unless_stalled(produce: Callable[[], Iterable[Any]]) -> list[Any]:
         except Exception as error:
             items.put(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    thread = ThreadPool(1)
+    thread.submit(run)
+    thread.shutdown(wait=False)
     found = []
     try:
         while (item := items.get(timeout=store.STALL_SECONDS)) is not _END:
