@@ -13,7 +13,7 @@ import jaxtraj
 from jaxtraj._cli.main import main
 from jaxtraj._write.lerobot import manifest, meta
 
-EXPORTED_BY_0_2 = ROOT / "tests/recordings/saved/lerobot_version_1"
+EXPORTED_BY_0_2 = ROOT / "tests/recordings/saved/lerobot_version_1.zip"
 
 
 def save(path, trees, metas):
@@ -182,7 +182,7 @@ def test_padding_is_refused_and_what_all_parts_have_is_not(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:Only a camera's")
 def test_an_export_by_0_2_opens_and_takes_appends(tmp_path):
-    path = shutil.copytree(EXPORTED_BY_0_2, tmp_path / "copy")
+    shutil.unpack_archive(EXPORTED_BY_0_2, path := tmp_path / "copy")
     own = plain(success=np.zeros(4, bool), next_obs={"image": frames(range(4), 16, 16)})
     append(path, [own], [{"task": "push", "splits": "test", "pose": (3, 4)}])
     episodes = load(path, keys=["*", "next_obs"], exclude=COUNTERS)
