@@ -5,10 +5,11 @@ import contextlib
 import io
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import deflate
+import numpy as np
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._io.faults import FileChanged, StorageError, retrying
@@ -86,14 +87,21 @@ class File:
         """For a `with` block in which each read tells where the next one lies."""
         return Handle(self)
 
+    def open_sequential(self) -> "Handle":
+        """`open`, for a pass that goes forwards and comes back for some of what it stepped over.
+
+        Of a remote file, the handle reads ahead and keeps it all until `drop_before`.
+        """
+        return self.open()
+
     @contextlib.contextmanager
-    def stream(self) -> Iterator[io.RawIOBase]:
+    def stream(self) -> Iterator["FileObject"]:
         """An unbuffered file object for a library.
 
         Libraries turn a failed read into an error of their own, or into an early end of the file.
         So a fault inside the block is raised at its end, in place of whatever came of it.
         """
-        with self._open_for_library() as handle, _Stream(handle, self.size) as stream:
+        with self._open_for_library() as handle, FileObject(handle, self.size) as stream:
             try:
                 yield stream
             finally:
@@ -201,6 +209,21 @@ class Handle:
                 )
             buffer, offset = buffer[count:], offset + count
 
+    def read(self, offset: int, count: int) -> memoryview:
+        data = np.empty(count, np.uint8).data
+        self.read_into(data, offset)
+        return data
+
+    def prefetch(self, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
+        """If the file is remote, fetches what lies between these starts and stops, all at once.
+
+        Until the next call, reads inside them cost no request. Returns what was fetched.
+        """
+        return []
+
+    def drop_before(self, offset: int) -> None:
+        """Frees what was read ahead, up to an offset."""
+
     def _read_some(self, buffer: memoryview, offset: int) -> int:
         if self._descriptor is None:
             self._descriptor = os.open(self._file.path, READ_ONLY)
@@ -220,9 +243,11 @@ class Handle:
                 os.close(descriptor)
 
 
-class _Stream(io.RawIOBase):
+class FileObject(io.RawIOBase):
+    """A `Handle` as libraries take it."""
+
     def __init__(self, handle: Handle, size: int) -> None:
-        self._handle, self._size, self._position = handle, size, 0
+        self.handle, self._size, self._position = handle, size, 0
         self.fault: StorageError | None = None
 
     def readable(self) -> bool:
@@ -238,7 +263,7 @@ class _Stream(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         target = memoryview(buffer).cast("B")[: max(0, self._size - self._position)]
         try:
-            self._handle.read_into(target, self._position)
+            self.handle.read_into(target, self._position)
         except StorageError as error:
             self.fault = error
             raise

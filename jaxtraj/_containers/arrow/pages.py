@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxtraj._containers.arrow.thrift import Page, UnknownLayout, expect, varint
 from jaxtraj._containers.arrow.values import arrow
+from jaxtraj._io.buffered import BufferedReader
 from jaxtraj._io.files import Handle
 
 _BLOCK_BYTES = 64 << 10
@@ -54,9 +55,8 @@ class PageReader:
     """
 
     def __init__(self, handle: Handle, page: Page) -> None:
-        self._handle, self._page = handle, page
-        self._buffer = memoryview(bytearray(min(_READ_BYTES, page.end - page.begin)))
-        self._buffered = range(0)
+        self._page = page
+        self._reader = BufferedReader(handle.read, page.end, _READ_BYTES)
         if page.checksum is not None:
             checksum = 0
             for offset in range(page.begin, page.end, _READ_BYTES):
@@ -123,12 +123,8 @@ class PageReader:
         self._positions.append(self._positions[-1] + size)
 
     def _stored(self, offset: int, count: int) -> memoryview:
-        """Bytes of the file, or fewer at the page's end. The next call may overwrite them."""
-        stop = min(offset + count, self._page.end)
-        if offset < self._buffered.start or stop > self._buffered.stop:
-            self._buffered = range(offset, min(offset + _READ_BYTES, self._page.end))
-            self._handle.read_into(self._buffer[: len(self._buffered)], offset)
-        return self._buffer[offset - self._buffered.start : stop - self._buffered.start]
+        """Bytes of the file, or fewer at the page's end."""
+        return self._reader.read(offset, max(0, min(count, self._page.end - offset)))
 
 
 def read_blocks(handle: Handle, begin: int, end: int, size: int) -> memoryview:

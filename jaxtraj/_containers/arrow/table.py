@@ -15,9 +15,8 @@ from jaxtraj._base.errors import FormatError, JaxtrajError
 from jaxtraj._base.recent import RECENT
 from jaxtraj._containers.arrow.chunks import chunk_spans
 from jaxtraj._containers.arrow.values import Field, Names, arrow, leaf_fields, member
-from jaxtraj._io.files import File
+from jaxtraj._io.files import File, Handle
 from jaxtraj._io.metadata import wrong_content
-from jaxtraj._io.read_ahead import holding
 
 # A column by its name, or a member of a struct by its path. Dots in a name mean nothing.
 ColumnName = str | Names
@@ -125,8 +124,9 @@ class ArrowTable(abc.ABC):
 
 
 class ParquetTable(ArrowTable):
-    def __init__(self, file: File, source: Any, footer: Any) -> None:
-        self.file = file
+    def __init__(self, file: File, source: Any, footer: Any, handle: Handle | None) -> None:
+        """`handle` is the one behind `source`, unless that is in memory."""
+        self.file, self._handle = file, handle
         # `ParquetFile` would go through the schema in Python, and take dots in a name for nesting.
         self._reader = reader = arrow(module="pyarrow.parquet").ParquetReader()
         reader.open(
@@ -158,10 +158,14 @@ class ParquetTable(ArrowTable):
 
     def _read(self, numbers: list[int]) -> Any:
         """Arrow reads one chunk after another, and a file may have thousands."""
-        is_costly = self.file.is_remote and self.file.size > SMALL_FILE_BYTES
-        spans = chunk_spans(self.file, self.footer, slice(None), numbers) if is_costly else []
-        with holding(spans):
+        if self._handle is None or not self.file.is_remote:
             return self._reader.read_all(numbers, use_threads=False)
+        spans = chunk_spans(self.file, self.footer, slice(None), numbers)
+        self._handle.prefetch([(span.start, span.stop) for span in spans])
+        try:
+            return self._reader.read_all(numbers, use_threads=False)
+        finally:
+            self._handle.prefetch([])
 
     def _blocks(self, numbers: list[int], group: int, size: int) -> Iterator[Any]:
         return self._reader.iter_batches(size, [group], numbers, use_threads=False)
@@ -211,10 +215,10 @@ def open_table(file: File, extra: str = "all", footer: Any = None) -> Iterator[A
     """
     pa = arrow(extra)
     if file.size <= SMALL_FILE_BYTES:
-        yield _open(file, pa.BufferReader(file.read(0, file.size)), footer)
+        yield _open(file, pa.BufferReader(file.read(0, file.size)), footer, None)
     else:
         with file.stream() as stream:
-            yield _open(file, pa.PythonFile(stream, "r"), footer)
+            yield _open(file, pa.PythonFile(stream, "r"), footer, stream.handle)
 
 
 def too_short(file: File) -> FormatError:
@@ -233,9 +237,11 @@ def _ipc_options(*columns: int) -> Any:
     return arrow().ipc.IpcReadOptions(use_threads=False, included_fields=list(columns))
 
 
-def _open(file: File, source: Any, footer: Any) -> ArrowTable:
+def _open(file: File, source: Any, footer: Any, handle: Handle | None) -> ArrowTable:
     try:
-        return IpcTable(file, source) if is_ipc(file) else ParquetTable(file, source, footer)
+        if is_ipc(file):
+            return IpcTable(file, source)
+        return ParquetTable(file, source, footer, handle)
     except _arrow_errors() as error:
         raise _as_format_error(file, error) from error
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from h5py import h5t
 
+from jaxtraj._io.buffered import BufferedReader
 from jaxtraj._io.files import File
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -106,8 +107,10 @@ class Headers:
 
     def forget(self) -> None:
         """Frees the blocks that were read, and the latest heap."""
-        self._blocks: dict[int, bytes] = {}
-        self._start, self._block = 0, b""
+        fetch, size = functools.partial(_fetch, self._file), self._file.size
+        # A block runs on a little, for the headers that straddle its end.
+        reader = BufferedReader(fetch, size, _BLOCK_BYTES + 1024, _MAX_BLOCKS, _block_start)
+        self._read: Callable[[int, int], bytes] = reader.read
         self._heap: tuple[int | None, dict[int, tuple[int, int]]] = (None, {})
 
     def node(self, address: int) -> dict[bytes, int] | Layout:
@@ -209,22 +212,15 @@ class Headers:
             raise Unusual
         return data.decode()
 
-    def _read(self, offset: int, count: int) -> bytes:
-        at = offset - self._start
-        if 0 <= at <= len(self._block) - count:
-            return self._block[at : at + count]
-        if count > _MAX_READ_BYTES or offset + count > self._file.size:
-            raise Unusual
-        at = offset % _BLOCK_BYTES
-        start = offset - at
-        if len(self._blocks.get(start, b"")) < at + count:
-            if len(self._blocks) >= _MAX_BLOCKS:
-                self._blocks.clear()
-            # A block runs on a little, for the headers that straddle its end.
-            size = min(max(_BLOCK_BYTES + 1024, at + count), self._file.size - start)
-            self._blocks[start] = bytes(self._file.read(start, size))
-        self._start, self._block = start, self._blocks[start]
-        return self._block[at : at + count]
+
+def _fetch(file: File, offset: int, count: int) -> bytes:
+    if count > _MAX_READ_BYTES or offset + count > file.size:
+        raise Unusual
+    return bytes(file.read(offset, count))
+
+
+def _block_start(offset: int) -> int:
+    return offset - offset % _BLOCK_BYTES
 
 
 def heap_objects(read: Callable[[int, int], bytes], address: int) -> dict[int, tuple[int, int]]:

@@ -55,7 +55,7 @@ class RecordFile:
 
     def _step(self, handle: Handle) -> None:
         size, number, start = self.file.size, len(self._starts) - 1, self._starts[-1]
-        header = read_bytes(handle, start, min(_HEADER.size, size - start))
+        header = handle.read(start, min(_HEADER.size, size - start))
         needed = start + _FRAMING_BYTES
         if len(header) == _HEADER.size:
             length, checksum = _HEADER.unpack(header)
@@ -103,7 +103,7 @@ class ChecksumPass:
     def finish(self) -> None:
         """Reads the rest. Raises unless all of it has the stored checksum."""
         self._advance(self._size)
-        stored = read_bytes(self._handle, self._start + self._size, CHECKSUM_BYTES)
+        stored = self._handle.read(self._start + self._size, CHECKSUM_BYTES)
         if _masked(self._crc) != int.from_bytes(stored, "little"):
             raise FormatError(f"its data fails the checksum. {_REMEDY}")
 
@@ -116,12 +116,6 @@ def is_intact(data: memoryview) -> bool:
     """Whether a record's data have the checksum that follows them."""
     stored = int.from_bytes(data[-CHECKSUM_BYTES:], "little")
     return _masked(_crc32c(data[:-CHECKSUM_BYTES])) == stored
-
-
-def read_bytes(handle: Handle, offset: int, count: int) -> memoryview:
-    data = np.empty(count, np.uint8).data
-    handle.read_into(data, offset)
-    return data
 
 
 def _crc32c(data: Any, previous: int = 0) -> int:

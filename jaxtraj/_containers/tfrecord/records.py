@@ -25,12 +25,10 @@ from jaxtraj._containers.tfrecord.framing import (
     ChecksumPass,
     RecordFile,
     is_intact,
-    read_bytes,
 )
 from jaxtraj._containers.tfrecord.wire import FIELD_HEAD_BYTES, STRINGS, Wire
 from jaxtraj._io.files import File, Handle
 from jaxtraj._io.held import Span
-from jaxtraj._io.read_ahead import holding
 
 # Of a list: its kind (0 if absent), start and stop, and the start of its numbers if they are
 # packed in one run (else 0).
@@ -129,13 +127,16 @@ class Record(Storable):
         return index[index.item(feature.number) : index.item(feature.number + 1)]
 
     @contextlib.contextmanager
-    def open(self) -> Iterator["OpenRecord"]:
-        with self.file.open() as handle, OpenRecord(self, handle) as opened:
+    def open(self, through: Handle | None = None) -> Iterator["OpenRecord"]:
+        with through or self.file.open() as handle, OpenRecord(self, handle) as opened:
             yield opened
 
-    def fetched(self) -> contextlib.AbstractContextManager[None]:
+    def prefetch(self, handle: Handle) -> None:
         """For a pass over all of it, which would cost a remote file a request for each piece."""
-        return holding([self.byte_span()]) if self.file.is_remote else contextlib.nullcontext()
+        whole = self.start, self.start + self.size + CHECKSUM_BYTES
+        for _ in range(2):  # What is wrong twice is damage, which the pass will report.
+            if all(map(self._receive, handle.prefetch([whole]))):
+                break
 
     def _receive(self, data: memoryview) -> bool:
         """Each time that it is fetched, it is verified anew."""
@@ -146,7 +147,8 @@ class Record(Storable):
         return is_right
 
     def _scan(self) -> tuple[np.ndarray, int]:
-        with self.fetched(), self.file.open() as handle:
+        with self.file.open() as handle:
+            self.prefetch(handle)
             try:
                 if self.is_verified:  # The index was dropped, and the strings' heads are enough.
                     index = self._make_index(_wire(self, handle, FIELD_HEAD_BYTES))
@@ -202,8 +204,8 @@ class OpenRecord:
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if isinstance(error, FormatError) and not self.record.is_verified:
             try:
-                with self.record.fetched():
-                    ChecksumPass(self._handle, self.record.start, self.record.size).finish()
+                self.record.prefetch(self._handle)
+                ChecksumPass(self._handle, self.record.start, self.record.size).finish()
             except FormatError as damage:
                 error = damage
         if isinstance(error, FormatError):
@@ -268,7 +270,7 @@ def open_record(
 
 
 def _wire(record: Record, handle: Handle, window: int) -> Wire:
-    return Wire(lambda at, count: read_bytes(handle, record.start + at, count), record.size, window)
+    return Wire(lambda at, count: handle.read(record.start + at, count), record.size, window)
 
 
 def _naming(record: Record, error: FormatError) -> FormatError:

@@ -4,12 +4,13 @@ Every length is checked against its parent, so the work is bounded by the size o
 A general parser would have to read and copy all the frames, and could not tell their offsets.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from jaxtraj._base.errors import FormatError
+from jaxtraj._io.buffered import BufferedReader
 
 # The lists that a feature can be, by their field numbers.
 STRINGS, FLOATS, INTEGERS = 1, 2, 3
@@ -18,32 +19,24 @@ _VARINT, _DELIMITED, _FIXED32 = 0, 2, 5
 _FIXED_BYTES = {1: 8, _FIXED32: 4}
 _FIRST, _SECOND = 1 << 3 | _DELIMITED, 2 << 3 | _DELIMITED
 _MAX_VARINT_BYTES = 10
+_EMPTY = memoryview(b"")
 # The most that a field's tag and length take.
 FIELD_HEAD_BYTES = 2 * _MAX_VARINT_BYTES
 
 
-class Wire:
-    """A message of `size` bytes, of which `fetch(start, count)` reads the parts that are used.
-
-    Each fetch is of `window` bytes or more, unless the message ends first.
-    """
-
-    def __init__(self, fetch: Callable[[int, int], Any], size: int, window: int) -> None:
-        self.size = size
-        self._fetch = fetch
-        self._window_bytes = window
-        self._window = memoryview(b"")
-        self._start = self._stop = 0
+class Wire(BufferedReader):
+    """A message of `size` bytes, of which only the parts that are used are read."""
 
     @classmethod
     def of(cls, data: Any) -> "Wire":
+        """A message that is in memory."""
         view = memoryview(data)
-        return cls(lambda start, count: view[start : start + count], len(view), len(view))
+        wire = cls(lambda start, count: view[start : start + count], len(view), len(view))
+        wire.block = view
+        return wire
 
     def bytes(self, start: int, stop: int) -> memoryview:
-        if start < self._start or stop > self._stop:
-            self._move(start, stop)
-        return self._window[start - self._start : stop - self._start]
+        return self.read(start, stop - start) if start < stop else _EMPTY
 
     def features(self) -> Iterator[tuple[Any, int, int, int]]:
         """For each feature of the Example: its key, which list it is, and where that lies."""
@@ -95,10 +88,11 @@ class Wire:
 
     def _field(self, at: int, stop: int) -> tuple[int, int, int]:
         """The tag of the field at `at`, and where its value begins and ends."""
-        reach = at + FIELD_HEAD_BYTES
-        if at < self._start or (reach > self._stop and self._stop < self.size):
-            self._move(at, reach)
-        window, base = self._window, self._start
+        window, base = self.block, self.start
+        end = base + len(window)
+        if at < base or (at + FIELD_HEAD_BYTES > end and end < self.size):
+            self.move_to(at, min(FIELD_HEAD_BYTES, self.size - at))
+            window, base = self.block, self.start
         try:
             tag, begin = window[at - base], at - base + 1
             if tag > 127:
@@ -116,11 +110,6 @@ class Wire:
         if tag < 8 or base + begin + size > stop:
             raise malformed(f"the field at byte {at} has no number or overruns its message")
         return tag, base + begin, base + begin + size
-
-    def _move(self, start: int, stop: int) -> None:
-        stop = min(self.size, max(stop, start + self._window_bytes))
-        self._window = memoryview(self._fetch(start, stop - start))
-        self._start, self._stop = start, stop
 
 
 def string_in(data: memoryview) -> memoryview:

@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._containers.video.index import Coding, Packets, as_array
-from jaxtraj._containers.video.mp4_boxes import Blocks
 from jaxtraj._containers.video.picture_order import ORDERS, Place
+from jaxtraj._io.buffered import BufferedReader
 from jaxtraj._io.files import File
 
 # Without a declared delay, or with short groups, frames keep to a pattern that so many will show.
@@ -70,14 +70,18 @@ def _order(file: File, coding: Coding, packets: Packets, is_probe: bool) -> np.n
     is_reordered = False
     with file.open() as handle:
         block_bytes = _REMOTE_BLOCK_BYTES if file.is_remote else _LOCAL_BLOCK_BYTES
-        blocks = Blocks(handle, file.size, block_bytes)
+        reader = BufferedReader(handle.read, file.size, block_bytes)
+
+        def read(start: int, stop: int) -> memoryview:
+            return reader.read(start, min(stop, file.size) - start)
+
         for begin, end in zip(packets.offsets.tolist(), packets.ends.tolist()):
             if is_probe and not is_reordered and len(places) == _PROBED_PACKETS:
                 break
             try:
                 if not 0 <= begin <= end <= file.size:
                     raise ValueError("the file is cut off")
-                place = pictures.place(lambda start, stop: blocks[start:stop], begin, end)
+                place = pictures.place(read, begin, end)
             except FormatError:
                 raise
             except ValueError as error:

@@ -12,10 +12,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxtraj._containers.video.index import Numbers, Packets, as_array
-from jaxtraj._io.files import File, Handle
+from jaxtraj._io.buffered import BufferedReader, Fetch
+from jaxtraj._io.files import File
 
 _MAX_BOXES = 100_000
-_BLOCK_BYTES = 4096
+_BLOCK_BYTES = 4096  # With so much read ahead, a short video's header takes two reads.
 _HEADER = struct.Struct(">I4s")
 _INT32 = np.dtype(">i4")
 # What a plain file may have in each box of its header, once.
@@ -47,32 +48,13 @@ def _require(is_plain: object) -> None:
         raise _NotPlain
 
 
-class Blocks:
-    """Reads a little ahead, so that a short video's header takes two reads."""
-
-    def __init__(self, handle: Handle, size: int, block_bytes: int = _BLOCK_BYTES) -> None:
-        self._handle, self._size, self._block_bytes = handle, size, block_bytes
-        self._begin, self._block = 0, memoryview(b"")
-
-    def __len__(self) -> int:
-        return self._size
-
-    def __getitem__(self, span: slice) -> memoryview:
-        begin, end = span.start, min(span.stop, self._size)
-        if begin < self._begin or end > self._begin + len(self._block):
-            count = min(max(end - begin, self._block_bytes), self._size - begin)
-            self._begin, self._block = begin, memoryview(bytearray(count))
-            self._handle.read_into(self._block, begin)
-        return self._block[begin - self._begin : end - self._begin]
-
-
-def _spans(content: memoryview | Blocks) -> Iterator[tuple[bytes, int, int]]:
-    """The name of each box, and the span of its content."""
-    begin, end = 0, len(content)
+def _spans(read: Fetch, end: int) -> Iterator[tuple[bytes, int, int]]:
+    """The name of each box up to `end`, and the span of its content."""
+    begin = 0
     for _ in range(_MAX_BOXES):
         if begin + _HEADER.size > end:
             return
-        header = content[begin : begin + 16]
+        header = read(begin, min(16, end - begin))
         size, name = _HEADER.unpack_from(header)
         # A size of 1 is given again in 64 bits, and one of 0 reaches to the end.
         skip, size = (16, int.from_bytes(header[8:])) if size == 1 else (8, size or end - begin)
@@ -85,16 +67,17 @@ def _spans(content: memoryview | Blocks) -> Iterator[tuple[bytes, int, int]]:
 def box_ends(file: File) -> dict[bytes, int]:
     """Where the file's outermost boxes claim to end."""
     with file.open() as handle:
-        return {name: end for name, _, end in _spans(Blocks(handle, file.size))}
+        reader = BufferedReader(handle.read, file.size, _BLOCK_BYTES)
+        return {name: end for name, _, end in _spans(reader.read, file.size)}
 
 
 def read_movie(file: File) -> memoryview | None:
     """The content of the `moov` box, which is the file's header, if all of it is there."""
     with file.open() as handle:
-        blocks = Blocks(handle, file.size)
-        for name, begin, end in _spans(blocks):
+        reader = BufferedReader(handle.read, file.size, _BLOCK_BYTES)
+        for name, begin, end in _spans(reader.read, file.size):
             if name == b"moov":
-                return blocks[begin:end] if end <= file.size else None
+                return reader.read(begin, end - begin) if end <= file.size else None
     return None
 
 
@@ -102,8 +85,13 @@ def members(content: memoryview, *path: bytes) -> list[memoryview]:
     """The content of the boxes that are nested under these names."""
     found = [content]
     for wanted in path:
-        found = [box[a:b] for box in found for name, a, b in _spans(box) if name == wanted]
+        found = [inner for box in found for inner in _named(box, wanted)]
     return found
+
+
+def _named(content: memoryview, wanted: bytes) -> list[memoryview]:
+    spans = _spans(lambda offset, count: content[offset : offset + count], len(content))
+    return [content[begin:end] for name, begin, end in spans if name == wanted]
 
 
 def plain_track(movie: memoryview, file_size: int) -> tuple[bytes, Packets] | None:

@@ -26,10 +26,9 @@ from jaxtraj._formats.rlds.ahead import ShardsAhead
 from jaxtraj._formats.rlds.scan import Outline, SplitScan
 from jaxtraj._formats.rlds.schema import FEATURES_FILE, RLDSSchema
 from jaxtraj._formats.rlds.splits import SHARD_NAME, chosen_episodes, list_splits
-from jaxtraj._io.files import File
+from jaxtraj._io.files import File, Handle
 from jaxtraj._io.locations import Location
 from jaxtraj._io.metadata import read_json
-from jaxtraj._io.read_ahead import ReadAhead
 
 _INFO_FILE = "dataset_info.json"
 _VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
@@ -145,7 +144,7 @@ class RLDSReader(Reader):
         so a stream takes their values now, rather than by a request for each later.
         """
         scan, shard, _ = entries[0].where
-        handle = ReadAhead(scan.split.shards[shard].require_records().file)
+        handle = scan.split.shards[shard].require_records().file.open_sequential()
         keeps_values = self.options.stream and not self.options.trusts_lists
         steps = (feature for feature in self._schema.steps.values() if isinstance(feature, Feature))
         has_large_lists = any(feature.is_large for feature in steps)
@@ -157,13 +156,17 @@ class RLDSReader(Reader):
             except FormatError as error:
                 yield error
                 continue
-            arrays = self._arrays(record, wants, {})
+            arrays = self._arrays(record, wants, {}, handle)
             if keeps_values:
-                arrays = {p: _loaded(x, self._schema.steps[p]) for p, x in arrays.items()}
+                arrays = {
+                    p: _loaded(x, self._schema.steps[p], record, handle) for p, x in arrays.items()
+                }
             handle.drop_before(record.byte_span().stop)
             yield arrays
 
-    def _arrays(self, record: Record, wants: Wants, ready: Arrays) -> Arrays:
+    def _arrays(
+        self, record: Record, wants: Wants, ready: Arrays, through: Handle | None = None
+    ) -> Arrays:
         arrays: Arrays = {}
         for path, feature in self._schema.steps.items():
             if not wants(path):
@@ -173,10 +176,13 @@ class RLDSReader(Reader):
             elif isinstance(feature, str):
                 arrays[path] = Unsupported(feature)
             elif record.has(feature):
-                arrays[path] = record.mismatch(feature, record.rows) or self._array(record, feature)
+                mismatch = record.mismatch(feature, record.rows)
+                arrays[path] = mismatch or self._array(record, feature, through)
         return arrays
 
-    def _array(self, record: Record, feature: Feature) -> StoredArray | Unreadable:
+    def _array(
+        self, record: Record, feature: Feature, through: Handle | None
+    ) -> StoredArray | Unreadable:
         files = self._files.setdefault(record.file, (record.file, self._schema.file))
         # One checksum covers the frames too, so a stream reads its small leaves without it.
         is_checked = feature.is_large or not self.options.stream
@@ -189,7 +195,7 @@ class RLDSReader(Reader):
                 self._has_decoders = True
             if -1 not in feature.inner or not record.rows:
                 return DeclaredFrames(strings, tuple(map(abs, feature.inner)), feature.dtype)
-            found = _first_frame_shape(record, feature)
+            found = _first_frame_shape(record, feature, through)
         except (ImportError, FormatError) as error:
             return error
         shape = tuple(own if side < 0 else side for side, own in zip(feature.inner, found))
@@ -216,22 +222,25 @@ def _nothing(path: str) -> bool:
     return False
 
 
-def _loaded(array: StoredArray | Unreadable, feature: Feature | str) -> StoredArray | Unreadable:
+def _loaded(
+    array: StoredArray | Unreadable, feature: Feature | str, record: Record, through: Handle
+) -> StoredArray | Unreadable:
     """A small list's values. Any other stays as it is, and so does one that `load` will refuse."""
     if not isinstance(array, StoredArray) or isinstance(feature, str):
         return array
     if feature.is_large or feature.encoding == "image":
         return array
     try:
-        values = array.load()
+        with record.open(through) as opened:
+            values = opened.values(feature, record.rows).copy()
     except FormatError:
         return array
     # An instruction is repeated for every step.
     return LoadedArray(_interned(values) if values.dtype == TEXT else values, array.files)
 
 
-def _first_frame_shape(record: Record, feature: Feature) -> tuple[int, ...]:
-    with record.open() as opened:
+def _first_frame_shape(record: Record, feature: Feature, through: Handle | None) -> tuple[int, ...]:
+    with record.open(through) as opened:
         with contextlib.suppress(FormatError):
             return image_layout(opened.first_string(feature, _IMAGE_HEAD_BYTES))[0]
         return image_layout(opened.first_string(feature, record.size))[0]

@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import deflate
+import numpy as np
 
 from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.threads import for_each, thread_budget
+from jaxtraj._io.buffered import BufferedReader
 from jaxtraj._io.files import File, Handle
 from jaxtraj._io.held import read_held
 from jaxtraj._io.remote.store import MAX_IN_FLIGHT, Store, Stored
@@ -65,7 +67,12 @@ class RemoteFile(File):
         return True
 
     def open(self) -> Handle:
-        return _RemoteHandle(self)
+        return _RemoteHandle(self, BufferedReader(self._fetch_block, self.size, 0))
+
+    def open_sequential(self) -> Handle:
+        if not self.is_remote:
+            return self.open()
+        return _RemoteHandle(self, BufferedReader(self._fetch_block, self.size, AHEAD_BYTES, None))
 
     def read_ranges(self, buffers: Iterable[memoryview], offsets: Iterable[int]) -> None:
         """Makes one request for each group of close ranges, all at once."""
@@ -110,34 +117,42 @@ class RemoteFile(File):
                 self.fetches += offset, offset + len(buffer)
                 self.fetches_checksum = deflate.crc32(buffer, self.fetches_checksum)
 
+    def _fetch_block(self, offset: int, count: int) -> memoryview:
+        data = np.empty(count, np.uint8).data
+        self.fetch(data, offset)
+        return data
+
     def _open_for_library(self) -> Handle:
-        return _ReadingAhead(self)
+        def block_start(offset: int) -> int:
+            return max(0, min(offset, self.size - AHEAD_BYTES))  # Footers are read backwards.
+
+        reader = BufferedReader(self._fetch_block, self.size, AHEAD_BYTES, block_start=block_start)
+        return _RemoteHandle(self, reader)
 
 
 class _RemoteHandle(Handle):
-    __slots__ = ()
+    __slots__ = ("_reader",)
     _file: RemoteFile
 
+    def __init__(self, file: RemoteFile, reader: BufferedReader) -> None:
+        super().__init__(file)
+        self._reader = reader
+
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        if self._file.needs_fetching(buffer, offset):
+        if not self._file.needs_fetching(buffer, offset):
+            return
+        reader, count = self._reader, len(buffer)
+        if count < reader.block_bytes or reader.max_blocks is None or reader.has(offset, count):
+            buffer[:] = reader.read(offset, count)
+        else:
             self._file.fetch(buffer, offset)
 
+    def prefetch(self, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
+        starts = [start for start, _ in ranges]
+        blocks = [np.empty(stop - start, np.uint8).data for start, stop in ranges]
+        self._file.read_ranges(blocks, starts)
+        self._reader.keep(zip(starts, blocks))
+        return blocks
 
-class _ReadingAhead(_RemoteHandle):
-    __slots__ = ("_data", "_start")
-
-    def __init__(self, file: RemoteFile) -> None:
-        super().__init__(file)
-        self._start, self._data = 0, memoryview(b"")
-
-    def read_into(self, buffer: memoryview, offset: int) -> None:
-        file = self._file
-        if not file.needs_fetching(buffer, offset):
-            return
-        if not self._start <= offset <= self._start + len(self._data) - len(buffer):
-            if len(buffer) >= AHEAD_BYTES:
-                return file.fetch(buffer, offset)
-            start = max(0, min(offset, file.size - AHEAD_BYTES))  # Footers are read backwards.
-            file.fetch(data := memoryview(bytearray(min(AHEAD_BYTES, file.size))), start)
-            self._start, self._data = start, data
-        buffer[:] = self._data[offset - self._start :][: len(buffer)]
+    def drop_before(self, offset: int) -> None:
+        self._reader.drop_before(offset)
