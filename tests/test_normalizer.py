@@ -358,3 +358,36 @@ def test_a_goal_is_never_left_in_the_datas_own_units(episodes, leaf, offsets):
     )
     batch = source.take(range(9))
     assert Normalizer.fit(source.episodes, {"b": "minmax"})(batch)["goal"] is batch["goal"]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("dtype", ["float64", "int64", "int32"])
+def test_unix_times_come_back_from_invert(mode, dtype):
+    times = (1_700_000_003 + np.arange(64)).astype(dtype)
+    steps = {"time": times, "force": np.linspace(0, 1e9, 64)}
+    norm = Normalizer.fit(jaxtraj.from_steps(steps, [64]), {"*": mode})
+    scaled = norm(steps)
+    back = norm.invert(scaled)
+    assert (back["time"].dtype, back["force"].dtype) == (np.float64, np.float32)
+    np.testing.assert_allclose(back["time"], times, rtol=0, atol=1e-4)
+    with pytest.raises(ValueError, match=r"'time' on a device.*device_get"):
+        jax.jit(norm.invert)(scaled)
+    assert jax.jit(norm.invert)({"force": scaled["force"]})["force"].dtype == np.float32
+    if dtype != "float64":
+        on_device = jax.jit(norm)(jaxtraj.device_put({"time": times}))
+        np.testing.assert_allclose(on_device["time"], scaled["time"], atol=1e-5)
+
+
+@pytest.mark.parametrize("by", [None, "dataset"])
+def test_a_skipped_dimension_is_never_rounded(by):
+    state = np.stack([1.7e9 + np.arange(64) / 10, np.arange(64) / 10], axis=1)
+    episodes = jaxtraj.concat({"lab": jaxtraj.from_steps({"obs": state}, [64])}, pad=True)
+
+    def first_batch(skip):
+        norm = Normalizer.fit(episodes, {"obs": "minmax"}, skip={"obs": skip}, by=by)
+        source = jaxtraj.StepSource(episodes)
+        return next(iter(jaxtraj.batches(source, 64, shuffle=False, transform=norm)))["obs"]
+
+    with pytest.raises(ValueError, match=r"`skip` leaves the value 1700000000\.1 of 'obs'"):
+        first_batch(0)
+    np.testing.assert_allclose(first_batch(1)[:, 0], np.linspace(-1, 1, 64), atol=1e-5)

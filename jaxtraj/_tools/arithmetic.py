@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtraj._arrays.dtypes import is_numeric
+from jaxtraj._arrays.dtypes import is_numeric, rounded
 from jaxtraj._base.errors import SelectionError
 from jaxtraj._tools.presence import Shape, beside
 
@@ -17,6 +17,8 @@ Step = tuple[np.ufunc, np.ndarray]
 # So many values go through all steps at a time, while they are in the CPU's cache.
 _CHUNK_VALUES = 1 << 15
 _MOST_PROGRAMS = 4
+# A shift is far from zero if float32 misses whole numbers there, and it dwarfs the scale.
+_FAR_SHIFT, _FAR_SCALES = 2**24, 16
 
 
 class Table:
@@ -31,6 +33,10 @@ class Table:
     def __init__(self, numbers: np.ndarray, clips: bool) -> None:
         self.shape: Shape = numbers.shape[2:]
         self._numbers, self._clips = numbers, clips
+        shift, scale, limit = np.abs(numbers)
+        self._skips = bool((np.isinf(limit) & (scale == 1)).any())
+        # As for Unix times, which float32 holds once they are normalised, but not before.
+        self._is_far = bool(((shift >= _FAR_SHIFT) & (shift / _FAR_SCALES > scale)).any())
         self._programs: dict[tuple[Shape, bool, bool], tuple[list[Step], list[Step]]] = {}
 
     @classmethod
@@ -54,7 +60,7 @@ class Table:
     def apply(
         self, path: str, values: Any, sets: Any, present: Any, invert: bool, overwrite: bool
     ) -> Any:
-        """The values as float32.
+        """The values as float32; or inverted as float64, if they lie too far from zero for that.
 
         Args:
             path: For errors.
@@ -67,13 +73,22 @@ class Table:
         """
         self._require_fit(path, values, sets)
         present = beside(present, values.shape, self.shape)
+        dtype = np.float64 if invert and self._is_far else np.float32
         if any(isinstance(array, jax.Array) for array in (values, sets, present)):
-            return self._on_device(jnp.asarray(values), sets, present, invert)
+            if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+                raise ValueError(
+                    f"Cannot invert {path!r} on a device: float32 would round its values, which "
+                    "are as large as Unix times. Leave it out of the tree, or invert NumPy arrays "
+                    "(`jax.device_get`), which gives float64."
+                )
+            return self._on_device(jnp.asarray(values), sets, present, invert).astype(dtype)
         is_reused = overwrite and values.dtype == np.float32 and values.flags.c_contiguous
-        result = values if is_reused else np.empty(values.shape, np.float32)
+        result = values if is_reused else np.empty(values.shape, dtype)
         if values.size:
             is_zeroed = present is None or self._is_zeroed(path, sets, present)
             self._on_host(values, sets, invert, result)
+            if self._skips and values.dtype.itemsize >= 4 and values.dtype != dtype:
+                _require_unrounded(path, values, result)
             if not is_zeroed:
                 np.copyto(result, 0, where=~present)
         return result
@@ -166,19 +181,20 @@ class Table:
         return wide, narrow
 
     def _on_device(self, values: jax.Array, sets: Any, present: Any, invert: bool) -> jax.Array:
-        dtype = np.float64 if values.dtype.itemsize == 8 else np.float32
+        is_wide = values.dtype.itemsize == 8 or (invert and self._is_far)
+        dtype = np.float64 if is_wide else np.float32
         exact = self._aligned(values.ndim - (0 if sets is None else sets.ndim), invert)
-        rounded = exact.astype(dtype)
+        nearest = exact.astype(dtype)
         # What rounding the shift lost matters where the spread is tiny beside the mean.
-        lost = np.zeros_like(exact[0]) if invert else (exact[0] - rounded[0]) / exact[1]
+        lost = np.zeros_like(exact[0]) if invert else (exact[0] - nearest[0]) / exact[1]
         shift, scale, limit, lost = (
             numbers[0] if sets is None else _picked(numbers, sets)
-            for numbers in (*rounded, lost.astype(dtype))
+            for numbers in (*nearest, lost.astype(dtype))
         )
         if invert:
             result = values.astype(dtype) * scale + shift
         else:
-            result = (values.astype(dtype) - shift) / scale - lost
+            result = self._shifted(values, shift) / scale - lost
             result = jnp.clip(result, -limit, limit) if self._clips else result
         if present is not None:
             result = jnp.where(present, result, 0)
@@ -186,7 +202,14 @@ class Table:
             # Another mixture's records, which `_is_zeroed` refuses on NumPy.
             expected = _picked(self._real(values.ndim - sets.ndim).astype(dtype), sets)
             result = jnp.where(jnp.isnan(expected) | (present & (expected == 0)), np.nan, result)
-        return result.astype(np.float32)
+        return result
+
+    def _shifted(self, values: jax.Array, shift: Any) -> jax.Array:
+        if not (self._is_far and values.dtype in (np.int32, np.uint32)):
+            return values.astype(shift.dtype) - shift
+        # As a whole, a Unix time in seconds would be rounded. float32 holds each of its two parts.
+        low = values % 4096
+        return ((values - low).astype(shift.dtype) - shift) + low.astype(shift.dtype)
 
     def _aligned(self, rank: int, invert: bool) -> np.ndarray:
         """With each set at this rank, for programs that forbid implicit broadcasting."""
@@ -194,6 +217,21 @@ class Table:
         if invert:
             numbers[1, np.isinf(numbers[1])] = 0
         return numbers.reshape(3, numbers.shape[1], *[1] * (rank - len(self.shape)), *self.shape)
+
+
+def _require_unrounded(path: str, values: np.ndarray, result: np.ndarray) -> None:
+    """A skipped dimension is to stay as it is, but shares a float32 array with the others."""
+    with np.errstate(over="ignore"):
+        narrowed = values.astype(result.dtype)
+    if rounded(values, narrowed) is None:
+        return
+    is_skipped = narrowed == result
+    if (value := rounded(values[is_skipped], result[is_skipped])) is not None:
+        raise ValueError(
+            f"`skip` leaves the value {value} of {path!r} in place, but the result's "
+            f"{result.dtype} would change it. Take that dimension out of `skip`, or give it a leaf "
+            "of its own with `derive`."
+        )
 
 
 def _picked(table: np.ndarray, rows: Any) -> jax.Array:

@@ -182,6 +182,9 @@ class Normalizer(GrainMap):
     def invert(self, batch: Mapping[str, Any]) -> Tree:
         """A new tree in the data's own units, as float32. What was clipped stays so.
 
+        A leaf that float32 would round, such as a Unix time, comes as float64. On a device that
+        has none, it is an error.
+
         Args:
             batch: Normalised leaves under their paths, such as `{"action": predicted}`.
         """
