@@ -447,3 +447,28 @@ def test_the_goal_of_a_replaced_observation_is_its_last_row():
     np.testing.assert_array_equal(
         negated[0]["goal_obs"]["state"], -episodes[0]["goal_obs"]["state"]
     )
+
+
+@pytest.mark.parametrize("pad", [False, True])
+def test_subsample_gives_no_other_form_of_an_action_that_it_has_folded(pad):
+    moves = np.arange(14.0).reshape(7, 2)
+    tree = {"action": moves, "action_dict": {"rel_pos": moves, "gripper": moves[:, 1]}}
+    episodes = jaxtraj.concat([jaxtraj.from_steps(tree, [7])], pad=pad)
+    with pytest.warns(UserWarning, match="leaves out 'action_dict'"):
+        summed = episodes.subsample(3, reduce={"action": "sum"})
+    assert summed.paths == ["action", "present/action"][: 1 + pad]
+    assert (summed[0]["action"].sum(axis=0) == moves.sum(axis=0)).all()
+    assert_same(episodes.subsample(1, reduce={"action": "sum"}).steps(), episodes.steps())
+    thinned = episodes.subsample(3, reduce=FIRST)
+    assert (thinned[0]["action_dict"]["rel_pos"] == moves[::3]).all()
+    named = episodes.subsample(3, reduce={"action": "sum", "action_dict": "sum"})[0]
+    assert (named["action_dict"]["rel_pos"] == named["action"]).all()
+
+
+def test_subsample_takes_a_next_state_from_the_last_of_its_steps():
+    states = np.arange(8.0)
+    tree = {"state": states[:-1], "next_state": states[1:], "next_reward": np.ones(7)}
+    slow = jaxtraj.from_steps(tree, [7]).subsample(3)[0]
+    assert slow["state"].tolist() == [0, 3, 6]
+    assert slow["next_state"].tolist() == [3, 6, 7]
+    assert slow["next_reward"].tolist() == [3, 3, 1]

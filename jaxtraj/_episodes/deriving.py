@@ -10,6 +10,7 @@ from jaxtraj._base.errors import FormatError, SelectionError, listing, place
 from jaxtraj._base.paths import Tree, nest, reroot, root
 from jaxtraj._base.segments import starts_of
 from jaxtraj._episodes.absence import Repadded
+from jaxtraj._episodes.corrections import correction
 from jaxtraj._episodes.implied import observation_view, present_leaf
 from jaxtraj._episodes.leaf import Leaf, computed_now
 from jaxtraj._episodes.meta import Meta
@@ -68,6 +69,14 @@ def derived_leaves(
     if root(path) != "present" and any(other.role == "present" for other in leaves.values()):
         made[f"present/{path}"] = present_leaf(made[path])
     return made
+
+
+def filled(path: str, old: Leaf | None, new: Leaf) -> list[dict[str, Any]]:
+    """A correction, if a part of a padded mixture that lacked the leaf has got it."""
+    if old is None or old.widths is None or not new.real_widths()[old.widths == 0].any():
+        return []
+    undo = f"{path!r} among the `keys` of `derive`"
+    return [correction(f"`derive` filled {path!r} where a part lacked it", undo, path)]
 
 
 def _episodes_with(path: str, inputs: Mapping[str, Leaf], count: int) -> list[int]:

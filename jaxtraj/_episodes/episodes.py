@@ -18,7 +18,7 @@ from jaxtraj._base.paths import Tree, as_patterns, nest
 from jaxtraj._episodes.absence import absent_zeroed
 from jaxtraj._episodes.choosing import chosen_leaves
 from jaxtraj._episodes.corrections import following_leaves, with_corrections
-from jaxtraj._episodes.deriving import EpisodeFunction, derived_leaves
+from jaxtraj._episodes.deriving import EpisodeFunction, derived_leaves, filled
 from jaxtraj._episodes.filtering import having
 from jaxtraj._episodes.folds import Reduction
 from jaxtraj._episodes.implied import recount
@@ -28,7 +28,12 @@ from jaxtraj._episodes.meta import FrozenDict, Meta, make_meta
 from jaxtraj._episodes.names import with_names_moved, with_recomputed
 from jaxtraj._episodes.parts import regrouped
 from jaxtraj._episodes.split import held_out
-from jaxtraj._episodes.subsampling import subsampled_info, subsampled_leaves, subsampled_lengths
+from jaxtraj._episodes.subsampling import (
+    subsampled_info,
+    subsampled_leaves,
+    subsampled_lengths,
+    without_restated_actions,
+)
 from jaxtraj._episodes.tasks import Tasks
 from jaxtraj._episodes.values import as_indices, meta_rows, require_tree
 
@@ -209,10 +214,14 @@ class Episodes(Sequence[Tree]):
             True
         """
         keep = np.ones(len(self), bool)
+        corrections = []
         for key, wanted in equals.items():
-            keep &= having(self._meta, key, wanted)
+            has_it, own = having(self._meta, key, wanted)
+            keep &= has_it
+            corrections += own
         numbers = [n for n in np.flatnonzero(keep) if fn is None or fn(self._meta[n])]
-        return self._subset(np.array(numbers, np.int64))
+        whole = self._with(info=with_corrections(self._info, corrections))
+        return whole._subset(np.array(numbers, np.int64))
 
     def split(
         self,
@@ -349,6 +358,7 @@ class Episodes(Sequence[Tree]):
         sources = [(kept, kept) for kept in self._leaves if kept not in made]
         sources += [(new, old) for new in made if made[new].role is None for old in read.values()]
         info = with_recomputed(following_leaves(self._info, sources), made)
+        info = with_corrections(info, filled(path, self._leaves.get(path), made[path]))
         return self._with(info=info)._with_values(made)
 
     def map(self, functions: Mapping[str, RowFunction], /) -> "Episodes":
@@ -380,20 +390,24 @@ class Episodes(Sequence[Tree]):
             reduce: For a path or a prefix, how the k steps from t on become one: `"first"`,
                 `"last"`, `"sum"`, `"mean"`, or a function from shape `(N, k, ...)` to `(N, ...)`.
                 An episode's last steps may be fewer than k. It must name every action, since
-                deltas add up and targets do not. Other leaves keep their value at t.
+                deltas add up and targets do not. An `action_dict` that it does not name is left
+                out, unless `action` takes `"first"`. A leaf such as `next_state` takes its last
+                value, and others keep their value at t.
 
         Examples:
             >>> episodes.subsample(10, reduce={"action": "sum"})[0]["action"].shape
             (8, 4)
         """
         k, reduce = whole_number("k", k, least=1), {} if reduce is None else reduce
-        leaves, corrections = subsampled_leaves(self._leaves, self.lengths, k, reduce)
+        kept, reduce, left_out = without_restated_actions(self._leaves, k, reduce)
+        leaves, folded = subsampled_leaves(kept, self.lengths, k, reduce)
         ids, _ = subsampled_leaves({"ids": self._tasks.ids}, self.lengths, k, {})
         lengths = subsampled_lengths(self.lengths, k).tolist()
         return self._with(
+            leaves=kept,
             meta=[Meta(entry | {"length": n}) for entry, n in zip(self._meta, lengths)],
             tasks=self._tasks.with_ids(ids.get("ids", self._tasks.ids)),
-            info=with_corrections(subsampled_info(self._info, k), corrections),
+            info=with_corrections(subsampled_info(self._info, k), left_out + folded),
         )._with_values(leaves)
 
     def save(

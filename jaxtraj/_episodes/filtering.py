@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._episodes.corrections import correction
 from jaxtraj._episodes.meta import Meta, column_of, comparable
 
 
-def having(meta: Sequence[Meta], key: str, wanted: Any) -> np.ndarray:
-    """True for each episode whose value is `wanted`, or one of its items."""
+def having(meta: Sequence[Meta], key: str, wanted: Any) -> tuple[np.ndarray, list[dict[str, Any]]]:
+    """True for each episode whose value is `wanted`, or one of its items; and corrections."""
     if callable(wanted):
         raise TypeError(
             f"`filter` compares {key!r} with a value, not with a function. Pass a function first, "
@@ -23,8 +24,11 @@ def having(meta: Sequence[Meta], key: str, wanted: Any) -> np.ndarray:
         items = [wanted]
     whole, singles = comparable(wanted), set(map(comparable, items))
     values = [comparable(value) for value in column_of(meta, key)]
+    is_whole = np.array([value == whole for value in values], bool)
     # A tuple such as `meta["splits"]` itself asks for exactly those splits.
-    if key == "splits" and not (isinstance(wanted, tuple) and wanted in values):
-        names = [entry["splits"] for entry in meta]
-        return np.array([own == whole or not singles.isdisjoint(own) for own in names], bool)
-    return np.array([value == whole or value in singles for value in values], bool)
+    if key != "splits" or (isinstance(wanted, tuple) and is_whole.any()):
+        return is_whole | np.array([value in singles for value in values], bool), []
+    chosen = is_whole | np.array([not singles.isdisjoint(own["splits"]) for own in meta], bool)
+    if not is_whole.any() or np.array_equal(chosen, is_whole):
+        return chosen, []
+    return chosen, [correction("`filter` took a list for any of its splits", f"splits={whole}")]

@@ -10,9 +10,9 @@ from jaxtraj._arrays.column import TEXT, Column
 from jaxtraj._base.arguments import one_of
 from jaxtraj._base.errors import SelectionError, listing
 from jaxtraj._base.paths import root
-from jaxtraj._episodes.kinds import kind_of
+from jaxtraj._episodes.kinds import kind_of, words
 from jaxtraj._episodes.leaf import Leaf
-from jaxtraj._episodes.mapping import RowFunction
+from jaxtraj._episodes.mapping import RowFunction, keys_for
 
 Reduction = Literal["first", "last", "sum", "mean"] | RowFunction
 # A flag is 0 or 1 in any dtype, so the largest is "any".
@@ -22,6 +22,8 @@ _BY_KIND: dict[str | None, Callable[..., np.ndarray]] = {
     "end": np.max,
     "success": np.max,
 }
+# robomimic and DROID store their `action` once more, in other forms.
+_RESTATED = ("action_dict", "actions_abs")
 
 
 class DefaultFold:
@@ -51,7 +53,20 @@ class DefaultFold:
         return rows
 
 
-def default_folds(leaves: Mapping[str, Leaf]) -> dict[str, DefaultFold]:
+def restated_actions(
+    leaves: Mapping[str, Leaf], reduce: Mapping[str, Reduction]
+) -> tuple[list[str], bool]:
+    """The other forms of the action that `reduce` passes over, and whether they can follow it.
+
+    They can only if the action is not folded at all: 6-D rotations do not add up as deltas do.
+    """
+    keys = keys_for("reduce", reduce, leaves)
+    asked = [reduce[key] for path, key in keys.items() if root(path) == "action"]
+    paths = [path for path in leaves if asked and root(path) in _RESTATED and path not in keys]
+    return paths, all(how == "first" for how in asked)
+
+
+def default_folds(leaves: Mapping[str, Leaf]) -> dict[str, Reduction]:
     """For the leaves that `reduce` does not name. An action among them is an error."""
     kinds = {path: kind_of(path, x) for path, x in leaves.items() if x.column.dtype != TEXT}
     if actions := [path for path, kind in kinds.items() if kind == "action"]:
@@ -61,11 +76,19 @@ def default_folds(leaves: Mapping[str, Leaf]) -> dict[str, DefaultFold]:
             "for deltas, 'last' for targets, 'mean' for velocities, or a function where the "
             f"dimensions differ, as a gripper's may. reduce={offer} drops the actions in between."
         )
-    return {
-        path: DefaultFold(path, kind, leaves[path].column)
-        for path, kind in kinds.items()
-        if kind in _BY_KIND
-    }
+    folds: dict[str, Reduction] = {}
+    for path, kind in kinds.items():
+        if kind in _BY_KIND:
+            folds[path] = DefaultFold(path, kind, leaves[path].column)
+        elif kind is None and _is_next_state(path, leaves[path]):
+            folds[path] = "last"
+    return folds
+
+
+def _is_next_state(path: str, leaf: Leaf) -> bool:
+    """Such as a replay buffer's `next_state`. `next_obs` has a rule of its own."""
+    is_view = leaf.is_next or root(path) == "next_obs"
+    return "next" in words(root(path)) and not is_view
 
 
 def asked_fold(path: str, how: Reduction, leaf: Leaf) -> Reduction:

@@ -6,12 +6,19 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._arrays.column import Column, IndexedColumn
+from jaxtraj._base.errors import listing, warn
 from jaxtraj._base.paths import root
 from jaxtraj._base.segments import Ranges, expand, starts_of
 from jaxtraj._episodes.absence import changed_by_width
 from jaxtraj._episodes.agreement import FPS_RANGE
 from jaxtraj._episodes.corrections import correction
-from jaxtraj._episodes.folds import DefaultFold, Reduction, asked_fold, default_folds
+from jaxtraj._episodes.folds import (
+    DefaultFold,
+    Reduction,
+    asked_fold,
+    default_folds,
+    restated_actions,
+)
 from jaxtraj._episodes.leaf import Leaf, computed_now, stepping
 from jaxtraj._episodes.mapping import CheckedFunction, keys_for, sample_of
 from jaxtraj._episodes.meta import FrozenDict
@@ -57,6 +64,25 @@ class FoldedColumn(Column):
         return FoldedColumn(column, kept.packed(firsts), counts, self._fn), needed
 
 
+def without_restated_actions(
+    leaves: Mapping[str, Leaf], k: int, reduce: Mapping[str, Reduction]
+) -> tuple[Mapping[str, Leaf], Mapping[str, Reduction], list[dict[str, Any]]]:
+    """The leaves to subsample, the `reduce` for them, and a correction if any is left out."""
+    paths, can_follow = restated_actions(leaves, reduce)
+    if k == 1 or not paths:
+        return leaves, reduce, []
+    firsts: dict[str, Reduction] = dict.fromkeys(paths, "first")
+    if can_follow:
+        return leaves, {**reduce, **firsts}, []
+    offer = dict.fromkeys(map(root, paths), "first")
+    warn(
+        f"`subsample` leaves out {listing(offer)}, which is the action in other forms and cannot "
+        "be folded as it is. To keep it, name it in `reduce`; to do without, load with `exclude`."
+    )
+    kept = {path: x for path, x in leaves.items() if path.removeprefix("present/") not in firsts}
+    return kept, reduce, [correction(f"`subsample` left out {listing(offer)}", f"reduce={offer}")]
+
+
 def subsampled_leaves(
     leaves: Mapping[str, Leaf], lengths: np.ndarray, k: int, reduce: Mapping[str, Reduction]
 ) -> tuple[dict[str, Leaf], list[dict[str, Any]]]:
@@ -91,7 +117,8 @@ def subsampled_leaves(
     corrections = [
         correction(f"`subsample` folded {path!r}", f"reduce={{{path!r}: 'first'}}", path)
         for path in defaults
-        if _may_differ_from_first(leaves[path], changed[path], lengths, k)
+        if leaves[path].column.is_low_dim
+        and _may_differ_from_first(leaves[path], changed[path], lengths, k)
     ]
     return changed, corrections
 
