@@ -32,7 +32,7 @@ Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 # A batch of this size is checked against free memory first.
 _HUGE_BATCH_BYTES = 1 << 30
 _FROM_PLAN = ("_single", "_gathers")
-_PLANNED = ("_found_goals", "_record_leaves", "_plan", "_tables", "_arrays", *_FROM_PLAN)
+_PLANNED = ("_found_goals", "_record_leaves", "_plan", "_tables", "_columns", *_FROM_PLAN)
 
 
 class Source:
