@@ -200,8 +200,12 @@ def test_control_modes_are_not_mixed_by_accident(tmp_path, other):
             load(path, on_error="skip")
         assert len(eval(f"load(path, {offered(error, 'where=')})")) == 1
         assert len(load(path, keys="obs")) == 2
+        with pytest.raises(jaxtraj.FormatError, match="control modes"):
+            load(path, rename={"command": "action"})
 
     a, b = map(load, paths)
+    with pytest.raises(jaxtraj.FormatError, match="control modes"):
+        jaxtraj.concat([part.select({"command": "action"}) for part in (a, b)])
     with pytest.raises(jaxtraj.FormatError, match="control modes") as error:
         jaxtraj.concat([a, b])
     kept = [eval(offered(error, "episodes.filter"), {"episodes": part}) for part in (a, b)]

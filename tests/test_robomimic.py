@@ -314,6 +314,11 @@ def test_an_observation_that_is_the_label_loads_only_by_its_full_path(tmp_path):
         whole = eval(f"load(tmp_path, {episodes.info['corrections'][0]['undo']})")
         assert "obs/actions" in whole.paths and "corrections" not in whole.info
     assert "corrections" not in load(tmp_path, exclude="obs/actions").info
+    for rename, path in (({"a": "action"}, "obs/actions"), ({"in": "obs"}, "in/actions")):
+        with pytest.warns(UserWarning, match="left out, since it equals"):
+            assert path not in load(tmp_path, rename=rename).paths
+        assert path in load(tmp_path, rename=rename, keys=["*", path]).paths
+    assert "label" in load(tmp_path, rename={"label": "obs/actions"}).paths
     # Aligned, it is the action before.
     assert "obs/actions" in load(tmp_path / "b.hdf5", align="drop_first_action").paths
 

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxtraj._base.errors import FormatError, listing
-from jaxtraj._base.paths import root
 from jaxtraj._episodes.corrections import correction, with_corrections
 from jaxtraj._episodes.meta import FrozenDict, comparable
 from jaxtraj._episodes.names import NAMES, RECOMPUTED, flat_names, named_path, names_table
@@ -34,6 +33,7 @@ class Rows(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: np.dtype
+    is_action: bool
     widths: np.ndarray | None = None
 
 
@@ -160,12 +160,13 @@ def _robots(number: int, part: Part) -> Iterator[_Robot]:
             if rows.widths is None:
                 leaves[path] = rows
             elif width := int(rows.widths[episodes].max()):
-                leaves[path] = Rows((width,) if len(rows.shape) == 1 else rows.shape, rows.dtype)
+                shape = (width,) if len(rows.shape) == 1 else rows.shape
+                leaves[path] = Rows(shape, rows.dtype, rows.is_action)
         yield _Robot(number, name, label, info, meta, leaves)
 
 
 def _require_one_control_mode(robots: Sequence[_Robot], is_load: bool) -> None:
-    acting = [robot for robot in robots if any(root(path) == "action" for path in robot.leaves)]
+    acting = [robot for robot in robots if any(rows.is_action for rows in robot.leaves.values())]
     if found := _unlike(acting, "control_mode"):
         raise FormatError(
             f"Cannot join actions of different control modes: {_examples(found)}. "

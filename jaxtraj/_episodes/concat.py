@@ -10,6 +10,7 @@ from jaxtraj._episodes.agreement import FPS_RANGE, Orders, Part, Rows, agree, jo
 from jaxtraj._episodes.corrections import CORRECTIONS, with_corrections
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.implied import dataset_id_leaf, recount, with_present
+from jaxtraj._episodes.kinds import kind_of
 from jaxtraj._episodes.leaf import join_leaves
 from jaxtraj._episodes.meta import FrozenDict, Meta, comparable
 from jaxtraj._episodes.padding import padded_leaves
@@ -95,7 +96,9 @@ def _named(parts: Iterable[Episodes] | Mapping[str, Episodes]) -> dict[Any, Epis
 
 def _as_part(number: int, part: Episodes) -> Part:
     leaves = {
-        path: Rows(leaf.column.shape, leaf.column.dtype, leaf.widths)
+        path: Rows(
+            leaf.column.shape, leaf.column.dtype, kind_of(path, leaf) == "action", leaf.widths
+        )
         for path, leaf in part._leaves.items()
         if not leaf.role
     }

@@ -61,7 +61,11 @@ def assemble(catalog: Catalog, request: Request, problems: Problems) -> Episodes
     _require_terminals(described, plan)
     texts = list(catalog.tasks(numbered="task_id" in plan.is_implied))
     # `jaxtraj info` describes also what cannot be joined, which is how to find out why.
-    orders, info = joined(catalog, described) if request.gives_values else ({}, catalog.info())
+    orders: Mapping[Reader, Orders] = {}
+    if request.gives_values:
+        orders, info = joined(catalog, described, request.rename)
+    else:
+        info = catalog.info()
     while True:
         try:
             return _episodes(described, plan, request, sizes, orders, texts, info)

@@ -20,6 +20,7 @@ from jaxtraj._episodes.agreement import Orders, Part, Rows, agree
 from jaxtraj._episodes.meta import comparable
 from jaxtraj._formats.reader import Reader
 from jaxtraj._load.catalog import Catalog, Described
+from jaxtraj._load.plan import is_action
 from jaxtraj._load.request import Problems
 
 # For each path: `None` if absent, else the shape of a step and the rows beyond the last step.
@@ -142,7 +143,7 @@ def _words(layout: _Shape, episode: Described) -> str:
 
 
 def joined(
-    catalog: Catalog, described: Sequence[Described]
+    catalog: Catalog, described: Sequence[Described], renames: Mapping[str, str]
 ) -> tuple[dict[Reader, Orders], dict[str, Any]]:
     """For each reader the stored paths to reorder, and the `info` of the whole."""
     infos = catalog.infos()
@@ -154,12 +155,16 @@ def joined(
         groups.setdefault((episode.reader, mode and comparable(mode)), []).append(episode)
     if len(groups) == len(infos) == 1:
         return {}, catalog.info()
-    parts = [_part(own, infos[reader], catalog.used) for (reader, _), own in groups.items()]
+    paths = {path: is_action(path, renames) for path in catalog.used}
+    parts = [_part(own, infos[reader], paths) for (reader, _), own in groups.items()]
     orders, info = agree(parts, catalog.info(), list(infos.values()))
     return {reader: own for (reader, _), own in zip(groups, orders) if own}, info
 
 
-def _part(episodes: Sequence[Described], info: Mapping[str, Any], paths: Sequence[str]) -> Part:
+def _part(
+    episodes: Sequence[Described], info: Mapping[str, Any], paths: Mapping[str, bool]
+) -> Part:
+    """`paths` says of each whether it is an action."""
     first, leaves = episodes[0].contents, {}
     for path in paths:
         if isinstance(array := first.arrays.get(path), StoredArray):
@@ -169,5 +174,5 @@ def _part(episodes: Sequence[Described], info: Mapping[str, Any], paths: Sequenc
                 widths = np.array(
                     [(e.contents.padding or {}).get(path, whole)[0] for e in episodes]
                 )
-            leaves[path] = Rows(shape, array.dtype, widths)
+            leaves[path] = Rows(shape, array.dtype, paths[path], widths)
     return Part(episodes[0].reader.path, info, [episode.meta for episode in episodes], leaves)

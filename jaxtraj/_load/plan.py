@@ -85,7 +85,7 @@ def plan_leaves(
     _explain_missing_obs(described[0], found, selection)
     passed_over |= _excluded_elsewhere(described, [*found, *implied, *passed_over], selection)
     chosen = _choose(found, implied, passed_over, opt_in, selection, file)
-    chosen = _without_labels(chosen, found, described, selection)
+    chosen = _without_labels(chosen, found, described, selection, request.rename)
 
     stored_next = {path for path in found if root(path) == "next_obs"}
     sources: dict[str, str | None] = {}
@@ -211,16 +211,20 @@ def _choose(
 
 
 def _without_labels(
-    chosen: list[str], found: Arrays, described: Sequence[Described], selection: Selection
+    chosen: list[str],
+    found: Arrays,
+    described: Sequence[Described],
+    selection: Selection,
+    renames: Mapping[str, str],
 ) -> list[str]:
     """An observation that is the label loads only by its full path, and its views with it."""
     reader = described[0].reader
-    for path in named_as_actions(found):
-        family = [path, *(reroot(path, view) for view in OBS_VIEWS)]
+    for path in _observed_actions(found, renames):
+        family = [path, *(f"{view}/{path.removeprefix('obs/')}" for view in OBS_VIEWS)]
         if selection.spells_out(path) or path in selection.defaults:
             continue
         unasked = [own for own in family if own in chosen and not selection.spells_out(own)]
-        if unasked and is_leaked_label(described, path):
+        if unasked and _is_leaked_label(described, path, renames):
             chosen = [own for own in chosen if own not in unasked]
             undo = f"keys={[*selection.keys, *unasked]}"
             reader.corrected(f"left out {path!r}, which equals the action", undo)
@@ -340,22 +344,37 @@ def _explain_missing_obs(episode: Described, found: Arrays, selection: Selection
         warn(f"{episode.entry.file}: {problem}. {advice}")
 
 
-def named_as_actions(found: Arrays) -> list[str]:
-    return [path for path in found if root(path) == "obs" and names_an_action(path)]
+def is_action(path: str, renames: Mapping[str, str]) -> bool:
+    """An action stays one under any name, unless it was made an observation."""
+    return root(path) != "obs" and "action" in (root(path), root(_stored_path(path, renames)))
 
 
-def is_leaked_label(described: Sequence[Described], path: str) -> bool:
+def _stored_path(path: str, renames: Mapping[str, str]) -> str:
+    new = max((new for new in renames if under(path, new)), key=len, default=None)
+    return path if new is None else renames[new] + path[len(new) :]
+
+
+def _observed_actions(found: Arrays, renames: Mapping[str, str]) -> Iterator[str]:
+    """The observations that are named as actions, also in a branch that was moved out of `obs`."""
+    for path in found:
+        was_observed = path not in renames and root(_stored_path(path, renames)) == "obs"
+        if (root(path) == "obs" or was_observed) and names_an_action(path):
+            yield path
+
+
+def _is_leaked_label(described: Sequence[Described], path: str, renames: Mapping[str, str]) -> bool:
     """Whether it equals the action in any dataset, by the first of its episodes that can tell."""
 
     def wants(other: str) -> bool:
-        return root(other) == "action" or under(path, other)
+        return is_action(other, renames) or under(path, other)
 
     for reader, episodes in itertools.groupby(described, lambda episode: episode.reader):
         verdict = None
         with contextlib.closing(reader):
             for episode in itertools.islice(episodes, _SAMPLED_EPISODES):
                 with contextlib.suppress(FormatError):  # It is reported when the leaf is read.
-                    verdict = _is_label(episode, reader.contents(episode.entry, wants), path)
+                    contents = reader.contents(episode.entry, wants)
+                    verdict = _is_label(episode, contents, path, renames)
                 if verdict is not None:
                     break
         if verdict:
@@ -363,7 +382,9 @@ def is_leaked_label(described: Sequence[Described], path: str) -> bool:
     return False
 
 
-def _is_label(episode: Described, contents: Contents, path: str) -> bool | None:
+def _is_label(
+    episode: Described, contents: Contents, path: str, renames: Mapping[str, str]
+) -> bool | None:
     """`None` if this episode cannot tell."""
     if not isinstance(observed := contents.arrays.get(path), StoredArray):
         return None
@@ -373,7 +394,7 @@ def _is_label(episode: Described, contents: Contents, path: str) -> bool | None:
     seen = _steps(observed, rows)
     verdict: bool | None = False
     for name, action in contents.arrays.items():
-        if root(name) != "action" or not isinstance(action, StoredArray):
+        if name == path or not (is_action(name, renames) and isinstance(action, StoredArray)):
             continue
         label = _steps(action, rows + episode.first_step)
         width = label.shape[1]
