@@ -43,7 +43,7 @@ _OWN_FILE = re.compile(
 # Keys of `Episodes.info` that are written anew, or that tell of a load and not of the data.
 _INFO_KEYS = {
     *("format", "fps", "splits", "skipped", "notices", "names", "robot_type"),
-    *("corrections", "fps_range", "recomputed"),
+    *("corrections", "fps_range"),
     DATASETS,  # Each episode keeps its `dataset`.
     *("codebase_version", "features", "data_path", "video_path", "chunks_size"),
     *("data_files_size_in_mb", "video_files_size_in_mb"),
