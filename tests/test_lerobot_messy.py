@@ -335,10 +335,13 @@ def test_rows_that_have_another_episode_s_task(copy_of, version):
         load(folder, options={"tasks_from": "rows"})
 
 
-def test_a_reworded_task_is_taken_from_the_rows(copy_of):
+@pytest.mark.parametrize("labels", [[], ["valid"]])
+def test_a_reworded_task_is_taken_from_the_rows(copy_of, labels):
     folder = copy_of("v2.1")
     texts = ["Pick up the red cube.", TASKS[1]]
-    write_lines(folder / "meta/tasks.jsonl", [{"task_index": n, "task": texts[n]} for n in (0, 1)])
+    table = [{"task_index": n, "task": text} for n, text in enumerate(texts + labels)]
+    write_lines(folder / "meta/tasks.jsonl", table)
+    edit_list(folder, "v2.1", lambda rs: [r | {"tasks": r["tasks"] + labels} for r in rs])
     episodes = load(folder)
     assert [meta["task"] for meta in episodes.meta] == texts * 3
     reworded = [found.episode for found in jaxtraj.check(episodes) if "reworded" in found.message]

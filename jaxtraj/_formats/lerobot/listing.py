@@ -198,7 +198,8 @@ class TaskResolver:
             f"its rows have the task {listing(texts, 3)}, but {episode.source.path} gives it "
             f"{listing(episode.tasks, 3)}"
         )
-        if self._in_table.isdisjoint(episode.tasks) and self._in_list.isdisjoint(texts):
+        # Not all of its tasks need be reworded: GR00T lists "valid" beside the instruction.
+        if not self._in_table.issuperset(episode.tasks) and self._in_list.isdisjoint(texts):
             message = (
                 f"{both}. The task was reworded in one of the two lists; going by the rows, as "
                 "LeRobot does."
