@@ -37,7 +37,7 @@ _LISTS = ("episodes", "episodes.jsonl", "tasks.jsonl", "tasks.parquet")
 # How many tables are read and described at a time, if each has one episode or many.
 _TABLES_AT_A_TIME = {False: 64, True: 4}
 _ALWAYS_OPENED = 1000
-_BY_NUMBER = '`where` with the range of meta["episode_index"], in place of `split`'
+_BY_PLACE = "took the splits' ranges for places in the list of episodes"
 _NOT_OPENED = (
     "only the first episodes' files were opened; the others are counted as the dataset lists "
     "them. `jaxtraj check` reads all."
@@ -114,7 +114,7 @@ class LeRobotReader(Reader):
             episodes, unreadable = reconciled(layout, self._tables, episodes)
         self._episodes, self._splits = episodes, splits_by_number(layout, episodes)
         if self._splits != layout.splits:
-            self.corrected("took the splits' ranges for places in the list of episodes", _BY_NUMBER)
+            self.corrected(_BY_PLACE, 'a `where` that goes by meta["episode_index"]')
         surplus, tasks = Surplus.of(self.options.options), TaskResolver(self, texts, episodes)
         self._cameras = Cameras(layout, episodes, self._features, surplus, not unreadable)
         firsts = first_in_each_table(episodes, layout)[:: _TABLES_AT_A_TIME[layout.is_packed]]
@@ -170,6 +170,9 @@ class LeRobotReader(Reader):
                 f"{self._layout.info['splits'][name]!r}, not a range of episodes such as '0:50'. "
                 "Repair the file, or choose episodes with `where`."
             )
+        if (stated := self._layout.splits.get(name)) != self._splits.get(name):
+            where = f'where=lambda meta: meta["episode_index"] in {stated}'
+            self.corrected(_BY_PLACE, f"split=None, {where}")
         return entries
 
     def close(self) -> None:
