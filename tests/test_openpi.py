@@ -243,6 +243,10 @@ def test_batches_have_the_sharding_that_was_asked_for(tmp_path):
         observation, actions = next(iter(loader))
         for leaf in (actions, observation.state, observation.images["base_0_rgb"]):
             assert leaf.sharding.is_equivalent_to(rows, leaf.ndim) and leaf.dtype == np.float32
+    halves = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("fsdp"))
+    create_data_loader(config_of(tmp_path, lerobot_data(), 6), sharding=halves)
+    with pytest.raises(ValueError, match="`batch_size` is 5.*2 devices"):
+        create_data_loader(config_of(tmp_path, lerobot_data(), 5), sharding=halves)
 
 
 def test_the_debug_configs_get_openpis_fake_samples(tmp_path):
@@ -316,12 +320,17 @@ def repack(**changes):
         ({"prompt_from_task": False}, "takes 'prompt'.*`data.prompt_from_task`"),
         (repack(actions="act"), "`data.repack_transforms` takes 'act'.*'observation.state'"),
         ({"repack_transforms": group()}, "LiberoInputs in `data.data_transforms`"),
+        (
+            {"norm_stats": {"state": NormStats(mean=np.ones(2), std=np.ones(2))}},
+            "`data.norm_stats`",
+        ),
+        ({"model_transforms": group(transforms.PadStatesAndActions(3))}, "`model.action_dim` is 3"),
         ({"data_transforms": group(lambda sample: None)}, "`data.data_transforms` returned None"),
         ({"data_transforms": group(), "model_transforms": group()}, "no 'image'.*data_transforms"),
     ],
 )
 def test_a_wrong_config_names_its_field(changes, said, tmp_path, hub):
-    with pytest.raises((ValueError, TypeError, KeyError, FileNotFoundError), match=said):
+    with pytest.raises((ValueError, TypeError, FileNotFoundError), match=said):
         create_data_loader(config_of(tmp_path, lerobot_data(**changes)))
 
 

@@ -97,11 +97,7 @@ def create_data_loader(
     data = data_config_of(config)
     start = _first_step(config) if start is None else whole_number("start", start, least=0)
     seed = whole_number("seed", config.seed, least=0)
-    if sharding is None and config.batch_size % jax.device_count():
-        raise ValueError(
-            f"`batch_size` is {config.batch_size}, which cannot be split evenly over "
-            f"{jax.device_count()} devices."
-        )
+    _require_even_split(config.batch_size, sharding)
     steps = [
         *steps_of(data, "repack_transforms", "data_transforms"),
         ("data.norm_stats", _normalize(config, data, skip_norm_stats)),
@@ -112,9 +108,7 @@ def create_data_loader(
         "batch_options", batch_options, dict.fromkeys(samples.shares, "`data.datasets`")
     )
     pipeline = Pipeline(samples, steps)
-    require_keys(
-        pipeline.try_on(record_at(samples, 0)), ("image", "image_mask", "state", "actions")
-    )
+    _require_model_inputs(pipeline.try_on(record_at(samples, 0)), steps)
 
     def transform(record: Tree, rng: np.random.Generator) -> Sample:
         return _for_devices(pipeline(flatten_tree(record), rng))
@@ -146,6 +140,28 @@ def _checked_batch_options(options: Any) -> dict[str, Any]:
             "train on the filling. Use 'drop' or 'keep'."
         )
     return options
+
+
+def _require_even_split(batch_size: int, sharding: jax.sharding.Sharding | None) -> None:
+    parts = jax.device_count()
+    if sharding is not None:
+        parts = sharding.num_devices // sharding.shard_shape((sharding.num_devices,))[0]
+    if batch_size % parts:
+        raise ValueError(
+            f"`batch_size` is {batch_size}, which cannot be split evenly over {parts} devices."
+        )
+
+
+def _require_model_inputs(sample: Sample, steps: Steps) -> None:
+    require_keys(sample, ("image", "image_mask", "state", "actions"))
+    width = np.shape(sample["actions"])[-1]
+    for _, step in steps:
+        # openpi's padding lets wider actions pass, and its model then fails on their shape.
+        if type(step).__name__ == "PadStatesAndActions" and width > step.model_action_dim:
+            raise ValueError(
+                f"`model.action_dim` is {step.model_action_dim}, but the actions have {width} "
+                "dimensions."
+            )
 
 
 def _first_step(config: Any) -> int:

@@ -52,6 +52,8 @@ class Pipeline:
             try:
                 sample = step(sample)
             except Exception as error:
+                if type(step).__module__.startswith("openpi."):  # So the config is at fault.
+                    raise ValueError(f"{error!r}. {_blame(field, step, sample)}") from error
                 error.add_note(_blame(field, step, sample))
                 raise
             if sample is None:
@@ -66,7 +68,7 @@ class Pipeline:
         """
         try:
             return self(record, np.random.default_rng(0))
-        except (AttributeError, TypeError) as error:
+        except Exception as error:
             if self._torch is not None or "torch" not in sys.modules:
                 raise
             self._torch = sys.modules["torch"]
@@ -74,7 +76,7 @@ class Pipeline:
                 return self(record, np.random.default_rng(0))
             except Exception:
                 self._torch = None
-                raise error from None
+                raise error from error.__cause__
 
     def _as_tensor(self, value: Any) -> Any:
         return self._torch.from_numpy(value) if isinstance(value, np.ndarray) else value

@@ -54,6 +54,18 @@ class Normalize:
 
 
 @dataclass
+class PadStatesAndActions:
+    model_action_dim: int
+
+    def __call__(self, sample):
+        for key in ("state", "actions"):
+            *others, width = sample[key].shape
+            zeros = np.zeros((*others, max(self.model_action_dim - width, 0)), sample[key].dtype)
+            sample[key] = np.concatenate([sample[key], zeros], axis=-1)
+        return sample
+
+
+@dataclass
 class ResizeImages:
     height: int
     width: int
