@@ -63,7 +63,9 @@ def home(written, monkeypatch):
 def hub(server, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.endpoint)
     template = server.endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+    for module in ("constants", "file_download"):  # Old versions have a copy in the second.
+        name = f"huggingface_hub.{module}.HUGGINGFACE_CO_URL_TEMPLATE"
+        monkeypatch.setattr(name, template, raising=False)
     return server
 
 
