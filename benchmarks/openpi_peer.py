@@ -53,8 +53,9 @@ def write_tokeniser() -> None:
 
 def timed(work: Callable[[], object], samples: int) -> dict[str, float]:
     def cpu_seconds() -> float:
+        """With its children's, running or ended."""
         own = psutil.Process()
-        return sum(sum(process.cpu_times()[:2]) for process in [own, *own.children(True)])
+        return sum(sum(process.cpu_times()[:4]) for process in [own, *own.children(True)])
 
     wall, cpu = time.perf_counter(), cpu_seconds()
     work()

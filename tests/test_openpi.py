@@ -452,6 +452,29 @@ def test_max_frames_and_load_options(tmp_path, monkeypatch, capsys):
     assert_stats(found["actions"], DELTAS[drawn])
 
 
+def test_the_command_uses_every_core_for_the_same_statistics(tmp_path):
+    code = """
+import os, sys
+from openpi_configs import *
+from jaxtraj.openpi import _norm_stats, _processes
+
+def note_the_process(sample):
+    open(f"{sys.argv[1]}/{os.getpid()}.pid", "w").close()
+    return sample
+
+_norm_stats._BLOCK_RECORDS, _processes.default_threads = 3, lambda: 2
+data = lerobot_data()
+data["data_transforms"] = group(*data["data_transforms"].inputs, note_the_process)
+configs._CONFIGS_DICT[sys.argv[1]] = config_of(sys.argv[1], data, 2)
+from jaxtraj.openpi.__main__ import main
+assert main(["norm-stats", sys.argv[1]]) == 0
+"""
+    run_script(tmp_path, code, tmp_path, timeout=400)
+    found = json.loads((tmp_path / "assets/toy/lab/toy/norm_stats.json").read_text())
+    assert_stats(found["norm_stats"]["actions"], DELTAS)
+    assert len(list(tmp_path.glob("*.pid"))) > 1 or sys.platform != "linux"
+
+
 def test_the_command_says_what_is_wrong(tmp_path, monkeypatch, capsys):
     def spoil(sample):
         return sample | {"state": np.where(sample["state"] > 2, np.nan, sample["state"])}

@@ -15,6 +15,7 @@ from jaxtraj._base.progress import progress_bar
 from jaxtraj._tools.summaries import Tails
 from jaxtraj.openpi._config import checked_load_options, data_config_of, openpi_module
 from jaxtraj.openpi._datasets import dataset_of
+from jaxtraj.openpi._processes import map_in_processes
 from jaxtraj.openpi._samples import Record, Samples
 from jaxtraj.openpi._transforms import Pipeline, noise_frames, record_at, require_keys, steps_of
 
@@ -71,9 +72,7 @@ def _frames_that_will_do(samples: Samples, pipeline: Pipeline) -> Record | None:
     records = [record_at(samples, index) for index in indices]
 
     def results(frames: Record) -> list[np.ndarray]:
-        # Transforms that draw must draw the same each time, to be compared.
-        random.seed(0)
-        np.random.seed(0)  # noqa: NPY002
+        _seed_transforms(0)
         found = []
         for record in records:
             sample = pipeline.try_on(record | frames)
@@ -101,8 +100,10 @@ def _blocks(
     """The transformed states and actions of `count` records, some at a time."""
     sampler = jaxtraj.Sampler(samples.source, **samples.shares) if is_drawn else None
     size = _BLOCK_RECORDS_WITH_FRAMES if frames is None else _BLOCK_RECORDS
-    rng = np.random.default_rng(0)
-    for first in range(0, count, size):
+
+    def block_at(first: int) -> dict[str, np.ndarray]:
+        rng = np.random.default_rng(first)
+        _seed_transforms(first)
         stop = min(first + size, count)
         indices = np.arange(first, stop) if sampler is None else sampler.indices(first, stop)
         leaves = flatten_tree(samples.source.take(indices))
@@ -120,7 +121,15 @@ def _blocks(
                     f"{key!r} is NaN or infinite after `data.data_transforms`, in sample "
                     f"{indices[is_finite.argmin()]}. `jaxtraj check` finds such values in the data."
                 )
-        yield block
+        return block
+
+    return map_in_processes(block_at, range(0, count, size))
+
+
+def _seed_transforms(seed: int) -> None:
+    """For transforms that draw: forks would all draw alike, and trials must."""
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
 
 
 def _summarise(blocks: Iterator[dict[str, np.ndarray]], count: int) -> dict[str, Tails]:
