@@ -327,7 +327,7 @@ def test_many_files_and_threads_keep_few_decoders_and_no_open_file(tmp_path):
     batches = np.random.default_rng(0).integers(0, 120, (40, 12))
     with ThreadPoolExecutor(8) as threads:
         np.testing.assert_array_equal([marks(b) for b in threads.map(take, batches)], batches)
-    assert len(video_decoder.idle_decoders()) <= video_decoder.MAX_IDLE_DECODERS
+    assert len(video_decoder.DECODERS.idle) <= video_decoder.MAX_IDLE_DECODERS
     assert not [file for file in psutil.Process().open_files() if str(tmp_path) in file.path]
 
 
@@ -347,7 +347,7 @@ def test_a_decoder_that_goes_on_to_another_file_takes_no_colours_along(tmp_path,
     def frames(path):
         return VideoArray((4, 160, 160, 3), (), VideoFile(File(path)), (0, None, 30)).load()
 
-    RECENT.reset()
+    video_decoder.DECODERS.idle.clear()
     monkeypatch.setattr(video_decoder, "MAX_IDLE_DECODERS", 1)
     np.testing.assert_array_equal(frames(plain), played(plain))
     monkeypatch.delattr(video_decoder, "new_context")
@@ -369,7 +369,7 @@ def test_a_forked_worker_reads_whatever_locks_its_parent_held(tmp_path, frames):
     source.take(range(len(source)))
     ours, theirs = multiprocessing.Pipe()
     worker = multiprocessing.get_context("fork").Process(target=send_marks, args=(source, theirs))
-    with RECENT._changed:
+    with RECENT._lock:
         worker.start()
     try:
         assert ours.poll(60) and ours.recv() == [5, 40, 20]

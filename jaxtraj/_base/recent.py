@@ -1,8 +1,9 @@
-"""The one process-wide cache: decoded blocks, indexes and idle decoders, least recent out first."""
+"""A cache that drops the least recently used, and the one that the whole process shares."""
 
+import contextlib
 import os
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import cachetools
@@ -14,17 +15,45 @@ _LEAST_BYTES = 4096
 _Value = TypeVar("_Value")
 
 
-class Recent:
-    """Values by key, within a number of bytes. Safe in threads, and empty again after a fork."""
+class KeyedLock:
+    """A lock for each key, so that one thread does a piece of work while the others wait for it.
 
-    def __init__(self, max_bytes: int) -> None:
+    It takes no memory for a key that is free. All are free in a forked process, which lacks the
+    threads that held them.
+    """
+
+    def __init__(self) -> None:
+        self._of_process: dict[int, tuple[threading.Condition, set[Hashable]]] = {}
+
+    @contextlib.contextmanager
+    def holding(self, key: Hashable) -> Iterator[None]:
+        process = os.getpid()
+        if process not in self._of_process:
+            self._of_process.setdefault(process, (threading.Condition(), set()))
+        released, taken = self._of_process[process]
+        with released:
+            while key in taken:
+                released.wait()
+            taken.add(key)
+        try:
+            yield
+        finally:
+            with released:
+                taken.discard(key)
+                released.notify_all()
+
+
+class Recent:
+    """Values by key, within a number of bytes. Safe in threads."""
+
+    def __init__(self, max_bytes: int = MAX_BYTES) -> None:
+        self._making = KeyedLock()
         self.reset(max_bytes)
 
     def reset(self, max_bytes: int = MAX_BYTES) -> None:
         self._values: cachetools.LRUCache[Hashable, tuple[Any, int]]
         self._values = cachetools.LRUCache(max_bytes, getsizeof=lambda entry: entry[1])
-        self._changed = threading.Condition()
-        self._being_made: set[Hashable] = set()
+        self._lock = threading.RLock()
 
     @property
     def nbytes(self) -> int:
@@ -35,31 +64,31 @@ class Recent:
 
         Threads that miss the same key wait for one of them to make it.
         """
-        with self._changed:
-            self._changed.wait_for(lambda: key not in self._being_made)
-            if (entry := self._values.get(key)) is not None:
-                return entry[0]
-            self._being_made.add(key)
-        try:
-            value, nbytes = make()
-            self.put(key, value, nbytes)
-            return value
-        finally:
-            with self._changed:
-                self._being_made.discard(key)
-                self._changed.notify_all()
+        entry = self._entry(key)
+        if entry is None:
+            with self._making.holding(key):
+                entry = self._entry(key)
+                if entry is None:
+                    entry = make()
+                    self.put(key, *entry)
+        return entry[0]
 
     def put(self, key: Hashable, value: Any, nbytes: int) -> None:
         """Keeps the value. One that is larger than the cache is kept alone."""
-        with self._changed:
+        with self._lock:
             self._values[key] = value, min(max(nbytes, _LEAST_BYTES), int(self._values.maxsize))
 
     def pop(self, key: Hashable) -> Any:
-        """Takes a value out, to use it alone or because it is used up; `None` if there is none."""
-        with self._changed:
+        """Takes a value out; `None` if there is none."""
+        with self._lock:
             return self._values.pop(key, (None, 0))[0]
 
+    def _entry(self, key: Hashable) -> tuple[Any, int] | None:
+        with self._lock:
+            return self._values.get(key)
 
-RECENT = Recent(MAX_BYTES)
+
+# For what is slow to work out and can be worked out again: footers, indexes, decoded blocks.
+RECENT = Recent()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=RECENT.reset)  # Another thread may have held the lock.

@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxtraj._arrays.stored import StoredArray
 from jaxtraj._base.errors import FormatError
-from jaxtraj._base.recent import RECENT
+from jaxtraj._base.recent import KeyedLock
 from jaxtraj._base.storable import Storable
-from jaxtraj._containers.video.decoder import lend_decoder, new_context
+from jaxtraj._containers.video.decoder import DECODERS, new_context
 from jaxtraj._containers.video.index import VideoIndex, as_array, frames_between
 from jaxtraj._containers.video.mp4_index import pyav, read_index
 from jaxtraj._containers.video.surplus import Sharing, Surplus, shift_of_clips, without_surplus
@@ -25,6 +25,7 @@ _MAX_PIECES_UNCUT = 16
 # A measured time names a frame if it is this close, in seconds, plus the rounding of a float32.
 _TOLERANCE, _FLOAT32_ERROR = 1e-4, 2.0**-23
 _LEAVE_OUT = "Leave the key out with `exclude`, or the episode with on_error='skip'."
+_INDEXING = KeyedLock()
 
 
 class VideoFile(Storable):
@@ -70,8 +71,8 @@ class VideoFile(Storable):
     def index_once(self) -> VideoIndex:
         """`index`, for many threads that would each fetch the header over the network."""
         if self._index is None:
-            RECENT.get(self, lambda: (self.index, 0))
-            RECENT.pop(self)
+            with _INDEXING.holding(self):
+                return self.index
         return self.index
 
 
@@ -144,7 +145,7 @@ class VideoArray(StoredArray):
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         numbers, index = self.frame_numbers(), self.video.index
         frames = [int(numbers[row]) for row in rows.tolist()]
-        with lend_decoder(index, frames[0]) as decoder:
+        with DECODERS.lend(index, frames[0]) as decoder:
 
             def deliver(row: int, picture: Any) -> None:
                 self._require_layout((picture.height, picture.width), picture.format.name)

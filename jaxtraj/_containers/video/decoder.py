@@ -7,17 +7,18 @@ is nothing to break in a forked process, and no limit on the number of files.
 import contextlib
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jaxtraj._base.errors import FormatError
-from jaxtraj._base.recent import MAX_BYTES, RECENT
 from jaxtraj._base.threads import MAX_THREADS
 from jaxtraj._containers.video.index import VideoIndex
 from jaxtraj._containers.video.mp4_index import pyav
 from jaxtraj._io.files import File, Handle
 
 MAX_IDLE_DECODERS = MAX_THREADS
+_MAX_IDLE_BYTES = 128 << 20
 # No codec holds a frame back for more packets than this.
 _MAX_DELAY = 16
 # This far past a key frame, a decoder is worth keeping ready for the frames that follow.
@@ -221,31 +222,41 @@ def _is_recovery_point(handle: Handle, index: VideoIndex, packet: int) -> bool:
     return False
 
 
-@contextlib.contextmanager
-def lend_decoder(index: VideoIndex, frame: int) -> Iterator[Decoder]:
-    """The idle decoder that is nearest to this frame. One that has failed is not taken back.
+class DecoderPool:
+    """The idle decoders, within a number and a size. Starting one costs more than a frame does.
 
-    The idle ones are one list in `RECENT`, oldest first. Taking a decoder out of a list is atomic,
-    so threads need no lock, and one that loses the race for a decoder takes the next best.
+    Taking a decoder out of a list is atomic, so threads need no lock, and one that loses the race
+    for a decoder takes the next best.
+
+    Attributes:
+        idle: Oldest first.
     """
-    idle = idle_decoders()
-    waiting = idle.copy()
-    same_file = [decoder for decoder in waiting if decoder.index is index]
-    ready = [decoder for decoder in same_file if decoder.leads_to(index, frame)]
-    spare = waiting if len(waiting) >= MAX_IDLE_DECODERS else []
-    suitable = (decoder for decoder in spare if decoder.suits(index))
-    for decoder in itertools.chain(ready[::-1], same_file, suitable, spare):
-        with contextlib.suppress(ValueError):
-            idle.remove(decoder)
-            break
-    else:
-        decoder = Decoder()
-    yield decoder
-    idle.append(decoder)
-    # Large frames leave room for what else is kept.
-    del idle[: -max(1, min(MAX_IDLE_DECODERS, MAX_BYTES // 2 // decoder.nbytes))]
-    RECENT.put(Decoder, idle, sum([decoder.nbytes for decoder in idle]))
+
+    def __init__(self) -> None:
+        self.idle: list[Decoder] = []
+
+    @contextlib.contextmanager
+    def lend(self, index: VideoIndex, frame: int) -> Iterator[Decoder]:
+        """The idle decoder that is nearest to this frame. One that has failed is not taken back."""
+        decoder = self._take(index, frame)
+        yield decoder
+        self.idle.append(decoder)
+        room = min(MAX_IDLE_DECODERS, _MAX_IDLE_BYTES // decoder.nbytes)
+        del self.idle[: -max(1, room)]
+
+    def _take(self, index: VideoIndex, frame: int) -> Decoder:
+        waiting = self.idle.copy()
+        same_file = [decoder for decoder in waiting if decoder.index is index]
+        ready = [decoder for decoder in same_file if decoder.leads_to(index, frame)]
+        spare = waiting if len(waiting) >= MAX_IDLE_DECODERS else []
+        suitable = (decoder for decoder in spare if decoder.suits(index))
+        for decoder in itertools.chain(ready[::-1], same_file, suitable, spare):
+            with contextlib.suppress(ValueError):
+                self.idle.remove(decoder)
+                return decoder
+        return Decoder()
 
 
-def idle_decoders() -> list[Decoder]:
-    return RECENT.get(Decoder, lambda: ([], 0))
+DECODERS = DecoderPool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=DECODERS.idle.clear)

@@ -16,7 +16,7 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import require
-from jaxtraj._base.recent import RECENT
+from jaxtraj._base.recent import Recent
 from jaxtraj._io.faults import AccessError, NetworkFault, StorageError
 from jaxtraj._io.remote import store
 from jaxtraj._io.remote.store import Store, Stored, receive
@@ -65,6 +65,7 @@ class Session:
         }
         self._run = lambda *call: fsspec.asyn.sync(self._files.loop, *call)
         self._session = self._run(self._files.set_session)
+        self._redirects = Recent()  # Where each address last led.
 
     def get(self, home: str, start: int, into: memoryview, headers: Mapping[str, str]) -> Answer:
         """A range of what is at the address `home`, or where that last redirected to."""
@@ -83,13 +84,13 @@ class Session:
             return answer.address, 0
 
         learnt: list[Answer] = []
-        address = RECENT.get(key := (self, home), learn)  # One thread asks; the others wait.
+        address = self._redirects.get(home, learn)  # One thread asks; the others wait.
         answer = learnt[0] if learnt else follow(address)
         if answer.address != home and 400 <= answer.status < 500 and answer.status != 429:
-            RECENT.pop(key)  # A signed address expires.
+            self._redirects.pop(home)  # A signed address expires.
             if not learnt:
                 answer = follow(home)
-                RECENT.put(key, answer.address, 0)
+                self._redirects.put(home, answer.address, 0)
         return answer
 
     async def _request(
