@@ -19,7 +19,7 @@ import jaxtraj
 from jaxtraj._arrays.streamed import StreamedColumn
 from jaxtraj._io import cache_folder as entries
 from jaxtraj._io import faults, own_files
-from jaxtraj._load import loading
+from jaxtraj._load import storage
 
 RGB = "obs/camera/rgb"
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's system calls")
@@ -158,7 +158,7 @@ def test_an_error_tells_its_file_episode_and_key(sample):
 
 @pytest.mark.parametrize("is_vast", [False, True])
 def test_which_episodes_are_skipped_does_not_depend_on_memory(sample, monkeypatch, is_vast):
-    monkeypatch.setattr(loading, "CHECKED_BYTES", 0 if is_vast else 1 << 30)
+    monkeypatch.setattr(storage, "CHECKED_BYTES", 0 if is_vast else 1 << 30)
     damage_a_frame(sample.path)
     names = [f"traj_{number}" for number in range(11) if is_vast or number != 1]
     index = sample.path.parent / ".index"

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import dataclasses
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -59,27 +60,28 @@ class ReadOptions:
 
     Attributes:
         options: The user's `options`, already checked against `Reader.option_names`.
-        cache: The requested mode, for a reader that keeps a slow scan in the disk cache.
-        progress: For `progress_bar`.
-        stream: Whether a large leaf's bytes must wait until a batch needs them. `load` then calls
-            no large array's `prepare`, and `verify` only for local files with no large leaf chosen.
-        max_memory: Set if small arrays beyond this will stay out of RAM. For a reader that would
-            decode them while it has their file open.
         rename: `load` applies it. It is here for a reader that must know which array will be the
             action, or an observation.
-        trusts_lists: Set if only a summary is wanted, and no array will be read.
         chooses: Whether `keys` and `exclude` may reach a path. For a reader that records a
             correction only where it changes what is loaded.
+        progress: For `progress_bar`.
+        checks_ahead: False if a large leaf's bytes must wait until a batch needs them.
+        downloads: False if remote files are read in place, so that each read is a request.
+        eager_bytes: The small arrays will be in RAM anyway if they take no more than this in all.
+            For a reader that would decode them while it has their file open.
+        keeps_scans: Whether the result of a slow scan goes into the disk cache.
+        trusts_lists: Set if only a summary is wanted, and no array will be read.
     """
 
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    cache: str = "auto"
-    progress: bool | None = None
-    stream: bool = False
-    max_memory: int | None = None
-    trusts_lists: bool = False
     rename: Mapping[str, str] = dataclasses.field(default_factory=dict)
     chooses: Wants = lambda path: True
+    progress: bool | None = None
+    checks_ahead: bool = True
+    downloads: bool = True
+    eager_bytes: float = math.inf
+    keeps_scans: bool = False
+    trusts_lists: bool = False
 
 
 @dataclasses.dataclass(slots=True, eq=False)

@@ -54,7 +54,7 @@ class ReplayBufferReader(Reader):
         self._names: dict[str, str] = {}  # By path: the name under `data`.
         self._gapped: dict[Wants, list[str]] = {}
         self._videos: RecordedVideos | None = None
-        self._zarr = Hierarchy(location, roots=("data", "meta"), stream=options.stream)
+        self._zarr = Hierarchy(location, roots=("data", "meta"), stream=not options.checks_ahead)
         self._arrays: dict[str, ZarrArray | Unreadable] = {}
         self._ends_files: tuple[File, ...] = ()
         self._total = 0

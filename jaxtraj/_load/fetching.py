@@ -4,17 +4,13 @@ Listing and choosing read by ranges. After that, the files behind the chosen lea
 episodes are downloaded. Ranges are slow, so a file that is sure to be among those comes at once.
 """
 
-import contextlib
 import itertools
 from collections.abc import Iterable, Sequence
 
-from jaxtraj._arrays.streamed import StreamedColumn
-from jaxtraj._base.threads import thread_budget
 from jaxtraj._formats.reader import Entry, Reader
 from jaxtraj._io.locations import Location
 from jaxtraj._io.remote.download import download
 from jaxtraj._io.remote.remotes import CannotStream
-from jaxtraj._io.remote.store import MAX_IN_FLIGHT
 from jaxtraj._io.urls import is_url
 from jaxtraj._load.discover import Found
 from jaxtraj._load.request import Request
@@ -23,14 +19,9 @@ from jaxtraj._load.request import Request
 _STREAMED = ("rlds", "lerobot")
 
 
-def reading_metadata(request: Request) -> contextlib.AbstractContextManager[None]:
-    """For the block in which a load finds out what it needs, which at a URL is mostly waiting."""
-    return thread_budget(MAX_IN_FLIGHT) if request.has_urls else contextlib.nullcontext()
-
-
 def fetch_datasets(request: Request, found: Sequence[Found]) -> None:
     """Before listing: datasets that are one file each, if each will give an episode."""
-    for reader, location in found if request.has_urls and request.stream else ():
+    for reader, location in found if request.has_urls and not request.downloads else ():
         if is_url(location.path) and reader.format not in _STREAMED:
             raise CannotStream(f"{location.path} has the format {reader.format!r}")
     is_choosy = request.split or request.limit or request.where or request.success_only
@@ -43,11 +34,6 @@ def fetch_episodes(request: Request, candidates: Iterable[tuple[Reader, Entry]])
     if request.fetches_files and not (request.where or request.success_only):
         chosen = {e.file: reader for reader, e in itertools.islice(candidates, request.limit)}
         _download(request, (reader.location.locate(file) for file, reader in chosen.items()))
-
-
-def fetch_columns(request: Request, columns: Iterable[StreamedColumn]) -> None:
-    if request.fetches_files:
-        download((file for column in columns for file in column.files()), request.progress)
 
 
 def _download(request: Request, locations: Iterable[Location]) -> None:

@@ -1,13 +1,48 @@
-"""The `load` function."""
+"""`load`, and its steps, which are the same for every format.
 
+1. `request` checks the arguments.
+2. `discover` finds the datasets that the path names, and their reader.
+3. `catalog` lists their episodes, and has the chosen ones described.
+4. `plan` decides on the leaves, `consistency` keeps the episodes that fit together, and `assemble`
+   makes `Episodes` of them. So far no step data has been read.
+5. `storage` reads what the cache mode keeps.
+
+With `index=`, the result of steps 2 to 4 is written to a file, and later loads begin from there.
+"""
+
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from jaxtraj._arrays.fill import prepare_streaming
+from jaxtraj._arrays.streamed import StreamedColumn
+from jaxtraj._base.errors import (
+    CacheError,
+    warn,
+    warnings_noted,
+)
+from jaxtraj._base.memory import collection_paused
 from jaxtraj._base.options import Align, Cache, LoadFormat, OnLoadError, SizeArgument
-from jaxtraj._episodes.episodes import Episodes
-from jaxtraj._load.loading import Loading
-from jaxtraj._load.request import PathArgument, Request
+from jaxtraj._base.progress import progress_bar
+from jaxtraj._base.threads import thread_budget
+from jaxtraj._episodes.alignment import moving_outcomes, with_outcomes_kept
+from jaxtraj._episodes.corrections import with_corrections
+from jaxtraj._episodes.episodes import (
+    Episodes,
+    with_absent_zeroed,
+    with_info,
+)
+from jaxtraj._io.evidence import Outdated
+from jaxtraj._io.files import File
+from jaxtraj._io.index_file import DamagedIndex, IndexFile, open_index
+from jaxtraj._io.journal import Journal
+from jaxtraj._io.remote.store import MAX_IN_FLIGHT
+from jaxtraj._load.assemble import assemble
+from jaxtraj._load.catalog import Catalog
+from jaxtraj._load.index.index import Seen, read_index, write_index
+from jaxtraj._load.request import PathArgument, Problems, Request, report_notices
+from jaxtraj._load.storage import Storage, nbytes_of
 
 
 def load(
@@ -95,6 +130,135 @@ def load(
     return loading.finish()
 
 
-def open_dataset(path: PathArgument, **arguments: Any) -> Loading:
+def open_dataset(path: PathArgument, **arguments: Any) -> "Loading":
     """A dataset that is listed, selected and checked as `load` would, with no step data read."""
     return Loading(Request({**(load.__kwdefaults__ or {}), "path": path, **arguments}))
+
+
+class Loading:
+    """A load in progress, which the command line may stop before any step data is read."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._problems = Problems(request.skips)
+        self._catalog: Catalog | None = None  # There is none when the episodes come from an index.
+        if request.index is None:
+            self._describe(request.journal())
+        elif not self._open_index(request.index):
+            self._build_index(request.index)
+        if info := request.remotes.info():
+            self._storage.episodes = with_info(self.episodes, **info)
+
+    @property
+    def episodes(self) -> Episodes:
+        return self._storage.episodes
+
+    def automatic_mode(self) -> str:
+        """The mode that `"auto"` would take, before `keep_columns`."""
+        return self._storage.automatic_mode()
+
+    def keep_columns(self) -> None:
+        mode = self._storage.choose_mode()
+        self._verify()
+        # `finish` reads the outcomes, which is too late to skip an episode.
+        reads_outcomes_now = mode == "none" and self._request.skips
+        self._storage.keep(mode, self._outcomes() if reads_outcomes_now else ())
+
+    def finish(self) -> Episodes:
+        """The episodes, after the warnings about what was skipped and noticed."""
+        self._note_findings()
+        self._problems.report()
+        report_notices(self.episodes.info["notices"])
+        return with_absent_zeroed(with_outcomes_kept(self.episodes, self._outcomes()))
+
+    def _outcomes(self) -> dict[str, str]:
+        request = self._request
+        align = request.align if request.gives_values else None
+        return moving_outcomes(self.episodes, align)
+
+    def _describe(self, journal: Journal) -> None:
+        request = self._request
+        # At a URL, finding out what is needed is mostly waiting.
+        threads = thread_budget(MAX_IN_FLIGHT) if request.has_urls else contextlib.nullcontext()
+        with collection_paused(), threads:
+            self._catalog = Catalog(request, self._problems, journal)
+            episodes = assemble(self._catalog, request, self._problems)
+        self._storage = Storage(episodes, request, self._problems, not request.checks_ahead)
+        self._storage.download()
+        self._note_findings()
+        self._storage.fetch_by_episode()
+
+    def _open_index(self, path: str) -> bool:
+        if (file := open_index(path)) is None:
+            return False
+        try:
+            self._use_index(file)
+        except (Outdated, DamagedIndex) as error:
+            # As text: the error would keep the file open, and Windows could not replace it.
+            cause = "it is damaged" if isinstance(error, DamagedIndex) else str(error)
+            warn(f"The index {path} does not fit: {cause}. Building it again.")
+            return False
+        self._storage.download()
+        return True
+
+    def _build_index(self, path: str) -> None:
+        """Goes on from the file that it has written, so that the first load is like all others."""
+        request = self._request
+        with warnings_noted() as said:
+            self._describe(journal := request.journal(records=True))
+        assert self._catalog is not None
+        seen = Seen(journal, self._catalog.verdicts, said)
+        self._verify()
+        total = nbytes_of(self._storage.columns(StreamedColumn))
+        with progress_bar(request.progress, "Indexing", total, "B") as advance:
+
+            def write() -> tuple[IndexFile, list[File] | None]:
+                for column in self._storage.large() if request.checks_ahead else ():
+                    prepare_streaming(column, advance, request.skips)
+                self._note_findings()
+                return write_index(request, self.episodes, seen, advance)
+
+            file, files = self._storage.despite_damage(write)
+        self._catalog = None
+        del self._storage  # What the readers had to hold is in the file now.
+        try:
+            self._use_index(file, files)
+        except Outdated as error:
+            raise CacheError(
+                f"Another load has just replaced the index {path} with one that does not fit: "
+                f"{error}. Give each its own `index`."
+            ) from None
+
+    def _use_index(self, file: IndexFile, files: list[File] | None = None) -> None:
+        with collection_paused():
+            episodes, said = read_index(file, self._request, files)
+        self._storage = Storage(episodes, self._request, self._problems, is_checked=True)
+        self._storage.keep_indexed()
+        self._storage.fetch_by_episode()
+        self._problems.skipped = list(episodes.info["skipped"])
+        if files is None:  # Otherwise this is the load that gave those warnings.
+            for message in said:
+                warn(message)
+
+    def _verify(self) -> None:
+        """Lets the readers make their slow passes, unless that is put off.
+
+        A stream leaves it to the reading of its large leaves, if it has any. From a URL, a pass
+        would fetch all that was not chosen.
+        """
+        request = self._request
+        is_put_off = not request.checks_ahead and (self._storage.large() or request.has_urls)
+        if self._catalog is None or is_put_off:
+            return
+        if errors := self._catalog.verify(self.episodes.meta):
+            self._storage.leave_out(errors)
+
+    def _note_findings(self) -> None:
+        """Puts what was skipped, noticed and corrected so far into `info`."""
+        info = dict(self.episodes.info)
+        if self._catalog is not None:
+            info["notices"] = self._catalog.notices(self.episodes.meta)
+            corrections = [*self._catalog.corrections(), *self._problems.corrections]
+            info = with_corrections(info, corrections)
+        info["skipped"] = self._problems.skipped
+        self._storage.episodes = with_info(self.episodes, **info)

@@ -7,28 +7,10 @@ from typing import Any
 
 from jaxtraj._arrays.stored import Arrays, StoredArray
 from jaxtraj._base.errors import SelectionError
-from jaxtraj._base.paths import Wants, as_patterns, depth, find_clash, no_match, reroot, root, under
+from jaxtraj._base.paths import Wants, depth, find_clash, no_match, reroot, root, under
 from jaxtraj._episodes.names import RECOMPUTED
 from jaxtraj._episodes.selection import OBS_VIEWS
 from jaxtraj._formats.reader import Contents, Entry, Listing, Reader
-
-
-def parse_renames(table: Mapping[str, Any]) -> dict[str, str]:
-    """`{new path: old path}`, checked."""
-    renames = dict(
-        zip(as_patterns("rename", list(table)), as_patterns("rename", [*table.values()]))
-    )
-    for new, old in renames.items():
-        if "*" in new + old or not all(f"{new}/{old}".split("/")):
-            raise ValueError(
-                f"Cannot rename {old!r} to {new!r}. Name a leaf or a branch, with no `*`."
-            )
-    if len(set(renames.values())) < len(table):
-        raise ValueError(
-            "`rename` has a path twice. It maps new paths to old ones; for one leaf under two "
-            "names, use `episodes.select` after loading."
-        )
-    return renames
 
 
 class Renamed(Reader):

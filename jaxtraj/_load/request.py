@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, get_args
@@ -14,7 +15,7 @@ from jaxtraj._base.arguments import one_of, whole_number
 from jaxtraj._base.errors import FormatError, place, warn
 from jaxtraj._base.memory import available_memory, parse_bytes
 from jaxtraj._base.options import Cache, OnLoadError
-from jaxtraj._base.paths import natural_key
+from jaxtraj._base.paths import as_patterns, natural_key
 from jaxtraj._containers.video.surplus import SurplusFrames
 from jaxtraj._episodes.build import ALIGNMENTS
 from jaxtraj._episodes.corrections import correction
@@ -24,7 +25,6 @@ from jaxtraj._formats.reader import REMARK, ReadOptions
 from jaxtraj._io.journal import Journal
 from jaxtraj._io.remote.remotes import Remotes
 from jaxtraj._io.urls import is_url, local_path
-from jaxtraj._load.renaming import parse_renames
 
 PathArgument = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -34,57 +34,56 @@ _SURPLUS = correction("skipped episodes with surplus frames", "options={'surplus
 class Request:
     """One call of `load`. Each attribute is the argument of that name, unless it is listed here.
 
+    `stream` and `max_memory` each stand for several things. They are taken apart here, so that
+    every later step asks for the one that it means.
+
     Attributes:
         paths: `path`, as a list. URLs are without their passwords and queries.
         selection: `keys` and `exclude`.
         skips: Whether `on_error` is `"skip"`.
+        cache: As given, but `"low_dim"` where a stream was left at `"auto"`.
+        checks_ahead: Whether the load scans shards and opens each video. Otherwise damage in a
+            large leaf shows in a batch. False for a stream.
+        downloads: Whether remote files are copied to this machine. False for a stream.
+        fetches_episodes: Whether iterators fetch whole episodes ahead. True for a stream.
+        max_loaded_bytes: What the leaves may take in RAM, if `max_memory` says; see `budget`.
+        max_fetched_bytes: What an iterator's fetched episodes may take, if `max_memory` says.
     """
 
     def __init__(self, given: Mapping[str, Any]) -> None:
-        self.cache: str = one_of("cache", given["cache"], _CACHE_MODES) or "none"
-        self.stream = bool(given["stream"])
-        if self.stream and self.cache in ("all", "disk"):
-            raise ValueError(
-                f"stream=True leaves the frames in the dataset, but cache={self.cache!r} reads "
-                "them all. Leave out one of the two."
-            )
-        if self.stream and self.cache == "auto":
-            self.cache = "low_dim"
-        self.max_memory = _optional(parse_bytes, "max_memory", given["max_memory"])
-        self.where: Callable[[Mapping[str, Any]], object] | None = given["where"]
-        if not (self.where is None or callable(self.where)):
-            raise TypeError(f"`where` must be a function of an episode's meta, not {self.where!r}.")
-        self.split: str | None = given["split"]
-        if not (self.split is None or isinstance(self.split, str)):
-            raise TypeError(
-                f"`split` is the name of one of the dataset's own subsets, not {self.split!r}. "
-                "For a fraction, use `episodes.split`."
-            )
+        stream = bool(given["stream"])
+        self.cache = _cache_mode(given["cache"], stream)
+        self.checks_ahead = self.downloads = not stream
+        self.fetches_episodes = stream
+        max_memory = _optional(parse_bytes, "max_memory", given["max_memory"])
+        self.max_loaded_bytes = self.max_fetched_bytes = max_memory
+
+        self.where = _predicate(given["where"])
+        self.split = _split_name(given["split"])
         self.options = _mapping(given["options"], "`options` must be a mapping")
         self.align: str | None = one_of("align", given["align"], ALIGNMENTS)
         self.limit = _optional(whole_number, "limit", given["limit"], least=1)
-        self.rename = parse_renames(_mapping(given["rename"], "`rename` must map new paths to old"))
+        self.rename = _renames(given["rename"])
         self.success_only = bool(given["success_only"])
         self.selection = Selection(given["keys"], given["exclude"])
         self.skips = one_of("on_error", given["on_error"], get_args(OnLoadError)) == "skip"
         self.dtypes = _mapping(given["dtypes"] or None, "`dtypes` must be a mapping from paths")
-        sizes = _mapping(
-            given["resize"], "`resize` must map paths to sizes, as in {'obs': (224, 224)}"
-        )
-        self.resize = {key: Size.parse(f"resize[{key!r}]", size) for key, size in sizes.items()}
+        self.resize = _sizes(given["resize"])
         self.format = one_of("format", given["format"], [None, *FORMATS])
-        if not isinstance(storage_options := given["storage_options"], Mapping | None):
+        self.progress: bool | None = given["progress"]
+
+        storage_options = given["storage_options"]
+        if not isinstance(storage_options, Mapping | None):
             raise TypeError("`storage_options` must be a mapping.")  # It may hold a secret.
         tags = {tag: name for reader in READERS for tag, name in reader.version_tags.items()}
-        self.remotes = Remotes(storage_options or {}, tags, self.stream, given["progress"])
+        self.remotes = Remotes(storage_options or {}, tags, not self.downloads, self.progress)
         self.paths = [self.remotes.add(p) if is_url(p) else p for p in _path_list(given["path"])]
         self.has_urls = any(map(is_url, self.paths))
-        self._reads_values = given.get("reads_values", True)  # `jaxtraj info` does not.
-        self.progress: bool | None = given["progress"]
-        if not isinstance(index := given["index"], str | os.PathLike | None) or index == "":
-            raise TypeError(f"`index` must be the path of a file, not {index!r}.")
-        self._trusts_lists = given.get("trusts_lists", False)  # Only `jaxtraj info` gives it.
-        self.index = None if index is None else os.path.abspath(local_path(index, "`index`"))
+        self.index = _index_path(given["index"])
+
+        # Only `jaxtraj info` gives these two.
+        self._reads_values = given.get("reads_values", True)
+        self._trusts_lists = given.get("trusts_lists", False)
 
     @property
     def gives_values(self) -> bool:
@@ -103,24 +102,80 @@ class Request:
     def budget(self) -> int:
         """The bytes that columns may take in RAM."""
         room = available_memory()
-        return room // 2 if self.max_memory is None else min(self.max_memory, room)
+        return room // 2 if self.max_loaded_bytes is None else min(self.max_loaded_bytes, room)
 
     def for_readers(self) -> ReadOptions:
-        chooses = functools.partial(self.selection.touches, opt_in=("next_obs",))
         options = ReadOptions(
-            self.options,
-            self.cache,
-            self.progress,
-            self.stream,
+            options=self.options,
             rename=self.rename,
-            chooses=chooses,
+            chooses=functools.partial(self.selection.touches, opt_in=("next_obs",)),
+            progress=self.progress,
+            checks_ahead=self.checks_ahead,
+            downloads=self.downloads,
         )
         if self.index is not None:  # What it holds must not depend on the cache mode.
-            return dataclasses.replace(options, cache="low_dim", max_memory=self.budget())
-        return dataclasses.replace(options, trusts_lists=self._trusts_lists)
+            return dataclasses.replace(options, eager_bytes=self.budget())
+        return dataclasses.replace(
+            options,
+            eager_bytes=0 if self.cache == "none" else math.inf,
+            keeps_scans=self.cache == "disk",
+            trusts_lists=self._trusts_lists,
+        )
 
 
-_CACHE_MODES = (*get_args(Cache), None)
+def _cache_mode(cache: Any, stream: bool) -> str:
+    mode: str = one_of("cache", cache, (*get_args(Cache), None)) or "none"
+    if stream and mode in ("all", "disk"):
+        raise ValueError(
+            f"stream=True leaves the frames in the dataset, but cache={mode!r} reads "
+            "them all. Leave out one of the two."
+        )
+    return "low_dim" if stream and mode == "auto" else mode
+
+
+def _predicate(where: Any) -> Callable[[Mapping[str, Any]], object] | None:
+    if not (where is None or callable(where)):
+        raise TypeError(f"`where` must be a function of an episode's meta, not {where!r}.")
+    return where
+
+
+def _split_name(split: Any) -> str | None:
+    if not (split is None or isinstance(split, str)):
+        raise TypeError(
+            f"`split` is the name of one of the dataset's own subsets, not {split!r}. "
+            "For a fraction, use `episodes.split`."
+        )
+    return split
+
+
+def _renames(rename: Any) -> dict[str, str]:
+    """`{new path: old path}`."""
+    table = _mapping(rename, "`rename` must map new paths to old")
+    new_paths = as_patterns("rename", list(table))
+    old_paths = as_patterns("rename", list(table.values()))
+    renames = dict(zip(new_paths, old_paths))
+    for new, old in renames.items():
+        if "*" in new + old or not all(f"{new}/{old}".split("/")):
+            raise ValueError(
+                f"Cannot rename {old!r} to {new!r}. Name a leaf or a branch, with no `*`."
+            )
+    if len(set(renames.values())) < len(table):
+        raise ValueError(
+            "`rename` has a path twice. It maps new paths to old ones; for one leaf under two "
+            "names, use `episodes.select` after loading."
+        )
+    return renames
+
+
+def _sizes(resize: Any) -> dict[str, Size]:
+    sizes = _mapping(resize, "`resize` must map paths to sizes, as in {'obs': (224, 224)}")
+    return {key: Size.parse(f"resize[{key!r}]", size) for key, size in sizes.items()}
+
+
+def _index_path(index: Any) -> str | None:
+    if not isinstance(index, str | os.PathLike | None) or index == "":
+        raise TypeError(f"`index` must be the path of a file, not {index!r}.")
+    return None if index is None else os.path.abspath(local_path(index, "`index`"))
 
 
 def _optional(parse: Callable[..., int], name: str, value: Any, **limits: int) -> int | None:

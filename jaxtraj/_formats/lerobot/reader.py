@@ -184,10 +184,9 @@ class LeRobotReader(Reader):
 
     def _fits(self, rows: int) -> bool:
         """Whether the small columns will be in RAM anyway."""
-        if (budget := self.options.max_memory) is None or self.options.cache == "none":
-            return self.options.cache != "none"
         values = sum(math.prod(f.shape) for f in self._features if f.is_small)
-        return 4 * values * rows <= budget
+        budget = self.options.eager_bytes
+        return budget > 0 and 4 * values * rows <= budget
 
     def _neighbours_of(self, position: int) -> range:
         """The positions of the episodes that are described along with this one."""

@@ -73,7 +73,7 @@ class RLDSReader(Reader):
             self.corrected(
                 "counted the episodes that a short shard lacks, in names and slices", None
             )
-        self._scans = [SplitScan(split, schema, self.options.stream) for split in splits]
+        self._scans = [SplitScan(split, schema, not self.options.checks_ahead) for split in splits]
         for scan in self._scans:
             name, numbers = scan.split.name, itertools.count()
             meta = {"splits": (name,)}
@@ -118,7 +118,7 @@ class RLDSReader(Reader):
         if self._ahead:
             self._ahead.stop()
             self._ahead = None
-        if self._has_verified and self.options.cache == "disk":
+        if self._has_verified and self.options.keeps_scans:
             for scan in self._scans:
                 scan.keep()
 
@@ -145,7 +145,7 @@ class RLDSReader(Reader):
         """
         scan, shard, _ = entries[0].where
         handle = scan.split.shards[shard].require_records().file.open_sequential()
-        keeps_values = self.options.stream and not self.options.trusts_lists
+        keeps_values = not (self.options.downloads or self.options.trusts_lists)
         steps = (feature for feature in self._schema.steps.values() if isinstance(feature, Feature))
         has_large_lists = any(feature.is_large for feature in steps)
         for entry in entries:
@@ -185,7 +185,7 @@ class RLDSReader(Reader):
     ) -> StoredArray | Unreadable:
         files = self._files.setdefault(record.file, (record.file, self._schema.file))
         # One checksum covers the frames too, so a stream reads its small leaves without it.
-        is_checked = feature.is_large or not self.options.stream
+        is_checked = feature.is_large or self.options.checks_ahead
         if feature.encoding != "image":
             return list_array(record, feature, files, is_checked)
         strings = StringList(record, feature, files, is_checked)

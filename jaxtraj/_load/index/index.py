@@ -128,7 +128,7 @@ def write_index(
             raise AssertionError("A stored array holds a file that is not among its `files`.")
         header = {
             "arguments": _arguments(request, root),
-            "is_checked": not request.stream,
+            "is_checked": request.checks_ahead,
             "described": writer.end_section(json.dumps(described).encode()),
             "objects": writer.end_section(b"\n".join(encoder.objects)),
             "blob": writer.end_section(encoder.blob),
@@ -150,7 +150,7 @@ def read_index(
     now = json.loads(json.dumps(_arguments(request, root)))
     if differing := [name for name in now if now[name] != header["arguments"].get(name)]:
         raise Outdated(f"it was made with another `{differing[0]}`")
-    if not header["is_checked"] and not request.stream:
+    if not header["is_checked"] and request.checks_ahead:
         raise Outdated("it was made with stream=True, which checks less")
     described, objects, blob = (
         file.load(Section(*header[name])) for name in ("described", "objects", "blob")
@@ -195,7 +195,7 @@ def _arguments(request: Request, root: str) -> dict[str, Any]:
         "options": repr(sorted(request.options.items())),
         "on_error": request.skips,
         # What is skipped depends on how much is checked.
-        "stream": request.skips and request.stream,
+        "stream": request.skips and not request.checks_ahead,
         **{
             name: getattr(request, name)
             for name in ("split", "success_only", "limit", "align", "resize", "format", "rename")

@@ -84,7 +84,7 @@ class StepsWriter:
         if self._manifest.videos and rounding > _TOLERANCE_S:
             notice(
                 "An episode is so long that LeRobot's float32 timestamps may miss its late frames. "
-                f"Open the dataset there with tolerance_s={0.25 / self._ledger.fps:.2g}."
+                f"Open the dataset there with tolerance_s={0.25 / self._manifest.fps:.2g}."
             )
 
     def _write_video(self, feature: ExportedFeature, stream: BinaryIO, threads: int) -> None:

@@ -298,8 +298,8 @@ class LeRobotWriter(FormatWriter):
     def _require_same_rate(self) -> None:
         if self._manifest is not None and self._manifest.fps != self._fps:
             raise ValueError(
-                f"{self.folder.path} has fps={self._ledger.fps}, so episodes at {self._fps} cannot "
-                "be appended to it."
+                f"{self.folder.path} has fps={self._manifest.fps}, so episodes at {self._fps} "
+                "cannot be appended to it."
             )
 
     def _unknown_task(self, episode: EpisodeToWrite) -> str:
