@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from jaxtraj._base.errors import FormatError, Unsupported
-from jaxtraj._base.recent import RECENT
+from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._containers.arrow import arrays, pages
 from jaxtraj._containers.arrow import table as arrow_table
 from jaxtraj._containers.arrow.arrays import ArrowArray, ArrowBytes
@@ -229,11 +229,11 @@ def test_a_string_costs_little_more_than_its_own_bytes(tmp_path, bytes_read, opt
 def test_indexes_that_the_cache_has_dropped_are_made_again(tmp_path, request):
     strings = random_strings(np.random.default_rng(0), 60, 5000)
     file = write(tmp_path / "a.parquet", pa.table({"image": strings}), row_group_size=3)
-    RECENT.reset(30_000)
-    request.addfinalizer(RECENT.reset)
+    LRU_CACHE.reset(30_000)
+    request.addfinalizer(LRU_CACHE.reset)
     for row in np.random.default_rng(0).integers(0, 60, 200):
         assert fetched(file, [row]) == [strings[row]]
-        assert RECENT.nbytes <= 30_000
+        assert LRU_CACHE.nbytes <= 30_000
 
 
 NUMBERS = np.arange(60).reshape(10, 3, 2)

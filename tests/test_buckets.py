@@ -21,7 +21,7 @@ from helpers import assert_same, load
 from samples import write_sample
 
 import jaxtraj
-from jaxtraj._base.recent import RECENT
+from jaxtraj._base.lru import LRU_CACHE
 
 KEYS = {"key": "dummy", "secret": "dummydummy"}
 
@@ -161,7 +161,7 @@ def test_an_s3_object_that_is_replaced_during_a_run_is_an_error(s3, tmp_path):
     for shard in sample.path.rglob("*.tfrecord-*"):
         shard.write_bytes(shard.read_bytes()[::-1])
     bucket.upload(tmp_path)
-    RECENT.reset()
+    LRU_CACHE.reset()
     batches = jaxtraj.batches(jaxtraj.StepSource(episodes), 4, pool=4, on_error="mask")
     with pytest.raises(OSError, match="was changed after it was loaded"):
         list(itertools.islice(batches, 1))

@@ -22,7 +22,7 @@ from samples.lerobot import encoded as image_file
 
 import jaxtraj
 from jaxtraj._arrays import encoded
-from jaxtraj._base.recent import RECENT
+from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._containers.arrow import arrays as arrow_arrays
 from jaxtraj._containers.video import arrays as video
 from jaxtraj._containers.video import decoder as video_decoder
@@ -270,8 +270,8 @@ def test_images_in_tables_stream_within_a_bound(tmp_path, monkeypatch, request):
     monkeypatch.setattr(arrow_arrays, "BLOCK_STRINGS", 8)
     episodes = stored_episodes(np.random.default_rng(0), [100] * 4, ["front"])
     write_dataset(tmp_path, episodes, frames="image", row_group_size=150)
-    RECENT.reset(40_000)
-    request.addfinalizer(RECENT.reset)
+    LRU_CACHE.reset(40_000)
+    request.addfinalizer(LRU_CACHE.reset)
     source = jaxtraj.StepSource(load(tmp_path, keys="obs/images", cache="low_dim"))
     before = pa.total_allocated_bytes()
     for indices in np.random.default_rng(0).permutation(400).reshape(10, 40):

@@ -13,7 +13,7 @@ from samples import write_sample
 from stand_in import TOKEN
 
 import jaxtraj
-from jaxtraj._base.recent import RECENT
+from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._cli.main import main
 from jaxtraj._io import faults
 from jaxtraj._io.remote import store
@@ -80,7 +80,7 @@ def test_a_file_of_the_same_size_that_changes_is_an_error(sample, server, honour
     episodes = load(server.url("rlds_dataset/1.0.0"), stream=True)
     for shard in sample.path.rglob("*.tfrecord-*"):
         shard.write_bytes(shard.read_bytes())
-    RECENT.reset()
+    LRU_CACHE.reset()
     with pytest.raises(OSError, match="was changed after it was loaded"):
         episodes[0]
 
@@ -188,7 +188,7 @@ def test_a_remote_hdf5_file_never_reads_a_file_of_this_machine(server, tmp_path,
 
 
 def _read_in_child(episodes, results):
-    RECENT.reset()
+    LRU_CACHE.reset()
     results.put(episodes[1]["obs"]["wrist_image"])
 
 
@@ -206,7 +206,7 @@ def test_a_child_process_gets_a_client_of_its_own(sample, server, method):
         )
     finally:
         child.kill()
-    RECENT.reset()
+    LRU_CACHE.reset()
     assert_whole(episodes, sample)
 
 

@@ -14,7 +14,7 @@ from samples import write_sample
 from samples.replay_buffer import LENGTHS, expected, stored_arrays, write_buffer, zipped
 
 import jaxtraj
-from jaxtraj._base.recent import MAX_BYTES, RECENT
+from jaxtraj._base.lru import LRU_CACHE, MAX_BYTES
 from jaxtraj._containers.zarr import hierarchy
 from jaxtraj._containers.zarr.codecs import ChunkCodec
 
@@ -124,20 +124,20 @@ def test_a_load_decodes_each_chunk_once_and_keeps_none(tmp_path, monkeypatch, ca
     write_buffer(tmp_path, {"img": frames}, lengths, chunk_rows=64)
     calls, decode = [], ChunkCodec.decode
     monkeypatch.setattr(ChunkCodec, "decode", lambda *both: calls.append(1) or decode(*both))
-    RECENT.reset()
+    LRU_CACHE.reset()
     assert_holds(load(tmp_path, cache=cache), expected({"img": frames}, lengths))
     assert len(calls) == 5 + 1  # And one for the episodes' ends.
-    assert not RECENT.nbytes
+    assert not LRU_CACHE.nbytes
 
 
 def test_shared_chunks_stay_within_half_of_the_cache(original):
-    RECENT.reset(400_000)
+    LRU_CACHE.reset(400_000)
     try:
         episodes = load(original.path, cache="none")
         assert_holds([episodes[n] for n in (0, 2, 4)], original.episodes[::2])
-        assert 0 < sum(slab.values.nbytes for slab, _ in RECENT._values.values()) <= 200_000
+        assert 0 < sum(slab.values.nbytes for slab, _ in LRU_CACHE._values.values()) <= 200_000
     finally:
-        RECENT.reset(MAX_BYTES)
+        LRU_CACHE.reset(MAX_BYTES)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from samples.rlds import (
 )
 
 import jaxtraj
-from jaxtraj._base.recent import RECENT
+from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._load.load import open_dataset
 
 
@@ -355,7 +355,7 @@ def test_a_stream_keeps_few_offsets_and_finds_them_again_cheaply(three_cameras, 
     before = len(pickle.dumps(source))
     source.take(range(0, 240, 40))
     assert len(pickle.dumps(source)) == before
-    RECENT.reset()
+    LRU_CACHE.reset()
     for copy in (source, pickle.loads(pickle.dumps(source))):
         reads.clear()
         copy.take([77])

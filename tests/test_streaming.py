@@ -16,7 +16,7 @@ import pytest
 from samples import lerobot, rlds
 
 import jaxtraj
-from jaxtraj._base.recent import RECENT
+from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._batches import pool as pool_module
 from jaxtraj._batches.stream import Stream
 from jaxtraj._io import faults, held
@@ -83,7 +83,7 @@ def held_bytes(monkeypatch):
     for thread in threading.enumerate():
         if thread.name == "jaxtraj-reader":  # An earlier test's last fetch would be counted.
             thread.join(5)
-    RECENT.reset()
+    LRU_CACHE.reset()
     gc.collect()
     monkeypatch.setattr(held.Held, "__init__", note)
     return seen
@@ -232,7 +232,7 @@ def test_a_mixture_of_views_is_fetched_ahead_too(load, server, monkeypatch):
         return jaxtraj.batches(source, 8, pool=8, balance="dataset", weights=weights)
 
     expected, streamed = first(mixture(True), 40), mixture(False)
-    RECENT.reset()
+    LRU_CACHE.reset()
     monkeypatch.setattr("jaxtraj._arrays.fetched.FetchedColumn._fetch_now", None)
     assert_same(first(streamed, 40), expected)
 
@@ -293,7 +293,7 @@ def test_a_changed_object_or_ignored_ranges_are_errors_that_nothing_masks(
     server.honours_ranges = True
     for path in (tmp_path / kind).rglob("*"):
         os.utime(path, (1, 1))
-    RECENT.reset()
+    LRU_CACHE.reset()
     with pytest.raises(OSError, match="was changed after it was loaded"):
         steps(remote, on_error="mask")
 

@@ -15,7 +15,7 @@ from helpers import load
 from samples.lerobot import ENCODERS, marked, marks, stored_episodes, write_dataset, write_video
 
 import jaxtraj
-from jaxtraj._base.recent import RECENT
+from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._containers.video import decoder as video_decoder
 from jaxtraj._containers.video import display_times
 from jaxtraj._containers.video.arrays import VideoArray, VideoFile
@@ -369,7 +369,7 @@ def test_a_forked_worker_reads_whatever_locks_its_parent_held(tmp_path, frames):
     source.take(range(len(source)))
     ours, theirs = multiprocessing.Pipe()
     worker = multiprocessing.get_context("fork").Process(target=send_marks, args=(source, theirs))
-    with RECENT._lock:
+    with LRU_CACHE._lock:
         worker.start()
     try:
         assert ours.poll(60) and ours.recv() == [5, 40, 20]

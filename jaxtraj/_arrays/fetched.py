@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxtraj._arrays.streamed import StreamedColumn
 from jaxtraj._base.errors import FormatError
-from jaxtraj._base.recent import RECENT
+from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._io.faults import FileChanged
 from jaxtraj._io.held import Held, Span, hold
 from jaxtraj._io.remote.files import concurrently
@@ -91,7 +91,7 @@ class FetchedColumn(StreamedColumn):
                 fetched = self.fetch(episode)
                 return fetched, sum(held.span.nbytes for held in fetched)
 
-            found.append(self._fetched.get(episode) or RECENT.get((self, episode), make))
+            found.append(self._fetched.get(episode) or LRU_CACHE.get((self, episode), make))
 
         concurrently(fetch, episodes)
         return found

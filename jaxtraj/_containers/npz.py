@@ -22,7 +22,7 @@ from jaxtraj._arrays.encoded import ByteStrings
 from jaxtraj._arrays.stored import Arrays, Covered, StoredArray, WrappedArray
 from jaxtraj._arrays.views import PlainArray, row_bytes, runs_of
 from jaxtraj._base.errors import FormatError, Unsupported
-from jaxtraj._base.recent import RECENT
+from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._base.storable import Storable
 from jaxtraj._io.files import File, Handle, bytes_of
 
@@ -345,7 +345,7 @@ class DeflatedArray(StoredArray):
                     out[at : at + len(data)] = data
                     at += len(data)
         if inflater.given < member.size:
-            RECENT.put((self, inflater.given), inflater, _INFLATER_BYTES)
+            LRU_CACHE.put((self, inflater.given), inflater, _INFLATER_BYTES)
 
     @property
     def _spacing(self) -> int:
@@ -353,11 +353,11 @@ class DeflatedArray(StoredArray):
 
     def _before(self, position: int, own: _Inflater) -> _Inflater:
         """The nearest inflater that has not passed the position, for this thread alone."""
-        if (waiting := RECENT.pop((self, position))) is not None:
+        if (waiting := LRU_CACHE.pop((self, position))) is not None:
             return waiting
         for number in range(position // self._spacing, own.given // self._spacing, -1):
-            if (found := RECENT.pop(key := (self, "checkpoint", number))) is not None:
-                RECENT.put(key, found, _INFLATER_BYTES)
+            if (found := LRU_CACHE.pop(key := (self, "checkpoint", number))) is not None:
+                LRU_CACHE.put(key, found, _INFLATER_BYTES)
                 return found.copy()
         return own
 
@@ -381,7 +381,7 @@ class DeflatedArray(StoredArray):
                 raise zlib.error
             elif data and inflater.given % spacing == 0:
                 key = self, "checkpoint", inflater.given // spacing
-                RECENT.put(key, inflater.copy(), _INFLATER_BYTES)
+                LRU_CACHE.put(key, inflater.copy(), _INFLATER_BYTES)
             yield data
 
 
@@ -406,7 +406,7 @@ class TransposedArray(StoredArray):
             return
         self.files[0].check()
         nbytes = self.shape[0] * row_bytes(self)
-        out[...] = RECENT.get(self, lambda: (self._stored.load().T, nbytes))[rows]
+        out[...] = LRU_CACHE.get(self, lambda: (self._stored.load().T, nbytes))[rows]
 
 
 class TextArray(WrappedArray):

@@ -16,7 +16,7 @@ import numpy as np
 from jaxtraj._arrays.encoded import ByteStrings
 from jaxtraj._arrays.stored import MAX_UNBACKED_BYTES, StoredArray, require_backing
 from jaxtraj._base.errors import FormatError
-from jaxtraj._base.recent import RECENT
+from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._base.segments import equal_runs
 from jaxtraj._containers.arrow.chunks import chunk_spans
 from jaxtraj._containers.arrow.string_index import StringIndex
@@ -147,7 +147,7 @@ def _layout(file: File) -> _Layout:
         return layout, 0 if footer is None else 4 * footer.serialized_size
 
     file.check()  # What is kept would hide a change.
-    return RECENT.get((_Layout, file), read)
+    return LRU_CACHE.get((_Layout, file), read)
 
 
 def _byte_spans(file: File, column: ColumnName, start: int, stop: int) -> list[Span]:
@@ -182,7 +182,7 @@ def _by_index(
         index = StringIndex(file, layout.footer, group, column)
         return index, index.nbytes
 
-    return RECENT.get((StringIndex, file, column, group), make).fetch(rows)
+    return LRU_CACHE.get((StringIndex, file, column, group), make).fetch(rows)
 
 
 def _by_block(
@@ -211,9 +211,9 @@ def _by_block(
     # Arrow passes over a page whose header is damaged, which moves all later rows. Only the
     # group's last block shows it.
     if len(sizes) > 1:
-        RECENT.get((file, column, group), check_sizes)
+        LRU_CACHE.get((file, column, group), check_sizes)
     for number, begin, end in equal_runs(rows // size):
-        block = RECENT.get((file, column, group, size, number), functools.partial(read, number))
+        block = LRU_CACHE.get((file, column, group, size, number), functools.partial(read, number))
         yield block, rows[begin:end] - number * size
 
 

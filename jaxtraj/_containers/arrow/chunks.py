@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._base.recent import RECENT
+from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._base.segments import Ranges
 from jaxtraj._containers.arrow import thrift
 from jaxtraj._io.files import File
@@ -23,7 +23,7 @@ def column_chunks(file: File, footer: Any) -> np.ndarray:
             chunks = np.empty(0, thrift.CHUNK)
         return chunks, chunks.nbytes
 
-    return RECENT.get((column_chunks, file), read)
+    return LRU_CACHE.get((column_chunks, file), read)
 
 
 def chunk_spans(file: File, footer: Any, groups: slice, columns: Sequence[int]) -> list[Span]:

@@ -12,7 +12,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from jaxtraj._base.errors import FormatError, JaxtrajError
-from jaxtraj._base.recent import RECENT
+from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._containers.arrow.chunks import chunk_spans
 from jaxtraj._containers.arrow.values import Field, Names, arrow, leaf_fields, member
 from jaxtraj._io.files import File, Handle
@@ -249,7 +249,9 @@ def _open(file: File, source: Any, footer: Any, handle: Handle | None) -> ArrowT
 def _shared_schema(table: ArrowTable, schema: Any, stored_paths: Any) -> Schema:
     # The table's own metadata may differ in each file, as pandas' does.
     data = schema.remove_metadata().serialize().to_pybytes()
-    return RECENT.get((type(table), data), lambda: (Schema(schema, stored_paths()), 8 * len(data)))
+    return LRU_CACHE.get(
+        (type(table), data), lambda: (Schema(schema, stored_paths()), 8 * len(data))
+    )
 
 
 def take_columns(table: Any, columns: Sequence[_Column]) -> dict[_Column, Any]:

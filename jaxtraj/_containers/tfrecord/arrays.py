@@ -13,7 +13,7 @@ import numpy as np
 from jaxtraj._arrays.encoded import ByteStrings, StringPlaces
 from jaxtraj._arrays.stored import Extents, StoredArray
 from jaxtraj._base.errors import FormatError
-from jaxtraj._base.recent import RECENT
+from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._containers.tfrecord.features import Feature
 from jaxtraj._containers.tfrecord.framing import PIECE_BYTES
 from jaxtraj._containers.tfrecord.records import Record
@@ -83,7 +83,7 @@ class _Strings(_List):
         if self._feature.is_large:
             edges = self._record.string_edges(self._feature)
         else:
-            edges = RECENT.get((self._record, self._feature.number), self._find_edges)
+            edges = LRU_CACHE.get((self._record, self._feature.number), self._find_edges)
         self._feature.require_count(len(edges) - 1, self.shape[0])
         return edges
 
@@ -185,7 +185,7 @@ class NumberList(_List):
             return packed + 4 * feature.per_row * np.arange(rows + 1)
         if self._varint_edges is not None:
             return self._varint_edges
-        return RECENT.get((self._record, feature.number), self._find_varint_edges)
+        return LRU_CACHE.get((self._record, feature.number), self._find_varint_edges)
 
     def _find_varint_edges(self) -> tuple[np.ndarray, int]:
         _, _, stop, start = self._record.span(self._feature)

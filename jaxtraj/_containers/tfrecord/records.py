@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.errors import FormatError
-from jaxtraj._base.recent import RECENT
+from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._base.storable import Storable
 from jaxtraj._containers.tfrecord.features import Feature, Features
 from jaxtraj._containers.tfrecord.framing import (
@@ -45,7 +45,7 @@ class Record(Storable):
         number: Its place in the file.
         rows: How many its arrays have. Whoever opens the record sets it.
         is_verified: Whether its checksum has been found right.
-        index: Set by `scan`. Without it, the index is made when needed and kept only in `RECENT`.
+        index: Set by `scan`. Without it, the index is made when needed and kept only in `LRU_CACHE`.
     """
 
     __slots__ = (
@@ -110,7 +110,7 @@ class Record(Storable):
 
     def verify(self) -> None:
         if not self.is_verified:
-            RECENT.get(self, self._scan)
+            LRU_CACHE.get(self, self._scan)
 
     def verify_through(self, handle: Handle) -> None:
         """`verify`, from a handle that has most of the record's bytes already."""
@@ -123,7 +123,7 @@ class Record(Storable):
 
     def string_edges(self, feature: Feature) -> np.ndarray:
         """Of a list of large strings: its start, and the end of each string. It verifies too."""
-        index = self.index if self.index is not None else RECENT.get(self, self._scan)
+        index = self.index if self.index is not None else LRU_CACHE.get(self, self._scan)
         return index[index.item(feature.number) : index.item(feature.number + 1)]
 
     @contextlib.contextmanager
@@ -143,7 +143,7 @@ class Record(Storable):
         self.is_verified = is_right = is_intact(data)
         if not is_right:
             self.index = None
-            RECENT.pop(self)
+            LRU_CACHE.pop(self)
         return is_right
 
     def _scan(self) -> tuple[np.ndarray, int]:

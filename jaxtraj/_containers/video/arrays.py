@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxtraj._arrays.stored import StoredArray
 from jaxtraj._base.errors import FormatError
-from jaxtraj._base.recent import KeyedLock
+from jaxtraj._base.lru import KeyedLock
 from jaxtraj._base.storable import Storable
 from jaxtraj._containers.video.decoder import DECODERS, new_context
 from jaxtraj._containers.video.index import VideoIndex, as_array, frames_between

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.errors import FormatError, require
-from jaxtraj._base.recent import RECENT
+from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._containers.video import mp4_boxes
 from jaxtraj._containers.video.display_times import with_display_times
 from jaxtraj._containers.video.index import Coding, Packets, VideoIndex, index_of
@@ -57,7 +57,9 @@ def _plain_track(file: File, movie: memoryview | None) -> tuple[Coding, Packets]
     if movie is None or (track := mp4_boxes.plain_track(movie, file.size)) is None:
         return None
     description, packets = track
-    coding = RECENT.get((Coding, description), lambda: (_coding(description), 2 * len(description)))
+    coding = LRU_CACHE.get(
+        (Coding, description), lambda: (_coding(description), 2 * len(description))
+    )
     return None if coding is None else (coding, packets)
 
 

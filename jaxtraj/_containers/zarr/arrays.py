@@ -13,13 +13,13 @@ import numpy as np
 from jaxtraj._arrays.column import TEXT
 from jaxtraj._arrays.stored import StoredArray
 from jaxtraj._base.errors import FormatError
-from jaxtraj._base.recent import RECENT
+from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._base.segments import equal_runs
 from jaxtraj._containers.zarr.codecs import ChunkCodec, Sharding, grid, region
 from jaxtraj._containers.zarr.store import Blob, ReadRange
 from jaxtraj._io.files import File
 
-# What a load keeps counts double, so that it never takes over half of `RECENT`. That matters
+# What a load keeps counts double, so that it never takes over half of `LRU_CACHE`. That matters
 # where only some of an array's rows are read, and slabs wait for readers that never come.
 _CACHE_WEIGHT = 2
 _FILLED = (-1, 0, 0, 0, 0, 0)
@@ -99,13 +99,13 @@ class ZarrRows(StoredArray):
             self._decode(slab, slice(0, rows), values)
             return _SharedSlab(values, rows), _CACHE_WEIGHT * values.nbytes
 
-        shared = RECENT.get(key, decode)
+        shared = LRU_CACHE.get(key, decode)
         if not is_new:
             for blob in filter(None, self._blobs_of(slab)):
                 blob.file.check()
         shared.rows_left -= taken
         if shared.rows_left <= 0:
-            RECENT.pop(key)
+            LRU_CACHE.pop(key)
         return shared.values
 
     def _blobs_of(self, slab: int) -> list[Blob | None]:
@@ -139,9 +139,9 @@ class ZarrRows(StoredArray):
             index = sharding.read_index(read, blob.size)
             return (read, index, held), _CACHE_WEIGHT * (held + index.nbytes)
 
-        read, index, held = RECENT.get((sharding, blob), open_shard)
+        read, index, held = LRU_CACHE.get((sharding, blob), open_shard)
         if held and slab == len(index) - 1:  # So reading an archive through holds one at a time.
-            RECENT.pop((sharding, blob))
+            LRU_CACHE.pop((sharding, blob))
         for position in grid(out.shape[1:], sharding.chunk[1:]):
             target = out[:, *region(position, sharding.chunk[1:])]
             offset, count = index[slab, *position].tolist()

@@ -12,8 +12,8 @@ from jaxtraj._arrays.views import PlainArray
 from jaxtraj._base.errors import FormatError, Unsupported, listing
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.loose_values import as_bool, as_int
+from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._base.paths import Wants, natural_key, overlaps, under
-from jaxtraj._base.recent import RECENT
 from jaxtraj._containers.hdf5.arrays import ContiguousArray
 from jaxtraj._containers.hdf5.describe import NOT_NUMBERS
 from jaxtraj._containers.hdf5.library import is_hdf5
@@ -218,7 +218,7 @@ class ArraysReader(Reader):
         """The one of the file's own name, or else that of a folder that holds just this file."""
         folder = self.location.parent
         key = "folder of arrays", folder.path, id(self.options)
-        beside = RECENT.get(key, lambda: (_Folder(folder, self.options), 0))
+        beside = LRU_CACHE.get(key, lambda: (_Folder(folder, self.options), 0))
         beside.visits += 1
         for name in (f"{stem}.json", *_FOLDER_JSON):
             if (file := beside.find(name)) and (name not in _FOLDER_JSON or beside.has_one_file):

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from jaxtraj._base.errors import CacheError
+from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._base.memory import format_bytes
 from jaxtraj._base.progress import Advance, progress_bar
-from jaxtraj._base.recent import RECENT
 from jaxtraj._base.threads import for_each, thread_budget
 from jaxtraj._io.faults import StorageError
 from jaxtraj._io.files import File, Handle
@@ -64,7 +64,7 @@ class KeptFile(RemoteFile):
         if stop - start > BLOCK_BYTES:
             data = self._blocks(start, stop)
         else:
-            data = RECENT.get((self, start), lambda: (self._blocks(start, stop), BLOCK_BYTES))
+            data = LRU_CACHE.get((self, start), lambda: (self._blocks(start, stop), BLOCK_BYTES))
         buffer[:] = data[offset - start :][: len(buffer)]
 
     def download(self, advance: Advance, threads: int) -> File:

@@ -16,7 +16,7 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import require
-from jaxtraj._base.recent import Recent
+from jaxtraj._base.lru import LRUCache
 from jaxtraj._io.faults import AccessError, NetworkFault, StorageError
 from jaxtraj._io.remote import store
 from jaxtraj._io.remote.store import Store, Stored, receive
@@ -65,7 +65,7 @@ class Session:
         }
         self._run = lambda *call: fsspec.asyn.sync(self._files.loop, *call)
         self._session = self._run(self._files.set_session)
-        self._redirects = Recent()  # Where each address last led.
+        self._redirects = LRUCache()  # Where each address last led.
 
     def get(self, home: str, start: int, into: memoryview, headers: Mapping[str, str]) -> Answer:
         """A range of what is at the address `home`, or where that last redirected to."""

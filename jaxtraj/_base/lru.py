@@ -43,7 +43,7 @@ class KeyedLock:
                 released.notify_all()
 
 
-class Recent:
+class LRUCache:
     """Values by key, within a number of bytes. Safe in threads."""
 
     def __init__(self, max_bytes: int = MAX_BYTES) -> None:
@@ -89,6 +89,6 @@ class Recent:
 
 
 # For what is slow to work out and can be worked out again: footers, indexes, decoded blocks.
-RECENT = Recent()
+LRU_CACHE = LRUCache()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=RECENT.reset)  # Another thread may have held the lock.
+    os.register_at_fork(after_in_child=LRU_CACHE.reset)  # Another thread may have held the lock.
