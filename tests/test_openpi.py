@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 
+import av
 import jax
 import numpy as np
 import openpi_configs
@@ -160,6 +161,17 @@ def test_text_lists_of_one_and_features_with_our_own_names(place, tmp_path, hub,
     assert sample["task_id"].dtype == sample["mask"].dtype == np.int64
     assert sample["grip"].tolist() == [[12], [13], [13], [13], [13]]
     assert sample["task"] == TASKS[0]
+
+
+def test_sound_video_logs_no_error_where_torchvision_has_turned_logging_on(tmp_path, caplog):
+    folder = write_dataset(tmp_path / "av1", EPISODES[:2], "v2.1", "av1")
+    level = av.logging.get_level()
+    av.logging.set_level(av.logging.ERROR)
+    try:
+        take(config_of(tmp_path, lerobot_data(repo_id=str(folder))), 1)
+    finally:
+        av.logging.set_level(level)
+    assert not [record for record in caplog.records if record.name.startswith("libav")]
 
 
 @pytest.fixture

@@ -108,8 +108,9 @@ def _open(source: Any, options: dict[str, str] = _HEADER_ONLY) -> Any:
     av = pyav()
     # Before version 19, a tag that is not UTF-8 keeps the file from opening.
     lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
-    # The format is fixed, or a playlist could make FFmpeg open other files and addresses.
-    return av.open(source, "r", format="mp4", options=options, **lenient)
+    with av.logging.Capture():  # FFmpeg logs the decoder that it may not open as an error.
+        # The format is fixed, or a playlist could make FFmpeg open other files and addresses.
+        return av.open(source, "r", format="mp4", options=options, **lenient)
 
 
 @contextlib.contextmanager
