@@ -80,7 +80,7 @@ def test_behaviour_cloning_takes_nested_data_and_reads_no_image(run, tmp_path, m
     read = StreamedColumn.read
 
     def read_no_image(column, *arguments):
-        assert len(column.shape) < 3
+        assert len(column.row_shape) < 3
         return read(column, *arguments)
 
     monkeypatch.setattr(StreamedColumn, "read", read_no_image)

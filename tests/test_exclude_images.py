@@ -19,7 +19,7 @@ def test_every_format_gives_all_but_its_images_and_reads_none(name, tmp_path, mo
     read = StreamedColumn.read
 
     def read_no_image(column, *arguments):
-        assert len(column.shape) < 3
+        assert len(column.row_shape) < 3
         return read(column, *arguments)
 
     monkeypatch.setattr(StreamedColumn, "read", read_no_image)

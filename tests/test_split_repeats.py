@@ -112,7 +112,7 @@ def test_one_row_of_each_episode_is_read_and_no_frame(cache, kind, tmp_path, mon
     episodes, reads, read = load(tmp_path / "a.npz", cache=cache), [], kind.read
 
     def counted(column, rows, *args):
-        reads.append((column.shape, len(rows)))
+        reads.append((column.row_shape, len(rows)))
         read(column, rows, *args)
 
     monkeypatch.setattr(kind, "read", counted)

@@ -24,7 +24,7 @@ def entry_of(column: StreamedColumn, note: str = "") -> CacheEntry:
     numbers: dict[str, int] = {}
     episodes = [(numbers.setdefault(file, len(numbers)), name) for file, name in column.owners]
     owners = [real_path(file) for file in numbers]
-    request = [owners, episodes, column.counts, column.shape, column.dtype.name, column.variant]
+    request = [owners, episodes, column.counts, column.row_shape, column.dtype.name, column.variant]
     # Sorted, since their order depends on which episodes happened to be described together.
     return CacheEntry.of(
         sorted(column.files(), key=lambda file: file.path), column.key + note, request
@@ -62,7 +62,7 @@ class CachedColumn(Column):
     """
 
     def __init__(self, data: CachedData, origin: Column, kept: Ranges | None = None) -> None:
-        super().__init__(origin.rows, origin.shape, origin.dtype)
+        super().__init__(origin.rows, origin.row_shape, origin.dtype)
         self._data, self.origin, self.kept = data, origin, kept
 
     def read(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None = None) -> None:
@@ -77,7 +77,7 @@ class CachedColumn(Column):
         if self.kept is not None:
             return None
         self._data.is_still(self._data.stamp)
-        return self._data.mapped().view(self.dtype).reshape(-1, *self.shape)[start:stop]
+        return self._data.mapped().view(self.dtype).reshape(-1, *self.row_shape)[start:stop]
 
     def narrowed(self, needed: Ranges) -> tuple[Column, Ranges]:
         if self.kept is not None:

@@ -31,7 +31,7 @@ class Column(abc.ABC):
 
     def __init__(self, rows: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self.rows = rows
-        self.shape = shape
+        self.row_shape = shape
         self.dtype = dtype
         self.row_bytes = math.prod(shape) * dtype.itemsize
 
@@ -61,7 +61,7 @@ class Column(abc.ABC):
     @property
     def is_low_dim(self) -> bool:
         """Whether its rows are small, and neither frames nor made from any."""
-        is_small = self.dtype == TEXT or (not self.is_large and len(self.shape) < 3)
+        is_small = self.dtype == TEXT or (not self.is_large and len(self.row_shape) < 3)
         return is_small and all(column.is_low_dim for column in self.inputs)
 
     @property
@@ -94,7 +94,7 @@ class Column(abc.ABC):
         return self, Ranges.whole(self.rows)
 
     def take(self, rows: np.ndarray) -> np.ndarray:
-        out = np.empty((len(rows), *self.shape), self.dtype)
+        out = np.empty((len(rows), *self.row_shape), self.dtype)
         self.read(rows, out)
         return out
 
@@ -152,7 +152,7 @@ def is_worth_copying(column: Column, rows: int) -> bool:
 
 def copied(column: Column, needed: Ranges) -> MemoryColumn:
     """These rows in RAM, read a piece at a time."""
-    array = np.empty((needed.rows, *column.shape), column.dtype)
+    array = np.empty((needed.rows, *column.row_shape), column.dtype)
     for start in range(0, needed.rows, _COPIED_ROWS):
         piece = array[start : start + _COPIED_ROWS]
         column.read(needed.original(np.arange(start, start + len(piece))), piece)
@@ -167,7 +167,7 @@ class JoinedColumn(Column):
     """Several columns end to end, without a copy. A join of joins is as flat as any other."""
 
     def __init__(self, parts: Sequence[Column]) -> None:
-        super().__init__(sum(part.rows for part in parts), parts[0].shape, parts[0].dtype)
+        super().__init__(sum(part.rows for part in parts), parts[0].row_shape, parts[0].dtype)
         self.parts: list[Column] = [
             inner
             for part in parts
@@ -220,7 +220,7 @@ class JoinedColumn(Column):
         """For small rows in RAM that `_as_one_array` cannot take, as widened ones: a copy."""
         if self._as_one_array or self.runs_user_code or not is_worth_copying(self, self.rows):
             return None
-        array = np.empty((self.rows, *self.shape), self.dtype)
+        array = np.empty((self.rows, *self.row_shape), self.dtype)
         for part, first in zip(self.parts, self._starts.tolist()):
             part.read(np.arange(part.rows), array[first : first + part.rows])
         return MemoryColumn(array)
@@ -275,7 +275,7 @@ class IndexedColumn(Column):
     """Chosen rows of another column, without a copy."""
 
     def __init__(self, column: Column, rows: np.ndarray) -> None:
-        super().__init__(len(rows), column.shape, column.dtype)
+        super().__init__(len(rows), column.row_shape, column.dtype)
         self._column = column
         self._index = rows
 

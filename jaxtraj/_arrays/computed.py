@@ -26,13 +26,13 @@ class ZeroColumn(Column):
     @cached_property
     def _zeros(self) -> np.ndarray:
         """Small rows are real ones, which a join gathers together with its other parts'."""
-        shape = (self.rows, *self.shape)
+        shape = (self.rows, *self.row_shape)
         return np.broadcast_to(
             np.full(() if self.is_large else shape, blank(self.dtype), self.dtype), shape
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ZeroColumn, (self.rows, self.shape, self.dtype)
+        return ZeroColumn, (self.rows, self.row_shape, self.dtype)
 
     def stored_rows(self, rows: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
         return iter(())
@@ -71,13 +71,13 @@ class FittedColumn(ConvertedColumn):
     """With a dtype that holds more, or with each vector widened with zeros, or cut short."""
 
     def _convert(self, values: np.ndarray) -> np.ndarray:
-        if values.shape[1:] >= self.shape:
-            return values if values.ndim != 2 else values[:, : self.shape[0]]
-        wide = np.full((len(values), *self.shape), blank(self.dtype), self.dtype)
+        if values.shape[1:] >= self.row_shape:
+            return values if values.ndim != 2 else values[:, : self.row_shape[0]]
+        wide = np.full((len(values), *self.row_shape), blank(self.dtype), self.dtype)
         wide[:, : values.shape[1]] = values
         return wide
 
 
 def fitted(column: Column, shape: tuple[int, ...], dtype: np.dtype) -> Column:
-    is_same = (column.shape, column.dtype) == (shape, dtype)
+    is_same = (column.row_shape, column.dtype) == (shape, dtype)
     return column if is_same else FittedColumn(column, shape, dtype)

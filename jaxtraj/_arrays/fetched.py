@@ -39,7 +39,7 @@ class FetchedColumn(StreamedColumn):
     @classmethod
     def of(cls, column: StreamedColumn, streaming: Streaming) -> StreamedColumn:
         """The column as it is, unless it is large or has frames."""
-        if not (column.is_large or len(column.shape) >= 3):
+        if not (column.is_large or len(column.row_shape) >= 3):
             return column
         return cls(streaming, *column._arguments(column.arrays, column.spans, column.owners))
 

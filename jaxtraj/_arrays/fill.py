@@ -94,7 +94,7 @@ def into_memory(column: StreamedColumn, advance: Advance, find_all: bool) -> Mem
     if (array := _already_in_memory(column)) is not None:
         advance(column.nbytes)
     else:
-        array = out = np.empty((column.rows, *column.shape), column.dtype)
+        array = out = np.empty((column.rows, *column.row_shape), column.dtype)
         in_pieces(
             column, lambda a, b: column.read(np.arange(a, b), out[a:b]), advance, find_all, out
         )

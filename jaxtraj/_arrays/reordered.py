@@ -33,8 +33,8 @@ class ReorderedColumn(ConvertedColumn):
     """The same for a column."""
 
     def __init__(self, column: Column, order: Sequence[int]) -> None:
-        super().__init__(column, column.shape, column.dtype)
-        self._order = [*order, *range(len(order), column.shape[0])]
+        super().__init__(column, column.row_shape, column.dtype)
+        self._order = [*order, *range(len(order), column.row_shape[0])]
 
     def _convert(self, values: np.ndarray) -> np.ndarray:
         return values[:, self._order]

@@ -80,7 +80,7 @@ def _summary(episodes: Episodes, by: str | None, mode: str) -> dict[str, Any]:
         "meta_keys": list({key: None for entry in meta for key in entry}),
         "leaves": {
             path: {
-                "shape": column.shape,
+                "shape": column.row_shape,
                 "dtype": "text" if column.dtype == TEXT else column.dtype.name,
                 "bytes": None if column.dtype == TEXT else column.row_bytes * episodes.num_steps,
             }

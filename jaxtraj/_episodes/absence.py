@@ -33,12 +33,12 @@ class Repadded:
         self._widths = np.zeros(len(lengths), np.int64)
         self._is_real = np.zeros(len(lengths), bool)
         for episodes, column in groups:
-            self._widths[episodes], self._is_real[episodes] = full_width(column.shape), True
+            self._widths[episodes], self._is_real[episodes] = full_width(column.row_shape), True
         self._is_padded = any(leaf.widths is not None for leaf in like)
         shape, dtype = _common_spec(name, columns)
         for leaf in reversed(like) if self._is_real.any() else ():
-            if len(shape) == len(leaf.column.shape) == 1 and leaf.has_widths(self._widths):
-                shape = leaf.column.shape
+            if len(shape) == len(leaf.column.row_shape) == 1 and leaf.has_widths(self._widths):
+                shape = leaf.column.row_shape
         parts = [fitted(column, shape, dtype) for column in columns]
         if not self._is_real.all():
             parts.append(ZeroColumn(int(lengths.max()) + 1, shape, dtype))
@@ -66,7 +66,7 @@ def changed_by_width(
     # A leaf that no episode has still needs its new shape and dtype.
     for width in np.unique(widths[widths > 0]).tolist() or [leaf.full_width]:
         episodes = np.flatnonzero(widths == width)
-        shape = (width,) if len(leaf.column.shape) == 1 else leaf.column.shape
+        shape = (width,) if len(leaf.column.row_shape) == 1 else leaf.column.row_shape
         own = leaf.subset(episodes).replace(column=fitted(leaf.column, shape, leaf.column.dtype))
         groups.append((episodes, change(own, lengths[episodes])))
     return Repadded(name, groups, lengths, [leaf])
@@ -86,9 +86,9 @@ def absent_zeroed(leaves: Mapping[str, Leaf], lengths: np.ndarray) -> dict[str, 
 
 
 def _common_spec(name: str, columns: Sequence[Column]) -> tuple[tuple[int, ...], np.dtype]:
-    shapes, dtype = {c.shape for c in columns}, common_dtype(c.dtype for c in columns)
+    shapes, dtype = {c.row_shape for c in columns}, common_dtype(c.dtype for c in columns)
     if dtype is None or (len(shapes) > 1 and any(len(shape) != 1 for shape in shapes)):
-        found = listing(f"{column.dtype}{list(column.shape)}" for column in columns)
+        found = listing(f"{column.dtype}{list(column.row_shape)}" for column in columns)
         raise ValueError(
             f"{name} gives rows of {found} for the parts of the mixture, which cannot be padded to "
             "one. Return vectors of one dtype, or rows of one shape."

@@ -24,7 +24,7 @@ class PatchedColumn(Column):
     """Another column, with other values in a few `rows`, which rise."""
 
     def __init__(self, column: Column, rows: np.ndarray, values: np.ndarray) -> None:
-        super().__init__(column.rows, column.shape, column.dtype)
+        super().__init__(column.rows, column.row_shape, column.dtype)
         self._column, self._patched, self._values = column, rows, values
 
     @property

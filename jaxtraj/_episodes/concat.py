@@ -97,7 +97,7 @@ def _named(parts: Iterable[Episodes] | Mapping[str, Episodes]) -> dict[Any, Epis
 def _as_part(number: int, part: Episodes) -> Part:
     leaves = {
         path: Rows(
-            leaf.column.shape, leaf.column.dtype, kind_of(path, leaf) == "action", leaf.widths
+            leaf.column.row_shape, leaf.column.dtype, kind_of(path, leaf) == "action", leaf.widths
         )
         for path, leaf in part._leaves.items()
         if not leaf.role
@@ -143,7 +143,7 @@ def merge_info(infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 def _require_same_spec(parts: Mapping[Any, Episodes]) -> None:
     def spec(part: Episodes) -> dict[str, str]:
         return {
-            path: f"{leaf.column.dtype} of shape {leaf.column.shape}"
+            path: f"{leaf.column.dtype} of shape {leaf.column.row_shape}"
             + (f" counted by jaxtraj as {leaf.role}" if leaf.role else "")
             for path, leaf in part._leaves.items()
         }

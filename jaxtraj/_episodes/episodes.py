@@ -126,7 +126,9 @@ class Episodes(Sequence[Tree]):
         import jax  # Loading and describing a dataset need no JAX.
 
         columns = {path: leaf.column for path, leaf in self._leaves.items()}
-        return nest({path: jax.ShapeDtypeStruct(c.shape, c.dtype) for path, c in columns.items()})
+        return nest(
+            {path: jax.ShapeDtypeStruct(c.row_shape, c.dtype) for path, c in columns.items()}
+        )
 
     @property
     def meta(self) -> Sequence[Mapping[str, Any]]:
@@ -460,7 +462,7 @@ class Episodes(Sequence[Tree]):
         lines = [f"Episodes({', '.join(facts_of(self))})"]
         for path, leaf in shown:
             dtype = "text" if leaf.column.dtype == TEXT else leaf.column.dtype
-            lines.append(f"  {path:{width}}  {dtype}{list(leaf.column.shape)}")
+            lines.append(f"  {path:{width}}  {dtype}{list(leaf.column.row_shape)}")
         if len(shown) < len(self._leaves):
             lines.append(f"  and {len(self._leaves) - len(shown)} more; see .paths")
         return "\n".join(map(printable, lines))
@@ -490,7 +492,7 @@ class Episodes(Sequence[Tree]):
         new, old = changed.get("task_id"), self._leaves.get("task_id")
         # A dataset's own leaf of that name, or a one-hot vector, is no place in `tasks`.
         is_ours = bool(self._tasks.texts) and (old is None or old.role == "task_id")
-        if new is None or not is_ours or new.column.shape or new.column.dtype == TEXT:
+        if new is None or not is_ours or new.column.row_shape or new.column.dtype == TEXT:
             return self._recounted(changed)
         tasks = self._tasks.following(new, self.lengths)
         meta = [Meta(entry | {"task": task}) for entry, task in zip(self._meta, tasks.first())]

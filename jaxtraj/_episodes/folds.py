@@ -35,7 +35,7 @@ class DefaultFold:
 
     def __init__(self, path: str, kind: str | None, column: Column) -> None:
         self._path, self._operation = path, _BY_KIND[kind]
-        self.shape, self.dtype = column.shape, column.dtype
+        self.shape, self.dtype = column.row_shape, column.dtype
         self.keeps_last = kind == "success"
 
     def __call__(self, steps: np.ndarray) -> np.ndarray:

@@ -75,7 +75,7 @@ class Leaf:
 
     @property
     def full_width(self) -> int:
-        return full_width(self.column.shape)
+        return full_width(self.column.row_shape)
 
     def real_widths(self) -> np.ndarray:
         """`widths`, also where nothing is padded."""
@@ -90,7 +90,7 @@ class Leaf:
 
     def presence(self) -> np.ndarray:
         """For each episode, a bool for each dimension of a vector, or one for any other leaf."""
-        if len(self.column.shape) == 1:
+        if len(self.column.row_shape) == 1:
             return np.arange(self.full_width) < self.real_widths()[:, None]
         return self.real_widths() > 0
 
@@ -106,7 +106,7 @@ class Leaf:
         first = int(self.starts[episode])
         if not self.stride:
             row = self.column.take(np.array([first]))
-            return np.broadcast_to(row, (stop - start, *self.column.shape))
+            return np.broadcast_to(row, (stop - start, *self.column.row_shape))
         view = (self.column.mapped_view if mapped else self.column.view)(
             first + start, first + stop
         )

@@ -104,7 +104,7 @@ def sample_of(leaf: Leaf, lengths: np.ndarray) -> np.ndarray:
     """A few rows, spread over the episodes. Of frames, only two of one episode are read."""
     column = leaf.column
     if not len(lengths):
-        return np.full((1, *column.shape), "" if column.dtype == TEXT else 1, column.dtype)
+        return np.full((1, *column.row_shape), "" if column.dtype == TEXT else 1, column.dtype)
     places = np.linspace(0, 1, _PROBED_ROWS if column.is_low_dim else 2)
     chosen = (places * (len(lengths) - 1) * column.is_low_dim).astype(int)
     steps = (places * (lengths[chosen] - 1)).astype(int)

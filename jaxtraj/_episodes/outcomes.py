@@ -32,9 +32,9 @@ def outcome_named(path: str) -> Outcome | None:
 
 def outcome_of(path: str, column: Column) -> Outcome | None:
     """As `outcome_named`, if the rows can be that: a few numbers, such as one for each agent."""
-    if column.dtype == TEXT or column.is_large or len(column.shape) > 1:
+    if column.dtype == TEXT or column.is_large or len(column.row_shape) > 1:
         return None
     # A single number under this name is 1 - terminal. More are masks of something else.
-    if "masks" in path.split("/") and math.prod(column.shape) != 1:
+    if "masks" in path.split("/") and math.prod(column.row_shape) != 1:
         return None
     return outcome_named(path)

@@ -105,13 +105,15 @@ def _with_views(path: str, found: Mapping[str, Holders]) -> Kin:
     for view in OBS_VIEWS:
         columns = [(name, x.column) for name, x in found.get(reroot(path, view), {}).items()]
         pairs = [(x, observations[name].column) for name, x in columns if name in observations]
-        if pairs and all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in pairs):
+        if pairs and all((a.row_shape, a.dtype) == (b.row_shape, b.dtype) for a, b in pairs):
             kin[view] = columns
     return [entry for columns in kin.values() for entry in columns] if root(path) in kin else own
 
 
 def _wanted_widths(widths: Mapping[str, int], found: Mapping[str, Holders]) -> dict[str, int]:
-    vectors = [p for p, own in found.items() if any(len(x.column.shape) == 1 for x in own.values())]
+    vectors = [
+        p for p, own in found.items() if any(len(x.column.row_shape) == 1 for x in own.values())
+    ]
     if others := [path for path in widths if path in found and path not in vectors]:
         raise ValueError(
             f"`pad` gives {others[0]!r} a width, but it is not a vector. Frames get their size "
@@ -122,12 +124,14 @@ def _wanted_widths(widths: Mapping[str, int], found: Mapping[str, Holders]) -> d
 
 
 def _shape(path: str, kin: Kin, width: int | None) -> tuple[int, ...]:
-    name, widest = max(((name, column.shape) for name, column in kin), key=lambda entry: entry[1])
-    if any(len(column.shape) != 1 for _, column in kin):
-        if any(column.shape != widest for _, column in kin):
+    name, widest = max(
+        ((name, column.row_shape) for name, column in kin), key=lambda entry: entry[1]
+    )
+    if any(len(column.row_shape) != 1 for _, column in kin):
+        if any(column.row_shape != widest for _, column in kin):
             raise _unlike(
                 path,
-                [(name, f"of shape {column.shape}") for name, column in kin],
+                [(name, f"of shape {column.row_shape}") for name, column in kin],
                 "Only vectors are widened. Give frames one size with load's `resize`, other "
                 "leaves one shape with `map`, or each its own name with `select`.",
             )
@@ -145,7 +149,7 @@ def _dtype(path: str, kin: Kin) -> np.dtype:
     remedy = "Give them one type with load's `dtypes`, or with `map`."
     if (common := common_dtype(dtype for _, dtype in dtypes)) is None:
         raise _unlike(path, dtypes, f"No type holds all of these exactly. {remedy}")
-    if len(kin[0][1].shape) >= 3 and len({dtype.kind in "biu" for _, dtype in dtypes}) > 1:
+    if len(kin[0][1].row_shape) >= 3 and len({dtype.kind in "biu" for _, dtype in dtypes}) > 1:
         raise _unlike(path, dtypes, f"Such frames are usually on different scales. {remedy}")
     return common
 

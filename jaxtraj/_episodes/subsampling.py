@@ -54,7 +54,7 @@ class FoldedColumn(Column):
         for count in np.unique(counts).tolist():
             own = np.flatnonzero(counts == count)
             steps = self._column.take(expand(self._firsts[rows[own]], counts[own]))
-            steps = steps.reshape(len(own), count, *self._column.shape)
+            steps = steps.reshape(len(own), count, *self._column.row_shape)
             out[own if targets is None else targets[own]] = self._fn(steps)
 
     def narrowed(self, needed: Ranges) -> tuple[Column, Ranges]:

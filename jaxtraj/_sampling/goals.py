@@ -128,7 +128,10 @@ def _with_last_observation(path: str, leaves: Mapping[str, Leaf], lengths: np.nd
     following = leaves.get(reroot(path, "next_obs")) if root(path) == "obs" else None
     if following is None or not leaf.stride:
         return leaf
-    if (following.column.shape, following.column.dtype) != (leaf.column.shape, leaf.column.dtype):
+    if (following.column.row_shape, following.column.dtype) != (
+        leaf.column.row_shape,
+        leaf.column.dtype,
+    ):
         return leaf
     supplied = ~leaf.terminals() & (following.real_widths() == leaf.real_widths())
     if not supplied.any():

@@ -74,7 +74,7 @@ class SingleReader:
             if whole is None:
                 steps = np.arange(steps.start, steps.stop) if isinstance(steps, slice) else steps
                 rows = np.array(first + steps * stride, ndmin=1)
-                values = column.take(rows).reshape(real.shape + column.shape)
+                values = column.take(rows).reshape(real.shape + column.row_shape)
             elif isinstance(steps, int):
                 values = whole[first + steps, ...].copy()
             elif isinstance(steps, slice):

@@ -69,7 +69,7 @@ class Source:
             [entry["name"] for entry in episodes.meta],
             episodes.lengths,
             sorted(
-                (p, x.column.shape, x.column.dtype.name) for p, x in leaves_of(episodes).items()
+                (p, x.column.row_shape, x.column.dtype.name) for p, x in leaves_of(episodes).items()
             ),
             sorted((path, w.offsets, w.pad) for path, w in windows.items()),
             sorted((key, w.offsets, w.pad) for key, w in masks.items()),
@@ -231,14 +231,14 @@ class Source:
                 joined = rows[reads[0].address].ravel()
             else:
                 joined = np.concatenate([rows[read.address].ravel() for read in reads])
-            out, done = allocate((len(joined), *column.shape), column.dtype), 0
+            out, done = allocate((len(joined), *column.row_shape), column.dtype), 0
             column.read(joined, out)
             for path, _, address, zero_outside in reads:
                 own = rows[address]
                 values = out[done : (done := done + own.size)]
                 if zero_outside is not None:
                     values[~real[zero_outside].ravel()] = blank(column.dtype)
-                arrays[path] = values.reshape(indices.shape + own.shape[1:] + column.shape)
+                arrays[path] = values.reshape(indices.shape + own.shape[1:] + column.row_shape)
 
         batch = nest(arrays)
         if steps_to:

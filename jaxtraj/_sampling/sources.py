@@ -192,6 +192,6 @@ def _anchor_flags(episodes: Episodes, path: str | None) -> np.ndarray | None:
     if leaf.column.dtype != bool or leaf.column.row_bytes != 1:
         raise ValueError(
             f"`anchors` needs one bool for each step, but {path!r} is {leaf.column.dtype} of "
-            f"shape {leaf.column.shape}. Make such a leaf with `episodes.derive`."
+            f"shape {leaf.column.row_shape}. Make such a leaf with `episodes.derive`."
         )
     return leaf.column.take(leaf.rows(episodes.lengths)).ravel()

@@ -73,7 +73,7 @@ class NormalisedBlocks:
         if path not in self._shapes or leaf.column.dtype == bool:
             return False
         return (
-            len(self._shapes[path]) <= len(leaf.column.shape)
+            len(self._shapes[path]) <= len(leaf.column.row_shape)
             and windows.get(path, AT_T).pad != "zero"
             and all(
                 not guide.stride and windows.get(name, AT_T).offsets == 0
@@ -98,7 +98,7 @@ class NormalisedBlocks:
         leaf = self._raw._record_leaves[path]
         needed = self._guides(path) | {path: leaf}
         episodes, starts = Segments(counts), starts_of(counts)
-        array = np.empty((episodes.total, *leaf.column.shape), np.float32)
+        array = np.empty((episodes.total, *leaf.column.row_shape), np.float32)
         size = max(1, _PIECE_BYTES // leaf.column.row_bytes)
         for first in range(0, len(array), size):
             rows = np.arange(first, min(first + size, len(array)))

@@ -115,7 +115,9 @@ class Block:
         key = mask_key(path, self.masks)
         masks = [self.masks[key]] if key else [] if stored else list(self.masks.values())
         step = leaf.shape[max((mask.ndim for mask in masks if leads(mask, leaf)), default=1) :]
-        were_frames = stored and are_large_frames(path, stored.column.shape, stored.column.dtype)
+        were_frames = stored and are_large_frames(
+            path, stored.column.row_shape, stored.column.dtype
+        )
         return bool(were_frames and len(step) > 1) or are_large_frames(path, step, leaf.dtype)
 
     def may_be_absent(self, path: str) -> bool:

@@ -104,7 +104,7 @@ class Reading:
             path, column = read.path, self._source._record_leaves[read.path].column
             if path in self._unread:
                 time = np.shape(self._source._windows.get(path, AT_T).offsets)
-                shape = (len(records), *time, *column.shape)
+                shape = (len(records), *time, *column.row_shape)
                 flat[path] = fill(path, np.broadcast_to(np.ones((), column.dtype), shape))
             leaves[path] = flat[path]
         tree = nest(leaves)

@@ -152,7 +152,7 @@ def _plan(source: Source, patterns: tuple[str, ...] | None, transform: Transform
         return Reading(source, transform, choose)
     columns = {path: leaf.column for path, leaf in source._record_leaves.items()}
     distances = dict.fromkeys((f"steps_to/{name}" for name in source._goals), False)
-    frames = {path: are_large_frames(path, x.shape, x.dtype) for path, x in columns.items()}
+    frames = {path: are_large_frames(path, x.row_shape, x.dtype) for path, x in columns.items()}
     numbers = {path for path, x in columns.items() if is_real_number(x.dtype)} | set(distances)
     paths = _choose(patterns, frames | distances, numbers.__contains__, labels)
     return Reading(source._only(paths), None, lambda probe: paths)

@@ -25,7 +25,7 @@ class Camera:
 
     def __init__(self, path: str, leaf: Leaf, length: int) -> None:
         self.path = path
-        self.height, self.width = leaf.column.shape[:2]
+        self.height, self.width = leaf.column.row_shape[:2]
         self._leaf = leaf
         self._image = require("PIL.Image", "plot", _PURPOSE)
         sample = (thinned(frame) for frame in self._frames(spread(length, _FRAMES_FOR_A_SCALE)))
@@ -51,7 +51,7 @@ def thinned(frame: np.ndarray, side: int = 320) -> np.ndarray:
 
 def colouring(path: str, leaf: Leaf, sample: Iterator[np.ndarray]) -> Colouring:
     """A function from a frame to uint8 RGB. `sample` is read only if it has to give the scale."""
-    shape, is_bytes = leaf.column.shape, leaf.column.dtype == np.uint8
+    shape, is_bytes = leaf.column.row_shape, leaf.column.dtype == np.uint8
     if shape[2:] >= (3,):
         return (lambda frame: frame[..., :3]) if is_bytes else _stretched(sample)
     if is_segmentation(path):

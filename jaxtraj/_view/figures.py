@@ -59,7 +59,7 @@ def _draw_cameras(
     width = WIDTH / _FRAMES_IN_A_ROW
     for path in paths[:MOST_CAMERAS]:
         leaf = leaves_of(episodes)[path]
-        rows, columns = leaf.column.shape[:2]
+        rows, columns = leaf.column.row_shape[:2]
         frames = [thinned(leaf.read(n, t, t + 1)[0]) for n, t in moments]
         colours = colouring(path, leaf, iter(frames))
         height = (width - _FRAME_GAP) * min(max(rows / columns, 0.25), 2)

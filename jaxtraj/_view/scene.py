@@ -76,7 +76,7 @@ class Scene:
         tasks = tasks_of(self.episode)
         texts = [tasks.texts[n] if n >= 0 else "" for n in read_steps(tasks.ids, 0, steps)]
         for path, leaf in self._leaves.items():
-            if not any(texts) and leaf.column.dtype == TEXT and not leaf.column.shape:
+            if not any(texts) and leaf.column.dtype == TEXT and not leaf.column.row_shape:
                 texts = [text and f"{path}: {text}" for text in read_steps(leaf, 0, steps)]
         return [shortened(text, most) for text in texts]
 

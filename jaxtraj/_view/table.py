@@ -28,7 +28,7 @@ def _leaves(episodes: Episodes) -> Element:
     for path, leaf in leaves[:_MOST_LEAVES]:
         column, is_text = leaf.column, leaf.column.dtype == TEXT
         size = None if is_text else format_bytes(column.row_bytes * episodes.num_steps)
-        rows.append((path, column.shape, "text" if is_text else column.dtype, size))
+        rows.append((path, column.row_shape, "text" if is_text else column.dtype, size))
     if len(leaves) > len(rows):
         rows.append(f"and {len(leaves) - len(rows):,} more; see .paths")
     return _table(("key", "shape", "dtype", "decoded"), rows)

@@ -65,7 +65,7 @@ def read_steps(leaf: Leaf, number: int, steps: np.ndarray) -> np.ndarray:
 
 def _real_counts(leaf: Leaf) -> np.ndarray:
     """For each episode, how many numbers of a step are real rather than a mixture's padding."""
-    shape = leaf.column.shape
+    shape = leaf.column.row_shape
     return leaf.real_widths() * (1 if len(shape) == 1 else math.prod(shape))
 
 

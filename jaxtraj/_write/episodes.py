@@ -56,7 +56,7 @@ class LeafRows:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.column.shape
+        return self.column.row_shape
 
     @property
     def dtype(self) -> np.dtype:

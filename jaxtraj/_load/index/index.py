@@ -68,14 +68,14 @@ class IndexColumn(Column):
 
     def in_memory(self) -> MemoryColumn:
         values = self._stored.file.load(self._stored.section).view(self.dtype)
-        return MemoryColumn(values.reshape(self.rows, *self.shape))
+        return MemoryColumn(values.reshape(self.rows, *self.row_shape))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (
             self._stored.file.path,
             self._stored.section,
             self.rows,
-            self.shape,
+            self.row_shape,
             self.dtype,
         )
 
@@ -224,7 +224,7 @@ def _column_record(encoder: Encoder, column: Column, values: Any) -> dict[str, A
     if values is not None:
         return {
             "section": values,
-            "layout": encoder.encode((column.rows, column.shape, column.dtype)),
+            "layout": encoder.encode((column.rows, column.row_shape, column.dtype)),
         }
     assert isinstance(column, StreamedColumn)
     return {

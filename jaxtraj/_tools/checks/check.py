@@ -145,7 +145,7 @@ class _Ranges:
 
 
 def _sampled_steps(column: Column) -> int:
-    return max(_FEWEST_SAMPLED_STEPS, _SAMPLED_VALUES // math.prod(column.shape))
+    return max(_FEWEST_SAMPLED_STEPS, _SAMPLED_VALUES // math.prod(column.row_shape))
 
 
 def _unchecked(roles: Roles) -> Iterator[Finding]:
@@ -192,7 +192,7 @@ def _constant_dimensions(roles: Roles, ranges: _Ranges) -> Iterator[Finding]:
     for path in (*roles.actions, *roles.observations):
         column = roles.leaves[path].column
         # Transforms, calibration, flags and one-hot codes have constant entries by their nature.
-        is_matrix = sum(size > 1 for size in column.shape) > 1
+        is_matrix = sum(size > 1 for size in column.row_shape) > 1
         is_exempt = is_matrix or column.dtype.kind != "f" or _CALIBRATION.search(path)
         if path not in ranges.lowest:
             continue

@@ -58,4 +58,4 @@ class _CutColumn(ConvertedColumn):
         super().__init__(column, (width,), column.dtype)
 
     def _convert(self, values: np.ndarray) -> np.ndarray:
-        return values[:, : self.shape[0]]
+        return values[:, : self.row_shape[0]]

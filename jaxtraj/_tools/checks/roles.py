@@ -23,7 +23,7 @@ _RATES = re.compile(
 
 def is_camera(path: str, column: Column) -> bool:
     """Whether a step is one frame that can be shown: grey, depth, labels, RGB or RGBA."""
-    shape, frames = column.shape, frames_in(path, column.shape, column.dtype)
+    shape, frames = column.row_shape, frames_in(path, column.row_shape, column.dtype)
     if frames is None or column.dtype.kind not in "uif" or len(shape) > 3:
         return False
     # A small grid without channels, such as a tactile pad's, is better checked as a vector.
@@ -65,7 +65,7 @@ class Roles:
         }
         columns = {p: leaf.column for p, leaf in self.leaves.items() if root(p) not in OBS_VIEWS}
         self.cameras = [path for path, column in columns.items() if is_camera(path, column)]
-        self.colour = [path for path in self.cameras if columns[path].shape[2:] >= (3,)]
+        self.colour = [path for path in self.cameras if columns[path].row_shape[2:] >= (3,)]
         vectors = [path for path, column in columns.items() if is_vector(path, column)]
         self.actions = _under(vectors, ["action"]) or _under(vectors, _OTHER_ACTIONS)
         self.observations = _under(vectors, ["obs"]) or _under(vectors, _OTHER_OBSERVATIONS)
@@ -80,7 +80,7 @@ class Roles:
             for path in vectors
             if path not in known
             and columns[path].dtype.kind == "f"
-            and math.prod(columns[path].shape) > 1
+            and math.prod(columns[path].row_shape) > 1
         ]
         if known and not _under(columns, ["obs"]):
             known.update(self.cameras)
