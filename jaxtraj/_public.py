@@ -3,6 +3,7 @@
 from jaxtraj._arrays.resize import resize
 from jaxtraj._base.errors import FormatError, JaxtrajError
 from jaxtraj._batches.batches import batches
+from jaxtraj._checks.check import check
 from jaxtraj._devices.device_source import DeviceSource
 from jaxtraj._devices.transfer import device_put
 from jaxtraj._episodes import pytree  # noqa: F401
@@ -12,14 +13,13 @@ from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.episodes import provide_saving as _provide_saving
 from jaxtraj._episodes.episodes import provide_viewing as _provide_viewing
 from jaxtraj._load.load import load
+from jaxtraj._normalize.flatten import flatten
+from jaxtraj._normalize.normalizer import Normalizer
 from jaxtraj._sampling.goals import Future
 from jaxtraj._sampling.sampler import Sampler
 from jaxtraj._sampling.sources import EpisodeSource, StepSource, WindowSource
-from jaxtraj._tools.checks.check import check
-from jaxtraj._tools.flatten import flatten
-from jaxtraj._tools.normalizer import Normalizer
-from jaxtraj._tools.stats import stats
-from jaxtraj._tools.summaries import Stats
+from jaxtraj._stats.accumulators import Stats
+from jaxtraj._stats.stats import stats
 from jaxtraj._view.player import show as _show
 from jaxtraj._view.table import episodes_table as _episodes_table
 from jaxtraj._write.writer import Writer

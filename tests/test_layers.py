@@ -75,7 +75,7 @@ def test_only_the_formats_know_a_format():
         is_only_types = name == "_base/options.py"
         assert is_only_types or not re.findall(words, without_docstrings(text), re.I), name
     # These may name a format in advice to the user, but act on none of its keys.
-    for name, text in sources("_load", "_tools", "_cli").items():
+    for name, text in sources("_load", "_stats", "_normalize", "_checks", "_cli").items():
         assert not re.findall(keys, text), name
 
 

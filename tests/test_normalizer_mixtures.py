@@ -428,7 +428,7 @@ def test_steps_that_batches_normalise_ahead_have_the_bits_of_a_call(parts, by, p
 
 
 def test_normalising_ahead_keeps_within_its_memory(mixed, norm, monkeypatch):
-    monkeypatch.setattr("jaxtraj._tools.ahead._MOST_BYTES", mixed.num_steps * 4 * 7)
+    monkeypatch.setattr("jaxtraj._normalize.precomputed._MOST_BYTES", mixed.num_steps * 4 * 7)
     source = jaxtraj.StepSource(mixed)
     found = jaxtraj.batches(source, len(source), transform=norm, shuffle=False)
     assert_same(next(iter(found)), norm(mixed.steps()))

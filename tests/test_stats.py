@@ -13,7 +13,7 @@ from samples import write_sample
 
 import jaxtraj
 from jaxtraj._arrays.column import MemoryColumn
-from jaxtraj._tools import summaries
+from jaxtraj._stats import accumulators
 
 
 def assert_stats(found, values, count=None):
@@ -223,7 +223,7 @@ def test_statistics_that_depend_on_frames_get_the_real_ones(filmed, seen, monkey
     def prepare(batch, rng):
         return {"action": batch["action"] + seen(batch["obs"])[:, None]}
 
-    monkeypatch.setattr("jaxtraj._tools.reading._BLOCK_BYTES", 1 << 20)
+    monkeypatch.setattr("jaxtraj._stats.reading._BLOCK_BYTES", 1 << 20)
     found = jaxtraj.stats(filmed, transform=prepare)["action"]
     assert_stats(found, prepare(filmed.steps(), None)["action"])
 
@@ -264,7 +264,7 @@ def test_max_records_takes_one_sample_from_all_over(most, monkeypatch):
     per_episode = np.bincount(numbers // 100, minlength=20)
     assert np.abs(per_episode - len(numbers) / 20).max() < 2
     assert most < 40 or len(set(numbers % 100)) > 20
-    monkeypatch.setattr("jaxtraj._tools.reading._BLOCK_BYTES", 56)
+    monkeypatch.setattr("jaxtraj._stats.reading._BLOCK_BYTES", 56)
     assert_stats(jaxtraj.stats(episodes, max_records=most)["x"], numbers)
 
 
@@ -304,7 +304,7 @@ def test_every_cache_mode(tmp_path, cache):
 @pytest.mark.parametrize("block_bytes", [300, 1 << 20])
 @pytest.mark.filterwarnings("ignore:.*give no record")
 def test_windows_count_their_real_steps(trees, pad, block_bytes, monkeypatch):
-    monkeypatch.setattr("jaxtraj._tools.reading._BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr("jaxtraj._stats.reading._BLOCK_BYTES", block_bytes)
     offsets = {"obs": range(-1, 1), "obs/arm": 2, "action": range(5)}
     source = jaxtraj.WindowSource(jaxtraj.from_episodes(trees), offsets, pad=pad, stride=2)
     records = stack(naive_windows(trees, offsets, pad, stride=2))
@@ -405,11 +405,11 @@ def test_bad_arguments(trees):
 
 
 def test_beyond_memory_the_quantiles_keep_the_stated_error(monkeypatch):
-    steps = 10 * summaries.SAMPLE_SIZE
+    steps = 10 * accumulators.SAMPLE_SIZE
     # Each value is its own rank, and the order is the worst for a sample of the first rows.
     episodes = of_steps(np.arange(steps, dtype=np.int32))
-    monkeypatch.setattr("jaxtraj._tools.stats.available_memory", lambda: 1 << 20)
-    monkeypatch.setattr("jaxtraj._tools.reading._BLOCK_BYTES", 1 << 18)
+    monkeypatch.setattr("jaxtraj._stats.stats.available_memory", lambda: 1 << 20)
+    monkeypatch.setattr("jaxtraj._stats.reading._BLOCK_BYTES", 1 << 18)
     tracemalloc.start()
     found = jaxtraj.stats(episodes)["x"]
     peak = tracemalloc.get_traced_memory()[1]

@@ -7,11 +7,11 @@ from typing import Any
 
 from jaxtraj._base.errors import place
 from jaxtraj._base.wording import counted
+from jaxtraj._checks.check import check
+from jaxtraj._checks.findings import SEVERITIES, Finding, Findings, finding
 from jaxtraj._cli.arguments import add_command, add_dataset, load_arguments
 from jaxtraj._cli.output import ExitCode, print_json
 from jaxtraj._load.load import open_dataset
-from jaxtraj._tools.checks.check import check
-from jaxtraj._tools.checks.findings import SEVERITIES, Finding, Findings, finding
 
 
 def register(commands: Any) -> None:

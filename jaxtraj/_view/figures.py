@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.wording import counted, shortened
+from jaxtraj._checks.roles import Roles
 from jaxtraj._episodes.episodes import Episodes, leaves_of
-from jaxtraj._tools.checks.roles import Roles
 from jaxtraj._view import drawing
 from jaxtraj._view.cameras import MOST_CAMERAS, colouring, thinned
 from jaxtraj._view.drawing import LEFT, WIDTH, Page

@@ -8,9 +8,9 @@ from jaxtraj._arrays.column import TEXT
 from jaxtraj._base.arguments import whole_number
 from jaxtraj._base.errors import SelectionError, listing
 from jaxtraj._base.wording import counted, shortened
+from jaxtraj._checks.roles import Roles, is_vector
 from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
 from jaxtraj._episodes.parts import DATASETS, part_names
-from jaxtraj._tools.checks.roles import Roles, is_vector
 from jaxtraj._view.cameras import MOST_CAMERAS, Camera
 from jaxtraj._view.traces import OUTCOMES, Trace, read_steps, read_traces, spread, traces_of
 

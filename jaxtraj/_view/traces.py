@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.wording import shortened
+from jaxtraj._checks.roles import as_matrix
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._episodes.leaf import Leaf
-from jaxtraj._tools.checks.roles import as_matrix
 
 BLUE, GREEN, RED = "#2f6fba", "#1b9e77", "#d95f02"
 LINE_COLOURS = (BLUE, RED, GREEN, "#8458b3", "#d4a017", "#d6549b", "#39a9c9", "#96704f")

@@ -12,7 +12,7 @@ import jaxtraj
 from jaxtraj._base.arguments import whole_number
 from jaxtraj._base.paths import flatten_tree
 from jaxtraj._base.progress import progress_bar
-from jaxtraj._tools.summaries import Tails
+from jaxtraj._stats.accumulators import Tails
 from jaxtraj.openpi._config import checked_load_options, data_config_of, openpi_module
 from jaxtraj.openpi._datasets import dataset_of
 from jaxtraj.openpi._processes import map_in_processes

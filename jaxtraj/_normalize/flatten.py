@@ -11,8 +11,7 @@ import numpy as np
 
 from jaxtraj._arrays.dtypes import is_numeric, rounded
 from jaxtraj._base.paths import as_patterns, flatten_tree, matching, no_match, root
-from jaxtraj._tools.masks import leads, mask_key, masks_of
-from jaxtraj._tools.presence import Shape, beside, presence_of
+from jaxtraj._stats.masks import Shape, beside, leads, mask_key, masks_of, presence_of
 
 
 def flatten(tree: Mapping[str, Any], paths: str | Iterable[str] | Mapping[str, Any]) -> Any:

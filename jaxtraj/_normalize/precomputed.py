@@ -19,7 +19,7 @@ from jaxtraj._base.segments import Segments, starts_of
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._sampling.source import Source
 from jaxtraj._sampling.windows import AT_T
-from jaxtraj._tools.presence import Shape
+from jaxtraj._stats.masks import Shape
 
 # Normalises a tree in place, but for the leaves at these paths.
 InPlace = Callable[[Tree, Collection[str]], Tree]

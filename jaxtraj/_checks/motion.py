@@ -8,9 +8,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxtraj._base.errors import FormatError
+from jaxtraj._checks.findings import Finding, finding
+from jaxtraj._checks.roles import Roles, as_matrix, rows_held
 from jaxtraj._episodes.leaf import Leaf
-from jaxtraj._tools.checks.findings import Finding, finding
-from jaxtraj._tools.checks.roles import Roles, as_matrix, rows_held
 
 _SAMPLED_EPISODES = 128
 _SAMPLED_STEPS = 1024

@@ -13,15 +13,20 @@ from jaxtraj._arrays.column import Column
 from jaxtraj._base.errors import listing, printable
 from jaxtraj._base.progress import Advance, progress_bar
 from jaxtraj._base.threads import for_each, thread_budget
+from jaxtraj._checks.dataset import Metas, about_metadata, about_notices
+from jaxtraj._checks.findings import (
+    Finding,
+    Findings,
+    episode_tool,
+    finding,
+    short_file_names,
+    with_remedies,
+)
+from jaxtraj._checks.motion import bleed, usual_motion
+from jaxtraj._checks.roles import Roles, robots_of
+from jaxtraj._checks.scan import Scan, about_steps
 from jaxtraj._episodes.episodes import Episodes
-from jaxtraj._tools.checks.findings import Finding, Findings, finding, short_file_names
-from jaxtraj._tools.checks.metadata import Metas, about_metadata, about_notices
-from jaxtraj._tools.checks.motion import bleed, usual_motion
-from jaxtraj._tools.checks.remedies import episode_tool, with_remedies
-from jaxtraj._tools.checks.robots import robots_of
-from jaxtraj._tools.checks.roles import Roles
-from jaxtraj._tools.checks.scan import Scan, about_steps
-from jaxtraj._tools.summaries import FAR, Stats, quantile_reach
+from jaxtraj._stats.accumulators import FAR, Stats, quantile_reach
 
 # With less data than this, a dimension can be constant by chance.
 _FEWEST_EPISODES, _FEWEST_STEPS = 3, 30

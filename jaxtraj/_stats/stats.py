@@ -16,9 +16,9 @@ from jaxtraj._batches.transforms import Transform, require_transform
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._sampling.source import Source
 from jaxtraj._sampling.sources import StepSource
-from jaxtraj._tools.masks import Block, are_large_frames, is_real_number, labels_of
-from jaxtraj._tools.measured import Measured
-from jaxtraj._tools.reading import Reading
+from jaxtraj._stats.leaves import Measured
+from jaxtraj._stats.masks import Block, are_large_frames, is_real_number, labels_of
+from jaxtraj._stats.reading import Reading
 
 
 def stats(

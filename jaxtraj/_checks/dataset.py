@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.errors import listing
+from jaxtraj._checks.findings import SEVERITIES, Finding, episode_tool, finding
 from jaxtraj._episodes.meta import comparable
-from jaxtraj._tools.checks.findings import SEVERITIES, Finding, finding
-from jaxtraj._tools.checks.remedies import episode_tool
 
 Metas = Sequence[Mapping[str, Any]]
 

@@ -20,9 +20,8 @@ from jaxtraj._io.locations import Location
 from jaxtraj._io.metadata import read_json
 from jaxtraj._io.own_files import written_atomically
 from jaxtraj._io.urls import local_path
-from jaxtraj._tools.by_dataset import Name, Parts
-from jaxtraj._tools.scaling import Scaling
-from jaxtraj._tools.summaries import Stats
+from jaxtraj._normalize.scaling import Name, Parts, Scaling
+from jaxtraj._stats.accumulators import Stats
 
 _FORMAT = "jaxtraj.Normalizer"
 _HEAD = re.compile(rb'\s*{\s*"format":\s*"jaxtraj\.Normalizer"')

@@ -1,6 +1,7 @@
-"""The `Normalizer`."""
+"""The `Normalizer`, and what it refuses of a batch or a source."""
 
 import os
+import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, Self, get_args
 
@@ -10,22 +11,33 @@ import numpy as np
 from jaxtraj._base.arguments import one_of
 from jaxtraj._base.errors import SelectionError, listing
 from jaxtraj._base.lazy import cached_property
-from jaxtraj._base.paths import Tree, nest
+from jaxtraj._base.paths import Tree, flatten_tree, nest, root
 from jaxtraj._batches.transforms import Transform
 from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._normalize import normalizer_file
+from jaxtraj._normalize.arithmetic import Table
+from jaxtraj._normalize.fitting import Fitting, Skip, from_stats, require_options, with_views
+from jaxtraj._normalize.precomputed import NormalisedBlocks
+from jaxtraj._normalize.scaling import Mode, Name, Parts, Scaling
 from jaxtraj._sampling.source import Source
-from jaxtraj._tools import normalizer_file
-from jaxtraj._tools.ahead import NormalisedBlocks
-from jaxtraj._tools.arithmetic import Table
-from jaxtraj._tools.by_dataset import Name, Parts
-from jaxtraj._tools.fitting import Fitting, Skip, from_stats, require_options, with_views
-from jaxtraj._tools.goals import require_scaled_goals, require_scaled_goals_in
-from jaxtraj._tools.grain_map import GrainMap
-from jaxtraj._tools.presence import presence_of
-from jaxtraj._tools.scaling import Mode, Scaling
-from jaxtraj._tools.stats import Measuring
+from jaxtraj._stats.masks import presence_of
+from jaxtraj._stats.stats import Measuring
 
 By = Literal["dataset"]
+
+
+class GrainMap:
+    """Counts as a `grain.transforms.Map`, whether Grain is imported before or after it is made.
+
+    Grain tells transformations apart with `isinstance`, which reads `__class__` first. Whoever
+    asks has imported Grain by then, also in a worker process, so that is when this registers.
+    """
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        if (base := getattr(sys.modules.get("grain.transforms"), "Map", None)) is not None:
+            base.register(GrainMap)
+        return type(self)
 
 
 @jax.tree_util.register_static
@@ -313,3 +325,50 @@ class Normalizer(GrainMap):
                 f"{listing(self._leaves)}. Nest it as a batch is, as in {{'obs': obs}}."
             )
         return result
+
+
+def require_scaled_goals(source: Source, scaled: Collection[str]) -> None:
+    """`scaled` has the paths that the normaliser changes."""
+    unscaled = [
+        goal
+        for goal, origin in source._goal_paths.items()
+        if origin in scaled and goal not in scaled
+        if source._record_leaves[goal].column.dtype != bool
+    ]
+    if unscaled:
+        raise _refusal(unscaled)
+
+
+def require_scaled_goals_in(batch: Mapping[str, Any], scaled: Collection[str]) -> None:
+    """A batch does not say where a goal comes from, so every leaf that fits must be scaled."""
+    distances = batch.get("steps_to")
+    if not isinstance(distances, Mapping):
+        return
+    flat = {path: x for path, x in flatten_tree(batch).items() if hasattr(x, "dtype")}
+    goals = [path for path in flat if root(path) in distances]
+    others = [path for path in flat if root(path) not in (*distances, "steps_to", "mask")]
+
+    def may_come_from(goal: str, path: str) -> bool:
+        name, own, other = root(goal), flat[goal], flat[path]
+        if own.dtype != other.dtype or not path.endswith(goal.removeprefix(name)):
+            return False
+        at, shape = getattr(distances[name], "ndim", 0), other.shape
+        return bool(own.shape in (shape, shape[:at] + shape[at + 1 :]))  # It may be a window.
+
+    unscaled = []
+    for goal in goals:
+        if goal not in scaled and flat[goal].dtype != bool:
+            origins = [path for path in others if may_come_from(goal, path)]
+            if origins and all(path in scaled for path in origins):
+                unscaled.append(goal)
+    if unscaled:
+        raise _refusal(unscaled)
+
+
+def _refusal(goals: list[str]) -> SelectionError:
+    return SelectionError(
+        f"The normaliser would leave the goal {listing(goals)} in the data's own units, though it "
+        "scales the leaf that the goal comes from. Fit it on the source that has the goals: "
+        "Normalizer.fit(source, modes). In given statistics, add the leaf's under the goal's name, "
+        "with the same mode."
+    )

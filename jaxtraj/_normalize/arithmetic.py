@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxtraj._arrays.dtypes import is_numeric, rounded
 from jaxtraj._base.errors import SelectionError
-from jaxtraj._tools.presence import Shape, beside
+from jaxtraj._stats.masks import Shape, beside
 
 Step = tuple[np.ufunc, np.ndarray]
 

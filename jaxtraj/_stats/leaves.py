@@ -7,9 +7,8 @@ import numpy as np
 from jaxtraj._arrays.column import LARGE_ROW_BYTES
 from jaxtraj._arrays.frames import MAX_POINT_FEATURES, frames_in, has_channels_first
 from jaxtraj._base.errors import FormatError, SelectionError
-from jaxtraj._tools.masks import Block
-from jaxtraj._tools.presence import beside
-from jaxtraj._tools.summaries import ByDimension, Stats, summary_for
+from jaxtraj._stats.accumulators import ByDimension, Stats, summary_for
+from jaxtraj._stats.masks import Block, beside
 
 _FEWEST_POINTS = 128
 

@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.errors import FormatError, place, printable
-from jaxtraj._tools.checks.findings import Finding, finding
-from jaxtraj._tools.checks.motion import Usual
-from jaxtraj._tools.checks.remedies import cutting, episode_tool, key_tool
-from jaxtraj._tools.checks.roles import Roles, as_matrix, rows_held
+from jaxtraj._checks.findings import Finding, cutting, episode_tool, finding, key_tool
+from jaxtraj._checks.motion import Usual
+from jaxtraj._checks.roles import Roles, as_matrix, rows_held
 
 _PIECE_BYTES = 16 << 20
 # Small leaves are widened to float64, so their pieces are also bounded in steps.

@@ -9,11 +9,18 @@ from jaxtraj._base.errors import SelectionError, listing
 from jaxtraj._base.paths import by_leaf, most_specific, reroot, root
 from jaxtraj._episodes.parts import part_ids, part_names
 from jaxtraj._episodes.selection import OBS_VIEWS
-from jaxtraj._tools.by_dataset import Name, Parts, storable_names
-from jaxtraj._tools.measured import Measured
-from jaxtraj._tools.scaling import Mode, Scaling, checked_mode, skipped_indices
-from jaxtraj._tools.stats import Measuring
-from jaxtraj._tools.summaries import FAR, LEAST_SPREAD, Stats, quantile_reach
+from jaxtraj._normalize.scaling import (
+    Mode,
+    Name,
+    Parts,
+    Scaling,
+    checked_mode,
+    skipped_indices,
+    storable_names,
+)
+from jaxtraj._stats.accumulators import FAR, LEAST_SPREAD, Stats, quantile_reach
+from jaxtraj._stats.leaves import Measured
+from jaxtraj._stats.stats import Measuring
 
 Indices = int | Iterable[int]
 # For a path, indices; or, when fitting by dataset, indices for each part by its name.

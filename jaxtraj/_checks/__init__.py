@@ -1,0 +1,1 @@
+"""`check`: what would silently ruin training."""

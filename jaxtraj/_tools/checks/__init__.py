@@ -1,1 +1,0 @@
-"""Finding what silently ruins training."""
