@@ -130,7 +130,8 @@ def test_joints_that_a_user_reordered_are_not_reordered_again(arms, tmp_path):
     mapped = b.map({"action": lambda rows: np.roll(rows, 1, axis=1)})
     derived = b.derive("action", lambda e, _: np.roll(e["action"], 1, axis=1), keys="action")
     mapped.save(tmp_path / "saved")
-    mapped.save(tmp_path / "exported", format="lerobot")
+    with pytest.warns(UserWarning, match="need a vector at 'obs/state'"):
+        mapped.save(tmp_path / "exported", format="lerobot")
     for changed in (mapped, derived, load(tmp_path / "saved"), load(tmp_path / "exported")):
         with pytest.raises(jaxtraj.FormatError, match="after `map` or `derive`"):
             jaxtraj.concat([a, changed])
