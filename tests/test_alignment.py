@@ -28,6 +28,7 @@ def recorded(seed):
                 "success": rng.random(length) < 0.3,
                 "is_first": np.arange(length) == 0,
                 "discount": 1.0 - last,
+                "not_done": 1.0 - last * (length % 2),
                 "other": last,
             }
         )
@@ -42,6 +43,7 @@ def naive(tree, align):
         return steps
     for key in ("done", "truncated", "success"):
         steps[key][-1] |= tree[key][-1]
+    steps["not_done"][-1] *= tree["not_done"][-1]
     if not steps["reward"].any():
         steps["reward"][-1] = tree["reward"][-1]
     return steps
@@ -50,7 +52,9 @@ def naive(tree, align):
 def assert_aligned(episodes, trees, align):
     for episode, tree in zip(episodes, trees, strict=True):
         assert_same(episode, naive(tree, align))
-    changed = {"is_first"} if align == FIRST else {"reward", "done", "truncated", "success"}
+    changed = (
+        {"reward", "done", "not_done", "truncated", "success"} if align == LAST else {"is_first"}
+    )
     assert {entry["key"] for entry in episodes.info["corrections"]} == changed
 
 

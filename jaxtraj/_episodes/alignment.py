@@ -11,9 +11,9 @@ from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._episodes.kinds import kind_of
 from jaxtraj._episodes.leaf import Leaf
 
-# No discount: RLDS fills the last row's with 0, also where the episode was only cut off.
+# No discount: RLDS calls the last row's invalid, and it may be 0 where an episode was only cut off.
 _MOVED = {
-    "drop_last_action": ("end", "success", "reward"),
+    "drop_last_action": ("end", "not_end", "success", "reward"),
     "drop_first_action": ("start",),
 }
 _CHANGE = "what was set only in the row that `align` drops was moved to the step beside it"
@@ -71,8 +71,10 @@ def _patched(leaf: Leaf, lengths: np.ndarray, kind: str) -> Column | None:
     starts, lengths = leaf.starts[is_real], lengths[is_real]
     rows = starts if kind == "start" else starts + lengths - 1
     kept, dropped = column.take(rows), column.take(rows - 1 if kind == "start" else rows + 1)
-    # NaN only fills a row that has no reward.
-    moves = (kept == 0) & (dropped != 0) & (dropped == dropped)
+    if kind == "not_end":
+        moves = (kept != 0) & (dropped == 0)
+    else:  # NaN only fills a row that has no reward.
+        moves = (kept == 0) & (dropped != 0) & (dropped == dropped)
     if kind == "reward":
         candidates = np.flatnonzero(_any_in_row(moves))
         for first in range(0, len(candidates), _EPISODES_AT_ONCE):

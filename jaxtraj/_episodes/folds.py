@@ -19,6 +19,7 @@ Reduction = Literal["first", "last", "sum", "mean"] | RowFunction
 _BY_KIND: dict[str | None, Callable[..., np.ndarray]] = {
     "reward": np.sum,
     "discount": np.prod,
+    "not_end": np.prod,
     "end": np.max,
     "success": np.max,
 }

@@ -8,8 +8,8 @@ from typing import Literal
 from jaxtraj._arrays.column import TEXT, Column
 
 # "end" is set where an episode stops, and "start" where it begins. "success" also covers `fail`.
-# A "discount" multiplies what follows the step, so it is 0 where an end flag would be set.
-Outcome = Literal["reward", "end", "start", "success", "discount"]
+# "not_end" is 1 - "end". A "discount" multiplies what follows the step.
+Outcome = Literal["reward", "end", "not_end", "start", "success", "discount"]
 
 _NAMES: dict[Outcome, str] = {
     "reward": r"((sparse|dense|shaped|env|task)_)?(rewards?|rews?)(_(sparse|dense|shaped))?",
@@ -17,7 +17,8 @@ _NAMES: dict[Outcome, str] = {
     r"|(timelimit\.)?truncated|truncations?|time_?outs?|(ep|episode|traj)_(ends?|terminals?|dones?))",
     "start": r"(is_)?(first|(ep|episode|traj)_starts?)",
     "success": r"(is_)?(success(es)?|fail(ures?)?)",
-    "discount": r"discounts?|not_?(dones?|terminals?|terminated)|masks",
+    "not_end": r"not_?(dones?|terminals?|terminated)|masks",
+    "discount": r"discounts?",
 }
 # LeRobot's `next.reward` beside a `reward`, and what Gymnasium puts into `infos`.
 _PREFIX = r"(next[/._]|infos?/)?"
