@@ -132,7 +132,8 @@ def test_joints_that_a_user_reordered_are_not_reordered_again(arms, tmp_path):
     mapped.save(tmp_path / "saved")
     with pytest.warns(UserWarning, match="need a vector at 'obs/state'"):
         mapped.save(tmp_path / "exported", format="lerobot")
-    for changed in (mapped, derived, load(tmp_path / "saved"), load(tmp_path / "exported")):
+    stored = [load(tmp_path / name, keys="action") for name in ("saved", "exported")]
+    for changed in (mapped, derived, *stored):
         with pytest.raises(jaxtraj.FormatError, match="after `map` or `derive`"):
             jaxtraj.concat([a, changed])
         assert_same(jaxtraj.concat({"a": a, "b": changed})[2], a[0])
