@@ -10,6 +10,7 @@ from helpers import CACHE_MODES, load
 import jaxtraj
 from jaxtraj._arrays import checksums, fill
 from jaxtraj._containers import npz
+from jaxtraj._io.files import Handle
 from jaxtraj._io.locations import Location
 
 savers = pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
@@ -68,8 +69,8 @@ def test_a_compressed_member_streams_from_checkpoints_in_little_memory(long_memb
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < frames.nbytes / 2
-    counts, read = [], npz._read
-    monkeypatch.setattr(npz, "_read", lambda h, at, n: counts.append(n) or read(h, at, n))
+    counts, read = [], Handle.read
+    monkeypatch.setattr(Handle, "read", lambda h, at, n: counts.append(n) or read(h, at, n))
     np.testing.assert_array_equal(source.take([550])["obs"], frames[[550]])
     assert 0 < sum(counts) < path.stat().st_size / 8
     rows = np.random.default_rng(0).integers(0, 600, 64)

@@ -1,17 +1,11 @@
-"""NumPy's `.npz`: a zip archive of `.npy` members, read by offset. Nothing is ever unpickled.
+"""NumPy's `.npz`: a zip archive of `.npy` members, read by offset. Nothing is ever unpickled."""
 
-The archive's table is parsed here, since `zipfile` takes longer over it than a small file's
-arrays take to read.
-"""
-
-import dataclasses
 import functools
 import io
 import math
-import struct
 import zlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import deflate
 import numpy as np
@@ -25,17 +19,20 @@ from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._base.storable import Storable
 from jaxtraj._io.files import File, Handle, bytes_of
+from jaxtraj._io.zip import (
+    DEFLATED,
+    MAX_DEFLATE_RATIO,
+    STORED,
+    BadZip,
+    Inflater,
+    ZipMember,
+    located,
+    read_member,
+    read_table,
+)
 
-_END = struct.Struct("<4s6xHII2x")
-_END_64 = struct.Struct("<4s28xQQQ")
-_LOCATOR_BYTES = 20
-_ENTRY = struct.Struct("<4s4xHH4xIIIHHH8xI")
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
-_STORED, _DEFLATED = 0, 8
-_IN_EXTRA = 0xFFFFFFFF
 _HEAD_BYTES = 512
 _MAX_HEAD_BYTES = (1 << 16) + 1024
-_MAX_DEFLATE_RATIO = 1040
 
 _WHOLE_BYTES = 16 << 20
 _BLOCK_BYTES = 256 << 10
@@ -51,24 +48,14 @@ class Pickled(Unsupported):
     """An array of Python objects, which only running the file's own code could give."""
 
 
-class _Member(NamedTuple):
-    """`offset` is that of its header in the archive, or once that is read, of its data."""
-
-    offset: int
-    packed_size: int
-    size: int
-    checksum: int
-    method: int
-
-
 def read_archive(file: File) -> tuple[Arrays, dict[str, Any]]:
     """The arrays by name, in stored order, and apart from them the single values."""
     arrays: Arrays = {}
     values: dict[str, Any] = {}
     with file.open() as handle:
         try:
-            members = dict(_members(handle, file.size))
-        except (struct.error, ValueError) as error:
+            members = read_table(handle, file.size)
+        except BadZip as error:
             raise FormatError(
                 f"this archive of {file.size} bytes has no valid table of contents. {_DAMAGED}"
             ) from error
@@ -86,53 +73,9 @@ def read_archive(file: File) -> tuple[Arrays, dict[str, Any]]:
     return arrays, values
 
 
-def _read(handle: Handle, offset: int, count: int) -> bytearray:
-    data = bytearray(count)
-    handle.read_into(memoryview(data), offset)
-    return data
-
-
-def _members(handle: Handle, size: int) -> Iterator[tuple[str, _Member]]:
-    for count in (min(size, 1024), min(size, _MAX_HEAD_BYTES)):  # A comment may follow the table.
-        tail = _read(handle, size - count, count)
-        if (end := tail.rfind(b"PK\x05\x06")) >= _END_64.size + _LOCATOR_BYTES:
-            break
-    if end < 0:
-        raise ValueError("no end record")
-    _, entries, table_size, table_offset = _END.unpack_from(tail, end)
-    if end >= _LOCATOR_BYTES and tail.startswith(b"PK\x06\x07", end - _LOCATOR_BYTES):
-        wide = end - _LOCATOR_BYTES - _END_64.size
-        _, entries, table_size, table_offset = _END_64.unpack_from(tail, wide)
-    if table_offset + table_size > size:
-        raise ValueError("the table lies outside the file")
-    table, at = tail, table_offset - (size - count)
-    if at < 0:
-        table, at = _read(handle, table_offset, table_size), 0
-    for _ in range(entries):
-        magic, flags, method, checksum, packed, plain, *lengths, offset = _ENTRY.unpack_from(
-            table, at
-        )
-        if magic != b"PK\x01\x02":
-            raise ValueError("not an entry")
-        extra = at + _ENTRY.size + lengths[0]
-        name = table[at + _ENTRY.size : extra].decode(errors="replace")
-        if _IN_EXTRA in (plain, packed, offset):
-            plain, packed, offset = _widened(table, extra, [plain, packed, offset])
-        at += _ENTRY.size + sum(lengths)
-        yield name, _Member(offset, packed, plain, checksum, -1 if flags & 1 else method)
-
-
-def _widened(table: bytearray, at: int, fields: list[int]) -> list[int]:
-    """Sizes and offsets of over 32 bits are in the extra field that has the tag 1."""
-    while (header := struct.unpack_from("<HH", table, at))[0] != 1:
-        at += 4 + header[1]
-    wide = iter(struct.unpack_from(f"<{fields.count(_IN_EXTRA)}Q", table, at + 4))
-    return [next(wide) if field == _IN_EXTRA else field for field in fields]
-
-
-def _array(handle: Handle, file: File, member: _Member) -> tuple[StoredArray, bool]:
+def _array(handle: Handle, file: File, member: ZipMember) -> tuple[StoredArray, bool]:
     """The member's array, and whether that is one row which stands for a single value."""
-    if member.method not in (_STORED, _DEFLATED):
+    if member.method not in (STORED, DEFLATED):
         raise FormatError(
             "it is encrypted, or packed by a method that NumPy does not write. Save it again "
             "with np.savez or np.savez_compressed."
@@ -149,7 +92,7 @@ def _array(handle: Handle, file: File, member: _Member) -> tuple[StoredArray, bo
         raise FormatError(f"its {member.size} bytes do not fit its shape {shape}. {_DAMAGED}")
     stored = (shape[::-1] if is_transposed else shape) or (1,)
     array: StoredArray
-    if member.method == _STORED:
+    if member.method == STORED:
         offset = member.offset + skip
         checksum = StoredChecksum(file, offset, member.size - skip, head_checksum, member.checksum)
         array = UncompressedArray(stored, dtype, (file,), offset, checksum)
@@ -166,25 +109,21 @@ def _array(handle: Handle, file: File, member: _Member) -> tuple[StoredArray, bo
 _Header = tuple[int, tuple[int, ...], np.dtype, bool, int]
 
 
-def _open(handle: Handle, file: File, member: _Member) -> tuple[_Member, _Header]:
+def _open(handle: Handle, file: File, member: ZipMember) -> tuple[ZipMember, _Header]:
     for count in (_HEAD_BYTES, _MAX_HEAD_BYTES):
-        data = _read(handle, member.offset, max(0, min(count, file.size - member.offset)))
+        data = handle.read(member.offset, max(0, min(count, file.size - member.offset)))
         try:
-            magic, name_bytes, extra_bytes = _LOCAL_HEADER.unpack_from(data)
-            start = _LOCAL_HEADER.size + name_bytes + extra_bytes
-            head = bytes(data[start : start + member.packed_size])
+            found = located(handle, file.size, member, data)
+            head = bytes(data[found.offset - member.offset :][: member.packed_size])
             most = member.packed_size
-            if member.method == _DEFLATED:
+            if member.method == DEFLATED:
                 head = zlib.decompressobj(-zlib.MAX_WBITS).decompress(head, count // 4)
-                most *= _MAX_DEFLATE_RATIO
-            start += member.offset
-            if magic != b"PK\x03\x04" or start + member.packed_size > file.size:
-                break
+                most *= MAX_DEFLATE_RATIO
             width = 2 if head[6:7] == b"\x01" else 4
             size = 8 + width + int.from_bytes(head[8 : 8 + width], "little")
             if size <= len(head) and member.size <= most:
-                return _Member(start, *member[1:]), _parse_header(head[:size])
-        except (struct.error, zlib.error, ValueError):
+                return found, _parse_header(head[:size])
+        except (zlib.error, ValueError):
             continue
     raise FormatError(f"it has no valid header. {_DAMAGED}")
 
@@ -267,19 +206,6 @@ class UncompressedArray(PlainArray):
             self._checksum.verify(out)
 
 
-@dataclasses.dataclass(slots=True)
-class _Inflater:
-    """A place in a deflate stream: the bytes taken, the bytes given, and the checksum of those."""
-
-    state: Any
-    taken: int = 0
-    given: int = 0
-    checksum: int = 0
-
-    def copy(self) -> "_Inflater":
-        return dataclasses.replace(self, state=self.state.copy())
-
-
 class DeflatedArray(StoredArray):
     """A compressed member. It is one stream, which can only be inflated from the front.
 
@@ -295,7 +221,7 @@ class DeflatedArray(StoredArray):
         self, shape: tuple[int, ...], dtype: np.dtype, files: tuple[File, ...], member: Any
     ) -> None:
         self.shape, self.dtype, self.files = shape, dtype, files
-        self._member = _Member(*member)
+        self._member = ZipMember(*member)
         self._is_damaged = self._is_verified = False
 
     def arguments(self) -> tuple[Any, ...]:
@@ -318,7 +244,7 @@ class DeflatedArray(StoredArray):
                 self._read(rows, bytes_of(out))
                 if rows[-1] == self.shape[0] - 1:
                     self._is_verified = True
-            except (zlib.error, deflate.DeflateError):
+            except BadZip:
                 self._is_damaged = True
         if self._is_damaged:
             raise FormatError(f"it does not inflate to what its checksum says. {_DAMAGED}")
@@ -326,15 +252,11 @@ class DeflatedArray(StoredArray):
     def _read(self, rows: np.ndarray, out: memoryview) -> None:
         member, size = self._member, row_bytes(self)
         skip = member.size - size * self.shape[0]
-        if len(rows) == self.shape[0] and member.size <= _WHOLE_BYTES:  # libdeflate is quicker.
-            packed = self.files[0].read(member.offset, member.packed_size)
-            whole = deflate.deflate_decompress(packed, member.size)
-            if len(whole) != member.size or deflate.crc32(whole) != member.checksum:
-                raise zlib.error
-            out[:] = memoryview(whole)[skip:]
-            return
-        inflater = _Inflater(zlib.decompressobj(-zlib.MAX_WBITS))
         with self.files[0].open() as handle:
+            if len(rows) == self.shape[0] and member.size <= _WHOLE_BYTES:
+                out[:] = memoryview(read_member(handle, member))[skip:]
+                return
+            inflater = Inflater(member)
             for shift, begin, end in runs_of(rows):
                 start = skip + (shift + begin) * size
                 inflater = self._before(start, inflater)
@@ -351,7 +273,7 @@ class DeflatedArray(StoredArray):
     def _spacing(self) -> int:
         return max(_CHECKPOINT_BYTES, self._member.size // _MAX_CHECKPOINTS)
 
-    def _before(self, position: int, own: _Inflater) -> _Inflater:
+    def _before(self, position: int, own: Inflater) -> Inflater:
         """The nearest inflater that has not passed the position, for this thread alone."""
         if (waiting := LRU_CACHE.pop((self, position))) is not None:
             return waiting
@@ -361,25 +283,12 @@ class DeflatedArray(StoredArray):
                 return found.copy()
         return own
 
-    def _inflate(self, handle: Handle, inflater: _Inflater, stop: int) -> Iterator[bytes]:
+    def _inflate(self, handle: Handle, inflater: Inflater, stop: int) -> Iterator[bytes]:
         member, spacing = self._member, self._spacing
         while inflater.given < stop:
             wanted = min(stop - inflater.given, spacing - inflater.given % spacing, _BLOCK_BYTES)
-            # About as much as that takes, since a copy of the state holds on to what is left over.
-            count = min(wanted * member.packed_size // member.size + 1024, 32 << 10)
-            count = min(count, member.packed_size - inflater.taken)
-            packed = _read(handle, member.offset + inflater.taken, count)
-            data = inflater.state.decompress(packed, wanted)
-            taken = count - len(inflater.state.unconsumed_tail)
-            inflater.taken += taken
-            inflater.given += len(data)
-            inflater.checksum = deflate.crc32(data, inflater.checksum)
-            if inflater.given == member.size:
-                if inflater.checksum != member.checksum:
-                    raise zlib.error
-            elif inflater.state.eof or not (data or taken):
-                raise zlib.error
-            elif data and inflater.given % spacing == 0:
+            data = inflater.inflate(handle, wanted)
+            if data and inflater.given % spacing == 0 and inflater.given < member.size:
                 key = self, "checkpoint", inflater.given // spacing
                 LRU_CACHE.put(key, inflater.copy(), _INFLATER_BYTES)
             yield data

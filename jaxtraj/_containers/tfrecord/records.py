@@ -45,7 +45,7 @@ class Record(Storable):
         number: Its place in the file.
         rows: How many its arrays have. Whoever opens the record sets it.
         is_verified: Whether its checksum has been found right.
-        index: Set by `scan`. Without it, the index is made when needed and kept only in `LRU_CACHE`.
+        index: Set by `scan`. Without it, it is made when needed and kept only in `LRU_CACHE`.
     """
 
     __slots__ = (

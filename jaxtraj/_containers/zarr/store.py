@@ -1,19 +1,23 @@
 """Where a zarr hierarchy keeps its bytes: the files of a folder, or the members of an archive."""
 
-import struct
-import zipfile
-import zlib
 from collections.abc import Callable
 from typing import NamedTuple
-
-import deflate
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.paths import natural_key
 from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
+from jaxtraj._io.zip import (
+    DEFLATED,
+    ENCRYPTED,
+    STORED,
+    BadZip,
+    ZipMember,
+    located,
+    read_member,
+    read_table,
+)
 
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
 _WHOLE_FILE = -1
 
 # Gives so many bytes from an offset.
@@ -27,26 +31,13 @@ class Blob(NamedTuple):
     size: int
     offset: int = _WHOLE_FILE
     packed_size: int = 0
-    method: int = zipfile.ZIP_STORED
+    method: int = STORED
     checksum: int = 0
 
     def read(self) -> bytes | bytearray:
         if self.offset == _WHOLE_FILE:
             return self.file.read(0, self.size)
-        data: bytes | bytearray = self.file.read(self._data_offset(), self.packed_size)
-        if self.method == zipfile.ZIP_DEFLATED:
-            try:
-                data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, self.size + 1)
-            except zlib.error as error:
-                raise FormatError(_DAMAGED_MEMBER) from error
-        elif self.method != zipfile.ZIP_STORED:
-            raise FormatError(
-                f"the archive packs it with zip method {self.method}. Unpack the archive, and "
-                "load the folder."
-            )
-        if len(data) != self.size or deflate.crc32(data) != self.checksum:
-            raise FormatError(_DAMAGED_MEMBER)
-        return data
+        return self._read_member()[1]
 
     def open_ranges(self) -> tuple[ReadRange, int]:
         """A way to read parts of it, and how many bytes of memory that holds.
@@ -55,17 +46,28 @@ class Blob(NamedTuple):
         """
         if self.offset == _WHOLE_FILE:
             return self.file.read, 0
-        data = memoryview(self.read())
-        if self.method == zipfile.ZIP_DEFLATED:
+        start, whole = self._read_member()
+        if self.method == DEFLATED:
+            data = memoryview(whole)
             return lambda offset, count: data[offset : offset + count], self.size
-        start = self._data_offset()
         return lambda offset, count: self.file.read(start + offset, count), 0
 
-    def _data_offset(self) -> int:
-        signature, *lengths = _LOCAL_HEADER.unpack(self.file.read(self.offset, _LOCAL_HEADER.size))
-        if signature != b"PK\x03\x04":
+    def _read_member(self) -> tuple[int, bytes | bytearray]:
+        """Where its data begin, and what they unpack to."""
+        if self.method == ENCRYPTED:
             raise FormatError(_DAMAGED_MEMBER)
-        return self.offset + _LOCAL_HEADER.size + sum(lengths)
+        if self.method not in (STORED, DEFLATED):
+            raise FormatError(
+                f"the archive packs it with zip method {self.method}. Unpack the archive, and "
+                "load the folder."
+            )
+        member = ZipMember(self.offset, self.packed_size, self.size, self.checksum, self.method)
+        try:
+            with self.file.open() as handle:
+                member = located(handle, self.file.size, member)
+                return member.offset, read_member(handle, member)
+        except BadZip as error:
+            raise FormatError(_DAMAGED_MEMBER) from error
 
 
 _DAMAGED_MEMBER = (
@@ -121,9 +123,9 @@ class ZipStore:
         self._file = file
         self.prefix = ""
         try:
-            with file.stream() as stream, zipfile.ZipFile(stream) as archive:
-                self._members = {member.filename: member for member in archive.infolist()}
-        except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
+            with file.open() as handle:
+                self._members = read_table(handle, file.size)
+        except BadZip as error:
             raise FormatError(
                 f"this zip archive of {file.size} bytes has no valid table of "
                 f"contents ({error}). The download was cut off, or its writer did not close it. "
@@ -139,10 +141,10 @@ class ZipStore:
     def get(self, key: str) -> Blob | None:
         if (member := self._members.get(self.prefix + key)) is None:
             return None
-        offset, sizes = member.header_offset, (member.file_size, member.compress_size)
+        offset, sizes = member.offset, (member.size, member.packed_size)
         if not (0 <= offset < self._file.size and max(sizes) < 1 << 62):
             raise FormatError(f"{key!r}: {_DAMAGED_MEMBER}")
-        return Blob(self._file, sizes[0], offset, sizes[1], member.compress_type, member.CRC)
+        return Blob(self._file, sizes[0], offset, sizes[1], member.method, member.checksum)
 
     def names(self, key: str) -> list[str]:
         start = f"{self.prefix}{key}/"
