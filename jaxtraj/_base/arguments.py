@@ -1,10 +1,16 @@
 """Checks of the arguments that several public functions take."""
 
+import inspect
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
+import numpy as np
+
 from jaxtraj._base.errors import listing
+from jaxtraj._base.paths import Tree
+
+Transform = Callable[[Tree, "np.random.Generator"], Any]
 
 
 def whole_number(name: str, value: Any, *, least: int | None = None) -> int:
@@ -27,3 +33,23 @@ def one_of(name: str, value: Any, choices: Collection[str | None]) -> Any:
     if not (value is None or isinstance(value, str)) or value not in choices:
         raise ValueError(f"`{name}` must be one of {listing(choices, 20)}, not {value!r}.")
     return value
+
+
+def require_transform(transform: Any, name: str = "transform", noun: str = "batch") -> None:
+    """Refuses what cannot be called with a tree and a generator. `None` is no transform."""
+    expected = f"`{name}` must be a function of ({noun}, rng)"
+    if transform is None:
+        return
+    if not callable(transform):
+        raise TypeError(f"{expected}, not {transform!r}.")
+    try:
+        # A wrapper may take other arguments than the function that it wraps.
+        inspect.signature(transform, follow_wrapped=False).bind(noun, "rng")
+    except ValueError:  # Some built-in functions have no signature.
+        pass
+    except TypeError as error:
+        own = getattr(transform, "__name__", type(transform).__name__)
+        raise TypeError(
+            f"{expected}, but `{own}` cannot be called so: {error}. `rng` is a NumPy Generator "
+            f"for that {noun}. If you need none, pass {name}=lambda {noun}, rng: f({noun})."
+        ) from None

@@ -167,8 +167,11 @@ def _stop_all() -> None:
 
 
 @contextlib.contextmanager
-def thread_budget(threads: int) -> Iterator[None]:
-    """Limits `for_each` in this thread, when other threads are using the remaining cores."""
+def thread_budget(threads: int | None) -> Iterator[None]:
+    """Limits `for_each` in this thread, when other threads are using the remaining cores.
+
+    `None` is all cores.
+    """
     previous = getattr(_local, "budget", None)
     _local.budget = threads
     try:

@@ -3,19 +3,20 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, get_args
 
+import jax
 import numpy as np
 
-from jaxtraj._base.arguments import one_of, whole_number
+from jaxtraj._base.arguments import one_of, require_transform, whole_number
 from jaxtraj._base.paths import Tree
 from jaxtraj._batches.stream import OnError, Stream
-from jaxtraj._batches.transforms import require_transform
-from jaxtraj._batches.trial import require_fit_for_devices
 from jaxtraj._devices.agreement import data_facts, require_agreement, values_digest
-from jaxtraj._devices.narrowing import device_dtype
+from jaxtraj._devices.narrowing import device_dtype, narrow_all, records_at_risk
 from jaxtraj._devices.placement import DeviceArgument, Placement
+from jaxtraj._devices.transfer import flatten_with_names
 from jaxtraj._episodes.episodes import leaves_of
-from jaxtraj._sampling.sampler import Sampler
-from jaxtraj._sampling.source import Remainder, Source, require_source
+from jaxtraj._sampling.batching import Chosen, Remainder, make_order
+from jaxtraj._sampling.orders import OrderOptions
+from jaxtraj._sampling.sources import Source, plan_of
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -83,29 +84,22 @@ def batches(
     # Importing Grain takes seconds and brings in Orbax, so it waits until it is needed.
     from jaxtraj._batches.dataset import BatchDataset
 
-    require_source(source, "`batches`")
+    plan = plan_of(source, "`batches`")
     require_transform(transform)
     require_transform(record_transform, "record_transform", "record")
     start = whole_number("start", start, least=0)
     if num_threads is not None:
         num_threads = whole_number("num_threads", num_threads, least=0)
-    sampler = Sampler(
-        source,
-        seed=seed,
-        shuffle=shuffle,
-        num_epochs=num_epochs,
-        balance=balance,
-        weights=weights,
-        pool=pool,
-    )
+    options = OrderOptions.checked(seed, shuffle, num_epochs, balance, weights, pool)
+    order = make_order(plan, options)
     # A `Normalizer`, which lies above this package, can take a whole block in place.
     for_blocks = getattr(type(transform), "_for_blocks", None)
     block_transform = None
     if for_blocks is not None and record_transform is None:
         block_transform = for_blocks(transform, source)
     stream = Stream(
-        source,
-        sampler,
+        plan,
+        order,
         batch_size,
         remainder,
         one_of("on_error", on_error, get_args(OnError)),
@@ -117,21 +111,21 @@ def batches(
     )
     # First, so that a host whose data fails a check does not leave the others waiting.
     if stream.placement is not None and stream.placement.spans_hosts:
-        options = {
+        facts = {
             "batch_size": stream.batch_size,
             "remainder": remainder,
             "start": start,
             "on_error": on_error,
-            "sampler": sampler,
+            "sampler": order,
         }
-        require_agreement(stream.placement, data_facts(source) | options)
+        require_agreement(stream.placement, data_facts(plan) | facts)
     _check(stream, start)
     return BatchDataset(stream, start, num_threads)
 
 
 def _check(stream: Stream, start: int) -> None:
     """Refuses now what would otherwise fail at some batch, perhaps the last."""
-    source, placement = stream.source, stream.placement
+    placement = stream.placement
     stream.require_batches()
     if start > stream.length:
         raise ValueError(f"`start` is {start}, but there are only {stream.length} batches.")
@@ -141,9 +135,25 @@ def _check(stream: Stream, start: int) -> None:
             remedy = "Use remainder='pad' or 'drop'."
             placement.require_divisible(stream.leftover, "The last batch", remedy)
         if not stream.is_transformed:
-            for path, leaf in leaves_of(source.episodes).items():
+            for path, leaf in leaves_of(stream.plan.episodes).items():
                 device_dtype(path, leaf.column.dtype)
     stream.require_memory_for(len(stream.local_rows))
     _ = stream.pool_plan
     if stream.spans_hosts:
-        require_fit_for_devices(stream)
+        _require_fit_for_devices(stream)
+
+
+def _require_fit_for_devices(stream: Stream) -> None:
+    """Raises on every host what one might raise alone at some batch, while the others wait for it.
+
+    A transform may drop or rescale a leaf. So each record that is at risk goes through it, in a
+    batch of its own. Ordinary data has no such record.
+    """
+    rows = np.arange(len(stream.local_rows))
+    for record in records_at_risk(stream.plan):
+        bits = stream.plan.draw(stream.order.options.seed, rows)
+        chosen = Chosen(np.full((1, len(rows)), record), bits, None)
+        stack, _ = stream.gather(chosen, np.empty)
+        batch = stream.transformed(jax.tree.map(lambda leaf: leaf[0], stack), 0, rows)
+        names, leaves, _ = flatten_with_names(batch)
+        narrow_all(names, leaves)

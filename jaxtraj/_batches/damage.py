@@ -8,7 +8,7 @@ import numpy as np
 from jaxtraj._base.errors import FormatError, warn
 from jaxtraj._base.paths import Tree
 from jaxtraj._sampling.batching import Chosen, blank_like
-from jaxtraj._sampling.source import Source
+from jaxtraj._sampling.plan import SourcePlan
 
 # Beyond this many episodes, a warning comes only when their number reaches a power of two.
 _MOST_WARNINGS = 100
@@ -30,7 +30,7 @@ def with_advice(error: FormatError) -> FormatError:
     return advised.with_traceback(error.__traceback__)
 
 
-def gather_around_damage(source: Source, chosen: Chosen) -> tuple[Tree, dict[Place, Damage]]:
+def gather_around_damage(plan: SourcePlan, chosen: Chosen) -> tuple[Tree, dict[Place, Damage]]:
     """The chosen records, with zeros and False masks for those that do not decode.
 
     A column fills many rows in one call and stops at the first bad one, so its error says neither
@@ -49,7 +49,7 @@ def gather_around_damage(source: Source, chosen: Chosen) -> tuple[Tree, dict[Pla
 
     def take(start: int, stop: int) -> Tree:
         own = [draws[start:stop].astype(np.uint32) for draws in bits]
-        return source._gather(records[start:stop], own, np.empty)
+        return plan.gather(records[start:stop], own, np.empty)
 
     batch = blank_like(take(0, 0), inverse.shape)
     damage: dict[int, Damage] = {}
@@ -63,7 +63,7 @@ def gather_around_damage(source: Source, chosen: Chosen) -> tuple[Tree, dict[Pla
                 middle = (start + stop) // 2
                 unread += [(middle, stop), (start, middle)]
             else:
-                [episode], _ = source._records.find(records[start:stop])
+                [episode], _ = plan.records.find(records[start:stop])
                 damage[start] = Damage(int(episode), str(error))
         else:
             wanted = (start <= inverse) & (inverse < stop)

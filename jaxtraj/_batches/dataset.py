@@ -5,10 +5,9 @@ from typing import Any, Generic, TypeVar
 
 import grain
 
-from jaxtraj._base.threads import default_threads
-from jaxtraj._batches.blocks import BlockReader
+from jaxtraj._base.threads import ThreadPool, default_threads
 from jaxtraj._batches.damage import Damage, DamageWarnings
-from jaxtraj._batches.prefetch import Prefetch
+from jaxtraj._batches.prefetch import BlockReader, Prefetch
 from jaxtraj._batches.state import Position, StateError, make_state, read_state
 from jaxtraj._batches.stream import Stream
 from jaxtraj._devices.agreement import require_agreement
@@ -18,6 +17,7 @@ from jaxtraj._devices.transfer import put_batch
 _Batch = TypeVar("_Batch")
 
 _BATCHES_BETWEEN_DRAINS = 4
+_EXITING = "The reading threads were stopped, because Python is exiting."
 _NO_WORKERS = (
     "Batches with `device` cannot go through worker processes, which have no devices. Leave out "
     "`device`, and end the pipeline with .mp_prefetch(...).map(jaxtraj.device_put)."
@@ -80,7 +80,7 @@ class BatchDataset(_IterDataset, Generic[_Batch]):
         """What `grain.experimental.get_element_spec` gives. A transform is tried on batch 0."""
         stream = self.stream
         if stream.is_transformed:
-            block = BlockReader(stream, lambda: False).read(range(1))
+            block = BlockReader(stream, ThreadPool(0)).read(range(1))
             if block.error is not None:
                 raise block.error
             return stream.spec_of(block.batches[0])
@@ -119,7 +119,7 @@ class BatchDataset(_IterDataset, Generic[_Batch]):
 
     def __repr__(self) -> str:
         stream = self.stream
-        return f"batches({stream.source!r}, {stream.batch_size}, {stream.sampler!r})"
+        return f"batches({stream.plan!r}, {stream.batch_size}, {stream.order!r})"
 
 
 class BatchIterator(grain.DatasetIterator, Generic[_Batch]):
@@ -220,7 +220,12 @@ class BatchIterator(grain.DatasetIterator, Generic[_Batch]):
             if self._next >= self._stream.length:
                 raise StopIteration
             if self._error is None:
-                self._take_block()
+                block = self._running().next_block()
+                self._assert_not_closed()
+                if block is None:
+                    raise RuntimeError(_EXITING)
+                self._ready = block.batches[::-1]
+                self._error, self._damage = block.error, block.damage
             if not self._ready and self._error is not None:
                 self._error.add_note(f"While jaxtraj was reading batch {self._next}.")
                 if isinstance(self._error, StopIteration):  # It would end the loop quietly.
@@ -229,13 +234,6 @@ class BatchIterator(grain.DatasetIterator, Generic[_Batch]):
         except BaseException:
             self._drop_read_ahead()  # The next call tries the same batch again.
             raise
-
-    def _take_block(self) -> None:
-        block = self._running().next_block()
-        self._assert_not_closed()
-        if block is None:
-            raise RuntimeError("The reading threads were stopped, because Python is exiting.")
-        self._ready, self._error, self._damage = block.batches[::-1], block.error, block.damage
 
     def _compare_positions(self) -> None:
         """After `set_state`, raises unless all hosts go on from the same batch.

@@ -37,11 +37,11 @@ class Pool:
 
     def __init__(self, stream: Stream, plan: PoolPlan, numbers: range, readers: ThreadPool) -> None:
         self._plan, self._numbers, self._readers = plan, numbers, readers
-        self._footprint = Footprint(stream.source)
+        self._footprint = Footprint(stream.plan)
         self._schedule = _Schedule(stream, numbers)
         self._fetchers = ThreadPool(MAX_IN_FLIGHT, "jaxtraj-reader")
         self._changed = threading.Condition()
-        self._sizes = np.full(len(stream.source.episodes), plan.episode_bytes, np.int64)
+        self._sizes = np.full(len(stream.plan.episodes), plan.episode_bytes, np.int64)
         self._is_taken = np.zeros(len(self._sizes), bool)  # Held, or being fetched.
         self._taken_bytes = 0
         self._held: dict[int, list[Fetched]] = {}
@@ -154,7 +154,7 @@ class _Schedule:
 
     def __init__(self, stream: Stream, numbers: range) -> None:
         self._stream, self._numbers = stream, numbers
-        pool, size = stream.sampler._pool or 1, stream.batch_size
+        pool, size = stream.order.options.pool or 1, stream.batch_size
         self._round = -(-pool // (size * numbers.step))
         positions = int(np.clip(_ROUNDS_AHEAD * pool, *_POSITIONS_AHEAD))
         self._reach = max(positions // size, 2 * self._round, 2 * MAX_THREADS)
@@ -185,7 +185,7 @@ class _Schedule:
         if len(whole) < len(numbers):
             last = stream.choose(numbers[-1:], stream.rows_of(numbers[-1]))
             records[-1] = np.resize(last.indices, records.shape[1])
-        episodes = stream.source._records.episodes.find(records.ravel())
+        episodes = stream.plan.records.episodes.find(records.ravel())
         # For each entry, the one before it that has the same episode.
         order, earlier = np.argsort(episodes, kind="stable"), np.full(len(episodes), -1)
         repeats = np.flatnonzero(np.diff(episodes[order]) == 0)

@@ -30,20 +30,20 @@ def plan_pool(batching: Batching, rows: np.ndarray) -> PoolPlan | None:
 
     Local files are, only with `pool`: that says that they are costly to reach.
     """
-    order, pool, size = batching.sampler._order, batching.sampler._pool, batching.batch_size
-    footprint = Footprint(batching.source, order.grouping if isinstance(order, PoolOrder) else None)
+    order, pool, size = batching.order, batching.order.options.pool, batching.batch_size
+    footprint = Footprint(batching.plan, order.grouping if isinstance(order, PoolOrder) else None)
     if not footprint.columns or not (pool or footprint.is_remote) or not footprint.sizes.largest:
         return None
-    shared = order.lanes - pool if isinstance(order, PoolOrder) and pool else 0
+    shared = order.substreams - pool if isinstance(order, PoolOrder) and pool else 0
     is_split = len(rows) < size
 
     def open_episodes(slots: int) -> int:
         # A slot comes to the rows that are as far into a stretch of this length as it is.
         stretch = math.gcd(slots, size)
         own = math.ceil((slots + shared) * len(np.unique(rows % stretch)) / stretch)
-        episodes = len(batching.source.episodes)
+        episodes = len(batching.plan.episodes)
         # Rows beyond one for each slot may run into further episodes.
-        further = math.ceil(max(0, len(rows) - own) * episodes / len(batching.source))
+        further = math.ceil(max(0, len(rows) - own) * episodes / len(batching.plan))
         return min(own + further, episodes)
 
     most = footprint.sizes.most_within(footprint.budget)

@@ -46,7 +46,7 @@ def make_state(stream: Stream, position: Position, version: int | None = None) -
     if version is None:
         is_sliced = position.every > 1 or position.offset
         version = 3 if is_sliced or _corrections(stream) else 2
-    source, order = stream.source._fingerprint, stream.sampler._fingerprint
+    source, order = stream.plan.fingerprint, stream.order.fingerprint
     return {
         "version": version,
         "next_batch": position.next_batch,
@@ -68,7 +68,7 @@ def read_state(stream: Stream, state: Any) -> Position:
     ]
     if state["version"] < 3:
         # The sample of values may miss a few changed steps, so a corrected leaf is a reason itself.
-        differs, paths = state["source"] != own["source"], stream.source.episodes.paths
+        differs, paths = state["source"] != own["source"], stream.plan.episodes.paths
         causes = [c for c in _corrections(stream) if c["key"] in paths or differs]
         reasons += map(_advice, causes)
     if reasons:
@@ -104,7 +104,7 @@ def _position_in(stream: Stream, state: Any) -> Position:
 
 
 def _corrections(stream: Stream) -> list[Mapping[str, Any]]:
-    return stream.source.episodes.info.get(CORRECTIONS) or []
+    return stream.plan.episodes.info.get(CORRECTIONS) or []
 
 
 def _advice(correction: Mapping[str, Any]) -> str:

@@ -1,20 +1,21 @@
 """What batch n holds. Nothing here knows of threads or of the iterator's position."""
 
 import dataclasses
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, Protocol
 
 import jax
 import numpy as np
 
+from jaxtraj._base.arguments import Transform
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.paths import Tree
 from jaxtraj._batches.damage import Damage, Place, gather_around_damage, with_advice
 from jaxtraj._batches.pool_plan import PoolPlan, plan_pool
-from jaxtraj._batches.transforms import Transform, require_rows, transform_batch, transform_records
+from jaxtraj._batches.transforms import require_rows, transform_batch, transform_records
 from jaxtraj._devices.placement import Placement, is_simulated
 from jaxtraj._sampling.batching import Batching, Chosen
-from jaxtraj._sampling.source import Allocate, Source
+from jaxtraj._sampling.plan import Allocate, SourcePlan
 
 OnError = Literal["raise", "mask"]
 
@@ -23,24 +24,10 @@ class BlockTransform(Protocol):
     """A transform that takes many batches at once."""
 
     @property
-    def source(self) -> Source:
+    def plan(self) -> SourcePlan:
         """What to gather them from, which may have part of the work done."""
 
     def __call__(self, stack: Tree) -> Tree: ...
-
-
-class Gathered(NamedTuple):
-    """This process's part of several batches.
-
-    Attributes:
-        stack: One tree, with leaves of shape `(batches, rows, ...)`.
-        rows: Which rows of each global batch these are.
-        damage: What was masked, by the number of the batch.
-    """
-
-    stack: Tree
-    rows: np.ndarray
-    damage: dict[int, list[Damage]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,7 +72,7 @@ class Stream(Batching):
     @cached_property
     def may_be_slow(self) -> bool:
         """Whether making a batch is more than a gather from memory."""
-        return self.is_transformed or self.source._is_streamed
+        return self.is_transformed or self.plan.is_streamed
 
     @cached_property
     def local_rows(self) -> np.ndarray:
@@ -113,26 +100,38 @@ class Stream(Batching):
         size = self.size_of(number)
         return self.local_rows if size == self.batch_size else self._rows_held(size)
 
-    def gather(self, numbers: range, allocate: Allocate) -> Gathered:
-        """These batches before `transform`, in one gather for each leaf.
+    def gather(self, chosen: Chosen, allocate: Allocate) -> tuple[Tree, dict[int, list[Damage]]]:
+        """Several batches before `transform`, in one gather for each leaf.
 
-        They must be of one size: whole batches, or the short last one alone.
+        Sound data pays nothing for `on_error="mask"`: damage is looked for only after an error.
+
+        Returns:
+            One tree, with leaves of shape `(batches, rows, ...)`; and what was masked, by the
+            place of the batch among them.
         """
-        rows = self.rows_of(numbers[0])
-        chosen = self.choose(numbers, rows)
-        stack, damage = self._take(chosen, allocate)
+        plan = self.plan if self.block_transform is None else self.block_transform.plan
+        stack: Tree | None = None
+        damage: dict[Place, Damage] = {}
+        try:
+            stack = plan.gather(chosen.indices, chosen.bits, allocate)
+        except FormatError as error:
+            if self.on_error == "raise":
+                raise with_advice(error) from error.__cause__
+        if stack is None:  # Outside the handler, whose error keeps the failed batch alive.
+            stack, damage = gather_around_damage(self.plan, chosen)
+
         self.add_record_mask(stack, chosen)
         by_batch: dict[int, list[Damage]] = {}
         for (batch, row), found in damage.items():
             stack["mask"]["record"][batch, row] = False
-            by_batch.setdefault(numbers[batch], []).append(found)
+            by_batch.setdefault(batch, []).append(found)
         if self.block_transform is not None:
             stack = self.block_transform(stack)
-        return Gathered(stack, rows, by_batch)
+        return stack, by_batch
 
     def transformed(self, batch: Any, number: int, rows: np.ndarray) -> Any:
         """The user's transforms of batch `number`, of which this process holds `rows`."""
-        seed = self.sampler._seed
+        seed = self.order.options.seed
         if self.record_transform is not None:
             positions = [number * self.batch_size + row for row in rows.tolist()]
             batch = transform_records(self.record_transform, batch, seed, positions)
@@ -141,16 +140,6 @@ class Stream(Batching):
             if self.spans_hosts:
                 require_rows(batch, len(rows))
         return batch
-
-    def _take(self, chosen: Chosen, allocate: Allocate) -> tuple[Tree, dict[Place, Damage]]:
-        """The records, and the damage of those that were masked. Sound data pays nothing for it."""
-        source = self.source if self.block_transform is None else self.block_transform.source
-        try:
-            return source._gather(chosen.indices, chosen.bits, allocate), {}
-        except FormatError as error:
-            if self.on_error == "raise":
-                raise with_advice(error) from error.__cause__
-        return gather_around_damage(self.source, chosen)
 
     def _rows_held(self, size: int) -> np.ndarray:
         if self.placement is None or not self.placement.spans_hosts:

@@ -1,38 +1,16 @@
 """Calling the user's `transform` and `record_transform`, and checking what they return."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxtraj._arrays.column import TEXT
+from jaxtraj._base.arguments import Transform
 from jaxtraj._base.paths import Tree
 from jaxtraj._base.threads import for_each
 from jaxtraj._devices.transfer import flatten_with_names
-
-Transform = Callable[[Tree, np.random.Generator], Any]
-
-
-def require_transform(transform: Any, name: str = "transform", noun: str = "batch") -> None:
-    """Refuses what cannot be called with a tree and a generator. `None` is no transform."""
-    expected = f"`{name}` must be a function of ({noun}, rng)"
-    if transform is None:
-        return
-    if not callable(transform):
-        raise TypeError(f"{expected}, not {transform!r}.")
-    try:
-        # A wrapper may take other arguments than the function that it wraps.
-        inspect.signature(transform, follow_wrapped=False).bind(noun, "rng")
-    except ValueError:  # Some built-in functions have no signature.
-        pass
-    except TypeError as error:
-        own = getattr(transform, "__name__", type(transform).__name__)
-        raise TypeError(
-            f"{expected}, but `{own}` cannot be called so: {error}. `rng` is a NumPy Generator "
-            f"for that {noun}. If you need none, pass {name}=lambda {noun}, rng: f({noun})."
-        ) from None
 
 
 def transform_batch(fn: Transform, batch: Any, seed: int, number: int, first_row: int) -> Any:

@@ -15,7 +15,7 @@ from jaxtraj._base.errors import FormatError, JaxtrajError, listing
 from jaxtraj._devices.jax_versions import use_mesh
 from jaxtraj._devices.placement import Placement
 from jaxtraj._episodes.episodes import Episodes, leaves_of
-from jaxtraj._sampling.source import Source
+from jaxtraj._sampling.plan import SourcePlan
 
 # Saved states carry `values_digest`, so neither these numbers nor its recipe may ever change.
 # `Column.is_low_dim` is part of the recipe.
@@ -75,11 +75,11 @@ def _portable_bytes(column: Column, rows: np.ndarray) -> bytes:
     return np.where(np.isnan(values), np.nan, values).astype("<f8").tobytes()
 
 
-def data_facts(source: Source) -> dict[str, Any]:
+def data_facts(plan: SourcePlan) -> dict[str, Any]:
     """What hosts compare of their sources, by the words that the error has for it."""
     return {
-        "episodes, keys or windows": repr(source),
-        "stored values": values_digest(source.episodes),
+        "episodes, keys or windows": repr(plan),
+        "stored values": values_digest(plan.episodes),
     }
 
 

@@ -20,16 +20,17 @@ from jaxtraj._devices.narrowing import device_dtype, narrow
 from jaxtraj._devices.placement import DeviceArgument, Placement
 from jaxtraj._devices.transfer import flatten_with_names, from_shards, replicated
 from jaxtraj._episodes.values import as_indices
-from jaxtraj._sampling.draws import goal_key, random_bits, seed_words
-from jaxtraj._sampling.source import Source, require_source
-from jaxtraj._sampling.windows import Plan, Tables, locate, make_plan
+from jaxtraj._sampling.goals import goal_key, random_bits, seed_words
+from jaxtraj._sampling.plan import SourcePlan
+from jaxtraj._sampling.sources import Source, plan_of
+from jaxtraj._sampling.windows import Addressing, Tables, locate, make_addressing
 
 _USE_LESS = "Select fewer keys or episodes, resize the images, or use `batches(device=...)`."
 
 
 @dataclasses.dataclass(frozen=True)
 class _Static:
-    plan: Plan
+    addressing: Addressing
     placement: Placement
     size: int
 
@@ -55,23 +56,23 @@ class DeviceSource:
     __module__ = "jaxtraj"
 
     def __init__(self, source: Source, device: DeviceArgument = "all") -> None:
-        require_source(source, "DeviceSource")
+        plan = plan_of(source, "DeviceSource")
         placement = Placement.of(device)
         if placement.spans_hosts:
-            require_agreement(placement, data_facts(source))
-        plan, tables, needed = _compact(source)
-        names = {read.column: read.path for read in reversed(plan.reads)}
-        _require_room(source, needed, names, _replicated(placement))
+            require_agreement(placement, data_facts(plan))
+        addressing, tables, needed = _compact(plan)
+        names = {read.column: read.path for read in reversed(addressing.reads)}
+        _require_room(plan, needed, names, _replicated(placement))
         copy = functools.partial(_copy_everywhere, placement)
         self._tables, self._records = jax.tree.map(
             functools.partial(copy, "row numbers"),
-            (tables, source._records.find(np.arange(len(source)))),
+            (tables, plan.records.find(np.arange(len(plan)))),
         )
         self._columns = [
-            copy(names[number], column.take(rows), source._record_leaves)
-            for number, (column, rows) in enumerate(zip(source._columns, needed))
+            copy(names[number], column.take(rows), plan.leaves)
+            for number, (column, rows) in enumerate(zip(plan.columns, needed))
         ]
-        self._static = _Static(plan, placement, len(source))
+        self._static = _Static(addressing, placement, len(source))
 
     def __len__(self) -> int:
         return self._static.size
@@ -109,7 +110,7 @@ class DeviceSource:
         """The seed as two uint32, if there is anything to draw."""
         if not isinstance(seed, jax.Array):
             words = seed_words(seed_number(seed))
-            placement, has_goals = self._static.placement, self._static.plan.goals
+            placement, has_goals = self._static.placement, self._static.addressing.goals
             return _copy_everywhere(placement, "seed", words) if has_goals else None
         if seed.ndim or not jnp.issubdtype(seed.dtype, jnp.integer):
             raise TypeError(f"`seed` must be an integer, not {seed.dtype}{seed.shape}.")
@@ -136,7 +137,9 @@ def _sample(source: DeviceSource, key: jax.Array, batch_size: int) -> Tree:
 @jax.jit
 def _take(source: DeviceSource, indices: jax.Array, numbers: jax.Array, seed: Any) -> Tree:
     """The records, with goals that follow from `seed` and each of `numbers`."""
-    bits = [random_bits(goal_key(name, seed), numbers) for name, _ in source._static.plan.goals]
+    bits = [
+        random_bits(goal_key(name, seed), numbers) for name, _ in source._static.addressing.goals
+    ]
     chosen = [indices, *bits]
     placement = source._static.placement
     sharding = placement.sharding
@@ -171,11 +174,13 @@ def _constrain(array: jax.Array, sharding: Any) -> jax.Array:
 
 
 def _gather(source: DeviceSource, chosen: list[jax.Array]) -> Tree:
-    plan, (indices, *bits) = source._static.plan, chosen
+    addressing, (indices, *bits) = source._static.addressing, chosen
     episode, t = (table[indices.ravel()] for table in source._records)
-    rows, real, steps_to = locate(jnp, plan, source._tables, episode, t, [b.ravel() for b in bits])
+    rows, real, steps_to = locate(
+        jnp, addressing, source._tables, episode, t, [b.ravel() for b in bits]
+    )
     arrays = {}
-    for read in plan.reads:
+    for read in addressing.reads:
         values = source._columns[read.column].at[rows[read.address]].get(mode="clip")
         if read.zero_outside is not None:
             inside = real[read.zero_outside]
@@ -185,20 +190,20 @@ def _gather(source: DeviceSource, chosen: list[jax.Array]) -> Tree:
     batch = nest(arrays)
     if steps_to:
         batch["steps_to"] = steps_to
-    if plan.masks:
-        batch["mask"] = {key: real[number] for key, number in plan.masks}
+    if addressing.masks:
+        batch["mask"] = {key: real[number] for key, number in addressing.masks}
     return jax.tree.map(lambda leaf: leaf.reshape(indices.shape + leaf.shape[1:]), batch)
 
 
-def _compact(source: Source) -> tuple[Plan, Tables, list[np.ndarray]]:
-    """The plan and tables for columns cut down to the rows in use, and those rows.
+def _compact(plan: SourcePlan) -> tuple[Addressing, Tables, list[np.ndarray]]:
+    """The addressing and tables for columns cut down to the rows in use, and those rows.
 
     Where a leaf is absent, its episodes begin at one last row of zeros, to which gathers clip.
     """
-    leaves, lengths, goals = source._record_leaves, source.episodes.lengths, source._found_goals
+    leaves, lengths, goals = plan.leaves, plan.episodes.lengths, plan.goals
     reach = {path: goal.last_steps + 1 for goal in goals.values() for path in goal.leaves}
     needed, starts = [], {}
-    for column in source._columns:
+    for column in plan.columns:
         users = {path: leaf for path, leaf in leaves.items() if leaf.column is column}
         absent = {path: leaf.real_widths() == 0 for path, leaf in users.items()}
         in_use = np.zeros(column.rows, bool)
@@ -210,8 +215,8 @@ def _compact(source: Source) -> tuple[Plan, Tables, list[np.ndarray]]:
         zeros = np.concatenate([leaf.starts[absent[path]] for path, leaf in users.items()])
         needed.append(np.append(rows, zeros[:1]))
     compacted = {path: leaf.replace(starts=starts[path]) for path, leaf in leaves.items()}
-    plan, tables, _ = make_plan(compacted, lengths, source._windows, source._masks, goals)
-    return plan, tables, needed
+    addressing, tables, _ = make_addressing(compacted, lengths, plan.windows, plan.masks, goals)
+    return addressing, tables, needed
 
 
 def _replicated(placement: Placement) -> Sharding:
@@ -235,16 +240,16 @@ def _require_same_mesh(placement: Placement) -> None:
 
 
 def _require_room(
-    source: Source, needed: list[np.ndarray], names: dict[int, str], everywhere: Sharding
+    plan: SourcePlan, needed: list[np.ndarray], names: dict[int, str], everywhere: Sharding
 ) -> None:
     sizes, host_bytes = {}, 0
-    for number, (column, rows) in enumerate(zip(source._columns, needed)):
+    for number, (column, rows) in enumerate(zip(plan.columns, needed)):
         dtype = device_dtype(names[number], column.dtype)
         sizes[names[number]] = (
             len(rows) * column.row_bytes * dtype.itemsize // column.dtype.itemsize
         )
         host_bytes = max(host_bytes, len(rows) * column.row_bytes)
-    total = sum(sizes.values()) + 8 * len(source)
+    total = sum(sizes.values()) + 8 * len(plan)
     devices: set[Any] = everywhere.addressable_devices
     for device in devices:
         usage = device.memory_stats() or {}

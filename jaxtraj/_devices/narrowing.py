@@ -10,7 +10,7 @@ from jaxtraj._arrays.dtypes import is_numeric, misfit, native, rounded
 from jaxtraj._base.paths import reroot, root
 from jaxtraj._base.segments import starts_of
 from jaxtraj._episodes.selection import OBS_VIEWS
-from jaxtraj._sampling.source import Source
+from jaxtraj._sampling.plan import SourcePlan
 
 _SCANNED_BYTES = 4 << 20
 
@@ -56,14 +56,14 @@ def narrow(name: str, leaf: Any, others: Collection[str] = ()) -> Any:
     return narrowed
 
 
-def records_at_risk(source: Source) -> list[int]:
+def records_at_risk(plan: SourcePlan) -> list[int]:
     """For each small leaf with a value that `narrow` refuses, the records around that step.
 
     Leaves that would have to be read from the dataset's files are passed over.
     """
     records: set[int] = set()
-    lengths = source.episodes.lengths
-    for path, leaf in source._record_leaves.items():
+    lengths = plan.episodes.lengths
+    for path, leaf in plan.leaves.items():
         column = leaf.column
         if column.is_streamed or not column.is_low_dim or not is_numeric(column.dtype):
             continue
@@ -73,19 +73,20 @@ def records_at_risk(source: Source) -> list[int]:
         rows, count = leaf.rows(lengths), _SCANNED_BYTES // max(1, column.row_bytes)
         for start in range(0, len(rows), count):
             values = column.take(rows[start : start + count])
-            if (lost := _cast(values, dtype)[1]) is not None:
+            _, lost = _cast(values, dtype)
+            if lost is not None:
                 position = start + np.argwhere(values == lost)[0, 0]
-                records.update(_records_around(source, position))
+                records.update(_records_around(plan, position))
                 break
     return sorted(records)
 
 
-def _records_around(source: Source, position: int) -> list[int]:
+def _records_around(plan: SourcePlan, position: int) -> list[int]:
     """The last record up to this step and the first from it, with the episodes end to end."""
-    episode, t = source._records.find(np.arange(len(source)))
-    positions = starts_of(source.episodes.lengths)[episode] + t
+    episode, t = plan.records.find(np.arange(len(plan)))
+    positions = starts_of(plan.episodes.lengths)[episode] + t
     around = [positions.searchsorted(position, "right") - 1, positions.searchsorted(position)]
-    return np.clip(around, 0, len(source) - 1).tolist()
+    return np.clip(around, 0, len(plan) - 1).tolist()
 
 
 def _cast(array: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, object | None]:

@@ -40,7 +40,7 @@ class Batched(grain.MapDataset):
         if repetition < -1 or (repetition and batching.is_endless):
             raise IndexError(f"There is no batch {index}: there are {batching.length}.")
         chosen = batching.choose_one(number, max(repetition, 0))
-        batch = batching.source._gather(chosen.indices, chosen.bits, np.empty)
+        batch = batching.plan.gather(chosen.indices, chosen.bits, np.empty)
         batching.add_record_mask(batch, chosen)
         return batch
 
@@ -53,7 +53,7 @@ class Batched(grain.MapDataset):
 
     def __repr__(self) -> str:
         batching = self._batching
-        return f"{batching.source!r}.batched({batching.batch_size}, {batching.sampler!r})"
+        return f"{batching.plan!r}.batched({batching.batch_size}, {batching.order!r})"
 
     @property
     def _element_spec(self) -> Tree:

@@ -1,9 +1,7 @@
 """Which records make batch n. `batches` and `source.batched` share it, and so agree."""
 
-import copy
 import dataclasses
-import sys
-from typing import Any, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import numpy as np
@@ -13,8 +11,26 @@ from jaxtraj._base.arguments import one_of, whole_number
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import require_memory
 from jaxtraj._base.paths import Tree
-from jaxtraj._sampling.sampler import Sampler
-from jaxtraj._sampling.source import Remainder, Source, require_no_mask_leaf
+from jaxtraj._sampling.footprint import Footprint
+from jaxtraj._sampling.orders import Grouping, MixedOrder, Order, OrderOptions, PlainOrder
+from jaxtraj._sampling.plan import SourcePlan, require_no_mask_leaf
+from jaxtraj._sampling.pool_order import PoolOrder
+
+Remainder = Literal["keep", "drop", "pad"]
+
+
+def make_order(plan: SourcePlan, options: OrderOptions) -> Order:
+    """The order that these options ask for. It refuses a full shuffle of remote data."""
+    if options.pool is not None:
+        return PoolOrder(Grouping.of(plan, options.balance, options.weights), options)
+    order: Order
+    if options.balance is None:
+        order = PlainOrder(len(plan), options)
+    else:
+        order = MixedOrder(Grouping.of(plan, options.balance, options.weights), options)
+    if options.shuffle:
+        Footprint(plan).require_local()
+    return order
 
 
 class Chosen(NamedTuple):
@@ -33,10 +49,10 @@ class Chosen(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Batching:
-    """The sampler's positions, cut into batches."""
+    """An order's positions, cut into batches."""
 
-    source: Source
-    sampler: Sampler
+    plan: SourcePlan
+    order: Order
     batch_size: int
     remainder: Remainder
 
@@ -46,18 +62,18 @@ class Batching:
 
     @cached_property
     def whole_batches(self) -> int:
-        return len(self.sampler) // self.batch_size
+        return self.order.length // self.batch_size
 
     @property
     def is_endless(self) -> bool:
-        return self.sampler._num_epochs is None
+        return self.order.options.num_epochs is None
 
     @cached_property
     def leftover(self) -> int:
         """The number of records in a last, short batch, or 0 if there is none."""
         if self.is_endless or self.remainder == "drop":
             return 0
-        return len(self.sampler) % self.batch_size
+        return self.order.length % self.batch_size
 
     @cached_property
     def length(self) -> int:
@@ -71,16 +87,17 @@ class Batching:
     def require_batches(self) -> None:
         if not self.length:
             raise ValueError(
-                f"There is no batch: {len(self.sampler)} records do not fill one of "
+                f"There is no batch: {self.order.length} records do not fill one of "
                 f"{self.batch_size}. Use remainder='pad' or 'keep', or a smaller batch size."
             )
-        if option := self.record_mask_option:
-            require_no_mask_leaf(self.source.episodes)
-            if "record" in self.source._masks:
+        option = self.record_mask_option
+        if option:
+            require_no_mask_leaf(self.plan.episodes)
+            if "record" in self.plan.masks:
                 raise ValueError(f"{option} needs mask['record']. Rename that key with `select`.")
 
     def require_memory_for(self, rows: int) -> None:
-        nbytes = self.source._record_bytes * min(rows, len(self.sampler))
+        nbytes = self.plan.record_bytes * min(rows, self.order.length)
         require_memory(nbytes, "One batch", "Use a smaller batch size, or fewer keys or offsets.")
 
     def size_of(self, number: int) -> int:
@@ -90,29 +107,33 @@ class Batching:
     def choose(self, numbers: range, rows: np.ndarray, repetition: int = 0) -> Chosen:
         """These rising `rows` of whole batches, or of the last one alone.
 
-        Each `repetition` of a finite sampler goes on with the epochs after those of the last.
+        Each `repetition` of a finite order goes on with the epochs after those of the last.
         """
-        size, end = self.batch_size, len(self.sampler)
-        sampler, skipped = self._endless_sampler if repetition else self.sampler, repetition * end
+        size, end = self.batch_size, self.order.length
+        order = self._endless_order if repetition else self.order
+        skipped = repetition * end
 
         def records(first: int, last: int) -> np.ndarray:
-            return sampler.indices(skipped + first * size, skipped + min((last + 1) * size, end))
+            return order.between(skipped + first * size, skipped + min((last + 1) * size, end))
 
         if numbers.step == 1:
             indices = records(numbers.start, numbers[-1])
         else:
             indices = np.stack([records(number, number) for number in numbers])
-        indices, is_filling = indices.reshape(len(numbers), -1), None
-        if rows[-1] >= indices.shape[1]:
+        indices = indices.reshape(len(numbers), -1)
+
+        is_filling = None
+        if rows[-1] >= indices.shape[1]:  # The filling rows repeat the last record.
             is_filling = rows >= indices.shape[1]
             rows = np.minimum(rows, indices.shape[1] - 1)
         if len(rows) != indices.shape[1] or is_filling is not None:
             indices = indices[:, rows]
-        if not self.source._goals:
+
+        if not self.plan.goals:
             return Chosen(indices, [], is_filling)
         firsts = skipped + np.arange(numbers.start, numbers.stop, numbers.step) * size
         positions = firsts[:, None] + rows
-        return Chosen(indices, self.source._draw(self.sampler._seed, positions), is_filling)
+        return Chosen(indices, self.plan.draw(order.options.seed, positions), is_filling)
 
     def choose_one(self, number: int, repetition: int) -> Chosen:
         """All rows of one batch, with no axis for the batches."""
@@ -122,9 +143,9 @@ class Batching:
             chosen = self.choose(range(number, number + 1), rows, repetition)
             return chosen._replace(indices=chosen.indices[0])
         first, stop, bits = number * size, (number + 1) * size, []
-        if self.source._goals:
-            bits = self.source._draw(self.sampler._seed, np.arange(first, stop))
-        return Chosen(self.sampler._span(first, stop), bits, None)
+        if self.plan.goals:
+            bits = self.plan.draw(self.order.options.seed, np.arange(first, stop))
+        return Chosen(self.order.between(first, stop), bits, None)
 
     def add_record_mask(self, stack: Tree, chosen: Chosen) -> None:
         """Adds `mask["record"]` if it is due, and makes the filling rows False in every mask."""
@@ -137,8 +158,8 @@ class Batching:
 
     def blank(self, rows: int) -> Tree:
         """Zeros with the shapes and dtypes of a batch. Nothing is read."""
-        chosen = Chosen(np.empty(0, np.int64), self.source._draw(0, np.empty(0, np.int64)), None)
-        empty = self.source._gather(chosen.indices, chosen.bits, np.empty)
+        chosen = Chosen(np.empty(0, np.int64), self.plan.draw(0, np.empty(0, np.int64)), None)
+        empty = self.plan.gather(chosen.indices, chosen.bits, np.empty)
         self.add_record_mask(empty, chosen)
         return blank_like(empty, (rows,))
 
@@ -161,10 +182,8 @@ class Batching:
         return 0
 
     @cached_property
-    def _endless_sampler(self) -> Sampler:
-        sampler = copy.copy(self.sampler)
-        sampler._length = sys.maxsize
-        return sampler
+    def _endless_order(self) -> Order:
+        return self.order.endless()
 
 
 def blank_like(like: Any, shape: tuple[int, ...]) -> Any:

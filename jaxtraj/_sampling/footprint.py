@@ -12,9 +12,9 @@ from jaxtraj._base.errors import MemoryLimitError
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import available_memory, format_bytes
 from jaxtraj._io.remote.files import concurrently
-from jaxtraj._sampling.orders import Grouping
-from jaxtraj._sampling.pool_order import MAX_POOL, PoolOrder
-from jaxtraj._sampling.source import Source
+from jaxtraj._sampling.orders import MAX_POOL, Grouping, OrderOptions
+from jaxtraj._sampling.plan import SourcePlan
+from jaxtraj._sampling.pool_order import PoolOrder
 
 _SAMPLED_EPISODES = 64
 # What is open varies by chance. A pool fits if it does so with this many standard deviations.
@@ -35,9 +35,9 @@ class Footprint:
         columns: Those that the source reads and that can be fetched ahead.
     """
 
-    def __init__(self, source: Source, grouping: Grouping | None = None) -> None:
-        self._source, self._grouping = source, grouping
-        self._leaves = [x for x in source._record_leaves.values() if x.column.is_streamed]
+    def __init__(self, plan: SourcePlan, grouping: Grouping | None = None) -> None:
+        self._plan, self._grouping = plan, grouping
+        self._leaves = [x for x in plan.leaves.values() if x.column.is_streamed]
         self.columns = {column for column, _ in self._stored_rows(slice(None))}
         self.is_remote = any(column.streaming.is_remote for column in self.columns)
 
@@ -61,9 +61,10 @@ class Footprint:
     @cached_property
     def sizes(self) -> "Sizes":
         """From the episodes that a pool opens with, since slots stay longer in long ones."""
-        grouping = self._grouping or Grouping.of(self._source, None, None)
-        records = PoolOrder(grouping, _SAMPLED_EPISODES, 0, True).at(0, _SAMPLED_EPISODES)
-        episodes, sizes = self._source._records.episodes.find(records).tolist(), {}
+        grouping = self._grouping or Grouping.of(self._plan, None, None)
+        order = PoolOrder(grouping, OrderOptions(pool=_SAMPLED_EPISODES))
+        records = order.compute(0, _SAMPLED_EPISODES)
+        episodes, sizes = self._plan.records.episodes.find(records).tolist(), {}
         concurrently(lambda episode: sizes.update({episode: self.size(episode)}), [*{*episodes}])
         sample = np.array([sizes[episode] for episode in episodes], float)
         return Sizes(sample.mean(), sample.std(), sample.max())
@@ -71,7 +72,7 @@ class Footprint:
     def require_local(self) -> None:
         """For a shuffle of all records, which would fetch an episode for each of them."""
         if self.is_remote:
-            pool = min(_USUAL_POOL, len(self._source.episodes) // _EPISODES_A_SLOT)
+            pool = min(_USUAL_POOL, len(self._plan.episodes) // _EPISODES_A_SLOT)
             pool = min(pool, self.sizes.most_within(self.budget) // 2)
             raise ValueError(
                 "This source is streamed from remote storage, where shuffling all its records "

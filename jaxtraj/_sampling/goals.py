@@ -1,6 +1,11 @@
-"""Goals: a leaf at a random later step of the episode. Which steps there are to draw from."""
+"""Goals: a leaf at a random later step of the episode.
+
+First which steps there are to draw from, and then how far ahead each goal lies.
+"""
 
 import dataclasses
+import functools
+import hashlib
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +18,10 @@ from jaxtraj._base.errors import SelectionError
 from jaxtraj._base.paths import as_patterns, find_clash, no_match, reroot, root, under
 from jaxtraj._base.segments import starts_of
 from jaxtraj._episodes.leaf import Leaf
+
+MAX_OFFSET = 2**30  # Keeps t + offset within int32.
+_QUANTILE_BITS = 16
+_FIRST, _SECOND, _WORD = 0x21F0AAAD, 0x735A2D97, 0xFFFFFFFF
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +99,8 @@ def checked_goals(goals: Any, paths: list[str]) -> dict[str, Future]:
             "Rename or drop it with `select`."
         )
     taken = paths + [key for key in ("mask", "steps_to") if key not in map(root, paths)]
-    if clash := find_clash([*taken, *goals]):
+    clash = find_clash([*taken, *goals])
+    if clash:
         name, other = clash if clash[0] in goals else clash[::-1]
         raise ValueError(
             f"The goal {name!r} has no place in a record, which has {other!r} already. Give it "
@@ -117,7 +127,8 @@ def find_goal(name: str, future: Future, leaves: Mapping[str, Leaf], lengths: np
     terminals = np.array([leaf.terminals() for leaf in own.values()])
     has_terminal = stepping.any(axis=0) & (terminals | ~stepping).all(axis=0)
     for new, old in paths.items():
-        if (present := leaves.get(f"present/{old}")) and present.role == "present":
+        present = leaves.get(f"present/{old}")
+        if present and present.role == "present":
             own[f"present/{new}"] = present
     return Goal(future, own, lengths - 1 + has_terminal)
 
@@ -142,3 +153,72 @@ def _with_last_observation(path: str, leaves: Mapping[str, Leaf], lengths: np.nd
     rows[(starts + lengths)[supplied]] = last_rows[supplied]
     column = IndexedColumn(JoinedColumn([leaf.column, following.column]), rows)
     return Leaf(column, starts, widths=leaf.widths, some_terminals=terminals)
+
+
+# A seed keeps its draws, so nothing below may change. It is all 32-bit integer arithmetic, which
+# NumPy and `jit` do alike on every machine. `xp` is `numpy` or `jax.numpy`.
+
+
+def goal_key(name: str, seed: Any) -> Any:
+    """Of shape `(1,)`, from the two uint32 of a seed. A goal's draws depend on no other goal."""
+    named = np.frombuffer(hashlib.sha256(name.encode()).digest()[:4], "<u4")
+    return _scramble(_scramble(named ^ seed[0]) ^ seed[1])
+
+
+@functools.lru_cache(maxsize=256)
+def host_key(name: str, seed: int) -> np.ndarray:
+    return goal_key(name, seed_words(seed))
+
+
+def seed_words(seed: int) -> np.ndarray:
+    return np.array([seed % 2**32, seed >> 32], np.uint32)
+
+
+def random_bits(key: Any, numbers: Any) -> Any:
+    """A uint32 for each number, which is a record's or a position in the stream."""
+    bits = _scramble(numbers.astype(np.uint32) ^ key)
+    bits += key
+    if numbers.dtype.itemsize > 4:
+        bits += (numbers >> 32).astype(np.uint32)
+    return _scramble(bits)
+
+
+def quantiles_of(discount: float | None) -> np.ndarray | None:
+    """Equally likely distances. A logarithm for each draw would round differently on a device."""
+    if discount is None:
+        return None
+    chances = (np.arange(2**_QUANTILE_BITS) + 0.5) / 2**_QUANTILE_BITS
+    return np.minimum(1 + np.log(chances) // np.log(discount), MAX_OFFSET).astype(np.int32)
+
+
+def distances(xp: Any, bits: Any, room: Any, max_steps: int | None, quantiles: Any) -> Any:
+    """Steps ahead as int32, where `room` steps follow t. Uniform without `quantiles`."""
+    room = xp.minimum(room, min(max_steps or MAX_OFFSET, MAX_OFFSET)).astype(np.int32)
+    if quantiles is not None:
+        return xp.minimum(quantiles[bits >> 32 - _QUANTILE_BITS], room)
+    return xp.minimum((bits % xp.maximum(room, 1).view(np.uint32)).view(np.int32) + 1, room)
+
+
+def one_distance(key: int, number: int, room: int, max_steps: int | None, quantiles: Any) -> int:
+    """`distances` of `random_bits` for one number, in Python's integers."""
+    bits = _scramble_one((number & _WORD) ^ key)
+    bits = _scramble_one((bits + key + (number >> 32)) & _WORD)
+    room = min(room, max_steps or MAX_OFFSET, MAX_OFFSET)
+    if quantiles is not None:
+        return min(quantiles.item(bits >> 32 - _QUANTILE_BITS), room)
+    return bits % room + 1 if room else 0
+
+
+def _scramble(bits: Any) -> Any:
+    bits = bits ^ bits >> 16
+    bits *= _FIRST
+    bits ^= bits >> 15
+    bits *= _SECOND
+    bits ^= bits >> 15
+    return bits
+
+
+def _scramble_one(bits: int) -> int:
+    bits = (bits ^ bits >> 16) * _FIRST & _WORD
+    bits = (bits ^ bits >> 15) * _SECOND & _WORD
+    return bits ^ bits >> 15

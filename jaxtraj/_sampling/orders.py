@@ -1,24 +1,139 @@
-"""The record at each position of the stream. A seed keeps its order, so none of this changes."""
+"""The record at each position of the stream. A seed keeps its order, so none of this changes.
 
+No order is stored. Each computes the records of any run of positions from the seed alone, so a
+resumed job, or another host, begins anywhere at no cost.
+"""
+
+import abc
+import copy
+import dataclasses
 import math
 import numbers
+import sys
 from collections.abc import Hashable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxtraj._base.arguments import seed_number, whole_number
 from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import listing
 from jaxtraj._base.permutation import Grid, halves, mix, permute, shuffled, stream_key
 from jaxtraj._base.segments import Segments, expand, starts_of
+from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.meta import column_of, comparable, group
-from jaxtraj._sampling.source import Source
+from jaxtraj._sampling.plan import SourcePlan
 
+MAX_POOL = 1 << 20
+# Positions are computed this many at a time, so that NumPy's cost per call does not count.
+_SPAN = 1 << 15
 # Divisible by 1 to 12, so that simple ratios are met exactly.
 _CYCLE_UNIT = 55_440
 _MAX_CYCLE_UNITS = 19
 _SLOTS_OF_RAREST = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class OrderOptions:
+    """The arguments that `Sampler`, `batches` and `source.batched` share; see `Sampler`."""
+
+    seed: int = 0
+    shuffle: bool = True
+    num_epochs: int | None = None
+    balance: str | None = None
+    weights: Mapping[Any, float] | None = None
+    pool: int | None = None
+
+    @classmethod
+    def checked(
+        cls, seed: Any, shuffle: Any, num_epochs: Any, balance: Any, weights: Any, pool: Any
+    ) -> "OrderOptions":
+        """From the user's arguments."""
+        seed = seed_number(seed)
+        if num_epochs is not None:
+            num_epochs = whole_number("num_epochs", num_epochs, least=1)
+        if pool is not None:
+            pool = whole_number("pool", pool, least=1)
+            if pool > MAX_POOL:
+                raise ValueError(
+                    f"`pool` counts open episodes, and may be {MAX_POOL:,}, not {pool:,}."
+                )
+        if weights is not None and balance is None:
+            raise ValueError("`weights` needs `balance`, the meta key whose values it weighs.")
+        if isinstance(weights, Mapping):
+            weights = dict(weights)  # Not every mapping pickles.
+        return cls(seed, bool(shuffle), num_epochs, balance, weights, pool)
+
+
+class Order(abc.ABC):
+    """What all orders share. A subclass gives `compute`; others ask `between` or `at`.
+
+    Attributes:
+        records: How many make an epoch.
+        length: The number of positions; `sys.maxsize` if it is endless.
+        mixture: A digest of the groups, shares and pool, if there are any.
+    """
+
+    def __init__(self, records: int, options: OrderOptions, mixture: str | None = None) -> None:
+        self.records = records
+        self.options = options
+        self.mixture = mixture
+        self.length = sys.maxsize
+        if options.num_epochs is not None:
+            self.length = min(sys.maxsize, records * options.num_epochs)
+        # The last two spans: threads that read ahead straddle a boundary now and then.
+        self._recent: tuple[tuple[int, np.ndarray], ...] = ()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_recent": ()}
+
+    def __repr__(self) -> str:
+        """Grain's checkpoints carry this, as the sampler's."""
+        options = self.options
+        text = (
+            f"records={self.records}, seed={options.seed}, shuffle={options.shuffle}, "
+            f"num_epochs={options.num_epochs}"
+        )
+        if options.balance is not None:
+            text += f", balance={options.balance!r}, mixture={self.mixture!r}"
+        if options.pool is not None:
+            text += f", pool={options.pool}"
+        return f"Sampler({text})"
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the order alone, which `num_epochs` only cuts short. Stored states carry it."""
+        return digest(self.records, self.options.seed, self.options.shuffle, self.mixture)
+
+    @abc.abstractmethod
+    def compute(self, start: int, stop: int) -> np.ndarray:
+        """The record at each of these positions, as int64."""
+
+    def at(self, position: int) -> int:
+        return int(self._span(position - position % _SPAN)[position % _SPAN])
+
+    def between(self, start: int, stop: int) -> np.ndarray:
+        """The records of at least one position, all below `length`, in a fresh array."""
+        first = start - start % _SPAN
+        if stop - first <= _SPAN:
+            return self._span(first)[start - first : stop - first].copy()
+        firsts = range(first, stop, _SPAN)
+        return np.concatenate([self._span(at)[max(start - at, 0) : stop - at] for at in firsts])
+
+    def endless(self) -> "Order":
+        """The same order, going on past its last epoch."""
+        order = copy.copy(self)
+        order.length = sys.maxsize
+        return order
+
+    def _span(self, first: int) -> np.ndarray:
+        for position, indices in self._recent:
+            if position == first:
+                return indices
+        indices = self.compute(first, min(first + _SPAN, self.length))
+        self._recent = ((first, indices), *self._recent[:1])
+        return indices
 
 
 class Grouping(NamedTuple):
@@ -40,40 +155,40 @@ class Grouping(NamedTuple):
     fingerprint: str
 
     @classmethod
-    def of(cls, source: Source, balance: str | None, weights: Mapping | None) -> "Grouping":
+    def of(cls, plan: SourcePlan, balance: str | None, weights: Mapping | None) -> "Grouping":
         """Without `balance` there is one group."""
-        counts = source._records.episodes.counts
+        counts = plan.records.episodes.counts
         used = np.flatnonzero(counts)
         if balance is None:
             groups, turns = np.zeros_like(used), np.ones(1, np.int64)
         else:
-            groups, turns = _balanced(source, used, balance, weights)
+            groups, turns = _balanced(plan.episodes, used, balance, weights)
         sizes = np.bincount(groups, counts[used]).astype(np.int64)
         by_group = used[np.argsort(groups, kind="stable")]
         return cls(counts, by_group, np.bincount(groups), sizes, turns, digest(groups, turns))
 
 
-class PlainOrder:
+class PlainOrder(Order):
     """Each epoch is a permutation of all records."""
 
-    fingerprint = None
+    def __init__(self, records: int, options: OrderOptions) -> None:
+        super().__init__(records, options)
+        self._key = stream_key(options.seed, "shuffle")
 
-    def __init__(self, size: int, seed: int, shuffle: bool) -> None:
-        self._size = size
-        self._shuffle = shuffle
-        self._key = stream_key(seed, "shuffle")
-
-    def at(self, start: int, stop: int) -> np.ndarray:
-        epoch, first = divmod(start, self._size)
+    def compute(self, start: int, stop: int) -> np.ndarray:
+        epoch, first = divmod(start, self.records)
         epochs: Any = epoch
         within = np.arange(first, first + stop - start)
-        if first + stop - start > self._size:
-            later = within // self._size
-            epochs, within = later + epoch, within - later * self._size
-        return shuffled(within, self._size, mix(self._key, epochs)) if self._shuffle else within
+        if first + stop - start > self.records:
+            later = within // self.records
+            epochs = later + epoch
+            within = within - later * self.records
+        if not self.options.shuffle:
+            return within
+        return shuffled(within, self.records, mix(self._key, epochs))
 
 
-class MixedOrder:
+class MixedOrder(Order):
     """Groups take turns by a fixed cycle of slots; each runs through its own permutations.
 
     The cycle says, for any position, whose turn it is and how many turns that group has had.
@@ -81,14 +196,18 @@ class MixedOrder:
     takes every k-th position one group only.
     """
 
-    def __init__(self, grouping: Grouping, seed: int, shuffle: bool) -> None:
-        counts, by_group, _, sizes, slots, self.fingerprint = grouping
-        self._shuffle = shuffle
+    def __init__(self, grouping: Grouping, options: OrderOptions) -> None:
+        super().__init__(int(grouping.sizes.sum()), options, grouping.fingerprint)
+        counts, by_group = grouping.counts, grouping.by_group
+        sizes, slots = grouping.sizes, grouping.turns
+        seed, shuffle = options.seed, options.shuffle
         self._sizes = sizes
         self._slots = slots
         self._keys = mix(stream_key(seed, "groups"), np.arange(len(sizes)))
 
-        owner, turn = np.repeat(np.arange(len(sizes)), slots), expand(0 * slots, slots)
+        # Each slot's group, and which of that group's turns in the cycle it is.
+        owner = np.repeat(np.arange(len(sizes)), slots)
+        turn = expand(np.zeros_like(slots), slots)
         jitter = mix(stream_key(seed, "slots"), np.arange(len(owner))) >> np.uint64(40)
         times = (turn + (jitter / 2**24 if shuffle else 0.5)) / slots[owner]
         in_time = np.argsort(times, kind="stable")
@@ -104,12 +223,12 @@ class MixedOrder:
         self._sorted = Segments(counts[by_group])
         self._to_record = starts_of(counts)[by_group] - starts_of(counts[by_group])
 
-    def at(self, start: int, stop: int) -> np.ndarray:
+    def compute(self, start: int, stop: int) -> np.ndarray:
         cycle, first = divmod(start, len(self._owner))
         last = first + stop - start
         if last > len(self._owner):
             boundary = (cycle + 1) * len(self._owner)
-            return np.concatenate([self.at(start, boundary), self.at(boundary, stop)])
+            return np.concatenate([self.compute(start, boundary), self.compute(boundary, stop)])
 
         here = slice(first, last)
         owner, size = self._owner[here], self._size[here]
@@ -119,7 +238,7 @@ class MixedOrder:
         within += self._turn[here]
         epoch = within // size
         within -= epoch * size
-        if self._shuffle:
+        if self.options.shuffle:
             grid = Grid(*(field[here] for field in self._grid))
             within = permute(within, grid, self._epoch_keys(owner, past_epochs, epoch))
         within += self._first[here]
@@ -137,10 +256,10 @@ class MixedOrder:
 
 
 def _balanced(
-    source: Source, used: np.ndarray, balance: str, weights: Mapping | None
+    episodes: Episodes, used: np.ndarray, balance: str, weights: Mapping | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The group of each of the `used` episodes, and each group's turns."""
-    values = column_of(source.episodes.meta, balance)
+    values = column_of(episodes.meta, balance)
     names, groups = group(values[number] for number in used.tolist())
     if names == [None]:
         raise ValueError(
@@ -148,7 +267,7 @@ def _balanced(
             f"meta key, such as 'file', or set it with episodes.with_meta({balance}=[...])."
         )
     # A subset may lack some of the dataset's tasks, and still take the weights for all.
-    possible = [*values, *source.episodes.tasks] if balance == "task" else values
+    possible = [*values, *episodes.tasks] if balance == "task" else values
     return groups, _slot_counts(_shares(names, possible, balance, weights))
 
 
@@ -172,7 +291,8 @@ def _shares(
         if not (isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf):
             raise ValueError(f"The weight of {name!r} must be 0 or more, not {weight!r}.")
     exact = [Fraction(float(given[name])) for name in names]
-    if not (total := sum(exact)):
+    total = sum(exact)
+    if not total:
         raise ValueError("`weights` are all zero for the groups that have records.")
     return [weight / total for weight in exact]
 

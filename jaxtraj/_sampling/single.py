@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxtraj._arrays.column import Column, blank
 from jaxtraj._base.paths import Tree
-from jaxtraj._sampling.draws import host_key, one_distance
-from jaxtraj._sampling.windows import Plan, Tables
+from jaxtraj._sampling.goals import host_key, one_distance
+from jaxtraj._sampling.windows import Addressing, Tables
 
 _REAL = np.ones((), bool)
 
@@ -43,17 +43,19 @@ class _Offsets:
 class SingleReader:
     """Its goals are those of `take` with seed 0."""
 
-    def __init__(self, plan: Plan, tables: Tables, columns: Sequence[Column]) -> None:
-        self._offsets = [key if isinstance(key, str) else _Offsets(key) for key in plan.offsets]
+    def __init__(self, addressing: Addressing, tables: Tables, columns: Sequence[Column]) -> None:
+        self._offsets = [
+            key if isinstance(key, str) else _Offsets(key) for key in addressing.offsets
+        ]
         self._goals = [
             (name, host_key(name, 0).item(), max_steps, *own)
-            for (name, max_steps), own in zip(plan.goals, tables.goals)
+            for (name, max_steps), own in zip(addressing.goals, tables.goals)
         ]
         self._last_steps = tables.last_steps
-        self._masks = plan.masks
+        self._masks = addressing.masks
         self._reads = []
-        for read in plan.reads:
-            starts, stride, offsets = plan.addresses[read.address]
+        for read in addressing.reads:
+            starts, stride, offsets = addressing.addresses[read.address]
             column, (*branches, name) = columns[read.column], read.path.split("/")
             whole = column.view(0, column.rows) if stride else None
             place = tables.starts[starts], stride, offsets, read.zero_outside is not None

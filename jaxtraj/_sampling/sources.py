@@ -1,22 +1,110 @@
 """Steps, windows and padded episodes: three ways to turn arguments into one kind of plan."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, Literal, get_args
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 
 from jaxtraj._base.arguments import one_of, whole_number
-from jaxtraj._base.errors import SelectionError, listing, place
-from jaxtraj._base.paths import most_specific, no_match, root
+from jaxtraj._base.errors import SelectionError, listing, place, warn
+from jaxtraj._base.paths import Tree, most_specific, no_match, root
 from jaxtraj._episodes.episodes import Episodes, leaves_of
-from jaxtraj._sampling.draws import MAX_OFFSET
-from jaxtraj._sampling.goals import Future, checked_goals
-from jaxtraj._sampling.records import Records
-from jaxtraj._sampling.source import Source
+from jaxtraj._sampling.batching import Batching, Remainder, make_order
+from jaxtraj._sampling.goals import MAX_OFFSET, Future, checked_goals
+from jaxtraj._sampling.orders import OrderOptions
+from jaxtraj._sampling.plan import Records, SourcePlan, require_no_mask_leaf
 from jaxtraj._sampling.windows import Window
+
+if TYPE_CHECKING:
+    from jaxtraj._sampling.batched import Batched
 
 WindowPad = Literal["edge", "zero", "drop"]
 EpisodePad = Literal["zero", "edge"]
+
+
+class Source:
+    """A Grain `RandomAccessDataSource` that can also gather a whole batch at once."""
+
+    def __init__(
+        self,
+        episodes: Episodes,
+        records: Records,
+        windows: Mapping[str, Window],
+        masks: Mapping[str, Window],
+        goals: Mapping[str, Future],
+    ) -> None:
+        """`windows` is by leaf path, and `masks` by the key that the user gave."""
+        if masks:
+            require_no_mask_leaf(episodes)
+        _report_unused(episodes, records)
+        self.episodes = episodes
+        self._plan = SourcePlan.of(type(self).__name__, episodes, records, windows, masks, goals)
+
+    def __len__(self) -> int:
+        return self._plan.records.episodes.total
+
+    def __getitem__(self, index: int | np.integer) -> Tree:
+        """One record, with no batch axis.
+
+        Args:
+            index: The record's number, below `len(source)`.
+        """
+        index = operator.index(index)
+        reader, records = self._plan.single_reader, self._plan.records
+        if reader is None or not 0 <= index < records.episodes.total:
+            return self.take(index)
+        return reader.read(index, *records.find_one(index))
+
+    def __iter__(self) -> Iterator[Tree]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __repr__(self) -> str:
+        return repr(self._plan)
+
+    def take(self, indices: Any, *, seed: int = 0) -> Tree:
+        """The records with these numbers, stacked, in fresh arrays.
+
+        Each leaf has the shape of `indices`, then its time axis if it has one, then its own.
+
+        Args:
+            indices: Record numbers, in an array or list of any shape.
+            seed: Draws the goals, with each record's number.
+        """
+        return self._plan.take(indices, seed=seed)
+
+    def batched(
+        self,
+        batch_size: int,
+        *,
+        seed: int = 0,
+        shuffle: bool = True,
+        num_epochs: int | None = None,
+        balance: str | None = None,
+        weights: Mapping[Any, float] | None = None,
+        remainder: Remainder = "keep",
+        pool: int | None = None,
+    ) -> "Batched":
+        """A `grain.MapDataset` whose element n is batch n of `batches` with these arguments.
+
+        It has no threads, and gathers each batch at once, so all of Grain chains on at the speed
+        of whole batches. After `map` and the like, pass small `ReadOptions` to `to_iter_dataset`.
+
+        Args:
+            batch_size: The number of records in a batch.
+            seed: Picks the order and the goals.
+            shuffle: False gives the records in order.
+            num_epochs: `None` goes on for ever. Batches run across epochs.
+            balance: A meta key whose values get equal shares.
+            weights: The relative share for each value of `balance`.
+            remainder: For a short last batch: `"keep"`, `"drop"` or `"pad"`.
+            pool: Keeps only about this many episodes open at a time; see `Sampler`.
+        """
+        from jaxtraj._sampling.batched import Batched  # Importing Grain takes seconds.
+
+        options = OrderOptions.checked(seed, shuffle, num_epochs, balance, weights, pool)
+        order = make_order(self._plan, options)
+        return Batched(Batching(self._plan, order, batch_size, remainder))
 
 
 class StepSource(Source):
@@ -143,6 +231,30 @@ class EpisodeSource(Source):
         super().__init__(episodes, Records.of(np.ones_like(episodes.lengths)), windows, masks, {})
 
 
+def plan_of(source: Any, caller: str = "This") -> SourcePlan:
+    """All that other modules may know of a source. `caller` is for the error if it is none."""
+    if not isinstance(source, Source):
+        hint = " Wrap them: StepSource(episodes)." if isinstance(source, Episodes) else ""
+        raise TypeError(
+            f"{caller} takes a StepSource, WindowSource or EpisodeSource, not "
+            f"{type(source).__name__}.{hint}"
+        )
+    return source._plan
+
+
+def _report_unused(episodes: Episodes, records: Records) -> None:
+    unused = np.flatnonzero(records.episodes.counts == 0).tolist()
+    why = "too short for a window with pad='drop', or without an anchor"
+    if len(unused) == len(episodes):
+        raise SelectionError(
+            f"The source has no record: every episode is {why} (the longest has "
+            f"{episodes.lengths.max()} steps). Shorten the offsets, or use pad='edge'."
+        )
+    if unused:
+        names = listing(episodes.meta[number]["name"] for number in unused)
+        warn(f"{len(unused)} of {len(episodes)} episodes give no record, being {why}: {names}.")
+
+
 def _require_episodes(episodes: Any) -> None:
     if not isinstance(episodes, Episodes):
         raise TypeError(
@@ -176,7 +288,8 @@ def _pads(pad: Any, keys: Mapping[str, Any], modes: tuple[str, ...]) -> dict[str
     """The mode for each key; the first of `modes` is the default."""
     if not isinstance(pad, Mapping):
         return dict.fromkeys(keys, one_of("pad", pad, modes))
-    if unknown := [key for key in pad if key not in keys]:
+    unknown = [key for key in pad if key not in keys]
+    if unknown:
         raise ValueError(f"`pad` has {listing(unknown)}, but only {listing(keys)} are padded.")
     return {key: one_of(f"pad[{key!r}]", pad.get(key, modes[0]), modes) for key in keys}
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from jaxtraj._arrays.column import Column
 from jaxtraj._episodes.leaf import Leaf
-from jaxtraj._sampling.draws import distances, quantiles_of
-from jaxtraj._sampling.goals import Goal
+from jaxtraj._sampling.goals import Goal, distances, quantiles_of
 
 _MAX_KNOWN_MOVES = 1 << 17
 
@@ -31,7 +30,7 @@ AT_T = Window(0)
 
 
 class Read(NamedTuple):
-    """How one leaf is gathered. The numbers are places in the lists of `Plan` and `Tables`."""
+    """How one leaf is gathered. The numbers are places in `Addressing` and `Tables`."""
 
     path: str
     column: int
@@ -40,8 +39,10 @@ class Read(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
-    """The static side of a source. Leaves that lie alike share one address computation.
+class Addressing:
+    """Which rows a record needs, apart from any array, so that `jit` can take it as a constant.
+
+    Leaves that lie alike in their columns share one address, which is computed once.
 
     Attributes:
         offsets: The distinct offsets. A goal's name stands for the offset that it draws.
@@ -71,13 +72,13 @@ class Tables(NamedTuple):
     goals: Sequence[tuple[Any, Any]]
 
 
-def make_plan(
+def make_addressing(
     leaves: Mapping[str, Leaf],
     lengths: np.ndarray,
     windows: Mapping[str, Window],
     masks: Mapping[str, Window],
     goals: Mapping[str, Goal],
-) -> tuple[Plan, Tables, list[Column]]:
+) -> tuple[Addressing, Tables, list[Column]]:
     """`leaves` has the goals' too. `windows` is by leaf path, and `masks` by the user's key."""
     drawn = {path: name for name, goal in goals.items() for path in goal.leaves}
     offsets: dict[Any, int] = {}
@@ -88,53 +89,58 @@ def make_plan(
     for path, leaf in leaves.items():
         window = windows.get(path, AT_T)
         steps = _number(offsets, drawn.get(path, window.offsets))
-        address = _number(starts, leaf.starts.astype(np.int64).tobytes()), leaf.stride, steps
-        zero = steps if window.pad == "zero" else None
-        reads.append(Read(path, _number(columns, leaf.column), _number(addresses, address), zero))
+        table = _number(starts, leaf.starts.astype(np.int64).tobytes())
+        address = _number(addresses, (table, leaf.stride, steps))
+        zero_outside = steps if window.pad == "zero" else None
+        reads.append(Read(path, _number(columns, leaf.column), address, zero_outside))
     masked = tuple((key, _number(offsets, window.offsets)) for key, window in masks.items())
     limits = tuple((name, goal.future.max_steps) for name, goal in goals.items())
-    plan = Plan(tuple(offsets), tuple(addresses), tuple(reads), masked, limits)
+    addressing = Addressing(tuple(offsets), tuple(addresses), tuple(reads), masked, limits)
     tables = Tables(
         lengths - 1,
         [np.frombuffer(table, np.int64) for table in starts],
         [(goal.last_steps, quantiles_of(goal.future.discount)) for goal in goals.values()],
     )
-    return plan, tables, list(columns)
+    return addressing, tables, list(columns)
 
 
 def _number(numbers: dict[Any, int], value: Any) -> int:
+    """The value's place among the distinct ones, to which it is added if it is new."""
     return numbers.setdefault(value, len(numbers))
 
 
 def locate(
-    xp: Any, plan: Plan, tables: Tables, episode: Any, t: Any, bits: Sequence[Any]
+    xp: Any, addressing: Addressing, tables: Tables, episode: Any, t: Any, bits: Sequence[Any]
 ) -> tuple[list, list, dict[str, Any]]:
-    """The rows for each of `plan.addresses`, what is real for each of `plan.offsets`, and the
-    steps to each goal, drawn with its `bits`.
+    """Where the steps of these records lie. `xp` is `numpy` or `jax.numpy`.
 
     A step outside the episode is moved to its nearest end, so a window never leaves it.
-    `xp` is `numpy` or `jax.numpy`.
+
+    Returns:
+        The rows for each of `addressing.addresses`; which steps are real, for each of
+        `addressing.offsets`; and the steps to each goal, drawn with its `bits`.
     """
     room = tables.last_steps[episode] - t
     steps_to = {
         name: distances(xp, own, last_steps[episode] - t, max_steps, quantiles)
-        for (name, max_steps), (last_steps, quantiles), own in zip(plan.goals, tables.goals, bits)
+        for (name, max_steps), (last_steps, quantiles), own in zip(
+            addressing.goals, tables.goals, bits
+        )
     }
     moves: list[Any] = []
     real: list[Any] = []
     found: tuple[Any, Any]
-    for offsets in plan.offsets:
+    for offsets in addressing.offsets:
         if isinstance(offsets, str):
             found = steps_to[offsets], None
-        elif xp is np and (known := _known_moves(offsets)):
-            found = known.look_up(t, room)
         else:
-            found = _moves(xp, offsets, t, room)
+            known = _known_moves(offsets) if xp is np else None
+            found = known.look_up(t, room) if known else _moves(xp, offsets, t, room)
         moves.append(found[0])
         real.append(found[1])
     firsts = [starts[episode] for starts in tables.starts]
     rows = []
-    for starts, stride, number in plan.addresses:
+    for starts, stride, number in addressing.addresses:
         here = firsts[starts] + t if stride else firsts[starts]
         move = moves[number] if stride else xp.zeros_like(moves[number])
         rows.append(move + (here if move.ndim == 1 else here[:, None]))
