@@ -12,7 +12,7 @@ from test_masking import STEPS, write_damaged
 
 import jaxtraj
 from jaxtraj import Future
-from jaxtraj._sampling import draws
+from jaxtraj._sampling import goals as draws
 
 LENGTHS = (9, 1, 14, 2, 6)
 GOALS = {

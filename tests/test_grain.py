@@ -15,6 +15,7 @@ from helpers import CACHE_MODES, assert_same, flat, load, random_trees, run_scri
 from samples import write_sample
 
 import jaxtraj
+from jaxtraj._sampling.plan import SourcePlan
 
 SERIAL = grain.ReadOptions(0, 0)
 element_spec = grain.experimental.get_element_spec
@@ -125,7 +126,9 @@ def test_repeat_goes_on_with_the_next_epochs():
 
 def test_batched_reads_nothing_ahead_by_itself():
     source = make_source()
-    with mock.patch.object(source, "_gather", wraps=source._gather) as gather:
+    with mock.patch.object(
+        SourcePlan, "gather", autospec=True, side_effect=SourcePlan.gather
+    ) as gather:
         next(iter(source.batched(8)))
     assert gather.call_count == 1
 

@@ -65,7 +65,7 @@ def test_positions_give_the_same_however_they_are_asked_for():
     whole = sampler.indices(0, 140_000)
     order = pickle.loads(pickle.dumps(sampler))._order
     for start, stop in ((55_000, 56_000), (139_990, 140_000), (7, 8), (0, 70_000)):
-        np.testing.assert_array_equal(order.at(start, stop), whole[start:stop])
+        np.testing.assert_array_equal(order.compute(start, stop), whole[start:stop])
     far = 1020 * 10**14
     assert sorted(Sampler(source, pool=12).indices(far, far + 1020)) == list(range(1020))
 
@@ -111,7 +111,7 @@ def test_the_order_never_changes():
     assert plain.indices(10**12, 10**12 + 6).tolist() == [266, 175, 68, 292, 168, 251]
     assert mixed.indices(0, 10).tolist() == [9, 19, 5, 151, 6, 24, 7, 273, 10, 20]
     assert mixed.indices(10**12, 10**12 + 6).tolist() == [6, 27, 0, 68, 10, 242]
-    assert (plain._fingerprint, mixed._fingerprint) == (
+    assert (plain._order.fingerprint, mixed._order.fingerprint) == (
         "bab77ce3956d6e73560551e77fcdf093",
         "d512a338b6547a984165f00fc986fe74",
     )
@@ -120,7 +120,7 @@ def test_the_order_never_changes():
 
 def test_another_pool_is_another_order():
     source = source_of([5, 9])
-    assert len({Sampler(source, pool=pool)._fingerprint for pool in (None, 2, 4)}) == 3
+    assert len({Sampler(source, pool=pool)._order.fingerprint for pool in (None, 2, 4)}) == 3
 
 
 @pytest.mark.parametrize("pool", [0, -4, 2.5, "64", 2**21])

@@ -15,7 +15,7 @@ from helpers import flat, random_trees
 from jax.sharding import Mesh
 
 import jaxtraj
-from jaxtraj._batches import blocks, dataset
+from jaxtraj._batches import dataset, prefetch
 
 
 def make_source(seed=0, lengths=(40, 13, 50)):
@@ -61,7 +61,7 @@ def collectives_after_a_restore(source, saved_state):
 
 
 def stacks_for_a_local_device(source):
-    with mock.patch.object(blocks, "put_stacked", wraps=blocks.put_stacked) as put_stacked:
+    with mock.patch.object(prefetch, "put_stacked", wraps=prefetch.put_stacked) as put_stacked:
         next(iter(jaxtraj.batches(source, 8, device=jax.local_devices()[0])))
     return put_stacked.call_count
 

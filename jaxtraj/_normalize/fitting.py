@@ -18,6 +18,7 @@ from jaxtraj._normalize.scaling import (
     skipped_indices,
     storable_names,
 )
+from jaxtraj._sampling.sources import plan_of
 from jaxtraj._stats.accumulators import FAR, LEAST_SPREAD, Stats, quantile_reach
 from jaxtraj._stats.leaves import Measured
 from jaxtraj._stats.stats import Measuring
@@ -62,7 +63,7 @@ class Fitting:
         self, measuring: Measuring, modes: Mapping[str, Mode], skip: Skip | None, clip: bool
     ) -> None:
         self._measuring, self._clip = measuring, clip
-        self._goals = measuring.source._goal_paths
+        self._goals = plan_of(measuring.source).goal_paths
         self._modes = _leaf_modes(modes, with_views(dict.fromkeys(measuring.paths)), self._goals)
         self._skip = by_leaf("skip", skip or {}, self._modes)
 

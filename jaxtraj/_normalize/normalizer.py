@@ -8,18 +8,17 @@ from typing import Any, Literal, Self, get_args
 import jax
 import numpy as np
 
-from jaxtraj._base.arguments import one_of
+from jaxtraj._base.arguments import Transform, one_of
 from jaxtraj._base.errors import SelectionError, listing
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.paths import Tree, flatten_tree, nest, root
-from jaxtraj._batches.transforms import Transform
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._normalize import normalizer_file
 from jaxtraj._normalize.arithmetic import Table
 from jaxtraj._normalize.fitting import Fitting, Skip, from_stats, require_options, with_views
 from jaxtraj._normalize.precomputed import NormalisedBlocks
 from jaxtraj._normalize.scaling import Mode, Name, Parts, Scaling
-from jaxtraj._sampling.source import Source
+from jaxtraj._sampling.sources import Source, plan_of
 from jaxtraj._stats.masks import presence_of
 from jaxtraj._stats.stats import Measuring
 
@@ -331,9 +330,9 @@ def require_scaled_goals(source: Source, scaled: Collection[str]) -> None:
     """`scaled` has the paths that the normaliser changes."""
     unscaled = [
         goal
-        for goal, origin in source._goal_paths.items()
+        for goal, origin in plan_of(source).goal_paths.items()
         if origin in scaled and goal not in scaled
-        if source._record_leaves[goal].column.dtype != bool
+        if plan_of(source).leaves[goal].column.dtype != bool
     ]
     if unscaled:
         raise _refusal(unscaled)

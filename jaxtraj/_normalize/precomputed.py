@@ -17,7 +17,8 @@ from jaxtraj._base.memory import available_memory
 from jaxtraj._base.paths import Tree, flatten_tree, nest
 from jaxtraj._base.segments import Segments, starts_of
 from jaxtraj._episodes.leaf import Leaf
-from jaxtraj._sampling.source import Source
+from jaxtraj._sampling.plan import SourcePlan
+from jaxtraj._sampling.sources import Source, plan_of
 from jaxtraj._sampling.windows import AT_T
 from jaxtraj._stats.masks import Shape
 
@@ -44,8 +45,9 @@ class NormalisedBlocks:
         return NormalisedBlocks, (self._raw, self._normalise, self._shapes)
 
     @cached_property
-    def source(self) -> Source:
-        return self._raw._with_leaves(self._copies) if self._copies else self._raw
+    def plan(self) -> SourcePlan:
+        plan = plan_of(self._raw)
+        return plan.with_leaves(self._copies) if self._copies else plan
 
     def __call__(self, stack: Tree) -> Tree:
         return self._normalise(stack, self._copies)
@@ -54,11 +56,11 @@ class NormalisedBlocks:
     def _copies(self) -> dict[str, Leaf]:
         source, copies = self._raw, {}
         # Beside frames there is nothing to gain, and a damaged record must be zeros beforehand.
-        if not all(column.is_low_dim and column.is_in_memory for column in source._columns):
+        if not all(column.is_low_dim and column.is_in_memory for column in plan_of(source).columns):
             return {}
         room = min(_MOST_BYTES, available_memory() // 8)
-        for path in filter(self._goes_by_step, source._record_leaves):
-            counts, column = self._rows_in_reach(path), source._record_leaves[path].column
+        for path in filter(self._goes_by_step, plan_of(source).leaves):
+            counts, column = self._rows_in_reach(path), plan_of(source).leaves[path].column
             nbytes = int(counts.sum()) * column.row_bytes // column.dtype.itemsize * 4
             if 0 < nbytes <= room:
                 # The batch that has the fault raises it, if one is ever drawn.
@@ -69,7 +71,7 @@ class NormalisedBlocks:
 
     def _goes_by_step(self, path: str) -> bool:
         """Whether a step's result is the same in every record that has it."""
-        leaf, windows = self._raw._record_leaves[path], self._raw._windows
+        leaf, windows = plan_of(self._raw).leaves[path], plan_of(self._raw).windows
         if path not in self._shapes or leaf.column.dtype == bool:
             return False
         return (
@@ -83,19 +85,19 @@ class NormalisedBlocks:
 
     def _guides(self, path: str) -> dict[str, Leaf]:
         """The leaves that say how this one is normalised."""
-        leaves = self._raw._record_leaves
+        leaves = plan_of(self._raw).leaves
         return {name: leaves[name] for name in ("dataset_id", f"present/{path}") if name in leaves}
 
     def _rows_in_reach(self, path: str) -> np.ndarray:
         """For each episode. A goal may be the terminal observation."""
-        goals, lengths = self._raw._found_goals.values(), self._raw.episodes.lengths
-        if not self._raw._record_leaves[path].stride:
+        goals, lengths = plan_of(self._raw).goals.values(), self._raw.episodes.lengths
+        if not plan_of(self._raw).leaves[path].stride:
             return np.ones_like(lengths)
         return next((goal.last_steps + 1 for goal in goals if path in goal.leaves), lengths)
 
     def _copy(self, path: str, counts: np.ndarray) -> Leaf:
         """Episode by episode, since parts with other statistics may share the rows of a column."""
-        leaf = self._raw._record_leaves[path]
+        leaf = plan_of(self._raw).leaves[path]
         needed = self._guides(path) | {path: leaf}
         episodes, starts = Segments(counts), starts_of(counts)
         array = np.empty((episodes.total, *leaf.column.row_shape), np.float32)

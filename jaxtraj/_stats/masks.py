@@ -10,10 +10,10 @@ import numpy as np
 from jaxtraj._arrays.column import LARGE_ROW_BYTES
 from jaxtraj._arrays.dtypes import is_numeric
 from jaxtraj._arrays.frames import frames_in, has_channels_first
+from jaxtraj._base.arguments import Transform
 from jaxtraj._base.errors import place
 from jaxtraj._base.paths import Tree, covers, flatten_tree, most_specific, root
-from jaxtraj._batches.transforms import Transform
-from jaxtraj._sampling.source import Source
+from jaxtraj._sampling.sources import Source, plan_of
 
 Shape = tuple[int, ...]
 
@@ -60,9 +60,9 @@ def masks_of(batch: Mapping[str, Any]) -> dict[str, Any]:
 
 def labels_of(source: Source) -> set[str]:
     """The top-level keys that describe each record as a whole, and are not its data."""
-    leaves = source._record_leaves
+    leaves = plan_of(source).leaves
     labels = {root(path) for path in leaves if leaves[path].role in ("present", "dataset_id")}
-    return labels | ({"steps_to"} if source._goals else set())
+    return labels | ({"steps_to"} if plan_of(source).goals else set())
 
 
 def mask_key(path: str, masks: Mapping[str, Any]) -> str | None:
@@ -118,8 +118,8 @@ class Block:
         has_masks = not any(root(path) == "mask" for path in source.episodes.paths)
         masks = masks_of(batch) if has_masks else {}
         # From the leaves, which know it also where `select` has dropped `present`.
-        episode = source._records.find(records)[0]
-        padded = {p: x for p, x in source._record_leaves.items() if x.widths is not None}
+        episode = plan_of(source).records.find(records)[0]
+        padded = {p: x for p, x in plan_of(source).leaves.items() if x.widths is not None}
         present = {path: leaf.subset(episode).presence() for path, leaf in padded.items()}
         if transform is not None:
             batch = transform(batch, np.random.Generator(np.random.Philox(key=int(records[0]))))
@@ -140,7 +140,7 @@ class Block:
 
     def has_large_frames(self, path: str) -> bool:
         """Frames that keep their path stay so at any size and in any order of axes."""
-        leaf, stored = self.leaves[path], self.source._record_leaves.get(path)
+        leaf, stored = self.leaves[path], plan_of(self.source).leaves.get(path)
         key = mask_key(path, self.masks)
         masks = [self.masks[key]] if key else [] if stored else list(self.masks.values())
         step = leaf.shape[max((mask.ndim for mask in masks if leads(mask, leaf)), default=1) :]
@@ -153,7 +153,7 @@ class Block:
         """Whether some record may lack some of the leaf, as far as the source can tell."""
         if root(path) in labels_of(self.source):
             return False
-        leaves = self.source._record_leaves
+        leaves = plan_of(self.source).leaves
         # What a transform made may come from any leaf.
         origins = [leaves[path]] if path in leaves else leaves.values()
         return any((leaf.real_widths() < leaf.full_width).any() for leaf in origins)
@@ -172,12 +172,14 @@ class Block:
         if key is not None:
             if leads(self.masks[key], leaf):
                 return key
-        elif path in self.source._record_leaves or not self.masks:
+        elif path in plan_of(self.source).leaves or not self.masks:
             return None
         else:
             # A new leaf follows the window of its length. With two axes, that may be a width.
             alike = [name for name, mask in windows.items() if leads(mask, leaf)]
-            offsets = {getattr(self.source._masks.get(name), "offsets", name) for name in alike}
+            offsets = {
+                getattr(plan_of(self.source).masks.get(name), "offsets", name) for name in alike
+            }
             if leaf.ndim > 2 and len(offsets) == 1:
                 return alike[0]
             if (not windows or (leaf.ndim <= 2 and not alike)) and not self._holds_padding(path):
@@ -197,7 +199,7 @@ class Block:
         """
         if (transform := self.transform) is None:
             return False
-        counts = self.source._records.episodes.counts
+        counts = plan_of(self.source).records.episodes.counts
         length = int(counts[counts > 0][0])
         numbers = np.unique(np.arange(-_END_RECORDS, _END_RECORDS) % length)
         results = []
@@ -211,9 +213,9 @@ class Block:
         return not np.array_equal(results[0], results[1], equal_nan=True)
 
     def where(self, path: str, row: int) -> str:
-        episode, t = self.source._records.find(self.records[row : row + 1])
+        episode, t = plan_of(self.source).records.find(self.records[row : row + 1])
         entry = self.source.episodes.meta[int(episode[0])]
-        step = "in the record of step" if path in self.source._windows else "at step"
+        step = "in the record of step" if path in plan_of(self.source).windows else "at step"
         after = ", after the transform" if self.transform else ""
         return f"{place(entry['file'], entry['name'], path)}, {step} {t[0]}{after}"
 

@@ -14,9 +14,9 @@ import jax
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from jaxtraj._base.arguments import Transform
 from jaxtraj._base.paths import Tree, flatten_tree, nest
-from jaxtraj._batches.stream import Transform
-from jaxtraj._sampling.source import Source
+from jaxtraj._sampling.sources import Source, plan_of
 from jaxtraj._sampling.windows import AT_T
 from jaxtraj._stats.masks import Block
 
@@ -41,6 +41,7 @@ class Reading:
         source: With all the leaves that the transform may use.
         transform: The user's.
         choose: From the first records, the paths to measure.
+        only: The leaves to read, if not all.
 
     Attributes:
         probe: The first records, in which only `paths` are sure to have their real values.
@@ -48,13 +49,18 @@ class Reading:
     """
 
     def __init__(
-        self, source: Source, transform: Transform | None, choose: Callable[[Block], list[str]]
+        self,
+        source: Source,
+        transform: Transform | None,
+        choose: Callable[[Block], list[str]],
+        only: Iterable[str] | None = None,
     ) -> None:
         self._source, self._transform = source, transform
+        self._plan = plan_of(source) if only is None else plan_of(source).only(set(only))
         self._has_shapes = False
         self._leave_unread(
             path
-            for path, leaf in source._record_leaves.items()
+            for path, leaf in plan_of(source).leaves.items()
             if transform is not None
             and (leaf.column.is_large or not (leaf.column.is_low_dim or leaf.column.is_in_memory))
         )
@@ -71,7 +77,7 @@ class Reading:
                 continue
             if self._try(first) is not None:
                 return
-        self.probe = Block.read(source, source.take, first, transform)
+        self.probe = Block.read(source, self._plan.take, first, transform)
         self.paths = choose(self.probe)
 
     def blocks(self, count: int, numbers: Callable[[np.ndarray], np.ndarray]) -> Iterator[Block]:
@@ -117,10 +123,10 @@ class Reading:
         if not self._unread:
             return batch
         flat, leaves = flatten_tree(batch), {}
-        for read in self._source._plan.reads:
-            path, column = read.path, self._source._record_leaves[read.path].column
+        for read in self._plan.addressing.reads:
+            path, column = read.path, self._plan.leaves[read.path].column
             if path in self._unread:
-                time = np.shape(self._source._windows.get(path, AT_T).offsets)
+                time = np.shape(self._plan.windows.get(path, AT_T).offsets)
                 shape = (len(records), *time, *column.row_shape)
                 flat[path] = fill(path, np.broadcast_to(np.ones((), column.dtype), shape))
             leaves[path] = flat[path]
@@ -129,12 +135,12 @@ class Reading:
 
     def _leave_unread(self, paths: Iterable[str]) -> None:
         self._unread = set(paths)
-        self._reader = self._source._only({r.path for r in self._source._plan.reads} - self._unread)
+        self._reader = self._plan.only({r.path for r in self._plan.addressing.reads} - self._unread)
 
     def _block_size(self) -> int:
-        size = _BLOCK_BYTES // max(self._reader._record_bytes, 1)
+        size = _BLOCK_BYTES // max(self._reader.record_bytes, 1)
         if self._has_shapes:  # It may make an array of that shape, such as noise.
-            size = min(size, _UNREAD_BYTES // max(self._source._record_bytes, 1))
+            size = min(size, _UNREAD_BYTES // max(self._plan.record_bytes, 1))
         return max(size, 1)
 
 

@@ -5,17 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._base.arguments import whole_number
+from jaxtraj._base.arguments import Transform, require_transform, whole_number
 from jaxtraj._base.errors import SelectionError, listing
 from jaxtraj._base.memory import available_memory
 from jaxtraj._base.paths import Tree, as_patterns, depth, matching, nest, root
 from jaxtraj._base.permutation import mix, stream_key
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._base.segments import Ranges, starts_of
-from jaxtraj._batches.transforms import Transform, require_transform
 from jaxtraj._episodes.episodes import Episodes
-from jaxtraj._sampling.source import Source
-from jaxtraj._sampling.sources import StepSource
+from jaxtraj._sampling.sources import Source, StepSource, plan_of
 from jaxtraj._stats.leaves import Measured
 from jaxtraj._stats.masks import Block, are_large_frames, is_real_number, labels_of
 from jaxtraj._stats.reading import Reading
@@ -82,7 +80,7 @@ class Measuring:
 
     def run_each(self, groups: np.ndarray) -> Iterator[tuple[int, dict[str, Measured]]]:
         """For each group that has records, in turn. `groups` has a number for each episode."""
-        counts = self.source._records.episodes.counts
+        counts = plan_of(self.source).records.episodes.counts
         starts = starts_of(counts)
         total = int(np.bincount(groups, counts).clip(max=self._most).sum())
         with progress_bar(None, "Statistics", total, "record") as advance:
@@ -115,7 +113,7 @@ class Measuring:
 
     def _require_every_dimension(self, sample: np.ndarray) -> None:
         """What only a small part of a mixture has would otherwise pass for absent."""
-        records, leaves = self.source._records, self.source._record_leaves
+        records, leaves = plan_of(self.source).records, plan_of(self.source).leaves
         sampled, used = records.find(sample)[0], records.episodes.counts > 0
         is_made = any(path not in leaves for path in self.paths)
         for path in leaves if is_made else self.paths:
@@ -150,12 +148,12 @@ def _plan(source: Source, patterns: tuple[str, ...] | None, transform: Transform
 
     if transform is not None:
         return Reading(source, transform, choose)
-    columns = {path: leaf.column for path, leaf in source._record_leaves.items()}
-    distances = dict.fromkeys((f"steps_to/{name}" for name in source._goals), False)
+    columns = {path: leaf.column for path, leaf in plan_of(source).leaves.items()}
+    distances = dict.fromkeys((f"steps_to/{name}" for name in plan_of(source).goals), False)
     frames = {path: are_large_frames(path, x.row_shape, x.dtype) for path, x in columns.items()}
     numbers = {path for path, x in columns.items() if is_real_number(x.dtype)} | set(distances)
     paths = _choose(patterns, frames | distances, numbers.__contains__, labels)
-    return Reading(source._only(paths), None, lambda probe: paths)
+    return Reading(source, None, lambda probe: paths, paths)
 
 
 def _choose(

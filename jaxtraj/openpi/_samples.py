@@ -9,7 +9,7 @@ import numpy as np
 import jaxtraj
 
 if TYPE_CHECKING:
-    from jaxtraj._sampling.source import Source
+    from jaxtraj._sampling.sources import Source
 
 # A record's leaves by their paths.
 Record = dict[str, Any]
