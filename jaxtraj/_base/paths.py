@@ -64,6 +64,12 @@ def depth(path: str) -> int:
     return path.count("/") + 1
 
 
+def moved(path: str, moves: Mapping[str, str]) -> str:
+    """The path after the most specific of the moves `{from: to}` that reaches it."""
+    start = max((start for start in moves if under(path, start)), key=len, default=None)
+    return path if start is None else moves[start] + path[len(start) :]
+
+
 @functools.lru_cache(maxsize=1024)
 def _segments(pattern: str) -> tuple[re.Pattern[str], ...]:
     return tuple(

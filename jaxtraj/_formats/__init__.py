@@ -5,7 +5,7 @@ from jaxtraj._formats.arrays.reader import ArraysReader
 from jaxtraj._formats.lerobot.reader import LeRobotReader
 from jaxtraj._formats.maniskill import ManiSkillReader
 from jaxtraj._formats.minari import MinariReader
-from jaxtraj._formats.reader import Reader
+from jaxtraj._formats.reader import Reader, StreamingReader
 from jaxtraj._formats.replay_buffer import ReplayBufferReader
 from jaxtraj._formats.rlds.reader import RLDSReader
 from jaxtraj._formats.robomimic import RobomimicReader
@@ -24,3 +24,4 @@ READERS: tuple[type[Reader], ...] = (
     ArraysReader,  # It takes any file, so it counts only where no other finds a dataset.
 )
 FORMATS = tuple(dict.fromkeys(reader.format for reader in READERS))
+STREAMING_READERS = tuple(reader for reader in READERS if issubclass(reader, StreamingReader))

@@ -10,10 +10,9 @@ from jaxtraj._arrays.encoded import EncodedFrames, SwappedChannels, as_byte_stri
 from jaxtraj._arrays.image_codec import decode_rgb_jpegs
 from jaxtraj._arrays.stored import StoredArray, Unreadable
 from jaxtraj._base.errors import FormatError
-from jaxtraj._base.loose_values import as_bool, as_int
 from jaxtraj._base.paths import Wants, root, under
 from jaxtraj._formats.hdf5_reader import HDF5Reader, as_leaves
-from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, ReadOptions
+from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, ReadOptions, with_standard_keys
 from jaxtraj._io.locations import Location
 
 # It has a row for each camera, in an order that the file does not record. The recorders that write
@@ -37,7 +36,6 @@ class OpenCVFrames(EncodedFrames):
 class AlohaReader(HDF5Reader):
     format = "aloha"
     option_names = ("bgr",)
-    only_per_step = False
 
     def __init__(self, location: Location, options: ReadOptions) -> None:
         super().__init__(location, options)
@@ -54,18 +52,11 @@ class AlohaReader(HDF5Reader):
         return group is not None and ("action" in probe.hdf5_names or "qpos" in group)
 
     def listing(self) -> Listing:
-        stored = self.shared_attributes("")
-        task = stored.get("task")
-        known = {
-            "success": as_bool(stored.get("success")),
-            "task": task if isinstance(task, str) else None,
-            "seed": as_int(stored.get("seed")),
-            "splits": (),
-        }
+        meta = with_standard_keys(self.shared_attributes(""))
         if self._swaps is None:
             self._is_from_opencv = self._has_byte_counts()
         name = os.path.splitext(self.location.name)[0]
-        return Listing([Entry(name, self.path, stored | known)], {"splits": []})
+        return Listing([Entry(name, self.path, meta)], {"splits": []}, only_per_step=False)
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
         length, arrays = self.episode_arrays("", _RENAMES, wants)

@@ -16,7 +16,13 @@ from jaxtraj._io.locations import Location
 
 
 class HDF5Reader(Reader):
-    """A format that keeps its episodes in one HDF5 file: `file`, or else the dataset itself."""
+    """A format that keeps its episodes in one HDF5 file: `file`, or else the dataset itself.
+
+    Attributes:
+        opt_in: For its `Listing`.
+    """
+
+    opt_in: tuple[str, ...] = ()
 
     def __init__(
         self, location: Location, options: ReadOptions, file: Location | None = None
@@ -55,9 +61,10 @@ class HDF5Reader(Reader):
             warn(f"{self.store.path}: left out {listing(left_out)}, with no actions.")
         return sorted(episodes, key=natural_key)
 
-    def entry(self, name: str, meta: dict[str, Any], where: Any = None) -> Entry:
+    def entry(self, name: str, meta: dict[str, Any], error: FormatError | None = None) -> Entry:
         """For one of `episode_names`."""
-        return Entry(name, self.store.path, meta, where, correction=self._oddly_named.get(name))
+        correction = self._oddly_named.get(name)
+        return Entry(name, self.store.path, meta, correction=correction, error=error)
 
     def episode_arrays(
         self, group: str, renames: Mapping[str, str | None], wants: Wants

@@ -24,8 +24,6 @@ _RENAMES = {"actions": "action", "rewards": "reward", "env_init_state": None}
 class ManiSkillReader(HDF5Reader):
     format = "maniskill"
     opt_in = ("env_states",)
-    terminal_roots = ("obs", "env_states")
-    only_per_step = False
 
     def __init__(self, location: Location, options: ReadOptions) -> None:
         super().__init__(location, options)
@@ -46,7 +44,14 @@ class ManiSkillReader(HDF5Reader):
         env_info = as_dict(sidecar.get("env_info"))
         self.info = sidecar | {"env_id": env_info.get("env_id"), "splits": []}
         entries = [self.entry(name, self._meta(records.get(name, {}))) for name in names]
-        return Listing(entries, self.info)
+        return Listing(
+            entries,
+            self.info,
+            opt_in=self.opt_in,
+            only_per_step=False,
+            terminal_roots=("obs", "env_states"),
+            advice_without_obs=self._advice_without_obs(),
+        )
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
         length, arrays = self.episode_arrays(entry.name, _RENAMES, wants)
@@ -62,7 +67,7 @@ class ManiSkillReader(HDF5Reader):
                 meta = meta | {"success": as_bool(np.ravel(flags.load()).item(-1))}
         return Contents(length, as_leaves(arrays), meta)
 
-    def advice_without_obs(self) -> str:
+    def _advice_without_obs(self) -> str:
         return (
             "Add them by replaying the demonstrations in ManiSkill, then load the new file:\n"
             "  python -m mani_skill.trajectory.replay_trajectory "

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import math
 import re
 from typing import Any, NamedTuple
@@ -28,7 +27,7 @@ from jaxtraj._containers.arrow.many_files import Columns, read_columns
 from jaxtraj._containers.arrow.table import Schema
 from jaxtraj._containers.arrow.values import Field, to_numpy
 from jaxtraj._formats.hdf5_reader import HDF5Reader
-from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, ReadOptions
+from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, ReadOptions, missing_numbers
 from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
 from jaxtraj._io.metadata import embedded_json, read_json, wrong_content
@@ -45,7 +44,6 @@ _RENAMES = {
 _SUCCESS_PATHS = ("infos/success", "infos/is_success")
 _ARROW_PART = re.compile(r"part-[0-9]+\.(arrow|parquet)")
 _ARROW_BLOCK_ROWS = 32768
-_MAX_LOST = 100_000  # The declared count may itself be damaged.
 # Arrow and Parquet episodes are read together, up to this many, and this many bytes of files.
 _AHEAD_EPISODES = 128
 _AHEAD_BYTES = 16 << 20
@@ -132,17 +130,18 @@ class MinariReader(HDF5Reader):
         self.info = metadata | {"env_spec": env_spec, "env_id": env_spec.get("id"), "splits": []}
         if self._is_hdf5:
             entries = [self.entry(name, {}) for name in names]
-            return Listing(entries, self.info, may_be_empty=declared == 0)
-        self._folders = [self._folder / name for name in names]
-        entries = [Entry(names[n], folder.path, where=n) for n, folder in enumerate(self._folders)]
+        else:
+            self._folders = [self._folder / name for name in names]
+            entries = [
+                Entry(names[number], folder.path, locator=number)
+                for number, folder in enumerate(self._folders)
+            ]
         if declared and is_short:
             entries += self._lost(names, declared)
             entries.sort(key=lambda entry: int(entry.name))
-        return Listing(entries, self.info, may_be_empty=declared == 0)
+        return Listing(entries, self.info, may_be_empty=declared == 0, opt_in=self.opt_in)
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
-        if isinstance(entry.where, str):
-            raise FormatError(entry.where)
         read = self._from_hdf5 if self._is_hdf5 else self._from_arrow
         length, arrays, stored = read(entry, wants)
         known = {"success": _success(arrays, length), "seed": as_int(stored.get("seed"))}
@@ -159,15 +158,16 @@ class MinariReader(HDF5Reader):
         self._ahead = {}
 
     def _lost(self, names: list[str], declared: int) -> list[Entry]:
-        """An entry for each episode that has no folder, with the reason as its `where`."""
+        """An entry for each episode that has no folder."""
         reason = (
             f"its folder is missing: {_METADATA} lists {declared} episodes, and {len(names)} are "
             "here. Download the dataset again, or load those with on_error='skip'."
         )
-        present = set(names)
-        absent = (name for name in map(str, range(declared)) if name not in present)
-        lost = itertools.islice(absent, min(declared - len(names), _MAX_LOST))
-        return [Entry(name, (self._folder / name).path, where=reason) for name in lost]
+        lost = missing_numbers(set(map(int, names)), declared)[: declared - len(names)]
+        return [
+            Entry(name, (self._folder / name).path, error=FormatError(reason))
+            for name in map(str, lost)
+        ]
 
     def _from_hdf5(self, entry: Entry, wants: Wants) -> tuple[int, Arrays, dict[str, Any]]:
         length, stored = self.episode_arrays(
@@ -212,11 +212,11 @@ class MinariReader(HDF5Reader):
         return EncodedFrames(source, shape[:2] if shape[2] == 1 else shape, _UINT8)
 
     def _from_arrow(self, entry: Entry, wants: Wants) -> tuple[int, Arrays, dict[str, Any]]:
-        if entry.where not in (ahead := self._ahead.get(wants, {})):
+        if entry.locator not in (ahead := self._ahead.get(wants, {})):
             # Few at first, since `load` may want only the first episode.
             count = min(2 * len(ahead) or 1, _AHEAD_EPISODES)
-            self._ahead[wants] = ahead = self._read_ahead(entry.where, count, wants)
-        if isinstance(episode := ahead[entry.where], FormatError):
+            self._ahead[wants] = ahead = self._read_ahead(entry.locator, count, wants)
+        if isinstance(episode := ahead[entry.locator], FormatError):
             raise episode
         stored, file, columns = episode
         length = _arrow_length(columns.rows, columns.groups, as_int(stored.get("total_steps")))

@@ -1,16 +1,24 @@
-"""What a format implements. Selection, checks, alignment and caching are shared by all."""
+"""What a format implements: `Reader`, and the records that it answers with.
+
+A reader knows a format's names and episodes, and nothing else. Choosing episodes and keys,
+`rename`, alignment, checks, caching, indexes and `on_error` are done by `load`, once for all
+formats. Where bytes lie and how they decode is for the containers. docs/adding-a-format.md has a
+whole reader.
+"""
 
 import abc
 import contextlib
 import dataclasses
+import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, ClassVar
 
 from jaxtraj._arrays.stored import Arrays, StoredArray
-from jaxtraj._base.errors import SelectionError, listing
+from jaxtraj._base.errors import FormatError, SelectionError, listing
 from jaxtraj._base.lazy import cached_property
-from jaxtraj._base.paths import Wants, root
+from jaxtraj._base.loose_values import as_bool, as_int
+from jaxtraj._base.paths import Wants, under
 from jaxtraj._containers.hdf5.library import is_hdf5
 from jaxtraj._containers.hdf5.store import HDF5Store
 from jaxtraj._episodes.corrections import correction
@@ -18,6 +26,8 @@ from jaxtraj._io.locations import Location
 
 # The code of a notice that is no reason to warn.
 REMARK = "remark"
+# A count beyond reason, as in damaged metadata, must not fill the memory with entries.
+_MAX_MISSING = 100_000
 
 
 class Probe:
@@ -92,44 +102,59 @@ class Entry:
         name: Unique within the reader's dataset.
         file: The file or folder to name in `meta` and in messages.
         meta: `success`, `task`, `seed` and `splits` where known, then anything else.
-        where: For the reader's own use.
+        locator: For the reader's own use: whatever `contents` needs to find the episode.
         length: The number of steps, if the list tells it. `where=` can then pass over an episode
             whose files were not downloaded.
         correction: For `info["corrections"]`, if this episode is chosen; see `correction`.
+        error: Why the episode is unreadable, if the listing shows it. `contents` is then not
+            asked. With no `splits` in its `meta`, it may belong to any.
     """
 
     name: str
     file: str
     meta: dict[str, Any] = dataclasses.field(default_factory=dict)
-    where: Any = None
+    locator: Any = None
     length: int | None = None
     correction: Mapping[str, Any] | None = None
+    error: FormatError | None = None
 
 
 @dataclasses.dataclass
 class Listing:
-    """What a dataset says of itself and its episodes.
+    """What a dataset says of itself and its episodes. Most formats give only the first two.
 
     Attributes:
         entries: Every episode, in natural order.
         info: `env_id`, `fps` and `splits` where known, then anything else.
         tasks: Texts that the dataset numbers itself. They come first in `episodes.tasks`.
-        default_paths: Leaves that `"*"` reaches, in this order, even if they are text, opt-in or
-            implied. For a dataset that records which leaves it was saved with.
-        align: The default for `align`, where the recorder is known to need one.
         may_be_empty: Whether the dataset itself says that it has no episode. It is then no error
             beside datasets that have some.
+        opt_in: Top-level keys that load only when `keys` names them.
+        default_paths: Leaves that `"*"` reaches, in this order, even if they are text, opt-in or
+            implied. For a dataset that records which leaves it was saved with.
         cameras: The paths that it declares as images, so that `exclude="<images>"` also reaches
             those whose frames are missing.
+        only_per_step: False if an episode may also hold arrays, of names that the format does not
+            fix, that have no row for each step. `load` then tells them by their lengths.
+        terminal_roots: Top-level keys whose arrays may have T + 1 rows.
+        align: The default for `align`, where the recorder is known to need one.
+        with_obs: Other top-level keys that are recorded with the observation, for `align`.
+        advice_without_obs: How to add observations, should this be a raw recording without any.
     """
 
     entries: list[Entry]
     info: dict[str, Any]
+    _: dataclasses.KW_ONLY
     tasks: Sequence[str] = ()
-    default_paths: Sequence[str] = ()
-    align: str | None = None
     may_be_empty: bool = False
+    opt_in: Sequence[str] = ()
+    default_paths: Sequence[str] = ()
     cameras: Sequence[str] = ()
+    only_per_step: bool = True
+    terminal_roots: Sequence[str] = ("obs",)
+    align: str | None = None
+    with_obs: Sequence[str] = ()
+    advice_without_obs: str | None = None
 
 
 @dataclasses.dataclass(slots=True)
@@ -139,7 +164,7 @@ class Contents:
     Attributes:
         length: T, the number of actions, or of rows where there are no actions.
         arrays: By their path in the episode tree, in stored order. Each has T rows, or T + 1
-            under `Reader.terminal_roots`. Unwanted ones may be missing.
+            under `Listing.terminal_roots`. Unwanted ones may be missing.
         meta: Replaces the entry's, where the arrays tell more than the listing did.
         step_tasks: The task at each of the T steps, if it changes within the episode.
         start: Set if several episodes share these arrays: this one's first row in them, of which
@@ -161,37 +186,34 @@ class Contents:
 
 
 class Reader(abc.ABC):
-    """One dataset of one format, in a file or a folder. It knows names and episodes, no offsets.
+    """One dataset of one format, in a file or a folder.
 
-    `load` asks three things in turn. `recognises`: is this yours? `listing`: which episodes are
-    there? Then, for each chosen episode, `contents`: which arrays does it have? The reader answers
-    with `StoredArray`s from a container, and reads no frames. The other methods have defaults.
+    `load` asks three things in turn, and a reader needs no other method:
 
-    There is one way to say that something is unreadable: a `FormatError` with the cause and the
-    remedy, at the narrowest level that it affects. Raised by `listing`, it is about the dataset.
-    Raised by `contents` or `verify`, it is about that episode. Put in the place of an array, it
-    is about that key, and matters only if the key is chosen. `load` adds the file, episode and
-    key, and raises or skips. A `StorageError` is not about the data; never catch it.
+    1. `recognises`: is this file or folder yours?
+    2. `listing`: which episodes are there?
+    3. `contents`, for each chosen episode: which arrays does it have?
+
+    **Files.** Reach every file through `location`. That is what makes URLs, zips, retries and
+    `index=` work, and what tells later whether the dataset has changed.
+
+    **Errors.** There is one way to say that something is unreadable: a `FormatError` with the cause
+    and the remedy, at the narrowest level that it affects. Raised by `listing`, it is about the
+    dataset. Raised by `contents`, or set as `Entry.error`, it is about that episode. Put in the
+    place of an array, it is about that key, and matters only if the key is chosen. `load` adds the
+    file, episode and key, and raises or skips. A `StorageError` is not about the data; never
+    catch it.
+
+    **Lifetime.** One thread calls a reader, and only during `load`. It is never pickled, so it may
+    keep files open until `close`. The arrays that it gives outlive it, and may hold none.
 
     Attributes:
         format: The name for `format=` and `info["format"]`.
-        opt_in: Top-level keys that load only when `keys` names them.
-        terminal_roots: Top-level keys whose arrays may have T + 1 rows.
-        with_obs: Other top-level keys that are recorded with the observation, for `align`.
-        option_names: What `options` may hold.
-        only_per_step: False if an episode may also hold arrays, of names that the format does not
-            fix, that have no row for each step. `load` then tells them by their lengths.
-        version_tags: The tags to prefer to `main` on the hub, best first, each with a file that
-            shows a repository to be of this format.
+        option_names: What the argument `options` may hold.
     """
 
     format: ClassVar[str]
-    opt_in: ClassVar[tuple[str, ...]] = ()
-    terminal_roots: ClassVar[tuple[str, ...]] = ("obs",)
-    with_obs: ClassVar[tuple[str, ...]] = ()
     option_names: ClassVar[tuple[str, ...]] = ()
-    only_per_step: ClassVar[bool] = True
-    version_tags: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, location: Location, options: ReadOptions) -> None:
         self.location = location
@@ -200,68 +222,149 @@ class Reader(abc.ABC):
         self.notices: dict[tuple[str, str | None, str | None], str] = {}
         self.corrections: dict[tuple[str, str | None], Mapping[str, Any]] = {}
 
-    def corrected(self, change: str, undo: str | None, *, key: str | None = None) -> None:
-        """Records a default that changes the data, for `info["corrections"]`; see `correction`."""
-        self.corrections[change, key] = correction(change, undo, key)
-
-    def notice(
-        self, code: str, message: str, *, episode: str | None = None, key: str | None = None
-    ) -> None:
-        """Records something odd that does not stop the load. Saying it again does no harm.
-
-        `load` warns once for each code but `REMARK` and each key, and lists all in
-        `info["notices"]`, for `check`.
-        """
-        self.notices[code, episode, key] = message
-
     @classmethod
     @abc.abstractmethod
     def recognises(cls, probe: Probe) -> bool:
-        """Judges by content, quickly, and without importing an extra."""
+        """Whether this file or folder is a dataset of this format.
 
-    @classmethod  # noqa: B027
-    def look_for(cls, folder: Location) -> None:
-        """Where folders cannot be listed: asks by name for the files that a listing would show."""
+        It is asked of everything under the user's path. So it judges by content, reads little, and
+        imports no extra.
+        """
 
     @abc.abstractmethod
     def listing(self) -> Listing:
-        """Lists the dataset. Called once, before the methods below."""
+        """Lists the dataset. It is called once, before the methods below."""
 
     @abc.abstractmethod
     def contents(self, entry: Entry, wants: Wants) -> Contents:
-        """Describes one episode. With nothing wanted, it still gives the length and meta."""
+        """Describes one episode, and reads none of its large arrays.
 
-    def expect(self, entries: Sequence[Entry], wants: Wants, limit: int | None) -> None:  # noqa: B027
-        """Says what `contents` will be asked until `close`, for a reader that gains by working
-        ahead. With a `limit`, the asking may end after so many of the entries.
+        It may be asked about an episode several times, and must answer alike.
+
+        Args:
+            entry: One of those that `listing` gave.
+            wants: Whether a path, or anything under it, is needed. Other arrays may be left out.
+                With nothing wanted, the answer still has the length and the meta.
         """
 
     def in_split(self, name: str, listed: Listing) -> Sequence[Entry]:
-        """The entries that `split=name` chooses. Raises `SelectionError` if there is none such."""
-        if name not in (names := listed.info.get("splits", ())):
+        """The entries that `split=name` chooses: by default, those with it in `meta["splits"]`.
+
+        Raises:
+            SelectionError: The dataset has no such split.
+        """
+        names = listed.info.get("splits", ())
+        if name not in names:
             raise SelectionError(
                 f"{self.path}: has no split {name!r}. Its splits are: {listing(names, 30)}. "
                 "To make your own, use `episodes.split`."
             )
-        return [entry for entry in listed.entries if name in entry.meta.get("splits", ())]
 
-    def verify(self, entry: Entry, paths: Collection[str]) -> None:  # noqa: B027
-        """Makes the slow pass, such as one for checksums, that an episode's chosen arrays need.
+        def belongs(entry: Entry) -> bool:
+            if "splits" in entry.meta:
+                return name in entry.meta["splits"]
+            return entry.error is not None
+
+        return list(filter(belongs, listed.entries))
+
+    def close(self) -> None:  # noqa: B027
+        """Releases files. It is called after each run of questions, and more may follow."""
+
+    def notice(
+        self, code: str, message: str, *, episode: str | None = None, key: str | None = None
+    ) -> None:
+        """For the reader to call: records something odd that does not stop the load.
+
+        `load` warns once for each code but `REMARK` and each key, and lists all in
+        `info["notices"]`, for `check`. Saying it again does no harm.
+        """
+        self.notices[code, episode, key] = message
+
+    def corrected(self, change: str, undo: str | None, *, key: str | None = None) -> None:
+        """For the reader to call: records a default that changes the data; see `correction`."""
+        self.corrections[change, key] = correction(change, undo, key)
+
+
+class StreamingReader(Reader):
+    """A format that can be read at a URL as it lies, since a batch takes few requests.
+
+    Any other is downloaded first, and refuses `stream=True` there.
+
+    Attributes:
+        version_tags: The tags to prefer to `main` on the hub, best first, each with a file that
+            shows a repository to be of this format.
+    """
+
+    version_tags: ClassVar[Mapping[str, str]] = {}
+
+    @classmethod
+    @abc.abstractmethod
+    def look_for(cls, folder: Location) -> None:
+        """Where folders cannot be listed: asks by name for the files that a listing would show."""
+
+
+class ScanningReader(Reader):
+    """A format whose files have no index, so that all it knows of an episode takes a slow pass."""
+
+    @abc.abstractmethod
+    def expect(self, entries: Sequence[Entry], wants: Wants, limit: int | None) -> None:
+        """Says what `contents` will be asked until `close`, so that the reader can work ahead.
+
+        With a `limit`, the asking may end after so many of the entries.
+        """
+
+    @abc.abstractmethod
+    def verify(self, entry: Entry) -> None:
+        """Checks a chosen episode against its checksums. Raises `FormatError` if it is damaged.
 
         It is called for the episodes of one `Entry.file` in order, and for several files at once.
         """
 
-    def is_observed(self, path: str) -> bool:
-        """Whether `align` keeps the array with the observations, rather than with the actions."""
-        return root(path) == "obs" or root(path) in self.with_obs
-
+    @abc.abstractmethod
     def find_tasks(self) -> Sequence[str]:
-        """The tasks of all episodes, for formats whose listing does not tell them."""
-        return ()
+        """The tasks of all episodes, which the listing cannot tell."""
 
-    def advice_without_obs(self) -> str | None:
-        """How to add observations to a raw recording, for formats that have such a step."""
-        return None
 
-    def close(self) -> None:  # noqa: B027
-        """Releases files, and keeps what is worth keeping. A later call opens them again."""
+def with_standard_keys(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """An episode's meta, from values of any type under the usual names."""
+    task = stored.get("task")
+    return {
+        **stored,
+        "success": as_bool(stored.get("success")),
+        "task": task if isinstance(task, str) else None,
+        "seed": as_int(stored.get("seed")),
+        "splits": (),
+    }
+
+
+def missing_numbers(present: Container[int], declared: int) -> list[int]:
+    """The episodes below a declared count that a dataset lacks, or the first many of them.
+
+    A partial copy would pass for a smaller dataset, so each gets an entry with an `error`.
+    """
+    absent = (number for number in range(declared) if number not in present)
+    return list(itertools.islice(absent, _MAX_MISSING))
+
+
+def note_kept_out(reader: Reader, paths: Mapping[str, str], reason: str) -> None:
+    """Records which of the chosen arrays their names have kept out of `obs`.
+
+    Args:
+        reader: Their dataset's.
+        paths: Each one's path, by the one that it would have under `obs`.
+        reason: What their names make of them.
+    """
+    given, chooses = reader.options.rename, reader.options.chooses
+    moves = {
+        under_obs: path
+        for under_obs, path in paths.items()
+        if not any(under(path, old) for old in given.values())
+        if chooses(path) or chooses(under_obs)
+    }
+    if moves:
+        change = f"kept {listing(moves.values())} out of `obs`, as {reason}"
+        reader.corrected(change, f"rename={dict(given) | moves}")
+
+
+def wants_nothing(path: str) -> bool:
+    return False

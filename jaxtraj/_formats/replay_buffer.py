@@ -13,8 +13,7 @@ import numpy as np
 
 from jaxtraj._arrays.column import TEXT
 from jaxtraj._arrays.stored import Arrays, StoredArray, Unreadable
-from jaxtraj._base.errors import FormatError, Unsupported, listing, warn
-from jaxtraj._base.loose_values import as_bool, as_int
+from jaxtraj._base.errors import FormatError, Unsupported, warn
 from jaxtraj._base.paths import Wants, covers, root, under
 from jaxtraj._containers.video.arrays import Clip, VideoArray, VideoFile
 from jaxtraj._containers.video.surplus import Surplus
@@ -23,7 +22,16 @@ from jaxtraj._containers.zarr.hierarchy import EmptyArray, Fill, Hierarchy, Miss
 from jaxtraj._containers.zarr.store import ZipStore
 from jaxtraj._episodes.kinds import names_a_label, names_an_action, names_the_future
 from jaxtraj._episodes.outcomes import outcome_named
-from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader, ReadOptions
+from jaxtraj._formats.reader import (
+    Contents,
+    Entry,
+    Listing,
+    Probe,
+    Reader,
+    ReadOptions,
+    note_kept_out,
+    with_standard_keys,
+)
 from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
 
@@ -43,7 +51,6 @@ _SPARE_STEPS = 4
 
 class ReplayBufferReader(Reader):
     format = "zarr"
-    terminal_roots = ()
     option_names = ("fill_missing", "videos", "surplus_frames")
 
     def __init__(self, location: Location, options: ReadOptions) -> None:
@@ -88,7 +95,12 @@ class ReplayBufferReader(Reader):
             path = _path_of(name)
             path = f"stored_{name}" if path in self._arrays else path
             self._arrays[path], self._names[path] = array, name
-        self._note_moves()
+        kept_out = {
+            f"obs/{name}": path
+            for path, name in self._names.items()
+            if root(path) not in ("obs", "action", "reward")
+        }
+        note_kept_out(self, kept_out, "labels or future states")
         self._set_aside_constants(len(ends))
         for path, array in self._arrays.items():
             if root(path) == "action" and isinstance(array, Unsupported):
@@ -101,15 +113,15 @@ class ReplayBufferReader(Reader):
             self._mention_videos()
         columns = self._episode_columns(others, len(ends))
         entries = [
-            Entry(f"episode_{number}", self.path, _meta(columns, number), where=(number, *span))
+            Entry(f"episode_{number}", self.path, _meta(columns, number), locator=(number, *span))
             for number, span in enumerate(zip([0, *ends], ends))
         ]
         info: dict[str, Any] = self._zarr.attributes() | {"splits": []}
         cameras = [] if self._videos is None else list(self._videos.paths)
-        return Listing(entries, info, may_be_empty=True, cameras=cameras)
+        return Listing(entries, info, may_be_empty=True, cameras=cameras, terminal_roots=())
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
-        number, start, stop = entry.where
+        number, start, stop = entry.locator
         arrays: Arrays = {}
         for path, array in self._arrays.items():
             if not isinstance(array, ZarrArray):
@@ -122,20 +134,6 @@ class ReplayBufferReader(Reader):
             for path in filter(wants, self._videos.paths):
                 arrays[path] = self._videos.camera(path, number, start, stop)
         return Contents(stop - start, arrays)
-
-    def _note_moves(self) -> None:
-        """Records which of the chosen arrays their names have kept out of `obs`."""
-        given, chooses = self.options.rename, self.options.chooses
-        moves = {
-            f"obs/{name}": path
-            for path, name in self._names.items()
-            if root(path) not in ("obs", "action", "reward")
-            if not any(under(path, old) for old in given.values())
-            if chooses(path) or chooses(f"obs/{name}")
-        }
-        if moves:
-            change = f"kept {listing(moves.values())} out of `obs`, as labels or future states"
-            self.corrected(change, f"rename={dict(given) | moves}")
 
     def _rows(
         self, path: str, array: ZarrArray, start: int, stop: int, wants: Wants
@@ -347,14 +345,7 @@ def _path_of(name: str) -> str:
 
 
 def _meta(columns: dict[str, list[Any]], number: int) -> dict[str, Any]:
-    stored = {name: values[number] for name, values in columns.items()}
-    task = stored.get("task")
-    return stored | {
-        "success": as_bool(stored.get("success")),
-        "task": task if isinstance(task, str) else None,
-        "seed": as_int(stored.get("seed")),
-        "splits": (),
-    }
+    return with_standard_keys({name: values[number] for name, values in columns.items()})
 
 
 class RecordedVideos:

@@ -22,14 +22,12 @@ _RENAMES |= dict.fromkeys(_NOT_PER_STEP)
 # The simulator's scene as XML, on every demo.
 _BULKY_ATTRIBUTES = ("model_file",)
 _GYM = 2
+_WITH_OBS = ("robot_states",)  # LIBERO computes them from the observation.
 
 
 class RobomimicReader(HDF5Reader):
     format = "robomimic"
     opt_in = ("states",)
-    terminal_roots = ("obs", "states")
-    with_obs = ("robot_states",)  # LIBERO computes them from the observation.
-    only_per_step = False
 
     def __init__(self, location: Location, options: ReadOptions) -> None:
         super().__init__(location, options)
@@ -56,11 +54,19 @@ class RobomimicReader(HDF5Reader):
         task = _text(as_dict(shared.get("problem_info")).get("language_instruction"))
         entries = [self._entry(name, task) for name in self._names]
         align = "drop_first_action" if self._is_liberos_own(shared) else None
-        return Listing(entries, self.info, align=align, may_be_empty=not shared.get("total"))
+        return Listing(
+            entries,
+            self.info,
+            may_be_empty=not shared.get("total"),
+            opt_in=self.opt_in,
+            only_per_step=False,
+            terminal_roots=("obs", "states"),
+            align=align,
+            with_obs=_WITH_OBS,
+            advice_without_obs=self._advice_without_obs(),
+        )
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
-        if entry.where is not None:
-            raise FormatError(entry.where)
         length, arrays = self.episode_arrays(f"data/{entry.name}", _RENAMES, wants)
         return Contents(length, as_leaves(arrays))
 
@@ -78,11 +84,12 @@ class RobomimicReader(HDF5Reader):
             )
         return entries
 
-    def advice_without_obs(self) -> str | None:
+    def _advice_without_obs(self) -> str | None:
         # Other recorders borrow this layout, and the script can only replay robosuite's states.
         has_states = False
-        with contextlib.closing(self.store) as store, contextlib.suppress(FormatError):
-            has_states = "states" in (store.names(f"data/{self._names[0]}") or ())
+        if self._names:
+            with contextlib.suppress(FormatError):
+                has_states = "states" in (self.store.names(f"data/{self._names[0]}") or ())
         if not has_states or "quaternion_order" in self._conventions:
             return None
         return (
@@ -100,7 +107,7 @@ class RobomimicReader(HDF5Reader):
             return False
         for name in self._names:
             with contextlib.suppress(FormatError):
-                length, arrays = self.episode_arrays(f"data/{name}", _RENAMES, self.is_observed)
+                length, arrays = self.episode_arrays(f"data/{name}", _RENAMES, _is_observed)
                 rows = [x.shape[0] for x in arrays.values() if isinstance(x, StoredArray)]
                 if length:
                     is_whole = {"obs", "robot_states"} <= set(map(root, arrays))
@@ -124,8 +131,8 @@ class RobomimicReader(HDF5Reader):
         splits = tuple(key for key, names in self._filters.items() if name in names)
         try:
             stored = _parsed(self.store.attributes(f"data/{name}", _BULKY_ATTRIBUTES))
-        except FormatError as error:  # Raised by `contents`, so that it costs this demo only.
-            return self.entry(name, {"splits": splits}, where=str(error))
+        except FormatError as error:
+            return self.entry(name, {"splits": splits}, FormatError(str(error)))
         meta = {"env_id": self.info["env_id"]} | as_dict(stored.get("ep_meta")) | stored
         instructions = (_text(meta.get(key)) for key in ("lang", "language_instruction", "task"))
         known = {
@@ -135,6 +142,10 @@ class RobomimicReader(HDF5Reader):
             "splits": splits,
         }
         return self.entry(name, meta | self._conventions | known)
+
+
+def _is_observed(path: str) -> bool:
+    return root(path) in ("obs", *_WITH_OBS)
 
 
 def _conventions(root: dict[str, Any], env_args: dict[str, Any]) -> dict[str, Any]:

@@ -35,8 +35,7 @@ from jaxtraj._episodes.meta import Meta
 from jaxtraj._episodes.parts import part_names
 from jaxtraj._episodes.selection import deciding_keys
 from jaxtraj._episodes.tasks import Tasks, numbering
-from jaxtraj._formats.reader import Reader
-from jaxtraj._load.catalog import Catalog, Described
+from jaxtraj._load.catalog import Catalog, Described, OpenDataset
 from jaxtraj._load.consistency import consistent, joined
 from jaxtraj._load.plan import LeafPlan, leaf_sizes, plan_leaves, stored_sizes, without_images
 from jaxtraj._load.request import Problems, Request
@@ -51,9 +50,8 @@ def assemble(catalog: Catalog, request: Request, problems: Problems) -> Episodes
     request.selection = request.selection.with_defaults(catalog.default_paths())
     selection, cameras = request.selection, catalog.cameras()
     wanted = without_images(selection, cameras)
-    described = catalog.describe(wanted.filter({*catalog.reader_type.opt_in, "next_obs"}))
-    siblings = catalog.siblings(described[0])
-    plan = plan_leaves(described, siblings, request, cameras)
+    described = catalog.describe(wanted.filter(catalog.opt_in))
+    plan = plan_leaves(described, request, cameras)
     catalog.used = plan.stored
     sizes = leaf_sizes(request.resize, plan, described, request.rename)
     resized = stored_sizes(sizes, plan)
@@ -61,7 +59,7 @@ def assemble(catalog: Catalog, request: Request, problems: Problems) -> Episodes
     _require_terminals(described, plan)
     texts = list(catalog.tasks(numbered="task_id" in plan.is_implied))
     # `jaxtraj info` describes also what cannot be joined, which is how to find out why.
-    orders: Mapping[Reader, Orders] = {}
+    orders: Mapping[OpenDataset, Orders] = {}
     if request.gives_values:
         orders, info = joined(catalog, described, request.rename)
     else:
@@ -92,7 +90,7 @@ def _episodes(
     plan: LeafPlan,
     request: Request,
     sizes: Mapping[str, Size],
-    orders: Mapping[Reader, Orders],
+    orders: Mapping[OpenDataset, Orders],
     task_texts: Iterable[str],
     info: Mapping[str, Any],
 ) -> Episodes:
@@ -104,7 +102,7 @@ def _episodes(
     meta = [episode.meta for episode in described]
     tasks = _tasks(described, task_texts)
     first_steps = np.array([episode.first_step for episode in described], np.int64)
-    pairing = described[int(first_steps.argmax())].reader
+    pairing = described[int(first_steps.argmax())].dataset
     is_aligned_alike = all(episode.align == first.align for episode in described)
 
     def stored_leaf(column: StreamedColumn) -> Leaf:
@@ -179,7 +177,7 @@ class _Columns:
         described: Sequence[Described],
         request: Request,
         sizes: Mapping[str, Size],
-        orders: Mapping[Reader, Orders],
+        orders: Mapping[OpenDataset, Orders],
         paths: list[str],
         padding: Padding,
     ) -> None:
@@ -190,9 +188,9 @@ class _Columns:
         self._groups = list({id(own.arrays): own.arrays for own in contents}.values())
         numbers = {id(arrays): number for number, arrays in enumerate(self._groups)}
         self._orders = {
-            numbers[id(episode.contents.arrays)]: orders[episode.reader]
+            numbers[id(episode.contents.arrays)]: orders[episode.dataset]
             for episode in described
-            if episode.reader in orders
+            if episode.dataset in orders
         }
         self._is_shared = np.array([own.start is not None for own in contents])
         self._spans = np.array(

@@ -1,26 +1,219 @@
-"""Listing a dataset's episodes and keeping the chosen ones, without reading step data."""
+"""Listing the datasets' episodes, and describing the chosen ones, without reading step data.
+
+This is the only module that asks a reader anything. It applies `rename` to the answers, so that all
+the rest of `load` knows only the new paths.
+
+Remote files are read by ranges until it is known which are needed. Ranges are slow, so a file that
+is sure to be among those is downloaded at once.
+"""
 
 import contextlib
 import dataclasses
+import functools
 import itertools
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 from jaxtraj._arrays.fill import Damage
+from jaxtraj._arrays.stored import Arrays, StoredArray
 from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
-from jaxtraj._base.paths import Wants
+from jaxtraj._base.paths import Wants, find_clash, moved, no_match, reroot, root, under
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._base.threads import for_each
 from jaxtraj._episodes.concat import merge_info
 from jaxtraj._episodes.corrections import with_corrections
 from jaxtraj._episodes.meta import Meta, make_meta
-from jaxtraj._formats.reader import Contents, Entry, Listing, Reader
+from jaxtraj._episodes.names import RECOMPUTED
+from jaxtraj._episodes.selection import OBS_VIEWS
+from jaxtraj._formats.reader import (
+    Contents,
+    Entry,
+    Listing,
+    Reader,
+    ScanningReader,
+    StreamingReader,
+    wants_nothing,
+)
 from jaxtraj._io.journal import Journal
-from jaxtraj._io.locations import MissingFile
-from jaxtraj._load.discover import discover
-from jaxtraj._load.fetching import fetch_datasets, fetch_episodes
-from jaxtraj._load.renaming import Renamed
+from jaxtraj._io.locations import Location, MissingFile
+from jaxtraj._io.remote.download import download
+from jaxtraj._io.remote.remotes import CannotStream
+from jaxtraj._io.urls import is_url
+from jaxtraj._load.discover import Found, discover
 from jaxtraj._load.request import Problems, Request
+
+_MOST_SELECTIONS = 8
+
+
+class _Moves:
+    """`rename`, as a function of paths. All move at once, so that two can be swapped.
+
+    Attributes:
+        sources: The stored paths that the user named.
+        new_path: A stored path's new one.
+        stored_wants: Makes a `Wants` of new paths into one of stored paths. Readers remember their
+            work by that function, so equal ones give the very same.
+    """
+
+    def __init__(self, rename: Mapping[str, str]) -> None:
+        self.sources = list(rename.values())
+        self.table = {old: new for new, old in rename.items()}
+        # A stored view follows its observation, or the two would be paired by a stale name.
+        for new, old in rename.items():
+            if root(old) == "obs":
+                for view in OBS_VIEWS:
+                    twin = reroot(new, view) if root(new) == "obs" else f"{view}/{new}"
+                    self.table.setdefault(reroot(old, view), twin)
+        self.new_path = functools.lru_cache(4096)(functools.partial(moved, moves=self.table))
+        self.stored_wants = functools.lru_cache(_MOST_SELECTIONS)(
+            functools.partial(_stored_wants, self.table)
+        )
+
+
+def _stored_wants(moves: Mapping[str, str], wants: Wants) -> Wants:
+    """What will be the action is always wanted, since it tells the number of steps."""
+
+    @functools.lru_cache(maxsize=4096)
+    def wants_stored(path: str) -> bool:
+        below = [new for old, new in moves.items() if under(old, path)]
+        return any(root(new) == "action" or wants(new) for new in (moved(path, moves), *below))
+
+    return wants_stored
+
+
+def _renamed_listing(listed: Listing, moves: _Moves) -> Listing:
+    info = dict(listed.info)
+    if isinstance(info.get("names"), Mapping):
+        info["names"] = {moves.new_path(path): own for path, own in info["names"].items()}
+    if info.get(RECOMPUTED):
+        info[RECOMPUTED] = [moves.new_path(path) for path in info[RECOMPUTED]]
+    # An observation keeps its terminal row wherever it goes.
+    roots = {root(new) for old, new in moves.table.items() if root(old) in listed.terminal_roots}
+    return dataclasses.replace(
+        listed,
+        info=info,
+        default_paths=[moves.new_path(path) for path in listed.default_paths],
+        cameras=[moves.new_path(path) for path in listed.cameras],
+        terminal_roots=(*listed.terminal_roots, *sorted(roots - {"action"})),
+    )
+
+
+def _renamed_contents(contents: Contents, arrays: Arrays, moves: _Moves) -> Contents:
+    """With these arrays. The format counted the steps by what it took for the actions."""
+    length = contents.length
+    for path, array in arrays.items():
+        if root(path) == "action" and isinstance(array, StoredArray):
+            if contents.step_tasks is None and contents.rows(array) == length - 1:
+                length -= 1
+            break
+    padding = contents.padding and {moves.new_path(p): x for p, x in contents.padding.items()}
+    return dataclasses.replace(contents, length=length, arrays=arrays, padding=padding)
+
+
+def _require_sources(stored: Arrays, moves: _Moves, file: str) -> None:
+    for old in moves.sources:
+        # What lies under an unreadable branch is unknown.
+        if not any(
+            under(path, old) or (under(old, path) and not isinstance(array, StoredArray))
+            for path, array in stored.items()
+        ):
+            raise no_match("rename", old, stored, file)
+
+
+def _require_a_tree(stored: Arrays, moves: _Moves, file: str) -> None:
+    new_path = moves.new_path
+    clash = find_clash(map(new_path, stored))
+    if clash is None:
+        return
+    first, second = [path for path in stored if new_path(path) in clash][:2]
+    # The whole branch must go where a leaf is to take its place.
+    remedy = f"Rename one more, as in {{'stored_{clash[0]}': {clash[0]!r}}}."
+    if new_path(first) != first and new_path(second) != second:
+        remedy = "Give one of them another new path."
+    raise SelectionError(
+        f"{file}: after `rename`, {first!r} and {second!r} would be {new_path(first)!r} and "
+        f"{new_path(second)!r}, which cannot both be leaves. {remedy}"
+    )
+
+
+class OpenDataset:
+    """One dataset that has been listed. Unlike its reader, it speaks of paths after `rename`."""
+
+    def __init__(self, reader: Reader, moves: _Moves) -> None:
+        self.reader = reader
+        self.listing = reader.listing()
+        if moves.table:
+            self.listing = _renamed_listing(self.listing, moves)
+        self._moves = moves
+        self._has_checked_moves = False
+        self._stored_paths: dict[str, str] = {}
+        # For each selection, the arrays that the reader gave last, and the same under new paths.
+        self._latest: dict[Wants, tuple[Arrays, Arrays]] = {}
+
+    def contents(self, entry: Entry, wants: Wants) -> Contents:
+        """As `Reader.contents`."""
+        if entry.error is not None:
+            raise entry.error
+        moves = self._moves
+        if not moves.table:
+            return self.reader.contents(entry, wants)
+        contents = self.reader.contents(entry, moves.stored_wants(wants))
+        if contents.length and not self._has_checked_moves:
+            stored = self.reader.contents(entry, lambda path: True).arrays
+            _require_sources(stored, moves, entry.file)
+            _require_a_tree(stored, moves, entry.file)
+            self._has_checked_moves = True
+        return _renamed_contents(contents, self._renamed(contents.arrays, wants, entry), moves)
+
+    def expect(self, entries: Sequence[Entry], wants: Wants, limit: int | None) -> None:
+        """As `ScanningReader.expect`."""
+        if isinstance(self.reader, ScanningReader):
+            stored_wants = self._moves.stored_wants(wants) if self._moves.table else wants
+            self.reader.expect(entries, stored_wants, limit)
+
+    def close(self) -> None:
+        self.reader.close()
+        self._latest.clear()
+
+    def is_observed(self, path: str) -> bool:
+        """Whether `align` keeps the array with the observations, rather than with the actions.
+
+        Where the format knows when each array was recorded, a new name does not change that.
+        """
+        if self.listing.align is not None and root(path) != "action":
+            path = self._stored_paths.get(path, path)
+        return root(path) == "obs" or root(path) in self.listing.with_obs
+
+    def notice(self, code: str, message: str, key: str) -> None:
+        """As `Reader.notice`."""
+        self.reader.notice(code, message, key=self._stored_paths.get(key, key))
+
+    def notices(self) -> dict[tuple[str, str | None, str | None], str]:
+        """Each message by its code, episode and key."""
+        return {
+            (code, episode, key and self._moves.new_path(key)): message
+            for (code, episode, key), message in self.reader.notices.items()
+        }
+
+    def corrections(self) -> list[Mapping[str, Any]]:
+        return [
+            {**entry, "key": entry["key"] and self._moves.new_path(entry["key"])}
+            for entry in self.reader.corrections.values()
+        ]
+
+    def _renamed(self, stored: Arrays, wants: Wants, entry: Entry) -> Arrays:
+        """Episodes that share their dict of arrays go on sharing one, which keeps a load quick."""
+        if wants in self._latest and self._latest[wants][0] is stored:
+            return self._latest[wants][1]
+        new_path = self._moves.new_path
+        arrays = {new_path(path): array for path, array in stored.items()}
+        if len(arrays) < len(stored):
+            _require_a_tree(stored, self._moves, entry.file)
+        self._stored_paths |= {new_path(path): path for path in stored}
+        if len(self._latest) > _MOST_SELECTIONS:
+            self._latest.clear()
+        self._latest[wants] = stored, arrays
+        return arrays
 
 
 @dataclasses.dataclass(slots=True)
@@ -31,7 +224,7 @@ class Described:
         align: Which action is dropped, if one is: as `load` was told, or else as its format says.
     """
 
-    reader: Reader
+    dataset: OpenDataset
     entry: Entry
     contents: Contents
     meta: Meta
@@ -47,92 +240,76 @@ class Catalog:
     """Every episode of the datasets that were found, numbered before any filtering.
 
     Attributes:
+        format: That of all its datasets.
+        opt_in: The top-level keys that load only when `keys` names them.
         verdicts: For an index: each meta that `where` was asked about, and its answer.
         used: The stored paths behind the leaves, once these are planned.
     """
 
     def __init__(self, request: Request, problems: Problems, journal: Journal) -> None:
+        self._request = request
+        self._problems = problems
         found = discover(request.paths, request.format, problems, journal)
-        fetch_datasets(request, found)
-        self.reader_type = found[0][0]
-        if unknown := set(request.options) - set(self.reader_type.option_names):
+        _fetch_datasets(request, found)
+        reader_type, first = found[0]
+        if unknown := set(request.options) - set(reader_type.option_names):
             raise ValueError(
-                f"The {self.reader_type.format} format has no option {listing(unknown)}. "
-                f"Its options are: {listing(self.reader_type.option_names)}."
+                f"The {reader_type.format} format has no option {listing(unknown)}. "
+                f"Its options are: {listing(reader_type.option_names)}."
             )
-        self._request, self._problems = request, problems
-        self._listed: dict[Reader, Listing] = {}
-        options, empty = request.for_readers(), []
-        for reader_type, location in found:
-            with (
-                problems.guard(location.path),
-                contextlib.closing(_renamed(reader_type(location, options), request)) as reader,
-            ):
-                if (listed := reader.listing()).entries:
-                    self._listed[reader] = listed
-                elif listed.may_be_empty:
-                    empty.append(location.path)
-                else:
-                    raise self._no_episodes(location.path, is_alone=len(found) == 1)
-        problems.require_survivors(len(self._listed))
-        if not self._listed:
-            raise self._no_episodes(empty[0], is_alone=True)
-        if empty:
-            warn(f"Left out {len(empty)} dataset(s) with no episodes: {listing(empty)}.")
-        # By `meta["id"]`.
-        self._entries = [
-            (r, entry) for r, listed in self._listed.items() for entry in listed.entries
-        ]
-        self._name = found[0][1].path + (f" and {len(found) - 1} more" if len(found) > 1 else "")
+        self.format = reader_type.format
+        self.datasets = self._list(found)
+        self.opt_in = {*self.datasets[0].listing.opt_in, "next_obs"}
         self.used: Sequence[str] = ()
         self.verdicts: list[tuple[Meta, bool]] = []
+        # By `meta["id"]`.
+        self._entries = [(own, entry) for own in self.datasets for entry in own.listing.entries]
+        self._name = first.path + (f" and {len(found) - 1} more" if len(found) > 1 else "")
 
     def info(self) -> dict[str, Any]:
-        standard = {"format": self.reader_type.format, "env_id": None, "fps": None}
-        ours: dict[str, Any] = {"format": standard["format"], "skipped": [], "notices": []}
-        merged = merge_info([listed.info | ours for listed in self._listed.values()])
+        standard = {"format": self.format, "env_id": None, "fps": None}
+        ours: dict[str, Any] = {"format": self.format, "skipped": [], "notices": []}
+        merged = merge_info([dataset.listing.info | ours for dataset in self.datasets])
         return with_corrections(standard | merged, self.corrections())
 
-    def infos(self) -> dict[Reader, dict[str, Any]]:
-        """Each dataset's own."""
-        return {reader: listed.info for reader, listed in self._listed.items()}
-
     def corrections(self) -> list[Mapping[str, Any]]:
-        return [entry for reader in self._listed for entry in reader.corrections.values()]
+        return [entry for dataset in self.datasets for entry in dataset.corrections()]
 
     def default_paths(self) -> list[str]:
-        return [*dict.fromkeys(path for x in self._listed.values() for path in x.default_paths)]
+        paths = (path for dataset in self.datasets for path in dataset.listing.default_paths)
+        return list(dict.fromkeys(paths))
 
     def cameras(self) -> set[str]:
-        return {path for listed in self._listed.values() for path in listed.cameras}
+        return {path for dataset in self.datasets for path in dataset.listing.cameras}
 
     def tasks(self, numbered: bool) -> Iterator[str]:
         """Of all episodes, so that two selections from one dataset number their tasks alike.
 
         Tasks that take reading to find are included only if they will be `numbered`.
         """
-        for reader, listed in self._listed.items():
-            yield from listed.tasks
-            yield from reader.find_tasks() if numbered else ()
-            yield from (e.meta["task"] for e in listed.entries if e.meta.get("task") is not None)
-
-    def siblings(self, episode: Described) -> list[Entry]:
-        """Every entry of the episode's own file or folder."""
-        return self._listed[episode.reader].entries
+        for dataset in self.datasets:
+            yield from dataset.listing.tasks
+            if numbered and isinstance(dataset.reader, ScanningReader):
+                yield from dataset.reader.find_tasks()
+            for entry in dataset.listing.entries:
+                if entry.meta.get("task") is not None:
+                    yield entry.meta["task"]
 
     def notices(self, chosen: Sequence[Mapping[str, Any]]) -> list[dict[str, str | None]]:
         """What the readers noticed of the chosen keys, in the episodes with this meta."""
-        if not any(reader.notices for reader in self._listed):
+        if not any(dataset.reader.notices for dataset in self.datasets):
             return []
-        selection, opt_in = self._request.selection, {*self.reader_type.opt_in, "next_obs"}
+        selection = self._request.selection
         files = {(self._entries[meta["id"]][0], meta["name"]): meta["file"] for meta in chosen}
-        return [
-            {"code": code, "file": file, "episode": episode, "key": key, "message": message}
-            for reader in self._listed
-            for (code, episode, key), message in reader.notices.items()
-            if key is None or key in self.used or selection.touches(key, opt_in)
-            if (file := reader.path if episode is None else files.get((reader, episode)))
-        ]
+        notices: list[dict[str, str | None]] = []
+        for dataset in self.datasets:
+            for (code, episode, key), message in dataset.notices().items():
+                file = dataset.reader.path if episode is None else files.get((dataset, episode))
+                is_chosen = key is None or key in self.used or selection.touches(key, self.opt_in)
+                if file and is_chosen:
+                    place = {"file": file, "episode": episode, "key": key}
+                    notices.append({"code": code, **place, "message": message})
+        return notices
 
     def describe(self, wants: Wants) -> list[Described]:
         """The chosen episodes that have steps, with their wanted arrays."""
@@ -149,7 +326,7 @@ class Catalog:
 
     def verify(self, chosen: Sequence[Mapping[str, Any]]) -> dict[int, FormatError]:
         """Lets the readers make their slow passes. Returns the errors by position in `chosen`."""
-        if self.reader_type.verify is Reader.verify:
+        if not isinstance(self.datasets[0].reader, ScanningReader):
             return {}
         damage = Damage(self._request.skips)
         entries = [self._entries[meta["id"]] for meta in chosen]
@@ -157,9 +334,9 @@ class Catalog:
 
             def verify(numbers: list[int]) -> None:
                 for number in numbers:
-                    reader, entry = entries[number]
+                    dataset, entry = entries[number]
                     try:
-                        reader.verify(entry, self.used)
+                        cast(ScanningReader, dataset.reader).verify(entry)
                     except FormatError as error:
                         damage.add(number, error.within(entry.file, entry.name))
                     advance(1)
@@ -167,51 +344,92 @@ class Catalog:
             # A thread for each file, so that each is read from front to back.
             by_file = itertools.groupby(range(len(entries)), lambda number: entries[number][1].file)
             for_each(verify, [list(numbers) for _, numbers in by_file])
-        for reader in self._listed:
-            reader.close()
+        for dataset in self.datasets:
+            dataset.close()
         return damage.errors
 
+    def _list(self, found: Sequence[Found]) -> list[OpenDataset]:
+        """The datasets that have episodes."""
+        options, moves = self._request.for_readers(), _Moves(self._request.rename)
+        datasets, empty = [], []
+        for reader_type, location in found:
+            with (
+                self._problems.guard(location.path),
+                contextlib.closing(reader_type(location, options)) as reader,
+            ):
+                dataset = OpenDataset(reader, moves)
+                if dataset.listing.entries:
+                    datasets.append(dataset)
+                elif dataset.listing.may_be_empty:
+                    empty.append(location.path)
+                else:
+                    raise self._no_episodes(location.path, is_alone=len(found) == 1)
+        self._problems.require_survivors(len(datasets))
+        if not datasets:
+            raise self._no_episodes(empty[0], is_alone=True)
+        if empty:
+            warn(f"Left out {len(empty)} dataset(s) with no episodes: {listing(empty)}.")
+        return datasets
+
     def _chosen(self, wants: Wants, empty: list[str]) -> Generator[Described, None, None]:
-        request, numbers = self._request, itertools.count()
-        in_split = None
-        if request.split is not None:
-            splits = (r.in_split(request.split, listed) for r, listed in self._listed.items())
-            in_split = set(itertools.chain.from_iterable(splits))
-        fetch_episodes(request, (e for e in self._entries if in_split is None or e[1] in in_split))
-        is_filtered = request.success_only or request.where is not None
+        """One at a time, so that a `limit` spares the rest. Adds those with no step to `empty`."""
+        request = self._request
+        left_out = self._outside_split()
+        _fetch_episodes(request, (own for own in self._entries if own[1] not in left_out))
+        numbers = itertools.count()
         with progress_bar(request.progress, "Listing", len(self._entries), " episodes") as advance:
-            for reader, listed in self._listed.items():
-                with contextlib.closing(reader):
-                    asked = [e for e in listed.entries if in_split is None or e in in_split]
-                    reader.expect(asked, wants, request.limit)
-                    for entry, number in zip(listed.entries, numbers):
+            for dataset in self.datasets:
+                entries = dataset.listing.entries
+                with contextlib.closing(dataset):
+                    dataset.expect([e for e in entries if e not in left_out], wants, request.limit)
+                    for entry, number in zip(entries, numbers):
                         advance(1)
-                        if in_split is not None and entry not in in_split:
+                        if entry in left_out:
                             continue
-                        try:
-                            if is_filtered and not self._passes(reader, entry, number):
-                                continue
-                            contents = _contents(reader, entry, wants)
-                        except _Unreadable as unreadable:
-                            self._problems.add(unreadable.args[0], entry.file, entry.name)
-                            continue
-                        meta = self._meta(reader, entry, number, contents)
-                        if meta["length"]:
-                            yield Described(reader, entry, contents, meta, self._align(reader))
-                        else:
+                        episode = self._describe(dataset, entry, number, wants)
+                        if episode is not None and episode.meta["length"]:
+                            yield episode
+                        elif episode is not None:
                             empty.append(entry.name)
 
-    def _passes(self, reader: Reader, entry: Entry, number: int) -> bool:
+    def _outside_split(self) -> set[Entry]:
+        name = self._request.split
+        if name is None:
+            return set()
+        entries = {entry for _, entry in self._entries}
+        for dataset in self.datasets:
+            entries.difference_update(dataset.reader.in_split(name, dataset.listing))
+        return entries
+
+    def _describe(
+        self, dataset: OpenDataset, entry: Entry, number: int, wants: Wants
+    ) -> Described | None:
+        """`None` for an episode that is filtered out or skipped."""
+        request = self._request
+        is_filtered = request.success_only or request.where is not None
+        if is_filtered and not self._passes(dataset, entry, number):
+            return None
+        try:
+            contents = dataset.contents(entry, wants)
+        except FormatError as error:
+            self._problems.add(error.within(entry.file, entry.name), entry.file, entry.name)
+            return None
+        align = self._align(dataset)
+        return Described(dataset, entry, contents, _meta(entry, number, contents, align), align)
+
+    def _passes(self, dataset: OpenDataset, entry: Entry, number: int) -> bool:
         """Asks `success_only` and `where`, with no array described."""
         request = self._request
+        is_missing = False
         try:
-            contents, is_missing = _contents(reader, entry, _nothing), False
-        except _Unreadable as unreadable:
+            contents = dataset.contents(entry, wants_nothing)
+        except FormatError as error:
             # The list tells enough for `where` to pass over what was not downloaded.
-            if not (isinstance(unreadable.args[0], MissingFile) and entry.length):
-                raise
+            if not (isinstance(error, MissingFile) and entry.length):
+                self._problems.add(error.within(entry.file, entry.name), entry.file, entry.name)
+                return False
             contents, is_missing = Contents(entry.length, {}), True
-        meta = self._meta(reader, entry, number, contents)
+        meta = _meta(entry, number, contents, self._align(dataset))
         if not meta["length"]:
             return True  # So that it is reported.
         if request.success_only and not is_missing and not _succeeded(meta):
@@ -223,31 +441,23 @@ class Catalog:
             self.verdicts.append((meta, verdict))
         return verdict
 
-    def _align(self, reader: Reader) -> str | None:
-        align = self._request.align or self._listed[reader].align
+    def _align(self, dataset: OpenDataset) -> str | None:
+        align = self._request.align or dataset.listing.align
         return None if align == "as_stored" else align
 
     def _note_corrections(self, described: Sequence[Described]) -> None:
         for episode in described:
+            reader = episode.dataset.reader
             if episode.entry.correction is not None:
-                episode.reader.corrected(**episode.entry.correction)
+                reader.corrected(**episode.entry.correction)
             if episode.align is not None and self._request.align is None:
                 change = f'aligned by "{episode.align}", which its recorder needs'
-                episode.reader.corrected(change, 'align="as_stored"')
-
-    def _meta(self, reader: Reader, entry: Entry, number: int, contents: Contents) -> Meta:
-        align = self._align(reader)
-        length = max(0, contents.length - (align is not None))
-        known = entry.meta if contents.meta is None else contents.meta
-        if contents.step_tasks is not None and length:
-            known = known | {"task": contents.step_tasks[align == "drop_first_action"]}
-        return make_meta(number, entry.name, entry.file, length, known)
+                reader.corrected(change, 'align="as_stored"')
 
     def _no_episodes(self, path: str, is_alone: bool) -> FormatError:
         remedy = "." if is_alone else ", or leave it out with on_error='skip'."
         return FormatError(
-            f"this {self.reader_type.format} dataset has no episodes. Record or download it "
-            f"again{remedy}",
+            f"this {self.format} dataset has no episodes. Record or download it again{remedy}",
             file=path,
         )
 
@@ -263,23 +473,13 @@ class Catalog:
         )
 
 
-def _renamed(reader: Reader, request: Request) -> Reader:
-    return Renamed(reader, request.rename) if request.rename else reader
-
-
-class _Unreadable(Exception):
-    """Holds a reader's error, to tell it from a `FormatError` in the user's own `where`."""
-
-
-def _contents(reader: Reader, entry: Entry, wants: Wants) -> Contents:
-    try:
-        return reader.contents(entry, wants)
-    except FormatError as error:
-        raise _Unreadable(error.within(entry.file, entry.name)) from None
-
-
-def _nothing(path: str) -> bool:
-    return False
+def _meta(entry: Entry, number: int, contents: Contents, align: str | None) -> Meta:
+    length = contents.length if align is None else max(0, contents.length - 1)
+    known = entry.meta if contents.meta is None else contents.meta
+    if contents.step_tasks is not None and length:
+        first_step = 1 if align == "drop_first_action" else 0
+        known = known | {"task": contents.step_tasks[first_step]}
+    return make_meta(number, entry.name, entry.file, length, known)
 
 
 def _succeeded(meta: Meta) -> bool:
@@ -290,3 +490,27 @@ def _succeeded(meta: Meta) -> bool:
             "or with `episodes.with_meta(success=...)` and `filter`."
         )
     return bool(meta["success"])
+
+
+def _fetch_datasets(request: Request, found: Sequence[Found]) -> None:
+    """Before listing: datasets that are one file each, if each will give an episode."""
+    if request.has_urls and not request.downloads:
+        for reader, location in found:
+            if is_url(location.path) and not issubclass(reader, StreamingReader):
+                raise CannotStream(f"{location.path} has the format {reader.format!r}")
+    is_choosy = request.split or request.limit or request.where or request.success_only
+    if request.fetches_files and (len(found) == 1 or not is_choosy):
+        _download(request, (location for _, location in found))
+
+
+def _fetch_episodes(request: Request, candidates: Iterable[tuple[OpenDataset, Entry]]) -> None:
+    """Before describing: the files of the episodes in the split, if no more is asked of those."""
+    if request.fetches_files and not (request.where or request.success_only):
+        chosen = itertools.islice(candidates, request.limit)
+        places = {entry.file: dataset.reader.location for dataset, entry in chosen}
+        _download(request, (place.locate(file) for file, place in places.items()))
+
+
+def _download(request: Request, locations: Iterable[Location]) -> None:
+    files = (location.find() for location in locations if location.is_remote)
+    download(filter(None, files), request.progress)

@@ -18,8 +18,7 @@ from jaxtraj._base.options import SaveFormat
 from jaxtraj._base.paths import covers, find_clash, root, under
 from jaxtraj._episodes.agreement import Orders, Part, Rows, agree
 from jaxtraj._episodes.meta import comparable
-from jaxtraj._formats.reader import Reader
-from jaxtraj._load.catalog import Catalog, Described
+from jaxtraj._load.catalog import Catalog, Described, OpenDataset
 from jaxtraj._load.plan import is_action
 from jaxtraj._load.request import Problems
 
@@ -109,7 +108,9 @@ def _layout(
     if surplus and not _has_right_rows(episode, path):
         is_curable = any(_has_right_rows(other, path) for other in described[:_MOST_ASKED])
         remedy = _REMEDY if is_curable else "Leave the key out with `exclude`."
-        allowed = f" or {length + 1}" if root(path) in episode.reader.terminal_roots else ""
+        allowed = (
+            f" or {length + 1}" if root(path) in episode.dataset.listing.terminal_roots else ""
+        )
         raise FormatError(
             f"has {array.shape[0]} rows, "
             f"but the episode has {length} steps, so {length}{allowed} were expected. {remedy}",
@@ -124,7 +125,7 @@ def _has_right_rows(episode: Described, path: str) -> bool:
     if not isinstance(array := episode.contents.arrays.get(path), StoredArray):
         return False
     surplus = episode.contents.rows(array) - episode.contents.length
-    return not surplus or (surplus == 1 and root(path) in episode.reader.terminal_roots)
+    return not surplus or (surplus == 1 and root(path) in episode.dataset.listing.terminal_roots)
 
 
 def _differ_in_size_only(first: _Shape, second: _Shape) -> bool:
@@ -144,21 +145,21 @@ def _words(layout: _Shape, episode: Described) -> str:
 
 def joined(
     catalog: Catalog, described: Sequence[Described], renames: Mapping[str, str]
-) -> tuple[dict[Reader, Orders], dict[str, Any]]:
-    """For each reader the stored paths to reorder, and the `info` of the whole."""
-    infos = catalog.infos()
+) -> tuple[dict[OpenDataset, Orders], dict[str, Any]]:
+    """For each dataset the stored paths to reorder, and the `info` of the whole."""
     # What we saved was mixed on purpose. Another's file may have been merged from unlike ones.
-    may_be_ours = catalog.reader_type.format in get_args(SaveFormat)
-    groups: dict[tuple[Reader, Hashable], list[Described]] = {}
+    may_be_ours = catalog.format in get_args(SaveFormat)
+    groups: dict[tuple[OpenDataset, Hashable], list[Described]] = {}
     for episode in described:
         mode = None if may_be_ours else episode.meta.get("control_mode")
-        groups.setdefault((episode.reader, mode and comparable(mode)), []).append(episode)
-    if len(groups) == len(infos) == 1:
+        groups.setdefault((episode.dataset, mode and comparable(mode)), []).append(episode)
+    if len(groups) == len(catalog.datasets) == 1:
         return {}, catalog.info()
     paths = {path: is_action(path, renames) for path in catalog.used}
-    parts = [_part(own, infos[reader], paths) for (reader, _), own in groups.items()]
-    orders, info = agree(parts, catalog.info(), list(infos.values()))
-    return {reader: own for (reader, _), own in zip(groups, orders) if own}, info
+    parts = [_part(own, dataset.listing.info, paths) for (dataset, _), own in groups.items()]
+    infos = [dataset.listing.info for dataset in catalog.datasets]
+    orders, info = agree(parts, catalog.info(), infos)
+    return {dataset: own for (dataset, _), own in zip(groups, orders) if own}, info
 
 
 def _part(
@@ -175,4 +176,6 @@ def _part(
                     [(e.contents.padding or {}).get(path, whole)[0] for e in episodes]
                 )
             leaves[path] = Rows(shape, array.dtype, paths[path], widths)
-    return Part(episodes[0].reader.path, info, [episode.meta for episode in episodes], leaves)
+    return Part(
+        episodes[0].dataset.reader.path, info, [episode.meta for episode in episodes], leaves
+    )

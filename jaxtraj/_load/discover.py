@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from jaxtraj._base.errors import FormatError, listing, printable
 from jaxtraj._base.paths import natural_key
-from jaxtraj._formats import FORMATS, READERS
+from jaxtraj._formats import FORMATS, READERS, STREAMING_READERS
 from jaxtraj._formats.arrays.advice import conversion
 from jaxtraj._formats.arrays.reader import ArraysReader
 from jaxtraj._formats.reader import Probe, Reader
@@ -112,7 +112,7 @@ def _split(name: str, journal: Journal) -> tuple[Location, str]:
 def _split_remote(location: Location) -> tuple[Location, str]:
     """Never asks about a folder above the path, since that would list all that is under it."""
     if not location.can_list and location.kind() != "file":
-        for reader in READERS:
+        for reader in STREAMING_READERS:
             reader.look_for(location)
     rest: list[str] = []
     if not location.is_folder():

@@ -16,10 +16,10 @@ from jaxtraj._arrays.frames import can_be_frames, frames_in, has_channels_first,
 from jaxtraj._arrays.resize import Size
 from jaxtraj._arrays.stored import Arrays, RepeatedRow, StoredArray, Unreadable
 from jaxtraj._base.errors import FormatError, SelectionError, Unsupported, listing, place, warn
-from jaxtraj._base.paths import covers, depth, overlaps, reroot, root, under
+from jaxtraj._base.paths import covers, depth, moved, overlaps, reroot, root, under
 from jaxtraj._episodes.kinds import names_an_action
 from jaxtraj._episodes.selection import COUNTERS, OBS_VIEWS, Selection, deciding_keys, implied_paths
-from jaxtraj._formats.reader import Contents, Entry
+from jaxtraj._formats.reader import Contents
 from jaxtraj._load.catalog import Described
 from jaxtraj._load.request import Request
 
@@ -60,7 +60,6 @@ class LeafPlan:
 
 def plan_leaves(
     described: Sequence[Described],
-    siblings: Sequence[Entry],
     request: Request,
     cameras: Collection[str],
 ) -> LeafPlan:
@@ -73,15 +72,14 @@ def plan_leaves(
 
     Args:
         described: The chosen episodes.
-        siblings: All entries beside the first of them, chosen or not.
         request: For `keys` and `exclude`.
         cameras: See `Listing.cameras`.
     """
-    reader, file = described[0].reader, described[0].entry.file
-    found, passed_over = _stored_arrays(described, siblings, request)
+    dataset, file = described[0].dataset, described[0].entry.file
+    found, passed_over = _stored_arrays(described, request)
     implied = implied_paths(found)
     selection = without_images(request.selection, _images(found, implied, cameras))
-    opt_in = {*reader.opt_in, "next_obs", *map(root, implied)}
+    opt_in = {*dataset.listing.opt_in, "next_obs", *map(root, implied)}
     _explain_missing_obs(described[0], found, selection)
     passed_over |= _excluded_elsewhere(described, [*found, *implied, *passed_over], selection)
     chosen = _choose(found, implied, passed_over, opt_in, selection, file)
@@ -95,7 +93,7 @@ def plan_leaves(
         array = found.get(source or "")
         if isinstance(array, Unsupported) and not selection.spells_out(path):
             if (source or path) not in {
-                key for _, _, key in reader.notices
+                key for _, _, key in dataset.notices()
             }:  # One warning will do.
                 left_out[path] = array
         else:
@@ -125,20 +123,18 @@ def plan_leaves(
     return LeafPlan(sources, frozenset(implied) & frozenset(sources), followed, own_goals)
 
 
-def _stored_arrays(
-    described: Sequence[Described], siblings: Sequence[Entry], request: Request
-) -> tuple[Arrays, set[str]]:
+def _stored_arrays(described: Sequence[Described], request: Request) -> tuple[Arrays, set[str]]:
     """An example of each stored array that can be a leaf, and the paths of the others."""
-    reader, selection = described[0].reader, request.selection
-    with contextlib.closing(reader):
-        first = reader.contents(described[0].entry, lambda path: True)
+    dataset, selection = described[0].dataset, request.selection
+    with contextlib.closing(dataset):
+        first = dataset.contents(described[0].entry, lambda path: True)
     found = _survey(first, described, request.skips)
     if described[0].align is not None:
         _require_no_terminal(first, described[0].entry.file)
     if any(episode.align is not None for episode in described):
         # A stored `next_obs` belongs to the pairing of actions that `align` replaces.
         found = {path: array for path, array in found.items() if root(path) != "next_obs"}
-    others = set() if reader.only_per_step else _not_per_step(found, described, siblings)
+    others = set() if dataset.listing.only_per_step else _not_per_step(found, described)
     others = {path for path in others if not selection.spells_out(path)}
     return {path: array for path, array in found.items() if path not in others}, others
 
@@ -176,13 +172,13 @@ def _excluded_elsewhere(
     def wants(path: str) -> bool:
         return any(overlaps(pattern, path) for pattern in unmatched)
 
-    for reader, episodes in itertools.groupby(described, lambda episode: episode.reader):
-        with contextlib.closing(reader):
+    for dataset, episodes in itertools.groupby(described, lambda episode: episode.dataset):
+        with contextlib.closing(dataset):
             for episode in episodes:
                 if all(any(covers(pattern, path) for path in paths) for pattern in unmatched):
                     return paths
                 with contextlib.suppress(FormatError):
-                    paths.update(reader.contents(episode.entry, wants).arrays)
+                    paths.update(dataset.contents(episode.entry, wants).arrays)
     return paths
 
 
@@ -218,7 +214,7 @@ def _without_labels(
     renames: Mapping[str, str],
 ) -> list[str]:
     """An observation that is the label loads only by its full path, and its views with it."""
-    reader = described[0].reader
+    dataset = described[0].dataset
     for path in _observed_actions(found, renames):
         family = [path, *(f"{view}/{path.removeprefix('obs/')}" for view in OBS_VIEWS)]
         if selection.spells_out(path) or path in selection.defaults:
@@ -227,12 +223,12 @@ def _without_labels(
         if unasked and _is_leaked_label(described, path, renames):
             chosen = [own for own in chosen if own not in unasked]
             undo = f"keys={[*selection.keys, *unasked]}"
-            reader.corrected(f"left out {path!r}, which equals the action", undo)
+            dataset.reader.corrected(f"left out {path!r}, which equals the action", undo)
             message = (
                 "left out, since it equals the action of the same step, which a policy will not "
                 f"have when it runs. {undo} loads it, and `exclude` silences this."
             )
-            reader.notice("leaked-label", message, key=path)
+            dataset.notice("leaked-label", message, key=path)
     return chosen
 
 
@@ -273,24 +269,22 @@ def _is_broken(array: StoredArray | Unreadable) -> bool:
     return not isinstance(array, _SOUND)
 
 
-def _not_per_step(
-    found: Arrays, described: Sequence[Described], siblings: Sequence[Entry]
-) -> set[str]:
+def _not_per_step(found: Arrays, described: Sequence[Described]) -> set[str]:
     """Which arrays, of names that the format does not fix, have no row for each step.
 
     One whose length is wrong in most episodes, or is the same in all, is something else, such as
     an initial state. Otherwise it is a leaf, and damaged where it is short. A few episodes are
     asked whether chosen or not, since a length may match by chance in the chosen ones.
     """
-    per_step = {*_PER_STEP, *described[0].reader.terminal_roots}
+    per_step = {*_PER_STEP, *described[0].dataset.listing.terminal_roots}
     if not (paths := {path for path in found if root(path) not in per_step}):
         return set()
     sample = {episode.entry: episode.contents for episode in described}
     roots = {"obs", "reward", *map(root, paths)}
-    with contextlib.closing(described[0].reader) as reader:
-        for entry in siblings[:_SAMPLED_EPISODES]:
+    with contextlib.closing(described[0].dataset) as dataset:
+        for entry in dataset.listing.entries[:_SAMPLED_EPISODES]:
             with contextlib.suppress(FormatError):
-                sample[entry] = reader.contents(entry, lambda path: root(path) in roots)
+                sample[entry] = dataset.contents(entry, lambda path: root(path) in roots)
     # Where the actions are what is short, every other array would look wrong.
     sound = [
         contents
@@ -315,7 +309,7 @@ def _not_per_step(
             # A length that follows the episode's was surely meant to be a step's.
             if not is_constant and len({rows - length for rows, length in counts}) == 1:
                 rows, length = counts[0]
-                described[0].reader.notice(
+                described[0].dataset.notice(
                     "wrong-length",
                     f"left out, since it has {rows - length:+} row(s) beside the actions in every "
                     "episode, and nothing says which step each belongs to. Add it with `derive`, "
@@ -333,7 +327,7 @@ def _source_of_view(path: str, stored_next: set[str]) -> str | None:
 
 
 def _explain_missing_obs(episode: Described, found: Arrays, selection: Selection) -> None:
-    advice = episode.reader.advice_without_obs()
+    advice = episode.dataset.listing.advice_without_obs
     if advice is None or any(root(path) == "obs" for path in found):
         return
     problem = "this is a raw recording with no observations"
@@ -346,18 +340,13 @@ def _explain_missing_obs(episode: Described, found: Arrays, selection: Selection
 
 def is_action(path: str, renames: Mapping[str, str]) -> bool:
     """An action stays one under any name, unless it was made an observation."""
-    return root(path) != "obs" and "action" in (root(path), root(_stored_path(path, renames)))
-
-
-def _stored_path(path: str, renames: Mapping[str, str]) -> str:
-    new = max((new for new in renames if under(path, new)), key=len, default=None)
-    return path if new is None else renames[new] + path[len(new) :]
+    return root(path) != "obs" and "action" in (root(path), root(moved(path, renames)))
 
 
 def _observed_actions(found: Arrays, renames: Mapping[str, str]) -> Iterator[str]:
     """The observations that are named as actions, also in a branch that was moved out of `obs`."""
     for path in found:
-        was_observed = path not in renames and root(_stored_path(path, renames)) == "obs"
+        was_observed = path not in renames and root(moved(path, renames)) == "obs"
         if (root(path) == "obs" or was_observed) and names_an_action(path):
             yield path
 
@@ -368,12 +357,12 @@ def _is_leaked_label(described: Sequence[Described], path: str, renames: Mapping
     def wants(other: str) -> bool:
         return is_action(other, renames) or under(path, other)
 
-    for reader, episodes in itertools.groupby(described, lambda episode: episode.reader):
+    for dataset, episodes in itertools.groupby(described, lambda episode: episode.dataset):
         verdict = None
-        with contextlib.closing(reader):
+        with contextlib.closing(dataset):
             for episode in itertools.islice(episodes, _SAMPLED_EPISODES):
                 with contextlib.suppress(FormatError):  # It is reported when the leaf is read.
-                    contents = reader.contents(episode.entry, wants)
+                    contents = dataset.contents(episode.entry, wants)
                     verdict = _is_label(episode, contents, path, renames)
                 if verdict is not None:
                     break

@@ -20,7 +20,7 @@ from jaxtraj._containers.video.surplus import SurplusFrames
 from jaxtraj._episodes.build import ALIGNMENTS
 from jaxtraj._episodes.corrections import correction
 from jaxtraj._episodes.selection import Selection
-from jaxtraj._formats import FORMATS, READERS
+from jaxtraj._formats import FORMATS, STREAMING_READERS
 from jaxtraj._formats.reader import REMARK, ReadOptions
 from jaxtraj._io.journal import Journal
 from jaxtraj._io.remote.remotes import Remotes
@@ -75,7 +75,7 @@ class Request:
         storage_options = given["storage_options"]
         if not isinstance(storage_options, Mapping | None):
             raise TypeError("`storage_options` must be a mapping.")  # It may hold a secret.
-        tags = {tag: name for reader in READERS for tag, name in reader.version_tags.items()}
+        tags = {tag: name for own in STREAMING_READERS for tag, name in own.version_tags.items()}
         self.remotes = Remotes(storage_options or {}, tags, not self.downloads, self.progress)
         self.paths = [self.remotes.add(p) if is_url(p) else p for p in _path_list(given["path"])]
         self.has_urls = any(map(is_url, self.paths))

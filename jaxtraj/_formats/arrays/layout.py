@@ -18,7 +18,7 @@ from jaxtraj._arrays.encoded import ByteStrings
 from jaxtraj._arrays.stored import Arrays, StoredArray
 from jaxtraj._arrays.views import unstacked
 from jaxtraj._base.errors import FormatError, Unsupported
-from jaxtraj._base.paths import depth, find_clash, no_match, reroot, root, under
+from jaxtraj._base.paths import find_clash, moved, no_match, reroot, root, under
 from jaxtraj._episodes.kinds import names_the_future
 from jaxtraj._formats.arrays.marks import (
     KINDS,
@@ -62,13 +62,13 @@ class Named(NamedTuple):
 @functools.lru_cache(maxsize=64)  # Every file of a folder asks the same.
 def name_arrays(stored: tuple[str, ...], rename: tuple[tuple[str, str], ...]) -> dict[str, Named]:
     """By stored name. That is kept where `rename` uses it, or where the usual one is contested."""
-    moves = sorted(((old, new) for new, old in rename), key=lambda move: -depth(move[0]))
+    moves = {old: new for new, old in rename}
 
     def final(path: str) -> str:
-        return next((new + path[len(old) :] for old, new in moves if under(path, old)), path)
+        return moved(path, moves)
 
     def is_moved(path: str) -> bool:
-        return any(under(path, old) for old, _ in moves)
+        return any(under(path, old) for old in moves)
 
     usual = {name: _usual_path(name) for name in stored}
     paths = {name: name if is_moved(name) else usual[name] for name in stored}
@@ -84,9 +84,10 @@ def name_arrays(stored: tuple[str, ...], rename: tuple[tuple[str, str], ...]) ->
     # An observation that kept its stored name would leave its `next_obs` to be paired with another.
     for name, twin in _twins(usual).items():
         if paths[twin] != usual[twin] and paths[name] == usual[name] and not is_moved(paths[name]):
-            moved = final(paths[twin])
-            paths[name] = reroot(moved, "next_obs")
-            if root(moved) != "obs" or is_moved(moved) or find_clash(map(final, paths.values())):
+            observed = final(paths[twin])
+            paths[name] = reroot(observed, "next_obs")
+            is_paired = root(observed) == "obs" and not is_moved(observed)
+            if not is_paired or find_clash(map(final, paths.values())):
                 paths[name] = f"stored_{name}" if root(name) == "next_obs" else name
     return {name: Named(path, final(path)) for name, path in paths.items()}
 

@@ -9,11 +9,10 @@ import numpy as np
 from jaxtraj._arrays.encoded import ByteStrings, EncodedFrames, SwappedChannels, as_byte_strings
 from jaxtraj._arrays.stored import Arrays, StoredArray, Unreadable
 from jaxtraj._arrays.views import PlainArray
-from jaxtraj._base.errors import FormatError, Unsupported, listing
+from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.lazy import cached_property
-from jaxtraj._base.loose_values import as_bool, as_int
 from jaxtraj._base.lru import LRU_CACHE
-from jaxtraj._base.paths import Wants, natural_key, overlaps, under
+from jaxtraj._base.paths import Wants, natural_key, overlaps
 from jaxtraj._containers.hdf5.arrays import ContiguousArray
 from jaxtraj._containers.hdf5.describe import NOT_NUMBERS
 from jaxtraj._containers.hdf5.library import is_hdf5
@@ -23,7 +22,16 @@ from jaxtraj._formats.aloha import BYTE_COUNTS, OpenCVFrames
 from jaxtraj._formats.arrays.advice import conversion, explain, likely_actions, working_calls
 from jaxtraj._formats.arrays.layout import EpisodeLayout, kept_out, lay_out
 from jaxtraj._formats.arrays.marks import EPISODE_TERMINALS, KINDS, Doubt, joined, possible_kind
-from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader, ReadOptions
+from jaxtraj._formats.reader import (
+    Contents,
+    Entry,
+    Listing,
+    Probe,
+    Reader,
+    ReadOptions,
+    note_kept_out,
+    with_standard_keys,
+)
 from jaxtraj._formats.saved.manifest import MANIFEST, MARKER
 from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
@@ -76,9 +84,7 @@ class ArraysReader(Reader):
             self._archive = {}, {}
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
-        if isinstance(entry.where, FormatError):
-            raise entry.where
-        layout, number = entry.where
+        layout, number = entry.locator
         if self._leaves is None or self._leaves[0] is not layout or self._leaves[1] is not wants:
             leaves = {p: self._leaf(array) for p, array in layout.arrays.items() if wants(p)}
             self._leaves = layout, wants, leaves
@@ -127,7 +133,7 @@ class ArraysReader(Reader):
                     arrays, values = self._group(group)
                     entries += self._entries(group, arrays, shared | values, is_group=True)
                 except FormatError as error:
-                    entries.append(Entry(group, self.path, where=error))
+                    entries.append(Entry(group, self.path, error=error))
             if not entries:
                 arrays, values = self._group("")
                 raise self._explained(f"no group matches {pattern!r}.", arrays, shared | values)
@@ -173,7 +179,7 @@ class ArraysReader(Reader):
                 f"{name}/episode_{number}" if is_cut else name,
                 self.path,
                 meta,
-                where=(layout, number),
+                locator=(layout, number),
             )
             for number, meta in enumerate(metas)
         ]
@@ -261,18 +267,9 @@ class ArraysReader(Reader):
         return groups
 
     def _note_corrections(self, arrays: Arrays, layout: EpisodeLayout) -> None:
-        options, given, chooses = self.options.options, self.options.rename, self.options.chooses
-        moves = {
-            path: name
-            for path, name in kept_out(tuple(arrays)).items()
-            if not any(under(name, old) for old in given.values())
-            if chooses(path) or chooses(name)
-        }
-        if moves:
-            change = f"kept {listing(moves.values())} out of `obs`, as future states"
-            self.corrected(change, f"rename={dict(given) | moves}")
+        note_kept_out(self, kept_out(tuple(arrays)), "future states")
         others = [mark for mark in layout.marks if mark.name != EPISODE_TERMINALS]
-        is_unasked = len(others) < len(layout.marks) and "ends" not in options
+        is_unasked = len(others) < len(layout.marks) and "ends" not in self.options.options
         if is_unasked and joined(others) != layout.edges[1:-1]:
             undo = {"ends": [mark.name for mark in others]} if joined(others) else {"episodes": "/"}
             self.corrected(f"cut episodes by {EPISODE_TERMINALS!r}", f"options={undo}")
@@ -340,12 +337,7 @@ def _under(members: Mapping[str, Any], group: str) -> dict[str, Any]:
 
 def _meta(stored: dict[str, Any]) -> dict[str, Any]:
     tasks = filter(None, (_text(stored[key]) for key in _TASK_KEYS if key in stored))
-    return stored | {
-        "success": as_bool(stored.get("success")),
-        "task": next(tasks, None),
-        "seed": as_int(stored.get("seed")),
-        "splits": (),
-    }
+    return with_standard_keys(stored) | {"task": next(tasks, None)}
 
 
 def _text(value: Any) -> str | None:

@@ -30,7 +30,7 @@ from jaxtraj._formats.lerobot.listing import (
 )
 from jaxtraj._formats.lerobot.steps import StepsDescriber
 from jaxtraj._formats.lerobot.table import StepTables
-from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader
+from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, StreamingReader
 from jaxtraj._io.locations import Location, MissingFile
 
 _LISTS = ("episodes", "episodes.jsonl", "tasks.jsonl", "tasks.parquet")
@@ -47,7 +47,7 @@ _MAX_LOOK_UPS = 1000
 _REMEDY = "Download `meta` again, or load the listed episodes with on_error='skip'."
 
 
-class LeRobotReader(Reader):
+class LeRobotReader(StreamingReader):
     """`meta` lists the episodes and features, tables hold the steps, and videos the frames.
 
     In v2 an episode has files of its own. From v3.0 a file holds many: an episode's rows are found
@@ -55,8 +55,6 @@ class LeRobotReader(Reader):
     """
 
     format = "lerobot"
-    opt_in = ("language_persistent", "language_events")
-    terminal_roots = ()
     option_names = ("surplus_frames", "tasks_from")
     version_tags = MappingProxyType(dict.fromkeys(("v3.0", "v2.1", "v2.0"), "meta/info.json"))
 
@@ -128,18 +126,22 @@ class LeRobotReader(Reader):
         if self._exported is not None:
             splits = [name for entry in entries for name in entry.meta["splits"]]
             info = info | self._exported | {"splits": list(dict.fromkeys(splits))}
-        # These may stand for episodes of any split, and raise when they are described.
-        anywhere = {"splits": tuple(info["splits"])}
-        if self._exported is not None:  # There only its record tells an episode's splits.
-            for entry in (entry for entry in entries if not entry.where.record):
-                entry.meta |= anywhere
-        entries += [Entry(n, self.path, anywhere, error) for n, error in unreadable.items()]
+            for entry in entries:  # Only its record tells an episode's splits, so it may be in any.
+                if not entry.locator.record:
+                    entry.meta["splits"] = tuple(info["splits"])
+        entries += [Entry(name, self.path, error=error) for name, error in unreadable.items()]
         cameras = [feature.path for feature in self._features if feature.is_camera]
-        return Listing(entries, info, list(texts.values()), cameras=cameras)
+        return Listing(
+            entries,
+            info,
+            tasks=list(texts.values()),
+            opt_in=("language_persistent", "language_events"),
+            cameras=cameras,
+            terminal_roots=(),
+        )
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
-        if isinstance(episode := entry.where, FormatError):
-            raise episode
+        episode: Listed = entry.locator
         if episode.position not in self._neighbours:
             if not (self._trusts_list() and self._regular.get(wants)):
                 self._neighbours, self._regular = self._neighbours_of(episode.position), {}

@@ -5,7 +5,7 @@ import functools
 import itertools
 import re
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,16 @@ from jaxtraj._base.progress import progress_bar
 from jaxtraj._containers.tfrecord.arrays import StringList, list_array
 from jaxtraj._containers.tfrecord.features import Feature
 from jaxtraj._containers.tfrecord.records import Record
-from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader, ReadOptions
+from jaxtraj._formats.reader import (
+    Contents,
+    Entry,
+    Listing,
+    Probe,
+    ReadOptions,
+    ScanningReader,
+    StreamingReader,
+    wants_nothing,
+)
 from jaxtraj._formats.rlds.ahead import ShardsAhead
 from jaxtraj._formats.rlds.scan import Outline, SplitScan
 from jaxtraj._formats.rlds.schema import FEATURES_FILE, RLDSSchema
@@ -37,9 +46,8 @@ _IMAGE_HEAD_BYTES = 1000
 _interned = np.frompyfunc(sys.intern, 1, 1)
 
 
-class RLDSReader(Reader):
+class RLDSReader(StreamingReader, ScanningReader):
     format = "rlds"
-    terminal_roots = ()
 
     def __init__(self, location: Location, options: ReadOptions) -> None:
         super().__init__(location, options)
@@ -85,13 +93,13 @@ class RLDSReader(Reader):
         info = about | {"splits": [split.name for split in splits]}
         features = {p: f for p, f in schema.steps.items() if isinstance(f, Feature)}
         cameras = [path for path, feature in features.items() if feature.encoding == "image"]
-        return Listing(self._entries, info, cameras=cameras)
+        return Listing(self._entries, info, cameras=cameras, terminal_roots=())
 
     def expect(self, entries: Sequence[Entry], wants: Wants, limit: int | None) -> None:
         if self.location.is_remote:
             for scan in self._scans:
                 scan.open()
-            remote = [e for e in entries if e.where[0].split.shards[e.where[1]].is_remote]
+            remote = [e for e in entries if e.locator[0].split.shards[e.locator[1]].is_remote]
             self._ahead = ShardsAhead(remote, functools.partial(self._describe, wants), limit)
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
@@ -110,7 +118,7 @@ class RLDSReader(Reader):
         names = {f"{split}_{number}" for split, numbers in chosen.items() for number in numbers}
         return [entry for entry in listed.entries if entry.name in names]
 
-    def verify(self, entry: Entry, paths: Collection[str]) -> None:
+    def verify(self, entry: Entry) -> None:
         _outline(entry).record.scan()
         self._has_verified = True
 
@@ -126,7 +134,9 @@ class RLDSReader(Reader):
         total = len(self._entries) if self._schema.instructions else 0
         texts: dict[str, None] = {}
         entries = self._entries[:total]
-        self.expect([e for e in entries if not e.where[0].knows(*e.where[1:])], _nothing, None)
+        self.expect(
+            [e for e in entries if not e.locator[0].knows(*e.locator[1:])], wants_nothing, None
+        )
         with (
             contextlib.closing(self),
             progress_bar(self.options.progress, "Listing tasks", total, " episodes") as advance,
@@ -143,14 +153,14 @@ class RLDSReader(Reader):
         """Of one remote shard. Stepping through a record fetches its small lists along the way,
         so a stream takes their values now, rather than by a request for each later.
         """
-        scan, shard, _ = entries[0].where
+        scan, shard, _ = entries[0].locator
         handle = scan.split.shards[shard].require_records().file.open_sequential()
         keeps_values = not (self.options.downloads or self.options.trusts_lists)
         steps = (feature for feature in self._schema.steps.values() if isinstance(feature, Feature))
         has_large_lists = any(feature.is_large for feature in steps)
         for entry in entries:
             try:
-                record = scan.outline(shard, entry.where[2], handle).record
+                record = scan.outline(shard, entry.locator[2], handle).record
                 if keeps_values and not has_large_lists:  # Its bytes are fetched anyway.
                     record.verify_through(handle)
             except FormatError as error:
@@ -214,12 +224,8 @@ class RLDSReader(Reader):
 
 
 def _outline(entry: Entry) -> Outline:
-    scan, shard, number = entry.where
+    scan, shard, number = entry.locator
     return scan.outline(shard, number)
-
-
-def _nothing(path: str) -> bool:
-    return False
 
 
 def _loaded(

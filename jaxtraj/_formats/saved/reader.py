@@ -17,7 +17,7 @@ from jaxtraj._base.errors import FormatError, listing
 from jaxtraj._base.paths import Wants
 from jaxtraj._containers.hdf5.packed import PackedStrings, Reinterpreted
 from jaxtraj._containers.hdf5.store import HDF5Store
-from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader
+from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader, missing_numbers
 from jaxtraj._formats.saved.manifest import (
     EPISODE_FILE,
     MALFORMED,
@@ -32,8 +32,6 @@ from jaxtraj._formats.saved.manifest import (
 from jaxtraj._io.locations import Location, MissingFile
 
 _ALTERED = "The file was altered or is damaged; restore it, or save the dataset again."
-# A count beyond reason, as in a damaged manifest, must not fill the memory with entries.
-_MAX_MISSING = 100_000
 _NO_GOAL = (
     "the dataset was saved without it, and its last observation is not the goal. Load the source "
     "with keys=['*', 'goal_obs'] and save that, or compute it with `derive`."
@@ -59,7 +57,6 @@ class _Header:
 
 class SavedReader(Reader):
     format = "arrays"
-    opt_in = ("goal_obs",)
 
     @classmethod
     def recognises(cls, probe: Probe) -> bool:
@@ -90,25 +87,20 @@ class SavedReader(Reader):
         # In the order of their first use, so that appending never changes a task's number.
         tasks = list(manifest.tasks)
         for entry in entries:
-            if isinstance(entry.where, _Header):
-                tasks += [task for task, _ in entry.where.tasks] or [entry.meta["task"]]
+            if entry.error is None:
+                tasks += [task for task, _ in entry.locator.tasks] or [entry.meta["task"]]
         splits = [*manifest.info.get("splits", ())]
         splits += [name for entry in entries for name in entry.meta.get("splits", ())]
         return Listing(
             entries,
             {**manifest.info, "splits": list(dict.fromkeys(splits))},
-            [task for task in dict.fromkeys(tasks) if task is not None],
+            tasks=[task for task in dict.fromkeys(tasks) if task is not None],
+            opt_in=("goal_obs",),
             default_paths=manifest.paths,
         )
 
-    def in_split(self, name: str, listed: Listing) -> Sequence[Entry]:
-        """With the unreadable episodes, which may belong to it."""
-        known = set(super().in_split(name, listed))
-        return [e for e in listed.entries if e in known or isinstance(e.where, FormatError)]
-
     def contents(self, entry: Entry, wants: Wants) -> Contents:
-        if isinstance(header := entry.where, FormatError):
-            raise header
+        header: _Header = entry.locator
         paths = [path for path in self._names if wants(path)]
         with contextlib.closing(header.store) as store:
             stored = store.arrays("", {}, lambda name: True) if paths else {}
@@ -158,10 +150,9 @@ def _missing(folder: Location, files: Sequence[str], declared: int) -> list[Entr
         "were to be saved. Copy or save the dataset again, or load what is there with "
         f"on_error='skip'. If you removed some yourself, set `episodes` to null in {MANIFEST}."
     )
-    absent = itertools.filterfalse(found.__contains__, range(declared))
     return [
-        Entry(f"episode_{number}", (folder / episode_file(number)).path, where=MissingFile(cause))
-        for number in itertools.islice(absent, _MAX_MISSING)
+        Entry(f"episode_{number}", (folder / episode_file(number)).path, error=MissingFile(cause))
+        for number in missing_numbers(found, declared)
     ]
 
 
@@ -171,7 +162,7 @@ def _entry(location: Location) -> Entry:
         with contextlib.closing(HDF5Store(location)) as store:
             meta, header = _parsed(store, store.attributes(""))
     except FormatError as error:
-        return Entry(name, location.path, where=error)
+        return Entry(name, location.path, error=error)
     return Entry(str(meta.get("name", name)), location.path, meta, header, header.length)
 
 
