@@ -14,6 +14,7 @@ from jaxtraj._devices.narrowing import device_dtype, narrow_all, records_at_risk
 from jaxtraj._devices.placement import DeviceArgument, Placement
 from jaxtraj._devices.transfer import flatten_with_names
 from jaxtraj._episodes.episodes import leaves_of
+from jaxtraj._normalize.normalizer import Normalizer, normalised_blocks
 from jaxtraj._sampling.batching import Chosen, Remainder, make_order
 from jaxtraj._sampling.orders import OrderOptions
 from jaxtraj._sampling.sources import Source, plan_of
@@ -92,11 +93,9 @@ def batches(
         num_threads = whole_number("num_threads", num_threads, least=0)
     options = OrderOptions.checked(seed, shuffle, num_epochs, balance, weights, pool)
     order = make_order(plan, options)
-    # A `Normalizer`, which lies above this package, can take a whole block in place.
-    for_blocks = getattr(type(transform), "_for_blocks", None)
     block_transform = None
-    if for_blocks is not None and record_transform is None:
-        block_transform = for_blocks(transform, source)
+    if isinstance(transform, Normalizer) and record_transform is None:
+        block_transform = normalised_blocks(transform, plan)
     stream = Stream(
         plan,
         order,

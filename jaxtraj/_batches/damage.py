@@ -16,7 +16,7 @@ _MOST_WARNINGS = 100
 Place = tuple[int, int]  # Which of the gathered batches, and which of its rows.
 
 
-class Damage(NamedTuple):
+class MaskedRecord(NamedTuple):
     """Why a record does not decode. Text, because an exception would keep its batch alive."""
 
     episode: int
@@ -30,7 +30,9 @@ def with_advice(error: FormatError) -> FormatError:
     return advised.with_traceback(error.__traceback__)
 
 
-def gather_around_damage(plan: SourcePlan, chosen: Chosen) -> tuple[Tree, dict[Place, Damage]]:
+def gather_around_damage(
+    plan: SourcePlan, chosen: Chosen
+) -> tuple[Tree, dict[Place, MaskedRecord]]:
     """The chosen records, with zeros and False masks for those that do not decode.
 
     A column fills many rows in one call and stops at the first bad one, so its error says neither
@@ -52,7 +54,7 @@ def gather_around_damage(plan: SourcePlan, chosen: Chosen) -> tuple[Tree, dict[P
         return plan.gather(records[start:stop], own, np.empty)
 
     batch = blank_like(take(0, 0), inverse.shape)
-    damage: dict[int, Damage] = {}
+    damage: dict[int, MaskedRecord] = {}
     unread = [(0, len(records))]
     while unread:
         start, stop = unread.pop()
@@ -64,7 +66,7 @@ def gather_around_damage(plan: SourcePlan, chosen: Chosen) -> tuple[Tree, dict[P
                 unread += [(middle, stop), (start, middle)]
             else:
                 [episode], _ = plan.records.find(records[start:stop])
-                damage[start] = Damage(int(episode), str(error))
+                damage[start] = MaskedRecord(int(episode), str(error))
         else:
             wanted = (start <= inverse) & (inverse < stop)
             _copy_rows(part, inverse[wanted] - start, batch, wanted)
@@ -90,7 +92,7 @@ class DamageWarnings:
     def __init__(self) -> None:
         self._episodes: set[int] = set()
 
-    def report(self, found: Iterable[Damage]) -> None:
+    def report(self, found: Iterable[MaskedRecord]) -> None:
         for episode, reason in found:
             if episode in self._episodes:
                 continue

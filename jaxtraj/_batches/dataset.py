@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 import grain
 
 from jaxtraj._base.threads import ThreadPool, default_threads
-from jaxtraj._batches.damage import Damage, DamageWarnings
+from jaxtraj._batches.damage import DamageWarnings, MaskedRecord
 from jaxtraj._batches.prefetch import BlockReader, Prefetch
 from jaxtraj._batches.state import Position, StateError, make_state, read_state
 from jaxtraj._batches.stream import Stream
@@ -150,7 +150,7 @@ class BatchIterator(grain.DatasetIterator, Generic[_Batch]):
         # What is left of the current block, last batch first, and the error that comes after it.
         self._ready: list[Any] = []
         self._error: BaseException | None = None
-        self._damage: dict[int, list[Damage]] = {}
+        self._damage: dict[int, list[MaskedRecord]] = {}
 
     def __iter__(self) -> "BatchIterator[_Batch]":
         return self

@@ -21,7 +21,7 @@ import numpy as np
 
 from jaxtraj._base.paths import Tree
 from jaxtraj._base.threads import ThreadPool, thread_budget
-from jaxtraj._batches.damage import Damage
+from jaxtraj._batches.damage import MaskedRecord
 from jaxtraj._batches.pool import Pool
 from jaxtraj._batches.stream import Stream
 from jaxtraj._devices.jax_versions import enable_x64
@@ -57,7 +57,7 @@ class Block:
 
     batches: list[Any] = dataclasses.field(default_factory=list)
     error: BaseException | None = None
-    damage: dict[int, list[Damage]] = dataclasses.field(default_factory=dict)
+    damage: dict[int, list[MaskedRecord]] = dataclasses.field(default_factory=dict)
     batch_bytes: int = 0
     batch_seconds: float = 0.0
 
@@ -222,7 +222,7 @@ class BlockReader:
     def _read_singly(self, numbers: range, cores: int | None) -> Block:
         """Finds the batch that an error belongs to, so that those before it are delivered."""
         batches: list[Any] = []
-        damage: dict[int, list[Damage]] = {}
+        damage: dict[int, list[MaskedRecord]] = {}
         for number in numbers:
             block = self.read(range(number, number + 1), cores=cores)
             batches += block.batches

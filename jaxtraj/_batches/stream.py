@@ -1,7 +1,7 @@
 """What batch n holds. Nothing here knows of threads or of the iterator's position."""
 
 import dataclasses
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -10,24 +10,15 @@ from jaxtraj._base.arguments import Transform
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.paths import Tree
-from jaxtraj._batches.damage import Damage, Place, gather_around_damage, with_advice
+from jaxtraj._batches.damage import MaskedRecord, Place, gather_around_damage, with_advice
 from jaxtraj._batches.pool_plan import PoolPlan, plan_pool
 from jaxtraj._batches.transforms import require_rows, transform_batch, transform_records
 from jaxtraj._devices.placement import Placement, is_simulated
+from jaxtraj._normalize.precomputed import NormalisedBlocks
 from jaxtraj._sampling.batching import Batching, Chosen
-from jaxtraj._sampling.plan import Allocate, SourcePlan
+from jaxtraj._sampling.plan import Allocate
 
 OnError = Literal["raise", "mask"]
-
-
-class BlockTransform(Protocol):
-    """A transform that takes many batches at once."""
-
-    @property
-    def plan(self) -> SourcePlan:
-        """What to gather them from, which may have part of the work done."""
-
-    def __call__(self, stack: Tree) -> Tree: ...
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,13 +29,13 @@ class Stream(Batching):
     The fields are the arguments of `batches`, and the `values_digest` of the source's episodes.
 
     Attributes:
-        block_transform: Takes the place of a `transform` that can do many batches at once.
+        block_transform: Takes the place of a `transform` that is a `Normalizer`.
     """
 
     on_error: OnError
     record_transform: Transform | None
     transform: Transform | None
-    block_transform: BlockTransform | None
+    block_transform: NormalisedBlocks | None
     placement: Placement | None
     values_digest: str
 
@@ -100,7 +91,9 @@ class Stream(Batching):
         size = self.size_of(number)
         return self.local_rows if size == self.batch_size else self._rows_held(size)
 
-    def gather(self, chosen: Chosen, allocate: Allocate) -> tuple[Tree, dict[int, list[Damage]]]:
+    def gather(
+        self, chosen: Chosen, allocate: Allocate
+    ) -> tuple[Tree, dict[int, list[MaskedRecord]]]:
         """Several batches before `transform`, in one gather for each leaf.
 
         Sound data pays nothing for `on_error="mask"`: damage is looked for only after an error.
@@ -111,7 +104,7 @@ class Stream(Batching):
         """
         plan = self.plan if self.block_transform is None else self.block_transform.plan
         stack: Tree | None = None
-        damage: dict[Place, Damage] = {}
+        damage: dict[Place, MaskedRecord] = {}
         try:
             stack = plan.gather(chosen.indices, chosen.bits, allocate)
         except FormatError as error:
@@ -121,7 +114,7 @@ class Stream(Batching):
             stack, damage = gather_around_damage(self.plan, chosen)
 
         self.add_record_mask(stack, chosen)
-        by_batch: dict[int, list[Damage]] = {}
+        by_batch: dict[int, list[MaskedRecord]] = {}
         for (batch, row), found in damage.items():
             stack["mask"]["record"][batch, row] = False
             by_batch.setdefault(batch, []).append(found)

@@ -1,5 +1,6 @@
 """The `Normalizer`, and what it refuses of a batch or a source."""
 
+import functools
 import os
 import sys
 from collections.abc import Callable, Collection, Mapping
@@ -18,7 +19,8 @@ from jaxtraj._normalize.arithmetic import Table
 from jaxtraj._normalize.fitting import Fitting, Skip, from_stats, require_options, with_views
 from jaxtraj._normalize.precomputed import NormalisedBlocks
 from jaxtraj._normalize.scaling import Mode, Name, Parts, Scaling
-from jaxtraj._sampling.sources import Source, plan_of
+from jaxtraj._sampling.plan import SourcePlan
+from jaxtraj._sampling.sources import Source
 from jaxtraj._stats.masks import presence_of
 from jaxtraj._stats.stats import Measuring
 
@@ -267,19 +269,6 @@ class Normalizer(GrainMap):
             return {name: describe(own) for name, own in self._scalings.fitted.items()}
         return describe(self._scalings)
 
-    def _for_blocks(self, source: Source) -> NormalisedBlocks | None:
-        """For `batches`: checks the source, and gives what normalises many batches in place."""
-        if self._parts:
-            self._parts.require_same_order(source.episodes)
-        require_scaled_goals(source, self._by_path)
-        if type(self).__call__ is not Normalizer.__call__:
-            return None
-        shapes = {path: table.shape for path, table in self._by_path.items()}
-        return NormalisedBlocks(source, self._in_place, shapes)
-
-    def _in_place(self, batch: Tree, done: Collection[str]) -> Tree:
-        return self._map(batch, invert=False, overwrite=True, done=done)
-
     def _map(
         self,
         batch: Mapping[str, Any],
@@ -326,13 +315,31 @@ class Normalizer(GrainMap):
         return result
 
 
-def require_scaled_goals(source: Source, scaled: Collection[str]) -> None:
+def normalised_blocks(normalizer: Normalizer, plan: SourcePlan) -> NormalisedBlocks | None:
+    """For `batches`: checks the source, and gives what normalises many batches in place.
+
+    It gives `None` for a subclass with a `__call__` of its own, which must see each batch.
+    """
+    if normalizer._parts:
+        normalizer._parts.require_same_order(plan.episodes)
+    require_scaled_goals(plan, normalizer._by_path)
+    if type(normalizer).__call__ is not Normalizer.__call__:
+        return None
+    shapes = {path: table.shape for path, table in normalizer._by_path.items()}
+    return NormalisedBlocks(plan, functools.partial(_in_place, normalizer), shapes)
+
+
+def _in_place(normalizer: Normalizer, batch: Tree, done: Collection[str]) -> Tree:
+    return normalizer._map(batch, invert=False, overwrite=True, done=done)
+
+
+def require_scaled_goals(plan: SourcePlan, scaled: Collection[str]) -> None:
     """`scaled` has the paths that the normaliser changes."""
     unscaled = [
         goal
-        for goal, origin in plan_of(source).goal_paths.items()
+        for goal, origin in plan.goal_paths.items()
         if origin in scaled and goal not in scaled
-        if plan_of(source).leaves[goal].column.dtype != bool
+        if plan.leaves[goal].column.dtype != bool
     ]
     if unscaled:
         raise _refusal(unscaled)

@@ -18,7 +18,6 @@ from jaxtraj._base.paths import Tree, flatten_tree, nest
 from jaxtraj._base.segments import Segments, starts_of
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._sampling.plan import SourcePlan
-from jaxtraj._sampling.sources import Source, plan_of
 from jaxtraj._sampling.windows import AT_T
 from jaxtraj._stats.masks import Shape
 
@@ -30,37 +29,37 @@ _PIECE_BYTES = 1 << 20
 
 
 class NormalisedBlocks:
-    """The `BlockTransform` of a normaliser. The copies are made for the first batch.
+    """A normaliser that takes many batches at once. The copies are made for the first batch.
 
     Args:
-        source: In the data's own units.
+        raw: In the data's own units.
         normalise: The normaliser.
         shapes: Of the statistics, for each path that it changes.
     """
 
-    def __init__(self, source: Source, normalise: InPlace, shapes: Mapping[str, Shape]) -> None:
-        self._raw, self._normalise, self._shapes = source, normalise, shapes
+    def __init__(self, raw: SourcePlan, normalise: InPlace, shapes: Mapping[str, Shape]) -> None:
+        self._raw, self._normalise, self._shapes = raw, normalise, shapes
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NormalisedBlocks, (self._raw, self._normalise, self._shapes)
 
     @cached_property
     def plan(self) -> SourcePlan:
-        plan = plan_of(self._raw)
-        return plan.with_leaves(self._copies) if self._copies else plan
+        """What to gather the batches from, which has part of the work done."""
+        return self._raw.with_leaves(self._copies) if self._copies else self._raw
 
     def __call__(self, stack: Tree) -> Tree:
         return self._normalise(stack, self._copies)
 
     @cached_property
     def _copies(self) -> dict[str, Leaf]:
-        source, copies = self._raw, {}
+        copies = {}
         # Beside frames there is nothing to gain, and a damaged record must be zeros beforehand.
-        if not all(column.is_low_dim and column.is_in_memory for column in plan_of(source).columns):
+        if not all(column.is_low_dim and column.is_in_memory for column in self._raw.columns):
             return {}
         room = min(_MOST_BYTES, available_memory() // 8)
-        for path in filter(self._goes_by_step, plan_of(source).leaves):
-            counts, column = self._rows_in_reach(path), plan_of(source).leaves[path].column
+        for path in filter(self._goes_by_step, self._raw.leaves):
+            counts, column = self._rows_in_reach(path), self._raw.leaves[path].column
             nbytes = int(counts.sum()) * column.row_bytes // column.dtype.itemsize * 4
             if 0 < nbytes <= room:
                 # The batch that has the fault raises it, if one is ever drawn.
@@ -71,7 +70,7 @@ class NormalisedBlocks:
 
     def _goes_by_step(self, path: str) -> bool:
         """Whether a step's result is the same in every record that has it."""
-        leaf, windows = plan_of(self._raw).leaves[path], plan_of(self._raw).windows
+        leaf, windows = self._raw.leaves[path], self._raw.windows
         if path not in self._shapes or leaf.column.dtype == bool:
             return False
         return (
@@ -85,19 +84,19 @@ class NormalisedBlocks:
 
     def _guides(self, path: str) -> dict[str, Leaf]:
         """The leaves that say how this one is normalised."""
-        leaves = plan_of(self._raw).leaves
+        leaves = self._raw.leaves
         return {name: leaves[name] for name in ("dataset_id", f"present/{path}") if name in leaves}
 
     def _rows_in_reach(self, path: str) -> np.ndarray:
         """For each episode. A goal may be the terminal observation."""
-        goals, lengths = plan_of(self._raw).goals.values(), self._raw.episodes.lengths
-        if not plan_of(self._raw).leaves[path].stride:
+        goals, lengths = self._raw.goals.values(), self._raw.episodes.lengths
+        if not self._raw.leaves[path].stride:
             return np.ones_like(lengths)
         return next((goal.last_steps + 1 for goal in goals if path in goal.leaves), lengths)
 
     def _copy(self, path: str, counts: np.ndarray) -> Leaf:
         """Episode by episode, since parts with other statistics may share the rows of a column."""
-        leaf = plan_of(self._raw).leaves[path]
+        leaf = self._raw.leaves[path]
         needed = self._guides(path) | {path: leaf}
         episodes, starts = Segments(counts), starts_of(counts)
         array = np.empty((episodes.total, *leaf.column.row_shape), np.float32)
