@@ -70,7 +70,7 @@ def read_state(stream: Stream, state: Any) -> Position:
         # The sample of values may miss a few changed steps, so a corrected leaf is a reason itself.
         differs, paths = state["source"] != own["source"], stream.plan.episodes.paths
         causes = [c for c in _corrections(stream) if c["key"] in paths or differs]
-        reasons += map(_advice, causes)
+        reasons += dict.fromkeys(map(_advice, causes))  # One default may correct several leaves.
     if reasons:
         lines = "".join(f"\n  {reason}" for reason in reasons)
         raise StateError(
