@@ -184,16 +184,21 @@ def test_b_frames_in_a_file_with_no_display_times(tmp_path, coding, copy):
     np.testing.assert_array_equal(frames_of(tmp_path, "all")(range(100)), expected)
 
 
-def test_b_frames_that_begin_late_in_a_file_with_no_display_times(tmp_path):
+@pytest.mark.parametrize(("early", "is_declared"), [("P", True), ("P", False), ("I", True)])
+def test_b_frames_that_begin_late_in_a_file_with_no_display_times(
+    tmp_path, early, is_declared, monkeypatch
+):
+    if not is_declared:
+        monkeypatch.setattr(display_times, "_delay", lambda *_: None)
     video = dataset(tmp_path) / VIDEO
     video.parent.mkdir(parents=True)
     with av.open(video, "w") as writer:
-        stream = writer.add_stream("libx264", 30, options=x264("bframes=2")[1])
+        stream = writer.add_stream("libx264", 30, options=x264("bframes=2:min-keyint=1")[1])
         stream.width = stream.height = 64
         for number, pixels in enumerate(marked(range(100))):
             frame = av.VideoFrame.from_ndarray(pixels, "rgb24").reformat(format="yuv420p")
             if 0 < number < 80:
-                frame.pict_type = av.video.frame.PictureType.P
+                frame.pict_type = getattr(av.video.frame.PictureType, early)
             writer.mux(stream.encode(frame))
         writer.mux(stream.encode())
     without_display_times(video)

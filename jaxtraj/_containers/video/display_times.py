@@ -14,7 +14,7 @@ from jaxtraj._containers.video.picture_order import ORDERS, Place
 from jaxtraj._io.buffered import BufferedReader
 from jaxtraj._io.files import File
 
-# Without a declared delay, or with short groups, frames keep to a pattern that so many will show.
+# In groups of two, frames keep to a pattern that so many will show.
 _PROBED_PACKETS = 32
 _LOCAL_BLOCK_BYTES, _REMOTE_BLOCK_BYTES = 4 << 10, 1 << 20
 
@@ -24,7 +24,7 @@ def with_display_times(file: File, coding: Coding, packets: Packets) -> Packets:
     delay = _delay(coding.codec, coding.parameters or b"")
     if delay == 0 or not _may_lack_times(packets):
         return packets
-    order = _order(file, coding, packets, is_probe=delay is None or _has_short_groups(packets))
+    order = _order(file, coding, packets, is_probe=_has_short_groups(packets))
     if order is None:
         return packets
     times = as_array(packets.times).copy()
@@ -59,8 +59,13 @@ def _may_lack_times(packets: Packets) -> bool:
 
 
 def _has_short_groups(packets: Packets) -> bool:
-    """Whether every second frame is a key frame, as LeRobot writes them."""
-    return 2 * len(packets.keys) >= len(packets.times)
+    """Whether at least every second frame is a key frame, as LeRobot writes them."""
+    keys, count = packets.keys, len(packets.times)
+    if 2 * len(keys) < count:
+        return False
+    if isinstance(keys, range):
+        return keys.step <= 2 and count - keys[-1] <= 2
+    return bool(count - keys[-1] <= 2 and (keys[1:] - keys[:-1] <= 2).all())
 
 
 def _order(file: File, coding: Coding, packets: Packets, is_probe: bool) -> np.ndarray | None:
