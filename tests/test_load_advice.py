@@ -47,6 +47,23 @@ def test_skipping_is_not_offered_where_it_would_leave_nothing(tmp_path):
     assert len(load(path, exclude="obs/x")) == 2
 
 
+@pytest.mark.parametrize("count", [1, 3])
+def test_skipping_is_offered_only_while_a_shared_fault_spares_an_episode(tmp_path, count):
+    pytest.importorskip("av")
+    pytest.importorskip("pyarrow")
+    obs = {"state": np.zeros((4, 2)), "camera": np.zeros((4, 32, 32, 3), np.uint8)}
+    tree = {"obs": obs, "action": obs["state"]}
+    for name in ("a", "b"):
+        episodes = jaxtraj.from_episodes([tree] * count, meta={"task": [name] * count})
+        episodes.save(tmp_path / name, format="lerobot", fps=10)
+    for video in (tmp_path / "a").rglob("*.mp4"):
+        video.write_bytes(video.read_bytes()[:100])
+    for arguments in ({}, {"on_error": "skip"}, {"index": tmp_path / "index"}):
+        assert "on_error" not in refusal(tmp_path / "a", r"file again\.", **arguments)
+    refusal(tmp_path, "on_error='skip'")
+    assert len(skipping(tmp_path)) == count
+
+
 def test_resize_is_offered_only_for_frames_that_it_makes_alike(tmp_path):
     def frames(*shape):
         return [{"obs/rgb": np.zeros((5, 16, 16, 3), "u1")}, {"obs/rgb": np.zeros(shape, "u1")}]

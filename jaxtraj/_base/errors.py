@@ -12,6 +12,7 @@ from typing import Self
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _said: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("said", default=None)
+_is_muted = contextvars.ContextVar("is_muted", default=False)
 _imported: dict[str, ModuleType] = {}
 
 
@@ -128,8 +129,20 @@ def warnings_noted() -> Iterator[list[str]]:
         _said.reset(token)
 
 
+@contextlib.contextmanager
+def warnings_muted() -> Iterator[None]:
+    """For a trial that the user did not ask for. Python's own filters would mute all threads."""
+    token = _is_muted.set(True)
+    try:
+        yield
+    finally:
+        _is_muted.reset(token)
+
+
 def warn(message: str) -> None:
     """Warns at the line of the user's code that called into the library."""
+    if _is_muted.get():
+        return
     if (said := _said.get()) is not None:
         said.append(message)
     frame: FrameType | None = sys._getframe()

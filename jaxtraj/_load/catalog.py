@@ -266,6 +266,11 @@ class Catalog:
         self._entries = [(own, entry) for own in self.datasets for entry in own.listing.entries]
         self._name = first.path + (f" and {len(found) - 1} more" if len(found) > 1 else "")
 
+    @property
+    def size(self) -> int:
+        """How many episodes are listed, chosen or not."""
+        return len(self._entries)
+
     def info(self) -> dict[str, Any]:
         standard = {"format": self.format, "env_id": None, "fps": None}
         ours: dict[str, Any] = {"format": self.format, "skipped": [], "notices": []}

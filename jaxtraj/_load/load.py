@@ -11,7 +11,9 @@ With `index=`, the result of steps 2 to 4 is written to a file, and later loads 
 """
 
 import contextlib
+import copy
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -19,7 +21,9 @@ from jaxtraj._arrays.fill import prepare_streaming
 from jaxtraj._arrays.streamed import StreamedColumn
 from jaxtraj._base.errors import (
     CacheError,
+    FormatError,
     warn,
+    warnings_muted,
     warnings_noted,
 )
 from jaxtraj._base.memory import collection_paused
@@ -43,6 +47,10 @@ from jaxtraj._load.catalog import Catalog
 from jaxtraj._load.index.index import Seen, read_index, write_index
 from jaxtraj._load.request import PathArgument, Problems, Request, report_notices
 from jaxtraj._load.storage import Storage, nbytes_of
+
+# How every error words it, as the last of its remedies.
+_SKIPPING = re.compile(r", or [^.,]*on_error='skip'")
+_MOST_EPISODES_TRIED = 100
 
 
 def load(
@@ -125,9 +133,41 @@ def load(
         >>> len(episodes), episodes[0]["obs"].shape, episodes[0]["action"].shape
         (10, (74, 42), (74, 4))
     """
-    loading = Loading(Request(locals()))
-    loading.keep_columns()
-    return loading.finish()
+    request = Request(locals())
+    try:
+        loading = Loading(request)
+        loading.keep_columns()
+        return loading.finish()
+    except FormatError as error:
+        if _SKIPPING.search(str(error)) and not _skipping_may_help(request, error):
+            error.args = (_SKIPPING.sub("", str(error)),)
+        raise
+
+
+def _skipping_may_help(request: Request, error: FormatError) -> bool:
+    """Whether `on_error="skip"` would leave an episode.
+
+    The code that finds a fault sees one episode, and cannot know that all others share it. So it is
+    tried, without decoding frames, where that is quick: on a small dataset that is at hand.
+    """
+    if request.skips:
+        return False
+    if request.has_urls:
+        return True
+    trial = copy.copy(request)
+    trial.skips, trial.index, trial.progress, trial.cache = True, None, False, "low_dim"
+    try:
+        with warnings_muted():
+            if Catalog(trial, Problems(True), trial.journal()).size > _MOST_EPISODES_TRIED:
+                return True
+            loading = Loading(trial)
+            loading.keep_columns()
+    except FormatError:
+        return False
+    except Exception:  # It must not take the place of the error that the user has met.
+        return True
+    faulty = error.file, error.episode
+    return any((meta["file"], meta["name"]) != faulty for meta in loading.episodes.meta)
 
 
 def open_dataset(path: PathArgument, **arguments: Any) -> "Loading":
