@@ -323,6 +323,14 @@ def test_an_observation_that_is_the_label_loads_only_by_its_full_path(tmp_path):
     assert "obs/actions" in load(tmp_path / "b.hdf5", align="drop_first_action").paths
 
 
+def test_an_observation_that_is_another_form_of_the_label_is_left_out(tmp_path):
+    deltas = np.random.default_rng(0).normal(size=(9, 3))
+    absolute = dict.fromkeys(("actions_abs", "obs/actions_abs"), deltas.cumsum(axis=0))
+    write_file(tmp_path / "a.hdf5", {0: {"actions": deltas, "obs/joints": -deltas} | absolute})
+    with pytest.warns(UserWarning, match="'obs/actions_abs': left out"):
+        assert load(tmp_path).paths == ["action", "actions_abs", "obs/joints"]
+
+
 def test_a_file_without_demos_is_left_out_beside_others(tmp_path, demos):
     write_file(tmp_path / "a.hdf5", demos)
     write_file(tmp_path / "b.hdf5", {}, data_attributes={"total": 0})

@@ -17,7 +17,7 @@ from jaxtraj._arrays.resize import Size
 from jaxtraj._arrays.stored import Arrays, RepeatedRow, StoredArray, Unreadable
 from jaxtraj._base.errors import FormatError, SelectionError, Unsupported, listing, place, warn
 from jaxtraj._base.paths import covers, depth, moved, overlaps, reroot, root, under
-from jaxtraj._episodes.kinds import names_an_action
+from jaxtraj._episodes.kinds import names_a_label, names_an_action
 from jaxtraj._episodes.selection import COUNTERS, OBS_VIEWS, Selection, deciding_keys, implied_paths
 from jaxtraj._formats.reader import Contents
 from jaxtraj._load.catalog import Described
@@ -340,7 +340,8 @@ def _explain_missing_obs(episode: Described, found: Arrays, selection: Selection
 
 def is_action(path: str, renames: Mapping[str, str]) -> bool:
     """An action stays one under any name, unless it was made an observation."""
-    return root(path) != "obs" and "action" in (root(path), root(moved(path, renames)))
+    roots = root(path), root(moved(path, renames))
+    return root(path) != "obs" and any(map(names_a_label, roots))
 
 
 def _observed_actions(found: Arrays, renames: Mapping[str, str]) -> Iterator[str]:
