@@ -144,16 +144,11 @@ def aloha(folder):
     return {"path": folder / "episode_0.hdf5"}
 
 
-def iterator(arguments):
-    source = jaxtraj.StepSource(jaxtraj.load(**arguments))
-    return iter(jaxtraj.batches(source, 4, num_threads=0))
-
-
-def resumed(dataset, arguments):
+def resumed(dataset, episodes):
     """The next batch, whose actions must be those that 0.2 went on with."""
     source, order, actions = SAVED[dataset.__name__]
     state = {"version": 2, "next_batch": 1, "every": 1, "batch_size": 4}
-    batches = iterator(arguments)
+    batches = iter(jaxtraj.batches(jaxtraj.StepSource(episodes), 4, num_threads=0))
     batches.set_state(state | {"source": source, "order": order})
     batch = next(batches)
     assert batch["action"][:, 0].tolist() == actions
@@ -164,19 +159,28 @@ def resumed(dataset, arguments):
 def test_the_error_names_the_arguments_that_resume(tmp_path, dataset):
     arguments = dataset(tmp_path)
     with pytest.raises(jaxtraj.JaxtrajError, match="For the old data") as error:
-        resumed(dataset, arguments)
+        resumed(dataset, jaxtraj.load(**arguments))
     [undo] = re.findall(r"For the old data, pass (.*)\.\n", str(error.value))
-    resumed(dataset, arguments | eval(f"dict({undo})"))
+    resumed(dataset, jaxtraj.load(**arguments | eval(f"dict({undo})")))
 
 
-@pytest.mark.parametrize("dataset", [moved_flag, joint_order])
-def test_the_error_names_start_where_no_argument_does(tmp_path, dataset):
+def test_the_error_names_the_join_that_goes_by_position(tmp_path):
+    paths = joint_order(tmp_path)["path"]
+    a, b = map(jaxtraj.load, paths)
+    for joined in (jaxtraj.load(paths), jaxtraj.concat([a, b])):
+        with pytest.raises(jaxtraj.JaxtrajError, match="For the old data") as error:
+            resumed(joint_order, joined)
+        [call] = re.findall(r"jaxtraj\.concat\(.*\)", str(error.value))
+        resumed(joint_order, eval(call, {"jaxtraj": jaxtraj, "a": a, "b": b}))
+
+
+def test_the_error_names_start_where_no_argument_does(tmp_path):
     with pytest.raises(jaxtraj.JaxtrajError, match=r"No argument gives(.|\n)*start=1"):
-        resumed(dataset, dataset(tmp_path))
+        resumed(moved_flag, jaxtraj.load(**moved_flag(tmp_path)))
 
 
 def test_a_corrected_leaf_that_is_not_chosen_is_no_obstacle(tmp_path):
-    resumed(moved_flag_left_out, moved_flag_left_out(tmp_path))
+    resumed(moved_flag_left_out, jaxtraj.load(**moved_flag_left_out(tmp_path)))
 
 
 def moved_flag_left_out(folder):
@@ -184,5 +188,5 @@ def moved_flag_left_out(folder):
 
 
 def test_corrected_colours_resume(tmp_path):
-    frames = resumed(aloha, aloha(tmp_path))["obs"]["images"]["top"]
+    frames = resumed(aloha, jaxtraj.load(**aloha(tmp_path)))["obs"]["images"]["top"]
     assert (frames.argmax(axis=-1) == 2).all()

@@ -23,6 +23,7 @@ FPS_RANGE = "fps_range"
 _RATE_TOLERANCE = 0.01
 _MIX = "To mix them on purpose, give `jaxtraj.concat` a mapping: concat({'a': a, 'b': b})."
 _REORDERED = "the joints of what was joined were put in one order, by their names"
+_BY_POSITION = "the datasets, each loaded by itself, in a mapping: jaxtraj.concat({'a': a, 'b': b})"
 
 # For each path, the stored position of each dimension.
 Orders = dict[str, tuple[int, ...]]
@@ -128,7 +129,7 @@ def agree(
     else:
         whole = dict(infos.get(None, info))
     reordered = dict.fromkeys(path for own in orders for path in own)
-    corrections = [correction(_REORDERED, None, path) for path in reordered]
+    corrections = [correction(_REORDERED, _BY_POSITION, path) for path in reordered]
     return Agreement(orders, with_corrections(whole, corrections))
 
 
