@@ -11,7 +11,7 @@ from helpers import load
 
 import jaxtraj
 from jaxtraj._cli.main import main
-from jaxtraj._io import new_folders
+from jaxtraj._io import atomic
 from jaxtraj._write import episodes as to_write
 
 pytest.importorskip("av")
@@ -123,7 +123,7 @@ def test_a_save_gives_way_to_a_writer_that_began_meanwhile(tmp_path, options, be
 
 
 def test_without_locks_one_of_two_saves_wins(tmp_path, options, monkeypatch):
-    monkeypatch.setattr(new_folders, "held_lock", lambda path, timeout=0: open(os.devnull))  # noqa: SIM115
+    monkeypatch.setattr(atomic, "held_lock", lambda path, timeout=0: open(os.devnull))  # noqa: SIM115
     at_episode(monkeypatch, 2, lambda: dataset(8, 9).save(tmp_path / "out", **options))
     with pytest.raises(OSError):
         dataset(1, 2, 3).save(tmp_path / "out", **options)

@@ -55,7 +55,7 @@ def test_only_the_door_touches_files():
             if name not in NOT_ABOUT_DATASETS
         }
     # HDF5 follows links and takes locks by itself, so it gets a path, through `File.by_path`.
-    # For writing it gets a stream, a `Draft`.
+    # For writing it gets a stream, a `AtomicFile`.
     assert found == {(f"_containers/hdf5/{n}.py", "h5py.File") for n in ("library", "writing")}
 
 

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 from jaxtraj._base.errors import printable
 from jaxtraj._cli.arguments import add_command, add_dataset, open_episodes
 from jaxtraj._cli.output import ExitCode
-from jaxtraj._io.own_files import written_atomically
+from jaxtraj._io.atomic import written_atomically
 from jaxtraj._io.urls import local_path
 from jaxtraj._view.drawing import our_style
 from jaxtraj._view.figures import episode_figure, overview_figure

@@ -30,16 +30,10 @@ from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import CacheError, JaxtrajError
 from jaxtraj._base.memory import format_bytes
 from jaxtraj._base.threads import for_each
+from jaxtraj._io.atomic import written_atomically
+from jaxtraj._io.disk import free_bytes, held_lock, make_private_folder, read_own_json
 from jaxtraj._io.files import File, crc32_of
-from jaxtraj._io.own_files import (
-    ABANDONED_SECONDS,
-    OpenFile,
-    free_bytes,
-    held_lock,
-    make_private_folder,
-    read_own_json,
-    written_atomically,
-)
+from jaxtraj._io.own_files import ABANDONED_SECONDS, OpenFile
 from jaxtraj._io.urls import common_path, is_under, local_path, real_path
 
 # Raise this whenever the same request could give other bytes than before.

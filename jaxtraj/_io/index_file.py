@@ -20,11 +20,13 @@ import numpy as np
 
 from jaxtraj._base.errors import CacheError, JaxtrajError
 from jaxtraj._base.threads import for_each
+from jaxtraj._io.atomic import replacing_file
+from jaxtraj._io.disk import mode_like
 from jaxtraj._io.evidence import Outdated
 from jaxtraj._io.faults import retrying
 from jaxtraj._io.files import bytes_of
 from jaxtraj._io.locations import Location
-from jaxtraj._io.own_files import OpenFile, mode_like, written_atomically
+from jaxtraj._io.own_files import OpenFile
 
 # Raise this whenever the layout, a `Storable`'s arguments or the values of a load change.
 INDEX_VERSION = 2
@@ -88,7 +90,8 @@ def new_index(path: str, sources: Iterable[str]) -> Iterator[IndexWriter]:
     It holds values of the files `sources`, so it is no more readable than they are.
     """
     try:
-        with written_atomically(os.path.realpath(path), mode_like(sources, path)) as stream:
+        with replacing_file(os.path.realpath(path), mode_like(sources, path)) as file:
+            stream = file.stream
             stream.write(bytes(_START.size))
             yield IndexWriter(stream)
             open_index(path)  # Building took time, and something else may be there now.

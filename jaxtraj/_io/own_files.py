@@ -2,120 +2,24 @@
 
 import contextlib
 import ctypes
-import glob
-import json
 import mmap
 import os
-import shutil
-import stat
 import sys
 import threading
-import time
-import uuid
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-import filelock
 import numpy as np
 
 from jaxtraj._base.errors import CacheError
 from jaxtraj._base.segments import adjacent_runs
-from jaxtraj._io.faults import ABSENT, retrying
+from jaxtraj._io.faults import retrying
 from jaxtraj._io.files import READ_ONLY, bytes_of, read_at
-from jaxtraj._io.urls import is_url
 
-# An unfinished file of another process counts as abandoned after this long without a write.
 ABANDONED_SECONDS = 24 * 3600
-_MAX_VECTORS = 1024  # Linux's IOV_MAX.
-
-
-@contextlib.contextmanager
-def written_atomically(path: str | os.PathLike[str], mode: int = 0o666) -> Iterator[BinaryIO]:
-    """A stream whose bytes appear under `path` all at once, if the block ends well."""
-    folder, name = os.path.split(path)
-    prefix = f".{name[:100]}."
-    for left in Path(folder).glob(f"{glob.escape(prefix)}{'?' * 32}.partial"):
-        with contextlib.suppress(OSError):  # Of a writer that was killed.
-            if time.time() - left.stat().st_mtime > ABANDONED_SECONDS:
-                left.unlink()
-    draft = Path(folder, f"{prefix}{uuid.uuid4().hex}.partial")
-    try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def make_private_folder(path: str | os.PathLike[str]) -> None:
-    """For copies of data that others may not read. A folder that exists keeps its mode, which is
-    how a team shares one."""
-    os.makedirs(path, mode=0o700, exist_ok=True)
-
-
-def mode_like(sources: Iterable[str], path: str) -> int:
-    """The widest mode for a file at `path` that shows nobody what the files `sources` hide.
-
-    A source is hidden by its own mode or by that of a folder above it, unless `path` lies in that
-    folder too. Who may read a URL is unknown.
-    """
-    above = Path(os.path.realpath(path)).parents
-    status = os.stat(above[0])
-    group = status.st_gid
-    if hasattr(os, "getegid") and not status.st_mode & stat.S_ISGID:
-        group = os.getegid()
-    guards: set[str] = set()
-    for source in sources:
-        if is_url(source):
-            return 0o600
-        guards.add(source)
-    for folder in {os.path.dirname(source) for source in guards}:
-        real = Path(os.path.realpath(folder))
-        guards.update(str(own) for own in (real, *real.parents) if own not in above)
-    mode = 0o666
-    for guard in guards:
-        try:
-            status = os.stat(guard)
-        except OSError as error:
-            if error.errno in ABSENT:  # Inside a zip, which is among the guards itself.
-                continue
-            return 0o600
-        needed = stat.S_IXOTH if stat.S_ISDIR(status.st_mode) else stat.S_IROTH
-        if not status.st_mode & needed:
-            is_groups = status.st_gid == group and status.st_mode & needed << 3
-            mode &= 0o660 if is_groups else 0o600
-    return mode
-
-
-@contextlib.contextmanager
-def held_lock(path: str | os.PathLike[str], timeout: int = -1) -> Iterator[None]:
-    """Holds the lock at this path, if the file system has locks. Raises `filelock.Timeout`."""
-    with contextlib.ExitStack() as held:
-        try:
-            held.enter_context(filelock.FileLock(path, fallback_to_soft=False).acquire(timeout))
-        except filelock.Timeout:
-            raise
-        except (OSError, NotImplementedError):
-            pass
-        yield
-
-
-def free_bytes(path: str | os.PathLike[str]) -> int:
-    """On the disk where this path is, or would be."""
-    return shutil.disk_usage(next(p for p in (Path(path), *Path(path).parents) if p.exists())).free
-
-
-def read_own_json(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The object in a file that can be made again; nothing if it is absent or damaged."""
-    try:
-        content = json.loads(Path(path).read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return content if isinstance(content, dict) else {}
+_MAX_VECTORS = 1024
 
 
 def write_at(path: Path, offset: int, data: Any) -> None:

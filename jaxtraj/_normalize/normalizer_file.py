@@ -16,9 +16,9 @@ import numpy as np
 
 from jaxtraj._base.arguments import whole_number
 from jaxtraj._base.errors import FormatError
+from jaxtraj._io.atomic import written_atomically
 from jaxtraj._io.locations import Location
 from jaxtraj._io.metadata import read_json
-from jaxtraj._io.own_files import written_atomically
 from jaxtraj._io.urls import local_path
 from jaxtraj._normalize.scaling import Name, Parts, Scaling
 from jaxtraj._stats.accumulators import Stats

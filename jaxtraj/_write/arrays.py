@@ -26,9 +26,9 @@ from jaxtraj._formats.saved.manifest import (
     stored_dtype,
     stored_name,
 )
-from jaxtraj._io.changing_files import locked, written_in_order
+from jaxtraj._io.atomic import AtomicFile, another_writer, is_temporary, written_in_order
+from jaxtraj._io.disk import locked, scratch_file
 from jaxtraj._io.locations import Location
-from jaxtraj._io.new_files import Draft, another_writer, is_draft, scratch_file
 from jaxtraj._write.episodes import BLOCK_BYTES, EpisodeToWrite, LeafRows
 from jaxtraj._write.format import FormatWriter, Skipped, WriteOptions, as_json, require_same
 
@@ -69,7 +69,9 @@ class ArraysWriter(FormatWriter):
             for name in folder.names()
             if name in folders
             or not (
-                name in (MANIFEST, ".DS_Store") or is_draft(name) or EPISODE_FILE.fullmatch(name)
+                name in (MANIFEST, ".DS_Store")
+                or is_temporary(name)
+                or EPISODE_FILE.fullmatch(name)
             )
         ]
 
@@ -89,8 +91,8 @@ class ArraysWriter(FormatWriter):
                 f"`jpeg` changes nothing: none of {listing(arrays)} holds colour frames, which are "
                 "uint8 of shape (height, width, 3)."
             )
-        with Draft(self.folder.path) as draft:
-            with new_hdf5(draft, _attributes(episode, arrays)) as file:
+        with AtomicFile(self.folder.path) as temporary:
+            with new_hdf5(temporary, _attributes(episode, arrays)) as file:
                 for path, rows in arrays.items():
                     if rows.width == 0 and rows.spec.full_width:
                         continue
@@ -106,7 +108,7 @@ class ArraysWriter(FormatWriter):
                 if self._arrays(episode).keys() != arrays.keys():  # It now needs goals.
                     return self.add(episode)
             self._manifest_file.check()  # Or this might land in a dataset that has replaced ours.
-            while not draft.publish(episode_file(self._number)):
+            while not temporary.publish(episode_file(self._number)):
                 self._number += 1
         self._number += 1
         self._is_first = False
@@ -133,10 +135,10 @@ class ArraysWriter(FormatWriter):
         )
 
     def _begin(self, manifest: bytes) -> None:
-        with Draft(self.folder.path) as draft, locked(self.folder.path):
+        with AtomicFile(self.folder.path) as temporary, locked(self.folder.path):
             self.require_free()
-            draft.write(manifest)
-            if not (draft.publish(MANIFEST) or self.options.append):
+            temporary.stream.write(manifest)
+            if not (temporary.publish(MANIFEST) or self.options.append):
                 raise another_writer(self.folder.path)
         self._join()
 

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 from jaxtraj._base.errors import FormatError, JaxtrajError, listing
 from jaxtraj._formats.saved.manifest import to_json
+from jaxtraj._io.atomic import another_writer, is_temporary
 from jaxtraj._io.locations import Location
-from jaxtraj._io.new_files import another_writer, is_draft
 from jaxtraj._write.episodes import EpisodeToWrite, Specs
 
 # As in `info["skipped"]`.
@@ -95,9 +95,9 @@ class FormatWriter(abc.ABC):
 
 
 def is_taken(folder: Location) -> bool:
-    folder = Location(folder.path)  # One that has seen a draft takes its going for an outage.
+    folder = Location(folder.path)  # One that has seen a stage takes its going for an outage.
     if folder.is_folder():
-        return not all(map(is_draft, folder.names()))
+        return not all(map(is_temporary, folder.names()))
     return folder.exists() or folder.link_target() is not None
 
 

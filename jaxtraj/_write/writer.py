@@ -16,9 +16,9 @@ from jaxtraj._base.options import SaveFormat
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._episodes.build import one_episode
 from jaxtraj._episodes.episodes import Episodes, leaves_of
+from jaxtraj._io.atomic import new_folder, remove_abandoned
+from jaxtraj._io.disk import make_folder
 from jaxtraj._io.locations import Location
-from jaxtraj._io.new_files import make_folder
-from jaxtraj._io.new_folders import new_folder, remove_abandoned
 from jaxtraj._io.urls import local_path
 from jaxtraj._write.arrays import ArraysWriter
 from jaxtraj._write.episodes import EpisodesToWrite, EpisodeToWrite
@@ -137,8 +137,8 @@ def save(
                 f"{folder.path} already exists. Choose another path, or pass overwrite=True."
             )
         _require_replaceable(place, episodes)
-    with new_folder(place.path, replaces, last=kind.vital) as draft:
-        saved = _write(episodes, kind(Location(draft), options), folder.path, skips)
+    with new_folder(place.path, replaces, last=kind.vital) as temporary:
+        saved = _write(episodes, kind(Location(temporary), options), folder.path, skips)
         if replaces:
             _require_replaceable(place, episodes)  # Hours may have passed.
     return saved

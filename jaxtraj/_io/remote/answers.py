@@ -9,8 +9,9 @@ from typing import Any
 
 from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import warn
+from jaxtraj._io.atomic import written_atomically
+from jaxtraj._io.disk import make_private_folder, read_own_json
 from jaxtraj._io.faults import Unreachable
-from jaxtraj._io.own_files import make_private_folder, read_own_json, written_atomically
 from jaxtraj._io.remote.store import Store
 
 _VERSION = 1

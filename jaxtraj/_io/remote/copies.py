@@ -22,8 +22,9 @@ import numpy as np
 
 from jaxtraj._base.errors import CacheError, JaxtrajError
 from jaxtraj._base.segments import equal_runs
+from jaxtraj._io.atomic import publish_file
+from jaxtraj._io.disk import make_private_folder
 from jaxtraj._io.files import File
-from jaxtraj._io.own_files import make_private_folder
 
 BLOCK_BYTES = 64 << 10
 # A CRC plus one, so that the zeros of a hole stand for no block.
@@ -110,7 +111,7 @@ class Copy:
         with self.writing(), contextlib.suppress(FileNotFoundError):  # Another host was quicker.
             if _size(self.blob) != self.size and os.path.samestat(status, os.stat(self.draft)):
                 os.makedirs(os.path.dirname(self.blob), exist_ok=True)
-                os.replace(self.draft, self.blob)
+                publish_file(self.draft, self.blob, replace=True)
         self._drop_draft()
         return True
 

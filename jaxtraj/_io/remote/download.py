@@ -10,9 +10,9 @@ from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._base.memory import format_bytes
 from jaxtraj._base.progress import Advance, progress_bar
 from jaxtraj._base.threads import for_each, thread_budget
+from jaxtraj._io.disk import free_bytes, held_lock
 from jaxtraj._io.faults import StorageError
 from jaxtraj._io.files import File, Handle
-from jaxtraj._io.own_files import free_bytes, held_lock
 from jaxtraj._io.remote.copies import BLOCK_BYTES
 from jaxtraj._io.remote.files import RemoteFile, concurrently
 from jaxtraj._io.remote.store import MAX_IN_FLIGHT, Store, Stored

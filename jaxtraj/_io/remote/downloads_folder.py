@@ -17,8 +17,9 @@ from pathlib import Path
 import filelock
 
 from jaxtraj._base.digest import digest
+from jaxtraj._io.atomic import written_atomically
 from jaxtraj._io.cache_folder import ListedEntry, cache_folder
-from jaxtraj._io.own_files import held_lock, read_own_json, written_atomically
+from jaxtraj._io.disk import held_lock, read_own_json
 from jaxtraj._io.urls import common_path, is_under
 
 LOCK = ".lock"

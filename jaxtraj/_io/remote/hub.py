@@ -15,8 +15,9 @@ from urllib.parse import quote, unquote
 
 from jaxtraj._base.errors import require
 from jaxtraj._base.threads import ThreadPool
+from jaxtraj._io.atomic import written_atomically
+from jaxtraj._io.disk import make_private_folder
 from jaxtraj._io.faults import AccessError, NetworkFault, NotFound, StorageError, Unreachable
-from jaxtraj._io.own_files import make_private_folder, written_atomically
 from jaxtraj._io.remote import store
 from jaxtraj._io.remote.copies import Copy
 from jaxtraj._io.remote.store import Store, Stored

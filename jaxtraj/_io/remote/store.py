@@ -15,8 +15,8 @@ from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import JaxtrajError
 from jaxtraj._io import faults
 from jaxtraj._io.cache_folder import cache_folder
+from jaxtraj._io.disk import make_private_folder
 from jaxtraj._io.faults import FileChanged, NetworkFault, StorageError, retrying
-from jaxtraj._io.own_files import make_private_folder
 from jaxtraj._io.remote.copies import Copy
 from jaxtraj._io.remote.downloads_folder import LOCK, downloads_folder, note_dataset
 from jaxtraj._io.urls import without_secrets

@@ -12,10 +12,10 @@ from jaxtraj._containers.arrow.values import arrow
 from jaxtraj._episodes.parts import DATASETS
 from jaxtraj._formats.lerobot.info import as_number
 from jaxtraj._formats.lerobot.listing import MARK
-from jaxtraj._io.changing_files import locked, remove_empty_folders, remove_file, written_in_order
+from jaxtraj._io.atomic import AtomicFile, another_writer, is_temporary, written_in_order
+from jaxtraj._io.disk import locked, make_folder, remove_empty_folders, remove_file
 from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
-from jaxtraj._io.new_files import Draft, another_writer, is_draft, make_folder
 from jaxtraj._write.episodes import EpisodeToWrite
 from jaxtraj._write.format import FormatWriter, Skipped, WriteOptions, as_json, require_same
 from jaxtraj._write.lerobot import manifest as files
@@ -89,13 +89,17 @@ class LeRobotWriter(FormatWriter):
         if (folder / MARK).find() is not None:
             return True
         # As a kill leaves it just before the mark.
-        is_begun = (folder / "meta").is_folder() and all(map(is_draft, (folder / "meta").names()))
-        return is_begun and [name for name in folder.names() if not is_draft(name)] == ["meta"]
+        is_begun = (folder / "meta").is_folder() and all(
+            map(is_temporary, (folder / "meta").names())
+        )
+        return is_begun and [name for name in folder.names() if not is_temporary(name)] == ["meta"]
 
     @classmethod
     def foreign_files(cls, folder: Location) -> list[str]:
         names = _files_in(folder)
-        foreign = [n for n in names if not (_OWN_FILE.fullmatch(n) or is_draft(n.split("/")[-1]))]
+        foreign = [
+            n for n in names if not (_OWN_FILE.fullmatch(n) or is_temporary(n.split("/")[-1]))
+        ]
         try:
             files.read_manifest(folder)
         except FormatError:
@@ -187,9 +191,9 @@ class LeRobotWriter(FormatWriter):
         folder, name = (self.folder / MARK).parent.path, (self.folder / MARK).name
         content = self._encoded_mark()
         make_folder(folder)
-        with Draft(folder) as draft:
-            draft.write(content)
-            return draft.publish(name)
+        with AtomicFile(folder) as temporary:
+            temporary.stream.write(content)
+            return temporary.publish(name)
 
     def _encoded_mark(self, skipped: Skipped = ()) -> bytes:
         mark: dict[str, Any] = {"version": files.VERSION}
@@ -290,8 +294,8 @@ class LeRobotWriter(FormatWriter):
         unlisted = [
             numbered(files.VIDEO, count, n) for n in (self.folder / "videos").folder_names()
         ]
-        drafts = [name for name in _files_in(self.folder) if is_draft(name.split("/")[-1])]
-        for path in self._paths(*drafts, *unlisted, numbered(files.TABLE, count)):
+        temporaries = [name for name in _files_in(self.folder) if is_temporary(name.split("/")[-1])]
+        for path in self._paths(*temporaries, *unlisted, numbered(files.TABLE, count)):
             remove_file(path)
         self._is_current = True
 
@@ -326,7 +330,7 @@ def _files_in(folder: Location, depth: int = 4) -> list[str]:
     return [
         path
         for name in folder.names()
-        if not (name in folders and is_draft(name))  # That of a `save`, which sees to it.
+        if not (name in folders and is_temporary(name))  # That of a `save`, which sees to it.
         for path in (
             [f"{name}/{inner}" for inner in _files_in(folder / name, depth - 1)]
             if name in folders
