@@ -42,11 +42,15 @@ from jaxtraj._load.request import Problems, Request
 
 # An episode that lacks a leaf keeps this many rows in its column, so that the column's episodes
 # stay those of the load. `with_absent_zeroed` moves it off them when the load is finished.
-ROWS_OF_ABSENT = 2
+_ROWS_OF_ABSENT = 2
 
 
 def assemble(catalog: Catalog, request: Request, problems: Problems) -> Episodes:
-    """Describes the chosen episodes, decides on the leaves, and keeps the episodes that agree."""
+    """Describes the chosen episodes, decides on the leaves, and keeps the episodes that agree.
+
+    An episode whose dtype cannot be joined with the others' shows only when the columns are made.
+    With `on_error="skip"`, they are then made again without it.
+    """
     request.selection = request.selection.with_defaults(catalog.default_paths())
     selection, cameras = request.selection, catalog.cameras()
     wanted = without_images(selection, cameras)
@@ -94,27 +98,14 @@ def _episodes(
     task_texts: Iterable[str],
     info: Mapping[str, Any],
 ) -> Episodes:
-    first = described[0]
-    present = first.contents.arrays
+    present = described[0].contents.arrays
     sources = {p: source for p, source in plan.sources.items() if not source or source in present}
-    stored, padding = [p for p, source in sources.items() if source], Padding(described)
+    stored = [path for path, source in sources.items() if source]
+    padding = _Padding(described)
     columns = _Columns(described, request, sizes, orders, stored, padding)
+    steps = _StepRows(described, plan)
     meta = [episode.meta for episode in described]
     tasks = _tasks(described, task_texts)
-    first_steps = np.array([episode.first_step for episode in described], np.int64)
-    pairing = described[int(first_steps.argmax())].dataset
-    is_aligned_alike = all(episode.align == first.align for episode in described)
-
-    def stored_leaf(column: StreamedColumn) -> Leaf:
-        top, last_rows = root(column.key), column.starts + column.counts - 1
-        starts = column.starts + (0 if pairing.is_observed(column.key) else first_steps)
-        if top != "obs":
-            is_last = top == "next_obs" and reroot(column.key, "goal_obs") not in plan.own_goals
-            return padding.applied_to(Leaf(column, starts, final=last_rows if is_last else None))
-        has_terminal = is_aligned_alike and bool(starts[0] + first.meta["length"] <= last_rows[0])
-        has_goal = reroot(column.key, "goal_obs") in plan.own_goals
-        final = None if has_goal or column.key in plan.has_stored_next else last_rows
-        return padding.applied_to(Leaf(column, starts, 1, final, has_terminal))
 
     leaves = {}
     for path, source in sources.items():
@@ -123,21 +114,52 @@ def _episodes(
         elif source is None:
             leaves[path] = implied_leaf(path, {}, meta, tasks)
         elif path not in plan.is_implied and not columns.is_constant(source):
-            leaves[path] = stored_leaf(columns.get(path, source))
+            leaves[path] = padding.applied_to(steps.leaf(columns.get(path, source)))
         elif root(source) != "obs":  # A constant, or a goal that is the last stored `next_obs`.
             column = columns.get(path, source, last_row_only=True)
             leaves[path] = padding.applied_to(Leaf(column, column.starts, stride=0))
         else:
-            observation = stored_leaf(columns.get(path, source))
+            observation = padding.applied_to(steps.leaf(columns.get(path, source)))
             leaves[path] = implied_leaf(path, {source: observation}, meta, tasks)
     for new, old in sorted(request.rename.items()):  # An action stays one under any name.
         for path in [path for path in leaves if under(path, new)]:
             kind = kind_of(old + path[len(new) :], leaves[path])
             leaves[path] = leaves[path].replace(kind=kind)
-    return Episodes(with_mixture_keys(leaves, meta, info, request), meta, tasks, info, "none")
+    return Episodes(_with_mixture_keys(leaves, meta, info, request), meta, tasks, info, "none")
 
 
-class Padding:
+class _StepRows:
+    """Which rows of a column are the episodes' steps.
+
+    A column has all rows as stored, and `align` copies none. It only has the leaves that go with
+    the action begin one row later, or leaves an episode's last row beyond its steps. For an
+    observation, such a row is the terminal one.
+    """
+
+    def __init__(self, described: Sequence[Described], plan: LeafPlan) -> None:
+        first = described[0]
+        self._plan = plan
+        self._first_length = first.meta["length"]
+        self._first_steps = np.array([episode.first_step for episode in described], np.int64)
+        # What goes with the action matters only to a dataset whose first action is dropped.
+        self._shifted = described[int(self._first_steps.argmax())].dataset
+        self._is_aligned_alike = all(episode.align == first.align for episode in described)
+
+    def leaf(self, column: StreamedColumn) -> Leaf:
+        path = column.key
+        starts = column.starts + (0 if self._shifted.is_observed(path) else self._first_steps)
+        last_rows = column.starts + column.counts - 1
+        # The goal is the last of the stored `next_obs`, or else of `obs`, unless it is stored.
+        is_last_observed = root(path) == "next_obs" or (
+            root(path) == "obs" and path not in self._plan.has_stored_next
+        )
+        gives_goal = is_last_observed and reroot(path, "goal_obs") not in self._plan.own_goals
+        has_row_beyond = bool(starts[0] + self._first_length <= last_rows[0])
+        has_terminal = root(path) == "obs" and self._is_aligned_alike and has_row_beyond
+        return Leaf(column, starts, 1, last_rows if gives_goal else None, has_terminal)
+
+
+class _Padding:
     """What the chosen episodes say of their padding. It is false for an ordinary dataset."""
 
     def __init__(self, described: Sequence[Described]) -> None:
@@ -170,7 +192,12 @@ class Padding:
 
 
 class _Columns:
-    """Makes each column once, so that `obs` and its views share one."""
+    """Makes each column once, so that `obs` and its views share one.
+
+    A column is one stored path's rows of all episodes, end to end. Episodes may share their
+    arrays, as when a file holds thousands, so a column lists each array once, and for each episode
+    a span: the array's number, the first row there, and the number of rows.
+    """
 
     def __init__(
         self,
@@ -179,7 +206,7 @@ class _Columns:
         sizes: Mapping[str, Size],
         orders: Mapping[OpenDataset, Orders],
         paths: list[str],
-        padding: Padding,
+        padding: _Padding,
     ) -> None:
         self._padding = padding
         self._owners = [(episode.entry.file, episode.entry.name) for episode in described]
@@ -218,7 +245,7 @@ class _Columns:
             whole = np.array([array.shape[0] for array in arrays], np.int64)[numbers]
             np.copyto(counts, whole, where=~self._is_shared)
             if self._padding:
-                np.minimum(counts, ROWS_OF_ABSENT, out=counts, where=self._padding.lacks(source))
+                np.minimum(counts, _ROWS_OF_ABSENT, out=counts, where=self._padding.lacks(source))
             if last_row_only:
                 firsts += counts - 1
                 counts[:] = 1
@@ -235,6 +262,7 @@ class _Columns:
         return self._made[identity]
 
     def _dtype(self, path: str, source: str, arrays: list[StoredArray]) -> np.dtype:
+        """As `dtypes` says, or else the most common one, widened to hold the others exactly."""
         counts: collections.Counter[np.dtype] = collections.Counter()
         for array, episodes in zip(arrays, np.bincount(self._spans[0]).tolist()):
             counts[array.dtype] += episodes
@@ -245,7 +273,8 @@ class _Columns:
             return dtype
         common, misfits = counts.most_common(1)[0][0], set()
         for dtype, _ in counts.most_common():
-            if (wider := common_dtype([common, dtype])) is None:
+            wider = common_dtype([common, dtype])
+            if wider is None:
                 misfits.add(dtype)
             else:
                 common = wider
@@ -267,6 +296,7 @@ class _Columns:
 
 
 def _tasks(described: Sequence[Described], texts: Iterable[str]) -> Tasks:
+    """One number for each episode, unless some change their task; then one for each step."""
     tasks = Tasks.of([episode.meta["task"] for episode in described], texts)
     changing = {
         number: episode.contents.step_tasks
@@ -286,7 +316,7 @@ def _tasks(described: Sequence[Described], texts: Iterable[str]) -> Tasks:
     return Tasks(tuple(numbers), Leaf.per_step(ids, lengths))
 
 
-def with_mixture_keys(
+def _with_mixture_keys(
     leaves: Mapping[str, Leaf], meta: Sequence[Meta], info: Mapping[str, Any], request: Request
 ) -> dict[str, Leaf]:
     """With `present` and `dataset_id` made as `concat` makes them, where they were loaded."""
@@ -300,9 +330,8 @@ def with_mixture_keys(
     ]
     selection = request.selection
     is_as_saved = selection.keys == ("*",) and not selection.exclude and not request.rename
-    is_whole = {"*", "present"} & {*selection.keys} and "present" not in map(
-        root, selection.exclude
-    )
+    asks_for_present = "*" in selection.keys or "present" in selection.keys
+    is_whole = asks_for_present and not any(root(out) == "present" for out in selection.exclude)
     data = {path: leaf for path, leaf in made.items() if path not in mirrors}
     if mirrors and data and is_whole and not is_as_saved:
         return with_present(data)

@@ -36,42 +36,31 @@ def consistent(
     sizes: Mapping[str, Size],
     keys: Sequence[str],
 ) -> list[Described]:
-    """The episodes with the usual layout once resized; each of the others is a problem.
+    """The episodes with the usual shapes once resized; each of the others is a problem.
 
-    That is the most common one among those that have observations and all that `keys` names.
+    Going by the first episode would make one odd recording condemn all the others. So the usual
+    shapes are the most common ones, among those that have observations and all that `keys` names.
     """
-    laid_out: list[tuple[Described, _Shapes]] = []
-    shared: dict[int, _Shapes] = {}  # Episodes that share their arrays have one layout.
-    for episode in described:
-        try:
-            if (layout := shared.get(id(episode.contents.arrays))) is None:
-                layout = tuple(_layout(episode, path, sizes.get(path), described) for path in paths)
-                if episode.contents.start is not None:
-                    shared[id(episode.contents.arrays)] = layout
-            laid_out.append((episode, layout))
-        except FormatError as error:
-            problems.add(error, episode.entry.file, episode.entry.name)
-    problems.require_survivors(len(laid_out))
+    shaped = _with_shapes(described, paths, problems, sizes)
+    counts = collections.Counter(shapes for _, shapes in shaped)
 
-    counts = collections.Counter(layout for _, layout in laid_out)
-
-    def merit(layout: _Shapes) -> tuple[int, ...]:
-        present = [path for path, found in zip(paths, layout) if found is not None]
+    def merit(shapes: _Shapes) -> tuple[int, ...]:
+        present = _present(paths, shapes)
         served = sum(any(covers(key, path) for path in present) for key in {"obs", *keys})
-        return served, counts[layout], len(present)
+        return served, counts[shapes], len(present)
 
     usual = max(counts, key=merit)
-    kept = [episode for episode, layout in laid_out if layout == usual]
-    odd = [(episode, layout) for episode, layout in laid_out if layout != usual]
+    kept = [episode for episode, shapes in shaped if shapes == usual]
+    odd = [(episode, shapes) for episode, shapes in shaped if shapes != usual]
     foreign = {episode.entry.file for episode, _ in odd} - {e.entry.file for e in kept}
-    for episode, layout in odd:
-        at = next(n for n in range(len(paths)) if layout[n] != usual[n])
+    for episode, shapes in odd:
+        at = next(n for n in range(len(paths)) if shapes[n] != usual[n])
         entry, example = episode.entry, kept[0].entry
         message = (
-            f"{_words(layout[at], episode)}, but in "
+            f"{_words(shapes[at], episode)}, but in "
             f"{place(example.file, example.name)} it {_words(usual[at], kept[0])}. {_REMEDY}"
         )
-        if _differ_in_size_only(layout[at], usual[at]):
+        if _differ_in_size_only(shapes[at], usual[at]):
             message += " Frames of differing sizes load once `resize` gives them one."
         if entry.file in foreign:
             message += (
@@ -80,7 +69,7 @@ def consistent(
             )
         odd_one = FormatError(message, file=entry.file, episode=entry.name, key=paths[at])
         problems.add(odd_one, entry.file, entry.name)
-    if clash := find_clash(path for path, found in zip(paths, usual) if found is not None):
+    if clash := find_clash(_present(paths, usual)):
         raise FormatError(
             f"the keys {clash[0]!r} and {clash[1]!r} cannot both be leaves "
             f"of one tree. Leave the second out with `exclude`, as in "
@@ -90,14 +79,43 @@ def consistent(
     return kept
 
 
-def _layout(
+def _with_shapes(
+    described: Sequence[Described],
+    paths: Sequence[str],
+    problems: Problems,
+    sizes: Mapping[str, Size],
+) -> list[tuple[Described, _Shapes]]:
+    """The episodes whose arrays are readable and as long as they should be."""
+    shaped = []
+    shared: dict[int, _Shapes] = {}  # Episodes that share their arrays are looked at once.
+    for episode in described:
+        shapes = shared.get(id(episode.contents.arrays))
+        if shapes is None:
+            try:
+                shapes = tuple(_shape(episode, path, sizes.get(path), described) for path in paths)
+            except FormatError as error:
+                problems.add(error, episode.entry.file, episode.entry.name)
+                continue
+            if episode.contents.start is not None:
+                shared[id(episode.contents.arrays)] = shapes
+        shaped.append((episode, shapes))
+    problems.require_survivors(len(shaped))
+    return shaped
+
+
+def _present(paths: Sequence[str], shapes: _Shapes) -> list[str]:
+    return [path for path, shape in zip(paths, shapes) if shape is not None]
+
+
+def _shape(
     episode: Described, path: str, size: Size | None, described: Sequence[Described]
 ) -> _Shape:
     arrays, length = episode.contents.arrays, episode.contents.length
     array = arrays.get(path)
     if array is None:
         above = (a for p, a in arrays.items() if isinstance(a, Unreadable) and under(path, p))
-        if (array := next(above, None)) is None:
+        array = next(above, None)
+        if array is None:
             return None
     if isinstance(array, Unreadable):
         where = episode.entry.file, episode.entry.name, path
@@ -122,7 +140,8 @@ def _layout(
 
 
 def _has_right_rows(episode: Described, path: str) -> bool:
-    if not isinstance(array := episode.contents.arrays.get(path), StoredArray):
+    array = episode.contents.arrays.get(path)
+    if not isinstance(array, StoredArray):
         return False
     surplus = episode.contents.rows(array) - episode.contents.length
     return not surplus or (surplus == 1 and root(path) in episode.dataset.listing.terminal_roots)
@@ -136,11 +155,11 @@ def _differ_in_size_only(first: _Shape, second: _Shape) -> bool:
     return rests[0] == rests[1]
 
 
-def _words(layout: _Shape, episode: Described) -> str:
-    if layout is None:
+def _words(shape: _Shape, episode: Described) -> str:
+    if shape is None:
         return "is missing"
-    length = episode.contents.length
-    return f"has {length + layout[1]} rows of shape {layout[0]} for {length} steps"
+    (step, surplus), length = shape, episode.contents.length
+    return f"has {length + surplus} rows of shape {step} for {length} steps"
 
 
 def joined(

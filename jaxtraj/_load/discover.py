@@ -92,20 +92,25 @@ def split_pattern(name: str, journal: Journal) -> tuple[Location, str]:
 
 def _wraps_datasets(location: Location) -> bool:
     """Whether it is a zip to unpack. Some formats are read from a zip as it is."""
-    if location.kind() != "file" or not (probe := Probe(location)).head.startswith(b"PK"):
+    if location.kind() != "file":
         return False
-    return not any(reader.recognises(probe) for reader in READERS)
+    probe = Probe(location)
+    return probe.head.startswith(b"PK") and not any(reader.recognises(probe) for reader in READERS)
 
 
 def _split(name: str, journal: Journal) -> tuple[Location, str]:
-    if (location := journal.locate(name)).is_remote:
+    location = journal.locate(name)
+    if location.is_remote:
         return _split_remote(location)
     # A pattern that ends in a slash matches only folders.
     is_pattern = glob.has_magic(name) and not Location(name, journal).exists()
     rest = ["."] if is_pattern and name.endswith(("/", os.sep)) else []
-    while not (folder := Location(name, journal)).is_folder() and folder.name:
+    folder = Location(name, journal)
+    while not folder.is_folder() and folder.name:
         name, last = os.path.split(name)
-        rest[:0] = [last] if last else []
+        if last:
+            rest.insert(0, last)
+        folder = Location(name, journal)
     return folder, "/".join(rest)
 
 
@@ -148,6 +153,7 @@ class _Search:
         self.only_plain: list[FormatError] = []
 
     def under(self, name: str) -> None:
+        """Adds what one of the user's paths holds, or raises if that is nothing."""
         folder, rest = split_pattern(name, self._journal)
         is_file = bool(rest) and (folder / rest).exists()
         if self._journal.remotes and (is_file or not rest or glob.has_magic(rest)):
@@ -155,7 +161,9 @@ class _Search:
         if is_file:
             self._file(folder / rest, is_named=True)
             return
-        matches = [folder] if not rest else folder.glob(rest) if glob.has_magic(rest) else []
+        matches = [] if rest else [folder]
+        if glob.has_magic(rest):
+            matches = folder.glob(rest)
         if not matches or (not matches[0].exists() and folder.is_remote):
             raise FileNotFoundError(printable(_why_missing(name, folder)))
         before, plain_before = len(self.known) + len(self.errors), len(self.plain)
@@ -193,7 +201,8 @@ class _Search:
         if not is_folder:
             self._file(location, is_named=False)
             return
-        with self._guard(path := location.path):
+        path = location.path
+        with self._guard(path):
             if not location.is_readable():
                 raise FormatError("not a readable folder. Check its permissions.", file=path)
             if location.is_remote:
@@ -210,6 +219,12 @@ class _Search:
                     self._walk(child, own, visited)
 
     def _file(self, location: Location, is_named: bool) -> None:
+        """Sorts one file into `known`, `plain` or `errors`, or passes over it.
+
+        A folder holds all sorts of files, so one that is no dataset is not an error. But a damaged
+        dataset must not vanish silently. So a file is expected to be one if the user named it, or
+        if its suffix says so, and only such a file, or one that is HDF5, is reported.
+        """
         path = location.path
         if not is_named and path.lower().endswith(".npz") and not self._is_misnamed(location):
             if self._takes_plain:
@@ -231,15 +246,10 @@ class _Search:
             is_forced = self._format == ArraysReader.format and not SavedReader.recognises(probe)
             if is_forced and (probe.is_hdf5 or (is_named and ArraysReader.recognises(probe))):
                 self.plain.append((ArraysReader, location))
-            elif (reader := _recognise(probe)) is None:
-                is_other_format = probe.hdf5_names and self._format and not is_named
-                if (is_expected or probe.is_hdf5) and not is_other_format:
-                    is_plain = self._takes_plain and _holds_arrays(probe)
-                    self.plain += [(ArraysReader, location)] * is_plain
-                    error = FormatError(_why_unknown(probe), file=path)
-                    self.errors.append((error, path, is_plain))
-                if not is_expected and not probe.is_hdf5:
-                    location.pass_over()
+                return
+            reader = _recognise(probe)
+            if reader is None:
+                self._unknown(probe, is_named, is_expected)
             elif self._format in (None, reader.format):
                 self.known.append((reader, location))
             elif is_named:
@@ -247,6 +257,19 @@ class _Search:
                     f"its format is {reader.format!r}, not {self._format!r}. Leave out `format`.",
                     file=path,
                 )
+
+    def _unknown(self, probe: Probe, is_named: bool, is_expected: bool) -> None:
+        """For a file that no reader of a known format takes."""
+        if not (is_expected or probe.is_hdf5):
+            probe.location.pass_over()
+            return
+        if probe.hdf5_names and self._format and not is_named:
+            return  # `format=` asks for another kind.
+        is_plain = self._takes_plain and _holds_arrays(probe)
+        if is_plain:
+            self.plain.append((ArraysReader, probe.location))
+        error = FormatError(_why_unknown(probe), file=probe.path)
+        self.errors.append((error, probe.path, is_plain))
 
     def _is_misnamed(self, location: Location) -> bool:
         """Whether an `.npz` is HDF5. There may be thousands, so a folder's first speaks for all."""
@@ -270,7 +293,8 @@ class _Search:
 def _read_heads(locations: list[Location]) -> None:
     """All at once, for the many files that will be probed one by one. What is read is kept."""
     wanted = (own for own in locations if is_url(own.path) and own.path.endswith(_DATA_SUFFIXES))
-    files = [file for own in wanted if isinstance(file := own.find(), KeptFile) and file.is_remote]
+    found = (own.find() for own in wanted)
+    files = [file for file in found if isinstance(file, KeptFile) and file.is_remote]
     concurrently(lambda file: file.head(), files)
 
 
