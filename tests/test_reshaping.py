@@ -472,3 +472,10 @@ def test_subsample_takes_a_next_state_from_the_last_of_its_steps():
     assert slow["state"].tolist() == [0, 3, 6]
     assert slow["next_state"].tolist() == [3, 6, 7]
     assert slow["next_reward"].tolist() == [3, 3, 1]
+
+
+def test_subsample_knows_rewards_and_flags_by_their_other_names():
+    flags = ("terminate", "task_success", "is_episode_successful", "failed")
+    steps = dict.fromkeys([*flags, "original_reward", "reward_to_go"], np.float32([0, 1, 0, 0]))
+    slow = jaxtraj.from_steps(steps, [4]).subsample(2)[0]
+    assert [path for path in slow if slow[path][0] == 0] == ["reward_to_go"]

@@ -12,11 +12,12 @@ from jaxtraj._arrays.column import TEXT, Column
 Outcome = Literal["reward", "end", "not_end", "start", "success", "discount"]
 
 _NAMES: dict[Outcome, str] = {
-    "reward": r"((sparse|dense|shaped|env|task)_)?(rewards?|rews?)(_(sparse|dense|shaped))?",
-    "end": r"(is_)?(dones?(_float)?|terminals?|terminated|terminations?|last"
+    "reward": r"((sparse|dense|shaped|env|task|raw|original|intrinsic|extrinsic)_)?(rewards?|rews?)"
+    r"(_(sparse|dense|shaped))?",
+    "end": r"(is_)?(dones?(_float)?|terminals?|terminated?|terminations?|last"
     r"|(timelimit\.)?truncated|truncations?|time_?outs?|(ep|episode|traj)_(ends?|terminals?|dones?))",
     "start": r"(is_)?(first|(ep|episode|traj)_starts?)",
-    "success": r"(is_)?(success(es)?|fail(ures?)?)",
+    "success": r"(is_)?((episode|task)_)?(success(es|ful)?|fail(ures?|ed)?)",
     "not_end": r"not_?(dones?|terminals?|terminated)|masks",
     "discount": r"discounts?",
 }
