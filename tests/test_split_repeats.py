@@ -118,3 +118,19 @@ def test_one_row_of_each_episode_is_read_and_no_frame(cache, kind, tmp_path, mon
     monkeypatch.setattr(kind, "read", counted)
     episodes.split(0.5)
     assert reads == [((2,), 40)]
+
+
+@pytest.mark.filterwarnings("ignore:.*LeRobot")
+@pytest.mark.parametrize("format", ["arrays", "lerobot"])
+def test_saved_repeats_stay_together(tmp_path, format):
+    rng = np.random.default_rng(0)
+    trees = [{"obs/state": rng.random((5, 2)), "action": rng.random((5, 2))} for _ in range(6)]
+    episodes = jaxtraj.from_episodes(trees, meta={"take": range(6)})
+    both = jaxtraj.concat([episodes, episodes[:4].map({"action": np.negative})])
+    both.save(tmp_path / "first", format=format, fps=10)
+    jaxtraj.load(tmp_path / "first").save(tmp_path / "second")
+    for folder in ("first", "second", "second"):
+        again = jaxtraj.load(tmp_path / folder, index=tmp_path / f"{folder}.index")
+        assert not any("jaxtraj" in key for meta in again.meta for key in meta)
+        for seed in range(3):
+            assert sides(again, seed=seed) == sides(both, seed=seed)

@@ -27,8 +27,10 @@ from jaxtraj._episodes.mapping import RowFunction, mapped_leaves
 from jaxtraj._episodes.meta import FrozenDict, Meta, make_meta
 from jaxtraj._episodes.names import with_names_moved, with_recomputed
 from jaxtraj._episodes.parts import regrouped
+from jaxtraj._episodes.repeats import REPEAT, repeat_marks
 from jaxtraj._episodes.split import held_out
 from jaxtraj._episodes.subsampling import (
+    subsample_corrections,
     subsampled_info,
     subsampled_leaves,
     subsampled_lengths,
@@ -405,11 +407,12 @@ class Episodes(Sequence[Tree]):
         leaves, folded = subsampled_leaves(kept, self.lengths, k, reduce)
         ids, _ = subsampled_leaves({"ids": self._tasks.ids}, self.lengths, k, {})
         lengths = subsampled_lengths(self.lengths, k).tolist()
+        corrections = subsample_corrections(reduce, left_out, folded)
         return self._with(
             leaves=kept,
             meta=[Meta(entry | {"length": n}) for entry, n in zip(self._meta, lengths)],
             tasks=self._tasks.with_ids(ids.get("ids", self._tasks.ids)),
-            info=with_corrections(subsampled_info(self._info, k), left_out + folded),
+            info=with_corrections(subsampled_info(self._info, k), corrections),
         )._with_values(leaves)
 
     def save(
@@ -559,6 +562,23 @@ def with_storage(episodes: Episodes, columns: Mapping[Column, Column], cache: st
 def with_absent_zeroed(episodes: Episodes) -> Episodes:
     """Finishes a loaded mixture, whose columns are short of rows where an episode lacks a leaf."""
     return episodes._with(leaves=absent_zeroed(episodes._leaves, episodes.lengths))
+
+
+def meta_to_save(episodes: Episodes) -> Sequence[Meta]:
+    """With a mark on repeats, which would otherwise pass for strangers in their new files."""
+    marks = repeat_marks(episodes._origins)
+    return [
+        Meta(entry | {REPEAT: marks[number]}) if number in marks else entry
+        for number, entry in enumerate(episodes._meta)
+    ]
+
+
+def with_repeats_known(episodes: Episodes) -> Episodes:
+    """Finishes a loaded dataset: the marks of `meta_to_save` stay in the origins alone."""
+    if not any(REPEAT in entry for entry in episodes._meta):
+        return episodes
+    meta = [Meta({k: v for k, v in entry.items() if k != REPEAT}) for entry in episodes._meta]
+    return episodes._with(meta=meta, origins=episodes._meta)
 
 
 def with_info(episodes: Episodes, **changes: Any) -> Episodes:

@@ -11,6 +11,9 @@ from jaxtraj._episodes.kinds import kind_of
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import Meta
 
+# The key of stored metadata whose value the repeats of an episode share.
+REPEAT = "jaxtraj_repeat"
+
 _BLOCK_BYTES = 1 << 25
 # Reading a row takes this much for its index, however small it is.
 _LEAST_ROW_BYTES = 64
@@ -21,10 +24,23 @@ def first_of_origin(origins: Sequence[Meta]) -> np.ndarray:
 
     An origin is the episode's meta as it was loaded or built. Without a file, names say nothing.
     """
-    return _firsts(
-        (meta["file"], meta["name"]) if isinstance(meta["file"], str) else id(meta)
-        for meta in origins
-    )
+    return _firsts(map(_origin_key, origins))
+
+
+def _origin_key(meta: Meta) -> Hashable:
+    if isinstance(mark := meta.get(REPEAT), str):
+        return mark
+    return (meta["file"], meta["name"]) if isinstance(meta["file"], str) else id(meta)
+
+
+def repeat_marks(origins: Sequence[Meta]) -> dict[int, str]:
+    """By position, a text for each episode that has a repeat. It gives away no path."""
+    firsts, marks = first_of_origin(origins), {}
+    for number in _with_company(firsts).tolist():
+        first, origin = int(firsts[number]), origins[number]
+        identity = ascii((first, origin["file"], origin["name"], origin["length"]))
+        marks[number] = origin.get(REPEAT) or _digest(identity.encode()).hex()
+    return marks
 
 
 def first_copy(leaves: Mapping[str, Leaf], lengths: np.ndarray) -> np.ndarray:

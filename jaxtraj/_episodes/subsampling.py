@@ -66,27 +66,27 @@ class FoldedColumn(Column):
 
 def without_restated_actions(
     leaves: Mapping[str, Leaf], k: int, reduce: Mapping[str, Reduction]
-) -> tuple[Mapping[str, Leaf], Mapping[str, Reduction], list[dict[str, Any]]]:
-    """The leaves to subsample, the `reduce` for them, and a correction if any is left out."""
+) -> tuple[Mapping[str, Leaf], Mapping[str, Reduction], list[str]]:
+    """The leaves to subsample, the `reduce` for them, and the branches that are left out."""
     paths, can_follow = restated_actions(leaves, reduce)
     if k == 1 or not paths:
         return leaves, reduce, []
     firsts: dict[str, Reduction] = dict.fromkeys(paths, "first")
     if can_follow:
         return leaves, {**reduce, **firsts}, []
-    offer = dict.fromkeys(map(root, paths), "first")
+    names = list(dict.fromkeys(map(root, paths)))
     warn(
-        f"`subsample` leaves out {listing(offer)}, which is the action in other forms and cannot "
+        f"`subsample` leaves out {listing(names)}, which is the action in other forms and cannot "
         "be folded as it is. To keep it, name it in `reduce`; to do without, load with `exclude`."
     )
     kept = {path: x for path, x in leaves.items() if path.removeprefix("present/") not in firsts}
-    return kept, reduce, [correction(f"`subsample` left out {listing(offer)}", f"reduce={offer}")]
+    return kept, reduce, names
 
 
 def subsampled_leaves(
     leaves: Mapping[str, Leaf], lengths: np.ndarray, k: int, reduce: Mapping[str, Reduction]
-) -> tuple[dict[str, Leaf], list[dict[str, Any]]]:
-    """The leaves that change, and a correction for each that was folded unasked.
+) -> tuple[dict[str, Leaf], list[str]]:
+    """The leaves that change, and the paths of those whose values were folded unasked.
 
     The other leaves hold for a whole episode, or are counted anew.
     """
@@ -114,13 +114,24 @@ def subsampled_leaves(
             how = "first" if key is None else asked_fold(path, reduce[key], leaf)
             changed[path] = _subsampled(path, leaf, lengths, k, how, is_next, is_goal)
     changed = computed_now(changed, subsampled_lengths(lengths, k))
-    corrections = [
-        correction(f"`subsample` folded {path!r}", f"reduce={{{path!r}: 'first'}}", path)
+    folded = [
+        path
         for path in defaults
         if leaves[path].column.is_low_dim
         and _may_differ_from_first(leaves[path], changed[path], lengths, k)
     ]
-    return changed, corrections
+    return changed, folded
+
+
+def subsample_corrections(
+    reduce: Mapping[str, Reduction], left_out: Sequence[str], folded: Sequence[str]
+) -> list[dict[str, Any]]:
+    """Each offers the whole `reduce` that undoes them all, with `...` for the user's functions."""
+    hows = {key: "..." if callable(how) else repr(how) for key, how in reduce.items()}
+    hows |= dict.fromkeys([*left_out, *folded], "'first'")
+    undo = "reduce={" + ", ".join(f"{key!r}: {how}" for key, how in hows.items()) + "}"
+    corrections = [correction(f"`subsample` left out {name!r}", undo) for name in left_out]
+    return corrections + [correction(f"`subsample` folded {path!r}", undo, path) for path in folded]
 
 
 def _may_differ_from_first(leaf: Leaf, folded: Leaf, lengths: np.ndarray, k: int) -> bool:

@@ -36,6 +36,7 @@ from jaxtraj._episodes.episodes import (
     Episodes,
     with_absent_zeroed,
     with_info,
+    with_repeats_known,
 )
 from jaxtraj._io.evidence import Outdated
 from jaxtraj._io.files import File
@@ -209,7 +210,8 @@ class Loading:
         self._note_findings()
         self._problems.report()
         report_notices(self.episodes.info["notices"])
-        return with_absent_zeroed(with_outcomes_kept(self.episodes, self._outcomes()))
+        episodes = with_repeats_known(self.episodes)
+        return with_absent_zeroed(with_outcomes_kept(episodes, self._outcomes()))
 
     def _outcomes(self) -> dict[str, str]:
         request = self._request

@@ -14,7 +14,7 @@ from jaxtraj._arrays.column import Column, IndexedColumn
 from jaxtraj._base.paths import reroot, root
 from jaxtraj._base.progress import Advance
 from jaxtraj._base.threads import default_threads, for_each
-from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
+from jaxtraj._episodes.episodes import Episodes, leaves_of, meta_to_save, tasks_of
 from jaxtraj._episodes.implied import observation_view
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.selection import COUNTERS, OBS_VIEWS
@@ -149,7 +149,7 @@ class EpisodesToWrite:
         )
 
     def each(self, advance: Advance = lambda amount: None) -> Iterator[EpisodeToWrite]:
-        for number, meta in enumerate(self._episodes.meta):
+        for number, meta in enumerate(meta_to_save(self._episodes)):
             yield EpisodeToWrite(
                 meta["length"],
                 {key: value for key, value in meta.items() if key not in _NOT_SAVED},
