@@ -110,5 +110,5 @@ def _corrections(stream: Stream) -> list[Mapping[str, Any]]:
 def _advice(correction: Mapping[str, Any]) -> str:
     change = f"it was saved without this default: {correction['change']}"
     if correction["undo"] is None:
-        return f"{change}. No argument gives the old data back."
+        return f"{change}. No argument gives the old data back, if it depends on that."
     return f"{change}. For the old data, pass {correction['undo']}."
