@@ -72,7 +72,7 @@ def test_only_the_formats_know_a_format():
     words = f"{keys}|maniskill|robomimic|lerobot|rlds|aloha|minari"
     layers = ("_containers", "_arrays", "_io", "_base", "_episodes", "_sampling", "_batches")
     for name, text in sources(*layers, "_devices").items():
-        is_only_types = name == "_base/options.py"
+        is_only_types = name == "_base/arguments.py"
         assert is_only_types or not re.findall(words, without_docstrings(text), re.I), name
     # These may name a format in advice to the user, but act on none of its keys.
     for name, text in sources("_load", "_stats", "_normalize", "_checks", "_cli").items():

@@ -8,7 +8,7 @@ import pytest
 import typed_script
 from helpers import ROOT
 
-from jaxtraj._base.options import LoadFormat, SaveFormat
+from jaxtraj._base.arguments import LoadFormat, SaveFormat
 from jaxtraj._formats import FORMATS
 from jaxtraj._write.writer import WRITERS
 

@@ -11,8 +11,7 @@ from jaxtraj._arrays.bilinear import REVISION, filter_frames, require_pillow
 from jaxtraj._arrays.dtypes import is_numeric, native
 from jaxtraj._arrays.frames import height_axis, is_colour
 from jaxtraj._arrays.stored import StoredArray, WrappedArray
-from jaxtraj._base.arguments import whole_number
-from jaxtraj._base.options import SizeArgument
+from jaxtraj._base.arguments import SizeArgument, whole_number
 from jaxtraj._base.threads import for_each
 
 # Full-size frames are held this much at a time, and up to 8 times that to decode nothing twice.

@@ -1,14 +1,32 @@
-"""Checks of the arguments that several public functions take."""
+"""The values of the arguments that several public functions take, and their checks.
+
+Type checkers and `one_of` share the `Literal`s.
+"""
 
 import inspect
 import operator
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from jaxtraj._base.errors import listing
 from jaxtraj._base.paths import Tree
+
+Align = Literal["drop_last_action", "drop_first_action", "as_stored"]
+CacheMode = Literal["all", "low_dim", "disk", "none"]
+Cache = Literal["auto", CacheMode]
+LoadFormat = Literal[
+    "arrays", "maniskill", "robomimic", "lerobot", "rlds", "aloha", "minari", "zarr"
+]
+OnLoadError = Literal["raise", "skip"]
+SaveFormat = Literal["arrays", "lerobot"]
+Filter = Literal["nearest", "bilinear"]
+SizeArgument = (
+    tuple[int, int]
+    | tuple[int, int, Literal["pad"] | Filter]
+    | tuple[int, int, Literal["pad"], Filter]
+)
 
 Transform = Callable[[Tree, "np.random.Generator"], Any]
 

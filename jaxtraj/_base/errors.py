@@ -1,4 +1,4 @@
-"""Exceptions, warnings, and the wording they share."""
+"""Exceptions, warnings, and the wording that they share with what is printed or drawn."""
 
 import contextlib
 import contextvars
@@ -165,3 +165,12 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs the module {module!r}. Install it with: "
             f'pip install "jaxtraj[{extra}]" (in a checkout: pip install ".[{extra}]")'
         ) from error
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def shortened(text: object, most: int) -> str:
+    shown = printable(str(text)[: most + 1])
+    return shown if len(shown) <= most else shown[: most - 3] + "..."

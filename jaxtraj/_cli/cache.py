@@ -3,9 +3,8 @@
 import argparse
 from typing import Any
 
-from jaxtraj._base.errors import CacheError, printable
+from jaxtraj._base.errors import CacheError, counted, printable
 from jaxtraj._base.memory import format_bytes
-from jaxtraj._base.wording import counted
 from jaxtraj._cli.arguments import add_command, add_dataset, load_arguments
 from jaxtraj._cli.output import ExitCode, print_json, print_table
 from jaxtraj._episodes.episodes import leaves_of

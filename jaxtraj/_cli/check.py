@@ -5,8 +5,7 @@ import dataclasses
 import warnings
 from typing import Any
 
-from jaxtraj._base.errors import place
-from jaxtraj._base.wording import counted
+from jaxtraj._base.errors import counted, place
 from jaxtraj._checks.check import check
 from jaxtraj._checks.findings import SEVERITIES, Finding, Findings, finding
 from jaxtraj._cli.arguments import add_command, add_dataset, load_arguments

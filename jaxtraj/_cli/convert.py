@@ -4,8 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from jaxtraj._base.errors import printable
-from jaxtraj._base.wording import counted
+from jaxtraj._base.errors import counted, printable
 from jaxtraj._cli.arguments import add_command, add_dataset, load_arguments
 from jaxtraj._cli.output import ExitCode
 from jaxtraj._episodes.episodes import Episodes

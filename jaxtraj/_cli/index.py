@@ -3,8 +3,7 @@
 import argparse
 from typing import Any
 
-from jaxtraj._base.errors import printable
-from jaxtraj._base.wording import counted
+from jaxtraj._base.errors import counted, printable
 from jaxtraj._cli.arguments import add_command, add_dataset, load_arguments
 from jaxtraj._cli.output import ExitCode
 from jaxtraj._io.remote.remotes import CannotStream

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._arrays.column import TEXT
+from jaxtraj._base.errors import shortened
 from jaxtraj._base.memory import format_bytes, parse_bytes
-from jaxtraj._base.wording import shortened
 from jaxtraj._cli.arguments import add_command, add_dataset, load_arguments
 from jaxtraj._cli.output import ExitCode, print_json, print_table
 from jaxtraj._episodes.episodes import Episodes, leaves_of

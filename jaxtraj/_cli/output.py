@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._base.errors import counted as counted
 from jaxtraj._base.errors import printable
-from jaxtraj._base.wording import counted as counted
-from jaxtraj._base.wording import shortened as shortened
+from jaxtraj._base.errors import shortened as shortened
 from jaxtraj._episodes.meta import plain
 
 

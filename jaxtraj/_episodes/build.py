@@ -12,10 +12,9 @@ from jaxtraj._arrays.column import LARGE_ROW_BYTES, Column, MemoryColumn
 from jaxtraj._arrays.dtypes import is_numeric, native
 from jaxtraj._arrays.stored import StoredArray
 from jaxtraj._arrays.streamed import StreamedColumn
-from jaxtraj._base.arguments import one_of
+from jaxtraj._base.arguments import Align, one_of
 from jaxtraj._base.errors import FormatError, listing, place, warn
 from jaxtraj._base.memory import available_memory
-from jaxtraj._base.options import Align
 from jaxtraj._base.paths import flatten_tree, reroot, root
 from jaxtraj._base.segments import starts_of
 from jaxtraj._containers.hdf5.store import HDF5Store

@@ -9,11 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxtraj._arrays.column import TEXT, Column
-from jaxtraj._base.arguments import whole_number
+from jaxtraj._base.arguments import CacheMode, SaveFormat, whole_number
 from jaxtraj._base.errors import SelectionError, listing, printable, warn
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import available_memory, format_bytes, require_memory
-from jaxtraj._base.options import CacheMode, SaveFormat
 from jaxtraj._base.paths import Tree, as_patterns, nest
 from jaxtraj._episodes.absence import absent_zeroed
 from jaxtraj._episodes.choosing import chosen_leaves

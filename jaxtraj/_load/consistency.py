@@ -13,8 +13,8 @@ import numpy as np
 from jaxtraj._arrays.column import full_width
 from jaxtraj._arrays.resize import Size
 from jaxtraj._arrays.stored import StoredArray, Unreadable
+from jaxtraj._base.arguments import SaveFormat
 from jaxtraj._base.errors import FormatError, listing, place
-from jaxtraj._base.options import SaveFormat
 from jaxtraj._base.paths import covers, find_clash, root, under
 from jaxtraj._episodes.agreement import Orders, Part, Rows, agree
 from jaxtraj._episodes.meta import comparable

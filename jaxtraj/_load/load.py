@@ -19,6 +19,7 @@ from typing import Any
 
 from jaxtraj._arrays.fill import prepare_streaming
 from jaxtraj._arrays.streamed import StreamedColumn
+from jaxtraj._base.arguments import Align, Cache, LoadFormat, OnLoadError, SizeArgument
 from jaxtraj._base.errors import (
     CacheError,
     FormatError,
@@ -27,7 +28,6 @@ from jaxtraj._base.errors import (
     warnings_noted,
 )
 from jaxtraj._base.memory import collection_paused
-from jaxtraj._base.options import Align, Cache, LoadFormat, OnLoadError, SizeArgument
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._base.threads import thread_budget
 from jaxtraj._episodes.alignment import moving_outcomes, with_outcomes_kept

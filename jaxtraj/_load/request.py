@@ -11,10 +11,9 @@ from typing import Any, get_args
 import numpy as np
 
 from jaxtraj._arrays.resize import Size
-from jaxtraj._base.arguments import one_of, whole_number
+from jaxtraj._base.arguments import Cache, OnLoadError, one_of, whole_number
 from jaxtraj._base.errors import FormatError, place, warn
 from jaxtraj._base.memory import available_memory, parse_bytes
-from jaxtraj._base.options import Cache, OnLoadError
 from jaxtraj._base.paths import as_patterns, natural_key
 from jaxtraj._containers.video.surplus import SurplusFrames
 from jaxtraj._episodes.build import ALIGNMENTS

@@ -5,8 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from jaxtraj._base.errors import require
-from jaxtraj._base.wording import shortened
+from jaxtraj._base.errors import require, shortened
 
 INK, MUTED, FAINT = "#1f2933", "#66727f", "#e4e8ec"
 _STYLE = {

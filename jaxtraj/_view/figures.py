@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._base.wording import counted, shortened
+from jaxtraj._base.errors import counted, shortened
 from jaxtraj._checks.roles import Roles
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._view import drawing

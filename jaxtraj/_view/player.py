@@ -11,8 +11,8 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from jaxtraj._base.errors import shortened
 from jaxtraj._base.progress import progress_bar
-from jaxtraj._base.wording import shortened
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._view.cameras import MOST_CAMERAS, Camera
 from jaxtraj._view.charts import as_number, chart

@@ -6,8 +6,7 @@ import numpy as np
 
 from jaxtraj._arrays.column import TEXT
 from jaxtraj._base.arguments import whole_number
-from jaxtraj._base.errors import SelectionError, listing
-from jaxtraj._base.wording import counted, shortened
+from jaxtraj._base.errors import SelectionError, counted, listing, shortened
 from jaxtraj._checks.roles import Roles, is_vector
 from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
 from jaxtraj._episodes.parts import DATASETS, part_names

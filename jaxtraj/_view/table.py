@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
 from jaxtraj._arrays.column import TEXT
+from jaxtraj._base.errors import shortened
 from jaxtraj._base.memory import format_bytes
-from jaxtraj._base.wording import shortened
 from jaxtraj._episodes.episodes import Episodes, facts_of, leaves_of
 from jaxtraj._view.markup import as_html, heading, tag, widget
 

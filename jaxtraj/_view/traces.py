@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._base.wording import shortened
+from jaxtraj._base.errors import shortened
 from jaxtraj._checks.roles import as_matrix
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._episodes.leaf import Leaf

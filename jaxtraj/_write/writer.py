@@ -10,9 +10,8 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from jaxtraj._arrays.streamed import StreamedColumn
-from jaxtraj._base.arguments import one_of, whole_number
+from jaxtraj._base.arguments import SaveFormat, one_of, whole_number
 from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
-from jaxtraj._base.options import SaveFormat
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._episodes.build import one_episode
 from jaxtraj._episodes.episodes import Episodes, leaves_of
