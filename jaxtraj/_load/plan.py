@@ -28,10 +28,10 @@ _PER_STEP = (
     *("obs", "next_obs", "action", "reward"),
     *("done", "terminated", "truncated", "success", "fail"),
 )
-_SAMPLED_EPISODES = 8
 _IMAGES = "<images>"
 _SOUND = StoredArray | Unsupported
-
+# How much is looked at where a question cannot be answered from the chosen episodes' shapes.
+_SAMPLED_EPISODES = 8
 _SAMPLED_STEPS = 4096
 # Values that hardly ever change can be equal by chance.
 _LEAST_CHANGES = 3
@@ -59,9 +59,7 @@ class LeafPlan:
 
 
 def plan_leaves(
-    described: Sequence[Described],
-    request: Request,
-    cameras: Collection[str],
+    described: Sequence[Described], request: Request, cameras: Collection[str]
 ) -> LeafPlan:
     """Turns `keys` and `exclude` into leaves.
 
@@ -88,39 +86,53 @@ def plan_leaves(
     stored_next = {path for path in found if root(path) == "next_obs"}
     sources: dict[str, str | None] = {}
     left_out: dict[str, Unsupported] = {}
+    noticed = {key for _, _, key in dataset.notices()}
     for path in chosen:
         source = path if path in found else _source_of_view(path, stored_next)
         array = found.get(source or "")
-        if isinstance(array, Unsupported) and not selection.spells_out(path):
-            if (source or path) not in {
-                key for _, _, key in dataset.notices()
-            }:  # One warning will do.
-                left_out[path] = array
-        else:
+        if not isinstance(array, Unsupported) or selection.spells_out(path):
             sources[path] = source
+        elif source not in noticed:  # One warning will do.
+            left_out[path] = array
 
-    if own := [name for name in COUNTERS if name in found and name in selection.keys]:
-        warn(
-            f"{file}: {listing(own)} is the dataset's own, not jaxtraj's counter. For the "
-            "counter, load with `exclude`, then add it with episodes.select(['*', name])."
-        )
-    if left_out:
-        example, reason = next(iter(left_out.items()))
-        holders = (e for e in described if any(x is reason for x in e.contents.arrays.values()))
-        where = next(holders, described[0]).entry.file
-        warn(f"{where}: left out {listing(left_out)}. For {example!r}: {reason}")
+    _warn_of_own_counters(found, selection, file)
+    _warn_of_left_out(left_out, described)
     # A recording of simulator states alone loads with no leaf, as its warning has said.
-    if not sources and not (selection.keys == ("*",) and all(root(p) in opt_in for p in found)):
+    has_only_opt_in = selection.keys == ("*",) and all(root(path) in opt_in for path in found)
+    if not sources and not has_only_opt_in:
         raise SelectionError(
             f"{file}: `keys` and `exclude` leave no key of {listing(found, 24)}. Text and "
             "simulator state load only when `keys` names them."
         )
-    followed = frozenset(reroot(path, "obs") for path in stored_next)
-    goals = (path for path in found if root(path) == "goal_obs")
-    own_goals = frozenset(
-        p for p in goals if isinstance(found[p], RepeatedRow) or _is_broken(found[p])
+    own_goals = [
+        path
+        for path, array in found.items()
+        if root(path) == "goal_obs" and (isinstance(array, RepeatedRow) or _is_broken(array))
+    ]
+    return LeafPlan(
+        sources,
+        is_implied=frozenset(implied) & frozenset(sources),
+        has_stored_next=frozenset(reroot(path, "obs") for path in stored_next),
+        own_goals=frozenset(own_goals),
     )
-    return LeafPlan(sources, frozenset(implied) & frozenset(sources), followed, own_goals)
+
+
+def _warn_of_own_counters(found: Arrays, selection: Selection, file: str) -> None:
+    own = [name for name in COUNTERS if name in found and name in selection.keys]
+    if own:
+        warn(
+            f"{file}: {listing(own)} is the dataset's own, not jaxtraj's counter. For the "
+            "counter, load with `exclude`, then add it with episodes.select(['*', name])."
+        )
+
+
+def _warn_of_left_out(left_out: Mapping[str, Unsupported], described: Sequence[Described]) -> None:
+    if not left_out:
+        return
+    example, reason = next(iter(left_out.items()))
+    holders = (e for e in described if any(x is reason for x in e.contents.arrays.values()))
+    file = next(holders, described[0]).entry.file
+    warn(f"{file}: left out {listing(left_out)}. For {example!r}: {reason}")
 
 
 def _stored_arrays(described: Sequence[Described], request: Request) -> tuple[Arrays, set[str]]:
@@ -148,11 +160,14 @@ def without_images(selection: Selection, images: Iterable[str]) -> Selection:
 
 
 def _images(found: Arrays, implied: list[str], cameras: Collection[str]) -> Iterator[str]:
+    """The leaves that `"<images>"` stands for: those declared as such, or shaped as frames."""
     views = {path: reroot(path, "obs") for path in implied if root(path) in OBS_VIEWS}
-    for path, source in ({path: path for path in found} | views).items():
+    sources = {path: path for path in found} | views
+    for path, source in sources.items():
+        array = found.get(source)
         if source in cameras:
             yield path
-        elif isinstance(array := found.get(source), StoredArray):
+        elif isinstance(array, StoredArray):
             step, dtype = array.shape[1:], array.dtype
             frames = frames_in(path, step, dtype)
             if (frames and frames.is_certain) or has_channels_first(path, step, dtype):
@@ -277,7 +292,8 @@ def _not_per_step(found: Arrays, described: Sequence[Described]) -> set[str]:
     asked whether chosen or not, since a length may match by chance in the chosen ones.
     """
     per_step = {*_PER_STEP, *described[0].dataset.listing.terminal_roots}
-    if not (paths := {path for path in found if root(path) not in per_step}):
+    paths = {path for path in found if root(path) not in per_step}
+    if not paths:
         return set()
     sample = {episode.entry: episode.contents for episode in described}
     roots = {"obs", "reward", *map(root, paths)}
@@ -297,23 +313,24 @@ def _not_per_step(found: Arrays, described: Sequence[Described]) -> set[str]:
     ]
     others = set()
     for path in paths:
-        counts = [
-            (contents.rows(array), contents.length)
-            for contents in sound
-            if contents.length and isinstance(array := contents.arrays.get(path), StoredArray)
-        ]
+        # In each episode that has the array: its rows, and the episode's steps.
+        counts = []
+        for contents in sound:
+            array = contents.arrays.get(path)
+            if contents.length and isinstance(array, StoredArray):
+                counts.append((contents.rows(array), contents.length))
         odd = sum(rows != length for rows, length in counts)
         is_constant = len({rows for rows, _ in counts}) == 1
         if 2 * odd > len(counts) or (odd and is_constant):
             others.add(path)
             # A length that follows the episode's was surely meant to be a step's.
-            if not is_constant and len({rows - length for rows, length in counts}) == 1:
-                rows, length = counts[0]
-                described[0].dataset.notice(
+            surpluses = {rows - length for rows, length in counts}
+            if not is_constant and len(surpluses) == 1:
+                dataset.notice(
                     "wrong-length",
-                    f"left out, since it has {rows - length:+} row(s) beside the actions in every "
-                    "episode, and nothing says which step each belongs to. Add it with `derive`, "
-                    "or name it in `exclude`.",
+                    f"left out, since it has {surpluses.pop():+} row(s) beside the actions in "
+                    "every episode, and nothing says which step each belongs to. Add it with "
+                    "`derive`, or name it in `exclude`.",
                     key=path,
                 )
     return others
@@ -353,7 +370,12 @@ def _observed_actions(found: Arrays, renames: Mapping[str, str]) -> Iterator[str
 
 
 def _is_leaked_label(described: Sequence[Described], path: str, renames: Mapping[str, str]) -> bool:
-    """Whether it equals the action in any dataset, by the first of its episodes that can tell."""
+    """Whether it equals the action in any dataset, by the first of its episodes that can tell.
+
+    Some recorders put the action of the same step among the observations. A policy then learns to
+    copy it, and fails when it runs. Others put the previous action there under a like name, which
+    is sound. So the name only makes a suspect, and the values decide.
+    """
 
     def wants(other: str) -> bool:
         return is_action(other, renames) or under(path, other)
@@ -376,7 +398,8 @@ def _is_label(
     episode: Described, contents: Contents, path: str, renames: Mapping[str, str]
 ) -> bool | None:
     """`None` if this episode cannot tell."""
-    if not isinstance(observed := contents.arrays.get(path), StoredArray):
+    observed = contents.arrays.get(path)
+    if not isinstance(observed, StoredArray):
         return None
     if observed.dtype.kind not in "biuf" or len(observed.shape) > 3:
         return False
@@ -389,8 +412,10 @@ def _is_label(
         label = _steps(action, rows + episode.first_step)
         width = label.shape[1]
         # One dimension among many, such as a gripper's, may be equal by chance.
-        offsets = range(seen.shape[1] - width + 1) if width > 1 or seen.shape[1] == 1 else ()
-        if any(np.array_equal(seen[:, at : at + width], label, equal_nan=True) for at in offsets):
+        if width <= 1 and seen.shape[1] != 1:
+            continue
+        slices = (seen[:, at : at + width] for at in range(seen.shape[1] - width + 1))
+        if any(np.array_equal(part, label, equal_nan=True) for part in slices):
             if np.count_nonzero((label[1:] != label[:-1]).any(axis=1)) >= _LEAST_CHANGES:
                 return True
             verdict = None
@@ -413,12 +438,16 @@ def leaf_sizes(
     """By leaf. A prefix or `*` reaches only frames; `obs` also stands for its views."""
     if not table:
         return {}
-    arrays = {
-        path: array
-        for path, source in plan.sources.items()
-        if source and (array := _example(described, source))
-    }
-    unreadable = [path for path, source in plan.sources.items() if source and path not in arrays]
+    arrays: dict[str, StoredArray] = {}
+    unreadable = []
+    for path, source in plan.sources.items():
+        if source is None:
+            continue
+        example = _example(described, source)
+        if example is None:
+            unreadable.append(path)
+        else:
+            arrays[path] = example
     views = {path: reroot(path, "obs") for path in arrays if root(path) in OBS_VIEWS}
     keys = deciding_keys("resize", table, plan.sources)
 
