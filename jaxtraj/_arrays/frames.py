@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxtraj._arrays.dtypes import is_numeric
+from jaxtraj._base.paths import words
 
 # A longer last axis is the width of frames that have no channel axis.
 MAX_CHANNELS = 12
@@ -14,7 +15,6 @@ MIN_SIDE = 8
 # Up to this width a matrix is likely a list of points or joints.
 MAX_POINT_FEATURES = 16
 
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _LABEL_WORD = re.compile(r".*seg(s|maps?|masks?|ments?|mented|mentations?)?")
 _FRAME_WORD = re.compile(rf".*(depth|image|img|gr[ae]y).*|.*masks?|{_LABEL_WORD.pattern}")
 _CODED_WORD = re.compile(rf".*depth.*|.*masks?|{_LABEL_WORD.pattern}")
@@ -57,7 +57,7 @@ def frames_in(path: str, step: tuple[int, ...], dtype: np.dtype) -> Frames | Non
     if channels > MAX_CHANNELS:
         return None
     is_plausible = is_colour(channels, dtype) or (len(step) == 3 and channels <= 4)
-    is_named = channels in (1, 3) and any(map(_FRAME_WORD.fullmatch, _words(path)[-1:]))
+    is_named = channels in (1, 3) and any(map(_FRAME_WORD.fullmatch, words(path)[-1:]))
     if (dtype == np.uint8 and channels == 3) or (is_plausible and (side >= MIN_SIDE or is_named)):
         return Frames(channels, is_certain=True)
     # Stacked 4 x 4 transforms are no picture.
@@ -90,24 +90,20 @@ def is_colour(channels: int, dtype: np.dtype) -> bool:
 
 def is_segmentation(path: str) -> bool:
     """Whether frames without colour hold labels, rather than depth or grey levels."""
-    return any(map(_LABEL_WORD.fullmatch, _words(path.rpartition("/")[2])))
+    return any(map(_LABEL_WORD.fullmatch, words(path.rpartition("/")[2])))
 
 
 def is_coded(path: str) -> bool:
     """Whether frames hold labels, masks or depths, even if they have a colour frame's shape."""
-    words = _COLOUR_OF_DEPTH_CAMERA.sub("", " ".join(_words(path))).split()
-    return any(map(_CODED_WORD.fullmatch, words))
+    own = _COLOUR_OF_DEPTH_CAMERA.sub("", " ".join(words(path))).split()
+    return any(map(_CODED_WORD.fullmatch, own))
 
 
 def _is_named_as_frames(path: str) -> bool:
     """The last part of the path that tells anything decides, as in `images/top`."""
-    for words in map(_words, reversed(path.split("/"))):
-        if any(map(_FEATURE_WORD.fullmatch, words)):
+    for own in map(words, reversed(path.split("/"))):
+        if any(map(_FEATURE_WORD.fullmatch, own)):
             return False
-        if any(map(_FRAME_WORD.fullmatch, words)):
+        if any(map(_FRAME_WORD.fullmatch, own)):
             return True
     return False
-
-
-def _words(text: str) -> list[str]:
-    return [word.lower() for word in _WORD.findall(text)]

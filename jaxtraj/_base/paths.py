@@ -13,6 +13,7 @@ Tree = dict[str, Any]
 # Takes a path; true if it, or anything under it, may be needed.
 Wants = Callable[[str], bool]
 _Value = TypeVar("_Value")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
 def flatten_tree(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -62,6 +63,12 @@ def reroot(path: str, new_root: str) -> str:
 
 def depth(path: str) -> int:
     return path.count("/") + 1
+
+
+@functools.lru_cache(maxsize=1024)
+def words(name: str) -> tuple[str, ...]:
+    """In lower case, whether capitals, digits or punctuation part them."""
+    return tuple(word.lower() for word in _WORD.findall(name))
 
 
 def moved(path: str, moves: Mapping[str, str]) -> str:

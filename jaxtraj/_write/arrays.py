@@ -84,6 +84,10 @@ class ArraysWriter(FormatWriter):
             raise FormatError("the dataset has `task_id`, so give this episode a `task`.")
 
     def add(self, episode: EpisodeToWrite) -> None:
+        """The first episode is written before the manifest, so that its failure leaves nothing.
+
+        Another writer's manifest may have come meanwhile. The episode must then match that one.
+        """
         manifest = None if self._manifest else self._describe(episode).encode()
         arrays = self._arrays(episode)
         if self._is_first and self.options.jpeg and not any(map(self._is_jpeg, arrays.items())):
@@ -218,13 +222,16 @@ def _attributes(episode: EpisodeToWrite, arrays: Mapping[str, LeafRows]) -> dict
     attributes[MARKER] = VERSION
     if len(episode.tasks) > 1:
         attributes["tasks"] = json.dumps(episode.tasks)
-    if constant := [path for path, rows in arrays.items() if rows.is_constant]:
+    constant = [path for path, rows in arrays.items() if rows.is_constant]
+    if constant:
         attributes["constant"] = json.dumps(constant)
-    if padding := {
-        path: {"width": rows.width} | ({"terminal": False} if rows.repeats_last else {})
-        for path, rows in arrays.items()
-        if rows.repeats_last or rows.width not in (None, rows.spec.full_width)
-    }:
+    padding: dict[str, dict[str, Any]] = {}
+    for path, rows in arrays.items():
+        if rows.repeats_last:
+            padding[path] = {"width": rows.width, "terminal": False}
+        elif rows.width not in (None, rows.spec.full_width):
+            padding[path] = {"width": rows.width}
+    if padding:
         attributes["padding"] = json.dumps(padding)
     return attributes
 

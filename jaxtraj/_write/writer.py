@@ -130,7 +130,8 @@ def save(
     )
     place = folder.resolved()
     remove_abandoned(place.path)
-    if replaces := is_taken(folder):
+    replaces = is_taken(folder)
+    if replaces:
         if not overwrite:
             raise FileExistsError(
                 f"{folder.path} already exists. Choose another path, or pass overwrite=True."
@@ -238,9 +239,12 @@ def _folder(path: str | os.PathLike[str]) -> Location:
 
 
 def _quality(jpeg: Any) -> int | None:
-    if jpeg is not None and not 1 <= (jpeg := whole_number("jpeg", jpeg)) <= 100:
-        raise ValueError(f"`jpeg` is a quality from 1 to 100, such as 95, not {jpeg}.")
-    return jpeg
+    if jpeg is None:
+        return None
+    quality = whole_number("jpeg", jpeg)
+    if not 1 <= quality <= 100:
+        raise ValueError(f"`jpeg` is a quality from 1 to 100, such as 95, not {quality}.")
+    return quality
 
 
 def _rate(fps: Any) -> float | None:

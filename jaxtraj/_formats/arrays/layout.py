@@ -61,7 +61,11 @@ class Named(NamedTuple):
 
 @functools.lru_cache(maxsize=64)  # Every file of a folder asks the same.
 def name_arrays(stored: tuple[str, ...], rename: tuple[tuple[str, str], ...]) -> dict[str, Named]:
-    """By stored name. That is kept where `rename` uses it, or where the usual one is contested."""
+    """The path of each array, by its stored name.
+
+    Usual names become ours, as `observations` does `obs`. But an array keeps its stored name where
+    `rename` speaks of it by that, and where the usual path would collide with another's.
+    """
     moves = {old: new for new, old in rename}
 
     def final(path: str) -> str:

@@ -87,11 +87,11 @@ def read_mark(name: str, kind: str, array: Any, steps: int, is_named: bool = Tru
     if not isinstance(array, StoredArray):
         raise NoMark(f"{name!r} cannot mark the episodes: {array}")
     may_be_flags = kind in ("ends", "starts") and _has_rows(array, steps)
-    if may_be_flags and (flagged := _flagged(array, steps)) is not None:
-        cuts = [row + (kind == "ends") for row in flagged]
-        return Mark(
-            name, kind, [cut for cut in cuts if 0 < cut < steps], True, array.shape[0] == steps
-        )
+    flagged = _flagged(array, steps) if may_be_flags else None
+    if flagged is not None:
+        begins = [row + 1 for row in flagged] if kind == "ends" else flagged
+        cuts = [row for row in begins if 0 < row < steps]
+        return Mark(name, kind, cuts, is_flags=True, is_leaf=array.shape[0] == steps)
     if not _is_list(array):
         raise NoMark(
             f"{name!r} cannot mark the episodes: it is {array.dtype} of shape {array.shape}, and "
@@ -133,7 +133,12 @@ def joined(marks: Sequence[Mark]) -> list[int]:
 
 
 def usual_marks(arrays: Arrays, steps: int) -> list[Mark]:
-    """The marks under usual names, if they and all other arrays leave one way to cut the rows."""
+    """The marks under usual names, if they and all other arrays leave one way to cut the rows.
+
+    A wrong cut gives windows that run across episodes, and nothing would ever show it. So any
+    array that by its name and values could cut the rows otherwise raises `Doubt`, and the user
+    is asked.
+    """
     marks, problem = [], None
     for name in filter(_USUAL.__contains__, arrays):
         try:
@@ -149,7 +154,8 @@ def usual_marks(arrays: Arrays, steps: int) -> list[Mark]:
         if mark not in flags and mark.cuts != cuts:
             other = next(other for other in marks if not set(other.cuts) <= set(mark.cuts))
             problem = problem or f"{mark.name!r} and {other.name!r} mark different episodes."
-    if flags and len(flags) == len(marks) and 1 in np.diff([*cuts, steps]).tolist()[: len(cuts)]:
+    has_single_steps = bool(cuts) and 1 in np.diff([*cuts, steps]).tolist()
+    if flags and len(flags) == len(marks) and has_single_steps:
         problem = problem or (
             f"{' or '.join(repr(mark.name) for mark in flags)} would make episodes of one step, "
             "as a flag at neighbouring steps does, so it may not be where episodes end."
@@ -162,8 +168,8 @@ def usual_marks(arrays: Arrays, steps: int) -> list[Mark]:
                 problem += (
                     " No option cuts by it; `jaxtraj.from_steps` takes ends that you compute."
                 )
-    for name, array in () if cuts else arrays.items():  # These fit in no way, or were found above.
-        if _is_misfit(name, array, steps):
+    for name, array in arrays.items():  # These fit in no way, or were found above.
+        if not cuts and _is_misfit(name, array, steps):
             problem = problem or f"{name!r} may mark episodes, but has no usual name."
     if problem is not None:
         raise Doubt(problem, choices(possible_marks(arrays, steps)))
@@ -185,6 +191,7 @@ def possible_marks(arrays: Arrays, steps: int) -> list[Mark]:
 
 
 def _possible_mark(name: str, kind: str, array: StoredArray, steps: int) -> Mark | None:
+    """How the array would cut the rows if it were a mark of this kind; `None` if it cannot be."""
     is_names = kind == "numbers" and array.dtype == TEXT and array.shape == (steps,)
     if kind in _IS_CUT and (is_names or _has_rows(array, steps)):
         columns = array.load().reshape(steps, -1)

@@ -107,8 +107,8 @@ class ArraysReader(Reader):
             self._store.close()
 
     def _open(self) -> None:
-        head = (file := self.location.file()).head(4)
-        if head.startswith(b"PK"):
+        file = self.location.file()
+        if file.head(4).startswith(b"PK"):
             self._archive = read_archive(file)
         elif is_hdf5(self.location):
             self._store = HDF5Store(self.location)
@@ -125,7 +125,8 @@ class ArraysReader(Reader):
         shared = self._json_beside(stem)
         if pattern in ("", "axis"):
             arrays, values = self._group("")
-            entries = self._entries(self._name(stem), arrays, shared := shared | values)
+            shared = shared | values
+            entries = self._entries(self._name(stem), arrays, shared)
         else:
             entries, shared = [], shared | self._root_values()
             for group in self._matching(pattern.split("/")):

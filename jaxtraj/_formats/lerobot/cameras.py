@@ -48,6 +48,11 @@ class Clips:
     def __init__(
         self, layout: FileLayout, episodes: Sequence[Listed], key: str, fps: float, is_whole: bool
     ) -> None:
+        """Sorts the valid records by video and time, so that each is compared with its neighbour.
+
+        A clip's limit is where the next one in its video begins. Its rival is a clip that claims
+        some of the same frames. Neither is an error until that episode is described.
+        """
         self._layout, self._episodes, self._key, self._fps = layout, episodes, key, fps
         fields = np.array([_numbers(episodes, f"videos/{key}/{field}") for field in _FIELDS])
         lengths = np.array([episode.length for episode in episodes], float)
@@ -224,8 +229,6 @@ class Cameras:
         self._layout, self._surplus, self._is_whole = layout, surplus, is_whole
         self._features = features
         self._episodes = episodes
-        for position, episode in enumerate(episodes):
-            episode.position = position
         self._videos: dict[str, VideoFile] = {}
         self._clips: dict[DeclaredFeature, Clips] = {}
         self._frames: dict[DeclaredFeature, _FrameLayout | FormatError] = {}

@@ -8,7 +8,7 @@ import bisect
 import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -94,41 +94,32 @@ class LeRobotReader(StreamingReader):
         self.close()
         self._layout = layout = FileLayout(self.location)
         self._features = list_features(layout)
-        self._videos = [f for f in self._features if f.dtype == "video" and not f.refusal]
-        readable = {f.name for f in self._features if not f.refusal}
+        readable = {feature.name for feature in self._features if not feature.refusal}
         success = next((name for name in ("next.success", "success") if name in readable), None)
         self._tables = StepTables(layout, success)
         episodes, unreadable = list_episodes(layout)
         texts = list_tasks(layout)
         self._exported = exported_info(self.location) if layout.is_packed else None
-        declared = layout.info["features"]
-        names = {f.path: as_dict(declared[f.name]).get("names") for f in self._features}
-        info: dict[str, Any] = layout.info | {
-            "fps": as_int(layout.fps) or layout.fps,
-            "splits": list(layout.splits),
-            "names": names,
-        }
         if not unreadable:
-            episodes, unreadable = reconciled(layout, self._tables, episodes)
-        self._episodes, self._splits = episodes, splits_by_number(layout, episodes)
+            episodes, unreadable = _reconciled(layout, self._tables, episodes)
+        for position, episode in enumerate(episodes):
+            episode.position = position
+        self._episodes = episodes
+        self._splits = _splits_by_number(layout, episodes)
         if self._splits != layout.splits:
             self.corrected(_BY_PLACE, 'a `where` that goes by meta["episode_index"]')
-        surplus, tasks = Surplus.of(self.options.options), TaskResolver(self, texts, episodes)
-        self._cameras = Cameras(layout, episodes, self._features, surplus, not unreadable)
-        firsts = first_in_each_table(episodes, layout)[:: _TABLES_AT_A_TIME[layout.is_packed]]
-        self._edges = [*(episode.position for episode in firsts), len(episodes)]
-        rows = sum(episode.length or 0 for episode in episodes)
-        self._steps = StepsDescriber(
-            layout, self._tables, self._cameras, tasks, rows, self._fits(rows), self.notice
-        )
+        self._prepare_describing(texts, is_whole=not unreadable)
         self._require_own_files(episodes)
+
         entries = [self._entry(episode) for episode in episodes]
+        info = self._info()
         if self._exported is not None:
-            splits = [name for entry in entries for name in entry.meta["splits"]]
-            info = info | self._exported | {"splits": list(dict.fromkeys(splits))}
-            for entry in entries:  # Only its record tells an episode's splits, so it may be in any.
+            # Only its record tells an exported episode's splits. Without one, it may be in any.
+            splits = dict.fromkeys(name for entry in entries for name in entry.meta["splits"])
+            info = info | self._exported | {"splits": list(splits)}
+            for entry in entries:
                 if not entry.locator.record:
-                    entry.meta["splits"] = tuple(info["splits"])
+                    entry.meta["splits"] = tuple(splits)
         entries += [Entry(name, self.path, error=error) for name, error in unreadable.items()]
         cameras = [feature.path for feature in self._features if feature.is_camera]
         return Listing(
@@ -141,6 +132,11 @@ class LeRobotReader(StreamingReader):
         )
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
+        """`load` asks for one episode at a time, but neighbours are far cheaper together.
+
+        So the second question with the same `wants` has all the episode's neighbours described,
+        and the following ones are answered from those. Any that is not regular is described alone.
+        """
         episode: Listed = entry.locator
         if episode.position not in self._neighbours:
             if not (self._trusts_list() and self._regular.get(wants)):
@@ -157,7 +153,8 @@ class LeRobotReader(StreamingReader):
         own = self._regular.get(wants, {}).get(episode.position)
         own = own or self._steps.alone(episode, self._wanted[wants])
         told = own.meta or {}
-        if self._exported is not None and (success := entry.meta["success"]) is not None:
+        success = entry.meta["success"]
+        if self._exported is not None and success is not None:
             if told.get("success", success) != success:
                 self.corrected("`success` is the exported episode's, not its last step's", None)
             told = told | {"success": success}
@@ -183,6 +180,27 @@ class LeRobotReader(StreamingReader):
             self._steps.close()
         if hasattr(self, "_tables"):
             self._tables.close()
+
+    def _info(self) -> dict[str, Any]:
+        layout = self._layout
+        declared = layout.info["features"]
+        names = {f.path: as_dict(declared[f.name]).get("names") for f in self._features}
+        fps = as_int(layout.fps) or layout.fps
+        return layout.info | {"fps": fps, "splits": list(layout.splits), "names": names}
+
+    def _prepare_describing(self, texts: Mapping[int, str], is_whole: bool) -> None:
+        """Sets up what `contents` needs, once the list of episodes is settled."""
+        layout, episodes = self._layout, self._episodes
+        surplus = Surplus.of(self.options.options)
+        tasks = TaskResolver(self, texts, episodes)
+        cameras = Cameras(layout, episodes, self._features, surplus, is_whole)
+        rows = sum(episode.length or 0 for episode in episodes)
+        self._steps = StepsDescriber(
+            layout, self._tables, cameras, tasks, rows, self._fits(rows), self.notice
+        )
+        # Where each run of neighbours begins, and where the last one ends.
+        firsts = first_in_each_table(episodes, layout)[:: _TABLES_AT_A_TIME[layout.is_packed]]
+        self._edges = [*(episode.position for episode in firsts), len(episodes)]
 
     def _fits(self, rows: int) -> bool:
         """Whether the small columns will be in RAM anyway."""
@@ -213,7 +231,8 @@ class LeRobotReader(StreamingReader):
         """In v2, a template that lacks the episode's number would give all of them one file."""
         if self._layout.is_packed or len(episodes) < 2:
             return
-        for key in (None, *(feature.name for feature in self._videos[:1])):
+        videos = [f.name for f in self._features if f.dtype == "video" and not f.refusal]
+        for key in (None, *videos[:1]):
             first, second = (self._layout.name_of(e.number, e.record, key) for e in episodes[:2])
             if first == second:
                 raise FormatError(
@@ -223,7 +242,7 @@ class LeRobotReader(StreamingReader):
                 )
 
 
-def reconciled(
+def _reconciled(
     layout: FileLayout, tables: StepTables, episodes: list[Listed]
 ) -> tuple[list[Listed], dict[str, FormatError]]:
     """The episodes, and by name, the parts of the list that are missing.
@@ -249,7 +268,7 @@ def reconciled(
     return [episode for episode in episodes if episode.number not in absent], {}
 
 
-def splits_by_number(layout: FileLayout, episodes: Sequence[Listed]) -> dict[str, range | None]:
+def _splits_by_number(layout: FileLayout, episodes: Sequence[Listed]) -> dict[str, range | None]:
     """`layout.splits` as ranges of `episode_index`.
 
     Writers put `"0:COUNT"` whatever the episodes' numbers are. So where these have gaps and reach

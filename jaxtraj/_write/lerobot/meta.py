@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from jaxtraj._base.errors import FormatError, listing
+from jaxtraj._base.paths import words
 from jaxtraj._episodes.meta import plain
 from jaxtraj._formats.lerobot.listing import EXACT_META, PLUMBING
 from jaxtraj._write.episodes import EpisodeToWrite
@@ -25,7 +26,6 @@ _MAX_COLUMNS = 256
 # In the list of episodes: JSON of an episode's splits, unless it has none but `train`.
 SOURCE_SPLITS = "source_splits"
 
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _HELD_OUT = re.compile(r"(val(id|idation)?|test(ing)?|eval(uation)?|dev|h[eo]ld(out)?)(set)?")
 _TRAINING = re.compile(r"train(ing)?(set)?")
 
@@ -123,4 +123,4 @@ def require_unmixed(episodes: Collection[Splits]) -> None:
 
 def _named(pattern: re.Pattern[str], names: Iterable[str]) -> list[str]:
     """Those with such a word."""
-    return [n for n in names if any(pattern.fullmatch(w.lower()) for w in _WORD.findall(str(n)))]
+    return [name for name in names if any(map(pattern.fullmatch, words(str(name))))]

@@ -74,14 +74,8 @@ class LeRobotWriter(FormatWriter):
         self._kept_counters: set[str] | None = None  # Only `expect` can know them.
         self._manifest = files.read_manifest(folder) if options.append else None
         self._mark: File | None = (folder / MARK).find() if self._manifest else None
-        fps = options.fps or (self._manifest and self._manifest.fps) or options.info.get("fps")
-        if (rate := as_number(fps)) is None or not 1 / _MAX_FPS <= rate <= _MAX_FPS:
-            cause = "the dataset does not tell them" if fps is None else f"cannot take {fps!r}"
-            raise ValueError(
-                f"LeRobot needs the steps per second, and {cause}. Pass `fps`, such as fps=20, or "
-                "--fps on the command line."
-            )
-        self._fps = int(rate) if rate.is_integer() else rate
+        stored_fps = self._manifest and self._manifest.fps
+        self._fps = _rate(options.fps or stored_fps or options.info.get("fps"))
         self._require_same_rate()
 
     @classmethod
@@ -227,38 +221,52 @@ class LeRobotWriter(FormatWriter):
         return with_counters_kept(episode, kept)
 
     def _add(self, episode: EpisodeToWrite, before: ExportManifest) -> None:
+        """Writes the episode's own files, and all of `meta` that changes with it.
+
+        They are written under temporary names, and then get their own in this order: table and
+        videos, tasks, the list of episodes, statistics and `info.json`. The episode counts from the
+        moment that the list names it, so a kill leaves it either whole or not there.
+        """
         for message in losses(episode, before.features):
             self._notice(message)
         meta, kinds = meta_columns(episode, before.meta_kinds)
         texts = [self._unknown_task(episode) if text is None else text for _, text in episode.tasks]
         tasks = self._tasks
-        if self._manifest is None or not all(text in tasks for text in texts):
+        has_new_tasks = self._manifest is None or not all(text in tasks for text in texts)
+        if has_new_tasks:
             known = dict.fromkeys([*tasks, *self.options.tasks, *texts])
             tasks = {text: number for number, text in enumerate(known)}
         steps = StepsWriter(episode, before, [tasks[text] for text in texts])
 
         number = before.episodes
-        part = number // files.EPISODES_PER_LIST
-        own = [numbered(files.TABLE, number)]
-        own += [numbered(files.VIDEO, number, feature.name) for feature in before.videos]
-        names = [*own, *[files.TASKS] * (tasks is not self._tasks)]
+        table = numbered(files.TABLE, number)
+        videos = [numbered(files.VIDEO, number, feature.name) for feature in before.videos]
+        first_list = numbered(files.LIST, 0)
+        last_list = numbered(files.LIST, number // files.EPISODES_PER_LIST)
         # LeRobot reads all parts of the list as having the columns of the first.
-        names += [numbered(files.LIST, 0)] * (part > 0 and kinds != before.meta_kinds)
-        names += [numbered(files.LIST, part), files.STATS, files.INFO]
+        widens_first = last_list != first_list and kinds != before.meta_kinds
+        names = [table, *videos]
+        if has_new_tasks:
+            names.append(files.TASKS)
+        if widens_first:
+            names.append(first_list)
+        names += [last_list, files.STATS, files.INFO]
+
         with written_in_order(self._paths(*names)) as opened:
             streams = dict(zip(names, opened))
-            steps.write(opened[0], opened[1 : len(own)])
+            steps.write(streams[table], [streams[video] for video in videos])
             steps.inspect(self._notice)
             manifest = before.after(episode.length, kinds, steps.statistics, steps.pixels)
             record = before.record(episode.length, list(dict.fromkeys(texts)), steps.statistics)
             pa = arrow("lerobot")
             parts = filter(None, [self._rows, pa.Table.from_pylist([record | meta])])
             rows = pa.concat_tables([manifest.with_meta_columns(p, list(record)) for p in parts])
-            manifest.write_list(streams[numbered(files.LIST, part)], rows := rows.combine_chunks())
-            if part and (first := streams.get(numbered(files.LIST, 0))):
+            rows = rows.combine_chunks()
+            manifest.write_list(streams[last_list], rows)
+            if widens_first:
                 widened = manifest.with_meta_columns(files.read_list(self.folder, 0), list(record))
-                manifest.write_list(first, widened)
-            if files.TASKS in streams:
+                manifest.write_list(streams[first_list], widened)
+            if has_new_tasks:
                 files.write_tasks(streams[files.TASKS], list(tasks))
             manifest.write_stats(streams[files.STATS], {})
             manifest.write_info(streams[files.INFO], len(tasks))
@@ -324,16 +332,24 @@ class LeRobotWriter(FormatWriter):
             self._noticed.add(message)
 
 
+def _rate(fps: Any) -> float:
+    rate = as_number(fps)
+    if rate is None or not 1 / _MAX_FPS <= rate <= _MAX_FPS:
+        cause = "the dataset does not tell them" if fps is None else f"cannot take {fps!r}"
+        raise ValueError(
+            f"LeRobot needs the steps per second, and {cause}. Pass `fps`, such as fps=20, or "
+            "--fps on the command line."
+        )
+    return int(rate) if rate.is_integer() else rate
+
+
 def _files_in(folder: Location, depth: int = 4) -> list[str]:
     """By slash path, with hidden ones. A folder that is deeper than any of ours counts as one."""
     folders = set(folder.folder_names()) if depth > 1 else set()
-    return [
-        path
-        for name in folder.names()
-        if not (name in folders and is_temporary(name))  # That of a `save`, which sees to it.
-        for path in (
-            [f"{name}/{inner}" for inner in _files_in(folder / name, depth - 1)]
-            if name in folders
-            else [name]
-        )
-    ]
+    paths = []
+    for name in folder.names():
+        if name not in folders:
+            paths.append(name)
+        elif not is_temporary(name):  # That is the folder of a `save`, which sees to it.
+            paths += [f"{name}/{inner}" for inner in _files_in(folder / name, depth - 1)]
+    return paths
