@@ -1,4 +1,4 @@
-"""The public names, and the work that lower layers are handed by higher ones."""
+"""The public names."""
 
 from jaxtraj._arrays.resize import resize
 from jaxtraj._base.errors import FormatError, JaxtrajError
@@ -10,8 +10,6 @@ from jaxtraj._episodes import pytree  # noqa: F401
 from jaxtraj._episodes.build import from_episodes, from_steps
 from jaxtraj._episodes.concat import concat
 from jaxtraj._episodes.episodes import Episodes
-from jaxtraj._episodes.episodes import provide_saving as _provide_saving
-from jaxtraj._episodes.episodes import provide_viewing as _provide_viewing
 from jaxtraj._load.load import load
 from jaxtraj._normalize.flatten import flatten
 from jaxtraj._normalize.normalizer import Normalizer
@@ -20,13 +18,7 @@ from jaxtraj._sampling.sampler import Sampler
 from jaxtraj._sampling.sources import EpisodeSource, StepSource, WindowSource
 from jaxtraj._stats.accumulators import Stats
 from jaxtraj._stats.stats import stats
-from jaxtraj._view.player import show as _show
-from jaxtraj._view.table import episodes_table as _episodes_table
 from jaxtraj._write.writer import Writer
-from jaxtraj._write.writer import save as _save
-
-_provide_saving(_save)
-_provide_viewing(_episodes_table, _show)
 
 __all__ = [
     "DeviceSource",

@@ -1,6 +1,7 @@
 """Imports point down the table in the architecture page."""
 
 import ast
+import functools
 import re
 from pathlib import Path
 
@@ -10,13 +11,45 @@ ARCHITECTURE = (ROOT / "docs/architecture.md").read_text("utf-8")
 LAYERS = re.findall(r"^\| `(_\w+|openpi)` \|", ARCHITECTURE, re.M)
 
 
+# Public methods whose work lies in a higher layer, which they import when they are called.
+REACHING_UP = {"jaxtraj._episodes.episodes": {"save", "show", "_repr_html_"}}
+
+
+@functools.cache
+def modules():
+    """The syntax tree of each module, by its dotted name."""
+    trees = {}
+    for path in (ROOT / "jaxtraj").rglob("*.py"):
+        name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        trees[name] = ast.parse(path.read_text("utf-8"))
+    return trees
+
+
+def imports_of(module):
+    """Our modules that it imports anywhere, also in a function or for type checkers alone."""
+    found, unvisited = set(), [modules()[module]]
+    while unvisited:
+        node = unvisited.pop()
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module} has a relative import."
+            for alias in node.names:
+                inner = f"{node.module}.{alias.name}"
+                found.add(inner if inner in modules() else node.module)
+        elif getattr(node, "name", None) not in REACHING_UP.get(module, ()):
+            unvisited.extend(ast.iter_child_nodes(node))
+    return found & modules().keys()
+
+
 def test_every_package_is_in_the_table_and_imports_only_from_below():
     packages = {path.parent.name for path in (ROOT / "jaxtraj").glob("*/__init__.py")}
     assert packages == set(LAYERS)
     for rank, layer in enumerate(LAYERS):
-        for module in (ROOT / "jaxtraj" / layer).rglob("*.py"):
-            imported = re.findall(r"^\s*from jaxtraj\.(\w+)", module.read_text("utf-8"), re.M)
-            assert set(imported) <= set(LAYERS[rank:]), module
+        for module in modules():
+            if module.split(".")[1:2] == [layer]:
+                imported = {name.split(".")[1] for name in imports_of(module) - {"jaxtraj"}}
+                assert imported <= set(LAYERS[rank:]), module
 
 
 def sources(*layers):
@@ -88,3 +121,9 @@ def test_containers_stand_alone():
 def test_other_packages_keep_out_of_episodes():
     for name, text in sources(*(layer for layer in LAYERS if layer != "_episodes")).items():
         assert not re.findall(r"(?<!self)\._(?:leaves|with|tasks|meta)\b", text), name
+
+
+def test_other_modules_know_a_source_by_its_plan_and_a_sampler_by_its_order():
+    for name, text in sources(*LAYERS).items():
+        if name != "_sampling/sources.py":
+            assert not re.findall(r"(?:source|sampler)\._(?:plan|order)\b", text), name

@@ -143,7 +143,8 @@ def warn(message: str) -> None:
     """Warns at the line of the user's code that called into the library."""
     if _is_muted.get():
         return
-    if (said := _said.get()) is not None:
+    said = _said.get()
+    if said is not None:
         said.append(message)
     frame: FrameType | None = sys._getframe()
     level = 1
@@ -155,7 +156,8 @@ def warn(message: str) -> None:
 def require(module: str, extra: str, purpose: str) -> ModuleType:
     """Imports an optional dependency, or says how to install it."""
     # Decoders ask for each frame. `sys.modules` alone may hold what another thread is importing.
-    if (known := _imported.get(module)) is not None and sys.modules.get(module) is known:
+    known = _imported.get(module)
+    if known is not None and sys.modules.get(module) is known:
         return known
     try:
         _imported[module] = importlib.import_module(module)

@@ -23,7 +23,10 @@ def available_memory() -> int:
 
 
 def require_memory(nbytes: int, what: str, remedy: str) -> None:
-    if nbytes > _ALWAYS_FITS and nbytes > (room := available_memory()):
+    if nbytes <= _ALWAYS_FITS:
+        return
+    room = available_memory()
+    if nbytes > room:
         raise MemoryLimitError(
             f"{what} needs {format_bytes(nbytes)}, but this process may use only "
             f"{format_bytes(room)} more. {remedy}"

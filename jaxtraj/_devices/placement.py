@@ -95,7 +95,8 @@ class Placement:
         if shape:
             self.require_divisible(shape[0], f"The batch (leaf {name!r})")
         for axis in range(1, min(len(shape), len(getattr(self.sharding, "spec", ())))):
-            if shape[axis] % (shards := self._shards_along(axis)):
+            shards = self._shards_along(axis)
+            if shape[axis] % shards:
                 raise ValueError(
                     f"Axis {axis} of the leaf {name!r} has size {shape[axis]}, which `device` "
                     f"cannot split evenly {shards} ways. Shard the first axis only."

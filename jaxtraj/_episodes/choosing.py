@@ -29,7 +29,13 @@ def chosen_leaves(
     tasks: Tasks,
     info: Mapping[str, Any],
 ) -> tuple[dict[str, Leaf], dict[str, str]]:
-    """The leaves, and for each the path of the leaf that has given it its values."""
+    """The leaves, and for each the path of the leaf that has given it its values.
+
+    `keys` may name stored leaves, implied ones, and in a padded mixture the mirrors under
+    `present`. A mirror is never carried over, since it must follow whatever its leaf is renamed to.
+    So the keys first become `pairs` of a new and an old path, and `trees`, the names under which
+    the whole of `present` was asked for. The leaves of the pairs are made, and then their mirrors.
+    """
     data = {path: leaf for path, leaf in leaves.items() if leaf.role != "present"}
     implied, taken = implied_paths(data), set(map(root, data))
     if part_names(info) and "dataset_id" not in taken:
@@ -75,6 +81,8 @@ def chosen_leaves(
                 leaf = present_leaf(leaf)
                 made.append((f"{tree}/{path}", leaf if is_mirror else leaf.replace(role=None)))
     require_tree(path for path, _ in made)
+
+    # A mirror that was named by itself goes on following its leaf, if it still lies beside it.
     result, origins = dict(made), dict(pairs)
     for new, old in pairs:
         is_mirror = old in mirrors and origins.get(new.removeprefix("present/")) == mirrors[old]

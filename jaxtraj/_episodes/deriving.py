@@ -29,7 +29,8 @@ def derived_leaves(
 ) -> dict[str, Leaf]:
     """The leaf that `fn` makes of `inputs`, and the other leaves that have to change with it."""
     lengths = np.array([entry["length"] for entry in meta], np.int64)
-    old, data = leaves.get(path), [leaf for leaf in inputs.values() if leaf.role != "present"]
+    old = leaves.get(path)
+    data = [leaf for leaf in inputs.values() if leaf.role != "present"]
     results = {}
     numbers = _episodes_with(path, inputs, len(meta))
     for number in numbers:
@@ -55,8 +56,11 @@ def derived_leaves(
     starts, groups = np.zeros_like(lengths), []
     for own in by_shape.values():
         starts[own] = starts_of(lengths[own] + has_terminal)
-        groups.append((np.array(own), MemoryColumn(stack_episodes(*zip(*map(results.pop, own))))))
+        arrays, places = zip(*[results.pop(number) for number in own])
+        groups.append((np.array(own), MemoryColumn(stack_episodes(arrays, places))))
+    del arrays  # They are as large as the leaf.
     whole = Repadded(f"The function for {path!r}", groups, lengths, like)
+
     leaf = Leaf(whole.column, starts, has_terminal=has_terminal)
     if old:
         leaf = leaf.replace(is_next=old.is_next, kind=old.kind)
@@ -64,6 +68,7 @@ def derived_leaves(
     if old and root(path) == "obs" and (old.widths is None or old.widths[numbers].all()):
         leaf = leaf.replace(final=_final(leaf, old, leaves.get(reroot(path, "next_obs")), lengths))
     made = computed_now({path: whole.moved(leaf)}, lengths)
+
     if old:
         return made | (_views(path, made[path], leaves) if root(path) == "obs" else {})
     if root(path) != "present" and any(other.role == "present" for other in leaves.values()):
@@ -124,7 +129,8 @@ def _views(path: str, leaf: Leaf, leaves: Mapping[str, Leaf]) -> dict[str, Leaf]
     """`next_obs` and `goal_obs` made anew, since they must not keep the old values."""
     paths = [reroot(path, view) for view in OBS_VIEWS if reroot(path, view) in leaves]
     views = {view: observation_view(root(view), leaf) for view in paths}
-    if stale := [view for view, made in views.items() if made is None]:
+    stale = [view for view, made in views.items() if made is None]
+    if stale:
         raise SelectionError(
             f"Cannot replace {path!r}: {listing(stale)} would keep the old values. Use `map`, "
             "which changes them too; or return T + 1 rows, the last for the terminal observation; "

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Protocol, cast, overload
+from typing import Any, Protocol, cast, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,10 +66,6 @@ class Episodes(Sequence[Tree]):
     """
 
     __module__ = "jaxtraj"
-    # Writing needs the formats, which lie above this package; see `provide_saving`.
-    _saver: ClassVar[Callable[..., object]]
-    _tabulator: ClassVar[Callable[["Episodes"], str]]
-    _player: ClassVar[Callable[["Episodes", int | str], Displayable]]
 
     def __init__(
         self,
@@ -438,7 +434,9 @@ class Episodes(Sequence[Tree]):
             >>> len(jaxtraj.load("curated"))
             3
         """
-        Episodes._saver(self, path, format, jpeg, fps, overwrite)
+        from jaxtraj._write.writer import save  # Writing and drawing lie above this package.
+
+        save(self, path, format, jpeg, fps, overwrite)
 
     def show(self, n: int | str = 0) -> Displayable:
         """Plays an episode in a notebook: its cameras, instruction and traces, with a slider.
@@ -453,10 +451,14 @@ class Episodes(Sequence[Tree]):
             >>> episodes.show(3)
             <Player of 'traj_3'...>
         """
-        return Episodes._player(self, n)
+        from jaxtraj._view.player import show
+
+        return show(self, n)
 
     def _repr_html_(self) -> str:
-        return Episodes._tabulator(self)
+        from jaxtraj._view.table import episodes_table
+
+        return episodes_table(self)
 
     def __repr__(self) -> str:
         shown = list(self._leaves.items())[:_MOST_LEAVES_SHOWN]
@@ -513,18 +515,6 @@ class Episodes(Sequence[Tree]):
 
 
 # What other packages may know of the inside of `Episodes`, and do with it.
-
-
-def provide_saving(save: Callable[..., object]) -> None:
-    """Gives `Episodes.save` its work to do. The top of the package calls this once."""
-    Episodes._saver = save
-
-
-def provide_viewing(
-    table: Callable[[Episodes], str], player: Callable[[Episodes, int | str], Displayable]
-) -> None:
-    """The same for `Episodes.show` and the notebook's table."""
-    Episodes._tabulator, Episodes._player = table, player
 
 
 def facts_of(episodes: Episodes) -> list[str]:
@@ -613,7 +603,8 @@ def _unpickled(
     held: list[str],
     origins: Any,
 ) -> Episodes:
-    if lost := [path for path in held if leaves[path].column.is_streamed]:
+    lost = [path for path in held if leaves[path].column.is_streamed]
+    if lost:
         warn(
             f"This copy of the episodes, as in a worker process, reads {listing(lost)} from the "
             "dataset for every batch, which the original had in RAM or in a disk cache that is now "

@@ -107,9 +107,8 @@ class Leaf:
         if not self.stride:
             row = self.column.take(np.array([first]))
             return np.broadcast_to(row, (stop - start, *self.column.row_shape))
-        view = (self.column.mapped_view if mapped else self.column.view)(
-            first + start, first + stop
-        )
+        make_view = self.column.mapped_view if mapped else self.column.view
+        view = make_view(first + start, first + stop)
         return self.column.take(np.arange(first + start, first + stop)) if view is None else view
 
     def whole_view(self, lengths: np.ndarray, mapped: bool = False) -> np.ndarray | None:
@@ -128,7 +127,13 @@ def narrow_leaves(
     lengths: np.ndarray,
     narrow: Callable[[Column, Ranges], tuple[Column, Ranges] | None],
 ) -> list[Leaf]:
-    """The same values, from columns that `narrow` cuts down, given the rows in use, or leaves."""
+    """The same values, from columns that hold fewer rows.
+
+    A subset still refers to its parent's whole columns, which a pickle or a cache should not have
+    to carry. Leaves that share a column, as `obs` and `next_obs` do, must go on sharing it. So
+    `narrow` is asked once for each column, with the rows that any leaf uses. It gives a smaller
+    column and the rows that this has, or `None` to keep the column.
+    """
     if not len(lengths):
         return list(leaves)
     result = {leaf: leaf for leaf in leaves}
@@ -139,7 +144,8 @@ def narrow_leaves(
         stops = [x.starts + (lengths + x.terminals() if x.stride else 1) for x in users]
         stops += [final + 1 for final in finals]
         in_use = Ranges.covering(np.concatenate(starts + finals), np.concatenate(stops))
-        if (narrowed := narrow(column, in_use)) is None:
+        narrowed = narrow(column, in_use)
+        if narrowed is None:
             continue
         smaller, kept = narrowed
         for leaf in users:
@@ -182,14 +188,14 @@ def join_leaves(
     return Leaf(
         column,
         np.concatenate([leaf.starts + at for leaf, at in zip(leaves, offsets)]),
-        leaves[0].stride,
-        np.concatenate(finals) if len(finals) == len(leaves) else None,
-        has_terminal,
-        leaves[0].role,
-        np.concatenate([leaf.real_widths() for leaf in leaves]) if is_padded else None,
-        terminals if terminals.any() and not has_terminal else None,
-        any(leaf.is_next for leaf in leaves),
-        next(filter(None, (leaf.kind for leaf in leaves)), None),
+        stride=leaves[0].stride,
+        final=np.concatenate(finals) if len(finals) == len(leaves) else None,
+        has_terminal=has_terminal,
+        role=leaves[0].role,
+        widths=np.concatenate([leaf.real_widths() for leaf in leaves]) if is_padded else None,
+        some_terminals=terminals if terminals.any() and not has_terminal else None,
+        is_next=any(leaf.is_next for leaf in leaves),
+        kind=next((leaf.kind for leaf in leaves if leaf.kind), None),
     )
 
 

@@ -211,10 +211,10 @@ class MixedOrder(Order):
         jitter = mix(stream_key(seed, "slots"), np.arange(len(owner))) >> np.uint64(40)
         times = (turn + (jitter / 2**24 if shuffle else 0.5)) / slots[owner]
         in_time = np.argsort(times, kind="stable")
-        # Narrow numbers keep the arrays of one stretch of positions in the processor's cache.
+        # Narrow numbers keep the arrays of one span of positions in the processor's cache.
         self._dtype: Any = np.uint32 if sizes.sum() < 2**31 else np.int64
         self._owner, self._turn = owner[in_time], turn[in_time].astype(self._dtype)
-        # By slot rather than by group, so that a stretch of positions needs only slices.
+        # By slot rather than by group, so that a span of positions needs only slices.
         self._size = sizes.astype(self._dtype)[self._owner]
         self._first = starts_of(sizes).astype(self._dtype)[self._owner]
         self._grid = Grid.of(self._size)
@@ -247,7 +247,7 @@ class MixedOrder(Order):
         return records
 
     def _epoch_keys(self, owner: np.ndarray, past: np.ndarray, epoch: np.ndarray) -> Any:
-        """Most groups see one or two epochs in a stretch, so keys are computed by group."""
+        """Most groups see one or two epochs in a span, so keys are computed by group."""
         epochs = np.arange(int(epoch.max()) + 1)
         if len(epochs) * len(self._keys) >= len(owner):
             return halves(mix(self._keys.take(owner), past.take(owner) + epoch))
@@ -298,7 +298,11 @@ def _shares(
 
 
 def _slot_counts(shares: list[Fraction]) -> np.ndarray:
-    """Whole numbers of slots in nearly these proportions."""
+    """Whole numbers of slots in nearly these proportions.
+
+    The cycle grows until the rarest group has enough slots for its share to be close, but no
+    further than about a million, since it is held in memory.
+    """
     drawn = [share for share in shares if share]
     if len(set(drawn)) == 1:
         return np.array([bool(share) for share in shares]) * -(-_CYCLE_UNIT // len(drawn))

@@ -18,6 +18,8 @@ _REAL = np.ones((), bool)
 
 
 class _Offsets:
+    """The steps of one window, relative to t."""
+
     def __init__(self, offsets: Any) -> None:
         self._offsets = np.array(offsets)
         self._least, self._most = int(self._offsets.min()), int(self._offsets.max())
@@ -53,16 +55,19 @@ class SingleReader:
         ]
         self._last_steps = tables.last_steps
         self._masks = addressing.masks
+        # Plain tuples, which `read` unpacks quickest.
         self._reads = []
         for read in addressing.reads:
-            starts, stride, offsets = addressing.addresses[read.address]
-            column, (*branches, name) = columns[read.column], read.path.split("/")
+            table, stride, offsets = addressing.addresses[read.address]
+            *branches, name = read.path.split("/")
+            column = columns[read.column]
             whole = column.view(0, column.rows) if stride else None
-            place = tables.starts[starts], stride, offsets, read.zero_outside is not None
-            self._reads.append((branches, name, column, whole, *place))
+            starts, has_zeros = tables.starts[table], read.zero_outside is not None
+            self._reads.append((branches, name, column, whole, starts, stride, offsets, has_zeros))
 
     def read(self, number: int, episode: int, t: int) -> Tree:
-        last, steps_to = self._last_steps.item(episode), {}
+        last = self._last_steps.item(episode)
+        steps_to = {}
         for name, key, max_steps, last_steps, quantiles in self._goals:
             room = last_steps.item(episode) - t
             steps_to[name] = one_distance(key, number, room, max_steps, quantiles)
@@ -72,7 +77,8 @@ class SingleReader:
         ]
         record: Tree = {}
         for branches, name, column, whole, starts, stride, offsets, has_zeros in self._reads:
-            first, (steps, real) = starts.item(episode), located[offsets]
+            first = starts.item(episode)
+            steps, real = located[offsets]
             if whole is None:
                 steps = np.arange(steps.start, steps.stop) if isinstance(steps, slice) else steps
                 rows = np.array(first + steps * stride, ndmin=1)
