@@ -19,7 +19,7 @@ from samples.maniskill import write as write_maniskill
 import jaxtraj
 from jaxtraj._arrays.streamed import StreamedColumn
 from jaxtraj._base import memory
-from jaxtraj._io import cache_folder as entries
+from jaxtraj._io import disk_cache as entries
 
 RGB = "obs/camera/rgb"
 
@@ -138,28 +138,55 @@ def rot(path):
     os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
 
 
+def spoil_the_header(path):
+    path.write_bytes(path.read_bytes().replace(b'"about"', b'"other"'))
+
+
 def other_version(path):
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"jaxtraj_cache": 0}))
+    with path.open("r+b") as stream:
+        stream.seek(16)
+        stream.write(bytes(8))
 
 
 @pytest.mark.parametrize(
-    ("name", "spoil"),
+    "spoil",
     [
-        ("data.bin", overwrite),
-        ("data.bin", rot),
-        ("data.bin", lambda path: os.truncate(path, 100)),
-        ("data.bin", os.unlink),
-        ("entry.json", lambda path: path.write_text("{")),
-        ("entry.json", other_version),
+        overwrite,
+        rot,
+        lambda path: os.truncate(path, 100),
+        os.unlink,
+        spoil_the_header,
+        other_version,
     ],
 )
-def test_a_damaged_entry_is_rebuilt(sample, cache_folder, reads, name, spoil):
+def test_a_damaged_entry_is_rebuilt(sample, cache_folder, reads, spoil):
     load(sample.path, cache="disk")
-    for path in cache_folder.glob(f"*/{name}"):
+    for path in cache_folder.glob("*/data.bin"):
         spoil(path)
     reads.clear()
     assert_right(load(sample.path, cache="disk"), sample)
     assert len(reads) == 2
+
+
+def test_an_entry_outlasts_its_notes_and_a_touch_of_the_dataset(sample, cache_folder, reads):
+    load(sample.path, cache="disk")
+    for path in cache_folder.glob("*/checked.json"):
+        path.write_text("{")
+    os.utime(sample.path, (1e9, 1e9))
+    reads.clear()
+    assert_right(load(sample.path, cache="disk"), sample)
+    assert not reads
+
+
+def test_an_earlier_versions_entry_is_listed_and_replaced(sample, cache_folder):
+    load(sample.path, cache="disk", keys=RGB)
+    [path] = cache_folder.glob("*/data.bin")
+    path.write_bytes(bytes(5000))
+    about = {"dataset": str(sample.path), "label": "old"}
+    path.with_name("entry.json").write_text(json.dumps({"jaxtraj_cache": 2, "about": about}))
+    assert [entry.label for entry in entries.list_entries()] == ["old"]
+    assert_right(load(sample.path, cache="disk"), sample)
+    assert sorted(os.listdir(path.parent)) == ["checked.json", "data.bin"]
 
 
 def test_a_copied_cache_folder_is_checked_and_used(sample, cache_folder, reads, monkeypatch):

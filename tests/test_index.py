@@ -12,7 +12,8 @@ from samples import write_sample, writers
 
 import jaxtraj
 from jaxtraj._formats import READERS
-from jaxtraj._io import evidence, index_file
+from jaxtraj._io import fingerprint
+from jaxtraj._load.index import index as index_file
 
 
 @pytest.fixture(scope="module", params=sorted(writers()))
@@ -128,7 +129,7 @@ def test_an_edit_in_place_is_noticed(demo, index):
 
 
 def test_hdf5_that_is_too_large_to_compare_must_be_untouched(demo, index, monkeypatch, listings):
-    monkeypatch.setattr(evidence, "MAX_OPAQUE_BYTES", 1000)
+    monkeypatch.setattr(fingerprint, "MAX_OPAQUE_BYTES", 1000)
     for _ in range(2):
         load(demo, index=index)
     assert len(listings) == 1

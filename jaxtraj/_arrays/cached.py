@@ -12,9 +12,9 @@ from jaxtraj._arrays.streamed import StreamedColumn
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.progress import Advance
 from jaxtraj._base.segments import Ranges
-from jaxtraj._io.cache_folder import CachedData, CacheEntry
+from jaxtraj._io.cache_file import Section, SectionRows, WriteAt
+from jaxtraj._io.disk_cache import CacheEntry, reopen_entry
 from jaxtraj._io.files import bytes_of
-from jaxtraj._io.own_files import write_at
 from jaxtraj._io.urls import real_path
 
 _DAMAGE = " (unreadable episodes)"
@@ -33,23 +33,24 @@ def entry_of(column: StreamedColumn, note: str = "") -> CacheEntry:
 
 def raise_known_damage(column: StreamedColumn) -> None:
     """Repeats what an earlier build found, so that skipping it again needs no decoding."""
-    if data := entry_of(column, _DAMAGE).open():
-        found = json.loads(data.read(0, data.size))
+    data = entry_of(column, _DAMAGE).read()
+    if data:
+        found = json.loads(data)
         raise UnreadableEpisodes({number: FormatError(message) for number, message in found})
 
 
 def onto_disk(column: StreamedColumn, advance: Advance, find_all: bool) -> "CachedColumn":
-    def write(path: Path) -> None:
+    def fill(write_at: WriteAt) -> None:
         def write_piece(start: int, stop: int) -> None:
-            write_at(path, start * column.row_bytes, bytes_of(column.take(np.arange(start, stop))))
+            write_at(start * column.row_bytes, bytes_of(column.take(np.arange(start, stop))))
 
         in_pieces(column, write_piece, advance, find_all)
 
     try:
-        return CachedColumn(entry_of(column).open_or_build(write), column)
+        return CachedColumn(entry_of(column).open_or_build(column.nbytes, fill), column)
     except UnreadableEpisodes as damage:
         found = json.dumps([(n, str(error)) for n, error in damage.errors.items()]).encode()
-        entry_of(column, _DAMAGE).open_or_build(lambda path: write_at(path, 0, found))
+        entry_of(column, _DAMAGE).write(found)
         raise
 
 
@@ -61,22 +62,18 @@ class CachedColumn(Column):
         kept: Which of the entry's rows these are, if not all.
     """
 
-    def __init__(self, data: CachedData, origin: Column, kept: Ranges | None = None) -> None:
+    def __init__(self, data: SectionRows, origin: Column, kept: Ranges | None = None) -> None:
         super().__init__(origin.rows, origin.row_shape, origin.dtype)
         self._data, self.origin, self.kept = data, origin, kept
 
     def read(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None = None) -> None:
         offsets = (rows if self.kept is None else self.kept.original(rows)) * self.row_bytes
-        while len(rows):
-            stamp = self._data.stamp
+        if len(rows):
             self._data.gather(offsets, out, targets)
-            if self._data.is_still(stamp):
-                return
 
     def mapped_view(self, start: int, stop: int) -> np.ndarray | None:
         if self.kept is not None:
             return None
-        self._data.is_still(self._data.stamp)
         return self._data.mapped().view(self.dtype).reshape(-1, *self.row_shape)[start:stop]
 
     def narrowed(self, needed: Ranges) -> tuple[Column, Ranges]:
@@ -86,9 +83,14 @@ class CachedColumn(Column):
         return (self if origin is self.origin else CachedColumn(self._data, origin, kept)), kept
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._data.folder, self._data.checksum, self.origin, self.kept)
+        return _reopen, (
+            Path(self._data.file.path).parent,
+            self._data.section,
+            self.origin,
+            self.kept,
+        )
 
 
-def _reopen(folder: Path, checksum: int, origin: Column, kept: Ranges | None) -> Column:
-    data = CachedData.open(folder, checksum)
+def _reopen(folder: Path, section: Section, origin: Column, kept: Ranges | None) -> Column:
+    data = reopen_entry(folder, section)
     return origin if data is None else CachedColumn(data, origin, kept)

@@ -8,7 +8,8 @@ from jaxtraj._base.memory import format_bytes
 from jaxtraj._cli.arguments import add_command, add_dataset, load_arguments
 from jaxtraj._cli.output import ExitCode, print_json, print_table
 from jaxtraj._episodes.episodes import leaves_of
-from jaxtraj._io.cache_folder import ListedEntry, cache_folder, list_entries
+from jaxtraj._io.disk import cache_folder
+from jaxtraj._io.disk_cache import ListedEntry, list_entries
 from jaxtraj._io.remote.downloads_folder import list_downloads
 from jaxtraj._load.load import load
 

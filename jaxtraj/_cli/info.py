@@ -14,7 +14,7 @@ from jaxtraj._cli.arguments import add_command, add_dataset, load_arguments
 from jaxtraj._cli.output import ExitCode, print_json, print_table
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._episodes.meta import column_of, comparable
-from jaxtraj._io.cache_folder import list_entries
+from jaxtraj._io.disk_cache import list_entries
 from jaxtraj._load.load import open_dataset
 
 _MOST_TASKS_SHOWN = 20

@@ -12,10 +12,16 @@ from pathlib import Path
 from typing import IO, Any
 
 import filelock
+import platformdirs
 
 from jaxtraj._base.digest import digest
 from jaxtraj._io.faults import ABSENT
-from jaxtraj._io.urls import is_url
+from jaxtraj._io.urls import is_url, local_path
+
+
+def cache_folder() -> Path:
+    chosen = os.environ.get("JAXTRAJ_CACHE_DIR") or platformdirs.user_cache_dir("jaxtraj")
+    return Path(local_path(chosen, "JAXTRAJ_CACHE_DIR")).absolute()
 
 
 def make_folder(path: str) -> None:

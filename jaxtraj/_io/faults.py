@@ -51,6 +51,10 @@ class Unreachable(StorageError, ConnectionError):
     """No answer came from the server. What was downloaded before can stand in."""
 
 
+class Outdated(Exception):
+    """A cache file was not made from the dataset as it is now. The message says why."""
+
+
 class NetworkFault(OSError):
     """A request failed in a way that may pass. It never gets past `retrying`."""
 

@@ -4,6 +4,7 @@ import array
 import contextlib
 import io
 import os
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -22,6 +23,50 @@ _MAX_READ_BYTES = 1 << 30  # macOS refuses a read of 2 GiB or more.
 _Result = TypeVar("_Result")
 
 
+class ReadLog:
+    """Which bytes of its files a load reads, between `start` and `stop`. An index checks those.
+
+    Attributes:
+        ranges: Of each file, the start and stop of each read, end to end.
+        opaque: The files that a library has read by their path, so that `ranges` are not all.
+        fetches: Of each streamed file, the same of each request, and the CRC-32 of all that came.
+    """
+
+    def __init__(self) -> None:
+        self.stop()
+
+    def start(self) -> None:
+        self._lock: Any = threading.Lock()
+        self.is_recording = True
+
+    def stop(self) -> None:
+        """Forgets all."""
+        self.is_recording, self._lock = False, None
+        self.ranges: dict[File, array.array[int]] = {}
+        self.opaque: set[File] = set()
+        self.fetches: dict[File, tuple[list[int], int]] = {}
+
+    def note_read(self, file: "File", start: int, stop: int) -> None:
+        if self.is_recording:
+            if file not in self.ranges:
+                self.ranges.setdefault(file, array.array("q"))
+            self.ranges[file].extend((start, stop))
+
+    def note_opaque(self, file: "File") -> None:
+        if self.is_recording:
+            self.opaque.add(file)
+
+    def note_fetch(self, file: "File", start: int, data: memoryview) -> None:
+        if self.is_recording:
+            with self._lock:
+                edges, checksum = self.fetches.get(file, ([], 0))
+                edges += start, start + len(data)
+                self.fetches[file] = edges, deflate.crc32(data, checksum)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ReadLog, ()
+
+
 class File:
     """A file as it was when the dataset was loaded. Get one from `Location.file`.
 
@@ -37,23 +82,24 @@ class File:
         status_time: The `ctime`. Unlike the modification time it cannot be set back, but `chmod`
             or a new link moves it too, so a change only says that the content may differ.
         growing: Set for a file that a live writer appends to, leaving old data as it is.
-        reads: While a journal records: the start and stop of each range that was read.
-        is_opaque: Whether a library has read it by its path, so that `reads` are not all.
+        log: Where its reads are noted, if it belongs to a load that may make an index.
     """
 
-    __slots__ = (
-        *("_checksum", "_inode", "growing", "is_opaque"),
-        *("path", "reads", "size", "status_time", "version"),
-    )
+    __slots__ = ("_checksum", "_inode", "growing", "log", "path", "size", "status_time", "version")
 
-    def __init__(self, path: str | os.PathLike[str], status: os.stat_result | None = None) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        status: os.stat_result | None = None,
+        log: ReadLog | None = None,
+    ) -> None:
         self.path = os.fspath(path) if status else os.path.abspath(path)
         status = status or retrying(self.path, lambda: os.stat(self.path))
         self.size = status.st_size
         self.version: tuple[int, ...] = (self.size, status.st_mtime_ns)
         self.status_time = status.st_ctime_ns
-        self.growing = self.is_opaque = False
-        self.reads: array.array[int] | None = None
+        self.growing = False
+        self.log = log
         self._inode = status.st_ino
         self._checksum: int | None = None
 
@@ -113,7 +159,8 @@ class File:
 
         `work` must raise the storage's faults as an `OSError` with an errno; it is then run again.
         """
-        self.is_opaque = True
+        if self.log:
+            self.log.note_opaque(self)
         try:
             return retrying(self.path, lambda: work(self.path))
         finally:
@@ -123,16 +170,20 @@ class File:
         """Raises unless the file is still there, in this version."""
         self._require_same(self._patiently(lambda: os.stat(self.path)))
 
-    def checksum(self) -> int:
-        """The CRC-32 of all of it. The file is read once."""
-        if self._checksum is None:
-            self._checksum = self.checksum_of([(0, self.size)])
-        return self._checksum
-
-    def checksum_of(self, spans: Iterable[tuple[int, int]]) -> int:
-        """The CRC-32 of what the file has between these starts and stops."""
+    def checksum_of(self, spans: list[list[int]]) -> int:
+        """The CRC-32 of what the file has between these starts and stops. That of all is kept."""
+        is_whole = spans == [[0, self.size]]
+        if is_whole and self._checksum is not None:
+            return self._checksum
         with self.open() as handle:
-            return crc32_of(handle.read_into, ((a, min(b, self.size)) for a, b in spans))
+            checksum = crc32_of(handle.read_into, ((a, min(b, self.size)) for a, b in spans))
+        if is_whole:
+            self._checksum = checksum
+        return checksum
+
+    @property
+    def is_unsaved(self) -> bool:
+        return len(self.version) > 2
 
     def mark_unsaved(self) -> None:
         """For a file that this process has open for writing: no cache of it is ever current."""
@@ -191,8 +242,8 @@ class Handle:
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         """Fills a byte buffer from the file, without the GIL."""
-        if (reads := self._file.reads) is not None:
-            reads.extend((offset, offset + len(buffer)))
+        if self._file.log:
+            self._file.log.note_read(self._file, offset, offset + len(buffer))
         if read_held(self._file, buffer, offset):
             return
         while buffer:

@@ -7,19 +7,96 @@ import glob
 import os
 import stat
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.paths import natural_key
 from jaxtraj._io.faults import ABSENT, AccessError, retrying
-from jaxtraj._io.files import File
-from jaxtraj._io.journal import Journal
+from jaxtraj._io.files import File, ReadLog
 
 _Result = TypeVar("_Result")
 
 
 class MissingFile(FormatError):
     """A file of the dataset is not there, as after a partial download."""
+
+
+class Stores(Protocol):
+    """What a load's paths may lead into, other than the local disk. `Remotes` implements it."""
+
+    read_log: ReadLog
+
+    def locate(self, path: str, journal: "Journal") -> "Location": ...
+
+    def open_archive(self, location: "Location") -> None: ...
+
+    def note_loaded(self, location: "Location") -> None: ...
+
+
+class Journal:
+    """What the locations of one load have seen of the storage.
+
+    It always notes folders, to tell an outage from a missing file. For an index, it notes all.
+
+    Attributes:
+        folders: Those that were seen to exist, each with a path that was seen in it, or "".
+        reads: If it records, what is read of `files`.
+        answers: By the name of a method of `Location` and a path, what that said.
+        files: By path.
+    """
+
+    def __init__(
+        self, records: bool = False, hidden: str | None = None, remotes: Stores | None = None
+    ) -> None:
+        """`hidden` is a file that no listing shows: the index itself."""
+        self.folders: dict[str, str] = {}
+        self.reads = (remotes.read_log if remotes else ReadLog()) if records else None
+        if self.reads:
+            self.reads.start()
+        self.answers: dict[tuple[str, str], Any] = {}
+        self.files: dict[str, File] = {}
+        self._hidden = hidden and os.path.split(os.path.realpath(hidden))
+        self.remotes = remotes
+
+    @property
+    def records(self) -> bool:
+        """Whether it also fills `answers` and `files`."""
+        return self.reads is not None and self.reads.is_recording
+
+    def locate(self, path: str) -> "Location":
+        """The location of a local path, or of a URL that the load was given or has come to."""
+        return self.remotes.locate(path, self) if self.remotes else Location(path, self)
+
+    def saw(self, path: str, status: os.stat_result | None) -> None:
+        if status is not None:
+            folder, _, name = path.rpartition(os.sep)
+            if name not in ("", ".", ".."):  # An empty folder has these too.
+                self.folders[folder or os.sep] = path
+            if stat.S_ISDIR(status.st_mode):
+                self.folders.setdefault(path, "")
+
+    def told(self, question: str, path: str, answer: Any) -> Any:
+        """Returns the answer."""
+        if self.records:
+            self.answers[question, path] = answer
+        return answer
+
+    def file(self, path: str, status: os.stat_result) -> File:
+        if not self.records:
+            return File(path, status)
+        if path not in self.files:
+            self.files.setdefault(path, File(path, status, self.reads))
+        return self.files[path]
+
+    def visible(self, folder: str, names: Iterable[str]) -> list[str]:
+        names = list(names)
+        if (
+            self._hidden
+            and self._hidden[1] in names
+            and os.path.realpath(folder) == self._hidden[0]
+        ):
+            names.remove(self._hidden[1])
+        return names
 
 
 class Location:

@@ -34,8 +34,7 @@ from jaxtraj._formats.reader import (
     StreamingReader,
     wants_nothing,
 )
-from jaxtraj._io.journal import Journal
-from jaxtraj._io.locations import Location, MissingFile
+from jaxtraj._io.locations import Journal, Location, MissingFile
 from jaxtraj._io.remote.download import download
 from jaxtraj._io.remote.remotes import CannotStream
 from jaxtraj._io.urls import is_url

@@ -14,8 +14,7 @@ from jaxtraj._formats.arrays.reader import ArraysReader
 from jaxtraj._formats.reader import Probe, Reader
 from jaxtraj._formats.saved.reader import SavedReader
 from jaxtraj._io.faults import AccessError
-from jaxtraj._io.journal import Journal
-from jaxtraj._io.locations import Location
+from jaxtraj._io.locations import Journal, Location
 from jaxtraj._io.metadata import wrong_content
 from jaxtraj._io.remote.download import KeptFile
 from jaxtraj._io.remote.files import concurrently

@@ -38,14 +38,14 @@ from jaxtraj._episodes.episodes import (
     with_info,
     with_repeats_known,
 )
-from jaxtraj._io.evidence import Outdated
+from jaxtraj._io.cache_file import DamagedCacheFile
+from jaxtraj._io.faults import Outdated
 from jaxtraj._io.files import File
-from jaxtraj._io.index_file import DamagedIndex, IndexFile, open_index
-from jaxtraj._io.journal import Journal
+from jaxtraj._io.locations import Journal
 from jaxtraj._io.remote.store import MAX_IN_FLIGHT
 from jaxtraj._load.assemble import assemble
 from jaxtraj._load.catalog import Catalog
-from jaxtraj._load.index.index import Seen, read_index, write_index
+from jaxtraj._load.index.index import IndexFile, Seen, open_index, read_index, write_index
 from jaxtraj._load.request import PathArgument, Problems, Request, report_notices
 from jaxtraj._load.storage import Storage, nbytes_of
 
@@ -235,9 +235,9 @@ class Loading:
             return False
         try:
             self._use_index(file)
-        except (Outdated, DamagedIndex) as error:
+        except (Outdated, DamagedCacheFile) as error:
             # As text: the error would keep the file open, and Windows could not replace it.
-            cause = "it is damaged" if isinstance(error, DamagedIndex) else str(error)
+            cause = "it is damaged" if isinstance(error, DamagedCacheFile) else str(error)
             warn(f"The index {path} does not fit: {cause}. Building it again.")
             return False
         self._storage.download()

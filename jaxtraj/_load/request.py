@@ -21,7 +21,7 @@ from jaxtraj._episodes.corrections import correction
 from jaxtraj._episodes.selection import Selection
 from jaxtraj._formats import FORMATS, STREAMING_READERS
 from jaxtraj._formats.reader import REMARK, ReadOptions
-from jaxtraj._io.journal import Journal
+from jaxtraj._io.locations import Journal
 from jaxtraj._io.remote.remotes import Remotes
 from jaxtraj._io.urls import is_url, local_path
 

@@ -35,7 +35,8 @@ from jaxtraj._episodes.episodes import (
     with_own_streams,
     with_storage,
 )
-from jaxtraj._io.cache_folder import cache_folder, has_entries, require_room
+from jaxtraj._io.disk import cache_folder
+from jaxtraj._io.disk_cache import has_entries, require_room
 from jaxtraj._io.remote.download import download
 from jaxtraj._load.index.index import IndexColumn
 from jaxtraj._load.request import Problems, Request

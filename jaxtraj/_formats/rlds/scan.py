@@ -6,22 +6,19 @@ choosing episodes reads little. Only the chosen records are then scanned in full
 
 import dataclasses
 import json
-from pathlib import Path
 from typing import Any
 
-import deflate
 import numpy as np
 
 from jaxtraj._arrays.column import TEXT
-from jaxtraj._base.errors import CacheError, FormatError
+from jaxtraj._base.errors import FormatError
 from jaxtraj._base.loose_values import as_bool
 from jaxtraj._containers.tfrecord.features import Feature
 from jaxtraj._containers.tfrecord.records import OpenRecord, Record, open_record
 from jaxtraj._formats.rlds.schema import FEATURES_FILE, MAX_META_VALUES, EpisodeField, RLDSSchema
 from jaxtraj._formats.rlds.splits import Shard, Split
-from jaxtraj._io.cache_folder import CachedData, CacheEntry
+from jaxtraj._io.disk_cache import CacheEntry
 from jaxtraj._io.files import Handle
-from jaxtraj._io.own_files import write_at
 
 # Raise this whenever the same files could give another outline or index than before.
 _VERSION = 3
@@ -65,7 +62,7 @@ class SplitScan:
             files = [self._schema.file, *(s.records.file for s in shards if s.records)]
             request = [_VERSION, [s.records is not None for s in shards]]
             self._entry = CacheEntry.of(files, f"RLDS scan of {self.split.name}", request)
-            self._restore(self._entry.open())
+            self._restore(self._entry.read())
 
     def knows(self, shard: int, number: int) -> bool:
         return (shard, number) in self._outlines
@@ -81,7 +78,7 @@ class SplitScan:
     def keep(self) -> None:
         """Writes the cache entry, unless it has all that is known."""
         if self._entry is not None and self._known() > self._kept:
-            self._entry.replace(self._write)
+            self._entry.write(self._encoded())
             self._kept = self._known()
 
     def _read(self, shard: Shard, number: int, through: Handle | None) -> Outline:
@@ -98,32 +95,24 @@ class SplitScan:
     def _known(self) -> int:
         return sum(1 + (outline.record.index is not None) for outline in self._outlines.values())
 
-    def _write(self, path: Path) -> None:
-        """A checksum of the rest, a line of JSON, and then the bytes of each record's state."""
+    def _encoded(self) -> bytes:
+        """A line of JSON, and then the bytes of each record's state."""
         table, states = [], []
         for (shard, _), outline in self._outlines.items():
             states.append(state := outline.record.to_bytes())
             table.append([shard, len(state), outline.fields, outline.tasks, outline.step_success])
-        data = b"".join([json.dumps(table).encode(), b"\n", *states])
-        write_at(path, 0, _checksum(data) + data)
+        return b"".join([json.dumps(table).encode(), b"\n", *states])
 
-    def _restore(self, data: CachedData | None) -> None:
-        try:
-            kept = bytes(data.read(0, data.size)) if data else b""
-        except CacheError:  # It is being overwritten. The shards tell the same.
+    def _restore(self, kept: bytes | None) -> None:
+        if not kept:
             return
-        if not kept or kept[:4] != _checksum(memoryview(kept)[4:]):
-            return
-        at = kept.index(b"\n", 4) + 1
-        for shard, size, *told in json.loads(kept[4:at]):
+        at = kept.index(b"\n") + 1
+        for shard, size, *told in json.loads(kept[:at]):
             file = self.split.shards[shard].require_records().file
-            record = Record.from_bytes(file, self._schema.features, kept[at : (at := at + size)])
+            record = Record.from_bytes(file, self._schema.features, kept[at : at + size])
+            at += size
             self._outlines[shard, record.number] = Outline(record, *told)
         self._kept = self._known()
-
-
-def _checksum(data: Any) -> bytes:
-    return int(deflate.crc32(data)).to_bytes(4, "little")
 
 
 def _outline(opened: OpenRecord, schema: RLDSSchema) -> Outline:

@@ -23,10 +23,10 @@ import numpy as np
 from jaxtraj._base.errors import CacheError, JaxtrajError
 from jaxtraj._base.segments import equal_runs
 from jaxtraj._io.atomic import publish_file
+from jaxtraj._io.cache_file import BLOCK_BYTES, block_checksums
 from jaxtraj._io.disk import make_private_folder
 from jaxtraj._io.files import File
 
-BLOCK_BYTES = 64 << 10
 # A CRC plus one, so that the zeros of a hole stand for no block.
 _MARK = np.dtype("<u8")
 
@@ -156,8 +156,7 @@ class Copy:
 
 
 def _marks_of(data: memoryview) -> np.ndarray:
-    blocks = range(0, len(data), BLOCK_BYTES)
-    return np.array([deflate.crc32(data[at : at + BLOCK_BYTES]) + 1 for at in blocks], _MARK)
+    return block_checksums(data).astype(_MARK) + _MARK.type(1)
 
 
 def _hasher(checksum: str | None, size: int) -> Any:

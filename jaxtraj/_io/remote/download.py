@@ -10,10 +10,10 @@ from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._base.memory import format_bytes
 from jaxtraj._base.progress import Advance, progress_bar
 from jaxtraj._base.threads import for_each, thread_budget
+from jaxtraj._io.cache_file import BLOCK_BYTES
 from jaxtraj._io.disk import free_bytes, held_lock
 from jaxtraj._io.faults import StorageError
-from jaxtraj._io.files import File, Handle
-from jaxtraj._io.remote.copies import BLOCK_BYTES
+from jaxtraj._io.files import File, Handle, ReadLog
 from jaxtraj._io.remote.files import RemoteFile, concurrently
 from jaxtraj._io.remote.store import MAX_IN_FLIGHT, Store, Stored
 
@@ -31,8 +31,8 @@ class KeptFile(RemoteFile):
 
     __slots__ = ("_has_given_blocks", "_local", "copy")
 
-    def __init__(self, store: Store, stored: Stored) -> None:
-        super().__init__(store, stored)
+    def __init__(self, store: Store, stored: Stored, log: ReadLog | None) -> None:
+        super().__init__(store, stored, log)
         self.copy = store.copy_of(stored)
         self._local = self.copy.find()
         self._has_given_blocks = False
@@ -48,7 +48,8 @@ class KeptFile(RemoteFile):
         (RemoteFile if self._local is None else File).read_ranges(self, buffers, offsets)
 
     def by_path(self, work: Callable[[str], _Result]) -> _Result:
-        self.is_opaque = True
+        if self.log:
+            self.log.note_opaque(self)
         # By its own name, beside the files that it refers to. If that link moves, the blob goes.
         return self._downloaded().by_path(lambda _: work(self.copy.link))
 

@@ -7,7 +7,6 @@ files, and `datasets/` a note of each path that was loaded.
 
 import contextlib
 import dataclasses
-import json
 import os
 import re
 import shutil
@@ -16,26 +15,10 @@ from pathlib import Path
 
 import filelock
 
-from jaxtraj._base.digest import digest
-from jaxtraj._io.atomic import written_atomically
-from jaxtraj._io.cache_folder import ListedEntry, cache_folder
 from jaxtraj._io.disk import held_lock, read_own_json
+from jaxtraj._io.disk_cache import ListedEntry
+from jaxtraj._io.remote.store import LOCK, downloads_folder
 from jaxtraj._io.urls import common_path, is_under
-
-LOCK = ".lock"
-
-
-def downloads_folder() -> Path:
-    return cache_folder() / "downloads"
-
-
-def note_dataset(folder: str, url: str, name: str) -> None:
-    """Records that the path `name`, in the store at `url`, was loaded."""
-    path = Path(folder, "datasets", f"{digest(name)}.json")
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with written_atomically(path) as stream:
-            stream.write(json.dumps({"store": url, "name": name}).encode())
 
 
 @dataclasses.dataclass(frozen=True)

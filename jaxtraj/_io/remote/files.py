@@ -1,25 +1,22 @@
 """One version of a remote file, read by ranges."""
 
 import dataclasses
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-import deflate
 import numpy as np
 
 from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.threads import for_each, thread_budget
 from jaxtraj._io.buffered import BufferedReader
-from jaxtraj._io.files import File, Handle
+from jaxtraj._io.files import File, Handle, ReadLog
 from jaxtraj._io.held import read_held
 from jaxtraj._io.remote.store import MAX_IN_FLIGHT, Store, Stored
 
 # So many bytes cost less than one more request.
 AHEAD_BYTES = 64 << 10
 _MAX_JOINED_BYTES = 8 << 20
-_NOTING = threading.Lock()
 
 _Task = TypeVar("_Task")
 
@@ -42,25 +39,18 @@ class RemoteFile(File):
 
     A read is one request for exactly its range, and nothing else costs one. Only `stream` reads
     ahead, since a library does not know what a read costs.
-
-    Attributes:
-        fetches: While a journal records: the start and stop of each range that was fetched.
-        fetches_checksum: The `checksum_of` those, in that order.
     """
 
-    __slots__ = ("fetches", "fetches_checksum", "store", "stored")
+    __slots__ = ("store", "stored")
 
-    def __init__(self, store: Store, stored: Stored) -> None:
+    def __init__(self, store: Store, stored: Stored, log: ReadLog | None) -> None:
         self.store, self.stored = store, stored
         self.path, self.size = store.url_of(stored.name), stored.size
         # An ETag or a date tells the versions of one file apart, and not two files.
         whose = None if stored.checksum else [store.identity(stored.name), stored.name]
         self.version = self.size, int(digest(stored.version, whose)[:15], 16)
         self.status_time = self._inode = 0
-        self.growing = self.is_opaque = False
-        self.reads = self._checksum = None
-        self.fetches: list[int] = []
-        self.fetches_checksum = 0
+        self.growing, self.log, self._checksum = False, log, None
 
     @property
     def is_remote(self) -> bool:
@@ -105,17 +95,15 @@ class RemoteFile(File):
                 f"the file ends before byte {offset + len(buffer)}, where its data should be. It "
                 "is damaged or cut off; upload it again."
             )
-        if self.reads is not None:
-            self.reads.extend((offset, offset + len(buffer)))
+        if self.log:
+            self.log.note_read(self, offset, offset + len(buffer))
         return bool(buffer) and not read_held(self, buffer, offset)
 
     def fetch(self, buffer: memoryview, offset: int) -> None:
         """Every byte that comes from the store passes through here."""
         self.store.read(self.stored, offset, buffer)
-        if self.reads is not None:
-            with _NOTING:
-                self.fetches += offset, offset + len(buffer)
-                self.fetches_checksum = deflate.crc32(buffer, self.fetches_checksum)
+        if self.log:
+            self.log.note_fetch(self, offset, buffer)
 
     def _fetch_block(self, offset: int, count: int) -> memoryview:
         data = np.empty(count, np.uint8).data

@@ -1,6 +1,5 @@
 """Paths into a store, which answer as local ones do."""
 
-import array
 import posixpath
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
@@ -8,8 +7,7 @@ from typing import Any, NoReturn
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.paths import natural_key
 from jaxtraj._io.files import File
-from jaxtraj._io.journal import Journal
-from jaxtraj._io.locations import Location
+from jaxtraj._io.locations import Journal, Location
 from jaxtraj._io.remote.files import concurrently
 from jaxtraj._io.remote.tree import Tree
 from jaxtraj._io.urls import is_plain_name
@@ -78,7 +76,6 @@ class RemoteLocation(Location):
     def find(self) -> File | None:
         file = self.tree.file(self.key)
         if self._journal.records and self.kind() == "file" and file is not None:
-            file.reads = array.array("q") if file.reads is None else file.reads
             self._journal.files[self.path] = file
         return file
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-from jaxtraj._io.journal import Journal
-from jaxtraj._io.locations import Location
+from jaxtraj._io.files import ReadLog
+from jaxtraj._io.locations import Journal, Location
 from jaxtraj._io.remote.answers import Answers
 from jaxtraj._io.remote.archives import Archive, Member
 from jaxtraj._io.remote.buckets import S3, CloudStorage, FsspecStore
@@ -44,6 +44,7 @@ class Remotes:
         """`default_tags` are for `HubStore.resolve`. Unless it `streams`, what is read is kept."""
         self._streams, self._progress = streams, progress
         self._options, self._default_tags = options, default_tags
+        self.read_log = ReadLog()
         self._stores: dict[str, Store] = {}
         self._trees: dict[str, Tree] = {}
 
@@ -84,7 +85,9 @@ class Remotes:
         download([file], self._progress)
         self._stores[location.path] = archive = Archive(file)
         archive.note_loaded("")
-        self._trees[location.path] = Tree(archive, lambda _, __, request: request(), Member)
+        self._trees[location.path] = Tree(
+            archive, lambda _, __, request: request(), Member, self.read_log
+        )
 
     def copies_files(self) -> bool:
         """Whether any path is one whose files are copied to the disk."""
@@ -122,4 +125,4 @@ class Remotes:
         if isinstance(store, HubStore) and not store.is_pinned:
             tags = self._default_tags
             store.pin(*answers.get(["revision", tags], "", lambda: store.resolve(tags)))
-        return Tree(store, answers.get, RemoteFile if self._streams else KeptFile)
+        return Tree(store, answers.get, RemoteFile if self._streams else KeptFile, self.read_log)

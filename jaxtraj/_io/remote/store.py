@@ -3,27 +3,29 @@
 import abc
 import contextlib
 import errno
+import json
 import os
 import sys
 import threading
 import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import JaxtrajError
 from jaxtraj._io import faults
-from jaxtraj._io.cache_folder import cache_folder
-from jaxtraj._io.disk import make_private_folder
+from jaxtraj._io.atomic import written_atomically
+from jaxtraj._io.disk import cache_folder, make_private_folder
 from jaxtraj._io.faults import FileChanged, NetworkFault, StorageError, retrying
 from jaxtraj._io.remote.copies import Copy
-from jaxtraj._io.remote.downloads_folder import LOCK, downloads_folder, note_dataset
 from jaxtraj._io.urls import without_secrets
 
 MAX_IN_FLIGHT = 32
 # A request is given up, and made again, after this long without a byte.
 STALL_SECONDS = 30.0
+LOCK = ".lock"
 
 _Result = TypeVar("_Result")
 _Error = TypeVar("_Error", bound=StorageError)
@@ -112,7 +114,7 @@ class Store(abc.ABC):
         """Lets those who clear the cache see what its files belong to."""
         with contextlib.suppress(OSError):  # A download will say what is wrong with the folder.
             make_private_folder(self.cache)
-            note_dataset(self.folder(name), self.url, name)
+            _note_dataset(self.folder(name), self.url, name)
 
     def url_of(self, name: str) -> str:
         return f"{self.url}/{name}" if name else self.url
@@ -201,6 +203,19 @@ class Store(abc.ABC):
     def _without_secrets(self) -> dict[str, Any]:
         """Clean values for those attributes of a kind of store that may hold one."""
         return {}
+
+
+def downloads_folder() -> Path:
+    return cache_folder() / "downloads"
+
+
+def _note_dataset(folder: str, url: str, name: str) -> None:
+    """Records that the path `name`, in the store at `url`, was loaded."""
+    path = Path(folder, "datasets", f"{digest(name)}.json")
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with written_atomically(path) as stream:
+            stream.write(json.dumps({"store": url, "name": name}).encode())
 
 
 async def receive(read: Callable[[], Awaitable[bytes]], into: memoryview) -> int:

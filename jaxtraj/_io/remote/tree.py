@@ -4,6 +4,7 @@ import posixpath
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from jaxtraj._io.files import ReadLog
 from jaxtraj._io.remote.files import RemoteFile
 from jaxtraj._io.remote.store import Store, Stored
 from jaxtraj._io.urls import is_plain_name
@@ -18,7 +19,8 @@ class Tree:
     Where the store cannot list, a folder holds the files that have been found in it by name.
     """
 
-    def __init__(self, store: Store, ask: Ask, make_file: type[RemoteFile]) -> None:
+    def __init__(self, store: Store, ask: Ask, make_file: type[RemoteFile], log: ReadLog) -> None:
+        self._log = log
         self.store, self._ask, self._make_file = store, ask, make_file
         self._stored: dict[str, Stored | None] = {}
         self._files: dict[str, RemoteFile] = {}
@@ -32,7 +34,7 @@ class Tree:
 
     def file(self, name: str) -> RemoteFile | None:
         if name not in self._files and name not in self._members and (stored := self._find(name)):
-            self._files.setdefault(name, self._make_file(self.store, stored))
+            self._files.setdefault(name, self._make_file(self.store, stored, self._log))
         return self._files.get(name)
 
     def members(self, folder: str) -> dict[str, bool]:

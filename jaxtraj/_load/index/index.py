@@ -2,14 +2,15 @@
 
 It holds the `Episodes` that a load gave before any large leaf was cached: metadata, leaves, the
 values of the small columns, and for the large ones, the stored arrays. Beside them are the
-arguments and the journal's evidence, which tell whether a load would give the same again.
+arguments and the dataset's fingerprint, which tell whether a load would give the same again.
 """
 
 import contextlib
 import functools
 import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,41 +18,89 @@ import numpy as np
 from jaxtraj._arrays.column import TEXT, Column, MemoryColumn
 from jaxtraj._arrays.fill import in_pieces, into_memory
 from jaxtraj._arrays.streamed import StreamedColumn
-from jaxtraj._base.errors import CacheError
+from jaxtraj._base.errors import CacheError, JaxtrajError
 from jaxtraj._base.progress import Advance
 from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import Meta
 from jaxtraj._episodes.tasks import Tasks
-from jaxtraj._io.evidence import Outdated, absolute, collect_evidence, confirm_evidence, relative
-from jaxtraj._io.faults import retrying
-from jaxtraj._io.files import File, bytes_of
-from jaxtraj._io.index_file import (
-    DamagedIndex,
-    IndexFile,
-    IndexWriter,
+from jaxtraj._io.atomic import replacing_file
+from jaxtraj._io.cache_file import (
+    CacheFile,
+    CacheFileWriter,
+    DamagedCacheFile,
     Section,
     SectionRows,
-    new_index,
-    open_index,
 )
-from jaxtraj._io.journal import Journal
+from jaxtraj._io.disk import make_folder, mode_like
+from jaxtraj._io.faults import Outdated, retrying
+from jaxtraj._io.files import File, bytes_of
+from jaxtraj._io.fingerprint import Fingerprint, absolute, confirm_load, describe_load, relative
+from jaxtraj._io.locations import Journal, Location
+from jaxtraj._io.urls import real_path
 from jaxtraj._load.discover import split_pattern
 from jaxtraj._load.index.encoding import Decoder, Encoder, LazyObjects, dtype_name
 from jaxtraj._load.request import Request
 
+# Raise this whenever the layout, a `Storable`'s arguments or the values of a load change.
+INDEX_VERSION = 2
+
 _ROOT = "\0"  # Stands for the dataset's folder in a message.
+
+
+class IndexFile(CacheFile):
+    signature = b"\x89jaxtraj index\r\n"
+
+    def damaged(self) -> DamagedCacheFile:
+        return DamagedCacheFile(
+            f"The index {self.path} is damaged, or was overwritten while in use. Remove it, and "
+            "load the dataset again to rebuild it."
+        )
+
+
+def open_index(path: str) -> IndexFile | None:
+    """The index at this path, if there is one. Anything else there is an error."""
+    kind = Location(path).kind()
+    if kind == "absent":
+        with contextlib.suppress(OSError):  # Now, since it may lie in the dataset's own folder.
+            make_folder(os.path.dirname(path))
+        return None
+    file = retrying(path, lambda: IndexFile(path)) if kind == "file" else None
+    if file is None or not file.start().startswith(file.signature):
+        raise CacheError(
+            f"{path} is not an index of jaxtraj's, so it is left as it is. Give `index` another "
+            "path, or remove what is there."
+        )
+    return file
+
+
+@contextlib.contextmanager
+def _new_index(path: str, sources: Iterable[str]) -> Iterator[CacheFileWriter]:
+    """The file appears, or replaces the old index, when the block ends well.
+
+    It holds values of the files `sources`, so it is no more readable than they are.
+    """
+    try:
+        with replacing_file(real_path(path), mode_like(sources, path)) as file:
+            yield CacheFileWriter(file)
+            open_index(path)  # Building took time, and something else may be there now.
+    except JaxtrajError:  # About the dataset, not the index.
+        raise
+    except OSError as error:
+        raise CacheError(
+            f"Cannot write the index {path}: {error.strerror}. Give `index` another path."
+        ) from error
 
 
 class Seen(NamedTuple):
     """What a load saw and said on its way to the episodes.
 
     Attributes:
-        verdicts: Each meta that `where` was asked about, and its answer.
+        filter_results: Each meta that `where` was asked about, and its answer.
     """
 
     journal: Journal
-    verdicts: Sequence[tuple[Mapping[str, Any], bool]]
+    filter_results: Sequence[tuple[Mapping[str, Any], bool]]
     warnings: Sequence[str]
 
 
@@ -81,7 +130,7 @@ class IndexColumn(Column):
 
 
 def _reopen(path: str, section: Section, *layout: Any) -> IndexColumn:
-    with contextlib.suppress(DamagedIndex):
+    with contextlib.suppress(DamagedCacheFile):
         if file := open_index(path):
             return IndexColumn(SectionRows(file, section), *layout)
     raise CacheError(
@@ -104,18 +153,20 @@ def write_index(
     columns = {column: n for n, column in enumerate(dict.fromkeys(x.column for x in leaves))}
     used = [file for c in columns if isinstance(c, StreamedColumn) for file in c.files()]
     sources = {*seen.journal.files, *(file.path for file in used)}
-    with new_index(request.index, sources) as writer:
+    with _new_index(request.index, sources) as writer:
         values = {
             column: _write_values(writer, column, advance, request.skips)
             for column in columns
             if not column.is_large
         }
-        files, evidence = collect_evidence(seen.journal, used, root)
+        files, fingerprint, answers = describe_load(seen.journal, used, root)
         encoder = Encoder(files)
         described = {
-            "evidence": encoder.encode(evidence),
-            "asked": encoder.encode_table(_with_files([meta for meta, _ in seen.verdicts], kept)),
-            "verdicts": [verdict for _, verdict in seen.verdicts],
+            "answers": answers,
+            "asked": encoder.encode_table(
+                _with_files([meta for meta, _ in seen.filter_results], kept)
+            ),
+            "filter_results": [result for _, result in seen.filter_results],
             "warnings": [message.replace(root, _ROOT) for message in seen.warnings],
             "meta": encoder.encode_table(_with_files(episodes.meta, kept)),
             "info": encoder.encode(_info_with_files(episodes.info, kept)),
@@ -129,14 +180,15 @@ def write_index(
         header = {
             "arguments": _arguments(request, root),
             "is_checked": request.checks_ahead,
+            "fingerprint": writer.end_section(fingerprint.to_bytes()),
             "described": writer.end_section(json.dumps(described).encode()),
             "objects": writer.end_section(b"\n".join(encoder.objects)),
             "blob": writer.end_section(encoder.blob),
         }
-        start = writer.finish(json.dumps(header).encode())
+        start = writer.finish(IndexFile.signature, INDEX_VERSION, header)
     # Opened only now, since Windows does not rename a file that is open.
     file = retrying(request.index, functools.partial(IndexFile, request.index))
-    return file, files if file.read(0, min(file.size, len(start))) == start else None
+    return file, files if file.start() == start else None
 
 
 def read_index(
@@ -144,9 +196,9 @@ def read_index(
 ) -> tuple[Episodes, list[str]]:
     """The episodes, their small columns still in the file, and what the first load warned of.
 
-    Raises `Outdated` or `DamagedIndex`. With the `files` of `write_index`, it is known to fit.
+    Raises `Outdated` or `DamagedCacheFile`. With the `files` of `write_index`, it is known to fit.
     """
-    root, header = _root(request), json.loads(file.header().tobytes())
+    root, header = _root(request), file.header(INDEX_VERSION)
     now = json.loads(json.dumps(_arguments(request, root)))
     if differing := [name for name in now if now[name] != header["arguments"].get(name)]:
         raise Outdated(f"it was made with another `{differing[0]}`")
@@ -157,13 +209,19 @@ def read_index(
     )
     described = json.loads(described.tobytes())
     decoder = Decoder(blob, objects.tobytes().split(b"\n"))
-    place = request.journal().locate(root)
-    decoder.files = files or confirm_evidence(decoder.decode(described["evidence"]), place)
+    if files is None:
+        fingerprint = Fingerprint.from_bytes(file.load(Section(*header["fingerprint"])))
+        place = request.journal().locate(root)
+        decoder.files = confirm_load(fingerprint, described["answers"], place)
+    else:
+        decoder.files = files
 
     moved = functools.partial(absolute, root=root)
     if request.where is not None and files is None:
         asked = _meta(decoder.decode_table(described["asked"]), moved)
-        if any(bool(request.where(m)) != said for m, said in zip(asked, described["verdicts"])):
+        if any(
+            bool(request.where(m)) != said for m, said in zip(asked, described["filter_results"])
+        ):
             raise Outdated("`where` now chooses other episodes")
     meta = _meta(decoder.decode_table(described["meta"]), moved)
     owners = [(entry["file"], entry["name"]) for entry in meta]
@@ -203,7 +261,7 @@ def _arguments(request: Request, root: str) -> dict[str, Any]:
     }
 
 
-def _write_values(writer: IndexWriter, column: Column, advance: Advance, find_all: bool) -> Any:
+def _write_values(writer: CacheFileWriter, column: Column, advance: Advance, find_all: bool) -> Any:
     """The section that holds the column; or for text, the texts."""
     if column.dtype == TEXT and isinstance(column, StreamedColumn):
         return into_memory(column, advance, find_all).view(0, column.rows)

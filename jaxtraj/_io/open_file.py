@@ -1,4 +1,4 @@
-"""Files that jaxtraj writes itself: publishing them whole, and gathering rows from them."""
+"""Gathering rows from a file of our own, quickly, and without being killed if it is truncated."""
 
 import contextlib
 import ctypes
@@ -8,7 +8,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,15 +17,7 @@ from jaxtraj._base.segments import adjacent_runs
 from jaxtraj._io.faults import retrying
 from jaxtraj._io.files import READ_ONLY, bytes_of, read_at
 
-ABANDONED_SECONDS = 24 * 3600
-_MAX_VECTORS = 1024
-
-
-def write_at(path: Path, offset: int, data: Any) -> None:
-    """Into a file that exists. Unlike a store to a mapping, this reports a full disk."""
-    with path.open("r+b") as stream:
-        stream.seek(offset)
-        stream.write(data)
+_MAX_VECTORS = 1024  # Linux's IOV_MAX.
 
 
 class OpenFile:
@@ -39,7 +30,7 @@ class OpenFile:
     ten times as much around them.
 
     Attributes:
-        stamp: The size and times at which the content was last known to be right.
+        stamp: The size and times that it had when it was opened.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
