@@ -13,7 +13,7 @@ from samples import write_sample, writers
 import jaxtraj
 from jaxtraj._formats import READERS
 from jaxtraj._io import fingerprint
-from jaxtraj._load.index import index as index_file
+from jaxtraj._load import index as index_file
 
 
 @pytest.fixture(scope="module", params=sorted(writers()))

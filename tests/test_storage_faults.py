@@ -17,8 +17,8 @@ from samples import write_sample, writers
 
 import jaxtraj
 from jaxtraj._arrays.streamed import StreamedColumn
+from jaxtraj._io import cache_file, faults
 from jaxtraj._io import disk_cache as entries
-from jaxtraj._io import faults, open_file
 from jaxtraj._load import storage
 
 RGB = "obs/camera/rgb"
@@ -263,7 +263,7 @@ def test_two_builders_need_no_lock(sample, monkeypatch, cache_folder, code):
 @pytest.mark.parametrize("by_kernel", [True, False])
 def test_a_cache_file_that_is_overwritten_in_use(sample, cache_folder, monkeypatch, by_kernel):
     if not by_kernel:
-        monkeypatch.setattr(open_file, "_kernel_copy", None)
+        monkeypatch.setattr(cache_file, "_kernel_copy", None)
     episodes = load(sample.path, keys=RGB, cache="disk")
     first, expected = episodes[10], {RGB: sample.episodes[10][RGB]}
     [path] = cache_folder.glob("*/data.bin")

@@ -10,7 +10,7 @@ from jaxtraj._cli.output import ExitCode, print_json, print_table
 from jaxtraj._episodes.episodes import leaves_of
 from jaxtraj._io.disk import cache_folder
 from jaxtraj._io.disk_cache import ListedEntry, list_entries
-from jaxtraj._io.remote.downloads_folder import list_downloads
+from jaxtraj._io.remote.download import list_downloads
 from jaxtraj._load.load import load
 
 

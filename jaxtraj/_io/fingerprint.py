@@ -19,7 +19,7 @@ from jaxtraj._base.segments import Ranges
 from jaxtraj._base.threads import for_each
 from jaxtraj._io.faults import Outdated
 from jaxtraj._io.files import File, ReadLog
-from jaxtraj._io.locations import Journal, Location
+from jaxtraj._io.locations import AccessLog, Location
 from jaxtraj._io.remote.files import RemoteFile, concurrently
 from jaxtraj._io.urls import is_url, real_path
 
@@ -122,24 +122,24 @@ def stamps_digest(files: Sequence[File]) -> str:
 
 
 def describe_load(
-    journal: Journal, used: Iterable[File], root: str
+    access_log: AccessLog, used: Iterable[File], root: str
 ) -> tuple[list[File], Fingerprint, dict[str, Any]]:
     """Stops the recording. Returns every file, their fingerprint, and what the storage answered.
 
     Paths in the answers are relative to `root`. `used` may have files that did not come through a
     location.
     """
-    assert journal.reads is not None
-    files = list(dict.fromkeys([*journal.files.values(), *used]))
-    spans, checksums = _spans_read(files, journal.reads, set(journal.files.values()))
-    journal.reads.stop()
+    assert access_log.reads is not None
+    files = list(dict.fromkeys([*access_log.files.values(), *used]))
+    spans, checksums = _spans_read(files, access_log.reads, set(access_log.files.values()))
+    access_log.reads.stop()
     real_root = real_path(root)
     answers = {
         "paths": [relative(file.path, root) for file in files],
         "answers": [
             [question, relative(path, root), _portable(question, answer, real_root)]
-            for (question, path), answer in journal.answers.items()
-            if question != "kind" or path not in journal.files
+            for (question, path), answer in access_log.answers.items()
+            if question != "kind" or path not in access_log.files
         ],
     }
     return files, Fingerprint.take(files, spans, checksums), answers

@@ -26,14 +26,14 @@ class Stores(Protocol):
 
     read_log: ReadLog
 
-    def locate(self, path: str, journal: "Journal") -> "Location": ...
+    def locate(self, path: str, access_log: "AccessLog") -> "Location": ...
 
     def open_archive(self, location: "Location") -> None: ...
 
     def note_loaded(self, location: "Location") -> None: ...
 
 
-class Journal:
+class AccessLog:
     """What the locations of one load have seen of the storage.
 
     It always notes folders, to tell an outage from a missing file. For an index, it notes all.
@@ -111,22 +111,22 @@ class Location:
         file = (folder / "meta/info.json").file()
     """
 
-    __slots__ = ("_journal", "path")
+    __slots__ = ("_access_log", "path")
     is_remote = False
 
-    def __init__(self, path: str | os.PathLike[str], journal: Journal | None = None) -> None:
+    def __init__(self, path: str | os.PathLike[str], access_log: AccessLog | None = None) -> None:
         self.path = os.path.abspath(path)
-        self._journal = journal or Journal()
+        self._access_log = access_log or AccessLog()
 
     def at(self, path: str) -> "Location":
         """Another location of the same load, for a path that is absolute already."""
         other = object.__new__(Location)
-        other.path, other._journal = path, self._journal
+        other.path, other._access_log = path, self._access_log
         return other
 
     def locate(self, path: str) -> "Location":
         """The same, for a path that may be a URL."""
-        return self._journal.locate(path)
+        return self._access_log.locate(path)
 
     def __truediv__(self, relative: str) -> "Location":
         """`relative` is a name, or names joined by slashes."""
@@ -158,7 +158,7 @@ class Location:
         """With every symbolic link followed."""
         with contextlib.suppress(AccessError):  # A link into a closed folder still leads there.
             self._status()  # `realpath` would take a fault for the end of the links.
-        return self._journal.told("resolved", self.path, self.at(os.path.realpath(self.path)))
+        return self._access_log.told("resolved", self.path, self.at(os.path.realpath(self.path)))
 
     def link_target(self) -> str | None:
         """Where a symbolic link points, even at nothing; `None` for anything else."""
@@ -184,11 +184,11 @@ class Location:
         is_readable = needed is not None and (
             os.access(self.path, needed) or (self.exists() and os.access(self.path, needed))
         )
-        return self._journal.told("is_readable", self.path, is_readable)
+        return self._access_log.told("is_readable", self.path, is_readable)
 
     def pass_over(self) -> None:
         """Says that this file is no part of the dataset, so that an index lets it change."""
-        self._journal.files.pop(self.path, None)
+        self._access_log.files.pop(self.path, None)
 
     def is_open_as(self, descriptor: int) -> bool:
         """Whether a library's open file is the one that is here."""
@@ -199,7 +199,7 @@ class Location:
         """The file as it is now; `None` if there is none, or something else."""
         status = self._status()
         is_file = status is not None and stat.S_ISREG(status.st_mode)
-        return self._journal.file(self.path, status) if status and is_file else None
+        return self._access_log.file(self.path, status) if status and is_file else None
 
     def file(self) -> File:
         """The file as it is now. Raises `MissingFile`."""
@@ -224,9 +224,9 @@ class Location:
             return found
 
         if found := self._look(members) or {}:
-            self._journal.folders[self.path] = os.path.join(self.path, next(iter(found)))
-        names = sorted(self._journal.visible(self.path, found), key=natural_key)
-        return {name: found[name] for name in self._journal.told("names", self.path, names)}
+            self._access_log.folders[self.path] = os.path.join(self.path, next(iter(found)))
+        names = sorted(self._access_log.visible(self.path, found), key=natural_key)
+        return {name: found[name] for name in self._access_log.told("names", self.path, names)}
 
     def glob(self, pattern: str) -> list["Location"]:
         """What matches under this folder, in natural order. `**` is any number of folders.
@@ -269,9 +269,9 @@ class Location:
 
     def _status(self) -> os.stat_result | None:
         status = None if "\0" in self.path else self._look(lambda: os.stat(self.path))
-        self._journal.saw(self.path, status)
-        if self._journal.records:
-            self._journal.told("kind", self.path, _kind(status))
+        self._access_log.saw(self.path, status)
+        if self._access_log.records:
+            self._access_log.told("kind", self.path, _kind(status))
         return status
 
     def _look(self, look: Callable[[], _Result]) -> _Result | None:
@@ -293,12 +293,12 @@ class Location:
     def _require_seen_folder(self) -> None:
         """Raises if the nearest folder that was there is gone, or is now a bare mount point."""
         path = self.path
-        while path not in self._journal.folders:
+        while path not in self._access_log.folders:
             if path == (path := os.path.dirname(path)):
                 return
         os.stat(path)
         # Listing a large folder costs as much as a hundred looks at one member.
-        if (member := self._journal.folders[path]) and not os.path.lexists(member):
+        if (member := self._access_log.folders[path]) and not os.path.lexists(member):
             with contextlib.suppress(PermissionError), os.scandir(path) as entries:
                 if next(entries, None) is None:
                     raise FileNotFoundError(errno.ENOENT, "the folder is empty", path)

@@ -34,7 +34,7 @@ from jaxtraj._formats.reader import (
     StreamingReader,
     wants_nothing,
 )
-from jaxtraj._io.locations import Journal, Location, MissingFile
+from jaxtraj._io.locations import AccessLog, Location, MissingFile
 from jaxtraj._io.remote.download import download
 from jaxtraj._io.remote.remotes import CannotStream
 from jaxtraj._io.urls import is_url
@@ -241,14 +241,14 @@ class Catalog:
     Attributes:
         format: That of all its datasets.
         opt_in: The top-level keys that load only when `keys` names them.
-        verdicts: For an index: each meta that `where` was asked about, and its answer.
+        filter_results: For an index: each meta that `where` was asked about, and its answer.
         used: The stored paths behind the leaves, once these are planned.
     """
 
-    def __init__(self, request: Request, problems: Problems, journal: Journal) -> None:
+    def __init__(self, request: Request, problems: Problems, access_log: AccessLog) -> None:
         self._request = request
         self._problems = problems
-        found = discover(request.paths, request.format, problems, journal)
+        found = discover(request.paths, request.format, problems, access_log)
         _fetch_datasets(request, found)
         reader_type, first = found[0]
         if unknown := set(request.options) - set(reader_type.option_names):
@@ -260,7 +260,7 @@ class Catalog:
         self.datasets = self._list(found)
         self.opt_in = {*self.datasets[0].listing.opt_in, "next_obs"}
         self.used: Sequence[str] = ()
-        self.verdicts: list[tuple[Meta, bool]] = []
+        self.filter_results: list[tuple[Meta, bool]] = []
         # By `meta["id"]`.
         self._entries = [(own, entry) for own in self.datasets for entry in own.listing.entries]
         self._name = first.path + (f" and {len(found) - 1} more" if len(found) > 1 else "")
@@ -440,10 +440,10 @@ class Catalog:
             return False
         if request.where is None:
             return True
-        verdict = bool(request.where(meta))
+        is_chosen = bool(request.where(meta))
         if request.index is not None:
-            self.verdicts.append((meta, verdict))
-        return verdict
+            self.filter_results.append((meta, is_chosen))
+        return is_chosen
 
     def _align(self, dataset: OpenDataset) -> str | None:
         align = self._request.align or dataset.listing.align

@@ -14,9 +14,9 @@ from jaxtraj._formats.arrays.reader import ArraysReader
 from jaxtraj._formats.reader import Probe, Reader
 from jaxtraj._formats.saved.reader import SavedReader
 from jaxtraj._io.faults import AccessError
-from jaxtraj._io.locations import Journal, Location
+from jaxtraj._io.locations import AccessLog, Location
 from jaxtraj._io.metadata import wrong_content
-from jaxtraj._io.remote.download import KeptFile
+from jaxtraj._io.remote.download import CachedRemoteFile
 from jaxtraj._io.remote.files import concurrently
 from jaxtraj._io.urls import is_url
 from jaxtraj._load.request import Problems
@@ -43,10 +43,10 @@ _CLUTTER = ("__MACOSX", "__pycache__", "lost+found", "System Volume Information"
 
 
 def discover(
-    names: list[str], format: str | None, problems: Problems, journal: Journal
+    names: list[str], format: str | None, problems: Problems, access_log: AccessLog
 ) -> list[Found]:
     """Datasets of one format. A list keeps its order; folders and globs are in natural order."""
-    search = _Search(format, journal)
+    search = _Search(format, access_log)
     for name in names:
         search.under(name)
     found = search.known or search.plain
@@ -73,20 +73,20 @@ def discover(
     return found
 
 
-def split_pattern(name: str, journal: Journal) -> tuple[Location, str]:
+def split_pattern(name: str, access_log: AccessLog) -> tuple[Location, str]:
     """The deepest folder of a path that exists, and the rest: nothing, a file's name or a glob.
 
     The part that exists is a name, not a pattern, even if it has brackets. A zip that the path
     names, or leads into, counts as a folder.
     """
-    if name.startswith("~") and not Location(name, journal).exists():
+    if name.startswith("~") and not Location(name, access_log).exists():
         name = os.path.expanduser(name)
-    if journal.remotes and name.lower().endswith(".zip"):
-        folder, rest = _split(name, Journal(remotes=journal.remotes))  # An index looks inside.
+    if access_log.remotes and name.lower().endswith(".zip"):
+        folder, rest = _split(name, AccessLog(remotes=access_log.remotes))  # An index looks inside.
         for location in [folder / rest] if (folder / rest).exists() else folder.glob(rest):
             if _wraps_datasets(location):
-                journal.remotes.open_archive(location)
-    return _split(name, journal)
+                access_log.remotes.open_archive(location)
+    return _split(name, access_log)
 
 
 def _wraps_datasets(location: Location) -> bool:
@@ -97,19 +97,19 @@ def _wraps_datasets(location: Location) -> bool:
     return probe.head.startswith(b"PK") and not any(reader.recognises(probe) for reader in READERS)
 
 
-def _split(name: str, journal: Journal) -> tuple[Location, str]:
-    location = journal.locate(name)
+def _split(name: str, access_log: AccessLog) -> tuple[Location, str]:
+    location = access_log.locate(name)
     if location.is_remote:
         return _split_remote(location)
     # A pattern that ends in a slash matches only folders.
-    is_pattern = glob.has_magic(name) and not Location(name, journal).exists()
+    is_pattern = glob.has_magic(name) and not Location(name, access_log).exists()
     rest = ["."] if is_pattern and name.endswith(("/", os.sep)) else []
-    folder = Location(name, journal)
+    folder = Location(name, access_log)
     while not folder.is_folder() and folder.name:
         name, last = os.path.split(name)
         if last:
             rest.insert(0, last)
-        folder = Location(name, journal)
+        folder = Location(name, access_log)
     return folder, "/".join(rest)
 
 
@@ -141,9 +141,9 @@ class _Search:
         only_plain: An error for each path that has only those, in case they are not.
     """
 
-    def __init__(self, format: str | None, journal: Journal) -> None:
+    def __init__(self, format: str | None, access_log: AccessLog) -> None:
         self._format = format
-        self._journal = journal
+        self._access_log = access_log
         self._takes_plain = format in (None, ArraysReader.format)
         self._misnamed: dict[str, bool] = {}
         self.known: list[Found] = []
@@ -153,10 +153,10 @@ class _Search:
 
     def under(self, name: str) -> None:
         """Adds what one of the user's paths holds, or raises if that is nothing."""
-        folder, rest = split_pattern(name, self._journal)
+        folder, rest = split_pattern(name, self._access_log)
         is_file = bool(rest) and (folder / rest).exists()
-        if self._journal.remotes and (is_file or not rest or glob.has_magic(rest)):
-            self._journal.remotes.note_loaded(folder / rest if is_file else folder)
+        if self._access_log.remotes and (is_file or not rest or glob.has_magic(rest)):
+            self._access_log.remotes.note_loaded(folder / rest if is_file else folder)
         if is_file:
             self._file(folder / rest, is_named=True)
             return
@@ -293,7 +293,7 @@ def _read_heads(locations: list[Location]) -> None:
     """All at once, for the many files that will be probed one by one. What is read is kept."""
     wanted = (own for own in locations if is_url(own.path) and own.path.endswith(_DATA_SUFFIXES))
     found = (own.find() for own in wanted)
-    files = [file for file in found if isinstance(file, KeptFile) and file.is_remote]
+    files = [file for file in found if isinstance(file, CachedRemoteFile) and file.is_remote]
     concurrently(lambda file: file.head(), files)
 
 

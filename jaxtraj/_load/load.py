@@ -41,11 +41,11 @@ from jaxtraj._episodes.episodes import (
 from jaxtraj._io.cache_file import DamagedCacheFile
 from jaxtraj._io.faults import Outdated
 from jaxtraj._io.files import File
-from jaxtraj._io.locations import Journal
+from jaxtraj._io.locations import AccessLog
 from jaxtraj._io.remote.store import MAX_IN_FLIGHT
 from jaxtraj._load.assemble import assemble
 from jaxtraj._load.catalog import Catalog
-from jaxtraj._load.index.index import IndexFile, Seen, open_index, read_index, write_index
+from jaxtraj._load.index import IndexFile, Seen, open_index, read_index, write_index
 from jaxtraj._load.request import PathArgument, Problems, Request, report_notices
 from jaxtraj._load.storage import Storage, nbytes_of
 
@@ -159,7 +159,7 @@ def _skipping_may_help(request: Request, error: FormatError) -> bool:
     trial.skips, trial.index, trial.progress, trial.cache = True, None, False, "low_dim"
     try:
         with warnings_muted():
-            if Catalog(trial, Problems(True), trial.journal()).size > _MOST_EPISODES_TRIED:
+            if Catalog(trial, Problems(True), trial.access_log()).size > _MOST_EPISODES_TRIED:
                 return True
             loading = Loading(trial)
             loading.keep_columns()
@@ -184,7 +184,7 @@ class Loading:
         self._problems = Problems(request.skips)
         self._catalog: Catalog | None = None  # There is none when the episodes come from an index.
         if request.index is None:
-            self._describe(request.journal())
+            self._describe(request.access_log())
         elif not self._open_index(request.index):
             self._build_index(request.index)
         if info := request.remotes.info():
@@ -218,12 +218,12 @@ class Loading:
         align = request.align if request.gives_values else None
         return moving_outcomes(self.episodes, align)
 
-    def _describe(self, journal: Journal) -> None:
+    def _describe(self, access_log: AccessLog) -> None:
         request = self._request
         # At a URL, finding out what is needed is mostly waiting.
         threads = thread_budget(MAX_IN_FLIGHT) if request.has_urls else contextlib.nullcontext()
         with collection_paused(), threads:
-            self._catalog = Catalog(request, self._problems, journal)
+            self._catalog = Catalog(request, self._problems, access_log)
             episodes = assemble(self._catalog, request, self._problems)
         self._storage = Storage(episodes, request, self._problems, not request.checks_ahead)
         self._storage.download()
@@ -247,9 +247,9 @@ class Loading:
         """Goes on from the file that it has written, so that the first load is like all others."""
         request = self._request
         with warnings_noted() as said:
-            self._describe(journal := request.journal(records=True))
+            self._describe(access_log := request.access_log(records=True))
         assert self._catalog is not None
-        seen = Seen(journal, self._catalog.verdicts, said)
+        seen = Seen(access_log, self._catalog.filter_results, said)
         self._verify()
         total = nbytes_of(self._storage.columns(StreamedColumn))
         with progress_bar(request.progress, "Indexing", total, "B") as advance:

@@ -21,7 +21,7 @@ from jaxtraj._episodes.corrections import correction
 from jaxtraj._episodes.selection import Selection
 from jaxtraj._formats import FORMATS, STREAMING_READERS
 from jaxtraj._formats.reader import REMARK, ReadOptions
-from jaxtraj._io.locations import Journal
+from jaxtraj._io.locations import AccessLog
 from jaxtraj._io.remote.remotes import Remotes
 from jaxtraj._io.urls import is_url, local_path
 
@@ -94,9 +94,9 @@ class Request:
         """Whether there are files to download or unpack whole, once they are known to be needed."""
         return self._reads_values and self.remotes.copies_files()
 
-    def journal(self, records: bool = False) -> Journal:
+    def access_log(self, records: bool = False) -> AccessLog:
         """A new one. All see the same versions of remote files, and none sees the index."""
-        return Journal(records, self.index, self.remotes)
+        return AccessLog(records, self.index, self.remotes)
 
     def budget(self) -> int:
         """The bytes that columns may take in RAM."""

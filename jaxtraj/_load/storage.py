@@ -38,7 +38,7 @@ from jaxtraj._episodes.episodes import (
 from jaxtraj._io.disk import cache_folder
 from jaxtraj._io.disk_cache import has_entries, require_room
 from jaxtraj._io.remote.download import download
-from jaxtraj._load.index.index import IndexColumn
+from jaxtraj._load.index import IndexColumn
 from jaxtraj._load.request import Problems, Request
 
 # With cache="auto" and on_error="skip", up to this many bytes of frames are decoded to find damage.

@@ -54,7 +54,7 @@ class _Walk:
     others: dict[str, _Node] = dataclasses.field(default_factory=dict)
 
 
-class _NotFound(FormatError):
+class _NoSuchNode(FormatError):
     """A path or a link leads to nothing."""
 
 
@@ -87,7 +87,7 @@ class HDF5Store:
         """Those of a group's members, in stored order; `None` if there is no such group."""
         try:
             members = self._members(self._find(group))
-        except _NotFound:
+        except _NoSuchNode:
             return None
         except FormatError as error:
             raise error.within(self.path) from error.__cause__
@@ -194,7 +194,7 @@ class HDF5Store:
     def _members(self, node: _Node) -> _Members:
         found = self._passed[node] if node in self._passed else self._read(node)
         if not isinstance(found, dict):
-            raise _NotFound(f"{os.fsdecode(node.name)!r} is not a group. Remove or rename it.")
+            raise _NoSuchNode(f"{os.fsdecode(node.name)!r} is not a group. Remove or rename it.")
         return found
 
     def _find(self, path: str) -> _Node:
@@ -208,7 +208,7 @@ class HDF5Store:
                 if len(self._passed) < _MAX_PASSED:
                     self._passed[node] = members
                 if link not in members:
-                    raise _NotFound(f"it has no {os.fsdecode(path)!r}.")
+                    raise _NoSuchNode(f"it has no {os.fsdecode(path)!r}.")
                 node = self._follow(node, link, members[link], links)
         return node
 
@@ -222,7 +222,7 @@ class HDF5Store:
         links = links or itertools.count()
         try:
             if next(links) >= _MAX_LINKS:
-                raise _NotFound("its links form a cycle.")
+                raise _NoSuchNode("its links form a cycle.")
             if other_file:
                 location = _search(os.fsdecode(other_file[0]), group.holder, "HDF5_EXT_PREFIX")
                 group = self._root(location, group.files)
@@ -230,7 +230,7 @@ class HDF5Store:
                 group = self._root(group.holder.location, group.files[1:])
             return self._descend(group, path, links)
         except FormatError as error:
-            raise _NotFound(
+            raise _NoSuchNode(
                 f"it is a link to {os.fsdecode(b':'.join([*other_file, path]))!r}, which is "
                 "missing or unreadable. Put the linked file beside this one, or leave the key out "
                 "with `exclude`."
@@ -259,7 +259,7 @@ class HDF5Store:
             try:
                 if file_name != ".":
                     location = _search(file_name, node.holder, "HDF5_VDS_PREFIX")
-            except _NotFound:
+            except _NoSuchNode:
                 raise FormatError(
                     f"it is a virtual dataset whose source file {file_name!r} is missing. "
                     f"Put that file in {location.parent.path}, or leave the key out with `exclude`."
@@ -267,8 +267,8 @@ class HDF5Store:
             try:
                 source = self._descend(self._root(location), name.encode(), itertools.count())
                 if isinstance(found := self._read(source, depth + 1), dict):
-                    raise _NotFound("it is a group.")
-            except _NotFound:
+                    raise _NoSuchNode("it is a group.")
+            except _NoSuchNode:
                 raise FormatError(
                     f"its virtual source {location.path} has no {name!r}. Restore that file."
                 ) from None
@@ -280,7 +280,7 @@ def _search(name: str, holder: HDF5File, variable: str) -> Location:
     folder = holder.location.parent
     if folder.is_remote:  # HDF5 looks there first too, in the copy that has the same layout.
         if (folder / name).find() is None:
-            raise _NotFound(f"there is no file {name!r}.")
+            raise _NoSuchNode(f"there is no file {name!r}.")
         return folder / name
     prefixes = os.environ.get(variable, "").replace("${ORIGIN}", folder.path + os.sep)
     folders = [os.path.abspath(prefix) for prefix in prefixes.split(os.pathsep) if prefix]
@@ -289,7 +289,7 @@ def _search(name: str, holder: HDF5File, variable: str) -> Location:
     for path in [name] * os.path.isabs(name) + [os.path.join(base, relative) for base in folders]:
         if (folder / path).find() is not None:
             return folder / path
-    raise _NotFound(f"there is no file {name!r}.")
+    raise _NoSuchNode(f"there is no file {name!r}.")
 
 
 def _read_with_h5py(node: _Node, handle: h5py.File) -> _Members | StoredArray | Unsupported | None:

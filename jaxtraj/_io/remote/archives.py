@@ -9,7 +9,7 @@ from jaxtraj._base.memory import format_bytes
 from jaxtraj._base.progress import Advance
 from jaxtraj._io.files import File, Handle
 from jaxtraj._io.metadata import wrong_content
-from jaxtraj._io.remote.download import PART_BYTES, KeptFile
+from jaxtraj._io.remote.download import PART_BYTES, CachedRemoteFile
 from jaxtraj._io.remote.store import Store, Stored
 from jaxtraj._io.urls import is_plain_name, real_path
 from jaxtraj._io.zip import (
@@ -81,7 +81,7 @@ class Archive(Store):
     def connect(self) -> None:
         return None
 
-    def unpack(self, member: "Member", advance: Advance) -> None:
+    def unpack(self, member: "ArchivedFile", advance: Advance) -> None:
         with self._opened() as handle:
             packed = located(handle, self._file.size, self._members[member.stored.name])
             inflater = Inflater(packed)
@@ -108,7 +108,7 @@ class Archive(Store):
             raise FormatError(wrong_content(self._file.head()) or cause, file=self.url) from error
 
 
-class Member(KeptFile):
+class ArchivedFile(CachedRemoteFile):
     __slots__ = ()
     store: Archive
 

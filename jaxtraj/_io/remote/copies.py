@@ -34,11 +34,11 @@ Fetch = Callable[[memoryview, int], None]
 
 
 @dataclasses.dataclass(frozen=True)
-class Copy:
+class LocalCopy:
     """The place of one version of a file.
 
     Attributes:
-        draft: Where the blob is until it is whole.
+        partial: Where the blob is until it is whole.
         cache: The folder that all of these lie under.
         variable: The environment variable that moves it.
         owns_blob: Whether no other link leads to the blob, so that it goes when its link does.
@@ -47,7 +47,7 @@ class Copy:
     size: int
     link: str
     blob: str
-    draft: str
+    partial: str
     lock: str
     cache: str
     variable: str
@@ -72,27 +72,27 @@ class Copy:
         return max(0, self.size - BLOCK_BYTES * int(np.count_nonzero(marks)))
 
     def read(self, start: int, stop: int, fetch: Fetch) -> memoryview:
-        """Whole blocks, from the draft. Those that it lacks are fetched, and added to it."""
+        """Whole blocks, from the partial file. Those that it lacks are fetched, and added to it."""
         data = np.empty(stop - start, np.uint8).data
         marks = np.zeros(-(-len(data) // BLOCK_BYTES), _MARK)
         first = start // BLOCK_BYTES * _MARK.itemsize
         _read_at(self._marks, marks.data, first)
         is_there = marks != 0
         if is_there.any():
-            _read_at(self.draft, data, start)
+            _read_at(self.partial, data, start)
             is_there &= marks == _marks_of(data)
         for is_done, begin, end in equal_runs(is_there):
             if not is_done:
                 part, at = data[begin * BLOCK_BYTES : end * BLOCK_BYTES], begin * BLOCK_BYTES
                 fetch(part, start + at)
                 with self.writing():
-                    _write_at(self.draft, part, start + at)
+                    _write_at(self.partial, part, start + at)
                     _write_at(self._marks, _marks_of(part).data, first + begin * _MARK.itemsize)
         return data
 
     def publish(self, checksum: str | None) -> bool:
-        """Makes the draft the blob. False if it fails a check; then it may have been dropped."""
-        with self.writing(), _opened(self.draft) as stream:
+        """Makes the partial file the blob. False if it fails a check; then it may have been dropped."""
+        with self.writing(), _opened(self.partial) as stream:
             marks = np.zeros(-(-self.size // BLOCK_BYTES), _MARK)
             _read_at(self._marks, marks.data, 0)
             hashed = _hasher(checksum, self.size)
@@ -104,15 +104,15 @@ class Copy:
                 if hashed:
                     hashed.update(part)
             if hashed and checksum and hashed.hexdigest() != checksum.partition(":")[2]:
-                self._drop_draft()
+                self._drop_partial()
                 return False
             os.fsync(stream.fileno())
             status = os.fstat(stream.fileno())
         with self.writing(), contextlib.suppress(FileNotFoundError):  # Another host was quicker.
-            if _size(self.blob) != self.size and os.path.samestat(status, os.stat(self.draft)):
+            if _size(self.blob) != self.size and os.path.samestat(status, os.stat(self.partial)):
                 os.makedirs(os.path.dirname(self.blob), exist_ok=True)
-                publish_file(self.draft, self.blob, replace=True)
-        self._drop_draft()
+                publish_file(self.partial, self.blob, replace=True)
+        self._drop_partial()
         return True
 
     @contextlib.contextmanager
@@ -130,10 +130,10 @@ class Copy:
 
     @property
     def _marks(self) -> str:
-        return f"{self.draft}.blocks"
+        return f"{self.partial}.blocks"
 
-    def _drop_draft(self) -> None:
-        for path in (self._marks, self.draft):
+    def _drop_partial(self) -> None:
+        for path in (self._marks, self.partial):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
 

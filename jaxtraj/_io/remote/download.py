@@ -1,9 +1,21 @@
-"""Remote files that are kept on the disk: what is read of them, and in the end all of them."""
+"""Remote files that are kept on the disk: what is read of them, and in the end all of them.
 
+Each store has a folder `downloads/<digest>` in the cache folder, which `jaxtraj cache` lists and
+clears. In it, `files/` mirrors the store with links, `blobs/NAME/` has the bytes of the file NAME,
+`answers/` what the store said of its files, and `datasets/` a note of each path that was loaded.
+"""
+
+import contextlib
+import dataclasses
 import os
+import re
+import shutil
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
+
+import filelock
 
 from jaxtraj._base.errors import CacheError
 from jaxtraj._base.lru import LRU_CACHE
@@ -11,11 +23,13 @@ from jaxtraj._base.memory import format_bytes
 from jaxtraj._base.progress import Advance, progress_bar
 from jaxtraj._base.threads import for_each, thread_budget
 from jaxtraj._io.cache_file import BLOCK_BYTES
-from jaxtraj._io.disk import free_bytes, held_lock
+from jaxtraj._io.disk import free_bytes, held_lock, read_own_json
+from jaxtraj._io.disk_cache import ListedEntry
 from jaxtraj._io.faults import StorageError
 from jaxtraj._io.files import File, Handle, ReadLog
 from jaxtraj._io.remote.files import RemoteFile, concurrently
-from jaxtraj._io.remote.store import MAX_IN_FLIGHT, Store, Stored
+from jaxtraj._io.remote.store import LOCK, MAX_IN_FLIGHT, Store, Stored, downloads_folder
+from jaxtraj._io.urls import common_path, is_under
 
 PART_BYTES = 8 << 20
 _LEAST_PARTS_AT_ONCE = 4
@@ -23,7 +37,7 @@ _LEAST_PARTS_AT_ONCE = 4
 _Result = TypeVar("_Result")
 
 
-class KeptFile(RemoteFile):
+class CachedRemoteFile(RemoteFile):
     """Read by ranges until it is downloaded, and from its copy after. Its path stays its URL.
 
     The ranges are kept too, so a load that was made once can be made again offline.
@@ -117,9 +131,9 @@ class KeptFile(RemoteFile):
 
 class _CopyHandle(Handle):
     __slots__ = ("_inner",)
-    _file: KeptFile
+    _file: CachedRemoteFile
 
-    def __init__(self, file: KeptFile, inner: Handle) -> None:
+    def __init__(self, file: CachedRemoteFile, inner: Handle) -> None:
         self._file, self._inner = file, inner
 
     def __exit__(self, *details: Any) -> None:
@@ -136,7 +150,7 @@ class _Stopped(Exception):
 
 def download(files: Iterable[File], progress: bool | None) -> None:
     """Fetches whole, and all at once, those of the files that are to be kept and are not yet."""
-    needed = [f for f in dict.fromkeys(files) if isinstance(f, KeptFile) and f.is_remote]
+    needed = [f for f in dict.fromkeys(files) if isinstance(f, CachedRemoteFile) and f.is_remote]
     if not needed:
         return
     needed.sort(key=lambda file: -file.size)  # So that no large one is left to run alone.
@@ -151,7 +165,7 @@ def download(files: Iterable[File], progress: bool | None) -> None:
             if stopped.is_set():
                 raise _Stopped
 
-        def fetch(file: KeptFile) -> None:
+        def fetch(file: CachedRemoteFile) -> None:
             try:
                 file.download(go_on, threads)
             except _Stopped:
@@ -166,11 +180,11 @@ def download(files: Iterable[File], progress: bool | None) -> None:
             stopped.set()
 
 
-def _require_room(files: list[KeptFile], missing: list[int]) -> None:
+def _require_room(files: list[CachedRemoteFile], missing: list[int]) -> None:
     for variable in {file.copy.variable for file in files}:
         own = [(f, count) for f, count in zip(files, missing) if f.copy.variable == variable]
         first, needed = own[0][0], sum(count for _, count in own)
-        if needed > (free := free_bytes(first.copy.draft)):
+        if needed > (free := free_bytes(first.copy.partial)):
             others = f" and {len(own) - 1:,} more" if len(own) > 1 else ""
             raise CacheError(
                 f"{first.store.activity} {first.path}{others} needs {format_bytes(needed)}, but "
@@ -179,3 +193,70 @@ def _require_room(files: list[KeptFile], missing: list[int]) -> None:
                 f"less with `keys`, `split`, `where` or `limit`, or set {variable} to a folder on "
                 "a larger disk."
             )
+
+
+@dataclasses.dataclass(frozen=True)
+class ListedDownload(ListedEntry):
+    """The files of one dataset, by their names in the store."""
+
+    names: Sequence[str]
+
+    def remove(self) -> bool:
+        """Deletes them, but for any that a process is downloading now."""
+        is_done = True
+        for name in self.names:
+            blobs = self.folder / "blobs" / name
+            try:
+                with held_lock(blobs / LOCK, timeout=0):
+                    for path in (self.folder / "files" / name, *_own_files(blobs)):
+                        path.unlink(missing_ok=True)
+            except filelock.Timeout:
+                is_done = False
+        if is_done and not any(_sizes(self.folder)):
+            shutil.rmtree(self.folder, ignore_errors=True)
+        return is_done
+
+
+def list_downloads(under: Sequence[str] = ()) -> Iterator[ListedDownload]:
+    """One for each dataset; or for its part that is at or under one of these paths."""
+    for folder in sorted(downloads_folder().glob("*")):
+        notes = [read_own_json(path) for path in folder.glob("datasets/*.json")]
+        notes = [note for note in notes if {"store", "name"} <= note.keys()]
+        if not (notes and re.fullmatch(r"[0-9a-f]{32}", folder.name)) or folder.is_symlink():
+            continue
+        store = notes[0]["store"]
+        datasets = sorted({f"{store}/{note['name']}".rstrip("/") for note in notes}, key=len)
+        groups: dict[str, dict[str, int]] = {}
+        for name, nbytes in _sizes(folder):
+            dataset = _owner(url := f"{store}/{name}", datasets)
+            if not under or any(is_under(own, top) for top in under for own in (url, dataset)):
+                groups.setdefault(dataset, {})[name] = nbytes
+        for dataset, sizes in groups.items():
+            label = (
+                "(downloaded)" if "://" in store and not store.endswith(".zip") else "(unpacked)"
+            )
+            yield ListedDownload(folder, sum(sizes.values()), dataset, label, list(sizes))
+
+
+def _owner(url: str, datasets: list[str]) -> str:
+    """The outermost that holds the file, or else one beside it, such as its JSON file's."""
+    holders = (dataset for dataset in datasets if f"{url}/".startswith(f"{dataset}/"))
+    stem = url.rpartition(".")[0]
+    return next(holders, None) or max(
+        datasets, key=lambda dataset: (dataset.startswith(stem), len(common_path([url, dataset])))
+    )
+
+
+def _sizes(folder: Path) -> Iterator[tuple[str, int]]:
+    """Each file of the store of which anything is here, and the room that this takes."""
+    for at, _, _ in os.walk(top := folder / "blobs"):
+        with contextlib.suppress(FileNotFoundError):  # A download has just ended.
+            if statuses := [path.lstat() for path in _own_files(Path(at))]:
+                sparse = (
+                    min(s.st_size, 512 * getattr(s, "st_blocks", s.st_size)) for s in statuses
+                )
+                yield Path(at).relative_to(top).as_posix(), sum(sparse)
+
+
+def _own_files(blobs: Path) -> list[Path]:
+    return [path for path in blobs.iterdir() if path.name != LOCK and not path.is_dir()]

@@ -19,9 +19,9 @@ from jaxtraj._io.atomic import written_atomically
 from jaxtraj._io.disk import make_private_folder
 from jaxtraj._io.faults import AccessError, NetworkFault, NotFound, StorageError, Unreachable
 from jaxtraj._io.remote import store
-from jaxtraj._io.remote.copies import Copy
+from jaxtraj._io.remote.copies import LocalCopy
 from jaxtraj._io.remote.store import Store, Stored
-from jaxtraj._io.remote.web import Answer, Session, refusal, require_range
+from jaxtraj._io.remote.web import Response, Session, refusal, require_range
 from jaxtraj._io.urls import is_plain_name, without_secrets
 
 _URL = re.compile(
@@ -124,7 +124,7 @@ class HubStore(Store):
 
     def explain(self, error: Exception, name: str) -> Exception:
         if (response := getattr(error, "response", None)) is not None:
-            return self._refusal(name, Answer("", response.status_code, response.headers))
+            return self._refusal(name, Response("", response.status_code, response.headers))
         return super().explain(error, name)
 
     def describe(self, error: BaseException) -> str:
@@ -133,7 +133,7 @@ class HubStore(Store):
     def folder(self, name: str) -> str:
         return os.path.join(self._own_cache, "jaxtraj")
 
-    def copy_of(self, file: Stored) -> Copy:
+    def copy_of(self, file: Stored) -> LocalCopy:
         """In the cache that all users of huggingface_hub share, as its documentation lays it out.
 
         Its own downloads neither go on after a kill nor check the hash.
@@ -141,11 +141,11 @@ class HubStore(Store):
         if not re.fullmatch(r"[0-9a-f]{40,64}", blob := file.version):
             raise self.error(StorageError, file.name, f"has the hash {blob!r}. Check HF_ENDPOINT.")
         own = os.path.basename(self._own_cache)
-        return Copy(
+        return LocalCopy(
             file.size,
             link=os.path.join(self._own_cache, "snapshots", self.commit, *file.name.split("/")),
             blob=os.path.join(self._own_cache, "blobs", blob),
-            draft=os.path.join(self.folder(file.name), f"{blob}.partial"),
+            partial=os.path.join(self.folder(file.name), f"{blob}.partial"),
             lock=os.path.join(self.cache, ".locks", own, f"{blob}.lock"),
             cache=self.cache,
             variable="HF_HUB_CACHE",
@@ -187,7 +187,7 @@ class HubStore(Store):
             )
             raise self.error(Unreachable, name, message)
 
-    def _refusal(self, name: str, answer: Answer) -> Exception:
+    def _refusal(self, name: str, answer: Response) -> Exception:
         code, page = answer.headers.get("X-Error-Code"), f"{self._endpoint}/datasets/"
         if code == "GatedRepo":
             message = f"is gated. Accept its terms at {page}{self.repository}, then {_LOG_IN}."

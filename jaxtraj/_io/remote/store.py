@@ -19,7 +19,7 @@ from jaxtraj._io import faults
 from jaxtraj._io.atomic import written_atomically
 from jaxtraj._io.disk import cache_folder, make_private_folder
 from jaxtraj._io.faults import FileChanged, NetworkFault, StorageError, retrying
-from jaxtraj._io.remote.copies import Copy
+from jaxtraj._io.remote.copies import LocalCopy
 from jaxtraj._io.urls import without_secrets
 
 MAX_IN_FLIGHT = 32
@@ -103,12 +103,14 @@ class Store(abc.ABC):
         """Where on the disk we keep what belongs to this name."""
         return os.path.join(self._downloads, digest(self.identity(name)))
 
-    def copy_of(self, file: Stored) -> Copy:
+    def copy_of(self, file: Stored) -> LocalCopy:
         folder, parts = self.folder(file.name), file.name.split("/")
         blobs, link = (os.path.join(folder, kind, *parts) for kind in ("blobs", "files"))
         blob, lock = os.path.join(blobs, digest(file.version)), os.path.join(blobs, LOCK)
-        draft = f"{blob}.partial"
-        return Copy(file.size, link, blob, draft, lock, self.cache, "JAXTRAJ_CACHE_DIR", True)
+        partial = f"{blob}.partial"
+        return LocalCopy(
+            file.size, link, blob, partial, lock, self.cache, "JAXTRAJ_CACHE_DIR", True
+        )
 
     def note_loaded(self, name: str) -> None:
         """Lets those who clear the cache see what its files belong to."""

@@ -28,7 +28,7 @@ _ABSENT = (404, 410)
 _CREDENTIALS = ("headers", "auth", "cookies", "params")
 
 
-class Answer(NamedTuple):
+class Response(NamedTuple):
     """`nbytes` is how many bytes of data came."""
 
     address: str
@@ -67,10 +67,10 @@ class Session:
         self._session = self._run(self._files.set_session)
         self._redirects = LRUCache()  # Where each address last led.
 
-    def get(self, home: str, start: int, into: memoryview, headers: Mapping[str, str]) -> Answer:
+    def get(self, home: str, start: int, into: memoryview, headers: Mapping[str, str]) -> Response:
         """A range of what is at the address `home`, or where that last redirected to."""
 
-        def follow(address: str) -> Answer:
+        def follow(address: str) -> Response:
             for _ in range(_MAX_REDIRECTS):
                 is_home = _origin(address) == _origin(home)
                 answer = self._run(self._request, address, is_home, start, into, headers)
@@ -83,7 +83,7 @@ class Session:
             learnt.append(answer := follow(home))
             return answer.address, 0
 
-        learnt: list[Answer] = []
+        learnt: list[Response] = []
         address = self._redirects.get(home, learn)  # One thread asks; the others wait.
         answer = learnt[0] if learnt else follow(address)
         if answer.address != home and 400 <= answer.status < 500 and answer.status != 429:
@@ -95,7 +95,7 @@ class Session:
 
     async def _request(
         self, address: str, is_home: bool, start: int, into: memoryview, headers: Mapping[str, str]
-    ) -> Answer:
+    ) -> Response:
         import yarl
 
         stop = start + len(into)
@@ -109,7 +109,7 @@ class Session:
                 count = await receive(response.content.readany, into)
             elif (response.content_length or 0) in range(1, 1 << 14):
                 await response.read()  # Which keeps the connection.
-            return Answer(address, response.status, response.headers, count)
+            return Response(address, response.status, response.headers, count)
 
 
 class WebStore(Store):
@@ -192,7 +192,7 @@ class WebStore(Store):
         return parts._replace(path=parts.path + (rest and f"/{quote(rest)}")).geturl()
 
 
-def require_range(answer: Answer, source: Store, file: Stored, start: int, count: int) -> None:
+def require_range(answer: Response, source: Store, file: Stored, start: int, count: int) -> None:
     """Raises unless the answer had this range of a file of this size."""
     if answer.status in (412, 416, *_ABSENT):
         raise source.changed(
@@ -208,7 +208,7 @@ def require_range(answer: Answer, source: Store, file: Stored, start: int, count
     source.require_count(file.name, answer.nbytes, count)
 
 
-def refusal(source: Store, name: str, answer: Answer) -> Exception:
+def refusal(source: Store, name: str, answer: Response) -> Exception:
     """The error for an answer without data."""
     said = f"the server answers {answer.status}"
     if answer.status in (408, 429) or answer.status >= 500:

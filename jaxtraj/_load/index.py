@@ -36,10 +36,10 @@ from jaxtraj._io.disk import make_folder, mode_like
 from jaxtraj._io.faults import Outdated, retrying
 from jaxtraj._io.files import File, bytes_of
 from jaxtraj._io.fingerprint import Fingerprint, absolute, confirm_load, describe_load, relative
-from jaxtraj._io.locations import Journal, Location
+from jaxtraj._io.locations import AccessLog, Location
 from jaxtraj._io.urls import real_path
 from jaxtraj._load.discover import split_pattern
-from jaxtraj._load.index.encoding import Decoder, Encoder, LazyObjects, dtype_name
+from jaxtraj._load.index_encoding import IndexDecoder, IndexEncoder, LazyObjects, dtype_name
 from jaxtraj._load.request import Request
 
 # Raise this whenever the layout, a `Storable`'s arguments or the values of a load change.
@@ -99,7 +99,7 @@ class Seen(NamedTuple):
         filter_results: Each meta that `where` was asked about, and its answer.
     """
 
-    journal: Journal
+    access_log: AccessLog
     filter_results: Sequence[tuple[Mapping[str, Any], bool]]
     warnings: Sequence[str]
 
@@ -152,15 +152,15 @@ def write_index(
     leaves = [*leaves_of(episodes).values(), tasks_of(episodes).ids]
     columns = {column: n for n, column in enumerate(dict.fromkeys(x.column for x in leaves))}
     used = [file for c in columns if isinstance(c, StreamedColumn) for file in c.files()]
-    sources = {*seen.journal.files, *(file.path for file in used)}
+    sources = {*seen.access_log.files, *(file.path for file in used)}
     with _new_index(request.index, sources) as writer:
         values = {
             column: _write_values(writer, column, advance, request.skips)
             for column in columns
             if not column.is_large
         }
-        files, fingerprint, answers = describe_load(seen.journal, used, root)
-        encoder = Encoder(files)
+        files, fingerprint, answers = describe_load(seen.access_log, used, root)
+        encoder = IndexEncoder(files)
         described = {
             "answers": answers,
             "asked": encoder.encode_table(
@@ -208,10 +208,10 @@ def read_index(
         file.load(Section(*header[name])) for name in ("described", "objects", "blob")
     )
     described = json.loads(described.tobytes())
-    decoder = Decoder(blob, objects.tobytes().split(b"\n"))
+    decoder = IndexDecoder(blob, objects.tobytes().split(b"\n"))
     if files is None:
         fingerprint = Fingerprint.from_bytes(file.load(Section(*header["fingerprint"])))
-        place = request.journal().locate(root)
+        place = request.access_log().locate(root)
         decoder.files = confirm_load(fingerprint, described["answers"], place)
     else:
         decoder.files = files
@@ -238,12 +238,12 @@ def read_index(
 
 def _root(request: Request) -> str:
     """The folder that paths are kept relative to: the first `path`, or the one that it lies in."""
-    return split_pattern(request.paths[0], request.journal())[0].path
+    return split_pattern(request.paths[0], request.access_log())[0].path
 
 
 def _arguments(request: Request, root: str) -> dict[str, Any]:
     """Those that decide what the index holds."""
-    paths = (split_pattern(path, request.journal()) for path in request.paths)
+    paths = (split_pattern(path, request.access_log()) for path in request.paths)
     return {
         "path": [[relative(folder.path, root), rest] for folder, rest in paths],
         "keys": request.selection.keys,
@@ -276,7 +276,7 @@ def _write_values(writer: CacheFileWriter, column: Column, advance: Advance, fin
     return writer.end_section()
 
 
-def _column_record(encoder: Encoder, column: Column, values: Any) -> dict[str, Any]:
+def _column_record(encoder: IndexEncoder, column: Column, values: Any) -> dict[str, Any]:
     if isinstance(values, np.ndarray):
         return {"texts": encoder.encode(values)}
     if values is not None:
@@ -292,7 +292,7 @@ def _column_record(encoder: Encoder, column: Column, values: Any) -> dict[str, A
 
 
 def _column(
-    file: IndexFile, decoder: Decoder, record: dict[str, Any], owners: list[tuple[str, str]]
+    file: IndexFile, decoder: IndexDecoder, record: dict[str, Any], owners: list[tuple[str, str]]
 ) -> Column:
     if "texts" in record:
         return MemoryColumn(decoder.decode(record["texts"]))

@@ -38,7 +38,7 @@ _AS_TEXT: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
 _FROM_TEXT = {kind.__name__: ways[1] for kind, ways in _AS_TEXT.items()}
 
 
-class Encoder:
+class IndexEncoder:
     """Collects the arrays' bytes in `blob`, and each `Storable` once, as a line of `objects`."""
 
     def __init__(self, files: Iterable[File] = ()) -> None:
@@ -104,7 +104,7 @@ class Encoder:
         return self.encode(values)
 
 
-class Decoder:
+class IndexDecoder:
     """The inverse. An object is made when it is first asked for."""
 
     def __init__(self, blob: np.ndarray, objects: Sequence[bytes] = ()) -> None:
@@ -155,7 +155,7 @@ class Decoder:
 class LazyObjects(Sequence[Any]):
     """Some of a decoder's objects, so that those of 100,000 episodes need not be made at load."""
 
-    def __init__(self, decoder: Decoder, numbers: list[int]) -> None:
+    def __init__(self, decoder: IndexDecoder, numbers: list[int]) -> None:
         self._decoder, self._numbers = decoder, numbers
 
     def __len__(self) -> int:

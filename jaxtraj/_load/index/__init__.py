@@ -1,1 +1,0 @@
-"""`index=`: keeping what a load found out in a file, and loading from that."""
