@@ -2,6 +2,7 @@
 
 import copy
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, cast, overload
 
@@ -40,6 +41,8 @@ from jaxtraj._episodes.values import as_indices, meta_rows, require_tree
 
 _MOST_LEAVES_SHOWN = 16
 READ_LESS = "Take fewer episodes or keys, or go through the episodes one at a time."
+# By `id`. A save asks these before it replaces a folder, which one of them may still read from.
+_LIVE: "weakref.WeakValueDictionary[int, Episodes]" = weakref.WeakValueDictionary()
 
 
 class Displayable(Protocol):
@@ -83,6 +86,7 @@ class Episodes(Sequence[Tree]):
         self._cache = cache
         # Each episode's meta as it was loaded or built, by which `split` knows a repeat.
         self._origins = self._meta if origins is None else tuple(origins)
+        _LIVE[id(self)] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Small leaves go by value, with only their own rows; large ones as references."""
@@ -531,6 +535,12 @@ def facts_of(episodes: Episodes) -> list[str]:
         f"cache={episodes._cache!r}",
     ]
     return facts
+
+
+def live_episodes() -> list[Episodes]:
+    """All that exist in this process. Other threads may make more meanwhile."""
+    found = (reference() for reference in _LIVE.valuerefs())
+    return [episodes for episodes in found if episodes is not None]
 
 
 def leaves_of(episodes: Episodes) -> Mapping[str, Leaf]:

@@ -76,7 +76,7 @@ class ArraysWriter(FormatWriter):
         ]
 
     def require_match(self, episode: EpisodeToWrite) -> None:
-        require_same({path: x.spec for path, x in self._arrays(episode).items()}, self.layout)
+        require_same({path: x.spec for path, x in self._arrays(episode).items()}, self.specs)
         if too_deep := [path for path in episode.leaves if depth(path) >= MAX_DEPTH]:
             raise FormatError("it nests too deeply to be read again. Rename it.", key=too_deep[0])
         implied = {*self._manifest.paths} - {*self._manifest.arrays} if self._manifest else ()
@@ -162,7 +162,7 @@ class ArraysWriter(FormatWriter):
             )
         matches = filter(None, map(EPISODE_FILE.fullmatch, self.folder.names()))
         self._number = max((int(match[1]) + 1 for match in matches), default=0)
-        self._manifest, self.layout = manifest, manifest.arrays
+        self._manifest, self.specs = manifest, manifest.arrays
 
     def _arrays(self, episode: EpisodeToWrite) -> dict[str, LeafRows]:
         """What is stored. Where the others keep their goals apart, so must an appended episode."""

@@ -119,7 +119,7 @@ class EpisodeToWrite:
         return any(rows.width is not None for rows in self.leaves.values())
 
     @property
-    def layout(self) -> Specs:
+    def specs(self) -> Specs:
         return {path: rows.spec for path, rows in self.leaves.items()}
 
 
@@ -163,11 +163,20 @@ class EpisodesToWrite:
         has_terminal = path in self._terminals
         count = int(self._episodes.lengths[number]) + has_terminal
         column, first = leaf.column, int(leaf.starts[number])
-        if repeats_last := has_terminal and not self._terminals[path][number]:
+        repeats_last = has_terminal and not self._terminals[path][number]
+        if repeats_last:
             column, first = IndexedColumn(column, first + np.arange(count).clip(0, count - 2)), 0
-        flags = has_terminal, not leaf.stride, path in self._implied
-        width = None if leaf.widths is None else int(leaf.widths[number])
-        return LeafRows(column, first, count, *flags, advance, width, repeats_last)
+        return LeafRows(
+            column,
+            first,
+            count,
+            has_terminal=has_terminal,
+            is_constant=not leaf.stride,
+            is_implied=path in self._implied,
+            advance=advance,
+            width=None if leaf.widths is None else int(leaf.widths[number]),
+            repeats_last=repeats_last,
+        )
 
     def _stored_rows(self, path: str, leaf: Leaf) -> int:
         counts = self._episodes.lengths * leaf.stride + (path in self._terminals or not leaf.stride)
@@ -212,7 +221,12 @@ class EpisodesToWrite:
         return counters | {path for path in self._leaves if root(path) in views}
 
     def _goals_apart(self) -> tuple[Mapping[str, Leaf], list[str]]:
-        """The goals to store, as `load` would make others, and those that it must not make."""
+        """The goals to store, as `load` would make others, and those that it must not make.
+
+        `load` takes an episode's last observation for its goal. After `trim` or `subsample` the
+        goal may be a row that is not saved, and a later load would give a wrong one without a word.
+        So such goals are stored, whether or not they were chosen, or else recorded as unknown.
+        """
         chosen = {path: leaf for path, leaf in self._leaves.items() if root(path) == "goal_obs"}
         if any(leaf.stride or path not in self._natural for path, leaf in chosen.items()):
             return {}, []  # The user's own.

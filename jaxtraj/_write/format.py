@@ -49,7 +49,7 @@ class FormatWriter(abc.ABC):
     Attributes:
         format: The name for `format=`.
         vital: The file or folder without which the dataset does not load.
-        layout: What an episode must match. With `append`, the constructor sets it from the folder.
+        specs: What an episode must match. With `append`, the constructor sets it from the folder.
             Otherwise `Writer` does, once the first episode is stored.
     """
 
@@ -59,7 +59,7 @@ class FormatWriter(abc.ABC):
     def __init__(self, folder: Location, options: WriteOptions) -> None:
         self.folder = folder
         self.options = options
-        self.layout: Specs | None = None
+        self.specs: Specs | None = None
 
     @classmethod
     @abc.abstractmethod
@@ -80,7 +80,7 @@ class FormatWriter(abc.ABC):
             raise another_writer(self.folder.path)
 
     def require_match(self, episode: EpisodeToWrite) -> None:
-        require_same(episode.layout, self.layout)
+        require_same(episode.specs, self.specs)
 
     @abc.abstractmethod
     def add(self, episode: EpisodeToWrite) -> None:
@@ -118,7 +118,7 @@ def require_same(found: Specs, expected: Specs | None) -> None:
         return
     odd = [path for path in {**expected, **found} if found.get(path) != expected.get(path)]
     if odd:
-        here, there = (layout.get(odd[0], "no such key") for layout in (found, expected))
+        here, there = (specs.get(odd[0], "no such key") for specs in (found, expected))
         others = f" These differ too: {listing(odd[1:])}." if odd[1:] else ""
         raise FormatError(
             f"this episode has {here}, but the others have {there}, so it was not added.{others} "

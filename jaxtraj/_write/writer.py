@@ -14,7 +14,7 @@ from jaxtraj._base.arguments import SaveFormat, one_of, whole_number
 from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._episodes.build import one_episode
-from jaxtraj._episodes.episodes import Episodes, leaves_of
+from jaxtraj._episodes.episodes import Episodes, leaves_of, live_episodes
 from jaxtraj._io.atomic import new_folder, remove_abandoned
 from jaxtraj._io.disk import make_folder
 from jaxtraj._io.locations import Location
@@ -182,7 +182,7 @@ def _require_match(writer: FormatWriter, episode: EpisodeToWrite, path: str) -> 
 
 def _add(writer: FormatWriter, episode: EpisodeToWrite) -> None:
     writer.add(episode)
-    writer.layout = writer.layout or episode.layout
+    writer.specs = writer.specs or episode.specs
 
 
 def _require_replaceable(folder: Location, episodes: Episodes) -> None:
@@ -203,7 +203,7 @@ def _require_replaceable(folder: Location, episodes: Episodes) -> None:
             "that out, or choose another path."
         )
     if _is_streamed_from(folder):
-        gc.collect()  # Those that are garbage do not count.
+        gc.collect()  # Those that only a cycle of references keeps do not count.
         if _is_streamed_from(folder):
             raise FileExistsError(
                 f"Other episodes of this process still read from {folder.path}. Delete them and "
@@ -212,12 +212,12 @@ def _require_replaceable(folder: Location, episodes: Episodes) -> None:
 
 
 def _is_streamed_from(folder: Location) -> bool:
-    """Asks the collector for all `Episodes`, so that they need no register for so rare a call."""
-    return any(
-        _come_from(found, folder)
-        for found in gc.get_objects()
-        if type(found) is Episodes and any(x.column.is_streamed for x in leaves_of(found).values())
-    )
+    """Whether any episodes of this process would fail in a later batch if the folder went."""
+    for episodes in live_episodes():
+        streams = any(leaf.column.is_streamed for leaf in leaves_of(episodes).values())
+        if streams and _come_from(episodes, folder):
+            return True
+    return False
 
 
 def _come_from(episodes: Episodes, folder: Location) -> bool:

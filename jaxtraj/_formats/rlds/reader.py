@@ -1,11 +1,17 @@
-"""Recognising an RLDS dataset, listing its episodes and handing over their arrays."""
+"""Recognising an RLDS dataset, listing its episodes and handing over their arrays.
 
+A shard has no index, so its records are found one after another. At a URL each takes a few
+requests, and only working on many shards at once, ahead of `load`, makes up for the waits.
+"""
+
+import collections
 import contextlib
 import functools
 import itertools
+import queue
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +24,7 @@ from jaxtraj._base.errors import FormatError, SelectionError, Unsupported, listi
 from jaxtraj._base.loose_values import as_bool, as_int
 from jaxtraj._base.paths import Wants
 from jaxtraj._base.progress import progress_bar
+from jaxtraj._base.threads import ThreadPool
 from jaxtraj._containers.tfrecord.arrays import StringList, list_array
 from jaxtraj._containers.tfrecord.features import Feature
 from jaxtraj._containers.tfrecord.records import Record
@@ -31,19 +38,26 @@ from jaxtraj._formats.reader import (
     StreamingReader,
     wants_nothing,
 )
-from jaxtraj._formats.rlds.ahead import ShardsAhead
 from jaxtraj._formats.rlds.scan import Outline, SplitScan
 from jaxtraj._formats.rlds.schema import FEATURES_FILE, RLDSSchema
 from jaxtraj._formats.rlds.splits import SHARD_NAME, chosen_episodes, list_splits
 from jaxtraj._io.files import File, Handle
 from jaxtraj._io.locations import Location
 from jaxtraj._io.metadata import read_json
+from jaxtraj._io.remote.store import MAX_IN_FLIGHT
 
 _INFO_FILE = "dataset_info.json"
 _VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
 # An image's header, unless it has a thumbnail or a colour profile.
 _IMAGE_HEAD_BYTES = 1000
 _interned = np.frompyfunc(sys.intern, 1, 1)
+
+# More than can ask at once, since those that are done wait for their turn.
+_MAX_SHARDS = 2 * MAX_IN_FLIGHT
+
+# Gives the arrays of each of one shard's entries in turn, or why that one is unreadable.
+DescribeShard = Callable[[list[Entry]], Iterator[Arrays | FormatError]]
+_Results = queue.SimpleQueue[tuple[Entry | None, Arrays | BaseException]]
 
 
 class RLDSReader(StreamingReader, ScanningReader):
@@ -294,3 +308,61 @@ def _versions(folder: Location) -> list[str]:
     """Oldest first."""
     names = folder.names() if folder.is_readable() else []
     return [name for name in names if _VERSION.fullmatch(name) and _is_version(folder / name)]
+
+
+class ShardsAhead:
+    """A thread for each of the next shards.
+
+    Args:
+        entries: Those that will be asked for, in this order.
+        limit: If set, the asking may end after so many. The threads then begin with the shards
+            that have these, and their number doubles with each shard that was not enough.
+    """
+
+    def __init__(self, entries: Sequence[Entry], describe: DescribeShard, limit: int | None):
+        self._describe = describe
+        self._waiting = collections.deque(
+            list(shard) for _, shard in itertools.groupby(entries, lambda entry: entry.file)
+        )
+        self._shards = len({entry.file for entry in entries[:limit]})
+        self._unasked = set(entries)
+        self._running: collections.deque[tuple[Entry, _Results]] = collections.deque()
+        self._latest: tuple[Entry | None, Arrays | BaseException] = None, {}
+        self._threads = ThreadPool(_MAX_SHARDS)
+
+    def arrays(self, entry: Entry) -> Arrays:
+        """Waits for an entry. Gives nothing for one that was not expected, or is long past."""
+        while entry in self._unasked:
+            self._start_more()
+            last, results = self._running[0]
+            self._latest = done, result = results.get()
+            if done is None:
+                assert isinstance(result, BaseException)
+                raise result
+            self._unasked.remove(done)
+            if done is last:
+                self._running.popleft()
+                self._shards = min(2 * self._shards, _MAX_SHARDS)
+        done, result = self._latest
+        if done is entry and isinstance(result, BaseException):
+            raise result
+        return result if done is entry and isinstance(result, dict) else {}
+
+    def stop(self) -> None:
+        """Each thread ends after the record that it is reading."""
+        self._threads.stop()
+
+    def _start_more(self) -> None:
+        while self._waiting and len(self._running) < min(self._shards, _MAX_SHARDS):
+            entries, results = self._waiting.popleft(), _Results()
+            self._running.append((entries[-1], results))
+            self._threads.submit(self._work, entries, results)
+
+    def _work(self, entries: list[Entry], results: _Results) -> None:
+        try:
+            for entry, result in zip(entries, self._describe(entries)):
+                results.put((entry, result))
+                if self._threads.stopped:
+                    return
+        except BaseException as error:
+            results.put((None, error))

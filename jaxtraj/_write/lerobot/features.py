@@ -78,7 +78,7 @@ class ExportedFeature(NamedTuple):
         }
 
 
-def stored_layout(episode: EpisodeToWrite) -> Specs:
+def stored_specs(episode: EpisodeToWrite) -> Specs:
     """Of the leaves that become features, which never have a terminal row."""
     return {
         path: Spec(rows.shape, _stored_dtype(path, rows.dtype), False)
@@ -93,15 +93,15 @@ def _stored_dtype(path: str, dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32) if is_normalised and dtype.kind == "b" else dtype
 
 
-def features_of(layout: Specs, videos: Collection[str] | None = None) -> list[ExportedFeature]:
+def features_of(specs: Specs, videos: Collection[str] | None = None) -> list[ExportedFeature]:
     """Then the counters. Raises `FormatError` for a leaf that LeRobot could not read.
 
     Args:
         videos: The names of those that are videos, in a dataset that exists.
     """
-    names = {path: name for name, path in RENAMES.items() if name.replace(".", "/") not in layout}
+    names = {path: name for name, path in RENAMES.items() if name.replace(".", "/") not in specs}
     features = []
-    for path, (shape, dtype, _) in layout.items():
+    for path, (shape, dtype, _) in specs.items():
         name = names.get(path) or re.sub(r"^obs(?=/|$)", "observation", path).replace("/", ".")
         is_video = _is_camera(path, shape, dtype) if videos is None else name in videos
         features.append(ExportedFeature(name, path, shape, dtype, is_video))

@@ -81,7 +81,7 @@ class ExportManifest:
     version: int = VERSION
 
     @cached_property
-    def layout(self) -> Specs:
+    def specs(self) -> Specs:
         return {
             path: Spec(tuple(shape), TEXT if dtype == "text" else np.dtype(dtype), False)
             for path, (shape, dtype) in self.leaves.items()
@@ -90,7 +90,7 @@ class ExportManifest:
     @cached_property
     def features(self) -> list[ExportedFeature]:
         videos = [name for name, own in self.declared.items() if own["dtype"] == "video"]
-        return features_of(self.layout, videos)
+        return features_of(self.specs, videos)
 
     @property
     def videos(self) -> list[ExportedFeature]:

@@ -28,7 +28,7 @@ from jaxtraj._write.lerobot.features import (
     losses,
     require_exact_labels,
     require_unpadded,
-    stored_layout,
+    stored_specs,
     tells_more,
     with_counters_kept,
 )
@@ -116,11 +116,11 @@ class LeRobotWriter(FormatWriter):
     def require_match(self, episode: EpisodeToWrite) -> None:
         episode = self._as_stored(episode)
         require_unpadded(episode)
-        layout = stored_layout(episode)
+        specs = stored_specs(episode)
         if self._manifest is None:
-            features_of(layout)
+            features_of(specs)
         else:
-            require_same(layout, self._manifest.layout)
+            require_same(specs, self._manifest.specs)
             require_exact_labels(self._manifest.features)
         if not are_mixed(self._splits):  # An export by jaxtraj 0.2 may be.
             require_unmixed({*self._splits, episode.meta["splits"]})
@@ -274,13 +274,13 @@ class LeRobotWriter(FormatWriter):
         self._rows = rows if manifest.episodes % files.EPISODES_PER_LIST else None
 
     def _first_manifest(self, episode: EpisodeToWrite) -> ExportManifest:
-        info, layout = self.options.info, stored_layout(episode)
+        info, specs = self.options.info, stored_specs(episode)
         leaves = {
             path: [list(shape), "text" if dtype == TEXT else dtype.name]
-            for path, (shape, dtype, _) in layout.items()
+            for path, (shape, dtype, _) in specs.items()
         }
         robot = info.get("robot_type")
-        declared = declarations(features_of(layout), self._fps, info)
+        declared = declarations(features_of(specs), self._fps, info)
         return ExportManifest(
             self._fps, robot if isinstance(robot, str) else None, leaves, declared
         )
