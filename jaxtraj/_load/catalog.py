@@ -16,7 +16,7 @@ from typing import Any, cast
 
 from jaxtraj._arrays.fill import Damage
 from jaxtraj._arrays.stored import Arrays, StoredArray
-from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
+from jaxtraj._base.errors import FormatError, SelectionError, listing, printable, warn
 from jaxtraj._base.paths import Wants, find_clash, moved, no_match, reroot, root, under
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._base.threads import for_each
@@ -140,7 +140,12 @@ class OpenDataset:
 
     def __init__(self, reader: Reader, moves: _Moves) -> None:
         self.reader = reader
-        self.listing = reader.listing()
+        try:
+            self.listing = reader.listing()
+        except FormatError as error:
+            if error.file is not None or printable(reader.path) in str(error):
+                raise
+            raise error.within(reader.path) from error.__cause__
         if moves.table:
             self.listing = _renamed_listing(self.listing, moves)
         self._moves = moves
