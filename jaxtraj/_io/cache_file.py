@@ -187,7 +187,9 @@ class CacheFileWriter:
     def __init__(self, file: AtomicFile) -> None:
         self._path, self._stream = file.path, file.stream
         self._stream.write(bytes(_START.size))
-        self._begin()
+        # Of the present section.
+        self._offset, self._nbytes = _START.size, 0
+        self._checksums: array.array[int] = array.array("L")
 
     def write(self, data: Any) -> None:
         """Adds bytes to the present section."""
@@ -206,7 +208,7 @@ class CacheFileWriter:
         table = np.array(self._checksums, "<u4").tobytes()
         self._stream.write(table)
         section = Section(self._offset, self._nbytes, deflate.crc32(table))
-        self._begin()
+        self._offset, self._nbytes, self._checksums = self._stream.tell(), 0, array.array("L")
         return section
 
     def fill_section(self, nbytes: int, fill: Callable[[WriteAt], object]) -> Section:
@@ -237,9 +239,6 @@ class CacheFileWriter:
         self._stream.seek(0)
         self._stream.write(start)
         return start
-
-    def _begin(self) -> None:
-        self._offset, self._nbytes, self._checksums = self._stream.tell(), 0, array.array("L")
 
 
 class CacheFile(OpenFile, abc.ABC):

@@ -91,7 +91,7 @@ class LocalCopy:
         return data
 
     def publish(self, checksum: str | None) -> bool:
-        """Makes the partial file the blob. False if it fails a check; then it may have been dropped."""
+        """Makes the partial file the blob. False if it fails a check, which may drop it."""
         with self.writing(), _opened(self.partial) as stream:
             marks = np.zeros(-(-self.size // BLOCK_BYTES), _MARK)
             _read_at(self._marks, marks.data, 0)
