@@ -7,7 +7,7 @@ import numpy as np
 from jaxtraj._arrays.column import LARGE_ROW_BYTES
 from jaxtraj._arrays.frames import MAX_POINT_FEATURES, frames_in, has_channels_first
 from jaxtraj._base.errors import FormatError, SelectionError
-from jaxtraj._stats.accumulators import ByDimension, Stats, summary_for
+from jaxtraj._stats.accumulators import ByDimension, Stats, accumulator_for
 from jaxtraj._stats.masks import Block, beside
 
 _FEWEST_POINTS = 128
@@ -41,7 +41,7 @@ class Measured:
         is_ragged = self._has_presence and len(step) == 1 and dims > 0
         self.widths: set[int] | None = set() if is_ragged else None
         most = records * math.prod(leaf.shape[1:leading]) * self._pixels
-        self.summary = (ByDimension if is_ragged else summary_for)(leaf.dtype, dims, most, room)
+        self.summary = (ByDimension if is_ragged else accumulator_for)(leaf.dtype, dims, most, room)
 
     def require_known_presence(self) -> None:
         """Pooled with real values, one robot's zeros would shift the statistics without a sign."""
@@ -87,7 +87,9 @@ class Measured:
             raise SelectionError(f"{self.path!r} is padding in every record. Shorten its offsets.")
         if not self.count:
             return Stats(0, *(np.zeros(self.shape) for _ in Stats._fields[1:]))
-        return Stats(self.count, *(field.reshape(self.shape) for field in self.summary.result()))
+        return Stats(
+            self.count, *(field.reshape(self.shape) for field in self.summary.result()[1:])
+        )
 
     def _add_ragged(
         self, block: Block, real: np.ndarray, steps: np.ndarray, present: np.ndarray

@@ -141,7 +141,7 @@ def _summarise(blocks: Iterator[dict[str, np.ndarray]], count: int) -> dict[str,
                 rows = values.reshape(-1, values.shape[-1] if values.ndim > 1 else 1)
                 if key not in summaries:
                     most = count * len(rows) // len(values)
-                    summaries[key] = Tails(np.dtype(np.float32), rows.shape[1], most, share=1)
+                    summaries[key] = Tails(np.dtype(np.float32), rows.shape[1], most)
                 summaries[key].add(rows)
             advance(len(block["state"]))
     return summaries
@@ -149,6 +149,6 @@ def _summarise(blocks: Iterator[dict[str, np.ndarray]], count: int) -> dict[str,
 
 def _fields(tails: Tails) -> dict[str, np.ndarray]:
     """openpi's quantile is the first value that reaches its share, with no interpolation."""
-    mean, std, *_ = tails.result()
-    q01, q99 = (tails.ranked(math.ceil(level * tails.total) - 1) for level in (0.01, 0.99))
-    return {"mean": mean, "std": std, "q01": q01, "q99": q99}
+    stats = tails.result()
+    q01, q99 = tails.ranked(math.ceil(level * tails.total) - 1 for level in (0.01, 0.99))
+    return {"mean": stats.mean, "std": stats.std, "q01": q01, "q99": q99}

@@ -24,7 +24,7 @@ from jaxtraj._io.locations import Location
 from jaxtraj._write.episodes import Specs
 from jaxtraj._write.lerobot.features import ExportedFeature, features_of
 from jaxtraj._write.lerobot.meta import SOURCE_SPLITS, TYPES, Splits
-from jaxtraj._write.lerobot.statistics import Statistics, merged, of_pixels
+from jaxtraj._write.lerobot.statistics import Statistics, merged, of_pixels, pixel_histogram
 
 VERSION = 1
 FILES_PER_CHUNK = 1000
@@ -37,7 +37,6 @@ VIDEO = f"videos/{{video_key}}/{_NUMBERED}.mp4"
 LIST = f"meta/episodes/{_NUMBERED}.parquet"
 INFO, STATS, TASKS = "meta/info.json", "meta/stats.json", "meta/tasks.parquet"
 _KEY = b"jaxtraj"
-_MOMENTS = ("min", "max", "mean", "std", "count")
 # LeRobot reads the tasks with pandas, and takes their texts from the index.
 _TASKS_AS_PANDAS = {
     "index_columns": ["task"],
@@ -66,7 +65,7 @@ class ExportManifest:
         declared: `features` of `info.json`.
         meta_kinds: The list's columns of metadata.
         moments: Of each column, with `count` in steps.
-        pixels: Each video's `count_pixels`, of the frames before they were encoded.
+        pixels: The counts of each video's histogram, of the frames before they were encoded.
     """
 
     fps: float
@@ -106,9 +105,8 @@ class ExportManifest:
         """With one more episode."""
         moments = {}
         for name in (f.name for f in self.features if not (f.is_video or f.is_text)):
-            before = {key: np.array(values) for key, values in self.moments.get(name, {}).items()}
-            total = merged(before or None, statistics[name])
-            moments[name] = {key: total[key].tolist() for key in _MOMENTS}
+            total = merged(self.moments.get(name), statistics[name])
+            moments[name] = {key: values.tolist() for key, values in total.items()}
         return dataclasses.replace(
             self,
             episodes=self.episodes + 1,
@@ -156,7 +154,7 @@ class ExportManifest:
     def write_stats(self, stream: BinaryIO, quantiles: Mapping[str, Statistics]) -> None:
         found = {name: own | quantiles.get(name, {}) for name, own in self.moments.items()}
         for name, counts in self.pixels.items():
-            found[name] = of_pixels(np.array(counts)) | {"count": [self.steps]}
+            found[name] = of_pixels(pixel_histogram(counts)) | {"count": [self.steps]}
         stream.write(json.dumps(found, default=np.ndarray.tolist).encode())
 
     def write_list(self, stream: BinaryIO, rows: Any) -> None:

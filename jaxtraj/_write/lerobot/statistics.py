@@ -1,13 +1,17 @@
-"""The statistics that LeRobot normalises by, exact and in bounded memory.
+"""The statistics that LeRobot normalises by, in its form, exact and in bounded memory.
 
 As in LeRobot, there is one value for each entry of a feature's last axis. Its own writer takes
 quantiles from histograms of each episode and keeps the most extreme ones; here they are those of
-`numpy.quantile` over all steps.
+`numpy.quantile` over all steps. They include the median, which no accumulator of bounded size
+knows, so they take passes of their own.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
+
+from jaxtraj._stats.accumulators import Histogram, Moments, Stats, interpolated, ranks_around
 
 Statistics = dict[str, np.ndarray]
 # Gives the same arrays of shape `(rows, dims)` each time that it is called.
@@ -19,32 +23,20 @@ _DIMS_AT_A_TIME = 1024
 _VALUES_AT_A_TIME = 1 << 18
 
 
-def moments(values: np.ndarray) -> Statistics:
-    """Of `(rows, dims)`, in the form that `merged` takes."""
-    values = values.astype(np.float64)
-    with np.errstate(all="ignore"):
-        low, high = values.min(axis=0), values.max(axis=0)
-        mean = values.mean(axis=0).clip(low, high)  # So that a constant has no spread at all.
-        std = np.sqrt(np.square(values - mean).mean(axis=0))
-    return {"min": low, "max": high, "mean": mean, "std": std, "count": np.array([len(values)])}
+def of_moments(moments: Moments) -> Statistics:
+    extremes = moments.extremes
+    found = {"min": extremes.min, "max": extremes.max, "mean": moments.mean, "std": moments.std}
+    return found | {"count": np.array([moments.count])}
 
 
-def merged(first: Statistics | None, second: Statistics) -> Statistics:
-    """The moments of two sets of rows together."""
-    if first is None:
-        return second
-    count = first["count"] + second["count"]
-    share = second["count"] / count
-    with np.errstate(all="ignore"):
-        change = second["mean"] - first["mean"]
-        within = (1 - share) * first["std"] ** 2 + share * second["std"] ** 2
-        return {
-            "min": np.minimum(first["min"], second["min"]),
-            "max": np.maximum(first["max"], second["max"]),
-            "mean": first["mean"] + share * change,
-            "std": np.sqrt(within + share * (1 - share) * change**2),
-            "count": count,
-        }
+def merged(first: Mapping[str, Any] | None, second: Mapping[str, Any]) -> Statistics:
+    """The moments of two sets of steps together, from what `of_moments` gave for each."""
+    total = Moments(len(second["mean"]))
+    with np.errstate(all="ignore"):  # A value that is not finite gets a notice.
+        for own in filter(None, (first, second)):
+            stats = Stats(int(own["count"][0]), own["mean"], own["std"], own["min"], own["max"])
+            total.merge(Moments.restored(stats))
+        return of_moments(total)
 
 
 def quantiles(blocks: Blocks, rows: int, dims: int, dtype: np.dtype) -> Statistics:
@@ -52,47 +44,32 @@ def quantiles(blocks: Blocks, rows: int, dims: int, dtype: np.dtype) -> Statisti
 
     A NaN ranks beyond the numbers.
     """
-    ranks, fractions = _ranks(rows)
+    ranks, fractions = ranks_around(QUANTILES.values(), rows)
     if rows * dims * dtype.itemsize <= MAX_SORTED_BYTES:
         values = np.concatenate(list(blocks()))
         values.sort(axis=0)
-        return _interpolated(values[ranks], fractions)
-    groups = [slice(at, min(at + _DIMS_AT_A_TIME, dims)) for at in range(0, dims, _DIMS_AT_A_TIME)]
-    return _interpolated(np.hstack([_select(blocks, g, ranks, dtype) for g in groups]), fractions)
+        ranked = values[ranks]
+    else:
+        starts = range(0, dims, _DIMS_AT_A_TIME)
+        groups = [slice(at, min(at + _DIMS_AT_A_TIME, dims)) for at in starts]
+        ranked = np.hstack([_select(blocks, group, ranks, dtype) for group in groups])
+    return dict(zip(QUANTILES, interpolated(ranked, fractions)))
 
 
-def count_pixels(frames: np.ndarray) -> np.ndarray:
-    """How often each channel of `uint8[..., 3]` has each value."""
-    pixels, counts = frames.reshape(-1, 3), np.zeros((3, 256), np.int64)
-    for at in range(0, len(pixels), _VALUES_AT_A_TIME):
-        for own, values in zip(counts, pixels[at : at + _VALUES_AT_A_TIME].T):
-            own += np.bincount(values, minlength=256)
-    return counts
+def pixel_histogram(counts: Any = 0) -> Histogram:
+    """Of RGB frames, starting from the counts that an earlier one had."""
+    histogram = Histogram(np.dtype(np.uint8), 3)
+    histogram.counts += counts
+    return histogram
 
 
-def of_pixels(counts: np.ndarray) -> Statistics:
-    """From `count_pixels`, on the scale from 0 to 1 and shaped to broadcast over `(3, H, W)`."""
-    levels, below = np.arange(256) / 255, counts.cumsum(axis=1)
-    total = int(below[0, -1])
-    ranks, fractions = _ranks(total)
-    low, high, *ranked = (levels[(below <= rank).sum(axis=1)] for rank in (0, total - 1, *ranks))
-    mean = (counts @ levels / total).clip(low, high)
-    std = np.sqrt((counts * (levels - mean[:, None]) ** 2).sum(axis=1) / total)
-    found = {"min": low, "max": high, "mean": mean, "std": std}
-    found |= _interpolated(np.array(ranked), fractions)
+def of_pixels(histogram: Histogram) -> Statistics:
+    """On the scale from 0 to 1, and shaped to broadcast over `(3, H, W)`."""
+    stats = histogram.result()
+    found = {name: getattr(stats, name) / 255 for name in ("min", "max", "mean", "std")}
+    ranks, fractions = ranks_around(QUANTILES.values(), histogram.total)
+    found.update(zip(QUANTILES, interpolated(histogram.ranked(ranks) / 255, fractions)))
     return {name: values.reshape(3, 1, 1) for name, values in found.items()}
-
-
-def _ranks(rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rank below each quantile, then the rank above each; and how far between them it is."""
-    fractions, below = np.modf(np.array(list(QUANTILES.values())) * (rows - 1))
-    return np.concatenate([below, np.minimum(below + 1, rows - 1)]).astype(np.int64), fractions
-
-
-def _interpolated(ranked: np.ndarray, fractions: np.ndarray) -> Statistics:
-    below, above = np.split(ranked.astype(np.float64), 2)
-    with np.errstate(all="ignore"):
-        return dict(zip(QUANTILES, below + (above - below) * fractions[:, None]))
 
 
 def _select(blocks: Blocks, group: slice, ranks: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -123,7 +100,8 @@ def _regrouped(blocks: Iterable[np.ndarray], rows: int) -> Iterator[np.ndarray]:
     held, count = [], 0
     for piece in (block[at : at + rows] for block in blocks for at in range(0, len(block), rows)):
         held.append(piece.copy())
-        if (count := count + len(piece)) >= rows:
+        count += len(piece)
+        if count >= rows:
             yield np.concatenate(held)
             held, count = [], 0
     if held:

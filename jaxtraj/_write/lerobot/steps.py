@@ -19,16 +19,16 @@ from jaxtraj._containers.arrow.table import open_table
 from jaxtraj._containers.arrow.values import to_numpy
 from jaxtraj._containers.video.encoder import encode_video
 from jaxtraj._io.locations import Location
+from jaxtraj._stats.accumulators import Moments
 from jaxtraj._write.episodes import EpisodeToWrite
 from jaxtraj._write.lerobot import statistics
 from jaxtraj._write.lerobot.features import COUNTERS, ExportedFeature
 from jaxtraj._write.lerobot.manifest import TABLE, ExportManifest, numbered
 from jaxtraj._write.lerobot.statistics import (
     Statistics,
-    count_pixels,
-    merged,
-    moments,
+    of_moments,
     of_pixels,
+    pixel_histogram,
     quantiles,
 )
 
@@ -42,7 +42,7 @@ class StepsWriter:
 
     Attributes:
         statistics: By feature, after `write`.
-        pixels: Each video's `count_pixels`, after `write`.
+        pixels: The counts of each video's histogram, after `write`.
     """
 
     def __init__(
@@ -88,19 +88,20 @@ class StepsWriter:
             )
 
     def _write_video(self, feature: ExportedFeature, stream: BinaryIO, threads: int) -> None:
-        counts = self.pixels[feature.name] = np.zeros((3, 256), np.int64)
+        histogram = pixel_histogram()
         rows = self._episode.leaves[feature.path]
 
         def counted() -> Iterator[np.ndarray]:
             for frames in rows.blocks(self._length):
-                counts[:] += count_pixels(frames)
+                histogram.add(frames.reshape(-1, 3))
                 yield frames
 
         encode_video(stream, counted(), self._manifest.fps, threads, "lerobot")
-        self.statistics[feature.name] = of_pixels(counts) | {"count": np.array([self._length])}
+        self.pixels[feature.name] = histogram.counts
+        self.statistics[feature.name] = of_pixels(histogram) | {"count": np.array([self._length])}
 
     def _write_table(self, stream: BinaryIO) -> None:
-        found: dict[ExportedFeature, Statistics] = {}
+        found = {feature: Moments(feature.dims) for feature in self._columns if not feature.is_text}
 
         def measured() -> Iterator[dict[str, np.ndarray]]:
             for start in self._starts:
@@ -108,8 +109,8 @@ class StepsWriter:
                 for feature in self._columns:
                     values = block[feature.name]
                     if not feature.is_text:
-                        own = moments(values.reshape(-1, feature.dims))
-                        found[feature] = merged(found.get(feature), own)
+                        with np.errstate(all="ignore"):  # `inspect` tells of such values.
+                            found[feature].add(values.reshape(-1, feature.dims).astype(np.float64))
                     if feature.path not in COUNTERS:
                         self._episode.leaves[feature.path].advance(values.nbytes)
                 if len(self._starts) == 1:
@@ -117,9 +118,10 @@ class StepsWriter:
                 yield block
 
         write_parquet(stream, measured())
-        for feature, own in found.items():
+        for feature, moments in found.items():
             blocks = functools.partial(self._blocks, feature)
-            own |= quantiles(blocks, int(own["count"][0]), feature.dims, feature.dtype)
+            own = of_moments(moments)
+            own |= quantiles(blocks, moments.count, feature.dims, feature.dtype)
             self.statistics[feature.name] = own | {"count": np.array([self._length])}
 
     def _blocks(self, feature: ExportedFeature) -> Iterator[np.ndarray]:
