@@ -20,6 +20,7 @@ MAX_THREADS = 16
 # A long wait is made of waits this short, since Ctrl-C cannot end an endless one on Windows.
 WAIT_SECONDS = 0.2
 _IDLE_SECONDS = 2.0
+_WAVE_TASKS = 512
 _EXIT_SECONDS = 1.0
 
 _Task = TypeVar("_Task")
@@ -218,3 +219,16 @@ def for_each(work: Callable[[_Task], object], tasks: Sequence[_Task]) -> None:
             helper.result()
     if errors:
         raise errors[min(errors)]
+
+
+def map_in_order(work: Callable[[_Task], _Result], tasks: Sequence[_Task]) -> Iterator[_Result]:
+    """As `Executor.map`, by `for_each`. It holds the results of only one wave of tasks."""
+    results: dict[int, _Result] = {}
+
+    def run(number: int) -> None:
+        results[number] = work(tasks[number])
+
+    for first in range(0, len(tasks), _WAVE_TASKS):
+        wave = range(first, min(first + _WAVE_TASKS, len(tasks)))
+        for_each(run, wave)
+        yield from map(results.pop, wave)

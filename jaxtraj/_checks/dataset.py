@@ -1,4 +1,4 @@
-"""Findings that need only the episodes' metadata."""
+"""Findings that take all episodes to tell: from their metadata, and from their merged scans."""
 
 import collections
 import re
@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.errors import listing
-from jaxtraj._checks.findings import SEVERITIES, Finding, episode_tool, finding
+from jaxtraj._checks.findings import SEVERITIES, Finding, episode_tool, finding, short_file_names
+from jaxtraj._checks.roles import Roles
 from jaxtraj._episodes.meta import comparable
+from jaxtraj._stats.accumulators import FAR, Extremes, Stats, quantile_reach
 
 Metas = Sequence[Mapping[str, Any]]
 
@@ -21,6 +23,9 @@ _FEWEST_FOR_OUTLIERS = 5
 # Text in any key makes groups. Numbers do only in these, since others may follow from the length.
 _NUMBERED_GROUPS = re.compile("operator|user|collector|demonstrator|task|dataset|session|scene")
 _HELD_OUT = ("val", "valid", "validation", "test", "eval")
+# With less data than this, a dimension can be constant by chance.
+_FEWEST_EPISODES, _FEWEST_STEPS = 3, 30
+_CALIBRATION = re.compile("intrinsic|extrinsic|calib|(sensor|camera)_param", re.I)
 
 
 def about_metadata(meta: Metas) -> Iterator[Finding]:
@@ -47,6 +52,11 @@ def about_notices(notices: Iterable[Mapping[str, Any]], meta: Metas) -> Iterator
 
 
 def _lengths(meta: Metas) -> Iterator[Finding]:
+    """Groups whose lengths differ, and then the single episodes that no group explains.
+
+    Where one operator or task takes far longer than the others, each of its episodes would be an
+    outlier. One finding about the group says more, so its typical members are passed over.
+    """
     lengths = np.array([entry["length"] for entry in meta])
     explained = np.zeros(len(meta), bool)
     reported = []
@@ -139,3 +149,106 @@ def _control_modes(meta: Metas) -> Iterator[Finding]:
             "Keep one mode with `filter(control_mode=...)`.",
             path="action",
         )
+
+
+def about_unchecked(roles: Roles) -> Iterator[Finding]:
+    """Silence must mean that the data passed, so checks that found nothing to look at say so."""
+    others = f" Passed over: {listing(roles.unknown)}." if roles.unknown else ""
+    if not roles.actions:
+        yield finding(
+            "unchecked",
+            "No leaf of a few numbers is called 'action' or 'actions', so leaked labels, zero "
+            f"actions and constant controls were not looked for.{others} If the action has another "
+            "name, rename it, as in `episodes.select({'action': NAME, ...})`.",
+            path="action",
+        )
+    # Cameras alone are a whole observation, and other forms of the action are none.
+    if not roles.observations and any(not path.startswith("action") for path in roles.unknown):
+        yield finding(
+            "unchecked",
+            "No leaf of a few numbers is called 'obs' or 'state', so leaked labels, bleed and "
+            f"constant sensors were not looked for.{others} If one is the robot's state, rename "
+            "it, as in `episodes.select({'obs/state': NAME, ...})`.",
+            path="obs",
+        )
+
+
+def about_dimensions(
+    roles: Roles,
+    meta: Metas,
+    extremes: Mapping[str, Extremes],
+    samples: Mapping[str, list[np.ndarray]],
+) -> Iterator[Finding]:
+    yield from _near_constant_dimensions(roles, extremes, samples)
+    steps = sum(entry["length"] for entry in meta)
+    if len(meta) >= _FEWEST_EPISODES and steps >= _FEWEST_STEPS:
+        yield from _constant_dimensions(roles, extremes)
+
+
+def _near_constant_dimensions(
+    roles: Roles, extremes: Mapping[str, Extremes], samples: Mapping[str, list[np.ndarray]]
+) -> Iterator[Finding]:
+    for path in (*roles.actions, *roles.state):  # Forces and rates have spikes by their nature.
+        if not samples.get(path):
+            continue
+        with np.errstate(all="ignore"):
+            q01, q99 = np.quantile(np.concatenate(samples[path]), [0.01, 0.99], axis=0)
+        stats = Stats(min=extremes[path].min, max=extremes[path].max, q01=q01, q99=q99)
+        reach = quantile_reach(stats)
+        far = np.flatnonzero(np.abs(reach) > FAR).tolist()
+        if far:
+            message = (
+                f"Dimension(s) {listing(far, 12)} hardly vary apart from a few outliers, which "
+                f"scaling by q01 and q99 maps as far as {max(reach, key=abs):,.0f} instead of "
+                "about 1. `Normalizer.fit` scales them by their whole range. With statistics from "
+                "elsewhere, pass `clip=True`."
+            )
+            yield finding("near_constant", message, path=path)
+
+
+def _constant_dimensions(roles: Roles, extremes: Mapping[str, Extremes]) -> Iterator[Finding]:
+    for path in (*roles.actions, *roles.observations):
+        column = roles.leaves[path].column
+        # Transforms, calibration, flags and one-hot codes have constant entries by their nature.
+        is_matrix = sum(size > 1 for size in column.row_shape) > 1
+        is_exempt = is_matrix or column.dtype.kind != "f" or _CALIBRATION.search(path)
+        if path not in extremes:
+            continue
+        is_constant = extremes[path].min == extremes[path].max
+        if is_constant.all() and (path in roles.actions or not is_exempt):
+            which = "It never changes"
+        elif is_constant.any() and not is_exempt:
+            numbers = listing(np.flatnonzero(is_constant).tolist(), 12)
+            which = f"Dimension(s) {numbers} of {len(is_constant)} never change"
+        else:
+            continue
+        message = (
+            f"{which} in any episode. That is harmless if meant, and a dead sensor or control if "
+            "not. A policy will never have seen another value there."
+        )
+        yield finding("constant_dimension", message, path=path)
+
+
+def about_duplicates(meta: Metas, digests: list[bytes | None]) -> Iterator[Finding]:
+    originals: dict[bytes, int] = {}
+    files = short_file_names(meta)
+    for number, digest in enumerate(digests):
+        if digest is None or originals.setdefault(digest, number) == number:
+            continue
+        copy, original = meta[number], meta[originals[digest]]
+        same = f"it has the same observations and actions as {original['name']!r}"
+        if original["file"] != copy["file"] and (file := files.get(str(original["file"]))):
+            same += f" of {file}"
+        here = [name for name in copy["splits"] if name not in original["splits"]]
+        there = [name for name in original["splits"] if name not in copy["splits"]]
+        remedy = f"Leave one out with {episode_tool(copy)}."
+        if (copy["file"], copy["name"]) == (original["file"], original["name"]):
+            remedy = f"They are episodes[{originals[digest]}] and episodes[{number}]; keep one."
+        if here and there:
+            message = (
+                f"{same}, but is in {listing(here)} while that is in {listing(there)}. Validation "
+                f"on a copy of training data looks better than it is. {remedy}"
+            )
+            yield finding("duplicate_across_splits", message, copy)
+        else:
+            yield finding("duplicate", f"{same}, and so counts twice. {remedy}", copy)

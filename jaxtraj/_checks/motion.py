@@ -24,7 +24,7 @@ _NOISE = 1e-4
 _LEAST_STEP = 0.02
 
 
-class Usual(NamedTuple):
+class UsualMotion(NamedTuple):
     """How far each dimension of a leaf moves.
 
     Attributes:
@@ -37,7 +37,7 @@ class Usual(NamedTuple):
     unit: np.ndarray
 
 
-def usual_motion(leaf: Leaf, lengths: np.ndarray) -> Usual | None:
+def usual_motion(leaf: Leaf, lengths: np.ndarray) -> UsualMotion | None:
     """From a sample of the episodes; `None` if none is long enough to tell."""
     long_enough = np.flatnonzero(lengths >= 4)
     stride = max(1, -(-len(long_enough) // _SAMPLED_EPISODES))
@@ -59,11 +59,11 @@ def usual_motion(leaf: Leaf, lengths: np.ndarray) -> Usual | None:
     step = np.maximum(usual, np.median(moving)) if len(moving) else np.zeros_like(usual)
     apart = np.ptp(np.quantile(centres, [0.1, 0.9], axis=0), axis=0)
     apart = apart[apart > noise]
-    return Usual(step, np.maximum(step, _LEAST_STEP * np.median(apart) if len(apart) else 0))
+    return UsualMotion(step, np.maximum(step, _LEAST_STEP * np.median(apart) if len(apart) else 0))
 
 
 def bleed(
-    roles: Roles, usual: Mapping[str, Usual], number: int, meta: Mapping[str, Any]
+    roles: Roles, usual: Mapping[str, UsualMotion], number: int, meta: Mapping[str, Any]
 ) -> Iterator[Finding]:
     """At most one finding for each end of the episode: its largest jump.
 

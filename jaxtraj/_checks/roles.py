@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -13,17 +12,10 @@ from jaxtraj._arrays.computed import ConvertedColumn
 from jaxtraj._arrays.frames import MIN_SIDE, frames_in
 from jaxtraj._base.paths import root
 from jaxtraj._episodes.episodes import Episodes, leaves_of
+from jaxtraj._episodes.kinds import ACTION_ALIASES, OBSERVATION_ALIASES, names_a_rate
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import comparable
 from jaxtraj._episodes.selection import OBS_VIEWS
-
-# What datasets that keep their own names, such as openpi's, call the action and the observation.
-_OTHER_ACTIONS = ("actions", "acts", "act")
-_OTHER_OBSERVATIONS = ("observation", "observations", "state", "states", "proprio")
-# Rates and forces jump at every contact, and are noisy at rest.
-_RATES = re.compile(
-    r"vel(ocit(y|ies))?(?![a-z])|speed|twist|accel|qacc|force|torque|effort|wrench|tactile", re.I
-)
 
 
 def is_camera(path: str, column: Column) -> bool:
@@ -56,8 +48,10 @@ class Roles:
         colour: The cameras that are RGB or RGBA.
         actions, observations: The vectors under `action` and `obs`; where there are none, those
             under the other names that datasets give them.
-        state: The observations that change smoothly.
+        state: The observations that change smoothly. Rates and forces jump at every contact, and
+            are noisy at rest.
         unknown: Float vectors under any other name.
+        has_large: Whether any leaf has large rows, such as frames.
         content: What makes two episodes the same; indices and timestamps do not.
     """
 
@@ -68,16 +62,17 @@ class Roles:
             for path, leaf in leaves.items()
             if not (leaf.role or (root(path) in OBS_VIEWS and leaf.column in observed))
         }
+        self.has_large = any(leaf.column.is_large for leaf in self.leaves.values())
         columns = {p: leaf.column for p, leaf in self.leaves.items() if root(p) not in OBS_VIEWS}
         self.cameras = [path for path, column in columns.items() if is_camera(path, column)]
         self.colour = [path for path in self.cameras if columns[path].row_shape[2:] >= (3,)]
         vectors = [path for path, column in columns.items() if is_vector(path, column)]
-        self.actions = _under(vectors, ["action"]) or _under(vectors, _OTHER_ACTIONS)
-        self.observations = _under(vectors, ["obs"]) or _under(vectors, _OTHER_OBSERVATIONS)
+        self.actions = _under(vectors, ["action"]) or _under(vectors, ACTION_ALIASES)
+        self.observations = _under(vectors, ["obs"]) or _under(vectors, OBSERVATION_ALIASES)
         self.state = [
             path
             for path in self.observations
-            if columns[path].dtype.kind == "f" and not _RATES.search(path)
+            if columns[path].dtype.kind == "f" and not names_a_rate(path)
         ]
         known = {*_under(columns, ["obs", "action"]), *self.actions, *self.observations}
         self.unknown = [
@@ -104,7 +99,7 @@ def rows_held(leaf: Leaf, number: int, length: int) -> int:
     return length
 
 
-class Robot(NamedTuple):
+class RobotGroup(NamedTuple):
     """Episodes whose values can be compared with each other.
 
     Attributes:
@@ -118,11 +113,11 @@ class Robot(NamedTuple):
     label: str
 
 
-def robots_of(episodes: Episodes) -> Iterator[Robot]:
+def robots_of(episodes: Episodes) -> Iterator[RobotGroup]:
     """By dataset and by what is present. Anything but a padded mixture is one robot."""
     leaves = {path: leaf for path, leaf in leaves_of(episodes).items() if not leaf.role}
     if all(leaf.widths is None for leaf in leaves.values()):
-        yield Robot(np.arange(len(episodes)), leaves, "")
+        yield RobotGroup(np.arange(len(episodes)), leaves, "")
         return
     widths = np.stack([leaf.real_widths() for leaf in leaves.values()], axis=1)
     groups: dict[object, list[int]] = {}
@@ -139,7 +134,7 @@ def robots_of(episodes: Episodes) -> Iterator[Robot]:
         first = episodes.meta[numbers[0]]
         name = first.get("dataset")
         part = f"the part with {first['name']!r}" if name is None else repr(name)
-        yield Robot(numbers, own, f"In {part}: ")
+        yield RobotGroup(numbers, own, f"In {part}: ")
 
 
 class _CutColumn(ConvertedColumn):

@@ -1,6 +1,6 @@
 """One pass over an episode's values, a bounded piece at a time, and the findings from it.
 
-An episode may exceed memory, so `Scan` keeps only a few flags for each step, such as "this frame
+An episode may exceed memory, so a scan keeps only a few flags for each step, such as "this frame
 repeats the last". The findings are then about runs of those flags.
 """
 
@@ -13,8 +13,9 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError, place, printable
 from jaxtraj._checks.findings import Finding, cutting, episode_tool, finding, key_tool
-from jaxtraj._checks.motion import Usual
+from jaxtraj._checks.motion import UsualMotion
 from jaxtraj._checks.roles import Roles, as_matrix, rows_held
+from jaxtraj._stats.accumulators import Extremes
 
 _PIECE_BYTES = 16 << 20
 # Small leaves are widened to float64, so their pieces are also bounded in steps.
@@ -31,14 +32,14 @@ _LONG_FREEZE = 10, 50
 _SHORTEST_FROZEN_EPISODE = 5
 
 
-class Scan:
+class EpisodeScan:
     """What one episode's values show.
 
     Attributes:
         findings: The errors.
         digest: Of the episode's content; `None` if some of it is unreadable.
-        lowest, highest: For each vector of `obs` and `action`, by dimension.
-        sample: For each vector in `shares`, that share of its rows, drawn at random.
+        extremes: For each vector of `obs` and `action`.
+        samples: For each vector in `shares`, that share of its rows, drawn at random.
         still: For each vector with a usual step and each camera, whether a row repeats the one
             before.
         blank: For each camera, whether a row has one colour.
@@ -49,17 +50,16 @@ class Scan:
     def __init__(
         self,
         roles: Roles,
-        usual: Mapping[str, Usual],
+        usual: Mapping[str, UsualMotion],
         shares: Mapping[str, float],
         number: int,
         meta: Mapping[str, Any],
     ) -> None:
         self.roles, self.number, self.meta = roles, number, meta
         self._usual, self._shares = usual, shares
-        self.sample: dict[str, list[np.ndarray]] = {}
+        self.samples: dict[str, list[np.ndarray]] = {}
         self.findings: list[Finding] = []
-        self.lowest: dict[str, np.ndarray] = {}
-        self.highest: dict[str, np.ndarray] = {}
+        self.extremes: dict[str, Extremes] = {}
         self.still: dict[str, np.ndarray] = {}
         self.blank: dict[str, np.ndarray] = {}
         self.zero: dict[str, np.ndarray] = {}
@@ -112,14 +112,18 @@ class Scan:
     def _look_at_vectors(
         self, path: str, start: int, steps: np.ndarray, previous: np.ndarray | None
     ) -> np.ndarray | None:
-        """Returns the last rows, for the next piece's `previous`."""
+        """Marks where a vector rests, and returns the last rows for the next piece's `previous`.
+
+        A simulated robot at rest repeats its values almost exactly. A real encoder flickers as much
+        as slow motion does in a step, but gets nowhere, so it is also compared with an earlier row.
+        """
         values = as_matrix(steps)
-        lowest, highest = values.min(axis=0), values.max(axis=0)
-        self.lowest[path] = np.minimum(self.lowest.get(path, lowest), lowest)
-        self.highest[path] = np.maximum(self.highest.get(path, highest), highest)
+        if path not in self.extremes:
+            self.extremes[path] = Extremes(values.shape[1])
+        self.extremes[path].add(values)
         if path in self._shares:
             drawn = np.random.default_rng([self.number, start]).random(len(values))
-            self.sample.setdefault(path, []).append(values[drawn < self._shares[path]])
+            self.samples.setdefault(path, []).append(values[drawn < self._shares[path]])
         if path not in self._usual:
             return None
         usual = self._usual[path].step
@@ -168,7 +172,8 @@ class Scan:
             if action not in self.still or np.count_nonzero(~self.still[action]) < 3:
                 continue
             for path in self.roles.observations:
-                if path in self.lowest and (offsets := self._same_range(path, action)):
+                offsets = self._same_range(path, action) if path in self.extremes else []
+                if offsets:
                     pairs = zip(*(self.pieces(p, length, _PIECE_STEPS) for p in (path, action)))
                     for (_, observed), (_, commanded) in pairs:
                         seen, label = _single(as_matrix(observed)), _single(as_matrix(commanded))
@@ -177,7 +182,9 @@ class Scan:
 
     def _same_range(self, path: str, action: str) -> list[int]:
         """Where the observation has dimensions with exactly the action's extremes."""
-        seen, label = (_single(np.stack([self.lowest[p], self.highest[p]])) for p in (path, action))
+        observed, commanded = self.extremes[path], self.extremes[action]
+        seen = _single(np.stack([observed.min, observed.max]))
+        label = _single(np.stack([commanded.min, commanded.max]))
         if label.shape[1] == 1 < seen.shape[1]:
             return []
         return _matches(seen, label, np.flatnonzero(seen[0] == label[0, 0]).tolist())
@@ -216,7 +223,7 @@ def _about(non_finite: np.ndarray, length: int) -> str:
     return f"NaN or infinite values in {where}. One is enough to make the loss NaN."
 
 
-def about_steps(scan: Scan) -> Iterator[Finding]:
+def about_steps(scan: EpisodeScan) -> Iterator[Finding]:
     yield from scan.findings
     with contextlib.suppress(FormatError):  # The scan reports damage.
         yield from _leaked_labels(scan)
@@ -228,10 +235,10 @@ def about_steps(scan: Scan) -> Iterator[Finding]:
         yield from _frozen_camera(scan, path, idle)
 
 
-def _leaked_labels(scan: Scan) -> Iterator[Finding]:
+def _leaked_labels(scan: EpisodeScan) -> Iterator[Finding]:
     for path, action, offset in scan.leaks():
-        width = len(scan.lowest[action])
-        if width == len(scan.lowest[path]):
+        width = len(scan.extremes[action].min)
+        if width == len(scan.extremes[path].min):
             what, remedy = "it equals", f"Leave it out with {key_tool(scan.meta)}."
         else:
             what = f"its dimensions {offset} to {offset + width - 1} equal"
@@ -243,7 +250,7 @@ def _leaked_labels(scan: Scan) -> Iterator[Finding]:
         yield finding("leaked_label", message, scan.meta, path)
 
 
-def _success_mismatch(scan: Scan) -> Iterator[Finding]:
+def _success_mismatch(scan: EpisodeScan) -> Iterator[Finding]:
     label, last = scan.meta["success"], scan.last_success
     if label is not None and last is not None and label != last:
         message = (
@@ -253,7 +260,7 @@ def _success_mismatch(scan: Scan) -> Iterator[Finding]:
         yield finding("success_mismatch", message, scan.meta, "success")
 
 
-def _idle_steps(scan: Scan) -> np.ndarray:
+def _idle_steps(scan: EpisodeScan) -> np.ndarray:
     """Where the action stays the same, and either it is zero or the state stays the same too."""
 
     def all_of(marks: dict[str, np.ndarray], paths: list[str]) -> np.ndarray:
@@ -267,7 +274,7 @@ def _idle_steps(scan: Scan) -> np.ndarray:
     return all_of(scan.still, actions) & (all_of(scan.still, state) | all_of(scan.zero, actions))
 
 
-def _idle_stretch(scan: Scan, idle: np.ndarray) -> Iterator[Finding]:
+def _idle_stretch(scan: EpisodeScan, idle: np.ndarray) -> Iterator[Finding]:
     start, stop = _longest_run(idle)
     if stop - start >= np.clip(len(idle) // 4, *_LONG_IDLE):
         remedy = "Pass over it with `anchors`"
@@ -283,7 +290,7 @@ def _idle_stretch(scan: Scan, idle: np.ndarray) -> Iterator[Finding]:
         yield finding("idle", message, scan.meta)
 
 
-def _blank_camera(scan: Scan, path: str) -> Iterator[Finding]:
+def _blank_camera(scan: EpisodeScan, path: str) -> Iterator[Finding]:
     blank = scan.blank[path]
     # A mask or depth map is rightly blank while nothing is in view.
     if blank.all() or (path in scan.roles.colour and blank.any()):
@@ -294,7 +301,7 @@ def _blank_camera(scan: Scan, path: str) -> Iterator[Finding]:
         yield finding("blank_camera", message, scan.meta, path)
 
 
-def _frozen_camera(scan: Scan, path: str, idle: np.ndarray) -> Iterator[Finding]:
+def _frozen_camera(scan: EpisodeScan, path: str, idle: np.ndarray) -> Iterator[Finding]:
     repeats = scan.still[path] & ~scan.blank[path]
     start, stop = _longest_run(repeats)
     if not (repeats.all() and len(repeats) >= _SHORTEST_FROZEN_EPISODE):

@@ -8,6 +8,12 @@ from jaxtraj._episodes.leaf import Kind, Leaf
 from jaxtraj._episodes.outcomes import outcome_of
 from jaxtraj._episodes.selection import OBS_VIEWS
 
+# What datasets that keep their own names, such as openpi's, call the action and the observation.
+ACTION_ALIASES = ("actions", "acts", "act")
+OBSERVATION_ALIASES = ("observation", "observations", "state", "states", "proprio")
+_RATES = re.compile(
+    r"vel(ocit(y|ies))?(?![a-z])|speed|twist|accel|qacc|force|torque|effort|wrench|tactile", re.I
+)
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
@@ -32,12 +38,17 @@ def names_the_future(name: str) -> bool:
     return "next" in words(name) or words(name)[-3:] == ("demo", "end", "pose")
 
 
+def names_a_rate(path: str) -> bool:
+    """A velocity, an acceleration or a force."""
+    return bool(_RATES.search(path))
+
+
 def kind_of(path: str, leaf: Leaf) -> Kind | None:
     if leaf.role or root(path) in ("present", *OBS_VIEWS):
         return None
     if root(path) == "obs":
         return "observation"
-    if names_a_label(root(path)) or root(path) in ("act", "acts"):
+    if names_a_label(root(path)) or root(path) in ACTION_ALIASES:
         return "action"
     return outcome_of(path, leaf.column) or leaf.kind
 

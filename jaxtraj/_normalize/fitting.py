@@ -18,10 +18,9 @@ from jaxtraj._normalize.scaling import (
     skipped_indices,
     storable_names,
 )
-from jaxtraj._sampling.sources import plan_of
 from jaxtraj._stats.accumulators import FAR, LEAST_SPREAD, Stats, quantile_reach
-from jaxtraj._stats.leaves import Measured
-from jaxtraj._stats.stats import Measuring
+from jaxtraj._stats.leaves import LeafAccumulator
+from jaxtraj._stats.stats import StatsJob
 
 Indices = int | Iterable[int]
 # For a path, indices; or, when fitting by dataset, indices for each part by its name.
@@ -60,15 +59,15 @@ class Fitting:
     """The options of one `Normalizer.fit`, spread over the leaves that it measures."""
 
     def __init__(
-        self, measuring: Measuring, modes: Mapping[str, Mode], skip: Skip | None, clip: bool
+        self, job: StatsJob, modes: Mapping[str, Mode], skip: Skip | None, clip: bool
     ) -> None:
-        self._measuring, self._clip = measuring, clip
-        self._goals = plan_of(measuring.source).goal_paths
-        self._modes = _leaf_modes(modes, with_views(dict.fromkeys(measuring.paths)), self._goals)
+        self._job, self._clip = job, clip
+        self._goals = job.plan.goal_paths
+        self._modes = _leaf_modes(modes, with_views(dict.fromkeys(job.paths)), self._goals)
         self._skip = by_leaf("skip", skip or {}, self._modes)
 
     def pooled(self) -> dict[str, Scaling]:
-        measured = with_views(self._measuring.run())
+        measured = with_views(self._job.run())
         scalings = {
             path: self._scaling(path, measured[path], self._skip.get(path, ()), None)
             for path in self._modes
@@ -76,7 +75,7 @@ class Fitting:
         return self._with_goals(scalings)
 
     def by_dataset(self) -> Parts:
-        episodes = self._measuring.source.episodes
+        episodes = self._job.plan.episodes
         names = storable_names(part_names(episodes.info))
         if "dataset_id" in self._modes:
             raise ValueError("'dataset_id' picks the statistics, so it cannot have a mode.")
@@ -92,9 +91,9 @@ class Fitting:
         ids = part_ids(episodes.info, episodes.meta)
         parts: dict[Name, dict[str, Scaling] | None] = dict.fromkeys(names)
         shapes = {}
-        for number, measured in self._measuring.run_each(ids):
+        for number, measured in self._job.run_each(ids):
             measured, name = with_views(measured), names[number]
-            shapes = {path: measured[path].shape for path in self._modes}
+            shapes = {path: measured[path].leaf.shape for path in self._modes}
             own = {
                 path: self._scaling(path, measured[path], self._own_skip(path, name), name)
                 for path in self._modes
@@ -109,16 +108,18 @@ class Fitting:
         skip = self._skip.get(path, ())
         return skip.get(name, ()) if isinstance(skip, Mapping) else skip
 
-    def _scaling(self, path: str, leaf: Measured, skip: Any, part: Name | None) -> Scaling:
+    def _scaling(
+        self, path: str, measured: LeafAccumulator, skip: Any, part: Name | None
+    ) -> Scaling:
         """At the part's own width, if there is a part."""
-        stats, mode = leaf.result(), self._modes[path]
+        leaf, stats, mode = measured.leaf, measured.result(), self._modes[path]
         size = width = leaf.shape[-1] if leaf.shape else 1
-        if part is not None and leaf.widths is not None:
-            width = max(leaf.widths)
+        if part is not None and leaf.is_ragged:
+            width = max(measured.widths)
             stats = Stats(stats.count, *(field[:width] for field in stats[1:]))
         is_own = isinstance(self._skip.get(path), Mapping)
         indices = skipped_indices(path, skip, width if is_own else size)
-        if min(indices, default=0) < 0 and not leaf.ends_at(width):
+        if min(indices, default=0) < 0 and not measured.ends_at(width):
             raise ValueError(
                 f"`skip[{path!r}]` counts from the end, but the parts may end at different "
                 "dimensions of that leaf. Count from the start, or fit with by='dataset' and keep "

@@ -22,7 +22,7 @@ from jaxtraj._normalize.scaling import Mode, Name, Parts, Scaling
 from jaxtraj._sampling.plan import SourcePlan
 from jaxtraj._sampling.sources import Source
 from jaxtraj._stats.masks import presence_of
-from jaxtraj._stats.stats import Measuring
+from jaxtraj._stats.stats import StatsJob
 
 By = Literal["dataset"]
 
@@ -124,8 +124,8 @@ class Normalizer(GrainMap):
         """
         require_options(modes, clip)
         one_of("by", by, (None, *get_args(By)))
-        measuring = Measuring(data, list(modes), transform, max_records)
-        fitting = Fitting(measuring, modes, skip, bool(clip))
+        job = StatsJob(data, list(modes), transform, max_records)
+        fitting = Fitting(job, modes, skip, bool(clip))
         return cls._of(fitting.by_dataset() if by else fitting.pooled(), bool(clip))
 
     @classmethod

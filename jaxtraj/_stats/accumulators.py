@@ -359,7 +359,7 @@ class ByDimension:
     def merge(self, other: "ByDimension") -> None:
         self._is_seen |= other._is_seen
         for n in np.flatnonzero(other._is_seen):
-            self._each[n].merge(other._each[n])
+            self._each[n].merge(other._each[n])  # type: ignore[arg-type]
 
     def result(self) -> Stats:
         """With no count, and with zeros for a dimension that was never there."""

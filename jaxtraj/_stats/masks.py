@@ -13,17 +13,21 @@ from jaxtraj._arrays.frames import frames_in, has_channels_first
 from jaxtraj._base.arguments import Transform
 from jaxtraj._base.errors import place
 from jaxtraj._base.paths import Tree, covers, flatten_tree, most_specific, root
-from jaxtraj._sampling.sources import Source, plan_of
+from jaxtraj._sampling.plan import SourcePlan
 
 Shape = tuple[int, ...]
 
 _END_RECORDS = 4
 
 
+def _branch(batch: Mapping[str, Any], key: str) -> dict[str, Any]:
+    tree = batch.get(key)
+    return flatten_tree(tree) if isinstance(tree, Mapping) else {}
+
+
 def presence_of(batch: Mapping[str, Any]) -> dict[str, Any]:
     """The bool arrays under `present`, by the path of the leaf that each is about."""
-    tree = batch.get("present")
-    flat = flatten_tree(tree) if isinstance(tree, Mapping) else {}
+    flat = _branch(batch, "present")
     return {path: x for path, x in flat.items() if hasattr(x, "dtype") and x.dtype == bool}
 
 
@@ -37,8 +41,9 @@ def beside(present: Any, shape: Shape, step: Shape) -> Any:
         shape: The leaf's.
         step: The leaf's last axes: a step, or only the channels of its pixels or points.
     """
-    if present is None or (missing := len(shape) - present.ndim) < 0:
+    if present is None or present.ndim > len(shape):
         return None
+    missing = len(shape) - present.ndim
     own, ones = present.shape, (1,) * missing
     # Channels follow at least one more axis of the step, which a vector does not have.
     is_whole = own == shape[: len(own)] and missing >= len(step) + (len(step) == 1 and own != ())
@@ -50,19 +55,16 @@ def beside(present: Any, shape: Shape, step: Shape) -> Any:
 
 def masks_of(batch: Mapping[str, Any]) -> dict[str, Any]:
     """With one for each goal, which has no time axis even where the mask `"*"` has one."""
-    masks, distances = (
-        flatten_tree(tree) if isinstance(tree := batch.get(key), Mapping) else {}
-        for key in ("mask", "steps_to")
-    )
+    masks, distances = _branch(batch, "mask"), _branch(batch, "steps_to")
     goals = {name: k for name, k in distances.items() if hasattr(k, "shape")}
     return {name: np.ones(k.shape, bool) for name, k in goals.items()} | masks
 
 
-def labels_of(source: Source) -> set[str]:
+def labels_of(plan: SourcePlan) -> set[str]:
     """The top-level keys that describe each record as a whole, and are not its data."""
-    leaves = plan_of(source).leaves
+    leaves = plan.leaves
     labels = {root(path) for path in leaves if leaves[path].role in ("present", "dataset_id")}
-    return labels | ({"steps_to"} if plan_of(source).goals else set())
+    return labels | ({"steps_to"} if plan.goals else set())
 
 
 def mask_key(path: str, masks: Mapping[str, Any]) -> str | None:
@@ -88,7 +90,7 @@ def are_large_frames(path: str, step: tuple[int, ...], dtype: np.dtype) -> bool:
 
 
 @dataclasses.dataclass
-class Block:
+class TransformedBlock:
     """Records after the transform, with the source's masks and its own.
 
     Attributes:
@@ -96,7 +98,7 @@ class Block:
         present: In a padded mixture, what each record has of a leaf, as in a batch's `present`.
     """
 
-    source: Source
+    plan: SourcePlan
     take: Callable[[np.ndarray], Tree]
     records: np.ndarray
     leaves: dict[str, np.ndarray]
@@ -107,19 +109,19 @@ class Block:
     @classmethod
     def read(
         cls,
-        source: Source,
+        plan: SourcePlan,
         take: Callable[[np.ndarray], Tree],
         records: np.ndarray,
         transform: Transform | None,
         paths: Collection[str] | None = None,
-    ) -> "Block":
+    ) -> "TransformedBlock":
         """With only the leaves at `paths`, if given."""
         batch = take(records)
-        has_masks = not any(root(path) == "mask" for path in source.episodes.paths)
+        has_masks = not any(root(path) == "mask" for path in plan.episodes.paths)
         masks = masks_of(batch) if has_masks else {}
         # From the leaves, which know it also where `select` has dropped `present`.
-        episode = plan_of(source).records.find(records)[0]
-        padded = {p: x for p, x in plan_of(source).leaves.items() if x.widths is not None}
+        episode = plan.records.find(records)[0]
+        padded = {p: x for p, x in plan.leaves.items() if x.widths is not None}
         present = {path: leaf.subset(episode).presence() for path, leaf in padded.items()}
         if transform is not None:
             batch = transform(batch, np.random.Generator(np.random.Philox(key=int(records[0]))))
@@ -132,7 +134,7 @@ class Block:
         tree = {key: value for key, value in batch.items() if key != "mask" or not has_masks}
         flat = flatten_tree(tree)
         leaves = {path: _as_array(x) for path, x in flat.items() if paths is None or path in paths}
-        return cls(source, take, records, leaves, masks, present, transform)
+        return cls(plan, take, records, leaves, masks, present, transform)
 
     def is_measurable(self, path: str) -> bool:
         leaf = self.leaves[path]
@@ -140,10 +142,16 @@ class Block:
 
     def has_large_frames(self, path: str) -> bool:
         """Frames that keep their path stay so at any size and in any order of axes."""
-        leaf, stored = self.leaves[path], plan_of(self.source).leaves.get(path)
+        leaf, stored = self.leaves[path], self.plan.leaves.get(path)
         key = mask_key(path, self.masks)
-        masks = [self.masks[key]] if key else [] if stored else list(self.masks.values())
-        step = leaf.shape[max((mask.ndim for mask in masks if leads(mask, leaf)), default=1) :]
+        if key:
+            masks = [self.masks[key]]
+        elif stored:
+            masks = []
+        else:  # The transform made it, perhaps of any window.
+            masks = list(self.masks.values())
+        leading = max((mask.ndim for mask in masks if leads(mask, leaf)), default=1)
+        step = leaf.shape[leading:]
         were_frames = stored and are_large_frames(
             path, stored.column.row_shape, stored.column.dtype
         )
@@ -151,9 +159,9 @@ class Block:
 
     def may_be_absent(self, path: str) -> bool:
         """Whether some record may lack some of the leaf, as far as the source can tell."""
-        if root(path) in labels_of(self.source):
+        if root(path) in labels_of(self.plan):
             return False
-        leaves = plan_of(self.source).leaves
+        leaves = self.plan.leaves
         # What a transform made may come from any leaf.
         origins = [leaves[path]] if path in leaves else leaves.values()
         return any((leaf.real_widths() < leaf.full_width).any() for leaf in origins)
@@ -165,21 +173,19 @@ class Block:
         takes the mask of the one window with its number of steps. Counting padding would shift the
         statistics without a sign, so wherever that leaves doubt, the user is asked for the mask.
         """
-        if root(path) in labels_of(self.source):
+        if root(path) in labels_of(self.plan):
             return None
         leaf, key = self.leaves[path], mask_key(path, self.masks)
         windows = {name: mask for name, mask in self.masks.items() if mask.ndim > 1}
         if key is not None:
             if leads(self.masks[key], leaf):
                 return key
-        elif path in plan_of(self.source).leaves or not self.masks:
+        elif path in self.plan.leaves or not self.masks:
             return None
         else:
             # A new leaf follows the window of its length. With two axes, that may be a width.
             alike = [name for name, mask in windows.items() if leads(mask, leaf)]
-            offsets = {
-                getattr(plan_of(self.source).masks.get(name), "offsets", name) for name in alike
-            }
+            offsets = {getattr(self.plan.masks.get(name), "offsets", name) for name in alike}
             if leaf.ndim > 2 and len(offsets) == 1:
                 return alike[0]
             if (not windows or (leaf.ndim <= 2 and not alike)) and not self._holds_padding(path):
@@ -197,9 +203,10 @@ class Block:
         Shapes cannot tell, so it runs twice on the records at an episode's ends, with different
         values as padding.
         """
-        if (transform := self.transform) is None:
+        transform = self.transform
+        if transform is None:
             return False
-        counts = plan_of(self.source).records.episodes.counts
+        counts = self.plan.records.episodes.counts
         length = int(counts[counts > 0][0])
         numbers = np.unique(np.arange(-_END_RECORDS, _END_RECORDS) % length)
         results = []
@@ -207,15 +214,16 @@ class Block:
             batch = self.take(numbers)
             masks = masks_of(batch)
             for name, values in flatten_tree(batch).items():
-                if values.dtype.kind == "f" and (key := mask_key(name, masks)) is not None:
+                key = mask_key(name, masks)
+                if values.dtype.kind == "f" and key is not None:
                     values[~masks[key]] += shift
             results.append(flatten_tree(transform(batch, np.random.default_rng(0)))[path])
         return not np.array_equal(results[0], results[1], equal_nan=True)
 
     def where(self, path: str, row: int) -> str:
-        episode, t = plan_of(self.source).records.find(self.records[row : row + 1])
-        entry = self.source.episodes.meta[int(episode[0])]
-        step = "in the record of step" if path in plan_of(self.source).windows else "at step"
+        episode, t = self.plan.records.find(self.records[row : row + 1])
+        entry = self.plan.episodes.meta[int(episode[0])]
+        step = "in the record of step" if path in self.plan.windows else "at step"
         after = ", after the transform" if self.transform else ""
         return f"{place(entry['file'], entry['name'], path)}, {step} {t[0]}{after}"
 

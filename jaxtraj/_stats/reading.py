@@ -6,6 +6,7 @@ other use stops the transform. So every array that does come out is the one that
 have given.
 """
 
+import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
@@ -16,9 +17,9 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from jaxtraj._base.arguments import Transform
 from jaxtraj._base.paths import Tree, flatten_tree, nest
-from jaxtraj._sampling.sources import Source, plan_of
+from jaxtraj._sampling.plan import SourcePlan
 from jaxtraj._sampling.windows import AT_T
-from jaxtraj._stats.masks import Block
+from jaxtraj._stats.masks import TransformedBlock
 
 _BLOCK_BYTES = 8 << 20
 # Of unread frames in a block, once the transform has asked for their shape.
@@ -34,14 +35,17 @@ _FUNCTIONS = (
 )
 
 
-class Reading:
+class RecordReader:
     """A transform gets a stand-in for each costly leaf, until it turns out to need that leaf.
 
+    A stand-in cannot show what shape the transform's results have, and so which of them a key
+    names. So the first records go through twice: with frames of ones to choose the paths, and then
+    with stand-ins. If a chosen leaf needs frames, those are read from then on, and it starts over.
+
     Args:
-        source: With all the leaves that the transform may use.
+        plan: With all the leaves that the transform may use.
         transform: The user's.
         choose: From the first records, the paths to measure.
-        only: The leaves to read, if not all.
 
     Attributes:
         probe: The first records, in which only `paths` are sure to have their real values.
@@ -50,25 +54,23 @@ class Reading:
 
     def __init__(
         self,
-        source: Source,
+        plan: SourcePlan,
         transform: Transform | None,
-        choose: Callable[[Block], list[str]],
-        only: Iterable[str] | None = None,
+        choose: Callable[[TransformedBlock], list[str]],
     ) -> None:
-        self._source, self._transform = source, transform
-        self._plan = plan_of(source) if only is None else plan_of(source).only(set(only))
+        self._plan, self._transform = plan, transform
         self._has_shapes = False
         self._leave_unread(
             path
-            for path, leaf in plan_of(source).leaves.items()
+            for path, leaf in plan.leaves.items()
             if transform is not None
             and (leaf.column.is_large or not (leaf.column.is_low_dim or leaf.column.is_in_memory))
         )
-        first = np.arange(min(len(source), _PROBE_RECORDS))
+        first = np.arange(min(len(plan), _PROBE_RECORDS))
         while self._unread:
             try:
                 with np.errstate(all="ignore"):
-                    self.probe = Block.read(source, self._with_ones, first, transform)
+                    self.probe = TransformedBlock.read(plan, self._with_ones, first, transform)
                 self.paths = choose(self.probe)
             except OSError:
                 raise
@@ -77,21 +79,37 @@ class Reading:
                 continue
             if self._try(first) is not None:
                 return
-        self.probe = Block.read(source, self._plan.take, first, transform)
+        self.probe = TransformedBlock.read(plan, self._plan.take, first, transform)
         self.paths = choose(self.probe)
 
-    def blocks(self, count: int, numbers: Callable[[np.ndarray], np.ndarray]) -> Iterator[Block]:
-        """Of the records that `numbers` gives for the positions below `count`."""
-        start = 0
-        while start < count:
-            records = numbers(np.arange(start, min(start + self._block_size(), count)))
-            if (block := self._try(records)) is not None:
-                start += len(records)
+    @property
+    def block_size(self) -> int:
+        """In records."""
+        size = _BLOCK_BYTES // max(self._read_plan.record_bytes, 1)
+        if self._has_shapes:  # It may make an array of that shape, such as noise.
+            size = min(size, _UNREAD_BYTES // max(self._plan.record_bytes, 1))
+        return max(size, 1)
+
+    def blocks(
+        self, positions: range, numbers: Callable[[np.ndarray], np.ndarray]
+    ) -> Iterator[TransformedBlock]:
+        """Of the records that `numbers` gives for these positions.
+
+        A transform may ask for frames only at some late record. A copy learns that, so that what
+        one call yields never depends on which calls ran before it.
+        """
+        reader = copy.copy(self)
+        start = positions.start
+        while start < positions.stop:
+            stop = min(start + reader.block_size, positions.stop)
+            block = reader._try(numbers(np.arange(start, stop)))
+            if block is not None:
+                start = stop
                 yield block
 
-    def _try(self, records: np.ndarray) -> Block | None:
+    def _try(self, records: np.ndarray) -> TransformedBlock | None:
         """`None` if the transform wanted more than it got. Then it gets that from here on."""
-        wants: list[Wanted] = []
+        wants: list[MoreNeeded] = []
 
         def stand_in(path: str, like: np.ndarray) -> Unread:
             return Unread(frozenset([path]), lambda: like, wants, self._has_shapes, is_stored=True)
@@ -100,12 +118,12 @@ class Reading:
             return self._take(records, stand_in)
 
         try:
-            block = Block.read(self._source, take, records, self._transform, self.paths)
-        except (Wanted, Exception) as error:
+            block = TransformedBlock.read(self._plan, take, records, self._transform, self.paths)
+        except (MoreNeeded, Exception) as error:
             if not wants and (isinstance(error, OSError) or not self._unread):
                 raise
             # Some code, such as a jitted function, takes nothing but real arrays.
-            wants.append(Wanted(frozenset(self._unread)))
+            wants.append(MoreNeeded(frozenset(self._unread)))
         if not wants:
             return block
         if wants[0].is_shape:
@@ -119,7 +137,7 @@ class Reading:
 
     def _take(self, records: np.ndarray, fill: Callable[[str, np.ndarray], object]) -> Tree:
         """A batch with what `fill` makes of an array of ones in each unread leaf's place."""
-        batch = self._reader.take(records)
+        batch = self._read_plan.take(records)
         if not self._unread:
             return batch
         flat, leaves = flatten_tree(batch), {}
@@ -135,16 +153,12 @@ class Reading:
 
     def _leave_unread(self, paths: Iterable[str]) -> None:
         self._unread = set(paths)
-        self._reader = self._plan.only({r.path for r in self._plan.addressing.reads} - self._unread)
-
-    def _block_size(self) -> int:
-        size = _BLOCK_BYTES // max(self._reader.record_bytes, 1)
-        if self._has_shapes:  # It may make an array of that shape, such as noise.
-            size = min(size, _UNREAD_BYTES // max(self._plan.record_bytes, 1))
-        return max(size, 1)
+        self._read_plan = self._plan.only(
+            {r.path for r in self._plan.addressing.reads} - self._unread
+        )
 
 
-class Wanted(BaseException):
+class MoreNeeded(BaseException):
     """The transform needs more than a stand-in has. Its own `except Exception` must not hide that.
 
     Attributes:
@@ -162,7 +176,7 @@ class Unread(NDArrayOperatorsMixin):
     Args:
         paths: The leaves that it comes from.
         like: Gives an array of its shape and dtype.
-        wants: Gets each `Wanted` before it is raised, since a bare `except` may swallow it.
+        wants: Gets each `MoreNeeded` before it is raised, since a bare `except` may swallow it.
         has_shape: False where the shape is too large for a transform to make an array of.
         is_stored: Whether it is a leaf as it is, for which `like` costs nothing.
     """
@@ -171,7 +185,7 @@ class Unread(NDArrayOperatorsMixin):
         self,
         paths: frozenset[str],
         like: Callable[[], Any],
-        wants: list[Wanted],
+        wants: list[MoreNeeded],
         has_shape: bool,
         is_stored: bool = False,
     ) -> None:
@@ -248,7 +262,7 @@ class Unread(NDArrayOperatorsMixin):
         return Unread(paths, like, self._wants, self._has_shape)
 
     def _want(self, is_shape: bool = False) -> NoReturn:
-        self._wants.append(Wanted(self._paths, is_shape))
+        self._wants.append(MoreNeeded(self._paths, is_shape))
         raise self._wants[-1]
 
     def _want_values(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -1,5 +1,6 @@
-"""The `stats` function: which leaves and records to read."""
+"""The `stats` function: it chooses leaves and records, cuts them into tasks, and merges."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,13 +11,19 @@ from jaxtraj._base.errors import SelectionError, listing
 from jaxtraj._base.memory import available_memory
 from jaxtraj._base.paths import Tree, as_patterns, depth, matching, nest, root
 from jaxtraj._base.permutation import mix, stream_key
-from jaxtraj._base.progress import progress_bar
+from jaxtraj._base.progress import Advance, progress_bar
 from jaxtraj._base.segments import Ranges, starts_of
 from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._sampling.plan import SourcePlan
 from jaxtraj._sampling.sources import Source, StepSource, plan_of
-from jaxtraj._stats.leaves import Measured
-from jaxtraj._stats.masks import Block, are_large_frames, is_real_number, labels_of
-from jaxtraj._stats.reading import Reading
+from jaxtraj._stats.leaves import LeafAccumulator, LeafShape
+from jaxtraj._stats.masks import TransformedBlock, are_large_frames, is_real_number, labels_of
+from jaxtraj._stats.reading import RecordReader
+
+# About 1 GiB of records. The last digits of a mean or a deviation depend on it.
+_TASK_BLOCKS = 128
+
+Accumulators = dict[str, LeafAccumulator]
 
 
 def stats(
@@ -49,12 +56,66 @@ def stats(
         >>> action.count == episodes.num_steps, action.mean.shape, float(action.max[-1])
         (True, (4,), 1.0)
     """
-    measured = Measuring(data, keys, transform, max_records).run()
-    return nest({path: leaf.result() for path, leaf in measured.items()})
+    accumulators = StatsJob(data, keys, transform, max_records).run()
+    return nest({path: own.result() for path, own in accumulators.items()})
 
 
-class Measuring:
-    """Runs a source's records through one `Measured` for each chosen leaf."""
+@dataclasses.dataclass(frozen=True)
+class StatsTask:
+    """Some consecutive records of those to measure. It pickles, and changes nothing when it runs.
+
+    Attributes:
+        reader: Gives the records after the transform.
+        leaves: Each leaf to measure, and the bytes that its exact quantiles may take.
+        records: All that the statistics stand for.
+        count: How many of them all tasks together measure.
+        positions: This task's share of that count.
+    """
+
+    reader: RecordReader
+    leaves: Mapping[LeafShape, int]
+    records: Ranges
+    count: int
+    positions: range
+
+    def run(self, advance: Advance | None = None) -> Accumulators:
+        accumulators = {
+            leaf.path: LeafAccumulator(leaf, self.count, room, seed=self.positions.start)
+            for leaf, room in self.leaves.items()
+        }
+        for block in self.reader.blocks(self.positions, self._numbers):
+            for accumulator in accumulators.values():
+                accumulator.add(block)
+            if advance is not None:
+                advance(len(block.records))
+        return accumulators
+
+    def _numbers(self, positions: np.ndarray) -> np.ndarray:
+        return _spread(positions, self.count, self.records)
+
+
+def merged(results: Iterable[Accumulators]) -> Accumulators:
+    """Of at least one task, in the order of the tasks."""
+    total: Accumulators = {}
+    for result in results:
+        for path in list(result):
+            if path in total:
+                total[path].merge(result.pop(path))  # Freed before the next task runs.
+            else:
+                total[path] = result[path]
+    return total
+
+
+class StatsJob:
+    """One call of `stats` or `Normalizer.fit`: its checked arguments, and its tasks.
+
+    The tasks run one after another in the caller's thread. Decoding and sorting spread over the
+    cores by themselves, and the user's transform need not be safe for threads.
+
+    Attributes:
+        plan: The source's.
+        paths: The leaves to measure.
+    """
 
     def __init__(
         self, data: Any, keys: Any, transform: Transform | None, max_records: int | None
@@ -65,55 +126,51 @@ class Measuring:
                 "of trees, use `jaxtraj.from_episodes`."
             )
         require_transform(transform)
-        self.source = StepSource(data) if isinstance(data, Episodes) else data
+        self.plan = plan_of(StepSource(data) if isinstance(data, Episodes) else data)
         patterns = None if keys is None else as_patterns("keys", keys)
-        self._most = len(self.source)
+        self._most = len(self.plan)
         if max_records is not None:
             self._most = min(self._most, whole_number("max_records", max_records, least=1))
-        self._reading = _plan(self.source, patterns, transform)
-        self.paths = self._reading.paths
+        self._reader = _reader_for(self.plan, patterns, transform)
+        self.paths = self._reader.paths
+        self._leaves = [LeafShape(path, self._reader.probe) for path in self.paths]
 
-    def run(self) -> dict[str, Measured]:
+    def tasks(self, records: Ranges) -> list[StatsTask]:
+        """For these records, or for `max_records` of them. Each task has whole blocks."""
+        count = min(records.rows, self._most)
+        leaves = {}
+        room = available_memory() // 2
+        for leaf in self._leaves:
+            leaves[leaf] = room
+            room -= LeafAccumulator(leaf, count, room).nbytes
+        size = _TASK_BLOCKS * self._reader.block_size
+        shares = [range(start, min(start + size, count)) for start in range(0, count, size)]
+        return [StatsTask(self._reader, leaves, records, count, share) for share in shares]
+
+    def run(self) -> Accumulators:
         """Over all records."""
+        records = Ranges.whole(len(self.plan))
+        for leaf in self._leaves:
+            leaf.require_known_presence()
+        if self._most < records.rows:
+            self._require_every_dimension(_spread(np.arange(self._most), self._most, records))
         with progress_bar(None, "Statistics", self._most, "record") as advance:
-            return self._measure(Ranges.whole(len(self.source)), advance, pooled=True)
+            return merged(task.run(advance) for task in self.tasks(records))
 
-    def run_each(self, groups: np.ndarray) -> Iterator[tuple[int, dict[str, Measured]]]:
+    def run_each(self, groups: np.ndarray) -> Iterator[tuple[int, Accumulators]]:
         """For each group that has records, in turn. `groups` has a number for each episode."""
-        counts = plan_of(self.source).records.episodes.counts
+        counts = self.plan.records.episodes.counts
         starts = starts_of(counts)
         total = int(np.bincount(groups, counts).clip(max=self._most).sum())
         with progress_bar(None, "Statistics", total, "record") as advance:
             for group in np.unique(groups[counts > 0]).tolist():
                 own = (groups == group) & (counts > 0)
                 records = Ranges.covering(starts[own], starts[own] + counts[own])
-                yield group, self._measure(records, advance, pooled=False)
-
-    def _measure(
-        self, records: Ranges, advance: Callable[[int], object], pooled: bool
-    ) -> dict[str, Measured]:
-        count = min(records.rows, self._most)
-        measured, room = {}, available_memory() // 2
-        for path in self.paths:
-            measured[path] = Measured(path, self._reading.probe, count, room)
-            room -= measured[path].summary.nbytes
-            if pooled:
-                measured[path].require_known_presence()
-
-        def numbers(positions: np.ndarray) -> np.ndarray:
-            return records.original(_spread(positions, count, records.rows))
-
-        if pooled and count < records.rows:
-            self._require_every_dimension(numbers(np.arange(count)))
-        for block in self._reading.blocks(count, numbers):
-            for leaf in measured.values():
-                leaf.add(block)
-            advance(len(block.records))
-        return measured
+                yield group, merged(task.run(advance) for task in self.tasks(records))
 
     def _require_every_dimension(self, sample: np.ndarray) -> None:
         """What only a small part of a mixture has would otherwise pass for absent."""
-        records, leaves = plan_of(self.source).records, plan_of(self.source).leaves
+        records, leaves = self.plan.records, self.plan.leaves
         sampled, used = records.find(sample)[0], records.episodes.counts > 0
         is_made = any(path not in leaves for path in self.paths)
         for path in leaves if is_made else self.paths:
@@ -125,35 +182,38 @@ class Measuring:
                 )
 
 
-def _spread(positions: np.ndarray, count: int, total: int) -> np.ndarray:
-    """One number out of each of `count` equal stretches of `total`.
+def _spread(positions: np.ndarray, count: int, records: Ranges) -> np.ndarray:
+    """The records at these positions of a sample, which has one out of each of `count` equal runs.
 
     It is drawn at random, since even steps could fall on the same moment of every episode.
     """
+    total = records.rows
     if count == total:
-        return positions
+        return records.original(positions)
     whole, rest = divmod(total, count)
     start, stop = (n * whole + n * rest // count for n in (positions, positions + 1))
     bits = mix(stream_key(0, "stats"), positions)
-    return start + (bits % (stop - start).astype(np.uint64)).astype(np.int64)
+    return records.original(start + (bits % (stop - start).astype(np.uint64)).astype(np.int64))
 
 
-def _plan(source: Source, patterns: tuple[str, ...] | None, transform: Transform | None) -> Reading:
+def _reader_for(
+    plan: SourcePlan, patterns: tuple[str, ...] | None, transform: Transform | None
+) -> RecordReader:
     """Chooses the leaves to measure, and how to read no more than they need."""
-    labels = labels_of(source)
+    labels = labels_of(plan)
 
-    def choose(probe: Block) -> list[str]:
+    def choose(probe: TransformedBlock) -> list[str]:
         frames = {path: probe.has_large_frames(path) for path in probe.leaves}
         return _choose(patterns, frames, probe.is_measurable, labels)
 
     if transform is not None:
-        return Reading(source, transform, choose)
-    columns = {path: leaf.column for path, leaf in plan_of(source).leaves.items()}
-    distances = dict.fromkeys((f"steps_to/{name}" for name in plan_of(source).goals), False)
+        return RecordReader(plan, transform, choose)
+    columns = {path: leaf.column for path, leaf in plan.leaves.items()}
+    distances = dict.fromkeys((f"steps_to/{name}" for name in plan.goals), False)
     frames = {path: are_large_frames(path, x.row_shape, x.dtype) for path, x in columns.items()}
     numbers = {path for path, x in columns.items() if is_real_number(x.dtype)} | set(distances)
     paths = _choose(patterns, frames | distances, numbers.__contains__, labels)
-    return Reading(source, None, lambda probe: paths, paths)
+    return RecordReader(plan.only(paths), None, lambda probe: paths)
 
 
 def _choose(
@@ -168,7 +228,8 @@ def _choose(
     chosen = {p for p in data if p in usable and not usable[p]} if patterns is None else set()
     for key in patterns or ():
         found = matching("keys", key, frames if root(key) in labels else data)
-        if not (reached := _reached(key, {p: usable[p] for p in found if p in usable})):
+        reached = _reached(key, {p: usable[p] for p in found if p in usable})
+        if not reached:
             raise SelectionError(
                 f"There are no statistics of {listing(found)}: they need real numbers, with a "
                 "row for each record. Leave that key out."
