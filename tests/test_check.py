@@ -2,6 +2,7 @@
 
 import errno
 import os
+import pickle
 import re
 import tracemalloc
 
@@ -12,6 +13,7 @@ from helpers import CACHE_MODES, ROOT, flat, load
 from samples import maniskill, robomimic, write_sample, writers
 
 import jaxtraj
+from jaxtraj._base.threads import thread_budget
 from jaxtraj._episodes.episodes import with_info
 
 LENGTHS = (60, 72, 55, 64, 80, 58, 66, 70)
@@ -658,3 +660,24 @@ def test_known_faults_of_public_data(real_data):
     # This arm rests for its last five seconds, which is a quarter of its second half.
     arm = load(real_data / "public" / "lerobot_v30_no_camera").trim(start=435)
     assert "to 435 of 436" in only(jaxtraj.check(arm), "idle", "episode_000000").message
+
+
+def test_tasks_that_run_elsewhere_or_on_more_threads_find_the_same(trees, monkeypatch):
+    for tree in trees:
+        tree["obs"]["other"][:, 1] = 0
+        tree["obs"]["rgb"] = tree["obs"]["rgb"].repeat(5, axis=1).repeat(5, axis=2)
+    trees[2]["obs"]["state"][30, 0] = np.nan
+    episodes = jaxtraj.from_episodes([*trees, trees[4]])
+    with thread_budget(1):
+        expected = jaxtraj.check(episodes)
+    assert [f.kind for f in expected] == ["non_finite", "duplicate", "constant_dimension"]
+    with thread_budget(4):
+        assert jaxtraj.check(episodes) == expected
+
+    def elsewhere(work, tasks):
+        assert len(tasks) == len(episodes)
+        copies = pickle.loads(pickle.dumps(tasks[::-1]))
+        return pickle.loads(pickle.dumps([task.run() for task in copies]))[::-1]
+
+    monkeypatch.setattr("jaxtraj._checks.check.map_in_order", elsewhere)
+    assert jaxtraj.check(episodes) == expected

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import pickle
 import tracemalloc
 
 import jax
@@ -13,7 +14,9 @@ from samples import write_sample
 
 import jaxtraj
 from jaxtraj._arrays.column import MemoryColumn
+from jaxtraj._base.segments import Ranges
 from jaxtraj._stats import accumulators
+from jaxtraj._stats.stats import StatsJob, merged
 
 
 def assert_stats(found, values, count=None):
@@ -439,3 +442,45 @@ def test_a_new_leaf_that_holds_padding_needs_its_mask(offsets):
     with pytest.raises(ValueError, match=r"batch\['mask'\]\['chunk'\]"):
         jaxtraj.stats(source, "chunk", transform=folded)
     assert jaxtraj.stats(source, "twice", transform=folded)["twice"].count == 20
+
+
+def sent(value):
+    return pickle.loads(pickle.dumps(value))
+
+
+def halved(batch, rng):
+    return batch | {"x": batch["x"] / 2}
+
+
+@pytest.mark.parametrize("transform", [None, halved])
+@pytest.mark.parametrize("dtype", ["u1", "i4", "f4"])
+def test_tasks_that_run_elsewhere_in_any_order_merge_to_the_same_bits(
+    dtype, transform, monkeypatch
+):
+    rng = np.random.default_rng(0)
+    # Rising, so that each tail lies in one task.
+    values = np.sort(rng.uniform(0, 250, (60_000, 3)), axis=0).astype(dtype)
+    parts = {"narrow": of_steps(values[:25_000, :2]), "wide": of_steps(values[25_000:])}
+    monkeypatch.setattr("jaxtraj._stats.reading._BLOCK_BYTES", 1 << 14)
+    monkeypatch.setattr("jaxtraj._stats.stats._TASK_BLOCKS", 3)
+    expected = values if transform is None else values / 2
+    for episodes, starts in (
+        (of_steps(values), [0] * 3),
+        (jaxtraj.concat(parts, pad=True), [0, 0, 25_000]),
+    ):
+        tasks = StatsJob(episodes, "x", transform, None).tasks(Ranges.whole(len(values)))
+        assert len(tasks) > 3
+        results = [sent(sent(task).run()) for task in reversed(tasks)]
+        found = merged(reversed(results))["x"].result()
+        here = jaxtraj.stats(episodes, "x", transform=transform)["x"]
+        np.testing.assert_array_equal(found[1:], here[1:])
+        for n, start in enumerate(starts):
+            own = jaxtraj.Stats(found.count, *(field[n] for field in found[1:]))
+            assert_stats(own, expected[start:, n], count=len(values))
+
+
+def test_a_constant_has_no_spread_across_tasks(monkeypatch):
+    monkeypatch.setattr("jaxtraj._stats.reading._BLOCK_BYTES", 56)
+    monkeypatch.setattr("jaxtraj._stats.stats._TASK_BLOCKS", 3)
+    found = jaxtraj.stats(of_steps(np.full(100, 1e9 + 0.1)))["x"]
+    assert (found.mean, found.std) == (1e9 + 0.1, 0)
