@@ -44,7 +44,7 @@ def trees():
 @pytest.fixture
 def shapes_read(monkeypatch):
     shapes, read = set(), MemoryColumn.read
-    monkeypatch.setattr(MemoryColumn, "read", lambda c, *a: (shapes.add(c.shape), read(c, *a)))
+    monkeypatch.setattr(MemoryColumn, "read", lambda c, *a: (shapes.add(c.row_shape), read(c, *a)))
     return shapes
 
 
