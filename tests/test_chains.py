@@ -124,7 +124,9 @@ def joined(parts, as_mixture=False):
 
 
 def branch_and_join(episodes, naive, rng):
-    return joined([chain(episodes, naive, rng, RESHAPINGS[:-1], 2) for _ in range(2)])
+    parts = [chain(episodes, naive, rng, RESHAPINGS[:-1], 2) for _ in range(2)]
+    rates = {part.info["fps"] for part, _ in parts}  # `subsample` may have made them differ.
+    return joined(parts, as_mixture=len(rates) > 1 or "datasets" in episodes.info)
 
 
 RESHAPINGS = [subset, trim, subsample, relabel, select_again, through_pickle, branch_and_join]
