@@ -22,7 +22,9 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 ROOT = Path(__file__).parent.parent
 # Scripts that tests start must import this checkout, and the helpers beside the tests.
-os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    [str(ROOT), str(ROOT / "tests"), str(ROOT / "tests/batches")]
+)
 
 
 @pytest.fixture(autouse=True)

@@ -1,14 +1,14 @@
 """Iterator states that jaxtraj 0.2 saved: they resume on the same records, or say how to."""
 
 import json
-from pathlib import Path
 
 import old_states
 import pytest
+from helpers import ROOT
 
 import jaxtraj
 
-SAVED = json.loads((Path(__file__).parent / "recordings" / "states_of_0.2.json").read_text())
+SAVED = json.loads((ROOT / "tests" / "recordings" / "states_of_0.2.json").read_text())
 
 
 def assert_resumes(name, **undo):
