@@ -8,8 +8,7 @@ from typing import Any
 from jaxtraj._base.errors import counted, place
 from jaxtraj._checks.check import check
 from jaxtraj._checks.findings import SEVERITIES, Finding, Findings, finding
-from jaxtraj._cli.arguments import add_command, add_dataset, load_arguments
-from jaxtraj._cli.output import ExitCode, print_json
+from jaxtraj._cli.common import ExitCode, add_command, add_dataset, load_arguments, print_json
 from jaxtraj._load.load import open_dataset
 
 

@@ -10,8 +10,14 @@ import numpy as np
 from jaxtraj._arrays.column import TEXT
 from jaxtraj._base.errors import shortened
 from jaxtraj._base.memory import format_bytes, parse_bytes
-from jaxtraj._cli.arguments import add_command, add_dataset, load_arguments
-from jaxtraj._cli.output import ExitCode, print_json, print_table
+from jaxtraj._cli.common import (
+    ExitCode,
+    add_command,
+    add_dataset,
+    load_arguments,
+    print_json,
+    print_table,
+)
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._episodes.meta import column_of, comparable
 from jaxtraj._io.disk_cache import list_entries

@@ -11,10 +11,17 @@ from typing import Any
 
 import jaxtraj
 from jaxtraj._base.errors import JaxtrajError, SelectionError
-from jaxtraj._cli.arguments import Parser
-from jaxtraj._cli.output import ExitCode, complain
+from jaxtraj._cli.common import ExitCode, Parser, complain
 
-_COMMANDS = ("info", "check", "plot", "cache", "index", "convert")
+# The module of each command.
+_MODULES = {
+    "info": "info",
+    "check": "check",
+    "plot": "plot",
+    "cache": "prepare",
+    "index": "prepare",
+    "convert": "prepare",
+}
 _EPILOG = """\
 examples:
   jaxtraj info demo.h5
@@ -67,7 +74,8 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"jaxtraj {jaxtraj.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     # Only the command that is named, since some import JAX or Matplotlib.
-    for name in argv[:1] if argv and argv[0] in _COMMANDS else _COMMANDS:
+    is_named = bool(argv) and argv[0] in _MODULES
+    for name in [_MODULES[argv[0]]] if is_named else dict.fromkeys(_MODULES.values()):
         importlib.import_module(f"jaxtraj._cli.{name}").register(commands)
     return parser
 

@@ -7,12 +7,10 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from jaxtraj._base.errors import printable
-from jaxtraj._cli.arguments import add_command, add_dataset, open_episodes
-from jaxtraj._cli.output import ExitCode
+from jaxtraj._cli.common import ExitCode, add_command, add_dataset, open_episodes
 from jaxtraj._io.atomic import written_atomically
 from jaxtraj._io.urls import local_path
-from jaxtraj._view.drawing import our_style
-from jaxtraj._view.figures import episode_figure, overview_figure
+from jaxtraj._view.figures import episode_figure, our_style, overview_figure
 from jaxtraj._view.film import write_gif, write_mp4
 from jaxtraj._view.player import write_page
 from jaxtraj._view.scene import Scene

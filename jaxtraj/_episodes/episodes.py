@@ -460,7 +460,7 @@ class Episodes(Sequence[Tree]):
         return show(self, n)
 
     def _repr_html_(self) -> str:
-        from jaxtraj._view.table import episodes_table
+        from jaxtraj._view.markup import episodes_table
 
         return episodes_table(self)
 

@@ -1,29 +1,54 @@
-"""The two pictures that `jaxtraj plot` draws: one episode, and a whole dataset."""
+"""The two pictures that `jaxtraj plot` draws, of an episode and of a dataset, and their page."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxtraj._base.errors import counted, shortened
+from jaxtraj._base.errors import counted, require, shortened
 from jaxtraj._checks.roles import Roles
 from jaxtraj._episodes.episodes import Episodes, leaves_of
-from jaxtraj._view import drawing
-from jaxtraj._view.cameras import MOST_CAMERAS, colouring, thinned
-from jaxtraj._view.drawing import LEFT, WIDTH, Page
-from jaxtraj._view.scene import Scene
-from jaxtraj._view.traces import (
+from jaxtraj._view.scene import (
     BLUE,
     GREEN,
     LINE_COLOURS,
+    MOST_CAMERAS,
     MOST_DIMENSIONS,
     OUTCOMES,
+    Scene,
+    colouring,
     in_panels,
     read_traces,
     spread,
+    thinned,
     traces_of,
 )
+
+INK, MUTED, FAINT = "#1f2933", "#66727f", "#e4e8ec"
+_STYLE = {
+    "text.parse_math": False,  # A dataset's `$` is a dollar sign.
+    "text.usetex": False,
+    "svg.fonttype": "none",
+    "font.size": 9,
+    "figure.dpi": 110,
+    "text.color": INK,
+    "axes.edgecolor": "#b8c0c8",
+    "axes.labelcolor": MUTED,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": FAINT,
+    "legend.frameon": False,
+    **{f"{axis}tick.color": "#b8c0c8" for axis in "xy"},
+    **{f"{axis}tick.labelcolor": MUTED for axis in "xy"},
+    **{f"{axis}tick.labelsize": 8 for axis in "xy"},
+}
+
+PAGE_WIDTH, LEFT, WIDTH = 11.0, 0.65, 10.05
 
 _FRAMES_IN_A_ROW, _FRAME_GAP = 8, 0.04
 _SAMPLED_EPISODES, _SAMPLED_STEPS = 200, 1000
@@ -33,9 +58,76 @@ _GAP = 0.25
 _LEGEND_LETTERS_PER_INCH, _LEGEND_ROW = 14, 0.14
 
 
+@contextlib.contextmanager
+def our_style() -> Iterator[None]:
+    """For all of drawing and saving, whatever the user's own settings for Matplotlib are."""
+    style = require("matplotlib.style", "plot", "`jaxtraj plot`")
+    with style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        yield
+
+
+class FigurePage:
+    """A figure that is filled from the top, and is as tall as its content.
+
+    Matplotlib positions things as shares of the figure, whose height is known only at the end. So
+    each is added with a function of that height, which `finish` calls.
+
+    Attributes:
+        top, left: Where the next thing goes.
+    """
+
+    def __init__(self, title: str, facts: Sequence[object]) -> None:
+        from matplotlib.figure import Figure
+
+        self._figure = Figure()
+        self._placements: list[Callable[[float], object]] = []
+        self.top, self.left = 0.45, LEFT
+        self.text(shortened(title, 75), size=15, weight="bold")
+        self.top += 0.26
+        line = "  ·  ".join(str(fact) for fact in facts if fact)
+        self.text(shortened(line, 135), size=10, color=MUTED)
+
+    @property
+    def width(self) -> float:
+        """From `left` to the right margin."""
+        return LEFT + WIDTH - self.left
+
+    def text(self, text: str, left: float | None = None, **style: Any) -> Any:
+        artist = self._figure.text(0, 0, text, **style)
+        x, top = (left or self.left) / PAGE_WIDTH, self.top
+        self._placements.append(lambda h: artist.set_position((x, 1 - top / h)))
+        return artist
+
+    def heading(self, text: str) -> None:
+        self.top += 0.42
+        self.text(shortened(text, 110), size=10, weight="bold")
+        self.top += 0.1
+
+    def axes(self, height: float, left: float | None = None, width: float | None = None) -> Any:
+        """New axes that hang from `top`, which stays where it is."""
+        axes, bottom = self._figure.add_axes((0, 0, 1, 1)), self.top + height
+        x, w = (left or self.left) / PAGE_WIDTH, (width or self.width) / PAGE_WIDTH
+        self._placements.append(lambda h: axes.set_position((x, 1 - bottom / h, w, height / h)))
+        return axes
+
+    def finish(self) -> Any:
+        height = self.top + 0.25
+        self._figure.set_size_inches(PAGE_WIDTH, height)
+        for position in self._placements:
+            position(height)
+        return self._figure
+
+
+def note_rest(page: FigurePage, count: int, what: str) -> None:
+    if count > 0:
+        page.top += 0.25
+        page.text(f"{count:,} more {what} are not shown; choose with --keys.", color=MUTED)
+
+
 def episode_figure(scene: Scene) -> Any:
     """A filmstrip for each camera, over action and reward traces."""
-    page = Page(scene.title, [*scene.facts, scene.meta["task"]])
+    page = FigurePage(scene.title, [*scene.facts, scene.meta["task"]])
     filmed = spread(scene.length, _FRAMES_IN_A_ROW).tolist()
     moments, captions = [(0, t) for t in filmed], [f"step {t}" for t in filmed]
     _draw_cameras(page, scene.episode, scene.camera_paths, moments, captions)
@@ -49,7 +141,7 @@ def episode_figure(scene: Scene) -> Any:
 
 
 def _draw_cameras(
-    page: Page,
+    page: FigurePage,
     episodes: Episodes,
     paths: Sequence[str],
     moments: Sequence[tuple[int, int]],
@@ -70,15 +162,15 @@ def _draw_cameras(
                 axes.imshow(colours(frame))
             axes.set_axis_off()
             if path == paths[:MOST_CAMERAS][-1]:
-                style = {"ha": "center", "va": "top", "size": 8, "color": drawing.MUTED}
+                style = {"ha": "center", "va": "top", "size": 8, "color": MUTED}
                 axes.text(0.5, -0.05, caption, transform=axes.transAxes, **style)
         page.top += height - 0.12
     if paths:
         page.top += 0.3
-    drawing.note_rest(page, len(paths) - MOST_CAMERAS, "cameras")
+    note_rest(page, len(paths) - MOST_CAMERAS, "cameras")
 
 
-def draw_traces(page: Page, scene: Scene) -> list[Any]:
+def draw_traces(page: FigurePage, scene: Scene) -> list[Any]:
     """Panels over one axis of steps: the action, or else the observation, and then the reward."""
     panels = _draw_actions(page, scene) + _draw_reward(page, scene)
     for axes in panels:
@@ -91,7 +183,7 @@ def draw_traces(page: Page, scene: Scene) -> list[Any]:
     return panels
 
 
-def _draw_actions(page: Page, scene: Scene) -> list[Any]:
+def _draw_actions(page: FigurePage, scene: Scene) -> list[Any]:
     traces, steps = scene.actions or scene.observations, scene.traced
     groups = in_panels(min(len(traces), MOST_DIMENSIONS))
     panels = []
@@ -106,11 +198,11 @@ def _draw_actions(page: Page, scene: Scene) -> list[Any]:
         ]
         _legend(axes, lines, labels, across)
         panels.append(axes)
-    drawing.note_rest(page, len(traces) - MOST_DIMENSIONS, "dimensions")
+    note_rest(page, len(traces) - MOST_DIMENSIONS, "dimensions")
     return panels
 
 
-def _draw_reward(page: Page, scene: Scene) -> list[Any]:
+def _draw_reward(page: FigurePage, scene: Scene) -> list[Any]:
     if not scene.signals:
         return []
     steps = scene.traced
@@ -119,7 +211,7 @@ def _draw_reward(page: Page, scene: Scene) -> list[Any]:
     title = scene.signals[0].path
     axes, across = _panel(page, title, 0.9 if title == "reward" else 0.45, ["success"])
     if "reward" in signals:
-        axes.plot(steps, signals["reward"], **_line(drawing.INK, steps))
+        axes.plot(steps, signals["reward"], **_line(INK, steps))
     else:
         axes.plot(steps, signals["success"], drawstyle="steps-mid", **_line(GREEN, steps))
         axes.set(ylim=(-0.15, 1.15), yticks=[0, 1])
@@ -134,7 +226,7 @@ def _draw_reward(page: Page, scene: Scene) -> list[Any]:
     return [axes]
 
 
-def _panel(page: Page, title: str, height: float, labels: list[str]) -> tuple[Any, int]:
+def _panel(page: FigurePage, title: str, height: float, labels: list[str]) -> tuple[Any, int]:
     """Axes under a heading and room for their legend, and how many labels go in a row of it."""
     fitting = (page.width - 0.6) * _LEGEND_LETTERS_PER_INCH // (max(map(len, labels)) + 6)
     rows = math.ceil(len(labels) / max(1, fitting))
@@ -178,7 +270,7 @@ def overview_figure(episodes: Episodes, name: str) -> Any:
         outcomes and f"{sum(outcomes):,} of {len(outcomes):,} successful",
         tasks and (tasks[0] if len(tasks) == 1 else counted(len(tasks), "task")),
     ]
-    page = Page(episodes.info.get("env_id") or name, facts)
+    page = FigurePage(episodes.info.get("env_id") or name, facts)
     page.heading("episode lengths")
     top = page.top
     roles = Roles(leaves_of(episodes))
@@ -220,7 +312,7 @@ def _draw_lengths(axes: Any, episodes: Episodes) -> None:
     )
 
 
-def _draw_distributions(page: Page, episodes: Episodes, roles: Roles) -> None:
+def _draw_distributions(page: FigurePage, episodes: Episodes, roles: Roles) -> None:
     root = "action" if roles.actions else "obs"
     traces = traces_of(episodes, roles.actions or roles.observations, episodes.info)
     if not traces:
@@ -237,7 +329,7 @@ def _draw_distributions(page: Page, episodes: Episodes, roles: Roles) -> None:
     page.top -= 0.1
     page.text(f"{root} distributions", _ACTIONS_LEFT, size=10, weight="bold")
     note = ", ".join([*notes, "square-root scale"])
-    page.text(note, LEFT + WIDTH, size=8, ha="right", color=drawing.MUTED)
+    page.text(note, LEFT + WIDTH, size=8, ha="right", color=MUTED)
     page.top += 0.1
 
     columns = min(4, math.ceil(len(shown) / 2))

@@ -9,12 +9,8 @@ import numpy as np
 
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._containers.video.encoder import encode_video
-from jaxtraj._view import drawing
-from jaxtraj._view.cameras import MOST_CAMERAS, Camera
-from jaxtraj._view.drawing import LEFT, WIDTH, Page
-from jaxtraj._view.figures import draw_traces
-from jaxtraj._view.scene import Scene
-from jaxtraj._view.traces import ending, spread
+from jaxtraj._view.figures import INK, LEFT, MUTED, WIDTH, FigurePage, draw_traces, note_rest
+from jaxtraj._view.scene import MOST_CAMERAS, Camera, Scene, ending, spread
 
 _MP4_DPI, _MP4_FPS, _MP4_SETTINGS = 140, 60, {"crf": 20, "preset": "veryfast"}
 # Pillow holds all of a GIF's frames in memory, and browsers slow down one that is too quick.
@@ -57,9 +53,9 @@ class _Film:
         from matplotlib.backends.backend_agg import FigureCanvasAgg
 
         self._scene, self._cameras = scene, scene.cameras()
-        page = Page(scene.title, scene.facts)
+        page = FigurePage(scene.title, scene.facts)
         moving = {"animated": True, "size": 11}
-        self._counter = page.text("", LEFT + WIDTH, ha="right", color=drawing.MUTED, **moving)
+        self._counter = page.text("", LEFT + WIDTH, ha="right", color=MUTED, **moving)
         page.top += 0.32 * any(scene.instructions(scene.traced, 4))
         self._instruction = page.text("", **moving)
         top = page.top
@@ -68,10 +64,10 @@ class _Film:
         page.left = right + 0.65 if self._cameras else LEFT
         panels = draw_traces(page, scene)
         page.top, page.left = max(page.top, bottom), LEFT
-        drawing.note_rest(page, len(scene.camera_paths) - MOST_CAMERAS, "cameras")
+        note_rest(page, len(scene.camera_paths) - MOST_CAMERAS, "cameras")
         for axes in panels:
             axes.locator_params(axis="x", integer=True, min_n_ticks=1)
-        line = {"color": drawing.INK, "linewidth": 1, "animated": True}
+        line = {"color": INK, "linewidth": 1, "animated": True}
         self._cursors = [axes.axvline(0, **line) for axes in panels]
 
         self._figure = page.finish()
@@ -105,7 +101,7 @@ class _Film:
                 advance(1)
 
 
-def _place_cameras(page: Page, cameras: list[Camera]) -> tuple[list[_Place], float]:
+def _place_cameras(page: FigurePage, cameras: list[Camera]) -> tuple[list[_Place], float]:
     """Each one's `(left, top, width, height)`, in the grid that shows them largest, and its end."""
     if not cameras:
         return [], LEFT
@@ -121,7 +117,7 @@ def _place_cameras(page: Page, cameras: list[Camera]) -> tuple[list[_Place], flo
     for first in range(0, len(cameras), columns):
         page.top += _CAPTION - 0.1
         for left, camera in zip(itertools.count(LEFT, width + _GAP), cameras[first:][:columns]):
-            page.text(ending(camera.path, round(14 * width)), left, size=8, color=drawing.MUTED)
+            page.text(ending(camera.path, round(14 * width)), left, size=8, color=MUTED)
             scale = min(width / camera.width, width * aspect / camera.height)
             places.append((left, page.top + 0.08, camera.width * scale, camera.height * scale))
         page.top += width * aspect + 0.1

@@ -5,7 +5,7 @@ import io
 import json
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 from xml.etree.ElementTree import Element
 
@@ -14,11 +14,16 @@ import numpy as np
 from jaxtraj._base.errors import shortened
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._episodes.episodes import Episodes
-from jaxtraj._view.cameras import MOST_CAMERAS, Camera
-from jaxtraj._view.charts import as_number, chart
 from jaxtraj._view.markup import as_html, asset, heading, tag, widget
-from jaxtraj._view.scene import Scene
-from jaxtraj._view.traces import MOST_DIMENSIONS, Trace, in_panels
+from jaxtraj._view.scene import (
+    LINE_COLOURS,
+    MOST_CAMERAS,
+    MOST_DIMENSIONS,
+    Camera,
+    Scene,
+    Trace,
+    in_panels,
+)
 
 # Together these keep a player under 8 MB, since notebooks are saved, sent and put in git.
 _MOST_STEPS, _MOST_FRAMES, _FRAME_BYTES, _LONGEST_INSTRUCTION = 1000, 800, 3_500_000, 200
@@ -29,6 +34,10 @@ _BYTES_PER_PIXEL = 0.13
 _QUALITIES = ((92, "4:4:4"), (85, "4:2:0"), (70, "4:2:0"), (50, "4:2:0"))
 _SPEEDS = (0.25, 0.5, 1, 2, 4, 8)
 _PAGE_STYLE = ":root{color-scheme:light dark}body{max-width:1200px;margin:24px auto;padding:0 16px}"
+
+# The side of the square that lines are drawn in, at whole numbers.
+_GRID = 2000
+_MOST_POINTS = 600
 
 
 class Player:
@@ -184,3 +193,64 @@ def _jpeg(picture: Any, level: int) -> bytes:
     quality, colour = _QUALITIES[min(level, last)]
     picture.save(stream, "JPEG", quality=quality, subsampling=colour, optimize=True)
     return stream.getvalue()
+
+
+def chart(title: str, labels: Sequence[str], steps: np.ndarray, values: np.ndarray) -> Element:
+    """Lines through `(steps, labels)` values, under a legend with a place for each one's value.
+
+    It has a view of all lines, and a hidden one of each alone: beside a gripper that goes from 0
+    to 1, a motion of millimetres is flat.
+    """
+    x = steps / max(1, steps[-1]) * _GRID
+    views = [_view(x, values.T, LINE_COLOURS)]
+    if len(labels) > 1:
+        views += [_view(x, line[None], [colour]) for line, colour in zip(values.T, LINE_COLOURS)]
+    for view in views[1:]:
+        view.set("hidden", "")
+    keys = []
+    for label, colour in zip(labels, LINE_COLOURS):
+        swatch, name = tag("i", style=f"background:{colour}"), "" if label == title else label
+        content = swatch, tag("span", "", name), tag("span", "jt-value")
+        keys.append(tag("button" if len(labels) > 1 else "span", "jt-key", *content))
+    legend = tag("div", "jt-legend", tag("b", "", title), *keys)
+    return tag("div", "jt-chart" if len(labels) > 1 else "jt-chart jt-low", legend, *views)
+
+
+def _view(x: np.ndarray, lines: np.ndarray, colours: Sequence[str]) -> Element:
+    """Lines on one scale, beside its limits."""
+    known = lines[np.isfinite(lines)]
+    limits = sorted({known.min(), known.max()}, reverse=True) if len(known) else []
+    depths = (limits[0] - lines) / np.ptp(limits) if len(limits) > 1 else lines * 0 + 0.5
+    paths = [tag("path", d=_path(x, y * _GRID), stroke=c) for y, c in zip(depths, colours)]
+    picture = tag("svg", "", *paths, viewBox=f"0 0 {_GRID} {_GRID}", preserveAspectRatio="none")
+    return tag(
+        "div",
+        "jt-view",
+        tag("div", "jt-axis jt-muted", *(tag("span", "", as_number(limit)) for limit in limits)),
+        tag("div", "jt-plot", picture, tag("div", "jt-cursor")),
+    )
+
+
+def as_number(value: float) -> str:
+    return f"{value:.4g}" if abs(value) >= 1 else f"{value + 0:.3g}"
+
+
+def _peaks(line: np.ndarray) -> np.ndarray:
+    """Which points to draw: the lowest and highest of each stretch, so that a spike stays."""
+    if len(line) <= _MOST_POINTS:
+        return np.arange(len(line))
+    width = math.ceil(2 * len(line) / _MOST_POINTS)
+    stretches = np.pad(line, (0, -len(line) % width), "edge").reshape(-1, width)
+    extremes = [np.nan_to_num(sign * stretches, nan=np.inf).argmin(axis=1) for sign in (1, -1)]
+    chosen = np.stack(extremes) + np.arange(0, len(line), width)
+    return np.union1d(chosen, [0, len(line) - 1])
+
+
+def _path(x: np.ndarray, y: np.ndarray) -> str:
+    """With a gap at each NaN. `h0` makes a dot of a point that has no neighbour."""
+    parts, is_joined, kept = [], False, _peaks(y)
+    for left, top in zip(x[kept].tolist(), y[kept].tolist()):
+        if is_known := not math.isnan(top):
+            parts.append(f"L{left:.0f} {top:.0f}" if is_joined else f"M{left:.0f} {top:.0f}h0")
+        is_joined = is_known
+    return "".join(parts)

@@ -1,20 +1,190 @@
-"""What there is to see of one episode. The picture, the film and the player all start here."""
+"""What there is to see of one episode. The picture, the film and the player all start here.
 
+A `Scene` has traces, which are numbers to draw as lines, and cameras, whose frames become pictures
+whether they hold colour, grey, depth or labels. What a padded mixture only fills in is left out.
+"""
+
+import dataclasses
 import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.frames import is_segmentation
 from jaxtraj._base.arguments import whole_number
-from jaxtraj._base.errors import SelectionError, counted, listing, shortened
-from jaxtraj._checks.roles import Roles, is_vector
+from jaxtraj._base.errors import SelectionError, counted, listing, require, shortened
+from jaxtraj._checks.roles import Roles, as_matrix, is_vector
 from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
+from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.parts import DATASETS, part_names
-from jaxtraj._view.cameras import MOST_CAMERAS, Camera
-from jaxtraj._view.traces import OUTCOMES, Trace, read_steps, read_traces, spread, traces_of
 
 _MOST_TRACED_STEPS = 20_000
 _USUAL_FPS = 20.0
+
+BLUE, GREEN, RED = "#2f6fba", "#1b9e77", "#d95f02"
+LINE_COLOURS = (BLUE, RED, GREEN, "#8458b3", "#d4a017", "#d6549b", "#39a9c9", "#96704f")
+OUTCOMES = {True: ("success", GREEN), False: ("failure", RED), None: ("outcome unknown", BLUE)}
+MOST_DIMENSIONS = 32
+# Matplotlib cannot lay out an axis much longer than this.
+_LARGEST_VALUE = 1e30
+
+MOST_CAMERAS = 6
+_PURPOSE = "Showing a camera"
+_BLOCK_BYTES = 32 << 20
+_FRAMES_FOR_A_SCALE = 8
+# Multiples of this stay far apart modulo 1, so labels that are near in number differ in colour.
+_GOLDEN_RATIO = 0.618034
+
+Colouring = Callable[[np.ndarray], np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """One dimension of a leaf."""
+
+    path: str
+    dimension: int
+    label: str
+
+
+def traces_of(episodes: Episodes, paths: Sequence[str], info: Mapping[str, Any]) -> list[Trace]:
+    """Each dimension of these leaves that any episode has real data in. `info` may name them."""
+    traces = []
+    for path in paths:
+        count = _real_counts(leaves_of(episodes)[path]).max()
+        stem = path.partition("/")[2] or path
+        names = _names(info, path, count) or [
+            f"{stem}[{n}]" if count > 1 else stem for n in range(count)
+        ]
+        traces += [Trace(path, n, ending(name, 22)) for n, name in enumerate(names)]
+    return traces
+
+
+def in_panels(count: int) -> list[np.ndarray]:
+    """`range(count)` in even groups, each with no more lines than there are colours."""
+    return np.array_split(np.arange(count), math.ceil(count / len(LINE_COLOURS))) if count else []
+
+
+def read_traces(
+    episodes: Episodes, traces: Sequence[Trace], number: int, steps: np.ndarray
+) -> np.ndarray:
+    """Those steps of one episode, as `(steps, traces)`, with NaN for what it lacks."""
+    values = {}
+    for path in {trace.path for trace in traces}:
+        leaf = leaves_of(episodes)[path]
+        values[path] = drawable(as_matrix(read_steps(leaf, number, steps)))
+        values[path][:, _real_counts(leaf)[number] :] = np.nan
+    return np.stack([values[trace.path][:, trace.dimension] for trace in traces], axis=1)
+
+
+def read_steps(leaf: Leaf, number: int, steps: np.ndarray) -> np.ndarray:
+    return leaf.column.take(leaf.starts[number] + steps * leaf.stride)
+
+
+def _real_counts(leaf: Leaf) -> np.ndarray:
+    """For each episode, how many numbers of a step are real rather than a mixture's padding."""
+    shape = leaf.column.row_shape
+    return leaf.real_widths() * (1 if len(shape) == 1 else math.prod(shape))
+
+
+def drawable(values: np.ndarray) -> np.ndarray:
+    """As float64, with NaN for what cannot be drawn."""
+    values = values.astype(np.float64)
+    return np.where(np.abs(values) < _LARGEST_VALUE, values, np.nan)
+
+
+def spread(count: int, most: int) -> np.ndarray:
+    """At most so many of `range(count)`, evenly, with the first and the last."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)
+
+
+def _names(info: Mapping[str, Any], path: str, count: int) -> list[str] | None:
+    """What the dataset calls each dimension."""
+    names: Any = info
+    for key in ("names", path):
+        names = names.get(key) if isinstance(names, dict) else None
+    if isinstance(names, dict) and len(names) == 1:
+        [names] = names.values()
+    return list(map(str, names)) if isinstance(names, list) and len(names) == count else None
+
+
+def ending(text: str, most: int) -> str:
+    """Shortened from the front, since a path's last part says the most."""
+    return shortened(text if len(text) <= most else "..." + text[3 - most :], 2 * most)
+
+
+class Camera:
+    """A leaf of just one episode. All its pictures are on one scale, so that none flickers."""
+
+    def __init__(self, path: str, leaf: Leaf, length: int) -> None:
+        self.path = path
+        self.height, self.width = leaf.column.row_shape[:2]
+        self._leaf = leaf
+        self._image = require("PIL.Image", "plot", _PURPOSE)
+        sample = (thinned(frame) for frame in self._frames(spread(length, _FRAMES_FOR_A_SCALE)))
+        self._colouring = colouring(path, leaf, sample)
+
+    def pictures(self, steps: np.ndarray, size: tuple[int, int]) -> Iterator[Any]:
+        """A Pillow image of `(width, height)` for each step, read a few at a time."""
+        for frame in self._frames(steps):
+            picture = self._image.fromarray(self._colouring(thinned(frame, 2 * max(size))))
+            yield picture.resize(size, self._image.Resampling.BICUBIC)
+
+    def _frames(self, steps: np.ndarray) -> Iterator[np.ndarray]:
+        count = max(1, _BLOCK_BYTES // self._leaf.column.row_bytes)
+        for at in range(0, len(steps), count):
+            yield from read_steps(self._leaf, 0, steps[at : at + count])
+
+
+def thinned(frame: np.ndarray, side: int = 320) -> np.ndarray:
+    """A copy with as many pixels left out as keeps the longer side at `side` or more."""
+    stride = max(1, max(frame.shape[:2]) // side)
+    return frame[::stride, ::stride].copy()
+
+
+def colouring(path: str, leaf: Leaf, sample: Iterator[np.ndarray]) -> Colouring:
+    """A function from a frame to uint8 RGB. `sample` is read only if it has to give the scale."""
+    shape, is_bytes = leaf.column.row_shape, leaf.column.dtype == np.uint8
+    if shape[2:] >= (3,):
+        return (lambda frame: frame[..., :3]) if is_bytes else _stretched(sample)
+    if is_segmentation(path):
+        return _mapped("turbo", lambda labels: labels * _GOLDEN_RATIO % 1)
+    if is_bytes:
+        return _mapped("gray", lambda levels: levels / 255)
+    # By rank, so that a far background leaves colours for the table. Zero means no reading.
+    known = _known(sample)
+    edges = np.quantile(known[known != 0], np.arange(1, 256) / 256) if known.any() else known[:0]
+    return _mapped(
+        "cividis_r",
+        lambda depths: np.where(np.abs(depths) > 0, np.searchsorted(edges, depths) / 255, np.nan),
+    )
+
+
+def _stretched(sample: Iterator[np.ndarray]) -> Colouring:
+    known = _known(frame[..., :3] for frame in sample)
+    low, high = known.min(initial=0), known.max(initial=1)
+    high = max(high, 255) if low == 0 and high > 2 else high
+
+    def colours(frame: np.ndarray) -> np.ndarray:
+        shares = np.nan_to_num((drawable(frame[..., :3]) - low) / (high - low))
+        return (255 * shares.clip(0, 1)).round().astype(np.uint8)
+
+    return colours
+
+
+def _mapped(name: str, shares: Colouring) -> Colouring:
+    """Through one of Matplotlib's colour maps, which gives black for NaN."""
+    table = require("matplotlib", "plot", _PURPOSE).colormaps[name]
+    return lambda frame: table(shares(drawable(frame.reshape(frame.shape[:2]))), bytes=True)[
+        ..., :3
+    ]
+
+
+def _known(frames: Iterator[np.ndarray]) -> np.ndarray:
+    values = drawable(np.stack(list(frames)))
+    return values[np.isfinite(values)]
 
 
 class Scene:
