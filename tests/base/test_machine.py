@@ -126,6 +126,7 @@ def test_importing_starts_no_backend_and_no_extra_and_workers_touch_no_device(tm
 
 def test_the_public_names():
     public = {name for name in dir(jaxtraj) if not name.startswith("_")}
+    public.discard("openpi")  # A module, which is there once something has imported it.
     assert public == set(jaxtraj.__all__)
     assert public == {
         *("load", "from_episodes", "from_steps", "concat", "Episodes", "flatten", "resize"),
