@@ -13,6 +13,7 @@ from jaxtraj._base.paths import root
 from jaxtraj._episodes.kinds import kind_of, words
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.mapping import RowFunction, keys_for
+from jaxtraj._episodes.outcomes import Outcome, outcome_of
 
 Reduction = Literal["first", "last", "sum", "mean"] | RowFunction
 # A flag is 0 or 1 in any dtype, so the largest is "any".
@@ -79,11 +80,22 @@ def default_folds(leaves: Mapping[str, Leaf]) -> dict[str, Reduction]:
         )
     folds: dict[str, Reduction] = {}
     for path, kind in kinds.items():
+        if kind == "observation":
+            kind = _outcome_under_obs(path, leaves[path])
         if kind in _BY_KIND:
             folds[path] = DefaultFold(path, kind, leaves[path].column)
-        elif kind is None and _is_next_state(path, leaves[path]):
+        elif kinds[path] is None and _is_next_state(path, leaves[path]):
             folds[path] = "last"
     return folds
+
+
+def _outcome_under_obs(path: str, leaf: Leaf) -> Outcome | None:
+    """A replay buffer's `done` loads as `obs/done`. A true observation has a terminal row."""
+    name = path.removeprefix("obs/")
+    if leaf.has_terminal or "/" in name:
+        return None
+    outcome = outcome_of(name, leaf.column)
+    return outcome if outcome in ("end", "success") else None
 
 
 def _is_next_state(path: str, leaf: Leaf) -> bool:

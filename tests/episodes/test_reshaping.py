@@ -479,3 +479,22 @@ def test_subsample_knows_rewards_and_flags_by_their_other_names():
     steps = dict.fromkeys([*flags, "original_reward", "reward_to_go"], np.float32([0, 1, 0, 0]))
     slow = jaxtraj.from_steps(steps, [4]).subsample(2)[0]
     assert [path for path in slow if slow[path][0] == 0] == ["reward_to_go"]
+
+
+@pytest.mark.parametrize("pad", [False, True])
+def test_subsample_keeps_the_end_that_a_replay_buffer_has_under_obs(pad):
+    last = np.arange(5) == 4
+    obs = {"done": last, "success": last, "state": np.arange(5.0)}
+    parts = [jaxtraj.from_steps({"obs": obs, "action": np.ones(5)}, [5])]
+    parts += [jaxtraj.from_episodes([{"obs/state": np.ones(4), "action": np.ones(3)}])] * pad
+    episodes = jaxtraj.concat(parts, pad=pad).select(["*", "goal_obs"])
+    slow = episodes.subsample(3, reduce=FIRST)
+    assert {name: rows.tolist() for name, rows in slow[0]["obs"].items()} == {
+        "done": [False, True],
+        "success": [False, True],
+        "state": [0, 3],
+    }
+    assert slow[0]["goal_obs"]["done"].all()
+    assert sorted(corrected(slow)) == ["obs/done", "obs/success"]
+    observed = jaxtraj.from_episodes([{"obs/done": last, "action": np.ones(4)}])
+    assert not observed.subsample(3, reduce=FIRST)[0]["obs"]["done"].any()
