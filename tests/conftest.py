@@ -22,9 +22,8 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 ROOT = Path(__file__).parent.parent
 # Scripts that tests start must import this checkout, and the helpers beside the tests.
-os.environ["PYTHONPATH"] = os.pathsep.join(
-    [str(ROOT), str(ROOT / "tests"), str(ROOT / "tests/batches")]
-)
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+pytest.register_assert_rewrite("builders", "helpers")
 
 
 @pytest.fixture(autouse=True)

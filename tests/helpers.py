@@ -1,5 +1,10 @@
 """What many tests share. Nothing here uses the library's insides."""
 
+import itertools
+import json
+import multiprocessing
+import re
+import socket
 import subprocess
 import sys
 import textwrap
@@ -35,6 +40,20 @@ def assert_same(found, expected, atol=0):
             np.testing.assert_allclose(got.astype(int), value.astype(int), atol=atol, err_msg=path)
         else:
             np.testing.assert_array_equal(got, value, err_msg=path)
+
+
+def assert_all_same(found, expected, atol=0):
+    for one, other in zip(found, expected, strict=True):
+        assert_same(one, other, atol)
+
+
+def assert_whole(episodes, sample):
+    """The episodes are those that the `samples.Sample` was written with."""
+    assert_all_same(episodes, sample.episodes, sample.atol)
+
+
+def first(items, count):
+    return list(itertools.islice(items, count))
 
 
 def stack(records):
@@ -112,3 +131,76 @@ def run_script(folder, code, *arguments, timeout=120, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == 0, f"exit code {done.returncode}\n{done.stderr[-4000:]}"
     return done.stdout
+
+
+def random_case(seed):
+    """Episodes, and the arguments of a window source."""
+    rng = np.random.default_rng(seed)
+    trees = random_trees(rng, [*rng.integers(1, 12, rng.integers(1, 6)), 16], terminal=seed % 2)
+    trees[-1]["flag"][:] = True
+
+    def steps():
+        low = int(rng.integers(-4, 3))
+        return [low, range(low, low + int(rng.integers(1, 5))), rng.integers(-5, 6, 3)][
+            rng.integers(3)
+        ]
+
+    keys = rng.choice(["obs", "obs/arm", "obs/state", "action", "flag"], rng.integers(1, 5), False)
+    offsets = {str(key): steps() for key in keys}
+    modes = ["edge", "zero", "drop"]
+    pad = (
+        {key: modes[rng.integers(3)] for key in list(offsets)[1:]}
+        if seed % 3
+        else modes[rng.integers(3)]
+    )
+    options = {
+        "pad": pad,
+        "stride": int(rng.choice([1, 1, 2, 3])),
+        "anchors": [None, None, "flag"][rng.integers(3)],
+    }
+    return trees, offsets, options
+
+
+def python_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def from_hub(server, name="rlds_dataset", token=None, **options):
+    storage = server.options | ({"token": token} if token else {})
+    return load(server.hub(name), storage_options=storage, **options)
+
+
+def run_two_hosts(script, *arguments, timeout=400):
+    """Runs `script PORT HOST *arguments` twice at once, and returns the report of each."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    command = [sys.executable, script, str(port)]
+    hosts = [
+        subprocess.Popen([*command, str(n), *arguments], stdout=subprocess.PIPE, text=True)
+        for n in range(2)
+    ]
+    try:
+        printed = [host.communicate(timeout=timeout)[0] for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    assert [host.returncode for host in hosts] == [0, 0]
+    return [json.loads(text.split("\nreport ")[1].splitlines()[0]) for text in printed]
+
+
+def _send_episode(episodes, number, results, prepare):
+    if prepare:
+        prepare()
+    results.put(episodes[number])
+
+
+def read_in_child(episodes, number, method, prepare=None):
+    """An episode as a new process reads it, after it has called `prepare`."""
+    context = multiprocessing.get_context(method)
+    results = context.Queue()
+    child = context.Process(target=_send_episode, args=(episodes, number, results, prepare))
+    child.start()
+    try:
+        return results.get(timeout=60)
+    finally:
+        child.kill()

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 import jaxtraj.openpi
+from jaxtraj.openpi.__main__ import main
 
 CHECKOUT = os.environ.get("JAXTRAJ_OPENPI")
 # Nothing may be logged, counted or reported to anyone.
@@ -135,6 +136,23 @@ def host(port, process, folder):
     seen.clear()
     rows = [actions.addressable_shards[0].data.tolist() for _, actions in loader]
     print("\nreport", json.dumps({"actions": rows, "seen": len(seen)}))
+
+
+def norm_stats(config, monkeypatch, *arguments):
+    monkeypatch.setitem(configs._CONFIGS_DICT, "toy", config)
+    assert main(["norm-stats", "toy", *arguments]) == 0
+    [path] = config.assets_dirs.rglob("norm_stats.json")
+    assert path.parent == config.assets_dirs / config.data.create(None, None).repo_id
+    return json.loads(path.read_text())["norm_stats"]
+
+
+def assert_stats(found, values):
+    rows = np.float64(values).reshape(-1, values.shape[-1])
+    q01, q99 = np.quantile(rows, [0.01, 0.99], axis=0, method="inverted_cdf")
+    expected = {"mean": rows.mean(0), "std": rows.std(0), "q01": q01, "q99": q99}
+    assert found.keys() == expected.keys()
+    for field, value in expected.items():
+        np.testing.assert_allclose(found[field], value, atol=1e-6)
 
 
 if __name__ == "__main__":

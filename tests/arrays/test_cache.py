@@ -12,7 +12,7 @@ import h5py
 import jax
 import numpy as np
 import pytest
-from helpers import assert_same, load
+from helpers import assert_same, assert_whole, load
 from samples import write_sample
 from samples.maniskill import write as write_maniskill
 
@@ -42,11 +42,6 @@ def reads(monkeypatch):
     return keys
 
 
-def assert_right(episodes, sample):
-    for found, expected in zip(episodes, sample.episodes, strict=True):
-        assert_same(found, expected)
-
-
 def test_auto_takes_ram_then_a_built_cache_then_streams(sample, cache_folder):
     assert load(sample.path).cache == load(sample.path, max_memory="1MB").cache == "all"
     with pytest.warns(UserWarning, match=r"decoded for every batch.*disk.*785\.7 kB") as caught:
@@ -55,7 +50,7 @@ def test_auto_takes_ram_then_a_built_cache_then_streams(sample, cache_folder):
     load(sample.path, cache="disk")
     episodes = load(sample.path, max_memory=1000)
     assert episodes.cache == "disk"
-    assert_right(episodes, sample)
+    assert_whole(episodes, sample)
 
 
 def test_auto_streams_plain_bytes_without_a_warning(tmp_path):
@@ -97,7 +92,7 @@ def test_reshaping_reads_no_large_leaf(sample, reads):
 def test_reopening_decodes_nothing_and_leaves_are_cached_one_by_one(sample, reads):
     load(sample.path, cache="disk", keys=RGB)
     reads.clear()
-    assert_right(load(sample.path, cache="disk"), sample)
+    assert_whole(load(sample.path, cache="disk"), sample)
     assert reads == {"obs/camera/depth"}
     reads.clear()
     source = jaxtraj.StepSource(load(sample.path, cache="disk", keys=["*", "next_obs"]))
@@ -122,7 +117,7 @@ def test_a_rewritten_dataset_replaces_its_stale_entries(sample, cache_folder):
     times = sample.path.stat()
     sample = write_maniskill(sample.path, np.random.default_rng(1))
     os.utime(sample.path, ns=(times.st_atime_ns, times.st_mtime_ns))
-    assert_right(load(sample.path, cache="disk"), sample)
+    assert_whole(load(sample.path, cache="disk"), sample)
     assert sorted(cache_folder.glob("*/data.bin")) == before
 
 
@@ -164,7 +159,7 @@ def test_a_damaged_entry_is_rebuilt(sample, cache_folder, reads, spoil):
     for path in cache_folder.glob("*/data.bin"):
         spoil(path)
     reads.clear()
-    assert_right(load(sample.path, cache="disk"), sample)
+    assert_whole(load(sample.path, cache="disk"), sample)
     assert len(reads) == 2
 
 
@@ -174,7 +169,7 @@ def test_an_entry_outlasts_its_notes_and_a_touch_of_the_dataset(sample, cache_fo
         path.write_text("{")
     os.utime(sample.path, (1e9, 1e9))
     reads.clear()
-    assert_right(load(sample.path, cache="disk"), sample)
+    assert_whole(load(sample.path, cache="disk"), sample)
     assert not reads
 
 
@@ -185,7 +180,7 @@ def test_an_earlier_versions_entry_is_listed_and_replaced(sample, cache_folder):
     about = {"dataset": str(sample.path), "label": "old"}
     path.with_name("entry.json").write_text(json.dumps({"jaxtraj_cache": 2, "about": about}))
     assert [entry.label for entry in entries.list_entries()] == ["old"]
-    assert_right(load(sample.path, cache="disk"), sample)
+    assert_whole(load(sample.path, cache="disk"), sample)
     assert sorted(os.listdir(path.parent)) == ["checked.json", "data.bin"]
 
 
@@ -194,7 +189,7 @@ def test_a_copied_cache_folder_is_checked_and_used(sample, cache_folder, reads, 
     copy = shutil.copytree(cache_folder, sample.path.parent / "copy", copy_function=shutil.copy)
     monkeypatch.setenv("JAXTRAJ_CACHE_DIR", str(copy))
     reads.clear()
-    assert_right(load(sample.path, cache="disk"), sample)
+    assert_whole(load(sample.path, cache="disk"), sample)
     assert not reads
 
 
@@ -208,7 +203,7 @@ def test_an_entry_that_goes_while_in_use_does_no_harm(sample, cache_folder):
     with pytest.warns(UserWarning, match="worker process, reads 'obs/camera/depth'.*gone"):
         worker = pickle.loads(pickled)
     assert worker.cache == "low_dim"
-    assert_right(worker, sample)
+    assert_whole(worker, sample)
 
 
 def test_a_worker_that_streams_what_its_parent_holds_warns(sample):
@@ -274,7 +269,7 @@ def test_long_episodes_are_cached_in_bounded_pieces(sample, monkeypatch):
     monkeypatch.setattr(
         StreamedColumn, "take", lambda c, rows: sizes.append(len(rows)) or take(c, rows)
     )
-    assert_right(load(sample.path, cache="disk"), sample)
+    assert_whole(load(sample.path, cache="disk"), sample)
     assert max(sizes) <= 4
 
 

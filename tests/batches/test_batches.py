@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from helpers import assert_same, flat, random_trees, run_script
+from helpers import assert_all_same, assert_same, first, flat, random_trees, run_script
 
 import jaxtraj
 from jaxtraj._arrays.column import MemoryColumn
@@ -27,15 +27,6 @@ def make_source(lengths=(40, 13, 50), seed=0, **options):
 @pytest.fixture(scope="module")
 def source():
     return make_source()
-
-
-def take(batches, count):
-    return list(itertools.islice(batches, count))
-
-
-def assert_all_same(found, expected):
-    for one, other in zip(found, expected, strict=True):
-        assert_same(one, other)
 
 
 def add_noise(batch, rng):
@@ -81,7 +72,7 @@ def test_remainders(source):
 def test_the_transforms_generator_depends_on_seed_and_batch_alone(source):
     def noise(**options):
         batches = jaxtraj.batches(source, 8, transform=add_noise, shuffle=False, **options)
-        return np.array([batch["noise"] for batch in take(batches, 300)])
+        return np.array([batch["noise"] for batch in first(batches, 300)])
 
     first = noise()
     assert len(np.unique(first, axis=0)) == 300 and (noise(seed=1) != first).mean() > 0.99
@@ -102,17 +93,17 @@ def test_grain_transformations_chain_on_and_keep_the_state(source):
 
 def test_a_state_resumes_under_other_threads_devices_and_epochs(source):
     iterator = iter(jaxtraj.batches(source, 8, seed=2, transform=add_noise, num_epochs=9))
-    take(iterator, 70)
+    first(iterator, 70)
     state = json.loads(json.dumps(iterator.get_state()))
-    expected = take(iterator, 20)
+    expected = first(iterator, 20)
     for options in ({"num_threads": 0}, {"device": "all"}, {"device": jax.devices()[3]}):
         resumed = iter(jaxtraj.batches(make_source(), 8, seed=2, transform=add_noise, **options))
-        take(resumed, 3)
+        first(resumed, 3)
         resumed.set_state(state)
-        assert_all_same(take(resumed, 20), expected)
+        assert_all_same(first(resumed, 20), expected)
     list(iterator)
     iterator.set_state(state)
-    assert_all_same(take(iterator, 20), expected)
+    assert_all_same(first(iterator, 20), expected)
 
 
 def test_resuming_far_past_four_billion_samples(source):
@@ -153,12 +144,12 @@ def test_a_state_that_cannot_be_read_is_refused(source, change):
 
 def test_orbax_round_trip(source, tmp_path):
     iterator, resumed = (iter(jaxtraj.batches(source, 8, device="all")) for _ in range(2))
-    take(iterator, 5)
+    first(iterator, 5)
     with ocp.CheckpointManager(tmp_path) as manager:
         manager.save(1, args=grain.checkpoint.CheckpointSave(iterator))
         manager.wait_until_finished()
         manager.restore(1, args=grain.checkpoint.CheckpointRestore(resumed))
-    assert_all_same(take(resumed, 80), take(iterator, 80))
+    assert_all_same(first(resumed, 80), first(iterator, 80))
 
 
 @pytest.mark.parametrize("device", [None, "all"])
@@ -172,7 +163,7 @@ def test_a_readers_error_arrives_after_the_batches_before_it(source, device, kin
         return batch
 
     iterator = iter(jaxtraj.batches(source, 8, transform=transform, device=device))
-    assert len(take(iterator, 90)) == 90
+    assert len(first(iterator, 90)) == 90
     for _ in range(2):
         with pytest.raises((KeyError, RuntimeError)) as caught:
             next(iterator)
@@ -193,7 +184,7 @@ def test_an_unreadable_row_costs_only_its_own_batch_of_a_block(monkeypatch, thre
 
     monkeypatch.setattr(MemoryColumn, "read", failing)
     iterator = iter(jaxtraj.batches(source, 2, shuffle=False, num_threads=threads))
-    assert np.ravel([batch["a"] for batch in take(iterator, 38)]).tolist() == list(range(76))
+    assert np.ravel([batch["a"] for batch in first(iterator, 38)]).tolist() == list(range(76))
     with pytest.raises(jaxtraj.FormatError, match="(?s)damaged.*batch 38"):
         next(iterator)
 
@@ -202,7 +193,7 @@ def test_an_integer_too_large_for_the_device_costs_only_its_own_batch_of_a_stack
     values = np.where(np.arange(400) == 77, 2**40, 1)
     source = jaxtraj.StepSource(jaxtraj.from_steps({"a": values}, [400]))
     iterator = iter(jaxtraj.batches(source, 2, shuffle=False, device=jax.devices()[0]))
-    assert len(take(iterator, 38)) == 38
+    assert len(first(iterator, 38)) == 38
     with pytest.raises(ValueError, match="(?s)'a'.*batch 38"):
         next(iterator)
 
@@ -236,7 +227,7 @@ def test_reading_runs_ahead_within_a_bound_in_bytes(source, monkeypatch):
 
     before = readers()
     iterator = iter(jaxtraj.batches(source, 2, transform=inflate, num_threads=16))
-    take(iterator, 5)
+    first(iterator, 5)
     for thread in readers() - before:  # They end once they have nothing left to do.
         thread.join(20)
     assert len(calls) == 5 + 3
@@ -354,7 +345,7 @@ def test_a_slice_for_each_host_and_then_for_each_thread(host, stop, device):
     dataset = counting(start=3, device=device)
     dataset.set_slice(slice(host, None, 2))
     iterator = iter(grain.experimental.multithread_prefetch(dataset, 3, 1))
-    seen = numbers(take(iterator, stop))
+    seen = numbers(first(iterator, stop))
     state = iterator.get_state()
     next(iterator)
     iterator.set_state(state)
@@ -365,7 +356,7 @@ def test_a_slice_takes_its_share_of_the_state_of_what_it_was_cut_from():
     dataset, states = counting(), []
     for cut in (slice(1, None, 2), slice(2, None, 3)):
         iterator = iter(dataset)
-        take(iterator, 6)
+        first(iterator, 6)
         states.append(iterator.get_state())
         dataset.set_slice(cut)
     for state, rest in zip(states, (range(6, 24)[1::2][2::3], range(24)[1::2][6:][2::3])):

@@ -1,7 +1,6 @@
 """Sources, `source.batched` and `batches` as parts of Grain pipelines."""
 
 import functools
-import itertools
 import json
 import pickle
 import sys
@@ -11,7 +10,16 @@ import grain
 import jax
 import numpy as np
 import pytest
-from helpers import CACHE_MODES, assert_same, flat, load, random_trees, run_script
+from helpers import (
+    CACHE_MODES,
+    assert_all_same,
+    assert_same,
+    first,
+    flat,
+    load,
+    random_trees,
+    run_script,
+)
 from samples import write_sample
 
 import jaxtraj
@@ -29,15 +37,6 @@ def make_episodes(seed=0, lengths=(9, 1, 20, 7)):
 def make_source(seed=0):
     offsets, goals = {"obs": [-1, 0], "action": range(3)}, {"goal": jaxtraj.Future("obs/state")}
     return jaxtraj.WindowSource(make_episodes(seed), offsets, goals=goals)
-
-
-def assert_all_same(found, expected):
-    for one, other in zip(found, expected, strict=True):
-        assert_same(one, other)
-
-
-def first(dataset, count):
-    return list(itertools.islice(dataset, count))
 
 
 def assert_records_are_those_of_take(source):
@@ -201,15 +200,19 @@ def test_an_elastic_iterator_resumes_on_another_number_of_shards():
 
 def test_batched_in_worker_processes(tmp_path):
     script = """
+        import pickle, sys
         import grain
-        from test_grain import SERIAL, assert_all_same, first, make_source
+        from helpers import assert_all_same
 
         if __name__ == "__main__":
-            batched = make_source().batched(8, num_epochs=2, remainder="pad")
+            with open(sys.argv[1], "rb") as stream:
+                source, serial = pickle.load(stream)
+            batched = source.batched(8, num_epochs=2, remainder="pad")
             options = grain.MultiprocessingOptions(num_workers=2)
-            assert_all_same(batched.to_iter_dataset(SERIAL).mp_prefetch(options), list(batched))
+            assert_all_same(batched.to_iter_dataset(serial).mp_prefetch(options), list(batched))
     """
-    run_script(tmp_path, script)
+    (tmp_path / "given").write_bytes(pickle.dumps((make_source(), SERIAL)))
+    run_script(tmp_path, script, tmp_path / "given")
 
 
 def described(tree):

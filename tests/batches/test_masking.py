@@ -8,38 +8,16 @@ import threading
 import warnings
 
 import grain
-import h5py
 import jax
 import numpy as np
 import pytest
+from builders.damage import STEPS, write_damaged
 from helpers import assert_same, flat, load, naive_windows, run_script, stack
 
 import jaxtraj
 
-STEPS = 12
 OFFSETS = {"obs/rgb": [-1, 0], "action": range(3)}
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*are masked")
-
-
-def write_damaged(folder, frames, chunk=4, episodes=5, key="obs/rgb"):
-    """A file in which the chunks of `key` with these (episode, step) are damaged, and its trees."""
-    path, rng, trees = folder / "damaged.h5", np.random.default_rng(0), []
-    with h5py.File(path, "w") as file:
-        for number in range(episodes):
-            arrays = {
-                "actions": rng.uniform(1, 2, (STEPS, 2)).astype(np.float32),
-                "obs/rgb": rng.integers(1, 9, (STEPS + 1, 40, 40, 3), np.uint8),
-            }
-            for name, array in arrays.items():
-                layout = {"compression": "gzip", "chunks": (chunk, *array.shape[1:])}
-                file.create_dataset(f"traj_{number}/{name}", data=array, **layout)
-            trees.append({"action": arrays["actions"], "obs": {"rgb": arrays["obs/rgb"][:STEPS]}})
-        chunks = [file[f"traj_{e}/{key}"].id.get_chunk_info(t // chunk) for e, t in frames]
-    with path.open("r+b") as stream:
-        for info in chunks:
-            stream.seek(info.byte_offset + 4)
-            stream.write(b"\xff" * (info.size - 4))
-    return path, trees
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ import tomllib
 from xml.etree import ElementTree
 
 import filelock
-import h5py
 import numpy as np
 import pytest
+from builders.damage import damage_a_frame
 from helpers import ROOT
 from PIL import Image
 from samples import lerobot, maniskill, robomimic, write_sample, writers
@@ -45,14 +45,6 @@ def strict_json(text):
 
 def svg_texts(path):
     return [node.text for node in ElementTree.parse(path).iter() if node.tag.endswith("}text")]
-
-
-def damage_a_frame(path, episode):
-    with h5py.File(path) as file:
-        offset = file[f"{episode}/obs/camera/rgb"].id.get_chunk_info(0).byte_offset
-    with path.open("r+b") as stream:
-        stream.seek(offset + 4)
-        stream.write(b"\xff" * 16)
 
 
 def test_python_m_runs_it_even_on_an_ascii_terminal(tmp_path):
@@ -156,7 +148,7 @@ def test_info_shows_splits_and_tasks(run, tmp_path):
 
 def test_info_reads_no_images(run, demo):
     before = run("info", demo).out
-    damage_a_frame(demo, "traj_0")
+    damage_a_frame(demo, "traj_0/obs/camera/rgb")
     assert run("info", demo).out == before
     assert "unreadable in obs/camera/rgb" in run("check", demo, code=1).out
 
@@ -213,7 +205,7 @@ def test_check_goes_on_past_what_cannot_be_loaded(run, tmp_path):
     episodes[1]["rewards"] = episodes[1]["rewards"][:3]
     episodes[4]["actions"][2] = np.inf
     path = maniskill.write_file(tmp_path / "a.h5", episodes)
-    damage_a_frame(path, "traj_2")
+    damage_a_frame(path, "traj_2/obs/camera/rgb")
     (tmp_path / "b.h5").touch()
     report = strict_json(run("check", tmp_path, "--json", code=1).out)
     errors = [found for found in report["findings"] if found["severity"] == "error"]

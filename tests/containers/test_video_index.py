@@ -7,8 +7,8 @@ import tracemalloc
 import av
 import numpy as np
 import pytest
+from builders.videos import CODINGS, REORDERED, remux, without_display_times, x264
 from samples.lerobot import marked, marks, write_video
-from test_video import CODINGS, REORDERED, remux, without_display_times, x264
 
 from jaxtraj import FormatError
 from jaxtraj._containers.video import mp4_boxes, mp4_index

@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same, flat, load, random_trees
+from helpers import assert_same, flat, load, random_case, random_trees
 from jax._src import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from samples import write_sample
-from test_sources import random_case
 
 import jaxtraj
 from jaxtraj._arrays.dtypes import rounded

@@ -1,13 +1,11 @@
 """Two real processes. `two_hosts.py` compares their shards with whole batches as it goes."""
 
 import json
-import socket
-import subprocess
-import sys
 
 import pytest
 import two_hosts
-from test_masking import write_damaged
+from builders.damage import write_damaged
+from helpers import run_two_hosts
 
 import jaxtraj
 
@@ -21,20 +19,7 @@ def reports(tmp_path_factory):
     # Records 2 and 27: in the first half of one batch of 16, and the second half of the next.
     path, _ = write_damaged(tmp_path_factory.mktemp("hosts"), [(0, 2), (2, 3)], chunk=1)
     arguments = [json.dumps(state_at(5)), json.dumps(str(path))]
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    command = [sys.executable, two_hosts.__file__, str(port)]
-    hosts = [
-        subprocess.Popen([*command, str(n), *arguments], stdout=subprocess.PIPE, text=True)
-        for n in range(2)
-    ]
-    try:
-        printed = [host.communicate(timeout=200)[0] for host in hosts]
-    finally:
-        for host in hosts:
-            host.kill()
-    assert [host.returncode for host in hosts] == [0, 0]
-    return [json.loads(text.split("\nreport ")[1].splitlines()[0]) for text in printed]
+    return run_two_hosts(two_hosts.__file__, *arguments, timeout=200)
 
 
 def test_each_host_reads_only_the_rows_that_its_devices_hold(reports):

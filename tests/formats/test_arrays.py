@@ -9,8 +9,16 @@ import tracemalloc
 import h5py
 import numpy as np
 import pytest
+from builders.public_layouts import (
+    RED,
+    flags,
+    hdf5,
+    jpegs,
+    ramp,
+    write_public_layouts,
+    write_real_robot,
+)
 from helpers import CACHE_MODES, ROOT, assert_same, flat, load
-from public_layouts import RED, flags, hdf5, jpegs, ramp, write_public_layouts, write_real_robot
 from samples import write_sample
 from samples.frames import decoded, encoded, padded, smooth_frames
 from samples.lerobot import marked, marks, write_video

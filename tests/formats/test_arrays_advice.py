@@ -5,8 +5,8 @@ import warnings
 
 import numpy as np
 import pytest
+from builders.public_layouts import flags, hdf5, ramp
 from helpers import flat, load
-from public_layouts import flags, hdf5, ramp
 
 import jaxtraj
 

@@ -1,6 +1,5 @@
 """LeRobot's keys, tasks and splits, and what is read when."""
 
-import json
 import pickle
 import sys
 
@@ -8,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from builders.lerobot import edit_info, set_column, written
 from helpers import CACHE_MODES, assert_same, flat, load, run_script
 from samples.lerobot import (
     LENGTHS,
     TASKS,
-    expected,
     marks,
     stored_episodes,
     write_dataset,
@@ -28,26 +27,6 @@ from jaxtraj._containers.video import arrays as video
 from jaxtraj._containers.video import decoder as video_decoder
 
 VERSIONS = ["v2.0", "v2.1", "v3.0"]
-
-
-def written(folder, version="v3.0", cameras=(), change=None, **options):
-    episodes = stored_episodes(np.random.default_rng(0), cameras=cameras)
-    episodes = [change(episode) for episode in episodes] if change else episodes
-    write_dataset(folder, episodes, version, **options)
-    return [expected(episode) for episode in episodes]
-
-
-def edit_info(folder, change):
-    path = folder / "meta/info.json"
-    info = json.loads(path.read_text())
-    change(info)
-    path.write_text(json.dumps(info))
-
-
-def set_column(path, name, values):
-    table = pq.read_table(path)
-    table = table.drop_columns([name] if name in table.column_names else [])
-    pq.write_table(table.append_column(name, values), path)
 
 
 @pytest.mark.parametrize("version", VERSIONS)

@@ -10,40 +10,31 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import CACHE_MODES, flat, load
-from samples.lerobot import FPS, marked, marks, write_video
-from test_lerobot import edit_info, set_column, written
-from test_lerobot_messy import (
+from builders.lerobot import (
     CAMERA,
+    FIELD,
     TABLE,
     VIDEO,
     both_versions,
-    copy_of,  # noqa: F401
+    edit_clips,
+    edit_info,
     edit_list,
     refused,
+    set_column,
     survivors,
+    written,
 )
+from helpers import CACHE_MODES, flat, load
+from samples.lerobot import FPS, marked, marks, write_video
 
 import jaxtraj
 from jaxtraj._formats.lerobot.cameras import _overlaps
 
-FIELD = "videos/observation.images.front/"
-
 
 @pytest.fixture
-def folder(copy_of, request):  # noqa: F811
+def folder(copy_of, request):
     parameters = getattr(getattr(request.node, "callspec", None), "params", {})
     return copy_of(parameters.get("version", "v3.0"), parameters.get("frames", "h264"))
-
-
-def edit_clips(folder, changes):
-    """`changes` has `{field: value}` for some of the first four episodes."""
-
-    def changed(record):
-        fields = changes.get(record["episode_index"], {})
-        return record | {FIELD + name: value for name, value in fields.items()}
-
-    edit_list(folder, "v3.0", lambda records: [changed(record) for record in records])
 
 
 def has_own_frames(episodes):
@@ -140,7 +131,7 @@ def only(number):
     return lambda meta: meta["id"] == number
 
 
-def test_surplus_frames_are_refused_until_their_side_is_given(copy_of, shown):  # noqa: F811
+def test_surplus_frames_are_refused_until_their_side_is_given(copy_of, shown):
     folder = copy_of("v2.1")
     write_video(folder / VIDEO["v2.1"], marked(range(17)))
     with pytest.raises(jaxtraj.FormatError, match="'episode_000001'.*17 frames for 12 steps"):
@@ -151,7 +142,7 @@ def test_surplus_frames_are_refused_until_their_side_is_given(copy_of, shown):  
 
 
 @pytest.mark.parametrize("rate", [1, 3])
-def test_one_surplus_step_needs_no_option(copy_of, rate):  # noqa: F811
+def test_one_surplus_step_needs_no_option(copy_of, rate):
     folder = copy_of("v2.1")
 
     def shown(count, **options):

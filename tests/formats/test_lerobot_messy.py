@@ -10,58 +10,22 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from builders.lerobot import (
+    CAMERA,
+    LIST,
+    TABLE,
+    VIDEO,
+    both_versions,
+    edit_info,
+    edit_list,
+    refused,
+    set_column,
+    survivors,
+)
 from helpers import assert_same, flat, load
 from samples.lerobot import ENCODERS, LENGTHS, TASKS, marked, marks, write_lines, write_video
-from test_lerobot import edit_info, set_column, written
 
 import jaxtraj
-
-CAMERA = "obs/images/front"
-# The files of episode 1 in v2.1, and of episodes 0 to 2 (video) or 0 to 3 in v3.0.
-VIDEO = {
-    "v2.1": "videos/chunk-000/observation.images.front/episode_000001.mp4",
-    "v3.0": "videos/observation.images.front/chunk-000/file-000.mp4",
-}
-TABLE = {"v2.1": "data/chunk-000/episode_000001.parquet", "v3.0": "data/chunk-000/file-000.parquet"}
-LIST = "meta/episodes/chunk-000/file-000.parquet"
-both_versions = pytest.mark.parametrize("version", ["v2.1", "v3.0"])
-
-
-@pytest.fixture(scope="module")
-def copy_of(tmp_path_factory):
-    clean = {}
-
-    def copy(version, frames="h264"):
-        if (version, frames) not in clean:
-            clean[version, frames] = tmp_path_factory.mktemp("clean")
-            written(clean[version, frames], version, ["front"], frames=frames)
-        return shutil.copytree(clean[version, frames], tmp_path_factory.mktemp("copy") / "set")
-
-    return copy
-
-
-def survivors(folder, **arguments):
-    """The episodes that on_error="skip" keeps, which must have their own frames."""
-    with pytest.warns(UserWarning, match="Skipped"):
-        episodes = jaxtraj.load(folder, on_error="skip", **arguments)
-    for episode in map(flat, episodes):
-        assert (marks(episode[CAMERA]) == episode["index"]).all()
-    return [meta["episode_index"] for meta in episodes.meta]
-
-
-def refused(folder, pattern, **arguments):
-    with pytest.raises(jaxtraj.FormatError, match=pattern):
-        load(folder, **arguments)
-
-
-def edit_list(folder, version, change):
-    """`change` takes and gives the records; in v3.0, those of the first four episodes."""
-    if version == "v3.0":
-        records = change(pq.read_table(folder / LIST).to_pylist())
-        pq.write_table(pa.Table.from_pylist(records), folder / LIST)
-    else:
-        path = folder / "meta/episodes.jsonl"
-        write_lines(path, change([json.loads(line) for line in path.read_bytes().splitlines()]))
 
 
 @both_versions

@@ -7,14 +7,12 @@ import warnings
 
 import numpy as np
 import pytest
+from builders.damage import shard_of
+from builders.lerobot import TABLE, VIDEO, edit_clips, edit_info, edit_list, written
+from builders.videos import depth_dataset, mark_as, without_display_times
 from helpers import flat, load
 from samples import write_sample
 from samples.lerobot import TASKS, marked, write_video
-from test_lerobot import edit_info, written
-from test_lerobot_clips import edit_clips
-from test_lerobot_messy import TABLE, VIDEO, copy_of, edit_list  # noqa: F401
-from test_rlds_damage import shard_of
-from test_video import depth_dataset, mark_as, without_display_times
 
 import jaxtraj
 
@@ -76,14 +74,14 @@ HARMS = {
 
 @pytest.mark.parametrize("harm", HARMS)
 @pytest.mark.parametrize(("version", "cache"), [("v2.1", "auto"), ("v3.0", "low_dim")])
-def test_lerobot(copy_of, harm, version, cache):  # noqa: F811
+def test_lerobot(copy_of, harm, version, cache):
     folder = copy_of(version)
     do, count = HARMS[harm]
     do(folder, version)
     assert_advice_works(folder, count, cache=cache)
 
 
-def test_clips_that_overlap(copy_of):  # noqa: F811
+def test_clips_that_overlap(copy_of):
     folder = copy_of("v3.0")
     edit_clips(folder, {0: {"file_index": 1}})
     assert_advice_works(folder, 1)
@@ -102,7 +100,7 @@ def test_depth_of_an_unknown_scale(tmp_path):
     assert_advice_works(tmp_path, 1)
 
 
-def test_a_split_that_is_no_range(copy_of):  # noqa: F811
+def test_a_split_that_is_no_range(copy_of):
     folder = copy_of("v3.0")
     edit_info(folder, lambda info: info.update(splits={"train": "80%"}))
     with pytest.raises(ValueError, match="`where`") as caught:

@@ -12,6 +12,7 @@ import zlib
 
 import numpy as np
 import pytest
+from builders.damage import shard_of
 from helpers import CACHE_MODES, assert_same, load
 from samples import rlds, write_sample
 from samples.rlds import field, group, image, sequence, tensor, text, varint, write_dataset
@@ -44,10 +45,6 @@ LISTS = rlds.stored_lists(SMALL, EPISODE)
 @pytest.fixture
 def sample(tmp_path):
     return write_sample("rlds_dataset", tmp_path)
-
-
-def shard_of(sample, number=0):
-    return sample.path / "1.0.0" / f"toy-train.tfrecord-0000{number}-of-00003"
 
 
 def edit_json(path, change):

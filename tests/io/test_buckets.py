@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import multiprocessing
 import os
 import re
 import shutil
@@ -17,7 +16,7 @@ import fsspec
 import jax
 import numpy as np
 import pytest
-from helpers import assert_same, load
+from helpers import assert_same, load, read_in_child
 from samples import write_sample
 
 import jaxtraj
@@ -133,24 +132,15 @@ def test_nothing_there_is_file_not_found(bucket):
         bucket.load("absent")
 
 
-def _read_in_child(episodes, results):
-    results.put(episodes[1]["obs"]["wrist_image"])
-
-
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_fork_gets_a_client_of_its_own(bucket, tmp_path):
     sample = write_sample("rlds_dataset", tmp_path)
     bucket.upload(tmp_path)
     episodes = bucket.load("rlds_dataset", stream=True)
-    context = multiprocessing.get_context("fork")
-    child = context.Process(target=_read_in_child, args=(episodes, results := context.Queue()))
-    child.start()
-    try:
-        np.testing.assert_array_equal(
-            results.get(timeout=60), sample.episodes[1]["obs/wrist_image"]
-        )
-    finally:
-        child.kill()
+    found = read_in_child(episodes, 1, "fork")
+    np.testing.assert_array_equal(
+        found["obs"]["wrist_image"], sample.episodes[1]["obs/wrist_image"]
+    )
     assert_same(episodes[2], sample.episodes[2], sample.atol)
 
 

@@ -13,7 +13,7 @@ import h5py
 import huggingface_hub
 import numpy as np
 import pytest
-from helpers import assert_same, load
+from helpers import assert_all_same, assert_same, from_hub, load
 from samples import lerobot, write_sample, writers
 
 import jaxtraj
@@ -23,11 +23,6 @@ from jaxtraj._io.remote import download
 LOAD = "import jaxtraj, sys; print(jaxtraj.load(sys.argv[1]).steps()['action'].sum())"
 
 
-def assert_episodes(found, expected, atol=0):
-    for one, other in zip(found, expected, strict=True):
-        assert_same(one, other, atol)
-
-
 def write_large(path, megabytes=2, seed=0):
     """One episode of noise. Returns its actions."""
     action = np.random.default_rng(seed).random((megabytes << 8, 512))
@@ -35,10 +30,6 @@ def write_large(path, megabytes=2, seed=0):
     with h5py.File(path, "w") as file:
         file["action"] = action
     return action
-
-
-def from_hub(server, name, **options):
-    return load(server.hub(name), storage_options=server.options, **options)
 
 
 def hub_cache():
@@ -51,9 +42,9 @@ def test_every_format_loads_from_the_hub_and_then_offline(name, server, tmp_path
     sample = write_sample(name, tmp_path / "repo")
     episodes = from_hub(server, f"repo/{name}", cache="low_dim")
     server.close()
-    assert_episodes(episodes, sample.episodes, sample.atol)
+    assert_all_same(episodes, sample.episodes, sample.atol)
     with pytest.warns(match="cannot be reached"):
-        assert_episodes(from_hub(server, f"repo/{name}"), episodes)
+        assert_all_same(from_hub(server, f"repo/{name}"), episodes)
     local = load(sample.path)
     for ours, theirs in zip(episodes.meta, local.meta):
         assert ours["file"].startswith("hf://")
@@ -66,9 +57,9 @@ def test_every_format_loads_from_the_hub_and_then_offline(name, server, tmp_path
 @pytest.mark.parametrize("cache", ["all", "disk"])
 def test_a_web_server_gives_what_needs_no_listing(name, cache, server, tmp_path):
     sample = write_sample(name.split("/")[0], tmp_path)
-    assert_episodes(load(server.url(name), cache=cache), sample.episodes, sample.atol)
+    assert_all_same(load(server.url(name), cache=cache), sample.episodes, sample.atol)
     server.counts()
-    assert_episodes(load(server.url(name), cache=cache), sample.episodes, sample.atol)
+    assert_all_same(load(server.url(name), cache=cache), sample.episodes, sample.atol)
     assert max(server.bytes_by_file().values()) == 1  # Each is only asked for its version.
 
 
@@ -81,9 +72,9 @@ def test_a_folder_on_a_web_server_says_what_would_work(server, tmp_path):
 def test_a_glob_and_a_list_of_urls_and_paths(server, tmp_path):
     actions = [write_large(tmp_path / "repo" / f"run_{n}.h5", 1, n) for n in (1, 2, 10)]
     found = from_hub(server, "repo/run_?.h5")
-    assert_episodes(found, [{"action": action} for action in actions[:2]])
+    assert_all_same(found, [{"action": action} for action in actions[:2]])
     found = load([server.url("repo/run_10.h5"), tmp_path / "repo" / "run_1.h5"])
-    assert_episodes(found, [{"action": actions[2]}, {"action": actions[0]}])
+    assert_all_same(found, [{"action": actions[2]}, {"action": actions[0]}])
 
 
 def test_only_the_chosen_cameras_and_episodes_are_fetched(server, tmp_path):
@@ -91,7 +82,7 @@ def test_only_the_chosen_cameras_and_episodes_are_fetched(server, tmp_path):
     keys = ["obs/images/wrist", "action"]
     choice = {"split": "train", "where": lambda meta: meta["length"] != 12, "limit": 2}
     episodes = from_hub(server, "lerobot_v21", keys=keys, **choice)
-    assert_episodes(episodes, [{k: sample.episodes[n][k] for k in keys} for n in (0, 2)], 24)
+    assert_all_same(episodes, [{k: sample.episodes[n][k] for k in keys} for n in (0, 2)], 24)
     fetched = {tuple(name.split("/")[-2:]) for name in server.bytes_by_file() if ".mp4" in name}
     fetched.discard(("observation.images.front", "episode_000000.mp4"))  # For the camera's size.
     assert fetched == {("observation.images.wrist", f"episode_00000{n}.mp4") for n in (0, 2)}
@@ -129,7 +120,7 @@ def test_a_commit_is_recorded_and_costs_no_request_a_second_time(server, tmp_pat
     assert commit == server.commit("lerobot_dataset")
     shutil.rmtree(tmp_path / "lerobot_dataset" / "videos")
     server.counts()
-    assert_episodes(from_hub(server, f"lerobot_dataset@{commit}"), sample.episodes, 24)
+    assert_all_same(from_hub(server, f"lerobot_dataset@{commit}"), sample.episodes, 24)
     assert not server.counts()["requests"]
 
 
@@ -155,7 +146,7 @@ def test_the_cache_is_shared_with_the_hubs_own_client(server, tmp_path):
     theirs = {"repo_type": "dataset", "cache_dir": hub_cache(), **server.options}
     huggingface_hub.hf_hub_download("lab/repo", "a.h5", **theirs)
     server.counts()
-    assert_episodes(from_hub(server, "repo"), [{"action": action} for action in actions])
+    assert_all_same(from_hub(server, "repo"), [{"action": action} for action in actions])
     assert list(server.bytes_by_file()) == ["repo/b.h5"]
     ours = huggingface_hub.hf_hub_download("lab/repo", "b.h5", local_files_only=True, **theirs)
     assert Path(ours).read_bytes() == (tmp_path / "repo" / "b.h5").read_bytes()
@@ -170,7 +161,7 @@ def test_a_new_version_is_fetched_and_never_mixed_with_the_old(where, server, tm
 
     for seed in (0, 1, 0):
         action = write_large(tmp_path / "repo" / "run.h5", seed=seed)
-        assert_episodes(now(), [{"action": action}])
+        assert_all_same(now(), [{"action": action}])
 
 
 def test_hub_offline_mode_makes_no_request(server, tmp_path, monkeypatch):
@@ -179,7 +170,7 @@ def test_hub_offline_mode_makes_no_request(server, tmp_path, monkeypatch):
     from_hub(server, "repo")
     server.counts()
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert_episodes(from_hub(server, "repo"), [{"action": action}])
+    assert_all_same(from_hub(server, "repo"), [{"action": action}])
     with pytest.raises(ConnectionError, match="HF_HUB_OFFLINE"):
         from_hub(server, "other")
     assert not server.counts()["requests"]
@@ -193,7 +184,7 @@ def test_a_download_goes_on_where_it_failed(server, tmp_path, monkeypatch):
         from_hub(server, "repo")
     assert not list(hub_cache().rglob("run.h5"))
     server.fail(503, times=0)
-    assert_episodes(from_hub(server, "repo"), [{"action": action}])
+    assert_all_same(from_hub(server, "repo"), [{"action": action}])
     assert server.counts()["bytes"] == (tmp_path / "repo" / "run.h5").stat().st_size
 
 
@@ -207,7 +198,7 @@ def test_a_download_goes_on_after_a_kill(server, tmp_path, cache_folder):
         time.sleep(0.3)
         process.kill()
     server.counts()
-    assert_episodes(load(server.url("run.h5")), [{"action": action}])
+    assert_all_same(load(server.url("run.h5")), [{"action": action}])
     assert 0 < server.counts()["bytes"] < 17 << 20
 
 
@@ -222,7 +213,7 @@ def test_an_unfinished_download_that_was_damaged_on_the_disk_is_mended(
     [draft] = cache_folder.rglob("*.partial")
     draft.write_bytes(b"\xff" * draft.stat().st_size)
     server.fail(503, times=0)
-    assert_episodes(load(server.url("run.h5")), [{"action": action}])
+    assert_all_same(load(server.url("run.h5")), [{"action": action}])
 
 
 def test_a_wrong_bit_never_reaches_the_cache(server, tmp_path):
@@ -231,7 +222,7 @@ def test_a_wrong_bit_never_reaches_the_cache(server, tmp_path):
     with pytest.raises(OSError, match="without the checksum"):
         from_hub(server, "repo")
     assert not list(hub_cache().rglob("run.h5"))
-    assert_episodes(from_hub(server, "repo"), [{"action": action}])
+    assert_all_same(from_hub(server, "repo"), [{"action": action}])
 
 
 def test_processes_share_one_download(server, tmp_path):
@@ -302,14 +293,14 @@ def test_other_commands_take_a_url(server, tmp_path, tmp_path_factory):
     sample, out = write_sample("lerobot_dataset", tmp_path), tmp_path_factory.mktemp("out")
     url = server.url("lerobot_dataset")
     assert main(["convert", url, str(out / "copy")]) == 0
-    assert_episodes(load(out / "copy"), load(sample.path))
+    assert_all_same(load(out / "copy"), load(sample.path))
     assert main(["check", url]) == main(["check", str(sample.path)])
     assert main(["plot", url, "-o", str(out / "a.png")]) == 0
     assert main(["index", url, "--stream", "-o", str(out / "index")]) == 0
     server.counts()
     episodes = jaxtraj.load(url, stream=True, index=out / "index")
     assert max(server.bytes_by_file().values(), default=0) <= 1
-    assert_episodes(episodes, load(sample.path))
+    assert_all_same(episodes, load(sample.path))
 
 
 @pytest.mark.parametrize("kept", ["index", "disk"])

@@ -3,20 +3,13 @@
 import errno
 import os
 
-import h5py
 import numpy as np
 import psutil
 import pytest
+from builders.runs import write_run
 from helpers import assert_same, load
 
 import jaxtraj
-
-
-def write_run(path, value):
-    with h5py.File(path, "w") as file:
-        file["action"] = np.full((5, 2), value, np.float32)
-        file["obs/camera"] = np.arange(5 * 48 * 48 * 3, dtype=np.uint8).reshape(5, 48, 48, 3)
-    return path
 
 
 @pytest.mark.skipif(not hasattr(os, "preadv"), reason="needs preadv")

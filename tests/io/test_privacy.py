@@ -7,9 +7,8 @@ import shutil
 import stat
 from pathlib import Path
 
-import h5py
-import numpy as np
 import pytest
+from builders.runs import write_run
 from helpers import assert_same, load
 from samples import write_sample, writers
 from stand_in import TOKEN
@@ -27,14 +26,6 @@ def usual_umask():
 
 def mode_of(path):
     return stat.S_IMODE(os.stat(path).st_mode)
-
-
-def write_run(path, value=1):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with h5py.File(path, "w") as file:
-        file["action"] = np.full((5, 2), value, np.float32)
-        file["obs/camera"] = np.full((5, 48, 48, 3), value, np.uint8)
-    return path
 
 
 COPYING = {

@@ -1,14 +1,13 @@
 """What a server may do wrong, and what must never leave the process."""
 
 import json
-import multiprocessing
 import pickle
 import time
 import traceback
 
 import numpy as np
 import pytest
-from helpers import assert_same, load
+from helpers import assert_whole, from_hub, load, read_in_child
 from samples import write_sample
 from stand_in import TOKEN
 
@@ -22,16 +21,6 @@ from jaxtraj._io.remote import store
 @pytest.fixture
 def sample(tmp_path):
     return write_sample("rlds_dataset", tmp_path)
-
-
-def from_hub(server, name="rlds_dataset", token=None, **options):
-    storage = server.options | ({"token": token} if token else {})
-    return load(server.hub(name), storage_options=storage, **options)
-
-
-def assert_whole(episodes, sample):
-    for found, expected in zip(episodes, sample.episodes, strict=True):
-        assert_same(found, expected, sample.atol)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -187,9 +176,8 @@ def test_a_remote_hdf5_file_never_reads_a_file_of_this_machine(server, tmp_path,
         from_hub(server, "repo")
 
 
-def _read_in_child(episodes, results):
+def _forget():
     LRU_CACHE.reset()
-    results.put(episodes[1]["obs"]["wrist_image"])
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -197,15 +185,10 @@ def _read_in_child(episodes, results):
 def test_a_child_process_gets_a_client_of_its_own(sample, server, method):
     episodes = from_hub(server, stream=True)
     episodes[0]
-    context = multiprocessing.get_context(method)
-    child = context.Process(target=_read_in_child, args=(episodes, results := context.Queue()))
-    child.start()
-    try:
-        np.testing.assert_array_equal(
-            results.get(timeout=60), sample.episodes[1]["obs/wrist_image"]
-        )
-    finally:
-        child.kill()
+    found = read_in_child(episodes, 1, method, _forget)
+    np.testing.assert_array_equal(
+        found["obs"]["wrist_image"], sample.episodes[1]["obs/wrist_image"]
+    )
     LRU_CACHE.reset()
     assert_whole(episodes, sample)
 

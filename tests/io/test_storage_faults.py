@@ -12,7 +12,8 @@ import warnings
 import h5py
 import numpy as np
 import pytest
-from helpers import assert_same, load, run_script
+from builders.damage import damage_a_frame
+from helpers import assert_same, assert_whole, load, run_script
 from samples import write_sample, writers
 
 import jaxtraj
@@ -34,11 +35,6 @@ def any_sample(request, tmp_path_factory):
 def sample(tmp_path):
     (tmp_path / "data").mkdir()
     return write_sample("maniskill.h5", tmp_path / "data")
-
-
-def assert_right(episodes, sample):
-    for found, expected in zip(episodes, sample.episodes, strict=True):
-        assert_same(found, expected, sample.atol)
 
 
 def during_reads(monkeypatch, act):
@@ -86,7 +82,7 @@ def test_a_fault_at_any_point_of_a_load(any_sample, monkeypatch):
     attempt()
     for first in np.unique(np.geomspace(1, flaky.calls * 0.8, 7).astype(int)):
         flaky.fail(first, 2)
-        assert_right(attempt(), any_sample)
+        assert_whole(attempt(), any_sample)
         flaky.fail(first, 10**9)
         with pytest.raises(OSError, match="fault of the storage") as caught:
             attempt()
@@ -119,7 +115,7 @@ def test_a_folder_that_is_away_is_never_skipped_or_remembered(
             load(path, cache="disk", on_error="skip")
     assert not isinstance(caught.value, jaxtraj.FormatError)
     (tmp_path / "away").rename(folder)
-    assert_right(load(path, cache="disk", on_error="skip"), any_sample)
+    assert_whole(load(path, cache="disk", on_error="skip"), any_sample)
 
 
 def test_a_short_outage_is_waited_out(sample, monkeypatch, tmp_path):
@@ -128,7 +124,7 @@ def test_a_short_outage_is_waited_out(sample, monkeypatch, tmp_path):
     monkeypatch.setattr(
         faults.time, "sleep", lambda _: away.exists() and away.rename(sample.path.parent)
     )
-    assert_right(episodes[:1], type(sample)(sample.path, "", sample.episodes[:1]))
+    assert_whole(episodes[:1], type(sample)(sample.path, "", sample.episodes[:1]))
 
 
 def test_a_file_that_changes_during_a_load_is_not_damage(sample, monkeypatch):
@@ -139,16 +135,8 @@ def test_a_file_that_changes_during_a_load_is_not_damage(sample, monkeypatch):
     assert not list(entries.list_entries())
 
 
-def damage_a_frame(path):
-    with h5py.File(path) as file:
-        offset = file[f"traj_1/{RGB}"].id.get_chunk_info(0).byte_offset
-    with path.open("r+b") as stream:
-        stream.seek(offset + 20)
-        stream.write(b"damage")
-
-
 def test_an_error_tells_its_file_episode_and_key(sample):
-    damage_a_frame(sample.path)
+    damage_a_frame(sample.path, f"traj_1/{RGB}")
     for read in (lambda: load(sample.path), lambda: load(sample.path, cache="low_dim")[1]):
         with pytest.raises(jaxtraj.FormatError) as caught:
             read()
@@ -159,7 +147,7 @@ def test_an_error_tells_its_file_episode_and_key(sample):
 @pytest.mark.parametrize("is_vast", [False, True])
 def test_which_episodes_are_skipped_does_not_depend_on_memory(sample, monkeypatch, is_vast):
     monkeypatch.setattr(storage, "CHECKED_BYTES", 0 if is_vast else 1 << 30)
-    damage_a_frame(sample.path)
+    damage_a_frame(sample.path, f"traj_1/{RGB}")
     names = [f"traj_{number}" for number in range(11) if is_vast or number != 1]
     index = sample.path.parent / ".index"
     with warnings.catch_warnings(action="ignore"):
@@ -209,9 +197,9 @@ def test_what_leaves_the_content_neither_stops_a_run_nor_discards_a_cache(
     running = load(sample.path, cache="low_dim")
     load(sample.path, cache="disk")
     touch(sample.path, monkeypatch)
-    assert_right(running, sample)
+    assert_whole(running, sample)
     during_reads(monkeypatch, lambda: pytest.fail("decoded again"))
-    assert_right(load(sample.path, max_memory=0), sample)
+    assert_whole(load(sample.path, max_memory=0), sample)
 
 
 def test_changed_content_with_the_old_size_and_time_discards_the_cache(tmp_path):
@@ -344,7 +332,7 @@ def test_a_mount_point_that_is_empty_for_a_moment(tmp_path, monkeypatch):
 
     monkeypatch.setattr(discover, "_recognise", unmounting)
     monkeypatch.setattr(faults.time, "sleep", lambda _: away.exists() and away.replace(sample.path))
-    assert_right(load(sample.path, on_error="skip"), sample)
+    assert_whole(load(sample.path, on_error="skip"), sample)
 
 
 def test_absent_sidecars_cost_no_listing_of_their_folder(sample, tmp_path, monkeypatch):

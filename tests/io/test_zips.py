@@ -6,7 +6,7 @@ import stat
 import zipfile
 
 import pytest
-from helpers import assert_same, load
+from helpers import assert_whole, load
 from samples import write_sample, writers
 
 import jaxtraj
@@ -21,11 +21,6 @@ def zipped(name, folder):
     path = shutil.make_archive(str(folder / "demos"), "zip", folder / "top")
     shutil.rmtree(folder / "top")
     return path, sample
-
-
-def assert_whole(episodes, sample):
-    for found, expected in zip(episodes, sample.episodes, strict=True):
-        assert_same(found, expected, sample.atol)
 
 
 @pytest.mark.parametrize("name", writers())

@@ -1,23 +1,18 @@
 """Runs the manual's Python blocks and the docstrings' examples."""
 
 import doctest
-import re
 import shutil
 
 import jax
 import numpy as np
 import pytest
-from helpers import ROOT
-from public_layouts import write_public_layouts
+from builders.public_layouts import write_public_layouts
+from helpers import ROOT, python_blocks
 from samples import write_sample, writers
 
 import jaxtraj
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def python_blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
 @pytest.fixture(scope="module")

@@ -8,10 +8,9 @@ import types
 import jax
 import numpy as np
 import pytest
-from helpers import ROOT, flat
-from open_x_layouts import INSTRUCTIONS, write_open_x_layouts
-from public_layouts import write_public_layouts
-from test_docs import python_blocks
+from builders.open_x_layouts import INSTRUCTIONS, write_open_x_layouts
+from builders.public_layouts import write_public_layouts
+from helpers import ROOT, flat, python_blocks
 
 import jaxtraj
 

@@ -10,9 +10,8 @@ import h5py
 import jax
 import numpy as np
 import pytest
-from helpers import ROOT, flat, random_trees, stack
+from helpers import ROOT, flat, python_blocks, random_trees, stack
 from samples import Sample, robomimic, write_sample
-from test_docs import python_blocks
 
 import jaxtraj
 

@@ -3,8 +3,6 @@
 import inspect
 import json
 import shutil
-import socket
-import subprocess
 import sys
 
 import av
@@ -14,7 +12,7 @@ import openpi_configs
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import assert_same, run_script
+from helpers import assert_same, run_script, run_two_hosts
 from openpi_configs import (
     CHECKOUT,
     HORIZON,
@@ -23,10 +21,12 @@ from openpi_configs import (
     SIDE,
     LiberoInputs,
     NormStats,
+    assert_stats,
     config_of,
     configs,
     group,
     lerobot_data,
+    norm_stats,
     spell,
     take,
     transforms,
@@ -299,19 +299,7 @@ def test_the_seed_picks_the_order(tmp_path):
 def test_two_hosts_resume_with_their_own_rows_of_the_same_batches(tmp_path):
     config = config_of(tmp_path, lerobot_data(), resume=True)
     (config.checkpoint_dir / "4").mkdir(parents=True)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    command = [sys.executable, openpi_configs.__file__, str(port)]
-    hosts = [
-        subprocess.Popen([*command, str(n), tmp_path], stdout=subprocess.PIPE, text=True)
-        for n in range(2)
-    ]
-    try:
-        printed = [host.communicate(timeout=400)[0] for host in hosts]
-    finally:
-        for host in hosts:
-            host.kill()
-    reports = [json.loads(text.split("\nreport ")[1].splitlines()[0]) for text in printed]
+    reports = run_two_hosts(openpi_configs.__file__, tmp_path)
     found = np.concatenate([report["actions"] for report in reports], axis=1)
     expected = take(config, 2, shuffle=True, start=5)["actions"]
     np.testing.assert_array_equal(found.reshape(expected.shape), expected)
@@ -394,23 +382,6 @@ assert main(["norm-stats", "toy"]) == 1
 def test_every_argument_is_described():
     for name in inspect.signature(create_data_loader).parameters:
         assert f"    {name}: " in create_data_loader.__doc__
-
-
-def norm_stats(config, monkeypatch, *arguments):
-    monkeypatch.setitem(configs._CONFIGS_DICT, "toy", config)
-    assert main(["norm-stats", "toy", *arguments]) == 0
-    [path] = config.assets_dirs.rglob("norm_stats.json")
-    assert path.parent == config.assets_dirs / config.data.create(None, None).repo_id
-    return json.loads(path.read_text())["norm_stats"]
-
-
-def assert_stats(found, values):
-    rows = np.float64(values).reshape(-1, values.shape[-1])
-    q01, q99 = np.quantile(rows, [0.01, 0.99], axis=0, method="inverted_cdf")
-    expected = {"mean": rows.mean(0), "std": rows.std(0), "q01": q01, "q99": q99}
-    assert found.keys() == expected.keys()
-    for field, value in expected.items():
-        np.testing.assert_allclose(found[field], value, atol=1e-6)
 
 
 def needs_the_stored_size(sample):

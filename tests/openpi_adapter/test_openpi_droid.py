@@ -6,19 +6,20 @@ import shutil
 
 import numpy as np
 import pytest
-from open_x_layouts import INSTRUCTIONS, LENGTHS, droid_episode, features_of, numbers
+from builders.open_x_layouts import INSTRUCTIONS, LENGTHS, droid_episode, features_of, numbers
 from openpi_configs import (
     DROID_REPACK,
     HORIZON,
+    assert_stats,
     config_of,
     droid_data,
     group,
+    norm_stats,
     rlds,
     take,
     transforms,
 )
 from samples.rlds import write_dataset
-from test_openpi import assert_stats, norm_stats
 
 from jaxtraj.openpi import create_data_loader
 

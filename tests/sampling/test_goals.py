@@ -7,8 +7,8 @@ import h5py
 import jax
 import numpy as np
 import pytest
+from builders.damage import STEPS, write_damaged
 from helpers import CACHE_MODES, assert_same, flat, load, random_trees
-from test_masking import STEPS, write_damaged
 
 import jaxtraj
 from jaxtraj import Future

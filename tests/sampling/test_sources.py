@@ -9,6 +9,7 @@ from helpers import (
     assert_same,
     flat,
     naive_windows,
+    random_case,
     random_trees,
     run_script,
     stack,
@@ -20,32 +21,9 @@ import jaxtraj
 from jaxtraj._base import segments
 
 
-def random_case(seed):
-    """Episodes, and the arguments of a window source."""
-    rng = np.random.default_rng(seed)
-    trees = random_trees(rng, [*rng.integers(1, 12, rng.integers(1, 6)), 16], terminal=seed % 2)
-    trees[-1]["flag"][:] = True
-
-    def steps():
-        low = int(rng.integers(-4, 3))
-        return [low, range(low, low + int(rng.integers(1, 5))), rng.integers(-5, 6, 3)][
-            rng.integers(3)
-        ]
-
-    keys = rng.choice(["obs", "obs/arm", "obs/state", "action", "flag"], rng.integers(1, 5), False)
-    offsets = {str(key): steps() for key in keys}
-    modes = ["edge", "zero", "drop"]
-    pad = (
-        {key: modes[rng.integers(3)] for key in list(offsets)[1:]}
-        if seed % 3
-        else modes[rng.integers(3)]
-    )
-    options = {
-        "pad": pad,
-        "stride": int(rng.choice([1, 1, 2, 3])),
-        "anchors": [None, None, "flag"][rng.integers(3)],
-    }
-    return trees, offsets, options
+@pytest.fixture
+def trees():
+    return random_trees(np.random.default_rng(0), [4, 1, 7])
 
 
 @pytest.mark.filterwarnings("ignore:.*give no record")
@@ -65,11 +43,6 @@ def test_windows_equal_the_reference_for_any_subset(seed, monkeypatch):
         order = rng.permutation(len(records))
         assert_same(source.take(order), stack([records[n] for n in order]))
         assert_same(source[-1], records[-1])
-
-
-@pytest.fixture
-def trees():
-    return random_trees(np.random.default_rng(0), [4, 1, 7])
 
 
 @pytest.fixture

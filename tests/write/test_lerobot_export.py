@@ -11,6 +11,7 @@ import warnings
 
 import numpy as np
 import pytest
+from builders.exports import COUNTERS, TASK, assert_statistics, contents, frames, tree, write
 from helpers import ROOT, assert_same, flat, load, run_script
 
 import jaxtraj
@@ -21,28 +22,6 @@ from jaxtraj._write.lerobot import manifest, statistics, steps
 pytest.importorskip("av")
 pq = pytest.importorskip("pyarrow.parquet")
 
-COUNTERS = ["timestamp", "frame_index", "episode_index", "index", "task_index"]
-TASK = {"task": "lift"}
-
-
-def frames(numbers, height=32, width=48):
-    """Smooth, and each more than a codec's error away from its neighbours."""
-    ramp = np.linspace(0, 30, width)[:, None] + [0, 20, 40]
-    levels = (np.asarray(numbers) * 37 % 180)[:, None, None, None]
-    return np.broadcast_to(levels + ramp, (len(levels), height, width, 3)).astype(np.uint8)
-
-
-def tree(seed, length=5, **more):
-    rng = np.random.default_rng(seed)
-    obs = {"state": rng.normal(seed, 1, (length, 3)), "image": frames(np.arange(length) + seed)}
-    return {"obs": obs, "action": rng.normal(size=(length, 2)).astype(np.float32), **more}
-
-
-def write(path, trees, meta=TASK, **options):
-    with jaxtraj.Writer(path, format="lerobot", **{"fps": 10} | options) as writer:
-        for number, own in enumerate(trees):
-            writer.add(own, meta[number] if isinstance(meta, list) else meta)
-
 
 def assert_holds(path, trees, **arguments):
     episodes = load(path, exclude=COUNTERS, **arguments)
@@ -50,15 +29,6 @@ def assert_holds(path, trees, **arguments):
     for number, own in enumerate(trees):
         assert_same(episodes[number], own, atol=9)
     return episodes
-
-
-def assert_statistics(found, values, count):
-    values = values.astype(np.float64)
-    expected = {name: getattr(values, name)(axis=0) for name in ("min", "max", "mean", "std")}
-    expected |= {f"q{n:02d}": np.quantile(values, n / 100, axis=0) for n in (1, 10, 50, 90, 99)}
-    assert set(found) == {*expected, "count"} and found["count"] == [count]
-    for name, own in expected.items():
-        np.testing.assert_allclose(np.ravel(found[name]), own, rtol=1e-9, atol=1e-12, err_msg=name)
 
 
 def assert_global_statistics(path, trees):
@@ -69,10 +39,6 @@ def assert_global_statistics(path, trees):
     pixels = np.concatenate([own["obs"]["image"] for own in trees]).reshape(-1, 3)
     assert_statistics(found["observation.image"], pixels / 255, len(action))
     assert np.shape(found["observation.image"]["q01"]) == (3, 1, 1)
-
-
-def contents(path):
-    return {str(p.relative_to(path)): p.read_bytes() for p in path.rglob("*") if p.is_file()}
 
 
 @pytest.mark.parametrize("fps", [10, 29.97, 0.5])

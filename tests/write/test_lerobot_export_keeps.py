@@ -6,8 +6,8 @@ import shutil
 
 import numpy as np
 import pytest
+from builders.exports import COUNTERS, TASK, contents, frames, tree, write
 from helpers import ROOT, assert_same, load
-from test_lerobot_export import COUNTERS, TASK, contents, frames, tree, write
 
 import jaxtraj
 from jaxtraj._cli.main import main

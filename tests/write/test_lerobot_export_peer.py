@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from builders.exports import assert_statistics, frames, tree
 from helpers import ROOT, flat, load
-from test_lerobot_export import assert_statistics, frames, tree
 
 import jaxtraj
 from jaxtraj._write.lerobot import manifest

@@ -1,0 +1,1 @@
+"""Data that several test files build, edit or damage. No test file imports another."""
