@@ -12,7 +12,9 @@ os.environ.update(HF_HUB_DISABLE_IMPLICIT_TOKEN="1", HF_HUB_OFFLINE="0")
 # Most programs here run a few times, so compiling them well costs more than it saves.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 
+import collections
 import gc
+import zlib
 from pathlib import Path
 
 import jax
@@ -66,6 +68,22 @@ def pytest_cmdline_main(config):
     is_undecided = getattr(config.option, "numprocesses", 0) is None
     if is_whole and is_undecided and not hasattr(config, "workerinput"):
         config.option.numprocesses = 3
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks all but one case of each parametrised test as slow.
+
+    Most cases are the same test on another format, cache mode or seed. The test's name chooses
+    the case that stays, so that the quick tests cover all of those between them.
+    """
+    cases_of = collections.defaultdict(list)
+    for item in items:
+        cases_of[item.nodeid.partition("[")[0]].append(item)
+    for name, cases in cases_of.items():
+        del cases[zlib.crc32(name.encode()) % len(cases)]
+        for case in cases:
+            case.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():

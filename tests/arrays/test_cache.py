@@ -248,6 +248,7 @@ print(episodes.steps()["obs"]["camera"]["rgb"].sum())
 """
 
 
+@pytest.mark.slow
 def test_after_a_kill_several_processes_build_it_once(sample):
     def start(fate):
         command = [sys.executable, "-c", BUILDER, sample.path, fate]

@@ -142,6 +142,7 @@ def test_a_state_that_cannot_be_read_is_refused(source, change):
             iterator.set_state(state)
 
 
+@pytest.mark.slow
 def test_orbax_round_trip(source, tmp_path):
     iterator, resumed = (iter(jaxtraj.batches(source, 8, device="all")) for _ in range(2))
     first(iterator, 5)
@@ -248,6 +249,7 @@ def test_memory_is_not_reused_while_any_view_or_device_array_lives(device):
         assert (np.asarray(values.T if device else values) == expected).all()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
 @pytest.mark.parametrize("ending", ["return", "interrupt"])
 def test_the_interpreter_exits_though_a_reader_is_stuck(ending):
@@ -272,6 +274,7 @@ def test_the_interpreter_exits_though_a_reader_is_stuck(ending):
     assert done.stdout == (b"at batch 1\n" if ending == "interrupt" else b"")
 
 
+@pytest.mark.slow
 def test_worker_processes_give_the_same_batches_and_resume(tmp_path):
     script = """
         import grain, jaxtraj, numpy as np

@@ -198,6 +198,7 @@ def test_an_elastic_iterator_resumes_on_another_number_of_shards():
         assert_all_same(first(resumed, 2), [stacked(4 + index), stacked(6 + index)])
 
 
+@pytest.mark.slow
 def test_batched_in_worker_processes(tmp_path):
     script = """
         import pickle, sys

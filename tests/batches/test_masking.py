@@ -192,6 +192,7 @@ def test_under_grains_threads(damaged):
         assert_same(batch, expected_batch(source, records, number, 4))
 
 
+@pytest.mark.slow
 def test_in_worker_processes(tmp_path):
     script = """
         import sys, grain, jaxtraj

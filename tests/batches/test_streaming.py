@@ -163,6 +163,7 @@ def test_each_host_fetches_only_its_own_slots(load, server, tmp_path, monkeypatc
         steps(remote, 4, pool=10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["rlds", "v3_av1", "v2"])
 @pytest.mark.parametrize("threads", [0, 3])
 def test_what_is_held_stays_within_max_memory(load, server, tmp_path, held_bytes, kind, threads):
@@ -177,6 +178,7 @@ def test_what_is_held_stays_within_max_memory(load, server, tmp_path, held_bytes
     assert now_held() == 0
 
 
+@pytest.mark.slow
 def test_a_pool_that_cannot_fit_gives_one_that_does(load, tmp_path):
     expected = load("rlds", local=True)
     remote = load("rlds", max_memory=stored_bytes(tmp_path, "*.tfrecord-*") // 3)
@@ -281,6 +283,7 @@ def test_an_outage_is_raised_and_then_the_stream_goes_on(load, server, monkeypat
         assert_same(list(itertools.islice(iterator, 3)), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["rlds", "v3"])
 def test_a_changed_object_or_ignored_ranges_are_errors_that_nothing_masks(
     load, server, tmp_path, kind
@@ -298,6 +301,7 @@ def test_a_changed_object_or_ignored_ranges_are_errors_that_nothing_masks(
         steps(remote, on_error="mask")
 
 
+@pytest.mark.slow
 def test_a_damaged_record_is_raised_or_masked_as_a_local_one(load, tmp_path):
     load("rlds", local=True)
     shard = sorted((tmp_path / "rlds").glob("*.tfrecord-*"))[2]

@@ -636,6 +636,7 @@ def test_printing_names_the_file_where_episode_names_repeat():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*(raw recording|left out)")
 def test_the_clean_recordings_are_quiet(real_data):
     paths = sorted(path for path in real_data.glob("recorded/*/*") if path.suffix != ".json")

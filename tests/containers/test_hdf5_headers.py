@@ -115,6 +115,7 @@ def test_links_text_and_unwritten_chunks(tmp_path):
     assert_equal(read(path)[0], written | {"link": written["half"]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"ordered": True}, {"compression": 4, "shuffle": True}])
 def test_an_altered_header_never_gives_other_values_than_hdf5_does(tmp_path, options):
     write(path := tmp_path / "f.h5", count=4, **options)

@@ -132,6 +132,7 @@ def test_a_virtual_source_that_is_too_short_is_an_error(linked):
         load(linked, keys="action")
 
 
+@pytest.mark.slow
 def test_a_missing_filter_names_the_package(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("traj_0/actions", data=np.ones((4, 5000)), **hdf5plugin.Zstd())

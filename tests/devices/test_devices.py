@@ -106,6 +106,7 @@ def test_batches_enter_programs_with_no_transfer_and_one_compilation(source, for
     assert len(traces) == len(programs)
 
 
+@pytest.mark.slow
 def test_a_loop_that_never_waits_stays_close_to_its_results(source):
     """Some 30 steps ahead, XLA's all-reduce deadlocks on simulated devices."""
 
@@ -300,6 +301,7 @@ def test_host_indices_are_checked_and_data_that_cannot_fit_is_refused(source, mo
         jaxtraj.DeviceSource(source)
 
 
+@pytest.mark.slow
 def test_under_the_users_own_mesh_and_transfer_guard(source):
     elsewhere, on_mesh = jaxtraj.DeviceSource(source), jaxtraj.DeviceSource(source, EXPLICIT)
     with use_mesh(EXPLICIT), jax.transfer_guard("disallow"):

@@ -9,6 +9,8 @@ from helpers import run_two_hosts
 
 import jaxtraj
 
+pytestmark = pytest.mark.slow
+
 
 def state_at(start):
     return iter(jaxtraj.batches(two_hosts.make_source(), 16, start=start)).get_state()

@@ -172,6 +172,7 @@ def odd_layout(rng):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".npz", ".h5"])
 def test_every_offered_call_works(tmp_path, suffix):
     calls = 0

@@ -55,6 +55,7 @@ def test_files_that_are_cut_after_loading_raise(tmp_path, name):
         source.take([5])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_workers_read_the_same_while_threads_of_the_parent_are_reading(tmp_path):
     code = """
@@ -136,6 +137,7 @@ CLAIMS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="caps memory with RLIMIT_AS")
 def test_claims_past_the_limits_get_a_quick_refusal(tmp_path):
     paths = []

@@ -22,6 +22,8 @@ from samples import write_sample
 import jaxtraj
 from jaxtraj._base.lru import LRU_CACHE
 
+pytestmark = pytest.mark.slow
+
 KEYS = {"key": "dummy", "secret": "dummydummy"}
 
 

@@ -188,6 +188,7 @@ def test_a_download_goes_on_where_it_failed(server, tmp_path, monkeypatch):
     assert server.counts()["bytes"] == (tmp_path / "repo" / "run.h5").stat().st_size
 
 
+@pytest.mark.slow
 def test_a_download_goes_on_after_a_kill(server, tmp_path, cache_folder):
     action = write_large(tmp_path / "run.h5", 24)
     server.fail("stall", after=4)  # After the version, the header, and two of the parts.
@@ -225,6 +226,7 @@ def test_a_wrong_bit_never_reaches_the_cache(server, tmp_path):
     assert_all_same(from_hub(server, "repo"), [{"action": action}])
 
 
+@pytest.mark.slow
 def test_processes_share_one_download(server, tmp_path):
     action = write_large(tmp_path / "run.h5", 20)
     server.delay = 0.2
@@ -268,6 +270,7 @@ def test_the_command_line_lists_and_clears_downloads(server, tmp_path, cache_fol
     assert not list(cache_folder.rglob("*.h5")) and list(hub_cache().rglob("c.h5"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["lerobot", "rlds"])
 def test_info_fetches_no_frames(kind, server, tmp_path, capsys):
     from samples import rlds
@@ -289,6 +292,7 @@ def test_info_fetches_no_frames(kind, server, tmp_path, capsys):
     assert fetched < 0.2 * largest.stat().st_size
 
 
+@pytest.mark.slow
 def test_other_commands_take_a_url(server, tmp_path, tmp_path_factory):
     sample, out = write_sample("lerobot_dataset", tmp_path), tmp_path_factory.mktemp("out")
     url = server.url("lerobot_dataset")

@@ -168,6 +168,7 @@ def test_a_fork_in_the_middle_of_the_first_read(tmp_path):
     assert run_script(tmp_path, script, write(tmp_path / "a.h5")) == f"{VALUES[3].sum()}\n"
 
 
+@pytest.mark.slow
 @needs_fork
 def test_forked_workers_and_thousands_of_files_with_few_descriptors(tmp_path):
     (tmp_path / "many").mkdir()

@@ -235,6 +235,7 @@ def test_an_index_that_checked_less_does_not_stand_in(demo, index, listings):
     assert not listings
 
 
+@pytest.mark.slow
 def test_any_damage_rebuilds_it(demo, index):
     load(demo, index=index)
     data = index.read_bytes()

@@ -22,6 +22,8 @@ from samples import maniskill
 import jaxtraj
 from jaxtraj._arrays.streamed import StreamedColumn
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = ROOT / "examples"
 
 

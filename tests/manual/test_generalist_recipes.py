@@ -168,6 +168,7 @@ def test_droid_as_openpi_reads_it(recipes):
         np.testing.assert_allclose(found[path], values, atol=1e-6, err_msg=path)
 
 
+@pytest.mark.slow
 def test_ogbench_goals_have_their_distributions(recipes, tmp_path):
     """Two trajectories of 6 and 4 transitions. An observation is its row of the file."""
     rows, ends, size = np.arange(12), np.repeat([6, 11], [7, 5]), 60_000

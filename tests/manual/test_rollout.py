@@ -134,6 +134,7 @@ class Replay(contextlib.AbstractContextManager):
         return at(self.obs, t), 0.0, is_over, False, {"success": success}
 
 
+@pytest.mark.slow
 def test_a_saved_policy_acts_as_the_trained_one(example, nested, tmp_path, monkeypatch, capsys):
     records = [{"episode_id": n, "episode_seed": seed} for n, seed in enumerate([2, 4])]
     sidecar = {"env_info": {"env_id": "PickCube-v1"}, "episodes": records}

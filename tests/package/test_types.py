@@ -15,6 +15,7 @@ from jaxtraj._write.writer import WRITERS
 EXAMPLE = ROOT / "examples" / "data" / "pickcube.h5"
 
 
+@pytest.mark.slow
 def test_mypy_finds_each_mistake_and_nothing_else():
     # With the project's own settings, it reuses the cache of a plain `mypy`, which CI runs first.
     command = [sys.executable, "-m", "mypy", typed_script.__file__]

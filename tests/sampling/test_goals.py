@@ -110,6 +110,7 @@ DRAWERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drawer", DRAWERS)
 def test_the_distributions(drawer):
     first = numbered([12]).derive("first", lambda e, _: e["action"] == 1000, keys="action")
@@ -184,6 +185,7 @@ def test_a_state_belongs_to_its_goals():
     assert repr(jaxtraj.StepSource(numbered(), goals={})) == repr(jaxtraj.StepSource(numbered()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["all", "pmap"])
 def test_on_devices_take_gives_the_hosts_goals(device):
     episodes = numbered()[[4, 0, 2]].trim(start=1, end=1)
@@ -196,6 +198,7 @@ def test_on_devices_take_gives_the_hosts_goals(device):
     assert_same(traced, jaxtraj.device_put(source.take(indices, seed=7), device))
 
 
+@pytest.mark.slow
 def test_sample_draws_goals_from_its_key_and_keeps_its_records():
     episodes = numbered()[[4, 0, 1]]
     data = jaxtraj.DeviceSource(jaxtraj.StepSource(episodes, goals=GOALS))
@@ -282,6 +285,7 @@ def mixture():
     return jaxtraj.concat(parts, pad={"obs/pair": 3})
 
 
+@pytest.mark.slow
 def test_in_a_mixture_each_part_keeps_its_last_observation_and_absent_goals_are_zeros():
     episodes = mixture()[::-1]
     source = jaxtraj.StepSource(episodes, goals=GOALS)
@@ -319,6 +323,7 @@ def test_an_absent_camera_takes_one_row_on_a_device():
     assert [len(array) for array in jax.tree.leaves(data) if array.ndim == 4] == [3 + 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("terminal", [True, False])
 def test_goals_follow_map_and_subsample(terminal):
     episodes = (

@@ -162,6 +162,7 @@ def test_in_a_stock_grain_dataset(episodes):
     assert_same(batches[1], source.take(order[1]))
 
 
+@pytest.mark.slow
 def test_in_a_stock_data_loader_with_workers_and_a_restore(tmp_path):
     script = """
         import sys, grain, numpy as np, jaxtraj
