@@ -130,7 +130,8 @@ def _split_overlap(meta: Metas) -> Iterator[Finding]:
             for word in _HELD_OUT
             if "train" in name
         )
-        if pair := next((pair for pair in pairs if pair[1] in entry["splits"]), None):
+        pair = next((pair for pair in pairs if pair[1] in entry["splits"]), None)
+        if pair:
             yield finding(
                 "split_overlap",
                 f"it is in both {pair[0]!r} and {pair[1]!r}, so validation looks better than it "
@@ -237,7 +238,8 @@ def about_duplicates(meta: Metas, digests: list[bytes | None]) -> Iterator[Findi
             continue
         copy, original = meta[number], meta[originals[digest]]
         same = f"it has the same observations and actions as {original['name']!r}"
-        if original["file"] != copy["file"] and (file := files.get(str(original["file"]))):
+        file = files.get(str(original["file"]))
+        if file and original["file"] != copy["file"]:
             same += f" of {file}"
         here = [name for name in copy["splits"] if name not in original["splits"]]
         there = [name for name in original["splits"] if name not in copy["splits"]]

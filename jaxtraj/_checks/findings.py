@@ -113,7 +113,8 @@ def _paragraph(group: list[Finding], files: Mapping[str, str]) -> str:
     first, episodes = group[0], list({(f.file, f.episode): f for f in group}.values())
     title = f"{first.severity}: {first.kind}" + (f" in {first.path}" if first.path else "")
     lines = [f"{name(first)}: {first.message}" if first.episode is not None else first.message]
-    if others := [name(found) for found in episodes[1:]]:
+    others = [name(found) for found in episodes[1:]]
+    if others:
         title += f" ({len(episodes):,} episodes)"
         rest = len(others) - _MOST_NAMES_SHOWN
         names = ", ".join(others[:_MOST_NAMES_SHOWN])

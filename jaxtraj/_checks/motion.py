@@ -38,7 +38,12 @@ class UsualMotion(NamedTuple):
 
 
 def usual_motion(leaf: Leaf, lengths: np.ndarray) -> UsualMotion | None:
-    """From a sample of the episodes; `None` if none is long enough to tell."""
+    """From a sample of the episodes; `None` if none is long enough to tell.
+
+    Leaves come in any unit, so a jump or a rest is judged by the data's own motion. The ends of an
+    episode are where a reset would lie, so only its middle counts. Quantiles over the episodes keep
+    a few faulty ones from setting the scale.
+    """
     long_enough = np.flatnonzero(lengths >= 4)
     stride = max(1, -(-len(long_enough) // _SAMPLED_EPISODES))
     largest, magnitudes, centres = [], [], []

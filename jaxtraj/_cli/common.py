@@ -150,7 +150,8 @@ def _dtype(text: str) -> tuple[str, np.dtype]:
 
 def _size(text: str) -> tuple[str, tuple[Any, ...]]:
     key, size = _pair(text)
-    if not (match := re.fullmatch(r"([0-9]+)x([0-9]+)((?:,pad)?(?:,nearest|,bilinear)?)", size)):
+    match = re.fullmatch(r"([0-9]+)x([0-9]+)((?:,pad)?(?:,nearest|,bilinear)?)", size)
+    if not match:
         raise argparse.ArgumentTypeError(f"{size!r} is not a size such as 96x128 or 96x128,pad")
     return key, (int(match[1]), int(match[2]), *match[3].split(",")[1:])
 
@@ -193,6 +194,5 @@ def print_table(rows: Sequence[Sequence[object]], align: str) -> None:
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]
     for row in cells:
-        print(
-            "  ".join(f"{c:{side}{width}}" for c, side, width in zip(row, align, widths)).rstrip()
-        )
+        padded = [f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths)]
+        print("  ".join(padded).rstrip())

@@ -107,7 +107,8 @@ def _clear(arguments: argparse.Namespace) -> ExitCode:
     chosen += list_downloads(arguments.path)
     removed = [entry for entry in chosen if entry.remove()]
     print(printable(f"Removed {_amount(removed)} from {cache_folder()}"))
-    if busy := len(chosen) - len(removed):
+    busy = len(chosen) - len(removed)
+    if busy:
         raise CacheError(
             f"Left {counted(busy, 'entry', 'entries')} that another process is writing. "
             "Clear again when it has ended."
@@ -145,9 +146,12 @@ def _index(arguments: argparse.Namespace) -> ExitCode:
             raise
         episodes, streams = open_dataset(**given).finish(), False
     note = ", for stream=True" if streams and not arguments.stream else ""
-    amount = f"{counted(len(episodes), 'episode')}, {counted(episodes.num_steps, 'step')}"
-    print(printable(f"Indexed {amount} in {arguments.output}{note}"))
+    print(printable(f"Indexed {_extent(episodes)} in {arguments.output}{note}"))
     return ExitCode.DONE
+
+
+def _extent(episodes: Episodes) -> str:
+    return f"{counted(len(episodes), 'episode')}, {counted(episodes.num_steps, 'step')}"
 
 
 def _register_convert(commands: Any) -> None:
@@ -183,8 +187,7 @@ def _convert(arguments: argparse.Namespace) -> ExitCode:
         skips=arguments.on_error == "skip",
     )
     episodes = episodes[saved]
-    amount = f"{counted(len(episodes), 'episode')}, {counted(episodes.num_steps, 'step')}"
-    print(printable(f"Saved {amount} in {arguments.output}"))
+    print(printable(f"Saved {_extent(episodes)} in {arguments.output}"))
     return ExitCode.DONE
 
 

@@ -12,7 +12,7 @@ from jaxtraj._arrays.dtypes import is_numeric, rounded
 from jaxtraj._base.errors import SelectionError
 from jaxtraj._stats.masks import Shape, beside
 
-Step = tuple[np.ufunc, np.ndarray]
+Operation = tuple[np.ufunc, np.ndarray]
 
 # So many values go through all steps at a time, while they are in the CPU's cache.
 _CHUNK_VALUES = 1 << 15
@@ -21,7 +21,7 @@ _MOST_PROGRAMS = 4
 _FAR_SHIFT, _FAR_SCALES = 2**24, 16
 
 
-class Table:
+class ScaleTable:
     """`(x - shift) / scale`, kept within `limit`, for one or several sets of those numbers.
 
     Args:
@@ -37,10 +37,12 @@ class Table:
         self._skips = bool((np.isinf(limit) & (scale == 1)).any())
         # As for Unix times, which float32 holds once they are normalised, but not before.
         self._is_far = bool(((shift >= _FAR_SHIFT) & (shift / _FAR_SCALES > scale)).any())
-        self._programs: dict[tuple[Shape, bool, bool], tuple[list[Step], list[Step]]] = {}
+        self._programs: dict[tuple[Shape, bool, bool], tuple[list[Operation], list[Operation]]] = {}
 
     @classmethod
-    def of_sets(cls, tables: Sequence["Table | None"], known: np.ndarray, shape: Shape) -> "Table":
+    def of_sets(
+        cls, tables: Sequence["ScaleTable | None"], known: np.ndarray, shape: Shape
+    ) -> "ScaleTable":
         """Tables of one set each, widened to `shape` with absent values; `None` is all absent.
 
         A set that is not `known` gives NaN.
@@ -55,7 +57,7 @@ class Table:
         return cls(numbers, any(table._clips for table in tables if table is not None))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Table, (self._numbers, self._clips)
+        return ScaleTable, (self._numbers, self._clips)
 
     def apply(
         self, path: str, values: Any, sets: Any, present: Any, invert: bool, overwrite: bool
@@ -114,7 +116,8 @@ class Table:
         if sets is None:
             return bool(present.all())
         expected = self._real(present.ndim - sets.ndim).take(sets, axis=0)
-        if not (differs := present != expected).any():
+        differs = present != expected
+        if not differs.any():
             return True
         if (differs & present).any():
             number = int(sets[tuple(np.argwhere(differs & present)[0][: sets.ndim])])
@@ -132,7 +135,11 @@ class Table:
         return real.reshape(len(real), *[1] * (rank - 1), *real.shape[1:][:rank])
 
     def _on_host(self, values: np.ndarray, sets: Any, invert: bool, result: np.ndarray) -> None:
-        """In float64, which is rounded once, so the result does not depend on how it is cut up."""
+        """In float64, which is rounded once, so the result does not depend on how it is cut up.
+
+        Whole batches in float64 would be bound by memory traffic. So a chunk of rows goes through
+        all operations in one small buffer, which stays in the CPU's cache.
+        """
         row = values.shape[values.ndim - len(self.shape) if sets is None else sets.ndim :]
         width = math.prod(row)
         wide_steps, narrow_steps = self._program(row, invert, sets is None)
@@ -141,7 +148,7 @@ class Table:
         room = np.empty((2, size, width))
         sets = None if sets is None else sets.reshape(-1).astype(np.intp)
 
-        def run(steps: list[Step], chunk: np.ndarray, start: int) -> None:
+        def run(steps: list[Operation], chunk: np.ndarray, start: int) -> None:
             count = len(chunk)
             for operation, numbers in steps:
                 if sets is not None:
@@ -157,19 +164,22 @@ class Table:
             narrow[...] = wide
             run(narrow_steps, narrow, start)
 
-    def _program(self, row: Shape, invert: bool, is_single: bool) -> tuple[list[Step], list[Step]]:
+    def _program(
+        self, row: Shape, invert: bool, is_single: bool
+    ) -> tuple[list[Operation], list[Operation]]:
         """The steps in float64 and then in float32, with a whole row of numbers for each set.
 
         NumPy is twice as quick on arrays of one shape as when it broadcasts, so a single set is
         repeated for all the rows of a chunk.
         """
-        if (program := self._programs.get((row, invert, is_single))) is not None:
+        program = self._programs.get((row, invert, is_single))
+        if program is not None:
             return program
         count = _chunk_rows(math.prod(row)) if is_single else self._numbers.shape[1]
         aligned = self._aligned(len(row), invert)
         shift, scale, limit = np.broadcast_to(aligned, (3, count, *row)).reshape(3, count, -1)
-        wide: list[Step] = [(np.subtract, shift.copy()), (np.divide, scale.copy())]
-        narrow: list[Step] = []
+        wide: list[Operation] = [(np.subtract, shift.copy()), (np.divide, scale.copy())]
+        narrow: list[Operation] = []
         if invert:
             wide = [(np.multiply, wide[1][1]), (np.add, wide[0][1])]
         elif self._clips:
@@ -181,6 +191,10 @@ class Table:
         return wide, narrow
 
     def _on_device(self, values: jax.Array, sets: Any, present: Any, invert: bool) -> jax.Array:
+        """Devices seldom have float64, so this keeps close to the host's result in float32.
+
+        Traced values cannot raise. So what the host refuses, such as an unknown set, gives NaN.
+        """
         is_wide = values.dtype.itemsize == 8 or (invert and self._is_far)
         dtype = np.float64 if is_wide else np.float32
         exact = self._aligned(values.ndim - (0 if sets is None else sets.ndim), invert)
@@ -226,7 +240,8 @@ def _require_unrounded(path: str, values: np.ndarray, result: np.ndarray) -> Non
     if rounded(values, narrowed) is None:
         return
     is_skipped = narrowed == result
-    if (value := rounded(values[is_skipped], result[is_skipped])) is not None:
+    value = rounded(values[is_skipped], result[is_skipped])
+    if value is not None:
         raise ValueError(
             f"`skip` leaves the value {value} of {path!r} in place, but the result's "
             f"{result.dtype} would change it. Take that dimension out of `skip`, or give it a leaf "

@@ -12,7 +12,7 @@ from jaxtraj._episodes.selection import OBS_VIEWS
 from jaxtraj._normalize.scaling import (
     Mode,
     Name,
-    Parts,
+    PartScalings,
     Scaling,
     checked_mode,
     skipped_indices,
@@ -74,13 +74,14 @@ class Fitting:
         }
         return self._with_goals(scalings)
 
-    def by_dataset(self) -> Parts:
+    def by_dataset(self) -> PartScalings:
         episodes = self._job.plan.episodes
         names = storable_names(part_names(episodes.info))
         if "dataset_id" in self._modes:
             raise ValueError("'dataset_id' picks the statistics, so it cannot have a mode.")
         for path, skip in self._skip.items():
-            if isinstance(skip, Mapping) and (unknown := [n for n in skip if n not in names]):
+            unknown = [n for n in skip if n not in names] if isinstance(skip, Mapping) else []
+            if unknown:
                 raise SelectionError(
                     f"`skip[{path!r}]` has {listing(unknown)}, but the parts are {listing(names)}."
                 )
@@ -102,7 +103,7 @@ class Fitting:
             parts[name] = self._with_goals(own)
         if not any(parts.values()):
             raise SelectionError(f"None of these episodes has {listing(self._modes)}.")
-        return Parts(parts, self._with_goals(shapes))
+        return PartScalings(parts, self._with_goals(shapes))
 
     def _own_skip(self, path: str, name: Name) -> Any:
         skip = self._skip.get(path, ())
@@ -111,7 +112,12 @@ class Fitting:
     def _scaling(
         self, path: str, measured: LeafAccumulator, skip: Any, part: Name | None
     ) -> Scaling:
-        """At the part's own width, if there is a part."""
+        """At the part's own width, if there is a part.
+
+        A mixture pads each vector to the widest part's. So index -1 in `skip`, usually a gripper,
+        is another dimension for each robot. It has a meaning only where all measured steps are
+        known to end at one width, and is refused elsewhere.
+        """
         leaf, stats, mode = measured.leaf, measured.result(), self._modes[path]
         size = width = leaf.shape[-1] if leaf.shape else 1
         if part is not None and leaf.is_ragged:
@@ -171,7 +177,11 @@ def _flat_stats(tree: Any, path: str = "") -> dict[str, Stats]:
 def _leaf_modes(
     modes: Mapping[str, Mode], paths: Iterable[str], goals: Mapping[str, str]
 ) -> dict[str, Mode]:
-    """The mode of each leaf, without the views and goals that follow a leaf with a mode."""
+    """The mode of each leaf, without the views and goals that follow a leaf with a mode.
+
+    A policy compares `next_obs` and goals with the observation, so they must share its numbers.
+    They get no scaling of their own, and a key that asks for another mode for them is a mistake.
+    """
     keys = most_specific("modes", modes, paths)
     chosen = {}
     for path, key in keys.items():

@@ -56,7 +56,10 @@ def flatten(tree: Mapping[str, Any], paths: str | Iterable[str] | Mapping[str, A
     # By paths, an entry of `present` stands for its leaf, so that the two come out alike.
     stand_ins = {}
     if spec is None and "present" in labels:
-        stand_ins = {n: p for n in names if (p := n.removeprefix("present/")) != n and p in data}
+        for name in names:
+            path = name.removeprefix("present/")
+            if path != name and path in data:
+                stand_ins[name] = path
     for name, path in stand_ins.items():
         leaves[name] = _spread(path, leaves[name], np.shape(data[path]), masks)
 
@@ -76,7 +79,8 @@ def _as_float32(path: str, leaf: Any) -> Any:
         return narrowed
     if isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "is_fully_addressable", True):
         return narrowed
-    if (value := rounded(*map(np.atleast_1d, jax.device_get((leaf, narrowed))))) is not None:
+    value = rounded(*map(np.atleast_1d, jax.device_get((leaf, narrowed))))
+    if value is not None:
         raise ValueError(
             f"Cannot flatten {path!r}: float32 would change its value {value}. Count from the "
             "episode's start with `derive`, or accept the rounding with "
@@ -90,7 +94,8 @@ def _labels(tree: Mapping[str, Any], flat: Mapping[str, Any]) -> set[str]:
     labels = {"mask"}
     if any(path in flat for path in presence_of(tree)):
         labels |= {"present", "dataset_id"}
-    if isinstance(goals := tree.get("steps_to"), Mapping) and any(name in tree for name in goals):
+    goals = tree.get("steps_to")
+    if isinstance(goals, Mapping) and any(name in tree for name in goals):
         labels.add("steps_to")
     return labels
 
@@ -99,7 +104,8 @@ def _spread(path: str, present: Any, shape: Shape, masks: Mapping[str, Any]) -> 
     """With a value for each of the leaf's. Without a mask, it may be a vector or not."""
     mask = masks.get(mask_key(path, masks) or "")
     steps = [shape[-1:], ()] if mask is None else [shape[mask.ndim :]]
-    fits = {x.shape: x for step in steps if (x := beside(present, shape, step)) is not None}
+    tried = [beside(present, shape, step) for step in steps]
+    fits = {x.shape: x for x in tried if x is not None}
     if len(fits) != 1:
         raise ValueError(
             f"Cannot tell how 'present/{path}', of shape {present.shape}, lies in its leaf, of "
@@ -135,7 +141,13 @@ def _from_spec(leaves: Mapping[str, Any], spec: Mapping[str, Any]) -> Shape:
 def _inferred(
     leaves: Mapping[str, Any], masks: Mapping[str, Any], data: Mapping[str, Any], labels: set[str]
 ) -> Shape:
-    """The leading axes where no spec tells them. Masks are proof; shapes are only evidence."""
+    """The leading axes where no spec tells them.
+
+    A shape `(B, 3, 3)` may be a rotation for each record, or a window of three vectors. A wrong
+    guess would flatten without an error and mix up steps. Masks have exactly the leading axes, so
+    they decide where there are any. Otherwise the axes that the leaves share are a guess, which
+    `_settled` holds against the rest of the tree.
+    """
     keys = [None if root(path) in labels - {"mask"} else mask_key(path, masks) for path in leaves]
     own = [masks.get(key or "") for key in keys]
     if all(mask is not None and leads(mask, leaf) for mask, leaf in zip(own, leaves.values())):
@@ -152,7 +164,8 @@ def _inferred(
     # One number for each step, such as rewards, if the whole tree starts with their shape.
     are_scalars = len(set(tree)) > 1 and _common(tree) == common
     guess = common if len(shapes) > 1 or are_scalars else common[:-1]
-    if (leading := _settled(guess, shapes, tree, [m.shape for m in masks.values()])) is None:
+    leading = _settled(guess, shapes, tree, [m.shape for m in masks.values()])
+    if leading is None:
         raise ValueError(
             f"Cannot tell whether the leading axes of { {p: x.shape for p, x in leaves.items()} } "
             f"are {guess} or fewer. Pass a spec as `paths`, which says what one step is: "

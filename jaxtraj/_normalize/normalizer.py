@@ -15,10 +15,10 @@ from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.paths import Tree, flatten_tree, nest, root
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._normalize import normalizer_file
-from jaxtraj._normalize.arithmetic import Table
+from jaxtraj._normalize.arithmetic import ScaleTable
 from jaxtraj._normalize.fitting import Fitting, Skip, from_stats, require_options, with_views
 from jaxtraj._normalize.precomputed import NormalisedBlocks
-from jaxtraj._normalize.scaling import Mode, Name, Parts, Scaling
+from jaxtraj._normalize.scaling import Mode, Name, PartScalings, Scaling
 from jaxtraj._sampling.plan import SourcePlan
 from jaxtraj._sampling.sources import Source
 from jaxtraj._stats.masks import presence_of
@@ -36,7 +36,8 @@ class GrainMap:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        if (base := getattr(sys.modules.get("grain.transforms"), "Map", None)) is not None:
+        base = getattr(sys.modules.get("grain.transforms"), "Map", None)
+        if base is not None:
             base.register(GrainMap)
         return type(self)
 
@@ -68,7 +69,7 @@ class Normalizer(GrainMap):
     """
 
     __module__ = "jaxtraj"
-    _scalings: Mapping[str, Scaling] | Parts
+    _scalings: Mapping[str, Scaling] | PartScalings
     __iter__ = None  # Else Python would try norm[0], norm[1] and so on.
 
     def __init__(
@@ -173,11 +174,13 @@ class Normalizer(GrainMap):
             name: A part's name. A list of names gives the normaliser for a mixture of those
                 parts, in that order.
         """
-        if (parts := self._parts) is None:
+        parts = self._parts
+        if parts is None:
             raise TypeError("Only a normaliser from fit(..., by='dataset') has one for each part.")
         if isinstance(name, list):
             return self._of(parts.reordered(name), self._clip)
-        if not (scalings := parts.named(name)):
+        scalings = parts.named(name)
+        if not scalings:
             raise KeyError(
                 f"{name!r} has none of the leaves to normalise: {listing(parts.shapes)}."
             )
@@ -237,18 +240,18 @@ class Normalizer(GrainMap):
         return f"Normalizer(modes={self.modes}, skip={self.skip}, clip={self.clip}{by})"
 
     @classmethod
-    def _of(cls, scalings: Mapping[str, Scaling] | Parts, clip: bool) -> Self:
+    def _of(cls, scalings: Mapping[str, Scaling] | PartScalings, clip: bool) -> Self:
         norm = object.__new__(cls)
         norm._scalings, norm._clip = scalings, clip
         return norm
 
     @property
-    def _parts(self) -> Parts | None:
-        return self._scalings if isinstance(self._scalings, Parts) else None
+    def _parts(self) -> PartScalings | None:
+        return self._scalings if isinstance(self._scalings, PartScalings) else None
 
     @property
-    def _leaves(self) -> Mapping[str, Table]:
-        if isinstance(self._scalings, Parts):
+    def _leaves(self) -> Mapping[str, ScaleTable]:
+        if isinstance(self._scalings, PartScalings):
             return self._scalings.tables
         return {path: scaling.table for path, scaling in self._scalings.items()}
 
@@ -257,7 +260,7 @@ class Normalizer(GrainMap):
         return normalizer_file.to_text(self._scalings, self._clip)
 
     @cached_property
-    def _by_path(self) -> dict[str, Table]:
+    def _by_path(self) -> dict[str, ScaleTable]:
         return with_views(self._leaves)
 
     @cached_property
@@ -265,7 +268,7 @@ class Normalizer(GrainMap):
         return {path[:n] for path in self._by_path for n, c in enumerate(path) if c == "/"}
 
     def _for_each(self, describe: Callable[[Mapping[str, Scaling]], Tree]) -> dict[Any, Any]:
-        if isinstance(self._scalings, Parts):
+        if isinstance(self._scalings, PartScalings):
             return {name: describe(own) for name, own in self._scalings.fitted.items()}
         return describe(self._scalings)
 

@@ -20,18 +20,18 @@ from jaxtraj._io.atomic import written_atomically
 from jaxtraj._io.locations import Location
 from jaxtraj._io.metadata import read_json
 from jaxtraj._io.urls import local_path
-from jaxtraj._normalize.scaling import Name, Parts, Scaling
+from jaxtraj._normalize.scaling import Name, PartScalings, Scaling
 from jaxtraj._stats.accumulators import Stats
 
 _FORMAT = "jaxtraj.Normalizer"
 _HEAD = re.compile(rb'\s*{\s*"format":\s*"jaxtraj\.Normalizer"')
 
 
-def to_text(content: Mapping[str, Scaling] | Parts, clip: bool) -> str:
+def to_text(content: Mapping[str, Scaling] | PartScalings, clip: bool) -> str:
     """One line for each field. Floats are written so that they read back exactly."""
-    version = 2 if isinstance(content, Parts) else 1
+    version = 2 if isinstance(content, PartScalings) else 1
     fields = {"format": json.dumps(_FORMAT), "version": str(version), "clip": json.dumps(clip)}
-    if not isinstance(content, Parts):
+    if not isinstance(content, PartScalings):
         return _object(fields | {"leaves": _leaves_text(content)}) + "\n"
     parts = [
         _object({"name": json.dumps(name), "leaves": "null" if own is None else _leaves_text(own)})
@@ -86,10 +86,11 @@ def _may_replace(location: Location) -> bool:
         return False
 
 
-def read(path: str | os.PathLike[str]) -> tuple[dict[str, Scaling] | Parts, bool]:
+def read(path: str | os.PathLike[str]) -> tuple[dict[str, Scaling] | PartScalings, bool]:
     """What `to_text` was given."""
     file = local_path(path, "`path`")
-    if not (location := Location(file)).exists():  # A wrong argument, not a damaged dataset.
+    location = Location(file)
+    if not location.exists():  # A wrong argument, not a damaged dataset.
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), file)
     content = read_json(location.file())
     if content.get("format") != _FORMAT:
@@ -110,7 +111,8 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Scaling] | Parts, bool
             raise ValueError("It needs 'clip', true or false.")
         if version == 2:
             return _read_parts(content.get("datasets"), content.get("shapes"), clip), clip
-        if not (scalings := _read_leaves(content.get("leaves"), clip)):
+        scalings = _read_leaves(content.get("leaves"), clip)
+        if not scalings:
             raise ValueError("Its 'leaves' are empty.")
     except (TypeError, ValueError) as error:
         raise FormatError(f"{error} Repair the file, or save it again.", file=str(file)) from error
@@ -129,7 +131,7 @@ def _read_leaves(leaves: Any, clip: bool) -> dict[str, Scaling]:
     return scalings
 
 
-def _read_parts(datasets: Any, shapes: Any, clip: bool) -> Parts:
+def _read_parts(datasets: Any, shapes: Any, clip: bool) -> PartScalings:
     if not (isinstance(datasets, list) and isinstance(shapes, dict) and shapes):
         raise ValueError("It needs a list 'datasets' and an object 'shapes'.")
     scalings: dict[Name, dict[str, Scaling] | None] = {}
@@ -143,4 +145,4 @@ def _read_parts(datasets: Any, shapes: Any, clip: bool) -> Parts:
     if not all(isinstance(shape, list) for shape in shapes.values()):
         raise ValueError("Each of its 'shapes' must be a list.")
     sizes = {p: tuple(whole_number("shapes", n, least=0) for n in x) for p, x in shapes.items()}
-    return Parts(scalings, sizes)
+    return PartScalings(scalings, sizes)

@@ -12,7 +12,7 @@ from jaxtraj._base.errors import SelectionError, listing
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.parts import part_ids, part_names
-from jaxtraj._normalize.arithmetic import Shape, Table
+from jaxtraj._normalize.arithmetic import ScaleTable, Shape
 from jaxtraj._stats.accumulators import LEAST_SPREAD, Stats
 
 Mode = Literal["standard", "minmax", "quantile"]
@@ -57,13 +57,14 @@ class Scaling:
                 np.where(skipped, np.inf, np.ones(self.shape)),
             ]
         )
-        self.table = Table(numbers[:, None], clips=clip and mode != "standard")
+        self.table = ScaleTable(numbers[:, None], clips=clip and mode != "standard")
 
 
 def _checked(path: str, stats: Stats, mode: str) -> Stats:
     fields: dict[str, Any] = {}
     for name in Stats._fields[1:]:
-        if (value := getattr(stats, name)) is None:
+        value = getattr(stats, name)
+        if value is None:
             continue
         try:
             array = np.array(value, np.float64)
@@ -94,13 +95,14 @@ def skipped_indices(path: str, skip: Any, size: int) -> list[int]:
     if isinstance(skip, Mapping):
         raise TypeError(f"`{name}` names datasets, which needs Normalizer.fit(..., by='dataset').")
     indices = [whole_number(name, x) for x in (skip if isinstance(skip, Iterable) else [skip])]
-    if outside := [index for index in indices if not -size <= index < size]:
+    outside = [index for index in indices if not -size <= index < size]
+    if outside:
         raise ValueError(f"`{name}` has {outside[0]}, but the last axis has {size} dimensions.")
     return indices
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Parts:
+class PartScalings:
     """What a normaliser that was fitted by dataset holds.
 
     Attributes:
@@ -124,33 +126,34 @@ class Parts:
                     )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Parts, (self.scalings, self.shapes)
+        return PartScalings, (self.scalings, self.shapes)
 
     @property
     def fitted(self) -> dict[Name, Mapping[str, Scaling]]:
         return {name: own for name, own in self.scalings.items() if own is not None}
 
     @cached_property
-    def tables(self) -> dict[str, Table]:
+    def tables(self) -> dict[str, ScaleTable]:
         """For each leaf of the mixture, with a set of numbers for each part."""
 
-        def table(path: str, shape: Shape) -> Table:
+        def table(path: str, shape: Shape) -> ScaleTable:
             tables = [own[path].table if own and path in own else None for own in parts]
-            return Table.of_sets(tables, self._is_fitted, shape)
+            return ScaleTable.of_sets(tables, self._is_fitted, shape)
 
         parts = list(self.scalings.values())
         return {path: table(path, shape) for path, shape in self.shapes.items()}
 
     def named(self, name: Any) -> Mapping[str, Scaling]:
-        if (scalings := self.scalings.get(name)) is None:
+        scalings = self.scalings.get(name)
+        if scalings is None:
             raise KeyError(f"The normaliser was fitted on {listing(self.fitted)}, not on {name!r}.")
         return scalings
 
-    def reordered(self, names: list[Any]) -> "Parts":
+    def reordered(self, names: list[Any]) -> "PartScalings":
         parts = {name: self.named(name) for name in names}
         if len(parts) < len(names) or not any(parts.values()):
             raise ValueError(f"Name each part once, and one that has statistics, not {names}.")
-        return Parts(dict(zip(storable_names(names), parts.values())), self.shapes)
+        return PartScalings(dict(zip(storable_names(names), parts.values())), self.shapes)
 
     def ids_in(self, batch: Mapping[str, Any]) -> Any:
         """The batch's `dataset_id`. An unknown one is refused, wherever the values can be seen."""
@@ -206,6 +209,7 @@ def storable_names(names: Sequence[Hashable]) -> list[Name]:
             "by='dataset' needs a mixture whose parts have names, as from "
             "concat({'aloha': aloha, 'bridge': bridge}, pad=True)."
         )
-    if odd := [name for name in names if not isinstance(name, str | int | np.integer)]:
+    odd = [name for name in names if not isinstance(name, str | int | np.integer)]
+    if odd:
         raise TypeError(f"by='dataset' needs parts named by text or integers, not {odd[0]!r}.")
     return [str(name) if isinstance(name, str) else int(name) for name in names]  # type: ignore[call-overload]

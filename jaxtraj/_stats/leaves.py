@@ -153,7 +153,8 @@ def _pooled(path: str, step: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...
     """The shape of the statistics: a step's own, or only the channels of pixels or points."""
     if len(step) == 2 and min(step) <= MAX_POINT_FEATURES:
         return step[1:] if step[0] >= _FEWEST_POINTS else step
-    if frames := frames_in(path, step, dtype):
+    frames = frames_in(path, step, dtype)
+    if frames:
         return step[-1:] if frames.channels else ()
     # Feature maps, voxels and stacked point clouds have their channels last too.
     is_large = math.prod(step) * dtype.itemsize >= LARGE_ROW_BYTES

@@ -215,7 +215,8 @@ def _draw_reward(page: FigurePage, scene: Scene) -> list[Any]:
     else:
         axes.plot(steps, signals["success"], drawstyle="steps-mid", **_line(GREEN, steps))
         axes.set(ylim=(-0.15, 1.15), yticks=[0, 1])
-    if "success" in signals and (succeeded := signals["success"] > 0).any():
+    succeeded = signals.get("success", np.zeros(0)) > 0
+    if succeeded.any():
         edges = np.append(steps, steps[-1] + 1) - 0.5
         style = {"color": GREEN, "alpha": 0.15, "linewidth": 0}
         band = axes.stairs(
@@ -287,7 +288,8 @@ def overview_figure(episodes: Episodes, name: str) -> Any:
     captions = [f"{shortened(episodes.meta[n]['name'], 18)}\nstep {t}" for n, t in moments]
     before = page.top
     _draw_cameras(page, episodes, roles.cameras, moments, captions)
-    page.top += 0.1 * (page.top > before)  # The captions have two lines.
+    if page.top > before:
+        page.top += 0.1  # The captions have two lines.
     return page.finish()
 
 
@@ -324,8 +326,11 @@ def _draw_distributions(page: FigurePage, episodes: Episodes, roles: Roles) -> N
     steps = [np.arange(0, episodes.lengths[number], stride) for number in numbers]
     values = np.concatenate([read_traces(episodes, shown, *at) for at in zip(numbers, steps)])
 
-    notes = [f"{len(shown)} of {len(traces)} dimensions"] * (len(shown) < len(traces))
-    notes += [f"{len(values):,} sampled steps"] * (len(values) < episodes.num_steps)
+    notes = []
+    if len(shown) < len(traces):
+        notes.append(f"{len(shown)} of {len(traces)} dimensions")
+    if len(values) < episodes.num_steps:
+        notes.append(f"{len(values):,} sampled steps")
     page.top -= 0.1
     page.text(f"{root} distributions", _ACTIONS_LEFT, size=10, weight="bold")
     note = ", ".join([*notes, "square-root scale"])

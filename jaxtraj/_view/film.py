@@ -56,7 +56,8 @@ class _Film:
         page = FigurePage(scene.title, scene.facts)
         moving = {"animated": True, "size": 11}
         self._counter = page.text("", LEFT + WIDTH, ha="right", color=MUTED, **moving)
-        page.top += 0.32 * any(scene.instructions(scene.traced, 4))
+        if any(scene.instructions(scene.traced, 4)):
+            page.top += 0.32
         self._instruction = page.text("", **moving)
         top = page.top
         places, right = _place_cameras(page, self._cameras)

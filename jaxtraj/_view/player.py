@@ -182,8 +182,10 @@ def _jpegs(camera: Camera, steps: np.ndarray, allowance: int) -> Iterator[bytes]
     scale = min(1, affordable, _LONGEST_SIDE / max(width, height))
     level = 0
     for picture in camera.pictures(steps, (math.ceil(width * scale), math.ceil(height * scale))):
-        while len(jpeg := _jpeg(picture, level)) > allowance:
+        jpeg = _jpeg(picture, level)
+        while len(jpeg) > allowance:
             level += 1
+            jpeg = _jpeg(picture, level)
         yield jpeg
 
 
@@ -250,7 +252,8 @@ def _path(x: np.ndarray, y: np.ndarray) -> str:
     """With a gap at each NaN. `h0` makes a dot of a point that has no neighbour."""
     parts, is_joined, kept = [], False, _peaks(y)
     for left, top in zip(x[kept].tolist(), y[kept].tolist()):
-        if is_known := not math.isnan(top):
+        is_known = not math.isnan(top)
+        if is_known:
             parts.append(f"L{left:.0f} {top:.0f}" if is_joined else f"M{left:.0f} {top:.0f}h0")
         is_joined = is_known
     return "".join(parts)

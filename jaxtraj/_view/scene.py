@@ -177,9 +177,12 @@ def _stretched(sample: Iterator[np.ndarray]) -> Colouring:
 def _mapped(name: str, shares: Colouring) -> Colouring:
     """Through one of Matplotlib's colour maps, which gives black for NaN."""
     table = require("matplotlib", "plot", _PURPOSE).colormaps[name]
-    return lambda frame: table(shares(drawable(frame.reshape(frame.shape[:2]))), bytes=True)[
-        ..., :3
-    ]
+
+    def colours(frame: np.ndarray) -> np.ndarray:
+        values = drawable(frame.reshape(frame.shape[:2]))
+        return table(shares(values), bytes=True)[..., :3]
+
+    return colours
 
 
 def _known(frames: Iterator[np.ndarray]) -> np.ndarray:
