@@ -24,8 +24,8 @@ from stand_in import StandInProcess
 from streaming_run import ACTIONS, source_of
 
 import jaxtraj
-from jaxtraj._sampling.footprint import Footprint
 from jaxtraj._sampling.sources import plan_of
+from jaxtraj._sampling.working_set import WorkingSet
 
 DELAY = 0.03
 SECONDS = 8
@@ -49,7 +49,7 @@ class Dataset(NamedTuple):
     def stored_bytes(self, episodes: int | None = None) -> int:
         """Of the first episodes' frames, with what shares their records."""
         source = source_of(str(self.folder), stream=True, limit=episodes)
-        return sum(map(Footprint(plan_of(source)).size, range(len(source.episodes))))
+        return sum(map(WorkingSet(plan_of(source)).size, range(len(source.episodes))))
 
 
 def rows(*only: str) -> Iterator[Row]:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.column import Column
+from jaxtraj._arrays.array import Array
+from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
 from jaxtraj._arrays.fill import UnreadableEpisodes, in_pieces
-from jaxtraj._arrays.streamed import StreamedColumn
+from jaxtraj._arrays.streamed import StreamedArray
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.progress import Advance
 from jaxtraj._base.segments import Ranges
@@ -20,18 +21,18 @@ from jaxtraj._io.urls import real_path
 _DAMAGE = " (unreadable episodes)"
 
 
-def entry_of(column: StreamedColumn, note: str = "") -> CacheEntry:
+def entry_of(column: StreamedArray, note: str = "") -> CacheEntry:
     numbers: dict[str, int] = {}
     episodes = [(numbers.setdefault(file, len(numbers)), name) for file, name in column.owners]
     owners = [real_path(file) for file in numbers]
     request = [owners, episodes, column.counts, column.row_shape, column.dtype.name, column.variant]
     # Sorted, since their order depends on which episodes happened to be described together.
     return CacheEntry.of(
-        sorted(column.files(), key=lambda file: file.path), column.key + note, request
+        sorted(column.used_files(), key=lambda file: file.path), column.key + note, request
     )
 
 
-def raise_known_damage(column: StreamedColumn) -> None:
+def raise_known_damage(column: StreamedArray) -> None:
     """Repeats what an earlier build found, so that skipping it again needs no decoding."""
     data = entry_of(column, _DAMAGE).read()
     if data:
@@ -39,7 +40,7 @@ def raise_known_damage(column: StreamedColumn) -> None:
         raise UnreadableEpisodes({number: FormatError(message) for number, message in found})
 
 
-def onto_disk(column: StreamedColumn, advance: Advance, find_all: bool) -> "CachedColumn":
+def onto_disk(column: StreamedArray, advance: Advance, find_all: bool) -> "CachedArray":
     def fill(write_at: WriteAt) -> None:
         def write_piece(start: int, stop: int) -> None:
             write_at(start * column.row_bytes, bytes_of(column.take(np.arange(start, stop))))
@@ -47,14 +48,14 @@ def onto_disk(column: StreamedColumn, advance: Advance, find_all: bool) -> "Cach
         in_pieces(column, write_piece, advance, find_all)
 
     try:
-        return CachedColumn(entry_of(column).open_or_build(column.nbytes, fill), column)
+        return CachedArray(entry_of(column).open_or_build(column.nbytes, fill), column)
     except UnreadableEpisodes as damage:
         found = json.dumps([(n, str(error)) for n, error in damage.errors.items()]).encode()
         entry_of(column, _DAMAGE).write(found)
         raise
 
 
-class CachedColumn(Column):
+class CachedArray(Array):
     """A cache entry. Every process that reads it shares the same pages of RAM.
 
     Attributes:
@@ -62,11 +63,17 @@ class CachedColumn(Column):
         kept: Which of the entry's rows these are, if not all.
     """
 
-    def __init__(self, data: SectionRows, origin: Column, kept: Ranges | None = None) -> None:
-        super().__init__(origin.rows, origin.row_shape, origin.dtype)
+    def __init__(self, data: SectionRows, origin: Array, kept: Ranges | None = None) -> None:
+        super().__init__(origin.shape, origin.dtype)
         self._data, self.origin, self.kept = data, origin, kept
 
-    def read(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None = None) -> None:
+    def read(
+        self,
+        rows: np.ndarray,
+        out: np.ndarray,
+        targets: np.ndarray | None = None,
+        cache: ChunkCache = NO_CACHE,
+    ) -> None:
         offsets = (rows if self.kept is None else self.kept.original(rows)) * self.row_bytes
         if len(rows):
             self._data.gather(offsets, out, targets)
@@ -76,11 +83,11 @@ class CachedColumn(Column):
             return None
         return self._data.mapped().view(self.dtype).reshape(-1, *self.row_shape)[start:stop]
 
-    def narrowed(self, needed: Ranges) -> tuple[Column, Ranges]:
+    def narrowed(self, needed: Ranges) -> tuple[Array, Ranges]:
         if self.kept is not None:
             return super().narrowed(needed)
         origin, kept = self.origin.narrowed(needed)
-        return (self if origin is self.origin else CachedColumn(self._data, origin, kept)), kept
+        return (self if origin is self.origin else CachedArray(self._data, origin, kept)), kept
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (
@@ -91,6 +98,6 @@ class CachedColumn(Column):
         )
 
 
-def _reopen(folder: Path, section: Section, origin: Column, kept: Ranges | None) -> Column:
+def _reopen(folder: Path, section: Section, origin: Array, kept: Ranges | None) -> Array:
     data = reopen_entry(folder, section)
-    return origin if data is None else CachedColumn(data, origin, kept)
+    return origin if data is None else CachedArray(data, origin, kept)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.array import TEXT
 from jaxtraj._base.errors import FormatError
 
 # From here on, float32 cannot tell neighbouring whole numbers apart.

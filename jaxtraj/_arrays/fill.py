@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxtraj._arrays.column import MemoryColumn
-from jaxtraj._arrays.stored import LoadedArray, StoredArray
-from jaxtraj._arrays.streamed import StreamedColumn
+from jaxtraj._arrays.append_buffer import rejoined
+from jaxtraj._arrays.array import Array
+from jaxtraj._arrays.streamed import StreamedArray
+from jaxtraj._arrays.views import MemoryArray
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.progress import Advance
 from jaxtraj._base.segments import equal_runs, starts_of
-from jaxtraj._base.tape import rejoined
 from jaxtraj._base.threads import for_each
 
 _PIECE_BYTES = 16 << 20
@@ -46,7 +46,7 @@ class Damage:
 
 
 def in_pieces(
-    column: StreamedColumn,
+    column: StreamedArray,
     read: Callable[[int, int], None],
     advance: Advance,
     find_all: bool,
@@ -75,7 +75,7 @@ def in_pieces(
         advance((stop - start) * column.row_bytes)
 
     pieces = list(column.pieces(_PIECE_BYTES))
-    if column.is_large or column.has_long_stretches:
+    if column.is_large or column.has_long_runs:
         for_each(read_piece, pieces)
     else:  # Small reads are mostly Python; threads would queue for the GIL.
         for piece in pieces:
@@ -84,25 +84,25 @@ def in_pieces(
     damage.raise_any()
 
 
-def _verify(column: StreamedColumn, damage: Damage, values: np.ndarray | None = None) -> None:
+def _verify(column: StreamedArray, damage: Damage, values: np.ndarray | None = None) -> None:
     if column.rows:
         for episode, error in column.failed_checksums(range(column.rows), values, is_loading=True):
             damage.add(episode, error)
 
 
-def into_memory(column: StreamedColumn, advance: Advance, find_all: bool) -> MemoryColumn:
+def into_memory(column: StreamedArray, advance: Advance, find_all: bool) -> MemoryArray:
     if (array := _already_in_memory(column)) is not None:
         advance(column.nbytes)
     else:
-        array = out = np.empty((column.rows, *column.row_shape), column.dtype)
+        array = out = np.empty(column.shape, column.dtype)
         in_pieces(
             column, lambda a, b: column.read(np.arange(a, b), out[a:b]), advance, find_all, out
         )
     array.flags.writeable = False
-    return MemoryColumn(array, origin=column if column.is_large else None)
+    return MemoryArray(array, origin=column if column.is_large else None)
 
 
-def read_through(column: StreamedColumn, advance: Advance) -> None:
+def read_through(column: StreamedArray, advance: Advance) -> None:
     """Decodes every row and keeps none, to raise `UnreadableEpisodes` for those that fail."""
 
     def read(start: int, stop: int) -> None:
@@ -111,9 +111,9 @@ def read_through(column: StreamedColumn, advance: Advance) -> None:
     in_pieces(column, read, advance, find_all=True)
 
 
-def _already_in_memory(column: StreamedColumn) -> np.ndarray | None:
+def _already_in_memory(column: StreamedArray) -> np.ndarray | None:
     """The column's rows, if its format has laid exactly these end to end."""
-    parts = [array.values for array in column.arrays if isinstance(array, LoadedArray)]
+    parts = [array.values for array in column.arrays if isinstance(array, MemoryArray)]
     if len(parts) < len(column.arrays) or (whole := rejoined(parts)) is None:
         return None
     numbers, firsts, _ = column.spans
@@ -122,7 +122,7 @@ def _already_in_memory(column: StreamedColumn) -> np.ndarray | None:
     return whole if is_same and whole.dtype == column.dtype else None
 
 
-def prepare_streaming(column: StreamedColumn, advance: Advance, find_all: bool) -> StreamedColumn:
+def prepare_streaming(column: StreamedArray, advance: Advance, find_all: bool) -> StreamedArray:
     """Has every episode's array index what reading will need, and say if it cannot be read."""
     damage = Damage(find_all)
     for number, begin, end in equal_runs(column.spans[0]):
@@ -131,7 +131,7 @@ def prepare_streaming(column: StreamedColumn, advance: Advance, find_all: bool) 
         if not (end - begin > 1 and rows == array.shape[0] and _prepares(array)):
             for episode in range(begin, end):
                 try:
-                    column.prepare(episode)
+                    column.prepare_episode(episode)
                 except FormatError as error:
                     damage.add(episode, error)
         advance(rows * column.row_bytes)
@@ -141,7 +141,7 @@ def prepare_streaming(column: StreamedColumn, advance: Advance, find_all: bool) 
     return column
 
 
-def _prepares(array: StoredArray) -> bool:
+def _prepares(array: Array) -> bool:
     try:
         array.prepare()
     except FormatError:

@@ -1,20 +1,23 @@
 """Resizing frames. Live frames and stored arrays go through the same code."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxtraj._arrays.array import Array
 from jaxtraj._arrays.bilinear import REVISION, filter_frames, require_pillow
+from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
+from jaxtraj._arrays.chunked import is_rising, piece_starts
 from jaxtraj._arrays.dtypes import is_numeric, native
 from jaxtraj._arrays.frames import height_axis, is_colour
-from jaxtraj._arrays.stored import StoredArray, WrappedArray
+from jaxtraj._arrays.views import MAX_INPUT_BYTES, MappedArray
 from jaxtraj._base.arguments import SizeArgument, whole_number
+from jaxtraj._base.storable import storable
 from jaxtraj._base.threads import for_each
 
-# Full-size frames are held this much at a time, and up to 8 times that to decode nothing twice.
+# Full-size frames are held this much at a time, and more only to decode nothing twice.
 _PIECE_BYTES = 16 << 20
 # Less than this is not worth starting a thread for.
 _TASK_BYTES = 1 << 19
@@ -44,10 +47,6 @@ class Size(NamedTuple):
             raise ValueError(forms)
         height, width = (whole_number(name, side, least=1) for side in value[:2])
         return cls(height, width, pad, filters[0] if filters else None)
-
-    def arguments(self) -> tuple[Any, ...]:
-        """What rebuilds it, under whichever revision is current."""
-        return self.height, self.width, self.pad, self.filter
 
     def applied_to(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape after resizing. One of under two axes has no frames, and stays."""
@@ -98,48 +97,49 @@ def resize(images: Any, size: SizeArgument) -> np.ndarray:
     return out
 
 
-class ResizedArray(WrappedArray):
+@storable("resized")
+class ResizedArray(MappedArray):
     """Another array's frames at a new size."""
 
-    __slots__ = ("_size",)
+    inner: Array
+    size: Size
 
-    def __init__(self, inner: StoredArray, size: Sequence[Any]) -> None:
-        self._size = Size(*size)
-        shape = inner.shape[0], *self._size.applied_to(inner.shape[1:])
-        super().__init__(inner, shape, native(inner.dtype))
+    def __post_init__(self) -> None:
+        inner = self.inner
+        MappedArray.__init__(
+            self, inner, self.size.applied_to(inner.row_shape), native(inner.dtype)
+        )
 
-    def arguments(self) -> tuple[Any, ...]:
-        return self.inner, self._size.arguments()
+    def convert(self, values: np.ndarray, out: np.ndarray) -> np.ndarray:
+        shape = self.inner.row_shape
+        resize_into(values, out, self.size, shape[height_axis(shape) :])
+        return out
 
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        shape, dtype = self.inner.shape[1:], self.inner.dtype
-        frame_bytes = dtype.itemsize * math.prod(shape)
-        pieces = self._pieces(rows, max(1, _PIECE_BYTES // max(1, frame_bytes)))
-        buffer = np.empty((max(end - begin for begin, end in pieces), *shape), dtype)
-        for begin, end in pieces:
-            frames = buffer[: end - begin]
-            self.inner.read(rows[begin:end], frames)
-            resize_into(frames, out[begin:end], self._size, shape[height_axis(shape) :])
+    def read(
+        self,
+        rows: np.ndarray,
+        out: np.ndarray,
+        targets: np.ndarray | None = None,
+        cache: ChunkCache = NO_CACHE,
+    ) -> None:
+        usual = max(1, _PIECE_BYTES // max(1, self.inner.row_bytes))
+        if len(rows) <= usual or targets is not None or not is_rising(rows):
+            MappedArray.read(self, rows, out, targets, cache)
+            return
+        edges = sorted({0, *rows.searchsorted(piece_starts(self.inner, usual)).tolist(), len(rows)})
+        most = usual * (MAX_INPUT_BYTES // _PIECE_BYTES)
+        for start, stop in itertools.pairwise(edges):
+            for begin in range(start, stop, most):
+                own = slice(begin, min(begin + most, stop))
+                MappedArray.read(self, rows[own], out[own], None, cache)
 
-    def part(self, start: int, stop: int) -> StoredArray:
+    def part(self, start: int, stop: int) -> Array:
         inner = self.inner.part(start, stop)
-        return self if inner is self.inner else ResizedArray(inner, self._size)
+        return self if inner is self.inner else ResizedArray(inner, self.size)
 
     def prepare(self) -> None:
         require_pillow()  # So that a missing extra shows at load, not in the first batch.
         self.inner.prepare()
-
-    def _pieces(self, rows: np.ndarray, usual: int) -> list[tuple[int, int]]:
-        """Ranges of about `usual` of the rows, split where the next can be decoded afresh."""
-        if len(rows) <= usual:
-            return [(0, len(rows))]
-        edges = sorted({0, *np.searchsorted(rows, self.inner.cuts(usual)).tolist(), len(rows)})
-        most = 8 * usual
-        return [
-            (begin, min(begin + most, stop))
-            for start, stop in itertools.pairwise(edges)
-            for begin in range(start, stop, most)
-        ]
 
 
 def resize_into(images: np.ndarray, out: np.ndarray, size: Size, frame: tuple[int, ...]) -> None:

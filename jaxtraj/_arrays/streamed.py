@@ -1,35 +1,61 @@
-"""A column that reads its rows from the dataset's files."""
+"""The column that reads a key's rows from the dataset's files, for all its episodes."""
 
-import contextlib
+import array as packed
+import collections
 import itertools
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtraj._arrays.checksums import runs_to_verify
-from jaxtraj._arrays.column import Column
-from jaxtraj._arrays.dtypes import convert
-from jaxtraj._arrays.frame_table import FrameTable
-from jaxtraj._arrays.stored import StoredArray, WorkLeft
+from jaxtraj._arrays.array import (
+    OPAQUE,
+    Array,
+    Checksum,
+    Chunks,
+    Numbers,
+    as_array,
+    listed,
+)
+from jaxtraj._arrays.chunk_cache import NO_CACHE, ByteRange, ChunkCache
+from jaxtraj._arrays.chunked import WantedRows, compact, gather, is_rising, piece_starts
+from jaxtraj._arrays.views import CastArray
 from jaxtraj._base.errors import FormatError, place
 from jaxtraj._base.lazy import cached_property
-from jaxtraj._base.segments import Ranges, adjacent_runs, equal_runs, expand, starts_of
-from jaxtraj._base.threads import for_each
+from jaxtraj._base.lru import LRU_CACHE
+from jaxtraj._base.segments import Ranges, equal_runs, expand, starts_of
 from jaxtraj._io.faults import FileChanged
-from jaxtraj._io.files import File, bytes_of
+from jaxtraj._io.files import File
+from jaxtraj._io.remote.files import AHEAD_BYTES, concurrently
 
 # Cutting an episode out of a shared array costs a third of decoding a small frame.
 _MAX_KEPT_PARTS = 8192
+# A table of encoded rows takes 24 bytes for each.
+_MAX_TABLE_ROWS = 1 << 21
 # Finding a row takes some 60 bytes of index arithmetic, which is more than many rows hold.
 _LEAST_ROW_BYTES = 64
-_LONG_STRETCH_ROWS = 1 << 16
+_LONG_RUN_ROWS = 1 << 16
+# A remote read that nothing has fetched ahead for pins this many episodes at a time.
+_EPISODES_AT_ONCE = 8
+# While loading, an array is verified if it is this small, or if this share of it is used. A few
+# episodes of a vast array are not worth a pass over all of it.
+_ALWAYS_VERIFIED_BYTES, _VERIFIED_SHARE = 16 << 20, 0.5
+_WHOLE = 1 - 1e-9
 
 
-class StreamedColumn(Column):
-    """Each episode's rows of a stored array, end to end, converted to one dtype.
+class Streaming(NamedTuple):
+    """Marks the frames of `stream=True`, which are fetched an episode at a time, still encoded."""
 
-    Episodes may share an array, so that a hundred thousand of them need only a few objects.
+    is_remote: bool
+    max_memory: int | None
+
+
+class StreamedArray(Array):
+    """Each episode's rows of a reader's arrays, end to end, converted to one dtype.
+
+    Episodes may share an array, so that a hundred thousand of them need only a few objects. A run
+    is episodes that follow one another in the same array.
 
     Attributes:
         spans: Of shape `(3, episodes)`: for each episode, its array's number in `arrays`, its
@@ -39,79 +65,41 @@ class StreamedColumn(Column):
         variant: JSON-like decode options that change the values, for cache keys.
     """
 
+    is_streamed = True
+
     def __init__(
         self,
-        arrays: Sequence[StoredArray],
+        arrays: Sequence[Array],
         spans: np.ndarray,
         dtype: np.dtype,
         key: str,
         owners: Sequence[tuple[str, str]],
         variant: Any = None,
+        streaming: Streaming | None = None,
     ) -> None:
         self.counts = spans[2]
-        super().__init__(int(self.counts.sum()), arrays[0].shape[1:], dtype)
+        super().__init__((int(self.counts.sum()), *arrays[0].shape[1:]), dtype)
         self.starts = starts_of(self.counts)
         self.arrays = arrays
         self.spans = spans
         self.key = key
         self.owners = owners
         self.variant = variant
-        self._parts: dict[int, StoredArray] = {}
+        self.streaming = streaming
+        self._parts: dict[int, Array] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), self._arguments(list(self.arrays), self.spans, self.owners)
+        layout = self.spans, self.dtype, self.key, self.owners
+        return StreamedArray, (list(self.arrays), *layout, self.variant, self.streaming)
 
-    def _arguments(self, arrays: Any, spans: np.ndarray, owners: Any) -> tuple[Any, ...]:
-        """For a column like this one, of these episodes."""
-        return arrays, spans, self.dtype, self.key, owners, self.variant
+    def with_streaming(self, streaming: Streaming) -> "StreamedArray":
+        """Itself, unless it is large or has frames."""
+        if not (self.is_large or len(self.row_shape) >= 3):
+            return self
+        layout = self.spans, self.dtype, self.key, self.owners
+        return StreamedArray(self.arrays, *layout, self.variant, streaming)
 
-    @property
-    def is_streamed(self) -> bool:
-        return True
-
-    @property
-    def needs_decoding(self) -> bool:
-        return any(self.array_of(number).extents() is None for number in range(len(self.counts)))
-
-    def files(self) -> list[File]:
-        """Those that these episodes' rows depend on; not those of others that share an array."""
-        arrays: list[StoredArray] = []
-        for number, begin, end in equal_runs(self.spans[0]):
-            is_whole = self.counts[begin:end].sum() == self.arrays[number].shape[0]
-            arrays += [self.arrays[number]] if is_whole else map(self.array_of, range(begin, end))
-        return list({file: None for array in arrays for file in array.files})
-
-    def array_of(self, episode: int) -> StoredArray:
-        """The episode's own rows."""
-        if (array := self._parts.get(episode)) is None:
-            number, first, count = self.spans[:, episode].tolist()
-            array = self.arrays[number].part(first, first + count)
-            if len(self._parts) < _MAX_KEPT_PARTS:
-                self._parts[episode] = array
-        return array
-
-    def episodes_of(self, rows: Any) -> np.ndarray:
-        return np.searchsorted(self.starts, rows, side="right") - 1
-
-    def prepare(self, episode: int) -> None:
-        try:
-            self.array_of(episode).prepare()
-        except (FormatError, FileChanged) as error:
-            raise self._located(error, episode) from error
-
-    def failed_checksums(
-        self, rows: range, values: np.ndarray | None = None, is_loading: bool = False
-    ) -> Iterator[tuple[int, FormatError]]:
-        """Each episode of these rows whose array fails its checksum. `values` spare a read."""
-        for run in runs_to_verify(self.arrays, self.spans[0], self.starts, rows, is_loading):
-            own = slice(run.rows.start - rows.start, run.rows.stop - rows.start)
-            try:
-                run.checksum.verify(None if values is None else values[own])
-            except FormatError as error:
-                for episode in run.episodes:
-                    yield episode, error.within(*self.owners[episode], self.key)
-
-    def narrowed(self, needed: Ranges) -> tuple[Column, Ranges]:
+    def narrowed(self, needed: Ranges) -> tuple[Array, Ranges]:
         firsts, lasts = self.episodes_of(needed.starts), self.episodes_of(needed.stops - 1)
         episodes = np.unique(expand(firsts, lasts - firsts + 1))
         if len(episodes) == len(self.counts):
@@ -120,58 +108,81 @@ class StreamedColumn(Column):
         used, spans[0] = np.unique(spans[0], return_inverse=True)
         arrays = [self.arrays[number] for number in used.tolist()]
         owners = [self.owners[episode] for episode in episodes.tolist()]
-        column = type(self)(*self._arguments(arrays, spans, owners))
-        return column, Ranges.covering(self.starts[episodes], self.starts[episodes] + spans[2])
+        other = StreamedArray(
+            arrays, spans, self.dtype, self.key, owners, self.variant, self.streaming
+        )
+        return other, Ranges.covering(self.starts[episodes], self.starts[episodes] + spans[2])
 
-    def pieces(self, nbytes: int) -> Iterator[tuple[int, int]]:
-        """Row ranges of about `nbytes` that cover the column and decode nothing twice."""
-        rows = max(1, nbytes // max(_LEAST_ROW_BYTES, self.row_bytes))
-        if self.has_long_stretches:
-            yield from self._pieces_of_stretches(max(1, rows // 4))
-            return
-        begin = 0
-        for episode, (start, count) in enumerate(zip(self.starts.tolist(), self.counts.tolist())):
-            if count > rows:
-                for cut in self._cuts(episode, rows)[1:]:
-                    yield begin, start + cut
-                    begin = start + cut
-            if start + count - begin >= rows // 8:  # Short episodes share a piece.
-                yield begin, start + count
-                begin = start + count
-        if begin < self.rows:
-            yield begin, self.rows
+    # Its episodes.
 
-    def _pieces_of_stretches(self, rows: int) -> Iterator[tuple[int, int]]:
-        """Cut where the arrays' chunks end, which is not where their episodes do."""
-        edges = [*self.starts[self._stretches].tolist(), self.rows]
-        for episode, (begin, end) in zip(self._stretches.tolist(), itertools.pairwise(edges)):
-            number, first, _ = self.spans[:, episode].tolist()
-            try:
-                cuts = self.arrays[number].part(first, first + end - begin).cuts(rows)
-            except (FormatError, FileChanged):
-                cuts = (0,)  # Reading it says why.
-            yield from itertools.pairwise([*(begin + cut for cut in cuts), end])
+    def episodes_of(self, rows: Any) -> np.ndarray:
+        return np.searchsorted(self.starts, rows, side="right") - 1
 
-    @cached_property
-    def has_long_stretches(self) -> bool:
-        """Whether consecutive rows are quicker asked of their array than found one by one."""
-        return not self.is_large and len(self._stretches) * _LONG_STRETCH_ROWS <= self.rows
+    def array_of(self, episode: int) -> Array:
+        """The episode's own rows, as they are stored."""
+        array = self._parts.get(episode)
+        if array is None:
+            number, first, count = self.spans[:, episode].tolist()
+            array = self.arrays[number].part(first, first + count)
+            if len(self._parts) < _MAX_KEPT_PARTS:
+                self._parts[episode] = array
+        return array
 
-    def read(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None = None) -> None:
+    def used_files(self) -> list[File]:
+        """Those that these episodes' rows depend on; not those of others that share an array."""
+        arrays: list[Array] = []
+        for number, begin, end in equal_runs(self.spans[0]):
+            is_whole = self.counts[begin:end].sum() == self.arrays[number].shape[0]
+            arrays += [self.arrays[number]] if is_whole else map(self.array_of, range(begin, end))
+        return list({file: None for array in arrays for file in array.files})
+
+    @property
+    def needs_decoding(self) -> bool:
+        return not all(
+            array.knows_chunks and array.chunks(range(array.rows), NO_CACHE).kind == "plain"
+            for array in map(self.array_of, range(len(self.counts)))
+        )
+
+    def prepare_episode(self, episode: int) -> None:
+        try:
+            self.array_of(episode).prepare()
+        except (FormatError, FileChanged) as error:
+            raise self._located(error, episode) from error
+
+    def _located(self, error: FormatError | FileChanged, episode: int) -> FormatError | FileChanged:
+        file, name = self.owners[episode]
+        if isinstance(error, FileChanged):
+            located = FileChanged(f"{place(file, name, self.key)}: {error}")
+            located.filename = error.filename
+            return located
+        message = str(error)
+        if self.streaming and "on_error='skip'" in message:
+            message += " Skipping takes a load without stream=True."
+        return type(error)(message, file=file, episode=name, key=self.key)
+
+    # Reading.
+
+    def read(
+        self,
+        rows: np.ndarray,
+        out: np.ndarray,
+        targets: np.ndarray | None = None,
+        cache: ChunkCache = NO_CACHE,
+    ) -> None:
         if not (len(rows) and out.size):
             return
-        if targets is None and np.all(rows[1:] > rows[:-1]):
-            self._read_distinct(rows, out, None)
-            if rows[-1] - rows[0] < len(rows):
-                for _, error in self.failed_checksums(range(rows[0], rows[-1] + 1), out):
-                    raise error
+        if targets is None and is_rising(rows):
+            own = compact(rows)
+            self._read_distinct(own, out, range(len(rows)), cache)
+            for _, error in self.failed_checksums(own, out) if isinstance(own, range) else ():
+                raise error
             return
         # Each row is read once, to the last of its targets, and copied from there to the others.
         # The last, because windows are padded by repeating their first row more often than not.
         targets = np.arange(len(rows)) if targets is None else targets
         distinct, last, which = np.unique(rows[::-1], return_index=True, return_inverse=True)
         homes = targets[::-1][last]
-        self._read_distinct(distinct, out, homes)
+        self._read_distinct(distinct, out, homes, cache)
         sources = homes[which[::-1]]
         repeats = np.flatnonzero(sources != targets)
         if self.is_large:
@@ -180,162 +191,228 @@ class StreamedColumn(Column):
         else:
             out[targets[repeats]] = out[sources[repeats]]
 
-    def _read_distinct(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None) -> None:
-        """`rows` rise strictly; their `targets` are in any order."""
-        if self.has_long_stretches and targets is None and rows[-1] - rows[0] < len(rows):
-            self._read_in_order(rows, out)
-        elif self._plain is not None:
-            self._read_plain(self._plain, rows, out, targets)
-        elif targets is None:
-            self._read_in_order(rows, out)
-        elif self.is_large:
-            self._read_shuffled(rows, out, targets.tolist())
-        else:
-            out[targets] = self.take(rows)
-
-    def _read_in_order(self, rows: np.ndarray, out: np.ndarray) -> None:
-        def decode(run: tuple[int, int, int]) -> None:
-            episode, begin, end = run
-            self._decode(episode, rows[begin:end], out[begin:end])
-
-        if self.is_large:
-            for_each(decode, list(equal_runs(self.episodes_of(rows))))
+    def _read_distinct(
+        self, rows: Numbers, out: np.ndarray, targets: Numbers, cache: ChunkCache
+    ) -> None:
+        """Of a remote stream, whole episodes are fetched, unless the cache has them already."""
+        if self.streaming is None or not self.streaming.is_remote:
+            self._gather(rows, out, targets, cache)
             return
-        # Small reads are mostly Python, so neighbours in one array are read together, in no thread.
-        edges = np.append(np.searchsorted(rows, self.starts[self._stretches]), len(rows))
-        used = np.flatnonzero(np.diff(edges))
-        runs = np.stack([self._stretches[used], edges[used], edges[used + 1]], axis=1)
-        for run in runs.tolist():
-            decode(run)
+        rows, targets = as_array(rows), as_array(targets)
+        owners = self.episodes_of(rows)
+        missing = [each for each in np.unique(owners).tolist() if (self, each) not in cache]
+        is_pinned = ~np.isin(owners, missing) if missing else slice(None)
+        if len(rows[is_pinned]):
+            self._gather(rows[is_pinned], out, targets[is_pinned], cache)
+        for first in range(0, len(missing), _EPISODES_AT_ONCE):
+            episodes = missing[first : first + _EPISODES_AT_ONCE]
+            own = np.isin(owners, episodes)
+            self._gather(rows[own], out, targets[own], self._pinned_now(episodes))
 
-    def _read_shuffled(self, rows: np.ndarray, out: np.ndarray, targets: list[int]) -> None:
-        """Fetches for every episode, and only then does the decoding that the arrays left over.
-
-        A codec pushes the interpreter out of the processor's caches. So the Python between two
-        small frames runs slowly, and is better done for all of them beforehand.
-        """
-        episodes = self.episodes_of(rows)
-        if self._frame_table is not None:
-            with contextlib.suppress(FormatError, FileChanged):  # The long way tells whose it is.
-                return self._frame_table.read(episodes, rows, out, targets)
-        local = rows - self.starts[episodes]
-        left: dict[int, WorkLeft] = {}
-
-        def fetch(run: tuple[int, int, int]) -> None:
-            episode, begin, end = run
-            array = self.array_of(episode)
+    def _gather(self, rows: Numbers, out: np.ndarray, targets: Numbers, cache: ChunkCache) -> None:
+        """Reads all episodes together. If that fails, one at a time, to tell whose fault it is."""
+        try:
+            is_long = self.has_long_runs and isinstance(rows, range)
+            if not is_long and self._table is not None:
+                gather([WantedRows(self, rows, targets)], out, cache)
+            else:
+                gather(list(self._split(rows, targets, self._units).values()), out, cache)
+            return
+        except (FormatError, FileChanged):
+            pass
+        for episode, own in self._split(rows, targets, np.arange(len(self.counts))).items():
             try:
-                if array.dtype != self.dtype:
-                    stored = array.take(local[begin:end])
-                    for at, target in enumerate(targets[begin:end]):
-                        convert(stored[at : at + 1], out[target : target + 1])
-                elif decoding := array.read_to(local[begin:end], out, targets[begin:end]):
-                    left[episode] = decoding
+                gather([own], out, cache)
             except (FormatError, FileChanged) as error:
                 raise self._located(error, episode) from error
 
-        def decode(episode: int) -> None:
-            try:
-                left[episode]()
-            except FormatError as error:
-                raise self._located(error, episode) from error
+    def _split(self, rows: Numbers, targets: Numbers, units: np.ndarray) -> dict[int, WantedRows]:
+        """The rows of each unit, by its first episode. A unit reaches from there to the next."""
+        starts = self._unit_starts if units is self._units else self.starts[units]
+        if isinstance(rows, range):
+            low, high = starts.searchsorted([rows[0], rows[-1]], side="right").tolist()
+            edges = [0, *(starts[low:high] - rows.start).tolist(), len(rows)]
+            found: Any = zip(range(low - 1, high), edges, edges[1:])
+        else:
+            found = equal_runs(starts.searchsorted(rows, side="right") - 1)
+        wanted = {}
+        for unit, begin, end in found:
+            start, first, last = starts.item(unit), int(rows[begin]), int(rows[end - 1])
+            is_consecutive = last - first < end - begin
+            local = range(first - start, last + 1 - start)
+            own = local if is_consecutive else as_array(rows[begin:end]) - start
+            stop = units.item(unit + 1) if unit + 1 < len(units) else len(self.counts)
+            episode = units.item(unit)
+            wanted[episode] = WantedRows(self._array_from(episode, stop), own, targets[begin:end])
+        return wanted
 
-        for_each(fetch, list(equal_runs(episodes)))
-        for_each(decode, sorted(left))
+    def _array_from(self, episode: int, stop: int) -> Array:
+        """The rows of these episodes of one run, in this column's dtype."""
+        if stop - episode == 1:
+            array = self.array_of(episode)
+        else:
+            number, first, _ = self.spans[:, episode].tolist()
+            array = self.arrays[number].part(first, int(self.spans[1:, stop - 1].sum()))
+        return array if array.dtype == self.dtype else CastArray(array, self.dtype)
 
     @cached_property
-    def _frame_table(self) -> FrameTable | None:
-        try:
-            return FrameTable.of(map(self.array_of, range(len(self.counts))), self.dtype)
-        except (FormatError, FileChanged):  # It is raised when that episode is read.
-            return None
-
-    @cached_property
-    def _stretches(self) -> np.ndarray:
-        """The episodes that do not go on in the array where the one before them ends."""
+    def _runs(self) -> np.ndarray:
+        """The first episode of each."""
         numbers, firsts, counts = self.spans
         goes_on = (numbers[1:] == numbers[:-1]) & (firsts[1:] == (firsts + counts)[:-1])
         return np.flatnonzero(np.append(True, ~goes_on))
 
-    def _decode(self, episode: int, rows: np.ndarray, out: np.ndarray) -> None:
-        """Reads rows of this episode, and of those that go on from it in the same array."""
-        number, first, count = self.spans[:, episode].tolist()
-        array, local = self.arrays[number], rows - self.starts[episode]
-        is_one_episode = local[-1] < count
-        try:
-            if is_one_episode:
-                array = self.array_of(episode)
-            else:
-                local += first
-            if array.dtype == self.dtype:
-                array.read(local, out)
-            else:
-                convert(array.take(local), out)
-        except (FormatError, FileChanged) as error:
-            if is_one_episode:
-                raise self._located(error, episode) from error
-            for own, begin, end in equal_runs(self.episodes_of(rows)):  # To find whose it is.
-                self._decode(own, rows[begin:end], out[begin:end])
-
-    def _cuts(self, episode: int, rows: int) -> Sequence[int]:
-        try:
-            return self.array_of(episode).cuts(rows)
-        except (FormatError, FileChanged):
-            return (0,)  # Reading it says why.
+    @cached_property
+    def _units(self) -> np.ndarray:
+        """What is asked for rows: episodes, or runs, since small reads are mostly Python."""
+        return np.arange(len(self.counts)) if self.is_large else self._runs
 
     @cached_property
-    def _plain(self) -> "_PlainRows | None":
-        """Where every row lies, if all can be read without decoding or converting."""
-        files: dict[File, int] = {}
-        rows: list[int] = []
-        offsets: list[int] = []
-        numbers: list[int] = []
-        for episode, start in enumerate(self.starts.tolist()):
+    def _unit_starts(self) -> np.ndarray:
+        return self.starts[self._units]
+
+    @cached_property
+    def has_long_runs(self) -> bool:
+        """Whether consecutive rows are quicker asked of their array than found one by one."""
+        return not self.is_large and len(self._runs) * _LONG_RUN_ROWS <= self.rows
+
+    def chunks(self, rows: Numbers, cache: ChunkCache | None = None) -> Chunks:
+        table = self._table
+        if table is None or table.kind == "plain":
+            return table or OPAQUE
+        index, rows = as_array(rows), listed(rows)  # type: ignore[assignment]
+        return Chunks(
+            "encoded",
+            rows,  # type: ignore[arg-type]
+            list(map(table.files.__getitem__, rows)),
+            as_array(table.offsets)[index].tolist(),
+            as_array(table.sizes)[index].tolist(),
+            table.decode,
+        )
+
+    @cached_property
+    def _table(self) -> Chunks | None:
+        """The chunks of all episodes, if each `knows_chunks` and they are alike.
+
+        Asking a sample's episode for its chunk takes longer than reading a plain row, and a fifth
+        of the time of a small JPEG. The table is made at the first read, not by `load`.
+        """
+        first_rows, offsets, sizes = packed.array("q"), packed.array("q"), packed.array("q")
+        files: list[File] = []
+        kinds: set[type | None] = set()
+        units = itertools.pairwise([*self._units.tolist(), len(self.counts)])
+        for (episode, stop), start in zip(units, self._unit_starts.tolist()):
             try:
-                array = self.array_of(episode)
-                extents = array.extents() if array.dtype == self.dtype else None
+                array = self._array_from(episode, stop)
+                if not array.knows_chunks:
+                    return None
+                chunks = array.chunks(range(array.shape[0]), NO_CACHE)
             except (FormatError, FileChanged):  # It is raised when that episode is read.
                 return None
-            if extents is None:
+            if chunks.kind == "plain":
+                kinds.add(None)
+                first_rows.extend([start + row for row in chunks.first_rows])
+            elif self.rows <= _MAX_TABLE_ROWS:
+                kinds.add(type(array))
+                sizes.extend(chunks.sizes)
+            else:
                 return None
-            rows += [start + row for row in extents.rows]
-            offsets += extents.offsets
-            numbers += [files.setdefault(extents.file, len(files))] * len(extents.rows)
-        return list(files), np.array([rows, offsets, numbers], np.int64)
+            files += chunks.files
+            offsets.extend(chunks.offsets)
+        columns: list[Any] = [np.array(own, np.int64) for own in (first_rows, offsets, sizes)]
+        table = Chunks(chunks.kind, columns[0], files, columns[1], columns[2], chunks.decode)
+        return table if len(kinds) == 1 else None
 
-    def _read_plain(
-        self, plain: "_PlainRows", rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None
-    ) -> None:
-        """Reads rows straight from their files into the batch.
+    # Fetching episodes ahead.
 
-        There is no array to ask, only arithmetic: a row's extent gives its file and offset. Rows
-        that are neighbours both in the file and in the batch, as those of a window are, make one
-        byte range, and each file is asked once for all its ranges.
-        """
-        files, (first_rows, first_offsets, file_numbers) = plain
-        extent = np.searchsorted(first_rows, rows, side="right") - 1
-        offsets = first_offsets[extent] + (rows - first_rows[extent]) * self.row_bytes
-        into = (np.arange(len(rows)) if targets is None else targets) * self.row_bytes
-        owners = file_numbers[extent]
-        begins, ends = adjacent_runs(self.row_bytes, offsets, into, apart=owners)
+    def byte_ranges(self, episode: int) -> list[ByteRange]:
+        """What to pin for an episode. To find that, a video's header may have to be read."""
+        array = self.array_of(episode)
+        try:
+            chunks = array.chunks(range(array.rows))
+        except FileChanged as error:
+            raise self._located(error, episode) from error
+        except FormatError:
+            return []  # Reading it says why.
+        ranges: list[ByteRange] = []
+        for file, start, size in zip(chunks.files, chunks.offsets, chunks.sizes):
+            last = ranges[-1] if ranges else None
+            if last and last.file is file and last.start <= start <= last.stop + AHEAD_BYTES:
+                ranges[-1] = ByteRange(file, last.start, max(last.stop, start + size))
+            elif size:
+                ranges.append(ByteRange(file, start, start + size, chunks.check))
+        return ranges
 
-        starts, stops = into[begins].tolist(), (into[ends - 1] + self.row_bytes).tolist()
-        buffers = list(map(bytes_of(out).__getitem__, map(slice, starts, stops)))
-        sources = offsets[begins].tolist()
-        for owner, first, last in equal_runs(owners[begins]):
+    def _pinned_now(self, episodes: list[int]) -> ChunkCache:
+        """A cache of these episodes, for one read."""
+        cache = ChunkCache(math.inf)
+
+        def pin(episode: int) -> None:
+            ranges = self.byte_ranges(episode)
             try:
-                files[owner].read_ranges(buffers[first:last], sources[first:last])
+                cache.pin({(self, episode): ranges}, _fetch_unless_recent)
             except (FormatError, FileChanged) as error:
-                raise self._located(error, int(self.episodes_of(rows[begins[first]]))) from error
+                raise self._located(error, episode) from error
 
-    def _located(self, error: FormatError | FileChanged, episode: int) -> FormatError | FileChanged:
-        file, name = self.owners[episode]
-        if isinstance(error, FileChanged):
-            located = FileChanged(f"{place(file, name, self.key)}: {error}")
-            located.filename = error.filename
-            return located
-        return type(error)(str(error), file=file, episode=name, key=self.key)
+        concurrently(pin, episodes)
+        return cache
+
+    # Going through all of it.
+
+    def pieces(self, nbytes: int) -> Iterator[tuple[int, int]]:
+        """Row ranges of about `nbytes` that cover the column and decode nothing twice."""
+        rows = max(1, nbytes // max(_LEAST_ROW_BYTES, self.row_bytes))
+        if self.has_long_runs:  # Cut where the chunks end, which is not where the episodes do.
+            for episode, stop in itertools.pairwise([*self._runs.tolist(), len(self.counts)]):
+                array, start = self._array_from(episode, stop), int(self.starts[episode])
+                cuts = [*piece_starts(array, max(1, rows // 4)), array.rows]
+                yield from itertools.pairwise(start + cut for cut in cuts)
+            return
+        begin = 0
+        for episode, (start, count) in enumerate(zip(self.starts.tolist(), self.counts.tolist())):
+            if count > rows:
+                for cut in piece_starts(self.array_of(episode), rows)[1:]:
+                    yield begin, start + cut
+                    begin = start + cut
+            if start + count - begin >= rows // 8:  # Short episodes share a piece.
+                yield begin, start + count
+                begin = start + count
+        if begin < self.rows:
+            yield begin, self.rows
+
+    def failed_checksums(
+        self, rows: range, values: np.ndarray | None = None, is_loading: bool = False
+    ) -> Iterator[tuple[int, FormatError]]:
+        """Each episode of these rows whose array fails a checksum that covers all of it.
+
+        A checksum is compared if the rows are all that it covers, or when loading, enough of that.
+        `values` are the rows, which spare a second read.
+        """
+        numbers, starts = self.spans[0], self.starts
+        first, last = self.episodes_of([rows[0], rows[-1]]).tolist()
+        changes = np.flatnonzero(numbers[first + 1 : last + 1] != numbers[first:last])
+        edges = [first, *(changes + first + 1).tolist(), last + 1]
+        shares: dict[Checksum, float] = collections.defaultdict(float)
+        found = []
+        for number, begin, end in zip(numbers[edges[:-1]].tolist(), edges, edges[1:]):
+            covered = self.arrays[number].checksum()
+            if covered is not None:
+                start, stop = max(rows[0], starts[begin]), rows.stop if end > last else starts[end]
+                share = covered.share * (stop - start) / self.arrays[number].shape[0]
+                shares[covered.checksum] += share
+                own = slice(start - rows.start, stop - rows.start)
+                found.append((covered.checksum, range(begin, end), own))
+        for checksum, episodes, own in found:
+            share = shares[checksum]
+            is_cheap = share >= _VERIFIED_SHARE or checksum.size <= _ALWAYS_VERIFIED_BYTES
+            try:
+                if share > _WHOLE or (is_loading and is_cheap):
+                    checksum.verify(None if values is None else values[own])
+            except FormatError as error:
+                for episode in episodes:
+                    yield episode, error.within(*self.owners[episode], self.key)
 
 
-# The files, and for each extent its first row, its byte offset and its file's number.
-_PlainRows = tuple[list[File], np.ndarray]
+def _fetch_unless_recent(byte_range: ByteRange) -> memoryview:
+    """The latest are kept, since the next read often wants another camera, or later steps."""
+    return LRU_CACHE.get(byte_range, lambda: (byte_range.fetch(), byte_range.nbytes))

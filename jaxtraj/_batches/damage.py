@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxtraj._arrays.chunk_cache import ChunkCache
 from jaxtraj._base.errors import FormatError, warn
 from jaxtraj._base.paths import Tree
 from jaxtraj._sampling.batching import Chosen, blank_like
@@ -31,7 +32,7 @@ def with_advice(error: FormatError) -> FormatError:
 
 
 def gather_around_damage(
-    plan: SourcePlan, chosen: Chosen
+    plan: SourcePlan, chosen: Chosen, cache: ChunkCache
 ) -> tuple[Tree, dict[Place, MaskedRecord]]:
     """The chosen records, with zeros and False masks for those that do not decode.
 
@@ -51,7 +52,7 @@ def gather_around_damage(
 
     def take(start: int, stop: int) -> Tree:
         own = [draws[start:stop].astype(np.uint32) for draws in bits]
-        return plan.gather(records[start:stop], own, np.empty)
+        return plan.gather(records[start:stop], own, np.empty, cache)
 
     batch = blank_like(take(0, 0), inverse.shape)
     damage: dict[int, MaskedRecord] = {}

@@ -1,50 +1,119 @@
 """Fetching whole episodes ahead of the batches that need them, within a number of bytes."""
 
 import contextlib
+import dataclasses
+import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 
-from jaxtraj._arrays.fetched import Fetched
+from jaxtraj._arrays.chunk_cache import ChunkCache
 from jaxtraj._base.errors import warn
 from jaxtraj._base.memory import format_bytes
 from jaxtraj._base.threads import MAX_THREADS, WAIT_SECONDS, ThreadPool
-from jaxtraj._batches.pool_plan import PoolPlan
-from jaxtraj._batches.stream import Stream
 from jaxtraj._io.remote.store import MAX_IN_FLIGHT
-from jaxtraj._sampling.footprint import Footprint
+from jaxtraj._sampling.batching import Batching
+from jaxtraj._sampling.pool_order import PoolOrder
+from jaxtraj._sampling.working_set import WorkingSet, bytes_in
 
 # The order is worked out this far ahead: in rounds of the slots, within these many positions.
 _ROUNDS_AHEAD = 128
 _POSITIONS_AHEAD = 1 << 17, 1 << 22
 
 
+@dataclasses.dataclass(frozen=True)
+class PoolPlan:
+    """It has no column, so that it travels to a worker as three numbers.
+
+    Attributes:
+        budget: The most bytes to hold.
+        open_episodes: About how many the rows of this process draw from at a time.
+        episode_bytes: What to expect of one whose size is not known yet.
+    """
+
+    budget: int
+    open_episodes: int
+    episode_bytes: int
+
+
+def plan_pool(batching: Batching, rows: np.ndarray) -> PoolPlan | None:
+    """For the process that reads these rows of each batch; `None` if nothing is fetched ahead.
+
+    Local files are, only with `pool`: that says that they are costly to reach.
+    """
+    order, pool, size = batching.order, batching.order.options.pool, batching.batch_size
+    working_set = WorkingSet(
+        batching.plan, order.grouping if isinstance(order, PoolOrder) else None
+    )
+    if (
+        not working_set.columns
+        or not (pool or working_set.is_remote)
+        or not working_set.sizes.largest
+    ):
+        return None
+    shared = order.substreams - pool if isinstance(order, PoolOrder) and pool else 0
+    is_split = len(rows) < size
+
+    def open_episodes(slots: int) -> int:
+        # A slot comes to the rows that are as far into a stretch of this length as it is.
+        stretch = math.gcd(slots, size)
+        own = math.ceil((slots + shared) * len(np.unique(rows % stretch)) / stretch)
+        episodes = len(batching.plan.episodes)
+        # Rows beyond one for each slot may run into further episodes.
+        further = math.ceil(max(0, len(rows) - own) * episodes / len(batching.plan))
+        return min(own + further, episodes)
+
+    most = working_set.sizes.most_within(working_set.budget)
+    if pool and pool % size and is_split and working_set.is_remote:
+        raise ValueError(
+            f"With pool={pool} and batches of {size}, an episode's steps would go to several "
+            f"hosts, which would each fetch it. Use a multiple of the batch size, such as "
+            f"pool={max(1, pool // size) * size}."
+        )
+    if (count := open_episodes(pool or 1)) > most:
+        multiples = range(size, pool or 0, size)
+        smaller = () if is_split else (1 << n for n in range(min(size, pool or 0).bit_length()))
+        fitting = [slots for slots in (*smaller, *multiples) if open_episodes(slots) <= most]
+        raise working_set.too_large(pool, count, max(fitting, default=0))
+    return PoolPlan(working_set.budget, count, math.ceil(working_set.sizes.mean))
+
+
 class Pool:
-    """Holds the episodes that this process's next batches draw from.
+    """Pins the episodes that this process's next batches draw from, in the iterator's cache.
 
     The order is known, so there is one rule. Take the episodes by when they are next needed: those
-    that are held or open, and as many again to follow them. Hold as many of these as fit, and drop
-    all others. An episode is thus fetched once, in good time, and dropped after its last step.
+    that are pinned or open, and as many again to follow them. Pin as many of these as fit, and
+    release all others. An episode is thus fetched once, in good time, and freed once it is used.
 
     Nothing here decides a value. A batch whose episode is missing, because it did not fit or its
     fetch failed, reads it for itself, and raises whatever there is to raise.
 
     Args:
-        numbers: The batches, each of which must go through `holding`, about in this order.
+        rows_of: The rows of a batch that this process reads.
+        numbers: The batches, each of which must go through `waiting_for`, about in this order.
         readers: Stopping them stops the fetching too.
     """
 
-    def __init__(self, stream: Stream, plan: PoolPlan, numbers: range, readers: ThreadPool) -> None:
+    def __init__(
+        self,
+        batching: Batching,
+        rows_of: Callable[[int], np.ndarray],
+        plan: PoolPlan,
+        numbers: range,
+        readers: ThreadPool,
+        cache: ChunkCache,
+    ) -> None:
         self._plan, self._numbers, self._readers = plan, numbers, readers
-        self._footprint = Footprint(stream.plan)
-        self._schedule = _Schedule(stream, numbers)
+        self._cache = cache
+        self._working_set = WorkingSet(batching.plan)
+        self._schedule = _Schedule(batching, rows_of, numbers)
         self._fetchers = ThreadPool(MAX_IN_FLIGHT, "jaxtraj-reader")
         self._changed = threading.Condition()
-        self._sizes = np.full(len(stream.plan.episodes), plan.episode_bytes, np.int64)
-        self._is_taken = np.zeros(len(self._sizes), bool)  # Held, or being fetched.
+        self._sizes = np.full(len(batching.plan.episodes), plan.episode_bytes, np.int64)
+        self._is_taken = np.zeros(len(self._sizes), bool)  # Pinned, or being fetched.
         self._taken_bytes = 0
-        self._held: dict[int, list[Fetched]] = {}
+        self._pinned: dict[int, list[Hashable]] = {}  # Each episode's keys in the cache.
         self._fetching: set[int] = set()
         # By their place in `numbers`: the first batch that is not done, and later ones that are.
         self._oldest = 0
@@ -52,13 +121,12 @@ class Pool:
         self._overflows = self._has_warned = False
 
     @contextlib.contextmanager
-    def holding(self, number: int) -> Iterator[None]:
+    def waiting_for(self, number: int) -> Iterator[None]:
         """Waits for the episodes of a batch, which is then gathered inside the block."""
         batch = self._numbers.index(number)
         try:
-            held = self._wait_for(batch)
+            self._wait_for(batch)
             yield
-            del held
         finally:
             with self._changed:
                 self._done.add(batch)
@@ -67,19 +135,18 @@ class Pool:
                     self._oldest += 1
                 self._update()
 
-    def _wait_for(self, batch: int) -> list[list[Fetched] | None]:
+    def _wait_for(self, batch: int) -> None:
         with self._changed:
             needed = self._schedule.episodes_of(batch, self._oldest)
             if not batch:
                 self._update()
-            while missing := needed.difference(self._held):
+            while missing := needed.difference(self._pinned):
                 if self._readers.stopped:
                     raise RuntimeError("The reading threads were stopped.")
                 if batch == self._oldest and not self._fetching & missing and self._overflows:
                     break
                 self._changed.wait(WAIT_SECONDS)
             self._warn_of_overflow()
-            return [self._held.get(episode) for episode in needed]
 
     def _update(self) -> None:
         """Applies the rule. It runs under the lock, whenever a batch or a fetch has ended."""
@@ -96,8 +163,8 @@ class Pool:
         self._overflows = not fits[is_open].all()
         wanted = episodes[fits]
 
-        for episode in self._held.keys() - set(wanted.tolist()):
-            del self._held[episode]
+        for episode in self._pinned.keys() - set(wanted.tolist()):
+            self._cache.release(self._pinned.pop(episode))
             self._give_back(episode)
         for episode in wanted[~self._is_taken[wanted]].tolist():
             is_full = self._taken_bytes + self._sizes[episode] > plan.budget
@@ -109,22 +176,18 @@ class Pool:
             self._fetchers.submit(self._fetch, episode)
 
     def _fetch(self, episode: int) -> None:
-        """Runs in a fetching thread. An episode that fails counts as held, with no bytes."""
-        fetched: list[Fetched] | None = []
-        try:
-            if self._has_room_for(episode, self._footprint.size(episode)):
-                fetched = [column.fetch(own) for column, own in self._footprint.parts(episode)]
-            else:
-                fetched = None
-        except Exception:
-            pass
+        """Runs in a fetching thread. An episode that fails counts as pinned, with no bytes."""
+        keys: list[Hashable] | None = []
+        with contextlib.suppress(Exception):
+            ranges = self._working_set.byte_ranges(episode)
+            is_pinned = self._has_room_for(episode, bytes_in(ranges)) and self._cache.pin(ranges)
+            keys = list(ranges) if is_pinned else None
         with self._changed:
             self._fetching.remove(episode)
-            if fetched is None:
+            if keys is None:
                 self._give_back(episode)
             else:
-                self._held[episode] = fetched
-            del fetched
+                self._pinned[episode] = keys
             self._update()
 
     def _has_room_for(self, episode: int, nbytes: int) -> bool:
@@ -152,9 +215,11 @@ class Pool:
 class _Schedule:
     """The episode in each of this process's rows, for a stretch of batches that moves along."""
 
-    def __init__(self, stream: Stream, numbers: range) -> None:
-        self._stream, self._numbers = stream, numbers
-        pool, size = stream.order.options.pool or 1, stream.batch_size
+    def __init__(
+        self, batching: Batching, rows_of: Callable[[int], np.ndarray], numbers: range
+    ) -> None:
+        self._batching, self._rows_of, self._numbers = batching, rows_of, numbers
+        pool, size = batching.order.options.pool or 1, batching.batch_size
         self._round = -(-pool // (size * numbers.step))
         positions = int(np.clip(_ROUNDS_AHEAD * pool, *_POSITIONS_AHEAD))
         self._reach = max(positions // size, 2 * self._round, 2 * MAX_THREADS)
@@ -176,16 +241,16 @@ class _Schedule:
     def _move_to(self, oldest: int, batch: int) -> None:
         if self._stop >= min(max(oldest + self._reach // 2, batch + 1), len(self._numbers)):
             return
-        stream = self._stream
+        batching, rows = self._batching, self._rows_of(0)
         numbers = self._numbers[oldest : max(oldest + self._reach, batch + 1)]
-        whole = numbers[: len(numbers) - (numbers[-1] >= stream.whole_batches)]
-        records = np.empty((len(numbers), len(stream.local_rows)), np.int64)
+        whole = numbers[: len(numbers) - (numbers[-1] >= batching.whole_batches)]
+        records = np.empty((len(numbers), len(rows)), np.int64)
         if whole:
-            records[: len(whole)] = stream.choose(whole, stream.local_rows).indices
+            records[: len(whole)] = batching.choose(whole, rows).indices
         if len(whole) < len(numbers):
-            last = stream.choose(numbers[-1:], stream.rows_of(numbers[-1]))
+            last = batching.choose(numbers[-1:], self._rows_of(numbers[-1]))
             records[-1] = np.resize(last.indices, records.shape[1])
-        episodes = stream.plan.records.episodes.find(records.ravel())
+        episodes = batching.plan.records.episodes.find(records.ravel())
         # For each entry, the one before it that has the same episode.
         order, earlier = np.argsort(episodes, kind="stable"), np.full(len(episodes), -1)
         repeats = np.flatnonzero(np.diff(episodes[order]) == 0)

@@ -19,6 +19,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
 from jaxtraj._base.paths import Tree
 from jaxtraj._base.threads import ThreadPool, thread_budget
 from jaxtraj._batches.damage import MaskedRecord
@@ -89,10 +90,11 @@ class Prefetch:
         self._batch_bytes = max(1, stream.plan.record_bytes * len(stream.local_rows))
         self._batch_seconds = None if stream.may_be_slow else 0.0
         self.workers = ThreadPool(min(threads, self._most_blocks()), "jaxtraj-reader")
-        pool = None
+        pool, cache = None, NO_CACHE
         if stream.pool_plan is not None:
-            pool = Pool(stream, stream.pool_plan, numbers, self.workers)
-        self._reader = BlockReader(stream, self.workers, pool)
+            cache = ChunkCache(stream.pool_plan.budget)
+            pool = Pool(stream, stream.rows_of, stream.pool_plan, numbers, self.workers, cache)
+        self._reader = BlockReader(stream, self.workers, pool, cache)
 
     def next_block(self) -> Block | None:
         """Waits for the next block. `None` if the workers were stopped meanwhile."""
@@ -172,12 +174,20 @@ class BlockReader:
         stream: What the batches hold.
         workers: Those that call it. Once they are stopped, blocks may come out short.
         pool: Fetches the episodes of a stream that needs it. Blocks are then single batches.
+        cache: Where it pins them.
     """
 
-    def __init__(self, stream: Stream, workers: ThreadPool, pool: Pool | None = None) -> None:
+    def __init__(
+        self,
+        stream: Stream,
+        workers: ThreadPool,
+        pool: Pool | None = None,
+        cache: ChunkCache = NO_CACHE,
+    ) -> None:
         self._stream = stream
         self._workers = workers
         self._pool = pool
+        self._cache = cache
         self._buffers = Buffers()
         self._x64 = _has_x64()  # May be set for the consumer's thread alone.
 
@@ -198,8 +208,10 @@ class BlockReader:
         with thread_budget(cores), mode:
             try:
                 rows = stream.rows_of(numbers[0])
-                with self._pool.holding(numbers[0]) if self._pool else contextlib.nullcontext():
-                    stack, damage = stream.gather(stream.choose(numbers, rows), self._buffers.empty)
+                with self._pool.waiting_for(numbers[0]) if self._pool else contextlib.nullcontext():
+                    stack, damage = stream.gather(
+                        stream.choose(numbers, rows), self._buffers.empty, self._cache
+                    )
                 block = Block(_unstack(stack))
             except BaseException as error:
                 if len(numbers) > 1 and isinstance(error, Exception):

@@ -6,12 +6,13 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
+from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
 from jaxtraj._base.arguments import Transform
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.paths import Tree
 from jaxtraj._batches.damage import MaskedRecord, Place, gather_around_damage, with_advice
-from jaxtraj._batches.pool_plan import PoolPlan, plan_pool
+from jaxtraj._batches.pool import PoolPlan, plan_pool
 from jaxtraj._batches.transforms import require_rows, transform_batch, transform_records
 from jaxtraj._devices.placement import Placement, is_simulated
 from jaxtraj._normalize.precomputed import NormalisedBlocks
@@ -92,7 +93,7 @@ class Stream(Batching):
         return self.local_rows if size == self.batch_size else self._rows_held(size)
 
     def gather(
-        self, chosen: Chosen, allocate: Allocate
+        self, chosen: Chosen, allocate: Allocate, cache: ChunkCache = NO_CACHE
     ) -> tuple[Tree, dict[int, list[MaskedRecord]]]:
         """Several batches before `transform`, in one gather for each leaf.
 
@@ -106,12 +107,12 @@ class Stream(Batching):
         stack: Tree | None = None
         damage: dict[Place, MaskedRecord] = {}
         try:
-            stack = plan.gather(chosen.indices, chosen.bits, allocate)
+            stack = plan.gather(chosen.indices, chosen.bits, allocate, cache)
         except FormatError as error:
             if self.on_error == "raise":
                 raise with_advice(error) from error.__cause__
         if stack is None:  # Outside the handler, whose error keeps the failed batch alive.
-            stack, damage = gather_around_damage(self.plan, chosen)
+            stack, damage = gather_around_damage(self.plan, chosen, cache)
 
         self.add_record_mask(stack, chosen)
         by_batch: dict[int, list[MaskedRecord]] = {}

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.array import TEXT
 from jaxtraj._base.arguments import Transform
 from jaxtraj._base.paths import Tree
 from jaxtraj._base.threads import for_each

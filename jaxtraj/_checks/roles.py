@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxtraj._arrays.column import Column
-from jaxtraj._arrays.computed import ConvertedColumn
+from jaxtraj._arrays.array import Array
 from jaxtraj._arrays.frames import MIN_SIDE, frames_in
+from jaxtraj._arrays.views import fitted
 from jaxtraj._base.paths import root
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._episodes.kinds import ACTION_ALIASES, OBSERVATION_ALIASES, names_a_rate
@@ -18,7 +18,7 @@ from jaxtraj._episodes.meta import comparable
 from jaxtraj._episodes.selection import OBS_VIEWS
 
 
-def is_camera(path: str, column: Column) -> bool:
+def is_camera(path: str, column: Array) -> bool:
     """Whether a step is one frame that can be shown: grey, depth, labels, RGB or RGBA."""
     shape, frames = column.row_shape, frames_in(path, column.row_shape, column.dtype)
     if frames is None or column.dtype.kind not in "uif" or len(shape) > 3:
@@ -28,7 +28,7 @@ def is_camera(path: str, column: Column) -> bool:
     return is_shown and min(shape[:2]) >= MIN_SIDE
 
 
-def is_vector(path: str, column: Column) -> bool:
+def is_vector(path: str, column: Array) -> bool:
     """Whether a step is a few numbers."""
     is_numeric = column.dtype.kind in "buif" and column.row_bytes > 0
     return is_numeric and not column.is_large and not is_camera(path, column)
@@ -124,24 +124,16 @@ def robots_of(episodes: Episodes) -> Iterator[RobotGroup]:
     for number, entry in enumerate(episodes.meta):
         key = comparable(entry.get("dataset")), widths[number].tobytes()
         groups.setdefault(key, []).append(number)
-    cut = functools.cache(_CutColumn)  # `Roles` knows `next_obs` by its sharing a column.
+    cut = functools.cache(fitted)  # `Roles` knows `next_obs` by its sharing a column.
     for numbers in map(np.array, groups.values()):
         own = {}
         for (path, leaf), width in zip(leaves.items(), widths[numbers[0]].tolist()):
             if width:
-                column = cut(leaf.column, width) if width < leaf.full_width else leaf.column
+                column = leaf.column
+                if width < leaf.full_width:
+                    column = cut(column, (width,), column.dtype)
                 own[path] = leaf.subset(numbers).replace(column=column, widths=None)
         first = episodes.meta[numbers[0]]
         name = first.get("dataset")
         part = f"the part with {first['name']!r}" if name is None else repr(name)
         yield RobotGroup(numbers, own, f"In {part}: ")
-
-
-class _CutColumn(ConvertedColumn):
-    """The first dimensions of each vector."""
-
-    def __init__(self, column: Column, width: int) -> None:
-        super().__init__(column, (width,), column.dtype)
-
-    def _convert(self, values: np.ndarray) -> np.ndarray:
-        return values[:, : self.row_shape[0]]

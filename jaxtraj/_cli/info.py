@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.array import TEXT
 from jaxtraj._base.errors import shortened
 from jaxtraj._base.memory import format_bytes, parse_bytes
 from jaxtraj._cli.common import (

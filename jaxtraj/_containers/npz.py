@@ -1,23 +1,26 @@
 """NumPy's `.npz`: a zip archive of `.npy` members, read by offset. Nothing is ever unpickled."""
 
+import dataclasses
 import functools
 import io
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import deflate
 import numpy as np
 
-from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.array import TEXT, Array, Arrays, Covered
+from jaxtraj._arrays.chunk_cache import ChunkCache
+from jaxtraj._arrays.chunked import ChunkedArray, PlainArray
 from jaxtraj._arrays.dtypes import as_text
-from jaxtraj._arrays.encoded import ByteStrings
-from jaxtraj._arrays.stored import Arrays, Covered, StoredArray, WrappedArray
-from jaxtraj._arrays.views import PlainArray, row_bytes, runs_of
+from jaxtraj._arrays.images import PaddedStrings
+from jaxtraj._arrays.views import MappedArray
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.lru import LRU_CACHE
-from jaxtraj._base.storable import Storable
+from jaxtraj._base.segments import equal_runs
+from jaxtraj._base.storable import storable
 from jaxtraj._io.files import File, Handle, bytes_of
 from jaxtraj._io.zip import (
     DEFLATED,
@@ -73,7 +76,7 @@ def read_archive(file: File) -> tuple[Arrays, dict[str, Any]]:
     return arrays, values
 
 
-def _array(handle: Handle, file: File, member: ZipMember) -> tuple[StoredArray, bool]:
+def _array(handle: Handle, file: File, member: ZipMember) -> tuple[Array, bool]:
     """The member's array, and whether that is one row which stands for a single value."""
     if member.method not in (STORED, DEFLATED):
         raise FormatError(
@@ -91,7 +94,7 @@ def _array(handle: Handle, file: File, member: ZipMember) -> tuple[StoredArray, 
     if min(shape, default=0) < 0 or skip + math.prod(shape) * dtype.itemsize != member.size:
         raise FormatError(f"its {member.size} bytes do not fit its shape {shape}. {_DAMAGED}")
     stored = (shape[::-1] if is_transposed else shape) or (1,)
-    array: StoredArray
+    array: Array
     if member.method == STORED:
         offset = member.offset + skip
         checksum = StoredChecksum(file, offset, member.size - skip, head_checksum, member.checksum)
@@ -100,8 +103,13 @@ def _array(handle: Handle, file: File, member: ZipMember) -> tuple[StoredArray, 
         array = DeflatedArray(stored, dtype, (file,), member)
     if is_transposed and len(shape) > 1:
         array = TransposedArray(array)
-    if dtype.kind == "S" and len(shape) == 1 and shape[0] and Strings(array).begins_with_image():
-        return Strings(array), False
+    if (
+        dtype.kind == "S"
+        and len(shape) == 1
+        and shape[0]
+        and PaddedStrings(array).begins_with_image()
+    ):
+        return PaddedStrings(array), False
     return TextArray(array) if dtype.kind in "SU" else array, not shape
 
 
@@ -140,23 +148,21 @@ def _parse_header(header: bytes) -> _Header:
     return len(header), shape, dtype, is_transposed, deflate.crc32(header)
 
 
-class StoredChecksum(Storable):
+@storable("npz_checksum")
+class StoredChecksum:
     """That of an uncompressed member: `expected`, once the array's bytes follow on from `head`."""
 
-    __slots__ = ("_expected", "_file", "_head", "_offset", "is_sound", "size")
-
-    def __init__(self, file: File, offset: int, size: int, head: int, expected: int) -> None:
-        self._file, self._offset, self.size = file, offset, size
-        self._head, self._expected = head, expected
-        self.is_sound: bool | None = None
-
-    def arguments(self) -> tuple[Any, ...]:
-        return self._file, self._offset, self.size, self._head, self._expected
+    file: File
+    offset: int
+    size: int
+    head: int
+    expected: int
+    is_sound: bool | None = dataclasses.field(default=None, init=False)
 
     def verify(self, values: np.ndarray | None = None) -> None:
         if self.is_sound is None:
             # Values that fail may only have been converted, so then the file decides.
-            self.is_sound = self._matches(values) or self._of_the_file() == self._expected
+            self.is_sound = self._matches(values) or self._of_the_file() == self.expected
         if not self.is_sound:
             raise FormatError(f"its bytes are not what its checksum says. {_DAMAGED}")
 
@@ -164,49 +170,36 @@ class StoredChecksum(Storable):
         if values is None or values.nbytes != self.size or values.dtype.hasobject:
             return False
         data = bytes_of(np.ascontiguousarray(values))
-        return deflate.crc32(data, self._head) == self._expected
+        return deflate.crc32(data, self.head) == self.expected
 
     def _of_the_file(self) -> int:
-        checksum, buffer = self._head, memoryview(bytearray(min(self.size, _VERIFIED_BYTES)))
-        with self._file.open() as handle:
+        checksum, buffer = self.head, memoryview(bytearray(min(self.size, _VERIFIED_BYTES)))
+        with self.file.open() as handle:
             for at in range(0, self.size, _VERIFIED_BYTES):
-                handle.read_into(block := buffer[: self.size - at], self._offset + at)
+                handle.read_into(block := buffer[: self.size - at], self.offset + at)
                 checksum = deflate.crc32(block, checksum)
         return checksum
 
 
+@storable("npz_plain")
 class UncompressedArray(PlainArray):
     """An uncompressed member, or some of its rows."""
 
-    __slots__ = ("_checksum",)
-
-    def __init__(
-        self,
-        shape: tuple[int, ...],
-        dtype: np.dtype,
-        files: tuple[File, ...],
-        offset: int,
-        checksum: StoredChecksum,
-    ) -> None:
-        super().__init__(shape, dtype, files, offset)
-        self._checksum = checksum
-
-    def arguments(self) -> tuple[Any, ...]:
-        return *super().arguments(), self._checksum
+    whole: StoredChecksum
 
     def checksum(self) -> Covered | None:
-        if self._checksum.is_sound:
+        if self.whole.is_sound:
             return None
-        nbytes = math.prod(self.shape) * self.dtype.itemsize
-        return Covered(self._checksum, nbytes / max(1, self._checksum.size))
+        return Covered(self.whole, self.nbytes / max(1, self.whole.size))
 
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        super().read(rows, out)
-        if out.nbytes == self._checksum.size:
-            self._checksum.verify(out)
+    def read_rising(self, rows: np.ndarray, out: np.ndarray, cache: ChunkCache) -> None:
+        PlainArray.read_rising(self, rows, out, cache)
+        if out.nbytes == self.whole.size:
+            self.whole.verify(out)
 
 
-class DeflatedArray(StoredArray):
+@storable("npz_deflated")
+class DeflatedArray(ChunkedArray):
     """A compressed member. It is one stream, which can only be inflated from the front.
 
     It may be larger than RAM, so it is never held. Copies of the inflater are kept instead: one at
@@ -215,21 +208,19 @@ class DeflatedArray(StoredArray):
     The only checksum is of the whole member. Once that has failed, no row of it is given.
     """
 
-    __slots__ = ("_is_damaged", "_is_verified", "_member")
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    files: tuple[File, ...]
+    member: ZipMember
+    _is_damaged: bool = dataclasses.field(default=False, init=False)
+    _is_verified: bool = dataclasses.field(default=False, init=False)
 
-    def __init__(
-        self, shape: tuple[int, ...], dtype: np.dtype, files: tuple[File, ...], member: Any
-    ) -> None:
-        self.shape, self.dtype, self.files = shape, dtype, files
-        self._member = ZipMember(*member)
-        self._is_damaged = self._is_verified = False
-
-    def arguments(self) -> tuple[Any, ...]:
-        return self.shape, self.dtype, self.files, tuple(self._member)
+    def __post_init__(self) -> None:
+        self.member = ZipMember(*self.member)
 
     @property
     def size(self) -> int:
-        return self._member.size
+        return self.member.size
 
     def checksum(self) -> Covered | None:
         return None if self._is_verified else Covered(self, 1)
@@ -238,7 +229,7 @@ class DeflatedArray(StoredArray):
         if self.shape[0] and not self._is_verified:
             self.take(np.array([self.shape[0] - 1]))
 
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+    def read_rising(self, rows: np.ndarray, out: np.ndarray, cache: ChunkCache) -> None:
         if out.size and not self._is_damaged:
             try:
                 self._read(rows, bytes_of(out))
@@ -250,14 +241,14 @@ class DeflatedArray(StoredArray):
             raise FormatError(f"it does not inflate to what its checksum says. {_DAMAGED}")
 
     def _read(self, rows: np.ndarray, out: memoryview) -> None:
-        member, size = self._member, row_bytes(self)
+        member, size = self.member, self.row_bytes
         skip = member.size - size * self.shape[0]
         with self.files[0].open() as handle:
             if len(rows) == self.shape[0] and member.size <= _WHOLE_BYTES:
                 out[:] = memoryview(read_member(handle, member))[skip:]
                 return
             inflater = Inflater(member)
-            for shift, begin, end in runs_of(rows):
+            for shift, begin, end in equal_runs(rows - np.arange(len(rows))):
                 start = skip + (shift + begin) * size
                 inflater = self._before(start, inflater)
                 for _ in self._inflate(handle, inflater, start):
@@ -271,7 +262,7 @@ class DeflatedArray(StoredArray):
 
     @property
     def _spacing(self) -> int:
-        return max(_CHECKPOINT_BYTES, self._member.size // _MAX_CHECKPOINTS)
+        return max(_CHECKPOINT_BYTES, self.member.size // _MAX_CHECKPOINTS)
 
     def _before(self, position: int, own: Inflater) -> Inflater:
         """The nearest inflater that has not passed the position, for this thread alone."""
@@ -284,7 +275,7 @@ class DeflatedArray(StoredArray):
         return own
 
     def _inflate(self, handle: Handle, inflater: Inflater, stop: int) -> Iterator[bytes]:
-        member, spacing = self._member, self._spacing
+        member, spacing = self.member, self._spacing
         while inflater.given < stop:
             wanted = min(stop - inflater.given, spacing - inflater.given % spacing, _BLOCK_BYTES)
             data = inflater.inflate(handle, wanted)
@@ -294,59 +285,35 @@ class DeflatedArray(StoredArray):
             yield data
 
 
-class TransposedArray(StoredArray):
+@storable("npz_transposed")
+class TransposedArray(ChunkedArray):
     """A member in Fortran order. Each row is spread over all of it, so it is read whole."""
 
-    __slots__ = ("_stored",)
+    stored: Array
 
-    def __init__(self, stored: StoredArray) -> None:
-        super().__init__(stored.shape[::-1], stored.dtype, stored.files)
-        self._stored = stored
+    def __post_init__(self) -> None:
+        Array.__init__(self, self.stored.shape[::-1], self.stored.dtype, self.stored.files)
 
-    def arguments(self) -> tuple[Any, ...]:
-        return (self._stored,)
+    @property
+    def inputs(self) -> Sequence[Array]:
+        return [self.stored]
 
-    def checksum(self) -> Covered | None:
-        return self._stored.checksum()
-
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+    def read_rising(self, rows: np.ndarray, out: np.ndarray, cache: ChunkCache) -> None:
         if len(rows) == self.shape[0]:
-            out[...] = self._stored.load().T
+            out[...] = self.stored.load().T
             return
         self.files[0].check()
-        nbytes = self.shape[0] * row_bytes(self)
-        out[...] = LRU_CACHE.get(self, lambda: (self._stored.load().T, nbytes))[rows]
+        out[...] = LRU_CACHE.get(self, lambda: (self.stored.load().T, self.nbytes))[rows]
 
 
-class TextArray(WrappedArray):
+@storable("npz_text")
+class TextArray(MappedArray):
     """Strings of one width, as text."""
 
-    __slots__ = ()
+    inner: Array
 
-    def __init__(self, strings: StoredArray) -> None:
-        super().__init__(strings, strings.shape, TEXT)
+    def __post_init__(self) -> None:
+        MappedArray.__init__(self, self.inner, self.inner.row_shape, TEXT)
 
-    def arguments(self) -> tuple[Any, ...]:
-        return (self.inner,)
-
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        out[...] = as_text(self.inner.take(rows))
-
-
-class Strings(ByteStrings):
-    """Strings of one width, each an image file with padding after it."""
-
-    __slots__ = ("_strings",)
-
-    def __init__(self, strings: StoredArray) -> None:
-        super().__init__(strings.shape, strings.files)
-        self._strings = strings
-
-    def arguments(self) -> tuple[Any, ...]:
-        return (self._strings,)
-
-    def checksum(self) -> Covered | None:
-        return self._strings.checksum()
-
-    def fetch(self, rows: np.ndarray) -> list[Any]:
-        return list(self._strings.take(rows).view(np.uint8).reshape(len(rows), -1))
+    def convert(self, values: np.ndarray, out: np.ndarray) -> np.ndarray:
+        return as_text(values)

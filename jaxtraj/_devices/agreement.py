@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxtraj._arrays.column import TEXT, Column
+from jaxtraj._arrays.array import TEXT, Array
 from jaxtraj._base.errors import FormatError, JaxtrajError, listing
 from jaxtraj._devices.jax_versions import use_mesh
 from jaxtraj._devices.placement import Placement
@@ -18,7 +18,7 @@ from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._sampling.plan import SourcePlan
 
 # Saved states carry `values_digest`, so neither these numbers nor its recipe may ever change.
-# `Column.is_low_dim` is part of the recipe.
+# `Array.is_low_dim` is part of the recipe.
 _SAMPLED_STEPS = 256
 _GOLDEN_RATIO = 40503  # Its fraction, in 16 bits.
 
@@ -59,7 +59,7 @@ def _sampled_steps(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return numbers, (sample + 1) * _GOLDEN_RATIO % 2**16 * lengths[numbers] // 2**16
 
 
-def _portable_bytes(column: Column, rows: np.ndarray) -> bytes:
+def _portable_bytes(column: Array, rows: np.ndarray) -> bytes:
     """The rows' values in one byte order, and with one bit pattern for NaN."""
     try:
         values = column.take(rows)

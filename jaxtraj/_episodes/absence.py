@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from jaxtraj._arrays.column import Column, JoinedColumn, full_width
-from jaxtraj._arrays.computed import ZeroColumn, fitted
+from jaxtraj._arrays.array import Array, full_width
 from jaxtraj._arrays.dtypes import common_dtype
+from jaxtraj._arrays.views import JoinedArray, ZeroArray, fitted
 from jaxtraj._base.errors import listing
 from jaxtraj._base.segments import starts_of
 from jaxtraj._episodes.leaf import Leaf
@@ -22,7 +22,7 @@ class Repadded:
     def __init__(
         self,
         name: str,
-        groups: Sequence[tuple[np.ndarray, Column]],
+        groups: Sequence[tuple[np.ndarray, Array]],
         lengths: np.ndarray,
         like: Sequence[Leaf],
     ) -> None:
@@ -41,12 +41,12 @@ class Repadded:
                 shape = leaf.column.row_shape
         parts = [fitted(column, shape, dtype) for column in columns]
         if not self._is_real.all():
-            parts.append(ZeroColumn(int(lengths.max()) + 1, shape, dtype))
+            parts.append(ZeroArray((int(lengths.max()) + 1, *shape), dtype))
         firsts = starts_of([part.rows for part in parts])
         self._firsts = np.full(len(lengths), firsts[-1])
         for (episodes, _), first in zip(groups, firsts):
             self._firsts[episodes] = first
-        self.column = JoinedColumn(parts) if len(parts) > 1 else parts[0]
+        self.column = JoinedArray(parts) if len(parts) > 1 else parts[0]
 
     def moved(self, leaf: Leaf) -> Leaf:
         """A leaf whose rows are those of each episode's own column, on the whole instead."""
@@ -59,7 +59,7 @@ class Repadded:
 
 
 def changed_by_width(
-    name: str, leaf: Leaf, lengths: np.ndarray, change: Callable[[Leaf, np.ndarray], Column]
+    name: str, leaf: Leaf, lengths: np.ndarray, change: Callable[[Leaf, np.ndarray], Array]
 ) -> Repadded:
     """Calls `change` with the episodes of each real width, unpadded, and with their lengths."""
     widths, groups = leaf.real_widths(), []
@@ -74,7 +74,7 @@ def changed_by_width(
 
 def absent_zeroed(leaves: Mapping[str, Leaf], lengths: np.ndarray) -> dict[str, Leaf]:
     """The leaves with zeros for the episodes that lack them, whatever their columns hold there."""
-    wholes: dict[Column, Repadded] = {}
+    wholes: dict[Array, Repadded] = {}
     zeroed = dict(leaves)
     for path, leaf in leaves.items():
         if leaf.widths is not None and not leaf.widths.all() and not leaf.role:
@@ -85,7 +85,7 @@ def absent_zeroed(leaves: Mapping[str, Leaf], lengths: np.ndarray) -> dict[str, 
     return zeroed
 
 
-def _common_spec(name: str, columns: Sequence[Column]) -> tuple[tuple[int, ...], np.dtype]:
+def _common_spec(name: str, columns: Sequence[Array]) -> tuple[tuple[int, ...], np.dtype]:
     shapes, dtype = {c.row_shape for c in columns}, common_dtype(c.dtype for c in columns)
     if dtype is None or (len(shapes) > 1 and any(len(shape) != 1 for shape in shapes)):
         found = listing(f"{column.dtype}{list(column.row_shape)}" for column in columns)

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jaxtraj._arrays.column import Column, copied, is_worth_copying
+from jaxtraj._arrays.array import Array
+from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
+from jaxtraj._arrays.views import copied, is_worth_copying
 from jaxtraj._base.segments import Ranges, expand, starts_of
 from jaxtraj._episodes.corrections import correction, with_corrections
 from jaxtraj._episodes.episodes import Episodes, leaves_of
@@ -20,22 +22,28 @@ _CHANGE = "what was set only in the row that `align` drops was moved to the step
 _EPISODES_AT_ONCE = 1024
 
 
-class PatchedColumn(Column):
+class PatchedArray(Array):
     """Another column, with other values in a few `rows`, which rise."""
 
-    def __init__(self, column: Column, rows: np.ndarray, values: np.ndarray) -> None:
-        super().__init__(column.rows, column.row_shape, column.dtype)
+    def __init__(self, column: Array, rows: np.ndarray, values: np.ndarray) -> None:
+        super().__init__(column.shape, column.dtype)
         self._column, self._patched, self._values = column, rows, values
 
     @property
-    def inputs(self) -> Sequence[Column]:
+    def inputs(self) -> Sequence[Array]:
         return [self._column]
 
-    def stored_rows(self, rows: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
+    def stored_rows(self, rows: np.ndarray) -> Iterator[tuple[Array, np.ndarray]]:
         return self._column.stored_rows(rows)
 
-    def read(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None = None) -> None:
-        self._column.read(rows, out, targets)
+    def read(
+        self,
+        rows: np.ndarray,
+        out: np.ndarray,
+        targets: np.ndarray | None = None,
+        cache: ChunkCache = NO_CACHE,
+    ) -> None:
+        self._column.read(rows, out, targets, cache)
         nearest = np.searchsorted(self._patched, rows).clip(max=len(self._patched) - 1)
         hits = np.flatnonzero(self._patched[nearest] == rows)
         out[hits if targets is None else targets[hits]] = self._values[nearest[hits]]
@@ -65,7 +73,7 @@ def with_outcomes_kept(episodes: Episodes, kinds: Mapping[str, str]) -> Episodes
     return episodes._with(leaves=leaves, info=with_corrections(episodes.info, corrections))
 
 
-def _patched(leaf: Leaf, lengths: np.ndarray, kind: str) -> Column | None:
+def _patched(leaf: Leaf, lengths: np.ndarray, kind: str) -> Array | None:
     """`None` if no value changes. Each number of a row goes by itself, as for several agents."""
     is_real, column = leaf.real_widths() > 0, leaf.column
     starts, lengths = leaf.starts[is_real], lengths[is_real]
@@ -85,7 +93,7 @@ def _patched(leaf: Leaf, lengths: np.ndarray, kind: str) -> Column | None:
     if not changed.any():
         return None
     kept[moves] = dropped[moves]
-    return PatchedColumn(column, rows[changed], kept[changed])
+    return PatchedArray(column, rows[changed], kept[changed])
 
 
 def _any_in_row(flags: np.ndarray) -> np.ndarray:

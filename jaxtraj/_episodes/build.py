@@ -8,10 +8,10 @@ from typing import Any, get_args
 import h5py
 import numpy as np
 
-from jaxtraj._arrays.column import LARGE_ROW_BYTES, Column, MemoryColumn
+from jaxtraj._arrays.array import LARGE_ROW_BYTES, Array
 from jaxtraj._arrays.dtypes import is_numeric, native
-from jaxtraj._arrays.stored import StoredArray
-from jaxtraj._arrays.streamed import StreamedColumn
+from jaxtraj._arrays.streamed import StreamedArray
+from jaxtraj._arrays.views import MemoryArray
 from jaxtraj._base.arguments import Align, one_of
 from jaxtraj._base.errors import FormatError, listing, place, warn
 from jaxtraj._base.memory import available_memory
@@ -122,10 +122,10 @@ def from_steps(
                 "one.",
                 key=path,
             )
-        if isinstance(rows, StoredArray):
+        if isinstance(rows, Array):
             column = _column_of(rows, counts, known, path)
         else:
-            column = MemoryColumn(rows)
+            column = MemoryArray(rows)
         is_obs, final = (
             root(path) == "obs",
             last_rows if root(path) in ("obs", "next_obs") else None,
@@ -147,10 +147,10 @@ def one_episode(tree: Mapping[str, Any], meta: Mapping[str, Any]) -> Episodes:
     for path, array in arrays.items():
         if not 0 <= (surplus := array.shape[0] - length) <= (root(path) == "obs"):
             raise FormatError(_wrong_rows(array.shape[0], length), episode=name, key=path)
-        if isinstance(array, StoredArray):
+        if isinstance(array, Array):
             column = _column_of(array, np.array(array.shape[:1]), known, path)
         else:
-            column = MemoryColumn(array)
+            column = MemoryArray(array)
         final = np.array([array.shape[0] - 1]) if root(path) in ("obs", "next_obs") else None
         leaves[path] = Leaf(column, np.zeros(1, np.int64), final=final, has_terminal=bool(surplus))
     return _episodes(leaves, np.array([length]), [0], known)
@@ -183,7 +183,7 @@ def _counts(lengths: Any, ends: Any) -> np.ndarray:
     return np.diff(stops, prepend=0).astype(np.int64)
 
 
-def _stored(value: Any) -> StoredArray | None:
+def _stored(value: Any) -> Array | None:
     """An h5py dataset of numbers as it lies in its file, if that can be read without its handle."""
     if not (isinstance(value, h5py.Dataset) and value.name and value.ndim):
         return None
@@ -201,16 +201,14 @@ def _stored(value: Any) -> StoredArray | None:
     group, _, name = value.name.rpartition("/")
     with contextlib.closing(HDF5Store(location)) as store:
         array = store.arrays(group, {}, lambda path: path == name).get(name)
-    return array if isinstance(array, StoredArray) and array.shape == value.shape else None
+    return array if isinstance(array, Array) and array.shape == value.shape else None
 
 
-def _column_of(
-    array: StoredArray, counts: np.ndarray, known: list[dict[str, Any]], key: str
-) -> Column:
+def _column_of(array: Array, counts: np.ndarray, known: list[dict[str, Any]], key: str) -> Array:
     filled = np.flatnonzero(counts)
     spans = np.stack([0 * filled, starts_of(counts)[filled], counts[filled]])
     owners = [(array.files[0].path, known[number]["name"]) for number in filled.tolist()]
-    return StreamedColumn([array], spans, native(array.dtype), key, owners)
+    return StreamedArray([array], spans, native(array.dtype), key, owners)
 
 
 def _flat(tree: Mapping[str, Any]) -> dict[str, Any]:
@@ -236,7 +234,7 @@ def _as_dicts(node: Any) -> Any:
     return {k: _as_dicts(v) for k, v in node.items()} if isinstance(node, Mapping) else node
 
 
-def _length(flat: Mapping[str, np.ndarray | StoredArray]) -> int:
+def _length(flat: Mapping[str, np.ndarray | Array]) -> int:
     actions = [array for path, array in flat.items() if root(path) == "action"]
     others = [array for path, array in flat.items() if root(path) != "obs"]
     return (actions or others or list(flat.values()))[0].shape[0]
@@ -265,7 +263,7 @@ def _leaf(path: str, array: np.ndarray, lengths: np.ndarray, surplus: np.ndarray
     rows = lengths + surplus
     starts = starts_of(rows)
     final = starts + rows - 1 if root(path) in ("obs", "next_obs") else None
-    return Leaf(MemoryColumn(array), starts, final=final, has_terminal=bool(surplus.all()))
+    return Leaf(MemoryArray(array), starts, final=final, has_terminal=bool(surplus.all()))
 
 
 def _episodes(

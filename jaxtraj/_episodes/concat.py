@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jaxtraj._arrays.reordered import ReorderedColumn
+from jaxtraj._arrays.views import ReorderedArray
 from jaxtraj._base.errors import FormatError
 from jaxtraj._episodes.agreement import FPS_RANGE, Orders, Part, Rows, agree, joined_rate
 from jaxtraj._episodes.corrections import CORRECTIONS, with_corrections
@@ -107,7 +107,7 @@ def _as_part(number: int, part: Episodes) -> Part:
 
 def _reordered(parts: Sequence[Episodes], orders: Sequence[Orders]) -> list[Episodes]:
     # Made once each, so that `obs` and `next_obs` go on sharing a column.
-    column = functools.cache(ReorderedColumn)
+    column = functools.cache(ReorderedArray)
     result = []
     for part, own in zip(parts, orders):
         leaves = dict(part._leaves)

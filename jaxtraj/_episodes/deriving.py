@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.column import MemoryColumn
+from jaxtraj._arrays.views import MemoryArray
 from jaxtraj._base.errors import FormatError, SelectionError, listing, place
 from jaxtraj._base.paths import Tree, nest, reroot, root
 from jaxtraj._base.segments import starts_of
@@ -57,7 +57,7 @@ def derived_leaves(
     for own in by_shape.values():
         starts[own] = starts_of(lengths[own] + has_terminal)
         arrays, places = zip(*[results.pop(number) for number in own])
-        groups.append((np.array(own), MemoryColumn(stack_episodes(arrays, places))))
+        groups.append((np.array(own), MemoryArray(stack_episodes(arrays, places))))
     del arrays  # They are as large as the leaf.
     whole = Repadded(f"The function for {path!r}", groups, lengths, like)
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol, cast, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxtraj._arrays.column import TEXT, Column
+from jaxtraj._arrays.array import TEXT, Array
 from jaxtraj._base.arguments import CacheMode, SaveFormat, whole_number
 from jaxtraj._base.errors import SelectionError, listing, printable, warn
 from jaxtraj._base.lazy import cached_property
@@ -552,7 +552,7 @@ def tasks_of(episodes: Episodes) -> Tasks:
     return episodes._tasks
 
 
-def with_storage(episodes: Episodes, columns: Mapping[Column, Column], cache: str) -> Episodes:
+def with_storage(episodes: Episodes, columns: Mapping[Array, Array], cache: str) -> Episodes:
     """The same episodes, with these columns exchanged for others that give the same rows."""
     leaves = [x.replace(column=columns.get(x.column, x.column)) for x in _all_leaves(episodes)]
     return _with_leaves(episodes, leaves)._with(cache=cache)

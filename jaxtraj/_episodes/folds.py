@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxtraj._arrays.column import TEXT, Column
+from jaxtraj._arrays.array import TEXT, Array
 from jaxtraj._base.arguments import one_of
 from jaxtraj._base.errors import SelectionError, listing
 from jaxtraj._base.paths import root
@@ -35,7 +35,7 @@ class DefaultFold:
         keeps_last: Whether an episode's last step keeps its value, which is the episode's outcome.
     """
 
-    def __init__(self, path: str, kind: str | None, column: Column) -> None:
+    def __init__(self, path: str, kind: str | None, column: Array) -> None:
         self._path, self._operation = path, _BY_KIND[kind]
         self.shape, self.dtype = column.row_shape, column.dtype
         self.keeps_last = kind == "success"

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.column import MemoryColumn
+from jaxtraj._arrays.views import MemoryArray
 from jaxtraj._base.errors import SelectionError, place
 from jaxtraj._base.paths import reroot, root
 from jaxtraj._episodes.leaf import Leaf
@@ -20,7 +20,7 @@ def implied_leaf(path: str, leaves: Mapping[str, Leaf], meta: Sequence[Meta], ta
         return Leaf.per_episode(ids).replace(role="episode_id")
     if path == "step_id":
         longest = max((entry["length"] for entry in meta), default=0)
-        steps = MemoryColumn(np.arange(longest, dtype=np.int32))
+        steps = MemoryArray(np.arange(longest, dtype=np.int32))
         return Leaf(steps, np.zeros(len(meta), np.int64), role="step_id")
     if path == "task_id":
         unknown = tasks.ids.column.take(tasks.ids.starts) == UNKNOWN_TASK
@@ -97,4 +97,4 @@ def padded_task_ids(tasks: Tasks) -> Leaf:
     """In a padded mixture, an episode with no task lacks the leaf."""
     ids = tasks.ids.column.take(np.arange(tasks.ids.column.rows))
     widths = (ids[tasks.ids.starts] != UNKNOWN_TASK).astype(np.int64)
-    return tasks.ids.replace(column=MemoryColumn(ids.clip(0)), role="task_id", widths=widths)
+    return tasks.ids.replace(column=MemoryArray(ids.clip(0)), role="task_id", widths=widths)

@@ -6,15 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxtraj._arrays.column import (
-    Column,
-    IndexedColumn,
-    JoinedColumn,
-    MemoryColumn,
-    copied,
-    full_width,
-    is_worth_copying,
-)
+from jaxtraj._arrays.array import Array, IndexedArray, full_width
+from jaxtraj._arrays.views import JoinedArray, MemoryArray, copied, is_worth_copying
 from jaxtraj._base.segments import Ranges, expand, starts_of
 from jaxtraj._episodes.outcomes import Outcome
 
@@ -41,7 +34,7 @@ class Leaf:
         kind: What it was before it was renamed. `kind_of` also goes by its present path.
     """
 
-    column: Column
+    column: Array
     starts: np.ndarray
     stride: int = 1
     final: np.ndarray | None = None
@@ -54,11 +47,11 @@ class Leaf:
 
     @classmethod
     def per_step(cls, values: np.ndarray, lengths: np.ndarray) -> "Leaf":
-        return cls(MemoryColumn(values), starts_of(lengths))
+        return cls(MemoryArray(values), starts_of(lengths))
 
     @classmethod
     def per_episode(cls, values: np.ndarray) -> "Leaf":
-        return cls(MemoryColumn(values), np.arange(len(values)), stride=0)
+        return cls(MemoryArray(values), np.arange(len(values)), stride=0)
 
     def replace(self, **changes: Any) -> "Leaf":
         return dataclasses.replace(self, **changes)
@@ -125,7 +118,7 @@ class Leaf:
 def narrow_leaves(
     leaves: Sequence[Leaf],
     lengths: np.ndarray,
-    narrow: Callable[[Column, Ranges], tuple[Column, Ranges] | None],
+    narrow: Callable[[Array, Ranges], tuple[Array, Ranges] | None],
 ) -> list[Leaf]:
     """The same values, from columns that hold fewer rows.
 
@@ -159,7 +152,7 @@ def narrow_leaves(
 def computed_now(leaves: Mapping[str, Leaf], lengths: np.ndarray) -> dict[str, Leaf]:
     """With the small leaves that are worked out from RAM worked out once, and kept there."""
 
-    def keep(column: Column, in_use: Ranges) -> tuple[Column, Ranges] | None:
+    def keep(column: Array, in_use: Ranges) -> tuple[Array, Ranges] | None:
         is_kept = column.inputs and is_worth_copying(column, in_use.rows)
         return (copied(column, in_use), in_use) if is_kept else None
 
@@ -169,7 +162,7 @@ def computed_now(leaves: Mapping[str, Leaf], lengths: np.ndarray) -> dict[str, L
 def join_leaves(
     leaves: Sequence[Leaf],
     lengths: Sequence[np.ndarray],
-    joined: dict[tuple[Column, ...], tuple[Column, list[int]]],
+    joined: dict[tuple[Array, ...], tuple[Array, list[int]]],
 ) -> Leaf:
     """One leaf for all the parts. `joined` lets leaves that shared a column go on sharing."""
     if len({leaf.stride for leaf in leaves}) > 1:
@@ -178,7 +171,7 @@ def join_leaves(
     if columns not in joined:
         distinct = list(dict.fromkeys(columns))
         firsts = dict(zip(distinct, starts_of([column.rows for column in distinct]).tolist()))
-        whole = JoinedColumn(distinct) if len(distinct) > 1 else columns[0]
+        whole = JoinedArray(distinct) if len(distinct) > 1 else columns[0]
         joined[columns] = whole, [firsts[column] for column in columns]
     column, offsets = joined[columns]
     finals = [leaf.final + at for leaf, at in zip(leaves, offsets) if leaf.final is not None]
@@ -203,6 +196,6 @@ def stepping(leaf: Leaf, lengths: np.ndarray) -> Leaf:
     """With a row for each step, so that it can be joined with a leaf that changes over time."""
     if leaf.stride:
         return leaf
-    column = IndexedColumn(leaf.column, leaf.rows(lengths))
+    column = IndexedArray(leaf.column, leaf.rows(lengths))
     rows = {"final": None, "has_terminal": False, "some_terminals": None}
     return leaf.replace(column=column, starts=starts_of(lengths), stride=1, **rows)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.column import TEXT, Column
-from jaxtraj._arrays.computed import ConvertedColumn
+from jaxtraj._arrays.array import TEXT, Array
+from jaxtraj._arrays.views import MappedArray
 from jaxtraj._base.paths import root
 from jaxtraj._episodes.absence import Repadded, changed_by_width
 from jaxtraj._episodes.leaf import Leaf, computed_now
@@ -62,14 +62,14 @@ class CheckedFunction:
         return as_rows(result, self._name)
 
 
-class MappedColumn(ConvertedColumn):
+class UserMappedArray(MappedArray):
     runs_user_code = True
 
-    def __init__(self, column: Column, fn: CheckedFunction) -> None:
+    def __init__(self, column: Array, fn: CheckedFunction) -> None:
         super().__init__(column, fn.shape, fn.dtype)
         self._fn = fn
 
-    def _convert(self, values: np.ndarray) -> np.ndarray:
+    def convert(self, values: np.ndarray, out: np.ndarray) -> np.ndarray:
         return self._fn(values)
 
 
@@ -77,7 +77,7 @@ def mapped_leaves(
     leaves: Mapping[str, Leaf], lengths: np.ndarray, functions: Mapping[str, RowFunction]
 ) -> dict[str, Leaf]:
     """The leaves that `functions` reach, with their new values."""
-    wholes: dict[tuple[Column, str], Repadded] = {}
+    wholes: dict[tuple[Array, str], Repadded] = {}
     mapped = {}
     for path, key in keys_for("map", functions, leaves).items():
         leaf, name = leaves[path], f"`map`'s function for {path!r}"
@@ -88,9 +88,11 @@ def mapped_leaves(
     return computed_now(mapped, lengths)
 
 
-def _mapped_column(fn: RowFunction, name: str, leaf: Leaf, lengths: np.ndarray) -> Column:
+def _mapped_column(fn: RowFunction, name: str, leaf: Leaf, lengths: np.ndarray) -> Array:
     contract = "It must take N rows and return N, each made from its own row alone."
-    return MappedColumn(leaf.column, CheckedFunction(fn, name, contract, sample_of(leaf, lengths)))
+    return UserMappedArray(
+        leaf.column, CheckedFunction(fn, name, contract, sample_of(leaf, lengths))
+    )
 
 
 def keys_for(argument: str, table: Mapping[str, Any], leaves: Mapping[str, Leaf]) -> dict[str, str]:

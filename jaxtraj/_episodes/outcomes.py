@@ -5,7 +5,7 @@ import math
 import re
 from typing import Literal
 
-from jaxtraj._arrays.column import TEXT, Column
+from jaxtraj._arrays.array import TEXT, Array
 
 # "end" is set where an episode stops, and "start" where it begins. "success" also covers `fail`.
 # "not_end" is 1 - "end". A "discount" multiplies what follows the step.
@@ -32,7 +32,7 @@ def outcome_named(path: str) -> Outcome | None:
     return next((kind for kind, name in _PATTERNS.items() if name.fullmatch(path)), None)
 
 
-def outcome_of(path: str, column: Column) -> Outcome | None:
+def outcome_of(path: str, column: Array) -> Outcome | None:
     """As `outcome_named`, if the rows can be that: a few numbers, such as one for each agent."""
     if column.dtype == TEXT or column.is_large or len(column.row_shape) > 1:
         return None

@@ -3,13 +3,12 @@
 import contextlib
 import functools
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.column import Column
-from jaxtraj._arrays.computed import ZeroColumn, fitted
+from jaxtraj._arrays.array import Array
 from jaxtraj._arrays.dtypes import common_dtype
+from jaxtraj._arrays.views import ZeroArray, fitted
 from jaxtraj._base.arguments import whole_number
 from jaxtraj._base.errors import FormatError, SelectionError
 from jaxtraj._base.paths import find_clash, reroot, root
@@ -21,7 +20,7 @@ from jaxtraj._episodes.selection import MIXTURE_KEYS, OBS_VIEWS, deciding_keys
 # A leaf in each part that has it, by the part's name.
 Holders = Mapping[Hashable, Leaf]
 # Columns that are to get one shape and dtype, each with its part's name.
-Kin = Sequence[tuple[Hashable, Column]]
+Kin = Sequence[tuple[Hashable, Array]]
 
 
 def padded_leaves(
@@ -33,12 +32,14 @@ def padded_leaves(
     wanted = _wanted_widths(widths, found)
     longest = max(int(part.lengths.max(initial=0)) for part in parts.values())
     # Made once each, so that `obs` and `next_obs` go on sharing a column and decode it once.
-    widened, zeros = functools.cache(fitted), functools.cache(ZeroColumn)
+    widened, zeros = functools.cache(fitted), functools.cache(ZeroArray)
 
-    def padded(path: str, part: Episodes, leaf: Leaf | None, *spec: Any) -> Leaf:
+    def padded(
+        path: str, part: Episodes, leaf: Leaf | None, shape: tuple[int, ...], dtype: np.dtype
+    ) -> Leaf:
         if leaf is None:
-            return _absent(path, part, zeros(longest + 1, *spec), found[path])
-        return leaf.replace(column=widened(leaf.column, *spec), widths=leaf.real_widths())
+            return _absent(path, part, zeros((longest + 1, *shape), dtype), found[path])
+        return leaf.replace(column=widened(leaf.column, shape, dtype), widths=leaf.real_widths())
 
     leaves = {}
     for path, holders in found.items():
@@ -162,7 +163,7 @@ def _unlike(path: str, kinds: Sequence[tuple[Hashable, object]], remedy: str) ->
     return FormatError(f"Cannot concatenate the parts: {path!r} is {found}. {remedy}")
 
 
-def _absent(path: str, part: Episodes, zeros: Column, holders: Holders) -> Leaf:
+def _absent(path: str, part: Episodes, zeros: Array, holders: Holders) -> Leaf:
     """Every episode begins at the first row, and has whatever the others have after its last."""
     nothing, like = np.zeros(len(part), np.int64), list(holders.values())
     # These zeros must not become the goal of an observation that the part does have.

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.array import TEXT
 from jaxtraj._base.segments import expand
 from jaxtraj._episodes.kinds import kind_of
 from jaxtraj._episodes.leaf import Leaf

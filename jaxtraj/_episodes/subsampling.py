@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.column import Column, IndexedColumn
+from jaxtraj._arrays.array import Array, IndexedArray
+from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
 from jaxtraj._base.errors import listing, warn
 from jaxtraj._base.paths import root
 from jaxtraj._base.segments import Ranges, expand, starts_of
@@ -27,41 +28,47 @@ from jaxtraj._episodes.parts import DATASETS, part_names
 _CONTRACT = "It must fold axis 1 of (N, k, ...), as in lambda steps: steps.max(axis=1)."
 
 
-class FoldedColumn(Column):
+class FoldedArray(Array):
     """Row n is a function of `counts[n]` rows of another column, from `firsts[n]` on."""
 
     runs_user_code = True
 
     def __init__(
         self,
-        column: Column,
+        column: Array,
         firsts: np.ndarray,
         counts: np.ndarray,
         fn: CheckedFunction | DefaultFold,
     ) -> None:
-        super().__init__(len(firsts), fn.shape, fn.dtype)
+        super().__init__((len(firsts), *fn.shape), fn.dtype)
         self._column, self._firsts, self._counts, self._fn = column, firsts, counts, fn
 
     @property
-    def inputs(self) -> Sequence[Column]:
+    def inputs(self) -> Sequence[Array]:
         return [self._column]
 
-    def stored_rows(self, rows: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
+    def stored_rows(self, rows: np.ndarray) -> Iterator[tuple[Array, np.ndarray]]:
         return self._column.stored_rows(expand(self._firsts[rows], self._counts[rows]))
 
-    def read(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None = None) -> None:
+    def read(
+        self,
+        rows: np.ndarray,
+        out: np.ndarray,
+        targets: np.ndarray | None = None,
+        cache: ChunkCache = NO_CACHE,
+    ) -> None:
         counts = self._counts[rows]
         for count in np.unique(counts).tolist():
             own = np.flatnonzero(counts == count)
-            steps = self._column.take(expand(self._firsts[rows[own]], counts[own]))
+            steps = self._column.take(expand(self._firsts[rows[own]], counts[own]), cache)
             steps = steps.reshape(len(own), count, *self._column.row_shape)
             out[own if targets is None else targets[own]] = self._fn(steps)
 
-    def narrowed(self, needed: Ranges) -> tuple[Column, Ranges]:
+    def narrowed(self, needed: Ranges) -> tuple[Array, Ranges]:
         rows = needed.original(np.arange(needed.rows))
         firsts, counts = self._firsts[rows], self._counts[rows]
         column, kept = self._column.narrowed(Ranges.covering(firsts, firsts + counts))
-        return FoldedColumn(column, kept.packed(firsts), counts, self._fn), needed
+        return FoldedArray(column, kept.packed(firsts), counts, self._fn), needed
 
 
 def without_restated_actions(
@@ -192,20 +199,20 @@ def _subsampled(
         new, firsts, counts = _grouped(leaf, lengths, k, is_next, folds=how != "first")
     if not callable(how):
         rows = firsts + counts - 1 if how == "last" else firsts
-        return new.replace(column=IndexedColumn(leaf.column, rows), role=None)
+        return new.replace(column=IndexedArray(leaf.column, rows), role=None)
     name = f"`reduce` for {path!r}"
     if isinstance(how, DefaultFold):
         if how.keeps_last:
             lasts = new.starts + subsampled_lengths(lengths, k) - 1
             firsts[lasts] += counts[lasts] - 1
             counts[lasts] = 1
-        return new.replace(column=FoldedColumn(leaf.column, firsts, counts, how))
+        return new.replace(column=FoldedArray(leaf.column, firsts, counts, how))
 
-    def folded(own: Leaf, own_lengths: np.ndarray) -> Column:
+    def folded(own: Leaf, own_lengths: np.ndarray) -> Array:
         sample = sample_of(own, own_lengths)
         steps = sample[(np.arange(len(sample))[:, None] + np.arange(k)) % len(sample)]
         fn = CheckedFunction(how, name, _CONTRACT, steps)
-        return FoldedColumn(own.column, firsts, counts, fn)
+        return FoldedArray(own.column, firsts, counts, fn)
 
     return changed_by_width(name, leaf, lengths, folded).moved(new).replace(role=None)
 

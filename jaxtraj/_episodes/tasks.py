@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.column import MemoryColumn
+from jaxtraj._arrays.views import MemoryArray
 from jaxtraj._base.errors import SelectionError
 from jaxtraj._episodes.leaf import Leaf, join_leaves
 
@@ -71,8 +71,8 @@ def join_tasks(parts: Sequence[Tasks], lengths: Sequence[np.ndarray]) -> Tasks:
     for key, part in distinct.items():
         new_ids = np.array([*(numbers[text] for text in part.texts), UNKNOWN_TASK], np.int32)
         old_ids = part.ids.column.take(np.arange(part.ids.column.rows))
-        columns[key] = MemoryColumn(new_ids[old_ids])
+        columns[key] = MemoryArray(new_ids[old_ids])
     leaves = [part.ids.replace(column=columns[id(part.texts), part.ids.column]) for part in parts]
     ids = join_leaves(leaves, lengths, {})
-    column = MemoryColumn(ids.column.take(np.arange(ids.column.rows)))
+    column = MemoryArray(ids.column.take(np.arange(ids.column.rows)))
     return Tasks(tuple(numbers), ids.replace(column=column))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.array import TEXT
 from jaxtraj._arrays.dtypes import as_text, common_dtype, is_numeric, native
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.paths import find_clash

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.encoded import EncodedFrames, SwappedChannels, as_byte_strings
+from jaxtraj._arrays.array import Array, Unreadable
 from jaxtraj._arrays.image_codec import decode_rgb_jpegs
-from jaxtraj._arrays.stored import StoredArray, Unreadable
+from jaxtraj._arrays.images import EncodedFrames, SwappedChannels, as_byte_strings
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.paths import Wants, root, under
+from jaxtraj._base.storable import storable
 from jaxtraj._formats.hdf5_reader import HDF5Reader, as_leaves
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, ReadOptions, with_standard_keys
 from jaxtraj._io.locations import Location
@@ -21,14 +22,13 @@ BYTE_COUNTS = "compress_len"
 _RENAMES = {"observations": "obs", BYTE_COUNTS: None}
 
 
+@storable("opencv_frames")
 class OpenCVFrames(EncodedFrames):
     """The arrays that went into OpenCV's encoder, which takes their first channel for blue."""
 
-    __slots__ = ()
-
-    def decode(self, data: Any, frame: np.ndarray) -> None:
+    def decode_frame(self, data: Any, frame: np.ndarray) -> None:
         if not decode_rgb_jpegs([memoryview(data).cast("B")], [frame], "BGR"):
-            super().decode(data, frame)
+            EncodedFrames.decode_frame(self, data, frame)
             if frame.shape[2] >= 3:
                 frame[..., :3] = frame[..., 2::-1].copy()
 
@@ -62,7 +62,7 @@ class AlohaReader(HDF5Reader):
         length, arrays = self.episode_arrays("", _RENAMES, wants)
         leaves = {}
         for path, array in arrays.items():
-            if isinstance(array, StoredArray) and root(path) == "obs":
+            if isinstance(array, Array) and root(path) == "obs":
                 array = self._observation(path, array)
             if not path.endswith(f"/{BYTE_COUNTS}"):
                 leaves[path] = array
@@ -75,7 +75,7 @@ class AlohaReader(HDF5Reader):
                     return True
         return False
 
-    def _observation(self, path: str, array: StoredArray) -> StoredArray | Unreadable:
+    def _observation(self, path: str, array: Array) -> Array | Unreadable:
         is_camera = under(path, "obs/images")
         try:
             # Under `images`, a first row that is no image is damage, and not a row of numbers.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from jaxtraj._arrays.stored import Arrays, StoredArray
+from jaxtraj._arrays.array import Array, Arrays
 from jaxtraj._base.errors import FormatError, Unsupported, listing, warn
 from jaxtraj._base.paths import Wants, natural_key, root
 from jaxtraj._containers.hdf5.arrays import ByteRows
@@ -74,7 +74,7 @@ class HDF5Reader(Reader):
         Some may be `ByteRows`. Decode those that are frames, and pass all through `as_leaves`.
         """
         arrays = self.store.arrays(group, renames, lambda p: wants(p) or root(p) == "action")
-        if isinstance(action := arrays.get("action"), StoredArray):
+        if isinstance(action := arrays.get("action"), Array):
             return action.shape[0], arrays
         counted = [array for path, array in arrays.items() if root(path) == "action"]
         if all(isinstance(array, Unsupported) for array in counted):
@@ -82,7 +82,7 @@ class HDF5Reader(Reader):
             ranked = sorted(everything.items(), key=lambda item: self._rank(item[0]))
             counted = [array for _, array in ranked]
         for array in counted:
-            if isinstance(array, StoredArray):
+            if isinstance(array, Array):
                 return array.shape[0], arrays
         if counted:
             raise FormatError(f"its length is unknown, because of its actions: {counted[0]}")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.stored import StoredArray
+from jaxtraj._arrays.array import Array
 from jaxtraj._base.errors import FormatError, listing, warn
 from jaxtraj._base.loose_values import as_bool, as_dict, as_int
 from jaxtraj._base.paths import Wants
@@ -63,7 +63,7 @@ class ManiSkillReader(HDF5Reader):
             flags = arrays.get("success") or self.store.arrays(
                 entry.name, {}, lambda path: path == "success"
             ).get("success")
-            if isinstance(flags, StoredArray) and flags.shape in ((length,), (length, 1)):
+            if isinstance(flags, Array) and flags.shape in ((length,), (length, 1)):
                 meta = meta | {"success": as_bool(np.ravel(flags.load()).item(-1))}
         return Contents(length, as_leaves(arrays), meta)
 

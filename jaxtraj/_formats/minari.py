@@ -8,17 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtraj._arrays.column import LARGE_ROW_BYTES
-from jaxtraj._arrays.encoded import ByteStrings, EncodedFrames, as_byte_strings
+from jaxtraj._arrays.array import LARGE_ROW_BYTES, Array, Arrays, Unreadable
+from jaxtraj._arrays.chunked import MAX_DEPTH
 from jaxtraj._arrays.image_codec import MAX_PIXELS
-from jaxtraj._arrays.stored import (
-    MAX_DEPTH,
-    Arrays,
-    LoadedArray,
-    SlicedArray,
-    StoredArray,
-    Unreadable,
-)
+from jaxtraj._arrays.images import ByteStrings, EncodedFrames, as_byte_strings
+from jaxtraj._arrays.views import MemoryArray
 from jaxtraj._base.errors import FormatError, Unsupported, listing, require, warn
 from jaxtraj._base.loose_values import as_bool, as_dict, as_int
 from jaxtraj._base.paths import Wants, natural_key, root
@@ -148,8 +142,8 @@ class MinariReader(HDF5Reader):
         for path, array in arrays.items():
             # Row 0 is from the reset, and success may show in the last row alone.
             is_info = path.startswith("infos") and root(path) == "infos"
-            if is_info and isinstance(array, StoredArray) and array.shape[0] == length + 1:
-                arrays[path] = SlicedArray(array, 1, length + 1)
+            if is_info and isinstance(array, Array) and array.shape[0] == length + 1:
+                arrays[path] = array.part(1, length + 1)
         meta = {"env_id": self.info["env_id"]} | stored | known | {"task": None, "splits": ()}
         return Contents(length, arrays, meta)
 
@@ -191,7 +185,7 @@ class MinariReader(HDF5Reader):
             return False
         return len(self._shapes[path]) > 1 if path in self._shapes else strings.begins_with_image()
 
-    def _frames(self, path: str, source: ByteStrings) -> StoredArray | Unreadable:
+    def _frames(self, path: str, source: ByteStrings) -> Array | Unreadable:
         try:
             require("simplejpeg", "minari", "Decoding Minari's JPEG frames")
         except ImportError as error:
@@ -277,7 +271,7 @@ class MinariReader(HDF5Reader):
 
     def _arrow_array(
         self, leaf: _ArrowLeaf, rows: int, file: File, column: Any
-    ) -> StoredArray | Unreadable:
+    ) -> Array | Unreadable:
         """The first `rows` of a leaf. `column` is as in `Columns.values`, or `None` if large."""
         field, shape = leaf.field, leaf.shape
         if field.is_bytes:
@@ -303,7 +297,7 @@ class MinariReader(HDF5Reader):
             return error if leaf.is_promised else Unsupported(str(error))
         if shape is not None and shape != values.shape[1:]:
             values = values.reshape(rows, *shape)
-        return LoadedArray(values, (file,))
+        return MemoryArray(values, (file,))
 
 
 def _needs(wants: Wants, path: str) -> bool:
@@ -377,7 +371,7 @@ def _add_shapes(space: Any, path: str, shapes: dict[str, tuple[int, ...]]) -> No
 def _success(arrays: Arrays, length: int) -> bool | None:
     for path in _SUCCESS_PATHS:
         flags = arrays.get(path)
-        if isinstance(flags, StoredArray) and math.prod(flags.shape[1:]) == 1:
+        if isinstance(flags, Array) and math.prod(flags.shape[1:]) == 1:
             is_per_step = length and flags.shape[0] in (length, length + 1)
             return as_bool(flags.load().item(-1)) if is_per_step else None
     return None

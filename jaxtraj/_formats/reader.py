@@ -14,7 +14,7 @@ import math
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, ClassVar
 
-from jaxtraj._arrays.stored import Arrays, StoredArray
+from jaxtraj._arrays.array import Array, Arrays
 from jaxtraj._base.errors import FormatError, SelectionError, listing
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.loose_values import as_bool, as_int
@@ -180,7 +180,7 @@ class Contents:
     start: int | None = None
     padding: Mapping[str, tuple[int, bool]] | None = None
 
-    def rows(self, array: StoredArray) -> int:
+    def rows(self, array: Array) -> int:
         """How many rows of one of the arrays are this episode's."""
         return array.shape[0] if self.start is None else self.length
 

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.column import TEXT
-from jaxtraj._arrays.stored import Arrays, StoredArray, Unreadable
+from jaxtraj._arrays.array import TEXT, Array, Arrays, Unreadable
 from jaxtraj._base.errors import FormatError, Unsupported, warn
 from jaxtraj._base.paths import Wants, covers, root, under
 from jaxtraj._containers.video.arrays import Clip, VideoArray, VideoFile
@@ -137,7 +136,7 @@ class ReplayBufferReader(Reader):
 
     def _rows(
         self, path: str, array: ZarrArray, start: int, stop: int, wants: Wants
-    ) -> StoredArray | Unreadable:
+    ) -> Array | Unreadable:
         try:
             if array.dtype == TEXT and array.shape[0] not in self._stored_rows:
                 raise self._wrong_rows(array)
@@ -367,7 +366,7 @@ class RecordedVideos:
                 f"the option 'videos' needs files such as {(folder / '0/0.mp4').path}, and there "
                 "are none. Download them, or leave out the option."
             )
-        if not (isinstance(timestamps, StoredArray) and timestamps.shape == (total,)):
+        if not (isinstance(timestamps, Array) and timestamps.shape == (total,)):
             raise FormatError(
                 "the option 'videos' needs `data/timestamp`, with a time for each step, to tell "
                 "which frame is which step's."
@@ -377,7 +376,7 @@ class RecordedVideos:
         self._fps = 1 / float(np.median(gaps[gaps > 0])) if (gaps > 0).any() else 1.0
         self._sizes: dict[str, tuple[int, int]] = {}
 
-    def camera(self, path: str, episode: int, start: int, stop: int) -> StoredArray | Unreadable:
+    def camera(self, path: str, episode: int, start: int, stop: int) -> Array | Unreadable:
         """Only each camera's first video is opened here, for the size of its frames."""
         try:
             file = (self._folder / f"{episode}/{self.paths[path]}").file()

@@ -6,8 +6,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from jaxtraj._arrays.column import TEXT
-from jaxtraj._arrays.stored import StoredArray
+from jaxtraj._arrays.array import TEXT, Array
 from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
 from jaxtraj._base.loose_values import as_bool, as_dict, as_int
 from jaxtraj._base.paths import Wants, root
@@ -108,7 +107,7 @@ class RobomimicReader(HDF5Reader):
         for name in self._names:
             with contextlib.suppress(FormatError):
                 length, arrays = self.episode_arrays(f"data/{name}", _RENAMES, _is_observed)
-                rows = [x.shape[0] for x in arrays.values() if isinstance(x, StoredArray)]
+                rows = [x.shape[0] for x in arrays.values() if isinstance(x, Array)]
                 if length:
                     is_whole = {"obs", "robot_states"} <= set(map(root, arrays))
                     return is_whole and length + 1 not in rows  # Or it was aligned since.
@@ -122,7 +121,7 @@ class RobomimicReader(HDF5Reader):
                 # An empty list is stored as floats.
                 name: set(array.load().ravel()) if array.dtype == TEXT else set()
                 for name, array in as_leaves(self.store.arrays("mask", {}, lambda _: True)).items()
-                if isinstance(array, StoredArray)
+                if isinstance(array, Array)
             }
         except FormatError as error:
             raise error.within(self.path) from error.__cause__

@@ -3,6 +3,7 @@
 import array
 import contextlib
 import io
+import mmap
 import os
 import threading
 import time
@@ -14,10 +15,10 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._io.faults import FileChanged, StorageError, retrying
-from jaxtraj._io.held import read_held
 
 READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _CHECKSUM_BLOCK_BYTES = 2 << 20
+_OWN_PAGES_BYTES = 1 << 16
 _MAX_READ_BYTES = 1 << 30  # macOS refuses a read of 2 GiB or more.
 
 _Result = TypeVar("_Result")
@@ -244,8 +245,6 @@ class Handle:
         """Fills a byte buffer from the file, without the GIL."""
         if self._file.log:
             self._file.log.note_read(self._file, offset, offset + len(buffer))
-        if read_held(self._file, buffer, offset):
-            return
         while buffer:
             try:
                 count = self._read_some(buffer, offset)
@@ -346,3 +345,15 @@ def crc32_of(read_into: Callable[[memoryview, int], None], spans: Iterable[tuple
 def bytes_of(values: Any) -> memoryview:
     """The bytes of a C-contiguous array."""
     return memoryview(values.reshape(-1).view("u1"))
+
+
+def new_buffer(nbytes: int) -> memoryview:
+    """Pages of its own go back to the system. An allocator would keep them, for each thread."""
+    if nbytes < _OWN_PAGES_BYTES or not hasattr(mmap, "MAP_PRIVATE"):
+        return memoryview(bytearray(nbytes))
+    pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+    # Faulting in small pages costs more than the transfer, and would do so under the GIL.
+    with contextlib.suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    np.frombuffer(pages, np.uint8)[:: mmap.PAGESIZE] = 0
+    return memoryview(pages)

@@ -138,6 +138,11 @@ def read_member(handle: Handle, member: ZipMember) -> Any:
     """All the bytes of a located member that is stored or deflated, checked."""
     data: Any = bytearray(member.packed_size)
     handle.read_into(memoryview(data), member.offset)
+    return unpack_member(member, data)
+
+
+def unpack_member(member: ZipMember, data: Any) -> Any:
+    """`read_member`, for a caller that has the packed bytes."""
     if member.method == DEFLATED:
         # libdeflate is quicker than zlib, but takes its memory beforehand.
         if member.size > MAX_DEFLATE_RATIO * member.packed_size:

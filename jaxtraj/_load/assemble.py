@@ -10,13 +10,12 @@ from typing import Any, cast
 
 import numpy as np
 
-from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.array import TEXT, Array
 from jaxtraj._arrays.dtypes import common_dtype, is_numeric, native
 from jaxtraj._arrays.fill import UnreadableEpisodes
-from jaxtraj._arrays.reordered import ReorderedArray
 from jaxtraj._arrays.resize import ResizedArray, Size
-from jaxtraj._arrays.stored import RepeatedRow, StoredArray
-from jaxtraj._arrays.streamed import StreamedColumn
+from jaxtraj._arrays.streamed import StreamedArray
+from jaxtraj._arrays.views import ReorderedArray, RepeatedRow
 from jaxtraj._base.errors import FormatError, SelectionError
 from jaxtraj._base.paths import reroot, root, under
 from jaxtraj._base.segments import starts_of
@@ -145,7 +144,7 @@ class _StepRows:
         self._shifted = described[int(self._first_steps.argmax())].dataset
         self._is_aligned_alike = all(episode.align == first.align for episode in described)
 
-    def leaf(self, column: StreamedColumn) -> Leaf:
+    def leaf(self, column: StreamedArray) -> Leaf:
         path = column.key
         starts = column.starts + (0 if self._shifted.is_observed(path) else self._first_steps)
         last_rows = column.starts + column.counts - 1
@@ -175,7 +174,7 @@ class _Padding:
     def applied_to(self, leaf: Leaf) -> Leaf:
         """A leaf of a stored column, with its widths and the terminal rows that are real."""
         column = leaf.column
-        if not (self and isinstance(column, StreamedColumn)):
+        if not (self and isinstance(column, StreamedArray)):
             return leaf
         widths, is_real = self._table(column.key, leaf.full_width)
         if root(column.key) != "obs":
@@ -229,14 +228,14 @@ class _Columns:
         keys = deciding_keys("dtypes", request.dtypes, paths)
         self._dtypes = {path: request.dtypes[key] for path, key in keys.items()}
         self._sizes = sizes
-        self._made: dict[tuple[Any, ...], StreamedColumn] = {}
+        self._made: dict[tuple[Any, ...], StreamedArray] = {}
 
     def is_constant(self, source: str) -> bool:
         is_repeated = (isinstance(group[source], RepeatedRow) for group in self._groups)
         return root(source) not in ("obs", "next_obs") and all(is_repeated)
 
-    def get(self, path: str, source: str, last_row_only: bool = False) -> StreamedColumn:
-        arrays = [cast(StoredArray, group[source]) for group in self._groups]
+    def get(self, path: str, source: str, last_row_only: bool = False) -> StreamedArray:
+        arrays = [cast(Array, group[source]) for group in self._groups]
         dtype = self._dtype(path, source, arrays)
         size = self._sizes.get(path)
         identity = source, dtype, size, last_row_only
@@ -256,12 +255,12 @@ class _Columns:
                 if source in orders:
                     arrays[number] = ReorderedArray(arrays[number], orders[source])
                     variant.append([number, orders[source]])
-            self._made[identity] = StreamedColumn(
+            self._made[identity] = StreamedArray(
                 arrays, spans, dtype, source, self._owners, variant
             )
         return self._made[identity]
 
-    def _dtype(self, path: str, source: str, arrays: list[StoredArray]) -> np.dtype:
+    def _dtype(self, path: str, source: str, arrays: list[Array]) -> np.dtype:
         """As `dtypes` says, or else the most common one, widened to hold the others exactly."""
         counts: collections.Counter[np.dtype] = collections.Counter()
         for array, episodes in zip(arrays, np.bincount(self._spans[0]).tolist()):

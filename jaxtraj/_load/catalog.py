@@ -14,8 +14,8 @@ import itertools
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
+from jaxtraj._arrays.array import Array, Arrays
 from jaxtraj._arrays.fill import Damage
-from jaxtraj._arrays.stored import Arrays, StoredArray
 from jaxtraj._base.errors import FormatError, SelectionError, listing, printable, warn
 from jaxtraj._base.paths import Wants, find_clash, moved, no_match, reroot, root, under
 from jaxtraj._base.progress import progress_bar
@@ -101,7 +101,7 @@ def _renamed_contents(contents: Contents, arrays: Arrays, moves: _Moves) -> Cont
     """With these arrays. The format counted the steps by what it took for the actions."""
     length = contents.length
     for path, array in arrays.items():
-        if root(path) == "action" and isinstance(array, StoredArray):
+        if root(path) == "action" and isinstance(array, Array):
             if contents.step_tasks is None and contents.rows(array) == length - 1:
                 length -= 1
             break
@@ -113,7 +113,7 @@ def _require_sources(stored: Arrays, moves: _Moves, file: str) -> None:
     for old in moves.sources:
         # What lies under an unreadable branch is unknown.
         if not any(
-            under(path, old) or (under(old, path) and not isinstance(array, StoredArray))
+            under(path, old) or (under(old, path) and not isinstance(array, Array))
             for path, array in stored.items()
         ):
             raise no_match("rename", old, stored, file)

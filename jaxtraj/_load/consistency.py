@@ -10,9 +10,8 @@ from typing import Any, get_args
 
 import numpy as np
 
-from jaxtraj._arrays.column import full_width
+from jaxtraj._arrays.array import Array, Unreadable, full_width
 from jaxtraj._arrays.resize import Size
-from jaxtraj._arrays.stored import StoredArray, Unreadable
 from jaxtraj._base.arguments import SaveFormat
 from jaxtraj._base.errors import FormatError, listing, place
 from jaxtraj._base.paths import covers, find_clash, root, under
@@ -141,7 +140,7 @@ def _shape(
 
 def _has_right_rows(episode: Described, path: str) -> bool:
     array = episode.contents.arrays.get(path)
-    if not isinstance(array, StoredArray):
+    if not isinstance(array, Array):
         return False
     surplus = episode.contents.rows(array) - episode.contents.length
     return not surplus or (surplus == 1 and root(path) in episode.dataset.listing.terminal_roots)
@@ -187,7 +186,7 @@ def _part(
     """`paths` says of each whether it is an action."""
     first, leaves = episodes[0].contents, {}
     for path in paths:
-        if isinstance(array := first.arrays.get(path), StoredArray):
+        if isinstance(array := first.arrays.get(path), Array):
             shape, widths = array.shape[1:], None
             if first.padding is not None:
                 whole = full_width(shape), True

@@ -15,9 +15,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtraj._arrays.column import TEXT, Column, MemoryColumn
+from jaxtraj._arrays.array import TEXT, Array
+from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
 from jaxtraj._arrays.fill import in_pieces, into_memory
-from jaxtraj._arrays.streamed import StreamedColumn
+from jaxtraj._arrays.streamed import StreamedArray
+from jaxtraj._arrays.views import MemoryArray
 from jaxtraj._base.errors import CacheError, JaxtrajError
 from jaxtraj._base.progress import Advance
 from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
@@ -104,20 +106,26 @@ class Seen(NamedTuple):
     warnings: Sequence[str]
 
 
-class IndexColumn(Column):
+class IndexArray(Array):
     """A small column that is read from the index, whose pages all processes of a host share."""
 
     def __init__(self, stored: SectionRows, rows: int, shape: tuple[int, ...], dtype: np.dtype):
-        super().__init__(rows, shape, dtype)
+        super().__init__((rows, *shape), dtype)
         self._stored = stored
 
-    def read(self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray | None = None) -> None:
+    def read(
+        self,
+        rows: np.ndarray,
+        out: np.ndarray,
+        targets: np.ndarray | None = None,
+        cache: ChunkCache = NO_CACHE,
+    ) -> None:
         if len(rows) and self.row_bytes:
             self._stored.gather(rows.astype(np.int64) * self.row_bytes, out, targets)
 
-    def in_memory(self) -> MemoryColumn:
+    def in_memory(self) -> MemoryArray:
         values = self._stored.file.load(self._stored.section).view(self.dtype)
-        return MemoryColumn(values.reshape(self.rows, *self.row_shape))
+        return MemoryArray(values.reshape(self.rows, *self.row_shape))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (
@@ -129,10 +137,10 @@ class IndexColumn(Column):
         )
 
 
-def _reopen(path: str, section: Section, *layout: Any) -> IndexColumn:
+def _reopen(path: str, section: Section, *layout: Any) -> IndexArray:
     with contextlib.suppress(DamagedCacheFile):
         if file := open_index(path):
-            return IndexColumn(SectionRows(file, section), *layout)
+            return IndexArray(SectionRows(file, section), *layout)
     raise CacheError(
         f"The index {path}, which holds this dataset's small leaves, was removed or replaced "
         "after it was loaded. Load the dataset again, with an index of its own."
@@ -151,7 +159,7 @@ def write_index(
     kept = functools.cache(functools.partial(relative, root=root))
     leaves = [*leaves_of(episodes).values(), tasks_of(episodes).ids]
     columns = {column: n for n, column in enumerate(dict.fromkeys(x.column for x in leaves))}
-    used = [file for c in columns if isinstance(c, StreamedColumn) for file in c.files()]
+    used = [file for c in columns if isinstance(c, StreamedArray) for file in c.used_files()]
     sources = {*seen.access_log.files, *(file.path for file in used)}
     with _new_index(request.index, sources) as writer:
         values = {
@@ -261,22 +269,22 @@ def _arguments(request: Request, root: str) -> dict[str, Any]:
     }
 
 
-def _write_values(writer: CacheFileWriter, column: Column, advance: Advance, find_all: bool) -> Any:
+def _write_values(writer: CacheFileWriter, column: Array, advance: Advance, find_all: bool) -> Any:
     """The section that holds the column; or for text, the texts."""
-    if column.dtype == TEXT and isinstance(column, StreamedColumn):
+    if column.dtype == TEXT and isinstance(column, StreamedArray):
         return into_memory(column, advance, find_all).view(0, column.rows)
 
     def write(start: int, stop: int) -> None:
         writer.write(bytes_of(column.take(np.arange(start, stop))))
 
-    if isinstance(column, StreamedColumn):
+    if isinstance(column, StreamedArray):
         in_pieces(column, write, advance, find_all)
     else:
         write(0, column.rows)
     return writer.end_section()
 
 
-def _column_record(encoder: IndexEncoder, column: Column, values: Any) -> dict[str, Any]:
+def _column_record(encoder: IndexEncoder, column: Array, values: Any) -> dict[str, Any]:
     if isinstance(values, np.ndarray):
         return {"texts": encoder.encode(values)}
     if values is not None:
@@ -284,7 +292,7 @@ def _column_record(encoder: IndexEncoder, column: Column, values: Any) -> dict[s
             "section": values,
             "layout": encoder.encode((column.rows, column.row_shape, column.dtype)),
         }
-    assert isinstance(column, StreamedColumn)
+    assert isinstance(column, StreamedArray)
     return {
         "arrays": [encoder.number_of(array) for array in column.arrays],
         "layout": encoder.encode((column.spans, column.dtype, column.key, column.variant)),
@@ -293,15 +301,15 @@ def _column_record(encoder: IndexEncoder, column: Column, values: Any) -> dict[s
 
 def _column(
     file: IndexFile, decoder: IndexDecoder, record: dict[str, Any], owners: list[tuple[str, str]]
-) -> Column:
+) -> Array:
     if "texts" in record:
-        return MemoryColumn(decoder.decode(record["texts"]))
+        return MemoryArray(decoder.decode(record["texts"]))
     layout = decoder.decode(record["layout"])
     if "section" in record:
-        return IndexColumn(SectionRows(file, Section(*record["section"])), *layout)
+        return IndexArray(SectionRows(file, Section(*record["section"])), *layout)
     spans, dtype, key, variant = layout
     arrays = LazyObjects(decoder, record["arrays"])
-    return StreamedColumn(arrays, spans, dtype, key, owners, variant)
+    return StreamedArray(arrays, spans, dtype, key, owners, variant)
 
 
 def _with_files(entries: Sequence[Mapping[str, Any]], change: Callable[[str], str]) -> list[Any]:

@@ -1,7 +1,7 @@
 """Metadata and stored arrays as JSON and raw numbers, and back. Nothing here can run code.
 
 Plain scalars stand for themselves. Any other value is a JSON list that begins with a tag. The only
-objects that can be made are the library's own `Storable`s, through their constructors.
+objects that can be made are the library's own `storable` ones, through their constructors.
 """
 
 import datetime
@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxtraj._arrays.resize import Size
 from jaxtraj._base.errors import CacheError
-from jaxtraj._base.storable import STORABLE, Storable
+from jaxtraj._base.storable import CLASSES, NAMES, arguments
 from jaxtraj._episodes.meta import numpy_time
 from jaxtraj._io.files import File
 
@@ -39,20 +39,20 @@ _FROM_TEXT = {kind.__name__: ways[1] for kind, ways in _AS_TEXT.items()}
 
 
 class IndexEncoder:
-    """Collects the arrays' bytes in `blob`, and each `Storable` once, as a line of `objects`."""
+    """Collects the arrays' bytes in `blob`, and each storable once, as a line of `objects`."""
 
     def __init__(self, files: Iterable[File] = ()) -> None:
         self.blob = bytearray()
         self.objects: list[bytes] = []
         self.files = {file: number for number, file in enumerate(files)}
-        self._numbers: dict[int, tuple[int, Storable]] = {}
+        self._numbers: dict[int, tuple[int, Any]] = {}
 
     def encode(self, value: Any) -> Any:
         if type(value) in _SCALARS:
             return value
         if isinstance(value, File):
             return ["file", self.files.setdefault(value, len(self.files))]
-        if isinstance(value, Storable):
+        if type(value) in NAMES:
             return ["object", self.number_of(value)]
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             self.blob += bytes(-len(self.blob) % 16)
@@ -82,9 +82,9 @@ class IndexEncoder:
             "Load this dataset without `index`."
         )
 
-    def number_of(self, value: Storable) -> int:
+    def number_of(self, value: Any) -> int:
         if id(value) not in self._numbers:
-            line = [type(value).storable_name(), *map(self.encode, value.arguments())]
+            line = [NAMES[type(value)], *map(self.encode, arguments(value))]
             self._numbers[id(value)] = len(self.objects), value  # Kept, so that its id is its own.
             self.objects.append(json.dumps(line, separators=(",", ":")).encode())
         return self._numbers[id(value)][0]
@@ -111,7 +111,7 @@ class IndexDecoder:
         self.files: Sequence[File] = ()
         self._blob = blob
         self._lines = objects
-        self._objects: dict[int, Storable] = {}
+        self._objects: dict[int, Any] = {}
 
     def decode(self, value: Any) -> Any:
         if not isinstance(value, list):
@@ -143,8 +143,8 @@ class IndexDecoder:
 
     def object(self, number: int) -> Any:
         if number not in self._objects:
-            name, *arguments = json.loads(self._lines[number])
-            self._objects.setdefault(number, STORABLE[name](*map(self.decode, arguments)))
+            name, *fields = json.loads(self._lines[number])
+            self._objects.setdefault(number, CLASSES[name](*map(self.decode, fields)))
         return self._objects[number]
 
     def decode_table(self, runs: list[Any]) -> list[dict[str, list[Any]]]:

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from jaxtraj._arrays.fill import prepare_streaming
-from jaxtraj._arrays.streamed import StreamedColumn
+from jaxtraj._arrays.streamed import StreamedArray
 from jaxtraj._base.arguments import Align, Cache, LoadFormat, OnLoadError, SizeArgument
 from jaxtraj._base.errors import (
     CacheError,
@@ -251,7 +251,7 @@ class Loading:
         assert self._catalog is not None
         seen = Seen(access_log, self._catalog.filter_results, said)
         self._verify()
-        total = nbytes_of(self._storage.columns(StreamedColumn))
+        total = nbytes_of(self._storage.columns(StreamedArray))
         with progress_bar(request.progress, "Indexing", total, "B") as advance:
 
             def write() -> tuple[IndexFile, list[File] | None]:

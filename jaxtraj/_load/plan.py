@@ -11,10 +11,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.array import TEXT, Array, Arrays, Unreadable
 from jaxtraj._arrays.frames import can_be_frames, frames_in, has_channels_first, is_coded
 from jaxtraj._arrays.resize import Size
-from jaxtraj._arrays.stored import Arrays, RepeatedRow, StoredArray, Unreadable
+from jaxtraj._arrays.views import RepeatedRow
 from jaxtraj._base.errors import FormatError, SelectionError, Unsupported, listing, place, warn
 from jaxtraj._base.paths import covers, depth, moved, overlaps, reroot, root, under
 from jaxtraj._episodes.kinds import names_a_label, names_an_action
@@ -29,7 +29,7 @@ _PER_STEP = (
     *("done", "terminated", "truncated", "success", "fail"),
 )
 _IMAGES = "<images>"
-_SOUND = StoredArray | Unsupported
+_SOUND = Array | Unsupported
 # How much is looked at where a question cannot be answered from the chosen episodes' shapes.
 _SAMPLED_EPISODES = 8
 _SAMPLED_STEPS = 4096
@@ -167,7 +167,7 @@ def _images(found: Arrays, implied: list[str], cameras: Collection[str]) -> Iter
         array = found.get(source)
         if source in cameras:
             yield path
-        elif isinstance(array, StoredArray):
+        elif isinstance(array, Array):
             step, dtype = array.shape[1:], array.dtype
             frames = frames_in(path, step, dtype)
             if (frames and frames.is_certain) or has_channels_first(path, step, dtype):
@@ -213,7 +213,7 @@ def _choose(
     unknowable = [key for key in patterns if any(under(key, path) for path in broken)]
     excluded = [p for p in passed_over if any(covers(out, p) for out in selection.exclude)]
     selection.require_matches([*possible, *unknowable, *excluded], file)
-    text = {p for p, x in found.items() if isinstance(x, StoredArray) and x.dtype == TEXT}
+    text = {p for p, x in found.items() if isinstance(x, Array) and x.dtype == TEXT}
     text |= {reroot(path, view) for path in text if root(path) == "obs" for view in OBS_VIEWS}
     chosen = selection.choose(possible, opt_in, text)
     return chosen + [
@@ -276,11 +276,11 @@ def _require_no_terminal(contents: Contents, file: str) -> None:
             )
 
 
-def _rows(contents: Contents, array: StoredArray | Unreadable) -> int | None:
-    return contents.rows(array) if isinstance(array, StoredArray) else None
+def _rows(contents: Contents, array: Array | Unreadable) -> int | None:
+    return contents.rows(array) if isinstance(array, Array) else None
 
 
-def _is_broken(array: StoredArray | Unreadable) -> bool:
+def _is_broken(array: Array | Unreadable) -> bool:
     return not isinstance(array, _SOUND)
 
 
@@ -317,7 +317,7 @@ def _not_per_step(found: Arrays, described: Sequence[Described]) -> set[str]:
         counts = []
         for contents in sound:
             array = contents.arrays.get(path)
-            if contents.length and isinstance(array, StoredArray):
+            if contents.length and isinstance(array, Array):
                 counts.append((contents.rows(array), contents.length))
         odd = sum(rows != length for rows, length in counts)
         is_constant = len({rows for rows, _ in counts}) == 1
@@ -399,7 +399,7 @@ def _is_label(
 ) -> bool | None:
     """`None` if this episode cannot tell."""
     observed = contents.arrays.get(path)
-    if not isinstance(observed, StoredArray):
+    if not isinstance(observed, Array):
         return None
     if observed.dtype.kind not in "biuf" or len(observed.shape) > 3:
         return False
@@ -407,7 +407,7 @@ def _is_label(
     seen = _steps(observed, rows)
     verdict: bool | None = False
     for name, action in contents.arrays.items():
-        if name == path or not (is_action(name, renames) and isinstance(action, StoredArray)):
+        if name == path or not (is_action(name, renames) and isinstance(action, Array)):
             continue
         label = _steps(action, rows + episode.first_step)
         width = label.shape[1]
@@ -422,7 +422,7 @@ def _is_label(
     return verdict
 
 
-def _steps(array: StoredArray, rows: np.ndarray) -> np.ndarray:
+def _steps(array: Array, rows: np.ndarray) -> np.ndarray:
     """As float32, since one of two equal leaves may have been stored at lower precision."""
     if rows[-1] >= array.shape[0] or array.dtype.kind not in "biuf":
         raise FormatError("it has no numbers for each step.")
@@ -438,7 +438,7 @@ def leaf_sizes(
     """By leaf. A prefix or `*` reaches only frames; `obs` also stands for its views."""
     if not table:
         return {}
-    arrays: dict[str, StoredArray] = {}
+    arrays: dict[str, Array] = {}
     unreadable = []
     for path, source in plan.sources.items():
         if source is None:
@@ -490,6 +490,6 @@ def _holds_labels(paths: list[str], renames: Mapping[str, str]) -> bool:
     return any(map(is_coded, paths + stored))
 
 
-def _example(described: Sequence[Described], source: str) -> StoredArray | None:
+def _example(described: Sequence[Described], source: str) -> Array | None:
     arrays = (episode.contents.arrays.get(source) for episode in described)
-    return next((array for array in arrays if isinstance(array, StoredArray)), None)
+    return next((array for array in arrays if isinstance(array, Array)), None)

@@ -13,11 +13,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from jaxtraj._arrays.array import Array
 from jaxtraj._arrays.cached import entry_of, onto_disk, raise_known_damage
-from jaxtraj._arrays.column import Column
-from jaxtraj._arrays.fetched import FetchedColumn, Streaming
 from jaxtraj._arrays.fill import UnreadableEpisodes, into_memory, prepare_streaming, read_through
-from jaxtraj._arrays.streamed import StreamedColumn
+from jaxtraj._arrays.streamed import StreamedArray, Streaming
 from jaxtraj._base.errors import (
     FormatError,
     MemoryLimitError,
@@ -38,7 +37,7 @@ from jaxtraj._episodes.episodes import (
 from jaxtraj._io.disk import cache_folder
 from jaxtraj._io.disk_cache import has_entries, require_room
 from jaxtraj._io.remote.download import download
-from jaxtraj._load.index import IndexColumn
+from jaxtraj._load.index import IndexArray
 from jaxtraj._load.request import Problems, Request
 
 # With cache="auto" and on_error="skip", up to this many bytes of frames are decoded to find damage.
@@ -47,7 +46,7 @@ CHECKED_BYTES = 8 << 30
 _BYTES_AT_ONCE = 1 << 20
 
 _Result = TypeVar("_Result")
-_Keeper = Callable[[StreamedColumn, Advance, bool], Column]
+_Keeper = Callable[[StreamedArray, Advance, bool], Array]
 
 
 class Storage:
@@ -88,7 +87,7 @@ class Storage:
     def keep(self, mode: str, anyway: Collection[str] = ()) -> None:
         """Reads what the result of `choose_mode` keeps, and the small columns of `anyway`."""
         request = self._request
-        total = nbytes_of(self.columns(StreamedColumn))
+        total = nbytes_of(self.columns(StreamedArray))
         label = "Caching" if mode == "disk" else "Loading"
         with progress_bar(request.progress, label, total, "B") as advance:
             self._keep_small(advance, anyway if mode == "none" else None)
@@ -107,8 +106,8 @@ class Storage:
     def keep_indexed(self) -> None:
         """An index's small columns go into RAM, smallest first, as far as the budget allows."""
         room = 0 if self._request.cache == "none" else self._request.budget()
-        loaded: dict[Column, Column] = {}
-        for column in sorted(self.columns(IndexColumn), key=lambda column: column.nbytes):
+        loaded: dict[Array, Array] = {}
+        for column in sorted(self.columns(IndexArray), key=lambda column: column.nbytes):
             room -= column.nbytes
             if room >= 0:
                 loaded[column] = column.in_memory()
@@ -117,7 +116,7 @@ class Storage:
     def download(self) -> None:
         """Fetches the remote or zipped files behind the chosen leaves of the chosen episodes."""
         if self._request.fetches_files:
-            files = (file for column in self.columns(StreamedColumn) for file in column.files())
+            files = (file for column in self.columns(StreamedArray) for file in column.used_files())
             download(files, self._request.progress)
 
     def fetch_by_episode(self) -> None:
@@ -125,7 +124,7 @@ class Storage:
         request = self._request
         if request.fetches_episodes:
             streaming = Streaming(request.has_urls, request.max_fetched_bytes)
-            fetched = {c: FetchedColumn.of(c, streaming) for c in self.columns(StreamedColumn)}
+            fetched = {c: c.with_streaming(streaming) for c in self.columns(StreamedArray)}
             self.episodes = with_storage(self.episodes, fetched, "none")
 
     def despite_damage(self, step: Callable[[], _Result]) -> _Result:
@@ -150,15 +149,15 @@ class Storage:
         leaves = [*leaves_of(self.episodes).values(), tasks_of(self.episodes).ids]
         return [c for c in dict.fromkeys(leaf.column for leaf in leaves) if isinstance(c, kind)]
 
-    def large(self) -> list[StreamedColumn]:
-        return [column for column in self.columns(StreamedColumn) if column.is_large]
+    def large(self) -> list[StreamedArray]:
+        return [column for column in self.columns(StreamedArray) if column.is_large]
 
     def _keep_small(self, advance: Advance, only: Collection[str] | None = None) -> None:
         """A few at a time, so that what a reader had to decode for each is freed as it goes."""
 
         def keep_some() -> bool:
-            small = (c for c in self.columns(StreamedColumn) if not c.is_large)
-            kept: dict[Column, Column] = {}
+            small = (c for c in self.columns(StreamedArray) if not c.is_large)
+            kept: dict[Array, Array] = {}
             room = _BYTES_AT_ONCE
             for column in (c for c in small if only is None or c.key in only):
                 kept[column] = into_memory(column, advance, self._request.skips)
@@ -224,14 +223,14 @@ class Storage:
         self.episodes = with_info(self.episodes, **info)
 
     def _keep(self, keeper: _Keeper, advance: Advance) -> None:
-        columns = self.columns(StreamedColumn)
-        kept: dict[Column, Column] = {c: keeper(c, advance, self._request.skips) for c in columns}
+        columns = self.columns(StreamedArray)
+        kept: dict[Array, Array] = {c: keeper(c, advance, self._request.skips) for c in columns}
         self.episodes = with_storage(self.episodes, kept, "none")
 
     def _fits_in_memory(self) -> bool:
         has_index = self._request.index is not None
-        needed = nbytes_of(self.columns(Column if has_index else StreamedColumn))
-        return needed <= self._request.budget() and not self.columns(IndexColumn)
+        needed = nbytes_of(self.columns(Array if has_index else StreamedArray))
+        return needed <= self._request.budget() and not self.columns(IndexArray)
 
     def _is_on_disk(self) -> bool:
         large = self.large()
@@ -240,7 +239,7 @@ class Storage:
 
     def _require_memory(self, mode: str) -> None:
         """Refuses, before anything is read, a mode whose columns cannot fit."""
-        columns = self.columns(StreamedColumn | IndexColumn if mode == "all" else StreamedColumn)
+        columns = self.columns(StreamedArray | IndexArray if mode == "all" else StreamedArray)
         columns = [c for c in columns if mode == "all" or (mode != "none" and not c.is_large)]
         if not columns:
             return
@@ -255,7 +254,7 @@ class Storage:
             others = "cache='disk' or 'low_dim'"
         remedy = f"The largest keys: {sizes}. Use {others}, or load less with `keys` or `limit`."
         given = self._request.max_loaded_bytes
-        needed = nbytes_of(columns if self._request.index is None else self.columns(Column))
+        needed = nbytes_of(columns if self._request.index is None else self.columns(Array))
         if mode == "all" and given is not None and needed > given:
             raise MemoryLimitError(
                 f"{what} needs {format_bytes(needed)}, but `max_memory` is "
@@ -289,5 +288,5 @@ class Storage:
             )
 
 
-def nbytes_of(columns: Sequence[Column]) -> int:
+def nbytes_of(columns: Sequence[Array]) -> int:
     return sum(column.nbytes for column in columns)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.column import MemoryColumn
+from jaxtraj._arrays.views import MemoryArray
 from jaxtraj._base.errors import JaxtrajError
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import available_memory
@@ -107,4 +107,4 @@ class NormalisedBlocks:
             t = rows - starts[episode]
             steps = {p: x.column.take(x.starts[episode] + t * x.stride) for p, x in needed.items()}
             array[first : first + size] = flatten_tree(self._normalise(nest(steps), ()))[path]
-        return Leaf(MemoryColumn(array), starts, leaf.stride)
+        return Leaf(MemoryArray(array), starts, leaf.stride)

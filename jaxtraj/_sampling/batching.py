@@ -6,15 +6,15 @@ from typing import Any, Literal, NamedTuple, get_args
 import jax
 import numpy as np
 
-from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.array import TEXT
 from jaxtraj._base.arguments import one_of, whole_number
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import require_memory
 from jaxtraj._base.paths import Tree
-from jaxtraj._sampling.footprint import Footprint
 from jaxtraj._sampling.orders import Grouping, MixedOrder, Order, OrderOptions, PlainOrder
 from jaxtraj._sampling.plan import SourcePlan, require_no_mask_leaf
 from jaxtraj._sampling.pool_order import PoolOrder
+from jaxtraj._sampling.working_set import WorkingSet
 
 Remainder = Literal["keep", "drop", "pad"]
 
@@ -29,7 +29,7 @@ def make_order(plan: SourcePlan, options: OrderOptions) -> Order:
     else:
         order = MixedOrder(Grouping.of(plan, options.balance, options.weights), options)
     if options.shuffle:
-        Footprint(plan).require_local()
+        WorkingSet(plan).require_local()
     return order
 
 

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.column import IndexedColumn, JoinedColumn
+from jaxtraj._arrays.array import IndexedArray
+from jaxtraj._arrays.views import JoinedArray
 from jaxtraj._base.arguments import whole_number
 from jaxtraj._base.errors import SelectionError
 from jaxtraj._base.paths import as_patterns, find_clash, no_match, reroot, root, under
@@ -151,7 +152,7 @@ def _with_last_observation(path: str, leaves: Mapping[str, Leaf], lengths: np.nd
     rows, starts = leaf.rows(lengths + terminals), starts_of(lengths + terminals)
     last_rows = leaf.column.rows + following.starts + (lengths - 1) * following.stride
     rows[(starts + lengths)[supplied]] = last_rows[supplied]
-    column = IndexedColumn(JoinedColumn([leaf.column, following.column]), rows)
+    column = IndexedArray(JoinedArray([leaf.column, following.column]), rows)
     return Leaf(column, starts, widths=leaf.widths, some_terminals=terminals)
 
 

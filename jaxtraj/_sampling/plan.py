@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.column import Column, blank
+from jaxtraj._arrays.array import Array, blank
+from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
 from jaxtraj._base.arguments import seed_number
 from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import SelectionError
@@ -116,7 +117,7 @@ class SourcePlan:
     leaves: Mapping[str, Leaf]
     addressing: Addressing
     tables: Tables
-    columns: Sequence[Column]
+    columns: Sequence[Array]
 
     @classmethod
     def of(
@@ -224,7 +225,13 @@ class SourcePlan:
         """For each goal, flat random bits that follow from the seed and each number."""
         return [random_bits(host_key(name, seed), numbers.ravel()) for name in self.goals]
 
-    def gather(self, indices: np.ndarray, bits: Sequence[np.ndarray], allocate: Allocate) -> Tree:
+    def gather(
+        self,
+        indices: np.ndarray,
+        bits: Sequence[np.ndarray],
+        allocate: Allocate,
+        cache: ChunkCache = NO_CACHE,
+    ) -> Tree:
         """`take` for valid indices, with goals by these `bits`, into arrays from `allocate`."""
         addressing = self.addressing
         episode, t = self.records.find(indices.ravel())
@@ -237,7 +244,7 @@ class SourcePlan:
             else:
                 joined = np.concatenate([rows[read.address].ravel() for read in reads])
             out = allocate((len(joined), *column.row_shape), column.dtype)
-            column.read(joined, out)
+            column.read(joined, out, None, cache)
             start = 0
             for path, _, address, zero_outside in reads:
                 own = rows[address]
@@ -258,7 +265,7 @@ class SourcePlan:
         return batch
 
     @cached_property
-    def _reads_by_column(self) -> list[tuple[Column, list[Read]]]:
+    def _reads_by_column(self) -> list[tuple[Array, list[Read]]]:
         """The reads to make together: `obs` and `next_obs` should decode a chunk only once."""
         together: dict[int | str, list[Read]] = {}
         for read in self.addressing.reads:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.column import Column, blank
+from jaxtraj._arrays.array import Array, blank
 from jaxtraj._base.paths import Tree
 from jaxtraj._sampling.goals import host_key, one_distance
 from jaxtraj._sampling.windows import Addressing, Tables
@@ -45,7 +45,7 @@ class _Offsets:
 class SingleReader:
     """Its goals are those of `take` with seed 0."""
 
-    def __init__(self, addressing: Addressing, tables: Tables, columns: Sequence[Column]) -> None:
+    def __init__(self, addressing: Addressing, tables: Tables, columns: Sequence[Array]) -> None:
         self._offsets = [
             key if isinstance(key, str) else _Offsets(key) for key in addressing.offsets
         ]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtraj._arrays.column import Column
+from jaxtraj._arrays.array import Array
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._sampling.goals import Goal, distances, quantiles_of
 
@@ -78,13 +78,13 @@ def make_addressing(
     windows: Mapping[str, Window],
     masks: Mapping[str, Window],
     goals: Mapping[str, Goal],
-) -> tuple[Addressing, Tables, list[Column]]:
+) -> tuple[Addressing, Tables, list[Array]]:
     """`leaves` has the goals' too. `windows` is by leaf path, and `masks` by the user's key."""
     drawn = {path: name for name, goal in goals.items() for path in goal.leaves}
     offsets: dict[Any, int] = {}
     starts: dict[bytes, int] = {}
     addresses: dict[tuple[int, int, int], int] = {}
-    columns: dict[Column, int] = {}
+    columns: dict[Array, int] = {}
     reads = []
     for path, leaf in leaves.items():
         window = windows.get(path, AT_T)

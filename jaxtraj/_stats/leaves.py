@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from jaxtraj._arrays.column import LARGE_ROW_BYTES
+from jaxtraj._arrays.array import LARGE_ROW_BYTES
 from jaxtraj._arrays.frames import MAX_POINT_FEATURES, frames_in, has_channels_first
 from jaxtraj._base.errors import FormatError, SelectionError
 from jaxtraj._stats.accumulators import ByDimension, Stats, accumulator_for

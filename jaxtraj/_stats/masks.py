@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.column import LARGE_ROW_BYTES
+from jaxtraj._arrays.array import LARGE_ROW_BYTES
 from jaxtraj._arrays.dtypes import is_numeric
 from jaxtraj._arrays.frames import frames_in, has_channels_first
 from jaxtraj._base.arguments import Transform

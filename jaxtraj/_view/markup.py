@@ -6,7 +6,7 @@ from importlib import resources
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.array import TEXT
 from jaxtraj._base.errors import shortened
 from jaxtraj._base.memory import format_bytes
 from jaxtraj._episodes.episodes import Episodes, facts_of, leaves_of

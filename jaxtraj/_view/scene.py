@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.array import TEXT
 from jaxtraj._arrays.frames import is_segmentation
 from jaxtraj._base.arguments import whole_number
 from jaxtraj._base.errors import SelectionError, counted, listing, require, shortened

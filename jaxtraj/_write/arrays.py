@@ -8,9 +8,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from jaxtraj._arrays.chunked import MAX_DEPTH
 from jaxtraj._arrays.frames import MIN_SIDE, is_coded
 from jaxtraj._arrays.image_codec import encode_jpeg, require_decoders
-from jaxtraj._arrays.stored import MAX_DEPTH
 from jaxtraj._base.errors import FormatError, listing, warn
 from jaxtraj._base.paths import depth, reroot
 from jaxtraj._base.threads import for_each

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.column import Column, IndexedColumn
+from jaxtraj._arrays.array import Array, IndexedArray
 from jaxtraj._base.paths import reroot, root
 from jaxtraj._base.progress import Advance
 from jaxtraj._base.threads import default_threads, for_each
@@ -44,7 +44,7 @@ class LeafRows:
         repeats_last: Whether the terminal row only repeats the last, as its part has none.
     """
 
-    column: Column
+    column: Array
     first: int
     count: int
     has_terminal: bool = False
@@ -165,7 +165,7 @@ class EpisodesToWrite:
         column, first = leaf.column, int(leaf.starts[number])
         repeats_last = has_terminal and not self._terminals[path][number]
         if repeats_last:
-            column, first = IndexedColumn(column, first + np.arange(count).clip(0, count - 2)), 0
+            column, first = IndexedArray(column, first + np.arange(count).clip(0, count - 2)), 0
         return LeafRows(
             column,
             first,

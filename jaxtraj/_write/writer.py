@@ -9,7 +9,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any, Self
 
-from jaxtraj._arrays.streamed import StreamedColumn
+from jaxtraj._arrays.streamed import StreamedArray
 from jaxtraj._base.arguments import SaveFormat, one_of, whole_number
 from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
 from jaxtraj._base.progress import progress_bar
@@ -222,7 +222,7 @@ def _is_streamed_from(folder: Location) -> bool:
 
 def _come_from(episodes: Episodes, folder: Location) -> bool:
     columns = (leaf.column for leaf in leaves_of(episodes).values())
-    paths = {file.path for c in columns if isinstance(c, StreamedColumn) for file in c.files()}
+    paths = {file.path for c in columns if isinstance(c, StreamedArray) for file in c.used_files()}
     paths |= {meta["file"] for meta in episodes.meta if isinstance(meta["file"], str)}
     # Through its own folder too, since a file in there may be a link to elsewhere.
     places = {place for path in paths for place in (path, os.path.dirname(path))}

@@ -17,7 +17,7 @@ from samples import write_sample
 from samples.maniskill import write as write_maniskill
 
 import jaxtraj
-from jaxtraj._arrays.streamed import StreamedColumn
+from jaxtraj._arrays.streamed import StreamedArray
 from jaxtraj._base import memory
 from jaxtraj._io import disk_cache as entries
 
@@ -32,13 +32,13 @@ def sample(tmp_path):
 @pytest.fixture
 def reads(monkeypatch):
     """The large keys that are read from the dataset."""
-    keys, read = set(), StreamedColumn.read
+    keys, read = set(), StreamedArray.read
 
-    def recording(column, rows, out):
+    def recording(column, rows, out, *more):
         keys.update([column.key] * column.is_large)
-        read(column, rows, out)
+        read(column, rows, out, *more)
 
-    monkeypatch.setattr(StreamedColumn, "read", recording)
+    monkeypatch.setattr(StreamedArray, "read", recording)
     return keys
 
 
@@ -234,15 +234,15 @@ def test_a_disk_that_fills_up_leaves_nothing(sample, monkeypatch, cache_folder):
 
 BUILDER = """
 import os, sys, time, jaxtraj
-from jaxtraj._arrays.streamed import StreamedColumn
-read = StreamedColumn.read
-def slow_read(column, rows, out):
+from jaxtraj._arrays.streamed import StreamedArray
+read = StreamedArray.read
+def slow_read(column, rows, out, *more):
     print("decoding", flush=True)
     if sys.argv[2] == "die":
         os._exit(9)
     time.sleep(1)
-    read(column, rows, out)
-StreamedColumn.read = slow_read
+    read(column, rows, out, *more)
+StreamedArray.read = slow_read
 episodes = jaxtraj.load(sys.argv[1], keys="obs/camera/rgb", cache="disk")
 print(episodes.steps()["obs"]["camera"]["rgb"].sum())
 """
@@ -265,10 +265,10 @@ def test_after_a_kill_several_processes_build_it_once(sample):
 def test_long_episodes_are_cached_in_bounded_pieces(sample, monkeypatch):
     from jaxtraj._arrays import fill
 
-    sizes, take = [], StreamedColumn.take
+    sizes, take = [], StreamedArray.take
     monkeypatch.setattr(fill, "_PIECE_BYTES", 20_000)
     monkeypatch.setattr(
-        StreamedColumn, "take", lambda c, rows: sizes.append(len(rows)) or take(c, rows)
+        StreamedArray, "take", lambda c, rows: sizes.append(len(rows)) or take(c, rows)
     )
     assert_whole(load(sample.path, cache="disk"), sample)
     assert max(sizes) <= 4

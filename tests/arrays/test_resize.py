@@ -17,7 +17,7 @@ from samples.robomimic import write_file
 
 import jaxtraj
 from jaxtraj._arrays import bilinear
-from jaxtraj._arrays.encoded import UnsizedFrames
+from jaxtraj._arrays.images import UnsizedFrames
 from jaxtraj._arrays.resize import Size
 from jaxtraj._base.threads import thread_budget
 
@@ -210,7 +210,7 @@ def test_labels_of_no_declared_size_take_the_nearest_pixel():
     Image.fromarray(frame).save(png, "PNG")
     frames = UnsizedFrames(SimpleNamespace(shape=(1,), files=()), (8, 8, 3), np.dtype("u1"))
     found = np.empty((10, 15, 3), np.uint8)
-    frames.resized(Size.parse("size", (10, 15, "nearest"))).decode(png.getvalue(), found)
+    frames.resized(Size.parse("size", (10, 15, "nearest"))).decode_frame(png.getvalue(), found)
     np.testing.assert_array_equal(found, frame[1::3, 1::3])
 
 

@@ -14,7 +14,7 @@ import pytest
 from helpers import assert_all_same, assert_same, first, flat, random_trees, run_script
 
 import jaxtraj
-from jaxtraj._arrays.column import MemoryColumn
+from jaxtraj._arrays.views import MemoryArray
 from jaxtraj._batches import prefetch
 
 
@@ -176,14 +176,14 @@ def test_a_readers_error_arrives_after_the_batches_before_it(source, device, kin
 @pytest.mark.parametrize("threads", [0, 2])
 def test_an_unreadable_row_costs_only_its_own_batch_of_a_block(monkeypatch, threads):
     source = jaxtraj.StepSource(jaxtraj.from_steps({"a": np.arange(200)}, [200]))
-    read = MemoryColumn.read
+    read = MemoryArray.read
 
-    def failing(column, rows, out):
+    def failing(column, rows, out, *more):
         if 77 in rows:
             raise jaxtraj.FormatError("damaged")
-        read(column, rows, out)
+        read(column, rows, out, *more)
 
-    monkeypatch.setattr(MemoryColumn, "read", failing)
+    monkeypatch.setattr(MemoryArray, "read", failing)
     iterator = iter(jaxtraj.batches(source, 2, shuffle=False, num_threads=threads))
     assert np.ravel([batch["a"] for batch in first(iterator, 38)]).tolist() == list(range(76))
     with pytest.raises(jaxtraj.FormatError, match="(?s)damaged.*batch 38"):

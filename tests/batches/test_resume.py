@@ -13,7 +13,7 @@ import pytest
 from helpers import CACHE_MODES, assert_same, load
 
 import jaxtraj
-from jaxtraj._arrays.column import MemoryColumn
+from jaxtraj._arrays.views import MemoryArray
 
 
 def start(episodes):
@@ -98,13 +98,13 @@ def test_frames_and_large_leaves_do_not_count(shape):
 
 def test_the_sample_is_small_and_is_read_once(monkeypatch):
     episodes = jaxtraj.from_steps({"x": np.arange(30_000)}, [3] * 10_000)
-    counts, read = [], MemoryColumn.read
+    counts, read = [], MemoryArray.read
 
-    def counting(column, rows, out):
+    def counting(column, rows, out, *more):
         counts.append(len(rows))
-        read(column, rows, out)
+        read(column, rows, out, *more)
 
-    monkeypatch.setattr(MemoryColumn, "read", counting)
+    monkeypatch.setattr(MemoryArray, "read", counting)
     for _ in range(3):
         iterator = start(episodes)
         iterator.set_state(iterator.get_state())

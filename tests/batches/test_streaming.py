@@ -1,7 +1,6 @@
 """`stream=True` with `pool=`: from a server on loopback, against the same files read locally."""
 
 import contextlib
-import gc
 import itertools
 import json
 import os
@@ -16,10 +15,11 @@ import pytest
 from samples import lerobot, rlds
 
 import jaxtraj
+from jaxtraj._arrays.chunk_cache import ChunkCache
 from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._batches import pool as pool_module
 from jaxtraj._batches.stream import Stream
-from jaxtraj._io import faults, held
+from jaxtraj._io import faults
 from jaxtraj._io.remote import store
 
 EPISODES = 40
@@ -71,28 +71,20 @@ def load(written, server, tmp_path):
 
 
 @pytest.fixture
-def held_bytes(monkeypatch):
-    """Notes how much is held each time that more is."""
-    seen, init, lock = [], held.Held.__init__, threading.Lock()
+def pins(monkeypatch):
+    """Notes the cache, and how much it has, after each time that something is pinned."""
+    seen, pin = [], ChunkCache.pin
 
-    def note(self, *arguments):
-        with lock:  # Else a count could meet both a dropped span and the one in its place.
-            init(self, *arguments)
-            seen.append(now_held())
+    def note(cache, *arguments):
+        is_pinned = pin(cache, *arguments)
+        seen.append((cache, cache.nbytes))
+        return is_pinned
 
     for thread in threading.enumerate():
         if thread.name == "jaxtraj-reader":  # An earlier test's last fetch would be counted.
             thread.join(5)
-    LRU_CACHE.reset()
-    gc.collect()
-    monkeypatch.setattr(held.Held, "__init__", note)
+    monkeypatch.setattr(ChunkCache, "pin", note)
     return seen
-
-
-def now_held():
-    shelves = [ref() for ref in held._shelves.valuerefs()]
-    parts = (ref() for shelf in filter(None, shelves) for _, ref in shelf.parts)
-    return sum(part.span.nbytes for part in parts if part)
 
 
 def first(dataset, count=None):
@@ -125,11 +117,11 @@ def test_streamed_batches_are_the_local_ones_for_a_request_an_episode(load, serv
 
 
 @pytest.mark.parametrize("kind", ["rlds", "v3"])
-def test_downloaded_and_streamed_from_a_disk_they_are_the_same_too(load, kind, held_bytes):
+def test_downloaded_and_streamed_from_a_disk_they_are_the_same_too(load, kind, pins):
     expected = steps(load(kind, local=True))
-    assert not held_bytes
+    assert not pins
     assert_same(steps(load(kind, local=True, stream=True)), expected)
-    assert held_bytes
+    assert pins
     assert_same(steps(load(kind, stream=False)), expected)
 
 
@@ -166,16 +158,17 @@ def test_each_host_fetches_only_its_own_slots(load, server, tmp_path, monkeypatc
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["rlds", "v3_av1", "v2"])
 @pytest.mark.parametrize("threads", [0, 3])
-def test_what_is_held_stays_within_max_memory(load, server, tmp_path, held_bytes, kind, threads):
+def test_what_is_held_stays_within_max_memory(load, server, tmp_path, pins, kind, threads):
     expected = steps(load(kind, local=True), 4, pool=4, num_epochs=2)
     whole = stored_bytes(tmp_path, "*.tfrecord-*" if kind == "rlds" else "*.mp4")
     remote = load(kind, max_memory=whole // 4)
     server.counts()
-    held_bytes.clear()
+    pins.clear()
     assert_same(steps(remote, 4, pool=4, num_epochs=2, num_threads=threads), expected)
-    assert whole // 8 < max(held_bytes) <= whole // 4
+    [cache] = {cache for cache, _ in pins}
+    assert whole // 8 < max(nbytes for _, nbytes in pins) <= whole // 4
     assert server.counts()["bytes"] < 2 * 1.25 * whole  # Cut episodes, and shared key frames.
-    assert now_held() == 0
+    assert cache.nbytes == 0
 
 
 @pytest.mark.slow
@@ -235,7 +228,7 @@ def test_a_mixture_of_views_is_fetched_ahead_too(load, server, monkeypatch):
 
     expected, streamed = first(mixture(True), 40), mixture(False)
     LRU_CACHE.reset()
-    monkeypatch.setattr("jaxtraj._arrays.fetched.FetchedColumn._fetch_now", None)
+    monkeypatch.setattr("jaxtraj._arrays.streamed.StreamedArray._pinned_now", None)
     assert_same(first(streamed, 40), expected)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxtraj import FormatError
-from jaxtraj._arrays.stored import StoredArray
+from jaxtraj._arrays.array import Array
 from jaxtraj._containers.hdf5.headers import Headers
 from jaxtraj._containers.hdf5.store import HDF5Store
 from jaxtraj._io.locations import Location
@@ -42,7 +42,7 @@ def read_with_h5py(path):
 def read(path):
     with contextlib.closing(HDF5Store(Location(path))) as store:
         arrays = store.arrays("episode", {}, lambda path: True)
-        values = {p: a.load() if isinstance(a, StoredArray) else None for p, a in arrays.items()}
+        values = {p: a.load() if isinstance(a, Array) else None for p, a in arrays.items()}
         return values, store.attributes("episode")
 
 

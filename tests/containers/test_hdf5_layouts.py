@@ -13,6 +13,7 @@ import pytest
 from helpers import CACHE_MODES, assert_same, load, run_script
 
 import jaxtraj
+from jaxtraj._base.storable import arguments
 from jaxtraj._containers.hdf5.store import HDF5Store
 from jaxtraj._io.locations import Location
 
@@ -244,7 +245,7 @@ def test_an_array_is_made_again_from_its_arguments(tmp_path, libver, settings):
         array = store.arrays("", {}, lambda path: True)["values"]
     array.prepare()
     assert len(pickle.dumps(array)) < 1500
-    np.testing.assert_array_equal(type(array)(*array.arguments()).load(), values)
+    np.testing.assert_array_equal(type(array)(*arguments(array)).load(), values)
 
 
 @pytest.mark.parametrize("dtype", ["u1", ">i2", "<f4", "<c16"])

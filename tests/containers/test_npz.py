@@ -8,7 +8,7 @@ import pytest
 from helpers import CACHE_MODES, load
 
 import jaxtraj
-from jaxtraj._arrays import checksums, fill
+from jaxtraj._arrays import fill, streamed
 from jaxtraj._containers import npz
 from jaxtraj._io.files import Handle
 from jaxtraj._io.locations import Location
@@ -146,7 +146,7 @@ def test_a_small_leaf_is_verified_in_every_mode(tmp_path, save, way):
 @savers
 def test_frames_are_verified_when_they_are_read_through(tmp_path, save, monkeypatch):
     monkeypatch.setattr(fill, "_PIECE_BYTES", 1 << 14)
-    monkeypatch.setattr(checksums, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(streamed, "_ALWAYS_VERIFIED_BYTES", 0)
     frames = np.random.default_rng(0).integers(0, 9, (24, 40, 40, 3), np.uint8)
     for name in "ab":
         save(tmp_path / f"{name}.npz", obs=frames, acts=np.ones(24), indices=[8, 16])

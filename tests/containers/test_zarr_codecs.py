@@ -16,7 +16,7 @@ from zarr import codecs
 from zarr.codecs import numcodecs as wrapped
 
 import jaxtraj
-from jaxtraj._base.storable import Storable
+from jaxtraj._base.storable import NAMES, arguments
 from jaxtraj._containers.zarr.codecs import ChunkCodec
 from jaxtraj._containers.zarr.hierarchy import Fill, Hierarchy
 from jaxtraj._io.files import File
@@ -124,8 +124,8 @@ def test_an_array_is_made_again_from_plain_arguments(tmp_path):
     write_buffer(tmp_path, {"x": values}, [12], 2, zarr_format=3, shards=(6, 2))
 
     def again(value):
-        if isinstance(value, Storable):
-            return type(value)(*map(again, value.arguments()))
+        if type(value) in NAMES:
+            return type(value)(*map(again, arguments(value)))
         if isinstance(value, dict):
             return json.loads(json.dumps(value))
         if type(value) is tuple:

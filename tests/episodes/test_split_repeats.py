@@ -7,8 +7,8 @@ import pytest
 from helpers import CACHE_MODES, load
 
 import jaxtraj
-from jaxtraj._arrays.column import MemoryColumn
-from jaxtraj._arrays.streamed import StreamedColumn
+from jaxtraj._arrays.streamed import StreamedArray
+from jaxtraj._arrays.views import MemoryArray
 
 
 def recordings(count, seed=0):
@@ -102,7 +102,7 @@ def test_nothing_but_copies_cannot_be_split():
     assert len(episodes.split(0.5, by="id")[1]) == 2
 
 
-@pytest.mark.parametrize(("cache", "kind"), [("all", MemoryColumn), ("none", StreamedColumn)])
+@pytest.mark.parametrize(("cache", "kind"), [("all", MemoryArray), ("none", StreamedArray)])
 def test_one_row_of_each_episode_is_read_and_no_frame(cache, kind, tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
     steps = {"obs/image": np.zeros((400, 4, 4, 3), np.uint8), "obs/state": rng.random(400)}

@@ -20,7 +20,7 @@ from samples.lerobot import (
 from samples.lerobot import encoded as image_file
 
 import jaxtraj
-from jaxtraj._arrays import encoded
+from jaxtraj._arrays import images
 from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._containers.arrow import arrays as arrow_arrays
 from jaxtraj._containers.video import arrays as video
@@ -230,7 +230,7 @@ def test_a_column_that_the_tables_lack_is_absent(tmp_path):
 def test_streaming_loads_decode_no_frame(tmp_path, frames, monkeypatch):
     written(tmp_path, cameras=["front", "wrist"], frames=frames)
     monkeypatch.delattr(video_decoder.Decoder, "decode")
-    monkeypatch.delattr(encoded, "decode_image")
+    monkeypatch.delattr(images, "decode_image")
     assert load(tmp_path, cache="low_dim").spec["obs"]["images"]["wrist"].shape == (64, 64, 3)
     monkeypatch.delattr(video, "read_index")
     assert len(load(tmp_path, exclude="obs/images")) == 6

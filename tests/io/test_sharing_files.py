@@ -151,14 +151,14 @@ def test_threads(tmp_path, layout):
 def test_a_fork_in_the_middle_of_the_first_read(tmp_path):
     script = """
         import os, signal, sys, threading, jaxtraj
-        from jaxtraj._containers.hdf5.arrays import ContiguousArray
+        from jaxtraj._arrays.chunked import PlainArray
 
         source = jaxtraj.StepSource(jaxtraj.load(sys.argv[1], keys="action", cache="low_dim"))
-        extents, inside = ContiguousArray.extents, threading.Event()
-        ContiguousArray.extents = lambda _: inside.set() or threading.Event().wait()
+        chunks, inside = PlainArray.chunks, threading.Event()
+        PlainArray.chunks = lambda *_: inside.set() or threading.Event().wait()
         threading.Thread(target=source.take, args=[0], daemon=True).start()
         assert inside.wait(20)
-        ContiguousArray.extents = extents
+        PlainArray.chunks = chunks
         if not os.fork():
             signal.alarm(10)
             print(source.take(3)["action"].sum(), flush=True)

@@ -17,7 +17,7 @@ from helpers import assert_same, assert_whole, load, run_script
 from samples import write_sample, writers
 
 import jaxtraj
-from jaxtraj._arrays.streamed import StreamedColumn
+from jaxtraj._arrays.streamed import StreamedArray
 from jaxtraj._io import cache_file, faults
 from jaxtraj._io import disk_cache as entries
 from jaxtraj._load import storage
@@ -39,14 +39,14 @@ def sample(tmp_path):
 
 def during_reads(monkeypatch, act):
     """Calls `act()` before each read of a large leaf."""
-    read = StreamedColumn.read
+    read = StreamedArray.read
 
     def acting(column, *arguments):
         if column.is_large:
             act()
         read(column, *arguments)
 
-    monkeypatch.setattr(StreamedColumn, "read", acting)
+    monkeypatch.setattr(StreamedArray, "read", acting)
 
 
 class Flaky:

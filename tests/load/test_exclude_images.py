@@ -10,19 +10,19 @@ from helpers import flat
 from samples import write_sample, writers
 
 import jaxtraj
-from jaxtraj._arrays.streamed import StreamedColumn
+from jaxtraj._arrays.streamed import StreamedArray
 
 
 @pytest.mark.parametrize("name", writers())
 def test_every_format_gives_all_but_its_images_and_reads_none(name, tmp_path, monkeypatch):
     sample = write_sample(name, tmp_path)
-    read = StreamedColumn.read
+    read = StreamedArray.read
 
     def read_no_image(column, *arguments):
         assert len(column.row_shape) < 3
         return read(column, *arguments)
 
-    monkeypatch.setattr(StreamedColumn, "read", read_no_image)
+    monkeypatch.setattr(StreamedArray, "read", read_no_image)
     episodes = jaxtraj.load(sample.path, exclude="<images>")
     for episode, stored in zip(episodes, sample.episodes, strict=True):
         expected = {path: values for path, values in stored.items() if values.ndim < 4}

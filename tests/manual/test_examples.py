@@ -20,7 +20,7 @@ from helpers import ROOT, flat
 from samples import maniskill
 
 import jaxtraj
-from jaxtraj._arrays.streamed import StreamedColumn
+from jaxtraj._arrays.streamed import StreamedArray
 
 pytestmark = pytest.mark.slow
 
@@ -79,13 +79,13 @@ def test_behaviour_cloning_takes_nested_data_and_reads_no_image(run, tmp_path, m
         episode |= {"actions/arm": actions[:, :3], "actions/gripper": actions[:, 3]}
     path = maniskill.write_file(tmp_path / "nested.h5", episodes)
 
-    read = StreamedColumn.read
+    read = StreamedArray.read
 
     def read_no_image(column, *arguments):
         assert len(column.row_shape) < 3
         return read(column, *arguments)
 
-    monkeypatch.setattr(StreamedColumn, "read", read_no_image)
+    monkeypatch.setattr(StreamedArray, "read", read_no_image)
     output = run("train_bc.py", path, "--steps", 2, "--batch-size", 8)
     assert "action/gripper" in output and "obs/extra/is_grasped" in output
     assert np.isfinite(held_out_losses(output)).all()

@@ -13,7 +13,7 @@ from helpers import CACHE_MODES, ROOT, flat, load
 from samples import write_sample
 
 import jaxtraj
-from jaxtraj._arrays.streamed import StreamedColumn
+from jaxtraj._arrays.streamed import StreamedArray
 from jaxtraj._cli.main import _parser, main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -105,13 +105,13 @@ def test_a_format_needs_only_its_own_extra(name, installed, tmp_path, monkeypatc
 def test_only_what_is_chosen_is_decoded_and_no_file_stays_open(name, cache, tmp_path, monkeypatch):
     sample = write_sample(name, tmp_path)
     large = [path for path, values in sample.episodes[0].items() if values[0].nbytes >= 4096]
-    decoded, read = set(), StreamedColumn.read
+    decoded, read = set(), StreamedArray.read
 
-    def recording(column, rows, out):
+    def recording(column, rows, out, *more):
         decoded.update([column.key] * column.is_large)
-        read(column, rows, out)
+        read(column, rows, out, *more)
 
-    monkeypatch.setattr(StreamedColumn, "read", recording)
+    monkeypatch.setattr(StreamedArray, "read", recording)
     source = jaxtraj.StepSource(load(sample.path, keys=["action", large[0]], cache=cache))
     source.take([0, 3])
     assert len(large) > 1 and decoded == {large[0]}

@@ -13,7 +13,7 @@ from helpers import CACHE_MODES, flat, load, naive_windows, random_trees, stack
 from samples import write_sample
 
 import jaxtraj
-from jaxtraj._arrays.column import MemoryColumn
+from jaxtraj._arrays.views import MemoryArray
 from jaxtraj._base.segments import Ranges
 from jaxtraj._stats import accumulators
 from jaxtraj._stats.stats import StatsJob, merged
@@ -43,8 +43,8 @@ def trees():
 
 @pytest.fixture
 def shapes_read(monkeypatch):
-    shapes, read = set(), MemoryColumn.read
-    monkeypatch.setattr(MemoryColumn, "read", lambda c, *a: (shapes.add(c.row_shape), read(c, *a)))
+    shapes, read = set(), MemoryArray.read
+    monkeypatch.setattr(MemoryArray, "read", lambda c, *a: (shapes.add(c.row_shape), read(c, *a)))
     return shapes
 
 
@@ -272,8 +272,8 @@ def test_max_records_takes_one_sample_from_all_over(most, monkeypatch):
 
 
 def test_max_records_bounds_the_frames_that_are_read(filmed, monkeypatch):
-    rows, read = [], MemoryColumn.read
-    monkeypatch.setattr(MemoryColumn, "read", lambda c, at, *a: (rows.extend(at), read(c, at, *a)))
+    rows, read = [], MemoryArray.read
+    monkeypatch.setattr(MemoryArray, "read", lambda c, at, *a: (rows.extend(at), read(c, at, *a)))
     assert jaxtraj.stats(filmed, "obs/rgb", max_records=20)["obs"]["rgb"].count == 20
     assert len(rows) <= 28
 

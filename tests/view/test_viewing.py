@@ -122,7 +122,7 @@ def test_a_notebook_gets_a_table_and_each_player_once(saved, page, tmp_path, mon
 
 def test_the_table_reads_no_leaf(saved, monkeypatch):
     episodes = jaxtraj.load(saved, cache="low_dim")
-    monkeypatch.setattr("jaxtraj._arrays.streamed.StreamedColumn.read", None)
+    monkeypatch.setattr("jaxtraj._arrays.streamed.StreamedArray.read", None)
     assert "obs/front" in episodes._repr_html_()
 
 

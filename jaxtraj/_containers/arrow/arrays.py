@@ -1,4 +1,4 @@
-"""Rows of one column as stored arrays: numbers, text, or byte strings.
+"""Rows of one column as arrays: numbers, text, or byte strings.
 
 Arrow cannot give one row without unpacking those before it in its row group. So rows are read in
 blocks, and the recent ones are kept. Byte strings in Parquet take a shorter way where they can.
@@ -8,22 +8,26 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtraj._arrays.encoded import ByteStrings
-from jaxtraj._arrays.stored import MAX_UNBACKED_BYTES, StoredArray, require_backing
+from jaxtraj._arrays.array import OPAQUE, Chunk, Chunks, Numbers, as_array
+from jaxtraj._arrays.chunk_cache import ChunkCache
+from jaxtraj._arrays.chunked import MAX_UNBACKED_BYTES, ChunkedArray, require_backing
+from jaxtraj._arrays.images import BUFFERS, ByteStrings, put_strings
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._base.segments import equal_runs
-from jaxtraj._containers.arrow.chunks import chunk_spans
-from jaxtraj._containers.arrow.string_index import StringIndex
+from jaxtraj._base.storable import storable
+from jaxtraj._containers.arrow.chunks import chunk_ranges
+from jaxtraj._containers.arrow.pages import unpack_blocks
+from jaxtraj._containers.arrow.string_index import NULL, StringIndex
 from jaxtraj._containers.arrow.table import ColumnName, ParquetTable, Schema, open_table, too_short
+from jaxtraj._containers.arrow.thrift import UnknownLayout
 from jaxtraj._containers.arrow.values import LEAVE_OUT, Names, arrow, to_numpy
 from jaxtraj._io.files import File
-from jaxtraj._io.held import Span
 
 BLOCK_BYTES = 64 << 20
 # A footer cannot tell the size of byte strings, since a dictionary may repeat a large one.
@@ -31,7 +35,7 @@ BLOCK_STRINGS = 256
 _RELEASE_BYTES = 8 << 20
 
 
-class _Layout(NamedTuple):
+class _RowGroups(NamedTuple):
     """What reading needs of a file. `edges` are the first row of each group, and then the end."""
 
     schema: Schema
@@ -39,41 +43,35 @@ class _Layout(NamedTuple):
     edges: np.ndarray
 
 
-class ArrowArray(StoredArray):
+@storable("arrow")
+class ArrowArray(ChunkedArray):
     """Numbers or text, from row `start` of a column in the first of `files`.
 
     A row may be stored flat, or as a list of one where `shape` has a scalar.
     """
 
-    __slots__ = ("_column", "_start")
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    files: tuple[File, ...]
+    column: ColumnName
+    start: int = 0
 
-    def __init__(
-        self,
-        shape: tuple[int, ...],
-        dtype: np.dtype,
-        files: tuple[File, ...],
-        column: ColumnName,
-        start: int = 0,
-    ) -> None:
-        super().__init__(shape, dtype, files)
-        self._column = column
-        self._start = start
-        if (nbytes := math.prod(shape) * dtype.itemsize) > MAX_UNBACKED_BYTES:
-            require_backing(nbytes, shape, files[0].size)
+    def __post_init__(self) -> None:
+        if self.nbytes > MAX_UNBACKED_BYTES:
+            require_backing(self.nbytes, self.shape, self.files[0].size)
 
-    def arguments(self) -> tuple[Any, ...]:
-        return self.shape, self.dtype, self.files, self._column, self._start
+    def chunks(self, rows: Numbers, cache: ChunkCache | None = None) -> Chunks:
+        if cache is not None:
+            return OPAQUE
+        return _row_groups(self.files[0], self.column, self.start + rows[0], self.start + rows[-1])
 
-    def byte_spans(self, start: int, stop: int) -> Sequence[Span]:
-        return _byte_spans(self.files[0], self._column, self._start + start, self._start + stop)
-
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+    def read_rising(self, rows: np.ndarray, out: np.ndarray, cache: ChunkCache) -> None:
         file, row_shape = self.files[0], self.shape[1:]
         items = math.prod(row_shape)
         size = max(1, BLOCK_BYTES // max(1, items * self.dtype.itemsize))
         layout, done = _layout(file), 0
-        for group, within in _by_group(file, layout, rows + self._start):
-            for block, local in _by_block(file, layout, self._column, group, size, within):
+        for group, within in _by_group(file, layout, rows + self.start):
+            for block, local in _by_block(file, layout, self.column, group, size, within, cache):
                 first, last = int(local[0]), int(local[-1])
                 values = to_numpy(block.slice(first, last - first + 1))
                 found = values.shape[1:]
@@ -91,37 +89,75 @@ class ArrowArray(StoredArray):
                 done += len(local)
 
 
-class ArrowBytes(ByteStrings):
-    """Byte strings, from row `start` of a column of bytes or of structs with a field `bytes`."""
+@storable("arrow_strings")
+class ArrowBytes(ChunkedArray, ByteStrings):
+    """Byte strings, from row `start` of a column of bytes or of structs with a field `bytes`.
 
-    __slots__ = ("_column", "_start")
+    A chunk is the blocks of a Parquet page in which a string lies. Small strings share theirs.
+    """
 
-    def __init__(self, rows: int, file: File, column: ColumnName, start: int = 0) -> None:
-        super().__init__((rows,), (file,))
-        self._column = column
-        self._start = start
+    count: int
+    file: File
+    column: ColumnName
+    start: int = 0
 
-    def arguments(self) -> tuple[Any, ...]:
-        return self.shape[0], self.files[0], self._column, self._start
+    def __post_init__(self) -> None:
+        self.shape, self.dtype, self.files = (self.count,), BUFFERS, (self.file,)
 
-    def byte_spans(self, start: int, stop: int) -> Sequence[Span]:
-        names = _bytes_field(_layout(self.files[0]).schema, self._column)
-        return _byte_spans(self.files[0], names, self._start + start, self._start + stop)
+    def chunks(self, rows: Numbers, cache: ChunkCache | None = None) -> Chunks:
+        file, layout = self.file, _layout(self.file)
+        names = _bytes_field(layout.schema, self.column)
+        if cache is None:
+            return _row_groups(file, names, self.start + rows[0], self.start + rows[-1])
+        numbers = layout.schema.numbers.get(names, [])
+        if layout.footer is None or len(numbers) != 1:
+            return OPAQUE
+        source, rows = cache.view(file), as_array(rows)
+        spans: list[list[int]] = []
+        for group, within in _by_group(file, layout, rows + self.start):
+            found = _string_index(file, source, layout, numbers[0], group).spans(
+                source, within.tolist()
+            )
+            if found is None:
+                return OPAQUE
+            spans += found
+        by_row = dict(zip(rows.tolist(), spans))
+        first_rows, offsets, sizes, last = [], [], [], None
+        for row, (begin, end, *_) in by_row.items():
+            if begin == NULL:
+                raise _no_bytes()
+            if (begin, end) != last:
+                last = begin, end
+                first_rows.append(row)
+                offsets.append(begin)
+                sizes.append(end - begin)
+        decode = functools.partial(self.decode, by_row)
+        return Chunks("encoded", first_rows, [file] * len(offsets), offsets, sizes, decode)
 
-    def fetch(self, rows: np.ndarray) -> Sequence[Any]:
-        file = self.files[0]
-        layout = _layout(file)
-        names = _bytes_field(layout.schema, self._column)
+    def decode(self, spans: dict[int, list[int]], chunk: Chunk, out: np.ndarray) -> None:
+        try:
+            blocks = unpack_blocks(chunk.data[0], spans[chunk.first_row][2])
+        except UnknownLayout:
+            self._read_with_arrow(as_array(chunk.rows), out, chunk.cache)
+        else:
+            put_strings([blocks[slice(*spans[row][3:])] for row in chunk.rows], out)
+
+    def read_rising(self, rows: np.ndarray, out: np.ndarray, cache: ChunkCache) -> None:
+        if self.chunks(rows, cache).kind == "opaque":
+            self._read_with_arrow(rows, out, cache)
+        else:
+            ChunkedArray.read_rising(self, rows, out, cache)
+
+    def _read_with_arrow(self, rows: np.ndarray, out: np.ndarray, cache: ChunkCache) -> None:
+        file, layout = self.file, _layout(self.file)
+        names = _bytes_field(layout.schema, self.column)
         strings: list[Any] = []
-        for group, within in _by_group(file, layout, rows + self._start):
-            if (found := _by_index(file, layout, names, group, within)) is not None:
-                strings += found
-                continue
-            for block, local in _by_block(file, layout, names, group, BLOCK_STRINGS, within):
+        for group, within in _by_group(file, layout, rows + self.start):
+            for block, local in _by_block(file, layout, names, group, BLOCK_STRINGS, within, cache):
                 strings += [block[row].as_py() for row in local.tolist()]
         if any(data is None for data in strings):
             raise _no_bytes()
-        return strings
+        put_strings(strings, out)
 
 
 def _bytes_field(schema: Schema, column: ColumnName) -> Names:
@@ -139,28 +175,30 @@ def _no_bytes() -> FormatError:
     )
 
 
-def _layout(file: File) -> _Layout:
-    def read() -> tuple[_Layout, int]:
+def _layout(file: File) -> _RowGroups:
+    def read() -> tuple[_RowGroups, int]:
         with open_table(file) as table:
             footer = table.footer if isinstance(table, ParquetTable) else None
-            layout = _Layout(table.schema, footer, np.cumsum([0, *table.group_rows()]))
+            layout = _RowGroups(table.schema, footer, np.cumsum([0, *table.group_rows()]))
         return layout, 0 if footer is None else 4 * footer.serialized_size
 
     file.check()  # What is kept would hide a change.
-    return LRU_CACHE.get((_Layout, file), read)
+    return LRU_CACHE.get((_RowGroups, file), read)
 
 
-def _byte_spans(file: File, column: ColumnName, start: int, stop: int) -> list[Span]:
-    """Whole row groups, since only unpacking one tells where its rows lie."""
+def _row_groups(file: File, column: ColumnName, first_row: int, last_row: int) -> Chunks:
+    """What to fetch ahead: whole row groups, since only unpacking one tells where its rows lie."""
     layout = _layout(file)
     if layout.footer is None:
-        return []
-    first, last = layout.edges.searchsorted([start, stop - 1], side="right").tolist()
+        return OPAQUE
+    first, last = layout.edges.searchsorted([first_row, last_row], side="right").tolist()
     numbers = layout.schema.numbers.get(column, [])
-    return chunk_spans(file, layout.footer, slice(first - 1, last), numbers)
+    ranges = chunk_ranges(file, layout.footer, slice(first - 1, last), numbers)
+    starts, sizes = [start for start, _ in ranges], [stop - start for start, stop in ranges]
+    return Chunks("opaque", (), [file] * len(ranges), starts, sizes)
 
 
-def _by_group(file: File, layout: _Layout, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+def _by_group(file: File, layout: _RowGroups, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Each row group that holds some of the rising `rows`, and those rows, counted within it."""
     if rows[-1] >= layout.edges[-1]:
         raise too_short(file)
@@ -169,24 +207,24 @@ def _by_group(file: File, layout: _Layout, rows: np.ndarray) -> Iterator[tuple[i
         yield group, rows[begin:end] - layout.edges[group]
 
 
-def _by_index(
-    file: File, layout: _Layout, names: Names, group: int, rows: np.ndarray
-) -> list[Any] | None:
-    """Byte strings of a row group, each by a read of its own; `None` if only Arrow can."""
-    numbers = layout.schema.numbers.get(names, [])
-    if layout.footer is None or len(numbers) != 1:
-        return None
-    column = numbers[0]
-
+def _string_index(
+    file: File, source: File, layout: _RowGroups, column: int, group: int
+) -> StringIndex:
     def make() -> tuple[StringIndex, int]:
-        index = StringIndex(file, layout.footer, group, column)
+        index = StringIndex(file, source, layout.footer, group, column)
         return index, index.nbytes
 
-    return LRU_CACHE.get((StringIndex, file, column, group), make).fetch(rows)
+    return LRU_CACHE.get((StringIndex, file, column, group), make)
 
 
 def _by_block(
-    file: File, layout: _Layout, column: ColumnName, group: int, size: int, rows: np.ndarray
+    file: File,
+    layout: _RowGroups,
+    column: ColumnName,
+    group: int,
+    size: int,
+    rows: np.ndarray,
+    cache: ChunkCache,
 ) -> Iterator[tuple[Any, np.ndarray]]:
     """Each block of a group that holds some of the rising `rows`, and those, counted within it."""
     total = int(layout.edges[group + 1] - layout.edges[group])
@@ -195,13 +233,13 @@ def _by_block(
     sizes = [min(size, total - first) for first in range(0, total, size)]
 
     def check_sizes() -> tuple[None, int]:
-        with _open_blocks(file, layout, column, group, size) as blocks:
+        with _open_blocks(cache.view(file), layout, column, group, size) as blocks:
             if list(map(len, blocks)) != sizes:
                 raise too_short(file)
         return None, 0
 
     def read(number: int) -> tuple[Any, int]:
-        with _open_blocks(file, layout, column, group, size) as blocks:
+        with _open_blocks(cache.view(file), layout, column, group, size) as blocks:
             block = next(itertools.islice(blocks, number, None), None)
         if block is None or len(block) != sizes[number]:
             raise too_short(file)
@@ -219,7 +257,7 @@ def _by_block(
 
 @contextlib.contextmanager
 def _open_blocks(
-    file: File, layout: _Layout, column: ColumnName, group: int, size: int
+    file: File, layout: _RowGroups, column: ColumnName, group: int, size: int
 ) -> Iterator[Iterator[Any]]:
     with (
         open_table(file, footer=layout.footer) as table,

@@ -9,7 +9,6 @@ from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._base.segments import Ranges
 from jaxtraj._containers.arrow import thrift
 from jaxtraj._io.files import File
-from jaxtraj._io.held import Span
 from jaxtraj._io.remote.files import AHEAD_BYTES
 
 
@@ -26,8 +25,10 @@ def column_chunks(file: File, footer: Any) -> np.ndarray:
     return LRU_CACHE.get((column_chunks, file), read)
 
 
-def chunk_spans(file: File, footer: Any, groups: slice, columns: Sequence[int]) -> list[Span]:
-    """The bytes of these chunks, with close ones joined. None that a damaged footer gives."""
+def chunk_ranges(
+    file: File, footer: Any, groups: slice, columns: Sequence[int]
+) -> list[tuple[int, int]]:
+    """The starts and stops of these chunks, close ones joined. None that a damaged footer gives."""
     chunks = column_chunks(file, footer)
     if chunks.shape != (footer.num_row_groups, footer.num_columns):
         return []
@@ -36,5 +37,4 @@ def chunk_spans(file: File, footer: Any, groups: slice, columns: Sequence[int]) 
     if not len(own):
         return []
     joined = Ranges.covering(own["begin"], own["end"] + AHEAD_BYTES)
-    edges = zip(joined.starts.tolist(), (joined.stops - AHEAD_BYTES).tolist())
-    return [Span(file, start, stop) for start, stop in edges]
+    return list(zip(joined.starts.tolist(), (joined.stops - AHEAD_BYTES).tolist()))

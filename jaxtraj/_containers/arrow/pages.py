@@ -86,7 +86,7 @@ class PageReader:
         return b"".join(parts)
 
     def spans(self, count: int) -> np.ndarray:
-        """Where each of `count` plain byte strings lies, for `read_blocks`. They must end the page.
+        """Where each of `count` plain byte strings lies. They must end the page.
 
         A span is the two file offsets between which its blocks lie, their unpacked size (0 if they
         are not packed), and the two positions in them between which the string lies.
@@ -127,13 +127,9 @@ class PageReader:
         return self._reader.read(offset, max(0, min(count, self._page.end - offset)))
 
 
-def read_blocks(handle: Handle, begin: int, end: int, size: int) -> memoryview:
-    """The unpacked bytes of a span's blocks."""
-    header = _snappy_header(size) if size else b""
-    data = memoryview(np.empty(len(header) + end - begin, np.uint8).data)
-    data[: len(header)] = header
-    handle.read_into(data[len(header) :], begin)
-    return memoryview(_unpack(data, size)) if size else data
+def unpack_blocks(data: memoryview, size: int) -> memoryview:
+    """The contents of a span's blocks, from their bytes in the file."""
+    return memoryview(_unpack(b"".join([_snappy_header(size), data]), size)) if size else data
 
 
 def _measure_block(data: memoryview) -> tuple[int, int]:

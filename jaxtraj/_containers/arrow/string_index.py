@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from jaxtraj._io.files import File, Handle
 MAX_STRINGS = 1 << 20
 _SPAN_NUMBERS = 5
 _PAGE_BYTES = 400
-_NULL = -1
+NULL = -1
 
 
 class StringIndex:
@@ -27,20 +28,21 @@ class StringIndex:
     Threads share an index without a lock: two that index the same page write the same numbers.
 
     Args:
+        source: What to read `file` through, which may be a view of it.
         footer: Arrow's `FileMetaData`.
         column: The number of the column, among those that the file stores.
     """
 
-    def __init__(self, file: File, footer: Any, group: int, column: int) -> None:
+    def __init__(self, file: File, source: File, footer: Any, group: int, column: int) -> None:
         self._file = file
         self._pages: list[Page] = []
         self._dictionary: Page | None = None
         self._dictionary_spans: np.ndarray | None = None
-        self._is_usable = True
+        self.is_usable = True
         try:
-            self._list_pages(footer, group, column)
+            self._list_pages(source, footer, group, column)
         except UnknownLayout:
-            self._pages, self._dictionary, self._is_usable = [], None, False
+            self._pages, self._dictionary, self.is_usable = [], None, False
         self._edges = [0, *itertools.accumulate(page.values for page in self._pages)]
         self._spans = np.empty((self._edges[-1], _SPAN_NUMBERS), np.int64)
         self._is_indexed = [False] * len(self._pages)
@@ -51,17 +53,26 @@ class StringIndex:
         strings = self._edges[-1] + (self._dictionary.values if self._dictionary else 0)
         return strings * _SPAN_NUMBERS * 8 + len(self._pages) * _PAGE_BYTES
 
-    def fetch(self, rows: np.ndarray) -> list[memoryview | None] | None:
-        """The rows' bytes, with `None` for a null. `None` if Arrow has to read this chunk."""
-        if self._is_usable:
-            try:
-                with self._file.open() as handle:
-                    return self._fetch(handle, rows.tolist())
-            except UnknownLayout:
-                self._is_usable = False
-        return None
+    def spans(self, source: File, rows: Sequence[int]) -> list[list[int]] | None:
+        """Each row's, as `PageReader.spans` gives them. `None` if Arrow has to read this chunk."""
+        if not self.is_usable:
+            return None
+        spans = []
+        for row in rows:
+            number = bisect.bisect_right(self._edges, row) - 1
+            if not self._is_indexed[number]:
+                try:
+                    with source.open() as handle:
+                        found = self._page_spans(handle, self._pages[number])
+                except UnknownLayout:
+                    self.is_usable = False
+                    return None
+                self._spans[self._edges[number] : self._edges[number + 1]] = found
+                self._is_indexed[number] = True
+            spans.append(self._spans[row].tolist())
+        return spans
 
-    def _list_pages(self, footer: Any, group: int, column: int) -> None:
+    def _list_pages(self, source: File, footer: Any, group: int, column: int) -> None:
         rows, schema = footer.row_group(group).num_rows, footer.schema.column(column)
         expect(schema.physical_type == "BYTE_ARRAY" and schema.max_repetition_level == 0)
         self._defined: int = schema.max_definition_level
@@ -70,7 +81,7 @@ class StringIndex:
         begin, end, codec, values, levels = chunks[group, column].item()
         expect(0 < begin < end <= self._file.size and values == rows <= MAX_STRINGS)
         expect(codec in (thrift.SNAPPY, thrift.UNCOMPRESSED) and levels in (0, self._defined + 1))
-        with self._file.open() as handle:
+        with source.open() as handle:
             found = thrift.read_pages(handle, begin, end, codec == thrift.SNAPPY)
             self._pages = list(itertools.islice(found, rows + 1))
         if self._pages[0].kind == thrift.DICTIONARY_PAGE:
@@ -80,29 +91,11 @@ class StringIndex:
         expect(all(page.kind != thrift.DICTIONARY_PAGE for page in self._pages))
         expect(sum(page.values for page in self._pages) == rows)
 
-    def _fetch(self, handle: Handle, rows: list[int]) -> list[memoryview | None]:
-        strings: list[memoryview | None] = []
-        blocks: dict[tuple[int, int], memoryview] = {}  # Small or repeated strings share theirs.
-        for row in rows:
-            number = bisect.bisect_right(self._edges, row) - 1
-            if not self._is_indexed[number]:
-                spans = self._page_spans(handle, self._pages[number])
-                self._spans[self._edges[number] : self._edges[number + 1]] = spans
-                self._is_indexed[number] = True
-            begin, end, size, start, stop = self._spans[row].tolist()
-            if begin == _NULL:
-                strings.append(None)
-                continue
-            if (begin, end) not in blocks:
-                blocks[begin, end] = pages.read_blocks(handle, begin, end, size)
-            strings.append(blocks[begin, end][start:stop])
-        return strings
-
     def _page_spans(self, handle: Handle, page: Page) -> np.ndarray:
         reader = PageReader(handle, page)
         is_present = self._present(reader, page)
         count = int(is_present.sum())
-        spans = np.full((page.values, _SPAN_NUMBERS), _NULL)
+        spans = np.full((page.values, _SPAN_NUMBERS), NULL)
         if page.encoding == thrift.PLAIN:
             spans[is_present] = reader.spans(count)
         elif count:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from jaxtraj._base.errors import FormatError, JaxtrajError
 from jaxtraj._base.lru import LRU_CACHE
-from jaxtraj._containers.arrow.chunks import chunk_spans
+from jaxtraj._containers.arrow.chunks import chunk_ranges
 from jaxtraj._containers.arrow.values import Field, Names, arrow, leaf_fields, member
 from jaxtraj._io.files import File, Handle
 from jaxtraj._io.metadata import wrong_content
@@ -160,8 +160,7 @@ class ParquetTable(ArrowTable):
         """Arrow reads one chunk after another, and a file may have thousands."""
         if self._handle is None or not self.file.is_remote:
             return self._reader.read_all(numbers, use_threads=False)
-        spans = chunk_spans(self.file, self.footer, slice(None), numbers)
-        self._handle.prefetch([(span.start, span.stop) for span in spans])
+        self._handle.prefetch(chunk_ranges(self.file, self.footer, slice(None), numbers))
         try:
             return self._reader.read_all(numbers, use_threads=False)
         finally:

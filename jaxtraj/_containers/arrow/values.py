@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.array import TEXT
 from jaxtraj._base.errors import FormatError, Unsupported, require
 
 # A column's name, then the names of the struct fields that lead to a leaf.

@@ -1,10 +1,11 @@
 """Chunked HDF5 datasets, read by offset and inflated without h5py and its lock.
 
-A slab is the chunks that cover the same rows. It is the least that a read can decode: h5py's
-automatic chunks spread one frame over dozens of them.
+A slab is the HDF5 chunks that cover the same rows: h5py's automatic chunks spread one frame over
+dozens of them. It is the least that a read can decode, and so is one chunk to `gather`.
 """
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import math
@@ -16,21 +17,19 @@ import deflate
 import h5py
 import numpy as np
 
-from jaxtraj._arrays.stored import Extents
+from jaxtraj._arrays.array import Chunk, Chunks, Numbers, as_array
+from jaxtraj._arrays.chunk_cache import ChunkCache
+from jaxtraj._arrays.chunked import ChunkedArray, chunks_holding
 from jaxtraj._base.errors import FormatError
-from jaxtraj._base.segments import equal_runs
-from jaxtraj._containers.hdf5.arrays import LibraryArray, read_rows
-from jaxtraj._containers.hdf5.headers import SIGNATURE, UNUSUAL, Chunk, Headers
-from jaxtraj._io.files import File, Handle
+from jaxtraj._base.storable import storable
+from jaxtraj._containers.hdf5.arrays import LibraryArray
+from jaxtraj._containers.hdf5.headers import SIGNATURE, UNUSUAL, Headers, StoredChunk
+from jaxtraj._io.files import File
 
-# An index of up to this many chunks is made while listing, and is among the arguments.
+# An index of up to this many chunks is made while listing, and is stored with the array.
 FEW_CHUNKS = 32
-# Chunks this close together are fetched by one read, along with what lies between them.
-_MAX_GAP_BYTES = 1 << 16
 # Deflate shrinks data by this factor at most.
 _MAX_DEFLATION = 1032
-# Slabs that decode to about this much are fetched together.
-_FETCH_BYTES = 1 << 20
 _MAX_CHANNELS = 4
 _WORD_BYTES = (1, 2, 4, 8)
 _SHORT_CHUNK = (
@@ -38,7 +37,8 @@ _SHORT_CHUNK = (
 )
 
 
-class ChunkedArray(LibraryArray):
+@storable("hdf5_chunks")
+class SlabArray(ChunkedArray):
     """Chunks that are plain, deflated, or shuffled and deflated.
 
     Its index is `[offsets, sizes]`, each by slab and chunk. It is found on first use, in the B-tree
@@ -46,46 +46,37 @@ class ChunkedArray(LibraryArray):
     h5py, as when a chunk was never written.
     """
 
-    __slots__ = ("_chunk", "_deflated", "_index", "_shuffled", "_tree")
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    files: tuple[File, ...]
+    name: bytes
+    chunk: tuple[int, ...]
+    is_deflated: bool
+    is_shuffled: bool
+    tree: int | None = None
+    small_index: np.ndarray | None = None
+    _index: np.ndarray | None = dataclasses.field(init=False)
 
-    def __init__(
-        self,
-        shape: tuple[int, ...],
-        dtype: np.dtype,
-        files: tuple[File, ...],
-        name: bytes,
-        chunk: tuple[int, ...],
-        deflated: bool,
-        shuffled: bool,
-        tree: int | None = None,
-        index: np.ndarray | None = None,
-    ) -> None:
-        super().__init__(shape, dtype, files, name, chunk[0])
-        self._chunk, self._deflated, self._shuffled = chunk, deflated, shuffled
-        self._tree, self._index = tree, index
-
-    def arguments(self) -> tuple[Any, ...]:
-        index = self._index if self._index is not None and self.has_few_chunks else None
-        layout = self._chunk, self._deflated, self._shuffled, self._tree, index
-        return self.shape, self.dtype, self.files, self._name, *layout
+    def __post_init__(self) -> None:
+        self._index = self.small_index
 
     @property
     def has_few_chunks(self) -> bool:
-        return math.prod(self.shape) <= FEW_CHUNKS * math.prod(self._chunk)
+        return math.prod(self.shape) <= FEW_CHUNKS * math.prod(self.chunk)
 
     def prepare(self) -> None:
         self._indexed()
 
     def _indexed(self) -> np.ndarray:
-        if self._index is None and self._tree is not None:
+        if self._index is None and self.tree is not None:
             with contextlib.suppress(*UNUSUAL):
-                self.index_from(Headers(self.files[0]).chunks(self._tree, len(self.shape)))
+                self.index_from(Headers(self.files[0]).chunks(self.tree, len(self.shape)))
         if self._index is None:
-            return self.with_dataset(lambda dataset: self.index_with_h5py(dataset.id))
+            return self._with_h5py().with_dataset(lambda dataset: self.index_with_h5py(dataset.id))
         return self._index
 
     def index_with_h5py(self, dataset: h5py.h5d.DatasetID) -> np.ndarray:
-        chunks: list[Chunk] = []
+        chunks: list[StoredChunk] = []
         dataset.chunk_iter(chunks.append)
         # Some HDF5 builds count a chunk's offset from the end of the user block.
         if chunks and self.files[0].head(len(SIGNATURE)) != SIGNATURE:
@@ -94,117 +85,101 @@ class ChunkedArray(LibraryArray):
                 chunks = []
         return self.index_from(chunks)
 
-    def index_from(self, chunks: list[Chunk]) -> np.ndarray:
+    def index_from(self, chunks: list[StoredChunk]) -> np.ndarray:
         if self.files[0].growing:
             chunks = [chunk for chunk in chunks if chunk[0][0] < self.shape[0]]
-        chunk_bytes = math.prod(self._chunk) * self.dtype.itemsize
-        if not self._deflated and any(chunk[3] < chunk_bytes for chunk in chunks):
+        chunk_bytes = math.prod(self.chunk) * self.dtype.itemsize
+        if not self.is_deflated and any(chunk[3] < chunk_bytes for chunk in chunks):
             raise FormatError(_SHORT_CHUNK)  # HDF5 would fill it up with whatever is in memory.
-        grid = [range(0, size, side) for size, side in zip(self.shape, self._chunk)]
+        grid = [range(0, size, side) for size, side in zip(self.shape, self.chunk)]
         index = np.empty((2, 0, 0), np.int64)
         if len(chunks) == math.prod(map(len, grid)):
             corners, skipped_filters, offsets, sizes = zip(*sorted(chunks))
             if (
                 chunk_bytes <= _MAX_DEFLATION * min(sizes)
-                and (self._deflated or max(sizes) == chunk_bytes)
+                and (self.is_deflated or max(sizes) == chunk_bytes)
                 and corners == tuple(itertools.product(*grid))
                 and not any(skipped_filters)
                 and max(map(operator.add, offsets, sizes)) <= self.files[0].size
             ):
                 index = np.array([offsets, sizes], np.int64).reshape(2, len(grid[0]), -1)
         self._index = index
+        self.small_index = index if self.has_few_chunks else None
         return index
 
-    def extents(self) -> Extents | None:
-        if not self._holds_plain_rows or not self._indexed().size:
-            return None
-        rows = range(0, self.shape[0], self._chunk[0])
-        return Extents(self.files[0], rows, self._indexed()[0, :, 0].tolist())
+    @property
+    def knows_chunks(self) -> bool:
+        return self._holds_plain_rows and self._indexed().size > 0
 
     @property
     def _holds_plain_rows(self) -> bool:
-        return not self._deflated and self._chunk[1:] == self.shape[1:]
+        return not self.is_deflated and self.chunk[1:] == self.shape[1:]
 
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        index = self._indexed()
-        if not index.size:
-            super().read(rows, out)
-        elif self._holds_plain_rows:
-            slabs, within = np.divmod(rows, self._chunk_rows)
-            read_rows(self.files[0], index[0, slabs, 0] + within * (out.nbytes // len(out)), out)
-        else:
-            try:
-                self._decode(index, rows, out)
-            except deflate.DeflateError:
-                super().read(rows, out)  # h5py knows every legal variation, and names real damage.
+    def chunks(self, rows: Numbers, cache: ChunkCache | None = None) -> Chunks:
+        if cache is None or not self._indexed().size:
+            return self._with_h5py().chunks(rows)
+        side, slabs = self.chunk[0], chunks_holding(rows, self.chunk[0])
+        own: Any = slice(slabs.start, slabs.stop) if isinstance(slabs, range) else slabs
+        ranges = self._indexed()[:, own].reshape(2, -1)
+        if self._holds_plain_rows:
+            return self._plain_chunks(as_array(slabs) * side, ranges[0])
+        offsets, sizes = ranges.tolist()
+        layout = _slab_layout(self.shape[1:], self.chunk, self.dtype.itemsize)
+        first_rows, files = [slab * side for slab in slabs], self.files[:1] * len(offsets)
+        decode = functools.partial(self.decode, layout)
+        return Chunks("encoded", first_rows, files, offsets, sizes, decode)
 
-    def _decode(self, index: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
-        """Fetches several slabs with one read, then inflates each and copies it into its rows.
+    def decode(self, layout: "_SlabLayout", chunk: Chunk, out: np.ndarray) -> None:
+        """Inflates a slab, and copies it into its rows.
 
         A window of small frames is dozens of chunks, which inflate in microseconds each. After
         each one the thread needs the GIL again, and sleeps if another is running Python. So the
         Python here costs several times its own time, and is kept to the least.
         """
-        layout = _slab_layout(self.shape[1:], self._chunk, self.dtype.itemsize)
-        runs, per_slab = _split_by_slab(rows, self._chunk_rows), index.shape[2]
-        at_once = max(1, _FETCH_BYTES // (per_slab * layout.chunk_bytes))
-        with self.files[0].open() as handle:
-            for start in range(0, len(runs), at_once):
-                group = runs[start : start + at_once]
-                ranges = index.take([run[0] for run in group], axis=1).reshape(2, -1)
-                stored = _fetch(handle, *ranges.tolist())
-                for number, (_, begin, end, first, count) in enumerate(group):
-                    chunks = stored[number * per_slab : (number + 1) * per_slab]
-                    slab = self._unfiltered(chunks, layout.chunk_bytes)
-                    if count == end - begin:
-                        layout.copy(slab, first, count, out, begin)
-                    else:
-                        span = np.empty((count, *self.shape[1:]), self.dtype)
-                        layout.copy(slab, first, count, span, 0)
-                        span.take(rows[begin:end] - rows[begin], 0, out[begin:end], "clip")
+        rows = chunk.rows
+        try:
+            slab = self._unfiltered(chunk.data, layout.chunk_bytes)
+        except deflate.DeflateError:  # h5py knows every legal variation, and names real damage.
+            self._with_h5py().read(as_array(rows), out)
+            return
+        first, count = rows[0] - chunk.first_row, rows[-1] + 1 - rows[0]
+        if count == len(rows):
+            layout.copy(slab, first, count, out)
+        else:
+            span = np.empty((count, *self.shape[1:]), self.dtype)
+            layout.copy(slab, first, count, span)
+            span.take(as_array(rows) - rows[0], 0, out, "clip")
 
-    def _unfiltered(self, chunks: list[Any], chunk_bytes: int) -> Any:
+    def read_rising(self, rows: np.ndarray, out: np.ndarray, cache: ChunkCache) -> None:
+        if self._indexed().size:
+            ChunkedArray.read_rising(self, rows, out, cache)
+        else:
+            self._with_h5py().read(rows, out)
+
+    def _with_h5py(self) -> LibraryArray:
+        return LibraryArray(self.shape, self.dtype, self.files, self.name, self.chunk[0])
+
+    def _plain_chunks(self, first_rows: np.ndarray, offsets: np.ndarray) -> Chunks:
+        """Chunks that follow one another in the file count as one, and so take one read."""
+        if len(offsets) > 1:
+            is_first = np.append(True, np.diff(offsets - first_rows * self.row_bytes) != 0)
+            first_rows, offsets = first_rows[is_first], offsets[is_first]
+        return Chunks("plain", first_rows.tolist(), self.files[:1] * len(offsets), offsets.tolist())
+
+    def _unfiltered(self, chunks: Sequence[Any], chunk_bytes: int) -> Any:
         """A buffer with the values of the chunks, one after the other."""
-        if self._deflated:
+        if self.is_deflated:
             chunks = list(map(deflate.zlib_decompress, chunks, itertools.repeat(chunk_bytes)))
         slab = chunks[0] if len(chunks) == 1 else b"".join(chunks)
         if len(slab) != len(chunks) * chunk_bytes:
             raise FormatError(_SHORT_CHUNK)
-        if not self._shuffled or self.dtype.itemsize == 1:
+        if not self.is_shuffled or self.dtype.itemsize == 1:
             return slab
         planes = np.frombuffer(slab, np.uint8).reshape(len(chunks), self.dtype.itemsize, -1)
         return np.ascontiguousarray(np.stack(list(planes.swapaxes(0, 1)), axis=-1))
 
 
-def _split_by_slab(rows: np.ndarray, slab_rows: int) -> list[tuple[int, int, int, int, int]]:
-    """`(slab, begin, end, first, count)`: `rows[begin:end]` lie in `count` rows of a slab."""
-    low, high = int(rows[0]), int(rows[-1]) + 1
-    runs = []
-    if high - low == len(rows):  # A window, for which NumPy's calls cost more than this loop.
-        for start in range(low - low % slab_rows, high, slab_rows):
-            begin, end = max(low, start), min(high, start + slab_rows)
-            runs.append((start // slab_rows, begin - low, end - low, begin - start, end - begin))
-        return runs
-    for slab, begin, end in equal_runs(rows // slab_rows):
-        first, last = int(rows[begin]), int(rows[end - 1])
-        runs.append((slab, begin, end, first % slab_rows, last - first + 1))
-    return runs
-
-
-def _fetch(handle: Handle, offsets: list[int], sizes: list[int]) -> list[memoryview]:
-    """The bytes of each range, from one read if they lie close together."""
-    first = min(offsets)
-    span = max(map(operator.add, offsets, sizes)) - first
-    if span > 2 * sum(sizes) + _MAX_GAP_BYTES:
-        half = len(offsets) // 2
-        earlier = _fetch(handle, offsets[:half], sizes[:half])
-        return earlier + _fetch(handle, offsets[half:], sizes[half:])
-    buffer = np.empty(span, np.uint8).data
-    handle.read_into(buffer, first)
-    return [buffer[at - first : at - first + size] for at, size in zip(offsets, sizes)]
-
-
-class _Part(NamedTuple):
+class _AxisPart(NamedTuple):
     """Along one axis: `chunks` from `first` on, and `width` entries of each from `inner` on."""
 
     first: int
@@ -213,7 +188,7 @@ class _Part(NamedTuple):
     width: int
 
 
-class _Copy(NamedTuple):
+class _StridedCopy(NamedTuple):
     """One strided copy of words. Offsets and strides are in bytes; the first stride is a row."""
 
     word: np.dtype
@@ -261,14 +236,16 @@ class _SlabLayout:
                 word_bytes, shape[-1] = item_bytes * shape[-1], 1
             word = np.dtype(f"{'u' if word_bytes in _WORD_BYTES else 'V'}{word_bytes}")
             self._copies.append(
-                _Copy(word, (*shape,), target, (*target_strides,), source, (*source_strides,))
+                _StridedCopy(
+                    word, (*shape,), target, (*target_strides,), source, (*source_strides,)
+                )
             )
 
-    def copy(self, slab: Any, first: int, count: int, out: np.ndarray, at: int) -> None:
-        """Copies `count` rows of a slab, from its row `first`, to `out` from row `at`."""
+    def copy(self, slab: Any, first: int, count: int, out: np.ndarray) -> None:
+        """Copies `count` rows of a slab, from its row `first`, to `out`."""
         for word, shape, target, to_strides, source, from_strides in self._copies:
             # This constructor refuses strides that reach outside the buffer.
-            into = np.ndarray((count, *shape), word, out, target + at * to_strides[0], to_strides)
+            into = np.ndarray((count, *shape), word, out, target, to_strides)
             source += first * from_strides[0]
             into[...] = np.ndarray(into.shape, word, slab, source, from_strides)
 
@@ -276,19 +253,19 @@ class _SlabLayout:
 _slab_layout = functools.lru_cache(maxsize=256)(_SlabLayout)
 
 
-def _parts(size: int, side: int) -> list[_Part]:
+def _parts(size: int, side: int) -> list[_AxisPart]:
     whole, rest = divmod(size, side)
-    parts = _Part(0, whole, 0, side), _Part(whole, 1, 0, rest)
+    parts = _AxisPart(0, whole, 0, side), _AxisPart(whole, 1, 0, rest)
     return [part for part in parts if part.chunks and part.width]
 
 
-def _channel_parts(channels: int, side: int, item_bytes: int) -> Iterator[_Part]:
+def _channel_parts(channels: int, side: int, item_bytes: int) -> Iterator[_AxisPart]:
     for chunk, start in enumerate(range(0, channels, side)):
         width = min(side, channels - start)
         if width * item_bytes in _WORD_BYTES:
-            yield _Part(chunk, 1, 0, width)
+            yield _AxisPart(chunk, 1, 0, width)
         else:
-            yield from (_Part(chunk, 1, inner, 1) for inner in range(width))
+            yield from (_AxisPart(chunk, 1, inner, 1) for inner in range(width))
 
 
 def _strides(shape: Sequence[int], item_bytes: int) -> list[int]:

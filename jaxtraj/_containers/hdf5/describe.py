@@ -7,18 +7,17 @@ import h5py
 import numpy as np
 from h5py import h5d, h5p, h5t, h5z
 
-from jaxtraj._arrays.column import TEXT
-from jaxtraj._arrays.encoded import SIGNATURES
-from jaxtraj._arrays.stored import MAX_UNBACKED_BYTES, StoredArray, require_backing
+from jaxtraj._arrays.array import TEXT, Array
+from jaxtraj._arrays.chunked import MAX_UNBACKED_BYTES, PlainArray, require_backing
+from jaxtraj._arrays.images import SIGNATURES
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._containers.hdf5.arrays import (
     ByteRows,
-    ContiguousArray,
     LibraryArray,
     VirtualArray,
     register_plugins,
 )
-from jaxtraj._containers.hdf5.chunks import FEW_CHUNKS, ChunkedArray
+from jaxtraj._containers.hdf5.chunks import FEW_CHUNKS, SlabArray
 from jaxtraj._containers.hdf5.headers import Filters, Headers, Layout, Unusual
 from jaxtraj._io.files import File
 
@@ -29,9 +28,7 @@ NOT_NUMBERS = (
 _BUILT_IN_FILTERS = frozenset(range(7)) | {h5z.FILTER_LZF}
 
 
-def from_header(
-    layout: Layout, headers: Headers, name: bytes, files: tuple[File, ...]
-) -> StoredArray:
+def from_header(layout: Layout, headers: Headers, name: bytes, files: tuple[File, ...]) -> Array:
     """The array for a parsed header. Raises `Unusual` where `from_h5py` might refuse it."""
     shape, dtype, chunk, filters, address = layout
     nbytes = math.prod(shape) * dtype.itemsize
@@ -43,9 +40,7 @@ def from_header(
         # One plain chunk of whole rows is as good as no chunks.
         is_plain = not filters and chunk[1:] == shape[1:] and chunk[0] >= shape[0]
         if not (is_plain and chunks and len(chunks) == 1):
-            array = ChunkedArray(
-                shape, dtype, files, name, chunk, bool(filters), is_shuffled, address
-            )
+            array = SlabArray(shape, dtype, files, name, chunk, bool(filters), is_shuffled, address)
             if chunks is not None:
                 array.index_from(chunks)
             return array
@@ -54,12 +49,12 @@ def from_header(
             raise Unusual
     if address + nbytes > files[0].size:  # Also if it was never written.
         raise Unusual
-    return ContiguousArray(shape, dtype, files, address)
+    return PlainArray(shape, dtype, files, address)
 
 
 def from_h5py(
     dataset: h5d.DatasetID, name: bytes, files: tuple[File, ...], is_flushed: bool
-) -> StoredArray | Unsupported | None:
+) -> Array | Unsupported | None:
     """The array for an open dataset; `None` if it is a single value, and so has no rows.
 
     h5py's low-level calls are used throughout: its objects cost more than reading a small array.
@@ -87,7 +82,7 @@ def from_h5py(
                 f"its data should end at byte {offset + nbytes}, but the file has only "
                 f"{files[0].size}. The file is damaged or cut off; fetch it again."
             )
-        return ContiguousArray(shape, dtype, files, offset)
+        return PlainArray(shape, dtype, files, offset)
 
     settings = dataset.get_create_plist()
     if settings.get_layout() == h5d.VIRTUAL:
@@ -96,6 +91,8 @@ def from_h5py(
         require_backing(max(nbytes, *shape), shape, dataset.get_storage_size())
     if settings.get_layout() == h5d.CHUNKED:
         array = _chunked(dataset, settings, dtype, name, files, by_offset)
+        if isinstance(array, SlabArray):
+            return array
     elif settings.get_external_count():
         raise FormatError(
             "its values lie in a raw external file, where missing bytes would read as "
@@ -113,7 +110,7 @@ def _chunked(
     name: bytes,
     files: tuple[File, ...],
     by_offset: bool,
-) -> LibraryArray:
+) -> LibraryArray | SlabArray:
     shape, chunk = dataset.shape, settings.get_chunk()
     if len(chunk) != len(shape) or not all(chunk):
         raise FormatError(f"its chunks {chunk} do not fit its shape {shape}. The file is damaged.")
@@ -122,7 +119,7 @@ def _chunked(
     filters = [settings.get_filter(number) for number in range(settings.get_nfilters())]
     is_shuffled = _is_shuffled(tuple((code, values) for code, _, values, _ in filters), dtype)
     if by_offset and is_shuffled is not None and hasattr(dataset, "chunk_iter"):
-        array = ChunkedArray(shape, dtype, files, name, chunk, bool(filters), is_shuffled)
+        array = SlabArray(shape, dtype, files, name, chunk, bool(filters), is_shuffled)
         if array.has_few_chunks:
             array.index_with_h5py(dataset)
         return array

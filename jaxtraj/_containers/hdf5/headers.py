@@ -55,7 +55,7 @@ _FILTER = struct.Struct("<HH2xH")
 # Each message's kind and body.
 Messages = list[tuple[int, bytes]]
 # A chunk's corner, its mask of skipped filters, and its offset and size in the file.
-Chunk = tuple[tuple[int, ...], int, int, int]
+StoredChunk = tuple[tuple[int, ...], int, int, int]
 # Each filter's code and parameters, in the order in which they were applied.
 Filters = tuple[tuple[int, tuple[int, ...]], ...]
 
@@ -141,7 +141,7 @@ class Headers:
                 raise Unusual
         return dict(sorted(values.items()))
 
-    def chunks(self, tree: int, rank: int) -> list[Chunk]:
+    def chunks(self, tree: int, rank: int) -> list[StoredChunk]:
         entries = self._leaves(tree, _CHUNK_TREE, _chunk_entry(rank), set())
         return [(entry[2:-1], entry[1], entry[-1], entry[0]) for entry in entries]
 

@@ -1,71 +1,90 @@
 """What HDF5 has no quick type for, kept in datasets of plain numbers."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.encoded import ByteStrings
-from jaxtraj._arrays.stored import Extents, StoredArray, WrappedArray
+from jaxtraj._arrays.array import OPAQUE, Array, Chunk, Chunks, Numbers, listed
+from jaxtraj._arrays.chunk_cache import ChunkCache
+from jaxtraj._arrays.chunked import ChunkedArray, PlainArray
+from jaxtraj._arrays.images import BUFFERS, ByteStrings, put_strings
+from jaxtraj._arrays.views import MappedArray
 from jaxtraj._base.errors import FormatError
+from jaxtraj._base.storable import storable
 
 
-class PackedStrings(ByteStrings):
+@storable("packed_strings")
+class PackedStrings(ChunkedArray, ByteStrings):
     """Element n is `data[offsets[n]:offsets[n + 1]]`.
 
     HDF5's own variable-length type is read only through the library, under one lock for the whole
     process. These are two byte ranges of the file, which any number of threads read at once.
     """
 
-    __slots__ = ("_data", "_offsets")
+    shape: tuple[int, ...]
+    data: Array
+    offsets: Array
 
-    def __init__(self, shape: tuple[int, ...], data: StoredArray, offsets: StoredArray) -> None:
-        super().__init__(shape, data.files)
-        self._data, self._offsets = data, offsets
+    def __post_init__(self) -> None:
+        self.dtype, self.files = BUFFERS, self.data.files
 
-    def arguments(self) -> tuple[Any, ...]:
-        return self.shape, self._data, self._offsets
+    def chunks(self, rows: Numbers, cache: ChunkCache | None = None) -> Chunks:
+        data, offsets = self.data, self.offsets
+        if cache is None or not (isinstance(data, PlainArray) and isinstance(offsets, PlainArray)):
+            return OPAQUE
+        first_rows, per_row = listed(rows), math.prod(self.shape[1:])
+        first, stop = first_rows[0] * per_row, (first_rows[-1] + 1) * per_row
+        size = offsets.dtype.itemsize
+        stored = offsets.files[0].read(offsets.offset + first * size, (stop + 1 - first) * size)
+        edges = np.frombuffer(stored, offsets.dtype)
+        starts, sizes = [], []
+        for row in first_rows:
+            for at in range(row * per_row - first, (row + 1) * per_row - first):
+                start, end = self._checked(edges.item(at), edges.item(at + 1))
+                starts.append(data.offset + start)
+                sizes.append(end - start)
+        return Chunks("encoded", first_rows, data.files[:1] * len(starts), starts, sizes, _decode)
 
-    def fetch(self, rows: np.ndarray) -> Sequence[Any]:
-        per_row = math.prod(self.shape[1:])
+    def read_rising(self, rows: np.ndarray, out: np.ndarray, cache: ChunkCache) -> None:
+        if isinstance(self.data, PlainArray) and isinstance(self.offsets, PlainArray):
+            ChunkedArray.read_rising(self, rows, out, cache)
+            return
+        per_row = math.prod(self.shape[1:])  # The file was repacked.
         elements = [row * per_row + n for row in rows.tolist() for n in range(per_row)]
-        data, offsets = self._data.extents(), self._offsets.extents()
-        if not (data and offsets and len(data.rows) == len(offsets.rows) == 1):  # It was repacked.
-            pairs = (self._offsets.take(np.array([n, n + 1])) for n in elements)
-            return [self._data.take(np.arange(*self._checked(pair))) for pair in pairs]
-        strings, pair = [], np.empty(2, self._offsets.dtype)
-        with data.file.open() as handle:
-            for element in elements:
-                handle.read_into(pair.view("u1").data, offsets.offsets[0] + element * pair.itemsize)
-                start, stop = self._checked(pair)
-                strings.append(memoryview(bytearray(stop - start)))
-                handle.read_into(strings[-1], data.offsets[0] + start)
-        return strings
+        pairs = (self.offsets.take(np.array([n, n + 1])).tolist() for n in elements)
+        put_strings([self.data.take(np.arange(*self._checked(*pair))) for pair in pairs], out)
 
-    def _checked(self, pair: np.ndarray) -> tuple[int, int]:
-        start, stop = pair.tolist()
-        if not 0 <= start < stop <= self._data.shape[0]:
+    def _checked(self, start: int, stop: int) -> tuple[int, int]:
+        if not 0 <= start < stop <= self.data.shape[0]:
             raise FormatError(
-                f"its offsets give bytes {start} to {stop} of {self._data.shape[0]}. The file is "
+                f"its offsets give bytes {start} to {stop} of {self.data.shape[0]}. The file is "
                 "damaged; fetch it again, or leave the episode out."
             )
         return start, stop
 
 
-class Reinterpreted(WrappedArray):
+def _decode(chunk: Chunk, out: np.ndarray) -> None:
+    put_strings(chunk.data, out)
+
+
+@storable("reinterpreted")
+class Reinterpreted(MappedArray):
     """The bits of unsigned integers, as another dtype of their size."""
 
-    __slots__ = ()
+    inner: Array
+    dtype: np.dtype
 
-    def __init__(self, bits: StoredArray, dtype: np.dtype) -> None:
-        super().__init__(bits, bits.shape, dtype)
+    def __post_init__(self) -> None:
+        MappedArray.__init__(self, self.inner, self.inner.row_shape, self.dtype)
 
-    def arguments(self) -> tuple[Any, ...]:
-        return self.inner, self.dtype
+    @property
+    def knows_chunks(self) -> bool:
+        return isinstance(self.inner, PlainArray)
 
-    def extents(self) -> Extents | None:
-        return self.inner.extents()
+    def chunks(self, rows: Numbers, cache: ChunkCache | None = None) -> Chunks:
+        if isinstance(self.inner, PlainArray):  # The same bytes, so they stay plain.
+            return self.inner.chunks(rows, cache)
+        return MappedArray.chunks(self, rows, cache)
 
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        self.inner.read(rows, out.view(self.inner.dtype))
+    def convert(self, values: np.ndarray, out: np.ndarray) -> np.ndarray:
+        return values.view(self.dtype)

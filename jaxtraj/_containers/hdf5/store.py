@@ -11,7 +11,8 @@ import h5py
 import numpy as np
 from h5py import h5d, h5g, h5l, h5o, h5t
 
-from jaxtraj._arrays.stored import MAX_DEPTH, MAX_NODES, Arrays, StoredArray
+from jaxtraj._arrays.array import Array, Arrays
+from jaxtraj._arrays.chunked import MAX_DEPTH, MAX_NODES
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.paths import Wants
 from jaxtraj._containers.hdf5.arrays import VirtualArray
@@ -169,7 +170,7 @@ class HDF5Store:
                     raise
                 walk.arrays[path] = error
 
-    def _read(self, node: _Node, depth: int = 0) -> _Members | StoredArray | Unsupported | None:
+    def _read(self, node: _Node, depth: int = 0) -> _Members | Array | Unsupported | None:
         """A group's members or a dataset's array; `None` for anything else."""
         holder, name, address, files = node
         if (headers := holder.headers) is not None and address is not None:
@@ -272,7 +273,7 @@ class HDF5Store:
                 raise FormatError(
                     f"its virtual source {location.path} has no {name!r}. Restore that file."
                 ) from None
-            yield from found.files if isinstance(found, StoredArray) else source.files
+            yield from found.files if isinstance(found, Array) else source.files
 
 
 def _search(name: str, holder: HDF5File, variable: str) -> Location:
@@ -292,7 +293,7 @@ def _search(name: str, holder: HDF5File, variable: str) -> Location:
     raise _NoSuchNode(f"there is no file {name!r}.")
 
 
-def _read_with_h5py(node: _Node, handle: h5py.File) -> _Members | StoredArray | Unsupported | None:
+def _read_with_h5py(node: _Node, handle: h5py.File) -> _Members | Array | Unsupported | None:
     opened = h5o.open(handle.id, node.name or b"/")
     if isinstance(opened, h5d.DatasetID):
         return from_h5py(opened, node.name, node.files, node.holder.is_flushed)

@@ -9,7 +9,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.array import TEXT
 from jaxtraj._base.errors import FormatError
 from jaxtraj._io.atomic import AtomicFile
 

@@ -1,202 +1,215 @@
-"""A list of one record as a stored array.
+"""A list of one record as an array.
 
 No value is given from a record whose checksum is not verified, with one exception. A caller that
 must not read all the large strings just to get the small lists passes `is_checked=False`.
 """
 
+import abc
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.encoded import ByteStrings, StringPlaces
-from jaxtraj._arrays.stored import Extents, StoredArray
+from jaxtraj._arrays.array import OPAQUE, Array, Chunk, Chunks, Numbers, listed
+from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
+from jaxtraj._arrays.chunked import ChunkedArray, fetch
+from jaxtraj._arrays.images import BUFFERS, ByteStrings, put_strings
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.lru import LRU_CACHE
+from jaxtraj._base.storable import storable
 from jaxtraj._containers.tfrecord.features import Feature
 from jaxtraj._containers.tfrecord.framing import PIECE_BYTES
 from jaxtraj._containers.tfrecord.records import Record
 from jaxtraj._containers.tfrecord.wire import FLOATS, STRINGS, Wire, string_in
 from jaxtraj._io.files import File
-from jaxtraj._io.held import Span
 
 
 def list_array(
     record: Record, feature: Feature, files: tuple[File, ...], is_checked: bool
-) -> StoredArray:
+) -> Array:
     """The values of a list of anything but images, which are a `StringList`."""
     if feature.kind == STRINGS:
         return DecodedStrings(record, feature, files, is_checked)
     return NumberList(record, feature, files, is_checked)
 
 
-class _List(StoredArray):
-    __slots__ = ("_feature", "_is_checked", "_record")
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
+class _FeatureList(ChunkedArray):
+    record: Record
+    feature: Feature
+    files: tuple[File, ...]
+    is_checked: bool
 
-    def __init__(
-        self, record: Record, feature: Feature, files: tuple[File, ...], is_checked: bool
-    ) -> None:
-        self.shape, self.dtype, self.files = (record.rows, *feature.shape), feature.dtype, files
-        self._record, self._feature, self._is_checked = record, feature, is_checked
+    def __post_init__(self) -> None:
+        shape = (self.record.rows, *self.feature.shape)
+        Array.__init__(self, shape, self.feature.dtype, self.files)
 
-    def arguments(self) -> tuple[Any, ...]:
-        return self._record, self._feature, self.files, self._is_checked
+    def _whole_record(self) -> Chunks:
+        """What to fetch ahead, since one checksum covers all its lists."""
+        file, start, stop, check = self.record.byte_range()
+        return Chunks("opaque", (), [file], [start], [stop - start], check=check)
 
-    def byte_spans(self, start: int, stop: int) -> Sequence[Span]:
-        return [self._record.byte_span()]  # One checksum covers all its lists.
+    def _verify(self, cache: ChunkCache) -> None:
+        if self.is_checked:
+            self.record.verify(cache)
 
-    def _verify(self) -> None:
-        if self._is_checked:
-            self._record.verify()
-
-    def _read_between(self, edges: np.ndarray, numbers: list[int]) -> list[memoryview]:
-        """For each number, the bytes from that edge to the next. Mostly there is only one."""
-        pieces, offsets = [], []
-        for number in numbers:
-            start = edges.item(number)
-            pieces.append(memoryview(bytearray(edges.item(number + 1) - start)))
-            offsets.append(self._record.start + start)
-        self._record.file.read_ranges(pieces, offsets)
-        return pieces
+    def _between(
+        self, edges: np.ndarray, numbers: Sequence[int]
+    ) -> tuple[list[File], list[int], list[int]]:
+        """For each number, the file, offset and size of the bytes from that edge to the next."""
+        record = self.record
+        starts = [edges.item(number) for number in numbers]
+        sizes = [edges.item(number + 1) - start for number, start in zip(numbers, starts)]
+        return [record.file] * len(starts), [record.start + start for start in starts], sizes
 
 
-class _Strings(_List):
+class _ListOfStrings(_FeatureList):
     """Large strings are found by the record's index. Small ones mostly are all read at once."""
 
     __slots__ = ()
 
-    def fetch(self, rows: np.ndarray) -> Sequence[Any]:
-        feature, count = self._feature, self._feature.per_row
-        if len(rows) == self.shape[0] and not feature.is_large:
-            self._verify()
-            with self._record.open() as opened:
-                return feature.strings(opened.data(feature, len(rows)), len(rows))
-        numbers = rows if count == 1 else (rows[:, None] * count + np.arange(count)).ravel()
-        return list(map(string_in, self._read_between(self._edges(), numbers.tolist())))
+    def chunks(self, rows: Numbers, cache: ChunkCache | None = None) -> Chunks:
+        if cache is None:
+            return self._whole_record()
+        if self._is_read_at_once(rows):
+            return OPAQUE
+        first_rows = numbers = listed(rows)
+        count = self.feature.per_row
+        if count != 1:
+            numbers = [row * count + n for row in first_rows for n in range(count)]
+        ranges = self._between(self._edges(cache), numbers)
+        return Chunks("encoded", first_rows, *ranges, self.decode)
+
+    def decode(self, chunk: Chunk, out: np.ndarray) -> None:
+        self._fill(list(map(string_in, chunk.data)), out)
+
+    def read_rising(self, rows: np.ndarray, out: np.ndarray, cache: ChunkCache) -> None:
+        if not self._is_read_at_once(rows):
+            super().read_rising(rows, out, cache)
+            return
+        self._verify(cache)
+        with self.record.open(cache.view(self.record.file).open()) as opened:
+            strings = self.feature.strings(opened.data(self.feature, len(rows)), len(rows))
+        self._fill(strings, out)
 
     def prepare(self) -> None:
-        self._edges()
+        self._edges(NO_CACHE)
 
-    def _edges(self) -> np.ndarray:
+    @abc.abstractmethod
+    def _fill(self, strings: Sequence[Any], out: np.ndarray) -> None: ...
+
+    def _is_read_at_once(self, rows: Numbers) -> bool:
+        return len(rows) == self.shape[0] and not self.feature.is_large
+
+    def _edges(self, cache: ChunkCache) -> np.ndarray:
         """The start of the list, and the end of each string."""
-        if self._feature.is_large:
-            edges = self._record.string_edges(self._feature)
+        record, feature = self.record, self.feature
+        if feature.is_large:
+            edges = record.string_edges(feature, cache)
         else:
-            edges = LRU_CACHE.get((self._record, self._feature.number), self._find_edges)
-        self._feature.require_count(len(edges) - 1, self.shape[0])
+            edges = LRU_CACHE.get((record, feature.number), lambda: self._find_edges(cache))
+        feature.require_count(len(edges) - 1, self.shape[0])
         return edges
 
-    def _find_edges(self) -> tuple[np.ndarray, int]:
-        self._verify()
-        feature, rows = self._feature, self.shape[0]
-        with self._record.open() as opened:
+    def _find_edges(self, cache: ChunkCache) -> tuple[np.ndarray, int]:
+        self._verify(cache)
+        record, feature, rows = self.record, self.feature, self.shape[0]
+        with record.open(cache.view(record.file).open()) as opened:
             wire = Wire.of(opened.data(feature, rows))
             spans = itertools.islice(wire.strings(0, wire.size), rows * feature.per_row + 1)
             edges = np.array([0, *(stop for _, stop in spans)], np.uint32)
-        return edges + self._record.span(feature)[1], edges.nbytes
+        return edges + record.span(feature)[1], edges.nbytes
 
 
-class StringList(_Strings, ByteStrings):
+@storable("tfrecord_strings")
+class StringList(_ListOfStrings, ByteStrings):
     """The strings as they are stored."""
 
-    __slots__ = ()
+    def __post_init__(self) -> None:
+        self.shape, self.dtype = (self.record.rows, *self.feature.outer), BUFFERS
 
-    def __init__(
-        self, record: Record, feature: Feature, files: tuple[File, ...], is_checked: bool
-    ) -> None:
-        super().__init__(record, feature, files, is_checked)
-        self.shape, self.dtype = (record.rows, *feature.outer), np.dtype(object)
+    @property
+    def knows_chunks(self) -> bool:
+        return self.record.index is not None and self.feature.is_large and len(self.shape) == 1
 
-    def places(self) -> StringPlaces | None:
-        record = self._record
-        if record.index is None or not self._feature.is_large:
-            return None
-        return StringPlaces(record.file, record.start, self._edges(), string_in)
+    def _fill(self, strings: Sequence[Any], out: np.ndarray) -> None:
+        put_strings(strings, out)
 
 
-class DecodedStrings(_Strings):
+@storable("tfrecord_values")
+class DecodedStrings(_ListOfStrings):
     """Text, and tensors that are stored as their bytes."""
 
-    __slots__ = ()
-
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        self._feature.decode_strings(self.fetch(rows), out)
+    def _fill(self, strings: Sequence[Any], out: np.ndarray) -> None:
+        self.feature.decode_strings(strings, out)
 
 
-class NumberList(_List):
-    """A list of float32 or of varints, all rows end to end."""
+@storable("tfrecord_numbers")
+class NumberList(_FeatureList):
+    """A list of float32 or of varints, all rows end to end. Packed floats are plain rows."""
 
-    __slots__ = ("_varint_edges",)
+    varint_edges: np.ndarray | None = None
 
-    def __init__(
-        self,
-        record: Record,
-        feature: Feature,
-        files: tuple[File, ...],
-        is_checked: bool,
-        varint_edges: np.ndarray | None = None,
-    ) -> None:
-        super().__init__(record, feature, files, is_checked)
-        self._varint_edges = varint_edges
+    @property
+    def knows_chunks(self) -> bool:
+        _, _, stop, packed = self.record.span(self.feature)
+        is_plain = self.dtype == "<f4" and stop - packed == self.shape[0] * self.feature.row_bytes
+        return bool(is_plain and packed) and (self.record.is_verified or not self.is_checked)
 
-    def arguments(self) -> tuple[Any, ...]:
-        return *super().arguments(), self._varint_edges
+    def chunks(self, rows: Numbers, cache: ChunkCache | None = None) -> Chunks:
+        if cache is None:
+            return self._whole_record()
+        if not self.knows_chunks:
+            return OPAQUE
+        record = self.record
+        return Chunks("plain", [0], [record.file], [record.start + record.span(self.feature)[3]])
 
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        self._verify()
-        record, feature = self._record, self._feature
+    def read_rising(self, rows: np.ndarray, out: np.ndarray, cache: ChunkCache) -> None:
+        self._verify(cache)
+        record, feature, file = self.record, self.feature, cache.view(self.record.file)
         _, _, stop, packed = record.span(feature)
         if not (packed and out.size):
-            with record.open() as opened:
+            with record.open(file.open()) as opened:
                 out[...] = opened.values(feature, self.shape[0])[rows]
             return
         try:
             if len(rows) == self.shape[0]:
-                data: Any = record.file.read(record.start + packed, stop - packed)
+                data: Any = file.read(record.start + packed, stop - packed)
             else:
-                data = b"".join(self._read_between(self._edges(), rows.tolist()))
+                data = b"".join(fetch(*self._between(self._edges(file), rows.tolist()), cache))
             feature.decode_numbers(data, out)
         except FormatError:
-            record.verify()  # If it is damage, that is the cause to report.
+            record.verify(cache)  # If it is damage, that is the cause to report.
             raise
 
-    def extents(self) -> Extents | None:
-        record = self._record
-        _, _, stop, packed = record.span(self._feature)
-        is_plain = self.dtype == "<f4" and stop - packed == self.shape[0] * self._feature.row_bytes
-        if not (is_plain and packed) or (self._is_checked and not record.is_verified):
-            return None
-        return Extents(record.file, [0], [record.start + packed])
-
     def prepare(self) -> None:
-        self._verify()
-        if self._record.span(self._feature)[3] and self._feature.per_row:
-            edges = self._edges()
-            if self._feature.kind != FLOATS:
-                self._varint_edges = edges
+        self._verify(NO_CACHE)
+        if self.record.span(self.feature)[3] and self.feature.per_row:
+            edges = self._edges(self.record.file)
+            if self.feature.kind != FLOATS:
+                self.varint_edges = edges
 
-    def _edges(self) -> np.ndarray:
+    def _edges(self, file: File) -> np.ndarray:
         """Where each row of a packed list begins, and the last one ends."""
-        feature, rows = self._feature, self.shape[0]
-        _, _, stop, packed = self._record.span(feature)
+        feature, rows = self.feature, self.shape[0]
+        _, _, stop, packed = self.record.span(feature)
         if feature.kind == FLOATS:
             feature.require_count((stop - packed) // 4, rows)
             return packed + 4 * feature.per_row * np.arange(rows + 1)
-        if self._varint_edges is not None:
-            return self._varint_edges
-        return LRU_CACHE.get((self._record, feature.number), self._find_varint_edges)
+        if self.varint_edges is not None:
+            return self.varint_edges
+        return LRU_CACHE.get((self.record, feature.number), lambda: self._find_varint_edges(file))
 
-    def _find_varint_edges(self) -> tuple[np.ndarray, int]:
-        _, _, stop, start = self._record.span(self._feature)
-        per_row, count, parts = self._feature.per_row, 0, [np.array([start])]
+    def _find_varint_edges(self, file: File) -> tuple[np.ndarray, int]:
+        _, _, stop, start = self.record.span(self.feature)
+        per_row, count, parts = self.feature.per_row, 0, [np.array([start])]
         for begin in range(start, stop, PIECE_BYTES):
-            piece = self._record.file.read(
-                self._record.start + begin, min(stop - begin, PIECE_BYTES)
-            )
+            piece = file.read(self.record.start + begin, min(stop - begin, PIECE_BYTES))
             ends = np.flatnonzero(np.frombuffer(piece, np.uint8) < 128)
             parts.append(begin + 1 + ends[(-count - 1) % per_row :: per_row])
             count += len(ends)
-        self._feature.require_count(count, self.shape[0])
+        self.feature.require_count(count, self.shape[0])
         edges = np.concatenate(parts).astype(np.uint32)
         return edges, edges.nbytes

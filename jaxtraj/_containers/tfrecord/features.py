@@ -12,10 +12,10 @@ from typing import Any
 import deflate
 import numpy as np
 
-from jaxtraj._arrays.column import LARGE_ROW_BYTES
+from jaxtraj._arrays.array import LARGE_ROW_BYTES
 from jaxtraj._arrays.dtypes import misfit
 from jaxtraj._base.errors import FormatError
-from jaxtraj._base.storable import Storable
+from jaxtraj._base.storable import storable
 from jaxtraj._containers.tfrecord.wire import (
     FLOATS,
     INTEGERS,
@@ -31,7 +31,8 @@ _KINDS = {"floats": FLOATS, "integers": INTEGERS}
 _MAX_EXPANSION = {"zlib": 1032, "image": 1032 * 32, "bytes": 1, "text": 4}
 
 
-class Feature(Storable):
+@storable("tfrecord_feature", slots=False)
+class Feature:
     """The declaration of one list that each record has.
 
     Attributes:
@@ -45,27 +46,21 @@ class Feature(Storable):
         is_large: Whether batches read its rows one by one, rather than `load` all at once.
     """
 
-    def __init__(
-        self,
-        number: int,
-        key: str,
-        encoding: str,
-        dtype: np.dtype,
-        outer: tuple[int, ...],
-        inner: tuple[int, ...],
-        declared_in: str,
-    ) -> None:
-        self.number, self.key, self.encoding, self.dtype = number, key, encoding, dtype
-        self.outer, self.inner, self.declared_in = outer, inner, declared_in
+    number: int
+    key: str
+    encoding: str
+    dtype: np.dtype
+    outer: tuple[int, ...]
+    inner: tuple[int, ...]
+    declared_in: str
+
+    def __post_init__(self) -> None:
+        encoding, dtype, outer, inner = self.encoding, self.dtype, self.outer, self.inner
         self.kind = _KINDS.get(encoding, STRINGS)
         self.shape = (*outer, *inner)
         self.per_row = math.prod(outer)
         self.row_bytes = math.prod(map(abs, self.shape)) * dtype.itemsize
         self.is_large = encoding != "text" and (self.row_bytes >= LARGE_ROW_BYTES or -1 in inner)
-
-    def arguments(self) -> tuple[Any, ...]:
-        shape = self.outer, self.inner
-        return self.number, self.key, self.encoding, self.dtype, *shape, self.declared_in
 
     def least_bytes(self, rows: int) -> int:
         """What a list must have, to hold that many rows."""
@@ -143,17 +138,17 @@ class Feature(Storable):
             raise self.mismatch(f"has a value that does not decompress to {size} bytes") from error
 
 
-class Features(Storable):
+@storable("tfrecord_features", slots=False)
+class Features:
     """Every declared list, in the order of their numbers. All records of a dataset share one.
 
     Attributes:
         indexed: The lists of large strings, whose offsets a record's index holds.
     """
 
-    def __init__(self, members: Sequence[Feature]) -> None:
-        self.members = tuple(members)
+    members: Sequence[Feature]
+
+    def __post_init__(self) -> None:
+        self.members = members = tuple(self.members)
         self.by_key = {feature.key.encode(errors="replace"): feature for feature in members}
         self.indexed = [f for f in members if f.kind == STRINGS and f.is_large]
-
-    def arguments(self) -> tuple[Any, ...]:
-        return (self.members,)

@@ -15,9 +15,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.chunk_cache import NO_CACHE, ByteRange, ChunkCache
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.lru import LRU_CACHE
-from jaxtraj._base.storable import Storable
+from jaxtraj._base.storable import storable
 from jaxtraj._containers.tfrecord.features import Feature, Features
 from jaxtraj._containers.tfrecord.framing import (
     CHECKSUM_BYTES,
@@ -28,7 +29,6 @@ from jaxtraj._containers.tfrecord.framing import (
 )
 from jaxtraj._containers.tfrecord.wire import FIELD_HEAD_BYTES, STRINGS, Wire
 from jaxtraj._io.files import File, Handle
-from jaxtraj._io.held import Span
 
 # Of a list: its kind (0 if absent), start and stop, and the start of its numbers if they are
 # packed in one run (else 0).
@@ -38,7 +38,8 @@ _WINDOW_BYTES = 1024
 _SMALL_SCALAR_BYTES = 64
 
 
-class Record(Storable):
+@storable("tfrecord_record")
+class Record:
     """Where a record and its lists lie. Offsets other than `start` count from `start`.
 
     Attributes:
@@ -48,45 +49,36 @@ class Record(Storable):
         index: Set by `scan`. Without it, it is made when needed and kept only in `LRU_CACHE`.
     """
 
-    __slots__ = (
-        *("_features", "_spans", "file", "index", "is_verified"),
-        *("number", "rows", "size", "start"),
-    )
-
-    def __init__(
-        self,
-        file: File,
-        features: Features,
-        position: tuple[int, ...],
-        spans: bytes,
-        is_verified: bool = False,
-        index: np.ndarray | None = None,
-    ) -> None:
-        self.file, self._features, self._spans = file, features, spans
-        self.number, self.start, self.size, self.rows = position
-        self.is_verified, self.index = is_verified, index
-
-    def arguments(self) -> tuple[Any, ...]:
-        position = self.number, self.start, self.size, self.rows
-        return self.file, self._features, position, self._spans, self.is_verified, self.index
+    file: File
+    features: Features
+    number: int
+    start: int
+    size: int
+    rows: int
+    spans: bytes
+    is_verified: bool = False
+    index: np.ndarray | None = None
 
     def to_bytes(self) -> bytes:
         index = b"" if self.index is None else self.index.astype("<u4").tobytes()
-        return _POSITION.pack(self.number, self.start, self.size, self.rows) + self._spans + index
+        return _POSITION.pack(self.number, self.start, self.size, self.rows) + self.spans + index
 
     @classmethod
     def from_bytes(cls, file: File, features: Features, data: bytes) -> "Record":
         end = _POSITION.size + _SPAN.size * len(features.members)
-        position, spans = _POSITION.unpack_from(data), data[_POSITION.size : end]
+        number, start, size, rows = _POSITION.unpack_from(data)
+        spans = data[_POSITION.size : end]
         index = np.frombuffer(data[end:], "<u4") if len(data) > end else None
-        return cls(file, features, position, spans, index is not None, index)
+        return cls(file, features, number, start, size, rows, spans, index is not None, index)
 
-    def byte_span(self) -> Span:
+    def byte_range(self) -> ByteRange:
         """Its data and their checksum."""
-        return Span(self.file, self.start, self.start + self.size + CHECKSUM_BYTES, self._receive)
+        return ByteRange(
+            self.file, self.start, self.start + self.size + CHECKSUM_BYTES, self._receive
+        )
 
     def span(self, feature: Feature) -> tuple[int, ...]:
-        return _SPAN.unpack_from(self._spans, _SPAN.size * feature.number)
+        return _SPAN.unpack_from(self.spans, _SPAN.size * feature.number)
 
     def has(self, feature: Feature) -> bool:
         return bool(self.span(feature)[0])
@@ -106,11 +98,11 @@ class Record(Storable):
     def scan(self) -> None:
         """Verifies the checksum, and keeps the index for good."""
         if self.index is None:
-            self.index = self._scan()[0]
+            self.index = self._scan(NO_CACHE)[0]
 
-    def verify(self) -> None:
+    def verify(self, cache: ChunkCache = NO_CACHE) -> None:
         if not self.is_verified:
-            LRU_CACHE.get(self, self._scan)
+            self._indexed(cache)
 
     def verify_through(self, handle: Handle) -> None:
         """`verify`, from a handle that has most of the record's bytes already."""
@@ -121,9 +113,9 @@ class Record(Storable):
                 raise _naming(self, error) from error
             self.is_verified = True
 
-    def string_edges(self, feature: Feature) -> np.ndarray:
+    def string_edges(self, feature: Feature, cache: ChunkCache) -> np.ndarray:
         """Of a list of large strings: its start, and the end of each string. It verifies too."""
-        index = self.index if self.index is not None else LRU_CACHE.get(self, self._scan)
+        index = self.index if self.index is not None else self._indexed(cache)
         return index[index.item(feature.number) : index.item(feature.number + 1)]
 
     @contextlib.contextmanager
@@ -146,8 +138,11 @@ class Record(Storable):
             LRU_CACHE.pop(self)
         return is_right
 
-    def _scan(self) -> tuple[np.ndarray, int]:
-        with self.file.open() as handle:
+    def _indexed(self, cache: ChunkCache) -> np.ndarray:
+        return LRU_CACHE.get(self, lambda: self._scan(cache))
+
+    def _scan(self, cache: ChunkCache) -> tuple[np.ndarray, int]:
+        with cache.view(self.file).open() as handle:
             self.prefetch(handle)
             try:
                 if self.is_verified:  # The index was dropped, and the strings' heads are enough.
@@ -171,13 +166,13 @@ class Record(Storable):
     def _make_index(self, wire: Wire) -> np.ndarray:
         """For each feature and one more, where its edges begin in the rest."""
         edges = {}
-        for feature in sorted(self._features.indexed, key=lambda feature: self.span(feature)[1]):
+        for feature in sorted(self.features.indexed, key=lambda feature: self.span(feature)[1]):
             kind, start, stop, _ = self.span(feature)
             # One more than is right is enough to tell that there are too many.
             most = min(self.rows * feature.per_row + 1, stop - start) * (kind == STRINGS)
             stops = (end for _, end in itertools.islice(wire.strings(start, stop), most))
             edges[feature.number] = array.array("I", itertools.chain([start], stops))
-        count = len(self._features.members)
+        count = len(self.features.members)
         index = array.array("I", [0] * (count + 1))
         for number in range(count):
             index[number] = len(index)
@@ -257,7 +252,7 @@ def open_record(
 ) -> Iterator[OpenRecord]:
     """Finds a record and its declared lists, without reading their values."""
     with through or records.file.open() as handle:
-        record = Record(records.file, features, (number, *records.locate(handle, number), 0), b"")
+        record = Record(records.file, features, number, *records.locate(handle, number), 0, b"")
         with OpenRecord(record, handle) as opened:
             wire, spans = opened.wire, bytearray(_SPAN.size * len(features.members))
             for key, kind, start, stop in wire.features():
@@ -265,7 +260,7 @@ def open_record(
                     run = None if kind == STRINGS else wire.packed(start, stop)
                     at = _SPAN.size * feature.number
                     _SPAN.pack_into(spans, at, kind, start, stop, run[0] if run else 0)
-            record._spans = bytes(spans)
+            record.spans = bytes(spans)
             yield opened
 
 

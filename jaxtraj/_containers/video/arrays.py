@@ -1,79 +1,74 @@
-"""A clip of a video file as a stored array, and which of its frames each row is."""
+"""A clip of a video file as an array, and which of its frames each row is."""
 
 import bisect
+import dataclasses
 import itertools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtraj._arrays.stored import StoredArray
+from jaxtraj._arrays.array import Chunk, Chunks, Numbers, as_array, listed
+from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
+from jaxtraj._arrays.chunked import ChunkedArray
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.lru import KeyedLock
-from jaxtraj._base.storable import Storable
+from jaxtraj._base.storable import storable
 from jaxtraj._containers.video.decoder import DECODERS, new_context
-from jaxtraj._containers.video.index import VideoIndex, as_array, frames_between
+from jaxtraj._containers.video.index import VideoIndex, frames_between
 from jaxtraj._containers.video.mp4_index import pyav, read_index
 from jaxtraj._containers.video.surplus import Sharing, Surplus, shift_of_clips, without_surplus
 from jaxtraj._io.files import File
-from jaxtraj._io.held import Span
 
 DEPTH_FORMAT = "gray12le"
 _UINT8 = np.dtype(np.uint8)
-# Where key frames are further apart than this many pieces, memory matters more than time.
-_MAX_PIECES_UNCUT = 16
+# More packets than this are read one by one, since a decoder may be part of the way through them.
+_MAX_FETCHED_BYTES = 1 << 20
 # A measured time names a frame if it is this close, in seconds, plus the rounding of a float32.
 _TOLERANCE, _FLOAT32_ERROR = 1e-4, 2.0**-23
 _LEAVE_OUT = "Leave the key out with `exclude`, or the episode with on_error='skip'."
 _INDEXING = KeyedLock()
 
 
-class VideoFile(Storable):
+@storable("video_file")
+class VideoFile:
     """Shared by the clips of one file. Its index is made on first use in each process.
 
     The index stays, usually at 4 to 6 bytes a frame. Shuffled batches touch every file, so a cache
     that dropped some would make them again and again.
 
-    Args:
-        surplus: A `Surplus`.
-        sharing: A `Sharing`, if a list says which parts of it are whose.
+    Attributes:
+        sharing: Set if a list says which parts of it are whose.
     """
 
-    __slots__ = ("_index", "_sharing", "_shift", "file", "surplus")
+    file: File
+    surplus: Surplus = dataclasses.field(default_factory=Surplus)
+    sharing: Sharing | None = None
+    _index: VideoIndex | None = dataclasses.field(default=None, init=False)
+    _shift: float | None = dataclasses.field(default=None, init=False)
 
-    def __init__(
-        self, file: File, surplus: tuple[Any, ...] = (), sharing: tuple[Any, ...] | None = None
-    ) -> None:
-        self.file = file
-        self.surplus = surplus if isinstance(surplus, Surplus) else Surplus(*surplus)
-        self._sharing = sharing
-        self._index: VideoIndex | None = None
-        self._shift: float | None = None
-
-    def arguments(self) -> tuple[Any, ...]:
-        return self.file, tuple(self.surplus), self._sharing and tuple(self._sharing)
+    def __post_init__(self) -> None:
+        if not isinstance(self.surplus, Surplus):
+            self.surplus = Surplus(*self.surplus)
 
     def shift(self) -> float:
         """How much later than listed its clips lie. Raises if it is too short or long to tell."""
-        if self._sharing is None:
+        if self.sharing is None:
             return 0.0
         if self._shift is None:
-            sharing = Sharing(*self._sharing)
+            sharing = Sharing(*self.sharing)
             self._shift = shift_of_clips(self.file.path, self.index, sharing, self.surplus)
         return self._shift
 
     @property
     def index(self) -> VideoIndex:
-        if self._index is None:  # Two threads may both make it, which does no harm.
-            self._index = read_index(self.file)
-        return self._index
+        return self._index or self.indexed(NO_CACHE)
 
-    def index_once(self) -> VideoIndex:
-        """`index`, for many threads that would each fetch the header over the network."""
+    def indexed(self, cache: ChunkCache) -> VideoIndex:
+        """`index`, by one thread alone, since each would fetch the header over the network."""
         if self._index is None:
             with _INDEXING.holding(self):
-                return self.index
-        return self.index
+                self._index = self._index or read_index(cache.view(self.file))
+        return self._index
 
 
 class Clip(NamedTuple):
@@ -97,80 +92,78 @@ class Clip(NamedTuple):
         return Clip(self.begin + seconds, end, self.fps, self.times, limit)
 
 
-class VideoArray(StoredArray):
+@storable("video")
+class VideoArray(ChunkedArray):
     """RGB frames, or with `depths`, the value that it lists for each 12-bit code.
 
+    A chunk is a group of pictures, from its key frame to the last packet that the rows need.
     Nothing is known of the file until the first read or `prepare`, which check it against `shape`.
     """
 
-    __slots__ = ("_depths", "_frames", "clip", "video")
+    shape: tuple[int, ...]
+    files: tuple[File, ...]
+    video: VideoFile
+    clip: Clip
+    depths: np.ndarray | None = None
+    _frames: Numbers | None = dataclasses.field(default=None, init=False)
 
-    def __init__(
-        self,
-        shape: tuple[int, ...],
-        files: tuple[File, ...],
-        video: VideoFile,
-        clip: tuple[Any, ...],
-        depths: np.ndarray | None = None,
-    ) -> None:
-        super().__init__(shape, _UINT8 if depths is None else depths.dtype, files)
-        self.video = video
-        self.clip = clip if isinstance(clip, Clip) else Clip(*clip)
-        self._depths = depths
-        self._frames: range | np.ndarray | None = None
+    def __post_init__(self) -> None:
+        self.dtype = _UINT8 if self.depths is None else self.depths.dtype
+        if not isinstance(self.clip, Clip):
+            self.clip = Clip(*self.clip)
 
-    def arguments(self) -> tuple[Any, ...]:
-        return self.shape, self.files, self.video, tuple(self.clip), self._depths
-
-    def byte_spans(self, start: int, stop: int) -> Sequence[Span]:
+    def chunks(self, rows: Numbers, cache: ChunkCache | None = None) -> Chunks:
         file = self.video.file
-        if self.clip.end is None:  # A file of its own, which brings its header along.
-            return [Span(file, 0, file.size)]
-        index, frames = self.video.index_once(), self.frame_numbers()
-        packets = _packets_of(index, int(frames[start]), int(frames[stop - 1]) + 1)
-        # A frame that the decoder holds back comes out with the packets after it.
-        packets = slice(packets.start, packets.stop + index.reordering)
-        begin, end = int(index.offsets[packets].min()), int(index.ends[packets].max())
-        return [Span(file, max(0, begin), min(end, file.size))]
+        if cache is None and file.is_remote and self.clip.end is None:
+            return Chunks(
+                "opaque", (), [file], [0], [file.size]
+            )  # One request brings the header too.
+        index = self.video.indexed(cache or NO_CACHE)
+        numbers, wanted = self.frame_numbers(), listed(rows)
+        first_rows, offsets, sizes = [], [], []
+        frames = (int(numbers[row]) for row in wanted)
+        for key, group in itertools.groupby(
+            zip(wanted, frames), lambda own: index.start_of(own[1])
+        ):
+            own = list(group)
+            start, stop = _bytes_of_group(index, key, own[-1][1], file.size)
+            first_rows.append(own[0][0])
+            offsets.append(start)
+            sizes.append(0 if cache and stop - start > _MAX_FETCHED_BYTES else stop - start)
+        return Chunks("encoded", first_rows, [file] * len(offsets), offsets, sizes, self.decode)
+
+    def decode(self, chunk: Chunk, out: np.ndarray) -> None:
+        numbers, index, file = self.frame_numbers(), self.video.index, self.video.file
+        frames = [int(numbers[row]) for row in chunk.rows]
+        data, start = chunk.data[0], chunk.offsets[0]
+        with chunk.cache.view(file).open() as handle, DECODERS.lend(index, frames[0]) as decoder:
+
+            def read(offset: int, count: int) -> memoryview:
+                """The decoder may need packets beyond the chunk, as when it holds a frame back."""
+                at = offset - start
+                is_fetched = 0 <= at <= len(data) - count
+                return data[at : at + count] if is_fetched else handle.read(offset, count)
+
+            def deliver(row: int, picture: Any) -> None:
+                self._require_layout((picture.height, picture.width), picture.format.name)
+                if self.depths is None:
+                    rgb = decoder.reformatter.reformat(picture, format="rgb24", threads=1)
+                    out[row] = rgb.to_ndarray()
+                else:
+                    self.depths.take(picture.to_ndarray(), out=out[row, ..., 0], mode="clip")
+
+            decoder.decode(file.path, read, index, frames, deliver)
 
     def prepare(self) -> None:
         self.frame_numbers()
-        if self._depths is None:
+        if self.depths is None:
             return
         if pixel_format := declared_format(self.video.index):
             self._require_layout(self.video.index.coding.size, pixel_format)
         else:  # Only a frame tells whether this is depth as we know it.
-            self.read(np.arange(1), np.empty((1, *self.shape[1:]), self.dtype))
+            self.take(np.arange(1))
 
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        numbers, index = self.frame_numbers(), self.video.index
-        frames = [int(numbers[row]) for row in rows.tolist()]
-        with DECODERS.lend(index, frames[0]) as decoder:
-
-            def deliver(row: int, picture: Any) -> None:
-                self._require_layout((picture.height, picture.width), picture.format.name)
-                if self._depths is None:
-                    rgb = decoder.reformatter.reformat(picture, format="rgb24", threads=1)
-                    out[row] = rgb.to_ndarray()
-                else:
-                    self._depths.take(picture.to_ndarray(), out=out[row, ..., 0], mode="clip")
-
-            decoder.decode(self.video.file, index, frames, deliver)
-
-    def cuts(self, rows: int) -> Sequence[int]:
-        try:
-            starts = _starts_of(self.video.index, as_array(self.frame_numbers()))
-        except FormatError:
-            return [0]  # `read` says why.
-        groups = [0, *(np.flatnonzero(np.diff(starts)) + 1).tolist(), len(starts)]
-        cuts = [0]
-        for begin, end in itertools.pairwise(groups):
-            for cut in range(begin, end, rows * _MAX_PIECES_UNCUT):
-                if cut - cuts[-1] >= rows:
-                    cuts.append(cut)
-        return cuts
-
-    def frame_numbers(self) -> range | np.ndarray:
+    def frame_numbers(self) -> Numbers:
         """The frame of the file for each row. They rise strictly."""
         if self._frames is None:
             index = self.video.index
@@ -240,12 +233,12 @@ class VideoArray(StoredArray):
             )
         if pixel_format is None:
             return
-        if self._depths is not None and pixel_format != DEPTH_FORMAT:
+        if self.depths is not None and pixel_format != DEPTH_FORMAT:
             raise FormatError(
                 f"{path} is a depth video with the pixel format {pixel_format!r}; only "
                 f"{DEPTH_FORMAT!r} has a known scale. Leave the key out with `exclude`."
             )
-        if self._depths is None and is_deep_grey(pixel_format):
+        if self.depths is None and is_deep_grey(pixel_format):
             raise FormatError(
                 f"{path} has the pixel format {pixel_format!r}, so it holds depth or the like, "
                 "but the dataset does not mark it as a depth map. Leave the key out with `exclude`."
@@ -255,6 +248,17 @@ class VideoArray(StoredArray):
 def is_deep_grey(pixel_format: str) -> bool:
     """Whether frames have one channel of over 8 bits, which RGB would lose."""
     return pixel_format.startswith("gray") and pixel_format not in ("gray", "gray8")
+
+
+def _bytes_of_group(index: VideoIndex, key: int, frame: int, file_size: int) -> tuple[int, int]:
+    """The start and stop of the packets that a group needs, from its key frame up to a frame."""
+    last = int(index.packet_of[frame])
+    if index.reordering:
+        # An earlier frame may be stored later, and one that is held back needs the next packets.
+        recent = index.packet_of[max(0, frame - index.reordering) : frame + 1]
+        last = min(int(max(recent)) + index.reordering, len(index.ends) - 1)
+    start = min(max(0, int(index.offsets[key])), file_size)
+    return start, min(max(start, int(index.ends[last])), file_size)
 
 
 def _packets_of(index: VideoIndex, first: int, stop: int) -> slice:

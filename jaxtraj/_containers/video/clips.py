@@ -1,13 +1,15 @@
-"""Many clips as one stored array, so that 100,000 episodes need no object each."""
+"""Many clips as one array, so that 100,000 episodes need no object each."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.stored import JoinedArray
+from jaxtraj._arrays.views import JoinedArray
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.segments import equal_runs
+from jaxtraj._base.storable import arguments, storable
 from jaxtraj._containers.video.arrays import (
     DEPTH_FORMAT,
     Clip,
@@ -19,10 +21,11 @@ from jaxtraj._containers.video.index import VideoIndex
 from jaxtraj._io.files import File
 
 
+@storable("video_clips", slots=False)
 class VideoClips(JoinedArray):
     """Clips end to end, each with a frame every `1 / fps`. A `VideoArray` is made when asked for.
 
-    Args:
+    Attributes:
         frame: The shape of a frame.
         counts: The rows of each clip.
         videos: The files.
@@ -32,33 +35,20 @@ class VideoClips(JoinedArray):
         depths: As for `VideoArray`.
     """
 
-    __slots__ = ("_clips", "_depths", "_fps", "_other_files", "_videos")
+    frame: tuple[int, ...]
+    counts: np.ndarray
+    videos: Sequence[VideoFile]
+    clips: np.ndarray
+    fps: float
+    other_files: tuple[File, ...]
+    depths: np.ndarray | None
+    parts: Sequence[VideoArray] = dataclasses.field(init=False)
 
-    def __init__(
-        self,
-        frame: tuple[int, ...],
-        counts: np.ndarray,
-        videos: Sequence[VideoFile],
-        clips: np.ndarray,
-        fps: float,
-        other_files: tuple[File, ...],
-        depths: np.ndarray | None,
-    ) -> None:
-        dtype = np.dtype(np.uint8) if depths is None else depths.dtype
-        super().__init__(counts, frame, dtype, (*(video.file for video in videos), *other_files))
-        self._videos, self._clips, self._fps = videos, clips, fps
-        self._other_files, self._depths = other_files, depths
-
-    def arguments(self) -> tuple[Any, ...]:
-        clips = self._videos, self._clips, self._fps
-        return self.shape[1:], self.counts, *clips, self._other_files, self._depths
-
-    def member(self, number: int) -> VideoArray:
-        video_number, begin, end, limit = self._clips[number].tolist()
-        end, limit = None if end == np.inf else end, None if limit == np.inf else limit
-        video, shape = self._videos[int(video_number)], (int(self.counts[number]), *self.shape[1:])
-        clip = Clip(begin, end, self._fps, None, limit)
-        return VideoArray(shape, (video.file, *self._other_files), video, clip, self._depths)
+    def __post_init__(self) -> None:
+        dtype = np.dtype(np.uint8) if self.depths is None else self.depths.dtype
+        files = (*(video.file for video in self.videos), *self.other_files)
+        self._lay_out(self.counts, self.frame, dtype, files)
+        self.parts = _LazyClips(*arguments(self))
 
     def prepare(self) -> None:
         """Indexes the videos, and raises if any clip would.
@@ -68,14 +58,14 @@ class VideoClips(JoinedArray):
         """
         if not len(self.counts):
             return
-        used, owners = np.unique(self._clips[:, 0].astype(np.int64), return_inverse=True)
-        videos = [self._videos[number] for number in used.tolist()]
+        used, owners = np.unique(self.clips[:, 0].astype(np.int64), return_inverse=True)
+        videos = [self.videos[number] for number in used.tolist()]
         indexes = [video.index for video in videos]
-        first, stop = _frames_at(indexes, owners, self._clips[:, 1:3], self._fps).T
+        first, stop = _frames_at(indexes, owners, self.clips[:, 1:3], self.fps).T
         are_sound = self._are_sound(indexes) & [_is_as_listed(video) for video in videos]
         is_settled = are_sound[owners] & (stop - first == self.counts)
         for number in np.flatnonzero(~is_settled).tolist():
-            self.member(number).prepare()
+            self.parts[number].prepare()
 
     def _are_sound(self, indexes: list[VideoIndex]) -> np.ndarray:
         examples = {index.coding: index for index in indexes}
@@ -83,9 +73,32 @@ class VideoClips(JoinedArray):
             coding
             for coding, index in examples.items()
             if coding.size == self.shape[1:3]
-            and (self._depths is None or declared_format(index) == DEPTH_FORMAT)
+            and (self.depths is None or declared_format(index) == DEPTH_FORMAT)
         }
         return np.array([index.is_complete and index.coding in fitting for index in indexes])
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class _LazyClips(Sequence[VideoArray]):
+    """Of the same fields as `VideoClips`."""
+
+    frame: tuple[int, ...]
+    counts: np.ndarray
+    videos: Sequence[VideoFile]
+    clips: np.ndarray
+    fps: float
+    other_files: tuple[File, ...]
+    depths: np.ndarray | None
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def __getitem__(self, number: Any) -> Any:
+        video_number, begin, end, limit = self.clips[number].tolist()
+        end, limit = None if end == np.inf else end, None if limit == np.inf else limit
+        video, shape = self.videos[int(video_number)], (int(self.counts[number]), *self.frame)
+        clip = Clip(begin, end, self.fps, None, limit)
+        return VideoArray(shape, (video.file, *self.other_files), video, clip, self.depths)
 
 
 def _is_as_listed(video: VideoFile) -> bool:

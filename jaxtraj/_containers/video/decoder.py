@@ -15,7 +15,6 @@ from jaxtraj._base.errors import FormatError
 from jaxtraj._base.threads import MAX_THREADS
 from jaxtraj._containers.video.index import VideoIndex
 from jaxtraj._containers.video.mp4_index import pyav
-from jaxtraj._io.files import File, Handle
 
 MAX_IDLE_DECODERS = MAX_THREADS
 _MAX_IDLE_BYTES = 128 << 20
@@ -26,6 +25,9 @@ _WORTH_RESUMING = 16
 _NON_IDR_SLICE = 1
 # A decoder holds about eight reference pictures, of 1.5 bytes a pixel.
 _DECODER_BYTES_PER_PIXEL = 12
+
+# Gives so many bytes of the file from an offset.
+ReadBytes = Callable[[int, int], memoryview]
 
 
 class _OutOfOrder(Exception):
@@ -83,39 +85,39 @@ class Decoder:
 
     def decode(
         self,
-        file: File,
+        path: str,
+        read: ReadBytes,
         index: VideoIndex,
         frames: Sequence[int],
         deliver: Callable[[int, Any], None],
     ) -> None:
         """Calls `deliver(position in frames, picture)` for each of `frames`, which rise."""
-        with file.open() as handle:
-            for start, stop, awaited in _runs(index, frames):
-                cause = "the decoder gave no intact picture"
-                try:
-                    for picture in self._recovered(handle, index, start, stop, awaited):
-                        if picture.is_corrupt:
-                            break
-                        if picture.pts in awaited:
-                            deliver(awaited.pop(picture.pts), picture)
-                except self._av.FFmpegError as error:
-                    cause = error.strerror
-                except _OutOfOrder:
-                    raise FormatError(
-                        f"{file.path} shows its frames in another order than its timestamps say. "
-                        "Encode it again, or leave the key out with `exclude`."
-                    ) from None
-                else:
-                    if not awaited:
-                        continue
-                first = min(awaited, default=index.frame_of[stop - 1])
+        for start, stop, awaited in _runs(index, frames):
+            cause = "the decoder gave no intact picture"
+            try:
+                for picture in self._recovered(read, index, start, stop, awaited):
+                    if picture.is_corrupt:
+                        break
+                    if picture.pts in awaited:
+                        deliver(awaited.pop(picture.pts), picture)
+            except self._av.FFmpegError as error:
+                cause = error.strerror
+            except _OutOfOrder:
                 raise FormatError(
-                    f"frame {first} of {file.path} does not decode ({cause}). The video is "
-                    "damaged; download it again, or leave the episode out."
-                )
+                    f"{path} shows its frames in another order than its timestamps say. "
+                    "Encode it again, or leave the key out with `exclude`."
+                ) from None
+            else:
+                if not awaited:
+                    continue
+            first = min(awaited, default=index.frame_of[stop - 1])
+            raise FormatError(
+                f"frame {first} of {path} does not decode ({cause}). The video is "
+                "damaged; download it again, or leave the episode out."
+            )
 
     def _recovered(
-        self, handle: Handle, index: VideoIndex, start: int, stop: int, awaited: dict[int, int]
+        self, read: ReadBytes, index: VideoIndex, start: int, stop: int, awaited: dict[int, int]
     ) -> Iterator[Any]:
         """The pictures of a run, from an earlier key frame if they need one.
 
@@ -129,10 +131,10 @@ class Decoder:
         for attempt in itertools.count():
             failure = None
             try:
-                yield from self._pictures(handle, index, start, stop, awaited)
+                yield from self._pictures(read, index, start, stop, awaited)
             except self._av.FFmpegError as error:  # It may only miss a picture before the sweep.
                 failure = error
-            if not (awaited and _is_recovery_point(handle, index, start)):
+            if not (awaited and _is_recovery_point(read, index, start)):
                 break
             earlier = index.start_of(max(0, int(index.frame_of[start]) - 2**attempt))
             if not 0 <= earlier < start:
@@ -158,7 +160,7 @@ class Decoder:
         self._last_frame = self._first_frame - 1
 
     def _pictures(
-        self, handle: Handle, index: VideoIndex, start: int, stop: int, awaited: dict[int, int]
+        self, read: ReadBytes, index: VideoIndex, start: int, stop: int, awaited: dict[int, int]
     ) -> Iterator[Any]:
         """Decodes up to packet `stop`, and then until nothing is `awaited`."""
         # A frame that is held back comes out after more packets, or by ending the stream.
@@ -172,7 +174,7 @@ class Decoder:
             # An earlier frame refers to pictures before the key frame, and none after needs it.
             if frame >= self._first_frame and nbytes > 0:
                 packet = self._av.Packet(nbytes)
-                handle.read_into(memoryview(packet), offset)
+                memoryview(packet)[:] = read(offset, nbytes)
                 packet.pts = frame
                 # Without the mark, the PNG decoder adds each picture to the one before.
                 packet.is_keyframe = frame >= 0 and index.start_of(frame) == number
@@ -207,13 +209,12 @@ def _runs(index: VideoIndex, frames: Sequence[int]) -> Iterator[tuple[int, int, 
     yield start, stop, awaited
 
 
-def _is_recovery_point(handle: Handle, index: VideoIndex, packet: int) -> bool:
+def _is_recovery_point(read: ReadBytes, index: VideoIndex, packet: int) -> bool:
     """Whether a key frame of H.264 is a picture other than an IDR, which would stand alone."""
     parameters, offset = index.coding.parameters or b"", int(index.offsets[packet])
     if index.coding.codec != "h264" or len(parameters) < 5:
         return False
-    data = memoryview(bytearray(max(0, int(index.ends[packet]) - offset)))
-    handle.read_into(data, offset)
+    data = read(offset, max(0, int(index.ends[packet]) - offset))
     prefix = (parameters[4] & 3) + 1  # Each unit follows its length, in this many bytes.
     while len(data) > prefix:
         if data[prefix] & 31 == _NON_IDR_SLICE:

@@ -8,8 +8,9 @@ import functools
 
 import numpy as np
 
+from jaxtraj._arrays.array import as_array
 from jaxtraj._base.errors import FormatError
-from jaxtraj._containers.video.index import Coding, Packets, as_array
+from jaxtraj._containers.video.index import Coding, Packets
 from jaxtraj._containers.video.picture_order import ORDERS, Place
 from jaxtraj._io.buffered import BufferedReader
 from jaxtraj._io.files import File

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-# Whole numbers: a range where they are evenly spaced, which takes no memory.
-Numbers = range | np.ndarray
+from jaxtraj._arrays.array import Numbers, as_array
 
 
 class Coding(NamedTuple):
@@ -135,12 +134,6 @@ def frames_between(index: VideoIndex, begin: float, end: float | None, fps: floa
         return bisect.bisect_left(index.times, math.ceil(min(max(ticks, 0), 2**62)))
 
     return range(frame_at(begin), len(index.times) if end is None else frame_at(end))
-
-
-def as_array(numbers: Numbers) -> np.ndarray:
-    if isinstance(numbers, range):
-        return np.arange(numbers.start, numbers.stop, numbers.step)
-    return numbers
 
 
 def _compact(numbers: Numbers) -> Numbers:

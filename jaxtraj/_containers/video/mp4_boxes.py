@@ -11,7 +11,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxtraj._containers.video.index import Numbers, Packets, as_array
+from jaxtraj._arrays.array import Numbers, as_array
+from jaxtraj._containers.video.index import Packets
 from jaxtraj._io.buffered import BufferedReader, Fetch
 from jaxtraj._io.files import File
 

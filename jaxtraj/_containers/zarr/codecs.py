@@ -19,17 +19,18 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.array import TEXT
 from jaxtraj._arrays.dtypes import as_text
 from jaxtraj._arrays.image_codec import decode_png
 from jaxtraj._base.errors import FormatError, Unsupported, require
 from jaxtraj._base.lazy import cached_property
-from jaxtraj._base.storable import Storable
-from jaxtraj._containers.zarr.store import ReadRange
+from jaxtraj._base.storable import storable
 from jaxtraj._io.files import bytes_of
 
 Shape = tuple[int, ...]
 Settings = dict[str, Any]
+# Gives so many bytes from an offset.
+ReadRange = Callable[[int, int], Any]
 # Turns a chunk's bytes into its values. It may use the second argument, a C-contiguous array of
 # the chunk's shape and dtype, as their memory.
 Decode = Callable[[Any, np.ndarray | None], np.ndarray]
@@ -66,7 +67,8 @@ _MAX_TEXT_BYTES = 256 << 20
 _NOT_IN_SHARD = 2**64 - 1
 
 
-class ChunkCodec(Storable):
+@storable("zarr_codec", slots=False)
+class ChunkCodec:
     """How the chunks of one array are named and decoded. All of the array's readers share it.
 
     Attributes:
@@ -80,12 +82,14 @@ class ChunkCodec(Storable):
         max_stored_bytes: More than any sound blob has.
     """
 
-    def __init__(self, metadata: dict[str, Any]) -> None:
+    metadata: dict[str, Any]
+
+    def __post_init__(self) -> None:
         """Raises `ImportError` if a codec's package is missing."""
         zarr = require("zarr", "zarr", "Reading zarr arrays")
-        self._metadata: dict[str, Any] = metadata | {"attributes": {}}
+        self.metadata = self.metadata | {"attributes": {}}
         try:
-            _require_safe(list(_all_codecs(metadata)))
+            _require_safe(list(_all_codecs(self.metadata)))
             self._interpret(zarr)
         except (FormatError, ImportError, MemoryError):
             raise
@@ -95,11 +99,8 @@ class ChunkCodec(Storable):
                 "leave the key out with `exclude`."
             ) from error
 
-    def arguments(self) -> tuple[Any, ...]:
-        return (self._metadata,)
-
     def _interpret(self, zarr: Any) -> None:
-        metadata, is_v3 = dict(self._metadata), self._metadata.get("zarr_format") == 3
+        metadata, is_v3 = dict(self.metadata), self.metadata.get("zarr_format") == 3
         has_strings = any(codec["id"] == "vlen-utf8" for codec in _all_codecs(metadata))
         if not is_v3:
             # zarr needs neither the codecs nor an object type to tell the layout.
@@ -125,7 +126,7 @@ class ChunkCodec(Storable):
         self.blob_bytes = math.prod(self.blob_shape) * stored.itemsize
         limit = _MAX_TEXT_BYTES if has_strings else _MAX_WIDENING * self.blob_bytes + (1 << 20)
         self.max_stored_bytes = limit
-        fill = self._metadata.get("fill_value") if has_strings else array.fill_value
+        fill = self.metadata.get("fill_value") if has_strings else array.fill_value
         if self.dtype == TEXT:
             self.fill_value = as_text(np.array(fill if isinstance(fill, str | bytes) else ""))
         else:
@@ -133,7 +134,7 @@ class ChunkCodec(Storable):
 
         self.chunk, self.sharding = self.blob_shape, None
         if not is_v3:
-            codecs = list(_all_codecs(self._metadata))
+            codecs = list(_all_codecs(self.metadata))
             self._decode = _serialized(codecs, self.chunk, stored, array.order, limit)
             return
         codecs = _settings(completed["codecs"])

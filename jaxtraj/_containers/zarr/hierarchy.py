@@ -16,13 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.stored import (
-    MAX_DEPTH,
-    MAX_NODES,
-    MAX_UNBACKED_BYTES,
-    Unreadable,
-    require_backing,
-)
+from jaxtraj._arrays.array import Unreadable
+from jaxtraj._arrays.chunked import MAX_DEPTH, MAX_NODES, MAX_UNBACKED_BYTES, require_backing
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.loose_values import as_dict
 from jaxtraj._containers.zarr.arrays import ZarrRows

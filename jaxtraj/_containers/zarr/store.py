@@ -1,7 +1,6 @@
 """Where a zarr hierarchy keeps its bytes: the files of a folder, or the members of an archive."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.paths import natural_key
@@ -14,14 +13,11 @@ from jaxtraj._io.zip import (
     BadZip,
     ZipMember,
     located,
-    read_member,
     read_table,
+    unpack_member,
 )
 
 _WHOLE_FILE = -1
-
-# Gives so many bytes from an offset.
-ReadRange = Callable[[int, int], bytes | bytearray | memoryview]
 
 
 class Blob(NamedTuple):
@@ -34,26 +30,21 @@ class Blob(NamedTuple):
     method: int = STORED
     checksum: int = 0
 
+    @property
+    def is_member(self) -> bool:
+        return self.offset != _WHOLE_FILE
+
+    @property
+    def is_deflated(self) -> bool:
+        return self.method == DEFLATED
+
     def read(self) -> bytes | bytearray:
-        if self.offset == _WHOLE_FILE:
-            return self.file.read(0, self.size)
-        return self._read_member()[1]
+        return self.unpack(self.file.read(*self.stored_range()))
 
-    def open_ranges(self) -> tuple[ReadRange, int]:
-        """A way to read parts of it, and how many bytes of memory that holds.
-
-        A member's checksum covers all of it, so it is read through once here.
-        """
-        if self.offset == _WHOLE_FILE:
-            return self.file.read, 0
-        start, whole = self._read_member()
-        if self.method == DEFLATED:
-            data = memoryview(whole)
-            return lambda offset, count: data[offset : offset + count], self.size
-        return lambda offset, count: self.file.read(start + offset, count), 0
-
-    def _read_member(self) -> tuple[int, bytes | bytearray]:
-        """Where its data begin, and what they unpack to."""
+    def stored_range(self) -> tuple[int, int]:
+        """The offset and size of its bytes in the file. Only a member's own header tells them."""
+        if not self.is_member:
+            return 0, self.size
         if self.method == ENCRYPTED:
             raise FormatError(_DAMAGED_MEMBER)
         if self.method not in (STORED, DEFLATED):
@@ -61,13 +52,22 @@ class Blob(NamedTuple):
                 f"the archive packs it with zip method {self.method}. Unpack the archive, and "
                 "load the folder."
             )
-        member = ZipMember(self.offset, self.packed_size, self.size, self.checksum, self.method)
         try:
             with self.file.open() as handle:
-                member = located(handle, self.file.size, member)
-                return member.offset, read_member(handle, member)
+                return located(handle, self.file.size, self._member).offset, self.packed_size
         except BadZip as error:
             raise FormatError(_DAMAGED_MEMBER) from error
+
+    def unpack(self, stored: Any) -> Any:
+        """Its contents, from the bytes of `stored_range`."""
+        try:
+            return unpack_member(self._member, stored) if self.is_member else stored
+        except BadZip as error:
+            raise FormatError(_DAMAGED_MEMBER) from error
+
+    @property
+    def _member(self) -> ZipMember:
+        return ZipMember(self.offset, self.packed_size, self.size, self.checksum, self.method)
 
 
 _DAMAGED_MEMBER = (

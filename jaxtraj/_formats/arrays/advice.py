@@ -11,10 +11,9 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.array import TEXT, Array, Arrays, Unreadable
 from jaxtraj._arrays.dtypes import common_dtype
-from jaxtraj._arrays.encoded import ByteStrings
-from jaxtraj._arrays.stored import Arrays, StoredArray, Unreadable
+from jaxtraj._arrays.images import ByteStrings
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.paths import find_clash, root, under
 from jaxtraj._containers.npz import Pickled
@@ -28,9 +27,9 @@ _MOST_RENAMES = 3
 _LIKE_ACTION = re.compile(r"(?<![a-z])(act(s|ions?)?|cmds?|commands?|ctrl|controls?|master|u)\b")
 
 _Call = dict[str, Any]
-_AsLeaf = Callable[[StoredArray | Unreadable], StoredArray | Unreadable]
+_AsLeaf = Callable[[Array | Unreadable], Array | Unreadable]
 # By final path: an array, and whether it has a terminal row.
-_Leaves = dict[str, tuple[StoredArray | Unreadable, bool]]
+_Leaves = dict[str, tuple[Array | Unreadable, bool]]
 
 
 def explain(problem: str, path: str, arrays: Arrays, calls: Sequence[Mapping[str, Any]]) -> str:
@@ -80,7 +79,7 @@ def conversion(path: str, members: Sequence[str] = ()) -> str:
 
 
 def _described(array: object) -> str:
-    if not isinstance(array, StoredArray):
+    if not isinstance(array, Array):
         return "pickled objects" if isinstance(array, Pickled) else "unreadable"
     kind = "bytes" if isinstance(array, ByteStrings) else array.dtype
     return f"{array.shape} {'text' if kind is array.dtype and kind == TEXT else kind}"
@@ -150,7 +149,7 @@ def _completed(
         path
         for path in paths
         if path not in excluded and root(path) != "next_obs"
-        if all(isinstance(x := leaves[path][0], StoredArray) and x.dtype != TEXT for leaves in kept)
+        if all(isinstance(x := leaves[path][0], Array) and x.dtype != TEXT for leaves in kept)
     ]
     if not loaded or "action" in map(root, excluded) or find_clash(paths):
         return None
@@ -172,11 +171,11 @@ def _leaves(
     return leaves if is_renamed and any(layout.lengths) else None
 
 
-def _agree(alike: Sequence[tuple[StoredArray | Unreadable, bool] | None]) -> bool:
+def _agree(alike: Sequence[tuple[Array | Unreadable, bool] | None]) -> bool:
     """Whether one key, as each group has it, lets a load pass."""
     if all(own and isinstance(own[0], Unsupported | ImportError) for own in alike):
         return True
-    arrays = [own[0] for own in alike if own and isinstance(own[0], StoredArray)]
+    arrays = [own[0] for own in alike if own and isinstance(own[0], Array)]
     if len(arrays) < len(alike) or len({own[1] for own in alike if own}) > 1:
         return False
     dtypes = list({array.dtype for array in arrays})
@@ -211,7 +210,7 @@ def likely_actions(arrays: Arrays) -> list[str]:
     numbers = [
         name
         for name, array in arrays.items()
-        if isinstance(array, StoredArray) and array.dtype.kind in "iuf" and len(array.shape) < 4
+        if isinstance(array, Array) and array.dtype.kind in "iuf" and len(array.shape) < 4
     ]
     others = [name for name in numbers if root(names[name].path) not in ("obs", "next_obs")]
     others.sort(key=lambda name: len(arrays[name].shape) == 1)  # type: ignore[union-attr]

@@ -14,9 +14,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxtraj._arrays.encoded import ByteStrings
-from jaxtraj._arrays.stored import Arrays, StoredArray
-from jaxtraj._arrays.views import unstacked
+from jaxtraj._arrays.array import Array, Arrays
+from jaxtraj._arrays.chunked import unstacked
+from jaxtraj._arrays.images import ByteStrings
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.paths import find_clash, moved, no_match, reroot, root, under
 from jaxtraj._episodes.kinds import names_the_future
@@ -191,7 +191,7 @@ def lay_out(stored: Arrays, options: Mapping[str, Any], rename: Mapping[str, str
     layout.marks = marks
     tables = {mark.name for mark in marks if not mark.is_leaf}
     for name, array in stored.items():
-        if steps == 1 and names[name].final in _OF_THE_EPISODE and isinstance(array, StoredArray):
+        if steps == 1 and names[name].final in _OF_THE_EPISODE and isinstance(array, Array):
             _set_aside(layout, names[name], array, array.shape)
         elif name not in tables:
             _place(layout, names[name], array)
@@ -208,18 +208,18 @@ def ways_to_cut(stored: Arrays, rename: Mapping[str, str]) -> list[dict[str, Any
 def _looks_stacked(stored: Arrays, names: Mapping[str, Named], shape: tuple[int, ...]) -> bool:
     """Whether the first two axes could be episodes and steps, for actions of this shape."""
     actions = (x for name, x in stored.items() if root(names[name].final) == "action")
-    if any(isinstance(x, StoredArray) and x.shape[1:2] != shape[1:2] for x in actions):
+    if any(isinstance(x, Array) and x.shape[1:2] != shape[1:2] for x in actions):
         return False  # In a stack, they would all have the same steps.
     if len(shape) != 2 or shape[1] == 1:
         return len(shape) > 2
     # Actions of shape (episodes, steps) look just like those of shape (steps, width).
-    arrays: dict[str, list[StoredArray]] = collections.defaultdict(list)
+    arrays: dict[str, list[Array]] = collections.defaultdict(list)
     for name, array in stored.items():
-        if isinstance(array, StoredArray):
+        if isinstance(array, Array):
             top = "action" if root(names[name].path) == "action" else root(names[name].final)
             arrays[top if top in ("obs", *_PER_STEP) else "others"].append(array)
 
-    def fits(array: StoredArray) -> bool:
+    def fits(array: Array) -> bool:
         return (
             len(array.shape) > 1
             and array.shape[0] == shape[0]
@@ -250,11 +250,11 @@ def _shape_of_steps(
     actions = {name: x for name, x in stored.items() if root(names[name].final) == "action"}
     actions = actions or {n: x for n, x in stored.items() if root(names[n].path) == "action"}
     for array in actions.values():
-        if isinstance(array, StoredArray):
+        if isinstance(array, Array):
             return array.shape
     for name, error in actions.items():
         raise FormatError(str(error), key=name)
-    shapes = {name: x.shape for name, x in stored.items() if isinstance(x, StoredArray)}
+    shapes = {name: x.shape for name, x in stored.items() if isinstance(x, Array)}
     if needs_action or not shapes:
         raise Doubt(
             "no array at its top level has a usual name for the action: 'action', 'actions' or "
@@ -284,7 +284,7 @@ def _stacked(
     for name, array in stored.items():
         if name == lengths:
             continue
-        if not isinstance(array, StoredArray):
+        if not isinstance(array, Array):
             _place(layout, names[name], array)
         elif array.shape[:2] in ((count, steps), (count, steps + 1)):
             _place(layout, names[name], unstacked(array), array.shape)
@@ -297,7 +297,7 @@ def _place(
     layout: EpisodeLayout, name: Named, array: Any, shape: tuple[int, ...] | None = None
 ) -> None:
     """Makes it a leaf if it has a row for each step. `shape` is as stored."""
-    if not isinstance(array, StoredArray):
+    if not isinstance(array, Array):
         is_needed = name.final == "obs" or root(name.final) == "action"
         layout.arrays[name.path] = FormatError(str(array)) if is_needed else array
     elif array.shape[0] == layout.edges[-1]:
@@ -313,9 +313,7 @@ def _is_observation(name: Named) -> bool:
     return "obs" in map(root, name) and root(name.final) != "action"
 
 
-def _set_aside(
-    layout: EpisodeLayout, name: Named, array: StoredArray, shape: tuple[int, ...]
-) -> None:
+def _set_aside(layout: EpisodeLayout, name: Named, array: Array, shape: tuple[int, ...]) -> None:
     """An array without a row for each step is metadata, damage, or something else."""
     top, count, steps = root(name.final), len(layout.lengths), layout.edges[-1]
     size = math.prod(array.shape)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtraj._arrays.column import TEXT
-from jaxtraj._arrays.stored import Arrays, StoredArray
+from jaxtraj._arrays.array import TEXT, Array, Arrays
+from jaxtraj._arrays.chunked import piece_starts
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._containers.npz import Pickled
 
@@ -84,7 +84,7 @@ class NoMark(FormatError):
 
 def read_mark(name: str, kind: str, array: Any, steps: int, is_named: bool = True) -> Mark:
     """Raises `NoMark` unless the array marks exactly `steps` rows in this way."""
-    if not isinstance(array, StoredArray):
+    if not isinstance(array, Array):
         raise NoMark(f"{name!r} cannot mark the episodes: {array}")
     may_be_flags = kind in ("ends", "starts") and _has_rows(array, steps)
     flagged = _flagged(array, steps) if may_be_flags else None
@@ -118,7 +118,7 @@ def read_mark(name: str, kind: str, array: Any, steps: int, is_named: bool = Tru
 
 
 def whole_numbers(name: str, array: Any) -> list[int]:
-    if isinstance(array, StoredArray) and _is_list(array) and array.dtype.kind != "b":
+    if isinstance(array, Array) and _is_list(array) and array.dtype.kind != "b":
         values = array.load().ravel().tolist()
         if array.dtype.kind != "f" or all(value.is_integer() for value in values):
             return list(map(int, values))
@@ -180,7 +180,7 @@ def possible_marks(arrays: Arrays, steps: int) -> list[Mark]:
     """Every array that, by its name and its values, could mark the episodes."""
     marks = []
     for name, array in arrays.items():
-        if not isinstance(array, StoredArray) or (kind := possible_kind(name)) is None:
+        if not isinstance(array, Array) or (kind := possible_kind(name)) is None:
             continue
         try:
             if (mark := _possible_mark(name, kind, array, steps)) is not None:
@@ -190,7 +190,7 @@ def possible_marks(arrays: Arrays, steps: int) -> list[Mark]:
     return marks
 
 
-def _possible_mark(name: str, kind: str, array: StoredArray, steps: int) -> Mark | None:
+def _possible_mark(name: str, kind: str, array: Array, steps: int) -> Mark | None:
     """How the array would cut the rows if it were a mark of this kind; `None` if it cannot be."""
     is_names = kind == "numbers" and array.dtype == TEXT and array.shape == (steps,)
     if kind in _IS_CUT and (is_names or _has_rows(array, steps)):
@@ -222,7 +222,7 @@ def _is_misfit(name: str, array: Any, steps: int) -> bool:
     """Whether it is named as a mark and may be one, though it cannot be read as one."""
     if (kind := possible_kind(name)) not in (*KINDS, "numbers"):
         return False
-    if not isinstance(array, StoredArray):
+    if not isinstance(array, Array):
         return isinstance(array, Pickled) or not isinstance(array, Unsupported)
     if not _is_list(array) or (count := math.prod(array.shape)) == steps:
         return False
@@ -251,22 +251,24 @@ def choices(marks: Sequence[Mark]) -> list[dict[str, Any]]:
     return [*ways, *([{"ends": flags}] if len(flags) > 1 else []), {"episodes": "/"}]
 
 
-def _is_list(array: StoredArray) -> bool:
+def _is_list(array: Array) -> bool:
     """Whether it is numbers along one axis, be that a column or, as from MATLAB, a row."""
     return max(array.shape) >= math.prod(array.shape) and array.dtype.kind in "biuf"
 
 
-def _has_rows(array: StoredArray, steps: int) -> bool:
+def _has_rows(array: Array, steps: int) -> bool:
     """Whether it has a number, or a short row of them, for each step."""
     has_columns = array.shape[0] == steps and 0 < math.prod(array.shape[1:]) <= _MAX_COLUMNS
     return (has_columns or array.shape == (1, steps)) and array.dtype.kind in "biuf"
 
 
-def _flagged(array: StoredArray, steps: int) -> list[int] | None:
+def _flagged(array: Array, steps: int) -> list[int] | None:
     """The steps that are set; `None` if a value is neither 0 nor 1, or the columns differ."""
     rows: list[int] = []
     width = math.prod(array.shape) // steps
-    for start, stop in itertools.pairwise([*array.cuts(_PIECE_ROWS // width), array.shape[0]]):
+    for start, stop in itertools.pairwise(
+        [*piece_starts(array, _PIECE_ROWS // width), array.shape[0]]
+    ):
         columns = array.take(np.arange(start, stop)).reshape(-1, width)
         values = columns[:, 0]
         found = values.nonzero()[0]

@@ -6,14 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.encoded import ByteStrings, EncodedFrames, SwappedChannels, as_byte_strings
-from jaxtraj._arrays.stored import Arrays, StoredArray, Unreadable
-from jaxtraj._arrays.views import PlainArray
+from jaxtraj._arrays.array import Array, Arrays, Unreadable
+from jaxtraj._arrays.images import ByteStrings, EncodedFrames, SwappedChannels, as_byte_strings
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._base.paths import Wants, natural_key, overlaps
-from jaxtraj._containers.hdf5.arrays import ContiguousArray
 from jaxtraj._containers.hdf5.describe import NOT_NUMBERS
 from jaxtraj._containers.hdf5.library import is_hdf5
 from jaxtraj._containers.hdf5.store import HDF5Store
@@ -95,7 +93,7 @@ class ArraysReader(Reader):
             return Contents(length, arrays, start=start)
         own = dict(arrays)
         for path, array in arrays.items():
-            if isinstance(array, StoredArray):
+            if isinstance(array, Array):
                 extra = path in layout.with_terminal
                 first = start + number * extra
                 own[path] = array.part(first, first + length + extra)
@@ -188,9 +186,6 @@ class ArraysReader(Reader):
     def _group(self, group: str) -> _Group:
         if self._store is not None:
             arrays, values = self._store.arrays_and_values(group)
-            for path, array in arrays.items():
-                if type(array) is ContiguousArray:
-                    arrays[path] = PlainArray(*array.arguments())
             values = {name: value for name, value in values.items() if value is not None}
             return arrays, self._store.attributes(group) | values
         arrays, values = (_under(members, group) for members in self._archive)
@@ -235,8 +230,8 @@ class ArraysReader(Reader):
                     self.notice("unreadable_meta", f"left out of `meta`: {error}")
         return {}
 
-    def _leaf(self, array: StoredArray | Unreadable) -> StoredArray | Unreadable:
-        if not isinstance(array, StoredArray):
+    def _leaf(self, array: Array | Unreadable) -> Array | Unreadable:
+        if not isinstance(array, Array):
             return array
         strings = as_byte_strings(array)
         try:

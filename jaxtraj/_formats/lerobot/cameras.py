@@ -13,11 +13,13 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from jaxtraj._arrays.encoded import EncodedFrames
+from jaxtraj._arrays.array import Array
 from jaxtraj._arrays.image_codec import image_layout, require_decoders
-from jaxtraj._arrays.stored import StoredArray, WrappedArray
+from jaxtraj._arrays.images import EncodedFrames
+from jaxtraj._arrays.views import MappedArray
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.lazy import cached_property
+from jaxtraj._base.storable import storable
 from jaxtraj._containers.arrow.arrays import ArrowBytes
 from jaxtraj._containers.video.arrays import Clip, VideoArray, VideoFile
 from jaxtraj._containers.video.clips import VideoClips
@@ -162,22 +164,20 @@ def _overlaps(files: np.ndarray, begins: np.ndarray, ends: np.ndarray) -> np.nda
     return rivals
 
 
-class Millimetres(WrappedArray):
+@storable("millimetres")
+class Millimetres(MappedArray):
     """Depth maps that are stored as floats in metres, in the unit that LeRobot gives."""
 
-    __slots__ = ()
+    inner: Array
+    declaration: File
 
-    def __init__(self, metres: StoredArray, declaration: File) -> None:
-        super().__init__(metres, metres.shape, metres.dtype)
-        self.files += (declaration,)
+    def __post_init__(self) -> None:
+        MappedArray.__init__(self, self.inner, self.inner.row_shape, self.inner.dtype)
+        self.files += (self.declaration,)
 
-    def arguments(self) -> tuple[Any, ...]:
-        return self.inner, self.files[-1]
-
-    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        self.inner.read(rows, out)
+    def convert(self, values: np.ndarray, out: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
-            out *= 1000
+            return np.multiply(values, 1000, out=out)
 
 
 class FoundClips(NamedTuple):
@@ -250,7 +250,7 @@ class Cameras:
         files = (video.file, table, episode.source, self._layout.info_file)
         return VideoArray(shape, files, video, clip, depths)
 
-    def images(self, feature: DeclaredFeature, table: File, rows: range) -> StoredArray:
+    def images(self, feature: DeclaredFeature, table: File, rows: range) -> Array:
         require_decoders("lerobot")
         shape, dtype = self._usual(feature)
         frames = EncodedFrames(ArrowBytes(len(rows), table, feature.name, rows.start), shape, dtype)

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.column import LARGE_ROW_BYTES
-from jaxtraj._arrays.stored import Unreadable
+from jaxtraj._arrays.array import LARGE_ROW_BYTES, Unreadable
 from jaxtraj._base.errors import FormatError, Unsupported, listing
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.loose_values import as_bool, as_dict, as_int

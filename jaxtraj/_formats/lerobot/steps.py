@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtraj._arrays.stored import Arrays, ListedArrays, LoadedArray, StoredArray
+from jaxtraj._arrays.append_buffer import AppendBuffer
+from jaxtraj._arrays.array import Array, Arrays
+from jaxtraj._arrays.views import JoinedArray, MemoryArray
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.loose_values import as_bool
 from jaxtraj._base.paths import root
 from jaxtraj._base.segments import expand, starts_of
-from jaxtraj._base.tape import Tape
 from jaxtraj._containers.arrow.arrays import ArrowArray
 from jaxtraj._formats.lerobot.cameras import Cameras
 from jaxtraj._formats.lerobot.info import DeclaredFeature, FileLayout
@@ -61,10 +62,10 @@ class StepsDescriber:
         self._tasks, self._is_eager, self._notice = tasks, is_eager, notice
         self._noticed: set[DeclaredFeature] = set()
         self._rows = rows
-        self._tapes: dict[tuple[Any, ...], Tape] = {}
+        self._buffers: dict[tuple[Any, ...], AppendBuffer] = {}
 
     def close(self) -> None:
-        self._tapes = {}
+        self._buffers = {}
 
     def alone(self, episode: Listed, wanted: Sequence[DeclaredFeature]) -> Contents:
         if episode.problem is not None:
@@ -183,14 +184,14 @@ class StepsDescriber:
             pieces = [table.values(feature.name, rows) for table, rows in spans]
             _require_alike(pieces)
             layout = pieces[0].shape[1:], pieces[0].dtype
-            tape = self._tapes.setdefault((feature, *layout), Tape(self._rows, *layout))
-            values = tape.append(pieces)
+            buffer = self._buffers.setdefault((feature, *layout), AppendBuffer(self._rows, *layout))
+            values = buffer.append(pieces)
             files = tuple(table.file for table, _ in spans)
-            parts = [LoadedArray(_as_declared(feature, values), files)]
+            parts = [MemoryArray(_as_declared(feature, values), files)]
         else:
             parts = [_unread(feature, table, rows) for table, rows in spans]
         _require_alike(parts)
-        return {feature.path: parts[0] if len(parts) == 1 else ListedArrays(parts)}
+        return {feature.path: parts[0] if len(parts) == 1 else JoinedArray(parts)}
 
     def _notice_absent_column(self, feature: DeclaredFeature, located: Located) -> None:
         """Once, for an action or an observation. Tools often leave other declarations behind."""
@@ -259,7 +260,7 @@ def _as_declared(feature: DeclaredFeature, values: np.ndarray) -> np.ndarray:
     return values[:, 0] if feature.shape == values.shape[1:] == (1,) else values
 
 
-def _unread(feature: DeclaredFeature, table: StepTable, rows: range) -> StoredArray:
+def _unread(feature: DeclaredFeature, table: StepTable, rows: range) -> Array:
     example = _as_declared(feature, table.example(feature.name))
     shape = (len(rows), *example.shape[1:])
     return ArrowArray(shape, example.dtype, (table.file,), feature.name, rows.start)

@@ -16,10 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.column import TEXT
-from jaxtraj._arrays.encoded import DeclaredFrames, UnsizedFrames
+from jaxtraj._arrays.array import TEXT, Array, Arrays, Unreadable
 from jaxtraj._arrays.image_codec import image_layout, require_decoders
-from jaxtraj._arrays.stored import Arrays, LoadedArray, StoredArray, Unreadable
+from jaxtraj._arrays.images import DeclaredFrames, UnsizedFrames
+from jaxtraj._arrays.views import MemoryArray
 from jaxtraj._base.errors import FormatError, SelectionError, Unsupported, listing, require, warn
 from jaxtraj._base.loose_values import as_bool, as_int
 from jaxtraj._base.paths import Wants
@@ -185,7 +185,7 @@ class RLDSReader(StreamingReader, ScanningReader):
                 arrays = {
                     p: _loaded(x, self._schema.steps[p], record, handle) for p, x in arrays.items()
                 }
-            handle.drop_before(record.byte_span().stop)
+            handle.drop_before(record.byte_range().stop)
             yield arrays
 
     def _arrays(
@@ -206,7 +206,7 @@ class RLDSReader(StreamingReader, ScanningReader):
 
     def _array(
         self, record: Record, feature: Feature, through: Handle | None
-    ) -> StoredArray | Unreadable:
+    ) -> Array | Unreadable:
         files = self._files.setdefault(record.file, (record.file, self._schema.file))
         # One checksum covers the frames too, so a stream reads its small leaves without it.
         is_checked = feature.is_large or self.options.checks_ahead
@@ -243,10 +243,10 @@ def _outline(entry: Entry) -> Outline:
 
 
 def _loaded(
-    array: StoredArray | Unreadable, feature: Feature | str, record: Record, through: Handle
-) -> StoredArray | Unreadable:
+    array: Array | Unreadable, feature: Feature | str, record: Record, through: Handle
+) -> Array | Unreadable:
     """A small list's values. Any other stays as it is, and so does one that `load` will refuse."""
-    if not isinstance(array, StoredArray) or isinstance(feature, str):
+    if not isinstance(array, Array) or isinstance(feature, str):
         return array
     if feature.is_large or feature.encoding == "image":
         return array
@@ -256,7 +256,7 @@ def _loaded(
     except FormatError:
         return array
     # An instruction is repeated for every step.
-    return LoadedArray(_interned(values) if values.dtype == TEXT else values, array.files)
+    return MemoryArray(_interned(values) if values.dtype == TEXT else values, array.files)
 
 
 def _first_frame_shape(record: Record, feature: Feature, through: Handle | None) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.array import TEXT
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.loose_values import as_bool
 from jaxtraj._containers.tfrecord.features import Feature

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.array import TEXT
 from jaxtraj._base.errors import FormatError, listing
 from jaxtraj._base.loose_values import as_dict, as_int
 from jaxtraj._base.paths import reroot, root

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtraj._arrays.column import TEXT, full_width
+from jaxtraj._arrays.array import TEXT, full_width
 from jaxtraj._arrays.dtypes import is_numeric
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.paths import find_clash

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.column import blank
-from jaxtraj._arrays.encoded import EncodedFrames
-from jaxtraj._arrays.stored import Arrays, LoadedArray, RepeatedRow, StoredArray, Unreadable
+from jaxtraj._arrays.array import Array, Arrays, Unreadable, blank
+from jaxtraj._arrays.images import EncodedFrames
+from jaxtraj._arrays.views import MemoryArray, RepeatedRow
 from jaxtraj._base.errors import FormatError, listing
 from jaxtraj._base.paths import Wants
 from jaxtraj._containers.hdf5.packed import PackedStrings, Reinterpreted
@@ -71,7 +71,7 @@ class SavedReader(Reader):
         folder = self.location if is_whole else self.location.parent
         manifest = self._manifest = Manifest.read((folder / MANIFEST).file())
         self._names = {path: stored_name(path) for path in manifest.arrays}
-        self._zero_rows: dict[str, StoredArray] = {}
+        self._zero_rows: dict[str, Array] = {}
         names = folder.names() if is_whole else [self.location.name]
         files = [name for name in names if EPISODE_FILE.fullmatch(name)]
         entries = [_entry(folder / name) for name in files]
@@ -110,7 +110,7 @@ class SavedReader(Reader):
         padding = header.padding if self._manifest.is_padded else None
         return Contents(header.length, arrays, step_tasks=tasks or None, padding=padding)
 
-    def _array(self, path: str, stored: Arrays, header: _Header) -> StoredArray | Unreadable:
+    def _array(self, path: str, stored: Arrays, header: _Header) -> Array | Unreadable:
         name, spec = self._names[path], self._manifest.arrays[path]
         is_constant = path in header.constant
         rows = 1 if is_constant else header.length + spec.has_terminal
@@ -130,11 +130,11 @@ class SavedReader(Reader):
             array = Reinterpreted(array, spec.dtype)
         return RepeatedRow(array, header.length) if is_constant else array
 
-    def _zeros(self, path: str) -> StoredArray:
+    def _zeros(self, path: str) -> Array:
         """One row, for all the episodes that lack this leaf."""
         if path not in self._zero_rows:
             shape, dtype, _ = self._manifest.arrays[path]
-            self._zero_rows[path] = LoadedArray(np.full((1, *shape), blank(dtype), dtype), ())
+            self._zero_rows[path] = MemoryArray(np.full((1, *shape), blank(dtype), dtype), ())
         return self._zero_rows[path]
 
 
@@ -186,19 +186,17 @@ def _parsed(store: HDF5Store, attributes: dict[str, Any]) -> tuple[dict[str, Any
         ) from error
 
 
-def _frames(stored: Arrays, name: str, rows: int, spec: Spec) -> StoredArray:
+def _frames(stored: Arrays, name: str, rows: int, spec: Spec) -> Array:
     shape = (rows, *spec.shape[:-3])
     offsets = _expect(stored, f"{name}/offsets", (math.prod(shape) + 1,), np.dtype(np.int64))
     data = _expect(stored, f"{name}/jpeg", None, np.dtype(np.uint8))
     return EncodedFrames(PackedStrings(shape, data, offsets), spec.shape[-3:], spec.dtype)
 
 
-def _expect(
-    stored: Arrays, name: str, shape: tuple[int, ...] | None, dtype: np.dtype
-) -> StoredArray:
+def _expect(stored: Arrays, name: str, shape: tuple[int, ...] | None, dtype: np.dtype) -> Array:
     """With no `shape`, a vector of any length."""
     array = stored.get(name)
-    if not isinstance(array, StoredArray):
+    if not isinstance(array, Array):
         raise array or FormatError(f"the file has no dataset {name!r}. {_ALTERED}")
     shape = shape or array.shape[:1]
     if (array.shape, array.dtype.name) != (shape, dtype.name):

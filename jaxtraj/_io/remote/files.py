@@ -11,7 +11,6 @@ from jaxtraj._base.errors import FormatError
 from jaxtraj._base.threads import for_each, thread_budget
 from jaxtraj._io.buffered import BufferedReader
 from jaxtraj._io.files import File, Handle, ReadLog
-from jaxtraj._io.held import read_held
 from jaxtraj._io.remote.store import MAX_IN_FLIGHT, Store, Stored
 
 # So many bytes cost less than one more request.
@@ -89,7 +88,7 @@ class RemoteFile(File):
         """Whatever was read is of this version, so there is nothing to ask."""
 
     def needs_fetching(self, buffer: memoryview, offset: int) -> bool:
-        """Notes a read, and serves it if its bytes are held."""
+        """Notes a read, and refuses one beyond the end. An empty one needs no request."""
         if buffer and offset + len(buffer) > self.size:
             raise FormatError(
                 f"the file ends before byte {offset + len(buffer)}, where its data should be. It "
@@ -97,7 +96,7 @@ class RemoteFile(File):
             )
         if self.log:
             self.log.note_read(self, offset, offset + len(buffer))
-        return bool(buffer) and not read_held(self, buffer, offset)
+        return bool(buffer)
 
     def fetch(self, buffer: memoryview, offset: int) -> None:
         """Every byte that comes from the store passes through here."""

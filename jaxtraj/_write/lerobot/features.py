@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.array import TEXT
 from jaxtraj._arrays.frames import frames_in, has_channels_first, is_coded
 from jaxtraj._base.errors import FormatError, listing
 from jaxtraj._base.loose_values import as_dict

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from jaxtraj._arrays.column import TEXT
+from jaxtraj._arrays.array import TEXT
 from jaxtraj._base.errors import FormatError, warn
 from jaxtraj._containers.arrow.values import arrow
 from jaxtraj._episodes.parts import DATASETS

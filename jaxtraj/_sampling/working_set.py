@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxtraj._arrays.fetched import FetchedColumn
+from jaxtraj._arrays.chunk_cache import ByteRange
+from jaxtraj._arrays.streamed import StreamedArray
 from jaxtraj._base.errors import MemoryLimitError
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import available_memory, format_bytes
@@ -24,8 +25,11 @@ _USUAL_POOL = 1024
 # Each slot fetches one episode twice in an epoch, so a pool of this share costs a tenth more.
 _EPISODES_A_SLOT = 10
 
+# By each column that an episode has rows in, and its number there.
+EpisodeRanges = dict[tuple[StreamedArray, int], list[ByteRange]]
 
-class Footprint:
+
+class WorkingSet:
     """The stored episodes behind a source's, through whatever joins and views lie between.
 
     Args:
@@ -39,22 +43,22 @@ class Footprint:
         self._plan, self._grouping = plan, grouping
         self._leaves = [x for x in plan.leaves.values() if x.column.is_streamed]
         self.columns = {column for column, _ in self._stored_rows(slice(None))}
-        self.is_remote = any(column.streaming.is_remote for column in self.columns)
+        self._streamings = {column.streaming for column in self.columns if column.streaming}
+        self.is_remote = any(streaming.is_remote for streaming in self._streamings)
 
-    def parts(self, episode: int) -> list[tuple[FetchedColumn, int]]:
-        """Each column that an episode of the source has rows in, and its number there."""
+    def byte_ranges(self, episode: int) -> EpisodeRanges:
+        """What to pin for an episode of the source."""
         found = self._stored_rows(slice(episode, episode + 1))
-        return [*{(column, int(column.episodes_of(rows[0]))): None for column, rows in found}]
+        parts = {(column, int(column.episodes_of(rows[0]))): None for column, rows in found}
+        return {(column, own): column.byte_ranges(own) for column, own in parts}
 
     def size(self, episode: int) -> int:
-        """In bytes, as stored. The cameras of a record share theirs."""
-        spans = {span for column, own in self.parts(episode) for span in column.byte_spans(own)}
-        return sum(span.nbytes for span in spans)
+        return bytes_in(self.byte_ranges(episode))
 
     @cached_property
     def budget(self) -> int:
         """The least `max_memory` of the datasets; by default, half of what the process may use."""
-        given = {column.streaming.max_memory for column in self.columns}
+        given = {streaming.max_memory for streaming in self._streamings}
         room = available_memory()
         return min((min(size, room) for size in given if size is not None), default=room // 2)
 
@@ -92,10 +96,10 @@ class Footprint:
             f"{remedy}, or load with max_memory={needed:_} or more."
         )
 
-    def _stored_rows(self, episodes: slice) -> Iterator[tuple[FetchedColumn, np.ndarray]]:
+    def _stored_rows(self, episodes: slice) -> Iterator[tuple[StreamedArray, np.ndarray]]:
         for leaf in self._leaves:
             for column, rows in leaf.column.stored_rows(leaf.starts[episodes]):
-                if isinstance(column, FetchedColumn):
+                if isinstance(column, StreamedArray) and column.streaming:
                     yield column, rows
 
 
@@ -113,6 +117,11 @@ class Sizes(NamedTuple):
 
     def most_within(self, budget: int) -> int:
         return bisect.bisect_right(range(1, MAX_POOL + 1), budget, key=self.of)
+
+
+def bytes_in(ranges: EpisodeRanges) -> int:
+    """As stored. The cameras of a record share theirs."""
+    return sum(each.nbytes for each in {each for own in ranges.values() for each in own})
 
 
 def _power_of_two(most: int) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 _MAX_BLOCK_BYTES = 1 << 30
 
 
-class Tape:
+class AppendBuffer:
     """Room for about `rows` rows. It also spares the allocator thousands of freed megabytes."""
 
     def __init__(self, rows: int, shape: tuple[int, ...], dtype: np.dtype) -> None:

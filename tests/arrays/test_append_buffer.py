@@ -3,23 +3,23 @@
 import numpy as np
 import pytest
 
+from jaxtraj._arrays import append_buffer
+from jaxtraj._arrays.append_buffer import AppendBuffer, rejoined
 from jaxtraj._arrays.fill import into_memory
-from jaxtraj._arrays.stored import LoadedArray
-from jaxtraj._arrays.streamed import StreamedColumn
-from jaxtraj._base import tape
-from jaxtraj._base.tape import Tape, rejoined
+from jaxtraj._arrays.streamed import StreamedArray
+from jaxtraj._arrays.views import MemoryArray
 
 VALUES = np.arange(20, dtype=np.float32).reshape(10, 2)
 
 
 def taped(rows):
-    own = Tape(rows, (2,), VALUES.dtype)
+    own = AppendBuffer(rows, (2,), VALUES.dtype)
     return [own.append([VALUES[:1], VALUES[1:4]]), own.append([VALUES[4:]])]
 
 
 @pytest.mark.parametrize("rows", [0, 5, 10, 12, 10**15])
 def test_parts_are_rejoined_only_if_they_fill_their_block(rows, monkeypatch):
-    monkeypatch.setattr(tape, "_MAX_BLOCK_BYTES", 1000)
+    monkeypatch.setattr(append_buffer, "_MAX_BLOCK_BYTES", 1000)
     parts = taped(rows)
     np.testing.assert_array_equal(np.concatenate(parts), VALUES)
     assert (rejoined(parts) is not None) == (rows == 10)
@@ -38,9 +38,9 @@ def test_parts_are_rejoined_only_if_they_fill_their_block(rows, monkeypatch):
 )
 def test_a_column_shares_them_only_if_it_is_the_same_rows(spans, dtype, is_shared):
     parts = taped(10)
-    arrays, owners = [LoadedArray(part, ()) for part in parts], [("file", "name")] * len(spans)
-    column = StreamedColumn(arrays, np.array(spans).T, np.dtype(dtype), "key", owners)
-    kept = into_memory(column, lambda nbytes: None, False)._array
+    arrays, owners = [MemoryArray(part, ()) for part in parts], [("file", "name")] * len(spans)
+    column = StreamedArray(arrays, np.array(spans).T, np.dtype(dtype), "key", owners)
+    kept = into_memory(column, lambda nbytes: None, False).values
     expected = np.concatenate([parts[n][first:][:count] for n, first, count in spans])
     np.testing.assert_array_equal(kept, expected.astype(dtype), strict=True)
     assert np.shares_memory(kept, parts[0]) == is_shared

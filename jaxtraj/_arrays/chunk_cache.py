@@ -1,0 +1,215 @@
+"""Bytes of files that were fetched ahead of the reads that need them.
+
+An iterator owns one cache. It pins the chunks of the coming episodes, passes the cache to every
+read as an argument, and releases them after their last batch. A parser reads through `view`, so
+the code that finds and decodes rows is the same with pinned bytes as without.
+"""
+
+import bisect
+import dataclasses
+import threading
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jaxtraj._io.files import File, Handle, new_buffer
+
+
+class ByteRange(NamedTuple):
+    """Bytes of a file. If they have a checksum, `check` is shown them and says if it is right."""
+
+    file: File
+    start: int
+    stop: int
+    check: Callable[[memoryview], bool] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.stop - self.start
+
+    def fetch(self) -> memoryview:
+        """In one read, or two if the checksum fails. Damage is reported by whoever decodes it."""
+        data = new_buffer(self.nbytes)
+        for _ in range(2):
+            self.file.read_ranges([data], [self.start])
+            if self.check is None or self.check(data):
+                break
+        return data
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class _Entry:
+    """A fetched range, and how many pins rest on it."""
+
+    range: ByteRange
+    data: memoryview
+    pins: int = 0
+
+
+class ChunkCache:
+    """Byte ranges that stay in RAM from `pin` to `release`. Any number of threads may use it.
+
+    It decides no value. A read that finds nothing here goes to the file, and gets the same bytes.
+
+    Attributes:
+        nbytes: What is pinned or being fetched. It never exceeds `max_bytes`.
+    """
+
+    def __init__(self, max_bytes: float) -> None:
+        self.max_bytes = max_bytes
+        self.nbytes = 0
+        self._lock = threading.Lock()
+        # Sorted by start. Reads search a list without the lock, so it is replaced, never changed.
+        self._entries: dict[File, list[_Entry]] = {}
+        self._pins: dict[Hashable, list[list[_Entry]]] = {}
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._pins
+
+    def pin(
+        self,
+        ranges: Mapping[Any, Sequence[ByteRange]],
+        fetch: Callable[[ByteRange], memoryview] = ByteRange.fetch,
+    ) -> bool:
+        """Fetches the ranges of each key, and keeps them until that key is released.
+
+        A range that lies within a pinned one is shared, as when two cameras are in one record.
+        Returns False, and fetches nothing, if the others do not fit.
+        """
+        wanted = dict.fromkeys(each for own in ranges.values() for each in own)
+        with self._lock:
+            found = {each: self._find(*each[:3]) for each in wanted}
+            missing = [each for each, entry in found.items() if entry is None]
+            reserved = sum(each.nbytes for each in missing)
+            if self.nbytes + reserved > self.max_bytes:
+                return False
+            self.nbytes += reserved
+            # The shared ones must outlast the fetch, whoever releases them meanwhile.
+            kept = {each: self._keep(entry) for each, entry in found.items() if entry is not None}
+        fetched: dict[ByteRange, memoryview] = {}
+        try:
+            fetched = {each: fetch(each) for each in missing}
+        finally:
+            with self._lock:
+                self.nbytes -= reserved
+                if len(fetched) == len(missing):
+                    for each, data in fetched.items():
+                        kept[each] = self._keep(self._find(*each[:3]) or _Entry(each, data))
+                    for key, own in ranges.items():
+                        entries = [self._keep(kept[each]) for each in own]
+                        self._pins.setdefault(key, []).append(entries)
+                self._drop(kept.values())
+        return True
+
+    def release(self, keys: Iterable[Hashable]) -> None:
+        """Undoes one `pin` of each key, and frees the bytes that no other pin rests on."""
+        with self._lock:
+            for key in keys:
+                self._drop(self._pins[key].pop())
+                if not self._pins[key]:
+                    del self._pins[key]
+
+    def view(self, file: File) -> File:
+        """The same file, whose reads inside pinned ranges come from RAM. Keep it for one read."""
+        return _PinnedFile(file, self) if file in self._entries else file
+
+    def pinned(self, file: File, start: int, stop: int) -> memoryview | None:
+        """These bytes, if they all lie in one pinned range."""
+        entry = self._find(file, start, stop)
+        if entry is None:
+            return None
+        return entry.data[start - entry.range.start : stop - entry.range.start]
+
+    def _find(self, file: File, start: int, stop: int) -> _Entry | None:
+        entries = self._entries.get(file, ())
+        for number in reversed(range(bisect.bisect_right(entries, start, key=_start))):
+            if stop <= entries[number].range.stop:
+                return entries[number]
+        return None
+
+    def _keep(self, entry: _Entry) -> _Entry:
+        if not entry.pins:
+            file = entry.range.file
+            self._entries[file] = sorted([*self._entries.get(file, ()), entry], key=_start)
+            self.nbytes += entry.range.nbytes
+        entry.pins += 1
+        return entry
+
+    def _drop(self, entries: Iterable[_Entry]) -> None:
+        for entry in entries:
+            entry.pins -= 1
+            if entry.pins:
+                continue
+            file = entry.range.file
+            self._entries[file] = [other for other in self._entries[file] if other is not entry]
+            self.nbytes -= entry.range.nbytes
+            if not self._entries[file]:
+                del self._entries[file]
+
+
+# For a read that nothing was fetched ahead for.
+NO_CACHE = ChunkCache(0)
+
+
+class _PinnedFile(File):
+    """It passes on to the real file every read that is not pinned, and all else."""
+
+    __slots__ = ("_cache", "_real")
+
+    def __init__(self, file: File, cache: ChunkCache) -> None:
+        self._real, self._cache = file, cache
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    @property
+    def is_remote(self) -> bool:
+        return self._real.is_remote
+
+    def pinned(self, start: int, stop: int) -> memoryview | None:
+        return self._cache.pinned(self._real, start, stop)
+
+    def read_ranges(self, buffers: Iterable[memoryview], offsets: Iterable[int]) -> None:
+        missing = []
+        for buffer, offset in zip(buffers, offsets):
+            data = self.pinned(offset, offset + len(buffer))
+            if data is None:
+                missing.append((buffer, offset))
+            else:
+                buffer[:] = data
+        if missing:
+            self._real.read_ranges(*zip(*missing))
+
+    def open(self) -> Handle:
+        return _PinnedHandle(self, self._real.open())
+
+    def _open_for_library(self) -> Handle:
+        return _PinnedHandle(self, self._real._open_for_library())
+
+    def check(self) -> None:
+        self._real.check()
+
+
+class _PinnedHandle(Handle):
+    __slots__ = ("_real",)
+    _file: _PinnedFile
+
+    def __init__(self, file: _PinnedFile, real: Handle) -> None:
+        super().__init__(file)
+        self._real = real
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self._real.__exit__(kind, error, traceback)
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        data = self._file.pinned(offset, offset + len(buffer))
+        if data is None:
+            self._real.read_into(buffer, offset)
+        else:
+            buffer[:] = data
+
+    def prefetch(self, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
+        return self._real.prefetch([each for each in ranges if self._file.pinned(*each) is None])
+
+
+def _start(entry: _Entry) -> int:
+    return entry.range.start

@@ -1,0 +1,344 @@
+"""Arrays that lie in files, and `gather`, the one way from their bytes to a batch.
+
+A container knows where a row's chunk lies, and how to decode it. All the rest is the same for
+every format, and is here: sorting the rows, joining byte ranges, fetching them from the cache or
+the file, spreading the decoding over threads, and putting each row in its place.
+"""
+
+import bisect
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxtraj._arrays.array import Array, Chunk, Chunks, Numbers, as_array, listed
+from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
+from jaxtraj._base.errors import FormatError
+from jaxtraj._base.memory import format_bytes
+from jaxtraj._base.segments import adjacent_runs, equal_runs
+from jaxtraj._base.storable import storable
+from jaxtraj._base.threads import for_each
+from jaxtraj._io.faults import FileChanged
+from jaxtraj._io.files import File, bytes_of
+
+# An array may declare this much, or `MAX_EXPANSION` times the bytes that the file holds for it.
+MAX_UNBACKED_BYTES = 256 << 20
+MAX_EXPANSION = 20_000
+# Limits on a tree of arrays, which links could make endless.
+MAX_DEPTH = 32
+MAX_NODES = 10_000
+
+# Small chunks are fetched and decoded about this much at a time.
+_TASK_BYTES = 256 << 10
+# Reading so many bytes between two ranges costs less than a second read.
+_MAX_GAP_BYTES = 16 << 10
+# Where a chunk is longer than this many pieces, memory matters more than time.
+_MAX_PIECES_UNCUT = 16
+_STACK_BYTES = 8 << 20
+
+_Task = Callable[[], None]
+
+
+class ChunkedArray(Array):
+    """An array in a file. A subclass is `storable`, and is of one of two sorts.
+
+    Most implement `chunks`, which says where rows lie and what decodes them; `gather` does the
+    rest. Where only a library can find the rows, the array implements `read_rising` instead.
+    """
+
+    __slots__ = ()
+
+    def read(
+        self,
+        rows: np.ndarray,
+        out: np.ndarray,
+        targets: np.ndarray | None = None,
+        cache: ChunkCache = NO_CACHE,
+    ) -> None:
+        if not len(rows):
+            return
+        if targets is None and is_rising(rows):
+            self.read_rising(rows, out, cache)
+        else:
+            distinct, which = np.unique(rows, return_inverse=True)
+            out[... if targets is None else targets] = self.take(distinct, cache)[which]
+
+    def read_rising(self, rows: np.ndarray, out: np.ndarray, cache: ChunkCache) -> None:
+        """Fills all of `out` with `rows`, which rise strictly and are never empty."""
+        gather([WantedRows(self, compact(rows), range(len(rows)))], out, cache)
+
+
+@storable("plain")
+class PlainArray(ChunkedArray):
+    """Rows end to end, as NumPy holds them, from `offset` in the first of `files`."""
+
+    knows_chunks = True
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    files: tuple[File, ...]
+    offset: int
+
+    def chunks(self, rows: Numbers, cache: ChunkCache | None = None) -> Chunks:
+        return Chunks("plain", (0,), self.files[:1], (self.offset,))
+
+    def part(self, start: int, stop: int) -> Array:
+        if stop - start == self.shape[0]:
+            return self
+        shape, offset = (stop - start, *self.shape[1:]), self.offset + start * self.row_bytes
+        return dataclasses.replace(self, shape=shape, offset=offset)
+
+
+@storable("unstacked")
+class UnstackedArray(ChunkedArray):
+    """An array of shape `(A, B, ...)` as `A * B` rows. Each read takes whole rows of it."""
+
+    stack: Array
+
+    def __post_init__(self) -> None:
+        Array.__init__(self, _unstacked_shape(self.stack), self.stack.dtype, self.stack.files)
+
+    @property
+    def inputs(self) -> Sequence[Array]:
+        return [self.stack]
+
+    def chunks(self, rows: Numbers, cache: ChunkCache | None = None) -> Chunks:
+        height = self.stack.shape[1]
+        outer = range(rows[0] // height, rows[-1] // height + 1)
+        first_rows = self.stack.chunks(outer).first_rows or outer
+        return Chunks("opaque", [row * height for row in first_rows])
+
+    def read_rising(self, rows: np.ndarray, out: np.ndarray, cache: ChunkCache) -> None:
+        outer, inner = np.divmod(rows, self.stack.shape[1])
+        at_once = max(1, _STACK_BYTES // max(1, self.stack.row_bytes))
+        for _, begin, end in equal_runs(outer // at_once):
+            needed, which = np.unique(outer[begin:end], return_inverse=True)
+            out[begin:end] = self.stack.take(needed, cache)[which, inner[begin:end]]
+
+
+def unstacked(stack: Array) -> Array:
+    """The first two axes as one. Plain bytes stay plain."""
+    if isinstance(stack, PlainArray):
+        return dataclasses.replace(stack, shape=_unstacked_shape(stack))
+    return UnstackedArray(stack)
+
+
+def _unstacked_shape(stack: Array) -> tuple[int, ...]:
+    return stack.shape[0] * stack.shape[1], *stack.shape[2:]
+
+
+class WantedRows(NamedTuple):
+    """`rows` of an array, which rise strictly, and where each goes in the batch, in any order."""
+
+    array: Array
+    rows: Numbers
+    targets: Numbers
+
+
+def gather(wanted: Sequence[WantedRows], out: np.ndarray, cache: ChunkCache) -> None:
+    """Reads rows of one or more arrays, of one row shape and dtype, into `out`.
+
+    It goes in two rounds. The first asks each array for its chunks, which may read an index, and
+    makes tasks of them. The second runs the tasks, each of which fetches a few chunks and decodes
+    them. A codec pushes the interpreter out of the processor's caches, so Python between two small
+    frames runs slowly, and is better done for all of them beforehand.
+
+    Small rows are mostly Python, for which threads would only queue, so they use none.
+    """
+    tasks: list[_Task] = []
+
+    def plan(own: WantedRows) -> None:
+        chunks = own.array.chunks(own.rows, cache)
+        if chunks.kind == "plain":
+            tasks.append(functools.partial(_read_plain, chunks, own, out, cache))
+        elif chunks.kind == "opaque":
+            tasks.append(functools.partial(_read_opaque, own, out, cache))
+        else:
+            tasks.extend(_decoding_tasks(chunks, own, out, cache))
+
+    if wanted[0].array.is_large:
+        for_each(plan, wanted)
+        for_each(lambda task: task(), tasks)
+        return
+    for own in wanted:
+        plan(own)
+    for task in tasks:
+        task()
+
+
+def _read_plain(chunks: Chunks, wanted: WantedRows, out: np.ndarray, cache: ChunkCache) -> None:
+    """Reads rows straight from their files into the batch, with no Python for each row.
+
+    A row's chunk gives its file and offset. Rows that are neighbours both in a chunk and in the
+    batch, as those of a window are, make one byte range.
+    """
+    _, rows, targets = wanted
+    buffer, size = bytes_of(out), out.nbytes // len(out)
+    if len(chunks.first_rows) == 1 and isinstance(rows, range) and isinstance(targets, range):
+        offset = chunks.offsets[0] + (rows.start - chunks.first_rows[0]) * size
+        own = buffer[targets.start * size : targets.stop * size]
+        cache.view(chunks.files[0]).read_ranges([own], [int(offset)])
+        return
+    rows, first_rows = as_array(rows), as_array(chunks.first_rows)
+    numbers = first_rows.searchsorted(rows, side="right") - 1
+    offsets = as_array(chunks.offsets)[numbers] + (rows - first_rows[numbers]) * size
+    into = as_array(targets) * size
+    begins, ends = adjacent_runs(size, offsets, into, apart=numbers)
+
+    starts, stops = into[begins].tolist(), (into[ends - 1] + size).tolist()
+    buffers = list(map(buffer.__getitem__, map(slice, starts, stops)))
+    files = map(chunks.files.__getitem__, numbers[begins].tolist())
+    _read_ranges(files, buffers, offsets[begins].tolist(), cache)
+
+
+def _read_opaque(wanted: WantedRows, out: np.ndarray, cache: ChunkCache) -> None:
+    array, rows, targets = wanted
+    place = _adjacent(out, listed(targets))
+    if place is None:  # One call all the same, since these rows may share a chunk.
+        out[targets] = array.take(as_array(rows), cache)
+    else:
+        array.read(as_array(rows), place, None, cache)
+
+
+def _decoding_tasks(
+    chunks: Chunks, wanted: WantedRows, out: np.ndarray, cache: ChunkCache
+) -> list[_Task]:
+    _, first_rows, files, offsets, sizes, decode, _ = chunks
+    rows, targets, count = listed(wanted.rows), listed(wanted.targets), len(first_rows)
+    width = len(offsets) // count
+    # `rows[edges[n]:edges[n + 1]]` are wanted of chunk n.
+    edges: Sequence[int] = range(count + 1)
+    if count < len(rows):
+        edges = [0, *(bisect.bisect_left(rows, row) for row in first_rows[1:]), len(rows)]
+
+    def run(first: int, stop: int) -> None:
+        assert decode is not None
+        ranges = slice(first * width, stop * width)
+        own_offsets = offsets[ranges]
+        data = fetch(files[ranges], own_offsets, sizes[ranges], cache)
+        work = []
+        for number in range(first, stop):
+            begin, end, at = edges[number], edges[number + 1], (number - first) * width
+            own, places = slice(at, at + width), targets[begin:end]
+            chunk = Chunk(first_rows[number], rows[begin:end], data[own], own_offsets[own], cache)
+            work.append((chunk, places, _adjacent(out, places)))
+        for chunk, places, place in work:
+            if place is None:
+                place = np.empty((len(places), *out.shape[1:]), out.dtype)
+                decode(chunk, place)
+                out[places] = place
+            else:
+                decode(chunk, place)
+
+    nbytes = max(1, sum(sizes), len(rows) * out.nbytes // len(out))
+    step = max(1, count * _TASK_BYTES // nbytes)
+    return [functools.partial(run, n, min(n + step, count)) for n in range(0, count, step)]
+
+
+def _adjacent(out: np.ndarray, targets: Sequence[int]) -> np.ndarray | None:
+    """`out[targets]` as a view, if they are consecutive."""
+    first, count = targets[0], len(targets)
+    if count == 1 or isinstance(targets, range) or targets == list(range(first, first + count)):
+        return out[first : first + count]
+    return None
+
+
+def fetch(
+    files: Sequence[File], offsets: Sequence[int], sizes: Sequence[int], cache: ChunkCache
+) -> list[memoryview]:
+    """The bytes of each range. Those that follow one another closely take one read."""
+    data: list[memoryview] = [memoryview(b"")] * len(offsets)
+    reads: list[_Read] = []
+    last = None
+    for number, (file, offset, size) in enumerate(zip(files, offsets, sizes)):
+        if not size:
+            continue
+        if cache.nbytes and (pinned := cache.pinned(file, offset, offset + size)):
+            data[number] = pinned
+        elif last and last.file is file and last.start <= offset <= last.stop + _MAX_GAP_BYTES:
+            last.stop = max(last.stop, offset + size)
+            last.numbers.append(number)
+        else:
+            last = _Read(file, offset, offset + size, [number])
+            reads.append(last)
+    buffers = []
+    for read in reads:
+        start = read.start
+        if not 0 <= start < read.stop <= read.file.size:  # Before memory is spent on it.
+            raise FormatError(
+                f"the file ends before byte {read.stop}, where its data should be. It is damaged "
+                "or cut off; fetch it again."
+            )
+        buffer = np.empty(read.stop - start, np.uint8).data
+        buffers.append(buffer)
+        for number in read.numbers:
+            at = offsets[number] - start
+            data[number] = buffer[at : at + sizes[number]]
+    _read_ranges([read.file for read in reads], buffers, [read.start for read in reads], NO_CACHE)
+    return data
+
+
+@dataclasses.dataclass(slots=True)
+class _Read:
+    """Bytes of a file that hold the ranges with these `numbers`."""
+
+    file: File
+    start: int
+    stop: int
+    numbers: list[int]
+
+
+def _read_ranges(
+    files: Iterable[File], buffers: list[memoryview], offsets: list[int], cache: ChunkCache
+) -> None:
+    """Fills each buffer from its file. Neighbours that have the same file open it once."""
+    begin = 0
+    for file, same in itertools.groupby(files):
+        end = begin + len(list(same))
+        cache.view(file).read_ranges(buffers[begin:end], offsets[begin:end])
+        begin = end
+
+
+def piece_starts(array: Array, rows: int) -> Sequence[int]:
+    """Where to cut an array into pieces of about so many rows, so that nothing is decoded twice."""
+    try:
+        chunks = array.chunks(range(array.rows))
+    except (FormatError, FileChanged):
+        return [0]  # Reading it says why.
+    if chunks.kind == "plain" or not chunks.first_rows:
+        return range(0, array.rows, rows)
+    starts, longest = [0], rows * _MAX_PIECES_UNCUT
+    for begin, end in itertools.pairwise([0, *chunks.first_rows[1:], array.rows]):
+        if end - starts[-1] > rows:
+            starts += range(begin if begin > starts[-1] else begin + longest, end, longest)
+    return starts
+
+
+def chunks_holding(rows: Numbers, chunk_rows: int) -> Sequence[int]:
+    """The numbers of the chunks that hold these rising rows, where all chunks have as many."""
+    if isinstance(rows, range):
+        return range(rows.start // chunk_rows, (rows.stop - 1) // chunk_rows + 1)
+    return list(dict.fromkeys((rows // chunk_rows).tolist()))
+
+
+def is_rising(rows: np.ndarray) -> bool:
+    return len(rows) < 2 or not np.count_nonzero(rows[1:] <= rows[:-1])
+
+
+def compact(rows: np.ndarray) -> Numbers:
+    """Rising rows, as a range if they are consecutive."""
+    first = int(rows[0])
+    return range(first, first + len(rows)) if rows[-1] - first < len(rows) else rows
+
+
+def require_backing(nbytes: int, shape: tuple[int, ...], stored_bytes: int) -> None:
+    """Refuses an array that declares far more than its file holds, before memory is spent on it."""
+    if nbytes > MAX_EXPANSION * stored_bytes:
+        raise FormatError(
+            f"it declares shape {shape}, which is {format_bytes(nbytes)}, but the file holds only "
+            f"{format_bytes(stored_bytes)} for it. It was never written, or the file is damaged. "
+            "Leave it out with `exclude`, or record it again."
+        )
