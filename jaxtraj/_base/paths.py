@@ -24,7 +24,8 @@ def flatten_tree(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
             raise TypeError(f"Keys must be text, but {prefix or 'the tree'!r} has key {key!r}.")
         path = prefix + key
         branch = flatten_tree(value, path + "/") if isinstance(value, Mapping) else {path: value}
-        if repeated := flat.keys() & branch.keys():
+        repeated = flat.keys() & branch.keys()
+        if repeated:
             raise ValueError(f"The tree has the path {min(repeated)!r} twice. Rename one.")
         flat.update(branch)
     return flat

@@ -3,20 +3,24 @@
 Joints that have the same names are put in one order. Unlike control modes, quaternion orders and
 rates are refused. The named parts of a mixture differ on purpose, so only those of one name are
 compared.
+
+Joints are matched by `info["names"]`, which is what a dataset calls the dimensions of each vector.
+The functions at the end keep that table true through `select`, `map` and `derive`.
 """
 
 import dataclasses
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxtraj._base.errors import FormatError, listing
+from jaxtraj._base.paths import reroot, root
 from jaxtraj._episodes.corrections import correction, with_corrections
 from jaxtraj._episodes.meta import FrozenDict, comparable
-from jaxtraj._episodes.names import NAMES, RECOMPUTED, flat_names, named_path, names_table
-from jaxtraj._episodes.parts import DATASETS, part_names
+from jaxtraj._episodes.mixture import DATASETS, part_names
+from jaxtraj._episodes.selection import OBS_VIEWS
 
 # Where the joined parts' `fps` are not all known and equal: the lowest and the highest known one.
 FPS_RANGE = "fps_range"
@@ -27,6 +31,10 @@ _BY_POSITION = "the datasets, each loaded by itself, in a mapping: jaxtraj.conca
 
 # For each path, the stored position of each dimension.
 Orders = dict[str, tuple[int, ...]]
+
+NAMES = "names"
+# The paths that have names, but whose values `map` or `derive` made, in whatever order.
+RECOMPUTED = "recomputed"
 
 
 class Rows(NamedTuple):
@@ -168,7 +176,8 @@ def _robots(number: int, part: Part) -> Iterator[_Robot]:
 
 def _require_one_control_mode(robots: Sequence[_Robot], is_load: bool) -> None:
     acting = [robot for robot in robots if any(rows.is_action for rows in robot.leaves.values())]
-    if found := _unlike(acting, "control_mode"):
+    found = _unlike(acting, "control_mode")
+    if found:
         raise FormatError(
             f"Cannot join actions of different control modes: {_examples(found)}. "
             f"{_keep_one('control_mode', found[0][0], is_load)} {_MIX}"
@@ -180,7 +189,8 @@ def _require_one_quaternion_order(robots: Sequence[_Robot], is_load: bool) -> No
         return rows.dtype.kind not in "biuO" and math.prod(rows.shape) >= 4
 
     rotating = [robot for robot in robots if any(map(may_hold_one, robot.leaves.values()))]
-    if found := _unlike(rotating, "quaternion_order"):
+    found = _unlike(rotating, "quaternion_order")
+    if found:
         raise FormatError(
             f"Cannot join data whose quaternions are in different orders: {_examples(found)}. "
             f"{_keep_one('quaternion_order', found[0][0], is_load)} Or convert one kind with "
@@ -295,7 +305,8 @@ def _described(info: Mapping[str, Any], robots: Sequence[_Robot]) -> FrozenDict:
     if any(tables):
         paths = dict.fromkeys(path for table in tables for path in table)
         described[NAMES] = {path: _shared([table.get(path) for table in tables]) for path in paths}
-    if recomputed := {path for robot in robots for path in robot.info.get(RECOMPUTED) or ()}:
+    recomputed = {path for robot in robots for path in robot.info.get(RECOMPUTED) or ()}
+    if recomputed:
         described[RECOMPUTED] = sorted(recomputed)
     return FrozenDict(described)
 
@@ -308,3 +319,59 @@ def _shared(names: Sequence[Any]) -> Any:
         if all(own is first or flat_names(own) == flat_names(first) for own in others)
         else None
     )
+
+
+def names_table(info: Mapping[str, Any]) -> Mapping[str, Any]:
+    table = info.get(NAMES)
+    return table if isinstance(table, Mapping) else {}
+
+
+def named_path(info: Mapping[str, Any], path: str) -> str:
+    """Where the leaf's names are listed. A view that has none goes by its observation's."""
+    is_view = root(path) in OBS_VIEWS and not names_table(info).get(path)
+    return reroot(path, "obs") if is_view else path
+
+
+def flat_names(names: Any) -> tuple[str, ...]:
+    """LeRobot also has `{"motors": [...]}`, `[[...]]` and `{name: position}`."""
+    if isinstance(names, Mapping):
+        if all(type(position) is int for position in names.values()):
+            return tuple(sorted(names, key=names.__getitem__))
+        names = list(names.values())
+    if isinstance(names, list | tuple):
+        return tuple(name for group in names for name in flat_names(group))
+    return (names,) if isinstance(names, str) else ()
+
+
+def with_recomputed(info: Mapping[str, Any], paths: Iterable[str]) -> Mapping[str, Any]:
+    """The `info` after a user's function made these leaves."""
+    paths = list(paths)
+    changes: dict[str, Any] = {}
+    listed = [named_path(info, path) for path in paths]
+    named = [path for path in listed if names_table(info).get(path)]
+    if named:
+        changes[RECOMPUTED] = sorted({*(info.get(RECOMPUTED) or ()), *named})
+    if part_names(info):
+        parts = info[DATASETS].items()
+        changes[DATASETS] = FrozenDict({name: with_recomputed(own, paths) for name, own in parts})
+    return FrozenDict({**info, **changes})
+
+
+def with_names_moved(info: Mapping[str, Any], moves: Mapping[str, str]) -> FrozenDict:
+    """The `info` after `select`, where `moves` has the old path for each new one."""
+    changes: dict[str, Any] = {}
+    table = names_table(info)
+    if table:
+        sources = {new: named_path(info, old) for new, old in moves.items()}
+        sources = {new: old for new, old in sources.items() if named_path(info, new) != old}
+        kept = {path: path for path in table if path not in sources}
+        sources = kept | {new: old for new, old in sources.items() if old in table}
+        changes[NAMES] = {new: table[old] for new, old in sources.items()}
+        recomputed = info.get(RECOMPUTED)
+        if recomputed:
+            changes[RECOMPUTED] = [new for new, old in sources.items() if old in recomputed]
+    if part_names(info):
+        changes[DATASETS] = FrozenDict(
+            {n: with_names_moved(own, moves) for n, own in info[DATASETS].items()}
+        )
+    return FrozenDict({**info, **changes})

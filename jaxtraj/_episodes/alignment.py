@@ -63,7 +63,8 @@ def with_outcomes_kept(episodes: Episodes, kinds: Mapping[str, str]) -> Episodes
     """For episodes that were just aligned, so that their columns still have the dropped rows."""
     leaves, corrections = dict(leaves_of(episodes)), []
     for path, kind in kinds.items():
-        if (column := _patched(leaves[path], episodes.lengths, kind)) is not None:
+        column = _patched(leaves[path], episodes.lengths, kind)
+        if column is not None:
             if is_worth_copying(column, column.rows):
                 column = copied(column, Ranges.whole(column.rows))
             leaves[path] = leaves[path].replace(column=column)

@@ -55,7 +55,8 @@ def from_episodes(trees: Iterable[Mapping[str, Any]], *, meta: MetaArgument = No
     numbers = _with_steps(lengths, known)
     reference = flats[numbers[0]]
     for number in numbers:
-        if odd := flats[number].keys() ^ reference.keys():
+        odd = flats[number].keys() ^ reference.keys()
+        if odd:
             raise FormatError(
                 f"only one of this episode and "
                 f"{known[numbers[0]]['name']!r} has this key. Give all episodes the same keys.",
@@ -145,7 +146,8 @@ def one_episode(tree: Mapping[str, Any], meta: Mapping[str, Any]) -> Episodes:
     if not length:
         raise FormatError("it has no step. Give at least one row.", episode=name)
     for path, array in arrays.items():
-        if not 0 <= (surplus := array.shape[0] - length) <= (root(path) == "obs"):
+        surplus = array.shape[0] - length
+        if not 0 <= surplus <= (root(path) == "obs"):
             raise FormatError(_wrong_rows(array.shape[0], length), episode=name, key=path)
         if isinstance(array, Array):
             column = _column_of(array, np.array(array.shape[:1]), known, path)
@@ -212,7 +214,8 @@ def _column_of(array: Array, counts: np.ndarray, known: list[dict[str, Any]], ke
 
 
 def _flat(tree: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(tree := _as_dicts(tree), Mapping):
+    tree = _as_dicts(tree)
+    if not isinstance(tree, Mapping):
         raise TypeError(f"Expected a dict of arrays, not {type(tree).__name__}.")
     flat = {path: value for path, value in flatten_tree(tree).items() if value is not None}
     require_tree(flat)
@@ -254,7 +257,8 @@ def _known(meta: MetaArgument, count: int) -> list[dict[str, Any]]:
 def _with_steps(lengths: np.ndarray, known: list[dict[str, Any]]) -> list[int]:
     if not lengths.any():
         raise FormatError("No episode has a step. Give at least one row.")
-    if empty := [known[number]["name"] for number in np.flatnonzero(lengths == 0)]:
+    empty = [known[number]["name"] for number in np.flatnonzero(lengths == 0)]
+    if empty:
         warn(f"Left out {len(empty)} episode(s) with no steps: {listing(empty)}.")
     return np.flatnonzero(lengths).tolist()
 

@@ -1,23 +1,35 @@
-"""Joining datasets without a copy."""
+"""Joining datasets without a copy; with `pad`, after giving unlike parts the same leaves."""
 
+import contextlib
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from jaxtraj._arrays.views import ReorderedArray
-from jaxtraj._base.errors import FormatError
+import numpy as np
+
+from jaxtraj._arrays.array import Array
+from jaxtraj._arrays.dtypes import common_dtype
+from jaxtraj._arrays.views import ReorderedArray, ZeroArray, fitted
+from jaxtraj._base.arguments import whole_number
+from jaxtraj._base.errors import FormatError, SelectionError
+from jaxtraj._base.paths import find_clash, reroot, root
 from jaxtraj._episodes.agreement import FPS_RANGE, Orders, Part, Rows, agree, joined_rate
 from jaxtraj._episodes.corrections import CORRECTIONS, with_corrections
-from jaxtraj._episodes.episodes import Episodes
-from jaxtraj._episodes.implied import dataset_id_leaf, recount, with_present
+from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
+from jaxtraj._episodes.implied import dataset_id_leaf, implied_leaf, recount, with_present
 from jaxtraj._episodes.kinds import kind_of
-from jaxtraj._episodes.leaf import join_leaves
+from jaxtraj._episodes.leaf import Leaf, join_leaves
 from jaxtraj._episodes.meta import FrozenDict, Meta, comparable
-from jaxtraj._episodes.padding import padded_leaves
-from jaxtraj._episodes.parts import DATASETS, part_names
+from jaxtraj._episodes.mixture import DATASETS, part_names
+from jaxtraj._episodes.selection import MIXTURE_KEYS, OBS_VIEWS, deciding_keys
 from jaxtraj._episodes.tasks import join_tasks
 
 _SLOWEST_FIRST = ("none", "low_dim", "disk", "all")
+
+# A leaf in each part that has it, by the part's name.
+Holders = Mapping[Hashable, Leaf]
+# Columns that are to get one shape and dtype, each with its part's name.
+Kin = Sequence[tuple[Hashable, Array]]
 
 
 def concat(
@@ -163,3 +175,163 @@ def _require_same_spec(parts: Mapping[Any, Episodes]) -> None:
                 + "\nMake them agree with `select`, or with load's `dtypes` and `resize`. To "
                 "fill what a part lacks with zeros, pass pad=True."
             )
+
+
+def padded_leaves(
+    parts: Mapping[Hashable, Episodes], widths: Mapping[str, int]
+) -> dict[str, list[Leaf]]:
+    """For each path that any part has, a leaf for every part, all of one shape and dtype."""
+    found = _holders(parts)
+    _add_views(found, parts)
+    wanted = _wanted_widths(widths, found)
+    longest = max(int(part.lengths.max(initial=0)) for part in parts.values())
+    # Made once each, so that `obs` and `next_obs` go on sharing a column and decode it once.
+    widened, zeros = functools.cache(fitted), functools.cache(ZeroArray)
+
+    def padded(
+        path: str, part: Episodes, leaf: Leaf | None, shape: tuple[int, ...], dtype: np.dtype
+    ) -> Leaf:
+        if leaf is None:
+            return _absent(path, part, zeros((longest + 1, *shape), dtype), found[path])
+        return leaf.replace(column=widened(leaf.column, shape, dtype), widths=leaf.real_widths())
+
+    leaves = {}
+    for path, holders in found.items():
+        kin = _with_views(path, found)
+        spec = _shape(path, kin, wanted.get(path)), _dtype(path, kin)
+        leaves[path] = [padded(path, x, holders.get(name), *spec) for name, x in parts.items()]
+    return leaves
+
+
+def _holders(parts: Mapping[Hashable, Episodes]) -> dict[str, dict[Hashable, Leaf]]:
+    found: dict[str, dict[Hashable, Leaf]] = {}
+    for name, part in parts.items():
+        for path, leaf in leaves_of(part).items():
+            if leaf.role == "present" or path == leaf.role == "dataset_id":
+                continue  # The whole gets its own.
+            if root(path) in MIXTURE_KEYS:
+                raise FormatError(
+                    f"Part {name!r} has a key named {root(path)!r}, which `pad` needs for the "
+                    "whole. Rename or drop it with `select`."
+                )
+            found.setdefault(path, {})[name] = leaf
+    clash = find_clash(found)
+    if clash:
+        first, second = (next(iter(found[path])) for path in clash)
+        raise FormatError(
+            f"Part {first!r} has {clash[0]!r} and part {second!r} has {clash[1]!r}, which cannot "
+            f"both be leaves of one tree. Rename one: select({{{clash[1]!r}: {clash[0]!r}, ...}})"
+        )
+    for path, holders in found.items():
+        if len({leaf.role for leaf in holders.values()}) > 1:
+            roles = [(n, f"counted as {x.role}" if x.role else "data") for n, x in holders.items()]
+            raise _unlike(path, roles, "Rename or drop one with `select`.")
+    return found
+
+
+def _add_views(found: dict[str, dict[Hashable, Leaf]], parts: Mapping[Hashable, Episodes]) -> None:
+    """Where one part has `next_obs` or `goal_obs`, the others that can make it do."""
+    for view in OBS_VIEWS:
+        pairs = {path: reroot(path, view) for path in found if root(path) == "obs"}
+        if not any(_has_whole(view, part) for part in parts.values()):
+            pairs = {source: path for source, path in pairs.items() if path in found}
+        for source, path in pairs.items():
+            for name, observation in found[source].items():
+                part, own = parts[name], found.get(path, {}).get(name)
+                with contextlib.suppress(SelectionError):
+                    own = own or implied_leaf(path, leaves_of(part), part._meta, tasks_of(part))
+                    # A part that stores `next_obs` has its goal there, so the whole looks there.
+                    is_view = view == "next_obs" and own.column is observation.column
+                    own = own.replace(final=observation.final) if is_view else own
+                    found.setdefault(path, {})[name] = own
+
+
+def _has_whole(view: str, part: Episodes) -> bool:
+    paths = {reroot(path, view) for path in part.paths if root(path) == "obs"}
+    return bool(paths) and paths <= set(part.paths)
+
+
+def _with_views(path: str, found: Mapping[str, Holders]) -> Kin:
+    """The columns that must become alike: an observation's and its views', if a part's are."""
+    own = [(name, leaf.column) for name, leaf in found[path].items()]
+    if root(path) not in ("obs", *OBS_VIEWS):
+        return own
+    observations = found.get(reroot(path, "obs"), {})
+    kin = {"obs": [(name, leaf.column) for name, leaf in observations.items()]}
+    for view in OBS_VIEWS:
+        columns = [(name, x.column) for name, x in found.get(reroot(path, view), {}).items()]
+        pairs = [(x, observations[name].column) for name, x in columns if name in observations]
+        if pairs and all((a.row_shape, a.dtype) == (b.row_shape, b.dtype) for a, b in pairs):
+            kin[view] = columns
+    return [entry for columns in kin.values() for entry in columns] if root(path) in kin else own
+
+
+def _wanted_widths(widths: Mapping[str, int], found: Mapping[str, Holders]) -> dict[str, int]:
+    vectors = [
+        p for p, own in found.items() if any(len(x.column.row_shape) == 1 for x in own.values())
+    ]
+    others = [path for path in widths if path in found and path not in vectors]
+    if others:
+        raise ValueError(
+            f"`pad` gives {others[0]!r} a width, but it is not a vector. Frames get their size "
+            "from load's `resize`, and other leaves their shape from `map`."
+        )
+    keys = deciding_keys("pad", widths, vectors)
+    return {p: whole_number(f"pad[{key!r}]", widths[key], least=1) for p, key in keys.items()}
+
+
+def _shape(path: str, kin: Kin, width: int | None) -> tuple[int, ...]:
+    name, widest = max(
+        ((name, column.row_shape) for name, column in kin), key=lambda entry: entry[1]
+    )
+    if any(len(column.row_shape) != 1 for _, column in kin):
+        if any(column.row_shape != widest for _, column in kin):
+            raise _unlike(
+                path,
+                [(name, f"of shape {column.row_shape}") for name, column in kin],
+                "Only vectors are widened. Give frames one size with load's `resize`, other "
+                "leaves one shape with `map`, or each its own name with `select`.",
+            )
+        return widest
+    if width is not None and width < widest[0]:
+        raise ValueError(
+            f"`pad` gives {path!r} the width {width}, but it has {widest[0]} in part {name!r}. "
+            "Raise the width, or cut that part with `map`."
+        )
+    return widest if width is None else (width,)
+
+
+def _dtype(path: str, kin: Kin) -> np.dtype:
+    dtypes = [(name, column.dtype) for name, column in kin]
+    remedy = "Give them one type with load's `dtypes`, or with `map`."
+    common = common_dtype(dtype for _, dtype in dtypes)
+    if common is None:
+        raise _unlike(path, dtypes, f"No type holds all of these exactly. {remedy}")
+    if len(kin[0][1].row_shape) >= 3 and len({dtype.kind in "biu" for _, dtype in dtypes}) > 1:
+        raise _unlike(path, dtypes, f"Such frames are usually on different scales. {remedy}")
+    return common
+
+
+def _unlike(path: str, kinds: Sequence[tuple[Hashable, object]], remedy: str) -> FormatError:
+    examples: dict[object, Hashable] = {}
+    for name, kind in kinds:
+        examples.setdefault(kind, name)
+    found = ", but ".join(f"{kind} in {name!r}" for kind, name in examples.items())
+    return FormatError(f"Cannot concatenate the parts: {path!r} is {found}. {remedy}")
+
+
+def _absent(path: str, part: Episodes, zeros: Array, holders: Holders) -> Leaf:
+    """Every episode begins at the first row, and has whatever the others have after its last."""
+    nothing, like = np.zeros(len(part), np.int64), list(holders.values())
+    # These zeros must not become the goal of an observation that the part does have.
+    hides_goal = root(path) == "next_obs" and reroot(path, "obs") in leaves_of(part)
+    has_terminal = all(leaf.has_terminal for leaf in like)
+    return Leaf(
+        zeros,
+        nothing,
+        max(leaf.stride for leaf in like),
+        None if hides_goal else part.lengths - 1 + has_terminal,
+        has_terminal,
+        role=like[0].role,
+        widths=nothing,
+    )

@@ -15,21 +15,22 @@ from jaxtraj._base.errors import SelectionError, listing, printable, warn
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import available_memory, format_bytes, require_memory
 from jaxtraj._base.paths import Tree, as_patterns, nest
-from jaxtraj._episodes.absence import absent_zeroed
-from jaxtraj._episodes.choosing import chosen_leaves
+from jaxtraj._episodes.agreement import with_names_moved, with_recomputed
 from jaxtraj._episodes.corrections import following_leaves, with_corrections
-from jaxtraj._episodes.deriving import EpisodeFunction, derived_leaves, filled
-from jaxtraj._episodes.filtering import having
-from jaxtraj._episodes.folds import Reduction
-from jaxtraj._episodes.implied import recount
+from jaxtraj._episodes.deriving import (
+    EpisodeFunction,
+    RowFunction,
+    derived_leaves,
+    filled,
+    mapped_leaves,
+)
+from jaxtraj._episodes.implied import chosen_leaves, recount
 from jaxtraj._episodes.leaf import Leaf, narrow_leaves
-from jaxtraj._episodes.mapping import RowFunction, mapped_leaves
-from jaxtraj._episodes.meta import FrozenDict, Meta, make_meta
-from jaxtraj._episodes.names import with_names_moved, with_recomputed
-from jaxtraj._episodes.parts import regrouped
-from jaxtraj._episodes.repeats import REPEAT, repeat_marks
-from jaxtraj._episodes.split import held_out
+from jaxtraj._episodes.meta import FrozenDict, Meta, having, make_meta
+from jaxtraj._episodes.mixture import absent_zeroed, regrouped
+from jaxtraj._episodes.split import REPEAT, held_out, repeat_marks
 from jaxtraj._episodes.subsampling import (
+    Reduction,
     subsample_corrections,
     subsampled_info,
     subsampled_leaves,

@@ -1,11 +1,16 @@
-"""What a leaf is: by its path, or else by the path that it had before it was renamed."""
+"""What a leaf is: an observation, an action, or an outcome such as a reward or an end flag.
+
+Formats say none of this. So it goes by the names that they and users give a leaf, or else by the
+path that it had before it was renamed.
+"""
 
 import functools
+import math
 import re
 
+from jaxtraj._arrays.array import TEXT, Array
 from jaxtraj._base.paths import root
-from jaxtraj._episodes.leaf import Kind, Leaf
-from jaxtraj._episodes.outcomes import outcome_of
+from jaxtraj._episodes.leaf import Kind, Leaf, Outcome
 from jaxtraj._episodes.selection import OBS_VIEWS
 
 # What datasets that keep their own names, such as openpi's, call the action and the observation.
@@ -15,6 +20,20 @@ _RATES = re.compile(
     r"vel(ocit(y|ies))?(?![a-z])|speed|twist|accel|qacc|force|torque|effort|wrench|tactile", re.I
 )
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+
+_NAMES: dict[Outcome, str] = {
+    "reward": r"((sparse|dense|shaped|env|task|raw|original|intrinsic|extrinsic)_)?(rewards?|rews?)"
+    r"(_(sparse|dense|shaped))?",
+    "end": r"(is_)?(dones?(_float)?|terminals?|terminated?|terminations?|last"
+    r"|(timelimit\.)?truncated|truncations?|time_?outs?|(ep|episode|traj)_(ends?|terminals?|dones?))",
+    "start": r"(is_)?(first|(ep|episode|traj)_starts?)",
+    "success": r"(is_)?((episode|task)_)?(success(es|ful)?|fail(ures?|ed)?)",
+    "not_end": r"not_?(dones?|terminals?|terminated)|masks",
+    "discount": r"discounts?",
+}
+# LeRobot's `next.reward` beside a `reward`, and what Gymnasium puts into `infos`.
+_PREFIX = r"(next[/._]|infos?/)?"
+_PATTERNS = {kind: re.compile(rf"{_PREFIX}({name})(/.+)?", re.I) for kind, name in _NAMES.items()}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -59,3 +78,19 @@ def renamed(leaf: Leaf, old: str, new: str) -> Leaf:
         return leaf
     is_next = root(new) != "obs" and (leaf.is_next or root(old) == "next_obs")
     return leaf.replace(is_next=is_next, kind=kind_of(old, leaf))
+
+
+@functools.lru_cache(maxsize=4096)
+def outcome_named(path: str) -> Outcome | None:
+    """By the path alone. Nothing under `obs` or `action` is one; all of a branch `reward` is."""
+    return next((kind for kind, name in _PATTERNS.items() if name.fullmatch(path)), None)
+
+
+def outcome_of(path: str, column: Array) -> Outcome | None:
+    """As `outcome_named`, if the rows can be that: a few numbers, such as one for each agent."""
+    if column.dtype == TEXT or column.is_large or len(column.row_shape) > 1:
+        return None
+    # A single number under this name is 1 - terminal. More are masks of something else.
+    if "masks" in path.split("/") and math.prod(column.row_shape) != 1:
+        return None
+    return outcome_named(path)

@@ -9,8 +9,10 @@ import numpy as np
 from jaxtraj._arrays.array import Array, IndexedArray, full_width
 from jaxtraj._arrays.views import JoinedArray, MemoryArray, copied, is_worth_copying
 from jaxtraj._base.segments import Ranges, expand, starts_of
-from jaxtraj._episodes.outcomes import Outcome
 
+# "end" is set where an episode stops, and "start" where it begins. "success" also covers `fail`.
+# "not_end" is 1 - "end". A "discount" multiplies what follows the step.
+Outcome = Literal["reward", "end", "not_end", "start", "success", "discount"]
 Kind = Literal["observation", "action"] | Outcome
 
 

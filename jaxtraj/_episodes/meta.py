@@ -1,4 +1,4 @@
-"""What is known about each episode, and grouping episodes by it."""
+"""What is known about each episode, and grouping and filtering episodes by it."""
 
 import datetime
 import difflib
@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxtraj._base.errors import SelectionError, listing
 from jaxtraj._base.loose_values import as_bool
+from jaxtraj._episodes.corrections import correction
 
 # These follow from the data, so neither a dataset nor a user may set them.
 COMPUTED_KEYS = ("id", "length")
@@ -67,7 +68,8 @@ def _outcome(value: Any, name: str) -> bool | None:
     """`bool` would make a success of NaN and of the text "False"."""
     value = plain(np.asarray(value).item() if hasattr(value, "shape") else value)
     is_blank = str(value).strip().lower() in ("", "nan", "none", "<na>")
-    if (outcome := as_bool(value)) is None and not is_blank:
+    outcome = as_bool(value)
+    if outcome is None and not is_blank:
         raise ValueError(f"Episode {name!r}: `success` must be true, false or None, not {value!r}.")
     return outcome
 
@@ -119,7 +121,8 @@ def comparable(value: Any) -> Hashable:
 
 def _comparable_time(value: Any) -> Hashable:
     """The coarsest type that holds it, so that a day equals its midnight in nanoseconds."""
-    if (fine := numpy_time(value)) is not None:
+    fine = numpy_time(value)
+    if fine is not None:
         if np.isnat(fine):
             return None
         is_calendar = np.datetime_data(fine.dtype)[0] in ("Y", "M")
@@ -147,3 +150,28 @@ def _unknown(key: object, known: Iterable[str], opening: str) -> UnknownMetaKey:
     near = difflib.get_close_matches(str(key), [str(name) for name in names], n=3)
     hint = f" Did you mean {listing(near)}?" if near else ""
     return UnknownMetaKey(f"{opening} {key!r}.{hint} The keys are {listing(names, 30)}.")
+
+
+def having(meta: Sequence[Meta], key: str, wanted: Any) -> tuple[np.ndarray, list[dict[str, Any]]]:
+    """True for each episode whose value is `wanted`, or one of its items; and corrections."""
+    if callable(wanted):
+        raise TypeError(
+            f"`filter` compares {key!r} with a value, not with a function. Pass a function first, "
+            f"as in filter(lambda meta: meta[{key!r}] > 0)."
+        )
+    if hasattr(wanted, "__array__"):
+        wanted = np.asarray(wanted)[()]
+    if isinstance(wanted, Iterable) and not isinstance(wanted, str | bytes | Mapping):
+        items = list(wanted)
+    else:
+        items = [wanted]
+    whole, singles = comparable(wanted), set(map(comparable, items))
+    values = [comparable(value) for value in column_of(meta, key)]
+    is_whole = np.array([value == whole for value in values], bool)
+    # A tuple such as `meta["splits"]` itself asks for exactly those splits.
+    if key != "splits" or (isinstance(wanted, tuple) and is_whole.any()):
+        return is_whole | np.array([value in singles for value in values], bool), []
+    chosen = is_whole | np.array([not singles.isdisjoint(own["splits"]) for own in meta], bool)
+    if not is_whole.any() or np.array_equal(chosen, is_whole):
+        return chosen, []
+    return chosen, [correction("`filter` took a list for any of its splits", f"splits={whole}")]

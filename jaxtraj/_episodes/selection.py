@@ -110,7 +110,8 @@ class Selection:
 
         chosen = chosen_by(self.keys) | set(self.defaults)
         # A bare `next_obs` or `goal_obs` has the leaves that were chosen for `obs`.
-        if observations := {path for path in chosen if root(path) == "obs"}:
+        observations = {path for path in chosen if root(path) == "obs"}
+        if observations:
             otherwise = chosen_by(key for key in self.keys if depth(key) > 1 or key == "*")
             unchosen = {path for path in paths if root(path) == "obs"} - observations
             chosen -= {

@@ -55,9 +55,11 @@ def require_tree(paths: Iterable[str]) -> None:
     paths = list(paths)
     if not paths:
         raise ValueError("There is no leaf. Give at least one array, or keep at least one key.")
-    if bad := [path for path in paths if not all(path.split("/"))]:
+    bad = [path for path in paths if not all(path.split("/"))]
+    if bad:
         raise ValueError(f"The path {bad[0]!r} has an empty segment. Rename it.")
-    if clash := find_clash(paths):
+    clash = find_clash(paths)
+    if clash:
         raise ValueError(
             f"The paths {clash[0]!r} and {clash[1]!r} cannot both be leaves of one tree. "
             "Choose another name, or rename or drop one with `select`."

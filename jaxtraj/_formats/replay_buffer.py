@@ -19,8 +19,7 @@ from jaxtraj._containers.video.surplus import Surplus
 from jaxtraj._containers.zarr.arrays import UnreadableText
 from jaxtraj._containers.zarr.hierarchy import EmptyArray, Fill, Hierarchy, MissingChunk, ZarrArray
 from jaxtraj._containers.zarr.store import ZipStore
-from jaxtraj._episodes.kinds import names_a_label, names_an_action, names_the_future
-from jaxtraj._episodes.outcomes import outcome_named
+from jaxtraj._episodes.kinds import names_a_label, names_an_action, names_the_future, outcome_named
 from jaxtraj._formats.reader import (
     Contents,
     Entry,

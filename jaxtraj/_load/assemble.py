@@ -31,7 +31,7 @@ from jaxtraj._episodes.implied import (
 from jaxtraj._episodes.kinds import kind_of
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import Meta
-from jaxtraj._episodes.parts import part_names
+from jaxtraj._episodes.mixture import part_names
 from jaxtraj._episodes.selection import deciding_keys
 from jaxtraj._episodes.tasks import Tasks, numbering
 from jaxtraj._load.catalog import Catalog, Described, OpenDataset

@@ -20,10 +20,10 @@ from jaxtraj._base.errors import FormatError, SelectionError, listing, printable
 from jaxtraj._base.paths import Wants, find_clash, moved, no_match, reroot, root, under
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._base.threads import for_each
+from jaxtraj._episodes.agreement import RECOMPUTED
 from jaxtraj._episodes.concat import merge_info
 from jaxtraj._episodes.corrections import with_corrections
 from jaxtraj._episodes.meta import Meta, make_meta
-from jaxtraj._episodes.names import RECOMPUTED
 from jaxtraj._episodes.selection import OBS_VIEWS
 from jaxtraj._formats.reader import (
     Contents,

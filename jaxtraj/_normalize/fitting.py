@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxtraj._base.errors import SelectionError, listing
 from jaxtraj._base.paths import by_leaf, most_specific, reroot, root
-from jaxtraj._episodes.parts import part_ids, part_names
+from jaxtraj._episodes.mixture import part_ids, part_names
 from jaxtraj._episodes.selection import OBS_VIEWS
 from jaxtraj._normalize.scaling import (
     Mode,

@@ -11,7 +11,7 @@ from jaxtraj._base.arguments import one_of, whole_number
 from jaxtraj._base.errors import SelectionError, listing
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._episodes.episodes import Episodes
-from jaxtraj._episodes.parts import part_ids, part_names
+from jaxtraj._episodes.mixture import part_ids, part_names
 from jaxtraj._normalize.arithmetic import ScaleTable, Shape
 from jaxtraj._stats.accumulators import LEAST_SPREAD, Stats
 

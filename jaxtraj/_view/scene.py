@@ -18,7 +18,7 @@ from jaxtraj._base.errors import SelectionError, counted, listing, require, shor
 from jaxtraj._checks.roles import Roles, as_matrix, is_vector
 from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
 from jaxtraj._episodes.leaf import Leaf
-from jaxtraj._episodes.parts import DATASETS, part_names
+from jaxtraj._episodes.mixture import DATASETS, part_names
 
 _MOST_TRACED_STEPS = 20_000
 _USUAL_FPS = 20.0

@@ -15,7 +15,7 @@ from jaxtraj._base.errors import FormatError, listing, warn
 from jaxtraj._base.paths import depth, reroot
 from jaxtraj._base.threads import for_each
 from jaxtraj._containers.hdf5.writing import HDF5Writer, new_hdf5
-from jaxtraj._episodes.parts import DATASETS, part_names
+from jaxtraj._episodes.mixture import DATASETS, part_names
 from jaxtraj._formats.saved.manifest import (
     EPISODE_FILE,
     MANIFEST,

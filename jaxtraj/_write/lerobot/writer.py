@@ -9,7 +9,7 @@ from typing import Any
 from jaxtraj._arrays.array import TEXT
 from jaxtraj._base.errors import FormatError, warn
 from jaxtraj._containers.arrow.values import arrow
-from jaxtraj._episodes.parts import DATASETS
+from jaxtraj._episodes.mixture import DATASETS
 from jaxtraj._formats.lerobot.info import as_number
 from jaxtraj._formats.lerobot.listing import MARK
 from jaxtraj._io.atomic import AtomicFile, another_writer, is_temporary, written_in_order
