@@ -55,6 +55,7 @@ class BufferedReader:
 
     def move_to(self, offset: int, count: int) -> None:
         """Makes `block` one that has these bytes."""
+        self.start, self.block = 0, b""  # So that a block is freed before the next is fetched.
         found = self._find(offset, offset + count)
         self.start, self.block = found or self._fetch_block(offset, offset + count)
 

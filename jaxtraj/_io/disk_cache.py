@@ -145,10 +145,9 @@ class CacheEntry:
         try:
             file = EntryFile(self.folder)
             header = file.header(CACHE_VERSION)
-            fingerprint = Fingerprint.from_bytes(file.load(Section(*header["fingerprint"])))
         except (OSError, Outdated):
             return None
-        if not self._is_current(file, fingerprint):
+        if not self._is_current(file, header):
             return None
         try:
             return file.data(Section(*header["data"]))
@@ -171,19 +170,21 @@ class CacheEntry:
         """Replaces a small entry."""
         self._build(len(data), lambda write_at: write_at(0, data), replace=True)
 
-    def _is_current(self, file: EntryFile, fingerprint: Fingerprint) -> bool:
+    def _is_current(self, file: EntryFile, header: dict[str, Any]) -> bool:
         """A fault of the dataset's storage is raised, since it says nothing about the entry."""
         stamps = stamps_digest(self.files)
-        with contextlib.suppress(OSError):
-            if file.was_checked("dataset", stamps):
-                return True
         try:
-            took_reading = fingerprint.confirm(self.files)
+            if stamps == header["stamps"] or file.was_checked("dataset", stamps):
+                return True
+            fingerprint = Fingerprint.from_bytes(file.load(Section(*header["fingerprint"])))
+        except OSError:
+            return False
+        try:
+            fingerprint.confirm(self.files)
         except Outdated:
             return False
-        if took_reading:
-            with contextlib.suppress(OSError):
-                file.note_checked("dataset", stamps)
+        with contextlib.suppress(OSError):
+            file.note_checked("dataset", stamps)
         return True
 
     def _build(self, nbytes: int, fill: Callable[[WriteAt], object], replace: bool) -> SectionRows:
@@ -220,6 +221,7 @@ class CacheEntry:
         fingerprint = Fingerprint.of_whole(self.files, most_bytes)
         header = {
             "data": section,
+            "stamps": stamps_digest(self.files),
             "fingerprint": writer.end_section(fingerprint.to_bytes()),
             "about": {"dataset": self.dataset, "label": self.label},
         }

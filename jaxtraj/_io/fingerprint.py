@@ -91,8 +91,8 @@ class Fingerprint(NamedTuple):
         end = 8 + int(data[:8].view("<i8")[0]) * _ROW.itemsize
         return cls(data[8:end].view(_ROW), data[end:].view("<i8").reshape(-1, 2))
 
-    def confirm(self, files: Sequence[File]) -> bool:
-        """Raises `Outdated` if these files have changed. Returns whether it took reading them."""
+    def confirm(self, files: Sequence[File]) -> None:
+        """Raises `Outdated` if these files have changed."""
         then, now = self.rows, _rows_of(files)
         if len(then) != len(now):
             raise Outdated("it was made from other files")
@@ -113,7 +113,6 @@ class Fingerprint(NamedTuple):
         changed = doubtful[found != then["checksum"][doubtful]]
         if len(changed):
             raise Outdated(f"{files[changed[0]].path} has other content")
-        return len(doubtful) > 0
 
 
 def stamps_digest(files: Sequence[File]) -> str:

@@ -112,6 +112,7 @@ class PageReader:
         return np.stack(columns, 1)
 
     def _next_block(self) -> None:
+        self._block = b""  # It may be a view of all that was read ahead.
         data = self._stored(self._offsets[-1], _MAX_PACKED_BLOCK_BYTES)
         expect(data)
         if self._page.is_packed:
