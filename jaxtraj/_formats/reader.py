@@ -81,6 +81,7 @@ class ReadOptions:
             For a reader that would decode them while it has their file open.
         keeps_scans: Whether the result of a slow scan goes into the disk cache.
         trusts_lists: Set if only a summary is wanted, and no array will be read.
+        shared: For the readers' own use. It is the same for all datasets of one load.
     """
 
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -92,6 +93,7 @@ class ReadOptions:
     eager_bytes: float = math.inf
     keeps_scans: bool = False
     trusts_lists: bool = False
+    shared: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(slots=True, eq=False)

@@ -10,7 +10,6 @@ from jaxtraj._arrays.array import Array, Arrays, Unreadable
 from jaxtraj._arrays.images import ByteStrings, EncodedFrames, SwappedChannels, as_byte_strings
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.lazy import cached_property
-from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._base.paths import Wants, natural_key, overlaps
 from jaxtraj._containers.hdf5.describe import NOT_NUMBERS
 from jaxtraj._containers.hdf5.library import is_hdf5
@@ -219,8 +218,7 @@ class ArraysReader(Reader):
     def _json_beside(self, stem: str) -> dict[str, Any]:
         """The one of the file's own name, or else that of a folder that holds just this file."""
         folder = self.location.parent
-        key = "folder of arrays", folder.path, id(self.options)
-        beside = LRU_CACHE.get(key, lambda: (_Folder(folder, self.options), 0))
+        beside = self.options.shared.setdefault((_Folder, folder.path), _Folder(folder))
         beside.visits += 1
         for name in (f"{stem}.json", *_FOLDER_JSON):
             if (file := beside.find(name)) and (name not in _FOLDER_JSON or beside.has_one_file):
@@ -277,9 +275,8 @@ class _Folder:
     A lone file is spared the listing, which would tie its index to whatever lies beside it.
     """
 
-    def __init__(self, location: Location, load: ReadOptions) -> None:
+    def __init__(self, location: Location) -> None:
         self._location = location
-        self._load = load  # While it is held, no other load can have its id.
         self.visits = 0
 
     @cached_property
