@@ -9,7 +9,7 @@ import math
 import re
 
 from jaxtraj._arrays.array import TEXT, Array
-from jaxtraj._base.paths import root
+from jaxtraj._base.paths import root, words
 from jaxtraj._episodes.leaf import Kind, Leaf, Outcome
 from jaxtraj._episodes.selection import OBS_VIEWS
 
@@ -19,7 +19,6 @@ OBSERVATION_ALIASES = ("observation", "observations", "state", "states", "propri
 _RATES = re.compile(
     r"vel(ocit(y|ies))?(?![a-z])|speed|twist|accel|qacc|force|torque|effort|wrench|tactile", re.I
 )
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 _NAMES: dict[Outcome, str] = {
     "reward": r"((sparse|dense|shaped|env|task|raw|original|intrinsic|extrinsic)_)?(rewards?|rews?)"
@@ -34,12 +33,6 @@ _NAMES: dict[Outcome, str] = {
 # LeRobot's `next.reward` beside a `reward`, and what Gymnasium puts into `infos`.
 _PREFIX = r"(next[/._]|infos?/)?"
 _PATTERNS = {kind: re.compile(rf"{_PREFIX}({name})(/.+)?", re.I) for kind, name in _NAMES.items()}
-
-
-@functools.lru_cache(maxsize=1024)
-def words(name: str) -> tuple[str, ...]:
-    """In lower case, whether capitals, digits or punctuation part them."""
-    return tuple(word.lower() for word in _WORD.findall(name))
 
 
 def names_an_action(name: str) -> bool:

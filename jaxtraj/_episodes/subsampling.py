@@ -10,12 +10,12 @@ from jaxtraj._arrays.array import TEXT, Array, IndexedArray
 from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
 from jaxtraj._base.arguments import one_of
 from jaxtraj._base.errors import SelectionError, listing, warn
-from jaxtraj._base.paths import root
+from jaxtraj._base.paths import root, words
 from jaxtraj._base.segments import Ranges, expand, starts_of
 from jaxtraj._episodes.agreement import FPS_RANGE
 from jaxtraj._episodes.corrections import correction
 from jaxtraj._episodes.deriving import CheckedFunction, RowFunction, keys_for, sample_of
-from jaxtraj._episodes.kinds import Outcome, kind_of, outcome_of, words
+from jaxtraj._episodes.kinds import Outcome, kind_of, outcome_of
 from jaxtraj._episodes.leaf import Leaf, computed_now, stepping
 from jaxtraj._episodes.meta import FrozenDict
 from jaxtraj._episodes.mixture import DATASETS, changed_by_width, part_names
