@@ -37,7 +37,7 @@ class ByteRange(NamedTuple):
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class _Entry:
+class _CachedRange:
     """A fetched range, and how many pins rest on it."""
 
     range: ByteRange
@@ -59,8 +59,8 @@ class ChunkCache:
         self.nbytes = 0
         self._lock = threading.Lock()
         # Sorted by start. Reads search a list without the lock, so it is replaced, never changed.
-        self._entries: dict[File, list[_Entry]] = {}
-        self._pins: dict[Hashable, list[list[_Entry]]] = {}
+        self._entries: dict[File, list[_CachedRange]] = {}
+        self._pins: dict[Hashable, list[list[_CachedRange]]] = {}
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._pins
@@ -93,7 +93,7 @@ class ChunkCache:
                 self.nbytes -= reserved
                 if len(fetched) == len(missing):
                     for each, data in fetched.items():
-                        kept[each] = self._keep(self._find(*each[:3]) or _Entry(each, data))
+                        kept[each] = self._keep(self._find(*each[:3]) or _CachedRange(each, data))
                     for key, own in ranges.items():
                         entries = [self._keep(kept[each]) for each in own]
                         self._pins.setdefault(key, []).append(entries)
@@ -119,14 +119,14 @@ class ChunkCache:
             return None
         return entry.data[start - entry.range.start : stop - entry.range.start]
 
-    def _find(self, file: File, start: int, stop: int) -> _Entry | None:
+    def _find(self, file: File, start: int, stop: int) -> _CachedRange | None:
         entries = self._entries.get(file, ())
         for number in reversed(range(bisect.bisect_right(entries, start, key=_start))):
             if stop <= entries[number].range.stop:
                 return entries[number]
         return None
 
-    def _keep(self, entry: _Entry) -> _Entry:
+    def _keep(self, entry: _CachedRange) -> _CachedRange:
         if not entry.pins:
             file = entry.range.file
             self._entries[file] = sorted([*self._entries.get(file, ()), entry], key=_start)
@@ -134,7 +134,7 @@ class ChunkCache:
         entry.pins += 1
         return entry
 
-    def _drop(self, entries: Iterable[_Entry]) -> None:
+    def _drop(self, entries: Iterable[_CachedRange]) -> None:
         for entry in entries:
             entry.pins -= 1
             if entry.pins:
@@ -211,5 +211,5 @@ class _PinnedHandle(Handle):
         return self._real.prefetch([each for each in ranges if self._file.pinned(*each) is None])
 
 
-def _start(entry: _Entry) -> int:
+def _start(entry: _CachedRange) -> int:
     return entry.range.start

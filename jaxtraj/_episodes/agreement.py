@@ -120,9 +120,10 @@ def agree(
 
     orders: list[Orders] = [{} for _ in parts]
     for robot in robots:
-        orders[robot.part] |= {
-            path: order for path in robot.joints if (order := _order(robot, path))
-        }
+        for path in robot.joints:
+            order = _order(robot, path)
+            if order:
+                orders[robot.part][path] = order
     for robot in robots:
         for path, order in orders[robot.part].items():
             if path in robot.leaves and _order(robot, path) != order:
@@ -168,7 +169,9 @@ def _robots(number: int, part: Part) -> Iterator[_Robot]:
         for path, rows in part.leaves.items():
             if rows.widths is None:
                 leaves[path] = rows
-            elif width := int(rows.widths[episodes].max()):
+                continue
+            width = int(rows.widths[episodes].max())
+            if width:
                 shape = (width,) if len(rows.shape) == 1 else rows.shape
                 leaves[path] = Rows(shape, rows.dtype, rows.is_action)
         yield _Robot(number, name, label, info, meta, leaves)

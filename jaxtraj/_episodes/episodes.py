@@ -9,7 +9,7 @@ from typing import Any, Protocol, cast, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxtraj._arrays.array import TEXT, Array
+from jaxtraj._arrays.array import TEXT
 from jaxtraj._base.arguments import CacheMode, SaveFormat, whole_number
 from jaxtraj._base.errors import SelectionError, listing, printable, warn
 from jaxtraj._base.lazy import cached_property
@@ -27,8 +27,8 @@ from jaxtraj._episodes.deriving import (
 from jaxtraj._episodes.implied import chosen_leaves, recount
 from jaxtraj._episodes.leaf import Leaf, narrow_leaves
 from jaxtraj._episodes.meta import FrozenDict, Meta, having, make_meta
-from jaxtraj._episodes.mixture import absent_zeroed, regrouped
-from jaxtraj._episodes.split import REPEAT, held_out, repeat_marks
+from jaxtraj._episodes.mixture import regrouped
+from jaxtraj._episodes.split import held_out
 from jaxtraj._episodes.subsampling import (
     Reduction,
     subsample_corrections,
@@ -91,8 +91,8 @@ class Episodes(Sequence[Tree]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Small leaves go by value, with only their own rows; large ones as references."""
-        narrow = narrow_leaves(_all_leaves(self), self.lengths, lambda c, rows: c.narrowed(rows))
-        own = _with_leaves(self, narrow)
+        narrow = narrow_leaves(self._all_leaves(), self.lengths, lambda c, rows: c.narrowed(rows))
+        own = self._with_all_leaves(narrow)
         held = [path for path, leaf in self._leaves.items() if not leaf.column.is_streamed]
         fields = own._leaves, self._meta, own._tasks, self._info, self._cache
         return _unpickled, (*fields, held, self._origins)
@@ -513,13 +513,21 @@ class Episodes(Sequence[Tree]):
         leaves = recount({**self._leaves, **changed}, self._meta, self._tasks, self._info)
         return self._with(leaves=leaves)
 
+    def _all_leaves(self) -> list[Leaf]:
+        """With the task ids last, which have a column too."""
+        return [*self._leaves.values(), self._tasks.ids]
+
+    def _with_all_leaves(self, leaves: list[Leaf]) -> "Episodes":
+        tasks = self._tasks.with_ids(leaves[-1])
+        return self._with(leaves=dict(zip(self._leaves, leaves)), tasks=tasks)
+
     def _with(self, **changes: Any) -> "Episodes":
         fields: dict[str, Any] = {"leaves": self._leaves, "meta": self._meta, "tasks": self._tasks}
         fields.update(info=self._info, cache=self._cache, origins=self._origins)
         return Episodes(**fields | changes)
 
 
-# What other packages may know of the inside of `Episodes`, and do with it.
+# What other packages may know of the inside of `Episodes`. `storing.py` has what they may do.
 
 
 def facts_of(episodes: Episodes) -> list[str]:
@@ -551,58 +559,6 @@ def leaves_of(episodes: Episodes) -> Mapping[str, Leaf]:
 
 def tasks_of(episodes: Episodes) -> Tasks:
     return episodes._tasks
-
-
-def with_storage(episodes: Episodes, columns: Mapping[Array, Array], cache: str) -> Episodes:
-    """The same episodes, with these columns exchanged for others that give the same rows."""
-    leaves = [x.replace(column=columns.get(x.column, x.column)) for x in _all_leaves(episodes)]
-    return _with_leaves(episodes, leaves)._with(cache=cache)
-
-
-def with_absent_zeroed(episodes: Episodes) -> Episodes:
-    """Finishes a loaded mixture, whose columns are short of rows where an episode lacks a leaf."""
-    return episodes._with(leaves=absent_zeroed(episodes._leaves, episodes.lengths))
-
-
-def meta_to_save(episodes: Episodes) -> Sequence[Meta]:
-    """With a mark on repeats, which would otherwise pass for strangers in their new files."""
-    marks = repeat_marks(episodes._origins)
-    return [
-        Meta(entry | {REPEAT: marks[number]}) if number in marks else entry
-        for number, entry in enumerate(episodes._meta)
-    ]
-
-
-def with_repeats_known(episodes: Episodes) -> Episodes:
-    """Finishes a loaded dataset: the marks of `meta_to_save` stay in the origins alone."""
-    if not any(REPEAT in entry for entry in episodes._meta):
-        return episodes
-    meta = [Meta({k: v for k, v in entry.items() if k != REPEAT}) for entry in episodes._meta]
-    return episodes._with(meta=meta, origins=episodes._meta)
-
-
-def with_info(episodes: Episodes, **changes: Any) -> Episodes:
-    return episodes._with(info=episodes._info | changes)
-
-
-def with_own_streams(episodes: Episodes) -> Episodes:
-    """For `load`: each streamed column without the episodes that these do not have."""
-    # Such a column keeps episodes whole, so the first step of each tells it enough.
-    leaves = narrow_leaves(
-        _all_leaves(episodes),
-        np.ones_like(episodes.lengths),
-        lambda column, in_use: column.narrowed(in_use) if column.is_streamed else None,
-    )
-    return _with_leaves(episodes, leaves)
-
-
-def _all_leaves(episodes: Episodes) -> list[Leaf]:
-    return [*episodes._leaves.values(), episodes._tasks.ids]
-
-
-def _with_leaves(episodes: Episodes, leaves: list[Leaf]) -> Episodes:
-    tasks = episodes._tasks.with_ids(leaves[-1])
-    return episodes._with(leaves=dict(zip(episodes._leaves, leaves)), tasks=tasks)
 
 
 def _unpickled(

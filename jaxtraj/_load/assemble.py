@@ -101,7 +101,7 @@ def _episodes(
     sources = {p: source for p, source in plan.sources.items() if not source or source in present}
     stored = [path for path, source in sources.items() if source]
     padding = _Padding(described)
-    columns = _Columns(described, request, sizes, orders, stored, padding)
+    columns = _ColumnMaker(described, request, sizes, orders, stored, padding)
     steps = _StepRows(described, plan)
     meta = [episode.meta for episode in described]
     tasks = _tasks(described, task_texts)
@@ -190,7 +190,7 @@ class _Padding:
         return np.array(list(entries), np.int64).T
 
 
-class _Columns:
+class _ColumnMaker:
     """Makes each column once, so that `obs` and its views share one.
 
     A column is one stored path's rows of all episodes, end to end. Episodes may share their

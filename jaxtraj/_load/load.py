@@ -32,12 +32,8 @@ from jaxtraj._base.progress import progress_bar
 from jaxtraj._base.threads import thread_budget
 from jaxtraj._episodes.alignment import moving_outcomes, with_outcomes_kept
 from jaxtraj._episodes.corrections import with_corrections
-from jaxtraj._episodes.episodes import (
-    Episodes,
-    with_absent_zeroed,
-    with_info,
-    with_repeats_known,
-)
+from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._episodes.storing import with_absent_zeroed, with_info, with_repeats_known
 from jaxtraj._io.cache_file import DamagedCacheFile
 from jaxtraj._io.faults import Outdated
 from jaxtraj._io.files import File

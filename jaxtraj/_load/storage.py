@@ -26,14 +26,8 @@ from jaxtraj._base.errors import (
 from jaxtraj._base.memory import format_bytes, require_memory
 from jaxtraj._base.progress import Advance, progress_bar
 from jaxtraj._episodes.corrections import correction, with_corrections
-from jaxtraj._episodes.episodes import (
-    Episodes,
-    leaves_of,
-    tasks_of,
-    with_info,
-    with_own_streams,
-    with_storage,
-)
+from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
+from jaxtraj._episodes.storing import with_info, with_own_streams, with_storage
 from jaxtraj._io.disk import cache_folder
 from jaxtraj._io.disk_cache import has_entries, require_room
 from jaxtraj._io.remote.download import download

@@ -27,7 +27,7 @@ from jaxtraj._sampling.single import SingleReader
 from jaxtraj._sampling.windows import (
     AT_T,
     Addressing,
-    Read,
+    LeafRead,
     Tables,
     Window,
     locate,
@@ -265,9 +265,9 @@ class SourcePlan:
         return batch
 
     @cached_property
-    def _reads_by_column(self) -> list[tuple[Array, list[Read]]]:
+    def _reads_by_column(self) -> list[tuple[Array, list[LeafRead]]]:
         """The reads to make together: `obs` and `next_obs` should decode a chunk only once."""
-        together: dict[int | str, list[Read]] = {}
+        together: dict[int | str, list[LeafRead]] = {}
         for read in self.addressing.reads:
             is_shared = self.columns[read.column].is_streamed
             together.setdefault(read.column if is_shared else read.path, []).append(read)

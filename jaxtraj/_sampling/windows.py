@@ -29,7 +29,7 @@ class Window:
 AT_T = Window(0)
 
 
-class Read(NamedTuple):
+class LeafRead(NamedTuple):
     """How one leaf is gathered. The numbers are places in `Addressing` and `Tables`."""
 
     path: str
@@ -54,7 +54,7 @@ class Addressing:
 
     offsets: tuple[tuple[int, ...] | int | str, ...]
     addresses: tuple[tuple[int, int, int], ...]
-    reads: tuple[Read, ...]
+    reads: tuple[LeafRead, ...]
     masks: tuple[tuple[str, int], ...]
     goals: tuple[tuple[str, int | None], ...]
 
@@ -92,7 +92,7 @@ def make_addressing(
         table = _number(starts, leaf.starts.astype(np.int64).tobytes())
         address = _number(addresses, (table, leaf.stride, steps))
         zero_outside = steps if window.pad == "zero" else None
-        reads.append(Read(path, _number(columns, leaf.column), address, zero_outside))
+        reads.append(LeafRead(path, _number(columns, leaf.column), address, zero_outside))
     masked = tuple((key, _number(offsets, window.offsets)) for key, window in masks.items())
     limits = tuple((name, goal.future.max_steps) for name, goal in goals.items())
     addressing = Addressing(tuple(offsets), tuple(addresses), tuple(reads), masked, limits)

@@ -14,10 +14,11 @@ from jaxtraj._arrays.array import Array, IndexedArray
 from jaxtraj._base.paths import reroot, root
 from jaxtraj._base.progress import Advance
 from jaxtraj._base.threads import default_threads, for_each
-from jaxtraj._episodes.episodes import Episodes, leaves_of, meta_to_save, tasks_of
+from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
 from jaxtraj._episodes.implied import observation_view
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.selection import COUNTERS, OBS_VIEWS
+from jaxtraj._episodes.storing import meta_to_save
 from jaxtraj._formats.saved.manifest import Spec
 
 # These say where an episode is now, which saving changes.

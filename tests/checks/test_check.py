@@ -14,7 +14,7 @@ from samples import maniskill, robomimic, write_sample, writers
 
 import jaxtraj
 from jaxtraj._base.threads import thread_budget
-from jaxtraj._episodes.episodes import with_info
+from jaxtraj._episodes.storing import with_info
 
 LENGTHS = (60, 72, 55, 64, 80, 58, 66, 70)
 

@@ -235,7 +235,7 @@ class ZarrRows(ChunkedArray):
         return FormatError(f"chunk {self.codec.key_of(tile.blob)!r}: {error}")
 
 
-class _Shard(NamedTuple):
+class _ShardIndex(NamedTuple):
     """The ranges of its chunks count from `start` in the file, or else lie in `inflated`."""
 
     ranges: np.ndarray
@@ -243,8 +243,8 @@ class _Shard(NamedTuple):
     inflated: memoryview | None
 
 
-def _open_shard(sharding: Sharding, blob: Blob, slab: int) -> _Shard:
-    def read() -> tuple[_Shard, int]:
+def _open_shard(sharding: Sharding, blob: Blob, slab: int) -> _ShardIndex:
+    def read() -> tuple[_ShardIndex, int]:
         # A member's checksum covers all of it, so it is read through once here.
         whole = memoryview(blob.read() if blob.is_member else b"")
         start = blob.stored_range()[0]
@@ -253,7 +253,7 @@ def _open_shard(sharding: Sharding, blob: Blob, slab: int) -> _Shard:
             return whole[offset:][:count] if blob.is_member else blob.file.read(offset, count)
 
         index = sharding.read_index(read_range, blob.size)
-        shard = _Shard(index, start, whole if blob.is_deflated else None)
+        shard = _ShardIndex(index, start, whole if blob.is_deflated else None)
         return shard, _CACHE_WEIGHT * (blob.size * blob.is_deflated + index.nbytes)
 
     shard = LRU_CACHE.get((sharding, blob), read)
