@@ -1,7 +1,9 @@
 """Imports point down the table in the architecture page."""
 
 import ast
+import collections
 import functools
+import graphlib
 import re
 from pathlib import Path
 
@@ -50,6 +52,26 @@ def test_every_package_is_in_the_table_and_imports_only_from_below():
             if module.split(".")[1:2] == [layer]:
                 imported = {name.split(".")[1] for name in imports_of(module) - {"jaxtraj"}}
                 assert imported <= set(LAYERS[rank:]), module
+
+
+def test_no_imports_go_in_a_circle():
+    graph = {module: imports_of(module) for module in modules()}
+    graphlib.TopologicalSorter(graph).prepare()  # Its error names the modules of a circle.
+
+
+def test_no_two_classes_share_a_name():
+    homes = collections.defaultdict(list)
+    for module, tree in modules().items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ClassDef):
+                homes[node.name.lstrip("_")].append(module)
+    assert {name: found for name, found in homes.items() if len(found) > 1} == {}
+
+
+def test_only_the_thread_pool_starts_threads():
+    for name, text in sources(*LAYERS).items():
+        starters = re.findall(r"\b(?:Thread|Timer|ThreadPoolExecutor)\(", text)
+        assert name == "_base/threads.py" or not starters, name
 
 
 def sources(*layers):
