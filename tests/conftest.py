@@ -13,12 +13,14 @@ os.environ.update(HF_HUB_DISABLE_IMPLICIT_TOKEN="1", HF_HUB_OFFLINE="0")
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 
 import collections
+import functools
 import gc
 import zlib
 from pathlib import Path
 
 import jax
 import pytest
+from insides import set_limits, watch_reads
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -35,10 +37,39 @@ def cache_folder(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture
+def limits(monkeypatch):
+    """`limits(stats_block_bytes=56)` sets any of `insides.LIMITS` for one test."""
+    return functools.partial(set_limits, monkeypatch)
+
+
 @pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
+def short_pauses(limits):
     """A fault that lasts would otherwise cost each test two seconds of retries."""
-    monkeypatch.setattr("jaxtraj._io.faults.PAUSES", (0.01, 0.02, 0.05, 0.1))
+    limits(retry_pauses=(0.01, 0.02, 0.05, 0.1))
+
+
+@pytest.fixture
+def before_reads(monkeypatch):
+    """`before_reads(act)` is `insides.watch_reads` for one test."""
+    return functools.partial(watch_reads, monkeypatch)
+
+
+@pytest.fixture
+def count_calls(monkeypatch):
+    """`count_calls(owner, name)` gives a list that grows by one with each call from then on."""
+
+    def count(owner, name):
+        calls, function = [], getattr(owner, name)
+
+        def counted(*arguments, **options):
+            calls.append(name)
+            return function(*arguments, **options)
+
+        monkeypatch.setattr(owner, name, counted)
+        return calls
+
+    return count
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from jaxtraj._arrays import append_buffer
 from jaxtraj._arrays.append_buffer import AppendBuffer, rejoined
 from jaxtraj._arrays.fill import into_memory
 from jaxtraj._arrays.streamed import StreamedArray
@@ -18,8 +17,8 @@ def taped(rows):
 
 
 @pytest.mark.parametrize("rows", [0, 5, 10, 12, 10**15])
-def test_parts_are_rejoined_only_if_they_fill_their_block(rows, monkeypatch):
-    monkeypatch.setattr(append_buffer, "_MAX_BLOCK_BYTES", 1000)
+def test_parts_are_rejoined_only_if_they_fill_their_block(rows, limits):
+    limits(append_block_bytes=1000)
     parts = taped(rows)
     np.testing.assert_array_equal(np.concatenate(parts), VALUES)
     assert (rejoined(parts) is not None) == (rows == 10)

@@ -18,7 +18,6 @@ from samples.maniskill import write as write_maniskill
 
 import jaxtraj
 from jaxtraj._arrays.streamed import StreamedArray
-from jaxtraj._base import memory
 from jaxtraj._io import disk_cache as entries
 
 RGB = "obs/camera/rgb"
@@ -30,15 +29,10 @@ def sample(tmp_path):
 
 
 @pytest.fixture
-def reads(monkeypatch):
+def reads(before_reads):
     """The large keys that are read from the dataset."""
-    keys, read = set(), StreamedArray.read
-
-    def recording(column, rows, out, *more):
-        keys.update([column.key] * column.is_large)
-        read(column, rows, out, *more)
-
-    monkeypatch.setattr(StreamedArray, "read", recording)
+    keys = set()
+    before_reads(lambda array, rows: keys.update([array.key] * array.is_large))
     return keys
 
 
@@ -63,12 +57,11 @@ def test_none_warns(sample, cache):
         assert jaxtraj.load(sample.path, cache=cache).cache == "none"
 
 
-def test_what_cannot_fit_is_refused_before_reading(sample, monkeypatch, reads):
+def test_what_cannot_fit_is_refused_before_reading(sample, reads, limits):
     with pytest.raises(MemoryError, match=r"needs 79\d\.\d kB.*100.0 kB.*depth.*'disk'"):
         load(sample.path, cache="all", max_memory="100kB")
     streamed = load(sample.path, cache="low_dim")
-    monkeypatch.setattr(memory, "_ALWAYS_FITS", 0)
-    monkeypatch.setattr(memory, "available_memory", lambda: 100_000)
+    limits(always_fits_bytes=0, free_memory=lambda: 100_000)
 
     for refused in (
         lambda: load(sample.path, cache="all"),
@@ -262,11 +255,10 @@ def test_after_a_kill_several_processes_build_it_once(sample):
     assert [entry.label for entry in entries.list_entries()] == [RGB]
 
 
-def test_long_episodes_are_cached_in_bounded_pieces(sample, monkeypatch):
-    from jaxtraj._arrays import fill
+def test_long_episodes_are_cached_in_bounded_pieces(sample, monkeypatch, limits):
 
     sizes, take = [], StreamedArray.take
-    monkeypatch.setattr(fill, "_PIECE_BYTES", 20_000)
+    limits(fill_block_bytes=20_000)
     monkeypatch.setattr(
         StreamedArray, "take", lambda c, rows: sizes.append(len(rows)) or take(c, rows)
     )

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from helpers import CACHE_MODES, assert_same, flat, load
+from insides import set_limits
 from PIL import Image
 from samples import write_sample, writers
 from samples.robomimic import write_file
@@ -288,7 +289,7 @@ def test_frames_cached_by_an_earlier_filter_are_not_used(tmp_path, monkeypatch):
     path, options = write_demos(tmp_path / "a.h5", [{"rgb": rgb}]), {"resize": {"obs": (40, 40)}}
     with monkeypatch.context() as patch:
         patch.setattr(Size.__new__, "__defaults__", (1,))
-        patch.setattr(bilinear, "_LEAST_FACTOR", 99)
+        set_limits(patch, resize_least_factor=99)
         earlier = load(path, cache="disk", **options)[0]["obs"]["rgb"].copy()
     live = jaxtraj.resize(rgb, (40, 40))
     assert levels_apart(earlier, live) == 1

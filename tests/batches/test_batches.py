@@ -14,8 +14,6 @@ import pytest
 from helpers import assert_all_same, assert_same, first, flat, random_trees, run_script
 
 import jaxtraj
-from jaxtraj._arrays.views import MemoryArray
-from jaxtraj._batches import prefetch
 
 
 def make_source(lengths=(40, 13, 50), seed=0, **options):
@@ -174,16 +172,14 @@ def test_a_readers_error_arrives_after_the_batches_before_it(source, device, kin
 
 
 @pytest.mark.parametrize("threads", [0, 2])
-def test_an_unreadable_row_costs_only_its_own_batch_of_a_block(monkeypatch, threads):
+def test_an_unreadable_row_costs_only_its_own_batch_of_a_block(threads, before_reads):
     source = jaxtraj.StepSource(jaxtraj.from_steps({"a": np.arange(200)}, [200]))
-    read = MemoryArray.read
 
-    def failing(column, rows, out, *more):
+    def fail(array, rows):
         if 77 in rows:
             raise jaxtraj.FormatError("damaged")
-        read(column, rows, out, *more)
 
-    monkeypatch.setattr(MemoryArray, "read", failing)
+    before_reads(fail, "memory")
     iterator = iter(jaxtraj.batches(source, 2, shuffle=False, num_threads=threads))
     assert np.ravel([batch["a"] for batch in first(iterator, 38)]).tolist() == list(range(76))
     with pytest.raises(jaxtraj.FormatError, match="(?s)damaged.*batch 38"):
@@ -203,10 +199,9 @@ def readers():
     return {thread for thread in threading.enumerate() if thread.name == "jaxtraj-reader"}
 
 
-def test_leaving_the_loop_stops_the_threads(source, monkeypatch):
-    from jaxtraj._base import threads
+def test_leaving_the_loop_stops_the_threads(source, limits):
 
-    monkeypatch.setattr(threads, "_IDLE_SECONDS", 1000)
+    limits(thread_idle_seconds=1000)
     before = readers()
     for _ in jaxtraj.batches(source, 8, num_threads=3).map(len):
         started = readers() - before
@@ -218,8 +213,8 @@ def test_leaving_the_loop_stops_the_threads(source, monkeypatch):
         assert not thread.is_alive()
 
 
-def test_reading_runs_ahead_within_a_bound_in_bytes(source, monkeypatch):
-    monkeypatch.setattr(prefetch, "PREFETCH_BYTES", 25 << 20)
+def test_reading_runs_ahead_within_a_bound_in_bytes(source, limits):
+    limits(prefetch_bytes=25 << 20)
     calls = []
 
     def inflate(batch, _):

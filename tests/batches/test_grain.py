@@ -2,9 +2,9 @@
 
 import functools
 import json
+import os
 import pickle
 import sys
-from unittest import mock
 
 import grain
 import jax
@@ -23,7 +23,6 @@ from helpers import (
 from samples import write_sample
 
 import jaxtraj
-from jaxtraj._sampling.plan import SourcePlan
 
 SERIAL = grain.ReadOptions(0, 0)
 element_spec = grain.experimental.get_element_spec
@@ -123,13 +122,15 @@ def test_repeat_goes_on_with_the_next_epochs():
     assert_same(jax.tree.map(lambda *leaves: np.concatenate(leaves), *repeated), whole)
 
 
-def test_batched_reads_nothing_ahead_by_itself():
+def test_batched_reads_nothing_ahead_by_itself(before_reads):
     source = make_source()
-    with mock.patch.object(
-        SourcePlan, "gather", autospec=True, side_effect=SourcePlan.gather
-    ) as gather:
-        next(iter(source.batched(8)))
-    assert gather.call_count == 1
+    reads = []
+    before_reads(lambda array, rows: reads.append(len(rows)), "memory")
+    source.take(range(8))
+    of_one_batch = reads.copy()
+    reads.clear()
+    next(iter(source.batched(8)))
+    assert reads == of_one_batch != []
 
 
 def test_batched_refuses_what_batches_refuses():
@@ -236,18 +237,19 @@ def test_the_element_spec_is_that_of_the_batches(options):
     assert described(element_spec(batches)) == described(next(iter(batches)))
 
 
-def test_the_element_spec_reads_nothing_and_leaves_a_changing_size_open(tmp_path):
+def test_the_element_spec_reads_nothing_and_leaves_a_changing_size_open(tmp_path, count_calls):
     episodes = load(write_sample("maniskill.h5", tmp_path).path, cache="none")
     source = jaxtraj.WindowSource(episodes, {"action": range(3)})
     endless, finite = jaxtraj.batches(source, 8), jaxtraj.batches(source, 8, num_epochs=1)
     expected = described(source.take(range(8)))
-    with mock.patch("jaxtraj._io.files.File.read_ranges", side_effect=AssertionError):
-        for dataset in (endless, source.batched(8), source.batched(8)[1::2]):
-            assert described(element_spec(dataset)) == expected
-        for dataset in (finite, source.batched(8, num_epochs=1)):
-            assert element_spec(dataset)["mask"]["action"].shape == (None, 3)
-        with pytest.raises(AssertionError):
-            source[0]
+    reads = count_calls(os, "preadv")
+    for dataset in (endless, source.batched(8), source.batched(8)[1::2]):
+        assert described(element_spec(dataset)) == expected
+    for dataset in (finite, source.batched(8, num_epochs=1)):
+        assert element_spec(dataset)["mask"]["action"].shape == (None, 3)
+    assert not reads
+    source[0]
+    assert reads
 
 
 def test_a_step_compiles_from_the_element_spec():

@@ -104,8 +104,8 @@ def test_a_warning_that_is_an_error_costs_no_batch(damaged):
         assert_same(next(iterator), stack(damaged[1][:20]))
 
 
-def test_warnings_thin_out_where_very_many_episodes_are_damaged(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxtraj._batches.damage._MOST_WARNINGS", 3)
+def test_warnings_thin_out_where_very_many_episodes_are_damaged(tmp_path, limits):
+    limits(damage_warnings=3)
     path, _ = write_damaged(tmp_path, [(number, 5) for number in range(10)], episodes=10)
     source = jaxtraj.StepSource(load(path, cache="low_dim"))
     with pytest.warns(UserWarning, match="masked") as caught:

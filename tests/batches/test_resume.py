@@ -13,7 +13,6 @@ import pytest
 from helpers import CACHE_MODES, assert_same, load
 
 import jaxtraj
-from jaxtraj._arrays.views import MemoryArray
 
 
 def start(episodes):
@@ -96,15 +95,10 @@ def test_frames_and_large_leaves_do_not_count(shape):
     assert states[0] == states[1]
 
 
-def test_the_sample_is_small_and_is_read_once(monkeypatch):
+def test_the_sample_is_small_and_is_read_once(before_reads):
     episodes = jaxtraj.from_steps({"x": np.arange(30_000)}, [3] * 10_000)
-    counts, read = [], MemoryArray.read
-
-    def counting(column, rows, out, *more):
-        counts.append(len(rows))
-        read(column, rows, out, *more)
-
-    monkeypatch.setattr(MemoryArray, "read", counting)
+    counts = []
+    before_reads(lambda array, rows: counts.append(len(rows)), "memory")
     for _ in range(3):
         iterator = start(episodes)
         iterator.set_state(iterator.get_state())

@@ -12,15 +12,14 @@ import threading
 import jax
 import numpy as np
 import pytest
+from insides import forget_cached
 from samples import lerobot, rlds
 
 import jaxtraj
 from jaxtraj._arrays.chunk_cache import ChunkCache
-from jaxtraj._base.lru import LRU_CACHE
+from jaxtraj._arrays.streamed import StreamedArray
 from jaxtraj._batches import pool as pool_module
 from jaxtraj._batches.stream import Stream
-from jaxtraj._io import faults
-from jaxtraj._io.remote import store
 
 EPISODES = 40
 KINDS = {
@@ -205,7 +204,7 @@ def test_shuffling_a_remote_stream_needs_a_pool(load):
     assert steps(load("rlds", local=True, stream=True), pool=None)
 
 
-def test_a_mixture_of_views_is_fetched_ahead_too(load, server, monkeypatch):
+def test_a_mixture_of_views_is_fetched_ahead_too(load, server, count_calls):
     def mixture(local):
         records = load("rlds", local, keys=["obs/image", "obs/state", "action"])
         videos = load(
@@ -227,9 +226,10 @@ def test_a_mixture_of_views_is_fetched_ahead_too(load, server, monkeypatch):
         return jaxtraj.batches(source, 8, pool=8, balance="dataset", weights=weights)
 
     expected, streamed = first(mixture(True), 40), mixture(False)
-    LRU_CACHE.reset()
-    monkeypatch.setattr("jaxtraj._arrays.streamed.StreamedArray._pinned_now", None)
+    forget_cached()
+    fetched_late = count_calls(StreamedArray, "_pinned_now")
     assert_same(first(streamed, 40), expected)
+    assert not fetched_late
 
 
 @pytest.mark.parametrize("kind", ["rlds", "v3", "v2_images"])
@@ -253,9 +253,8 @@ def test_a_pickled_stream_fetches_for_itself(load, server):
 
 
 @pytest.mark.parametrize("kind", ["rlds", "v3"])
-def test_passing_faults_change_no_batch(load, server, monkeypatch, kind):
-    monkeypatch.setattr(faults, "PAUSES", (0.001,) * 4)
-    monkeypatch.setattr(store, "STALL_SECONDS", 1.0)
+def test_passing_faults_change_no_batch(load, server, kind, limits):
+    limits(retry_pauses=(0.001,) * 4, stall_seconds=1.0)
     expected, remote = steps(load(kind, local=True)), load(kind)
     wrong = [429, 503, "cut", "drop", "stall", *["flip"] * (kind == "rlds")]
     server.expire_redirects()
@@ -264,8 +263,8 @@ def test_passing_faults_change_no_batch(load, server, monkeypatch, kind):
     assert not server._faults
 
 
-def test_an_outage_is_raised_and_then_the_stream_goes_on(load, server, monkeypatch):
-    monkeypatch.setattr(faults, "PAUSES", (0.001,))
+def test_an_outage_is_raised_and_then_the_stream_goes_on(load, server, limits):
+    limits(retry_pauses=(0.001,))
     expected = steps(load("rlds", local=True), count=3, on_error="mask")
     dataset = jaxtraj.batches(jaxtraj.StepSource(load("rlds")), 8, pool=8, on_error="mask")
     with contextlib.closing(iter(dataset)) as iterator:
@@ -289,7 +288,7 @@ def test_a_changed_object_or_ignored_ranges_are_errors_that_nothing_masks(
     server.honours_ranges = True
     for path in (tmp_path / kind).rglob("*"):
         os.utime(path, (1, 1))
-    LRU_CACHE.reset()
+    forget_cached()
     with pytest.raises(OSError, match="was changed after it was loaded"):
         steps(remote, on_error="mask")
 

@@ -274,7 +274,7 @@ def test_each_notice_of_a_present_episode_is_a_finding(trees):
 
 
 @pytest.mark.parametrize("keys", ["obs/camera/rgb", ["action", "obs/agent"]])
-def test_a_fault_of_the_storage_is_no_finding(tmp_path, monkeypatch, keys):
+def test_a_fault_of_the_storage_is_no_finding(tmp_path, monkeypatch, keys, limits):
     path = write_sample("maniskill.h5", tmp_path).path
     episodes = load(path, keys=keys, cache="none")
     expected, real, faults = jaxtraj.check(episodes), os.open, [1]
@@ -285,7 +285,7 @@ def test_a_fault_of_the_storage_is_no_finding(tmp_path, monkeypatch, keys):
             raise OSError(errno.EIO, "Input/output error")
         return real(name, *arguments, **options)
 
-    monkeypatch.setattr("jaxtraj._io.faults.PAUSES", (0, 0))
+    limits(retry_pauses=(0, 0))
     with monkeypatch.context() as patch:
         patch.setattr(os, "open", flaky)
         assert jaxtraj.check(episodes) == expected and faults == [0]

@@ -14,7 +14,7 @@ from PIL import Image
 from samples import lerobot, maniskill, robomimic, write_sample, writers
 
 import jaxtraj
-from jaxtraj._cli.main import main
+from jaxtraj.__main__ import main
 
 EXAMPLE = ROOT / "examples" / "data" / "pickcube.h5"
 HOSTILE = "\x1b[31m $\\frac{a$ <b>&amp; 日本"
@@ -362,12 +362,12 @@ def test_index_writes_what_load_then_uses(run, tmp_path):
     assert index.stat().st_ino == written and len(episodes) == len(jaxtraj.load(path))
 
 
-def test_info_trusts_the_list_of_many_episodes_and_says_so(run, tmp_path, monkeypatch):
+def test_info_trusts_the_list_of_many_episodes_and_says_so(run, tmp_path, monkeypatch, limits):
     from jaxtraj._formats.lerobot import reader
 
     path = write_sample("lerobot_v21", tmp_path).path
     thorough = run("info", path, "--json")
-    monkeypatch.setattr(reader, "_ALWAYS_OPENED", 1)
+    limits(lerobot_always_opened=1)
     monkeypatch.setitem(reader._TABLES_AT_A_TIME, False, 2)
     info = json.loads((path / "meta/info.json").read_text())
     del info["features"]["next.success"]

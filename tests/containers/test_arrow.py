@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jaxtraj._base.errors import FormatError, Unsupported
+from jaxtraj import FormatError
+from jaxtraj._base.errors import Unsupported
 from jaxtraj._base.lru import LRU_CACHE
-from jaxtraj._containers.arrow import arrays, pages
-from jaxtraj._containers.arrow import table as arrow_table
+from jaxtraj._containers.arrow import arrays
 from jaxtraj._containers.arrow.arrays import ArrowArray, ArrowBytes
 from jaxtraj._containers.arrow.table import open_table
 from jaxtraj._containers.arrow.values import to_numpy
@@ -96,8 +96,10 @@ def fetched(file, rows, total=1000):
 
 
 @pytest.fixture
-def without_arrows_reading(monkeypatch):
-    monkeypatch.delattr(arrays, "_by_block")
+def without_arrows_reading(count_calls):
+    reads = count_calls(arrays, "_by_block")
+    yield
+    assert not reads
 
 
 @pytest.fixture
@@ -109,8 +111,8 @@ def bytes_read(monkeypatch):
 
 @pytest.mark.usefixtures("without_arrows_reading")
 @pytest.mark.parametrize("seed", range(4))
-def test_indexed_strings_are_pyarrows_under_any_options(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(pages, "_READ_BYTES", 200_000)
+def test_indexed_strings_are_pyarrows_under_any_options(tmp_path, seed, limits):
+    limits(parquet_read_bytes=200_000)
     rng = np.random.default_rng(seed)
     for most in [20, 3000, 40_000, 200_000] * 5:
         file, strings = random_file(tmp_path / "a.parquet", rng, most)
@@ -170,8 +172,8 @@ def test_a_damaged_file_gives_what_pyarrow_gives_or_an_error(tmp_path, seed):
     ],
 )
 @pytest.mark.parametrize("suffix", ["parquet", "arrow"])
-def test_other_layouts_are_read_by_arrow(tmp_path, monkeypatch, options, suffix):
-    monkeypatch.setattr(arrays, "BLOCK_STRINGS", 4)
+def test_other_layouts_are_read_by_arrow(tmp_path, options, suffix, limits):
+    limits(arrow_block_strings=4)
     strings = random_strings(np.random.default_rng(0), 30, 5000)
     file = write(tmp_path / f"a.{suffix}", pa.table({"image": strings}), **options)
     assert [fetched(file, [row])[0] for row in range(29, -1, -1)] == strings[::-1]
@@ -194,8 +196,8 @@ def test_a_snappy_copy_that_reaches_into_an_earlier_block(tmp_path):
 
 
 @pytest.mark.parametrize("compression", ["snappy", "zstd"])
-def test_a_page_that_arrow_passes_over_moves_no_row(tmp_path, monkeypatch, compression):
-    monkeypatch.setattr(arrays, "BLOCK_STRINGS", 4)
+def test_a_page_that_arrow_passes_over_moves_no_row(tmp_path, compression, limits):
+    limits(arrow_block_strings=4)
     options = {"use_dictionary": False, "data_page_size": 1, "write_batch_size": 1}
     options["data_page_version"] = "1.0"
     path, table = tmp_path / "a.parquet", pa.table({"image": [b"%d" % n for n in range(20)]})
@@ -250,9 +252,8 @@ COLUMNS = {
 @pytest.mark.parametrize("small_bytes", [0, 1 << 20])
 @pytest.mark.parametrize("group_rows", [None, 4])
 @pytest.mark.parametrize("suffix", ["parquet", "arrow"])
-def test_columns_as_numpy(tmp_path, monkeypatch, suffix, group_rows, small_bytes):
-    monkeypatch.setattr(arrow_table, "SMALL_FILE_BYTES", small_bytes)
-    monkeypatch.setattr(arrays, "BLOCK_BYTES", 150)
+def test_columns_as_numpy(tmp_path, suffix, group_rows, small_bytes, limits):
+    limits(arrow_small_file_bytes=small_bytes, arrow_block_bytes=150)
     stored = {name: values for name, (values, _) in COLUMNS.items()}
     members = stored | {"text": stored["text"].dictionary_decode()}  # For pyarrow 17.
     stored["group"] = pa.StructArray.from_arrays(list(members.values()), list(members))
@@ -298,10 +299,9 @@ def test_a_small_file_is_one_read(tmp_path, bytes_read, suffix):
 @pytest.mark.parametrize("small_bytes", [0, 1 << 20])
 @pytest.mark.parametrize("form", ["snappy", "zstd", "arrow"])
 def test_a_fault_at_any_read_is_neither_damage_nor_remembered(
-    tmp_path, monkeypatch, bytes_read, form, small_bytes
+    tmp_path, monkeypatch, bytes_read, form, small_bytes, limits
 ):
-    monkeypatch.setattr(arrow_table, "SMALL_FILE_BYTES", small_bytes)
-    monkeypatch.setattr(faults, "PAUSES", (0,))
+    limits(arrow_small_file_bytes=small_bytes, retry_pauses=(0,))
     strings = random_strings(np.random.default_rng(0), 9, 30_000)
     path = tmp_path / ("a.arrow" if form == "arrow" else "a.parquet")
     write(path, pa.table({"image": strings, "n": range(9)}), compression=form)

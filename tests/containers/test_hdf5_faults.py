@@ -70,8 +70,8 @@ def assert_is_fault(caught, name):
 
 
 @pytest.mark.parametrize(("owner", "name"), CALLS)
-def test_any_one_call_may_fail(path, monkeypatch, owner, name):
-    monkeypatch.setattr("jaxtraj._io.faults.PAUSES", (0, 0))
+def test_any_one_call_may_fail(path, monkeypatch, owner, name, limits):
+    limits(retry_pauses=(0, 0))
     with monkeypatch.context() as patch:
         calls = break_calls(patch, owner, name, None, lambda n: False)
         assert_whole(load(path, keys="action", on_error="skip"))
@@ -86,8 +86,10 @@ def test_any_one_call_may_fail(path, monkeypatch, owner, name):
 
 @pytest.mark.parametrize(("owner", "name"), CALLS)
 @pytest.mark.parametrize("error", ERRORS)
-def test_a_lasting_fault_is_neither_skipped_nor_remembered(path, monkeypatch, owner, name, error):
-    monkeypatch.setattr("jaxtraj._io.faults.PAUSES", (0, 0))
+def test_a_lasting_fault_is_neither_skipped_nor_remembered(
+    path, monkeypatch, owner, name, error, limits
+):
+    limits(retry_pauses=(0, 0))
     with monkeypatch.context() as patch:
         break_calls(patch, owner, name, ERRORS[0] if owner is os else error, lambda n: True)
         with pytest.raises(OSError) as caught:

@@ -10,6 +10,7 @@ import pytest
 
 from jaxtraj import FormatError
 from jaxtraj._arrays.array import Array
+from jaxtraj._containers.hdf5 import store as hdf5_store
 from jaxtraj._containers.hdf5.headers import Headers
 from jaxtraj._containers.hdf5.store import HDF5Store
 from jaxtraj._io.locations import Location
@@ -57,21 +58,22 @@ def assert_equal(found, expected):
     "options",
     [{}, {"compression": "gzip"}, {"compression": "gzip", "shuffle": True}, {"count": 500}],
 )
-def test_plain_files_are_read_without_h5py(tmp_path, monkeypatch, seed, options):
+def test_plain_files_are_read_without_h5py(tmp_path, seed, options, count_calls):
     written = write(tmp_path / "f.h5", seed, **options)
     order = list(read_with_h5py(tmp_path / "f.h5")[0])
-    for module in (h5py.h5o, h5py.h5g, h5py.h5d):
-        monkeypatch.delattr(module, "open")
+    opened = [count_calls(module, "open") for module in (h5py.h5o, h5py.h5g, h5py.h5d)]
     values, attributes = read(tmp_path / "f.h5")
+    assert not any(opened)
     assert_equal(values, written)
     assert (list(values), attributes) == (order, ATTRIBUTES)
 
 
-def test_plain_datasets_in_a_newer_kind_of_group_are_not_opened(tmp_path, monkeypatch):
+def test_plain_datasets_in_a_newer_kind_of_group_are_not_opened(tmp_path, count_calls):
     written = write(tmp_path / "f.h5", ordered=True)
     order = list(read_with_h5py(tmp_path / "f.h5")[0])
-    monkeypatch.delattr("jaxtraj._containers.hdf5.store.from_h5py")
+    described_by_h5py = count_calls(hdf5_store, "from_h5py")
     values, _ = read(tmp_path / "f.h5")
+    assert not described_by_h5py
     assert_equal(values, written)
     assert list(values) == order
 

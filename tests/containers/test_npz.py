@@ -8,7 +8,6 @@ import pytest
 from helpers import CACHE_MODES, load
 
 import jaxtraj
-from jaxtraj._arrays import fill, streamed
 from jaxtraj._containers import npz
 from jaxtraj._io.files import Handle
 from jaxtraj._io.locations import Location
@@ -52,8 +51,8 @@ def test_an_archive_of_over_four_gigabytes_or_with_a_comment(tmp_path, monkeypat
 
 
 @pytest.fixture
-def long_member(tmp_path, monkeypatch):
-    monkeypatch.setattr(npz, "_CHECKPOINT_BYTES", 1 << 18)
+def long_member(tmp_path, limits):
+    limits(npz_checkpoint_bytes=1 << 18)
     frames = np.random.default_rng(0).integers(0, 4, (600, 64, 64, 3), np.uint8)
     frames[200:300] = 0
     ends = np.arange(600) % 100 == 99
@@ -144,9 +143,8 @@ def test_a_small_leaf_is_verified_in_every_mode(tmp_path, save, way):
 
 
 @savers
-def test_frames_are_verified_when_they_are_read_through(tmp_path, save, monkeypatch):
-    monkeypatch.setattr(fill, "_PIECE_BYTES", 1 << 14)
-    monkeypatch.setattr(streamed, "_ALWAYS_VERIFIED_BYTES", 0)
+def test_frames_are_verified_when_they_are_read_through(tmp_path, save, limits):
+    limits(fill_block_bytes=1 << 14, always_verified_bytes=0)
     frames = np.random.default_rng(0).integers(0, 9, (24, 40, 40, 3), np.uint8)
     for name in "ab":
         save(tmp_path / f"{name}.npz", obs=frames, acts=np.ones(24), indices=[8, 16])

@@ -138,10 +138,11 @@ def test_a_cut_off_file_with_no_display_times_is_refused_whole(tmp_path):
     "encoder",
     [x264("keyint=2"), x264("bframes=0"), x264("bframes=3"), x265("keyint=2"), ("mpeg4", {})],
 )
-def test_an_ordinary_video_is_indexed_from_its_header_alone(tmp_path, encoder, monkeypatch):
+def test_an_ordinary_video_is_indexed_from_its_header_alone(tmp_path, encoder, count_calls):
     video = write_video(tmp_path / "a.mp4", marked(range(15)), encoder)
-    monkeypatch.delattr(display_times, "_order")
+    orders_from_packets = count_calls(display_times, "_order")
     assert len(read_index(File(video)).times) == 15
+    assert not orders_from_packets
 
 
 def test_a_picture_s_own_checksum_is_verified(tmp_path):
@@ -230,8 +231,8 @@ def test_reading_on_in_a_long_group_does_not_begin_again(tmp_path, packets):
 
 
 @pytest.mark.parametrize("cache", ["all", "disk"])
-def test_filling_a_cache_decodes_each_packet_once(tmp_path, packets, cache, monkeypatch):
-    monkeypatch.setattr("jaxtraj._arrays.fill._PIECE_BYTES", 7 * 64 * 64 * 3)
+def test_filling_a_cache_decodes_each_packet_once(tmp_path, packets, cache, limits):
+    limits(fill_block_bytes=7 * 64 * 64 * 3)
     dataset(tmp_path, (50, 20, 30), encoder=x264("keyint=10:bframes=2"))
     assert marks(frames_of(tmp_path, cache)(range(100))).tolist() == list(range(100))
     assert len(packets) == len(set(packets)) == 100
@@ -247,7 +248,9 @@ def test_many_files_and_threads_keep_few_decoders_and_no_open_file(tmp_path):
     assert not [file for file in psutil.Process().open_files() if str(tmp_path) in file.path]
 
 
-def test_a_decoder_that_goes_on_to_another_file_takes_no_colours_along(tmp_path, monkeypatch):
+def test_a_decoder_that_goes_on_to_another_file_takes_no_colours_along(
+    tmp_path, limits, count_calls
+):
     """The headers are alike, but one file's packets have tags, as after a merge."""
     codec, settings = ENCODERS["av1"]
     tags = {"colorspace": "bt709", "color_primaries": "bt709", "color_range": "pc"}
@@ -264,11 +267,12 @@ def test_a_decoder_that_goes_on_to_another_file_takes_no_colours_along(tmp_path,
         return VideoArray((4, 160, 160, 3), (), VideoFile(File(path)), (0, None, 30)).load()
 
     video_decoder.DECODERS.idle.clear()
-    monkeypatch.setattr(video_decoder, "MAX_IDLE_DECODERS", 1)
+    limits(idle_decoders=1)
     np.testing.assert_array_equal(frames(plain), played(plain))
-    monkeypatch.delattr(video_decoder, "new_context")
+    new_decoders = count_calls(video_decoder, "new_context")
     for path in (mixed, plain, mixed):
         np.testing.assert_array_equal(frames(path), played(path))
+    assert not new_decoders
 
 
 def send_marks(source, pipe):

@@ -210,13 +210,11 @@ def test_vast_counts_take_no_memory(tmp_path, boxes):
         tracemalloc.stop()
 
 
-def test_a_plain_file_takes_few_reads_and_bytes_and_no_demuxer(tmp_path, monkeypatch):
+def test_a_plain_file_takes_few_reads_and_bytes_and_no_demuxer(tmp_path, count_calls):
     part = write_video(tmp_path / "part.mp4", marked(range(31)), x264("keyint=2:bframes=0"))
     remux(part, tmp_path / "long.mp4", repeats=200)
     mp4_index.read_index(File(part))
-    monkeypatch.delattr(av, "open")
-    reads, read_into = [], Handle.read_into
-    monkeypatch.setattr(Handle, "read_into", lambda *call: reads.append(read_into(*call)))
+    demuxers, reads = count_calls(av, "open"), count_calls(Handle, "read_into")
     tracemalloc.start()
     try:
         index = mp4_index.read_index(File(tmp_path / "long.mp4"))
@@ -224,6 +222,7 @@ def test_a_plain_file_takes_few_reads_and_bytes_and_no_demuxer(tmp_path, monkeyp
     finally:
         tracemalloc.stop()
     assert len(index.times) == 6200 and kept < 8 * 6200 and len(reads) <= 3
+    assert not demuxers
 
 
 def raises(work):
@@ -234,7 +233,7 @@ def raises(work):
     return False
 
 
-def test_clips_are_refused_together_just_when_one_is_alone(tmp_path, monkeypatch):
+def test_clips_are_refused_together_just_when_one_is_alone(tmp_path, count_calls):
     frames, encoder = marked(range(30)), x264("keyint=5")
     paths = [
         write_video(tmp_path / "even.mp4", frames, encoder, fps=10),
@@ -258,6 +257,7 @@ def test_clips_are_refused_together_just_when_one_is_alone(tmp_path, monkeypatch
         assert raises(clips.prepare) == outcomes[-1]
     assert 100 < sum(outcomes) < 900
 
-    monkeypatch.delattr(VideoClips, "member")
+    taken_alone = count_calls(VideoClips, "member")
     rows = [(0, 0, 1, np.inf), (0, 1, np.inf, np.inf), (2, 0, np.inf, np.inf)]
     clips_of(np.array([10, 20, 30]), np.array(rows)).prepare()
+    assert not taken_alone

@@ -16,7 +16,6 @@ from samples import write_sample
 
 import jaxtraj
 from jaxtraj._arrays.dtypes import rounded
-from jaxtraj._devices import device_source
 from jaxtraj._devices.jax_versions import enable_x64, shard_map, use_mesh
 from jaxtraj._devices.placement import Placement
 from jaxtraj._devices.transfer import put_stacked
@@ -293,10 +292,10 @@ def test_inside_the_users_own_shard_map(source):
     np.testing.assert_array_equal(found, source.take(range(8))["action"])
 
 
-def test_host_indices_are_checked_and_data_that_cannot_fit_is_refused(source, monkeypatch):
+def test_host_indices_are_checked_and_data_that_cannot_fit_is_refused(source, limits):
     with pytest.raises(IndexError, match="no record 104"):
         jaxtraj.DeviceSource(source).take([104] * 8)
-    monkeypatch.setattr(device_source, "available_memory", lambda: 8000)
+    limits(device_free_memory=lambda: 8000)
     with pytest.raises(MemoryError, match=r"needs \d.\d kB on each device.*1.0 kB free.*joints"):
         jaxtraj.DeviceSource(source)
 

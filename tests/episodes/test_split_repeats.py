@@ -7,8 +7,6 @@ import pytest
 from helpers import CACHE_MODES, load
 
 import jaxtraj
-from jaxtraj._arrays.streamed import StreamedArray
-from jaxtraj._arrays.views import MemoryArray
 
 
 def recordings(count, seed=0):
@@ -102,20 +100,15 @@ def test_nothing_but_copies_cannot_be_split():
     assert len(episodes.split(0.5, by="id")[1]) == 2
 
 
-@pytest.mark.parametrize(("cache", "kind"), [("all", MemoryArray), ("none", StreamedArray)])
-def test_one_row_of_each_episode_is_read_and_no_frame(cache, kind, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("cache", "place"), [("all", "memory"), ("none", "files")])
+def test_one_row_of_each_episode_is_read_and_no_frame(cache, place, tmp_path, before_reads):
     rng = np.random.default_rng(0)
     steps = {"obs/image": np.zeros((400, 4, 4, 3), np.uint8), "obs/state": rng.random(400)}
     np.savez(
         tmp_path / "a.npz", **steps, actions=rng.random((400, 2)), dones=np.arange(400) % 10 == 9
     )
-    episodes, reads, read = load(tmp_path / "a.npz", cache=cache), [], kind.read
-
-    def counted(column, rows, *args):
-        reads.append((column.row_shape, len(rows)))
-        read(column, rows, *args)
-
-    monkeypatch.setattr(kind, "read", counted)
+    episodes, reads = load(tmp_path / "a.npz", cache=cache), []
+    before_reads(lambda array, rows: reads.append((array.row_shape, len(rows))), place)
     episodes.split(0.5)
     assert reads == [((2,), 40)]
 

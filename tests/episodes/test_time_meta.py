@@ -9,7 +9,7 @@ import pytest
 from helpers import load
 
 import jaxtraj
-from jaxtraj._cli.main import main
+from jaxtraj.__main__ import main
 
 MOMENTS = np.datetime64("2025-03-04", "ns") + np.array([0, 1, 1000, 10**12], "m8[ns]")
 TIMES = {"recorded": MOMENTS, "took": MOMENTS - MOMENTS[0], "age": np.arange(4).astype("m8[M]")}

@@ -24,7 +24,7 @@ from samples.frames import decoded, encoded, padded, smooth_frames
 from samples.lerobot import marked, marks, write_video
 
 import jaxtraj
-from jaxtraj._cli.main import main
+from jaxtraj.__main__ import main
 
 STEPS = {"observations": ramp(10, 3), "actions": ramp(10, 2)}
 

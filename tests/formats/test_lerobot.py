@@ -22,7 +22,6 @@ from samples.lerobot import encoded as image_file
 import jaxtraj
 from jaxtraj._arrays import images
 from jaxtraj._base.lru import LRU_CACHE
-from jaxtraj._containers.arrow import arrays as arrow_arrays
 from jaxtraj._containers.video import arrays as video
 from jaxtraj._containers.video import decoder as video_decoder
 
@@ -82,8 +81,8 @@ def test_success_is_unknown_without_its_column_unless_the_list_gives_it(tmp_path
 
 
 @pytest.mark.parametrize("cache", CACHE_MODES)
-def test_text_large_arrays_and_other_names(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(arrow_arrays, "BLOCK_BYTES", 3 * 4800)
+def test_text_large_arrays_and_other_names(tmp_path, cache, limits):
+    limits(arrow_block_bytes=3 * 4800)
 
     def change(episode):
         index = episode["index"]
@@ -227,13 +226,13 @@ def test_a_column_that_the_tables_lack_is_absent(tmp_path):
 
 
 @pytest.mark.parametrize("frames", ["av1", "image"])
-def test_streaming_loads_decode_no_frame(tmp_path, frames, monkeypatch):
+def test_streaming_loads_decode_no_frame(tmp_path, frames, count_calls):
     written(tmp_path, cameras=["front", "wrist"], frames=frames)
-    monkeypatch.delattr(video_decoder.Decoder, "decode")
-    monkeypatch.delattr(images, "decode_image")
+    decoded = [count_calls(video_decoder.Decoder, "decode"), count_calls(images, "decode_image")]
     assert load(tmp_path, cache="low_dim").spec["obs"]["images"]["wrist"].shape == (64, 64, 3)
-    monkeypatch.delattr(video, "read_index")
+    indexed = count_calls(video, "read_index")
     assert len(load(tmp_path, exclude="obs/images")) == 6
+    assert not any(decoded) and not indexed
 
 
 def test_each_table_is_opened_a_few_times_however_many_episodes_it_has(tmp_path, monkeypatch):
@@ -245,8 +244,8 @@ def test_each_table_is_opened_a_few_times_however_many_episodes_it_has(tmp_path,
     assert 0 < len(opened) <= 10
 
 
-def test_images_in_tables_stream_within_a_bound(tmp_path, monkeypatch, request):
-    monkeypatch.setattr(arrow_arrays, "BLOCK_STRINGS", 8)
+def test_images_in_tables_stream_within_a_bound(tmp_path, request, limits):
+    limits(arrow_block_strings=8)
     episodes = stored_episodes(np.random.default_rng(0), [100] * 4, ["front"])
     write_dataset(tmp_path, episodes, frames="image", row_group_size=150)
     LRU_CACHE.reset(40_000)

@@ -287,8 +287,8 @@ class FailingReads:
     ("version", "frames"), [("v2.1", "h264"), ("v3.0", "av1"), ("v3.0", "image")]
 )
 @pytest.mark.parametrize("name", ["preadv", "open", "stat"])
-def test_a_fault_at_any_call_is_never_damage(folder, version, frames, name, monkeypatch):
-    monkeypatch.setattr("jaxtraj._io.faults.PAUSES", (0, 0))
+def test_a_fault_at_any_call_is_never_damage(folder, version, frames, name, monkeypatch, limits):
+    limits(retry_pauses=(0, 0))
     errors = []
     for first in itertools.count():
         for count in (1, 4):  # Four use up the retries, and then the storage is back.

@@ -16,7 +16,6 @@ from samples.frames import encoded
 from samples.minari import LENGTHS, RENAMES, expected, stored_episode, write_dataset
 
 import jaxtraj
-from jaxtraj._io import faults
 
 FORMS = ("hdf5", "arrow", "parquet")
 RECORDINGS = (
@@ -300,9 +299,9 @@ def test_episodes_that_are_read_together_keep_their_own_rows_and_types(tmp_path,
 
 @pytest.mark.parametrize("name", ["minari_arrow", "minari_parquet"])
 @pytest.mark.parametrize("call", ["preadv", "open", "stat", "listdir"])
-def test_a_fault_of_the_storage_is_never_damage(tmp_path, monkeypatch, name, call):
+def test_a_fault_of_the_storage_is_never_damage(tmp_path, monkeypatch, name, call, limits):
     sample, real = write_sample(name, tmp_path), getattr(os, call, None) or pytest.skip(call)
-    monkeypatch.setattr(faults, "PAUSES", (0,))
+    limits(retry_pauses=(0,))
 
     def read_with(failures):
         calls = itertools.count()

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 import zarr
 from helpers import CACHE_MODES, assert_same, flat, load
+from insides import forget_cached
 from samples import write_sample
 from samples.replay_buffer import LENGTHS, expected, stored_arrays, write_buffer, zipped
 
 import jaxtraj
 from jaxtraj._base.lru import LRU_CACHE, MAX_BYTES
-from jaxtraj._containers.zarr import hierarchy
 from jaxtraj._containers.zarr.codecs import ChunkCodec
 
 
@@ -118,13 +118,12 @@ def test_shards_groups_text_and_episode_meta(tmp_path):
 
 
 @pytest.mark.parametrize("cache", ["all", "disk"])
-def test_a_load_decodes_each_chunk_once_and_keeps_none(tmp_path, monkeypatch, cache):
+def test_a_load_decodes_each_chunk_once_and_keeps_none(tmp_path, cache, count_calls):
     lengths = [40, 70, 3, 4, 5, 90, 60, 28]
     frames = np.arange(300, dtype=np.float32)[:, None] + np.zeros(1 << 14, np.float32)
     write_buffer(tmp_path, {"img": frames}, lengths, chunk_rows=64)
-    calls, decode = [], ChunkCodec.decode
-    monkeypatch.setattr(ChunkCodec, "decode", lambda *both: calls.append(1) or decode(*both))
-    LRU_CACHE.reset()
+    calls = count_calls(ChunkCodec, "decode")
+    forget_cached()
     assert_holds(load(tmp_path, cache=cache), expected({"img": frames}, lengths))
     assert len(calls) == 5 + 1  # And one for the episodes' ends.
     assert not LRU_CACHE.nbytes
@@ -210,8 +209,8 @@ def test_a_sparse_reward_from_zarr_3_loads_but_a_lost_chunk_does_not(tmp_path, z
         load(folder)
 
 
-def test_the_end_of_a_partial_download_is_not_filled_in(tmp_path, monkeypatch):
-    monkeypatch.setattr(hierarchy, "_MAX_DISTANCE", 2)
+def test_the_end_of_a_partial_download_is_not_filled_in(tmp_path, limits):
+    limits(zarr_search_distance=2)
     arrays = {"action": np.arange(1, 41.0)}
     folder = write_buffer(tmp_path / "b.zarr", arrays, [5] * 8)
     for number in range(2, 8):

@@ -10,6 +10,7 @@ import warnings
 import numpy as np
 import pytest
 from helpers import CACHE_MODES, assert_same, flat, load
+from insides import forget_cached
 from samples import write_sample
 from samples.rlds import (
     ACTION,
@@ -25,7 +26,6 @@ from samples.rlds import (
 )
 
 import jaxtraj
-from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._load.load import open_dataset
 
 
@@ -85,7 +85,7 @@ def test_real_datasets_match_tfds(recording, name, cache):
 
 
 @pytest.mark.parametrize("how", [*({"cache": mode} for mode in CACHE_MODES), {"stream": True}])
-def test_every_encoding_gives_the_rows_that_were_written(tmp_path, how):
+def test_every_encoding_gives_the_rows_that_were_written(tmp_path, how, limits):
     rng = np.random.default_rng(0)
 
     def anything(dtype, *shape):
@@ -355,7 +355,7 @@ def test_a_stream_keeps_few_offsets_and_finds_them_again_cheaply(three_cameras, 
     before = len(pickle.dumps(source))
     source.take(range(0, 240, 40))
     assert len(pickle.dumps(source)) == before
-    LRU_CACHE.reset()
+    forget_cached()
     for copy in (source, pickle.loads(pickle.dumps(source))):
         reads.clear()
         copy.take([77])

@@ -387,7 +387,7 @@ def test_a_zlib_bomb_is_not_inflated(tmp_path):
 
 
 @pytest.fixture
-def fail_shards(sample, monkeypatch):
+def fail_shards(sample, limits):
     """Makes `os.<call>` fail with EIO on shards, for those of its calls that `when` picks."""
     if not hasattr(os, "preadv"):
         pytest.skip("reads are failed at os.preadv")
@@ -405,7 +405,7 @@ def fail_shards(sample, monkeypatch):
 
         patch.setattr(os, call, failing)
 
-    monkeypatch.setattr("jaxtraj._io.faults.PAUSES", (0, 0, 0, 0))
+    limits(retry_pauses=(0, 0, 0, 0))
     return fail
 
 

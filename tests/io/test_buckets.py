@@ -17,10 +17,10 @@ import jax
 import numpy as np
 import pytest
 from helpers import assert_same, load, read_in_child
+from insides import forget_cached
 from samples import write_sample
 
 import jaxtraj
-from jaxtraj._base.lru import LRU_CACHE
 
 pytestmark = pytest.mark.slow
 
@@ -153,7 +153,7 @@ def test_an_s3_object_that_is_replaced_during_a_run_is_an_error(s3, tmp_path):
     for shard in sample.path.rglob("*.tfrecord-*"):
         shard.write_bytes(shard.read_bytes()[::-1])
     bucket.upload(tmp_path)
-    LRU_CACHE.reset()
+    forget_cached()
     batches = jaxtraj.batches(jaxtraj.StepSource(episodes), 4, pool=4, on_error="mask")
     with pytest.raises(OSError, match="was changed after it was loaded"):
         list(itertools.islice(batches, 1))

@@ -17,8 +17,7 @@ from helpers import assert_all_same, assert_same, from_hub, load
 from samples import lerobot, write_sample, writers
 
 import jaxtraj
-from jaxtraj._cli.main import main
-from jaxtraj._io.remote import download
+from jaxtraj.__main__ import main
 
 LOAD = "import jaxtraj, sys; print(jaxtraj.load(sys.argv[1]).steps()['action'].sum())"
 
@@ -176,8 +175,8 @@ def test_hub_offline_mode_makes_no_request(server, tmp_path, monkeypatch):
     assert not server.counts()["requests"]
 
 
-def test_a_download_goes_on_where_it_failed(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(download, "PART_BYTES", 1 << 18)
+def test_a_download_goes_on_where_it_failed(server, tmp_path, limits):
+    limits(download_part_bytes=1 << 18)
     action = write_large(tmp_path / "repo" / "run.h5", 8)
     server.fail(503, times=10_000, after=20)
     with pytest.raises(OSError, match="503"):
@@ -204,9 +203,9 @@ def test_a_download_goes_on_after_a_kill(server, tmp_path, cache_folder):
 
 
 def test_an_unfinished_download_that_was_damaged_on_the_disk_is_mended(
-    server, tmp_path, monkeypatch, cache_folder
+    server, tmp_path, cache_folder, limits
 ):
-    monkeypatch.setattr(download, "PART_BYTES", 1 << 18)
+    limits(download_part_bytes=1 << 18)
     action = write_large(tmp_path / "run.h5")
     server.fail(503, times=10_000, after=6)
     with pytest.raises(OSError, match="503"):
@@ -236,9 +235,9 @@ def test_processes_share_one_download(server, tmp_path):
     assert server.counts()["bytes"] < 1.05 * action.nbytes
 
 
-def test_too_little_disk_is_an_error_beforehand(server, tmp_path, monkeypatch):
+def test_too_little_disk_is_an_error_beforehand(server, tmp_path, limits):
     write_large(tmp_path / "run.h5")
-    monkeypatch.setattr(download, "free_bytes", lambda path: 1 << 20)
+    limits(download_free_bytes=lambda path: 1 << 20)
     with pytest.raises(OSError, match=r"needs 2\.0 MB.*stream=True.*JAXTRAJ_CACHE_DIR"):
         load(server.url("run.h5"))
     assert server.counts()["bytes"] < 100_000

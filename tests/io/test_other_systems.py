@@ -13,7 +13,7 @@ import jaxtraj
 
 
 @pytest.mark.skipif(not hasattr(os, "preadv"), reason="needs preadv")
-def test_a_large_read_is_made_in_parts(tmp_path, monkeypatch):
+def test_a_large_read_is_made_in_parts(tmp_path, monkeypatch, limits):
     path, limit, preadv = write_run(tmp_path / "run.h5", 1), 5000, os.preadv
     expected = load(path)[0]
 
@@ -22,7 +22,7 @@ def test_a_large_read_is_made_in_parts(tmp_path, monkeypatch):
             raise OSError(errno.EINVAL, "Invalid argument")
         return preadv(descriptor, buffers, offset)
 
-    monkeypatch.setattr("jaxtraj._io.files._MAX_READ_BYTES", limit)
+    limits(system_read_bytes=limit)
     monkeypatch.setattr(os, "preadv", limited)
     assert_same(load(path, cache="low_dim")[0], expected)
 

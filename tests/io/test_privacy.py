@@ -14,7 +14,7 @@ from samples import write_sample, writers
 from stand_in import TOKEN
 
 import jaxtraj
-from jaxtraj._cli.main import main
+from jaxtraj.__main__ import main
 
 
 @pytest.fixture(autouse=True)

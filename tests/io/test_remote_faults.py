@@ -8,14 +8,13 @@ import traceback
 import numpy as np
 import pytest
 from helpers import assert_whole, from_hub, load, read_in_child
+from insides import forget_cached
 from samples import write_sample
 from stand_in import TOKEN
 
 import jaxtraj
-from jaxtraj._base.lru import LRU_CACHE
-from jaxtraj._cli.main import main
+from jaxtraj.__main__ import main
 from jaxtraj._io import faults
-from jaxtraj._io.remote import store
 
 
 @pytest.fixture
@@ -26,8 +25,8 @@ def sample(tmp_path):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("kind", ["api", "resolve", "file"])
 @pytest.mark.parametrize("fault", [429, 500, 503, "cut", "drop", "stall"])
-def test_a_passing_fault_is_retried(sample, server, monkeypatch, fault, kind, stream):
-    monkeypatch.setattr(store, "STALL_SECONDS", 0.4 if fault == "stall" else 30)
+def test_a_passing_fault_is_retried(sample, server, fault, kind, stream, limits):
+    limits(stall_seconds=0.4 if fault == "stall" else 30)
     server.fail(fault, kind=kind, after=1)
     assert_whole(from_hub(server, stream=stream), sample)
     assert not server._faults
@@ -69,7 +68,7 @@ def test_a_file_of_the_same_size_that_changes_is_an_error(sample, server, honour
     episodes = load(server.url("rlds_dataset/1.0.0"), stream=True)
     for shard in sample.path.rglob("*.tfrecord-*"):
         shard.write_bytes(shard.read_bytes())
-    LRU_CACHE.reset()
+    forget_cached()
     with pytest.raises(OSError, match="was changed after it was loaded"):
         episodes[0]
 
@@ -176,20 +175,16 @@ def test_a_remote_hdf5_file_never_reads_a_file_of_this_machine(server, tmp_path,
         from_hub(server, "repo")
 
 
-def _forget():
-    LRU_CACHE.reset()
-
-
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_child_process_gets_a_client_of_its_own(sample, server, method):
     episodes = from_hub(server, stream=True)
     episodes[0]
-    found = read_in_child(episodes, 1, method, _forget)
+    found = read_in_child(episodes, 1, method, forget_cached)
     np.testing.assert_array_equal(
         found["obs"]["wrist_image"], sample.episodes[1]["obs/wrist_image"]
     )
-    LRU_CACHE.reset()
+    forget_cached()
     assert_whole(episodes, sample)
 
 

@@ -14,13 +14,12 @@ import numpy as np
 import pytest
 from builders.damage import damage_a_frame
 from helpers import assert_same, assert_whole, load, run_script
+from insides import set_limits, watch_reads
 from samples import write_sample, writers
 
 import jaxtraj
-from jaxtraj._arrays.streamed import StreamedArray
 from jaxtraj._io import cache_file, faults
 from jaxtraj._io import disk_cache as entries
-from jaxtraj._load import storage
 
 RGB = "obs/camera/rgb"
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's system calls")
@@ -39,14 +38,7 @@ def sample(tmp_path):
 
 def during_reads(monkeypatch, act):
     """Calls `act()` before each read of a large leaf."""
-    read = StreamedArray.read
-
-    def acting(column, *arguments):
-        if column.is_large:
-            act()
-        read(column, *arguments)
-
-    monkeypatch.setattr(StreamedArray, "read", acting)
+    watch_reads(monkeypatch, lambda array, rows: array.is_large and act())
 
 
 class Flaky:
@@ -54,7 +46,7 @@ class Flaky:
 
     def __init__(self, monkeypatch, folder):
         self.calls, self.first, self.stop = 0, 0, 0
-        monkeypatch.setattr(faults, "PAUSES", (0, 0, 0))
+        set_limits(monkeypatch, retry_pauses=(0, 0, 0))
         for name in ("stat", "open", "listdir", "scandir", "preadv"):
             monkeypatch.setattr(os, name, self._failing(getattr(os, name), str(folder)))
 
@@ -106,7 +98,7 @@ def test_a_folder_that_is_away_is_never_skipped_or_remembered(
 
     lock = threading.Lock()
     with monkeypatch.context() as patch:
-        patch.setattr(faults, "PAUSES", (0,))
+        set_limits(patch, retry_pauses=(0,))
         if stage == "reading":
             during_reads(patch, leave)
         else:
@@ -145,8 +137,8 @@ def test_an_error_tells_its_file_episode_and_key(sample):
 
 
 @pytest.mark.parametrize("is_vast", [False, True])
-def test_which_episodes_are_skipped_does_not_depend_on_memory(sample, monkeypatch, is_vast):
-    monkeypatch.setattr(storage, "CHECKED_BYTES", 0 if is_vast else 1 << 30)
+def test_which_episodes_are_skipped_does_not_depend_on_memory(sample, is_vast, limits):
+    limits(load_checked_bytes=0 if is_vast else 1 << 30)
     damage_a_frame(sample.path, f"traj_1/{RGB}")
     names = [f"traj_{number}" for number in range(11) if is_vast or number != 1]
     index = sample.path.parent / ".index"
@@ -215,11 +207,9 @@ def test_changed_content_with_the_old_size_and_time_discards_the_cache(tmp_path)
 
 @needs_linux
 @pytest.mark.parametrize("code", [None, errno.ENOSYS, errno.ENOLCK, 524])
-def test_two_builders_need_no_lock(sample, monkeypatch, cache_folder, code):
+def test_two_builders_need_no_lock(sample, monkeypatch, cache_folder, code, limits):
     """The second begins and ends while the first is halfway, as on another node."""
     import fcntl
-
-    from jaxtraj._arrays import fill
 
     def flock(*_):
         if code:
@@ -240,7 +230,7 @@ def test_two_builders_need_no_lock(sample, monkeypatch, cache_folder, code):
 
     calls_of, others, published = {}, [], []
     monkeypatch.setattr(fcntl, "flock", flock)
-    monkeypatch.setattr(fill, "_PIECE_BYTES", 50_000)
+    limits(fill_block_bytes=50_000)
     during_reads(monkeypatch, second_builder)
     expected = {RGB: np.concatenate([episode[RGB] for episode in sample.episodes])}
     for episodes in (build(), others[1], build()):
@@ -305,12 +295,12 @@ def test_a_cold_cache_reads_little_more_than_the_batch(tmp_path, cache_folder):
         assert fetched < 1.5 * frames[rows].nbytes
 
 
-def test_all_of_a_cache_that_exceeds_the_memory_still_comes_as_views(tmp_path, monkeypatch):
+def test_all_of_a_cache_that_exceeds_the_memory_still_comes_as_views(tmp_path, limits):
     import jax
 
     path = write_sample("robomimic.hdf5", tmp_path).path
     episodes, expected = load(path, cache="disk"), load(path, cache="all")
-    monkeypatch.setattr("jaxtraj._episodes.episodes.available_memory", lambda: 1000)
+    limits(episodes_free_memory=lambda: 1000)
     for take in (lambda e: e.steps(), lambda e: jax.tree.map(lambda x: x, e)[1]):
         assert_same(take(episodes), take(expected))
         assert not any(leaf.flags.owndata for leaf in jax.tree.leaves(take(episodes)))

@@ -10,8 +10,7 @@ from helpers import assert_whole, load
 from samples import write_sample, writers
 
 import jaxtraj
-from jaxtraj._cli.main import main
-from jaxtraj._io.remote import archives
+from jaxtraj.__main__ import main
 
 
 def zipped(name, folder):
@@ -86,8 +85,8 @@ def test_a_member_that_would_escape_is_refused(tmp_path, cache_folder, name):
     assert not list(cache_folder.rglob("*.h5"))
 
 
-def test_a_zip_that_inflates_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(archives, "FREE_BYTES", 1 << 20)
+def test_a_zip_that_inflates_past_the_limit_is_refused(tmp_path, limits):
+    limits(unzip_free_bytes=1 << 20)
     with zipfile.ZipFile(path := tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("run.h5", bytes(8 << 20))
     with pytest.raises(jaxtraj.FormatError, match=r"would unpack to 8\.4 MB, over the limit"):

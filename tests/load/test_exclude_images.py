@@ -10,23 +10,18 @@ from helpers import flat
 from samples import write_sample, writers
 
 import jaxtraj
-from jaxtraj._arrays.streamed import StreamedArray
 
 
 @pytest.mark.parametrize("name", writers())
-def test_every_format_gives_all_but_its_images_and_reads_none(name, tmp_path, monkeypatch):
+def test_every_format_gives_all_but_its_images_and_reads_none(name, tmp_path, before_reads):
     sample = write_sample(name, tmp_path)
-    read = StreamedArray.read
-
-    def read_no_image(column, *arguments):
-        assert len(column.row_shape) < 3
-        return read(column, *arguments)
-
-    monkeypatch.setattr(StreamedArray, "read", read_no_image)
+    shapes = set()
+    before_reads(lambda array, rows: shapes.add(array.row_shape))
     episodes = jaxtraj.load(sample.path, exclude="<images>")
     for episode, stored in zip(episodes, sample.episodes, strict=True):
         expected = {path: values for path, values in stored.items() if values.ndim < 4}
         np.testing.assert_equal(flat(episode), expected)
+    assert all(len(shape) < 3 for shape in shapes)
 
 
 @pytest.mark.parametrize("name", ["lerobot_dataset", "lerobot_v21"])

@@ -12,7 +12,6 @@ from samples import write_sample, writers
 
 import jaxtraj
 from jaxtraj._formats import READERS
-from jaxtraj._io import fingerprint
 from jaxtraj._load import index as index_file
 
 
@@ -128,8 +127,8 @@ def test_an_edit_in_place_is_noticed(demo, index):
     assert_rebuilt(demo, index, "other content")
 
 
-def test_hdf5_that_is_too_large_to_compare_must_be_untouched(demo, index, monkeypatch, listings):
-    monkeypatch.setattr(fingerprint, "MAX_OPAQUE_BYTES", 1000)
+def test_hdf5_that_is_too_large_to_compare_must_be_untouched(demo, index, listings, limits):
+    limits(fingerprint_opaque_bytes=1000)
     for _ in range(2):
         load(demo, index=index)
     assert len(listings) == 1

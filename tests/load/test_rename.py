@@ -10,7 +10,7 @@ from helpers import assert_same, flat, load
 from samples import write_sample, writers
 
 import jaxtraj
-from jaxtraj._cli.main import main
+from jaxtraj.__main__ import main
 from jaxtraj._formats.robomimic import RobomimicReader
 
 

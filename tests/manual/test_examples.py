@@ -20,7 +20,6 @@ from helpers import ROOT, flat
 from samples import maniskill
 
 import jaxtraj
-from jaxtraj._arrays.streamed import StreamedArray
 
 pytestmark = pytest.mark.slow
 
@@ -71,7 +70,7 @@ def test_behaviour_cloning_beats_the_mean_action(run):
     assert baseline == pytest.approx(np.square(errors).mean(), abs=1e-4)
 
 
-def test_behaviour_cloning_takes_nested_data_and_reads_no_image(run, tmp_path, monkeypatch):
+def test_behaviour_cloning_takes_nested_data_and_reads_no_image(run, tmp_path, before_reads):
     rng = np.random.default_rng(0)
     episodes = [maniskill.stored_episode(rng, length) for length in maniskill.LENGTHS]
     for episode in episodes:
@@ -79,14 +78,10 @@ def test_behaviour_cloning_takes_nested_data_and_reads_no_image(run, tmp_path, m
         episode |= {"actions/arm": actions[:, :3], "actions/gripper": actions[:, 3]}
     path = maniskill.write_file(tmp_path / "nested.h5", episodes)
 
-    read = StreamedArray.read
-
-    def read_no_image(column, *arguments):
-        assert len(column.row_shape) < 3
-        return read(column, *arguments)
-
-    monkeypatch.setattr(StreamedArray, "read", read_no_image)
+    shapes = set()
+    before_reads(lambda array, rows: shapes.add(array.row_shape))
     output = run("train_bc.py", path, "--steps", 2, "--batch-size", 8)
+    assert all(len(shape) < 3 for shape in shapes)
     assert "action/gripper" in output and "obs/extra/is_grasped" in output
     assert np.isfinite(held_out_losses(output)).all()
 

@@ -13,8 +13,8 @@ from helpers import CACHE_MODES, ROOT, flat, load
 from samples import write_sample
 
 import jaxtraj
-from jaxtraj._arrays.streamed import StreamedArray
-from jaxtraj._cli.main import _parser, main
+from jaxtraj.__main__ import main
+from jaxtraj._cli.main import _parser
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 OPTIONAL = {
@@ -102,16 +102,11 @@ def test_a_format_needs_only_its_own_extra(name, installed, tmp_path, monkeypatc
 
 @pytest.mark.parametrize("cache", CACHE_MODES)
 @pytest.mark.parametrize("name", ["maniskill.h5", "lerobot_dataset", "rlds_dataset"])
-def test_only_what_is_chosen_is_decoded_and_no_file_stays_open(name, cache, tmp_path, monkeypatch):
+def test_only_what_is_chosen_is_decoded_and_no_file_stays_open(name, cache, tmp_path, before_reads):
     sample = write_sample(name, tmp_path)
     large = [path for path, values in sample.episodes[0].items() if values[0].nbytes >= 4096]
-    decoded, read = set(), StreamedArray.read
-
-    def recording(column, rows, out, *more):
-        decoded.update([column.key] * column.is_large)
-        read(column, rows, out, *more)
-
-    monkeypatch.setattr(StreamedArray, "read", recording)
+    decoded = set()
+    before_reads(lambda array, rows: decoded.update([array.key] * array.is_large))
     source = jaxtraj.StepSource(load(sample.path, keys=["action", large[0]], cache=cache))
     source.take([0, 3])
     assert len(large) > 1 and decoded == {large[0]}

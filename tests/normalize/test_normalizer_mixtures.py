@@ -107,6 +107,11 @@ def batch(mixed):
     return source.take(np.random.default_rng(0).permutation(len(source))[:48])
 
 
+def saved_version(norm, folder):
+    norm.save(folder / "saved.json")
+    return json.loads((folder / "saved.json").read_text())["version"]
+
+
 def both_ways(function, tree):
     with jax.numpy_rank_promotion("raise"):
         return function(tree), jax.device_get(jax.jit(function)(tree))
@@ -135,7 +140,7 @@ def one_by_one(batch, parts, function):
     return flat(batch) | expected
 
 
-def test_each_part_gets_the_statistics_that_it_has_alone(parts, norm):
+def test_each_part_gets_the_statistics_that_it_has_alone(parts, norm, tmp_path):
     assert list(norm.stats) == list(parts)
     assert norm.skip == {"arm": {"action": [3]}, "aloha": {"action": [5]}, "blind": {"action": [1]}}
     for name, part in parts.items():
@@ -146,7 +151,7 @@ def test_each_part_gets_the_statistics_that_it_has_alone(parts, norm):
             True,
         )
         jax.tree.map(np.testing.assert_allclose, norm[name].stats, alone.stats)
-        assert json.loads(norm[name]._text)["version"] == 1
+        assert saved_version(norm[name], tmp_path) == 1
 
 
 def test_records_are_scaled_as_their_robot_and_absent_values_are_zero(parts, norm, batch):
@@ -293,9 +298,9 @@ def test_pooled_statistics_count_only_what_is_present(parts, keys):
             np.testing.assert_allclose(fields, expected)
 
 
-def test_a_plain_normaliser_leaves_absent_values_zero(mixed, batch):
+def test_a_plain_normaliser_leaves_absent_values_zero(mixed, batch, tmp_path):
     norm = Normalizer.fit(mixed, {"*": "standard"})
-    assert json.loads(norm._text)["version"] == 1 and "dataset_id" not in norm.modes
+    assert saved_version(norm, tmp_path) == 1 and "dataset_id" not in norm.modes
     bare = {key: batch[key] for key in ("obs", "action")}
     for function in (norm, norm.invert):
         for found in both_ways(function, batch):
@@ -427,8 +432,8 @@ def test_steps_that_batches_normalise_ahead_have_the_bits_of_a_call(parts, by, p
     assert not pickle.loads(pickle.dumps(found)).stream.block_transform.__dict__.get("_copies")
 
 
-def test_normalising_ahead_keeps_within_its_memory(mixed, norm, monkeypatch):
-    monkeypatch.setattr("jaxtraj._normalize.precomputed._MOST_BYTES", mixed.num_steps * 4 * 7)
+def test_normalising_ahead_keeps_within_its_memory(mixed, norm, limits):
+    limits(precomputed_bytes=mixed.num_steps * 4 * 7)
     source = jaxtraj.StepSource(mixed)
     found = jaxtraj.batches(source, len(source), transform=norm, shuffle=False)
     assert_same(next(iter(found)), norm(mixed.steps()))

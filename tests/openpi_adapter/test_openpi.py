@@ -182,7 +182,7 @@ def loads(monkeypatch):
     return calls
 
 
-def test_frames_shrink_while_reading_to_the_same_picture(tmp_path, loads, monkeypatch):
+def test_frames_shrink_while_reading_to_the_same_picture(tmp_path, loads):
     rng = np.random.default_rng(0)
     episodes = stored_episodes(rng, lengths=[8])
     for camera, shape in (("front", (115, 200)), ("wrist", (70, 55))):

@@ -18,7 +18,6 @@ from helpers import (
 from samples import write_sample
 
 import jaxtraj
-from jaxtraj._base import segments
 
 
 @pytest.fixture
@@ -28,9 +27,9 @@ def trees():
 
 @pytest.mark.filterwarnings("ignore:.*give no record")
 @pytest.mark.parametrize("seed", range(150))
-def test_windows_equal_the_reference_for_any_subset(seed, monkeypatch):
+def test_windows_equal_the_reference_for_any_subset(seed, limits):
     if seed % 5 == 0:
-        monkeypatch.setattr(segments, "_MAX_TABLE", 0)  # As in a dataset of many million steps.
+        limits(lookup_table_entries=0)  # As in a dataset of many million steps.
     trees, offsets, options = random_case(seed)
     rng = np.random.default_rng(seed)
     subset = [*rng.integers(0, len(trees), 3), len(trees) - 1]

@@ -13,7 +13,6 @@ from helpers import CACHE_MODES, flat, load, naive_windows, random_trees, stack
 from samples import write_sample
 
 import jaxtraj
-from jaxtraj._arrays.views import MemoryArray
 from jaxtraj._base.segments import Ranges
 from jaxtraj._stats import accumulators
 from jaxtraj._stats.stats import StatsJob, merged
@@ -42,9 +41,9 @@ def trees():
 
 
 @pytest.fixture
-def shapes_read(monkeypatch):
-    shapes, read = set(), MemoryArray.read
-    monkeypatch.setattr(MemoryArray, "read", lambda c, *a: (shapes.add(c.row_shape), read(c, *a)))
+def shapes_read(before_reads):
+    shapes = set()
+    before_reads(lambda array, rows: shapes.add(array.row_shape), "memory")
     return shapes
 
 
@@ -222,11 +221,11 @@ def added_in_place(obs):
         added_in_place,
     ],
 )
-def test_statistics_that_depend_on_frames_get_the_real_ones(filmed, seen, monkeypatch):
+def test_statistics_that_depend_on_frames_get_the_real_ones(filmed, seen, limits):
     def prepare(batch, rng):
         return {"action": batch["action"] + seen(batch["obs"])[:, None]}
 
-    monkeypatch.setattr("jaxtraj._stats.reading._BLOCK_BYTES", 1 << 20)
+    limits(stats_block_bytes=1 << 20)
     found = jaxtraj.stats(filmed, transform=prepare)["action"]
     assert_stats(found, prepare(filmed.steps(), None)["action"])
 
@@ -259,7 +258,7 @@ def sampled(data, most, **options):
 
 
 @pytest.mark.parametrize("most", [1, 40, 333, 1999, 2000, 10**30])
-def test_max_records_takes_one_sample_from_all_over(most, monkeypatch):
+def test_max_records_takes_one_sample_from_all_over(most, limits):
     episodes = jaxtraj.from_steps({"x": np.arange(2000)}, [100] * 20)
     found, numbers = sampled(episodes, most)
     assert len(set(numbers)) == min(most, 2000)
@@ -267,13 +266,13 @@ def test_max_records_takes_one_sample_from_all_over(most, monkeypatch):
     per_episode = np.bincount(numbers // 100, minlength=20)
     assert np.abs(per_episode - len(numbers) / 20).max() < 2
     assert most < 40 or len(set(numbers % 100)) > 20
-    monkeypatch.setattr("jaxtraj._stats.reading._BLOCK_BYTES", 56)
+    limits(stats_block_bytes=56)
     assert_stats(jaxtraj.stats(episodes, max_records=most)["x"], numbers)
 
 
-def test_max_records_bounds_the_frames_that_are_read(filmed, monkeypatch):
-    rows, read = [], MemoryArray.read
-    monkeypatch.setattr(MemoryArray, "read", lambda c, at, *a: (rows.extend(at), read(c, at, *a)))
+def test_max_records_bounds_the_frames_that_are_read(filmed, before_reads):
+    rows = []
+    before_reads(lambda array, asked: rows.extend(asked), "memory")
     assert jaxtraj.stats(filmed, "obs/rgb", max_records=20)["obs"]["rgb"].count == 20
     assert len(rows) <= 28
 
@@ -306,8 +305,8 @@ def test_every_cache_mode(tmp_path, cache):
 @pytest.mark.parametrize("pad", ["edge", "zero", "drop"])
 @pytest.mark.parametrize("block_bytes", [300, 1 << 20])
 @pytest.mark.filterwarnings("ignore:.*give no record")
-def test_windows_count_their_real_steps(trees, pad, block_bytes, monkeypatch):
-    monkeypatch.setattr("jaxtraj._stats.reading._BLOCK_BYTES", block_bytes)
+def test_windows_count_their_real_steps(trees, pad, block_bytes, limits):
+    limits(stats_block_bytes=block_bytes)
     offsets = {"obs": range(-1, 1), "obs/arm": 2, "action": range(5)}
     source = jaxtraj.WindowSource(jaxtraj.from_episodes(trees), offsets, pad=pad, stride=2)
     records = stack(naive_windows(trees, offsets, pad, stride=2))
@@ -407,12 +406,11 @@ def test_bad_arguments(trees):
         jaxtraj.stats(episodes, transform=lambda batch, rng: {"x": batch["action"][:8]})
 
 
-def test_beyond_memory_the_quantiles_keep_the_stated_error(monkeypatch):
+def test_beyond_memory_the_quantiles_keep_the_stated_error(limits):
     steps = 10 * accumulators.SAMPLE_SIZE
     # Each value is its own rank, and the order is the worst for a sample of the first rows.
     episodes = of_steps(np.arange(steps, dtype=np.int32))
-    monkeypatch.setattr("jaxtraj._stats.stats.available_memory", lambda: 1 << 20)
-    monkeypatch.setattr("jaxtraj._stats.reading._BLOCK_BYTES", 1 << 18)
+    limits(stats_free_memory=lambda: 1 << 20, stats_block_bytes=1 << 18)
     tracemalloc.start()
     found = jaxtraj.stats(episodes)["x"]
     peak = tracemalloc.get_traced_memory()[1]
@@ -454,15 +452,12 @@ def halved(batch, rng):
 
 @pytest.mark.parametrize("transform", [None, halved])
 @pytest.mark.parametrize("dtype", ["u1", "i4", "f4"])
-def test_tasks_that_run_elsewhere_in_any_order_merge_to_the_same_bits(
-    dtype, transform, monkeypatch
-):
+def test_tasks_that_run_elsewhere_in_any_order_merge_to_the_same_bits(dtype, transform, limits):
     rng = np.random.default_rng(0)
     # Rising, so that each tail lies in one task.
     values = np.sort(rng.uniform(0, 250, (60_000, 3)), axis=0).astype(dtype)
     parts = {"narrow": of_steps(values[:25_000, :2]), "wide": of_steps(values[25_000:])}
-    monkeypatch.setattr("jaxtraj._stats.reading._BLOCK_BYTES", 1 << 14)
-    monkeypatch.setattr("jaxtraj._stats.stats._TASK_BLOCKS", 3)
+    limits(stats_block_bytes=1 << 14, stats_task_blocks=3)
     expected = values if transform is None else values / 2
     for episodes, starts in (
         (of_steps(values), [0] * 3),
@@ -479,8 +474,7 @@ def test_tasks_that_run_elsewhere_in_any_order_merge_to_the_same_bits(
             assert_stats(own, expected[start:, n], count=len(values))
 
 
-def test_a_constant_has_no_spread_across_tasks(monkeypatch):
-    monkeypatch.setattr("jaxtraj._stats.reading._BLOCK_BYTES", 56)
-    monkeypatch.setattr("jaxtraj._stats.stats._TASK_BLOCKS", 3)
+def test_a_constant_has_no_spread_across_tasks(limits):
+    limits(stats_block_bytes=56, stats_task_blocks=3)
     found = jaxtraj.stats(of_steps(np.full(100, 1e9 + 0.1)))["x"]
     assert (found.mean, found.std) == (1e9 + 0.1, 0)

@@ -15,7 +15,7 @@ from playwright.sync_api import sync_playwright
 from samples.lerobot import marked, marks
 
 import jaxtraj
-from jaxtraj._cli.main import main
+from jaxtraj.__main__ import main
 
 HOSTILE = (
     '</script><script>window.ran = 1</script><img src=x onerror="window.ran = 1"> $a$ &amp; 日本'
@@ -120,10 +120,12 @@ def test_a_notebook_gets_a_table_and_each_player_once(saved, page, tmp_path, mon
     assert [shown(player)[0][0] for player in players] == [0, 5, 0]
 
 
-def test_the_table_reads_no_leaf(saved, monkeypatch):
+def test_the_table_reads_no_leaf(saved, before_reads):
     episodes = jaxtraj.load(saved, cache="low_dim")
-    monkeypatch.setattr("jaxtraj._arrays.streamed.StreamedArray.read", None)
+    reads = []
+    before_reads(lambda array, rows: reads.append(rows))
     assert "obs/front" in episodes._repr_html_()
+    assert not reads
 
 
 def test_show_takes_a_name_and_refuses_what_is_not_there():

@@ -10,7 +10,7 @@ import pytest
 from helpers import load
 
 import jaxtraj
-from jaxtraj._cli.main import main
+from jaxtraj.__main__ import main
 from jaxtraj._io import atomic
 from jaxtraj._write import episodes as to_write
 

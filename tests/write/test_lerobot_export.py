@@ -15,7 +15,7 @@ from builders.exports import COUNTERS, TASK, assert_statistics, contents, frames
 from helpers import ROOT, assert_same, flat, load, run_script
 
 import jaxtraj
-from jaxtraj._cli.main import main
+from jaxtraj.__main__ import main
 from jaxtraj._write import episodes as to_write
 from jaxtraj._write.lerobot import manifest, statistics, steps
 
@@ -42,9 +42,8 @@ def assert_global_statistics(path, trees):
 
 
 @pytest.mark.parametrize("fps", [10, 29.97, 0.5])
-def test_values_and_statistics_come_back(tmp_path, fps, monkeypatch):
-    monkeypatch.setattr(steps, "BLOCK_BYTES", 1000)
-    monkeypatch.setattr(to_write, "BLOCK_BYTES", 20_000)
+def test_values_and_statistics_come_back(tmp_path, fps, limits):
+    limits(export_block_bytes=1000, save_block_bytes=20_000)
     trees = [tree(seed, length) for seed, length in enumerate([23, 1, 8])]
     for own in trees:
         numbers = np.arange(len(own["action"]))
@@ -67,10 +66,8 @@ def test_values_and_statistics_come_back(tmp_path, fps, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i1", "i8", "u1", "u2", "u8", "?"])
-def test_quantiles_are_exact_without_room_to_sort(dtype, monkeypatch):
-    monkeypatch.setattr(statistics, "MAX_SORTED_BYTES", 0)
-    monkeypatch.setattr(statistics, "_DIMS_AT_A_TIME", 2)
-    monkeypatch.setattr(statistics, "_VALUES_AT_A_TIME", 100)
+def test_quantiles_are_exact_without_room_to_sort(dtype, limits):
+    limits(export_sorted_bytes=0, export_dims_at_a_time=2, export_values_at_a_time=100)
     values = np.random.default_rng(0).normal(size=(333, 3)) * [30, 1, 0]
     values = (np.abs(values) if dtype[0] in "u?" else values).round(1).astype(dtype)
     found = statistics.quantiles(lambda: np.split(values, [7, 200]), 333, 3, values.dtype)
@@ -167,9 +164,8 @@ def test_what_cannot_be_held_is_refused_before_anything_is_written(tmp_path, mor
     assert not contents(tmp_path)
 
 
-def test_metadata_may_gain_keys_in_a_later_part_of_the_list(tmp_path, monkeypatch):
-    monkeypatch.setattr(manifest, "EPISODES_PER_LIST", 2)
-    monkeypatch.setattr(manifest, "FILES_PER_CHUNK", 2)
+def test_metadata_may_gain_keys_in_a_later_part_of_the_list(tmp_path, limits):
+    limits(export_episodes_per_list=2, export_files_per_chunk=2)
     meta = [{"score": 1, "name": "a"}, {"seed": 3}, {"score": 0.5}, {"success": True}]
     meta = [TASK | own for own in [*meta, {"score": "high", "task": "push"}]]
     trees = [tree(seed) for seed in range(5)]
@@ -272,12 +268,14 @@ def test_a_full_disk_leaves_the_dataset_as_it_was(tmp_path):
     assert (saved.lengths.tolist(), list(saved.tasks)) == ([3, 4], ["a", "c"])
 
 
-def test_memory_is_bounded_and_cameras_are_encoded_at_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(steps, "BLOCK_BYTES", 1 << 16)
-    monkeypatch.setattr(to_write, "BLOCK_BYTES", 1 << 16)
-    monkeypatch.setattr(statistics, "MAX_SORTED_BYTES", 1 << 16)
-    monkeypatch.setattr(statistics, "_VALUES_AT_A_TIME", 1 << 14)
-    monkeypatch.setattr("jaxtraj._base.threads.default_threads", lambda: 2)
+def test_memory_is_bounded_and_cameras_are_encoded_at_once(tmp_path, monkeypatch, limits):
+    limits(
+        export_block_bytes=1 << 16,
+        save_block_bytes=1 << 16,
+        export_sorted_bytes=1 << 16,
+        export_values_at_a_time=1 << 14,
+        default_threads=lambda: 2,
+    )
     both, encode = threading.Barrier(2, timeout=30), steps.encode_video
     monkeypatch.setattr(steps, "encode_video", lambda *given: (both.wait(), encode(*given)))
     image = np.zeros((500, 64, 64, 3), np.uint8)
@@ -294,7 +292,9 @@ def test_memory_is_bounded_and_cameras_are_encoded_at_once(tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize("failing_row", [0, 3])
-def test_a_source_that_fails_leaves_the_dataset_as_it_was(tmp_path, monkeypatch, failing_row):
+def test_a_source_that_fails_leaves_the_dataset_as_it_was(
+    tmp_path, monkeypatch, failing_row, limits
+):
     def failing(rows, start, stop, read=to_write.LeafRows.read):
         if len(rows.shape) == 3 and start >= failing_row:
             raise OSError(errno.EIO, "no frames")
@@ -302,7 +302,7 @@ def test_a_source_that_fails_leaves_the_dataset_as_it_was(tmp_path, monkeypatch,
 
     write(tmp_path, [tree(0)])
     before = contents(tmp_path)
-    monkeypatch.setattr(to_write, "BLOCK_BYTES", 1)
+    limits(save_block_bytes=1)
     monkeypatch.setattr(to_write.LeafRows, "read", failing)
     with pytest.raises(OSError, match="no frames"):
         write(tmp_path, [tree(1)], append=True)

@@ -10,8 +10,8 @@ from builders.exports import COUNTERS, TASK, contents, frames, tree, write
 from helpers import ROOT, assert_same, load
 
 import jaxtraj
-from jaxtraj._cli.main import main
-from jaxtraj._write.lerobot import manifest, meta
+from jaxtraj.__main__ import main
+from jaxtraj._write.lerobot import manifest
 
 EXPORTED_BY_0_2 = ROOT / "tests/recordings/saved/lerobot_version_1.zip"
 
@@ -128,9 +128,8 @@ def test_the_episodes_outcome_wins_over_its_last_steps(tmp_path, export):
     np.testing.assert_array_equal(kept, flags[[0, 2]].ravel())
 
 
-def test_any_metadata_comes_back_as_it_was(tmp_path, export, monkeypatch):
-    monkeypatch.setattr(manifest, "EPISODES_PER_LIST", 2)
-    monkeypatch.setattr(meta, "_MAX_COLUMNS", 4)
+def test_any_metadata_comes_back_as_it_was(tmp_path, export, limits):
+    limits(export_episodes_per_list=2, export_meta_columns=4)
     values = [7, "guest", True, 2**70, "\udcff", b"\0", (1, [2]), {3: np.eye(2, dtype="f4")}]
     values += [datetime.date(2020, 1, 2), "7"]
     keys = ["seed", "a", "b", "c", "d", "stats/x", "meta/jaxtraj", "line\n", "source_splits"]

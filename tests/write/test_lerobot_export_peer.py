@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 from builders.exports import assert_statistics, frames, tree
 from helpers import ROOT, flat, load
+from insides import set_limits
 
 import jaxtraj
-from jaxtraj._write.lerobot import manifest
 
 # Each source's file, the leaf that stands for its state, and its rate.
 SOURCES = {
@@ -44,7 +44,7 @@ def write_killed(folder, patch):
             shutil.copytree(path, folder / next(names))
         replace(source, destination)
 
-    patch.setattr(manifest, "EPISODES_PER_LIST", 1)
+    set_limits(patch, export_episodes_per_list=1)
     with jaxtraj.Writer(path, format="lerobot", fps=29.97) as writer:
         writer.add(unusual(0), meta[0])
         writer.add(unusual(1), meta[1])

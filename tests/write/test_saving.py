@@ -19,8 +19,8 @@ from samples import write_sample
 from samples.frames import smooth_frames
 
 import jaxtraj
+from jaxtraj.__main__ import main
 from jaxtraj._base.progress import progress_bar
-from jaxtraj._cli.main import main
 
 GOLDEN = ROOT / "tests" / "recordings" / "saved" / "version_1"
 IMPLIED = ["next_obs", "goal_obs", "episode_id", "step_id", "task_id"]
@@ -277,9 +277,8 @@ def test_jpeg_is_for_colour_frames_alone(tmp_path):
 
 
 @pytest.mark.parametrize("jpeg", [None, 90])
-def test_memory_is_bounded_however_long_an_episode_is(jpeg, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxtraj._write.episodes.BLOCK_BYTES", 1 << 18)
-    monkeypatch.setattr("jaxtraj._write.arrays.BLOCK_BYTES", 1 << 18)
+def test_memory_is_bounded_however_long_an_episode_is(jpeg, tmp_path, limits):
+    limits(save_block_bytes=1 << 18, save_array_block_bytes=1 << 18)
     frames = np.lib.format.open_memmap(tmp_path / "frames.npy", "w+", np.uint8, (1001, 64, 64, 3))
     frames[:] = np.arange(1001).reshape(-1, 1, 1, 1) % 251
     with jaxtraj.Writer(tmp_path / "warm", jpeg=jpeg) as writer:
