@@ -72,10 +72,10 @@ def test_the_transforms_generator_depends_on_seed_and_batch_alone(source):
         batches = jaxtraj.batches(source, 8, transform=add_noise, shuffle=False, **options)
         return np.array([batch["noise"] for batch in first(batches, 300)])
 
-    first = noise()
-    assert len(np.unique(first, axis=0)) == 300 and (noise(seed=1) != first).mean() > 0.99
-    np.testing.assert_array_equal(noise(num_threads=0, start=7)[:-7], first[7:])
-    np.testing.assert_array_equal(noise(device=jax.devices()[0]), first)
+    drawn = noise()
+    assert len(np.unique(drawn, axis=0)) == 300 and (noise(seed=1) != drawn).mean() > 0.99
+    np.testing.assert_array_equal(noise(num_threads=0, start=7)[:-7], drawn[7:])
+    np.testing.assert_array_equal(noise(device=jax.devices()[0]), drawn)
 
 
 def test_grain_transformations_chain_on_and_keep_the_state(source):
