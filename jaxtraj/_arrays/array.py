@@ -171,9 +171,10 @@ class Array(abc.ABC):
 
     @property
     def knows_chunks(self) -> bool:
-        """Whether its chunks are at hand, and are plain or else a row each, all decoded alike.
+        """Whether its chunks are quick to find, and are plain, or rowwise with one range each.
 
-        One table then serves every episode, and a batch is found by arithmetic alone.
+        One table then serves all episodes, and one `decode` all arrays of a class. A batch is
+        found by arithmetic alone.
         """
         return False
 
@@ -228,10 +229,11 @@ class Chunks(NamedTuple):
     """Where some of an array's rows lie.
 
     A chunk is the least that can be decoded on its own: an image file, a compressed block, or a
-    group of pictures. There are three kinds.
+    group of pictures. There are four kinds.
 
     - `"plain"` chunks are rows end to end, which are read straight into the batch.
     - `"encoded"` ones are fetched whole, and handed to `decode`.
+    - `"rowwise"` ones are encoded, and a row each. `decode` may be handed several as one chunk.
     - `"opaque"` ones are read by the array itself. It may still say where they begin, and which
       bytes it will want.
 
@@ -243,7 +245,7 @@ class Chunks(NamedTuple):
         check: For a single range that has a checksum; see `ByteRange`.
     """
 
-    kind: Literal["plain", "encoded", "opaque"]
+    kind: Literal["plain", "encoded", "rowwise", "opaque"]
     first_rows: Sequence[int] = ()
     files: Sequence[File] = ()
     offsets: Sequence[int] = ()

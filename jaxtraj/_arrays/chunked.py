@@ -9,12 +9,22 @@ import bisect
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtraj._arrays.array import Array, Chunk, Chunks, Numbers, as_array, listed
+from jaxtraj._arrays.array import (
+    LARGE_ROW_BYTES,
+    Array,
+    Chunk,
+    Chunks,
+    Decode,
+    Numbers,
+    as_array,
+    listed,
+)
 from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.memory import format_bytes
@@ -141,32 +151,43 @@ class WantedRows(NamedTuple):
 def gather(wanted: Sequence[WantedRows], out: np.ndarray, cache: ChunkCache) -> None:
     """Reads rows of one or more arrays, of one row shape and dtype, into `out`.
 
-    It goes in two rounds. The first asks each array for its chunks, which may read an index, and
-    makes tasks of them. The second runs the tasks, each of which fetches a few chunks and decodes
-    them. A codec pushes the interpreter out of the processor's caches, so Python between two small
-    frames runs slowly, and is better done for all of them beforehand.
+    It goes in two rounds. The first asks each array for its chunks, which may read an index. The
+    second runs tasks, each of which fetches a few chunks and decodes them. A codec pushes the
+    interpreter out of the processor's caches, so Python between two small frames runs slowly, and
+    is better done for all of them beforehand.
 
     Small rows are mostly Python, for which threads would only queue, so they use none.
     """
     tasks: list[_Task] = []
+    encoded: list[list[_EncodedChunk]] = [[]] * len(wanted)
+    row_bytes = out.nbytes // len(out)
 
-    def plan(own: WantedRows) -> None:
+    def plan(number: int) -> None:
+        own = wanted[number]
         chunks = own.array.chunks(own.rows, cache)
         if chunks.kind == "plain":
             tasks.append(functools.partial(_read_plain, chunks, own, out, cache))
         elif chunks.kind == "opaque":
             tasks.append(functools.partial(_read_opaque, own, out, cache))
         else:
-            tasks.extend(_decoding_tasks(chunks, own, out, cache))
+            encoded[number] = _encoded_chunks(chunks, own, row_bytes, cache)
 
-    if wanted[0].array.is_large:
-        for_each(plan, wanted)
-        for_each(lambda task: task(), tasks)
-        return
-    for own in wanted:
-        plan(own)
+    run = for_each if row_bytes >= LARGE_ROW_BYTES else _one_by_one
+    run(plan, range(len(wanted)))
+    group: list[_EncodedChunk] = []
+    room = 0
+    for chunk in itertools.chain.from_iterable(encoded):
+        if room <= 0:
+            group, room = [], _TASK_BYTES
+            tasks.append(functools.partial(_decode, group, out, cache))
+        group.append(chunk)
+        room -= chunk.nbytes
+    run(operator.call, tasks)
+
+
+def _one_by_one(work: Callable[[Any], object], tasks: Iterable[Any]) -> None:
     for task in tasks:
-        task()
+        work(task)
 
 
 def _read_plain(chunks: Chunks, wanted: WantedRows, out: np.ndarray, cache: ChunkCache) -> None:
@@ -203,39 +224,78 @@ def _read_opaque(wanted: WantedRows, out: np.ndarray, cache: ChunkCache) -> None
         array.read(as_array(rows), place, None, cache)
 
 
-def _decoding_tasks(
-    chunks: Chunks, wanted: WantedRows, out: np.ndarray, cache: ChunkCache
-) -> list[_Task]:
-    _, first_rows, files, offsets, sizes, decode, _ = chunks
+@dataclasses.dataclass(slots=True)
+class _EncodedChunk(Chunk):
+    """With what it takes to fetch it, where its rows go, and about how much work it is."""
+
+    files: Sequence[File]
+    sizes: Sequence[int]
+    decode: Decode
+    targets: Sequence[int]
+    nbytes: int
+
+
+def _encoded_chunks(
+    chunks: Chunks, wanted: WantedRows, row_bytes: int, cache: ChunkCache
+) -> list[_EncodedChunk]:
+    """Each chunk with its own rows. Small rows that are a chunk each are taken many at a time."""
+    kind, first_rows, files, offsets, sizes, decode, _ = chunks
+    assert decode is not None
     rows, targets, count = listed(wanted.rows), listed(wanted.targets), len(first_rows)
-    width = len(offsets) // count
-    # `rows[edges[n]:edges[n + 1]]` are wanted of chunk n.
-    edges: Sequence[int] = range(count + 1)
-    if count < len(rows):
-        edges = [0, *(bisect.bisect_left(rows, row) for row in first_rows[1:]), len(rows)]
+    nbytes = max(1, sum(sizes), len(rows) * row_bytes)
+    if count == 1 or (kind == "rowwise" and nbytes <= _TASK_BYTES):
+        return [
+            _EncodedChunk(
+                first_rows[0], rows, (), offsets, cache, files, sizes, decode, targets, nbytes
+            )
+        ]
+    width, nbytes = len(offsets) // count, -(-nbytes // count)
+    step = max(1, _TASK_BYTES // nbytes) if kind == "rowwise" else 1
+    found, begin = [], 0
+    for number in range(0, count, step):
+        end = stop = number + step
+        if count < len(rows):
+            end = bisect.bisect_left(rows, first_rows[stop], begin) if stop < count else len(rows)
+        own = slice(number * width, stop * width)
+        found.append(
+            _EncodedChunk(
+                first_rows[number],
+                rows[begin:end],
+                (),
+                offsets[own],
+                cache,
+                files[own],
+                sizes[own],
+                decode,
+                targets[begin:end],
+                nbytes * step,
+            )
+        )
+        begin = end
+    return found
 
-    def run(first: int, stop: int) -> None:
-        assert decode is not None
-        ranges = slice(first * width, stop * width)
-        own_offsets = offsets[ranges]
-        data = fetch(files[ranges], own_offsets, sizes[ranges], cache)
-        work = []
-        for number in range(first, stop):
-            begin, end, at = edges[number], edges[number + 1], (number - first) * width
-            own, places = slice(at, at + width), targets[begin:end]
-            chunk = Chunk(first_rows[number], rows[begin:end], data[own], own_offsets[own], cache)
-            work.append((chunk, places, _adjacent(out, places)))
-        for chunk, places, place in work:
-            if place is None:
-                place = np.empty((len(places), *out.shape[1:]), out.dtype)
-                decode(chunk, place)
-                out[places] = place
-            else:
-                decode(chunk, place)
 
-    nbytes = max(1, sum(sizes), len(rows) * out.nbytes // len(out))
-    step = max(1, count * _TASK_BYTES // nbytes)
-    return [functools.partial(run, n, min(n + step, count)) for n in range(0, count, step)]
+def _decode(chunks: list[_EncodedChunk], out: np.ndarray, cache: ChunkCache) -> None:
+    """Fetches the chunks together, and decodes each into its rows."""
+    files: list[File] = []
+    offsets: list[int] = []
+    sizes: list[int] = []
+    for chunk in chunks:
+        files += chunk.files
+        offsets += chunk.offsets
+        sizes += chunk.sizes
+    places = [_adjacent(out, chunk.targets) for chunk in chunks]
+    data, done = fetch(files, offsets, sizes, cache), 0
+    for chunk, place in zip(chunks, places):
+        chunk.data = data[done : done + len(chunk.sizes)]
+        done += len(chunk.sizes)
+        if place is None:
+            place = np.empty((len(chunk.rows), *out.shape[1:]), out.dtype)
+            chunk.decode(chunk, place)
+            out[chunk.targets] = place
+        else:
+            chunk.decode(chunk, place)
+        chunk.data = ()  # The chunks last as long as the whole read.
 
 
 def _adjacent(out: np.ndarray, targets: Sequence[int]) -> np.ndarray | None:
@@ -250,45 +310,34 @@ def fetch(
     files: Sequence[File], offsets: Sequence[int], sizes: Sequence[int], cache: ChunkCache
 ) -> list[memoryview]:
     """The bytes of each range. Those that follow one another closely take one read."""
-    data: list[memoryview] = [memoryview(b"")] * len(offsets)
-    reads: list[_Read] = []
-    last = None
-    for number, (file, offset, size) in enumerate(zip(files, offsets, sizes)):
-        if not size:
-            continue
-        if cache.nbytes and (pinned := cache.pinned(file, offset, offset + size)):
-            data[number] = pinned
-        elif last and last.file is file and last.start <= offset <= last.stop + _MAX_GAP_BYTES:
-            last.stop = max(last.stop, offset + size)
-            last.numbers.append(number)
-        else:
-            last = _Read(file, offset, offset + size, [number])
-            reads.append(last)
-    buffers = []
-    for read in reads:
-        start = read.start
-        if not 0 <= start < read.stop <= read.file.size:  # Before memory is spent on it.
-            raise FormatError(
-                f"the file ends before byte {read.stop}, where its data should be. It is damaged "
-                "or cut off; fetch it again."
-            )
-        buffer = np.empty(read.stop - start, np.uint8).data
-        buffers.append(buffer)
-        for number in read.numbers:
-            at = offsets[number] - start
-            data[number] = buffer[at : at + sizes[number]]
-    _read_ranges([read.file for read in reads], buffers, [read.start for read in reads], NO_CACHE)
-    return data
+    if cache.nbytes:
+        pinned = [cache.pinned(f, at, at + size) for f, at, size in zip(files, offsets, sizes)]
+        sizes = [0 if data else size for data, size in zip(pinned, sizes)]
+        return [data or rest for data, rest in zip(pinned, fetch(files, offsets, sizes, NO_CACHE))]
 
-
-@dataclasses.dataclass(slots=True)
-class _Read:
-    """Bytes of a file that hold the ranges with these `numbers`."""
-
-    file: File
-    start: int
-    stop: int
-    numbers: list[int]
+    # All reads lie end to end in one buffer. The latest is `start` to `stop`, and goes to `base`.
+    read_files, starts, bases, places = [], [], [], []
+    latest, start, stop, base = None, 0, 0, 0
+    for file, offset, size in zip(files, offsets, sizes):
+        if size and not (file is latest and start <= offset <= stop + _MAX_GAP_BYTES):
+            latest, start, stop, base = file, offset, offset, base + stop - start
+            read_files.append(file)
+            starts.append(start)
+            bases.append(base)
+        if size and offset + size > stop:
+            stop = offset + size
+            if offset < 0 or stop > file.size:  # Before memory is spent on it.
+                raise FormatError(
+                    f"the file ends before byte {stop}, where its data should be. It is damaged "
+                    "or cut off; fetch it again."
+                )
+        place = base + offset - start
+        places.append(slice(place, place + size))
+    bases.append(base + stop - start)
+    buffer = np.empty(bases[-1], np.uint8).data
+    reads = list(map(buffer.__getitem__, map(slice, bases, bases[1:])))
+    _read_ranges(read_files, reads, starts, NO_CACHE)
+    return list(map(buffer.__getitem__, places))
 
 
 def _read_ranges(

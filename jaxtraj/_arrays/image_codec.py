@@ -75,15 +75,17 @@ def decode_image(data: Any, out: np.ndarray) -> None:
 
 
 def decode_rgb_jpegs(
-    files: Sequence[memoryview], frames: Sequence[np.ndarray], order: str = "RGB"
+    files: Sequence[Any], frames: Sequence[np.ndarray] | np.ndarray, order: str = "RGB"
 ) -> int:
     """The usual case, in one call for each of `frames`, which are alike. A grey JPEG is spread.
 
     Returns how many it filled before a file that is anything else, or is damaged.
     """
+    if not len(files) or bytes(files[0][:2]) != _JPEG_START:
+        return 0
     like = frames[0]
     is_rgb = like.shape[2:] == (3,) and like.dtype == _UINT8 and like.flags.c_contiguous
-    if not (is_rgb and files[0][:2] == _JPEG_START):
+    if not is_rgb:
         return 0
     decode, shape = require("simplejpeg", "images", _PURPOSE).decode_jpeg, like.shape
     for count, (data, frame) in enumerate(zip(files, frames)):

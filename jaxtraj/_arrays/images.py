@@ -9,7 +9,7 @@ import numpy as np
 from jaxtraj._arrays.array import OPAQUE, Array, Chunk, Chunks, Decode, Numbers
 from jaxtraj._arrays.chunk_cache import ChunkCache
 from jaxtraj._arrays.chunked import ChunkedArray
-from jaxtraj._arrays.image_codec import decode_image, image_layout
+from jaxtraj._arrays.image_codec import decode_image, decode_rgb_jpegs, image_layout
 from jaxtraj._arrays.resize import Size, resize_into
 from jaxtraj._arrays.views import MappedArray
 from jaxtraj._base.errors import FormatError
@@ -98,6 +98,10 @@ class EncodedFrames(ChunkedArray):
     def read_rising(self, rows: np.ndarray, out: np.ndarray, cache: ChunkCache) -> None:
         self._decode_rows(rows.tolist(), self.strings.take(rows, cache), out)
 
+    def decode_usual(self, files: Sequence[Any], frames: np.ndarray) -> int:
+        """A quick loop over ordinary JPEG files. Returns how many it did before another kind."""
+        return decode_rgb_jpegs(files, frames)
+
     def decode_frame(self, data: Any, frame: np.ndarray) -> None:
         decode_image(data, frame)
 
@@ -109,7 +113,7 @@ class EncodedFrames(ChunkedArray):
     def _decode_rows(self, rows: Sequence[int], strings: np.ndarray, out: np.ndarray) -> None:
         if strings.ndim > 1:  # Each row has several frames.
             strings, out = strings.ravel(), out.reshape(-1, *self.frame_shape)
-        for number in range(len(out)):
+        for number in range(self.decode_usual(strings.tolist(), out), len(out)):
             try:
                 self.decode_frame(strings[number], out[number])
             except FormatError as error:
@@ -170,6 +174,9 @@ class _ResizedFrames(DeclaredFrames):
     """Each frame is decoded at its own size, and resized."""
 
     size: Size
+
+    def decode_usual(self, files: Sequence[Any], frames: np.ndarray) -> int:
+        return 0
 
     def decode_frame(self, data: Any, frame: np.ndarray) -> None:
         whole = np.empty((*image_layout(data)[0][:2], frame.shape[2]), self.dtype)

@@ -17,6 +17,7 @@ from jaxtraj._arrays.array import (
     Numbers,
     as_array,
     listed,
+    shifted,
 )
 from jaxtraj._arrays.chunk_cache import NO_CACHE, ByteRange, ChunkCache
 from jaxtraj._arrays.chunked import WantedRows, compact, gather, is_rising, piece_starts
@@ -235,14 +236,13 @@ class StreamedArray(Array):
             found: Any = zip(range(low - 1, high), edges, edges[1:])
         else:
             found = equal_runs(starts.searchsorted(rows, side="right") - 1)
-        wanted = {}
+        wanted, numbers = {}, listed(rows)
         for unit, begin, end in found:
-            start, first, last = starts.item(unit), int(rows[begin]), int(rows[end - 1])
-            is_consecutive = last - first < end - begin
-            local = range(first - start, last + 1 - start)
-            own = local if is_consecutive else as_array(rows[begin:end]) - start
+            start, episode = starts.item(unit), units.item(unit)
+            own: Numbers = range(numbers[begin] - start, numbers[end - 1] + 1 - start)
+            if len(own) > end - begin:
+                own = shifted(rows[begin:end], -start)
             stop = units.item(unit + 1) if unit + 1 < len(units) else len(self.counts)
-            episode = units.item(unit)
             wanted[episode] = WantedRows(self._array_from(episode, stop), own, targets[begin:end])
         return wanted
 
@@ -280,15 +280,10 @@ class StreamedArray(Array):
         table = self._table
         if table is None or table.kind == "plain":
             return table or OPAQUE
-        index, rows = as_array(rows), listed(rows)  # type: ignore[assignment]
-        return Chunks(
-            "encoded",
-            rows,  # type: ignore[arg-type]
-            list(map(table.files.__getitem__, rows)),
-            as_array(table.offsets)[index].tolist(),
-            as_array(table.sizes)[index].tolist(),
-            table.decode,
-        )
+        index, own = as_array(rows), listed(rows)
+        offsets, sizes = (as_array(each)[index].tolist() for each in (table.offsets, table.sizes))
+        files = list(map(table.files.__getitem__, own))
+        return Chunks("rowwise", own, files, offsets, sizes, table.decode)
 
     @cached_property
     def _table(self) -> Chunks | None:
@@ -299,7 +294,7 @@ class StreamedArray(Array):
         """
         first_rows, offsets, sizes = packed.array("q"), packed.array("q"), packed.array("q")
         files: list[File] = []
-        kinds: set[type | None] = set()
+        kinds: set[Any] = set()
         units = itertools.pairwise([*self._units.tolist(), len(self.counts)])
         for (episode, stop), start in zip(units, self._unit_starts.tolist()):
             try:
@@ -313,7 +308,7 @@ class StreamedArray(Array):
                 kinds.add(None)
                 first_rows.extend([start + row for row in chunks.first_rows])
             elif self.rows <= _MAX_TABLE_ROWS:
-                kinds.add(type(array))
+                kinds.add((type(array), *map(type, array.inputs)))
                 sizes.extend(chunks.sizes)
             else:
                 return None

@@ -313,7 +313,9 @@ class MappedArray(Array):
         chunks = self.inner.chunks(rows, cache)
         if chunks.decode is None:
             return OPAQUE if chunks.kind == "plain" else chunks
-        return chunks._replace(decode=functools.partial(self._decode, chunks.decode))
+        return chunks._replace(
+            kind="encoded", decode=functools.partial(self._decode, chunks.decode)
+        )
 
     def narrowed(self, needed: Ranges) -> tuple[Array, Ranges]:
         other = copy.copy(self)

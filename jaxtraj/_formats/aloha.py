@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,9 @@ _RENAMES = {"observations": "obs", BYTE_COUNTS: None}
 @storable("opencv_frames")
 class OpenCVFrames(EncodedFrames):
     """The arrays that went into OpenCV's encoder, which takes their first channel for blue."""
+
+    def decode_usual(self, files: Sequence[Any], frames: np.ndarray) -> int:
+        return decode_rgb_jpegs(files, frames, "BGR")
 
     def decode_frame(self, data: Any, frame: np.ndarray) -> None:
         if not decode_rgb_jpegs([memoryview(data).cast("B")], [frame], "BGR"):

@@ -4,18 +4,19 @@ Arrow cannot give one row without unpacking those before it in its row group. So
 blocks, and the recent ones are kept. Byte strings in Parquet take a shorter way where they can.
 """
 
+import bisect
 import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtraj._arrays.array import OPAQUE, Chunk, Chunks, Numbers, as_array
+from jaxtraj._arrays.array import OPAQUE, Chunk, Chunks, Numbers, as_array, listed, shifted
 from jaxtraj._arrays.chunk_cache import ChunkCache
-from jaxtraj._arrays.chunked import MAX_UNBACKED_BYTES, ChunkedArray, require_backing
+from jaxtraj._arrays.chunked import MAX_UNBACKED_BYTES, ChunkedArray, compact, require_backing
 from jaxtraj._arrays.images import BUFFERS, ByteStrings, put_strings
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.lru import LRU_CACHE
@@ -40,7 +41,7 @@ class _RowGroups(NamedTuple):
 
     schema: Schema
     footer: Any
-    edges: np.ndarray
+    edges: list[int]
 
 
 @storable("arrow")
@@ -70,7 +71,7 @@ class ArrowArray(ChunkedArray):
         items = math.prod(row_shape)
         size = max(1, BLOCK_BYTES // max(1, items * self.dtype.itemsize))
         layout, done = _layout(file), 0
-        for group, within in _by_group(file, layout, rows + self.start):
+        for group, within in _by_group(file, layout, listed(compact(rows)), self.start):
             for block, local in _by_block(file, layout, self.column, group, size, within, cache):
                 first, last = int(local[0]), int(local[-1])
                 values = to_numpy(block.slice(first, last - first + 1))
@@ -112,16 +113,14 @@ class ArrowBytes(ChunkedArray, ByteStrings):
         numbers = layout.schema.numbers.get(names, [])
         if layout.footer is None or len(numbers) != 1:
             return OPAQUE
-        source, rows = cache.view(file), as_array(rows)
+        source, own = cache.view(file), listed(rows)
         spans: list[list[int]] = []
-        for group, within in _by_group(file, layout, rows + self.start):
-            found = _string_index(file, source, layout, numbers[0], group).spans(
-                source, within.tolist()
-            )
+        for group, within in _by_group(file, layout, own, self.start):
+            found = _string_index(file, source, layout, numbers[0], group).spans(source, within)
             if found is None:
                 return OPAQUE
             spans += found
-        by_row = dict(zip(rows.tolist(), spans))
+        by_row = dict(zip(own, spans))
         first_rows, offsets, sizes, last = [], [], [], None
         for row, (begin, end, *_) in by_row.items():
             if begin == NULL:
@@ -152,7 +151,7 @@ class ArrowBytes(ChunkedArray, ByteStrings):
         file, layout = self.file, _layout(self.file)
         names = _bytes_field(layout.schema, self.column)
         strings: list[Any] = []
-        for group, within in _by_group(file, layout, rows + self.start):
+        for group, within in _by_group(file, layout, listed(compact(rows)), self.start):
             for block, local in _by_block(file, layout, names, group, BLOCK_STRINGS, within, cache):
                 strings += [block[row].as_py() for row in local.tolist()]
         if any(data is None for data in strings):
@@ -179,7 +178,9 @@ def _layout(file: File) -> _RowGroups:
     def read() -> tuple[_RowGroups, int]:
         with open_table(file) as table:
             footer = table.footer if isinstance(table, ParquetTable) else None
-            layout = _RowGroups(table.schema, footer, np.cumsum([0, *table.group_rows()]))
+            layout = _RowGroups(
+                table.schema, footer, [0, *itertools.accumulate(table.group_rows())]
+            )
         return layout, 0 if footer is None else 4 * footer.serialized_size
 
     file.check()  # What is kept would hide a change.
@@ -191,20 +192,28 @@ def _row_groups(file: File, column: ColumnName, first_row: int, last_row: int) -
     layout = _layout(file)
     if layout.footer is None:
         return OPAQUE
-    first, last = layout.edges.searchsorted([first_row, last_row], side="right").tolist()
+    first, last = (bisect.bisect_right(layout.edges, row) for row in (first_row, last_row))
     numbers = layout.schema.numbers.get(column, [])
     ranges = chunk_ranges(file, layout.footer, slice(first - 1, last), numbers)
     starts, sizes = [start for start, _ in ranges], [stop - start for start, stop in ranges]
     return Chunks("opaque", (), [file] * len(ranges), starts, sizes)
 
 
-def _by_group(file: File, layout: _RowGroups, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Each row group that holds some of the rising `rows`, and those rows, counted within it."""
-    if rows[-1] >= layout.edges[-1]:
+def _by_group(
+    file: File, layout: _RowGroups, rows: Sequence[int], start: int
+) -> Iterator[tuple[int, Sequence[int]]]:
+    """Each row group that holds some of the rising `rows`, and those rows, counted within it.
+
+    `rows` count from row `start` of the file.
+    """
+    if start + rows[-1] >= layout.edges[-1]:
         raise too_short(file)
-    groups = layout.edges.searchsorted(rows, side="right") - 1
-    for group, begin, end in equal_runs(groups):
-        yield group, rows[begin:end] - layout.edges[group]
+    begin = 0
+    while begin < len(rows):
+        group = bisect.bisect_right(layout.edges, start + rows[begin]) - 1
+        end = bisect.bisect_left(rows, layout.edges[group + 1] - start, begin)
+        yield group, listed(shifted(rows[begin:end], start - layout.edges[group]))
+        begin = end
 
 
 def _string_index(
@@ -223,11 +232,11 @@ def _by_block(
     column: ColumnName,
     group: int,
     size: int,
-    rows: np.ndarray,
+    within: Sequence[int],
     cache: ChunkCache,
 ) -> Iterator[tuple[Any, np.ndarray]]:
-    """Each block of a group that holds some of the rising `rows`, and those, counted within it."""
-    total = int(layout.edges[group + 1] - layout.edges[group])
+    """Each block that holds some of these rising rows of a group, and those, counted within it."""
+    rows, total = as_array(within), layout.edges[group + 1] - layout.edges[group]
     if layout.footer is None:  # An IPC file's column is read whole in any case.
         size = total
     sizes = [min(size, total - first) for first in range(0, total, size)]

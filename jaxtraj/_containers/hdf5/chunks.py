@@ -221,6 +221,7 @@ class _SlabLayout:
         if cuts_pixels:
             parts[-1] = list(_channel_parts(row_shape[-1], sides[-1], item_bytes))
 
+        self._is_plain = sides == row_shape
         self._copies = []
         for choice in itertools.product(*parts):
             shape, target, source = [], 0, 0
@@ -243,6 +244,10 @@ class _SlabLayout:
 
     def copy(self, slab: Any, first: int, count: int, out: np.ndarray) -> None:
         """Copies `count` rows of a slab, from its row `first`, to `out`."""
+        if self._is_plain:
+            size = out.nbytes // count
+            out[...] = np.ndarray(out.shape, out.dtype, slab, first * size)
+            return
         for word, shape, target, to_strides, source, from_strides in self._copies:
             # This constructor refuses strides that reach outside the buffer.
             into = np.ndarray((count, *shape), word, out, target, to_strides)

@@ -28,6 +28,15 @@ class PackedStrings(ChunkedArray, ByteStrings):
     def __post_init__(self) -> None:
         self.dtype, self.files = BUFFERS, self.data.files
 
+    @property
+    def knows_chunks(self) -> bool:
+        return self._is_plain and len(self.shape) == 1
+
+    @property
+    def _is_plain(self) -> bool:
+        """Not if the file was repacked."""
+        return isinstance(self.data, PlainArray) and isinstance(self.offsets, PlainArray)
+
     def chunks(self, rows: Numbers, cache: ChunkCache | None = None) -> Chunks:
         data, offsets = self.data, self.offsets
         if cache is None or not (isinstance(data, PlainArray) and isinstance(offsets, PlainArray)):
@@ -43,13 +52,13 @@ class PackedStrings(ChunkedArray, ByteStrings):
                 start, end = self._checked(edges.item(at), edges.item(at + 1))
                 starts.append(data.offset + start)
                 sizes.append(end - start)
-        return Chunks("encoded", first_rows, data.files[:1] * len(starts), starts, sizes, _decode)
+        return Chunks("rowwise", first_rows, data.files[:1] * len(starts), starts, sizes, _decode)
 
     def read_rising(self, rows: np.ndarray, out: np.ndarray, cache: ChunkCache) -> None:
-        if isinstance(self.data, PlainArray) and isinstance(self.offsets, PlainArray):
+        if self._is_plain:
             ChunkedArray.read_rising(self, rows, out, cache)
             return
-        per_row = math.prod(self.shape[1:])  # The file was repacked.
+        per_row = math.prod(self.shape[1:])
         elements = [row * per_row + n for row in rows.tolist() for n in range(per_row)]
         pairs = (self.offsets.take(np.array([n, n + 1])).tolist() for n in elements)
         put_strings([self.data.take(np.arange(*self._checked(*pair))) for pair in pairs], out)

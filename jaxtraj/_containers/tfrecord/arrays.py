@@ -80,7 +80,7 @@ class _ListOfStrings(_FeatureList):
         if count != 1:
             numbers = [row * count + n for row in first_rows for n in range(count)]
         ranges = self._between(self._edges(cache), numbers)
-        return Chunks("encoded", first_rows, *ranges, self.decode)
+        return Chunks("rowwise", first_rows, *ranges, self.decode)
 
     def decode(self, chunk: Chunk, out: np.ndarray) -> None:
         self._fill(list(map(string_in, chunk.data)), out)

@@ -2,7 +2,6 @@
 
 import bisect
 import dataclasses
-import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +22,8 @@ DEPTH_FORMAT = "gray12le"
 _UINT8 = np.dtype(np.uint8)
 # More packets than this are read one by one, since a decoder may be part of the way through them.
 _MAX_FETCHED_BYTES = 1 << 20
+# Of decoded frames.
+_MAX_JOINED_BYTES = 4 << 20
 # A measured time names a frame if it is this close, in seconds, plus the rounding of a float32.
 _TOLERANCE, _FLOAT32_ERROR = 1e-4, 2.0**-23
 _LEAVE_OUT = "Leave the key out with `exclude`, or the episode with on_error='skip'."
@@ -119,15 +120,23 @@ class VideoArray(ChunkedArray):
                 "opaque", (), [file], [0], [file.size]
             )  # One request brings the header too.
         index = self.video.indexed(cache or NO_CACHE)
-        numbers, wanted = self.frame_numbers(), listed(rows)
-        first_rows, offsets, sizes = [], [], []
-        frames = (int(numbers[row]) for row in wanted)
-        for key, group in itertools.groupby(
-            zip(wanted, frames), lambda own: index.start_of(own[1])
-        ):
-            own = list(group)
-            start, stop = _bytes_of_group(index, key, own[-1][1], file.size)
-            first_rows.append(own[0][0])
+        numbers = self.frame_numbers()
+        # A reader gets short groups that follow one another as one chunk, to decode in one go.
+        most = _MAX_JOINED_BYTES // self.row_bytes if cache else 0
+        first_rows: list[int] = []
+        keys, last_frames, latest_key = [], [-2], None
+        for row in listed(rows):
+            frame = int(numbers[row])
+            key = index.start_of(frame)
+            is_next = frame == last_frames[-1] + 1 and row - first_rows[-1] < most
+            if key != latest_key and not is_next:
+                first_rows.append(row)
+                keys.append(key)
+                last_frames.append(frame)
+            latest_key, last_frames[-1] = key, frame
+        offsets, sizes = [], []
+        for key, frame in zip(keys, last_frames[1:]):
+            start, stop = _bytes_of_group(index, key, frame, file.size)
             offsets.append(start)
             sizes.append(0 if cache and stop - start > _MAX_FETCHED_BYTES else stop - start)
         return Chunks("encoded", first_rows, [file] * len(offsets), offsets, sizes, self.decode)
