@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import os
 import pickle
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import av
@@ -33,23 +32,23 @@ from jaxtraj._containers.video import decoder as video_decoder
 from jaxtraj._containers.video import display_times
 from jaxtraj._containers.video.arrays import VideoArray, VideoFile
 from jaxtraj._containers.video.mp4_index import read_index
-from jaxtraj._io.files import File, Handle
+from jaxtraj._io.files import File
 
 CAMERA = "obs/images/front"
 
 
 @pytest.fixture
 def packets(monkeypatch):
-    """The file offset of every packet that is decoded."""
-    offsets, read_into = [], Handle.read_into
+    """The number of every packet that is decoded."""
+    numbers, decoded = [], video_decoder.Decoder._decoded
 
-    def recording(descriptor, buffer, offset):
-        if sys._getframe(1).f_globals is vars(video_decoder):
-            offsets.append(offset)
-        read_into(descriptor, buffer, offset)
+    def recording(decoder, packet):
+        if packet is not None:
+            numbers.append(int(decoder.index.packet_of[packet.pts]))
+        return decoded(decoder, packet)
 
-    monkeypatch.setattr(Handle, "read_into", recording)
-    return offsets
+    monkeypatch.setattr(video_decoder.Decoder, "_decoded", recording)
+    return numbers
 
 
 def frames_of(folder, cache="low_dim", **arguments):
@@ -227,7 +226,7 @@ def test_reading_on_in_a_long_group_does_not_begin_again(tmp_path, packets):
     episodes = load(tmp_path, keys=[CAMERA], cache="low_dim")
     found = np.concatenate([marks(episode["obs"]["images"]["front"]) for episode in episodes])
     assert found.tolist() == list(range(100))
-    assert packets == sorted(set(packets))
+    assert packets == list(range(100))
 
 
 @pytest.mark.parametrize("cache", ["all", "disk"])

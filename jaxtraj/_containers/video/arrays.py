@@ -21,7 +21,7 @@ from jaxtraj._io.files import File
 DEPTH_FORMAT = "gray12le"
 _UINT8 = np.dtype(np.uint8)
 # More packets than this are read one by one, since a decoder may be part of the way through them.
-_MAX_FETCHED_BYTES = 1 << 20
+_MAX_FETCHED_BYTES = 256 << 10
 # Of decoded frames.
 _MAX_JOINED_BYTES = 4 << 20
 # A measured time names a frame if it is this close, in seconds, plus the rounding of a float32.
