@@ -246,7 +246,7 @@ class Tails:
         self._filled = 0
         self._discarded = 0
         self._share = share
-        self._rng = np.random.default_rng(seed)
+        self._rng = np.random.default_rng(seed) if share < 1 else None
         self._moments = Moments(dims)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -264,7 +264,7 @@ class Tails:
         for start in range(0, len(rows), step):
             columns = np.ascontiguousarray(rows[start : start + step].T, self._buffer.dtype)
             self._moments.add(columns.T)
-            if self._share < 1:
+            if self._rng is not None:
                 columns = columns[:, self._rng.random(columns.shape[1]) < self._share]
             self._keep(columns)
 
