@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import pickle
@@ -250,7 +251,7 @@ def test_a_url_is_not_taken_for_a_local_path(episodes, url, tmp_path, monkeypatc
 
 def test_a_failed_save_keeps_the_old_file(episodes, tmp_path, monkeypatch):
     def full_disk(descriptor):
-        raise OSError("No space left")
+        raise OSError(errno.ENOSPC, "No space left")
 
     (tmp_path / "norm.json").write_text(VERSION_1)
     monkeypatch.setattr(os, "fsync", full_disk)
