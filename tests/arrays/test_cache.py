@@ -36,6 +36,7 @@ def reads(before_reads):
     return keys
 
 
+@pytest.mark.slow
 def test_auto_takes_ram_then_a_built_cache_then_streams(sample, cache_folder):
     assert load(sample.path).cache == load(sample.path, max_memory="1MB").cache == "all"
     with pytest.warns(UserWarning, match=r"decoded for every batch.*disk.*785\.7 kB") as caught:
@@ -277,6 +278,7 @@ def test_types_that_numpy_spells_alike_get_entries_of_their_own(tmp_path):
             load(tmp_path / "a.h5", dtypes={"obs": dtype})
 
 
+@pytest.mark.slow
 def test_a_file_that_the_user_is_editing_is_not_served_from_the_cache(sample):
     with h5py.File(sample.path, "r+") as own:
         frames = own[f"traj_0/{RGB}"]

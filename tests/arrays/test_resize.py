@@ -95,6 +95,7 @@ def shrinkings(rng, count):
         yield (pixels(rng, *old, 3) & mask) ^ np.uint8(255 * (number % 2)), new.tolist()
 
 
+@pytest.mark.slow
 def test_pixels_are_within_one_level_of_pillows_and_equal_unless_both_sides_halve():
     rng = np.random.default_rng(0)
     for frame, size in shrinkings(rng, 600):
@@ -239,6 +240,7 @@ def test_what_is_no_frame_is_refused(images):
         jaxtraj.resize(images, (2, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(writers()))
 def test_every_format_and_cache_mode_gives_the_pixels_of_live_frames(name, tmp_path):
     sample = write_sample(name, tmp_path)

@@ -109,6 +109,7 @@ def test_sizes_as_text(text, nbytes):
     assert memory.parse_bytes("max_memory", text) == nbytes
 
 
+@pytest.mark.slow
 def test_importing_starts_no_backend_and_no_extra_and_workers_touch_no_device(tmp_path):
     script = """
         import sys, numpy as np, jaxtraj

@@ -213,6 +213,7 @@ def test_leaving_the_loop_stops_the_threads(source, limits):
         assert not thread.is_alive()
 
 
+@pytest.mark.slow
 def test_reading_runs_ahead_within_a_bound_in_bytes(source, limits):
     limits(prefetch_bytes=25 << 20)
     calls = []
@@ -229,6 +230,7 @@ def test_reading_runs_ahead_within_a_bound_in_bytes(source, limits):
     assert len(calls) == 5 + 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", [None, "all", jax.devices()[0]])
 def test_memory_is_not_reused_while_any_view_or_device_array_lives(device):
     frames = np.arange(64, dtype=np.uint8).repeat(2**16).reshape(64, -1)

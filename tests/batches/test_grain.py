@@ -221,6 +221,7 @@ def described(tree):
     return jax.tree.map(lambda x: (x.shape, x.dtype, getattr(x, "sharding", None)), tree)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -252,6 +253,7 @@ def test_the_element_spec_reads_nothing_and_leaves_a_changing_size_open(tmp_path
     assert reads
 
 
+@pytest.mark.slow
 def test_a_step_compiles_from_the_element_spec():
     batches = jaxtraj.batches(make_source(), 8, device="all")
     step = jax.jit(lambda batch: batch["reward"].sum()).lower(element_spec(batches)).compile()

@@ -115,6 +115,7 @@ def test_streamed_batches_are_the_local_ones_for_a_request_an_episode(load, serv
     assert server.counts()["file"] <= each * EPISODES + 16 * (kind != "rlds")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["rlds", "v3"])
 def test_downloaded_and_streamed_from_a_disk_they_are_the_same_too(load, kind, pins):
     expected = steps(load(kind, local=True))
@@ -124,6 +125,7 @@ def test_downloaded_and_streamed_from_a_disk_they_are_the_same_too(load, kind, p
     assert_same(steps(load(kind, stream=False)), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["rlds", "v3"])
 def test_a_state_goes_from_local_to_streamed_and_fetches_only_what_is_open(load, server, kind):
     def dataset(**options):
@@ -139,6 +141,7 @@ def test_a_state_goes_from_local_to_streamed_and_fetches_only_what_is_open(load,
         assert_same(list(itertools.islice(streamed, 20)), expected)
 
 
+@pytest.mark.slow
 def test_each_host_fetches_only_its_own_slots(load, server, tmp_path, monkeypatch):
     expected, fetched = steps(load("rlds", local=True), 4, pool=4, remainder="drop"), []
     for rows in (np.arange(2), np.arange(2, 4)):
@@ -184,6 +187,7 @@ def test_a_pool_that_cannot_fit_gives_one_that_does(load, tmp_path):
         steps(load("rlds", max_memory=1000), 1, pool=1)
 
 
+@pytest.mark.slow
 def test_episodes_that_outgrow_the_budget_cost_time_and_no_batch(load, monkeypatch):
     plan = pool_module.PoolPlan(budget=250_000, open_episodes=8, episode_bytes=1)
     expected = steps(load("rlds", local=True), count=12)
@@ -193,6 +197,7 @@ def test_episodes_that_outgrow_the_budget_cost_time_and_no_batch(load, monkeypat
     assert len(warnings) == 1
 
 
+@pytest.mark.slow
 def test_shuffling_a_remote_stream_needs_a_pool(load):
     source = jaxtraj.StepSource(load("rlds"))
     for shuffle in (jaxtraj.Sampler, lambda source: jaxtraj.batches(source, 8)):
@@ -204,6 +209,7 @@ def test_shuffling_a_remote_stream_needs_a_pool(load):
     assert steps(load("rlds", local=True, stream=True), pool=None)
 
 
+@pytest.mark.slow
 def test_a_mixture_of_views_is_fetched_ahead_too(load, server, count_calls):
     def mixture(local):
         records = load("rlds", local, keys=["obs/image", "obs/state", "action"])
@@ -232,6 +238,7 @@ def test_a_mixture_of_views_is_fetched_ahead_too(load, server, count_calls):
     assert not fetched_late
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["rlds", "v3", "v2_images"])
 def test_other_reads_fetch_whole_episodes_too(load, server, kind):
     remote, local = load(kind), load(kind, local=True)
@@ -243,6 +250,7 @@ def test_other_reads_fetch_whole_episodes_too(load, server, kind):
     assert_same([source.take(picks)], [jaxtraj.StepSource(local[3:]).take(picks)])
 
 
+@pytest.mark.slow
 def test_a_pickled_stream_fetches_for_itself(load, server):
     dataset = jaxtraj.batches(jaxtraj.StepSource(load("rlds")[::2]), 4, pool=4, num_epochs=1)
     server.counts()
@@ -252,6 +260,7 @@ def test_a_pickled_stream_fetches_for_itself(load, server):
     assert server.counts()["file"] == EPISODES // 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["rlds", "v3"])
 def test_passing_faults_change_no_batch(load, server, kind, limits):
     limits(retry_pauses=(0.001,) * 4, stall_seconds=1.0)
@@ -263,6 +272,7 @@ def test_passing_faults_change_no_batch(load, server, kind, limits):
     assert not server._faults
 
 
+@pytest.mark.slow
 def test_an_outage_is_raised_and_then_the_stream_goes_on(load, server, limits):
     limits(retry_pauses=(0.001,))
     expected = steps(load("rlds", local=True), count=3, on_error="mask")

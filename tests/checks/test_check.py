@@ -300,6 +300,7 @@ def test_a_fault_of_the_storage_is_no_finding(tmp_path, monkeypatch, keys, limit
         jaxtraj.check(episodes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [100, 30_000])
 def test_a_dimension_that_is_noise_but_for_outliers(steps):
     rng = np.random.default_rng(0)
@@ -580,6 +581,7 @@ def test_faults_are_found_across_the_pieces_of_a_long_episode():
     assert "leaked_label" not in str(check(trees))
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_an_episode(tmp_path):
     path = tmp_path / "long.h5"
     with h5py.File(path, "w") as file:

@@ -47,6 +47,7 @@ def svg_texts(path):
     return [node.text for node in ElementTree.parse(path).iter() if node.tag.endswith("}text")]
 
 
+@pytest.mark.slow
 def test_python_m_runs_it_even_on_an_ascii_terminal(tmp_path):
     episode = maniskill.stored_episode(np.random.default_rng(0), 5, images=False)
     path = maniskill.write_file(tmp_path / "a.h5", [episode | {"obs/é": np.full(6, np.nan)}])
@@ -281,6 +282,7 @@ def test_info_and_check_take_every_format(run, tmp_path, name):
     assert "0 errors" in run("check", sample.path).out
 
 
+@pytest.mark.slow
 def test_the_overview_names_what_it_draws(run, demo, tmp_path):
     run("plot", demo, "-o", tmp_path / "a.svg")
     expected = {"success (7)", "failure (4)", "action[3]", "obs/camera/rgb", "obs/camera/depth"}
@@ -288,6 +290,7 @@ def test_the_overview_names_what_it_draws(run, demo, tmp_path):
     assert (tmp_path / "a.svg").read_text("utf-8").count("<image") == 16
 
 
+@pytest.mark.slow
 def test_the_filmstrip_shows_the_chosen_episode_in_order(run, tmp_path):
     def episode(number):
         frames = np.full((16, 16, 16, 3), (50 + 100 * number, 0, 7), np.uint8)
@@ -304,6 +307,7 @@ def test_the_filmstrip_shows_the_chosen_episode_in_order(run, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["a.h5", "a.png"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("length", "options", "note"),
     [(1, ["--episode", 0], "4 more dimensions"), (9, [], "32 of 36 dimensions")],

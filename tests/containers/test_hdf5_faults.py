@@ -150,6 +150,7 @@ def test_a_failure_without_an_errno_is_damage(path, monkeypatch):
         assert len(load(path, keys="action", on_error="skip")) == 2
 
 
+@pytest.mark.slow
 def test_a_process_ends_cleanly_after_a_fault_in_the_stream_that_h5py_reads(path, tmp_path):
     script = """
         import errno, os, sys, h5py, jaxtraj, jaxtraj._io.faults

@@ -60,6 +60,7 @@ def long_member(tmp_path, limits):
     return tmp_path / "a.npz", frames
 
 
+@pytest.mark.slow
 def test_a_compressed_member_streams_from_checkpoints_in_little_memory(long_member, monkeypatch):
     path, frames = long_member
     source = jaxtraj.StepSource(load(path, cache="low_dim"))
@@ -77,6 +78,7 @@ def test_a_compressed_member_streams_from_checkpoints_in_little_memory(long_memb
     np.testing.assert_array_equal(load(path).steps()["obs"], frames)
 
 
+@pytest.mark.slow
 def test_a_failed_checksum_spoils_every_episode_of_the_member(long_member):
     path, _ = long_member
     with zipfile.ZipFile(path) as archive:
@@ -86,6 +88,7 @@ def test_a_failed_checksum_spoils_every_episode_of_the_member(long_member):
         load(path, on_error="skip")
 
 
+@pytest.mark.slow
 @savers
 def test_no_flipped_byte_gives_other_values_or_another_error(tmp_path, save):
     path, actions = tmp_path / "a.npz", np.arange(40.0).reshape(20, 2)

@@ -195,6 +195,7 @@ def test_intra_refresh_gives_whole_pictures_under_motion(tmp_path, coding):
     np.testing.assert_array_equal(found[::-1], played(tmp_path / VIDEO))
 
 
+@pytest.mark.slow
 def test_an_hour_long_file(tmp_path, monkeypatch):
     monkeypatch.setattr("samples.lerobot.FPS", 10)
     period, lengths = 997, (12_001, 11_999, 12_876, 13)
@@ -237,6 +238,7 @@ def test_filling_a_cache_decodes_each_packet_once(tmp_path, packets, cache, limi
     assert len(packets) == len(set(packets)) == 100
 
 
+@pytest.mark.slow
 def test_many_files_and_threads_keep_few_decoders_and_no_open_file(tmp_path):
     episodes = stored_episodes(np.random.default_rng(0), [3] * 40, ["front"])
     take = frames_of(write_dataset(tmp_path, episodes, "v2.1"))
@@ -266,7 +268,7 @@ def test_a_decoder_that_goes_on_to_another_file_takes_no_colours_along(
         return VideoArray((4, 160, 160, 3), (), VideoFile(File(path)), (0, None, 30)).load()
 
     video_decoder.DECODERS.idle.clear()
-    limits(idle_decoders=1)
+    limits(idle_decoders=1, default_threads=lambda: 1)  # A second thread would need its own.
     np.testing.assert_array_equal(frames(plain), played(plain))
     new_decoders = count_calls(video_decoder, "new_context")
     for path in (mixed, plain, mixed):

@@ -12,7 +12,7 @@ from samples.lerobot import marked, marks, write_video
 
 from jaxtraj import FormatError
 from jaxtraj._containers.video import mp4_boxes, mp4_index
-from jaxtraj._containers.video.arrays import VideoFile
+from jaxtraj._containers.video.arrays import VideoArray, VideoFile
 from jaxtraj._containers.video.clips import VideoClips
 from jaxtraj._containers.video.index import as_array
 from jaxtraj._io.files import File, Handle
@@ -149,6 +149,7 @@ def test_edits_of_any_start_and_length(tmp_path, coding):
     assert read_by_us > 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("coding", "muxing"),
     [
@@ -233,6 +234,7 @@ def raises(work):
     return False
 
 
+@pytest.mark.slow
 def test_clips_are_refused_together_just_when_one_is_alone(tmp_path, count_calls):
     frames, encoder = marked(range(30)), x264("keyint=5")
     paths = [
@@ -253,11 +255,11 @@ def test_clips_are_refused_together_just_when_one_is_alone(tmp_path, count_calls
         edges = np.c_[firsts, firsts + counts] / 10 + rng.choice([0, 0, 0.04, -0.05, 0.05], (2, 2))
         edges[rng.random(2) < 0.1, 1] = np.inf
         clips = clips_of(counts, np.c_[rng.choice([0, 0, 1, 2, 2, 3, 4], 2), edges, [np.inf] * 2])
-        outcomes.append(raises(clips.member(0).prepare) or raises(clips.member(1).prepare))
+        outcomes.append(raises(clips.parts[0].prepare) or raises(clips.parts[1].prepare))
         assert raises(clips.prepare) == outcomes[-1]
     assert 100 < sum(outcomes) < 900
 
-    taken_alone = count_calls(VideoClips, "member")
+    taken_alone = count_calls(VideoArray, "prepare")
     rows = [(0, 0, 1, np.inf), (0, 1, np.inf, np.inf), (2, 0, np.inf, np.inf)]
     clips_of(np.array([10, 20, 30]), np.array(rows)).prepare()
     assert not taken_alone

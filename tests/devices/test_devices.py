@@ -217,6 +217,7 @@ def test_what_the_error_about_unix_times_offers_works(tmp_path, view):
         np.testing.assert_array_equal(placed(episodes)["obs"]["t"], times[:8])
 
 
+@pytest.mark.slow
 def test_sixty_four_bit_mode_reaches_the_reading_threads():
     source = jaxtraj.StepSource(jaxtraj.from_steps({"stamp": np.full(8, 2**40)}, [8]))
     with enable_x64(True):
@@ -263,6 +264,7 @@ def test_only_a_subsets_rows_are_copied_and_next_obs_shares_them(tmp_path):
     assert_same(on_device.take(np.arange(8) % 7), source.take(np.arange(8) % 7))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["all", "explicit mesh", "device"])
 def test_a_loop_in_scan_needs_no_host_and_holds_no_data_as_a_constant(form):
     values = np.arange(50_000, dtype=np.float32) % 10
@@ -283,6 +285,7 @@ def test_a_loop_in_scan_needs_no_host_and_holds_no_data_as_a_constant(form):
     assert len(program.as_text()) < 60_000 and "all-gather" not in program.compile().as_text()
 
 
+@pytest.mark.slow
 def test_inside_the_users_own_shard_map(source):
     def local(source, indices):
         return source.take(indices)["action"]
@@ -314,6 +317,7 @@ def test_under_the_users_own_mesh_and_transfer_guard(source):
         np.testing.assert_array_equal(batch["action"], source.take(range(8))["action"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mesh", "spec"),
     [
@@ -343,6 +347,7 @@ def test_all_follows_the_mesh_that_is_set(source, mesh, spec):
         assert jaxtraj.device_put(host, "pmap")["action"].shape == (8, 1, 4, 2)
 
 
+@pytest.mark.slow
 def test_without_a_mesh_all_has_the_device_order_of_make_mesh(source, monkeypatch):
     """As on TPUs, where JAX orders the devices in a ring."""
     ring = [0, 2, 4, 6, 7, 5, 3, 1]

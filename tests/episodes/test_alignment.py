@@ -80,6 +80,7 @@ def test_from_steps(seed, align):
     assert_same(steps, before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("align", [LAST, FIRST])
 def test_every_way_of_loading(tmp_path, align):
     trees = recorded(0)

@@ -314,6 +314,7 @@ def test_dtypes_are_promoted_without_loss(first, second, common):
     assert_same(mixed.select("a").steps(), {"a": np.array([[1, 0]] * 2 + [[1, 1]] * 2, common)})
 
 
+@pytest.mark.slow
 def test_on_a_device():
     source = jaxtraj.WindowSource(
         mixture().select(VIEWS).subsample(2, reduce=FIRST), {"obs": range(2)}

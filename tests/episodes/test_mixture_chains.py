@@ -315,6 +315,7 @@ def check_each_operation(seed, folder):
         assert_episodes(episodes, naive)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_views_are_right_after_each_operation(seed, tmp_path):
     check_each_operation(seed, tmp_path)

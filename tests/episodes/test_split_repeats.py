@@ -113,6 +113,7 @@ def test_one_row_of_each_episode_is_read_and_no_frame(cache, place, tmp_path, be
     assert reads == [((2,), 40)]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*LeRobot")
 @pytest.mark.parametrize("format", ["arrays", "lerobot"])
 def test_saved_repeats_stay_together(tmp_path, format):

@@ -61,6 +61,7 @@ def test_what_cannot_be_stable_is_refused_and_an_empty_side_is_said():
         assert not len(named(2).split(0.001, stable=True)[1])
 
 
+@pytest.mark.slow
 def test_a_stable_split_survives_exports(tmp_path):
     pytest.importorskip("pyarrow")
     steps = {"obs/state": np.zeros((24, 2)), "action": np.arange(48.0).reshape(24, 2)}

@@ -439,6 +439,7 @@ def test_a_recorded_video_that_goes_on_long_after_its_episode(tmp_path, stream):
     assert len(load(folder, options={"videos": True}, exclude="<images>")) == 2
 
 
+@pytest.mark.slow
 def test_long_flat_arrays_load_in_little_more_memory_than_they_hold(write):
     steps = 1 << 20
     arrays = {"actions": ramp(steps, 4), "dones": np.arange(steps) % 9000 == 8999}

@@ -281,6 +281,7 @@ def test_a_missing_extra_gives_the_install_command(tmp_path, module, monkeypatch
         assert len(load(tmp_path, keys="action")) == 6
 
 
+@pytest.mark.slow
 def test_a_fresh_process_needs_neither_torch_nor_pandas(tmp_path):
     written(tmp_path / "data", cameras=["front"])
     code = """

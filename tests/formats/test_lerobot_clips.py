@@ -282,6 +282,7 @@ class FailingReads:
         monkeypatch.setattr(os, name, failing)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "preadv"), reason="this platform has no preadv")
 @pytest.mark.parametrize(
     ("version", "frames"), [("v2.1", "h264"), ("v3.0", "av1"), ("v3.0", "image")]

@@ -109,6 +109,7 @@ def test_a_dropped_frame_costs_its_episode_and_shifts_no_other(copy_of):
     assert survivors(folder) == [0, 2, 3, 4, 5]
 
 
+@pytest.mark.slow
 def test_a_longer_video_is_followed_only_where_its_frames_are_beyond_doubt(copy_of):
     folder = copy_of("v2.1")
     video, table = folder / VIDEO["v2.1"], folder / TABLE["v2.1"]
@@ -498,6 +499,7 @@ def test_a_task_that_only_the_list_of_episodes_spells_out(copy_of):
     assert tuple(meta["task"] for meta in load(folder, limit=2).meta) == TASKS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("version", "frames"), [("v2.1", "h264"), ("v3.0", "av1"), ("v3.0", "image")]
 )

@@ -87,6 +87,7 @@ def test_a_bad_checksum_names_the_shard_and_record_and_costs_one_episode(sample,
     assert_skipping_keeps(sample, [0, 2, 3, 4, 5], cache)
 
 
+@pytest.mark.slow
 def test_no_altered_byte_of_a_shard_goes_unnoticed(tmp_path):
     [shard] = write_dataset(tmp_path, SMALL, {"train": [[EPISODE]]}).glob("*tfrecord*")
     data = shard.read_bytes()
@@ -309,6 +310,7 @@ def test_varints_of_every_length():
             wire.integers(data)
 
 
+@pytest.mark.slow
 def test_the_parser_stays_inside_altered_messages():
     rng, valid = np.random.default_rng(0), rlds.example(LISTS)
     refused = 0

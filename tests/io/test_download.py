@@ -175,6 +175,7 @@ def test_hub_offline_mode_makes_no_request(server, tmp_path, monkeypatch):
     assert not server.counts()["requests"]
 
 
+@pytest.mark.slow
 def test_a_download_goes_on_where_it_failed(server, tmp_path, limits):
     limits(download_part_bytes=1 << 18)
     action = write_large(tmp_path / "repo" / "run.h5", 8)
@@ -202,6 +203,7 @@ def test_a_download_goes_on_after_a_kill(server, tmp_path, cache_folder):
     assert 0 < server.counts()["bytes"] < 17 << 20
 
 
+@pytest.mark.slow
 def test_an_unfinished_download_that_was_damaged_on_the_disk_is_mended(
     server, tmp_path, cache_folder, limits
 ):

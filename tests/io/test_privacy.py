@@ -94,6 +94,7 @@ def test_a_pickle_of_a_download_has_no_secret_and_needs_no_server(tmp_path, serv
     assert_same(pickle.loads(pickled)[0], load(tmp_path / "run.h5")[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", writers())
 def test_a_pickle_from_the_hub_has_no_token_in_any_format(tmp_path, server, name):
     (tmp_path / "data").mkdir()

@@ -46,6 +46,7 @@ def test_a_wait_past_the_bound_is_an_error_at_once(sample, server):
         from_hub(server)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [503, "cut", "drop"])
 def test_a_lasting_fault_is_never_skipped(sample, server, fault):
     server.fail(fault, times=10_000, after=2)
@@ -113,6 +114,7 @@ def test_a_token_reaches_only_the_hub(sample, server, tmp_path_factory, cache_fo
         assert not any(TOKEN.encode() in file.read_bytes() for file in path if file.is_file())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [401, 403, 503, "drop"])
 def test_no_secret_is_in_an_error(sample, server, fault, capsys):
     secret = "s3cretvalue"

@@ -147,6 +147,7 @@ def test_threads(tmp_path, layout):
         list(pool.map(assert_reads, [source] * 64))
 
 
+@pytest.mark.slow
 @needs_fork
 def test_a_fork_in_the_middle_of_the_first_read(tmp_path):
     script = """

@@ -65,6 +65,7 @@ class Flaky:
         self.calls, self.first, self.stop = 0, first, first + count
 
 
+@pytest.mark.slow
 @needs_linux
 def test_a_fault_at_any_point_of_a_load(any_sample, monkeypatch):
     def attempt():
@@ -136,6 +137,7 @@ def test_an_error_tells_its_file_episode_and_key(sample):
         assert (error.file, error.episode, error.key) == (str(sample.path), "traj_1", RGB)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_vast", [False, True])
 def test_which_episodes_are_skipped_does_not_depend_on_memory(sample, is_vast, limits):
     limits(load_checked_bytes=0 if is_vast else 1 << 30)
@@ -257,6 +259,7 @@ def test_a_cache_file_that_is_overwritten_in_use(sample, cache_folder, monkeypat
     assert_same(episodes[10], expected)
 
 
+@pytest.mark.slow
 def test_copying_over_a_cache_file_beside_a_reader_never_kills_it(sample, tmp_path):
     script = """
         import glob, os, pathlib, sys, threading, numpy as np, jaxtraj

@@ -29,6 +29,7 @@ def test_every_format_loads_from_a_zip(name, tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["demos.zip"]
 
 
+@pytest.mark.slow
 def test_a_zip_at_a_url_and_a_path_into_it(server, tmp_path):
     path, sample = zipped("maniskill.h5", tmp_path / "repo")
     for place in (path, server.url("repo/demos.zip"), server.hub("repo/demos.zip")):

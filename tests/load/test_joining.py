@@ -89,6 +89,7 @@ def test_two_selections_from_the_same_files_have_one_order(arms):
     assert_in_one_order(chosen, load(arms[0], **KEYS))
 
 
+@pytest.mark.slow
 def test_wide_vectors_are_reordered_also_in_the_disk_cache(tmp_path):
     names = [chr(0x100 + number) for number in range(600)]
     paths = [record(tmp_path / "a", names), record(tmp_path / "b", names[::-1])]

@@ -14,6 +14,8 @@ from helpers import ROOT, flat, python_blocks
 
 import jaxtraj
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(3)
 
 

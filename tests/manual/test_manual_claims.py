@@ -41,6 +41,7 @@ def test_commands_have_only_options_that_exist(page):
         assert _parser(arguments).parse_args(arguments).run
 
 
+@pytest.mark.slow
 def test_the_readmes_commands_run_in_a_clone(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples" / "data", tmp_path / "examples" / "data")
     monkeypatch.chdir(tmp_path)
@@ -48,6 +49,7 @@ def test_the_readmes_commands_run_in_a_clone(tmp_path, monkeypatch):
     assert commands and [main(words) for words in commands] == [0] * len(commands)
 
 
+@pytest.mark.slow
 def test_quoted_messages_are_in_the_source():
     """Each run of three plain words, since a message's values stand between its fixed parts."""
     texts = [

@@ -57,6 +57,7 @@ def repeat_ends(values, before, after):
     return np.concatenate([values[:1]] * before + [values] + [values[-1:]] * after)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [(16, 1, 7), (16, 0, 0), (4, 1, 2), (10, 3, 0), (1, 0, 0)])
 def test_diffusion_policy(recipes, trees, settings):
     horizon, before, after = settings
@@ -69,6 +70,7 @@ def test_diffusion_policy(recipes, trees, settings):
     assert_has(flat(source.take(range(len(source)))), expected)
 
 
+@pytest.mark.slow
 def test_diffusion_policy_against_its_own_sampler(recipes, recording):
     path = recording("recorded/zarr/dp_pusht.zarr")
     windows = json.loads(path.with_suffix(".zarr.expected.json").read_text())["sequence_sampler"]

@@ -168,6 +168,7 @@ def test_records_are_scaled_as_their_robot_and_absent_values_are_zero(parts, nor
         assert_close(found, expected)
 
 
+@pytest.mark.slow
 def test_any_leading_axes(mixed, norm, batch):
     whole = norm(batch)
     assert_same(norm(jax.tree.map(lambda x: x[5], batch)), jax.tree.map(lambda x: x[5], whole))
@@ -185,6 +186,7 @@ def test_any_leading_axes(mixed, norm, batch):
         norm(one | {"dataset_id": batch["dataset_id"]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_on_a_mesh(norm, batch, kind):
     mesh = jax.make_mesh((8,), ("data",), axis_types=(getattr(jax.sharding.AxisType, kind),))

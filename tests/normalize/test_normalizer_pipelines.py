@@ -107,6 +107,7 @@ def test_the_output_spec_is_that_of_the_result(source, norm):
     assert norm.output_spec(spec(batch))["step_id"].dtype == np.float32
 
 
+@pytest.mark.slow
 def test_grain_may_be_imported_later_and_in_a_worker():
     script = """
 import sys, numpy as np, jaxtraj

@@ -98,6 +98,7 @@ def test_batches_hold_the_steps_in_order(version, place, tmp_path, hub, monkeypa
     assert bool(hub.log) == (place == "hub")
 
 
+@pytest.mark.slow
 def test_the_hub_is_read_at_the_tag_that_openpi_opens_also_offline(tmp_path, hub, monkeypatch):
     write_dataset(tmp_path / "both", stored_episodes(np.random.default_rng(1)), "v3.0")
     write_dataset(tmp_path / "older", EPISODES, "v2.0")
@@ -109,6 +110,7 @@ def test_the_hub_is_read_at_the_tag_that_openpi_opens_also_offline(tmp_path, hub
     assert_steps(take(config, 1), np.arange(8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", ["data", "videos", "videos/chunk-001"])
 def test_an_incomplete_copy_gives_way_to_the_hub(lost, tmp_path, home, hub, monkeypatch):
     for copy in ("toy", "lab/toy"):
@@ -235,6 +237,7 @@ def test_edits_in_place_reach_no_other_sample(cache, tmp_path):
     assert_steps(found, np.arange(96) % COUNT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantiles", [False, True])
 def test_the_configs_statistics_apply_unless_skipped(quantiles, tmp_path):
     ones = np.ones(6)
@@ -247,6 +250,7 @@ def test_the_configs_statistics_apply_unless_skipped(quantiles, tmp_path):
     assert create_data_loader(config).data_config().norm_stats is norm_stats
 
 
+@pytest.mark.slow
 def test_batches_have_the_sharding_that_was_asked_for(tmp_path):
     mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (4, 2)), ("batch", "fsdp"))
     rows = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(("batch", "fsdp")))
@@ -271,6 +275,7 @@ def test_the_debug_configs_get_openpis_fake_samples(tmp_path):
     np.testing.assert_array_equal(actions[3], np.float32(fake[3]["actions"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("saved", "resume", "first"),
     [
@@ -296,6 +301,7 @@ def test_the_seed_picks_the_order(tmp_path):
     assert not np.array_equal(runs[0]["state"], runs[1]["state"])
 
 
+@pytest.mark.slow
 def test_two_hosts_resume_with_their_own_rows_of_the_same_batches(tmp_path):
     config = config_of(tmp_path, lerobot_data(), resume=True)
     (config.checkpoint_dir / "4").mkdir(parents=True)
@@ -366,6 +372,7 @@ def test_the_call_that_the_refusal_of_masking_offers(tmp_path, home):
     assert_steps(found, np.r_[:7, 19:28])
 
 
+@pytest.mark.slow
 def test_openpi_is_imported_only_when_called(tmp_path):
     code = """
 import sys, jaxtraj.openpi
@@ -435,6 +442,7 @@ def test_max_frames_and_load_options(tmp_path, monkeypatch, capsys):
     assert_stats(found["actions"], DELTAS[drawn])
 
 
+@pytest.mark.slow
 def test_the_command_uses_every_core_for_the_same_statistics(tmp_path):
     code = """
 import os, sys

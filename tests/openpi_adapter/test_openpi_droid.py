@@ -106,6 +106,7 @@ def test_the_filter_file_chooses_the_steps(place, folder, tmp_path, monkeypatch)
     np.testing.assert_array_equal(found["actions"], expected[:64])
 
 
+@pytest.mark.slow
 def test_cameras_and_instructions_are_drawn_evenly_and_again_on_a_resume(folder):
     config = config_of(folder, droid_data(folder), 80)
     options = {"shuffle": True, "load_options": {"where": lambda meta: meta["length"] == 12}}
@@ -118,6 +119,7 @@ def test_cameras_and_instructions_are_drawn_evenly_and_again_on_a_resume(folder)
         np.testing.assert_array_equal(values, found[key][-80:])
 
 
+@pytest.mark.slow
 def test_datasets_get_their_weights(folder, tmp_path):
     config = config_of(folder, droid_data(folder, datasets=mixture()))
     for _ in range(2):  # Each dataset has an index of its own, or one would warn.
@@ -126,6 +128,7 @@ def test_datasets_get_their_weights(folder, tmp_path):
     assert sum(actions in own for actions in found["actions"].tolist()) == 20
 
 
+@pytest.mark.slow
 def test_a_url_is_streamed(folder, server, cache_folder):
     server.folder = folder
     data = droid_data(server.endpoint)
@@ -136,6 +139,7 @@ def test_a_url_is_streamed(folder, server, cache_folder):
     assert not [path for path in cache_folder.rglob("*") if "tfrecord" in path.name]
 
 
+@pytest.mark.slow
 def test_statistics(folder, tmp_path, monkeypatch):
     data = droid_data(folder, datasets=filtered(folder / "ranges.json"))
     found = norm_stats(config_of(tmp_path, data), monkeypatch)

@@ -218,6 +218,7 @@ def test_sample_draws_goals_from_its_key_and_keeps_its_records():
     assert (both["near"][0, far] != both["near"][1, far]).any()
 
 
+@pytest.mark.slow
 def test_a_stored_next_obs_gives_the_terminal_observation():
     steps = np.arange(4)
     trees = [{"obs": steps + n, "next_obs": -steps - n, "action": steps} for n in (10, 20)]
@@ -298,6 +299,7 @@ def test_in_a_mixture_each_part_keeps_its_last_observation_and_absent_goals_are_
         assert batch["present"]["later"]["reward"].all()
 
 
+@pytest.mark.slow
 def test_a_mixtures_marks_have_no_time_axis_in_any_source():
     episodes = mixture()
     steps = jaxtraj.StepSource(episodes).take([0, 5])

@@ -155,6 +155,7 @@ def darkened(rgb, rng):
     return rgb
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "touch",
     [
@@ -406,6 +407,7 @@ def test_bad_arguments(trees):
         jaxtraj.stats(episodes, transform=lambda batch, rng: {"x": batch["action"][:8]})
 
 
+@pytest.mark.slow
 def test_beyond_memory_the_quantiles_keep_the_stated_error(limits):
     steps = 10 * accumulators.SAMPLE_SIZE
     # Each value is its own rank, and the order is the worst for a sample of the first rows.

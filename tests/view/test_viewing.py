@@ -142,6 +142,7 @@ def test_a_player_without_cameras_needs_no_extra(monkeypatch):
     assert "<svg" in made().select("action").show(0)._repr_html_()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".mp4", ".gif"])
 def test_a_film_has_each_frame_in_turn_at_the_robots_pace(suffix, tmp_path):
     levels = np.arange(40, 220, 15, dtype=np.uint8)

@@ -210,6 +210,7 @@ def test_what_another_program_changed_is_left_alone(tmp_path):
         episodes.save(path, format="lerobot", fps=10, overwrite=True)
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_moment_leaves_whole_episodes(tmp_path, monkeypatch):
     """The folder is copied before each rename, which is what a kill there would leave."""
     trees, path, moments, replace = [tree(0), tree(1), tree(2)], tmp_path / "saved", [], os.replace
@@ -236,6 +237,7 @@ def test_a_kill_at_any_moment_leaves_whole_episodes(tmp_path, monkeypatch):
         assert not list(copy.rglob("*.partial"))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the size of files")
 def test_a_full_disk_leaves_the_dataset_as_it_was(tmp_path):
     code = """
@@ -268,6 +270,7 @@ def test_a_full_disk_leaves_the_dataset_as_it_was(tmp_path):
     assert (saved.lengths.tolist(), list(saved.tasks)) == ([3, 4], ["a", "c"])
 
 
+@pytest.mark.slow
 def test_memory_is_bounded_and_cameras_are_encoded_at_once(tmp_path, monkeypatch, limits):
     limits(
         export_block_bytes=1 << 16,

@@ -67,6 +67,7 @@ def real_datasets(folder):
         )
 
 
+@pytest.mark.slow
 def test_real_recordings_come_back(real_data, tmp_path):
     formats = set()
     for number, path in enumerate(real_datasets(real_data)):

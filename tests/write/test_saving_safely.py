@@ -52,6 +52,7 @@ jaxtraj.from_episodes(trees).save(sys.argv[1])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_a_running_save_keeps_its_path_and_a_killed_one_can_be_repeated(tmp_path):
     command = [sys.executable, "-c", STALLING, path := tmp_path / "saved"]
@@ -161,6 +162,7 @@ def test_only_a_saved_dataset_is_overwritten_and_only_when_asked(tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_what_is_being_read_is_never_overwritten(tmp_path):
     dataset(1, 2).save(path := tmp_path / "saved")
     (tmp_path / "link").symlink_to(path)
