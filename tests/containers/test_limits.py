@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 from helpers import run_script
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="caps memory with RLIMIT_AS")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="caps memory with RLIMIT_AS"),
+]
 
 CAPPED = """
     import resource, sys, warnings, psutil, jaxtraj
