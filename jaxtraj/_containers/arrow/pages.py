@@ -20,7 +20,7 @@ from jaxtraj._io.files import Handle
 
 _BLOCK_BYTES = 64 << 10
 _MAX_PACKED_BLOCK_BYTES = 80 << 10  # Snappy adds a sixth at worst.
-_READ_BYTES = 1 << 20
+_READ_BYTES = 2 << 20
 
 
 def run_length_values(data: bytes, bits: int, count: int) -> np.ndarray:
