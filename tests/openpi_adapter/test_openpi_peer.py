@@ -10,6 +10,7 @@ import json
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -203,7 +204,7 @@ import dataclasses, json, logging, runpy, sys
 from openpi.models import pi0_config, siglip
 from openpi.training import config as configs
 
-script, folder, run, steps = sys.argv[1:]
+script, folder = sys.argv[1:]
 # The dummy sizes leave the vision tower at 400 million weights.
 variant = siglip.decode_variant
 siglip.decode_variant = lambda name: variant("mu/56")
@@ -222,9 +223,11 @@ config = dataclasses.replace(
     weight_loader=configs.weight_loaders.NoOpWeightLoader(),
     assets_base_dir=f"{folder}/assets",
     checkpoint_base_dir=f"{folder}/checkpoints",
-    exp_name=run,
+    exp_name="run",
     batch_size=2,
-    num_train_steps=int(steps),
+    num_train_steps=5,
+    save_interval=2,
+    keep_period=2,
     log_interval=1,
     resume=True,
     wandb_enabled=False,
@@ -247,15 +250,18 @@ def test_the_script_trains_and_resumes_with_the_manuals_lines(folder, tmp_path, 
     (tmp_path / "train.py").write_text(script)
     paths = os.pathsep.join([*SOURCES, str(ROOT)])
     environment = os.environ | {"HOME": str(tmp_path), "PYTHONPATH": paths, "XLA_FLAGS": ""}
+    # A step that JAX 0.5.3 took from its cache gave other losses on the CPU than a compiled one.
+    environment["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 
-    def train(run, steps):
-        command = [sys.executable, "-c", TRAINING, "train.py", folder, run, str(steps)]
+    def train():
+        command = [sys.executable, "-c", TRAINING, "train.py", folder]
         done = subprocess.run(
             command, cwd=tmp_path, env=environment, capture_output=True, text=True
         )
         assert done.returncode == 0, done.stderr[-4000:]
         return re.findall(r"Step \d+: .*loss=\d.*", done.stdout)
 
-    whole = train("whole", 4)
-    assert len(whole) == 4 and train("halves", 2) + train("halves", 4) == whole
-    assert list((folder / "checkpoints/pi05_libero/halves/3/assets").rglob("norm_stats.json"))
+    whole, last = train(), folder / "checkpoints/pi05_libero/run/4"
+    assert len(whole) == 5 and list(last.rglob("norm_stats.json"))
+    shutil.rmtree(last)
+    assert train() == whole[3:]
