@@ -234,6 +234,7 @@ class Chunks(NamedTuple):
     - `"plain"` chunks are rows end to end, which are read straight into the batch.
     - `"encoded"` ones are fetched whole, and handed to `decode`.
     - `"rowwise"` ones are encoded, and a row each. `decode` may be handed several as one chunk.
+      Its `out` may then be a list of the rows' places in the batch, unless a row is a scalar.
     - `"opaque"` ones are read by the array itself. It may still say where they begin, and which
       bytes it will want.
 

@@ -233,6 +233,7 @@ class _EncodedChunk(Chunk):
     decode: Decode
     targets: Sequence[int]
     nbytes: int
+    is_rowwise: bool
 
 
 def _encoded_chunks(
@@ -242,15 +243,11 @@ def _encoded_chunks(
     kind, first_rows, files, offsets, sizes, decode, _ = chunks
     assert decode is not None
     rows, targets, count = listed(wanted.rows), listed(wanted.targets), len(first_rows)
-    nbytes = max(1, sum(sizes), len(rows) * row_bytes)
-    if count == 1 or (kind == "rowwise" and nbytes <= _TASK_BYTES):
-        return [
-            _EncodedChunk(
-                first_rows[0], rows, (), offsets, cache, files, sizes, decode, targets, nbytes
-            )
-        ]
-    width, nbytes = len(offsets) // count, -(-nbytes // count)
-    step = max(1, _TASK_BYTES // nbytes) if kind == "rowwise" else 1
+    width, is_rowwise = len(offsets) // count, kind == "rowwise"
+    # Small strings may lie in one block, which is then each one's range, and is fetched once.
+    stored = sum(dict(zip(offsets, sizes)).values() if is_rowwise else sizes)
+    nbytes = max(stored, len(rows) * row_bytes) // count + 1
+    step = min(count, max(1, _TASK_BYTES // nbytes)) if is_rowwise else 1
     found, begin = [], 0
     for number in range(0, count, step):
         end = stop = number + step
@@ -269,6 +266,7 @@ def _encoded_chunks(
                 decode,
                 targets[begin:end],
                 nbytes * step,
+                is_rowwise,
             )
         )
         begin = end
@@ -284,7 +282,12 @@ def _decode(chunks: list[_EncodedChunk], out: np.ndarray, cache: ChunkCache) -> 
         files += chunk.files
         offsets += chunk.offsets
         sizes += chunk.sizes
-    places = [_adjacent(out, chunk.targets) for chunk in chunks]
+    places: list[Any] = [
+        list(map(out.__getitem__, chunk.targets))
+        if chunk.is_rowwise and out.ndim > 1
+        else _adjacent(out, chunk.targets)
+        for chunk in chunks
+    ]
     data, done = fetch(files, offsets, sizes, cache), 0
     for chunk, place in zip(chunks, places):
         chunk.data = data[done : done + len(chunk.sizes)]

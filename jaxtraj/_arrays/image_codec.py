@@ -74,9 +74,7 @@ def decode_image(data: Any, out: np.ndarray) -> None:
         out[...] = pixels
 
 
-def decode_rgb_jpegs(
-    files: Sequence[Any], frames: Sequence[np.ndarray] | np.ndarray, order: str = "RGB"
-) -> int:
+def decode_rgb_jpegs(files: Sequence[Any], frames: Sequence[np.ndarray], order: str = "RGB") -> int:
     """The usual case, in one call for each of `frames`, which are alike. A grey JPEG is spread.
 
     Returns how many it filled before a file that is anything else, or is damaged.

@@ -35,10 +35,8 @@ class ByteStrings(Array):
 
 
 def put_strings(strings: Sequence[Any], out: np.ndarray) -> None:
-    """Fills an array of `BUFFERS`. Given them all at once, NumPy would look inside each."""
-    flat = out.ravel()
-    for number, data in enumerate(strings):
-        flat[number] = data
+    """Fills an array of `BUFFERS`. Assigned as they are, NumPy would look inside each."""
+    out.ravel()[:] = np.fromiter(strings, BUFFERS, len(strings))
 
 
 @storable("padded_strings")
@@ -98,24 +96,25 @@ class EncodedFrames(ChunkedArray):
     def read_rising(self, rows: np.ndarray, out: np.ndarray, cache: ChunkCache) -> None:
         self._decode_rows(rows.tolist(), self.strings.take(rows, cache), out)
 
-    def decode_usual(self, files: Sequence[Any], frames: np.ndarray) -> int:
+    def decode_usual(self, files: Sequence[Any], frames: Sequence[np.ndarray]) -> int:
         """A quick loop over ordinary JPEG files. Returns how many it did before another kind."""
         return decode_rgb_jpegs(files, frames)
 
     def decode_frame(self, data: Any, frame: np.ndarray) -> None:
         decode_image(data, frame)
 
-    def _decode(self, decode_strings: Decode, chunk: Chunk, out: np.ndarray) -> None:
-        strings = np.empty(out.shape[: len(self.strings.shape)], BUFFERS)
+    def _decode(self, decode_strings: Decode, chunk: Chunk, out: Any) -> None:
+        strings = np.empty((len(out), *self.strings.shape[1:]), BUFFERS)
         decode_strings(chunk, strings)
         self._decode_rows(chunk.rows, strings, out)
 
-    def _decode_rows(self, rows: Sequence[int], strings: np.ndarray, out: np.ndarray) -> None:
+    def _decode_rows(self, rows: Sequence[int], strings: np.ndarray, out: Any) -> None:
         if strings.ndim > 1:  # Each row has several frames.
-            strings, out = strings.ravel(), out.reshape(-1, *self.frame_shape)
-        for number in range(self.decode_usual(strings.tolist(), out), len(out)):
+            out = out.reshape(-1, *self.frame_shape)
+        files = strings.ravel().tolist()
+        for number in range(self.decode_usual(files, out), len(out)):
             try:
-                self.decode_frame(strings[number], out[number])
+                self.decode_frame(files[number], out[number])
             except FormatError as error:
                 row = rows[number * len(rows) // len(out)]
                 raise FormatError(f"at row {row}, {error}") from error
@@ -175,7 +174,7 @@ class _ResizedFrames(DeclaredFrames):
 
     size: Size
 
-    def decode_usual(self, files: Sequence[Any], frames: np.ndarray) -> int:
+    def decode_usual(self, files: Sequence[Any], frames: Sequence[np.ndarray]) -> int:
         return 0
 
     def decode_frame(self, data: Any, frame: np.ndarray) -> None:

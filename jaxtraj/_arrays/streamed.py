@@ -117,7 +117,7 @@ class StreamedArray(Array):
     # Its episodes.
 
     def episodes_of(self, rows: Any) -> np.ndarray:
-        return np.searchsorted(self.starts, rows, side="right") - 1
+        return self.starts.searchsorted(rows, side="right") - 1
 
     def array_of(self, episode: int) -> Array:
         """The episode's own rows, as they are stored."""
@@ -385,6 +385,8 @@ class StreamedArray(Array):
         """
         numbers, starts = self.spans[0], self.starts
         first, last = self.episodes_of([rows[0], rows[-1]]).tolist()
+        if first == last and self.arrays[numbers.item(first)].checksum() is None:
+            return
         changes = np.flatnonzero(numbers[first + 1 : last + 1] != numbers[first:last])
         edges = [first, *(changes + first + 1).tolist(), last + 1]
         shares: dict[Checksum, float] = collections.defaultdict(float)

@@ -27,7 +27,7 @@ _RENAMES = {"observations": "obs", BYTE_COUNTS: None}
 class OpenCVFrames(EncodedFrames):
     """The arrays that went into OpenCV's encoder, which takes their first channel for blue."""
 
-    def decode_usual(self, files: Sequence[Any], frames: np.ndarray) -> int:
+    def decode_usual(self, files: Sequence[Any], frames: Sequence[np.ndarray]) -> int:
         return decode_rgb_jpegs(files, frames, "BGR")
 
     def decode_frame(self, data: Any, frame: np.ndarray) -> None:

@@ -94,7 +94,7 @@ class ArrowArray(ChunkedArray):
 class ArrowBytes(ChunkedArray, ByteStrings):
     """Byte strings, from row `start` of a column of bytes or of structs with a field `bytes`.
 
-    A chunk is the blocks of a Parquet page in which a string lies. Small strings share theirs.
+    A chunk is the blocks of a Parquet page in which a string lies. Small ones share them.
     """
 
     count: int
@@ -120,26 +120,25 @@ class ArrowBytes(ChunkedArray, ByteStrings):
             if found is None:
                 return OPAQUE
             spans += found
-        by_row = dict(zip(own, spans))
-        first_rows, offsets, sizes, last = [], [], [], None
-        for row, (begin, end, *_) in by_row.items():
-            if begin == NULL:
-                raise _no_bytes()
-            if (begin, end) != last:
-                last = begin, end
-                first_rows.append(row)
-                offsets.append(begin)
-                sizes.append(end - begin)
-        decode = functools.partial(self.decode, by_row)
-        return Chunks("encoded", first_rows, [file] * len(offsets), offsets, sizes, decode)
+        if any(span[0] == NULL for span in spans):
+            raise _no_bytes()
+        offsets, sizes = [span[0] for span in spans], [span[1] - span[0] for span in spans]
+        decode = functools.partial(self.decode, dict(zip(own, spans)))
+        return Chunks("rowwise", own, [file] * len(offsets), offsets, sizes, decode)
 
     def decode(self, spans: dict[int, list[int]], chunk: Chunk, out: np.ndarray) -> None:
+        strings = []
+        unpacked: dict[tuple[int, int], memoryview] = {}
         try:
-            blocks = unpack_blocks(chunk.data[0], spans[chunk.first_row][2])
+            for row, data in zip(chunk.rows, chunk.data):
+                begin, end, size, start, stop = spans[row]
+                if (begin, end) not in unpacked:
+                    unpacked[begin, end] = unpack_blocks(data, size)
+                strings.append(unpacked[begin, end][start:stop])
         except UnknownLayout:
             self._read_with_arrow(as_array(chunk.rows), out, chunk.cache)
         else:
-            put_strings([blocks[slice(*spans[row][3:])] for row in chunk.rows], out)
+            put_strings(strings, out)
 
     def read_rising(self, rows: np.ndarray, out: np.ndarray, cache: ChunkCache) -> None:
         if self.chunks(rows, cache).kind == "opaque":

@@ -126,8 +126,20 @@ class SlabArray(ChunkedArray):
         offsets, sizes = ranges.tolist()
         layout = _slab_layout(self.shape[1:], self.chunk, self.dtype.itemsize)
         first_rows, files = [slab * side for slab in slabs], self.files[:1] * len(offsets)
+        if layout.is_one_row:
+            decode_rows = functools.partial(self.decode_rows, layout)
+            return Chunks("rowwise", first_rows, files, offsets, sizes, decode_rows)
         decode = functools.partial(self.decode, layout)
         return Chunks("encoded", first_rows, files, offsets, sizes, decode)
+
+    def decode_rows(self, layout: "_SlabLayout", chunk: Chunk, out: Any) -> None:
+        """Where each chunk is one whole row, as is usual for frames."""
+        for row, data, place in zip(chunk.rows, chunk.data, out):
+            try:
+                values = self._unfiltered([data], layout.chunk_bytes)
+                place[...] = np.ndarray(place.shape, self.dtype, values)
+            except deflate.DeflateError:
+                self._with_h5py().read(np.array([row]), place[None])
 
     def decode(self, layout: "_SlabLayout", chunk: Chunk, out: np.ndarray) -> None:
         """Inflates a slab, and copies it into its rows.
@@ -222,6 +234,7 @@ class _SlabLayout:
             parts[-1] = list(_channel_parts(row_shape[-1], sides[-1], item_bytes))
 
         self._is_plain = sides == row_shape
+        self.is_one_row = self._is_plain and chunk[0] == 1 and bool(row_shape)
         self._copies = []
         for choice in itertools.product(*parts):
             shape, target, source = [], 0, 0
@@ -245,8 +258,7 @@ class _SlabLayout:
     def copy(self, slab: Any, first: int, count: int, out: np.ndarray) -> None:
         """Copies `count` rows of a slab, from its row `first`, to `out`."""
         if self._is_plain:
-            size = out.nbytes // count
-            out[...] = np.ndarray(out.shape, out.dtype, slab, first * size)
+            out[...] = np.ndarray(out.shape, out.dtype, slab, first * out.nbytes // count)
             return
         for word, shape, target, to_strides, source, from_strides in self._copies:
             # This constructor refuses strides that reach outside the buffer.

@@ -1,6 +1,7 @@
 """What HDF5 has no quick type for, kept in datasets of plain numbers."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -52,7 +53,8 @@ class PackedStrings(ChunkedArray, ByteStrings):
                 start, end = self._checked(edges.item(at), edges.item(at + 1))
                 starts.append(data.offset + start)
                 sizes.append(end - start)
-        return Chunks("rowwise", first_rows, data.files[:1] * len(starts), starts, sizes, _decode)
+        kind: Any = "rowwise" if len(self.shape) == 1 else "encoded"
+        return Chunks(kind, first_rows, data.files[:1] * len(starts), starts, sizes, _decode)
 
     def read_rising(self, rows: np.ndarray, out: np.ndarray, cache: ChunkCache) -> None:
         if self._is_plain:

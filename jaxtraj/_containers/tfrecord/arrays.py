@@ -80,7 +80,8 @@ class _ListOfStrings(_FeatureList):
         if count != 1:
             numbers = [row * count + n for row in first_rows for n in range(count)]
         ranges = self._between(self._edges(cache), numbers)
-        return Chunks("rowwise", first_rows, *ranges, self.decode)
+        kind: Any = "rowwise" if len(self.shape) == 1 else "encoded"
+        return Chunks(kind, first_rows, *ranges, self.decode)
 
     def decode(self, chunk: Chunk, out: np.ndarray) -> None:
         self._fill(list(map(string_in, chunk.data)), out)
@@ -177,6 +178,9 @@ class NumberList(_FeatureList):
         try:
             if len(rows) == self.shape[0]:
                 data: Any = file.read(record.start + packed, stop - packed)
+            elif rows[-1] - rows[0] < len(rows):
+                start, stop = self._edges(file)[[rows[0], rows[-1] + 1]].tolist()
+                data = file.read(record.start + start, stop - start)
             else:
                 data = b"".join(fetch(*self._between(self._edges(file), rows.tolist()), cache))
             feature.decode_numbers(data, out)

@@ -139,17 +139,19 @@ class VideoArray(ChunkedArray):
             start, stop = _bytes_of_group(index, key, frame, file.size)
             offsets.append(start)
             sizes.append(0 if cache and stop - start > _MAX_FETCHED_BYTES else stop - start)
+        if len(rows) <= most:  # And a few small frames too, wherever they lie.
+            del first_rows[1:]
         return Chunks("encoded", first_rows, [file] * len(offsets), offsets, sizes, self.decode)
 
     def decode(self, chunk: Chunk, out: np.ndarray) -> None:
         numbers, index, file = self.frame_numbers(), self.video.index, self.video.file
         frames = [int(numbers[row]) for row in chunk.rows]
-        data, start = chunk.data[0], chunk.offsets[0]
         with chunk.cache.view(file).open() as handle, DECODERS.lend(index, frames[0]) as decoder:
 
             def read(offset: int, count: int) -> memoryview:
                 """The decoder may need packets beyond the chunk, as when it holds a frame back."""
-                at = offset - start
+                number = bisect.bisect_right(chunk.offsets, offset) - 1
+                data, at = chunk.data[number], offset - chunk.offsets[number]
                 is_fetched = 0 <= at <= len(data) - count
                 return data[at : at + count] if is_fetched else handle.read(offset, count)
 
