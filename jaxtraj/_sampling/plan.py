@@ -215,7 +215,7 @@ class SourcePlan:
 
     def take(self, indices: Any, *, seed: int = 0) -> Tree:
         """As `Source.take`."""
-        numbers = as_indices(indices, len(self), "record")
+        numbers = as_indices(indices, self.records.episodes.total, "record")
         nbytes = numbers.size * self.record_bytes
         if nbytes > _HUGE_BATCH_BYTES:
             require_memory(nbytes, f"A batch of {numbers.size} records", "Take fewer at a time.")
@@ -238,12 +238,12 @@ class SourcePlan:
         rows, real, steps_to = locate(np, addressing, self.tables, episode, t, bits)
 
         arrays = dict.fromkeys([read.path for read in addressing.reads])  # Fixes the keys' order.
-        for column, reads in self._reads_by_column:
+        for column, row_shape, reads in self._reads_by_column:
             if len(reads) == 1:
                 joined = rows[reads[0].address].ravel()
             else:
                 joined = np.concatenate([rows[read.address].ravel() for read in reads])
-            out = allocate((len(joined), *column.row_shape), column.dtype)
+            out = allocate((len(joined), *row_shape), column.dtype)
             column.read(joined, out, None, cache)
             start = 0
             for path, _, address, zero_outside in reads:
@@ -252,7 +252,7 @@ class SourcePlan:
                 start += own.size
                 if zero_outside is not None:
                     values[~real[zero_outside].ravel()] = blank(column.dtype)
-                arrays[path] = values.reshape(indices.shape + own.shape[1:] + column.row_shape)
+                arrays[path] = values.reshape(indices.shape + own.shape[1:] + row_shape)
 
         batch = nest(arrays)
         if steps_to:
@@ -265,13 +265,14 @@ class SourcePlan:
         return batch
 
     @cached_property
-    def _reads_by_column(self) -> list[tuple[Array, list[LeafRead]]]:
+    def _reads_by_column(self) -> list[tuple[Array, tuple[int, ...], list[LeafRead]]]:
         """The reads to make together: `obs` and `next_obs` should decode a chunk only once."""
         together: dict[int | str, list[LeafRead]] = {}
         for read in self.addressing.reads:
             is_shared = self.columns[read.column].is_streamed
             together.setdefault(read.column if is_shared else read.path, []).append(read)
-        return [(self.columns[reads[0].column], reads) for reads in together.values()]
+        groups = [(self.columns[reads[0].column], reads) for reads in together.values()]
+        return [(column, column.row_shape, reads) for column, reads in groups]
 
 
 def _unpickled(arguments: tuple[Any, ...], paths: Collection[str]) -> SourcePlan:
