@@ -22,7 +22,7 @@ LIMITS = {
     "download_part_bytes": "_io.remote.download.PART_BYTES",
     "download_free_bytes": "_io.remote.download.free_bytes",
     "stall_seconds": "_io.remote.store.STALL_SECONDS",
-    "append_block_bytes": "_arrays.append_buffer._MAX_BLOCK_BYTES",
+    "append_block_bytes": "_arrays.fill._MAX_BLOCK_BYTES",
     "resize_least_factor": "_arrays.bilinear._LEAST_FACTOR",
     "always_verified_bytes": "_arrays.streamed._ALWAYS_VERIFIED_BYTES",
     "fill_block_bytes": "_arrays.fill._PIECE_BYTES",

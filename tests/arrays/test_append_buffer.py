@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from jaxtraj._arrays.append_buffer import AppendBuffer, rejoined
-from jaxtraj._arrays.fill import into_memory
+from jaxtraj._arrays.fill import AppendBuffer, into_memory, rejoined
 from jaxtraj._arrays.streamed import StreamedArray
 from jaxtraj._arrays.views import MemoryArray
 

@@ -12,8 +12,7 @@ from samples.lerobot import marked, marks, write_video
 
 from jaxtraj import FormatError
 from jaxtraj._containers.video import mp4_boxes, mp4_index
-from jaxtraj._containers.video.arrays import VideoArray, VideoFile
-from jaxtraj._containers.video.clips import VideoClips
+from jaxtraj._containers.video.arrays import VideoArray, VideoClips, VideoFile
 from jaxtraj._containers.video.index import as_array
 from jaxtraj._io.files import File, Handle
 

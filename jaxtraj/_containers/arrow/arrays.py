@@ -22,11 +22,9 @@ from jaxtraj._base.errors import FormatError
 from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._base.segments import equal_runs
 from jaxtraj._base.storable import storable
-from jaxtraj._containers.arrow.chunks import chunk_ranges
-from jaxtraj._containers.arrow.pages import unpack_blocks
-from jaxtraj._containers.arrow.string_index import NULL, StringIndex
+from jaxtraj._containers.arrow.pages import NULL, StringIndex, unpack_blocks
 from jaxtraj._containers.arrow.table import ColumnName, ParquetTable, Schema, open_table, too_short
-from jaxtraj._containers.arrow.thrift import UnknownLayout
+from jaxtraj._containers.arrow.thrift import UnknownLayout, chunk_ranges
 from jaxtraj._containers.arrow.values import LEAVE_OUT, Names, arrow, to_numpy
 from jaxtraj._io.files import File
 

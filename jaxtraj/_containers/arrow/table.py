@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from jaxtraj._base.errors import FormatError, JaxtrajError
 from jaxtraj._base.lru import LRU_CACHE
-from jaxtraj._containers.arrow.chunks import chunk_ranges
+from jaxtraj._containers.arrow.thrift import chunk_ranges
 from jaxtraj._containers.arrow.values import Field, Names, arrow, leaf_fields, member
 from jaxtraj._io.files import File, Handle
 from jaxtraj._io.metadata import wrong_content

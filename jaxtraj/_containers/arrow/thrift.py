@@ -1,16 +1,21 @@
 """Parquet's own metadata: where column chunks lie, and the headers of their pages.
 
+A column chunk is one column's part of one row group.
+
 pyarrow does not give page headers, and its accessor for a column chunk aborts the process if the
 footer is damaged. Both are structs in Thrift's compact protocol. The numbers that index them here
 are those of their fields in the format's `parquet.thrift`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxtraj._base.lru import LRU_CACHE
+from jaxtraj._base.segments import Ranges
 from jaxtraj._io.files import File, Handle
+from jaxtraj._io.remote.files import AHEAD_BYTES
 
 DATA_PAGE, DICTIONARY_PAGE, DATA_PAGE_V2 = 0, 2, 3
 PLAIN, PLAIN_DICTIONARY, RLE, RLE_DICTIONARY = 0, 2, 3, 8
@@ -158,3 +163,31 @@ def _value(data: bytes | bytearray, at: int, kind: int, depth: int) -> tuple[Any
         item, at = _value(data, at, kind, depth + 1)
         items.append(item)
     return items, at
+
+
+def column_chunks(file: File, footer: Any) -> np.ndarray:
+    """`read_chunks`, kept for a while; empty if the footer is not understood."""
+
+    def read() -> tuple[np.ndarray, int]:
+        try:
+            chunks = read_chunks(file, footer.serialized_size)
+        except UnknownLayout:
+            chunks = np.empty(0, CHUNK)
+        return chunks, chunks.nbytes
+
+    return LRU_CACHE.get((column_chunks, file), read)
+
+
+def chunk_ranges(
+    file: File, footer: Any, groups: slice, columns: Sequence[int]
+) -> list[tuple[int, int]]:
+    """The starts and stops of these chunks, close ones joined. None that a damaged footer gives."""
+    chunks = column_chunks(file, footer)
+    if chunks.shape != (footer.num_row_groups, footer.num_columns):
+        return []
+    own = chunks[groups, list(columns)].ravel()
+    own = own[(own["begin"] > 0) & (own["begin"] < own["end"]) & (own["end"] <= file.size)]
+    if not len(own):
+        return []
+    joined = Ranges.covering(own["begin"], own["end"] + AHEAD_BYTES)
+    return list(zip(joined.starts.tolist(), (joined.stops - AHEAD_BYTES).tolist()))

@@ -20,8 +20,7 @@ from jaxtraj._base.errors import FormatError
 from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._base.storable import storable
 from jaxtraj._containers.tfrecord.features import Feature
-from jaxtraj._containers.tfrecord.framing import PIECE_BYTES
-from jaxtraj._containers.tfrecord.records import Record
+from jaxtraj._containers.tfrecord.records import PIECE_BYTES, Record
 from jaxtraj._containers.tfrecord.wire import FLOATS, STRINGS, Wire, string_in
 from jaxtraj._io.files import File
 

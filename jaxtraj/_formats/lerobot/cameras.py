@@ -21,8 +21,7 @@ from jaxtraj._base.errors import FormatError
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.storable import storable
 from jaxtraj._containers.arrow.arrays import ArrowBytes
-from jaxtraj._containers.video.arrays import Clip, VideoArray, VideoFile
-from jaxtraj._containers.video.clips import VideoClips
+from jaxtraj._containers.video.arrays import Clip, VideoArray, VideoClips, VideoFile
 from jaxtraj._containers.video.mp4_index import frame_size, pyav
 from jaxtraj._containers.video.surplus import Sharing, Surplus
 from jaxtraj._formats.lerobot.info import DeclaredFeature, FileLayout, as_number, bad_record

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtraj._arrays.append_buffer import AppendBuffer
 from jaxtraj._arrays.array import Array, Arrays
+from jaxtraj._arrays.fill import AppendBuffer
 from jaxtraj._arrays.views import JoinedArray, MemoryArray
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.loose_values import as_bool

@@ -9,7 +9,7 @@ from typing import Any
 from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
 from jaxtraj._base.loose_values import as_dict, as_int
 from jaxtraj._base.threads import for_each, thread_budget
-from jaxtraj._containers.tfrecord.framing import RecordFile
+from jaxtraj._containers.tfrecord.records import RecordFile
 from jaxtraj._io.locations import Location, MissingFile
 from jaxtraj._io.remote.store import MAX_IN_FLIGHT
 

@@ -14,9 +14,8 @@ import numpy as np
 from jaxtraj._base.errors import listing
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._base.threads import default_threads, for_each
-from jaxtraj._containers.arrow.encoder import write_parquet
 from jaxtraj._containers.arrow.table import open_table
-from jaxtraj._containers.arrow.values import to_numpy
+from jaxtraj._containers.arrow.values import to_numpy, write_parquet
 from jaxtraj._containers.video.encoder import encode_video
 from jaxtraj._io.locations import Location
 from jaxtraj._stats.accumulators import Moments
