@@ -176,12 +176,19 @@ class Pool:
             self._fetchers.submit(self._fetch, episode)
 
     def _fetch(self, episode: int) -> None:
-        """Runs in a fetching thread. An episode that fails counts as pinned, with no bytes."""
+        """Runs in a fetching thread. An episode that fails counts as pinned, with no bytes.
+
+        So does one that the cache has no room for, though the sizes here say that it has. That
+        happens where a short episode keeps a longer range alive, which it shared with another.
+        To try again would free nothing, and its batch would wait for ever.
+        """
         keys: list[Hashable] | None = []
         with contextlib.suppress(Exception):
             ranges = self._working_set.byte_ranges(episode)
-            is_pinned = self._has_room_for(episode, bytes_in(ranges)) and self._cache.pin(ranges)
-            keys = list(ranges) if is_pinned else None
+            if not self._has_room_for(episode, bytes_in(ranges)):
+                keys = None
+            elif self._cache.pin(ranges):
+                keys = list(ranges)
         with self._changed:
             self._fetching.remove(episode)
             if keys is None:

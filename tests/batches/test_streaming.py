@@ -187,6 +187,20 @@ def test_a_pool_that_cannot_fit_gives_one_that_does(load, tmp_path):
         steps(load("rlds", max_memory=1000), 1, pool=1)
 
 
+def test_a_cache_that_is_fuller_than_the_pool_expects_stalls_no_batch(load, monkeypatch):
+    """As with few key frames, where a short episode keeps the whole range of a long one."""
+    expected = steps(load("v3", local=True), count=4)
+    monkeypatch.setattr(ChunkCache, "pin", lambda *arguments: False)
+    source = jaxtraj.StepSource(load("v3", local=True, stream=True))
+    found = []
+    with contextlib.closing(iter(jaxtraj.batches(source, 8, pool=8, num_epochs=1))) as iterator:
+        batches = itertools.islice(iterator, 4)
+        reader = threading.Thread(target=found.extend, args=[batches], daemon=True)
+        reader.start()
+        reader.join(60)
+    assert_same(found, expected)
+
+
 @pytest.mark.slow
 def test_episodes_that_outgrow_the_budget_cost_time_and_no_batch(load, monkeypatch):
     plan = pool_module.PoolPlan(budget=250_000, open_episodes=8, episode_bytes=1)
