@@ -223,6 +223,7 @@ class Chunk:
 
 # Fills a C-contiguous array with the wanted rows of a chunk, or raises `FormatError`.
 Decode = Callable[[Chunk, np.ndarray], None]
+ChunkKind = Literal["plain", "encoded", "rowwise", "opaque"]
 
 
 class Chunks(NamedTuple):
@@ -246,7 +247,7 @@ class Chunks(NamedTuple):
         check: For a single range that has a checksum; see `ByteRange`.
     """
 
-    kind: Literal["plain", "encoded", "rowwise", "opaque"]
+    kind: ChunkKind
     first_rows: Sequence[int] = ()
     files: Sequence[File] = ()
     offsets: Sequence[int] = ()

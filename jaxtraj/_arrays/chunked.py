@@ -76,6 +76,12 @@ class ChunkedArray(Array):
             distinct, which = np.unique(rows, return_inverse=True)
             out[... if targets is None else targets] = self.take(distinct, cache)[which]
 
+    def load(self) -> np.ndarray:
+        out = np.empty(self.shape, self.dtype)
+        if len(out):
+            self.read_rising(np.arange(len(out)), out, NO_CACHE)
+        return out
+
     def read_rising(self, rows: np.ndarray, out: np.ndarray, cache: ChunkCache) -> None:
         """Fills all of `out` with `rows`, which rise strictly and are never empty."""
         gather([WantedRows(self, compact(rows), range(len(rows)))], out, cache)
@@ -239,7 +245,12 @@ class _EncodedChunk(Chunk):
 def _encoded_chunks(
     chunks: Chunks, wanted: WantedRows, row_bytes: int, cache: ChunkCache
 ) -> list[_EncodedChunk]:
-    """Each chunk with its own rows. Small rows that are a chunk each are taken many at a time."""
+    """Deals the wanted rows out to their chunks.
+
+    Both rise, so a chunk's rows end where the next chunk begins. If there are as many chunks as
+    rows, each has one. Rowwise chunks are taken `step` at a time, since a call to `decode` for
+    each would add a third to the time of a small JPEG.
+    """
     kind, first_rows, files, offsets, sizes, decode, _ = chunks
     assert decode is not None
     rows, targets, count = listed(wanted.rows), listed(wanted.targets), len(first_rows)

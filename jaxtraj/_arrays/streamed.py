@@ -213,8 +213,9 @@ class StreamedArray(Array):
     def _gather(self, rows: Numbers, out: np.ndarray, targets: Numbers, cache: ChunkCache) -> None:
         """Reads all episodes together. If that fails, one at a time, to tell whose fault it is."""
         try:
-            is_long = self.has_long_runs and isinstance(rows, range)
-            if not is_long and self._table is not None:
+            # Consecutive rows of few arrays are not worth a table of all.
+            is_few = isinstance(rows, range) and (self.is_large or self.has_long_runs)
+            if not is_few and self._table is not None:
                 gather([WantedRows(self, rows, targets)], out, cache)
             else:
                 gather(list(self._split(rows, targets, self._units).values()), out, cache)
@@ -290,7 +291,7 @@ class StreamedArray(Array):
         """The chunks of all episodes, if each `knows_chunks` and they are alike.
 
         Asking a sample's episode for its chunk takes longer than reading a plain row, and a fifth
-        of the time of a small JPEG. The table is made at the first read, not by `load`.
+        of the time of a small JPEG. The table is made when a read first wants it.
         """
         first_rows, offsets, sizes = packed.array("q"), packed.array("q"), packed.array("q")
         files: list[File] = []

@@ -145,7 +145,7 @@ class RepeatedRow(IndexedArray):
     count: int
 
     def __post_init__(self) -> None:
-        self.index = np.ndarray((self.count,), np.int8, b"\0", strides=(0,))
+        self.index = np.ndarray((self.count,), np.int64, bytes(8), strides=(0,))
         IndexedArray.__post_init__(self)
 
 

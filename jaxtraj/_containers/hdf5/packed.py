@@ -1,11 +1,10 @@
 """What HDF5 has no quick type for, kept in datasets of plain numbers."""
 
 import math
-from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.array import OPAQUE, Array, Chunk, Chunks, Numbers, listed
+from jaxtraj._arrays.array import OPAQUE, Array, Chunk, ChunkKind, Chunks, Numbers, listed
 from jaxtraj._arrays.chunk_cache import ChunkCache
 from jaxtraj._arrays.chunked import ChunkedArray, PlainArray
 from jaxtraj._arrays.images import BUFFERS, ByteStrings, put_strings
@@ -53,7 +52,7 @@ class PackedStrings(ChunkedArray, ByteStrings):
                 start, end = self._checked(edges.item(at), edges.item(at + 1))
                 starts.append(data.offset + start)
                 sizes.append(end - start)
-        kind: Any = "rowwise" if len(self.shape) == 1 else "encoded"
+        kind: ChunkKind = "rowwise" if len(self.shape) == 1 else "encoded"
         return Chunks(kind, first_rows, data.files[:1] * len(starts), starts, sizes, _decode)
 
     def read_rising(self, rows: np.ndarray, out: np.ndarray, cache: ChunkCache) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.array import OPAQUE, Array, Chunk, Chunks, Numbers, listed
+from jaxtraj._arrays.array import OPAQUE, Array, Chunk, ChunkKind, Chunks, Numbers, listed
 from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
 from jaxtraj._arrays.chunked import ChunkedArray, fetch
 from jaxtraj._arrays.images import BUFFERS, ByteStrings, put_strings
@@ -79,7 +79,7 @@ class _ListOfStrings(_FeatureList):
         if count != 1:
             numbers = [row * count + n for row in first_rows for n in range(count)]
         ranges = self._between(self._edges(cache), numbers)
-        kind: Any = "rowwise" if len(self.shape) == 1 else "encoded"
+        kind: ChunkKind = "rowwise" if len(self.shape) == 1 else "encoded"
         return Chunks(kind, first_rows, *ranges, self.decode)
 
     def decode(self, chunk: Chunk, out: np.ndarray) -> None:
