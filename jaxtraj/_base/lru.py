@@ -44,7 +44,7 @@ class KeyedLock:
 
 
 class LRUCache:
-    """Values by key, within a number of bytes. Safe in threads."""
+    """Values by key, within a number of bytes. Safe in threads, which share what it gives."""
 
     def __init__(self, max_bytes: int = MAX_BYTES) -> None:
         self._making = KeyedLock()
@@ -73,15 +73,19 @@ class LRUCache:
                     self.put(key, *entry)
         return entry[0]
 
+    def find(self, key: Hashable) -> Any:
+        """The kept value; `None` if there is none."""
+        entry = self._entry(key)
+        return None if entry is None else entry[0]
+
     def put(self, key: Hashable, value: Any, nbytes: int) -> None:
         """Keeps the value. One that is larger than the cache is kept alone."""
         with self._lock:
             self._values[key] = value, min(max(nbytes, _LEAST_BYTES), int(self._values.maxsize))
 
-    def pop(self, key: Hashable) -> Any:
-        """Takes a value out; `None` if there is none."""
+    def discard(self, key: Hashable) -> None:
         with self._lock:
-            return self._values.pop(key, (None, 0))[0]
+            self._values.pop(key, None)
 
     def _entry(self, key: Hashable) -> tuple[Any, int] | None:
         with self._lock:

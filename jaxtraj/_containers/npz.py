@@ -265,13 +265,15 @@ class DeflatedArray(ChunkedArray):
         return max(_CHECKPOINT_BYTES, self.member.size // _MAX_CHECKPOINTS)
 
     def _before(self, position: int, own: Inflater) -> Inflater:
-        """The nearest inflater that has not passed the position, for this thread alone."""
-        if (waiting := LRU_CACHE.pop((self, position))) is not None:
-            return waiting
+        """The nearest inflater that has not passed the position. A kept one is only copied."""
+        stopped_here = LRU_CACHE.find((self, position))
+        if stopped_here is not None:
+            LRU_CACHE.discard((self, position))  # A pass would leave one behind for each read.
+            return stopped_here.copy()
         for number in range(position // self._spacing, own.given // self._spacing, -1):
-            if (found := LRU_CACHE.pop(key := (self, "checkpoint", number))) is not None:
-                LRU_CACHE.put(key, found, _INFLATER_BYTES)
-                return found.copy()
+            checkpoint = LRU_CACHE.find((self, "checkpoint", number))
+            if checkpoint is not None:
+                return checkpoint.copy()
         return own
 
     def _inflate(self, handle: Handle, inflater: Inflater, stop: int) -> Iterator[bytes]:

@@ -250,7 +250,7 @@ class Record:
         self.is_verified = is_right = is_intact(data)
         if not is_right:
             self.index = None
-            LRU_CACHE.pop(self)
+            LRU_CACHE.discard(self)
         return is_right
 
     def _indexed(self, cache: ChunkCache) -> np.ndarray:

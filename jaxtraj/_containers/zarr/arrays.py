@@ -155,7 +155,7 @@ class ZarrRows(ChunkedArray):
                 blob.file.check()
         shared.rows_left -= taken
         if shared.rows_left <= 0:
-            LRU_CACHE.pop(key)
+            LRU_CACHE.discard(key)
         return shared.values
 
     def _read_slab(self, slab: int, wanted: _SlabRows, out: np.ndarray, cache: ChunkCache) -> None:
@@ -258,7 +258,8 @@ def _open_shard(sharding: Sharding, blob: Blob, slab: int) -> _ShardIndex:
 
     shard = LRU_CACHE.get((sharding, blob), read)
     if blob.is_deflated and slab == len(shard.ranges) - 1:
-        LRU_CACHE.pop((sharding, blob))  # So reading an archive through holds one at a time.
+        # So that reading an archive through holds one at a time.
+        LRU_CACHE.discard((sharding, blob))
     return shard
 
 

@@ -87,7 +87,7 @@ class Session:
         address = self._redirects.get(home, learn)  # One thread asks; the others wait.
         answer = learnt[0] if learnt else follow(address)
         if answer.address != home and 400 <= answer.status < 500 and answer.status != 429:
-            self._redirects.pop(home)  # A signed address expires.
+            self._redirects.discard(home)  # A signed address expires.
             if not learnt:
                 answer = follow(home)
                 self._redirects.put(home, answer.address, 0)
