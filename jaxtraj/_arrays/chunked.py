@@ -32,7 +32,7 @@ from jaxtraj._base.segments import adjacent_runs, equal_runs
 from jaxtraj._base.storable import storable
 from jaxtraj._base.threads import for_each
 from jaxtraj._io.faults import FileChanged
-from jaxtraj._io.files import File, bytes_of
+from jaxtraj._io.files import File, bytes_of, ends_early
 
 # An array may declare this much, or `MAX_EXPANSION` times the bytes that the file holds for it.
 MAX_UNBACKED_BYTES = 256 << 20
@@ -341,10 +341,7 @@ def fetch(
         if size and offset + size > stop:
             stop = offset + size
             if offset < 0 or stop > file.size:  # Before memory is spent on it.
-                raise FormatError(
-                    f"the file ends before byte {stop}, where its data should be. It is damaged "
-                    "or cut off; fetch it again."
-                )
+                raise ends_early(stop)
         place = base + offset - start
         places.append(slice(place, place + size))
     bases.append(base + stop - start)

@@ -12,7 +12,7 @@ from typing import Any
 import deflate
 import numpy as np
 
-from jaxtraj._base.errors import FormatError, require
+from jaxtraj._base.errors import LEAVE_OUT, FormatError, require
 
 MAX_PIXELS = 8192 * 8192
 
@@ -56,7 +56,7 @@ def decode_image(data: Any, out: np.ndarray) -> None:
     if shape != (out.shape if out.ndim != 2 else (*out.shape, 1)) or dtype != out.dtype:
         raise FormatError(
             f"a frame is {dtype} of shape {shape}, where {out.dtype} of shape {out.shape} was "
-            "expected. Leave the key out with `exclude`, or the episode with on_error='skip'."
+            f"expected. {LEAVE_OUT}"
         )
     pixels = out if out.flags.c_contiguous else np.empty(out.shape, dtype)
     try:

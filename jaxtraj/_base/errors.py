@@ -10,6 +10,9 @@ from collections.abc import Iterable, Iterator
 from types import FrameType, ModuleType
 from typing import Self
 
+# The remedy for one key of one episode that cannot be read.
+LEAVE_OUT = "Leave the key out with `exclude`, or the episode with on_error='skip'."
+
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _said: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("said", default=None)
 _is_muted = contextvars.ContextVar("is_muted", default=False)

@@ -29,5 +29,10 @@ def as_int(value: Any) -> int | None:
     return value if isinstance(value, int) and not isinstance(value, bool) else None
 
 
+def whole_if_possible(value: float) -> float:
+    """So that a rate of 30.0 is stored and shown as 30."""
+    return int(value) if value.is_integer() else value
+
+
 def as_dict(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}

@@ -21,7 +21,7 @@ from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._base.segments import equal_runs
 from jaxtraj._base.storable import storable
-from jaxtraj._io.files import File, Handle, bytes_of
+from jaxtraj._io.files import File, Handle, bytes_of, crc32_of
 from jaxtraj._io.zip import (
     DEFLATED,
     MAX_DEFLATE_RATIO,
@@ -39,7 +39,6 @@ _MAX_HEAD_BYTES = (1 << 16) + 1024
 
 _WHOLE_BYTES = 16 << 20
 _BLOCK_BYTES = 256 << 10
-_VERIFIED_BYTES = 4 << 20
 # A compressed member gets a place to resume from every so many bytes, or this many in all.
 _CHECKPOINT_BYTES, _MAX_CHECKPOINTS = 2 << 20, 2048
 _INFLATER_BYTES = 48 << 10
@@ -173,12 +172,8 @@ class StoredChecksum:
         return deflate.crc32(data, self.head) == self.expected
 
     def _of_the_file(self) -> int:
-        checksum, buffer = self.head, memoryview(bytearray(min(self.size, _VERIFIED_BYTES)))
         with self.file.open() as handle:
-            for at in range(0, self.size, _VERIFIED_BYTES):
-                handle.read_into(block := buffer[: self.size - at], self.offset + at)
-                checksum = deflate.crc32(block, checksum)
-        return checksum
+            return crc32_of(handle.read_into, [(self.offset, self.offset + self.size)], self.head)
 
 
 @storable("npz_plain")

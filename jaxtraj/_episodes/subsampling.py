@@ -10,6 +10,7 @@ from jaxtraj._arrays.array import TEXT, Array, IndexedArray
 from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
 from jaxtraj._base.arguments import one_of
 from jaxtraj._base.errors import SelectionError, listing, warn
+from jaxtraj._base.loose_values import whole_if_possible
 from jaxtraj._base.paths import root, words
 from jaxtraj._base.segments import Ranges, expand, starts_of
 from jaxtraj._episodes.agreement import FPS_RANGE
@@ -261,7 +262,7 @@ def subsampled_info(info: Mapping[str, Any], k: int) -> FrozenDict:
     changes: dict[str, Any] = {}
     fps = info.get("fps")
     if isinstance(fps, int | float):
-        changes["fps"] = int(fps / k) if (fps / k).is_integer() else fps / k
+        changes["fps"] = whole_if_possible(fps / k)
     ends = info.get(FPS_RANGE)
     if ends:
         changes[FPS_RANGE] = [rate / k for rate in ends]

@@ -22,6 +22,8 @@ _OWN_PAGES_BYTES = 1 << 16
 _MAX_READ_BYTES = 1 << 30  # macOS refuses a read of 2 GiB or more.
 
 _Result = TypeVar("_Result")
+# Fills a byte buffer from an offset, or raises.
+ReadInto = Callable[[memoryview, int], None]
 
 
 class ReadLog:
@@ -253,10 +255,7 @@ class Handle:
             if count == len(buffer):
                 return
             if not count:
-                raise FormatError(
-                    f"the file ends before byte {offset + len(buffer)}, where its data should be. "
-                    "It is damaged or cut off; fetch it again."
-                )
+                raise ends_early(offset + len(buffer))
             buffer, offset = buffer[count:], offset + count
 
     def read(self, offset: int, count: int) -> memoryview:
@@ -332,8 +331,15 @@ def read_at(descriptor: int, buffer: memoryview, offset: int) -> int:
         return stream.readinto(buffer)
 
 
-def crc32_of(read_into: Callable[[memoryview, int], None], spans: Iterable[tuple[int, int]]) -> int:
-    checksum = 0
+def ends_early(stop: int, remedy: str = "fetch it again") -> FormatError:
+    return FormatError(
+        f"the file ends before byte {stop}, where its data should be. It is damaged or cut off; "
+        f"{remedy}."
+    )
+
+
+def crc32_of(read_into: ReadInto, spans: Iterable[tuple[int, int]], checksum: int = 0) -> int:
+    """Of what lies between these starts and stops, going on from `checksum`."""
     for start, stop in spans:
         block = memoryview(bytearray(max(0, min(_CHECKSUM_BLOCK_BYTES, stop - start))))
         for offset in range(start, stop, _CHECKSUM_BLOCK_BYTES):

@@ -16,7 +16,8 @@ from jaxtraj._io.files import Handle
 
 # How a member is packed. The last is no method of the format's, but reads like an unknown one.
 STORED, DEFLATED, ENCRYPTED = 0, 8, -1
-MAX_DEFLATE_RATIO = 1040
+# Deflate shrinks data by this factor at most, in a zip or anywhere else.
+MAX_DEFLATE_RATIO = 1032
 
 _END = struct.Struct("<4s6xHII2x")
 _END_64 = struct.Struct("<4s28xQQQ")

@@ -12,6 +12,7 @@ from typing import Any, Self
 from jaxtraj._arrays.streamed import StreamedArray
 from jaxtraj._base.arguments import SaveFormat, one_of, whole_number
 from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
+from jaxtraj._base.loose_values import whole_if_possible
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._episodes.build import one_episode
 from jaxtraj._episodes.episodes import Episodes, leaves_of, live_episodes
@@ -252,4 +253,4 @@ def _rate(fps: Any) -> float | None:
         return None
     if isinstance(fps, bool) or not isinstance(fps, numbers.Real) or not 0 < float(fps) < math.inf:
         raise ValueError(f"`fps` must be a positive number, not {fps!r}.")
-    return int(float(fps)) if float(fps).is_integer() else float(fps)
+    return whole_if_possible(float(fps))

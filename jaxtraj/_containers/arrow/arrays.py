@@ -18,14 +18,14 @@ from jaxtraj._arrays.array import OPAQUE, Chunk, Chunks, Numbers, as_array, list
 from jaxtraj._arrays.chunk_cache import ChunkCache
 from jaxtraj._arrays.chunked import MAX_UNBACKED_BYTES, ChunkedArray, compact, require_backing
 from jaxtraj._arrays.images import BUFFERS, ByteStrings, put_strings
-from jaxtraj._base.errors import FormatError
+from jaxtraj._base.errors import LEAVE_OUT, FormatError
 from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._base.segments import equal_runs
 from jaxtraj._base.storable import storable
 from jaxtraj._containers.arrow.pages import NULL, StringIndex, unpack_blocks
 from jaxtraj._containers.arrow.table import ColumnName, ParquetTable, Schema, open_table, too_short
 from jaxtraj._containers.arrow.thrift import UnknownLayout, chunk_ranges
-from jaxtraj._containers.arrow.values import LEAVE_OUT, Names, arrow, to_numpy
+from jaxtraj._containers.arrow.values import Names, arrow, to_numpy
 from jaxtraj._io.files import File
 
 BLOCK_BYTES = 64 << 20

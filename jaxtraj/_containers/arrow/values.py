@@ -13,12 +13,11 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from jaxtraj._arrays.array import TEXT
-from jaxtraj._base.errors import FormatError, Unsupported, require
+from jaxtraj._base.errors import LEAVE_OUT, FormatError, Unsupported, require
 
 # A column's name, then the names of the struct fields that lead to a leaf.
 Names = tuple[str, ...]
 
-LEAVE_OUT = "Leave the key out with `exclude`, or the episode with on_error='skip'."
 _MAX_AXES = 16
 _NUMBERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 _NUMBERS += ["float16", "float32", "float64"]

@@ -25,11 +25,10 @@ from jaxtraj._base.storable import storable
 from jaxtraj._containers.hdf5.arrays import LibraryArray
 from jaxtraj._containers.hdf5.headers import SIGNATURE, UNUSUAL, Headers, StoredChunk
 from jaxtraj._io.files import File
+from jaxtraj._io.zip import MAX_DEFLATE_RATIO
 
 # An index of up to this many chunks is made while listing, and is stored with the array.
 FEW_CHUNKS = 32
-# Deflate shrinks data by this factor at most.
-_MAX_DEFLATION = 1032
 _MAX_CHANNELS = 4
 _WORD_BYTES = (1, 2, 4, 8)
 _SHORT_CHUNK = (
@@ -96,7 +95,7 @@ class SlabArray(ChunkedArray):
         if len(chunks) == math.prod(map(len, grid)):
             corners, skipped_filters, offsets, sizes = zip(*sorted(chunks))
             if (
-                chunk_bytes <= _MAX_DEFLATION * min(sizes)
+                chunk_bytes <= MAX_DEFLATE_RATIO * min(sizes)
                 and (self.is_deflated or max(sizes) == chunk_bytes)
                 and corners == tuple(itertools.product(*grid))
                 and not any(skipped_filters)

@@ -25,10 +25,11 @@ from jaxtraj._containers.tfrecord.wire import (
     integer_ends,
     integers,
 )
+from jaxtraj._io.zip import MAX_DEFLATE_RATIO
 
 _KINDS = {"floats": FLOATS, "integers": INTEGERS}
-# The most that one stored byte can stand for. A PNG adds a palette to deflate's 1032.
-_MAX_EXPANSION = {"zlib": 1032, "image": 1032 * 32, "bytes": 1, "text": 4}
+# The most that one stored byte can stand for. A PNG adds a palette to deflate.
+_MAX_EXPANSION = {"zlib": MAX_DEFLATE_RATIO, "image": MAX_DEFLATE_RATIO * 32, "bytes": 1, "text": 4}
 
 
 @storable("tfrecord_feature", slots=False)

@@ -14,7 +14,7 @@ from jaxtraj._arrays.array import Chunk, Chunks, Numbers, as_array, listed
 from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
 from jaxtraj._arrays.chunked import ChunkedArray
 from jaxtraj._arrays.views import JoinedArray
-from jaxtraj._base.errors import FormatError
+from jaxtraj._base.errors import LEAVE_OUT, FormatError
 from jaxtraj._base.lru import KeyedLock
 from jaxtraj._base.segments import equal_runs
 from jaxtraj._base.storable import arguments, storable
@@ -32,7 +32,6 @@ _MAX_FETCHED_BYTES = 256 << 10
 _MAX_JOINED_BYTES = 4 << 20
 # A measured time names a frame if it is this close, in seconds, plus the rounding of a float32.
 _TOLERANCE, _FLOAT32_ERROR = 1e-4, 2.0**-23
-_LEAVE_OUT = "Leave the key out with `exclude`, or the episode with on_error='skip'."
 _INDEXING = KeyedLock()
 
 
@@ -211,7 +210,7 @@ class VideoArray(ChunkedArray):
             span = "" if clip.end is None else f" between {clip.begin:.3f} s and {clip.end:.3f} s"
             raise FormatError(
                 f"the video is shorter than its episode: {path} has {len(within)} frames{span}, "
-                f"but {rows} are needed. Download or encode it again. {_LEAVE_OUT}"
+                f"but {rows} are needed. Download or encode it again. {LEAVE_OUT}"
             )
         times = np.arange(rows) / clip.fps if clip.times is None else clip.times
         frames = _shown_at(index, within, clip.begin, times)
@@ -222,7 +221,7 @@ class VideoArray(ChunkedArray):
                 f"{path} has {len(within)} frames for {rows} steps, and they are not shown at "
                 f"the steps' times ({times[0]:.3f} s to {times[-1]:.3f} s, where the dataset has "
                 f"{clip.fps:g} a second), so it is unknown which frame belongs to which step. "
-                f"Encode one frame for each step. {_LEAVE_OUT}"
+                f"Encode one frame for each step. {LEAVE_OUT}"
             )
         frames = without_surplus(path, index, within, frames, clip.fps, self.video.surplus)
         return range(frames[0], frames[-1] + 1) if frames[-1] - frames[0] < rows else frames
@@ -231,14 +230,14 @@ class VideoArray(ChunkedArray):
         file = self.video.file
         if _starts_of(index, np.arange(first, stop)).min() < 0:
             raise FormatError(
-                f"{file.path} has no key frame before frame {first}. Encode it again. {_LEAVE_OUT}"
+                f"{file.path} has no key frame before frame {first}. Encode it again. {LEAVE_OUT}"
             )
         packets = _packets_of(index, first, stop)
         needed = index.ends[packets].max()
         if needed > file.size or not 0 <= index.offsets[packets].min() <= needed:
             raise FormatError(
                 f"{file.path} is cut off: it has {file.size} bytes, but the episode's frames "
-                f"reach to byte {needed}. Download it again. {_LEAVE_OUT}"
+                f"reach to byte {needed}. Download it again. {LEAVE_OUT}"
             )
 
     def _require_layout(self, size: tuple[int, int], pixel_format: str | None) -> None:
@@ -246,7 +245,7 @@ class VideoArray(ChunkedArray):
         if size != self.shape[1:3]:
             raise FormatError(
                 f"{path} has frames of {size[0]}x{size[1]}, but this camera's are "
-                f"{self.shape[1]}x{self.shape[2]}. {_LEAVE_OUT}"
+                f"{self.shape[1]}x{self.shape[2]}. {LEAVE_OUT}"
             )
         if pixel_format is None:
             return

@@ -15,6 +15,7 @@ from jaxtraj._base.errors import FormatError
 from jaxtraj._base.threads import MAX_THREADS
 from jaxtraj._containers.video.index import VideoIndex
 from jaxtraj._containers.video.mp4_index import pyav
+from jaxtraj._io.buffered import Fetch
 
 MAX_IDLE_DECODERS = MAX_THREADS
 _MAX_IDLE_BYTES = 128 << 20
@@ -25,9 +26,6 @@ _WORTH_RESUMING = 16
 _NON_IDR_SLICE = 1
 # A decoder holds about eight reference pictures, of 1.5 bytes a pixel.
 _DECODER_BYTES_PER_PIXEL = 12
-
-# Gives so many bytes of the file from an offset.
-ReadBytes = Callable[[int, int], memoryview]
 
 
 class _OutOfOrder(Exception):
@@ -86,7 +84,7 @@ class Decoder:
     def decode(
         self,
         path: str,
-        read: ReadBytes,
+        read: Fetch,
         index: VideoIndex,
         frames: Sequence[int],
         deliver: Callable[[int, Any], None],
@@ -117,7 +115,7 @@ class Decoder:
             )
 
     def _recovered(
-        self, read: ReadBytes, index: VideoIndex, start: int, stop: int, awaited: dict[int, int]
+        self, read: Fetch, index: VideoIndex, start: int, stop: int, awaited: dict[int, int]
     ) -> Iterator[Any]:
         """The pictures of a run, from an earlier key frame if they need one.
 
@@ -160,7 +158,7 @@ class Decoder:
         self._last_frame = self._first_frame - 1
 
     def _pictures(
-        self, read: ReadBytes, index: VideoIndex, start: int, stop: int, awaited: dict[int, int]
+        self, read: Fetch, index: VideoIndex, start: int, stop: int, awaited: dict[int, int]
     ) -> Iterator[Any]:
         """Decodes up to packet `stop`, and then until nothing is `awaited`."""
         # A frame that is held back comes out after more packets, or by ending the stream.
@@ -209,7 +207,7 @@ def _runs(index: VideoIndex, frames: Sequence[int]) -> Iterator[tuple[int, int, 
     yield start, stop, awaited
 
 
-def _is_recovery_point(read: ReadBytes, index: VideoIndex, packet: int) -> bool:
+def _is_recovery_point(read: Fetch, index: VideoIndex, packet: int) -> bool:
     """Whether a key frame of H.264 is a picture other than an IDR, which would stand alone."""
     parameters, offset = index.coding.parameters or b"", int(index.offsets[packet])
     if index.coding.codec != "h264" or len(parameters) < 5:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.image_codec import MAX_PIXELS
 from jaxtraj._base.errors import FormatError, require
 from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._containers.video import mp4_boxes
@@ -17,7 +18,6 @@ from jaxtraj._containers.video.index import Coding, Packets, VideoIndex, index_o
 from jaxtraj._io.files import File
 from jaxtraj._io.metadata import wrong_content
 
-MAX_PIXELS = 1 << 26
 # With no decoder allowed, FFmpeg reads the header and leaves the frames alone.
 _HEADER_ONLY = {"codec_whitelist": "none", "probesize": "32"}
 # For MPEG-4 Part 2, which OpenCV writes as `mp4v`, it takes the size from the decoder alone.

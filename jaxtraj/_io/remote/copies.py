@@ -14,7 +14,7 @@ import dataclasses
 import hashlib
 import os
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import deflate
@@ -25,12 +25,10 @@ from jaxtraj._base.segments import equal_runs
 from jaxtraj._io.atomic import publish_file
 from jaxtraj._io.cache_file import BLOCK_BYTES, block_checksums
 from jaxtraj._io.disk import make_private_folder
-from jaxtraj._io.files import File
+from jaxtraj._io.files import File, ReadInto
 
 # A CRC plus one, so that the zeros of a hole stand for no block.
 _MARK = np.dtype("<u8")
-
-Fetch = Callable[[memoryview, int], None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +69,7 @@ class LocalCopy:
             return self.size
         return max(0, self.size - BLOCK_BYTES * int(np.count_nonzero(marks)))
 
-    def read(self, start: int, stop: int, fetch: Fetch) -> memoryview:
+    def read(self, start: int, stop: int, fetch: ReadInto) -> memoryview:
         """Whole blocks, from the partial file. Those that it lacks are fetched, and added to it."""
         data = np.empty(stop - start, np.uint8).data
         marks = np.zeros(-(-len(data) // BLOCK_BYTES), _MARK)

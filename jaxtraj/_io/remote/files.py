@@ -7,10 +7,9 @@ from typing import TypeVar
 import numpy as np
 
 from jaxtraj._base.digest import digest
-from jaxtraj._base.errors import FormatError
 from jaxtraj._base.threads import for_each, thread_budget
 from jaxtraj._io.buffered import BufferedReader
-from jaxtraj._io.files import File, Handle, ReadLog
+from jaxtraj._io.files import File, Handle, ReadLog, ends_early
 from jaxtraj._io.remote.store import MAX_IN_FLIGHT, Store, Stored
 
 # So many bytes cost less than one more request.
@@ -90,10 +89,7 @@ class RemoteFile(File):
     def needs_fetching(self, buffer: memoryview, offset: int) -> bool:
         """Notes a read, and refuses one beyond the end. An empty one needs no request."""
         if buffer and offset + len(buffer) > self.size:
-            raise FormatError(
-                f"the file ends before byte {offset + len(buffer)}, where its data should be. It "
-                "is damaged or cut off; upload it again."
-            )
+            raise ends_early(offset + len(buffer), "upload it again")
         if self.log:
             self.log.note_read(self, offset, offset + len(buffer))
         return bool(buffer)

@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxtraj._arrays.array import TEXT
 from jaxtraj._base.errors import FormatError, warn
+from jaxtraj._base.loose_values import whole_if_possible
 from jaxtraj._containers.arrow.values import arrow
 from jaxtraj._episodes.mixture import DATASETS
 from jaxtraj._formats.lerobot.info import as_number
@@ -340,7 +341,7 @@ def _rate(fps: Any) -> float:
             f"LeRobot needs the steps per second, and {cause}. Pass `fps`, such as fps=20, or "
             "--fps on the command line."
         )
-    return int(rate) if rate.is_integer() else rate
+    return whole_if_possible(rate)
 
 
 def _files_in(folder: Location, depth: int = 4) -> list[str]:
