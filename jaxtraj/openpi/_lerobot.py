@@ -13,7 +13,7 @@ import numpy as np
 import jaxtraj
 from jaxtraj._base.errors import listing, require
 from jaxtraj._base.paths import root
-from jaxtraj._formats.lerobot.info import tree_paths
+from jaxtraj._formats.lerobot.info import CAMERA_DTYPES, channels_last, tree_paths
 from jaxtraj._io.locations import MissingFile
 from jaxtraj.openpi._config import openpi_module
 from jaxtraj.openpi._samples import Record, Sample, Samples, Size, fitted, load
@@ -200,13 +200,13 @@ def _as_values(values: np.ndarray) -> Any:
 
 
 def _is_camera(feature: Any) -> bool:
-    return feature.get("dtype") in ("video", "image")
+    return feature.get("dtype") in CAMERA_DTYPES
 
 
 def _frame_shape(feature: Any) -> tuple[int, ...]:
-    """As declared, or else a usual one. Channels come last; early writers declare them first."""
-    shape = (*(feature.get("shape") or (480, 640, 3)), 1, 1)[:3]
-    return (*shape[1:], shape[0]) if shape[0] <= 4 < shape[2] else shape
+    """As declared, or else a usual one."""
+    shape = feature.get("shape") or (480, 640, 3)
+    return channels_last((*shape, 1, 1)[:3])
 
 
 def _shrinks(shape: tuple[int, ...], size: Size) -> bool:

@@ -27,6 +27,7 @@ VERSION_1_INFO = "meta_data/info.json"
 
 MAX_FEATURES = 10_000
 MAX_DEPTH = 32
+CAMERA_DTYPES = ("video", "image")
 RENAMES = {"next.reward": "reward", "next.done": "done", "next.success": "success"}
 # What LeRobot assumes where a depth video does not say; in metres.
 _DEPTH_DEFAULTS = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5, "use_log": True}
@@ -211,7 +212,7 @@ class DeclaredFeature:
 
     @property
     def is_camera(self) -> bool:
-        return self.dtype in ("video", "image")
+        return self.dtype in CAMERA_DTYPES
 
     @cached_property
     def is_small(self) -> bool:
@@ -222,11 +223,9 @@ class DeclaredFeature:
 
     @property
     def frame_shape(self) -> tuple[int, ...] | None:
-        """Channels last; early writers declare them first."""
         if len(self.shape) != 3 or min(self.shape) < 1:
             return None
-        is_first = self.shape[0] <= 4 < self.shape[2]
-        return (*self.shape[1:], self.shape[0]) if is_first else self.shape
+        return channels_last(self.shape)
 
     @cached_property
     def is_depth_in_metres(self) -> bool:
@@ -281,6 +280,11 @@ def list_features(layout: FileLayout) -> list[DeclaredFeature]:
                 "Remove one of them from `meta/info.json`."
             )
     return list(by_path.values())
+
+
+def channels_last(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A camera's three declared sizes. Early writers declare the channels first."""
+    return (*shape[1:], shape[0]) if shape[0] <= 4 < shape[2] else shape
 
 
 def tree_paths(declared: dict[str, Any]) -> dict[str, str]:
