@@ -16,7 +16,7 @@ from jaxtraj._base.errors import LEAVE_OUT, FormatError, require
 
 MAX_PIXELS = 8192 * 8192
 
-_Layout = tuple[tuple[int, int, int], np.dtype]
+_ShapeAndDtype = tuple[tuple[int, int, int], np.dtype]
 _UINT8, _UINT16 = np.dtype(np.uint8), np.dtype(np.uint16)
 _JPEG_START, _PNG_START = b"\xff\xd8", b"\x89PNG\r\n\x1a\n"
 _PNG_HEADER = struct.Struct(">8x4x4sIIBB")
@@ -39,7 +39,7 @@ def require_decoders(extra: str) -> None:
         require(module, extra, _PURPOSE)
 
 
-def image_layout(data: Any) -> _Layout:
+def image_layout(data: Any) -> _ShapeAndDtype:
     """The `(height, width, channels)` and dtype of an encoded image, from its header."""
     shape, dtype = _layout(memoryview(data).cast("B"))
     if not 0 < shape[0] * shape[1] <= MAX_PIXELS:
@@ -156,7 +156,7 @@ def _split_png(data: memoryview) -> tuple[memoryview, list[Any], memoryview]:
         at = end + 4
 
 
-def _layout(data: memoryview) -> _Layout:
+def _layout(data: memoryview) -> _ShapeAndDtype:
     try:
         if data[:2] == _JPEG_START:
             jpeg = require("simplejpeg", "images", _PURPOSE)
@@ -171,7 +171,7 @@ def _layout(data: memoryview) -> _Layout:
     raise _damaged(f"it begins with {bytes(data[:8])!r}" if data else "it is empty")
 
 
-def _png_layout(data: memoryview) -> _Layout:
+def _png_layout(data: memoryview) -> _ShapeAndDtype:
     name, width, height, bits, colours = _PNG_HEADER.unpack_from(data)
     channels = _PNG_CHANNELS[colours]
     at = len(_PNG_START)
@@ -182,7 +182,7 @@ def _png_layout(data: memoryview) -> _Layout:
     return (height, width, channels + has_added_alpha), _UINT16 if bits == 16 else _UINT8
 
 
-def _tiff_layout(data: memoryview, order: str) -> _Layout:
+def _tiff_layout(data: memoryview, order: str) -> _ShapeAndDtype:
     """Of the first page. Depth maps are stored so, since PNG has no floats."""
     (directory,) = struct.unpack_from(order + "I", data, 4)
     (count,) = struct.unpack_from(order + "H", data, directory)

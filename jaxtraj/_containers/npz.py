@@ -113,10 +113,10 @@ def _array(handle: Handle, file: File, member: ZipMember) -> tuple[Array, bool]:
 
 
 # Its size, what it declares, and its own checksum.
-_Header = tuple[int, tuple[int, ...], np.dtype, bool, int]
+_NpyHeader = tuple[int, tuple[int, ...], np.dtype, bool, int]
 
 
-def _open(handle: Handle, file: File, member: ZipMember) -> tuple[ZipMember, _Header]:
+def _open(handle: Handle, file: File, member: ZipMember) -> tuple[ZipMember, _NpyHeader]:
     for count in (_HEAD_BYTES, _MAX_HEAD_BYTES):
         data = handle.read(member.offset, max(0, min(count, file.size - member.offset)))
         try:
@@ -136,7 +136,7 @@ def _open(handle: Handle, file: File, member: ZipMember) -> tuple[ZipMember, _He
 
 
 @functools.lru_cache(maxsize=4096)  # Parsing takes longer than reading a small array.
-def _parse_header(header: bytes) -> _Header:
+def _parse_header(header: bytes) -> _NpyHeader:
     stream, npy = io.BytesIO(header), np.lib.format
     is_first_version = npy.read_magic(stream) == (1, 0)
     parse = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0

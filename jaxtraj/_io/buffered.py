@@ -12,7 +12,7 @@ from typing import Any
 # Gives so many bytes from an offset, as `bytes` or a `memoryview`, or raises.
 Fetch = Callable[[int, int], Any]
 # Where it starts, and its bytes.
-_Block = tuple[int, Any]
+_FileBlock = tuple[int, Any]
 
 
 class BufferedReader:
@@ -43,8 +43,8 @@ class BufferedReader:
         self._fetch, self._block_start = fetch, block_start
         self.start = 0
         self.block: Any = b""
-        self._fetched: list[_Block] = []  # Oldest first.
-        self._given: list[_Block] = []  # In the order of the file.
+        self._fetched: list[_FileBlock] = []  # Oldest first.
+        self._given: list[_FileBlock] = []  # In the order of the file.
 
     def read(self, offset: int, count: int) -> Any:
         at = offset - self.start
@@ -62,7 +62,7 @@ class BufferedReader:
     def has(self, offset: int, count: int) -> bool:
         return self._find(offset, offset + count) is not None
 
-    def keep(self, blocks: Iterable[_Block]) -> None:
+    def keep(self, blocks: Iterable[_FileBlock]) -> None:
         """Takes blocks that the caller has fetched, in place of those of the call before."""
         self._given = sorted(blocks, key=_start_of)
         self.start, self.block = 0, b""
@@ -76,7 +76,7 @@ class BufferedReader:
         ]
         self.start, self.block = 0, b""
 
-    def _find(self, offset: int, stop: int) -> _Block | None:
+    def _find(self, offset: int, stop: int) -> _FileBlock | None:
         if self._given:
             start, data = self._given[bisect.bisect_right(self._given, offset, key=_start_of) - 1]
             if start <= offset and stop <= start + len(data):
@@ -86,7 +86,7 @@ class BufferedReader:
                 return start, data
         return None
 
-    def _fetch_block(self, offset: int, stop: int) -> _Block:
+    def _fetch_block(self, offset: int, stop: int) -> _FileBlock:
         start = self._block_start(offset) if self._block_start else offset
         stop = max(stop, min(start + self.block_bytes, self.size))
         if self.max_blocks is None and self._fetched:
@@ -102,5 +102,5 @@ class BufferedReader:
         return self._fetched[-1]
 
 
-def _start_of(block: _Block) -> int:
+def _start_of(block: _FileBlock) -> int:
     return block[0]

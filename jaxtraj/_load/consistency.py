@@ -22,8 +22,8 @@ from jaxtraj._load.plan import is_action
 from jaxtraj._load.request import Problems
 
 # For each path: `None` if absent, else the shape of a step and the rows beyond the last step.
-_Shape = tuple[tuple[int, ...], int] | None
-_Shapes = tuple[_Shape, ...]
+_StoredShape = tuple[tuple[int, ...], int] | None
+_StoredShapes = tuple[_StoredShape, ...]
 _MOST_ASKED = 100
 _REMEDY = "Leave the key out with `exclude`, or the episode with `where` or on_error='skip'."
 
@@ -43,7 +43,7 @@ def consistent(
     shaped = _with_shapes(described, paths, problems, sizes)
     counts = collections.Counter(shapes for _, shapes in shaped)
 
-    def merit(shapes: _Shapes) -> tuple[int, ...]:
+    def merit(shapes: _StoredShapes) -> tuple[int, ...]:
         present = _present(paths, shapes)
         served = sum(any(covers(key, path) for path in present) for key in {"obs", *keys})
         return served, counts[shapes], len(present)
@@ -83,10 +83,10 @@ def _with_shapes(
     paths: Sequence[str],
     problems: Problems,
     sizes: Mapping[str, Size],
-) -> list[tuple[Described, _Shapes]]:
+) -> list[tuple[Described, _StoredShapes]]:
     """The episodes whose arrays are readable and as long as they should be."""
     shaped = []
-    shared: dict[int, _Shapes] = {}  # Episodes that share their arrays are looked at once.
+    shared: dict[int, _StoredShapes] = {}  # Episodes that share their arrays are looked at once.
     for episode in described:
         shapes = shared.get(id(episode.contents.arrays))
         if shapes is None:
@@ -102,13 +102,13 @@ def _with_shapes(
     return shaped
 
 
-def _present(paths: Sequence[str], shapes: _Shapes) -> list[str]:
+def _present(paths: Sequence[str], shapes: _StoredShapes) -> list[str]:
     return [path for path, shape in zip(paths, shapes) if shape is not None]
 
 
 def _shape(
     episode: Described, path: str, size: Size | None, described: Sequence[Described]
-) -> _Shape:
+) -> _StoredShape:
     arrays, length = episode.contents.arrays, episode.contents.length
     array = arrays.get(path)
     if array is None:
@@ -146,7 +146,7 @@ def _has_right_rows(episode: Described, path: str) -> bool:
     return not surplus or (surplus == 1 and root(path) in episode.dataset.listing.terminal_roots)
 
 
-def _differ_in_size_only(first: _Shape, second: _Shape) -> bool:
+def _differ_in_size_only(first: _StoredShape, second: _StoredShape) -> bool:
     """Whether these are frames, and would be alike at one height and width."""
     if first is None or second is None or min(len(first[0]), len(second[0])) < 3:
         return False
@@ -154,7 +154,7 @@ def _differ_in_size_only(first: _Shape, second: _Shape) -> bool:
     return rests[0] == rests[1]
 
 
-def _words(shape: _Shape, episode: Described) -> str:
+def _words(shape: _StoredShape, episode: Described) -> str:
     if shape is None:
         return "is missing"
     (step, surplus), length = shape, episode.contents.length

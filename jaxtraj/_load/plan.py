@@ -381,15 +381,15 @@ def _is_leaked_label(described: Sequence[Described], path: str, renames: Mapping
         return is_action(other, renames) or under(path, other)
 
     for dataset, episodes in itertools.groupby(described, lambda episode: episode.dataset):
-        verdict = None
+        is_label = None
         with contextlib.closing(dataset):
             for episode in itertools.islice(episodes, _SAMPLED_EPISODES):
                 with contextlib.suppress(FormatError):  # It is reported when the leaf is read.
                     contents = dataset.contents(episode.entry, wants)
-                    verdict = _is_label(episode, contents, path, renames)
-                if verdict is not None:
+                    is_label = _is_label(episode, contents, path, renames)
+                if is_label is not None:
                     break
-        if verdict:
+        if is_label:
             return True
     return False
 
@@ -405,7 +405,7 @@ def _is_label(
         return False
     rows = (contents.start or 0) + np.arange(min(episode.meta["length"], _SAMPLED_STEPS))
     seen = _steps(observed, rows)
-    verdict: bool | None = False
+    is_label: bool | None = False
     for name, action in contents.arrays.items():
         if name == path or not (is_action(name, renames) and isinstance(action, Array)):
             continue
@@ -418,8 +418,8 @@ def _is_label(
         if any(np.array_equal(part, label, equal_nan=True) for part in slices):
             if np.count_nonzero((label[1:] != label[:-1]).any(axis=1)) >= _LEAST_CHANGES:
                 return True
-            verdict = None
-    return verdict
+            is_label = None
+    return is_label
 
 
 def _steps(array: Array, rows: np.ndarray) -> np.ndarray:

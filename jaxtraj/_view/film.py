@@ -18,7 +18,7 @@ _GIF_DPI, _GIF_FPS, _GIF_FRAMES, _GIF_LONGEST_PAUSE = 80, 25, 200, 60_000
 # In inches: the box that the cameras fill, and the room beside and above each.
 _BOX_WIDTH, _BOX_HEIGHT, _GAP, _CAPTION = 5.0, 4.4, 0.08, 0.3
 
-_Place = tuple[float, float, float, float]
+_Rectangle = tuple[float, float, float, float]
 
 
 def write_mp4(stream: BinaryIO, scene: Scene) -> None:
@@ -102,7 +102,7 @@ class _Film:
                 advance(1)
 
 
-def _place_cameras(page: FigurePage, cameras: list[Camera]) -> tuple[list[_Place], float]:
+def _place_cameras(page: FigurePage, cameras: list[Camera]) -> tuple[list[_Rectangle], float]:
     """Each one's `(left, top, width, height)`, in the grid that shows them largest, and its end."""
     if not cameras:
         return [], LEFT

@@ -89,15 +89,15 @@ class Writer:
         """
         if not (meta is None or isinstance(meta, Mapping)):
             raise TypeError(f"`meta` must be a mapping, not {meta!r}.")
-        [outgoing] = EpisodesToWrite(one_episode(episode, meta or {})).each()
+        [to_write] = EpisodesToWrite(one_episode(episode, meta or {})).each()
         if (meta or {}).get("name") is None:
-            unnamed = {key: value for key, value in outgoing.meta.items() if key != "name"}
-            outgoing = dataclasses.replace(outgoing, meta=unnamed)
+            unnamed = {key: value for key, value in to_write.meta.items() if key != "name"}
+            to_write = dataclasses.replace(to_write, meta=unnamed)
         with self._lock:
             if self._writer is None:
                 raise ValueError("This writer is closed. Open another with append=True.")
-            _require_match(self._writer, outgoing, self._writer.folder.path)
-            _add(self._writer, outgoing)
+            _require_match(self._writer, to_write, self._writer.folder.path)
+            _add(self._writer, to_write)
 
     def close(self) -> None:
         """Finishes the dataset, as the end of a `with` block does."""
@@ -146,13 +146,13 @@ def save(
 
 
 def _write(episodes: Episodes, writer: FormatWriter, path: str, skips: bool) -> list[int]:
-    outgoing, saved, unreadable = EpisodesToWrite(episodes), [], []
+    to_write, saved, unreadable = EpisodesToWrite(episodes), [], []
     try:
-        writer.expect(outgoing.each())
+        writer.expect(to_write.each())
     except FormatError as error:
         raise error.within(path) from None
-    with progress_bar(None, "Saving", outgoing.nbytes, "B") as advance:
-        for number, episode in enumerate(outgoing.each(advance)):
+    with progress_bar(None, "Saving", to_write.nbytes, "B") as advance:
+        for number, episode in enumerate(to_write.each(advance)):
             _require_match(writer, episode, path)
             try:
                 _add(writer, episode)

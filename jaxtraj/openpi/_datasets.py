@@ -8,7 +8,7 @@ import jaxtraj
 from jaxtraj.openpi._config import openpi_module
 from jaxtraj.openpi._droid import Droid
 from jaxtraj.openpi._lerobot import LeRobot
-from jaxtraj.openpi._samples import Dataset, Samples, Size
+from jaxtraj.openpi._samples import Dataset, FrameSize, Samples
 
 FAKE = "fake"
 _FAKE_SAMPLES = 1024
@@ -33,7 +33,7 @@ class Fake:
     def __init__(self, model: Any) -> None:
         self._samples = openpi_module("training.data_loader").FakeDataset(model, _FAKE_SAMPLES)
 
-    def read(self, *, frames: bool = True, size: Size | None = None) -> Samples:
+    def read(self, *, frames: bool = True, size: FrameSize | None = None) -> Samples:
         numbers = jaxtraj.from_steps({"number": np.arange(_FAKE_SAMPLES)}, [_FAKE_SAMPLES])
         source = jaxtraj.StepSource(numbers)
         return Samples(source, lambda record, rng: self._samples[int(record["number"])])

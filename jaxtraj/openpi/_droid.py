@@ -10,7 +10,7 @@ import numpy as np
 
 import jaxtraj
 from jaxtraj.openpi._config import openpi_module
-from jaxtraj.openpi._samples import Record, Sample, Samples, Size, fitted, load
+from jaxtraj.openpi._samples import FlatRecord, FrameSize, Sample, Samples, load, resize_argument
 
 _EXTERIOR = ("obs/exterior_image_1_left", "obs/exterior_image_2_left")
 _WRIST = "obs/wrist_image_left"
@@ -25,7 +25,7 @@ _JOINT_ACTIONS = {
 _INSTRUCTIONS = ("language_instruction", "language_instruction_2", "language_instruction_3")
 
 # For each episode, the half-open ranges of steps to train on.
-Ranges = dict[str, list[list[int]]]
+_StepRanges = dict[str, list[list[int]]]
 
 
 class Droid:
@@ -49,7 +49,7 @@ class Droid:
         self._actions = (_JOINT_ACTIONS[name], _GRIPPER_ACTION)
         self._horizon, self._options = horizon, options
 
-    def read(self, *, frames: bool = True, size: Size | None = None) -> Samples:
+    def read(self, *, frames: bool = True, size: FrameSize | None = None) -> Samples:
         parts = {n: self._episodes(n, frames, size) for n in self._datasets}
         episodes = jaxtraj.concat({str(n): part for n, part in parts.items()})
         episodes = episodes.select(["*", *_INSTRUCTIONS, "episode_id", "step_id"])
@@ -57,7 +57,7 @@ class Droid:
         source = jaxtraj.WindowSource(episodes, offsets, anchors="kept")
         names = [_name_of(meta) for meta in episodes.meta]
 
-        def make(record: Record, rng: np.random.Generator) -> Sample:
+        def make(record: FlatRecord, rng: np.random.Generator) -> Sample:
             camera, instruction = divmod(rng.integers(6), 3)
             text = record[_INSTRUCTIONS[instruction]].item()
             step = f"{names[int(record['episode_id'])]}--{int(record['step_id'])}"
@@ -77,7 +77,7 @@ class Droid:
         shares = {"balance": "dataset", "weights": weights} if len(weights) > 1 else {}
         return Samples(source, make, dict.fromkeys(_CAMERAS, _FRAME_SHAPE), shares)
 
-    def _episodes(self, number: int, frames: bool, size: Size | None) -> "jaxtraj.Episodes":
+    def _episodes(self, number: int, frames: bool, size: FrameSize | None) -> "jaxtraj.Episodes":
         """The successful episodes of one dataset. The leaf `kept` marks the steps to train on."""
         dataset, field = self._datasets[number], f"data.datasets[{number}]"
         path = f"{self._folder}/{dataset.name}/{dataset.version}"
@@ -87,7 +87,7 @@ class Droid:
             "format": "rlds",
             "split": "train",
             "keys": [*(_CAMERAS if frames else ()), *numbers, *_INSTRUCTIONS],
-            "resize": dict.fromkeys(_CAMERAS, fitted(size)) if size else None,
+            "resize": dict.fromkeys(_CAMERAS, resize_argument(size)) if size else None,
             "stream": "://" in path,
         } | self._options
         if not frames:
@@ -123,7 +123,7 @@ class Droid:
         return episodes.derive("kept", lambda _, meta: _kept_steps(meta, ranges), keys=[])
 
 
-def _kept_steps(meta: Mapping[str, Any], ranges: Ranges | None) -> np.ndarray:
+def _kept_steps(meta: Mapping[str, Any], ranges: _StepRanges | None) -> np.ndarray:
     steps = np.full(meta["length"], ranges is None)
     for start, stop in (ranges or {}).get(_name_of(meta), ()):
         steps[max(start, 0) : max(stop, 0)] = True
@@ -135,7 +135,7 @@ def _name_of(meta: Mapping[str, Any]) -> str:
     return f"{meta.get('recording_folderpath', '')}--{meta['file_path']}"
 
 
-def _read_ranges(path: Any, field: str) -> Ranges | None:
+def _read_ranges(path: Any, field: str) -> _StepRanges | None:
     if path is None:
         return None
     try:

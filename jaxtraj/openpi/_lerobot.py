@@ -16,7 +16,7 @@ from jaxtraj._base.paths import root
 from jaxtraj._formats.lerobot.info import CAMERA_DTYPES, channels_last, tree_paths
 from jaxtraj._io.locations import MissingFile
 from jaxtraj.openpi._config import openpi_module
-from jaxtraj.openpi._samples import Record, Sample, Samples, Size, fitted, load
+from jaxtraj.openpi._samples import FlatRecord, FrameSize, Sample, Samples, load, resize_argument
 
 # The tags that openpi's LeRobot opens, and then whatever `load` would.
 _REVISIONS = ("@v2.1", "@v2.0", "")
@@ -31,7 +31,7 @@ class LeRobot:
         self._options = options
         self._folder = lerobot_home() / data.repo_id
 
-    def read(self, *, frames: bool = True, size: Size | None = None) -> Samples:
+    def read(self, *, frames: bool = True, size: FrameSize | None = None) -> Samples:
         repo_id, folder = self._data.repo_id, self._folder
         problem = f"{folder} has no meta/info.json"
         if (folder / "meta" / "info.json").exists():
@@ -62,7 +62,7 @@ class LeRobot:
         options = {name: self._options[name] for name in shared if name in self._options}
         return load(path, format="lerobot", keys="episode_index", limit=1, **options).info
 
-    def _read(self, path: str, info: Any, frames: bool, size: Size | None) -> Samples:
+    def _read(self, path: str, info: Any, frames: bool, size: FrameSize | None) -> Samples:
         _log.info("Reading %s", path)
         features = info["features"]
         windows = self._windows(features)
@@ -87,7 +87,7 @@ class LeRobot:
             options |= {"exclude": list(cameras) if wanted is None else (), "resize": None}
         elif size is not None:
             large = [camera for camera, shape in cameras.items() if _shrinks(shape, size)]
-            options["resize"] = dict.fromkeys(large, fitted(size))
+            options["resize"] = dict.fromkeys(large, resize_argument(size))
         episodes = load(path, keys=[*keys, "task_id"], **options)
         if episodes.num_steps < self._batch_size:
             raise ValueError(
@@ -167,7 +167,7 @@ class _Maker:
         self._lists = lists & set(paths)
         self._tasks, self._prompts = tasks, prompts
 
-    def __call__(self, record: Record, rng: np.random.Generator) -> Sample:
+    def __call__(self, record: FlatRecord, rng: np.random.Generator) -> Sample:
         sample = {name: convert(record[path]) for name, path, convert in self._leaves}
         for name in self._lists:
             sample[name] = sample[name][..., None]
@@ -209,7 +209,7 @@ def _frame_shape(feature: Any) -> tuple[int, ...]:
     return channels_last((*shape, 1, 1)[:3])
 
 
-def _shrinks(shape: tuple[int, ...], size: Size) -> bool:
+def _shrinks(shape: tuple[int, ...], size: FrameSize) -> bool:
     return shape[2] == 3 and shape[0] * shape[1] > size[0] * size[1]
 
 

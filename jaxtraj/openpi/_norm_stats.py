@@ -16,7 +16,7 @@ from jaxtraj._stats.accumulators import Tails
 from jaxtraj.openpi._config import checked_load_options, data_config_of, openpi_module
 from jaxtraj.openpi._datasets import dataset_of
 from jaxtraj.openpi._processes import map_in_processes
-from jaxtraj.openpi._samples import Record, Samples
+from jaxtraj.openpi._samples import FlatRecord, Samples
 from jaxtraj.openpi._transforms import Pipeline, noise_frames, record_at, require_keys, steps_of
 
 _KEYS = ("state", "actions")
@@ -66,12 +66,12 @@ def write_norm_stats(config: Any, max_frames: int | None = None, load_options: A
     return folder
 
 
-def _frames_that_will_do(samples: Samples, pipeline: Pipeline) -> Record | None:
+def _frames_that_will_do(samples: Samples, pipeline: Pipeline) -> FlatRecord | None:
     """Frames to hand the transforms in place of the real ones; `None` if pixels may matter."""
     indices = np.linspace(0, len(samples.source) - 1, _PROBES).astype(int).tolist()
     records = [record_at(samples, index) for index in indices]
 
-    def results(frames: Record) -> list[np.ndarray]:
+    def results(frames: FlatRecord) -> list[np.ndarray]:
         _seed_transforms(0)
         found = []
         for record in records:
@@ -80,7 +80,7 @@ def _frames_that_will_do(samples: Samples, pipeline: Pipeline) -> Record | None:
             found += [np.asarray(sample[key]) for key in _KEYS]
         return found
 
-    def agree(frames: Record) -> bool:
+    def agree(frames: FlatRecord) -> bool:
         return all(np.array_equal(a, b, equal_nan=True) for a, b in zip(results(frames), expected))
 
     expected = results(noise_frames(samples.cameras))
@@ -95,7 +95,7 @@ def _frames_that_will_do(samples: Samples, pipeline: Pipeline) -> Record | None:
 
 
 def _blocks(
-    samples: Samples, pipeline: Pipeline, frames: Record | None, count: int, is_drawn: bool
+    samples: Samples, pipeline: Pipeline, frames: FlatRecord | None, count: int, is_drawn: bool
 ) -> Iterator[dict[str, np.ndarray]]:
     """The transformed states and actions of `count` records, some at a time."""
     sampler = jaxtraj.Sampler(samples.source, **samples.shares) if is_drawn else None

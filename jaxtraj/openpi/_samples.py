@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from jaxtraj._sampling.sources import Source
 
 # A record's leaves by their paths.
-Record = dict[str, Any]
+FlatRecord = dict[str, Any]
 # What openpi's transforms take and give.
 Sample = dict[str, Any]
-Size = tuple[int, int]
+FrameSize = tuple[int, int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,17 +30,17 @@ class Samples:
     """
 
     source: "Source"
-    make: Callable[[Record, np.random.Generator], Sample]
+    make: Callable[[FlatRecord, np.random.Generator], Sample]
     cameras: dict[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     shares: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 class Dataset(Protocol):
-    def read(self, *, frames: bool = True, size: Size | None = None) -> Samples:
+    def read(self, *, frames: bool = True, size: FrameSize | None = None) -> Samples:
         """With `size`, colour frames may come fitted into it, between black margins."""
 
 
-def fitted(size: Size) -> Any:
+def resize_argument(size: FrameSize) -> Any:
     """The argument of `resize` that gives openpi's picture, whatever a camera is called."""
     return *size, "pad", "bilinear"
 

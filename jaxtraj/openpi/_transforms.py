@@ -10,7 +10,7 @@ import numpy as np
 import jaxtraj
 from jaxtraj._base.errors import listing
 from jaxtraj._base.paths import flatten_tree
-from jaxtraj.openpi._samples import Record, Sample, Samples, Size, fitted
+from jaxtraj.openpi._samples import FlatRecord, FrameSize, Sample, Samples, resize_argument
 
 # openpi's transforms that hand frames on with at most another name, dtype or order of axes.
 _KEEP_PIXELS = {
@@ -44,7 +44,7 @@ class Pipeline:
         self._make, self._steps = samples.make, steps
         self._torch: Any = None
 
-    def __call__(self, record: Record, rng: np.random.Generator) -> Sample:
+    def __call__(self, record: FlatRecord, rng: np.random.Generator) -> Sample:
         sample = self._make(record, rng)
         if self._torch is not None:
             sample = {key: self._as_tensor(value) for key, value in sample.items()}
@@ -60,7 +60,7 @@ class Pipeline:
                 raise TypeError(f"{type(step).__name__} in `{field}` returned None.")
         return sample
 
-    def try_on(self, record: Record) -> Sample:
+    def try_on(self, record: FlatRecord) -> Sample:
         """The result for one record, which also settles what kind of arrays the transforms get.
 
         openpi promises them NumPy arrays, but LeRobot hands them tensors, and some rely on that.
@@ -82,7 +82,7 @@ class Pipeline:
         return self._torch.from_numpy(value) if isinstance(value, np.ndarray) else value
 
 
-def record_at(samples: Samples, index: int) -> Record:
+def record_at(samples: Samples, index: int) -> FlatRecord:
     return {path: rows[0, ...] for path, rows in flatten_tree(samples.source.take([index])).items()}
 
 
@@ -95,7 +95,7 @@ def require_keys(sample: Any, keys: Iterable[str]) -> None:
             )
 
 
-def size_to_shrink_to(steps: Steps) -> Size | None:
+def size_to_shrink_to(steps: Steps) -> FrameSize | None:
     """The size of openpi's own resize, if only its own transforms see the frames before that."""
     for _, step in steps:
         name = f"{type(step).__module__}.{type(step).__qualname__}"
@@ -106,13 +106,13 @@ def size_to_shrink_to(steps: Steps) -> Size | None:
     return None
 
 
-def shrinking_keeps_the_picture(samples: Samples, steps: Steps, size: Size) -> bool:
+def shrinking_keeps_the_picture(samples: Samples, steps: Steps, size: FrameSize) -> bool:
     """Tried on noise, since people edit those transforms in their checkouts."""
     last = next(n for n, (_, step) in enumerate(steps) if type(step).__name__ == "ResizeImages")
     pipeline, record = Pipeline(samples, steps[: last + 1]), record_at(samples, 0)
     colour = {path: shape for path, shape in samples.cameras.items() if shape[-1] == 3}
     whole = noise_frames(colour)
-    shrunk = {path: jaxtraj.resize(frame, fitted(size)) for path, frame in whole.items()}
+    shrunk = {path: jaxtraj.resize(frame, resize_argument(size)) for path, frame in whole.items()}
     expected = pipeline.try_on(record | whole)
     try:
         found = pipeline.try_on(record | shrunk)
@@ -121,7 +121,7 @@ def shrinking_keeps_the_picture(samples: Samples, steps: Steps, size: Size) -> b
         return False
 
 
-def noise_frames(shapes: Mapping[str, tuple[int, ...]]) -> Record:
+def noise_frames(shapes: Mapping[str, tuple[int, ...]]) -> FlatRecord:
     rng = np.random.default_rng(0)
     return {path: rng.integers(256, size=shape, dtype=np.uint8) for path, shape in shapes.items()}
 

@@ -59,12 +59,17 @@ def test_no_imports_go_in_a_circle():
     graphlib.TopologicalSorter(graph).prepare()  # Its error names the modules of a circle.
 
 
-def test_no_two_classes_share_a_name():
+def test_no_class_shares_its_name_with_another_or_with_an_alias():
     homes = collections.defaultdict(list)
     for module, tree in modules().items():
         for node in ast.walk(tree):
             if isinstance(node, ast.ClassDef):
                 homes[node.name.lstrip("_")].append(module)
+    for module, tree in modules().items():
+        targets = [node.targets[0] for node in tree.body if isinstance(node, ast.Assign)]
+        for name in {getattr(target, "id", "").lstrip("_") for target in targets} & set(homes):
+            if module not in homes[name]:
+                homes[name].append(module)
     assert {name: found for name, found in homes.items() if len(found) > 1} == {}
 
 

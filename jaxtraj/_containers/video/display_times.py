@@ -24,7 +24,7 @@ from jaxtraj._io.files import File
 # Gives a file's bytes from one offset up to another.
 Read = Callable[[int, int], memoryview]
 # Pictures are shown by rising sequence, and within one by rising count.
-Place = tuple[int, int]
+_DisplayPlace = tuple[int, int]
 
 _SLICE_HEAD_BYTES = 32
 _MAX_PARAMETER_BYTES = 1024
@@ -79,7 +79,7 @@ class PictureOrder(abc.ABC):
         self._configure(parameters)
 
     @abc.abstractmethod
-    def place(self, read: Read, begin: int, end: int) -> Place:
+    def place(self, read: Read, begin: int, end: int) -> _DisplayPlace:
         """Of the picture in the packet between these offsets."""
 
     @abc.abstractmethod
@@ -106,7 +106,7 @@ class _CountedOrder(PictureOrder):
         self._pictures: dict[int, tuple[int, ...]] = {}
         super().__init__(parameters)
 
-    def place(self, read: Read, begin: int, end: int) -> Place:
+    def place(self, read: Read, begin: int, end: int) -> _DisplayPlace:
         while (start := begin + self._length_bytes) < end:
             begin = min(end, start + int.from_bytes(read(begin, start)))
             head = read(start, min(begin, start + _SLICE_HEAD_BYTES))
@@ -304,7 +304,7 @@ class _MPEG4Order(PictureOrder):
             is_simple_profile = int.from_bytes(layer[1]) >> 7 & 255 == 1
             self.delay = 0 if is_simple_profile else 1
 
-    def place(self, read: Read, begin: int, end: int) -> Place:
+    def place(self, read: Read, begin: int, end: int) -> _DisplayPlace:
         head = bytes(read(begin, min(end, begin + _MAX_PARAMETER_BYTES)))
         if _Bits(head.partition(b"\0\0\1\xb6")[2][:1]).take(2) == 2:
             self._b_frames += 1
@@ -372,7 +372,7 @@ def _has_short_groups(packets: Packets) -> bool:
 def _order(file: File, coding: Coding, packets: Packets, is_probe: bool) -> np.ndarray | None:
     """The packets' numbers in the order they are shown; `None` if that is the stored one."""
     pictures = ORDERS[coding.codec](coding.parameters or b"")
-    places: list[Place] = []
+    places: list[_DisplayPlace] = []
     is_reordered = False
     with file.open() as handle:
         block_bytes = _REMOTE_BLOCK_BYTES if file.is_remote else _LOCAL_BLOCK_BYTES

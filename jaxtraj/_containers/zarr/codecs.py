@@ -33,7 +33,7 @@ Settings = dict[str, Any]
 ReadRange = Callable[[int, int], Any]
 # Turns a chunk's bytes into its values. It may use the second argument, a C-contiguous array of
 # the chunk's shape and dtype, as their memory.
-Decode = Callable[[Any, np.ndarray | None], np.ndarray]
+_Decompress = Callable[[Any, np.ndarray | None], np.ndarray]
 
 _IMAGE_PREFIX = "imagecodecs_"
 # Not JPEG, for which imagecodecs makes up the pixels of a chunk that is cut off.
@@ -212,7 +212,7 @@ _DAMAGED = (
 )
 
 
-def _as_damage(decode: Decode, data: Any, out: np.ndarray | None) -> np.ndarray:
+def _as_damage(decode: _Decompress, data: Any, out: np.ndarray | None) -> np.ndarray:
     """No file is read in here, so no fault of the storage can pass for damage."""
     try:
         return decode(data, out)
@@ -265,7 +265,7 @@ def _require_safe(codecs: list[Settings]) -> None:
 
 def _pipeline(
     codecs: list[Settings], shape: Shape, dtype: np.dtype, fill: np.ndarray, limit: int
-) -> Decode:
+) -> _Decompress:
     """The decoder for a list of codecs of format 3.
 
     The list has filters from array to array, then one codec from array to bytes, then codecs from
@@ -298,7 +298,7 @@ def _pipeline(
 
 def _serialized(
     codecs: list[Settings], shape: Shape, dtype: np.dtype, order: Any, limit: int
-) -> Decode:
+) -> _Decompress:
     """The decoder for values that were laid out in `order`, and then passed through `codecs`."""
     count, nbytes = math.prod(shape), math.prod(shape) * dtype.itemsize
     first = codecs[0]["id"] if codecs else None

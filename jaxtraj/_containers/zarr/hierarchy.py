@@ -22,7 +22,7 @@ from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.loose_values import as_dict
 from jaxtraj._containers.zarr.arrays import ZarrRows
 from jaxtraj._containers.zarr.codecs import ChunkCodec, Shape, region
-from jaxtraj._containers.zarr.store import Blob, FolderStore, Store, ZipStore
+from jaxtraj._containers.zarr.store import Blob, FolderStore, ZarrStore, ZipStore
 from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
 from jaxtraj._io.metadata import MAX_METADATA_BYTES, parse_json, wrong_content
@@ -76,7 +76,7 @@ class Hierarchy:
     def __init__(self, location: Location, roots: Sequence[str] = (), stream: bool = False) -> None:
         """`roots` are names expected at the top. With `stream`, no chunk is checked ahead."""
         self._stream = stream
-        self.store: Store
+        self.store: ZarrStore
         if location.is_folder():
             self.store = FolderStore(location)
             return
@@ -147,7 +147,7 @@ class ZarrArray:
     """
 
     def __init__(
-        self, store: Store, path: str, file: File, metadata: dict[str, Any], stream: bool
+        self, store: ZarrStore, path: str, file: File, metadata: dict[str, Any], stream: bool
     ) -> None:
         self._store, self._path, self.file = store, path, file
         self._codec = ChunkCodec(metadata)

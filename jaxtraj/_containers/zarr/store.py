@@ -155,4 +155,4 @@ class ZipStore:
         return sorted(self._folders.get((self.prefix + key).rstrip("/"), ()), key=natural_key)
 
 
-Store = FolderStore | ZipStore
+ZarrStore = FolderStore | ZipStore

@@ -33,7 +33,7 @@ from jaxtraj._formats.arrays.marks import (
     whole_numbers,
 )
 
-_USUAL = {
+_USUAL_PATHS = {
     **dict.fromkeys(("observations", "observation"), "obs"),
     **dict.fromkeys(("next_observations", "next_observation"), "next_obs"),
     **dict.fromkeys(("actions", "acts"), "action"),
@@ -77,7 +77,7 @@ def name_arrays(stored: tuple[str, ...], rename: tuple[tuple[str, str], ...]) ->
     usual = {name: _usual_path(name) for name in stored}
     paths = {name: name if is_moved(name) else usual[name] for name in stored}
     # `obs` goes before `observations`, and `observations` before `obs_rgb`.
-    for is_turn in (lambda name: root(name) not in _USUAL, lambda name: True):
+    for is_turn in (lambda name: root(name) not in _USUAL_PATHS, lambda name: True):
         finals = collections.Counter(map(final, paths.values()))
         branches = {branch for path in finals for branch in _branches(path)}
         for name, path in paths.items():
@@ -127,7 +127,7 @@ def _path_by_prefix(name: str) -> str:
     if match := _PREFIXED.fullmatch(top):
         inner = match[3].replace(".", "/") if match[2] == "." else match[3]
         top = f"{match[1] or ''}obs/{inner}"
-    return _USUAL.get(top, top) + slash + rest
+    return _USUAL_PATHS.get(top, top) + slash + rest
 
 
 def _branches(path: str) -> set[str]:

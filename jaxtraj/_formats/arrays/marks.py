@@ -18,7 +18,7 @@ from jaxtraj._containers.npz import Pickled
 KINDS = ("ends", "starts", "lengths", "splits")
 # d3rlpy's, which is set at time limits as well as where `terminals` is.
 EPISODE_TERMINALS = "episode_terminals"
-_USUAL = {
+_USUAL_KINDS = {
     **dict.fromkeys(("terminals", "timeouts", "dones", "episode_ends", EPISODE_TERMINALS), "ends"),
     **{"episode_starts": "starts", "episode_lengths": "lengths", "indices": "splits"},
 }
@@ -140,9 +140,9 @@ def usual_marks(arrays: Arrays, steps: int) -> list[Mark]:
     is asked.
     """
     marks, problem = [], None
-    for name in filter(_USUAL.__contains__, arrays):
+    for name in filter(_USUAL_KINDS.__contains__, arrays):
         try:
-            marks.append(read_mark(name, _USUAL[name], arrays[name], steps, is_named=False))
+            marks.append(read_mark(name, _USUAL_KINDS[name], arrays[name], steps, is_named=False))
         except NoMark as error:
             problem = problem or str(error)
         except FormatError as error:
@@ -160,7 +160,7 @@ def usual_marks(arrays: Arrays, steps: int) -> list[Mark]:
             f"{' or '.join(repr(mark.name) for mark in flags)} would make episodes of one step, "
             "as a flag at neighbouring steps does, so it may not be where episodes end."
         )
-    others = possible_marks({n: a for n, a in arrays.items() if n not in _USUAL}, steps)
+    others = possible_marks({n: a for n, a in arrays.items() if n not in _USUAL_KINDS}, steps)
     for mark in others:
         if not (set(mark.cuts) <= set(cuts) or (cuts and mark.kind in _WEAK)):
             problem = problem or f"{mark.name!r} may mark episodes, but has no usual name."
@@ -240,7 +240,7 @@ def possible_kind(name: str) -> str | None:
     kinds = (kind for kind, pattern in _POSSIBLE.items() if re.fullmatch(pattern, parts[-1]))
     # Such a group holds the flags of each agent.
     of_group = "ends" if re.fullmatch(rf"{_ENDED}|truncat\w+", parts[0]) else None
-    return _USUAL.get(parts[-1]) or next(kinds, of_group)
+    return _USUAL_KINDS.get(parts[-1]) or next(kinds, of_group)
 
 
 def choices(marks: Sequence[Mark]) -> list[dict[str, Any]]:
