@@ -72,7 +72,7 @@ class ChunkedArray(Array):
             return
         if targets is None and is_rising(rows):
             self.read_rising(rows, out, cache)
-        else:
+        else:  # `StreamedArray` sorts a batch's rows itself, and spares them this second copy.
             distinct, which = np.unique(rows, return_inverse=True)
             out[... if targets is None else targets] = self.take(distinct, cache)[which]
 

@@ -322,7 +322,11 @@ class StreamedArray(Array):
     # Fetching episodes ahead.
 
     def byte_ranges(self, episode: int) -> list[ByteRange]:
-        """What to pin for an episode. To find that, a video's header may have to be read."""
+        """What to pin for an episode. To find that, a video's header may have to be read.
+
+        Close chunks are joined here, though `fetch` and a remote file join reads too, since a read
+        is served from the cache only if it lies within one range.
+        """
         array = self.array_of(episode)
         try:
             chunks = array.chunks(range(array.rows))

@@ -22,6 +22,8 @@ _OUTLIER_DEVIATIONS = 3.5
 _FEWEST_FOR_OUTLIERS = 5
 # Text in any key makes groups. Numbers do only in these, since others may follow from the length.
 _NUMBERED_GROUPS = re.compile("operator|user|collector|demonstrator|task|dataset|session|scene")
+# What stands for "train" in the name of its sister split. The LeRobot export has a wider rule,
+# since it asks whether any name is held out, and needs no pair.
 _HELD_OUT = ("val", "valid", "validation", "test", "eval")
 # With less data than this, a dimension can be constant by chance.
 _FEWEST_EPISODES, _FEWEST_STEPS = 3, 30

@@ -123,6 +123,7 @@ def string_in(data: memoryview) -> memoryview:
 
 
 def _varint(data: memoryview, at: int) -> tuple[int, int]:
+    """As `thrift.varint`, but without a slice, and with the errors of a damaged record."""
     value = 0
     for shift in range(0, 7 * _MAX_VARINT_BYTES, 7):
         byte = data[at]

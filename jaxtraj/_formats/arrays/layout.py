@@ -45,7 +45,8 @@ _USUAL_PATHS = {
 _PREFIXED = re.compile(r"(next_)?(?:obs|observations?)([_.])(.+)", re.DOTALL)
 
 _OBSERVATIONS = ("obs", "next_obs")
-# These have a row for each step, so another number of rows is damage.
+# These have a row for each step, so another number of rows is damage. They are fewer than those
+# of `_load/plan.py`, since in a user's own file a `success` or `done` may be something else.
 _PER_STEP = ("action", "reward")
 # In an episode of one step, these are taken for single values and not for rows.
 _OF_THE_EPISODE = ("success", "seed", "task")

@@ -125,6 +125,7 @@ def _is_camera(path: str, shape: tuple[int, ...], dtype: np.dtype) -> bool:
 
 
 def _is_future(path: str) -> bool:
+    """Unlike `names_the_future`, by how the path begins, and with the goals."""
     return root(path) in ("next", "goal_obs") or path.startswith(("next_", "next."))
 
 
