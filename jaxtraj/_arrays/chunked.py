@@ -42,7 +42,7 @@ MAX_DEPTH = 32
 MAX_NODES = 10_000
 
 # Small chunks are fetched and decoded about this much at a time.
-_TASK_BYTES = 256 << 10
+_TASK_BYTES = 512 << 10
 # Reading so many bytes between two ranges costs less than a second read.
 _MAX_GAP_BYTES = 16 << 10
 # Where a chunk is longer than this many pieces, memory matters more than time.

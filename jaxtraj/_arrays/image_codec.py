@@ -50,7 +50,7 @@ def image_layout(data: Any) -> _ShapeAndDtype:
 def decode_image(data: Any, out: np.ndarray) -> None:
     """Fills `out`, of shape `(height, width[, channels])`. Bytes after the image are ignored."""
     data = memoryview(data).cast("B")
-    if decode_rgb_jpegs([data], [out]):
+    if data[:2] == _JPEG_START and decode_rgb_jpegs([data], [out]):
         return
     shape, dtype = _layout(data)
     if shape != (out.shape if out.ndim != 2 else (*out.shape, 1)) or dtype != out.dtype:
