@@ -30,6 +30,8 @@ _Job = tuple[Future, Callable[[], Any]]
 _local = threading.local()
 # Not a `WeakSet`, which cannot be copied while another thread adds to it.
 _pools: set["weakref.ref[ThreadPool]"] = set()
+# The threads that were running when Python began to exit.
+_unwanted: set[threading.Thread] = set()
 
 
 def default_threads() -> int:
@@ -161,10 +163,17 @@ def _stop_all() -> None:
     pools = [pool for pool in alive if pool is not None and not pool.is_inherited]
     for pool in pools:
         pool.stop()
+        _unwanted.update(pool._threads.copy())
     deadline = time.monotonic() + _EXIT_SECONDS
     for pool in pools:
         for thread in pool._threads.copy():
             thread.join(max(0.0, deadline - time.monotonic()))
+
+
+def give_up_at_exit() -> None:
+    """Raises in a thread that the exit is waiting for, so that long work ends in time."""
+    if _unwanted and threading.current_thread() in _unwanted:
+        raise CancelledError("Python is exiting.")
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ import deflate
 import numpy as np
 
 from jaxtraj._base.errors import FormatError
+from jaxtraj._base.threads import give_up_at_exit
 from jaxtraj._io.faults import FileChanged, StorageError, retrying
 
 READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
@@ -162,6 +163,7 @@ class File:
 
         `work` must raise the storage's faults as an `OSError` with an errno; it is then run again.
         """
+        give_up_at_exit()  # HDF5 frees its memory then, which crashes a thread that is inside it.
         if self.log:
             self.log.note_opaque(self)
         try:

@@ -191,3 +191,31 @@ def test_forked_workers_and_thousands_of_files_with_few_descriptors(tmp_path):
     """
     total = str(VALUES[np.arange(500, 1000) % 3].sum())
     assert run_script(tmp_path, script, tmp_path / "many").split() == ["2000", total, total, total]
+
+
+@pytest.mark.slow
+def test_no_reader_is_left_inside_hdf5_when_python_exits(tmp_path):
+    """HDF5 frees its memory at the exit, which would crash a thread that still used it."""
+    (tmp_path / "many").mkdir()
+    original = write(tmp_path / "a.h5", VALUES[:1], compression="lzf")
+    for number in range(300):
+        os.link(original, tmp_path / "many" / f"{number}.h5")
+    script = """
+        import atexit, sys, threading, time
+        atexit.register(lambda: print(threading.active_count()))  # It runs last.
+        import h5py, jaxtraj
+
+        source = jaxtraj.StepSource(jaxtraj.load(sys.argv[1], keys="action", cache="low_dim"))
+        batches = iter(jaxtraj.batches(source, 300, num_threads=1))
+        inside, open_file = threading.Event(), h5py.h5f.open
+
+        def slowly(*arguments, **options):
+            inside.set()
+            time.sleep(0.05)
+            return open_file(*arguments, **options)
+
+        h5py.h5f.open = slowly
+        batches.start_prefetch()
+        assert inside.wait(60)
+    """
+    assert run_script(tmp_path, script, tmp_path / "many").split() == ["1"]
