@@ -171,7 +171,7 @@ class Array(abc.ABC):
 
     @property
     def knows_chunks(self) -> bool:
-        """Whether its chunks are quick to find, and are plain, or rowwise with one range each.
+        """Whether its chunks are quick to find, and are plain, or rowwise in one file.
 
         One table then serves all episodes, and one `decode` all arrays of a class. A batch is
         found by arithmetic alone.

@@ -32,8 +32,8 @@ from jaxtraj._io.remote.files import AHEAD_BYTES, concurrently
 
 # Cutting an episode out of a shared array costs a third of decoding a small frame.
 _MAX_KEPT_PARTS = 8192
-# A table of encoded rows takes 24 bytes for each.
-_MAX_TABLE_ROWS = 1 << 21
+# A table of encoded rows takes 12 bytes for each.
+_MAX_TABLE_ROWS = 1 << 25
 # Finding a row takes some 60 bytes of index arithmetic, which is more than many rows hold.
 _LEAST_ROW_BYTES = 64
 _LONG_RUN_ROWS = 1 << 16
@@ -283,7 +283,8 @@ class StreamedArray(Array):
             return table or OPAQUE
         index, own = as_array(rows), listed(rows)
         offsets, sizes = (as_array(each)[index].tolist() for each in (table.offsets, table.sizes))
-        files = list(map(table.files.__getitem__, own))
+        units = self._unit_starts.searchsorted(index, side="right") - 1
+        files = list(map(table.files.__getitem__, units.tolist()))
         return Chunks("rowwise", own, files, offsets, sizes, table.decode)
 
     @cached_property
@@ -291,9 +292,10 @@ class StreamedArray(Array):
         """The chunks of all episodes, if each `knows_chunks` and they are alike.
 
         Asking a sample's episode for its chunk takes longer than reading a plain row, and a fifth
-        of the time of a small JPEG. The table is made when a read first wants it.
+        of the time of a small JPEG. The table is made when a read first wants it. Of rowwise
+        chunks it has no first rows, and one file for each unit.
         """
-        first_rows, offsets, sizes = packed.array("q"), packed.array("q"), packed.array("q")
+        first_rows, offsets, sizes = packed.array("q"), packed.array("q"), packed.array("I")
         files: list[File] = []
         kinds: set[Any] = set()
         units = itertools.pairwise([*self._units.tolist(), len(self.counts)])
@@ -308,14 +310,15 @@ class StreamedArray(Array):
             if chunks.kind == "plain":
                 kinds.add(None)
                 first_rows.extend([start + row for row in chunks.first_rows])
-            elif self.rows <= _MAX_TABLE_ROWS:
+                files += chunks.files
+            elif self.rows <= _MAX_TABLE_ROWS and max(chunks.sizes) < 1 << 32:
                 kinds.add((type(array), *map(type, array.inputs)))
                 sizes.extend(chunks.sizes)
+                files.append(chunks.files[0])
             else:
                 return None
-            files += chunks.files
             offsets.extend(chunks.offsets)
-        columns: list[Any] = [np.array(own, np.int64) for own in (first_rows, offsets, sizes)]
+        columns: list[Any] = [np.asarray(own) for own in (first_rows, offsets, sizes)]
         table = Chunks(chunks.kind, columns[0], files, columns[1], columns[2], chunks.decode)
         return table if len(kinds) == 1 else None
 
