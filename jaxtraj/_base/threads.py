@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import os
+import sys
 import threading
 import time
 import weakref
@@ -93,6 +94,7 @@ class ThreadPool(Executor):
                 _cancel(future)
                 return future
             if len(self._threads) < self._limit:
+                _stop_first_at_exit(len(sys.modules))
                 thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
                 thread.start()
                 self._threads.add(thread)
@@ -156,9 +158,18 @@ def _cancel(future: Future) -> None:
     future.set_running_or_notify_cancel()  # Wakes `concurrent.futures.wait`.
 
 
-@atexit.register
+@functools.lru_cache(maxsize=1)
+def _stop_first_at_exit(imported_modules: int) -> None:
+    """Exit handlers run last one first, and h5py's and JAX's take apart what our threads use.
+
+    Libraries add theirs on import, so ours is added again whenever more has been imported.
+    """
+    atexit.unregister(_stop_all)
+    atexit.register(_stop_all)
+
+
 def _stop_all() -> None:
-    """A daemon thread that is inside JAX when Python finalises can abort the process."""
+    """A daemon thread that is inside a library when Python finalises can abort the process."""
     alive = [reference() for reference in _pools.copy()]
     pools = [pool for pool in alive if pool is not None and not pool.is_inherited]
     for pool in pools:

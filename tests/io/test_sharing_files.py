@@ -202,7 +202,8 @@ def test_no_reader_is_left_inside_hdf5_when_python_exits(tmp_path):
         os.link(original, tmp_path / "many" / f"{number}.h5")
     script = """
         import atexit, sys, threading, time
-        atexit.register(lambda: print(threading.active_count()))  # It runs last.
+        from jaxtraj import load
+        atexit.register(lambda: print(threading.active_count()))  # As a later library's.
         import h5py, jaxtraj
 
         source = jaxtraj.StepSource(jaxtraj.load(sys.argv[1], keys="action", cache="low_dim"))
