@@ -110,7 +110,10 @@ def locked(folder: str) -> Iterator[None]:
 
 
 def free_bytes(path: str | os.PathLike[str]) -> int:
-    """On the disk where this path is, or would be."""
+    """On the disk where this path is, or would be.
+
+    The cache and downloads each refuse for themselves, since what they need and advise differs.
+    """
     return shutil.disk_usage(next(p for p in (Path(path), *Path(path).parents) if p.exists())).free
 
 

@@ -16,8 +16,9 @@ from typing import Any
 import deflate
 import numpy as np
 
+from jaxtraj._base.varint import read_varint
 from jaxtraj._containers.arrow import thrift
-from jaxtraj._containers.arrow.thrift import Page, UnknownLayout, column_chunks, expect, varint
+from jaxtraj._containers.arrow.thrift import Page, UnknownLayout, column_chunks, expect
 from jaxtraj._containers.arrow.values import arrow
 from jaxtraj._io.buffered import BufferedReader
 from jaxtraj._io.files import File, Handle
@@ -33,12 +34,19 @@ _PAGE_BYTES = 400
 NULL = -1
 
 
+def _expect_varint(data: Any, at: int) -> tuple[int, int]:
+    try:
+        return read_varint(data, at)
+    except (IndexError, OverflowError) as error:
+        raise UnknownLayout from error
+
+
 def run_length_values(data: bytes, bits: int, count: int) -> np.ndarray:
     """`count` levels or dictionary indices, from their repeated and bit-packed runs."""
     expect(bits < 32)
     values, at, done = np.empty(count, np.int64), 0, 0
     while done < count:
-        header, at = varint(data, at)
+        header, at = _expect_varint(data, at)
         length = header >> 1
         expect(0 < length < 1 << 28)
         if header & 1:  # In groups of eight.
@@ -77,7 +85,7 @@ class PageReader:
         self.position, self.size = 0, page.size - page.level_bytes
         begin = page.begin + page.level_bytes
         if page.is_packed:
-            size, length = varint(self._stored(begin, 5), 0)
+            size, length = _expect_varint(self._stored(begin, 5), 0)
             expect(size == self.size)
             begin += length
         # Where each block so far begins, and the last one ends: in the file, and unpacked.

@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._base.segments import Ranges
+from jaxtraj._base.varint import read_varint
 from jaxtraj._io.files import File, Handle
 from jaxtraj._io.remote.files import AHEAD_BYTES
 
@@ -114,16 +115,6 @@ def _page(header: dict[int, Any], begin: int, is_packed: bool) -> Page:
     return Page(kind, begin, end, size, values, encoding, is_packed, level_bytes, checksum)
 
 
-def varint(data: Any, at: int) -> tuple[int, int]:
-    """A number in groups of seven bits, as Thrift, Snappy and Parquet's runs have it; its end."""
-    value = 0
-    for count, byte in enumerate(data[at : at + 10]):
-        value |= (byte & 127) << 7 * count
-        if byte < 128:
-            return value, at + count + 1
-    raise UnknownLayout
-
-
 def _struct(data: bytes | bytearray, at: int, depth: int = 0) -> tuple[dict[int, Any], int]:
     """Its fields by number, and where it ends."""
     expect(depth < _MAX_DEPTH)
@@ -144,19 +135,19 @@ def _struct(data: bytes | bytearray, at: int, depth: int = 0) -> tuple[dict[int,
 
 def _value(data: bytes | bytearray, at: int, kind: int, depth: int) -> tuple[Any, int]:
     if kind in _INTEGERS:
-        value, at = (data[at], at + 1) if data[at] < 128 else varint(data, at)
+        value, at = (data[at], at + 1) if data[at] < 128 else read_varint(data, at)
         return (value >> 1) ^ -(value & 1), at
     if kind == _STRUCT:
         return _struct(data, at, depth + 1)
     if kind == _BINARY:
-        size, at = varint(data, at)
+        size, at = read_varint(data, at)
         return data[at : at + size], at + size
     if kind in (_BYTE, _DOUBLE):  # No field that matters here.
         return None, at + (1 if kind == _BYTE else 8)
     expect(kind == _LIST and depth < _MAX_DEPTH)
     count, kind, at = data[at] >> 4, data[at] & 15, at + 1
     if count == 15:
-        count, at = varint(data, at)
+        count, at = read_varint(data, at)
     expect(count <= len(data) - at)
     items = []
     for _ in range(count):

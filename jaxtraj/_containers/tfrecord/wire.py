@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.errors import FormatError
+from jaxtraj._base.varint import MAX_VARINT_BYTES, read_varint
 from jaxtraj._io.buffered import BufferedReader
 
 # The lists that a feature can be, by their field numbers.
@@ -18,10 +19,9 @@ STRINGS, FLOATS, INTEGERS = 1, 2, 3
 _VARINT, _DELIMITED, _FIXED32 = 0, 2, 5
 _FIXED_BYTES = {1: 8, _FIXED32: 4}
 _FIRST, _SECOND = 1 << 3 | _DELIMITED, 2 << 3 | _DELIMITED
-_MAX_VARINT_BYTES = 10
 _EMPTY = memoryview(b"")
 # The most that a field's tag and length take.
-FIELD_HEAD_BYTES = 2 * _MAX_VARINT_BYTES
+FIELD_HEAD_BYTES = 2 * MAX_VARINT_BYTES
 
 
 class Wire(BufferedReader):
@@ -96,17 +96,19 @@ class Wire(BufferedReader):
         try:
             tag, begin = window[at - base], at - base + 1
             if tag > 127:
-                tag, begin = _varint(window, begin - 1)
+                tag, begin = read_varint(window, begin - 1)
             if tag & 7 == _DELIMITED:
                 size, begin = window[begin], begin + 1
                 if size > 127:
-                    size, begin = _varint(window, begin - 1)
+                    size, begin = read_varint(window, begin - 1)
             elif tag & 7 == _VARINT:
-                size = _varint(window, begin)[1] - begin
+                size = read_varint(window, begin)[1] - begin
             else:
                 size = _FIXED_BYTES[tag & 7]
         except (IndexError, KeyError) as error:
             raise malformed(f"the field at byte {at} is cut off or of no known type") from error
+        except OverflowError as error:
+            raise malformed(str(error)) from error
         if tag < 8 or base + begin + size > stop:
             raise malformed(f"the field at byte {at} has no number or overruns its message")
         return tag, base + begin, base + begin + size
@@ -120,18 +122,6 @@ def string_in(data: memoryview) -> memoryview:
     while data[at] > 127:
         at += 1
     return data[at + 1 :]
-
-
-def _varint(data: memoryview, at: int) -> tuple[int, int]:
-    """As `thrift.varint`, but without a slice, and with the errors of a damaged record."""
-    value = 0
-    for shift in range(0, 7 * _MAX_VARINT_BYTES, 7):
-        byte = data[at]
-        at += 1
-        value |= (byte & 127) << shift
-        if byte < 128:
-            return value, at
-    raise malformed("an integer has over 10 bytes")
 
 
 def floats(data: Any) -> np.ndarray:
@@ -155,7 +145,7 @@ def integers(data: Any) -> np.ndarray:
         return values
     # From the last byte, which is the highest, backwards. Before the first lies the very last.
     longer = np.arange(len(ends))
-    for _ in range(_MAX_VARINT_BYTES):
+    for _ in range(MAX_VARINT_BYTES):
         lower = raw[ends - 1]
         goes_on = np.flatnonzero(lower > 127)
         if not len(goes_on):

@@ -17,7 +17,7 @@ from jaxtraj._arrays.views import JoinedArray
 from jaxtraj._base.errors import LEAVE_OUT, FormatError
 from jaxtraj._base.lru import KeyedLock
 from jaxtraj._base.segments import equal_runs
-from jaxtraj._base.storable import arguments, storable
+from jaxtraj._base.storable import storable
 from jaxtraj._containers.video.decoder import DECODERS, new_context
 from jaxtraj._containers.video.index import VideoIndex, frames_between
 from jaxtraj._containers.video.mp4_index import pyav, read_index
@@ -321,6 +321,22 @@ def declared_format(index: VideoIndex) -> str | None:
         return None
 
 
+class _LazyClips(Sequence[VideoArray]):
+    def __init__(self, whole: "VideoClips") -> None:
+        self._whole = whole
+
+    def __len__(self) -> int:
+        return len(self._whole.counts)
+
+    def __getitem__(self, number: Any) -> Any:
+        whole = self._whole
+        video_number, begin, end, limit = whole.clips[number].tolist()
+        end, limit = None if end == np.inf else end, None if limit == np.inf else limit
+        video, shape = whole.videos[int(video_number)], (int(whole.counts[number]), *whole.frame)
+        clip = Clip(begin, end, whole.fps, None, limit)
+        return VideoArray(shape, (video.file, *whole.other_files), video, clip, whole.depths)
+
+
 @storable("video_clips", slots=False)
 class VideoClips(JoinedArray):
     """Clips end to end, each with a frame every `1 / fps`. A `VideoArray` is made when asked for.
@@ -342,13 +358,13 @@ class VideoClips(JoinedArray):
     fps: float
     other_files: tuple[File, ...]
     depths: np.ndarray | None
-    parts: Sequence[VideoArray] = dataclasses.field(init=False)
+    # A property, since keeping it would make a cycle, which only the garbage collector frees.
+    parts: Any = dataclasses.field(init=False, default=property(_LazyClips))
 
     def __post_init__(self) -> None:
         dtype = np.dtype(np.uint8) if self.depths is None else self.depths.dtype
         files = (*(video.file for video in self.videos), *self.other_files)
         self._lay_out(self.counts, self.frame, dtype, files)
-        self.parts = _LazyClips(*arguments(self))
 
     def prepare(self) -> None:
         """Indexes the videos, and raises if any clip would.
@@ -376,29 +392,6 @@ class VideoClips(JoinedArray):
             and (self.depths is None or declared_format(index) == DEPTH_FORMAT)
         }
         return np.array([index.is_complete and index.coding in fitting for index in indexes])
-
-
-@dataclasses.dataclass(eq=False, repr=False)
-class _LazyClips(Sequence[VideoArray]):
-    """Of the same fields as `VideoClips`."""
-
-    frame: tuple[int, ...]
-    counts: np.ndarray
-    videos: Sequence[VideoFile]
-    clips: np.ndarray
-    fps: float
-    other_files: tuple[File, ...]
-    depths: np.ndarray | None
-
-    def __len__(self) -> int:
-        return len(self.counts)
-
-    def __getitem__(self, number: Any) -> Any:
-        video_number, begin, end, limit = self.clips[number].tolist()
-        end, limit = None if end == np.inf else end, None if limit == np.inf else limit
-        video, shape = self.videos[int(video_number)], (int(self.counts[number]), *self.frame)
-        clip = Clip(begin, end, self.fps, None, limit)
-        return VideoArray(shape, (video.file, *self.other_files), video, clip, self.depths)
 
 
 def _is_as_listed(video: VideoFile) -> bool:
