@@ -33,6 +33,7 @@ from jaxtraj._base.storable import storable
 from jaxtraj._base.threads import for_each
 from jaxtraj._io.faults import FileChanged
 from jaxtraj._io.files import File, bytes_of, ends_early
+from jaxtraj._io.ranges import join_ranges
 
 # An array may declare this much, or `MAX_EXPANSION` times the bytes that the file holds for it.
 MAX_UNBACKED_BYTES = 256 << 20
@@ -329,26 +330,25 @@ def fetch(
         sizes = [0 if data else size for data, size in zip(pinned, sizes)]
         return [data or rest for data, rest in zip(pinned, fetch(files, offsets, sizes, NO_CACHE))]
 
-    # All reads lie end to end in one buffer. The latest is `start` to `stop`, and goes to `base`.
-    read_files, starts, bases, places = [], [], [], []
-    latest, start, stop, base = None, 0, 0, 0
-    for file, offset, size in zip(files, offsets, sizes):
-        if size and not (file is latest and start <= offset <= stop + _MAX_GAP_BYTES):
-            latest, start, stop, base = file, offset, offset, base + stop - start
-            read_files.append(file)
-            starts.append(start)
-            bases.append(base)
-        if size and offset + size > stop:
-            stop = offset + size
-            if offset < 0 or stop > file.size:  # Before memory is spent on it.
-                raise ends_early(stop)
-        place = base + offset - start
-        places.append(slice(place, place + size))
-    bases.append(base + stop - start)
-    buffer = np.empty(bases[-1], np.uint8).data
-    reads = list(map(buffer.__getitem__, map(slice, bases, bases[1:])))
-    _read_ranges(read_files, reads, starts, NO_CACHE)
-    return list(map(buffer.__getitem__, places))
+    reads = join_ranges(files, offsets, sizes, _MAX_GAP_BYTES)
+    nbytes = 0
+    for read in reads:
+        if read.start < 0 or read.stop > read.file.size:  # Before memory is spent on it.
+            raise ends_early(read.stop)
+        nbytes += read.stop - read.start
+
+    # All reads lie end to end in one buffer.
+    buffer, base = np.empty(nbytes, np.uint8).data, 0
+    buffers, data = [], [buffer[:0]] * len(sizes)
+    for read in reads:
+        shift = base - read.start
+        buffers.append(buffer[base : read.stop + shift])
+        for number in read.members:
+            place = offsets[number] + shift
+            data[number] = buffer[place : place + sizes[number]]
+        base = read.stop + shift
+    _read_ranges([read.file for read in reads], buffers, [read.start for read in reads], NO_CACHE)
+    return data
 
 
 def _read_ranges(

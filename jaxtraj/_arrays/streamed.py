@@ -28,6 +28,7 @@ from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._base.segments import Ranges, equal_runs, expand, starts_of
 from jaxtraj._io.faults import FileChanged
 from jaxtraj._io.files import File
+from jaxtraj._io.ranges import join_ranges
 from jaxtraj._io.remote.files import AHEAD_BYTES, concurrently
 
 # Cutting an episode out of a shared array costs a third of decoding a small frame.
@@ -337,14 +338,10 @@ class StreamedArray(Array):
             raise self._located(error, episode) from error
         except FormatError:
             return []  # Reading it says why.
-        ranges: list[ByteRange] = []
-        for file, start, size in zip(chunks.files, chunks.offsets, chunks.sizes):
-            last = ranges[-1] if ranges else None
-            if last and last.file is file and last.start <= start <= last.stop + AHEAD_BYTES:
-                ranges[-1] = ByteRange(file, last.start, max(last.stop, start + size))
-            elif size:
-                ranges.append(ByteRange(file, start, start + size, chunks.check))
-        return ranges
+        return [
+            ByteRange(each.file, each.start, each.stop, chunks.check)
+            for each in join_ranges(chunks.files, chunks.offsets, chunks.sizes, AHEAD_BYTES)
+        ]
 
     def _pinned_now(self, episodes: list[int]) -> ChunkCache:
         """A cache of these episodes, for one read."""

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxtraj._base.digest import digest
-from jaxtraj._base.segments import Ranges
 from jaxtraj._base.threads import for_each
 from jaxtraj._io.faults import Outdated
 from jaxtraj._io.files import File, ReadLog
 from jaxtraj._io.locations import AccessLog, Location
+from jaxtraj._io.ranges import join_spans
 from jaxtraj._io.remote.files import RemoteFile, concurrently
 from jaxtraj._io.urls import is_url, real_path
 
@@ -178,7 +178,11 @@ def _spans_read(
             opaque_bytes += file.size
             spans.append(_whole(file) if opaque_bytes <= MAX_OPAQUE_BYTES else None)
         else:
-            spans.append(_joined(np.array(log.ranges.get(file, ()), np.int64).reshape(-1, 2)))
+            own = np.array(log.ranges.get(file, ()), np.int64).reshape(-1, 2)
+            if len(own) > 1:
+                joined = join_spans(file, own[:, 0], own[:, 1], _MAX_GAP_BYTES)
+                own = np.array(joined, np.int64).reshape(-1, 2)
+            spans.append(own)
     return spans, checksums
 
 
@@ -223,14 +227,6 @@ def _rows_of(files: Sequence[File]) -> np.ndarray:
 
 def _whole(file: File) -> np.ndarray:
     return np.array([[0, file.size]], np.int64)
-
-
-def _joined(spans: np.ndarray) -> np.ndarray:
-    """Starts and stops, with close ones joined."""
-    if len(spans) < 2:
-        return spans
-    joined = Ranges.covering(spans[:, 0], spans[:, 1] + _MAX_GAP_BYTES)
-    return np.stack([joined.starts, joined.stops - _MAX_GAP_BYTES], axis=1)
 
 
 def _checksums(files: Sequence[File], numbers: Any, spans: Callable[[int], Any]) -> np.ndarray:

@@ -14,6 +14,7 @@ from jaxtraj._arrays.chunked import ChunkedArray, PlainArray, chunks_holding, pi
 from jaxtraj._arrays.streamed import StreamedArray
 from jaxtraj._arrays.views import JoinedArray, MemoryArray, ReorderedArray
 from jaxtraj._io.files import File
+from jaxtraj._io.ranges import join_ranges
 
 CHUNK_ROWS = 4
 
@@ -139,6 +140,16 @@ def test_pinned_chunks_are_read_without_their_file(tmp_path):
 def file(tmp_path):
     (tmp_path / "bytes").write_bytes(bytes(range(200)))
     return File(tmp_path / "bytes")
+
+
+def test_close_ranges_of_one_file_are_joined_within_a_size(file):
+    def joined(files, *limits):
+        found = join_ranges(files, [0, 2, 15, 20, 26, 0], [10, 3, 5, 0, 4, 1], *limits)
+        return [(each.start, each.stop, each.members) for each in found]
+
+    assert joined([file] * 6, 5) == [(0, 20, [0, 1, 2]), (26, 30, [4]), (0, 1, [5])]
+    assert joined([file] * 6, 6, 19) == [(0, 10, [0, 1]), (15, 30, [2, 4]), (0, 1, [5])]
+    assert joined([file, File(file.path)], 5) == [(0, 10, [0]), (2, 5, [1])]
 
 
 def test_a_shared_range_counts_once_and_stays_until_its_last_release(file):

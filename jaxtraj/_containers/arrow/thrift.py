@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxtraj._base.lru import LRU_CACHE
-from jaxtraj._base.segments import Ranges
 from jaxtraj._base.varint import read_varint
 from jaxtraj._io.files import File, Handle
+from jaxtraj._io.ranges import join_spans
 from jaxtraj._io.remote.files import AHEAD_BYTES
 
 DATA_PAGE, DICTIONARY_PAGE, DATA_PAGE_V2 = 0, 2, 3
@@ -178,7 +178,4 @@ def chunk_ranges(
         return []
     own = chunks[groups, list(columns)].ravel()
     own = own[(own["begin"] > 0) & (own["begin"] < own["end"]) & (own["end"] <= file.size)]
-    if not len(own):
-        return []
-    joined = Ranges.covering(own["begin"], own["end"] + AHEAD_BYTES)
-    return list(zip(joined.starts.tolist(), (joined.stops - AHEAD_BYTES).tolist()))
+    return join_spans(file, own["begin"], own["end"], AHEAD_BYTES)

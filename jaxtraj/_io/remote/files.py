@@ -1,6 +1,5 @@
 """One version of a remote file, read by ranges."""
 
-import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
@@ -10,6 +9,7 @@ from jaxtraj._base.digest import digest
 from jaxtraj._base.threads import for_each, thread_budget
 from jaxtraj._io.buffered import BufferedReader
 from jaxtraj._io.files import File, Handle, ReadLog, ends_early
+from jaxtraj._io.ranges import JoinedRange, join_ranges
 from jaxtraj._io.remote.store import MAX_IN_FLIGHT, Store, Stored
 
 # So many bytes cost less than one more request.
@@ -23,13 +23,6 @@ def concurrently(work: Callable[[_Task], object], tasks: Sequence[_Task]) -> Non
     """`for_each`, for tasks that mostly wait for the network."""
     with thread_budget(MAX_IN_FLIGHT):
         for_each(work, tasks)
-
-
-@dataclasses.dataclass
-class _CloseRanges:
-    start: int
-    stop: int
-    buffers: list[tuple[int, memoryview]]
 
 
 class RemoteFile(File):
@@ -64,24 +57,20 @@ class RemoteFile(File):
 
     def read_ranges(self, buffers: Iterable[memoryview], offsets: Iterable[int]) -> None:
         """Makes one request for each group of close ranges, all at once."""
-        groups: list[_CloseRanges] = []
-        for start, buffer in sorted(zip(offsets, buffers), key=lambda pair: pair[0]):
-            if not self.needs_fetching(buffer, start):
-                continue
-            stop, is_close = start + len(buffer), groups and start <= groups[-1].stop + AHEAD_BYTES
-            if not is_close or stop - groups[-1].start > _MAX_JOINED_BYTES:
-                groups.append(_CloseRanges(start, stop, []))
-            groups[-1].stop = max(groups[-1].stop, stop)
-            groups[-1].buffers.append((start, buffer))
+        pairs = sorted(zip(offsets, buffers), key=lambda pair: pair[0])
+        starts = [start for start, _ in pairs]
+        sizes = [len(own) if self.needs_fetching(own, start) else 0 for start, own in pairs]
 
-        def fetch(group: _CloseRanges) -> None:
-            if len(group.buffers) == 1:
-                return self.fetch(group.buffers[0][1], group.start)
-            self.fetch(data := memoryview(bytearray(group.stop - group.start)), group.start)
-            for start, buffer in group.buffers:
-                buffer[:] = data[start - group.start :][: len(buffer)]
+        def fetch(joined: JoinedRange) -> None:
+            members = [pairs[number] for number in joined.members]
+            if len(members) == 1:
+                return self.fetch(members[0][1], joined.start)
+            self.fetch(data := memoryview(bytearray(joined.stop - joined.start)), joined.start)
+            for start, buffer in members:
+                buffer[:] = data[start - joined.start :][: len(buffer)]
 
-        concurrently(fetch, groups)
+        files = [self] * len(pairs)
+        concurrently(fetch, join_ranges(files, starts, sizes, AHEAD_BYTES, _MAX_JOINED_BYTES))
 
     def check(self) -> None:
         """Whatever was read is of this version, so there is nothing to ask."""
