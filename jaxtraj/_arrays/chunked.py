@@ -73,9 +73,13 @@ class ChunkedArray(Array):
             return
         if targets is None and is_rising(rows):
             self.read_rising(rows, out, cache)
-        else:  # `StreamedArray` sorts a batch's rows itself, and spares them this second copy.
-            distinct, which = np.unique(rows, return_inverse=True)
-            out[... if targets is None else targets] = self.take(distinct, cache)[which]
+        else:
+            read_each_once(self, rows, out, targets, cache, self._read_distinct)
+
+    def _read_distinct(
+        self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray, cache: ChunkCache
+    ) -> None:
+        out[targets] = self.take(rows, cache)  # `read_rising` knows of no targets.
 
     def load(self) -> np.ndarray:
         out = np.empty(self.shape, self.dtype)
@@ -145,6 +149,34 @@ def unstacked(stack: Array) -> Array:
 
 def _unstacked_shape(stack: Array) -> tuple[int, ...]:
     return stack.shape[0] * stack.shape[1], *stack.shape[2:]
+
+
+def read_each_once(
+    array: Array,
+    rows: np.ndarray,
+    out: np.ndarray,
+    targets: np.ndarray | None,
+    cache: ChunkCache,
+    read_distinct: Callable[[np.ndarray, np.ndarray, np.ndarray, ChunkCache], None],
+) -> None:
+    """`Array.read`, by a function that takes the same arguments but wants strictly rising rows.
+
+    Each row is read to the last of its targets, and copied from there to the others. The last,
+    because windows are padded by repeating their first row more often than not.
+    """
+    targets = np.arange(len(rows)) if targets is None else targets
+    distinct, last, which = np.unique(rows[::-1], return_index=True, return_inverse=True)
+    homes = targets[::-1][last]
+    read_distinct(distinct, out, homes, cache)
+    if len(distinct) == len(rows):
+        return
+    sources = homes[which[::-1]]
+    repeats = np.flatnonzero(sources != targets)
+    if array.is_large:
+        for target, source in zip(targets[repeats].tolist(), sources[repeats].tolist()):
+            out[target] = out[source]
+    else:
+        out[targets[repeats]] = out[sources[repeats]]
 
 
 class WantedRows(NamedTuple):

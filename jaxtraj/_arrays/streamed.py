@@ -20,12 +20,19 @@ from jaxtraj._arrays.array import (
     shifted,
 )
 from jaxtraj._arrays.chunk_cache import NO_CACHE, ByteRange, ChunkCache
-from jaxtraj._arrays.chunked import WantedRows, compact, gather, is_rising, piece_starts
+from jaxtraj._arrays.chunked import (
+    WantedRows,
+    compact,
+    gather,
+    is_rising,
+    piece_starts,
+    read_each_once,
+)
 from jaxtraj._arrays.views import CastArray
 from jaxtraj._base.errors import FormatError, place
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.lru import LRU_CACHE
-from jaxtraj._base.segments import Ranges, equal_runs, expand, starts_of
+from jaxtraj._base.segments import Ranges, Segments, equal_runs, expand
 from jaxtraj._io.faults import FileChanged
 from jaxtraj._io.files import File
 from jaxtraj._io.ranges import join_ranges
@@ -57,7 +64,8 @@ class StreamedArray(Array):
     """Each episode's rows of a reader's arrays, end to end, converted to one dtype.
 
     Episodes may share an array, so that a hundred thousand of them need only a few objects. A run
-    is episodes that follow one another in the same array.
+    is episodes that follow one another in the same array. Unlike a `JoinedArray`, which has each
+    part read its own rows, it hands those of all episodes to one `gather`.
 
     Attributes:
         spans: Of shape `(3, episodes)`: for each episode, its array's number in `arrays`, its
@@ -80,8 +88,9 @@ class StreamedArray(Array):
         streaming: Streaming | None = None,
     ) -> None:
         self.counts = spans[2]
-        super().__init__((int(self.counts.sum()), *arrays[0].shape[1:]), dtype)
-        self.starts = starts_of(self.counts)
+        self._episode_rows = Segments(self.counts)
+        super().__init__((self._episode_rows.total, *arrays[0].shape[1:]), dtype)
+        self.starts = self._episode_rows.starts
         self.arrays = arrays
         self.spans = spans
         self.key = key
@@ -118,7 +127,7 @@ class StreamedArray(Array):
     # Its episodes.
 
     def episodes_of(self, rows: Any) -> np.ndarray:
-        return self.starts.searchsorted(rows, side="right") - 1
+        return self._episode_rows.search(rows)
 
     def array_of(self, episode: int) -> Array:
         """The episode's own rows, as they are stored."""
@@ -178,20 +187,8 @@ class StreamedArray(Array):
             self._read_distinct(own, out, range(len(rows)), cache)
             for _, error in self.failed_checksums(own, out) if isinstance(own, range) else ():
                 raise error
-            return
-        # Each row is read once, to the last of its targets, and copied from there to the others.
-        # The last, because windows are padded by repeating their first row more often than not.
-        targets = np.arange(len(rows)) if targets is None else targets
-        distinct, last, which = np.unique(rows[::-1], return_index=True, return_inverse=True)
-        homes = targets[::-1][last]
-        self._read_distinct(distinct, out, homes, cache)
-        sources = homes[which[::-1]]
-        repeats = np.flatnonzero(sources != targets)
-        if self.is_large:
-            for target, source in zip(targets[repeats].tolist(), sources[repeats].tolist()):
-                out[target] = out[source]
         else:
-            out[targets[repeats]] = out[sources[repeats]]
+            read_each_once(self, rows, out, targets, cache, self._read_distinct)
 
     def _read_distinct(
         self, rows: Numbers, out: np.ndarray, targets: Numbers, cache: ChunkCache
@@ -231,16 +228,10 @@ class StreamedArray(Array):
 
     def _split(self, rows: Numbers, targets: Numbers, units: np.ndarray) -> dict[int, WantedRows]:
         """The rows of each unit, by its first episode. A unit reaches from there to the next."""
-        starts = self._unit_starts if units is self._units else self.starts[units]
-        if isinstance(rows, range):
-            low, high = starts.searchsorted([rows[0], rows[-1]], side="right").tolist()
-            edges = [0, *(starts[low:high] - rows.start).tolist(), len(rows)]
-            found: Any = zip(range(low - 1, high), edges, edges[1:])
-        else:
-            found = equal_runs(starts.searchsorted(rows, side="right") - 1)
+        segments = self._unit_rows if units is self._units else self._episode_rows
         wanted, numbers = {}, listed(rows)
-        for unit, begin, end in found:
-            start, episode = starts.item(unit), units.item(unit)
+        for unit, begin, end in segments.split(rows):
+            start, episode = segments.starts.item(unit), units.item(unit)
             own: Numbers = range(numbers[begin] - start, numbers[end - 1] + 1 - start)
             if len(own) > end - begin:
                 own = shifted(rows[begin:end], -start)
@@ -270,8 +261,8 @@ class StreamedArray(Array):
         return np.arange(len(self.counts)) if self.is_large else self._runs
 
     @cached_property
-    def _unit_starts(self) -> np.ndarray:
-        return self.starts[self._units]
+    def _unit_rows(self) -> Segments:
+        return Segments(np.diff(self.starts[self._units], append=self.rows))
 
     @cached_property
     def has_long_runs(self) -> bool:
@@ -284,7 +275,7 @@ class StreamedArray(Array):
             return table or OPAQUE
         index, own = as_array(rows), listed(rows)
         offsets, sizes = (as_array(each)[index].tolist() for each in (table.offsets, table.sizes))
-        units = self._unit_starts.searchsorted(index, side="right") - 1
+        units = self._unit_rows.search(index)
         files = list(map(table.files.__getitem__, units.tolist()))
         return Chunks("rowwise", own, files, offsets, sizes, table.decode)
 
@@ -300,7 +291,7 @@ class StreamedArray(Array):
         files: list[File] = []
         kinds: set[Any] = set()
         units = itertools.pairwise([*self._units.tolist(), len(self.counts)])
-        for (episode, stop), start in zip(units, self._unit_starts.tolist()):
+        for (episode, stop), start in zip(units, self._unit_rows.starts.tolist()):
             try:
                 array = self._array_from(episode, stop)
                 if not array.knows_chunks:

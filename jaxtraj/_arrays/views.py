@@ -27,7 +27,7 @@ from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
 from jaxtraj._arrays.dtypes import convert
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import available_memory
-from jaxtraj._base.segments import Ranges, Segments, adjacent_runs, equal_runs, starts_of
+from jaxtraj._base.segments import Ranges, Segments, adjacent_runs
 from jaxtraj._base.storable import storable
 from jaxtraj._io.files import File
 
@@ -168,7 +168,7 @@ class JoinedArray(Array):
         self, counts: Any, row_shape: tuple[int, ...], dtype: np.dtype, files: tuple[File, ...]
     ) -> None:
         self._owners = Segments(np.asarray(counts, np.int64))
-        self._starts = starts_of(counts)
+        self._starts = self._owners.starts
         Array.__init__(self, (self._owners.total, *row_shape), dtype, files)
 
     @cached_property
@@ -207,11 +207,10 @@ class JoinedArray(Array):
 
     def _by_part(self, rows: np.ndarray) -> Iterator[tuple[Array, np.ndarray, np.ndarray]]:
         """Each part that has some of `rows`, its own numbers for them, and their places."""
-        owners = self._owners.find(rows)
-        order = np.argsort(owners, kind="stable")
-        for owner, begin, end in equal_runs(owners[order]):
-            own = order[begin:end]
-            yield self.parts[owner], rows[own] - self._starts[owner], own
+        order = np.argsort(self._owners.find(rows), kind="stable")
+        rows = rows[order]
+        for owner, begin, end in self._owners.split(rows):
+            yield self.parts[owner], rows[begin:end] - self._starts[owner], order[begin:end]
 
     @cached_property
     def _as_copy(self) -> MemoryArray | None:
@@ -269,7 +268,7 @@ class JoinedArray(Array):
 
     def _part_with(self, start: int, stop: int) -> tuple[Any, int]:
         """The part that has all these rows, if one does, and its first row."""
-        owner = int(self._starts.searchsorted(start, side="right")) - 1
+        owner = int(self._owners.search(start))
         part, first = self.parts[owner], int(self._starts[owner])
         return part if stop - first <= part.rows else None, first
 

@@ -49,11 +49,18 @@ class Segments:
 
     def __init__(self, counts: np.ndarray) -> None:
         self.counts = counts
-        self.ends = np.cumsum(counts, dtype=np.int64)
         self.total = int(counts.sum())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Segments, (self.counts,)
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        return starts_of(self.counts)
+
+    @cached_property
+    def ends(self) -> np.ndarray:
+        return np.cumsum(self.counts, dtype=np.int64)
 
     @cached_property
     def _table(self) -> np.ndarray:
@@ -64,6 +71,18 @@ class Segments:
         if self.total > _MAX_TABLE:
             return np.searchsorted(self.ends, numbers, side="right")
         return self._table.take(numbers).astype(np.intp)
+
+    def search(self, numbers: Any) -> Any:
+        """`find` without its table, whose memory pays only where little else is done for a row."""
+        return self.starts.searchsorted(numbers, side="right") - 1
+
+    def split(self, numbers: range | np.ndarray) -> Iterator[tuple[int, int, int]]:
+        """`(run, begin, end)` for each stretch of the numbers that falls in one run."""
+        if not isinstance(numbers, range):
+            return equal_runs(self.search(numbers))
+        low, high = self.starts.searchsorted([numbers[0], numbers[-1]], side="right").tolist()
+        edges = [0, *(self.starts[low:high] - numbers.start).tolist(), len(numbers)]
+        return zip(range(low - 1, high), edges, edges[1:])
 
 
 class Ranges:
