@@ -253,7 +253,7 @@ class Chunks(NamedTuple):
     offsets: Sequence[int] = ()
     sizes: Sequence[int] = ()
     decode: Decode | None = None
-    check: Callable[[memoryview], bool] | None = None
+    check: Callable[[memoryview], FormatError | None] | None = None
 
 
 OPAQUE = Chunks("opaque")

@@ -11,29 +11,36 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jaxtraj._base.errors import FormatError
 from jaxtraj._io.files import File, Handle, new_buffer
 
 
 class ByteRange(NamedTuple):
-    """Bytes of a file. If they have a checksum, `check` is shown them and says if it is right."""
+    """Bytes of a file. If they have a checksum, `check` is shown them and gives any error."""
 
     file: File
     start: int
     stop: int
-    check: Callable[[memoryview], bool] | None = None
+    check: Callable[[memoryview], FormatError | None] | None = None
 
     @property
     def nbytes(self) -> int:
         return self.stop - self.start
 
-    def fetch(self) -> memoryview:
-        """In one read, or two if the checksum fails. Damage is reported by whoever decodes it."""
+    def fetch(self) -> memoryview | FormatError:
+        """In one read, or two if the checksum fails. If it fails again, the error.
+
+        That is kept in the place of the bytes, and raised by each read of them. To keep the bytes
+        would let them pass once another copy was found right, and to keep nothing would fetch a
+        damaged record anew for every read.
+        """
         data = new_buffer(self.nbytes)
         for _ in range(2):
             self.file.read_ranges([data], [self.start])
-            if self.check is None or self.check(data):
+            error = None if self.check is None else self.check(data)
+            if error is None:
                 break
-        return data
+        return error or data
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -41,7 +48,7 @@ class _CachedRange:
     """A fetched range, and how many pins rest on it."""
 
     range: ByteRange
-    data: memoryview
+    data: memoryview | FormatError
     pins: int = 0
 
 
@@ -68,7 +75,7 @@ class ChunkCache:
     def pin(
         self,
         ranges: Mapping[Any, Sequence[ByteRange]],
-        fetch: Callable[[ByteRange], memoryview] = ByteRange.fetch,
+        fetch: Callable[[ByteRange], memoryview | FormatError] = ByteRange.fetch,
     ) -> bool:
         """Fetches the ranges of each key, and keeps them until that key is released.
 
@@ -85,7 +92,7 @@ class ChunkCache:
             self.nbytes += reserved
             # The shared ones must outlast the fetch, whoever releases them meanwhile.
             kept = {each: self._keep(entry) for each, entry in found.items() if entry is not None}
-        fetched: dict[ByteRange, memoryview] = {}
+        fetched: dict[ByteRange, memoryview | FormatError] = {}
         try:
             fetched = {each: fetch(each) for each in missing}
         finally:
@@ -113,10 +120,12 @@ class ChunkCache:
         return _PinnedFile(file, self) if file in self._entries else file
 
     def pinned(self, file: File, start: int, stop: int) -> memoryview | None:
-        """These bytes, if they all lie in one pinned range."""
+        """These bytes, if they all lie in one pinned range. Raises if that failed its check."""
         entry = self._find(file, start, stop)
         if entry is None:
             return None
+        if isinstance(entry.data, FormatError):
+            raise entry.data.within()  # A copy, since a raised one keeps its batch alive.
         return entry.data[start - entry.range.start : stop - entry.range.start]
 
     def _find(self, file: File, start: int, stop: int) -> _CachedRange | None:

@@ -406,6 +406,10 @@ class StreamedArray(Array):
                     yield episode, error.within(*self.owners[episode], self.key)
 
 
-def _fetch_unless_recent(byte_range: ByteRange) -> memoryview:
-    """The latest are kept, since the next read often wants another camera, or later steps."""
+def _fetch_unless_recent(byte_range: ByteRange) -> memoryview | FormatError:
+    """The latest are kept, since the next read often wants another camera, or later steps.
+
+    Reads get them from a `ChunkCache` all the same. But that frees a range when it is told to,
+    and outside a pool nobody knows when. So they wait in `LRU_CACHE`, within the process's bound.
+    """
     return LRU_CACHE.get(byte_range, lambda: (byte_range.fetch(), byte_range.nbytes))

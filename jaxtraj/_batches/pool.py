@@ -112,7 +112,6 @@ class Pool:
         self._changed = threading.Condition()
         self._sizes = np.full(len(batching.plan.episodes), plan.episode_bytes, np.int64)
         self._is_taken = np.zeros(len(self._sizes), bool)  # Pinned, or being fetched.
-        self._taken_bytes = 0
         self._pinned: dict[int, list[Hashable]] = {}  # Each episode's keys in the cache.
         self._fetching: set[int] = set()
         # By their place in `numbers`: the first batch that is not done, and later ones that are.
@@ -165,13 +164,13 @@ class Pool:
 
         for episode in self._pinned.keys() - set(wanted.tolist()):
             self._cache.release(self._pinned.pop(episode))
-            self._give_back(episode)
+            self._is_taken[episode] = False
+        room = self._expected_room()
         for episode in wanted[~self._is_taken[wanted]].tolist():
-            is_full = self._taken_bytes + self._sizes[episode] > plan.budget
-            if is_full or len(self._fetching) >= MAX_IN_FLIGHT or self._readers.stopped:
+            room -= int(self._sizes[episode])
+            if room < 0 or len(self._fetching) >= MAX_IN_FLIGHT or self._readers.stopped:
                 break
             self._is_taken[episode] = True
-            self._taken_bytes += int(self._sizes[episode])
             self._fetching.add(episode)
             self._fetchers.submit(self._fetch, episode)
 
@@ -192,7 +191,7 @@ class Pool:
         with self._changed:
             self._fetching.remove(episode)
             if keys is None:
-                self._give_back(episode)
+                self._is_taken[episode] = False
             else:
                 self._pinned[episode] = keys
             self._update()
@@ -200,14 +199,17 @@ class Pool:
     def _has_room_for(self, episode: int, nbytes: int) -> bool:
         """Puts the episode's true size in the place of the expected one."""
         with self._changed:
-            more = nbytes - int(self._sizes[episode])
-            self._taken_bytes += more
+            is_larger = nbytes > self._sizes[episode]
             self._sizes[episode] = nbytes
-            return more <= 0 or self._taken_bytes <= self._plan.budget
+            return not is_larger or self._expected_room() >= 0
 
-    def _give_back(self, episode: int) -> None:
-        self._is_taken[episode] = False
-        self._taken_bytes -= int(self._sizes[episode])
+    def _expected_room(self) -> int:
+        """What is left once the fetches under way have ended.
+
+        The cache counts what it holds. That will not do here, since an episode is chosen before
+        its byte ranges are known, and to find those may take a request.
+        """
+        return self._plan.budget - int(self._sizes[self._is_taken].sum())
 
     def _warn_of_overflow(self) -> None:
         if self._overflows and not self._has_warned:

@@ -330,3 +330,18 @@ def test_a_damaged_record_is_raised_or_masked_as_a_local_one(load, tmp_path):
         masked = [steps(load("rlds", local, stream=True), on_error="mask") for local in (0, 1)]
     assert_same(*masked)
     assert sum((~batch["mask"]["record"]).sum() for batch in masked[0]) == load("rlds").lengths[10]
+
+
+def test_bytes_that_arrived_corrupt_do_not_pass_because_another_copy_did(load, server):
+    remote, expected = load("rlds"), steps(load("rlds", local=True))
+    server.fail("flip", times=2)
+    with pytest.raises(jaxtraj.FormatError, match="fails the checksum") as at_first:
+        remote[7]
+    assert_same(steps(remote), expected)  # The iterator fetches the record for itself, soundly.
+    server.counts()
+    with pytest.raises(jaxtraj.FormatError) as later:
+        remote[7]
+    assert str(later.value) == str(at_first.value)
+    assert not server.counts()["file"]
+    forget_cached()
+    assert_same([remote[7]], [load("rlds", local=True)[7]])

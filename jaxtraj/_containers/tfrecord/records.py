@@ -33,6 +33,7 @@ _HEADER = struct.Struct("<QI")
 CHECKSUM_BYTES = 4
 _FRAMING_BYTES = _HEADER.size + CHECKSUM_BYTES
 _REMEDY = "Download this shard again, or leave out what is lost with on_error='skip'."
+_WRONG_CHECKSUM = f"its data fails the checksum. {_REMEDY}"
 
 # Of a list: its kind (0 if absent), start and stop, and the start of its numbers if they are
 # packed in one run (else 0).
@@ -128,7 +129,7 @@ class ChecksumPass:
         self._advance(self._size)
         stored = self._handle.read(self._start + self._size, CHECKSUM_BYTES)
         if _masked(self._crc) != int.from_bytes(stored, "little"):
-            raise FormatError(f"its data fails the checksum. {_REMEDY}")
+            raise FormatError(_WRONG_CHECKSUM)
 
     def _advance(self, offset: int) -> None:
         while self._done < offset:
@@ -242,16 +243,17 @@ class Record:
         """For a pass over all of it, which would cost a remote file a request for each piece."""
         whole = self.start, self.start + self.size + CHECKSUM_BYTES
         for _ in range(2):  # What is wrong twice is damage, which the pass will report.
-            if all(map(self._receive, handle.prefetch([whole]))):
+            if not any(map(self._receive, handle.prefetch([whole]))):
                 break
 
-    def _receive(self, data: memoryview) -> bool:
-        """Each time that it is fetched, it is verified anew."""
+    def _receive(self, data: memoryview) -> FormatError | None:
+        """Each time that it is fetched, it is verified anew. Gives the error, if it is wrong."""
         self.is_verified = is_right = is_intact(data)
-        if not is_right:
-            self.index = None
-            LRU_CACHE.discard(self)
-        return is_right
+        if is_right:
+            return None
+        self.index = None
+        LRU_CACHE.discard(self)
+        return _naming(self, FormatError(_WRONG_CHECKSUM))
 
     def _indexed(self, cache: ChunkCache) -> np.ndarray:
         return LRU_CACHE.get(self, lambda: self._scan(cache))
@@ -384,7 +386,8 @@ def _wire(record: Record, handle: Handle, window: int) -> Wire:
 
 
 def _naming(record: Record, error: FormatError) -> FormatError:
-    return FormatError(f"record {record.number}: {error}")
+    name = f"record {record.number}: "
+    return FormatError(name + str(error).removeprefix(name))  # One from a cache has it already.
 
 
 def _values(feature: Feature, data: Any, rows: int) -> np.ndarray:
