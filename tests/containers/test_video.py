@@ -27,7 +27,9 @@ from helpers import load
 from samples.lerobot import ENCODERS, marked, marks, stored_episodes, write_dataset, write_video
 
 import jaxtraj
+from jaxtraj._arrays.chunk_cache import NO_CACHE
 from jaxtraj._base.lru import LRU_CACHE
+from jaxtraj._containers.video import arrays as video_arrays
 from jaxtraj._containers.video import decoder as video_decoder
 from jaxtraj._containers.video import display_times
 from jaxtraj._containers.video.arrays import VideoArray, VideoFile
@@ -68,6 +70,20 @@ def test_any_frames_in_any_order_are_those_of_playing_the_file(tmp_path, coding)
         np.testing.assert_array_equal(take(indices), expected[indices])
     for cache in ("all", "disk"):
         np.testing.assert_array_equal(frames_of(tmp_path, cache)(range(100)), expected)
+
+
+@pytest.mark.parametrize("coding", CODINGS)
+def test_a_plan_names_the_bytes_that_reading_each_group_fetches(tmp_path, coding, monkeypatch):
+    dataset(tmp_path, **CODINGS[coding])
+    arrays, chunks = [], VideoArray.chunks
+    monkeypatch.setattr(VideoArray, "chunks", lambda *own: arrays.append(own[0]) or chunks(*own))
+    monkeypatch.setattr(video_arrays, "_MAX_JOINED_BYTES", 0)
+    monkeypatch.setattr(video_arrays, "_MAX_FETCHED_BYTES", 1 << 30)
+    frames_of(tmp_path)(range(100))
+    for array in arrays:
+        for rows in (range(array.rows), np.arange(array.rows)[::-7][::-1], range(1)):
+            assert chunks(array, rows)[:5] == chunks(array, rows, NO_CACHE)[:5]
+    assert arrays
 
 
 COPIES = {

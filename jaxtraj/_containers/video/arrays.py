@@ -121,13 +121,14 @@ class VideoArray(ChunkedArray):
     def chunks(self, rows: Numbers, cache: ChunkCache | None = None) -> Chunks:
         file = self.video.file
         if cache is None and file.is_remote and self.clip.end is None:
-            return Chunks(
-                "opaque", (), [file], [0], [file.size]
-            )  # One request brings the header too.
+            # One request brings the header too.
+            return Chunks("opaque", (), [file], [0], [file.size])
         index = self.video.indexed(cache or NO_CACHE)
         numbers = self.frame_numbers()
+        if cache is None and len(rows):
+            return self._groups(index, as_array(rows), as_array(numbers))
         # A reader gets short groups that follow one another as one chunk, to decode in one go.
-        most = _MAX_JOINED_BYTES // self.row_bytes if cache else 0
+        most = _MAX_JOINED_BYTES // self.row_bytes
         first_rows: list[int] = []
         keys, last_frames, latest_key = [], [-2], None
         for row in listed(rows):
@@ -143,10 +144,33 @@ class VideoArray(ChunkedArray):
         for key, frame in zip(keys, last_frames[1:]):
             start, stop = _bytes_of_group(index, key, frame, file.size)
             offsets.append(start)
-            sizes.append(0 if cache and stop - start > _MAX_FETCHED_BYTES else stop - start)
+            sizes.append(0 if stop - start > _MAX_FETCHED_BYTES else stop - start)
         if len(rows) <= most:  # And a few small frames too, wherever they lie.
             del first_rows[1:]
         return Chunks("encoded", first_rows, [file] * len(offsets), offsets, sizes, self.decode)
+
+    def _groups(self, index: VideoIndex, rows: np.ndarray, numbers: np.ndarray) -> Chunks:
+        """A chunk for each group of pictures, with the bytes that `_bytes_of_group` would give.
+
+        Plans ask about whole episodes, for which Python for each row is too slow. Reads mostly ask
+        about a row or two, for which NumPy is.
+        """
+        file, frames = self.video.file, numbers[rows]
+        keys = _starts_of(index, frames)
+        firsts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
+        earliest = max(0, int(frames[0]) - index.reordering)
+        packets = as_array(index.packet_of[earliest : frames[-1] + 1]).astype(np.int64)
+        places = frames[np.append(firsts[1:], len(frames)) - 1] - earliest
+        lasts = packets[places]
+        for back in range(1, min(index.reordering + 1, len(packets))):
+            lasts = np.maximum(lasts, packets[np.maximum(0, places - back)])
+        lasts = np.minimum(lasts + index.reordering, len(index.ends) - 1)
+        starts = np.minimum(np.maximum(0, index.offsets[keys[firsts]].astype(np.int64)), file.size)
+        sizes = (
+            np.minimum(np.maximum(starts, index.ends[lasts].astype(np.int64)), file.size) - starts
+        )
+        ranges = [file] * len(firsts), starts.tolist(), sizes.tolist()
+        return Chunks("encoded", rows[firsts].tolist(), *ranges, self.decode)
 
     def decode(self, chunk: Chunk, out: np.ndarray) -> None:
         numbers, index, file = self.frame_numbers(), self.video.index, self.video.file
