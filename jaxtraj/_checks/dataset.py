@@ -11,6 +11,7 @@ from jaxtraj._base.errors import listing
 from jaxtraj._checks.findings import SEVERITIES, Finding, episode_tool, finding, short_file_names
 from jaxtraj._checks.roles import Roles
 from jaxtraj._episodes.meta import comparable
+from jaxtraj._episodes.split import held_out_sisters
 from jaxtraj._stats.accumulators import FAR, Extremes, Stats, quantile_reach
 
 Metas = Sequence[Mapping[str, Any]]
@@ -22,9 +23,6 @@ _OUTLIER_DEVIATIONS = 3.5
 _FEWEST_FOR_OUTLIERS = 5
 # Text in any key makes groups. Numbers do only in these, since others may follow from the length.
 _NUMBERED_GROUPS = re.compile("operator|user|collector|demonstrator|task|dataset|session|scene")
-# What stands for "train" in the name of its sister split. The LeRobot export has a wider rule,
-# since it asks whether any name is held out, and needs no pair.
-_HELD_OUT = ("val", "valid", "validation", "test", "eval")
 # With less data than this, a dimension can be constant by chance.
 _FEWEST_EPISODES, _FEWEST_STEPS = 3, 30
 _CALIBRATION = re.compile("intrinsic|extrinsic|calib|(sensor|camera)_param", re.I)
@@ -126,12 +124,7 @@ def _groups(meta: Metas, key: str, smallest: int) -> dict[Hashable, list[int]]:
 def _split_overlap(meta: Metas) -> Iterator[Finding]:
     """Other subsets may overlap: `better_train` is a part of `train`."""
     for entry in meta:
-        pairs = (
-            (name, name.replace("train", word))
-            for name in entry["splits"]
-            for word in _HELD_OUT
-            if "train" in name
-        )
+        pairs = ((name, sister) for name in entry["splits"] for sister in held_out_sisters(name))
         pair = next((pair for pair in pairs if pair[1] in entry["splits"]), None)
         if pair:
             yield finding(
@@ -194,6 +187,7 @@ def _near_constant_dimensions(
     for path in (*roles.actions, *roles.state):  # Forces and rates have spikes by their nature.
         if not samples.get(path):
             continue
+        # Not `Tails`, which would need a buffer for each episode, and draws a larger sample.
         with np.errstate(all="ignore"):
             q01, q99 = np.quantile(np.concatenate(samples[path]), [0.01, 0.99], axis=0)
         stats = Stats(min=extremes[path].min, max=extremes[path].max, q01=q01, q99=q99)

@@ -2,6 +2,9 @@
 
 Formats say none of this. So it goes by the names that they and users give a leaf, or else by the
 path that it had before it was renamed.
+
+How sure a name must be depends on what a mistake would cost. So some rules come in a strict and a
+loose form, which stand side by side here.
 """
 
 import functools
@@ -13,9 +16,31 @@ from jaxtraj._base.paths import root, words
 from jaxtraj._episodes.leaf import Kind, Leaf, Outcome
 from jaxtraj._episodes.selection import OBS_VIEWS
 
-# What datasets that keep their own names, such as openpi's, call the action and the observation.
-ACTION_ALIASES = ("actions", "acts", "act")
-OBSERVATION_ALIASES = ("observation", "observations", "state", "states", "proprio")
+# Other spellings of our paths, which are sure enough for a user's own arrays to be renamed by.
+SPELLINGS = {
+    "obs": ("observations", "observation"),
+    "next_obs": ("next_observations", "next_observation"),
+    "action": ("actions", "acts"),
+    "reward": ("rewards", "rews"),
+    "terminated": ("terminals", "terminations"),
+    "truncated": ("timeouts", "truncations"),
+    "done": ("dones",),
+}
+# Looser, since these rename nothing: for datasets that keep their own names, such as openpi's.
+ACTION_ALIASES = (*SPELLINGS["action"], "act")
+OBSERVATION_ALIASES = (*SPELLINGS["obs"], "state", "states", "proprio")
+_LIKE_ACTION = re.compile(
+    rf"(?<![a-z])(action|{'|'.join(ACTION_ALIASES)}|cmds?|commands?|ctrl|controls?|master|u)\b"
+)
+
+# In any file these roots have a row for each step, so another number of rows is damage.
+ALWAYS_PER_STEP = ("action", "reward")
+# So have these, once a reader has made leaves of them. Until then a `success` may be one value.
+PER_STEP = (
+    *("obs", "next_obs", *ALWAYS_PER_STEP),
+    *("done", "terminated", "truncated", "success", "fail"),
+)
+
 _RATES = re.compile(
     r"vel(ocit(y|ies))?(?![a-z])|speed|twist|accel|qacc|force|torque|effort|wrench|tactile", re.I
 )
@@ -34,6 +59,21 @@ _NAMES: dict[Outcome, str] = {
 _PREFIX = r"(next[/._]|infos?/)?"
 _PATTERNS = {kind: re.compile(rf"{_PREFIX}({name})(/.+)?", re.I) for kind, name in _NAMES.items()}
 
+# Looser than `_NAMES`, by stems. A flag of such a name only makes a reader ask where episodes end.
+LIKE_EPISODE = r"(ep|traj|demo|rollout|path|seq)\w*"
+_WHOSE = rf"(is_)?(({LIKE_EPISODE}|env|game|real|true|next|all|time_?limit|agent\w*)_)?"
+_OF_EPISODE = r"(is_)?((ep|traj|demo|rollout)\w*_)?"
+_ENDED = r"(dones?|termina\w+)"
+LIKE_STOPPED = rf"({_ENDED}|truncat\w+)"
+LIKE_FLAG: dict[Outcome, str] = {
+    "end": rf"{_WHOSE}({LIKE_STOPPED}|dones?_\w+|time_?outs?|last(_step)?|over|finished)"
+    rf"|{_OF_EPISODE}end(s|ed)?(_i\w+|_flags?)?|(is_)?end_of_{LIKE_EPISODE}",
+    "start": rf"{_WHOSE}(firsts?(_step)?|resets?(_flags?)?)|is_init"
+    rf"|(is_)?(new|start_of)_{LIKE_EPISODE}|{_OF_EPISODE}(starts?|begins?)(_i\w+|_flags?)?",
+    "not_end": rf"no[nt]_?{_ENDED}|cont(inues?)?",
+    "discount": rf"masks|{_NAMES['discount']}",
+}
+
 
 def names_an_action(name: str) -> bool:
     """By whole words: `base_action` and `leftActions`, but not `interaction_force`."""
@@ -45,9 +85,23 @@ def names_a_label(name: str) -> bool:
     return names_an_action(name) and {"last", "prev", "previous"}.isdisjoint(words(name))
 
 
+def may_name_an_action(name: str) -> bool:
+    """Loosely, as `cmd` or `u`, since the array is only offered to the user as the action."""
+    return bool(_LIKE_ACTION.search(name.lower().replace("_", " ")))
+
+
+def names_the_next_step(name: str) -> bool:
+    return "next" in words(name)
+
+
 def names_the_future(name: str) -> bool:
     """A next state, or the pose at which a demonstration ends."""
-    return "next" in words(name) or words(name)[-3:] == ("demo", "end", "pose")
+    return names_the_next_step(name) or words(name)[-3:] == ("demo", "end", "pose")
+
+
+def is_under_the_future(path: str) -> bool:
+    """A next step or a goal. Only the root tells, since all under `obs` was seen at its step."""
+    return root(path) in ("next", *OBS_VIEWS) or path.startswith(("next_", "next."))
 
 
 def names_a_rate(path: str) -> bool:

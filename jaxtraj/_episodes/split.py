@@ -1,11 +1,13 @@
 """Choosing the held-out episodes. A seed keeps its split, so this arithmetic never changes.
 
 Episodes that are one recording, taken twice from a dataset or stored twice, stay on one side.
+The names that datasets give to their own sides are here too.
 """
 
 import datetime
 import hashlib
 import numbers
+import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,12 +16,17 @@ import numpy as np
 from jaxtraj._arrays.array import TEXT
 from jaxtraj._base.arguments import seed_number
 from jaxtraj._base.errors import SelectionError, place, warn
+from jaxtraj._base.paths import words
 from jaxtraj._base.permutation import permutation, stream_key
 from jaxtraj._base.segments import expand
 from jaxtraj._episodes.corrections import correction
 from jaxtraj._episodes.kinds import kind_of
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import Meta, column_of, comparable, group, plain
+
+_HELD_OUT_WORDS = ("val", "valid", "validation", "test", "eval")
+_HELD_OUT = re.compile(rf"({'|'.join(_HELD_OUT_WORDS)}|testing|evaluation|dev|h[eo]ld(out)?)(set)?")
+_TRAINING = re.compile(r"train(ing)?(set)?")
 
 # True for each episode that is held out, and the entries for `info["corrections"]`.
 Sides = tuple[np.ndarray, list[dict[str, Any]]]
@@ -30,6 +37,20 @@ REPEAT = "jaxtraj_repeat"
 _BLOCK_BYTES = 1 << 25
 # Reading a row takes this much for its index, however small it is.
 _LEAST_ROW_BYTES = 64
+
+
+def held_out_sisters(split: str) -> list[str]:
+    """What the other side of a split such as `better_train` may be called."""
+    return [split.replace("train", word) for word in _HELD_OUT_WORDS if "train" in split]
+
+
+def names_held_out(split: str) -> bool:
+    """By any of its words. It needs no sister, and so takes more spellings."""
+    return any(map(_HELD_OUT.fullmatch, words(str(split))))
+
+
+def names_training(split: str) -> bool:
+    return any(map(_TRAINING.fullmatch, words(str(split))))
 
 
 def held_out(

@@ -11,12 +11,12 @@ from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
 from jaxtraj._base.arguments import one_of
 from jaxtraj._base.errors import SelectionError, listing, warn
 from jaxtraj._base.loose_values import whole_if_possible
-from jaxtraj._base.paths import root, words
+from jaxtraj._base.paths import root
 from jaxtraj._base.segments import Ranges, expand, starts_of
 from jaxtraj._episodes.agreement import FPS_RANGE
 from jaxtraj._episodes.corrections import correction
 from jaxtraj._episodes.deriving import CheckedFunction, RowFunction, keys_for, sample_of
-from jaxtraj._episodes.kinds import Outcome, kind_of, outcome_of
+from jaxtraj._episodes.kinds import Outcome, kind_of, names_the_next_step, outcome_of
 from jaxtraj._episodes.leaf import Leaf, computed_now, stepping
 from jaxtraj._episodes.meta import FrozenDict
 from jaxtraj._episodes.mixture import DATASETS, changed_by_width, part_names
@@ -110,7 +110,7 @@ def _outcome_under_obs(path: str, leaf: Leaf) -> Outcome | None:
 def _is_next_state(path: str, leaf: Leaf) -> bool:
     """Such as a replay buffer's `next_state`. `next_obs` has a rule of its own."""
     is_view = leaf.is_next or root(path) == "next_obs"
-    return "next" in words(root(path)) and not is_view
+    return names_the_next_step(root(path)) and not is_view
 
 
 def asked_fold(path: str, how: Reduction, leaf: Leaf) -> Reduction:

@@ -16,6 +16,20 @@ from jaxtraj._io.files import File, ReadLog
 
 _Result = TypeVar("_Result")
 
+# What macOS adds to a zip, with a copy of the archive's own folders.
+MACOS_FOLDER = "__MACOSX"
+_CLUTTER = (MACOS_FOLDER, "__pycache__", "lost+found", "System Volume Information", "$RECYCLE.BIN")
+
+
+def is_clutter(name: str) -> bool:
+    """Whether a file or folder is hidden or the system's, and so holds no dataset."""
+    return name.startswith(".") or name in _CLUTTER
+
+
+def is_clutter_in_dataset(name: str) -> bool:
+    """Only what copying leaves behind, since any other name may be that of a user's array."""
+    return name.startswith((".", MACOS_FOLDER))
+
 
 class MissingFile(FormatError):
     """A file of the dataset is not there, as after a partial download."""

@@ -14,7 +14,7 @@ from jaxtraj._formats.arrays.reader import ArraysReader
 from jaxtraj._formats.reader import Probe, Reader
 from jaxtraj._formats.saved.reader import SavedReader
 from jaxtraj._io.faults import AccessError
-from jaxtraj._io.locations import AccessLog, Location
+from jaxtraj._io.locations import AccessLog, Location, is_clutter
 from jaxtraj._io.metadata import wrong_content
 from jaxtraj._io.remote.download import CachedRemoteFile
 from jaxtraj._io.remote.files import concurrently
@@ -39,7 +39,6 @@ _OTHER_SUFFIXES = (
     ".pt",
     ".zip",
 )
-_CLUTTER = ("__MACOSX", "__pycache__", "lost+found", "System Volume Information", "$RECYCLE.BIN")
 
 
 def discover(
@@ -211,7 +210,7 @@ class _Search:
                     self.known.append((reader, location))
                 return
             for name in location.names():
-                if not name.startswith(".") and name not in _CLUTTER:
+                if not is_clutter(name):
                     child = location / name
                     is_link = child.link_target() is not None
                     own = child.resolved().path if is_link else os.path.join(real, name)

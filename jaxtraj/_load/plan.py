@@ -17,17 +17,12 @@ from jaxtraj._arrays.resize import Size
 from jaxtraj._arrays.views import RepeatedRow
 from jaxtraj._base.errors import FormatError, SelectionError, Unsupported, listing, place, warn
 from jaxtraj._base.paths import covers, depth, moved, overlaps, reroot, root, under
-from jaxtraj._episodes.kinds import names_a_label, names_an_action
+from jaxtraj._episodes.kinds import PER_STEP, names_a_label, names_an_action
 from jaxtraj._episodes.selection import COUNTERS, OBS_VIEWS, Selection, deciding_keys, implied_paths
 from jaxtraj._formats.reader import Contents
 from jaxtraj._load.catalog import Described
 from jaxtraj._load.request import Request
 
-# In every format these have a row for each step, so another number of rows is damage.
-_PER_STEP = (
-    *("obs", "next_obs", "action", "reward"),
-    *("done", "terminated", "truncated", "success", "fail"),
-)
 _IMAGES = "<images>"
 _SOUND = Array | Unsupported
 # How much is looked at where a question cannot be answered from the chosen episodes' shapes.
@@ -291,7 +286,7 @@ def _not_per_step(found: Arrays, described: Sequence[Described]) -> set[str]:
     an initial state. Otherwise it is a leaf, and damaged where it is short. A few episodes are
     asked whether chosen or not, since a length may match by chance in the chosen ones.
     """
-    per_step = {*_PER_STEP, *described[0].dataset.listing.terminal_roots}
+    per_step = {*PER_STEP, *described[0].dataset.listing.terminal_roots}
     paths = {path for path in found if root(path) not in per_step}
     if not paths:
         return set()

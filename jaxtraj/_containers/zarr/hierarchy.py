@@ -24,7 +24,7 @@ from jaxtraj._containers.zarr.arrays import ZarrRows
 from jaxtraj._containers.zarr.codecs import ChunkCodec, Shape, region
 from jaxtraj._containers.zarr.store import Blob, FolderStore, ZarrStore, ZipStore
 from jaxtraj._io.files import File
-from jaxtraj._io.locations import Location
+from jaxtraj._io.locations import MACOS_FOLDER, Location, is_clutter_in_dataset
 from jaxtraj._io.metadata import MAX_METADATA_BYTES, parse_json, wrong_content
 
 # For one stretch of rows. Each costs a look-up, whether or not it exists.
@@ -37,7 +37,6 @@ _MAX_DISTANCE = 100_000
 _MAX_FLAGS = 64
 # Rows on each side of a gap that show whether an array is sparse, and the values that it may take.
 _SPARSE_ROWS, _SPARSE_VALUES = 32, 3
-_CLUTTER = (".", "__MACOSX")
 _CHUNK_NAME = re.compile(r"c|(c\.)?\d+(\.\d+)*")
 
 
@@ -82,7 +81,7 @@ class Hierarchy:
             return
         self.store = ZipStore(location.file())
         # `zip -r` puts the hierarchy's own folder on top.
-        tops = [name for name in self.store.folders("") if name != "__MACOSX"]
+        tops = [name for name in self.store.folders("") if name != MACOS_FOLDER]
         if len(tops) == 1 and tops[0] not in roots:
             self.store.prefix = tops[0] + "/"
 
@@ -117,7 +116,7 @@ class Hierarchy:
 
     def _walk(self, group: str, budget: Iterator[int]) -> Iterator[tuple[str, Any]]:
         for name in self.store.folders(group):
-            if name.startswith(_CLUTTER):
+            if is_clutter_in_dataset(name):
                 continue
             path = f"{group}/{name}"
             if next(budget, None) is None or path.count("/") > MAX_DEPTH:

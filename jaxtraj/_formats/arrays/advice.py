@@ -17,6 +17,7 @@ from jaxtraj._arrays.images import ByteStrings
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.paths import find_clash, root, under
 from jaxtraj._containers.npz import Pickled
+from jaxtraj._episodes.kinds import may_name_an_action
 from jaxtraj._formats.arrays.layout import lay_out, name_arrays, ways_to_cut
 from jaxtraj._formats.arrays.marks import Doubt
 
@@ -24,7 +25,6 @@ _MOST_SHOWN = 30
 
 _MOST_CALLS = 6
 _MOST_RENAMES = 3
-_LIKE_ACTION = re.compile(r"(?<![a-z])(act(s|ions?)?|cmds?|commands?|ctrl|controls?|master|u)\b")
 
 _Call = dict[str, Any]
 _AsLeaf = Callable[[Array | Unreadable], Array | Unreadable]
@@ -214,14 +214,10 @@ def likely_actions(arrays: Arrays) -> list[str]:
     ]
     others = [name for name in numbers if root(names[name].path) not in ("obs", "next_obs")]
     others.sort(key=lambda name: len(arrays[name].shape) == 1)  # type: ignore[union-attr]
-    return [name for name in others if _is_like_action(name)] or others
+    return [name for name in others if may_name_an_action(name)] or others
 
 
 def _has_action(members: set[str], is_usual: bool = False) -> bool:
     if is_usual:
         return any(root(name.path) == "action" for name in name_arrays(tuple(members), ()).values())
-    return len(members) > 1 or any(map(_is_like_action, members))
-
-
-def _is_like_action(name: str) -> bool:
-    return bool(_LIKE_ACTION.search(name.lower().replace("_", " ")))
+    return len(members) > 1 or any(map(may_name_an_action, members))

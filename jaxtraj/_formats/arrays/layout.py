@@ -19,7 +19,7 @@ from jaxtraj._arrays.chunked import unstacked
 from jaxtraj._arrays.images import ByteStrings
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.paths import find_clash, moved, no_match, reroot, root, under
-from jaxtraj._episodes.kinds import names_the_future
+from jaxtraj._episodes.kinds import ALWAYS_PER_STEP, SPELLINGS, names_the_future
 from jaxtraj._formats.arrays.marks import (
     KINDS,
     Doubt,
@@ -33,21 +33,10 @@ from jaxtraj._formats.arrays.marks import (
     whole_numbers,
 )
 
-_USUAL_PATHS = {
-    **dict.fromkeys(("observations", "observation"), "obs"),
-    **dict.fromkeys(("next_observations", "next_observation"), "next_obs"),
-    **dict.fromkeys(("actions", "acts"), "action"),
-    **dict.fromkeys(("rewards", "rews"), "reward"),
-    **dict.fromkeys(("terminals", "terminations"), "terminated"),
-    **dict.fromkeys(("timeouts", "truncations"), "truncated"),
-    "dones": "done",
-}
+_USUAL_PATHS = {name: path for path, names in SPELLINGS.items() for name in names}
 _PREFIXED = re.compile(r"(next_)?(?:obs|observations?)([_.])(.+)", re.DOTALL)
 
 _OBSERVATIONS = ("obs", "next_obs")
-# These have a row for each step, so another number of rows is damage. They are fewer than those
-# of `_load/plan.py`, since in a user's own file a `success` or `done` may be something else.
-_PER_STEP = ("action", "reward")
 # In an episode of one step, these are taken for single values and not for rows.
 _OF_THE_EPISODE = ("success", "seed", "task")
 _ABOUT_THE_FILE = ("meta", "metadata")
@@ -218,7 +207,7 @@ def _looks_stacked(stored: Arrays, names: Mapping[str, Named], shape: tuple[int,
     for name, array in stored.items():
         if isinstance(array, Array):
             top = "action" if root(names[name].path) == "action" else root(names[name].final)
-            arrays[top if top in ("obs", *_PER_STEP) else "others"].append(array)
+            arrays[top if top in ("obs", *ALWAYS_PER_STEP) else "others"].append(array)
 
     def fits(array: Array) -> bool:
         return (
@@ -328,7 +317,7 @@ def _set_aside(layout: EpisodeLayout, name: Named, array: Array, shape: tuple[in
     problem = f"its shape {shape} has no row for each of the {steps} steps"
     problem += f" of {count} episodes." if count > 1 else "."
     is_cut_short = top in _OBSERVATIONS and steps / 2 <= array.shape[0] <= 2 * (steps + count)
-    if top in _PER_STEP or name.final == "obs" or is_cut_short:
+    if top in ALWAYS_PER_STEP or name.final == "obs" or is_cut_short:
         layout.arrays[name.path] = FormatError(f"{problem} Leave the key out with `exclude`.")
     elif array.shape[0] == steps + count and top != "next_obs":
         layout.arrays[name.path] = _OneRowMore(problem)

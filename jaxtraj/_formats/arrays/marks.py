@@ -14,33 +14,30 @@ from jaxtraj._arrays.array import TEXT, Array, Arrays
 from jaxtraj._arrays.chunked import piece_starts
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._containers.npz import Pickled
+from jaxtraj._episodes.kinds import LIKE_EPISODE, LIKE_FLAG, LIKE_STOPPED
 
 KINDS = ("ends", "starts", "lengths", "splits")
 # d3rlpy's, which is set at time limits as well as where `terminals` is.
 EPISODE_TERMINALS = "episode_terminals"
+# These cut unasked, so they are only the exact names that well-known datasets use.
 _USUAL_KINDS = {
     **dict.fromkeys(("terminals", "timeouts", "dones", "episode_ends", EPISODE_TERMINALS), "ends"),
     **{"episode_starts": "starts", "episode_lengths": "lengths", "indices": "splits"},
 }
-_EPISODE = r"(ep|traj|demo|rollout|path|seq)\w*"
-_WHOSE = rf"(is_)?(({_EPISODE}|env|game|real|true|next|all|time_?limit|agent\w*)_)?"
-_ENDED = r"(dones?|termina\w+)"
 # Names that may well mark episodes, though too loosely to be taken unasked.
 _POSSIBLE = {
-    "ends": rf"{_WHOSE}(dones?(_\w+)?|termina\w+|truncat\w+|time_?outs?|last(_step)?|over|finished)"
-    rf"|(is_)?((ep|traj|demo|rollout)\w*_)?end(s|ed)?(_i\w+|_flags?)?|(is_)?end_of_{_EPISODE}",
-    "starts": rf"{_WHOSE}(firsts?(_step)?|resets?(_flags?)?)|is_init"
-    rf"|(is_)?(new|start_of)_{_EPISODE}"
-    r"|(is_)?((ep|traj|demo|rollout)\w*_)?(starts?|begins?)(_i\w+|_flags?)?",
-    "lengths": rf"({_EPISODE}_)?len(gth)?s?",
-    "splits": rf"({_EPISODE}_)?(boundaries|splits?(_i\w+)?)|{_EPISODE}_(bounds|offsets|ptr)",
+    "ends": LIKE_FLAG["end"],
+    "starts": LIKE_FLAG["start"],
+    "lengths": rf"({LIKE_EPISODE}_)?len(gth)?s?",
+    "splits": rf"({LIKE_EPISODE}_)?(boundaries|splits?(_i\w+)?)"
+    rf"|{LIKE_EPISODE}_(bounds|offsets|ptr)",
     "numbers": r"(eps?|episodes?|traj|trajectory|demo|rollout)"
     r"(_?(ids?|idxs?|index|indices|num\w*))?",
-    "counts": rf"t|((time|{_EPISODE}|elapsed)_?)?steps?|(time_?)?step_in_{_EPISODE}"
+    "counts": rf"t|((time|{LIKE_EPISODE}|elapsed)_?)?steps?|(time_?)?step_in_{LIKE_EPISODE}"
     r"|(time_?step|step|frame)_(ids?|idxs?|index|num\w*|types?|count\w*)",
     "clocks": r"time(s|_?stamps?)?",
-    "going_on": rf"no[nt]_?{_ENDED}|cont(inues?)?",
-    "masks": r"masks|discounts?",
+    "going_on": LIKE_FLAG["not_end"],
+    "masks": LIKE_FLAG["discount"],
 }
 # For the kinds that no option cuts by: from all values, whether an episode ends after each row.
 _IS_CUT: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -239,7 +236,7 @@ def possible_kind(name: str) -> str | None:
     parts = re.split("[/.]", parted)
     kinds = (kind for kind, pattern in _POSSIBLE.items() if re.fullmatch(pattern, parts[-1]))
     # Such a group holds the flags of each agent.
-    of_group = "ends" if re.fullmatch(rf"{_ENDED}|truncat\w+", parts[0]) else None
+    of_group = "ends" if re.fullmatch(LIKE_STOPPED, parts[0]) else None
     return _USUAL_KINDS.get(parts[-1]) or next(kinds, of_group)
 
 

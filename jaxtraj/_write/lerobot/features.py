@@ -20,6 +20,7 @@ from jaxtraj._base.errors import FormatError, listing
 from jaxtraj._base.loose_values import as_dict
 from jaxtraj._base.paths import root
 from jaxtraj._containers.video.encoder import CODEC, MAX_SIDE, SETTINGS, pixel_format
+from jaxtraj._episodes.kinds import is_under_the_future
 from jaxtraj._formats.lerobot.info import MAX_DEPTH, RENAMES, tree_paths
 from jaxtraj._formats.saved.manifest import Spec
 from jaxtraj._write.episodes import EpisodeToWrite, LeafRows, Specs
@@ -103,7 +104,7 @@ def features_of(specs: Specs, videos: Collection[str] | None = None) -> list[Exp
     features = []
     for path, (shape, dtype, _) in specs.items():
         name = names.get(path) or re.sub(r"^obs(?=/|$)", "observation", path).replace("/", ".")
-        is_video = _is_camera(path, shape, dtype) if videos is None else name in videos
+        is_video = _becomes_video(path, shape, dtype) if videos is None else name in videos
         features.append(ExportedFeature(name, path, shape, dtype, is_video))
     features += [ExportedFeature(name, name, (), dtype) for name, dtype in COUNTERS.items()]
     claims = collections.Counter(f.name for f in features)
@@ -116,17 +117,12 @@ def features_of(specs: Specs, videos: Collection[str] | None = None) -> list[Exp
     return features
 
 
-def _is_camera(path: str, shape: tuple[int, ...], dtype: np.dtype) -> bool:
-    """A codec would blend labels, and LeRobot's policies take every video as an input."""
+def _becomes_video(path: str, shape: tuple[int, ...], dtype: np.dtype) -> bool:
+    """Stricter than `frames_in`: a codec blends labels, and policies observe every video."""
     if dtype != np.uint8 or len(shape) != 3 or shape[2] != 3:
         return False
     fits = min(shape[:2]) >= MIN_VIDEO_SIDE and max(shape) <= MAX_SIDE
-    return fits and not is_coded(path) and not _is_future(path)
-
-
-def _is_future(path: str) -> bool:
-    """Unlike `names_the_future`, by how the path begins, and with the goals."""
-    return root(path) in ("next", "goal_obs") or path.startswith(("next_", "next."))
+    return fits and not is_coded(path) and not is_under_the_future(path)
 
 
 def require_unpadded(episode: EpisodeToWrite) -> None:

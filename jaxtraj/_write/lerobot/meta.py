@@ -5,13 +5,12 @@ whole dataset whatever its splits say, so held-out episodes may not be exported 
 """
 
 import json
-import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from jaxtraj._base.errors import FormatError, listing
-from jaxtraj._base.paths import words
 from jaxtraj._episodes.meta import plain
+from jaxtraj._episodes.split import names_held_out, names_training
 from jaxtraj._formats.lerobot.listing import EXACT_META, PLUMBING
 from jaxtraj._write.episodes import EpisodeToWrite
 from jaxtraj._write.format import as_json
@@ -25,9 +24,6 @@ _MAX_COLUMNS = 256
 
 # In the list of episodes: JSON of an episode's splits, unless it has none but `train`.
 SOURCE_SPLITS = "source_splits"
-
-_HELD_OUT = re.compile(r"(val(id|idation)?|test(ing)?|eval(uation)?|dev|h[eo]ld(out)?)(set)?")
-_TRAINING = re.compile(r"train(ing)?(set)?")
 
 Splits = tuple[str, ...]
 
@@ -97,8 +93,8 @@ def are_mixed(episodes: Collection[Splits]) -> bool:
     robomimic divides each of its subsets anew, so an episode may be in `train` and in
     `20_percent_valid`. Either of those splits may be exported.
     """
-    held_out = [set(_named(_HELD_OUT, own)) for own in episodes]
-    is_training = [bool(_named(_TRAINING, own)) for own in episodes]
+    held_out = [set(filter(names_held_out, own)) for own in episodes]
+    is_training = [any(map(names_training, own)) for own in episodes]
     only_held_out = [bool(names) and not both for names, both in zip(held_out, is_training)]
     return any(only_held_out) and not all(only_held_out) and not set.intersection(*held_out)
 
@@ -107,7 +103,8 @@ def require_unmixed(episodes: Collection[Splits]) -> None:
     if not are_mixed(episodes):
         return
     names = sorted({name for own in episodes for name in own}, key=str)
-    training = "train" if "train" in names else next(iter(_named(_TRAINING, names)), None)
+    training = "train" if "train" in names else next(filter(names_training, names), None)
+    held_out = [name for name in names if names_held_out(name)]
     choose = (
         f"Load with split={training!r}, or --split {training} on the command line"
         if training
@@ -115,12 +112,7 @@ def require_unmixed(episodes: Collection[Splits]) -> None:
     )
     raise FormatError(
         "LeRobot trains on all episodes of a dataset, and so would train on those held out in "
-        f"{listing(_named(_HELD_OUT, names))}. {choose}, and save them to another folder. To train "
+        f"{listing(held_out)}. {choose}, and save them to another folder. To train "
         "on all, put them into one split: `with_meta(splits=['train'] * len(episodes))`, "
         "`splits` in the `meta` of `add`, or --split all."
     )
-
-
-def _named(pattern: re.Pattern[str], names: Iterable[str]) -> list[str]:
-    """Those with such a word."""
-    return [name for name in names if any(map(pattern.fullmatch, words(str(name))))]
