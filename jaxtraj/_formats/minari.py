@@ -21,7 +21,15 @@ from jaxtraj._containers.arrow.many_files import Columns, read_columns
 from jaxtraj._containers.arrow.table import Schema
 from jaxtraj._containers.arrow.values import Field, to_numpy
 from jaxtraj._formats.hdf5_reader import HDF5Reader
-from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, ReadOptions, missing_numbers
+from jaxtraj._formats.reader import (
+    Contents,
+    Entry,
+    Listing,
+    Probe,
+    ReadOptions,
+    missing_numbers,
+    remedy_for_missing,
+)
 from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
 from jaxtraj._io.metadata import embedded_json, read_json, wrong_content
@@ -155,7 +163,7 @@ class MinariReader(HDF5Reader):
         """An entry for each episode that has no folder."""
         reason = (
             f"its folder is missing: {_METADATA} lists {declared} episodes, and {len(names)} are "
-            "here. Download the dataset again, or load those with on_error='skip'."
+            f"here. {remedy_for_missing()}"
         )
         lost = missing_numbers(set(map(int, names)), declared)[: declared - len(names)]
         return [

@@ -339,13 +339,19 @@ def with_standard_keys(stored: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def missing_numbers(present: Container[int], declared: int) -> list[int]:
-    """The episodes below a declared count that a dataset lacks, or the first many of them.
+def missing_numbers(present: Container[int], declared: int, most: int = _MAX_MISSING) -> list[int]:
+    """The episodes below a declared count that a dataset lacks, or the first `most` of them.
 
-    A partial copy would pass for a smaller dataset, so each gets an entry with an `error`.
+    A partial copy would pass for a smaller dataset, so each gets an entry with an `error`. Whether
+    a count may be merely stale is for each format to tell.
     """
     absent = (number for number in range(declared) if number not in present)
-    return list(itertools.islice(absent, _MAX_MISSING))
+    return list(itertools.islice(absent, most))
+
+
+def remedy_for_missing(part: str = "the dataset") -> str:
+    """For fewer episodes than were declared. `part` is the least that must be fetched again."""
+    return f"Download or copy {part} again, or load the other episodes with on_error='skip'."
 
 
 def note_kept_out(reader: Reader, paths: Mapping[str, str], reason: str) -> None:

@@ -5,7 +5,6 @@ download would otherwise pass for a smaller dataset.
 """
 
 import bisect
-import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -30,7 +29,15 @@ from jaxtraj._formats.lerobot.listing import (
 )
 from jaxtraj._formats.lerobot.steps import StepsDescriber
 from jaxtraj._formats.lerobot.table import StepTables
-from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, StreamingReader
+from jaxtraj._formats.reader import (
+    Contents,
+    Entry,
+    Listing,
+    Probe,
+    StreamingReader,
+    missing_numbers,
+    remedy_for_missing,
+)
 from jaxtraj._io.locations import Location, MissingFile
 
 _LISTS = ("episodes", "episodes.jsonl", "tasks.jsonl", "tasks.parquet")
@@ -44,7 +51,7 @@ _NOT_OPENED = (
 )
 
 _MAX_LOOK_UPS = 1000
-_REMEDY = "Download `meta` again, or load the listed episodes with on_error='skip'."
+_REMEDY = remedy_for_missing("`meta`")
 
 
 class LeRobotReader(StreamingReader):
@@ -309,7 +316,7 @@ def _unlisted(
     pattern = re.sub(r"\{.*?\}", "*", layout.info["data_path"])
     digits = (re.findall(r"[0-9]{1,18}", table.name) for table in layout.root.glob(pattern))
     guesses = {int(own[-1]) for own in digits if own} - listed
-    guesses |= {*itertools.islice((n for n in range(total) if n not in listed), _MAX_LOOK_UPS)}
+    guesses |= set(missing_numbers(listed, total, _MAX_LOOK_UPS))
     names = {number: layout.name_of(number, {}) for number in sorted(guesses)}
     layout.root.look_up(names.values())
     return [number for number, name in names.items() if (layout.root / name).exists()]

@@ -10,6 +10,7 @@ from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
 from jaxtraj._base.loose_values import as_dict, as_int
 from jaxtraj._base.threads import for_each, thread_budget
 from jaxtraj._containers.tfrecord.records import RecordFile
+from jaxtraj._formats.reader import remedy_for_missing
 from jaxtraj._io.locations import Location, MissingFile
 from jaxtraj._io.remote.store import MAX_IN_FLIGHT
 
@@ -43,9 +44,7 @@ class Shard:
 
     def require_records(self) -> RecordFile:
         if self.records is None:
-            raise MissingFile(
-                "this shard is missing. Download it, or load the others with on_error='skip'."
-            )
+            raise MissingFile(f"this shard is missing. {remedy_for_missing('it')}")
         return self.records
 
     def recount(self) -> None:
@@ -127,7 +126,10 @@ def _recount(shards: list[Shard]) -> None:
 
 
 def _confirm_counts(path: str, shards: list[Shard], data_bytes: int | None) -> None:
-    """Believes the listed counts if the files' sizes bear them out; otherwise takes the larger."""
+    """Believes the listed counts if the files' sizes bear them out; otherwise takes the larger.
+
+    So every listed episode keeps its entry, and there is no need for `missing_numbers`.
+    """
     listed = [shard.count for shard in shards]
     sizes = [shard.records.data_bytes(shard.count) for shard in shards if shard.records]
     if len(sizes) == len(shards) and sum(sizes) == data_bytes:

@@ -17,7 +17,15 @@ from jaxtraj._base.errors import FormatError, listing
 from jaxtraj._base.paths import Wants
 from jaxtraj._containers.hdf5.packed import PackedStrings, Reinterpreted
 from jaxtraj._containers.hdf5.store import HDF5Store
-from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, Reader, missing_numbers
+from jaxtraj._formats.reader import (
+    Contents,
+    Entry,
+    Listing,
+    Probe,
+    Reader,
+    missing_numbers,
+    remedy_for_missing,
+)
 from jaxtraj._formats.saved.manifest import (
     EPISODE_FILE,
     MALFORMED,
@@ -147,8 +155,8 @@ def _missing(folder: Location, files: Sequence[str], declared: int) -> list[Entr
     found = {number for number in map(_number, files) if number < declared}
     cause = (
         f"the file is missing, and the folder has {len(found)} of the {declared} episodes that "
-        "were to be saved. Copy or save the dataset again, or load what is there with "
-        f"on_error='skip'. If you removed some yourself, set `episodes` to null in {MANIFEST}."
+        f"were to be saved. {remedy_for_missing()} If saving was cut short, save again. If you "
+        f"removed some yourself, set `episodes` to null in {MANIFEST}."
     )
     return [
         Entry(f"episode_{number}", (folder / episode_file(number)).path, error=MissingFile(cause))
