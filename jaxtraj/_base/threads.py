@@ -1,4 +1,4 @@
-"""Threads: how many to use, the one executor that starts them, and a parallel loop over it."""
+"""Threads: how many to use, the one executor that starts them, and the ways to work through it."""
 
 import atexit
 import collections
@@ -6,11 +6,12 @@ import contextlib
 import functools
 import math
 import os
+import queue
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Executor, Future
 from typing import Any, TypeVar
 
@@ -21,13 +22,15 @@ MAX_THREADS = 16
 # A long wait is made of waits this short, since Ctrl-C cannot end an endless one on Windows.
 WAIT_SECONDS = 0.2
 _IDLE_SECONDS = 2.0
-_WAVE_TASKS = 512
+# So many that the other threads have work while one is at a long task.
+_TASKS_AHEAD = 512
 _EXIT_SECONDS = 1.0
 
 _Task = TypeVar("_Task")
 _Result = TypeVar("_Result")
 _Job = tuple[Future, Callable[[], Any]]
 
+_END = object()
 _local = threading.local()
 # Not a `WeakSet`, which cannot be copied while another thread adds to it.
 _pools: set["weakref.ref[ThreadPool]"] = set()
@@ -201,6 +204,14 @@ def thread_budget(threads: int | None) -> Iterator[None]:
         _local.budget = previous
 
 
+def _share_budget(tasks: int) -> tuple[int, int]:
+    """How many threads these tasks get, and the budget of each. With one, the caller does all."""
+    budget = getattr(_local, "budget", None) or default_threads()
+    can_start = threading.main_thread().is_alive()  # No thread starts after it has ended.
+    count = max(1, min(budget, tasks)) if can_start else 1
+    return count, budget // count
+
+
 def for_each(work: Callable[[_Task], object], tasks: Sequence[_Task]) -> None:
     """Runs the tasks in threads, starting them in order; raises the earliest one's error.
 
@@ -208,9 +219,8 @@ def for_each(work: Callable[[_Task], object], tasks: Sequence[_Task]) -> None:
     within loops never use more than the outermost was given. The threads last for this call only,
     so there is no pool to break in a forked process.
     """
-    budget = getattr(_local, "budget", None) or default_threads()
-    count = min(budget, len(tasks))
-    if count <= 1 or not threading.main_thread().is_alive():  # No thread starts after it has ended.
+    count, share = _share_budget(len(tasks))
+    if count == 1:
         for task in tasks:
             work(task)
         return
@@ -219,7 +229,7 @@ def for_each(work: Callable[[_Task], object], tasks: Sequence[_Task]) -> None:
 
     def drain() -> None:
         """Each thread takes task after task. A future for each would cost as much as a frame."""
-        with thread_budget(budget // count), contextlib.suppress(IndexError):
+        with thread_budget(share), contextlib.suppress(IndexError):
             while True:
                 number, task = waiting.popleft()
                 try:
@@ -241,14 +251,74 @@ def for_each(work: Callable[[_Task], object], tasks: Sequence[_Task]) -> None:
         raise errors[min(errors)]
 
 
-def map_in_order(work: Callable[[_Task], _Result], tasks: Sequence[_Task]) -> Iterator[_Result]:
-    """As `Executor.map`, by `for_each`. It holds the results of only one wave of tasks."""
-    results: dict[int, _Result] = {}
+def map_in_order(
+    executor: Executor, work: Callable[[_Task], _Result], tasks: Iterable[_Task], ahead: int
+) -> Iterator[_Result]:
+    """As `Executor.map`, which would submit all tasks at once, and might hold all their results.
 
-    def run(number: int) -> None:
-        results[number] = work(tasks[number])
+    Only `ahead` tasks are submitted beyond the one that is waited for.
+    """
+    futures: collections.deque[Future[_Result]] = collections.deque()
+    try:
+        for task in tasks:
+            futures.append(executor.submit(work, task))
+            if len(futures) > ahead:
+                yield futures.popleft().result()
+        while futures:
+            yield futures.popleft().result()
+    finally:
+        for future in futures:
+            future.cancel()
 
-    for first in range(0, len(tasks), _WAVE_TASKS):
-        wave = range(first, min(first + _WAVE_TASKS, len(tasks)))
-        for_each(run, wave)
-        yield from map(results.pop, wave)
+
+def map_in_threads(work: Callable[[_Task], _Result], tasks: Sequence[_Task]) -> Iterator[_Result]:
+    """The results in order, from threads that share the caller's budget as in `for_each`."""
+    count, share = _share_budget(len(tasks))
+    if count == 1:
+        yield from map(work, tasks)
+        return
+
+    def run(task: _Task) -> _Result:
+        with thread_budget(share):
+            return work(task)
+
+    with ThreadPool(count) as pool:
+        yield from map_in_order(pool, run, tasks, _TASKS_AHEAD)
+
+
+class Handover(Iterator[_Result]):
+    """The items of `produce()`, which a thread of the pool makes without waiting to be asked.
+
+    Its error is raised after the items that came before it. If the pool is stopped, the thread ends
+    after the item that it is making, and the error is `CancelledError`.
+
+    Args:
+        timeout: After so many seconds without an item, `next` raises `queue.Empty`.
+    """
+
+    def __init__(
+        self,
+        pool: ThreadPool,
+        produce: Callable[[], Iterable[_Result]],
+        timeout: float | None = None,
+    ) -> None:
+        items: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+        def run() -> None:
+            for item in produce():
+                items.put(item)
+                if pool.stopped:
+                    raise CancelledError
+
+        self._items = items
+        self._timeout = timeout
+        self._future = pool.submit(run)
+        self._future.add_done_callback(lambda _: items.put(_END))
+
+    def __next__(self) -> _Result:
+        item = self._items.get(timeout=self._timeout)
+        if item is not _END:
+            return item
+        self._items.put(_END)  # Asking again must not wait for ever.
+        self._future.result()
+        raise StopIteration

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxtraj._base.errors import printable
 from jaxtraj._base.progress import Advance, progress_bar
-from jaxtraj._base.threads import map_in_order, thread_budget
+from jaxtraj._base.threads import map_in_threads, thread_budget
 from jaxtraj._checks.dataset import (
     Metas,
     about_dimensions,
@@ -169,7 +169,7 @@ def _check_alike(
     whole = Inspection()
     # Without large leaves the work is mostly Python, and threads would queue for the GIL.
     with contextlib.nullcontext() if roles.has_large else thread_budget(1):
-        for inspection in map_in_order(lambda task: task.run(advance), tasks):
+        for inspection in map_in_threads(lambda task: task.run(advance), tasks):
             whole.merge(inspection)
 
     findings = list(with_remedies(whole.findings, roles, meta))

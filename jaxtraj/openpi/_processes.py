@@ -1,13 +1,12 @@
 """A `map` over all cores for work that is Python, and so cannot gain from threads."""
 
-import collections
 import multiprocessing
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
 
-from jaxtraj._base.threads import default_threads, thread_budget
+from jaxtraj._base.threads import default_threads, map_in_order, thread_budget
 
 _Task = TypeVar("_Task")
 _Result = TypeVar("_Result")
@@ -25,13 +24,7 @@ def map_in_processes(work: Callable[[_Task], _Result], tasks: Sequence[_Task]) -
         return
     context = multiprocessing.get_context("fork")
     with ProcessPoolExecutor(count, context, _inherited.append, (work,)) as pool:
-        running: collections.deque[Future] = collections.deque()
-        for task in tasks:
-            running.append(pool.submit(_run, task))
-            if len(running) > 2 * count:
-                yield running.popleft().result()
-        for future in running:
-            yield future.result()
+        yield from map_in_order(pool, _run, tasks, ahead=2 * count)
 
 
 def _run(task: Any) -> Any:

@@ -1,7 +1,10 @@
 """Memory and thread budgets, and what importing the package costs."""
 
+import itertools
 import os
+import queue
 import threading
+from concurrent.futures import CancelledError
 
 import pytest
 from helpers import run_script
@@ -99,6 +102,59 @@ def test_stopping_a_pool_cancels_its_queue_and_waits_for_nothing():
     assert queued.cancelled() and pool.wait_for(running) is None
     release.set()
     assert running.result(20) is True
+
+
+@pytest.mark.parametrize("limit", [0, 3])
+def test_an_ordered_map_submits_only_a_few_tasks_ahead(limit):
+    tasks = iter(range(100))
+    with threads.ThreadPool(limit) as pool:
+        results = threads.map_in_order(pool, lambda n: n * n, tasks, ahead=4)
+        assert list(itertools.islice(results, 10)) == [n * n for n in range(10)]
+    assert next(tasks) == 14
+
+
+def test_a_map_in_threads_shares_the_budget_and_raises_the_earliest_error():
+    def inner_threads(_):
+        used = set()
+        threads.for_each(lambda _: used.add(threading.get_ident()), range(50))
+        return len(used)
+
+    with threads.thread_budget(3):
+        assert list(threads.map_in_threads(inner_threads, range(7))) == [1] * 7
+        with pytest.raises(ValueError, match="'first'"):
+            list(threads.map_in_threads(int, ["1", "first", "3", "second"]))
+
+
+def test_a_handover_gives_its_items_and_then_its_error_each_time():
+    with threads.ThreadPool(1) as pool:
+        assert list(threads.Handover(pool, lambda: [None, 1])) == [None, 1]
+        items = threads.Handover(pool, lambda: map(int, "12x"), timeout=20)
+        assert [next(items), next(items)] == [1, 2]
+        for _ in range(2):
+            with pytest.raises(ValueError, match="'x'"):
+                next(items)
+
+
+def test_a_handover_that_is_cut_short_never_looks_complete():
+    pool, began, release = threads.ThreadPool(1), threading.Event(), threading.Event()
+
+    def produce():
+        began.set()
+        release.wait(20)
+        yield from range(5)
+
+    items = threads.Handover(pool, produce, timeout=0.01)
+    queued = threads.Handover(pool, produce, timeout=20)
+    began.wait(20)
+    with pytest.raises(queue.Empty):
+        next(items)
+    pool.stop()
+    release.set()
+    pool.shutdown()
+    assert next(items) == 0
+    for cut_short in (items, queued):
+        with pytest.raises(CancelledError):
+            next(cut_short)
 
 
 @pytest.mark.parametrize(

@@ -682,5 +682,5 @@ def test_tasks_that_run_elsewhere_or_on_more_threads_find_the_same(trees, monkey
         copies = pickle.loads(pickle.dumps(tasks[::-1]))
         return pickle.loads(pickle.dumps([task.run() for task in copies]))[::-1]
 
-    monkeypatch.setattr("jaxtraj._checks.check.map_in_order", elsewhere)
+    monkeypatch.setattr("jaxtraj._checks.check.map_in_threads", elsewhere)
     assert jaxtraj.check(episodes) == expected

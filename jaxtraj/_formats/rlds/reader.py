@@ -8,7 +8,6 @@ import collections
 import contextlib
 import functools
 import itertools
-import queue
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +23,7 @@ from jaxtraj._base.errors import FormatError, SelectionError, Unsupported, listi
 from jaxtraj._base.loose_values import as_bool, as_int
 from jaxtraj._base.paths import Wants
 from jaxtraj._base.progress import progress_bar
-from jaxtraj._base.threads import ThreadPool
+from jaxtraj._base.threads import Handover, ThreadPool
 from jaxtraj._containers.tfrecord.arrays import StringList, list_array
 from jaxtraj._containers.tfrecord.features import Feature
 from jaxtraj._containers.tfrecord.records import Record
@@ -57,7 +56,7 @@ _MAX_SHARDS = 2 * MAX_IN_FLIGHT
 
 # Gives the arrays of each of one shard's entries in turn, or why that one is unreadable.
 DescribeShard = Callable[[list[Entry]], Iterator[Arrays | FormatError]]
-_Results = queue.SimpleQueue[tuple[Entry | None, Arrays | BaseException]]
+_Results = Handover[tuple[Entry, Arrays | FormatError]]
 
 
 class RLDSReader(StreamingReader, ScanningReader):
@@ -326,8 +325,9 @@ class ShardsAhead:
         )
         self._shards = len({entry.file for entry in entries[:limit]})
         self._unasked = set(entries)
+        # For each shard, its last entry, and what its thread hands over.
         self._running: collections.deque[tuple[Entry, _Results]] = collections.deque()
-        self._latest: tuple[Entry | None, Arrays | BaseException] = None, {}
+        self._latest: tuple[Entry | None, Arrays | FormatError] = None, {}
         self._threads = ThreadPool(_MAX_SHARDS)
 
     def arrays(self, entry: Entry) -> Arrays:
@@ -335,18 +335,18 @@ class ShardsAhead:
         while entry in self._unasked:
             self._start_more()
             last, results = self._running[0]
-            self._latest = done, result = results.get()
-            if done is None:
-                assert isinstance(result, BaseException)
-                raise result
+            done, result = next(results)
+            self._latest = done, result
             self._unasked.remove(done)
             if done is last:
                 self._running.popleft()
                 self._shards = min(2 * self._shards, _MAX_SHARDS)
-        done, result = self._latest
-        if done is entry and isinstance(result, BaseException):
+        latest, result = self._latest
+        if latest is not entry:
+            return {}
+        if isinstance(result, FormatError):
             raise result
-        return result if done is entry and isinstance(result, dict) else {}
+        return result
 
     def stop(self) -> None:
         """Each thread ends after the record that it is reading."""
@@ -354,15 +354,9 @@ class ShardsAhead:
 
     def _start_more(self) -> None:
         while self._waiting and len(self._running) < min(self._shards, _MAX_SHARDS):
-            entries, results = self._waiting.popleft(), _Results()
+            entries = self._waiting.popleft()
+            results = Handover(self._threads, functools.partial(self._results, entries))
             self._running.append((entries[-1], results))
-            self._threads.submit(self._work, entries, results)
 
-    def _work(self, entries: list[Entry], results: _Results) -> None:
-        try:
-            for entry, result in zip(entries, self._describe(entries)):
-                results.put((entry, result))
-                if self._threads.stopped:
-                    return
-        except BaseException as error:
-            results.put((None, error))
+    def _results(self, entries: list[Entry]) -> Iterator[tuple[Entry, Arrays | FormatError]]:
+        return zip(entries, self._describe(entries))

@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from jaxtraj._base.errors import require
-from jaxtraj._base.threads import ThreadPool
+from jaxtraj._base.threads import Handover, ThreadPool
 from jaxtraj._io.atomic import written_atomically
 from jaxtraj._io.disk import make_private_folder
 from jaxtraj._io.faults import AccessError, NetworkFault, NotFound, StorageError, Unreachable
@@ -30,7 +30,6 @@ _URL = re.compile(
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _OPTIONS = ("token", "endpoint")
 _LOG_IN = "log in with `hf auth login`, set HF_TOKEN, or pass storage_options={'token': ...}"
-_END = object()
 
 
 def split_hub_url(url: str) -> tuple[str, str]:
@@ -228,25 +227,10 @@ def _files(entries: Iterable[Any]) -> list[Stored]:
 
 def _unless_stalled(produce: Callable[[], Iterable[Any]]) -> list[Any]:
     """All that it gives. The hub's client has no time limit, so it runs where it can be left."""
-    items: queue.SimpleQueue[Any] = queue.SimpleQueue()
-
-    def run() -> None:
-        try:
-            for item in produce():
-                items.put(item)
-            items.put(_END)
-        except Exception as error:
-            items.put(error)
-
     thread = ThreadPool(1)
-    thread.submit(run)
-    thread.shutdown(wait=False)
-    found = []
     try:
-        while (item := items.get(timeout=store.STALL_SECONDS)) is not _END:
-            if isinstance(item, Exception):
-                raise item
-            found.append(item)
+        return list(Handover(thread, produce, store.STALL_SECONDS))
     except queue.Empty:
         raise NetworkFault(f"no answer for {store.STALL_SECONDS:g} s") from None
-    return found
+    finally:
+        thread.stop()
