@@ -114,6 +114,9 @@ def create_data_loader(
         return _for_devices(pipeline(flatten_tree(record), rng))
 
     options: dict[str, Any] = {"seed": seed, "remainder": "drop"}
+    if data.repo_id == FAKE:
+        # openpi makes these with JAX, which from our threads can deadlock simulated devices.
+        options["num_threads"] = 0
     batches = jaxtraj.batches(
         samples.source,
         config.batch_size,
