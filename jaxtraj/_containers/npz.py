@@ -50,11 +50,16 @@ class Pickled(Unsupported):
     """An array of Python objects, which only running the file's own code could give."""
 
 
-def read_archive(file: File) -> tuple[Arrays, dict[str, Any]]:
-    """The arrays by name, in stored order, and apart from them the single values."""
+def read_archive(file: File) -> tuple[Arrays, dict[str, Any]] | None:
+    """The arrays by name, in stored order, and apart from them the single values.
+
+    `None` if the file is no zip. Asking that here spares a load of many small files an `open`.
+    """
     arrays: Arrays = {}
     values: dict[str, Any] = {}
     with file.open() as handle:
+        if handle.read(0, min(2, file.size)) != b"PK":
+            return None
         try:
             members = read_table(handle, file.size)
         except BadZip as error:
@@ -188,9 +193,11 @@ class UncompressedArray(PlainArray):
         return Covered(self.whole, self.nbytes / max(1, self.whole.size))
 
     def read_rising(self, rows: np.ndarray, out: np.ndarray, cache: ChunkCache) -> None:
-        PlainArray.read_rising(self, rows, out, cache)
-        if out.nbytes == self.whole.size:
-            self.whole.verify(out)
+        if out.nbytes != self.whole.size:
+            PlainArray.read_rising(self, rows, out, cache)
+            return
+        cache.view(self.files[0]).read_ranges([bytes_of(out)], [self.offset])
+        self.whole.verify(out)
 
 
 @storable("npz_deflated")

@@ -263,9 +263,9 @@ def _flagged(array: Array, steps: int) -> list[int] | None:
     """The steps that are set; `None` if a value is neither 0 nor 1, or the columns differ."""
     rows: list[int] = []
     width = math.prod(array.shape) // steps
-    for start, stop in itertools.pairwise(
-        [*piece_starts(array, _PIECE_ROWS // width), array.shape[0]]
-    ):
+    most = _PIECE_ROWS // width
+    starts = [0] if array.shape[0] <= most else piece_starts(array, most)
+    for start, stop in itertools.pairwise([*starts, array.shape[0]]):
         columns = array.take(np.arange(start, stop)).reshape(-1, width)
         values = columns[:, 0]
         found = values.nonzero()[0]

@@ -105,8 +105,9 @@ class ArraysReader(Reader):
 
     def _open(self) -> None:
         file = self.location.file()
-        if file.head(4).startswith(b"PK"):
-            self._archive = read_archive(file)
+        archive = read_archive(file)
+        if archive is not None:
+            self._archive = archive
         elif is_hdf5(self.location):
             self._store = HDF5Store(self.location)
         else:
