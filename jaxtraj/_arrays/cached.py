@@ -55,17 +55,15 @@ def onto_disk(column: StreamedArray, advance: Advance, find_all: bool) -> "Cache
         raise
 
 
-class CachedArray(Array):
-    """A cache entry. Every process that reads it shares the same pages of RAM.
+class SectionArray(Array):
+    """Rows that lie end to end in a section of a cache entry or an index, and stay on disk.
 
-    Attributes:
-        origin: The same rows in the dataset, for a worker that finds the entry gone.
-        kept: Which of the entry's rows these are, if not all.
+    A subclass says how it is pickled, and so what a worker does that finds the file gone.
     """
 
-    def __init__(self, data: SectionRows, origin: Array, kept: Ranges | None = None) -> None:
-        super().__init__(origin.shape, origin.dtype)
-        self._data, self.origin, self.kept = data, origin, kept
+    def __init__(self, data: SectionRows, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        super().__init__(shape, dtype)
+        self._data = data
 
     def read(
         self,
@@ -74,9 +72,27 @@ class CachedArray(Array):
         targets: np.ndarray | None = None,
         cache: ChunkCache = NO_CACHE,
     ) -> None:
-        offsets = (rows if self.kept is None else self.kept.original(rows)) * self.row_bytes
-        if len(rows):
-            self._data.gather(offsets, out, targets)
+        if len(rows) and self.row_bytes:
+            self._data.gather(self._section_rows(rows) * self.row_bytes, out, targets)
+
+    def _section_rows(self, rows: np.ndarray) -> np.ndarray:
+        return rows.astype(np.int64, copy=False)
+
+
+class CachedArray(SectionArray):
+    """A cache entry. Every process that reads it shares the same pages of RAM.
+
+    Attributes:
+        origin: The same rows in the dataset, for a worker that finds the entry gone.
+        kept: Which of the entry's rows these are, if not all.
+    """
+
+    def __init__(self, data: SectionRows, origin: Array, kept: Ranges | None = None) -> None:
+        super().__init__(data, origin.shape, origin.dtype)
+        self.origin, self.kept = origin, kept
+
+    def _section_rows(self, rows: np.ndarray) -> np.ndarray:
+        return super()._section_rows(rows) if self.kept is None else self.kept.original(rows)
 
     def mapped_view(self, start: int, stop: int) -> np.ndarray | None:
         if self.kept is not None:

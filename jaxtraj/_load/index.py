@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxtraj._arrays.array import TEXT, Array
-from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
+from jaxtraj._arrays.cached import SectionArray
 from jaxtraj._arrays.fill import in_pieces, into_memory
 from jaxtraj._arrays.streamed import StreamedArray
 from jaxtraj._arrays.views import MemoryArray
@@ -106,41 +106,21 @@ class Seen(NamedTuple):
     warnings: Sequence[str]
 
 
-class IndexArray(Array):
+class IndexArray(SectionArray):
     """A small column that is read from the index, whose pages all processes of a host share."""
 
-    def __init__(self, stored: SectionRows, rows: int, shape: tuple[int, ...], dtype: np.dtype):
-        super().__init__((rows, *shape), dtype)
-        self._stored = stored
-
-    def read(
-        self,
-        rows: np.ndarray,
-        out: np.ndarray,
-        targets: np.ndarray | None = None,
-        cache: ChunkCache = NO_CACHE,
-    ) -> None:
-        if len(rows) and self.row_bytes:
-            self._stored.gather(rows.astype(np.int64) * self.row_bytes, out, targets)
-
     def in_memory(self) -> MemoryArray:
-        values = self._stored.file.load(self._stored.section).view(self.dtype)
+        values = self._data.file.load(self._data.section).view(self.dtype)
         return MemoryArray(values.reshape(self.rows, *self.row_shape))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (
-            self._stored.file.path,
-            self._stored.section,
-            self.rows,
-            self.row_shape,
-            self.dtype,
-        )
+        return _reopen, (self._data.file.path, self._data.section, self.shape, self.dtype)
 
 
-def _reopen(path: str, section: Section, *layout: Any) -> IndexArray:
+def _reopen(path: str, section: Section, shape: tuple[int, ...], dtype: np.dtype) -> IndexArray:
     with contextlib.suppress(DamagedCacheFile):
         if file := open_index(path):
-            return IndexArray(SectionRows(file, section), *layout)
+            return IndexArray(SectionRows(file, section), shape, dtype)
     raise CacheError(
         f"The index {path}, which holds this dataset's small leaves, was removed or replaced "
         "after it was loaded. Load the dataset again, with an index of its own."
@@ -306,7 +286,8 @@ def _column(
         return MemoryArray(decoder.decode(record["texts"]))
     layout = decoder.decode(record["layout"])
     if "section" in record:
-        return IndexArray(SectionRows(file, Section(*record["section"])), *layout)
+        rows, row_shape, dtype = layout
+        return IndexArray(SectionRows(file, Section(*record["section"])), (rows, *row_shape), dtype)
     spans, dtype, key, variant = layout
     arrays = LazyObjects(decoder, record["arrays"])
     return StreamedArray(arrays, spans, dtype, key, owners, variant)
