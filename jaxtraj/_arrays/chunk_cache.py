@@ -3,16 +3,20 @@
 An iterator owns one cache. It pins the chunks of the coming episodes, passes the cache to every
 read as an argument, and releases them after their last batch. A parser reads through `view`, so
 the code that finds and decodes rows is the same with pinned bytes as without.
+
+A single pass that would cost a remote file many requests has a cache of its own, from `cache_of`.
 """
 
 import bisect
 import dataclasses
+import math
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._io.files import File, Handle, new_buffer
+from jaxtraj._io.remote.files import concurrently
 
 
 class ByteRange(NamedTuple):
@@ -119,6 +123,10 @@ class ChunkCache:
         """The same file, whose reads inside pinned ranges come from RAM. Keep it for one read."""
         return _PinnedFile(file, self) if file in self._entries else file
 
+    def view_handle(self, file: File, handle: Handle) -> Handle:
+        """`view`, for a file that is open already."""
+        return _PinnedHandle(_PinnedFile(file, self), handle)
+
     def pinned(self, file: File, start: int, stop: int) -> memoryview | None:
         """These bytes, if they all lie in one pinned range. Raises if that failed its check."""
         entry = self._find(file, start, stop)
@@ -138,7 +146,9 @@ class ChunkCache:
     def _keep(self, entry: _CachedRange) -> _CachedRange:
         if not entry.pins:
             file = entry.range.file
-            self._entries[file] = sorted([*self._entries.get(file, ()), entry], key=_start)
+            entries = list(self._entries.get(file, ()))
+            bisect.insort(entries, entry, key=_start)
+            self._entries[file] = entries
             self.nbytes += entry.range.nbytes
         entry.pins += 1
         return entry
@@ -157,6 +167,20 @@ class ChunkCache:
 
 # For a read that nothing was fetched ahead for.
 NO_CACHE = ChunkCache(0)
+
+
+def cache_of(ranges: Sequence[ByteRange]) -> ChunkCache:
+    """A cache of these ranges, fetched all at once. They are freed when it is."""
+    fetched: dict[ByteRange, memoryview | FormatError] = {}
+
+    def fetch(each: ByteRange) -> None:
+        fetched[each] = each.fetch()
+
+    concurrently(fetch, ranges)
+    cache = ChunkCache(math.inf)
+    # Last first, since `pin` looks through all that begin before a range, and these may be many.
+    cache.pin({"all": ranges[::-1]}, fetched.__getitem__)
+    return cache
 
 
 class _PinnedFile(File):
@@ -215,9 +239,6 @@ class _PinnedHandle(Handle):
             self._real.read_into(buffer, offset)
         else:
             buffer[:] = data
-
-    def prefetch(self, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
-        return self._real.prefetch([each for each in ranges if self._file.pinned(*each) is None])
 
 
 def _start(entry: _CachedRange) -> int:

@@ -5,8 +5,7 @@ that misses fetches a whole block, and the reads that follow are slices of it. A
 one parser on one thread, and its bytes go when it does.
 """
 
-import bisect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 # Gives so many bytes from an offset, as `bytes` or a `memoryview`, or raises.
@@ -44,7 +43,6 @@ class BufferedReader:
         self.start = 0
         self.block: Any = b""
         self._fetched: list[_FileBlock] = []  # Oldest first.
-        self._given: list[_FileBlock] = []  # In the order of the file.
 
     def read(self, offset: int, count: int) -> Any:
         at = offset - self.start
@@ -62,11 +60,6 @@ class BufferedReader:
     def has(self, offset: int, count: int) -> bool:
         return self._find(offset, offset + count) is not None
 
-    def keep(self, blocks: Iterable[_FileBlock]) -> None:
-        """Takes blocks that the caller has fetched, in place of those of the call before."""
-        self._given = sorted(blocks, key=_start_of)
-        self.start, self.block = 0, b""
-
     def drop_before(self, offset: int) -> None:
         """Frees what was fetched up to an offset."""
         self._fetched = [
@@ -77,10 +70,6 @@ class BufferedReader:
         self.start, self.block = 0, b""
 
     def _find(self, offset: int, stop: int) -> _FileBlock | None:
-        if self._given:
-            start, data = self._given[bisect.bisect_right(self._given, offset, key=_start_of) - 1]
-            if start <= offset and stop <= start + len(data):
-                return start, data
         for start, data in reversed(self._fetched):
             if start <= offset and stop <= start + len(data):
                 return start, data
@@ -100,7 +89,3 @@ class BufferedReader:
             del self._fetched[0]
         self._fetched.append((start, self._fetch(start, stop - start)))
         return self._fetched[-1]
-
-
-def _start_of(block: _FileBlock) -> int:
-    return block[0]

@@ -7,7 +7,7 @@ import mmap
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import deflate
@@ -265,13 +265,6 @@ class Handle:
         self.read_into(data, offset)
         return data
 
-    def prefetch(self, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
-        """If the file is remote, fetches what lies between these starts and stops, all at once.
-
-        Until the next call, reads inside them cost no request. Returns what was fetched.
-        """
-        return []
-
     def drop_before(self, offset: int) -> None:
         """Frees what was read ahead, up to an offset."""
 
@@ -295,7 +288,7 @@ class Handle:
 
 
 class FileObject(io.RawIOBase):
-    """A `Handle` as libraries take it."""
+    """A `Handle` as libraries take it. `handle` may be swapped for another of the same file."""
 
     def __init__(self, handle: Handle, size: int) -> None:
         self.handle, self._size, self._position = handle, size, 0

@@ -20,6 +20,7 @@ from samples.rlds import field, group, image, sequence, tensor, text, varint, wr
 import jaxtraj
 from jaxtraj import FormatError
 from jaxtraj._containers.tfrecord import wire
+from jaxtraj._containers.tfrecord.records import Record
 from jaxtraj._load.load import open_dataset
 
 STEP = {
@@ -155,6 +156,31 @@ def test_a_local_stream_without_frames_is_verified(sample, choice, is_indexed, t
         load(sample.path, **arguments)
     with pytest.warns(UserWarning, match="Skipped 1 "):
         assert len(load(sample.path, **arguments, on_error="skip")) == 5
+
+
+def test_a_damaged_copy_raises_though_another_was_found_right(
+    sample, tmp_path, server, monkeypatch
+):
+    data = bytearray(shard_of(sample).read_bytes())
+    data[-30_000] ^= 1
+    shard_of(sample).write_bytes(data)
+    records, initialize, receive = [], Record.__init__, Record._receive
+
+    def note(record, *arguments):
+        initialize(record, *arguments)
+        records.append(record)
+
+    def receive_beside_a_sound_fetch(record, data):
+        error = receive(record, data)
+        record.is_verified = True  # As another thread would, whose copy arrived whole.
+        return error
+
+    monkeypatch.setattr(Record, "__init__", note)
+    url = server.hub(sample.path.relative_to(tmp_path).as_posix())
+    load(url, stream=True, storage_options=server.options)
+    monkeypatch.setattr(Record, "_receive", receive_beside_a_sound_fetch)
+    with pytest.raises(FormatError, match="record 1: its data fails the checksum"):
+        list(map(Record.scan, records))
 
 
 def test_a_remote_stream_of_a_dataset_with_no_camera_is_verified(tmp_path, server):

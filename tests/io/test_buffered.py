@@ -25,8 +25,6 @@ def test_any_reads_give_the_files_bytes(max_blocks, block_start):
         offset = (offset + int(rng.integers(-200, 300))) % len(DATA)
         count = min(int(rng.integers(0, 250)), len(DATA) - offset)
         assert reader.read(offset, count) == DATA[offset : offset + count]
-        if step % 50 == 0:
-            reader.keep([(3000, DATA[3000:3500]), (10, DATA[10:400])])
         if step % 7 == 0:
             reader.drop_before(offset)
     assert all(0 <= start <= stop <= len(DATA) for start, stop in fetched)

@@ -11,11 +11,12 @@ import functools
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from jaxtraj._arrays.chunk_cache import ByteRange, cache_of
 from jaxtraj._base.errors import FormatError, JaxtrajError
 from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._containers.arrow.thrift import chunk_ranges
 from jaxtraj._containers.arrow.values import Field, Names, arrow, leaf_fields, member
-from jaxtraj._io.files import File, Handle
+from jaxtraj._io.files import File, FileObject
 from jaxtraj._io.metadata import wrong_content
 
 # A column by its name, or a member of a struct by its path. Dots in a name mean nothing.
@@ -124,9 +125,9 @@ class ArrowTable(abc.ABC):
 
 
 class ParquetTable(ArrowTable):
-    def __init__(self, file: File, source: Any, footer: Any, handle: Handle | None) -> None:
-        """`handle` is the one behind `source`, unless that is in memory."""
-        self.file, self._handle = file, handle
+    def __init__(self, file: File, source: Any, footer: Any, stream: FileObject | None) -> None:
+        """`stream` is the one behind `source`, unless that is in memory."""
+        self.file, self._stream = file, stream
         # `ParquetFile` would go through the schema in Python, and take dots in a name for nesting.
         self._reader = reader = arrow(module="pyarrow.parquet").ParquetReader()
         reader.open(
@@ -158,13 +159,17 @@ class ParquetTable(ArrowTable):
 
     def _read(self, numbers: list[int]) -> Any:
         """Arrow reads one chunk after another, and a file may have thousands."""
-        if self._handle is None or not self.file.is_remote:
+        file, stream = self.file, self._stream
+        if stream is None or not file.is_remote:
             return self._reader.read_all(numbers, use_threads=False)
-        self._handle.prefetch(chunk_ranges(self.file, self.footer, slice(None), numbers))
+        spans = chunk_ranges(file, self.footer, slice(None), numbers)
+        cache = cache_of([ByteRange(file, start, stop) for start, stop in spans])
+        handle = stream.handle
+        stream.handle = cache.view_handle(file, handle)
         try:
             return self._reader.read_all(numbers, use_threads=False)
         finally:
-            self._handle.prefetch([])
+            stream.handle = handle
 
     def _blocks(self, numbers: list[int], group: int, size: int) -> Iterator[Any]:
         return self._reader.iter_batches(size, [group], numbers, use_threads=False)
@@ -217,7 +222,7 @@ def open_table(file: File, extra: str = "all", footer: Any = None) -> Iterator[A
         yield _open(file, pa.BufferReader(file.read(0, file.size)), footer, None)
     else:
         with file.stream() as stream:
-            yield _open(file, pa.PythonFile(stream, "r"), footer, stream.handle)
+            yield _open(file, pa.PythonFile(stream, "r"), footer, stream)
 
 
 def too_short(file: File) -> FormatError:
@@ -236,11 +241,11 @@ def _ipc_options(*columns: int) -> Any:
     return arrow().ipc.IpcReadOptions(use_threads=False, included_fields=list(columns))
 
 
-def _open(file: File, source: Any, footer: Any, handle: Handle | None) -> ArrowTable:
+def _open(file: File, source: Any, footer: Any, stream: FileObject | None) -> ArrowTable:
     try:
         if is_ipc(file):
             return IpcTable(file, source)
-        return ParquetTable(file, source, footer, handle)
+        return ParquetTable(file, source, footer, stream)
     except _arrow_errors() as error:
         raise _as_format_error(file, error) from error
 

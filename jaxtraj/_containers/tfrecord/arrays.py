@@ -90,7 +90,7 @@ class _ListOfStrings(_FeatureList):
             super().read_rising(rows, out, cache)
             return
         self._verify(cache)
-        with self.record.open(cache.view(self.record.file).open()) as opened:
+        with self.record.open(cache=cache) as opened:
             strings = self.feature.strings(opened.data(self.feature, len(rows)), len(rows))
         self._fill(strings, out)
 
@@ -116,7 +116,7 @@ class _ListOfStrings(_FeatureList):
     def _find_edges(self, cache: ChunkCache) -> tuple[np.ndarray, int]:
         self._verify(cache)
         record, feature, rows = self.record, self.feature, self.shape[0]
-        with record.open(cache.view(record.file).open()) as opened:
+        with record.open(cache=cache) as opened:
             wire = Wire.of(opened.data(feature, rows))
             spans = itertools.islice(wire.strings(0, wire.size), rows * feature.per_row + 1)
             edges = np.array([0, *(stop for _, stop in spans)], np.uint32)
@@ -171,7 +171,7 @@ class NumberList(_FeatureList):
         record, feature, file = self.record, self.feature, cache.view(self.record.file)
         _, _, stop, packed = record.span(feature)
         if not (packed and out.size):
-            with record.open(file.open()) as opened:
+            with record.open(cache=cache) as opened:
                 out[...] = opened.values(feature, self.shape[0])[rows]
             return
         try:

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.chunk_cache import NO_CACHE, ByteRange, ChunkCache
+from jaxtraj._arrays.chunk_cache import NO_CACHE, ByteRange, ChunkCache, cache_of
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._base.storable import storable
@@ -235,16 +235,25 @@ class Record:
         return index[index.item(feature.number) : index.item(feature.number + 1)]
 
     @contextlib.contextmanager
-    def open(self, through: Handle | None = None) -> Iterator["OpenRecord"]:
-        with through or self.file.open() as handle, OpenRecord(self, handle) as opened:
+    def open(
+        self, through: Handle | None = None, cache: ChunkCache = NO_CACHE
+    ) -> Iterator["OpenRecord"]:
+        with (
+            through or cache.view(self.file).open() as handle,
+            OpenRecord(self, handle, cache) as opened,
+        ):
             yield opened
 
-    def prefetch(self, handle: Handle) -> None:
-        """For a pass over all of it, which would cost a remote file a request for each piece."""
-        whole = self.start, self.start + self.size + CHECKSUM_BYTES
-        for _ in range(2):  # What is wrong twice is damage, which the pass will report.
-            if not any(map(self._receive, handle.prefetch([whole]))):
-                break
+    def open_whole(self, cache: ChunkCache) -> Handle:
+        """For a pass over all of it, which would cost a remote file a request for each piece.
+
+        Raises if the bytes that were fetched for it failed their checksum.
+        """
+        whole = self.byte_range()
+        if self.file.is_remote and cache.pinned(self.file, whole.start, whole.stop) is None:
+            cache = cache_of([whole])
+        cache.pinned(self.file, whole.start, whole.stop)  # Even if the pass should read nothing.
+        return cache.view(self.file).open()
 
     def _receive(self, data: memoryview) -> FormatError | None:
         """Each time that it is fetched, it is verified anew. Gives the error, if it is wrong."""
@@ -259,8 +268,7 @@ class Record:
         return LRU_CACHE.get(self, lambda: self._scan(cache))
 
     def _scan(self, cache: ChunkCache) -> tuple[np.ndarray, int]:
-        with cache.view(self.file).open() as handle:
-            self.prefetch(handle)
+        with self.open_whole(cache) as handle:
             try:
                 if self.is_verified:  # The index was dropped, and the strings' heads are enough.
                     index = self._make_index(_wire(self, handle, FIELD_HEAD_BYTES))
@@ -305,10 +313,10 @@ class OpenRecord:
     block the checksum is verified, and is the cause that is reported if it fails.
     """
 
-    def __init__(self, record: Record, handle: Handle) -> None:
+    def __init__(self, record: Record, handle: Handle, cache: ChunkCache = NO_CACHE) -> None:
         self.record = record
         self.wire = _wire(record, handle, _WINDOW_BYTES)
-        self._handle = handle
+        self._cache = cache
 
     def __enter__(self) -> "OpenRecord":
         return self
@@ -316,8 +324,8 @@ class OpenRecord:
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if isinstance(error, FormatError) and not self.record.is_verified:
             try:
-                self.record.prefetch(self._handle)
-                ChecksumPass(self._handle, self.record.start, self.record.size).finish()
+                with self.record.open_whole(self._cache) as handle:
+                    ChecksumPass(handle, self.record.start, self.record.size).finish()
             except FormatError as damage:
                 error = damage
         if isinstance(error, FormatError):

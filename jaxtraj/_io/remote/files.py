@@ -119,12 +119,5 @@ class _RemoteHandle(Handle):
         else:
             self._file.fetch(buffer, offset)
 
-    def prefetch(self, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
-        starts = [start for start, _ in ranges]
-        blocks = [np.empty(stop - start, np.uint8).data for start, stop in ranges]
-        self._file.read_ranges(blocks, starts)
-        self._reader.keep(zip(starts, blocks))
-        return blocks
-
     def drop_before(self, offset: int) -> None:
         self._reader.drop_before(offset)
