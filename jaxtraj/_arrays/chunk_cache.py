@@ -60,6 +60,7 @@ class ChunkCache:
     """Byte ranges that stay in RAM from `pin` to `release`. Any number of threads may use it.
 
     It decides no value. A read that finds nothing here goes to the file, and gets the same bytes.
+    But a read within a pinned range that failed its checksum raises.
 
     Attributes:
         nbytes: What is pinned or being fetched. It never exceeds `max_bytes`.

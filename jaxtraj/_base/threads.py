@@ -263,12 +263,19 @@ def map_in_order(
         for task in tasks:
             futures.append(executor.submit(work, task))
             if len(futures) > ahead:
-                yield futures.popleft().result()
+                yield _result_of(futures.popleft())
         while futures:
-            yield futures.popleft().result()
+            yield _result_of(futures.popleft())
     finally:
         for future in futures:
             future.cancel()
+
+
+def _result_of(future: Future[_Result]) -> _Result:
+    while not future.done():
+        with contextlib.suppress(TimeoutError):
+            future.exception(WAIT_SECONDS)
+    return future.result()
 
 
 def map_in_threads(work: Callable[[_Task], _Result], tasks: Sequence[_Task]) -> Iterator[_Result]:
