@@ -7,6 +7,7 @@ import importlib
 import json
 import os
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -129,7 +130,13 @@ def host(port, process, folder):
         coordinator_bind_address=address,
     )
     seen = []
-    counting = group(transforms.ResizeImages(SIDE, SIDE), lambda x: seen.append(1) or x, spell)
+
+    def count(sample):
+        time.sleep(0.02)  # Quicker batches would be read several at a time, beyond the two.
+        seen.append(1)
+        return sample
+
+    counting = group(transforms.ResizeImages(SIDE, SIDE), count, spell)
     config = config_of(folder, lerobot_data(model_transforms=counting), resume=True)
     options = {"shuffle": True, "num_batches": 2, "batch_options": {"num_threads": 0}}
     loader = jaxtraj.openpi.create_data_loader(config, **options)
