@@ -214,6 +214,8 @@ def test_a_string_costs_little_more_than_its_own_bytes(tmp_path, bytes_read, opt
     rng = np.random.default_rng(0)
     strings = [rng.bytes(100_000) for _ in range(120)]
     file = write(tmp_path / "a.parquet", pa.table({"image": strings}), **options)
+    # A first read imports modules, which are no cost of this file's.
+    fetched(write(tmp_path / "first.parquet", pa.table({"image": strings[:2]}), **options), [0])
     tracemalloc.start()
     for row in range(120):
         assert fetched(file, [row]) == [strings[row]]
