@@ -44,6 +44,7 @@ def batches(
     num_threads: int | None = None,
     on_error: OnError = "raise",
     pool: int | None = None,
+    run: int | None = None,
 ) -> "BatchDataset[_Batch]":
     """A Grain dataset of batches with leaves of shape `(batch_size, ...)`, read ahead in threads.
 
@@ -75,6 +76,7 @@ def batches(
             order. Every batch then has `mask["record"]`, such a record is zeros and False in every
             mask, and its episode gets one warning. An `OSError` is raised in either case.
         pool: Keeps only about this many episodes open at a time, for data that is costly to reach.
+        run: With `pool`, opens stretches of at most this many steps rather than whole episodes.
 
     Examples:
         >>> source = jaxtraj.WindowSource(episodes, {"obs": range(-1, 1), "action": range(16)})
@@ -91,7 +93,7 @@ def batches(
     start = whole_number("start", start, least=0)
     if num_threads is not None:
         num_threads = whole_number("num_threads", num_threads, least=0)
-    options = OrderOptions.checked(seed, shuffle, num_epochs, balance, weights, pool)
+    options = OrderOptions.checked(seed, shuffle, num_epochs, balance, weights, pool, run)
     order = make_order(plan, options)
     block_transform = None
     if isinstance(transform, Normalizer) and record_transform is None:

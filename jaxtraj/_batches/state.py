@@ -20,7 +20,7 @@ STATE_VERSIONS = (1, 2, 3)
 
 _MEANINGS = {
     "source": "episodes, their values, keys or window options",
-    "order": "number of records, seed, shuffle, balance, weights or pool",
+    "order": "number of records, seed, shuffle, balance, weights, pool or run",
     "batch_size": "batch size",
 }
 

@@ -22,7 +22,7 @@ Remainder = Literal["keep", "drop", "pad"]
 def make_order(plan: SourcePlan, options: OrderOptions) -> Order:
     """The order that these options ask for. It refuses a full shuffle of remote data."""
     if options.pool is not None:
-        return PoolOrder(Grouping.of(plan, options.balance, options.weights), options)
+        return PoolOrder(Grouping.of(plan, options.balance, options.weights, options.run), options)
     order: Order
     if options.balance is None:
         order = PlainOrder(len(plan), options)

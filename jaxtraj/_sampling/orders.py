@@ -19,11 +19,12 @@ import numpy as np
 from jaxtraj._base.arguments import seed_number, whole_number
 from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import listing
-from jaxtraj._base.permutation import Grid, halves, mix, permute, shuffled, stream_key
+from jaxtraj._base.permutation import MAX_SIZE, Grid, halves, mix, permute, shuffled, stream_key
 from jaxtraj._base.segments import Segments, expand, starts_of
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.meta import column_of, comparable, group
 from jaxtraj._sampling.plan import SourcePlan
+from jaxtraj._sampling.stretches import stretches_of
 
 MAX_POOL = 1 << 20
 # Positions are computed this many at a time, so that NumPy's cost per call does not count.
@@ -44,10 +45,18 @@ class OrderOptions:
     balance: str | None = None
     weights: Mapping[Any, float] | None = None
     pool: int | None = None
+    run: int | None = None
 
     @classmethod
     def checked(
-        cls, seed: Any, shuffle: Any, num_epochs: Any, balance: Any, weights: Any, pool: Any
+        cls,
+        seed: Any,
+        shuffle: Any,
+        num_epochs: Any,
+        balance: Any,
+        weights: Any,
+        pool: Any,
+        run: Any,
     ) -> "OrderOptions":
         """From the user's arguments."""
         seed = seed_number(seed)
@@ -59,11 +68,18 @@ class OrderOptions:
                 raise ValueError(
                     f"`pool` counts open episodes, and may be {MAX_POOL:,}, not {pool:,}."
                 )
+        if run is not None:
+            run = min(whole_number("run", run, least=1), MAX_SIZE)
+            if pool is None:
+                raise ValueError(
+                    "`run` needs `pool`, the number of stretches that are open at a time, as in "
+                    f"pool=1024, run={run}."
+                )
         if weights is not None and balance is None:
             raise ValueError("`weights` needs `balance`, the meta key whose values it weighs.")
         if isinstance(weights, Mapping):
             weights = dict(weights)  # Not every mapping pickles.
-        return cls(seed, bool(shuffle), num_epochs, balance, weights, pool)
+        return cls(seed, bool(shuffle), num_epochs, balance, weights, pool, run)
 
 
 class Order(abc.ABC):
@@ -99,6 +115,8 @@ class Order(abc.ABC):
             text += f", balance={options.balance!r}, mixture={self.mixture!r}"
         if options.pool is not None:
             text += f", pool={options.pool}"
+        if options.run is not None:
+            text += f", run={options.run}"
         return f"Sampler({text})"
 
     @property
@@ -140,7 +158,7 @@ class Grouping(NamedTuple):
     """A source's episodes in groups, each with its share of the turns.
 
     Attributes:
-        counts: The records of each episode.
+        counts: The records of each episode, or with `run` of each stretch.
         by_group: The episodes that have any, sorted by group.
         members: How many of those each group has.
         sizes: How many records each group has.
@@ -155,14 +173,20 @@ class Grouping(NamedTuple):
     fingerprint: str
 
     @classmethod
-    def of(cls, plan: SourcePlan, balance: str | None, weights: Mapping | None) -> "Grouping":
+    def of(
+        cls, plan: SourcePlan, balance: str | None, weights: Mapping | None, run: int | None = None
+    ) -> "Grouping":
         """Without `balance` there is one group."""
-        counts = plan.records.episodes.counts
+        stretches = stretches_of(plan.records, run)
+        counts = stretches.counts
         used = np.flatnonzero(counts)
         if balance is None:
             groups, turns = np.zeros_like(used), np.ones(1, np.int64)
         else:
-            groups, turns = _balanced(plan.episodes, used, balance, weights)
+            episodes = plan.records.episodes.search(stretches.starts[used])
+            episodes, which = np.unique(episodes, return_inverse=True)
+            groups, turns = _balanced(plan.episodes, episodes, balance, weights)
+            groups = groups[which]
         sizes = np.bincount(groups, counts[used]).astype(np.int64)
         by_group = used[np.argsort(groups, kind="stable")]
         return cls(counts, by_group, np.bincount(groups), sizes, turns, digest(groups, turns))

@@ -38,6 +38,7 @@ class PoolOrder(Order):
     For each epoch, the episodes are shuffled and laid end to end, each with its records shuffled.
     That sequence is cut into a run for each slot, as long as that slot has positions in the epoch.
     So an epoch is a permutation, and only the episodes at a cut are opened twice.
+    With `run`, all that is said here of an episode holds for a stretch of one.
 
     With several groups, each has its own epochs, and its share of the slots. Shares are not rounded
     to whole slots: where one ends inside a slot, the neighbouring groups take turns in it, by a
@@ -50,7 +51,8 @@ class PoolOrder(Order):
     def __init__(self, grouping: Grouping, options: OrderOptions) -> None:
         pool = options.pool
         assert pool is not None
-        super().__init__(int(grouping.sizes.sum()), options, digest(grouping.fingerprint, pool))
+        mixture = digest(grouping.fingerprint, pool, *([options.run] if options.run else []))
+        super().__init__(int(grouping.sizes.sum()), options, mixture)
         self.grouping = grouping
         self._key = stream_key(options.seed, "pool")
         self._first_records = starts_of(grouping.counts)

@@ -31,6 +31,8 @@ class Sampler:
         pool: Keeps only about this many episodes open at a time, for data that is costly to
             reach. Each epoch is still a permutation. Make it a multiple of the batch size, so
             that an open episode stays in one row of the batches, and so on one host.
+        run: With `pool`, what is open is stretches of at most this many consecutive steps, rather
+            than whole episodes. Windows and goals still see the whole episode.
 
     Examples:
         >>> sampler = jaxtraj.Sampler(jaxtraj.StepSource(episodes), seed=0, num_epochs=1)
@@ -51,10 +53,11 @@ class Sampler:
         balance: str | None = None,
         weights: Mapping[Any, float] | None = None,
         pool: int | None = None,
+        run: int | None = None,
     ) -> None:
         if not len(source):
             raise ValueError("The source has no record to sample.")
-        options = OrderOptions.checked(seed, shuffle, num_epochs, balance, weights, pool)
+        options = OrderOptions.checked(seed, shuffle, num_epochs, balance, weights, pool, run)
         self._order: Order
         if isinstance(source, Source) or balance is not None or pool is not None:
             plan = plan_of(source, "`pool`" if balance is None else "`balance`")

@@ -84,6 +84,7 @@ class Source:
         weights: Mapping[Any, float] | None = None,
         remainder: Remainder = "keep",
         pool: int | None = None,
+        run: int | None = None,
     ) -> "Batched":
         """A `grain.MapDataset` whose element n is batch n of `batches` with these arguments.
 
@@ -99,10 +100,11 @@ class Source:
             weights: The relative share for each value of `balance`.
             remainder: For a short last batch: `"keep"`, `"drop"` or `"pad"`.
             pool: Keeps only about this many episodes open at a time; see `Sampler`.
+            run: With `pool`, opens stretches of at most this many steps rather than episodes.
         """
         from jaxtraj._sampling.batched import Batched  # Importing Grain takes seconds.
 
-        options = OrderOptions.checked(seed, shuffle, num_epochs, balance, weights, pool)
+        options = OrderOptions.checked(seed, shuffle, num_epochs, balance, weights, pool, run)
         order = make_order(self._plan, options)
         return Batched(Batching(self._plan, order, batch_size, remainder))
 

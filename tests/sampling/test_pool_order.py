@@ -132,3 +132,55 @@ def test_a_pool_is_a_count(pool):
 def test_a_pool_needs_episodes():
     with pytest.raises(TypeError, match="`pool` takes a StepSource"):
         Sampler(range(9), pool=2)
+
+
+@pytest.mark.filterwarnings("ignore:.*give no record")
+@pytest.mark.parametrize("seed", range(40))
+def test_with_run_a_slot_draws_one_stretch_of_steps_after_another(seed):
+    rng = np.random.default_rng(seed)
+    lengths = [*rng.integers(1, 90, rng.integers(1, 12)).tolist(), 80]
+    steps = {
+        "t": np.concatenate([np.arange(length) for length in lengths]),
+        "episode": np.repeat(np.arange(len(lengths)), lengths),
+        "keep": rng.random(sum(lengths)) < 0.7,
+    }
+    source = jaxtraj.WindowSource(
+        jaxtraj.from_steps(steps, lengths),
+        {"keep": range(-int(rng.integers(9)), 3)},
+        pad=str(rng.choice(["edge", "drop"])),
+        stride=int(rng.choice([1, 1, 3, 7])),
+        anchors="keep" if seed % 3 == 0 else None,
+    )
+    pool, run, size = int(rng.choice([1, 4, 16])), int(rng.choice([1, 2, 5, 16, 500])), len(source)
+    records = source.take(np.arange(size))
+    stretch_of = records["episode"] * 100 + records["t"] // run
+    order = Sampler(source, seed=seed, pool=pool, run=run).indices(0, 2 * size)
+    for epoch in order.reshape(2, size):
+        assert (np.sort(epoch) == np.arange(size)).all()
+        slots = [stretch_of[epoch[slot::pool]] for slot in range(min(pool, size))]
+        assert all(runs(slot) == len(set(slot)) for slot in slots)
+        assert sum(map(runs, slots)) < len(set(stretch_of)) + pool
+
+
+def test_the_stretches_of_an_episode_come_apart_and_windows_reach_past_them():
+    episodes = jaxtraj.from_steps({"t": np.arange(4000)}, [2000, 2000])
+    source = jaxtraj.WindowSource(episodes, {"t": range(30)})
+    order = Sampler(source, pool=1, run=10).indices(0, 4000)
+    assert runs(order // 2000) > 150
+    for made in (
+        jaxtraj.batches(source, 4000, pool=1, run=10),
+        source.batched(4000, pool=1, run=10),
+    ):
+        ends = order // 2000 * 2000 + 1999
+        np.testing.assert_array_equal(next(iter(made))["t"][:, -1], np.minimum(order + 29, ends))
+
+
+def test_another_run_is_another_order():
+    source = source_of([5, 9])
+    assert len({Sampler(source, pool=2, run=run)._order.fingerprint for run in (None, 2, 3)}) == 3
+
+
+@pytest.mark.parametrize("options", [{"run": 8}, {"run": 0, "pool": 2}, {"run": 2.5, "pool": 2}])
+def test_a_run_is_a_count_and_needs_a_pool(options):
+    with pytest.raises((TypeError, ValueError), match="`run`"):
+        Sampler(source_of([5]), **options)
