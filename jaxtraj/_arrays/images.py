@@ -11,7 +11,7 @@ from jaxtraj._arrays.chunk_cache import ChunkCache
 from jaxtraj._arrays.chunked import ChunkedArray
 from jaxtraj._arrays.image_codec import decode_image, decode_rgb_jpegs, image_layout
 from jaxtraj._arrays.resize import Size, resize_into
-from jaxtraj._arrays.views import MappedArray
+from jaxtraj._arrays.views import MappedArray, MemoryArray
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.storable import storable
 
@@ -37,6 +37,21 @@ class ByteStrings(Array):
 def put_strings(strings: Sequence[Any], out: np.ndarray) -> None:
     """Fills an array of `BUFFERS`. Assigned as they are, NumPy would look inside each."""
     out.ravel()[:] = np.fromiter(strings, BUFFERS, len(strings))
+
+
+class MemoryStrings(MemoryArray, ByteStrings):
+    """Files that are in RAM."""
+
+    __slots__ = ()
+
+
+def frames_in_memory(value: Any) -> "EncodedFrames | None":
+    """The frames of a sequence of JPEG or PNG files; `None` for anything else."""
+    is_sequence = isinstance(value, list | tuple) or getattr(value, "dtype", None) == BUFFERS
+    if not (is_sequence and np.iterable(value) and len(value) and isinstance(value[0], bytes)):
+        return None
+    strings = MemoryStrings(np.fromiter(value, BUFFERS, len(value)))
+    return EncodedFrames.like_first(strings) if strings.begins_with_image() else None
 
 
 @storable("padded_strings")

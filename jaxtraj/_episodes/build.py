@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxtraj._arrays.array import LARGE_ROW_BYTES, Array
 from jaxtraj._arrays.dtypes import is_numeric, native
+from jaxtraj._arrays.images import frames_in_memory
 from jaxtraj._arrays.streamed import StreamedArray
 from jaxtraj._arrays.views import MemoryArray
 from jaxtraj._base.arguments import Align, one_of
@@ -37,7 +38,7 @@ def from_episodes(trees: Iterable[Mapping[str, Any]], *, meta: MetaArgument = No
         trees: For each episode, nested dicts of arrays of shape `(T, ...)`. T is the number of
             rows of `action`. A tuple of arrays becomes the keys "0", "1" and so on. Leaves under
             `obs` may have T + 1 rows; the last is then the terminal observation, which only
-            `next_obs` and `goal_obs` show.
+            `next_obs` and `goal_obs` show. A camera may be a list of JPEG or PNG files as `bytes`.
         meta: A mapping for each episode, or a mapping from keys to one value per episode.
 
     Examples:
@@ -141,7 +142,10 @@ def one_episode(tree: Mapping[str, Any], meta: Mapping[str, Any]) -> Episodes:
     """As `from_episodes`, but with no copy, so that what is on disk can stay there."""
     known = _known([{"name": "new", **meta}], 1)
     name = known[0]["name"]
-    arrays = {p: _stored(x) or as_rows(x, place(None, name, p)) for p, x in _flat(tree).items()}
+    arrays = {
+        path: _stored(value) or frames_in_memory(value) or as_rows(value, place(None, name, path))
+        for path, value in _flat(tree).items()
+    }
     length, leaves = _length(arrays), {}
     if not length:
         raise FormatError("it has no step. Give at least one row.", episode=name)
@@ -209,7 +213,8 @@ def _stored(value: Any) -> Array | None:
 def _column_of(array: Array, counts: np.ndarray, known: list[dict[str, Any]], key: str) -> Array:
     filled = np.flatnonzero(counts)
     spans = np.stack([0 * filled, starts_of(counts)[filled], counts[filled]])
-    owners = [(array.files[0].path, known[number]["name"]) for number in filled.tolist()]
+    file = array.files[0].path if array.files else ""
+    owners = [(file, known[number]["name"]) for number in filled.tolist()]
     return StreamedArray([array], spans, native(array.dtype), key, owners)
 
 
@@ -223,7 +228,11 @@ def _flat(tree: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _arrays(tree: Mapping[str, Any], name: str) -> dict[str, np.ndarray]:
-    return {path: as_rows(value, place(None, name, path)) for path, value in _flat(tree).items()}
+    arrays = {}
+    for path, value in _flat(tree).items():
+        frames = frames_in_memory(value)
+        arrays[path] = frames.load() if frames else as_rows(value, place(None, name, path))
+    return arrays
 
 
 def _as_dicts(node: Any) -> Any:

@@ -10,11 +10,11 @@ import numpy as np
 
 from jaxtraj._arrays.chunked import MAX_DEPTH
 from jaxtraj._arrays.frames import MIN_SIDE, is_coded
-from jaxtraj._arrays.image_codec import encode_jpeg, require_decoders
+from jaxtraj._arrays.image_codec import require_decoders
 from jaxtraj._base.errors import FormatError, listing, warn
 from jaxtraj._base.paths import depth, reroot
-from jaxtraj._base.threads import for_each
 from jaxtraj._containers.hdf5.writing import HDF5Writer, new_hdf5
+from jaxtraj._episodes.agreement import NAMES
 from jaxtraj._episodes.mixture import DATASETS, part_names
 from jaxtraj._formats.saved.manifest import (
     EPISODE_FILE,
@@ -31,6 +31,7 @@ from jaxtraj._io.disk import locked, scratch_file
 from jaxtraj._io.locations import Location
 from jaxtraj._write.episodes import BLOCK_BYTES, EpisodeToWrite, LeafRows
 from jaxtraj._write.format import FormatWriter, Skipped, WriteOptions, as_json, require_same
+from jaxtraj._write.jpeg import is_stored_as_jpeg, jpeg_files
 
 # These are about one call of `load`, not about the data.
 _NOT_SAVED = ("format", "skipped", "notices", "corrections")
@@ -160,6 +161,7 @@ class ArraysWriter(FormatWriter):
                 f"{self.folder.path} has fps={fps}, which appending cannot change to "
                 f"{self.options.fps}. Leave out `fps`, or choose another path."
             )
+        self.require_same_names(manifest.info.get(NAMES))
         matches = filter(None, map(EPISODE_FILE.fullmatch, self.folder.names()))
         self._number = max((int(match[1]) + 1 for match in matches), default=0)
         self._manifest, self.specs = manifest, manifest.arrays
@@ -186,28 +188,17 @@ class ArraysWriter(FormatWriter):
         name, dtype = stored_name(path), stored_dtype(rows.dtype)
         if rows.is_constant:
             rows = dataclasses.replace(rows, count=1)
-        if not self._is_jpeg((path, rows)):
+        quality = self.options.jpeg if self._is_jpeg((path, rows)) else None
+        if quality is None and not is_stored_as_jpeg(rows):
             blocks = (block.view(dtype) for block in rows.blocks())
             return file.write(name, (rows.count, *rows.shape), dtype, blocks)
         # A contiguous dataset must know its size before its first byte.
         with scratch_file(self.folder.path) as scratch:
             sizes = array.array("q", [0])
-            for block in rows.blocks():
-                encoded = _encoded(block.reshape(-1, *rows.shape[-3:]), self.options.jpeg or 0)
-                sizes.extend(map(scratch.write, encoded))
+            sizes.extend(map(scratch.write, jpeg_files(rows, quality)))
             offsets = np.cumsum(sizes, dtype=np.int64)
             file.write(f"{name}/offsets", offsets.shape, offsets.dtype, [offsets])
             file.write(f"{name}/jpeg", (int(offsets[-1]),), dtype, _blocks_of(scratch))
-
-
-def _encoded(frames: np.ndarray, quality: int) -> list[bytes]:
-    files = [b""] * len(frames)
-
-    def encode(number: int) -> None:
-        files[number] = encode_jpeg(frames[number], quality)
-
-    for_each(encode, range(len(frames)))
-    return files
 
 
 def _blocks_of(stream: IO[bytes]) -> Iterator[np.ndarray]:

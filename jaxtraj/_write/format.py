@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from jaxtraj._base.errors import FormatError, JaxtrajError, listing
+from jaxtraj._base.loose_values import as_dict
+from jaxtraj._episodes.agreement import NAMES
 from jaxtraj._formats.saved.manifest import to_json
 from jaxtraj._io.atomic import another_writer, is_temporary
 from jaxtraj._io.locations import Location
@@ -78,6 +80,16 @@ class FormatWriter(abc.ABC):
         """For the first `add`, which may come long after the folder was found empty."""
         if is_taken(self.folder) and not (self.options.append and self.holds_dataset(self.folder)):
             raise another_writer(self.folder.path)
+
+    def require_same_names(self, stored: Any) -> None:
+        """For appending: `stored` is the dataset's `info["names"]`."""
+        given = self.options.info.get(NAMES, {}) if self.options.append else {}
+        for path, names in given.items():
+            if (own := as_dict(stored).get(path)) != names:
+                raise ValueError(
+                    f"{self.folder.path} has names={own} for {path!r}, which appending cannot "
+                    f"change to {names}. Give the same, or choose another path."
+                )
 
     def require_match(self, episode: EpisodeToWrite) -> None:
         require_same(episode.specs, self.specs)

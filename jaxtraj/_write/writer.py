@@ -6,7 +6,7 @@ import math
 import numbers
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence, Set
 from typing import Any, Self
 
 from jaxtraj._arrays.streamed import StreamedArray
@@ -14,6 +14,7 @@ from jaxtraj._base.arguments import SaveFormat, one_of, whole_number
 from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
 from jaxtraj._base.loose_values import whole_if_possible
 from jaxtraj._base.progress import progress_bar
+from jaxtraj._episodes.agreement import NAMES
 from jaxtraj._episodes.build import one_episode
 from jaxtraj._episodes.episodes import Episodes, leaves_of, live_episodes
 from jaxtraj._io.atomic import new_folder, remove_abandoned
@@ -40,6 +41,7 @@ class Writer:
         format: `"arrays"` is plain HDF5 that `load` gives back exactly. `"lerobot"` is v3.0.
         jpeg: For `"arrays"`: stores colour frames as JPEG of this quality, from 1 to 100.
         fps: Steps per second, for `info["fps"]`.
+        names: For `info["names"]`: by a vector's path, the name of each of its dimensions.
         append: Adds to the dataset at `path`, if there is one. With `"arrays"`, others may read it
             and append to it at the same time.
 
@@ -59,10 +61,13 @@ class Writer:
         format: SaveFormat = "arrays",
         jpeg: int | None = None,
         fps: float | None = None,
+        names: Mapping[str, Sequence[str]] | None = None,
         append: bool = False,
     ) -> None:
         kind, folder = _writer_type(format), _folder(path)
-        options = WriteOptions(_quality(jpeg), _rate(fps), bool(append))
+        self._names = _names(names)
+        info = {NAMES: self._names} if self._names else {}
+        options = WriteOptions(_quality(jpeg), _rate(fps), bool(append), info)
         remove_abandoned(folder.resolved().path)
         if is_taken(folder) and not (append and kind.holds_dataset(folder)):
             raise FileExistsError(
@@ -81,6 +86,7 @@ class Writer:
         Args:
             episode: Nested dicts of arrays of shape `(T, ...)`, as for `from_episodes`. Leaves
                 under `obs` may have T + 1 rows. Keys, shapes and dtypes are as in the first one.
+                A camera may be a list of JPEG files as `bytes`; `"arrays"` keeps them as they are.
             meta: `name`, `success`, `task`, `seed`, `splits` and anything else.
 
         Raises:
@@ -90,6 +96,11 @@ class Writer:
         if not (meta is None or isinstance(meta, Mapping)):
             raise TypeError(f"`meta` must be a mapping, not {meta!r}.")
         [to_write] = EpisodesToWrite(one_episode(episode, meta or {})).each()
+        for path, names in self._names.items():
+            rows = to_write.leaves.get(path)
+            if rows is None or rows.shape != (len(names),):
+                found = "is not in the episode" if rows is None else f"has steps of {rows.shape}"
+                raise FormatError(f"it {found}, but `names` gives it {len(names)}.", key=path)
         if (meta or {}).get("name") is None:
             unnamed = {key: value for key, value in to_write.meta.items() if key != "name"}
             to_write = dataclasses.replace(to_write, meta=unnamed)
@@ -246,6 +257,16 @@ def _quality(jpeg: Any) -> int | None:
     if not 1 <= quality <= 100:
         raise ValueError(f"`jpeg` is a quality from 1 to 100, such as 95, not {quality}.")
     return quality
+
+
+def _names(names: Any) -> dict[str, list[str]]:
+    def are_names(own: Any) -> bool:
+        is_list = isinstance(own, Collection) and not isinstance(own, str | Mapping | Set)
+        return is_list and all(isinstance(name, str) for name in own)
+
+    if not (names is None or (isinstance(names, Mapping) and all(map(are_names, names.values())))):
+        raise TypeError(f"`names` must be like {{'action': ['x', 'y']}}, not {names!r}.")
+    return {path: list(map(str, own)) for path, own in (names or {}).items()}
 
 
 def _rate(fps: Any) -> float | None:

@@ -16,7 +16,7 @@ import pytest
 from helpers import ROOT, assert_same, flat, load, random_trees
 from PIL import Image
 from samples import write_sample
-from samples.frames import smooth_frames
+from samples.frames import decoded, encoded, smooth_frames
 
 import jaxtraj
 from jaxtraj.__main__ import main
@@ -275,6 +275,53 @@ def test_jpeg_is_for_colour_frames_alone(tmp_path):
         assert 0 < error < 3 if name in lossy else error == 0, name
     with pytest.warns(UserWarning, match="`jpeg` changes nothing"):
         some_episodes().save(tmp_path / "vectors", jpeg=95)
+
+
+def stored_files(path):
+    with h5py.File(path / "episode_000000.h5") as file:
+        pieces = np.split(file["obs/rgb/jpeg"][:], file["obs/rgb/offsets"][1:-1])
+    return [piece.tobytes() for piece in pieces]
+
+
+@pytest.mark.parametrize("cache", ["all", "low_dim", "disk"])
+def test_jpeg_files_are_stored_as_they_are(cache, tmp_path):
+    files = [encoded(frame) for frame in smooth_frames(np.random.default_rng(0), 6)]
+    episode = {"obs": {"rgb": files}, "action": np.ones((6, 2))}
+    with jaxtraj.Writer(tmp_path / "first") as writer:
+        writer.add(episode)
+        with pytest.raises(jaxtraj.FormatError, match="obs/rgb.*at row 5"):
+            writer.add(episode | {"obs": {"rgb": [*files[:5], files[5][:700]]}})
+    assert stored_files(tmp_path / "first") == files
+    assert_same(jaxtraj.from_episodes([episode])[0]["obs"], {"rgb": decoded(files)}, atol=2)
+
+    first = jaxtraj.load(tmp_path / "first", cache=cache)
+    jaxtraj.concat([first, first]).subsample(2, reduce={"action": "first"}).save(
+        tmp_path / "second"
+    )
+    assert stored_files(tmp_path / "second") == files[::2]
+    first.trim(1).save(tmp_path / "better", jpeg=100)
+    assert stored_files(tmp_path / "better") == files[1:]
+    first.save(tmp_path / "worse", jpeg=5)
+    assert all(len(a) < len(b) for a, b in zip(stored_files(tmp_path / "worse"), files))
+    small = jaxtraj.load(tmp_path / "first", cache=cache, resize={"obs/rgb": (48, 48)})
+    small.save(tmp_path / "small")
+    assert_same(jaxtraj.load(tmp_path / "small")[0], small[0])
+    if cache == "all":
+        (tmp_path / "first" / "episode_000000.h5").unlink()
+        first.save(tmp_path / "orphan")
+        assert_same(jaxtraj.load(tmp_path / "orphan")[0], first[0])
+
+
+@pytest.mark.parametrize("format", ["arrays", "lerobot"])
+@pytest.mark.filterwarnings("ignore:Most of LeRobot")
+def test_a_writer_keeps_the_names_of_dimensions(format, tmp_path):
+    with jaxtraj.Writer(tmp_path, format=format, fps=5, names={"action": ("x", "y")}) as writer:
+        with pytest.raises(jaxtraj.FormatError, match="`names` gives it 2"):
+            writer.add({"action": np.ones((4, 3), np.float32)}, {"task": "go"})
+        writer.add({"action": np.ones((4, 2), np.float32)}, {"task": "go"})
+    assert jaxtraj.load(tmp_path).info["names"]["action"] == ["x", "y"]
+    with pytest.raises(ValueError, match="appending cannot"):
+        jaxtraj.Writer(tmp_path, format=format, names={"action": ["y", "x"]}, append=True)
 
 
 @pytest.mark.parametrize("jpeg", [None, 90])

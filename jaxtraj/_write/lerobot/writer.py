@@ -78,6 +78,9 @@ class LeRobotWriter(FormatWriter):
         stored_fps = self._manifest and self._manifest.fps
         self._fps = _rate(options.fps or stored_fps or options.info.get("fps"))
         self._require_same_rate()
+        if manifest := self._manifest:
+            names = {f.path: manifest.declared[f.name]["names"] for f in manifest.features}
+            self.require_same_names(names)
 
     @classmethod
     def holds_dataset(cls, folder: Location) -> bool:
