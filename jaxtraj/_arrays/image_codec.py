@@ -47,6 +47,13 @@ def image_layout(data: Any) -> _ShapeAndDtype:
     return shape, dtype
 
 
+def image_format(data: Any) -> str:
+    """The name of the kind of file. Raises if it is none that is known."""
+    data = memoryview(data).cast("B")
+    _layout(data)
+    return {_JPEG_START[0]: "jpeg", _PNG_START[0]: "png"}.get(data[0], "tiff")
+
+
 def decode_image(data: Any, out: np.ndarray) -> None:
     """Fills `out`, of shape `(height, width[, channels])`. Bytes after the image are ignored."""
     data = memoryview(data).cast("B")

@@ -17,8 +17,6 @@ from typing import Any, TypeVar
 
 from jaxtraj._base.memory import cgroup_folders
 
-# Between codec calls each thread needs the GIL, so more than this only queue for it.
-MAX_THREADS = 16
 # A long wait is made of waits this short, since Ctrl-C cannot end an endless one on Windows.
 WAIT_SECONDS = 0.2
 _IDLE_SECONDS = 2.0
@@ -41,12 +39,12 @@ _unwanted: set[threading.Thread] = set()
 def default_threads() -> int:
     """The cores that this process may run on, by affinity and cgroup quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min(cores or 1, _quota_cores(), MAX_THREADS))
+    return max(1, min(cores or 1, _quota_cores()))
 
 
 @functools.cache
 def _quota_cores() -> int:
-    cores = MAX_THREADS
+    cores = sys.maxsize
     for group in cgroup_folders("cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with contextlib.suppress(OSError, ValueError):  # Absent, or "max".

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtraj._arrays.chunk_cache import ChunkCache
 from jaxtraj._base.errors import warn
 from jaxtraj._base.memory import format_bytes
-from jaxtraj._base.threads import MAX_THREADS, WAIT_SECONDS, ThreadPool
+from jaxtraj._base.threads import WAIT_SECONDS, ThreadPool, default_threads
 from jaxtraj._io.remote.store import MAX_IN_FLIGHT
 from jaxtraj._sampling.batching import Batching
 from jaxtraj._sampling.pool_order import PoolOrder
@@ -231,7 +231,7 @@ class _Schedule:
         pool, size = batching.order.options.pool or 1, batching.batch_size
         self._round = -(-pool // (size * numbers.step))
         positions = int(np.clip(_ROUNDS_AHEAD * pool, *_POSITIONS_AHEAD))
-        self._reach = max(positions // size, 2 * self._round, 2 * MAX_THREADS)
+        self._reach = max(positions // size, 2 * self._round, 2 * max(16, default_threads()))
         self._first = self._stop = 0
         self._episodes, self._earlier = np.empty((0, 0), np.int64), np.empty(0, np.int64)
 

@@ -18,6 +18,7 @@ from jaxtraj._cli.common import (
     print_json,
     print_table,
 )
+from jaxtraj._containers.codings import codings_of
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._episodes.meta import column_of, comparable
 from jaxtraj._io.disk_cache import list_entries
@@ -76,6 +77,7 @@ def _summary(episodes: Episodes, by: str | None, mode: str) -> dict[str, Any]:
         by = "task"
     members = collections.Counter(name for entry in meta for name in entry["splits"])
     columns = {path: leaf.column for path, leaf in leaves_of(episodes).items()}
+    codings = {column: codings_of(column) for column in set(columns.values())}
     return {
         **{key: info.get(key) for key in ("format", "env_id", "fps")},
         **{key: info[key] for key in ("revision", "commit") if key in info},
@@ -89,6 +91,7 @@ def _summary(episodes: Episodes, by: str | None, mode: str) -> dict[str, Any]:
                 "shape": column.row_shape,
                 "dtype": "text" if column.dtype == TEXT else column.dtype.name,
                 "bytes": None if column.dtype == TEXT else column.row_bytes * episodes.num_steps,
+                "codings": [coding._asdict() for coding in codings[column]],
             }
             for path, column in columns.items()
         },
@@ -155,13 +158,19 @@ def _success(tally: dict[str, Any]) -> str:
 
 
 def _print_leaves(leaves: dict[str, Any]) -> None:
-    rows = [("key", "shape", "dtype", "decoded")]
+    rows = [("key", "shape", "dtype", "decoded", "codec")]
     for path, leaf in leaves.items():
         size = "" if leaf["bytes"] is None else format_bytes(leaf["bytes"])
-        rows.append((path, str(leaf["shape"]), leaf["dtype"], size))
+        stored = "; ".join(_coding(**coding) for coding in leaf["codings"])
+        rows.append((path, str(leaf["shape"]), leaf["dtype"], size, stored))
     if leaves:
         print()
-        print_table(rows, "<<<>")
+        has_cameras = any(leaf["codings"] for leaf in leaves.values())
+        print_table(rows if has_cameras else [row[:-1] for row in rows], "<<<><")
+
+
+def _coding(codec: str, key_frame_interval: int) -> str:
+    return codec if key_frame_interval == 1 else f"{codec}, key frame every {key_frame_interval:,}"
 
 
 def _print_groups(summary: dict[str, Any], most: int | None) -> None:

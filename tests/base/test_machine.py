@@ -62,7 +62,7 @@ def test_without_cgroups_affinity_or_rlimit(cgroups, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("cores", "quota", "expected"), [(3, "max", 3), (128, "max", 16), (64, "350000", 4)]
+    ("cores", "quota", "expected"), [(3, "max", 3), (128, "max", 128), (64, "350000", 4)]
 )
 def test_threads_follow_affinity_and_quota(cgroups, monkeypatch, cores, quota, expected):
     cgroups("0::/\n", {"cpu.max": f"{quota} 100000\n"})

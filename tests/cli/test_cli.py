@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 import filelock
 import numpy as np
 import pytest
+from builders import videos
 from builders.damage import damage_a_frame
 from helpers import ROOT
 from PIL import Image
@@ -119,7 +120,7 @@ def test_info_gives_the_facts_of_the_file(run, demo):
     assert info["lengths"] == {"min": 2, "median": 7, "max": 12}
     assert (info["successes"], info["failures"], info["success_rate"]) == (7, 4, 7 / 11)
     frames = {"shape": [40, 36, 3], "dtype": "uint8", "bytes": sum(lengths) * 40 * 36 * 3}
-    assert info["leaves"]["obs/camera/rgb"] == frames
+    assert info["leaves"]["obs/camera/rgb"] == frames | {"codings": []}
     groups = [(group["value"], group["steps"], group["success_rate"]) for group in info["groups"]]
     assert groups == [(False, sum(lengths[::3]), 0), (True, sum(lengths) - sum(lengths[::3]), 1)]
 
@@ -364,6 +365,23 @@ def test_index_writes_what_load_then_uses(run, tmp_path):
     written = index.stat().st_ino
     episodes = jaxtraj.load(path, keys=["action", "obs"], stream=True, index=index)
     assert index.stat().st_ino == written and len(episodes) == len(jaxtraj.load(path))
+
+
+@pytest.mark.parametrize(
+    ("coding", "codec", "interval"),
+    [("h264, B pyramid", "h264", 40), ("av1", "av1", 2), ("hevc, open groups", "hevc", 12)],
+)
+def test_info_shows_a_videos_codec_and_key_frames(run, tmp_path, coding, codec, interval):
+    videos.dataset(tmp_path, **videos.CODINGS[coding])
+    leaves = strict_json(run("info", tmp_path, "--json").out)["leaves"]
+    found = {path: leaf["codings"] for path, leaf in leaves.items() if leaf["codings"]}
+    assert found == {"obs/images/front": [{"codec": codec, "key_frame_interval": interval}]}
+    assert f"  {codec}, key frame every {interval}\n" in run("info", tmp_path).out
+
+
+def test_info_shows_the_kind_of_image_files(run, tmp_path):
+    episodes = lerobot.stored_episodes(np.random.default_rng(0), [3], ["front"])
+    assert "  png\n" in run("info", lerobot.write_dataset(tmp_path, episodes, frames="image")).out
 
 
 def test_info_trusts_the_list_of_many_episodes_and_says_so(run, tmp_path, monkeypatch, limits):

@@ -72,6 +72,17 @@ def test_any_frames_in_any_order_are_those_of_playing_the_file(tmp_path, coding)
         np.testing.assert_array_equal(frames_of(tmp_path, cache)(range(100)), expected)
 
 
+@pytest.mark.parametrize("coding", ["h264, B pyramid", "hevc, 10 bits"])
+def test_frames_that_nothing_refers_to_are_skipped(tmp_path, coding, monkeypatch):
+    expected = played(dataset(tmp_path, **CODINGS[coding]) / VIDEO)
+    take, pictures, decoded = frames_of(tmp_path), [], video_decoder.Decoder._decoded
+    monkeypatch.setattr(
+        video_decoder.Decoder, "_decoded", lambda *own: pictures.extend(new := decoded(*own)) or new
+    )
+    np.testing.assert_array_equal(take([28]), expected[[28]])
+    assert len(pictures) < 20
+
+
 @pytest.mark.parametrize("coding", CODINGS)
 def test_a_plan_names_the_bytes_that_reading_each_group_fetches(tmp_path, coding, monkeypatch):
     dataset(tmp_path, **CODINGS[coding])

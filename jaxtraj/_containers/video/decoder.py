@@ -12,13 +12,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jaxtraj._base.errors import FormatError
-from jaxtraj._base.threads import MAX_THREADS
+from jaxtraj._base.threads import default_threads
 from jaxtraj._containers.video.index import VideoIndex
 from jaxtraj._containers.video.mp4_index import pyav
 from jaxtraj._io.buffered import Fetch
 
-MAX_IDLE_DECODERS = MAX_THREADS
-_MAX_IDLE_BYTES = 128 << 20
+# Between two batches, the decoder of every thread may be idle.
+MAX_IDLE_DECODERS = max(16, default_threads())
+_MAX_IDLE_BYTES = MAX_IDLE_DECODERS * (8 << 20)
 # No codec holds a frame back for more packets than this.
 _MAX_DELAY = 16
 # This far past a key frame, a decoder is worth keeping ready for the frames that follow.
@@ -164,6 +165,8 @@ class Decoder:
         # A frame that is held back comes out after more packets, or by ending the stream.
         if stop - start >= _WORTH_RESUMING:
             stop = min(stop + _MAX_DELAY, len(index.offsets))
+        # Later frames are not skipped, since the next run may go on to them.
+        skips_before = max(awaited) if _can_skip(index) else None
         while awaited and self._next_packet < stop:
             number = self._next_packet
             self._next_packet += 1
@@ -176,6 +179,9 @@ class Decoder:
                 packet.pts = frame
                 # Without the mark, the PNG decoder adds each picture to the one before.
                 packet.is_keyframe = frame >= 0 and index.start_of(frame) == number
+                if skips_before is not None:
+                    is_spare = frame < skips_before and frame not in awaited
+                    self._context.skip_frame = "NONREF" if is_spare else "DEFAULT"
                 yield from self._decoded(packet)
         if awaited:
             self._next_packet = -1
@@ -205,6 +211,17 @@ def _runs(index: VideoIndex, frames: Sequence[int]) -> Iterator[tuple[int, int, 
         stop = max(stop, int(index.packet_of[frame]) + 1)
         awaited[frame] = position
     yield start, stop, awaited
+
+
+def _can_skip(index: VideoIndex) -> bool:
+    """Whether the decoder can be told to pass over a frame that no other refers to.
+
+    These are B-frames. If the index knows of none, all are decoded, to find out if it is wrong. In
+    HEVC, a picture that is marked as no reference may be one for a higher temporal layer.
+    """
+    codec, parameters = index.coding.codec, index.coding.parameters or b""
+    has_one_layer = codec == "hevc" and len(parameters) > 21 and parameters[21] >> 3 & 7 == 1
+    return index.reordering > 0 and (codec == "h264" or has_one_layer)
 
 
 def _is_recovery_point(read: Fetch, index: VideoIndex, packet: int) -> bool:
