@@ -357,7 +357,7 @@ def test_damage_stays_with_its_episode_and_a_newer_version_is_refused(tmp_path):
     with pytest.warns(UserWarning, match="(?s)Skipped 2.*no dataset 'reward'"):
         assert_same(jaxtraj.load(tmp_path, on_error="skip")[0], some_episodes()[2])
     manifest = json.loads((tmp_path / "jaxtraj.json").read_text())
-    for change, words in [({"version": 2}, "Upgrade jaxtraj"), ({"arrays": 1}, "not describe")]:
+    for change, words in [({"version": 3}, "Upgrade jaxtraj"), ({"arrays": 1}, "not describe")]:
         (tmp_path / "jaxtraj.json").write_text(json.dumps(manifest | change))
         with pytest.raises(jaxtraj.FormatError, match=words):
             jaxtraj.load(tmp_path)

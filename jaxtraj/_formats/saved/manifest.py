@@ -28,15 +28,18 @@ from jaxtraj._episodes.meta import numpy_time
 from jaxtraj._io.files import File
 from jaxtraj._io.metadata import read_json
 
-VERSION = 1
+# An episode's file is the same in both. Only a dataset with `gaps` needs the later one.
+VERSION, VERSION_WITH_GAPS = 1, 2
 MANIFEST = "jaxtraj.json"
 # Each episode's file has the version under this attribute, so it is known away from its folder.
 MARKER = "jaxtraj"
 EPISODE_FILE = re.compile(r"episode_([0-9]{6,})\.h5")
+SUMMARY_FILE = re.compile(r"episodes_[0-9]{6,}\.summary")
 # What a malformed description of a dataset or an episode raises on its way in.
 MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, ArithmeticError)
 
 _FORMATS = ("arrays", "padded arrays")
+_OPTIONAL = ("gaps", "summaries", "job")
 # What HDF5 cannot have in a name: "." is the group itself.
 _UNSAFE = re.compile("[%\0\ud800-\udfff]|(?<![^/])\\.(?![^/])")
 
@@ -86,6 +89,9 @@ class Manifest:
         episodes: How many were saved, if that was known, to tell an incomplete copy.
         is_padded: Whether it is a padded mixture, whose episodes may lack arrays. Its `format` is
             another, so that a release which would take the padding for data refuses it.
+        gaps: The numbers that no file has, since `save` skipped those episodes.
+        summaries: How many summaries `save` wrote.
+        job: A digest of the data and the options that `save` was given, for `resume`.
     """
 
     arrays: Mapping[str, Spec]
@@ -96,6 +102,14 @@ class Manifest:
     info: Mapping[str, Any]
     episodes: int | None
     is_padded: bool = False
+    gaps: Sequence[int] = ()
+    summaries: int = 0
+    job: str | None = None
+
+    @property
+    def numbered(self) -> int:
+        """`save` wrote a file for each number below this, but for the `gaps`."""
+        return 0 if self.episodes is None else self.episodes + len(self.gaps)
 
     def encode(self, skipped: Sequence[Mapping[str, Any]] = ()) -> bytes:
         """`skipped` is for people: what the source had that could not be read."""
@@ -107,8 +121,10 @@ class Manifest:
             }
             for path, spec in self.arrays.items()
         }
-        fields = {"format": _FORMATS[self.is_padded], "version": VERSION, **vars(self)}
+        version = VERSION_WITH_GAPS if self.gaps else VERSION
+        fields = {"format": _FORMATS[self.is_padded], "version": version, **vars(self)}
         del fields["is_padded"]
+        fields = {key: value for key, value in fields.items() if value or key not in _OPTIONAL}
         if skipped:
             fields["skipped"] = list(skipped)
         return json.dumps(
@@ -118,14 +134,14 @@ class Manifest:
     @classmethod
     def read(cls, file: File) -> "Manifest":
         stored = read_json(file)
-        if isinstance(version := stored.get("version"), int) and version > VERSION:
+        if isinstance(version := stored.get("version"), int) and version > VERSION_WITH_GAPS:
             raise FormatError(
-                f"it has version {version} of the format, and this release reads up to {VERSION}. "
-                "Upgrade jaxtraj.",
+                f"it has version {version} of the format, and this release reads up to "
+                f"{VERSION_WITH_GAPS}. Upgrade jaxtraj.",
                 file=file.path,
             )
         try:
-            if stored["format"] not in _FORMATS or version != VERSION:
+            if stored["format"] not in _FORMATS or version not in (VERSION, VERSION_WITH_GAPS):
                 raise ValueError("not a known format and version")
             arrays = {path: _spec(**entry) for path, entry in stored["arrays"].items()}
             lists = {name: stored[name] for name in ("paths", "goals", "unknown_goals", "tasks")}
@@ -134,7 +150,16 @@ class Manifest:
                 raise ValueError("bad paths or tasks")
             count = None if stored["episodes"] is None else int(stored["episodes"])
             info, is_padded = {**from_json(stored["info"])}, stored["format"] == _FORMATS[True]
-            return cls(arrays, **lists, info=info, episodes=count, is_padded=is_padded)
+            return cls(
+                arrays,
+                **lists,
+                info=info,
+                episodes=count,
+                is_padded=is_padded,
+                gaps=[int(number) for number in stored.get("gaps", ())],
+                summaries=int(stored.get("summaries", 0)),
+                job=stored.get("job"),
+            )
         except MALFORMED as error:
             raise FormatError(
                 f"it does not describe a saved dataset ({error!r}). Restore the file, or save the "
@@ -145,6 +170,10 @@ class Manifest:
 
 def episode_file(number: int) -> str:
     return f"episode_{number:06}.h5"
+
+
+def summary_file(number: int) -> str:
+    return f"episodes_{number:06}.summary"
 
 
 def stored_name(path: str) -> str:
