@@ -56,6 +56,7 @@ class Finding:
         path: The leaf, if it is about one.
         message: What was found, and what to do.
         file: The episode's file, since names can repeat between files.
+        steps: The half-open range `(start, stop)`, if it is about some of the episode's steps.
     """
 
     kind: str
@@ -64,6 +65,7 @@ class Finding:
     path: str | None
     message: str
     file: str | None
+    steps: tuple[int, int] | None = None
 
     def __str__(self) -> str:
         parts = self.severity, self.kind, place(self.file, self.episode, self.path), self.message
@@ -71,11 +73,15 @@ class Finding:
 
 
 def finding(
-    kind: str, message: str, meta: Mapping[str, Any] | None = None, path: str | None = None
+    kind: str,
+    message: str,
+    meta: Mapping[str, Any] | None = None,
+    path: str | None = None,
+    steps: tuple[int, int] | None = None,
 ) -> Finding:
     name, file = (None, None) if meta is None else (meta["name"], meta["file"])
     file = None if file is None else str(file)
-    return Finding(kind, SEVERITIES[kind], name, path, printable(message), file)
+    return Finding(kind, SEVERITIES[kind], name, path, printable(message), file, steps)
 
 
 def short_file_names(meta: Iterable[Mapping[str, Any]]) -> dict[str, str]:

@@ -187,12 +187,18 @@ def to_arrow(values: np.ndarray, is_fixed: bool = False) -> Any:
     return array
 
 
-def write_parquet(stream: BinaryIO, blocks: Iterable[Mapping[str, np.ndarray]]) -> None:
-    """A row group for each block, so that only one is in memory. Vectors get a fixed size."""
+def write_parquet(stream: BinaryIO, blocks: Iterable[Mapping[str, Any]]) -> None:
+    """A row group for each block, so that only one is in memory. Vectors get a fixed size.
+
+    A column is an array of NumPy's or of Arrow's.
+    """
     with contextlib.ExitStack() as stack:
         writer = None
         for block in blocks:
-            table = arrow().table({name: to_arrow(v, v.ndim == 2) for name, v in block.items()})
+            ours = {name: v for name, v in block.items() if isinstance(v, np.ndarray)}
+            table = arrow().table(
+                {**block, **{n: to_arrow(v, v.ndim == 2) for n, v in ours.items()}}
+            )
             writer = writer or stack.enter_context(
                 arrow(module="pyarrow.parquet").ParquetWriter(stream, table.schema)
             )

@@ -7,7 +7,7 @@ cannot be merged from those of its episodes, so they take one more pass over the
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from jaxtraj._containers.video.encoder import encode_video
 from jaxtraj._io.locations import Location
 from jaxtraj._stats.accumulators import Moments
 from jaxtraj._write.episodes import EpisodeToWrite
-from jaxtraj._write.lerobot import statistics
+from jaxtraj._write.lerobot import language, statistics
 from jaxtraj._write.lerobot.features import COUNTERS, ExportedFeature
 from jaxtraj._write.lerobot.manifest import TABLE, ExportManifest, numbered
 from jaxtraj._write.lerobot.statistics import (
@@ -52,6 +52,7 @@ class StepsWriter:
         self._task_numbers = np.array(task_numbers, np.int64)
         self._columns = [feature for feature in manifest.features if not feature.is_video]
         row_bytes = sum(math.prod(f.shape) * f.dtype.itemsize for f in self._columns)
+        row_bytes += sum(len(text or "") + language.ROW_BYTES for _, text in episode.subtasks)
         self._starts = range(0, self._length, max(1, BLOCK_BYTES // row_bytes))
         self._only_block: dict[str, np.ndarray] = {}
         self.statistics: dict[str, Statistics] = {}
@@ -79,6 +80,8 @@ class StepsWriter:
         unsigned = [f for f in measured if f.dtype == np.uint64]
         if odd := [f.path for f in unsigned if self.statistics[f.name]["max"].max() >= 2**63]:
             notice(f"LeRobot cannot read integers of 2**63 and more, as {listing(odd)} has.")
+        if self._episode.has_subtasks and language.COLUMN not in self._manifest.declared:
+            notice("The dataset was begun without subtasks, so those of new episodes are left out.")
         rounding = np.spacing(np.float32(self._length / self._manifest.fps)) / 2
         if self._manifest.videos and rounding > _TOLERANCE_S:
             notice(
@@ -114,7 +117,7 @@ class StepsWriter:
                         self._episode.leaves[feature.path].advance(values.nbytes)
                 if len(self._starts) == 1:
                     self._only_block = block
-                yield block
+                yield block | self._language(len(block["index"]))
 
         write_parquet(stream, measured())
         for feature, moments in found.items():
@@ -122,6 +125,12 @@ class StepsWriter:
             own = of_moments(moments)
             own |= quantiles(blocks, moments.count, feature.dims, feature.dtype)
             self.statistics[feature.name] = own | {"count": np.array([self._length])}
+
+    def _language(self, steps: int) -> dict[str, Any]:
+        if language.COLUMN not in self._manifest.declared:
+            return {}
+        changes, fps = self._episode.subtasks, self._manifest.fps
+        return {language.COLUMN: language.language_column(changes, fps, steps)}
 
     def _blocks(self, feature: ExportedFeature) -> Iterator[np.ndarray]:
         return (self._read(feature, start).reshape(-1, feature.dims) for start in self._starts)

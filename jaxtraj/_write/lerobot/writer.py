@@ -19,6 +19,7 @@ from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
 from jaxtraj._write.episodes import EpisodeToWrite
 from jaxtraj._write.format import FormatWriter, Skipped, WriteOptions, as_json, require_same
+from jaxtraj._write.lerobot import language
 from jaxtraj._write.lerobot import manifest as files
 from jaxtraj._write.lerobot.features import (
     counter_leaves,
@@ -198,6 +199,8 @@ class LeRobotWriter(FormatWriter):
         items = self.options.info.items()
         if info := {k: value for k, value in items if k not in _INFO_KEYS and value is not None}:
             mark["info"] = json.loads(as_json("info", info))
+        if self.options.subtasks:  # The language column has the texts, but not their numbers.
+            mark["subtasks"] = list(self.options.subtasks)
         if skipped:
             mark["skipped"] = list(skipped)
         return json.dumps(mark).encode()
@@ -285,6 +288,8 @@ class LeRobotWriter(FormatWriter):
         }
         robot = info.get("robot_type")
         declared = declarations(features_of(specs), self._fps, info)
+        if self.options.subtasks or episode.has_subtasks:
+            declared |= language.DECLARATION
         return ExportManifest(
             self._fps, robot if isinstance(robot, str) else None, leaves, declared
         )
