@@ -57,45 +57,29 @@ plugins:
 
 nav:
   - Home: index.md
-  - Start:
-      - install.md
-      - tour.md
-      - terms.md
+  - Begin:
+      - start.md
       - migrating.md
-  - One dataset:
+      - openpi.md
+  - Open a dataset:
       - loading.md
       - formats.md
-      - viewing.md
+      - own-data.md
       - checking-data.md
       - episodes.md
-      - windows.md
+  - Train:
+      - batches.md
       - normalisation.md
-      - memory.md
-      - grain.md
-      - recipes.md
-  - Your own data:
-      - own-data.md
-      - saving.md
-      - lerobot-export.md
-  - Many robots:
       - mixing.md
-      - generalist-recipes.md
-  - The cloud:
-      - remote.md
-      - streaming.md
-  - Many hosts:
-      - devices.md
-      - scale.md
-  - openpi:
-      - openpi.md
-  - A rollout:
+      - recipes.md
       - rollout.md
+  - Scale up:
+      - speed.md
+      - large-data.md
+      - devices.md
+      - saving.md
   - Look up:
       - api.md
-      - command-line.md
-      - errors.md
       - benchmarks.md
       - changelog.md
-  - Contribute:
       - architecture.md
-      - adding-a-format.md

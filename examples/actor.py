@@ -1,4 +1,4 @@
-"""A trained policy as a controller. docs/rollout.md shows and explains this very code."""
+"""A trained policy as a controller. docs/rollout.md explains how to use it."""
 
 import collections
 import functools

@@ -4,6 +4,7 @@ import itertools
 import json
 import multiprocessing
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -161,8 +162,20 @@ def random_case(seed):
     return trees, offsets, options
 
 
+def as_a_clone(folder):
+    """Copies the data that ships into `folder`, where the manual's examples may then write."""
+    for data in ("examples/data", "tests/recordings"):
+        shutil.copytree(ROOT / data, folder / data)
+    return folder
+
+
 def python_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def blocks_on_shipped_data(page):
+    """Those before the first that says that it needs a download."""
+    return list(itertools.takewhile(lambda block: "# Needs" not in block, python_blocks(page)))
 
 
 def from_hub(server, name="rlds_dataset", token=None, **options):

@@ -2,7 +2,7 @@
 
 A reader knows a format's names and episodes, and nothing else. Choosing episodes and keys,
 `rename`, alignment, checks, caching, indexes and `on_error` are done by `load`, once for all
-formats. Where bytes lie and how they decode is for the containers. docs/adding-a-format.md has a
+formats. Where bytes lie and how they decode is for the containers. docs/architecture.md has a
 whole reader.
 """
 

@@ -1,4 +1,4 @@
-"""Small stand-ins for the datasets of docs/own-data.md, laid out as their recorders do."""
+"""Small stand-ins for the public datasets of docs/formats.md, laid out as their recorders do."""
 
 import json
 

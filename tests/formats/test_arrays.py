@@ -18,7 +18,7 @@ from builders.public_layouts import (
     write_public_layouts,
     write_real_robot,
 )
-from helpers import CACHE_MODES, ROOT, assert_same, flat, load
+from helpers import CACHE_MODES, ROOT, as_a_clone, assert_same, flat, load, python_blocks
 from samples import write_sample
 from samples.frames import decoded, encoded, padded, smooth_frames
 from samples.lerobot import marked, marks, write_video
@@ -377,10 +377,11 @@ def test_an_object_array_that_nobody_needs_is_left_out(tmp_path):
 
 def test_the_manuals_calls_give_the_right_values(tmp_path, monkeypatch):
     write_public_layouts(tmp_path)
-    write_sample("recordings", tmp_path)
-    monkeypatch.chdir(tmp_path)
-    page, made = (ROOT / "docs/own-data.md").read_text("utf-8"), {}
-    exec("\n".join(re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)), made)
+    monkeypatch.chdir(as_a_clone(tmp_path))
+    made = {}
+    exec("\n".join(python_blocks(ROOT / "docs/formats.md")), made)
+    names = {"action": "cmd", "obs/image": "cam/left"}
+    made["lab"] = jaxtraj.load("runs.h5", options={"episodes": "runs/*"}, rename=names)
 
     assert firsts(made["lab"], "action") == [[1, 2, 3, 4], [2, 3, 4, 5]]
     assert firsts(made["hopper"], "next_obs") == [

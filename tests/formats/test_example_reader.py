@@ -11,7 +11,7 @@ from helpers import CACHE_MODES, ROOT, assert_same, load
 import jaxtraj
 from jaxtraj._load import discover
 
-PAGE = (ROOT / "docs/adding-a-format.md").read_text("utf-8")
+PAGE = (ROOT / "docs/architecture.md").read_text("utf-8")
 [SOURCE] = re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
 KEYS = {"obs/camera": ["uint8", [48, 64, 3]], "action": ["float32", [7]]}
 

@@ -1,4 +1,4 @@
-"""The code of docs/generalist-recipes.md, against references that go one step at a time."""
+"""The generalist half of docs/recipes.md, against references that go one step at a time."""
 
 import collections
 import contextlib
@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from builders.open_x_layouts import INSTRUCTIONS, write_open_x_layouts
 from builders.public_layouts import write_public_layouts
-from helpers import ROOT, flat, python_blocks
+from helpers import ROOT, as_a_clone, flat, python_blocks
 
 import jaxtraj
 
@@ -25,8 +25,8 @@ def recipes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("recipes")
     write_public_layouts(folder)
     names = {"__name__": "recipes", "folder": folder, "stored": write_open_x_layouts(folder)}
-    with contextlib.chdir(folder):
-        exec("\n".join(python_blocks(ROOT / "docs" / "generalist-recipes.md")), names)
+    with contextlib.chdir(as_a_clone(folder)):
+        exec("\n".join(python_blocks(ROOT / "docs" / "recipes.md")), names)
     return types.SimpleNamespace(**names)
 
 

@@ -76,9 +76,9 @@ def test_links_lead_somewhere_in_the_repository(page):
     [
         "episode",
         "step",
-        "tree",
+        "pytree",
         "leaf",
-        "path",
+        "key",
         "record",
         "source",
         "window",
@@ -89,10 +89,9 @@ def test_links_lead_somewhere_in_the_repository(page):
         "epoch",
     ],
 )
-def test_the_tour_defines_a_term_where_it_first_uses_it(term):
-    prose = re.sub(r"`.*?`|\]\(.*?\)|^#.*", "", prose_of(DOCS / "tour.md"), flags=re.MULTILINE)
+def test_the_first_page_defines_a_term_where_it_first_uses_it(term):
+    prose = re.sub(r"`.*?`|\]\(.*?\)|^#.*", "", prose_of(DOCS / "start.md"), flags=re.MULTILINE)
     assert re.search(rf"(\*\*)?\b{term}s?\b", prose)[1]
-    assert f"**{term}**" in text_of(DOCS / "terms.md")
 
 
 @each_page
@@ -103,7 +102,7 @@ def test_nothing_is_installed_by_our_name_alone(page):
 
 def test_only_the_python_versions_of_ci_are_claimed():
     [matrix] = re.findall(r"python: \[(.*)\]", text_of(ROOT / ".github" / "workflows" / "ci.yml"))
-    for page in (ROOT / "README.md", DOCS / "install.md"):
+    for page in (ROOT / "README.md", DOCS / "start.md"):
         claims = " ".join(
             re.findall(r"Python\s+(3\.\d+(?:,?\s+(?:and\s+)?3\.\d+)*)", text_of(page))
         )
@@ -112,5 +111,5 @@ def test_only_the_python_versions_of_ci_are_claimed():
 
 def test_every_extra_is_listed():
     extras = tomllib.loads(text_of(ROOT / "pyproject.toml"))["project"]["optional-dependencies"]
-    cells = re.findall(r"^\| (`.*?) \|", text_of(DOCS / "install.md"), re.MULTILINE)
+    cells = re.findall(r"^\| (`.*?) \|", text_of(DOCS / "start.md"), re.MULTILINE)
     assert sorted(re.findall(r"`(\w+)`", " ".join(cells))) == sorted(extras)

@@ -1,15 +1,13 @@
-"""What the manual says without an example that shows it: its commands, messages and "never"s."""
+"""What the manual says without an example that shows it: its commands and "never"s."""
 
-import ast
 import re
 import shlex
-import shutil
 import sys
 
 import numpy as np
 import psutil
 import pytest
-from helpers import CACHE_MODES, ROOT, flat, load
+from helpers import CACHE_MODES, ROOT, as_a_clone, flat, load
 from samples import write_sample
 
 import jaxtraj
@@ -41,30 +39,19 @@ def test_commands_have_only_options_that_exist(page):
         assert _parser(arguments).parse_args(arguments).run
 
 
-@pytest.mark.slow
-def test_the_readmes_commands_run_in_a_clone(tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "examples" / "data", tmp_path / "examples" / "data")
-    monkeypatch.chdir(tmp_path)
-    commands = [words for words in commands_in(PAGES[0]) if words[1].startswith("examples/")]
-    assert commands and [main(words) for words in commands] == [0] * len(commands)
+def commands_on_shipped_data(page):
+    shipped = ("examples/data/", "tests/recordings/")
+    return [words for words in commands_in(page) if any(w.startswith(shipped) for w in words)]
 
 
 @pytest.mark.slow
-def test_quoted_messages_are_in_the_source():
-    """Each run of three plain words, since a message's values stand between its fixed parts."""
-    texts = [
-        node.value
-        for path in (ROOT / "jaxtraj").rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text("utf-8")))
-        if isinstance(node, ast.Constant) and isinstance(node.value, str)
-    ]
-    source = "\n".join(texts)
-    tables = (ROOT / "docs" / "errors.md").read_text("utf-8").partition("\n## ")[2]
-    cells = " ".join(re.findall(r"^\| (.*?) \| ", tables, re.MULTILINE))
-    quoted = [quote for _, quote in re.findall(r"(`+)(.+?)\1(?!`)", cells)]
-    runs = [re.findall(r"(?<!\S)[a-z]+(?: [a-z]+\b){2}(?![\w(])", quote) for quote in quoted]
-    assert len(quoted) > 100
-    assert [q for q, words in zip(quoted, runs) if not all(w in source for w in words)] == []
+@pytest.mark.parametrize(
+    "page", list(filter(commands_on_shipped_data, PAGES)), ids=lambda page: page.name
+)
+def test_commands_on_shipped_data_run_in_a_clone(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(as_a_clone(tmp_path))
+    for words in commands_on_shipped_data(page):
+        assert main(words) == 0, words
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,13 @@
 import collections
 import contextlib
 import json
-import shutil
 import types
 
 import h5py
 import jax
 import numpy as np
 import pytest
-from helpers import ROOT, flat, python_blocks, random_trees, stack
+from helpers import ROOT, as_a_clone, blocks_on_shipped_data, flat, random_trees, stack
 from samples import Sample, robomimic, write_sample
 
 import jaxtraj
@@ -23,13 +22,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*give no record")
 @pytest.fixture(scope="module")
 def recipes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("recipes")
-    shutil.copy(ROOT / "examples" / "data" / "pickcube.h5", folder / "demo.h5")
-    write_sample("maniskill.h5", folder)
-    write_sample("robomimic.hdf5", folder)
     names = {"__name__": "recipes"}
-    with contextlib.chdir(folder):
+    with contextlib.chdir(as_a_clone(folder)):
         for page in ("recipes.md", "migrating.md"):
-            exec("\n".join(python_blocks(ROOT / "docs" / page)), names)
+            exec("\n".join(blocks_on_shipped_data(ROOT / "docs" / page)), names)
     return types.SimpleNamespace(**names)
 
 

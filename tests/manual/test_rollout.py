@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import inspect
 import json
 import os
 import re
@@ -44,11 +43,6 @@ def at(tree, index):
 
 def assert_close(found, expected):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), found, expected)
-
-
-def test_the_manual_shows_the_actor_of_the_examples(example):
-    page = (ROOT / "docs" / "rollout.md").read_text("utf-8")
-    assert inspect.getsource(example("actor").Actor) in page
 
 
 @pytest.mark.parametrize(

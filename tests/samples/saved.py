@@ -1,4 +1,4 @@
-"""A saved dataset, written from its description in docs/saving.md."""
+"""A saved dataset, written from its description in docs/api.md."""
 
 import json
 

@@ -1,6 +1,6 @@
 """The stored format of a saved dataset: its names, its manifest, and metadata as JSON.
 
-docs/saving.md describes it. The manifest is written once and an episode's file never changes, so
+docs/api.md describes it. The manifest is written once and an episode's file never changes, so
 appending takes no lock and disturbs no reader.
 
 Metadata is JSON that anyone can read, and that gives back the same Python values. What JSON lacks
