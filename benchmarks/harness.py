@@ -29,7 +29,7 @@ class Row:
 
     Attributes:
         against: The peer or the limit.
-        unit: `"s"` and `"MB"` are better when smaller; any rate is better when larger.
+        unit: `"s"`, `"MB"` and `"%"` are better when smaller; any rate is better when larger.
         target: For `ratio`, which is above 1 when ours is better.
     """
 
@@ -42,7 +42,7 @@ class Row:
 
     @property
     def ratio(self) -> float:
-        return self.theirs / self.ours if self.unit in ("s", "MB") else self.ours / self.theirs
+        return self.theirs / self.ours if self.unit in ("s", "MB", "%") else self.ours / self.theirs
 
     def __str__(self) -> str:
         def figure(value: float) -> str:

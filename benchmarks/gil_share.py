@@ -1,0 +1,147 @@
+"""How much of the time of reading holds the GIL, which limits how many cores one process can use.
+
+python benchmarks/gil_share.py [--lines] [NAME ...]
+
+It needs `py-spy`, and leave to attach to a process. One thread reads, so that none waits for the
+GIL. Two profilers sample it at once: one counts running threads, and one the holder of the GIL.
+"""
+
+import argparse
+import collections
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+from harness import DATA, ROOT, SCRATCH, Row, report
+
+import jaxtraj
+
+sys.path.append(str(ROOT / "tests"))
+from samples import lerobot
+
+EPISODES, BATCH_SIZE, SECONDS, RATE = 96, 32, 8, 500
+RESIZED = {"resize": {"obs/images": (168, 224)}}
+ENCODERS = {"h264": ("libx264", {"g": "250", "preset": "veryfast"})}
+PY_SPY = shutil.which("py-spy") or shutil.which("py-spy", path=sysconfig.get_path("scripts"))
+
+
+class Case(NamedTuple):
+    work: str
+    dataset: str
+    load: dict[str, Any]
+    batches: dict[str, Any]
+    most_percent: float
+
+
+CASES = {
+    "av1": Case("AV1 480x640, key frame every 2", "av1", {}, {}, 3),
+    "av1_resized": Case("The same, resized to 168x224", "av1", RESIZED, {}, 3),
+    "h264": Case("H.264 480x640, every 250, resized", "h264", RESIZED, {}, 3),
+    "h264_pool": Case("The same, `pool=4`", "h264", RESIZED, {"pool": 4}, 3),
+    "jpeg": Case("JPEG 168x224", "small_jpeg", {}, {}, 6),
+    "jpeg_resized": Case("JPEG 480x640, resized to 168x224", "jpeg", RESIZED, {}, 6),
+}
+
+
+def rows(names: list[str] | None = None, shows_lines: bool = False) -> Iterator[Row]:
+    footage = min(DATA.glob("public/real_camera/*.mp4"), default=None)
+    if PY_SPY is None or footage is None:
+        print("Skipping the GIL: it needs py-spy and a video.", file=sys.stderr)
+        return
+    for name in names or CASES:
+        case = CASES[name]
+        running, holding = _profile(name, _dataset(case.dataset, footage))
+        for line, count in holding.most_common(25 if shows_lines else 0):
+            print(f"{count / running.total():7.2%}  {line}", file=sys.stderr)
+        percent = 100 * holding.total() / running.total()
+        yield Row(f"{case.work}: time with the GIL", "The goal", "%", percent, case.most_percent, 1)
+
+
+def _profile(name: str, dataset: Path) -> list[collections.Counter[str]]:
+    """The samples of all running threads, and of those with the GIL, by line."""
+    command = [sys.executable, __file__, name, "--read", str(dataset)]
+    with (
+        subprocess.Popen(command, stdout=subprocess.PIPE) as reader,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        try:
+            reader.stdout.readline()
+            files = Path(folder, "running"), Path(folder, "holding")
+            record = f"record --nonblocking -f raw -r {RATE} -d {SECONDS} -p {reader.pid}".split()
+            profilers = [
+                subprocess.Popen([PY_SPY, *record, "-o", file, *more], stdout=subprocess.DEVNULL)
+                for file, more in zip(files, ([], ["--gil"]))
+            ]
+            if any([profiler.wait() for profiler in profilers]):
+                raise RuntimeError("py-spy could not sample the reader.")
+        finally:
+            reader.kill()
+        return [_samples_by_line(file) for file in files]
+
+
+def _samples_by_line(profile: Path) -> collections.Counter[str]:
+    counts: collections.Counter[str] = collections.Counter()
+    for line in profile.read_text().splitlines():
+        stack, _, count = line.rpartition(" ")
+        counts[stack.rpartition(";")[2]] += int(count)
+    return counts
+
+
+def _read(case: Case, dataset: Path) -> None:
+    """Until it is killed. It prints a line once the start is behind it."""
+    episodes = jaxtraj.load(dataset, cache="low_dim", max_memory="500MB", **case.load)
+    source = jaxtraj.WindowSource(episodes, {"action": range(50)})
+    for number, _ in enumerate(jaxtraj.batches(source, BATCH_SIZE, num_threads=1, **case.batches)):
+        if number == 2:
+            print(flush=True)
+
+
+def _dataset(kind: str, footage: Path) -> Path:
+    folder = SCRATCH / f"gil_{kind}_{footage.stem}"
+    if folder.exists():
+        return folder
+    draft = folder.with_suffix(".unfinished")
+    shutil.rmtree(draft, ignore_errors=True)
+    if kind.endswith("jpeg"):
+        options = RESIZED if kind == "small_jpeg" else {}
+        videos = jaxtraj.load(_dataset("av1", footage), cache="low_dim", limit=8, **options)
+        videos.save(draft, jpeg=95)
+    else:
+        _write_videos(draft, footage, ENCODERS.get(kind))
+    return draft.rename(folder)
+
+
+def _write_videos(folder: Path, footage: Path, encoder: Any) -> None:
+    """Every episode of both cameras is a link to the footage, as it is or encoded again."""
+    with av.open(str(footage)) as container:
+        frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+    episodes = lerobot.stored_episodes(np.random.default_rng(0), [len(frames)] * EPISODES, [])
+    cameras = dict.fromkeys(["observation.images.front", "observation.images.wrist"], frames)
+    lerobot.write_dataset(folder, [own | cameras for own in episodes], "v2.1", frames=None)
+    video = folder / "footage"
+    lerobot.write_video(video, frames, encoder) if encoder else shutil.copy(footage, video)
+    for camera in cameras:
+        for number in range(EPISODES):
+            link = folder / f"videos/chunk-{number // 2:03}/{camera}/episode_{number:06}.mp4"
+            link.parent.mkdir(parents=True, exist_ok=True)
+            os.link(video, link)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(CASES)}; by default, all")
+    parser.add_argument("--lines", action="store_true", help="lists the lines that hold the GIL")
+    parser.add_argument("--read", type=Path, help="only reads this dataset, to be profiled")
+    args = parser.parse_args()
+    if args.read:
+        _read(CASES[args.names[0]], args.read)
+    else:
+        report(rows(args.names, args.lines))
