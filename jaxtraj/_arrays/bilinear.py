@@ -1,4 +1,4 @@
-"""The antialiased bilinear filter for colour frames. Every call into a library releases the GIL.
+"""The antialiased bilinear filter for colour frames. The filtering releases the GIL.
 
 Pillow's filter costs as much as decoding a frame. `cykooz.resizer` is six times quicker, with
 16-bit weights and the two passes in the other order. Where a side shrinks by less than half, so
@@ -9,8 +9,11 @@ see the pixels that the cluster trained on. The quick one is integer arithmetic,
 `_shrink_portably` does the same sums where the library has no wheel, as on Linux for ARM.
 """
 
+import ctypes
 import functools
 import importlib.util
+import math
+import threading
 from typing import Any
 
 import numpy as np
@@ -23,6 +26,7 @@ REVISION = 3
 _HAS_RESIZER = importlib.util.find_spec("cykooz_resizer") is not None
 _LEAST_FACTOR = 2
 _MOST_BITS = 21
+_thread = threading.local()
 
 
 def require_pillow() -> Any:
@@ -32,11 +36,12 @@ def require_pillow() -> Any:
 def filter_frames(frames: np.ndarray, targets: np.ndarray) -> None:
     """Fills `targets` from `frames`. Both are `(N, H, W, C)`, with any strides."""
     is_rgb = frames.dtype == np.uint8 and frames.shape[3] == 3
-    halves = all(frames.shape[axis] >= _LEAST_FACTOR * targets.shape[axis] for axis in (1, 2))
+    (height, width), (rows, columns) = frames.shape[1:3], targets.shape[1:3]
+    halves = height >= _LEAST_FACTOR * rows and width >= _LEAST_FACTOR * columns
     if is_rgb and halves:
         (_shrink if _HAS_RESIZER else _shrink_portably)(frames, targets)
         return
-    pillow, size = require_pillow(), (targets.shape[2], targets.shape[1])
+    pillow, size = require_pillow(), (columns, rows)
     dtype = np.uint8 if frames.dtype == np.uint8 else np.float32
     needs_rounding = frames.dtype.kind in "biu" and frames.dtype != np.uint8
     for frame, target in zip(frames, targets):
@@ -49,22 +54,41 @@ def filter_frames(frames: np.ndarray, targets: np.ndarray) -> None:
 
 @functools.cache
 def _resizer_library() -> Any:
-    # The library takes only `bytes`, and copies them. glibc returns such short-lived megabytes to
-    # the system after each frame, at four times the filter's cost, until it has seen a larger
-    # block freed. This block is never touched, so it takes no memory.
+    # The library copies each frame. glibc returns such short-lived megabytes to the system, at
+    # four times the filter's cost, until it has seen a larger block freed. This block is never
+    # touched, so it takes no memory.
     np.empty(16 << 20, np.uint8)
     return require("cykooz_resizer", "images", "Resizing frames")
 
 
+class _Shrinker:
+    """The library's objects for one pair of sizes. Making them holds the GIL, so they are kept."""
+
+    def __init__(self, old: tuple[int, ...], new: tuple[int, ...]) -> None:
+        library = _resizer_library()
+        self.sizes = old, new
+        self._resizer, rgb = library.Resizer(), library.PixelType.U8x3
+        bilinear = library.ResizeAlg.convolution(library.FilterType.bilinear)
+        self._options = library.ResizeOptions(bilinear)
+        self._small = library.ImageData(new[1], new[0], rgb)
+        # It takes only `bytes`. `tobytes` would hold the GIL for its copy, and `memmove` does not.
+        self._pixels = bytes(math.prod(old))
+        self._image = functools.partial(library.ImageData, old[1], old[0], rgb, self._pixels)
+
+    def shrink(self, frame: np.ndarray, target: np.ndarray) -> None:
+        frame = np.ascontiguousarray(frame)
+        ctypes.memmove(self._pixels, frame.ctypes.data, len(self._pixels))  # type: ignore[arg-type]
+        self._resizer.resize(self._image(), self._small, self._options)
+        target[...] = np.ndarray(target.shape, np.uint8, self._small.get_buffer())
+
+
 def _shrink(frames: np.ndarray, targets: np.ndarray) -> None:
-    library = _resizer_library()
-    resizer, rgb = library.Resizer(), library.PixelType.U8x3
-    options = library.ResizeOptions(library.ResizeAlg.convolution(library.FilterType.bilinear))
-    small = library.ImageData(targets.shape[2], targets.shape[1], rgb)
-    for frame, target in zip(frames, targets):
-        whole = library.ImageData(frame.shape[1], frame.shape[0], rgb, frame.tobytes())
-        resizer.resize(whole, small, options)
-        target[...] = np.frombuffer(small.get_buffer(), np.uint8).reshape(target.shape)
+    sizes = frames.shape[1:], targets.shape[1:]
+    shrinker = getattr(_thread, "shrinker", None)
+    if shrinker is None or shrinker.sizes != sizes:
+        shrinker = _thread.shrinker = _Shrinker(*sizes)
+    for number in range(len(frames)):
+        shrinker.shrink(frames[number], targets[number])
 
 
 def _shrink_portably(frames: np.ndarray, targets: np.ndarray) -> None:

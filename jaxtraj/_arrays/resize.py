@@ -159,6 +159,8 @@ def resize_into(images: np.ndarray, out: np.ndarray, size: Size, frame: tuple[in
     blends = size.filter == "bilinear" if size.filter else is_colour(channels, frames.dtype)
     if frames.shape == targets.shape:
         targets[...] = frames
+    elif blends and len(frames) == 1:
+        filter_frames(frames, targets)
     elif blends:
         count = max(1, _TASK_BYTES // (height * width * channels * frames.itemsize))
         for_each(

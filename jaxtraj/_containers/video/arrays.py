@@ -26,8 +26,8 @@ from jaxtraj._io.files import File
 
 DEPTH_FORMAT = "gray12le"
 _UINT8 = np.dtype(np.uint8)
-# More packets than this are read one by one, since a decoder may be part of the way through them.
-_MAX_FETCHED_BYTES = 256 << 10
+# More packets than this are read a block at a time: a decoder may be part of the way through them.
+_MAX_FETCHED_BYTES, _BLOCK_BYTES = 256 << 10, 64 << 10
 # Of decoded frames.
 _MAX_JOINED_BYTES = 4 << 20
 # A measured time names a frame if it is this close, in seconds, plus the rounding of a float32.
@@ -175,23 +175,32 @@ class VideoArray(ChunkedArray):
     def decode(self, chunk: Chunk, out: np.ndarray) -> None:
         numbers, index, file = self.frame_numbers(), self.video.index, self.video.file
         frames = [int(numbers[row]) for row in chunk.rows]
-        with chunk.cache.view(file).open() as handle, DECODERS.lend(index, frames[0]) as decoder:
+        block, block_offset, layout = memoryview(b""), 0, None
 
-            def read(offset: int, count: int) -> memoryview:
-                """The decoder may need packets beyond the chunk, as when it holds a frame back."""
+        def read(offset: int, count: int) -> memoryview:
+            """The decoder may need packets beyond the chunk, as when it holds a frame back."""
+            nonlocal block, block_offset
+            if not 0 <= offset - block_offset <= len(block) - count:
                 number = bisect.bisect_right(chunk.offsets, offset) - 1
-                data, at = chunk.data[number], offset - chunk.offsets[number]
-                is_fetched = 0 <= at <= len(data) - count
-                return data[at : at + count] if is_fetched else handle.read(offset, count)
+                block, block_offset = chunk.data[number], chunk.offsets[number]
+            if not 0 <= offset - block_offset <= len(block) - count:
+                ahead = 0 if file.is_remote else min(_BLOCK_BYTES, file.size - offset)
+                block, block_offset = handle.read(offset, max(count, ahead)), offset
+            return block[offset - block_offset : offset - block_offset + count]
 
-            def deliver(row: int, picture: Any) -> None:
-                self._require_layout((picture.height, picture.width), picture.format.name)
-                if self.depths is None:
-                    rgb = decoder.reformatter.reformat(picture, format="rgb24", threads=1)
-                    out[row] = rgb.to_ndarray()
-                else:
-                    self.depths.take(picture.to_ndarray(), out=out[row, ..., 0], mode="clip")
+        def deliver(row: int, picture: Any) -> None:
+            nonlocal layout
+            own = (picture.height, picture.width), picture.format.name
+            if own != layout:
+                self._require_layout(*own)
+                layout = own
+            if self.depths is None:
+                (rgb,) = decoder.reformatter.reformat(picture, format="rgb24", threads=1).planes
+                out[row] = np.ndarray(out.shape[1:], _UINT8, rgb, strides=(rgb.line_size, 3, 1))
+            else:
+                self.depths.take(picture.to_ndarray(), out=out[row, ..., 0], mode="clip")
 
+        with chunk.cache.view(file).open() as handle, DECODERS.lend(index, frames[0]) as decoder:
             decoder.decode(file.path, read, index, frames, deliver)
 
     def prepare(self) -> None:

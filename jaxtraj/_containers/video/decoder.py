@@ -11,6 +11,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from jaxtraj._arrays.array import listed
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.threads import default_threads
 from jaxtraj._containers.video.index import VideoIndex
@@ -167,22 +168,26 @@ class Decoder:
             stop = min(stop + _MAX_DELAY, len(index.offsets))
         # Later frames are not skipped, since the next run may go on to them.
         skips_before = max(awaited) if _can_skip(index) else None
-        while awaited and self._next_packet < stop:
-            number = self._next_packet
-            self._next_packet += 1
-            frame, offset = int(index.frame_of[number]), int(index.offsets[number])
-            nbytes = int(index.ends[number]) - offset
+        new_packet, context, first = self._av.Packet, self._context, self._next_packet
+        own = slice(first, stop)
+        places = listed(index.frame_of[own]), index.offsets[own].tolist(), index.ends[own].tolist()
+        for number, (frame, offset, end) in enumerate(zip(*places), first):
+            if not awaited:
+                return
+            self._next_packet = number + 1
             # An earlier frame refers to pictures before the key frame, and none after needs it.
-            if frame >= self._first_frame and nbytes > 0:
-                packet = self._av.Packet(nbytes)
-                memoryview(packet)[:] = read(offset, nbytes)
-                packet.pts = frame
-                # Without the mark, the PNG decoder adds each picture to the one before.
-                packet.is_keyframe = frame >= 0 and index.start_of(frame) == number
-                if skips_before is not None:
-                    is_spare = frame < skips_before and frame not in awaited
-                    self._context.skip_frame = "NONREF" if is_spare else "DEFAULT"
-                yield from self._decoded(packet)
+            if frame < self._first_frame or end <= offset:
+                continue
+            packet = new_packet(end - offset)  # A view of the bytes would lack FFmpeg's padding.
+            memoryview(packet)[:] = read(offset, end - offset)
+            packet.pts = frame
+            # Without the mark, the PNG decoder adds each picture to the one before.
+            if frame >= 0 and index.start_of(frame) == number:
+                packet.is_keyframe = True
+            if skips_before is not None:
+                is_spare = frame < skips_before and frame not in awaited
+                context.skip_frame = "NONREF" if is_spare else "DEFAULT"
+            yield from self._decoded(packet)
         if awaited:
             self._next_packet = -1
             yield from self._decoded(None)
@@ -190,10 +195,12 @@ class Decoder:
     def _decoded(self, packet: Any) -> list[Any]:
         """A decoder gives pictures in their true order, which must be that of the index."""
         pictures = self._context.decode(packet)
-        for frame in (picture.pts for picture in pictures if picture.pts is not None):
-            if frame < self._last_frame:
-                raise _OutOfOrder
-            self._last_frame = frame
+        for picture in pictures:
+            frame = picture.pts
+            if frame is not None:
+                if frame < self._last_frame:
+                    raise _OutOfOrder
+                self._last_frame = frame
         return pictures
 
 
