@@ -80,7 +80,7 @@ def _profile(name: str, dataset: Path) -> list[collections.Counter[str]]:
                 subprocess.Popen([PY_SPY, *record, "-o", file, *more], stdout=subprocess.DEVNULL)
                 for file, more in zip(files, ([], ["--gil"]))
             ]
-            if any([profiler.wait() for profiler in profilers]):
+            if sum(profiler.wait() != 0 for profiler in profilers):
                 raise RuntimeError("py-spy could not sample the reader.")
         finally:
             reader.kill()
