@@ -16,6 +16,7 @@ LIMITS = {
     "thread_idle_seconds": "_base.threads._IDLE_SECONDS",
     "default_threads": "_base.threads.default_threads",
     "retry_pauses": "_io.faults.PAUSES",
+    "retry_wait_seconds": "_io.faults.MAX_WAIT_SECONDS",
     "system_read_bytes": "_io.files._MAX_READ_BYTES",
     "fingerprint_opaque_bytes": "_io.fingerprint.MAX_OPAQUE_BYTES",
     "unzip_free_bytes": "_io.remote.archives.FREE_BYTES",

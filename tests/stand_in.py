@@ -25,7 +25,6 @@ from urllib.parse import parse_qs, quote, unquote, urlsplit
 TOKEN = "hf_dummysecret"
 _API = re.compile(r"/api/datasets/lab/([^/]+)/(refs|revision|tree|paths-info)/?([^/]*)/?(.*)")
 _RESOLVE = re.compile(r"/datasets/lab/([^/]+)/resolve/([^/]+)/(.+)")
-_PAGE_ENTRIES = 1000
 
 
 @dataclasses.dataclass
@@ -54,12 +53,16 @@ class _Addresses:
 
 
 class StandIn(_Addresses):
-    """Serves a folder. As on the hub, large files are redirected to a signed address elsewhere.
+    """Serves a folder. As on the hub, large files are redirected to a signed address elsewhere,
+    which holds for one range alone if it was asked for with one.
 
     Attributes:
         log: Every request since the last `counts`.
         tags: By repository, `{tag: folder}`: other revisions than `main`, each in a served folder.
-        gated, private: Repositories that want `TOKEN`, for their files or for everything.
+        gated, private: Repositories that want `TOKEN`, for their files or for everything. Without
+            it, a gated one lists its large files with stars for a hash.
+        forbids: What the web server answers 403 for: "folders" as nginx does, "absent" as S3 does,
+            or the names of files.
         redirected_bytes: Smaller files of the hub are kept in git, and served at once.
     """
 
@@ -67,7 +70,7 @@ class StandIn(_Addresses):
         self.folder, self.delay = Path(folder), delay
         self.log, self.tags, self.gated, self.private = [], {}, set(), set()
         self.honours_ranges = self.honours_conditions = True
-        self.redirected_bytes = 1024
+        self.redirected_bytes, self.page_entries, self.forbids = 1024, 1000, set()
         self.most_at_once = 0
         self._faults, self._signature, self._active = [], 0, 0
         self._lock, self._ended, self._hashes = threading.Lock(), threading.Event(), {}
@@ -138,9 +141,10 @@ class StandIn(_Addresses):
                 self._hashes[key] = hashlib.file_digest(stream, lambda: hashed).hexdigest()
         return self._hashes[key]
 
-    def _entry(self, folder, name):
+    def _entry(self, folder, name, is_masked=False):
         size, oid = (self.folder / folder / name).stat().st_size, self._hash(folder, name)
-        lfs = {"lfs": {"oid": oid, "size": size, "pointerSize": 130}} if len(oid) > 40 else {}
+        shown = "*" * 64 if is_masked else oid
+        lfs = {"lfs": {"oid": shown, "size": size, "pointerSize": 130}} if len(oid) > 40 else {}
         return {"type": "file", "path": name, "size": size, "oid": oid[:40], **lfs}
 
     def _fault_for(self, kind):
@@ -201,16 +205,35 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             own._active -= 1
         if self.fault in ("stall", "drop"):
             self.close_connection = True
+        elif self.fault == 402:
+            self.reply(402, {"X-Error-Code": "EgressLimitReached"})
         elif isinstance(self.fault, int):
             self.reply(self.fault, {"RateLimit": f'"api";r=0;t={wait}'} if wait else {})
         elif api or resolve:
             (self.api if api else self.resolve)(*map(unquote, (api or resolve).groups()))
-        elif self.server is own._servers[1] and self.query["Signature"] != [str(own._signature)]:
+        elif self.server is own._servers[1] and not self.is_signed():
             self.reply(403)
         else:
-            self.send_file(unquote(parts.path)[1:])
+            self.serve(unquote(parts.path)[1:])
 
     do_HEAD = do_POST = do_GET
+
+    def is_signed(self):
+        fits = self.query.get("Range") in (None, [self.headers["Range"]])
+        return fits and self.query["Signature"] == [str(self.own._signature)]
+
+    def is_gated(self, repository):
+        return repository in self.own.gated and self.headers["Authorization"] != f"Bearer {TOKEN}"
+
+    def serve(self, name):
+        forbids, path = self.own.forbids, self.own.folder / name
+        if "folders" in forbids and path.is_dir():
+            is_slashed = self.path.endswith("/")
+            self.reply(*((403,) if is_slashed else (301, {"Location": f"{self.path}/"})))
+        elif name in forbids or ("absent" in forbids and not path.is_file()):
+            self.reply(403)
+        else:
+            self.send_file(name)
 
     def reply(self, status, headers=(), value=None):
         body = b"" if value is None else json.dumps(value).encode()
@@ -244,6 +267,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             tags = [_ref(t, own.commit(f)) for t, f in own.tags.get(repository, {}).items()]
             value = {"branches": [_ref("main", commit)], "tags": tags, "converts": []}
         elif verb == "paths-info":
+            if self.is_gated(repository):
+                return self.reply(401, {"X-Error-Code": "GatedRepo"})
             names = [n for n in self.form["paths"] if (own.folder / folder / n).is_file()]
             value = [own._entry(folder, name) for name in names]
         else:
@@ -251,8 +276,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             if not names:
                 return self.reply(404, {"X-Error-Code": "EntryNotFound"})
             first = int(self.query.get("cursor", [0])[0])
-            value = [own._entry(folder, name) for name in names[first : first + _PAGE_ENTRIES]]
-            if (cursor := first + _PAGE_ENTRIES) < len(names):
+            page = names[first : first + own.page_entries]
+            value = [own._entry(folder, name, self.is_gated(repository)) for name in page]
+            if (cursor := first + own.page_entries) < len(names):
                 following = f"{own.endpoint}{urlsplit(self.path).path}?cursor={cursor}"
                 headers = {"Link": f'<{following}>; rel="next"'}
         self.reply(200, headers, value)
@@ -261,7 +287,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if not (found := self.revision_of(repository, revision)):
             return
         own, (folder, commit) = self.own, found
-        if repository in own.gated and self.headers.get("Authorization") != f"Bearer {TOKEN}":
+        if self.is_gated(repository):
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
         if not (own.folder / folder / name).is_file():
             return self.reply(404, {"X-Error-Code": "EntryNotFound"})
@@ -270,6 +296,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if "lfs" not in entry:
             return self.send_file(f"{folder}/{name}", headers)
         address = f"{own._elsewhere}/{quote(f'{folder}/{name}')}?Signature={own._signature}"
+        if self.headers["Range"]:
+            address += f"&Range={quote(self.headers['Range'])}"
         self.reply(302, headers | {"Location": address, "X-Linked-Size": entry["size"]})
 
     def send_file(self, name, headers=()):

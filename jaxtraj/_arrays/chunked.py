@@ -34,6 +34,7 @@ from jaxtraj._base.threads import for_each
 from jaxtraj._io.faults import FileChanged
 from jaxtraj._io.files import File, bytes_of, ends_early
 from jaxtraj._io.ranges import join_ranges
+from jaxtraj._io.remote.files import concurrently
 
 # An array may declare this much, or `MAX_EXPANSION` times the bytes that the file holds for it.
 MAX_UNBACKED_BYTES = 256 << 20
@@ -195,7 +196,8 @@ def gather(wanted: Sequence[WantedRows], out: np.ndarray, cache: ChunkCache) -> 
     interpreter out of the processor's caches, so Python between two small frames runs slowly, and
     is better done for all of them beforehand.
 
-    Small rows are mostly Python, for which threads would only queue, so they use none.
+    Small rows are mostly Python, for which threads would only queue, so they use none,
+    unless they wait for a server.
     """
     tasks: list[_Task] = []
     encoded: list[list[_EncodedChunk]] = [[]] * len(wanted)
@@ -211,7 +213,10 @@ def gather(wanted: Sequence[WantedRows], out: np.ndarray, cache: ChunkCache) -> 
         else:
             encoded[number] = _encoded_chunks(chunks, own, row_bytes, cache)
 
-    run = for_each if row_bytes >= LARGE_ROW_BYTES else _one_by_one
+    run: Callable[[Any, Sequence[Any]], None] = for_each
+    if row_bytes < LARGE_ROW_BYTES:
+        waits = any(file.is_remote for file in wanted[-1].array.files[:1])
+        run = concurrently if waits and not cache.nbytes else _one_by_one
     run(plan, range(len(wanted)))
     group: list[_EncodedChunk] = []
     room = 0

@@ -79,6 +79,7 @@ class ReadOptions:
         downloads: False if remote files are read in place, so that each read is a request.
         eager_bytes: The small arrays will be in RAM anyway if they take no more than this in all.
             For a reader that would decode them while it has their file open.
+        budget: What `max_memory` allows. It bounds the values that a reader holds on to.
         keeps_scans: Whether the result of a slow scan goes into the disk cache.
         trusts_lists: Set if only a summary is wanted, and no array will be read.
         shared: For the readers' own use. It is the same for all datasets of one load.
@@ -91,6 +92,7 @@ class ReadOptions:
     checks_ahead: bool = True
     downloads: bool = True
     eager_bytes: float = math.inf
+    budget: float = math.inf
     keeps_scans: bool = False
     trusts_lists: bool = False
     shared: dict[Any, Any] = dataclasses.field(default_factory=dict)

@@ -56,10 +56,16 @@ class Outdated(Exception):
 
 
 class NetworkFault(OSError):
-    """A request failed in a way that may pass. It never gets past `retrying`."""
+    """A request failed in a way that may pass. It never gets past `retrying`.
+
+    Attributes:
+        wait: How many seconds the server asks to be left alone.
+        is_final: Whether the client has tried again by itself, so that ours would multiply.
+    """
+
+    is_final = False
 
     def __init__(self, reason: str, wait: float = 0, has_answered: bool = False) -> None:
-        """`wait` is how many seconds the server asks to be left alone."""
         super().__init__(errno.EIO, reason)
         self.wait, self.has_answered = wait, has_answered
 
@@ -74,7 +80,8 @@ def retrying(path: str, work: Callable[[], _Result], more_pauses: Sequence[float
             if isinstance(error, JaxtrajError) or not error.errno:
                 raise
             pauses, wait = (*PAUSES, *more_pauses), getattr(error, "wait", 0)
-            if (tries := tries + 1) > len(pauses) or wait > MAX_WAIT_SECONDS:
+            is_final = getattr(error, "is_final", False) or wait > MAX_WAIT_SECONDS
+            if (tries := tries + 1) > len(pauses) or is_final:
                 raise _gave_up(path, error, tries) from error
         if wait > _QUIET_SECONDS:
             warn("The server limits requests, so jaxtraj waits. Logging in may raise the limit.")
@@ -91,8 +98,9 @@ def _gave_up(path: str, fault: OSError, tries: int) -> StorageError:
     elif isinstance(fault, NetworkFault):
         kind = Unreachable
         remedy = "Check the address and the connection. Offline, only what was downloaded loads."
+    how_often = f" in {tries} tries" if tries > 1 else ""
     error = kind(
-        f"{path} could not be read in {tries} tries ({reason}). This is a fault of the storage, "
+        f"{path} could not be read{how_often} ({reason}). This is a fault of the storage, "
         f"not of the data. {remedy}"
     )
     error.errno, error.filename = fault.errno, path

@@ -165,6 +165,9 @@ class Location:
     def look_up(self, names: Iterable[str]) -> None:
         """Says which files under this folder will be asked for, where each may cost a request."""
 
+    def require_open(self) -> None:
+        """Raises if nothing was found here or under it, and that may be for lack of access."""
+
     def normalised(self) -> "Location":
         return self.at(os.path.normpath(self.path))
 

@@ -117,6 +117,7 @@ def _split_remote(location: Location) -> tuple[Location, str]:
     if not location.can_list and location.kind() != "file":
         for reader in STREAMING_READERS:
             reader.look_for(location)
+        location.require_open()
     rest: list[str] = []
     if not location.is_folder():
         is_pattern = location.can_list and not location.exists()

@@ -111,6 +111,7 @@ class Request:
             progress=self.progress,
             checks_ahead=self.checks_ahead,
             downloads=self.downloads,
+            budget=self.budget(),
         )
         if self.index is not None:  # What it holds must not depend on the cache mode.
             return dataclasses.replace(options, eager_bytes=self.budget())

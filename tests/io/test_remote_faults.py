@@ -26,7 +26,8 @@ def sample(tmp_path):
 @pytest.mark.parametrize("kind", ["api", "resolve", "file"])
 @pytest.mark.parametrize("fault", [429, 500, 503, "cut", "drop", "stall"])
 def test_a_passing_fault_is_retried(sample, server, fault, kind, stream, limits):
-    limits(stall_seconds=0.4 if fault == "stall" else 30)
+    if fault == "stall":
+        limits(stall_seconds=0.4, retry_wait_seconds=0.2)
     server.fail(fault, kind=kind, after=1)
     assert_whole(from_hub(server, stream=stream), sample)
     assert not server._faults

@@ -49,6 +49,8 @@ _INFO_FILE = "dataset_info.json"
 _VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
 # An image's header, unless it has a thumbnail or a colour profile.
 _IMAGE_HEAD_BYTES = 1000
+# A list with more for each step is wide, as an embedding is.
+_NARROW_ROW_BYTES = 256
 _interned = np.frompyfunc(sys.intern, 1, 1)
 
 # More than can ask at once, since those that are done wait for their turn.
@@ -69,6 +71,11 @@ class RLDSReader(StreamingReader, ScanningReader):
         self._files: dict[File, tuple[File, ...]] = {}
         self._has_verified = self._has_decoders = False
         self._ahead: ShardsAhead | None = None
+        # For values, by whether they are wide. Wide ones must not crowd out the many narrow ones,
+        # since what is not held costs a request for each list.
+        self._room = options.shared.setdefault(
+            "rlds room", {False: options.budget / 2, True: options.budget / 4}
+        )
 
     @classmethod
     def recognises(cls, probe: Probe) -> bool:
@@ -181,11 +188,28 @@ class RLDSReader(StreamingReader, ScanningReader):
                 continue
             arrays = self._arrays(record, wants, {}, handle)
             if keeps_values:
-                arrays = {
-                    p: _loaded(x, self._schema.steps[p], record, handle) for p, x in arrays.items()
-                }
+                arrays = {p: self._loaded(x, p, record, handle) for p, x in arrays.items()}
             handle.drop_before(record.byte_range().stop)
             yield arrays
+
+    def _loaded(
+        self, array: Array | Unreadable, path: str, record: Record, through: Handle
+    ) -> Array | Unreadable:
+        """A small list's values, while there is room. Any other list stays as it is."""
+        feature = self._schema.steps[path]
+        if not isinstance(array, Array) or isinstance(feature, str):
+            return array
+        is_wide = array.row_bytes > _NARROW_ROW_BYTES
+        if feature.is_large or feature.encoding == "image" or array.nbytes > self._room[is_wide]:
+            return array
+        self._room[is_wide] -= array.nbytes
+        try:
+            with record.open(through) as opened:
+                values = opened.values(feature, record.rows).copy()
+        except FormatError:
+            return array  # `load` will refuse it.
+        # An instruction is repeated for every step.
+        return MemoryArray(_interned(values) if values.dtype == TEXT else values, array.files)
 
     def _arrays(
         self, record: Record, wants: Wants, ready: Arrays, through: Handle | None = None
@@ -239,23 +263,6 @@ class RLDSReader(StreamingReader, ScanningReader):
 def _outline(entry: Entry) -> Outline:
     scan, shard, number = entry.locator
     return scan.outline(shard, number)
-
-
-def _loaded(
-    array: Array | Unreadable, feature: Feature | str, record: Record, through: Handle
-) -> Array | Unreadable:
-    """A small list's values. Any other stays as it is, and so does one that `load` will refuse."""
-    if not isinstance(array, Array) or isinstance(feature, str):
-        return array
-    if feature.is_large or feature.encoding == "image":
-        return array
-    try:
-        with record.open(through) as opened:
-            values = opened.values(feature, record.rows).copy()
-    except FormatError:
-        return array
-    # An instruction is repeated for every step.
-    return MemoryArray(_interned(values) if values.dtype == TEXT else values, array.files)
 
 
 def _first_frame_shape(record: Record, feature: Feature, through: Handle | None) -> tuple[int, ...]:

@@ -1,7 +1,12 @@
-"""Cloud Storage, S3, and whatever else fsspec knows. Listing and signing are the clients' work."""
+"""Cloud Storage, S3, and whatever else fsspec knows. Listing and signing are the clients' work.
+
+Their retries are switched off, since they would run within each of the tries of `Store.ask`.
+"""
 
 import base64
 import contextlib
+import functools
+import inspect
 import os
 import uuid
 from collections.abc import Mapping
@@ -12,9 +17,10 @@ from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import require
 from jaxtraj._io.faults import AccessError, NetworkFault, StorageError
 from jaxtraj._io.remote import store
-from jaxtraj._io.remote.store import Store, Stored, receive
+from jaxtraj._io.remote.store import Store, Stored, copy_piece, receive
 
 _VERSION_KEYS = ("ETag", "etag", "sha", "mtime", "LastModified", "last_modified", "created")
+_GZIPPED = " gzip"
 
 
 class FsspecStore(Store):
@@ -71,10 +77,16 @@ class FsspecStore(Store):
             return self.error(
                 AccessError, name, f"is not open to you ({said}). {self.how_to_log_in}"
             )
+        status = _status_of(error)
+        if status == 400 and "equester pays" in said:
+            message = (
+                "is in a bucket whose readers pay. Pass storage_options={'requester_pays': True}."
+            )
+            return self.error(AccessError, name, message)
         if isinstance(error, ValueError | TypeError | NotImplementedError):
             message = f"cannot be read ({said}). Check the address and `storage_options`."
             return self.error(StorageError, name, message)
-        return NetworkFault(said)
+        return NetworkFault(said, has_answered=status is not None)
 
     def _without_secrets(self) -> dict[str, Any]:
         return {"_address": self.url}
@@ -85,7 +97,7 @@ class FsspecStore(Store):
         is_known = not any(one.version.startswith("unknown ") for one in (now, file))
         if now.size != file.size or (is_known and now.version != file.version):
             raise self.changed(file.name)
-        return _copied(data, into)
+        return copy_piece(data, into)
 
     def _is_refusal(self, error: Exception) -> bool:
         return isinstance(error, PermissionError)
@@ -118,20 +130,27 @@ class CloudStorage(FsspecStore):
         stall = store.STALL_SECONDS
         aiohttp = require("aiohttp", "gcs", "Reading from Cloud Storage")
         timeout = aiohttp.ClientTimeout(total=None, sock_connect=stall, sock_read=stall)
-        return gcsfs.GCSFileSystem(**self._settings(requests_timeout=timeout))
+        client = gcsfs.GCSFileSystem(**self._settings(requests_timeout=timeout))
+        client._request = functools.partial(inspect.unwrap(type(client)._request), client)
+        return client
 
     def _get(self, file: Stored, start: int, into: memoryview) -> int:
         """Not by `cat_file`, which in older gcsfs ignores a `generation` and reads the newest."""
+        if file.version.endswith(_GZIPPED):
+            raise self.gzipped(file.name)
         address = f"{self.client.url(self._path(file.name))}&generation={file.version}"
         wanted = {"Range": f"bytes={start}-{start + len(into) - 1}"}
-        return _copied(self.client.call("GET", address, headers=wanted)[1], into)
+        return copy_piece(self.client.call("GET", address, headers=wanted)[1], into)
 
     def _is_refusal(self, error: Exception) -> bool:
-        return str(error).startswith("Forbidden") or getattr(error, "code", None) == 401
+        """In the middle of a run, a 401 is for a token that is about to be renewed."""
+        is_logged_out = _status_of(error) == 401 and not self._has_answered
+        return is_logged_out or str(error).startswith("Forbidden")
 
     def _stored(self, name: str, info: Mapping[str, Any]) -> Stored:
         md5 = info.get("md5Hash") and f"md5:{base64.b64decode(info['md5Hash']).hex()}"
-        return Stored(name, info["size"], str(info["generation"]), md5)
+        encoding = _GZIPPED if info.get("contentEncoding") == "gzip" else ""
+        return Stored(name, info["size"], f"{info['generation']}{encoding}", md5)
 
 
 class S3(FsspecStore):
@@ -145,9 +164,15 @@ class S3(FsspecStore):
 
     def connect(self) -> Any:
         s3fs = require("s3fs", "s3", "Reading from S3")
-        config = {"max_pool_connections": store.MAX_IN_FLIGHT, "read_timeout": store.STALL_SECONDS}
-        config |= self._options.get("config_kwargs") or {}
-        return s3fs.S3FileSystem(**self._settings() | {"config_kwargs": config})
+        config = {
+            "max_pool_connections": store.MAX_IN_FLIGHT,
+            "read_timeout": store.STALL_SECONDS,
+            "retries": {"total_max_attempts": 1},
+            **(self._options.get("config_kwargs") or {}),
+        }
+        client = s3fs.S3FileSystem(**self._settings() | {"config_kwargs": config})
+        client.retries = 1
+        return client
 
     def _get(self, file: Stored, start: int, into: memoryview) -> int:
         client, stop = self.client, start + len(into)
@@ -170,18 +195,21 @@ class S3(FsspecStore):
             raise
         if answer["ETag"].strip('"') != file.version.strip('"'):
             raise self.changed(file.name)
+        if "gzip" in answer.get("ContentEncoding", ""):
+            raise self.gzipped(file.name)
         return count
 
     def _is_refusal(self, error: Exception) -> bool:
         return isinstance(error, PermissionError) or "Credential" in type(error).__name__
 
 
-def _copied(data: bytes, into: memoryview) -> int:
-    """Copies what fits, and returns how much there was."""
-    into[: len(data)] = memoryview(data)[: len(into)]
-    return len(data)
-
-
 def _status_of(error: Exception) -> int | None:
-    response = getattr(error.__cause__, "response", {})
-    return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    """Of the answer behind an error of gcsfs or s3fs."""
+    if isinstance(code := getattr(error, "code", None), int):
+        return code
+    response = getattr(error.__cause__, "response", None)
+    return (
+        response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        if isinstance(response, dict)
+        else None
+    )

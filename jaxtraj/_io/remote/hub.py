@@ -1,29 +1,35 @@
 """A dataset repository on the Hugging Face hub, at one commit.
 
-huggingface_hub resolves revisions, lists, and finds the token. Bytes come by ranges from the
-address that the hub redirects to: `HfFileSystem` would ask the hub again for each, and fetch 5 MB.
+huggingface_hub resolves revisions, lists, finds the token, and makes every connection. Bytes come
+by ranges from the address that the hub redirects to: `HfFileSystem` would ask the hub again for
+each, and fetch 5 MB.
 """
 
 import contextlib
 import os
 import queue
 import re
-from collections.abc import Callable, Iterable, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 from urllib.parse import quote, unquote
 
 from jaxtraj._base.errors import require
 from jaxtraj._base.threads import Handover, ThreadPool
+from jaxtraj._io import faults
 from jaxtraj._io.atomic import written_atomically
-from jaxtraj._io.disk import make_private_folder
+from jaxtraj._io.disk import make_private_folder, read_own_json
 from jaxtraj._io.faults import AccessError, NetworkFault, NotFound, StorageError, Unreachable
 from jaxtraj._io.remote import store
 from jaxtraj._io.remote.copies import LocalCopy
-from jaxtraj._io.remote.store import Store, Stored
-from jaxtraj._io.remote.web import Response, Session, refusal, require_range
+from jaxtraj._io.remote.http import Response, Session, is_same_host, refusal, require_range
+from jaxtraj._io.remote.store import Store, Stored, copy_piece
 from jaxtraj._io.urls import is_plain_name, without_secrets
 
+# In the place of a large file's hash, to one who may not read a gated repository.
+MASKED_HASH = "*" * 64
 _URL = re.compile(
     r"(hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?)(?:/(.*))?", re.ASCII
 )
@@ -40,6 +46,39 @@ def split_hub_url(url: str) -> tuple[str, str]:
             "hf://datasets/ORG/NAME, optionally with @REVISION and then /PATH."
         )
     return match[1], match[4] or ""
+
+
+class HubSession(Session):
+    """huggingface_hub's own client, with its proxies and certificates."""
+
+    signing_method = "HEAD"
+
+    def __init__(self, token: str | bool | None) -> None:
+        super().__init__()
+        self._get_client = _hub().get_session
+        self._credentials = _hub().utils.build_hf_headers(token=token)
+
+    def request(
+        self, method: str, address: str, is_home: bool, headers: Mapping[str, str], into: memoryview
+    ) -> Response:
+        client = self._get_client()
+        arguments = {
+            "headers": {**(self._credentials if is_home else {}), **headers},
+            "timeout": store.STALL_SECONDS,
+        }
+        is_httpx = hasattr(client, "build_request")  # Before 1.0, it is of `requests`.
+        with (
+            client.stream(method, address, follow_redirects=False, **arguments)
+            if is_httpx
+            else client.request(method, address, allow_redirects=False, stream=True, **arguments)
+        ) as response:
+            answer, count = Response(address, response.status_code, response.headers), 0
+            if answer.has_data or answer.has_short_body:
+                for piece in response.iter_bytes() if is_httpx else response.iter_content(1 << 18):
+                    count = copy_piece(piece, into, count) if answer.has_data else 0
+                    if count > len(into):
+                        break
+            return answer._replace(nbytes=count)
 
 
 class HubStore(Store):
@@ -93,8 +132,7 @@ class HubStore(Store):
         return [revision, info.sha]
 
     def connect(self) -> Session:
-        headers = _hub().utils.build_hf_headers(token=self._options.get("token"))
-        return Session({"headers": headers}, "hub")
+        return HubSession(self._options.get("token"))
 
     def identity(self, name: str) -> Any:
         return self.commit or [self._endpoint, self.revision]
@@ -103,23 +141,55 @@ class HubStore(Store):
         return self._find_at(self.commit, name) if name else None
 
     def walk(self, folder: str) -> list[Stored]:
+        """The client waits out a rate limit between two pages, and may try a page again."""
         arguments = self._arguments(revision=self.commit, path_in_repo=folder, recursive=True)
+        entries, heard = [], time.monotonic()
         try:
-            return _files(self._call(lambda api: api.list_repo_tree(**arguments)))
+            for entry in self._call(lambda api: api.list_repo_tree(**arguments), may_wait=True):
+                entries.append(entry)
+                heard = time.monotonic()
         except _hub().errors.EntryNotFoundError:
             return []
+        except (StorageError, NetworkFault):
+            raise
+        except Exception as error:
+            problem = self.explain(error, folder)
+            if isinstance(problem, NetworkFault) and not problem.wait:
+                problem.is_final = time.monotonic() - heard > store.STALL_SECONDS / 2
+        else:
+            return self._files(entries)
+        raise problem  # Outside the handler, since the client's own error may show a secret.
 
     def get(self, file: Stored, start: int, into: memoryview) -> None:
         self._require_online(file.name)
         # Before 1.0, `hf_hub_url` can keep the endpoint that was set when it was imported.
         folder = f"{self._endpoint}/datasets/{self.repository}/resolve/{self.commit}"
         address = f"{folder}/{quote(file.name)}"
-        answer = self.client.get(address, start, into, {})
-        if 400 <= answer.status < 429 and answer.status != 408:
-            if not answer.address.startswith(f"{self._endpoint}/"):
+        is_in_git = len(file.version) == 40  # The hub serves those itself.
+        answer = self.client.get(address, start, into, {}, is_signed=not is_in_git)
+        if answer.status >= 400 and not answer.may_pass:
+            if answer.status != 402 and not is_same_host(answer.address, address):
                 raise NetworkFault(f"its signed address gives {answer.status}", has_answered=True)
             raise self._refusal(file.name, answer)
         require_range(answer, self, file, start, len(into))
+
+    def recall(self, question: Any, name: str) -> dict[str, Any]:
+        """From what `hf download` has left in the shared cache."""
+        if question in ("find", "walk"):
+            if not (files := self._cached_files(self.commit)):
+                return {}
+            if question == "find":
+                return {"answer": files.get(name)}
+            under = f"{name}/".lstrip("/")
+            return {"answer": [file for path, file in files.items() if path.startswith(under)]}
+        choices = {self.revision: ""} if self.revision else {**question[1], "main": ""}
+        for revision, needed in choices.items():
+            with contextlib.suppress(OSError):
+                commit = Path(self._own_cache, "refs", revision).read_text().strip()
+                files = self._cached_files(commit) if _COMMIT.fullmatch(commit) else {}
+                if needed in files or (files and not needed):
+                    return {"answer": [revision, commit]}
+        return {}
 
     def explain(self, error: Exception, name: str) -> Exception:
         if (response := getattr(error, "response", None)) is not None:
@@ -166,31 +236,81 @@ class HubStore(Store):
     def _without_secrets(self) -> dict[str, Any]:
         return {"_endpoint": without_secrets(self._endpoint)}
 
+    def _cached_files(self, commit: str) -> dict[str, Stored]:
+        """By the client's listing, so that a file which was not downloaded is missed.
+
+        Older clients keep none, and the snapshot is then taken as whole. Not if jaxtraj has been
+        there, which fetches only what a load needs.
+        """
+        tree = read_own_json(os.path.join(self._own_cache, "trees", f"{commit}.json"))
+        if tree.get("format_version") == 1:
+            return {
+                name: _stored(name, entry["size"], entry.get("lfs_sha256") or entry["blob_id"])
+                for name, entry in tree["files"].items()
+            }
+        if os.path.exists(self.folder("")):
+            return {}
+        snapshot = Path(self._own_cache, "snapshots", commit)
+        links = {path.relative_to(snapshot).as_posix(): path for path in snapshot.rglob("*")}
+        return {
+            name: _stored(name, link.stat().st_size, link.readlink().name)
+            for name, link in links.items()
+            if link.is_symlink() and link.is_file()
+        }
+
     def _find_at(self, commit: str, name: str) -> Stored | None:
         arguments = self._arguments(revision=commit, paths=[name])
-        return next(iter(_files(self._call(lambda api: api.get_paths_info(**arguments)))), None)
+        files = self._files(self._call(lambda api: api.get_paths_info(**arguments)))
+        return files[0] if files else None
+
+    def _files(self, entries: Iterable[Any]) -> list[Stored]:
+        files = [
+            _stored(entry.path, entry.size, entry.lfs.sha256 if entry.lfs else entry.blob_id)
+            for entry in entries
+            if hasattr(entry, "blob_id")
+        ]
+        if any(file.version == MASKED_HASH for file in files):
+            raise self._gated()
+        return files
 
     def _arguments(self, **more: Any) -> dict[str, Any]:
         return {"repo_id": self.repository, "repo_type": "dataset", **more}
 
-    def _call(self, call: Callable[[Any], Iterable[Any]]) -> list[Any]:
+    def _call(self, call: Callable[[Any], Iterable[Any]], may_wait: bool = False) -> Iterator[Any]:
+        """What it gives. The hub's client has no time limit, so it runs where it can be left."""
         self._require_online("")
         api = _hub().HfApi(endpoint=self._endpoint, token=self._options.get("token"))
-        return _unless_stalled(lambda: call(api))
+        seconds = store.STALL_SECONDS + (faults.MAX_WAIT_SECONDS if may_wait else 0)
+        thread = ThreadPool(1)
+        try:
+            yield from Handover(thread, lambda: call(api), seconds)
+        except queue.Empty:
+            raise NetworkFault(f"no answer for {seconds:g} s") from None
+        finally:
+            thread.stop()
 
     def _require_online(self, name: str) -> None:
         if _hub().constants.HF_HUB_OFFLINE:
             message = (
-                "has not been loaded with these arguments before, and HF_HUB_OFFLINE is set. Load "
-                "it once without that, or give the path of a local copy."
+                "is not in the hub's cache, and HF_HUB_OFFLINE is set. Load it once without that, "
+                "fetch it with `hf download --repo-type dataset`, or give the path of a local copy."
             )
             raise self.error(Unreachable, name, message)
 
+    def _gated(self) -> Exception:
+        page = f"{without_secrets(self._endpoint)}/datasets/{self.repository}"
+        return self.error(AccessError, "", f"is gated. Accept its terms at {page}, then {_LOG_IN}.")
+
     def _refusal(self, name: str, answer: Response) -> Exception:
-        code, page = answer.headers.get("X-Error-Code"), f"{self._endpoint}/datasets/"
+        code = answer.headers.get("X-Error-Code")
         if code == "GatedRepo":
-            message = f"is gated. Accept its terms at {page}{self.repository}, then {_LOG_IN}."
-            return self.error(AccessError, "", message)
+            return self._gated()
+        if code == "EgressLimitReached":
+            message = (
+                "cannot be read: your account has used up its egress (download) allowance on the "
+                "hub. Wait until it renews, or have it raised. What was downloaded is kept."
+            )
+            return self.error(StorageError, "", message)
         if code == "RevisionNotFound":
             message = f"does not exist: the repository has no revision {self.revision!r}. "
             return self.error(NotFound, "", f"{message}Leave out the `@` part, or correct it.")
@@ -214,23 +334,6 @@ def _hub() -> ModuleType:
     return require("huggingface_hub", "hub", "Reading from the hub")
 
 
-def _files(entries: Iterable[Any]) -> list[Stored]:
+def _stored(name: str, size: int, hashed: str) -> Stored:
     """The version is the file's hash, which is also its name in the hub's cache."""
-    return [
-        Stored(entry.path, entry.size, entry.lfs.sha256, f"sha256:{entry.lfs.sha256}")
-        if entry.lfs
-        else Stored(entry.path, entry.size, entry.blob_id, f"git:{entry.blob_id}")
-        for entry in entries
-        if hasattr(entry, "blob_id")
-    ]
-
-
-def _unless_stalled(produce: Callable[[], Iterable[Any]]) -> list[Any]:
-    """All that it gives. The hub's client has no time limit, so it runs where it can be left."""
-    thread = ThreadPool(1)
-    try:
-        return list(Handover(thread, produce, store.STALL_SECONDS))
-    except queue.Empty:
-        raise NetworkFault(f"no answer for {store.STALL_SECONDS:g} s") from None
-    finally:
-        thread.stop()
+    return Stored(name, size, hashed, f"{'git' if len(hashed) == 40 else 'sha256'}:{hashed}")

@@ -26,7 +26,7 @@ from jaxtraj._io.remote.archives import Archive, ArchivedFile
 from jaxtraj._io.remote.buckets import S3, CloudStorage, FsspecStore
 from jaxtraj._io.remote.download import CachedRemoteFile, download
 from jaxtraj._io.remote.files import RemoteFile, concurrently
-from jaxtraj._io.remote.hub import HubStore, split_hub_url
+from jaxtraj._io.remote.hub import MASKED_HASH, HubStore, split_hub_url
 from jaxtraj._io.remote.store import Store, Stored
 from jaxtraj._io.remote.web import WebStore
 from jaxtraj._io.urls import is_plain_name, is_url
@@ -55,23 +55,27 @@ class CachedAnswers:
         if not (holds or self._works_offline):
             return store.ask(name, request)
         path = self._path(question, name)
-        own = read_own_json(path)
+        own = _read_answer(path)
         kept = own or self._from_a_listing(question, name)
         if "answer" in kept and (holds or self._outage):
             return kept["answer"]
+        if self._outage and (recalled := store.recall(question, name)):
+            return recalled["answer"]
         if self._outage and not holds:
             raise self._outage
-        can_do_without = "answer" in kept and not self._is_online
+        kept = {} if self._is_online else kept or store.recall(question, name)
         try:
-            answer = store.ask(name, request, is_patient=not can_do_without)
+            answer = store.ask(name, request, is_patient="answer" not in kept)
         except Unreachable as outage:
-            if not can_do_without:
+            if "answer" not in kept:
                 raise
             if outage.errno:  # Without one, the user has asked to stay offline.
                 warn(f"{store.url_of(name)} cannot be reached. Going by what was downloaded.")
             self._outage = outage
             return kept["answer"]
         self._is_online = True
+        if own and name in store.refused:  # An address that has expired must not undo a download.
+            return answer
         if own != (content := json.loads(json.dumps({"answer": answer}))):
             with contextlib.suppress(OSError):  # A download will say what is wrong with the folder.
                 make_private_folder(store.cache)
@@ -84,7 +88,7 @@ class CachedAnswers:
         """A folder that was listed answers for all that is under it."""
         folder = name
         while question in ("find", "walk") and self._store.can_list:
-            if (files := read_own_json(self._path("walk", folder)).get("answer")) is not None:
+            if (files := _read_answer(self._path("walk", folder)).get("answer")) is not None:
                 if question == "find":
                     return {"answer": next((file for file in files if file[0] == name), None)}
                 return {"answer": [file for file in files if file[0].startswith(f"{name}/")]}
@@ -96,6 +100,12 @@ class CachedAnswers:
     def _path(self, question: Any, name: str) -> str:
         key = digest(_VERSION, self._store.identity(name), question, name)
         return os.path.join(self._store.folder(name), "answers", key[:2], f"{key}.json")
+
+
+def _read_answer(path: str) -> dict[str, Any]:
+    """Not one that the hub gave to a caller without access, which 0.2 kept."""
+    kept = read_own_json(path)
+    return {} if MASKED_HASH in str(kept) else kept
 
 
 class RemoteTree:
@@ -229,6 +239,11 @@ class RemoteLocation(Location):
                 lambda name: self.tree.file(self._key_of(name)),
                 [*filter(is_plain_name, names)],
             )
+
+    def require_open(self) -> None:
+        store = self.tree.store
+        if self.key in store.refused and not self.tree.members(self.key):
+            raise store.refused[self.key]
 
     def _key_of(self, name: str) -> str:
         return f"{self.key}/{name}".strip("/")

@@ -59,6 +59,7 @@ class Store(abc.ABC):
         activity: What a progress bar calls copying its files.
         cache: The folder that all that is kept of it lies under.
         is_streamed: Whether batches read from it, so that a worker needs its credentials.
+        refused: The error for each name that was taken as absent, though it may only be closed.
     """
 
     can_list: ClassVar[bool] = True
@@ -70,6 +71,7 @@ class Store(abc.ABC):
         self.url = url
         self._options = dict(options)
         self._clients: dict[int, Any] = {}
+        self.refused: dict[str, Exception] = {}
         self._has_answered = False
         self._has_credentials = True
         self.cache = str(cache_folder())
@@ -94,6 +96,10 @@ class Store(abc.ABC):
     def explain(self, error: Exception, name: str) -> Exception:
         """What a client's error means: a `NetworkFault` to try again, or a `StorageError`."""
         return NetworkFault(self.describe(error))
+
+    def recall(self, question: Any, name: str) -> dict[str, Any]:
+        """`{"answer": ...}`, if what another program has downloaded tells it."""
+        return {}
 
     def identity(self, name: str) -> Any:
         """What decides, beside the name itself, which file a name stands for. Holds no secret."""
@@ -195,9 +201,18 @@ class Store(abc.ABC):
             "another program and load that copy, or serve it from one that honours `Range`.",
         )
 
+    def gzipped(self, name: str) -> StorageError:
+        return self.error(
+            StorageError,
+            name,
+            "is served with `Content-Encoding: gzip`, so its bytes cannot be read by ranges. "
+            "Upload it without that (for `gcloud storage cp`, without -z or -Z), or download it "
+            "with another program and load that copy.",
+        )
+
     def __getstate__(self) -> dict[str, Any]:
         """What was downloaded is read from its copy, so its pickle needs no secret."""
-        state: dict[str, Any] = vars(self) | {"_clients": {}}
+        state: dict[str, Any] = vars(self) | {"_clients": {}, "refused": {}}
         if self.is_streamed:
             return state
         return state | self._without_secrets() | {"_options": {}, "_has_credentials": False}
@@ -224,9 +239,14 @@ async def receive(read: Callable[[], Awaitable[bytes]], into: memoryview) -> int
     """Copies a body piece by piece, so that it is never in RAM twice. Returns the bytes seen."""
     count = 0
     while count <= len(into) and (piece := await read()):
-        into[count : count + len(piece)] = piece[: len(into) - count]
-        count += len(piece)
+        count = copy_piece(piece, into, count)
     return count
+
+
+def copy_piece(piece: bytes, into: memoryview, offset: int = 0) -> int:
+    """Copies what fits, and returns where the whole piece would end."""
+    into[offset : offset + len(piece)] = memoryview(piece)[: len(into) - offset]
+    return offset + len(piece)
 
 
 def _texts(value: Any) -> Iterator[str]:
