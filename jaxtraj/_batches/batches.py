@@ -1,6 +1,6 @@
 """The `batches` function."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, get_args
 
 import jax
@@ -17,6 +17,7 @@ from jaxtraj._episodes.episodes import leaves_of
 from jaxtraj._normalize.normalizer import Normalizer, normalised_blocks
 from jaxtraj._sampling.batching import Chosen, Remainder, make_order
 from jaxtraj._sampling.orders import OrderOptions
+from jaxtraj._sampling.shares import Weights
 from jaxtraj._sampling.sources import Source, plan_of
 
 if TYPE_CHECKING:
@@ -35,7 +36,8 @@ def batches(
     shuffle: bool = True,
     num_epochs: int | None = None,
     balance: str | None = None,
-    weights: Mapping[Any, float] | None = None,
+    weights: Weights | None = None,
+    step_weights: str | None = None,
     remainder: Remainder = "keep",
     start: int = 0,
     transform: "Callable[[Tree, np.random.Generator], _Batch] | None" = None,
@@ -58,8 +60,10 @@ def batches(
         seed: Picks the order, the goals and the `rng` of the transforms.
         shuffle: False gives the records in order.
         num_epochs: `None` goes on for ever. Batches run across epochs.
-        balance: A meta key whose values get equal shares.
-        weights: The relative share for each value of `balance`.
+        balance: A meta key, or else a bool or integer leaf, whose values get equal shares.
+        weights: The relative share for each value of `balance`, or a schedule of them,
+            `[(first position, shares), ...]`, where a position counts records.
+        step_weights: A leaf of numbers, in proportion to which a group's records are drawn.
         remainder: For a short last batch: `"keep"`, `"drop"` or `"pad"`. With `"pad"`, every
             batch has `mask["record"]`, and the filling rows are False in every mask.
         start: The number of the first batch.
@@ -93,7 +97,9 @@ def batches(
     start = whole_number("start", start, least=0)
     if num_threads is not None:
         num_threads = whole_number("num_threads", num_threads, least=0)
-    options = OrderOptions.checked(seed, shuffle, num_epochs, balance, weights, pool, run)
+    options = OrderOptions.checked(
+        seed, shuffle, num_epochs, balance, weights, pool, run, step_weights
+    )
     order = make_order(plan, options)
     block_transform = None
     if isinstance(transform, Normalizer) and record_transform is None:

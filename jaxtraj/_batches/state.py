@@ -7,20 +7,27 @@ a checkpoint into the tree of a fresh iterator's state, and would refuse one tha
     2   `source` also has a sample of the values.
     3   `order` also has the offset of the iterator's slice, and the data may have `corrections`.
         It is written only where one of the two applies.
+
+Of a schedule of shares, `order` has only the stages that have begun.
 """
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jaxtraj._base.errors import JaxtrajError
+from jaxtraj._base.segments import Segments
 from jaxtraj._batches.stream import Stream
+from jaxtraj._devices.agreement import values_digest
 from jaxtraj._episodes.corrections import CORRECTIONS
+from jaxtraj._sampling.orders import GroupedOrder
+from jaxtraj._sampling.plan import SourcePlan
 
 STATE_VERSIONS = (1, 2, 3)
 
 _MEANINGS = {
     "source": "episodes, their values, keys or window options",
-    "order": "number of records, seed, shuffle, balance, weights, pool or run",
+    "order": "number of records, seed, shuffle, balance, weights, step weights, pool or run",
     "batch_size": "batch size",
 }
 
@@ -41,12 +48,17 @@ class Position(NamedTuple):
     every: int
     offset: int | None
 
+    def records(self, batch_size: int) -> int:
+        """The position in the order, at the end of the last batch that it gave."""
+        return max(0, self.next_batch - self.every + 1) * batch_size
+
 
 def make_state(stream: Stream, position: Position, version: int | None = None) -> dict[str, Any]:
     if version is None:
         is_sliced = position.every > 1 or position.offset
         version = 3 if is_sliced or _corrections(stream) else 2
-    source, order = stream.plan.fingerprint, stream.order.fingerprint
+    source = stream.plan.fingerprint
+    order = stream.order.fingerprint(position.records(stream.batch_size))
     return {
         "version": version,
         "next_batch": position.next_batch,
@@ -60,6 +72,19 @@ def make_state(stream: Stream, position: Position, version: int | None = None) -
 def read_state(stream: Stream, state: Any) -> Position:
     """The state's position, if it belongs to this stream."""
     position = _position_in(stream, state)
+    reasons = _differences(stream, state, position)
+    shorter = _without_unused_parts(stream, position.records(stream.batch_size))
+    if reasons and all(_differences(own, state, position) for own in shorter):
+        lines = "".join(f"\n  {reason}" for reason in reasons)
+        raise StateError(
+            f"This state is from other data or sampling options:{lines}\n"
+            f"{_schedule_advice(stream, state, position)}Build the batches as they were, or go on "
+            f"regardless with batches(..., start={position.next_batch})."
+        )
+    return position
+
+
+def _differences(stream: Stream, state: Mapping[str, Any], position: Position) -> list[str]:
     own = make_state(stream, position, state["version"])
     reasons = [
         f"{meaning}: saved {state[key]!r}, now {own[key]!r}"
@@ -71,13 +96,38 @@ def read_state(stream: Stream, state: Any) -> Position:
         differs, paths = state["source"] != own["source"], stream.plan.episodes.paths
         causes = [c for c in _corrections(stream) if c["key"] in paths or differs]
         reasons += dict.fromkeys(map(_advice, causes))  # One default may correct several leaves.
-    if reasons:
-        lines = "".join(f"\n  {reason}" for reason in reasons)
-        raise StateError(
-            f"This state is from other data or sampling options:{lines}\nBuild the batches as "
-            f"they were, or go on regardless with batches(..., start={position.next_batch})."
-        )
-    return position
+    return reasons
+
+
+def _without_unused_parts(stream: Stream, records: int) -> Iterator[Stream]:
+    """The stream as it was before its last parts were appended, if these have had no share."""
+    if not isinstance(stream.order, GroupedOrder) or stream.order.options.balance is None:
+        return
+    parts = [entry.get("dataset") for entry in stream.plan.episodes.meta]
+    for count in range(len(parts) - 1, 0, -1):
+        if parts[count] != parts[count - 1]:
+            plan = _first_episodes(stream.plan, count)
+            if order := stream.order.of_first(plan, records):
+                values = values_digest(plan.episodes)
+                yield dataclasses.replace(stream, plan=plan, order=order, values_digest=values)
+
+
+def _first_episodes(plan: SourcePlan, count: int) -> SourcePlan:
+    """For its fingerprint and its order only: it is not fit to gather."""
+    records, counts = plan.records, Segments(plan.records.episodes.counts[:count])
+    steps = None if records.steps is None else records.steps[: counts.total]
+    records = dataclasses.replace(records, episodes=counts, steps=steps)
+    return dataclasses.replace(plan, episodes=plan.episodes[:count], records=records)
+
+
+def _schedule_advice(stream: Stream, state: Mapping[str, Any], position: Position) -> str:
+    if stream.order.options.balance is None or state["batch_size"] != stream.batch_size:
+        return ""
+    return (
+        "To change shares or to append a part from here on, keep the old shares up to here: "
+        f"weights=[(0, old), ({position.records(stream.batch_size):_}, new)]. With new shares from "
+        "position 0, some records would come again early, and others would be passed over.\n"
+    )
 
 
 def _position_in(stream: Stream, state: Any) -> Position:

@@ -15,13 +15,16 @@ from jaxtraj._base.errors import MemoryLimitError
 from jaxtraj._base.memory import available_memory, format_bytes, require_memory
 from jaxtraj._base.paths import Tree, nest
 from jaxtraj._devices.agreement import data_facts, require_agreement
+from jaxtraj._devices.draws import Draws
 from jaxtraj._devices.jax_versions import is_per_device, reshard, shard_map, with_spec
 from jaxtraj._devices.narrowing import device_dtype, narrow
 from jaxtraj._devices.placement import DeviceArgument, Placement
 from jaxtraj._devices.transfer import flatten_with_names, from_shards, replicated
 from jaxtraj._episodes.values import as_indices
 from jaxtraj._sampling.goals import goal_key, random_bits, seed_words
+from jaxtraj._sampling.orders import MixedOrder, OrderOptions
 from jaxtraj._sampling.plan import SourcePlan
+from jaxtraj._sampling.shares import Shares
 from jaxtraj._sampling.sources import Source, plan_of
 from jaxtraj._sampling.windows import Addressing, Tables, locate, make_addressing
 
@@ -45,6 +48,10 @@ class DeviceSource:
     Args:
         source: A `StepSource`, `WindowSource` or `EpisodeSource`. Only its episodes are copied.
         device: As for `device_put`; says how batches are split.
+        balance: For `sample`: a meta key, or else a bool or integer leaf, whose values get equal
+            shares.
+        weights: The relative share for each value of `balance`.
+        step_weights: A leaf of numbers, in proportion to which `sample` draws a group's records.
 
     Examples:
         >>> on_device = jaxtraj.DeviceSource(jaxtraj.WindowSource(episodes, {"action": range(8)}))
@@ -55,18 +62,29 @@ class DeviceSource:
 
     __module__ = "jaxtraj"
 
-    def __init__(self, source: Source, device: DeviceArgument = "all") -> None:
+    def __init__(
+        self,
+        source: Source,
+        device: DeviceArgument = "all",
+        *,
+        balance: str | None = None,
+        weights: Shares | None = None,
+        step_weights: str | None = None,
+    ) -> None:
         plan = plan_of(source, "DeviceSource")
         placement = Placement.of(device)
+        options = OrderOptions.checked(balance=balance, weights=weights, step_weights=step_weights)
+        order = MixedOrder(options.grouping(plan), options) if options.is_grouped else None
         if placement.spans_hosts:
-            require_agreement(placement, data_facts(plan))
+            require_agreement(placement, data_facts(plan) | {"shares or step weights": order})
+        draws = None if order is None else Draws.of(order.grouping)
         addressing, tables, needed = _compact(plan)
         names = {read.column: read.path for read in reversed(addressing.reads)}
-        _require_room(plan, needed, names, _replicated(placement))
+        _require_room(plan, needed, names, draws, _replicated(placement))
         copy = functools.partial(_copy_everywhere, placement)
-        self._tables, self._records = jax.tree.map(
+        self._tables, self._records, self._draws = jax.tree.map(
             functools.partial(copy, "row numbers"),
-            (tables, plan.records.find(np.arange(len(plan)))),
+            (tables, plan.records.find(np.arange(len(plan))), draws),
         )
         self._columns = [
             copy(names[number], column.take(rows), plan.leaves)
@@ -97,7 +115,9 @@ class DeviceSource:
         return _take(self, indices, indices, self._words_of(seed))
 
     def sample(self, key: jax.Array, batch_size: int) -> Tree:
-        """A batch of `batch_size` records drawn uniformly, with replacement, and their goals.
+        """A batch of `batch_size` records drawn with replacement, and their goals.
+
+        The draw is uniform, or by `balance`, `weights` and `step_weights`.
 
         Args:
             key: A JAX random key, which decides the records and the goals.
@@ -117,19 +137,22 @@ class DeviceSource:
         return jnp.stack([seed, seed >> 16 >> 16]).astype(jnp.uint32)
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], _Static]:
-        return (self._columns, self._tables, self._records), self._static
+        return (self._columns, self._tables, self._records, self._draws), self._static
 
     @classmethod
     def tree_unflatten(cls, static: _Static, children: tuple[Any, ...]) -> "DeviceSource":
         source = object.__new__(cls)
-        source._columns, source._tables, source._records = children
+        source._columns, source._tables, source._records, source._draws = children
         source._static = static
         return source
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _sample(source: DeviceSource, key: jax.Array, batch_size: int) -> Tree:
-    indices = jax.random.randint(key, (batch_size,), 0, len(source), jnp.int32)
+    if source._draws is None:
+        indices = jax.random.randint(key, (batch_size,), 0, len(source), jnp.int32)
+    else:
+        indices = source._draws.sample(jax.random.fold_in(key, 3), batch_size)
     seed = jax.random.bits(jax.random.fold_in(key, 2), (2,), jnp.uint32)
     return _take(source, indices, jnp.arange(batch_size), seed)
 
@@ -240,7 +263,11 @@ def _require_same_mesh(placement: Placement) -> None:
 
 
 def _require_room(
-    plan: SourcePlan, needed: list[np.ndarray], names: dict[int, str], everywhere: Sharding
+    plan: SourcePlan,
+    needed: list[np.ndarray],
+    names: dict[int, str],
+    draws: Draws | None,
+    everywhere: Sharding,
 ) -> None:
     sizes, host_bytes = {}, 0
     for number, (column, rows) in enumerate(zip(plan.columns, needed)):
@@ -250,6 +277,7 @@ def _require_room(
         )
         host_bytes = max(host_bytes, len(rows) * column.row_bytes)
     total = sum(sizes.values()) + 8 * len(plan)
+    total += sum(table.nbytes for table in jax.tree.leaves(draws))
     devices: set[Any] = everywhere.addressable_devices
     for device in devices:
         usage = device.memory_stats() or {}

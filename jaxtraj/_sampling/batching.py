@@ -11,7 +11,7 @@ from jaxtraj._base.arguments import one_of, whole_number
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import require_memory
 from jaxtraj._base.paths import Tree
-from jaxtraj._sampling.orders import Grouping, MixedOrder, Order, OrderOptions, PlainOrder
+from jaxtraj._sampling.orders import MixedOrder, Order, OrderOptions, PlainOrder
 from jaxtraj._sampling.plan import SourcePlan, require_no_mask_leaf
 from jaxtraj._sampling.pool_order import PoolOrder
 from jaxtraj._sampling.working_set import WorkingSet
@@ -22,12 +22,12 @@ Remainder = Literal["keep", "drop", "pad"]
 def make_order(plan: SourcePlan, options: OrderOptions) -> Order:
     """The order that these options ask for. It refuses a full shuffle of remote data."""
     if options.pool is not None:
-        return PoolOrder(Grouping.of(plan, options.balance, options.weights, options.run), options)
+        return PoolOrder(options.grouping(plan), options)
     order: Order
-    if options.balance is None:
-        order = PlainOrder(len(plan), options)
+    if options.is_grouped:
+        order = MixedOrder(options.grouping(plan), options)
     else:
-        order = MixedOrder(Grouping.of(plan, options.balance, options.weights), options)
+        order = PlainOrder(len(plan), options)
     if options.shuffle:
         WorkingSet(plan).require_local()
     return order

@@ -7,32 +7,22 @@ resumed job, or another host, begins anywhere at no cost.
 import abc
 import copy
 import dataclasses
-import math
-import numbers
 import sys
-from collections.abc import Hashable, Mapping, Sequence
-from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import numpy as np
 
 from jaxtraj._base.arguments import seed_number, whole_number
 from jaxtraj._base.digest import digest
-from jaxtraj._base.errors import listing
 from jaxtraj._base.permutation import MAX_SIZE, Grid, halves, mix, permute, shuffled, stream_key
-from jaxtraj._base.segments import Segments, expand, starts_of
-from jaxtraj._episodes.episodes import Episodes
-from jaxtraj._episodes.meta import column_of, comparable, group
+from jaxtraj._base.segments import expand, starts_of
+from jaxtraj._sampling.grouping import Grouping
 from jaxtraj._sampling.plan import SourcePlan
-from jaxtraj._sampling.stretches import stretches_of
+from jaxtraj._sampling.shares import Schedule, Shares, checked_weights
 
 MAX_POOL = 1 << 20
 # Positions are computed this many at a time, so that NumPy's cost per call does not count.
 _SPAN = 1 << 15
-# Divisible by 1 to 12, so that simple ratios are met exactly.
-_CYCLE_UNIT = 55_440
-_MAX_CYCLE_UNITS = 19
-_SLOTS_OF_RAREST = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,20 +33,22 @@ class OrderOptions:
     shuffle: bool = True
     num_epochs: int | None = None
     balance: str | None = None
-    weights: Mapping[Any, float] | None = None
+    weights: list[tuple[int, Shares]] | None = None
     pool: int | None = None
     run: int | None = None
+    step_weights: str | None = None
 
     @classmethod
     def checked(
         cls,
-        seed: Any,
-        shuffle: Any,
-        num_epochs: Any,
-        balance: Any,
-        weights: Any,
-        pool: Any,
-        run: Any,
+        seed: Any = 0,
+        shuffle: Any = True,
+        num_epochs: Any = None,
+        balance: Any = None,
+        weights: Any = None,
+        pool: Any = None,
+        run: Any = None,
+        step_weights: Any = None,
     ) -> "OrderOptions":
         """From the user's arguments."""
         seed = seed_number(seed)
@@ -75,11 +67,28 @@ class OrderOptions:
                     "`run` needs `pool`, the number of stretches that are open at a time, as in "
                     f"pool=1024, run={run}."
                 )
-        if weights is not None and balance is None:
-            raise ValueError("`weights` needs `balance`, the meta key whose values it weighs.")
-        if isinstance(weights, Mapping):
-            weights = dict(weights)  # Not every mapping pickles.
-        return cls(seed, bool(shuffle), num_epochs, balance, weights, pool, run)
+        if weights is not None:
+            if balance is None:
+                raise ValueError(
+                    "`weights` needs `balance`, the meta key or leaf whose values it weighs. For "
+                    "a weight for each step, use `step_weights`."
+                )
+            weights = checked_weights(weights)
+        if not isinstance(step_weights, str | None):
+            raise TypeError(
+                "`step_weights` is the path of a leaf of numbers. Make one with `episodes.derive`."
+            )
+        return cls(seed, bool(shuffle), num_epochs, balance, weights, pool, run, step_weights)
+
+    @property
+    def is_grouped(self) -> bool:
+        return (self.balance, self.step_weights, self.pool) != (None, None, None)
+
+    def grouping(self, plan: SourcePlan, schedule: Schedule | None = None) -> Grouping:
+        """A `schedule` takes the place of `weights`."""
+        return Grouping.of(
+            plan, self.balance, schedule or self.weights, self.run, self.step_weights
+        )
 
 
 class Order(abc.ABC):
@@ -88,7 +97,7 @@ class Order(abc.ABC):
     Attributes:
         records: How many make an epoch.
         length: The number of positions; `sys.maxsize` if it is endless.
-        mixture: A digest of the groups, shares and pool, if there are any.
+        mixture: A digest of the groups, shares, step weights and pool, if there are any.
     """
 
     def __init__(self, records: int, options: OrderOptions, mixture: str | None = None) -> None:
@@ -112,17 +121,24 @@ class Order(abc.ABC):
             f"num_epochs={options.num_epochs}"
         )
         if options.balance is not None:
-            text += f", balance={options.balance!r}, mixture={self.mixture!r}"
+            text += f", balance={options.balance!r}"
+        if options.step_weights is not None:
+            text += f", step_weights={options.step_weights!r}"
+        if options.balance is not None or options.step_weights is not None:
+            text += f", mixture={self.mixture!r}"
         if options.pool is not None:
             text += f", pool={options.pool}"
         if options.run is not None:
             text += f", run={options.run}"
         return f"Sampler({text})"
 
-    @property
-    def fingerprint(self) -> str:
-        """Of the order alone, which `num_epochs` only cuts short. Stored states carry it."""
-        return digest(self.records, self.options.seed, self.options.shuffle, self.mixture)
+    def fingerprint(self, position: int = sys.maxsize) -> str:
+        """Of the order up to there, which `num_epochs` only cuts short. Stored states carry it."""
+        mixture = self._mixture_before(position)
+        return digest(self.records, self.options.seed, self.options.shuffle, mixture)
+
+    def _mixture_before(self, position: int) -> str | None:
+        return self.mixture
 
     @abc.abstractmethod
     def compute(self, start: int, stop: int) -> np.ndarray:
@@ -154,44 +170,6 @@ class Order(abc.ABC):
         return indices
 
 
-class Grouping(NamedTuple):
-    """A source's episodes in groups, each with its share of the turns.
-
-    Attributes:
-        counts: The records of each episode, or with `run` of each stretch.
-        by_group: The episodes that have any, sorted by group.
-        members: How many of those each group has.
-        sizes: How many records each group has.
-        turns: Whole numbers in the proportions of the groups' shares.
-    """
-
-    counts: np.ndarray
-    by_group: np.ndarray
-    members: np.ndarray
-    sizes: np.ndarray
-    turns: np.ndarray
-    fingerprint: str
-
-    @classmethod
-    def of(
-        cls, plan: SourcePlan, balance: str | None, weights: Mapping | None, run: int | None = None
-    ) -> "Grouping":
-        """Without `balance` there is one group."""
-        stretches = stretches_of(plan.records, run)
-        counts = stretches.counts
-        used = np.flatnonzero(counts)
-        if balance is None:
-            groups, turns = np.zeros_like(used), np.ones(1, np.int64)
-        else:
-            episodes = plan.records.episodes.search(stretches.starts[used])
-            episodes, which = np.unique(episodes, return_inverse=True)
-            groups, turns = _balanced(plan.episodes, episodes, balance, weights)
-            groups = groups[which]
-        sizes = np.bincount(groups, counts[used]).astype(np.int64)
-        by_group = used[np.argsort(groups, kind="stable")]
-        return cls(counts, by_group, np.bincount(groups), sizes, turns, digest(groups, turns))
-
-
 class PlainOrder(Order):
     """Each epoch is a permutation of all records."""
 
@@ -212,28 +190,116 @@ class PlainOrder(Order):
         return shuffled(within, self.records, mix(self._key, epochs))
 
 
-class MixedOrder(Order):
-    """Groups take turns by a fixed cycle of slots; each runs through its own permutations.
+class Stage(abc.ABC):
+    """A grouped order while one set of shares holds. Its positions count from its beginning.
+
+    Args:
+        turns: Each group's share.
+        past: From `past_after` of the stage before, or `None` for the first.
+    """
+
+    def __init__(
+        self, grouping: Grouping, options: OrderOptions, turns: np.ndarray, past: Any
+    ) -> None:
+        self._grouping, self._shuffle = grouping, options.shuffle
+        self._points_key = stream_key(options.seed, "points")
+
+    @abc.abstractmethod
+    def compute(self, start: int, stop: int) -> np.ndarray:
+        """The record at each of these positions, as int64."""
+
+    @abc.abstractmethod
+    def past_after(self, length: int) -> Any:
+        """How far each group is through its permutations, after so many positions."""
+
+
+class GroupedOrder(Order):
+    """Groups take turns, stage after stage, and each goes on through its own permutations.
+
+    A stage depends on those before it alone, so a run may be resumed with other later ones.
+    """
+
+    _stage_type: type[Stage]
+
+    def __init__(self, grouping: Grouping, options: OrderOptions) -> None:
+        self.grouping = grouping
+        self._mixtures: dict[int, str] = {}
+        self._stages: tuple[tuple[int, Stage], ...] = ()  # The last two, as for the spans.
+        super().__init__(grouping.total, options)
+        self.mixture = self._mixture_before(sys.maxsize)
+        self._pasts: list[Any] = [None]
+        for number, length in enumerate(np.diff(grouping.schedule.firsts).tolist()):
+            self._pasts.append(self._stage(number).past_after(length))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_stages": ()}
+
+    def compute(self, start: int, stop: int) -> np.ndarray:
+        schedule, parts = self.grouping.schedule, []
+        ends = [*schedule.firsts[1:], stop]
+        for number in range(schedule.stage_at(start), schedule.stage_at(stop - 1) + 1):
+            first = schedule.firsts[number]
+            begin, end = max(start, first), min(stop, ends[number])
+            parts.append(self._stage(number).compute(begin - first, end - first))
+        return np.concatenate(parts)
+
+    def of_first(self, plan: SourcePlan, position: int) -> Self | None:
+        """The order of a plan of only the first episodes, if it is the same up to `position`."""
+        schedule, sizes = self.grouping.schedule.before(position), self.grouping.sizes
+        groups = int(np.flatnonzero(schedule.turns.any(axis=0))[-1]) + 1
+        if len(plan) < sizes[:groups].sum():
+            return None
+        try:
+            grouping = self.options.grouping(plan, schedule)
+        except ValueError:  # Such as step weights that are all zero there.
+            return None
+        groups = max(groups, len(grouping.sizes))
+        is_same = np.array_equal(grouping.sizes, sizes[:groups])
+        return type(self)(grouping, self.options) if is_same else None
+
+    def _mixture_before(self, position: int) -> str:
+        schedule, options = self.grouping.schedule.before(position), self.options
+        count = len(schedule.firsts)
+        if count not in self._mixtures:
+            mixture = self.grouping.fingerprint(schedule)
+            if options.pool:
+                mixture = digest(mixture, options.pool, *([options.run] if options.run else []))
+            self._mixtures[count] = mixture
+        return self._mixtures[count]
+
+    def _stage(self, number: int) -> Any:
+        for own, stage in self._stages:
+            if own == number:
+                return stage
+        turns = self.grouping.schedule.turns[number]
+        stage = self._stage_type(self.grouping, self.options, turns, self._pasts[number])
+        self._stages = ((number, stage), *self._stages[:1])
+        return stage
+
+
+class _MixedStage(Stage):
+    """Groups take turns by a fixed cycle of slots. The past is the turns that each has had.
 
     The cycle says, for any position, whose turn it is and how many turns that group has had.
     A group's slots are spread evenly but jittered: a regular pattern would give a host that
     takes every k-th position one group only.
     """
 
-    def __init__(self, grouping: Grouping, options: OrderOptions) -> None:
-        super().__init__(int(grouping.sizes.sum()), options, grouping.fingerprint)
-        counts, by_group = grouping.counts, grouping.by_group
-        sizes, slots = grouping.sizes, grouping.turns
-        seed, shuffle = options.seed, options.shuffle
-        self._sizes = sizes
-        self._slots = slots
+    def __init__(
+        self, grouping: Grouping, options: OrderOptions, turns: np.ndarray, past: Any
+    ) -> None:
+        super().__init__(grouping, options, turns, past)
+        sizes, seed = grouping.sizes, options.seed
+        # A span is computed a cycle at a time, so even a lone group needs a long one.
+        self._slots = slots = np.maximum(turns, _SPAN) if len(turns) == 1 else turns
+        self._had = np.zeros_like(sizes) if past is None else past
         self._keys = mix(stream_key(seed, "groups"), np.arange(len(sizes)))
 
         # Each slot's group, and which of that group's turns in the cycle it is.
         owner = np.repeat(np.arange(len(sizes)), slots)
         turn = expand(np.zeros_like(slots), slots)
         jitter = mix(stream_key(seed, "slots"), np.arange(len(owner))) >> np.uint64(40)
-        times = (turn + (jitter / 2**24 if shuffle else 0.5)) / slots[owner]
+        times = (turn + (jitter / 2**24 if options.shuffle else 0.5)) / slots[owner]
         in_time = np.argsort(times, kind="stable")
         # Narrow numbers keep the arrays of one span of positions in the processor's cache.
         self._dtype: Any = np.uint32 if sizes.sum() < 2**31 else np.int64
@@ -243,9 +309,8 @@ class MixedOrder(Order):
         self._first = starts_of(sizes).astype(self._dtype)[self._owner]
         self._grid = Grid.of(self._size)
 
-        # With the episodes sorted by group, each group's records are consecutive.
-        self._sorted = Segments(counts[by_group])
-        self._to_record = starts_of(counts)[by_group] - starts_of(counts[by_group])
+    def past_after(self, length: int) -> np.ndarray:
+        return self._had + turns_in(self._owner, length, len(self._slots))
 
     def compute(self, start: int, stop: int) -> np.ndarray:
         cycle, first = divmod(start, len(self._owner))
@@ -254,21 +319,23 @@ class MixedOrder(Order):
             boundary = (cycle + 1) * len(self._owner)
             return np.concatenate([self.compute(start, boundary), self.compute(boundary, stop)])
 
-        here = slice(first, last)
+        here, grouping = slice(first, last), self._grouping
         owner, size = self._owner[here], self._size[here]
         # Turns before this cycle are divided once per group, which keeps the rest small.
-        past_epochs, past_turns = np.divmod(cycle * self._slots, self._sizes)
+        past_epochs, past_turns = np.divmod(self._had + cycle * self._slots, grouping.sizes)
         within = past_turns.astype(self._dtype).take(owner)
         within += self._turn[here]
         epoch = within // size
         within -= epoch * size
-        if self.options.shuffle:
+        if self._shuffle:
             grid = Grid(*(field[here] for field in self._grid))
             within = permute(within, grid, self._epoch_keys(owner, past_epochs, epoch))
         within += self._first[here]
-        records = within.astype(np.int64)
-        records += self._to_record.take(self._sorted.find(records))
-        return records
+        items = within.astype(np.int64)
+        if grouping.weighting:
+            epochs = past_epochs.take(owner) + epoch
+            items = grouping.weighting.items(items, self._points_key, epochs)
+        return grouping.records_of(items)
 
     def _epoch_keys(self, owner: np.ndarray, past: np.ndarray, epoch: np.ndarray) -> Any:
         """Most groups see one or two epochs in a span, so keys are computed by group."""
@@ -279,62 +346,14 @@ class MixedOrder(Order):
         return [table.take(places) for table in halves(mix(self._keys, past + epochs[:, None]))]
 
 
-def _balanced(
-    episodes: Episodes, used: np.ndarray, balance: str, weights: Mapping | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The group of each of the `used` episodes, and each group's turns."""
-    values = column_of(episodes.meta, balance)
-    names, groups = group(values[number] for number in used.tolist())
-    if names == [None]:
-        raise ValueError(
-            f"Cannot balance by {balance!r}: it is None for every episode. Balance by another "
-            f"meta key, such as 'file', or set it with episodes.with_meta({balance}=[...])."
-        )
-    # A subset may lack some of the dataset's tasks, and still take the weights for all.
-    possible = [*values, *episodes.tasks] if balance == "task" else values
-    return groups, _slot_counts(_shares(names, possible, balance, weights))
+class MixedOrder(GroupedOrder):
+    """Each group's epochs are permutations of all its records."""
+
+    _stage_type = _MixedStage
 
 
-def _shares(
-    names: Sequence[Hashable], values: Sequence[Any], balance: str, weights: Mapping | None
-) -> list[Fraction]:
-    if weights is None:
-        return [Fraction(1, len(names))] * len(names)
-    if not isinstance(weights, Mapping):
-        raise TypeError(f"`weights` maps each value of meta[{balance!r}] to a number.")
-    given = {comparable(name): weight for name, weight in weights.items()}
-    missing = [name for name in names if name not in given]
-    present = set(map(comparable, values))
-    unknown = [name for name in given if name not in present]
-    if missing or unknown:
-        raise ValueError(
-            f"`weights` must name exactly the values of meta[{balance!r}]: {listing(names, 20)}. "
-            f"Missing: {listing(missing)}. Unknown: {listing(unknown)}."
-        )
-    for name, weight in given.items():
-        if not (isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf):
-            raise ValueError(f"The weight of {name!r} must be 0 or more, not {weight!r}.")
-    exact = [Fraction(float(given[name])) for name in names]
-    total = sum(exact)
-    if not total:
-        raise ValueError("`weights` are all zero for the groups that have records.")
-    return [weight / total for weight in exact]
-
-
-def _slot_counts(shares: list[Fraction]) -> np.ndarray:
-    """Whole numbers of slots in nearly these proportions.
-
-    The cycle grows until the rarest group has enough slots for its share to be close, but no
-    further than about a million, since it is held in memory.
-    """
-    drawn = [share for share in shares if share]
-    if len(set(drawn)) == 1:
-        return np.array([bool(share) for share in shares]) * -(-_CYCLE_UNIT // len(drawn))
-    units = min(math.ceil(_SLOTS_OF_RAREST / min(drawn) / _CYCLE_UNIT), _MAX_CYCLE_UNITS)
-    slots = [round(share * units * _CYCLE_UNIT) for share in shares]
-    if np.count_nonzero(slots) < len(drawn):
-        raise ValueError(
-            f"`weights` gives a group a share of {float(min(drawn)):.1e}, under the least that "
-            "can be drawn, about one in a million. Raise it, or make it 0."
-        )
-    return np.array(slots, np.int64)
+def turns_in(owners: np.ndarray, length: int, groups: int) -> np.ndarray:
+    """How many of the first `length` positions each group has, as `owners` repeats."""
+    cycles, rest = divmod(length, len(owners))
+    whole, part = (np.bincount(own, minlength=groups) for own in (owners, owners[:rest]))
+    return cycles * whole + part

@@ -1,7 +1,7 @@
 """The `Sampler`: an order, as users and Grain ask for it."""
 
 import operator
-from collections.abc import Mapping, Sized
+from collections.abc import Sized
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from jaxtraj._base.arguments import whole_number
 from jaxtraj._sampling.batching import make_order
 from jaxtraj._sampling.orders import Order, OrderOptions, PlainOrder
+from jaxtraj._sampling.shares import Weights
 from jaxtraj._sampling.sources import Source, plan_of
 
 if TYPE_CHECKING:
@@ -25,9 +26,12 @@ class Sampler:
         seed: Picks the order.
         shuffle: False gives the records in order.
         num_epochs: `None` goes on for ever. An epoch is `len(source)` records.
-        balance: A meta key. The records are grouped by it, and each group gets an equal share
-            and runs through its own permutations.
-        weights: The relative share for each value of `balance`, instead of equal ones.
+        balance: A meta key, or else a bool or integer leaf. The records are grouped by it, and
+            each group gets an equal share and runs through its own permutations.
+        weights: The relative share for each value of `balance`, instead of equal ones. Or a
+            schedule of them, `[(first position, shares), ...]`, which begins at position 0.
+        step_weights: A leaf with a number for each step. Records are drawn in proportion to it,
+            inside their group, so an epoch is then no permutation.
         pool: Keeps only about this many episodes open at a time, for data that is costly to
             reach. Each epoch is still a permutation. Make it a multiple of the batch size, so
             that an open episode stays in one row of the batches, and so on one host.
@@ -51,16 +55,20 @@ class Sampler:
         shuffle: bool = True,
         num_epochs: int | None = None,
         balance: str | None = None,
-        weights: Mapping[Any, float] | None = None,
+        weights: Weights | None = None,
+        step_weights: str | None = None,
         pool: int | None = None,
         run: int | None = None,
     ) -> None:
         if not len(source):
             raise ValueError("The source has no record to sample.")
-        options = OrderOptions.checked(seed, shuffle, num_epochs, balance, weights, pool, run)
+        options = OrderOptions.checked(
+            seed, shuffle, num_epochs, balance, weights, pool, run, step_weights
+        )
         self._order: Order
-        if isinstance(source, Source) or balance is not None or pool is not None:
-            plan = plan_of(source, "`pool`" if balance is None else "`balance`")
+        if isinstance(source, Source) or options.is_grouped:
+            option = "balance" if balance is not None else "pool" if pool else "step_weights"
+            plan = plan_of(source, f"`{option}`")
             self._order = make_order(plan, options)
         else:  # Any other source of Grain's.
             self._order = PlainOrder(len(source), options)

@@ -14,6 +14,7 @@ from jaxtraj._sampling.batching import Batching, Remainder, make_order
 from jaxtraj._sampling.goals import MAX_OFFSET, Future, checked_goals
 from jaxtraj._sampling.orders import OrderOptions
 from jaxtraj._sampling.plan import Records, SourcePlan, require_no_mask_leaf
+from jaxtraj._sampling.shares import Weights
 from jaxtraj._sampling.windows import Window
 
 if TYPE_CHECKING:
@@ -81,7 +82,8 @@ class Source:
         shuffle: bool = True,
         num_epochs: int | None = None,
         balance: str | None = None,
-        weights: Mapping[Any, float] | None = None,
+        weights: Weights | None = None,
+        step_weights: str | None = None,
         remainder: Remainder = "keep",
         pool: int | None = None,
         run: int | None = None,
@@ -96,15 +98,19 @@ class Source:
             seed: Picks the order and the goals.
             shuffle: False gives the records in order.
             num_epochs: `None` goes on for ever. Batches run across epochs.
-            balance: A meta key whose values get equal shares.
-            weights: The relative share for each value of `balance`.
+            balance: A meta key, or else a bool or integer leaf, whose values get equal shares.
+            weights: The relative share for each value of `balance`, or a schedule of them,
+                `[(first position, shares), ...]`, where a position counts records.
+            step_weights: A leaf of numbers, in proportion to which a group's records are drawn.
             remainder: For a short last batch: `"keep"`, `"drop"` or `"pad"`.
             pool: Keeps only about this many episodes open at a time; see `Sampler`.
             run: With `pool`, opens stretches of at most this many steps rather than episodes.
         """
         from jaxtraj._sampling.batched import Batched  # Importing Grain takes seconds.
 
-        options = OrderOptions.checked(seed, shuffle, num_epochs, balance, weights, pool, run)
+        options = OrderOptions.checked(
+            seed, shuffle, num_epochs, balance, weights, pool, run, step_weights
+        )
         order = make_order(self._plan, options)
         return Batched(Batching(self._plan, order, batch_size, remainder))
 

@@ -111,7 +111,7 @@ def test_the_order_never_changes():
     assert plain.indices(10**12, 10**12 + 6).tolist() == [266, 175, 68, 292, 168, 251]
     assert mixed.indices(0, 10).tolist() == [9, 19, 5, 151, 6, 24, 7, 273, 10, 20]
     assert mixed.indices(10**12, 10**12 + 6).tolist() == [6, 27, 0, 68, 10, 242]
-    assert (plain._order.fingerprint, mixed._order.fingerprint) == (
+    assert (plain._order.fingerprint(), mixed._order.fingerprint()) == (
         "bab77ce3956d6e73560551e77fcdf093",
         "d512a338b6547a984165f00fc986fe74",
     )
@@ -120,7 +120,7 @@ def test_the_order_never_changes():
 
 def test_another_pool_is_another_order():
     source = source_of([5, 9])
-    assert len({Sampler(source, pool=pool)._order.fingerprint for pool in (None, 2, 4)}) == 3
+    assert len({Sampler(source, pool=pool)._order.fingerprint() for pool in (None, 2, 4)}) == 3
 
 
 @pytest.mark.parametrize("pool", [0, -4, 2.5, "64", 2**21])
@@ -177,7 +177,7 @@ def test_the_stretches_of_an_episode_come_apart_and_windows_reach_past_them():
 
 def test_another_run_is_another_order():
     source = source_of([5, 9])
-    assert len({Sampler(source, pool=2, run=run)._order.fingerprint for run in (None, 2, 3)}) == 3
+    assert len({Sampler(source, pool=2, run=run)._order.fingerprint() for run in (None, 2, 3)}) == 3
 
 
 @pytest.mark.parametrize("options", [{"run": 8}, {"run": 0, "pool": 2}, {"run": 2.5, "pool": 2}])
