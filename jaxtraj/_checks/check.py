@@ -5,6 +5,7 @@ as a dimension that never changes, is found afterwards from the merged results (
 """
 
 import contextlib
+import copy
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from jaxtraj._base.errors import printable
+from jaxtraj._base.executors import Executor, require_executor, run_on
 from jaxtraj._base.progress import Advance, progress_bar
 from jaxtraj._base.threads import map_in_threads, thread_budget
 from jaxtraj._checks.dataset import (
@@ -27,6 +29,7 @@ from jaxtraj._checks.motion import UsualMotion, bleed, usual_motion
 from jaxtraj._checks.roles import Roles, robots_of
 from jaxtraj._checks.scan import EpisodeScan, about_steps
 from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._episodes.leaf import narrow_leaves
 from jaxtraj._stats.accumulators import Extremes
 
 # Quantiles come from about this many values of a leaf, and no fewer steps than that.
@@ -35,7 +38,7 @@ _SAMPLED_VALUES, _FEWEST_SAMPLED_STEPS = 1 << 19, 2000
 _TASK_EPISODES = 256
 
 
-def check(episodes: Episodes) -> list[Finding]:
+def check(episodes: Episodes, *, executor: Executor | None = None) -> list[Finding]:
     """Looks for what silently ruins training. It reads every value once, in bounded memory.
 
     Errors are NaN or infinite values and data that does not decode. Warnings are duplicates,
@@ -47,6 +50,7 @@ def check(episodes: Episodes) -> list[Finding]:
 
     Args:
         episodes: The data. Only the leaves that are loaded are checked.
+        executor: Reads the episodes on its workers, as for `Episodes.save`.
 
     Returns:
         The findings, gravest first. Each has the attributes `kind`, `severity` (`"error"` or
@@ -68,6 +72,7 @@ def check(episodes: Episodes) -> list[Finding]:
             f"`check` takes Episodes, not {type(episodes).__name__}. Get them from `jaxtraj.load` "
             "or `jaxtraj.from_episodes`."
         )
+    require_executor(executor)
     if not len(episodes):
         return Findings()
     findings: list[Finding] = []
@@ -75,7 +80,8 @@ def check(episodes: Episodes) -> list[Finding]:
     with progress_bar(None, "Checking", len(meta), " episodes") as advance:
         for robot in robots_of(episodes):
             own = [meta[number] for number in robot.numbers.tolist()]
-            found, digests[robot.numbers] = _check_alike(Roles(robot.leaves), own, advance)
+            roles = Roles(robot.leaves)
+            found, digests[robot.numbers] = _check_alike(roles, own, executor, advance)
             for one in found:
                 if one.episode is None:
                     one = dataclasses.replace(one, message=printable(robot.label) + one.message)
@@ -123,6 +129,7 @@ class CheckTask:
         shares: For each of those, the share of its steps to sample.
         first: The number of the first episode, among the robot's.
         meta: Of each of these episodes.
+        left_out: How many of the robot's first episodes `roles` lacks.
     """
 
     roles: Roles
@@ -130,12 +137,24 @@ class CheckTask:
     shares: Mapping[str, float]
     first: int
     meta: Metas
+    left_out: int = 0
+
+    def to_send(self) -> "CheckTask":
+        """With leaves that have only its own episodes."""
+        numbers = np.arange(self.first, self.first + len(self.meta))
+        lengths = np.array([entry["length"] for entry in self.meta], np.int64)
+        leaves = [leaf.subset(numbers) for leaf in self.roles.leaves.values()]
+        leaves = narrow_leaves(leaves, lengths, lambda column, rows: column.narrowed(rows))
+        roles = copy.copy(self.roles)
+        roles.leaves = dict(zip(roles.leaves, leaves))
+        return dataclasses.replace(self, roles=roles, left_out=self.first)
 
     def run(self, advance: Advance | None = None) -> Inspection:
         inspection = Inspection()
-        for number, entry in enumerate(self.meta, self.first):
+        for number, entry in enumerate(self.meta, self.first - self.left_out):
+            seed = number + self.left_out
             with np.errstate(all="ignore"):  # Bad values are findings, not warnings.
-                scan = EpisodeScan(self.roles, self.usual, self.shares, number, entry)
+                scan = EpisodeScan(self.roles, self.usual, self.shares, number, entry, seed)
                 findings = [*about_steps(scan), *bleed(self.roles, self.usual, number, entry)]
             inspection.merge(Inspection([findings], [scan.digest], scan.extremes, scan.samples))
             if advance is not None:
@@ -162,15 +181,20 @@ def check_tasks(roles: Roles, meta: Metas) -> Iterator[CheckTask]:
 
 
 def _check_alike(
-    roles: Roles, meta: Metas, advance: Advance
+    roles: Roles, meta: Metas, executor: Executor | None, advance: Advance
 ) -> tuple[list[Finding], list[bytes | None]]:
     """The findings among one robot's episodes, and each episode's digest."""
     tasks = list(check_tasks(roles, meta))
     whole = Inspection()
-    # Without large leaves the work is mostly Python, and threads would queue for the GIL.
-    with contextlib.nullcontext() if roles.has_large else thread_budget(1):
-        for inspection in map_in_threads(lambda task: task.run(advance), tasks):
+    if executor is not None:
+        for inspection in run_on(executor, (task.to_send().run for task in tasks)):
             whole.merge(inspection)
+            advance(len(inspection.digests))
+    else:
+        # Without large leaves the work is mostly Python, and threads would queue for the GIL.
+        with contextlib.nullcontext() if roles.has_large else thread_budget(1):
+            for inspection in map_in_threads(lambda task: task.run(advance), tasks):
+                whole.merge(inspection)
 
     findings = list(with_remedies(whole.findings, roles, meta))
     findings += about_metadata(meta)

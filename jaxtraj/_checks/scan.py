@@ -54,8 +54,9 @@ class EpisodeScan:
         shares: Mapping[str, float],
         number: int,
         meta: Mapping[str, Any],
+        seed: int,
     ) -> None:
-        self.roles, self.number, self.meta = roles, number, meta
+        self.roles, self.number, self.meta, self._seed = roles, number, meta, seed
         self._usual, self._shares = usual, shares
         self.samples: dict[str, list[np.ndarray]] = {}
         self.findings: list[Finding] = []
@@ -122,7 +123,7 @@ class EpisodeScan:
             self.extremes[path] = Extremes(values.shape[1])
         self.extremes[path].add(values)
         if path in self._shares:
-            drawn = np.random.default_rng([self.number, start]).random(len(values))
+            drawn = np.random.default_rng([self._seed, start]).random(len(values))
             self.samples.setdefault(path, []).append(values[drawn < self._shares[path]])
         if path not in self._usual:
             return None

@@ -9,6 +9,7 @@ from jaxtraj._base.errors import counted, place
 from jaxtraj._checks.check import check
 from jaxtraj._checks.findings import SEVERITIES, Finding, Findings, finding
 from jaxtraj._cli.common import ExitCode, add_command, add_dataset, load_arguments, print_json
+from jaxtraj._cli.workers import add_workers, executor_of
 from jaxtraj._load.load import open_dataset
 
 
@@ -32,6 +33,7 @@ def register(commands: Any) -> None:
         metavar="KIND",
         help="leave out these kinds: %(choices)s",
     )
+    add_workers(parser)
     add_dataset(parser, on_error="skip")
     parser.set_defaults(run=run)
 
@@ -42,8 +44,10 @@ def run(arguments: argparse.Namespace) -> ExitCode:
         dataset.keep_columns()  # Keeps nothing, but lets the readers verify their files.
         episodes = dataset.finish()
     skipped = [_unreadable(entry) for entry in episodes.info["skipped"]]
+    with executor_of(arguments) as executor:
+        checked = check(episodes, executor=executor)
     findings = Findings(
-        (found for found in (*skipped, *check(episodes)) if found.kind not in arguments.ignore),
+        (found for found in (*skipped, *checked) if found.kind not in arguments.ignore),
         [*episodes.meta, *({"file": f.file, "name": f.episode} for f in skipped if f.episode)],
     )
     errors = sum(found.severity == "error" for found in findings)

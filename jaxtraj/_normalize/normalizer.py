@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxtraj._base.arguments import Transform, one_of
 from jaxtraj._base.errors import SelectionError, listing
+from jaxtraj._base.executors import Executor
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.paths import Tree, flatten_tree, nest, root
 from jaxtraj._episodes.episodes import Episodes
@@ -95,6 +96,7 @@ class Normalizer(GrainMap):
         clip: bool = False,
         by: By | None = None,
         max_records: int | None = None,
+        executor: Executor | None = None,
     ) -> "Normalizer":
         """A normaliser from `stats(data, list(modes), transform=transform)`.
 
@@ -113,6 +115,7 @@ class Normalizer(GrainMap):
                 gives NaN. In `skip`, -1 is then each part's own last dimension, and a path may
                 have indices for each part, as in `{"action": {"aloha": [6, 13], "lab": -1}}`.
             max_records: Fits on only this many records, as in `stats`; by dataset, of each part.
+            executor: As for `stats`.
 
         Examples:
             >>> parts = {"sim": episodes[:5], "lab": episodes[5:]}
@@ -125,7 +128,7 @@ class Normalizer(GrainMap):
         """
         require_options(modes, clip)
         one_of("by", by, (None, *get_args(By)))
-        job = StatsJob(data, list(modes), transform, max_records)
+        job = StatsJob(data, list(modes), transform, max_records, executor)
         fitting = Fitting(job, modes, skip, bool(clip))
         return cls._of(fitting.by_dataset() if by else fitting.pooled(), bool(clip))
 

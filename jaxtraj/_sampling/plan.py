@@ -79,6 +79,13 @@ class Records:
         counts = np.bincount(episode[kept], minlength=len(counts))
         return cls(Segments(counts), origins, stride, steps[kept])
 
+    def of_episodes(self, numbers: np.ndarray) -> "Records":
+        """Those of some episodes, numbered from 0."""
+        starts, counts = self.episodes.starts[numbers], self.episodes.counts[numbers]
+        origins = self.origins[numbers] - starts + starts_of(counts)
+        steps = None if self.steps is None else self.steps[expand(starts, counts)]
+        return Records(Segments(counts), origins, self.stride, steps)
+
     def find_one(self, index: int) -> tuple[int, int]:
         episode = int(self.episodes.ends.searchsorted(index, "right"))
         if self.steps is not None:
@@ -202,6 +209,14 @@ class SourcePlan:
         reads = tuple(read for read in self.addressing.reads if read.path in paths)
         addressing = dataclasses.replace(self.addressing, reads=reads)
         return dataclasses.replace(self, addressing=addressing)
+
+    def of_episodes(self, numbers: np.ndarray) -> "SourcePlan":
+        """The records of some episodes, for a pickle that need not carry the others."""
+        episodes, records = self.episodes[numbers], self.records.of_episodes(numbers)
+        rebuild, arguments = dataclasses.replace(
+            self, episodes=episodes, records=records
+        ).__reduce__()
+        return rebuild(*arguments)
 
     def with_leaves(self, changed: Mapping[str, Leaf]) -> "SourcePlan":
         """The same records, with these leaves in place of their own. A pickle loses them."""

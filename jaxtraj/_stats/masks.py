@@ -114,8 +114,9 @@ class TransformedBlock:
         records: np.ndarray,
         transform: Transform | None,
         paths: Collection[str] | None = None,
+        seed: int = 0,
     ) -> "TransformedBlock":
-        """With only the leaves at `paths`, if given."""
+        """With only the leaves at `paths`, if given. `seed` is for the transform's generator."""
         batch = take(records)
         has_masks = not any(root(path) == "mask" for path in plan.episodes.paths)
         masks = masks_of(batch) if has_masks else {}
@@ -124,7 +125,7 @@ class TransformedBlock:
         padded = {p: x for p, x in plan.leaves.items() if x.widths is not None}
         present = {path: leaf.subset(episode).presence() for path, leaf in padded.items()}
         if transform is not None:
-            batch = transform(batch, np.random.Generator(np.random.Philox(key=int(records[0]))))
+            batch = transform(batch, np.random.Generator(np.random.Philox(key=seed)))
             if not isinstance(batch, Mapping):
                 raise TypeError(f"`transform` must return a dict, not {type(batch).__name__}.")
             if has_masks:

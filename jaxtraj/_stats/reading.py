@@ -17,6 +17,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from jaxtraj._base.arguments import Transform
 from jaxtraj._base.paths import Tree, flatten_tree, nest
+from jaxtraj._base.segments import Ranges
 from jaxtraj._sampling.plan import SourcePlan
 from jaxtraj._sampling.windows import AT_T
 from jaxtraj._stats.masks import TransformedBlock
@@ -60,6 +61,7 @@ class RecordReader:
     ) -> None:
         self._plan, self._transform = plan, transform
         self._has_shapes = False
+        self._kept = Ranges.whole(len(plan))  # The source's numbers for the records of `_plan`.
         self._leave_unread(
             path
             for path, leaf in plan.leaves.items()
@@ -90,6 +92,15 @@ class RecordReader:
             size = min(size, _UNREAD_BYTES // max(self._plan.record_bytes, 1))
         return max(size, 1)
 
+    def to_send(self, episodes: np.ndarray) -> "RecordReader":
+        """To be pickled, with only these episodes. Their records keep their numbers."""
+        reader, records = copy.copy(self), self._plan.records.episodes
+        reader._kept = Ranges.covering(records.starts[episodes], records.ends[episodes])
+        reader._plan = self._plan.of_episodes(episodes)
+        reader._leave_unread(self._unread)
+        del reader.probe
+        return reader
+
     def blocks(
         self, positions: range, numbers: Callable[[np.ndarray], np.ndarray]
     ) -> Iterator[TransformedBlock]:
@@ -118,7 +129,8 @@ class RecordReader:
             return self._take(records, stand_in)
 
         try:
-            block = TransformedBlock.read(self._plan, take, records, self._transform, self.paths)
+            own, seed = self._kept.packed(records), int(records[0])
+            block = TransformedBlock.read(self._plan, take, own, self._transform, self.paths, seed)
         except (MoreNeeded, Exception) as error:
             if not wants and (isinstance(error, OSError) or not self._unread):
                 raise
@@ -137,7 +149,8 @@ class RecordReader:
 
     def _take(self, records: np.ndarray, fill: Callable[[str, np.ndarray], object]) -> Tree:
         """A batch with what `fill` makes of an array of ones in each unread leaf's place."""
-        batch = self._read_plan.take(records)
+        goals = self._plan.draw(0, self._kept.original(records))
+        batch = self._read_plan.gather(records, goals, np.empty)
         if not self._unread:
             return batch
         flat, leaves = flatten_tree(batch), {}

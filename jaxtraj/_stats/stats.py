@@ -8,11 +8,12 @@ import numpy as np
 
 from jaxtraj._base.arguments import Transform, require_transform, whole_number
 from jaxtraj._base.errors import SelectionError, listing
+from jaxtraj._base.executors import TASKS_IN_FLIGHT, Executor, require_executor, run_on
 from jaxtraj._base.memory import available_memory
 from jaxtraj._base.paths import Tree, as_patterns, depth, matching, nest, root
 from jaxtraj._base.permutation import mix, stream_key
 from jaxtraj._base.progress import Advance, progress_bar
-from jaxtraj._base.segments import Ranges, starts_of
+from jaxtraj._base.segments import Ranges, expand, starts_of
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._sampling.plan import SourcePlan
 from jaxtraj._sampling.sources import Source, StepSource, plan_of
@@ -22,6 +23,8 @@ from jaxtraj._stats.reading import RecordReader
 
 # About 1 GiB of records. The last digits of a mean or a deviation depend on it.
 _TASK_BLOCKS = 128
+# Smaller data still has this many tasks. More would each send back most of their values.
+_LEAST_TASKS, _LEAST_TASK_BLOCKS = 16, 4
 
 Accumulators = dict[str, LeafAccumulator]
 
@@ -32,6 +35,7 @@ def stats(
     *,
     transform: Transform | None = None,
     max_records: int | None = None,
+    executor: Executor | None = None,
 ) -> Tree:
     """A tree of `Stats`: per dimension (images: per channel), in float64, without padding.
 
@@ -47,6 +51,7 @@ def stats(
             it only passes them on, or works on them with NumPy for leaves that are not measured.
         max_records: Measures only this many records, spread evenly over the data. They are the
             same on every call and host.
+        executor: Reads and transforms the records on its workers, as for `Episodes.save`.
 
     Raises:
         FormatError: A value is NaN or infinite. The message names the episode and step.
@@ -56,7 +61,7 @@ def stats(
         >>> action.count == episodes.num_steps, action.mean.shape, float(action.max[-1])
         (True, (4,), 1.0)
     """
-    accumulators = StatsJob(data, keys, transform, max_records).run()
+    accumulators = StatsJob(data, keys, transform, max_records, executor).run()
     return nest({path: own.result() for path, own in accumulators.items()})
 
 
@@ -109,8 +114,8 @@ def merged(results: Iterable[Accumulators]) -> Accumulators:
 class StatsJob:
     """One call of `stats` or `Normalizer.fit`: its checked arguments, and its tasks.
 
-    The tasks run one after another in the caller's thread. Decoding and sorting spread over the
-    cores by themselves, and the user's transform need not be safe for threads.
+    Without an executor, the tasks run one after another in the caller's thread. Decoding and
+    sorting spread over the cores by themselves, and the transform need not be safe for threads.
 
     Attributes:
         plan: The source's.
@@ -118,7 +123,12 @@ class StatsJob:
     """
 
     def __init__(
-        self, data: Any, keys: Any, transform: Transform | None, max_records: int | None
+        self,
+        data: Any,
+        keys: Any,
+        transform: Transform | None,
+        max_records: int | None,
+        executor: Executor | None = None,
     ) -> None:
         if not isinstance(data, Episodes | Source):
             raise TypeError(
@@ -126,6 +136,8 @@ class StatsJob:
                 "of trees, use `jaxtraj.from_episodes`."
             )
         require_transform(transform)
+        require_executor(executor)
+        self._executor = executor
         self.plan = plan_of(StepSource(data) if isinstance(data, Episodes) else data)
         patterns = None if keys is None else as_patterns("keys", keys)
         self._most = len(self.plan)
@@ -143,7 +155,8 @@ class StatsJob:
         for leaf in self._leaves:
             leaves[leaf] = room
             room -= LeafAccumulator(leaf, count, room).nbytes
-        size = _TASK_BLOCKS * self._reader.block_size
+        blocks = max(_LEAST_TASK_BLOCKS, -(-count // (_LEAST_TASKS * self._reader.block_size)))
+        size = min(blocks, _TASK_BLOCKS) * self._reader.block_size
         shares = [range(start, min(start + size, count)) for start in range(0, count, size)]
         return [StatsTask(self._reader, leaves, records, count, share) for share in shares]
 
@@ -155,7 +168,7 @@ class StatsJob:
         if self._most < records.rows:
             self._require_every_dimension(_spread(np.arange(self._most), self._most, records))
         with progress_bar(None, "Statistics", self._most, "record") as advance:
-            return merged(task.run(advance) for task in self.tasks(records))
+            return merged(self._results(records, advance))
 
     def run_each(self, groups: np.ndarray) -> Iterator[tuple[int, Accumulators]]:
         """For each group that has records, in turn. `groups` has a number for each episode."""
@@ -166,7 +179,33 @@ class StatsJob:
             for group in np.unique(groups[counts > 0]).tolist():
                 own = (groups == group) & (counts > 0)
                 records = Ranges.covering(starts[own], starts[own] + counts[own])
-                yield group, merged(task.run(advance) for task in self.tasks(records))
+                yield group, merged(self._results(records, advance))
+
+    def _results(self, records: Ranges, advance: Advance) -> Iterator[Accumulators]:
+        tasks = self.tasks(records)
+        if self._executor is None:
+            yield from (task.run(advance) for task in tasks)
+            return
+        # Results that come early wait in memory, each with a quarter of an accumulator's slots.
+        own = (LeafAccumulator(leaf, tasks[0].count, x) for leaf, x in tasks[0].leaves.items())
+        ahead = min(TASKS_IN_FLIGHT, available_memory() // max(1, sum(x.nbytes for x in own)))
+        sent = (self._to_send(task).run for task in tasks)
+        for result, task in zip(run_on(self._executor, sent, ahead), tasks):
+            advance(len(task.positions))
+            yield result
+
+    def _to_send(self, task: StatsTask) -> StatsTask:
+        """With only the episodes that it reads."""
+        episodes, positions = self.plan.records.episodes, task.positions
+        if task.count < task.records.rows:
+            sample = _spread(np.arange(positions.start, positions.stop), task.count, task.records)
+            used = np.unique(episodes.search(sample))
+        else:
+            first, last = task.records.original(np.array([positions[0], positions[-1]]))
+            own = task.records.within(first, last + 1)
+            firsts, lasts = (episodes.search(first + n) for n in (own.starts, own.stops - 1))
+            used = np.unique(expand(firsts, lasts - firsts + 1))
+        return dataclasses.replace(task, reader=task.reader.to_send(used))
 
     def _require_every_dimension(self, sample: np.ndarray) -> None:
         """What only a small part of a mixture has would otherwise pass for absent."""

@@ -1,0 +1,61 @@
+"""Running tasks on the user's executor: a process pool, Dask's, submitit's.
+
+All that is asked of one is `submit(fn, *args).result()`. It may run a task twice, or late.
+"""
+
+import collections
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol, TypeVar
+
+from jaxtraj._base.errors import warnings_muted
+
+# Enough to keep some hundred workers busy while the earliest task is waited for.
+TASKS_IN_FLIGHT = 2048
+
+_Result = TypeVar("_Result")
+
+
+class Executor(Protocol):
+    def submit(self, fn: Callable[..., Any], /, *args: Any) -> Any: ...
+
+
+def require_executor(executor: Any) -> None:
+    if executor is None:
+        return
+    if hasattr(executor, "get_executor"):  # Its own `submit` would take a repeated task for done.
+        raise TypeError("For a Dask client, pass executor=client.get_executor(pure=False).")
+    if isinstance(executor, type) or not callable(getattr(executor, "submit", None)):
+        raise TypeError(
+            "`executor` must have a method `submit`, as a ProcessPoolExecutor() has, not be "
+            f"{executor!r}."
+        )
+
+
+def run_on(
+    executor: Executor, tasks: Iterable[Callable[[], _Result]], ahead: int = TASKS_IN_FLIGHT
+) -> Iterator[_Result]:
+    """The results in order. Only `ahead` tasks are made and sent beyond the one that is awaited.
+
+    A task travels as bytes of cloudpickle's, so that a user's lambda reaches any kind of worker.
+    """
+    import cloudpickle
+
+    futures: collections.deque[Any] = collections.deque()
+    try:
+        for task in tasks:
+            futures.append(executor.submit(run_task, cloudpickle.dumps(task)))
+            if len(futures) > ahead:
+                yield futures.popleft().result()
+        while futures:
+            yield futures.popleft().result()
+    finally:
+        for future in reversed(futures):
+            if hasattr(future, "cancel"):
+                future.cancel()
+
+
+def run_task(sent: bytes) -> Any:
+    with warnings_muted():  # That frames are read from the dataset is the very purpose.
+        task = pickle.loads(sent)
+    return task()
