@@ -366,6 +366,24 @@ def fitted(array: Array, row_shape: tuple[int, ...], dtype: np.dtype) -> Array:
     return array if is_same else FittedArray(array, row_shape, dtype)
 
 
+@storable("sliced")
+class SlicedArray(MappedArray):
+    """Dimensions `start` to `stop` of each vector. A scalar counts as a vector of one."""
+
+    inner: Array
+    start: int
+    stop: int
+
+    def __post_init__(self) -> None:
+        MappedArray.__init__(self, self.inner, (self.stop - self.start,), self.inner.dtype)
+
+    def convert(self, values: np.ndarray, out: np.ndarray) -> np.ndarray:
+        return values.reshape(len(values), -1)[:, self.start : self.stop]
+
+    def part(self, start: int, stop: int) -> Array:
+        return SlicedArray(self.inner.part(start, stop), self.start, self.stop)
+
+
 @storable("reordered")
 class ReorderedArray(MappedArray):
     """Dimension n is the other array's `order[n]`. Any further ones are padding, and stay."""

@@ -15,6 +15,7 @@ from jaxtraj._arrays.array import TEXT, Array
 from jaxtraj._base.paths import root, words
 from jaxtraj._episodes.leaf import Kind, Leaf, Outcome
 from jaxtraj._episodes.selection import OBS_VIEWS
+from jaxtraj._episodes.subtasks import SUBTASK_ID
 
 # Other spellings of our paths, which are sure enough for a user's own arrays to be renamed by.
 SPELLINGS = {
@@ -116,6 +117,8 @@ def kind_of(path: str, leaf: Leaf) -> Kind | None:
         return "observation"
     if names_a_label(root(path)) or root(path) in ACTION_ALIASES:
         return "action"
+    if path == SUBTASK_ID:
+        return "subtask"
     return outcome_of(path, leaf.column) or leaf.kind
 
 

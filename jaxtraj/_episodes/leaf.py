@@ -13,7 +13,7 @@ from jaxtraj._base.segments import Ranges, expand, starts_of
 # "end" is set where an episode stops, and "start" where it begins. "success" also covers `fail`.
 # "not_end" is 1 - "end". A "discount" multiplies what follows the step.
 Outcome = Literal["reward", "end", "not_end", "start", "success", "discount"]
-Kind = Literal["observation", "action"] | Outcome
+Kind = Literal["observation", "action", "subtask"] | Outcome
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -74,6 +74,8 @@ class ReadOptions:
             action, or an observation.
         chooses: Whether `keys` and `exclude` may reach a path. For a reader that records a
             correction only where it changes what is loaded.
+        asks_for: Whether `keys` or `rename` names a path or a branch above it, other than by `*`.
+            For leaves that it takes reading to describe.
         progress: For `progress_bar`.
         checks_ahead: False if a large leaf's bytes must wait until a batch needs them.
         downloads: False if remote files are read in place, so that each read is a request.
@@ -88,6 +90,7 @@ class ReadOptions:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     rename: Mapping[str, str] = dataclasses.field(default_factory=dict)
     chooses: Wants = lambda path: True
+    asks_for: Wants = lambda path: False
     progress: bool | None = None
     checks_ahead: bool = True
     downloads: bool = True

@@ -104,10 +104,12 @@ class Request:
         return room // 2 if self.max_loaded_bytes is None else min(self.max_loaded_bytes, room)
 
     def for_readers(self) -> ReadOptions:
+        named = Selection([*self.selection.keys, *self.rename.values()])
         options = ReadOptions(
             options=self.options,
             rename=self.rename,
             chooses=functools.partial(self.selection.touches, opt_in=("next_obs",)),
+            asks_for=named.names,
             progress=self.progress,
             checks_ahead=self.checks_ahead,
             downloads=self.downloads,

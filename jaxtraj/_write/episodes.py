@@ -106,7 +106,7 @@ class EpisodeToWrite:
         goals: `goal_obs` by path, where it is not the last of the observations, as after `trim`.
             It is here whether or not it is among the leaves.
         unknown_goals: The paths of `goal_obs` that the leaves cannot tell.
-        subtasks: As `tasks`, with `None` where there is none.
+        subtasks: As `tasks`, where a format keeps them in place of the leaf `subtask_id`.
     """
 
     length: int
@@ -115,15 +115,11 @@ class EpisodeToWrite:
     tasks: Sequence[tuple[int, str | None]]
     goals: Mapping[str, LeafRows] = dataclasses.field(default_factory=dict)
     unknown_goals: Sequence[str] = ()
-    subtasks: Sequence[tuple[int, str | None]] = ()
+    subtasks: Sequence[tuple[int, str]] = ()
 
     @property
     def is_padded(self) -> bool:
         return any(rows.width is not None for rows in self.leaves.values())
-
-    @property
-    def has_subtasks(self) -> bool:
-        return any(text is not None for _, text in self.subtasks)
 
     @property
     def specs(self) -> Specs:

@@ -31,7 +31,6 @@ class WriteOptions:
         fps: The argument alone; the dataset's own is in `info`.
         tasks: `Episodes.tasks`, whose numbering is to be kept.
         episodes: How many are to come, if that is known.
-        subtasks: As `tasks`.
     """
 
     jpeg: int | None = None
@@ -40,7 +39,6 @@ class WriteOptions:
     info: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     tasks: Sequence[str] = ()
     episodes: int | None = None
-    subtasks: Sequence[str] = ()
 
 
 class FormatWriter(abc.ABC):

@@ -110,15 +110,6 @@ def test_a_scalar_stored_as_a_list_of_one_is_a_scalar(tmp_path, cache):
     assert load(tmp_path, cache=cache).steps()["reward"].tolist() == list(range(sum(LENGTHS)))
 
 
-def test_language_columns_are_left_alone_unless_named(tmp_path):
-    written(tmp_path)
-    feature = {"language_events": {"dtype": "language", "shape": [1]}}
-    edit_info(tmp_path, lambda info: info["features"].update(feature))
-    assert "language_events" not in load(tmp_path).paths
-    with pytest.raises(jaxtraj.FormatError, match="'language' are not read"):
-        load(tmp_path, keys="language_events")
-
-
 def test_a_dot_stays_where_the_parent_is_a_leaf(tmp_path):
     added = ["action.arm", "action.arm.raw", "action.hand.left", "observation.state.arm"]
     [tree, *_] = written(

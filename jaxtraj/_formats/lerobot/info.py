@@ -5,7 +5,7 @@ import dataclasses
 import math
 import re
 import string
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -201,6 +201,9 @@ class DeclaredFeature:
         shape: As declared, which the data overrules.
         details: The encoder's settings, without their prefix `video.`.
         refusal: Why it cannot be given.
+        dims: The part of the column's vectors that it is, if not all.
+        compute: If it is no plain column: its values, from an episode's number, table and rows.
+        files: What those depend on besides the table.
     """
 
     name: str
@@ -209,6 +212,9 @@ class DeclaredFeature:
     shape: tuple[int, ...]
     details: dict[str, Any]
     refusal: Unreadable | None = None
+    dims: range | None = None
+    compute: Callable[[int, Any, range], np.ndarray] | None = None
+    files: tuple[File, ...] = ()
 
     @property
     def is_camera(self) -> bool:
@@ -219,7 +225,7 @@ class DeclaredFeature:
         """Whether it is a column of the tables whose declared rows are cheap to keep in RAM."""
         bits = re.fullmatch(r"(?:u?int|float)(8|16|32|64)", self.dtype)
         nbytes = math.prod(self.shape) * (int(bits[1]) // 8 if bits else 1)
-        return nbytes < LARGE_ROW_BYTES and not self.is_camera and self.refusal is None
+        return nbytes < LARGE_ROW_BYTES and not (self.is_camera or self.refusal or self.compute)
 
     @property
     def frame_shape(self) -> tuple[int, ...] | None:

@@ -15,8 +15,10 @@ from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
 from jaxtraj._base.loose_values import as_bool, as_dict, as_int
 from jaxtraj._base.paths import Wants
 from jaxtraj._containers.video.surplus import Surplus
+from jaxtraj._episodes.subtasks import SUBTASK_ID, SUBTASKS, subtasks_in
 from jaxtraj._formats.lerobot.cameras import Cameras
 from jaxtraj._formats.lerobot.info import VERSION_1_INFO, DeclaredFeature, FileLayout, list_features
+from jaxtraj._formats.lerobot.language import EVENTS, PERSISTENT, Subtasks, read_as_json
 from jaxtraj._formats.lerobot.listing import (
     MARK,
     Listed,
@@ -27,6 +29,8 @@ from jaxtraj._formats.lerobot.listing import (
     list_episodes,
     list_tasks,
 )
+from jaxtraj._formats.lerobot.modality import with_modality
+from jaxtraj._formats.lerobot.scores import score_features
 from jaxtraj._formats.lerobot.steps import StepsDescriber
 from jaxtraj._formats.lerobot.table import StepTables
 from jaxtraj._formats.reader import (
@@ -62,7 +66,7 @@ class LeRobotReader(StreamingReader):
     """
 
     format = "lerobot"
-    option_names = ("surplus_frames", "tasks_from")
+    option_names = ("surplus_frames", "tasks_from", "modality")
     version_tags = MappingProxyType(dict.fromkeys(("v3.0", "v2.1", "v2.0"), "meta/info.json"))
 
     # The positions of the latest neighbours, and for each `wants`, the regular ones' contents.
@@ -115,6 +119,7 @@ class LeRobotReader(StreamingReader):
         self._splits = _splits_by_number(layout, episodes)
         if self._splits != layout.splits:
             self.corrected(_BY_PLACE, 'a `where` that goes by meta["episode_index"]')
+        subtasks = self._add_annotations(texts)
         self._prepare_describing(texts, is_whole=not unreadable)
         self._require_own_files(episodes)
 
@@ -127,13 +132,15 @@ class LeRobotReader(StreamingReader):
             for entry in entries:
                 if not entry.locator.record:
                     entry.meta["splits"] = tuple(splits)
+        if subtasks:
+            info[SUBTASKS] = subtasks
         entries += [Entry(name, self.path, error=error) for name, error in unreadable.items()]
         cameras = [feature.path for feature in self._features if feature.is_camera]
         return Listing(
             entries,
             info,
             tasks=list(texts.values()),
-            opt_in=("language_persistent", "language_events"),
+            opt_in=(PERSISTENT, EVENTS),
             cameras=cameras,
             terminal_roots=(),
         )
@@ -191,9 +198,37 @@ class LeRobotReader(StreamingReader):
     def _info(self) -> dict[str, Any]:
         layout = self._layout
         declared = layout.info["features"]
-        names = {f.path: as_dict(declared[f.name]).get("names") for f in self._features}
+        names = {
+            f.path: _names(declared[f.name], f.dims)
+            for f in self._features
+            if not f.compute and f.name in declared
+        }
         fps = as_int(layout.fps) or layout.fps
         return layout.info | {"fps": fps, "splits": list(layout.splits), "names": names}
+
+    def _add_annotations(self, tasks: Mapping[int, str]) -> list[str]:
+        """Adds the features that `meta/info.json` does not describe. Returns the subtasks."""
+        layout, asks_for = self._layout, self.options.asks_for
+        if not isinstance(modality := self.options.options.get("modality", False), bool):
+            raise ValueError(f"The option 'modality' must be True or False, not {modality!r}.")
+        if modality:
+            self._features = with_modality(layout, self._features, tasks)
+        for feature in self._features:
+            if feature.name in (PERSISTENT, EVENTS) and asks_for(feature.path):
+                read_as_json(feature)
+        paths = {feature.path for feature in self._features}
+        if "scores" not in paths:
+            scores = score_features(layout, self._episodes, asks_for)
+            self._features += [feature for feature in scores if feature.path not in paths]
+        if not Subtasks.are_declared(layout):
+            return []
+        subtasks = Subtasks(layout, subtasks_in(self._exported or {}))
+        if (self.options.chooses(SUBTASK_ID) or asks_for(SUBTASK_ID)) and not self._trusts_list():
+            subtasks.read(self._episodes)
+            if subtasks.are_absent():
+                return []
+        self._features.append(subtasks.feature())
+        return list(subtasks.numbers)
 
     def _prepare_describing(self, texts: Mapping[int, str], is_whole: bool) -> None:
         """Sets up what `contents` needs, once the list of episodes is settled."""
@@ -247,6 +282,18 @@ class LeRobotReader(StreamingReader):
                     f"{first}. Put `{{episode_index:06d}}` into its path template.",
                     file=self._layout.info_path,
                 )
+
+
+def _names(declaration: Any, dims: range | None) -> Any:
+    """What a feature calls its dimensions, or those of them that are in a slice."""
+    names = as_dict(declaration).get("names")
+    if dims is None:
+        return names
+    return (
+        names[dims.start : dims.stop]
+        if isinstance(names, list) and len(names) >= dims.stop
+        else None
+    )
 
 
 def _reconciled(

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxtraj._arrays.array import Array, Arrays
 from jaxtraj._arrays.fill import AppendBuffer
-from jaxtraj._arrays.views import JoinedArray, MemoryArray
+from jaxtraj._arrays.views import JoinedArray, MemoryArray, SlicedArray
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.loose_values import as_bool
 from jaxtraj._base.paths import root
@@ -24,6 +24,7 @@ from jaxtraj._containers.arrow.arrays import ArrowArray
 from jaxtraj._formats.lerobot.cameras import Cameras
 from jaxtraj._formats.lerobot.info import DeclaredFeature, FileLayout
 from jaxtraj._formats.lerobot.listing import Listed, TaskResolver, first_in_each_table, task_meta
+from jaxtraj._formats.lerobot.modality import MODALITY
 from jaxtraj._formats.lerobot.table import StepTable, StepTables
 from jaxtraj._formats.reader import Contents
 
@@ -83,11 +84,11 @@ class StepsDescriber:
                     array = self._cameras.video(feature, episode, table.file, len(rows), times)
                     arrays[feature.path] = array
                 else:
-                    arrays |= self._from_table(feature, _spans([located]))
+                    arrays |= self._from_table(feature, [located], _spans([located]))
                     if feature.path not in arrays:
                         self._notice_absent_column(feature, located)
             except Unsupported as error:  # Training cannot do without its actions and states.
-                is_vital = feature.path in (*_ACTIONS, "obs/state")
+                is_vital = feature.path in (*_ACTIONS, "obs/state") or feature.dims is not None
                 arrays[feature.path] = FormatError(str(error)) if is_vital else error
             except (FormatError, ImportError) as error:
                 arrays[feature.path] = error
@@ -144,7 +145,7 @@ class StepsDescriber:
             if feature in clips:
                 arrays[feature.path] = clips[feature].as_array(is_regular, counts, files)
             else:
-                arrays |= self._from_table(feature, spans)
+                arrays |= self._from_table(feature, run, spans)
         described, start = {}, 0
         for (episode, table, rows), text in zip(run, itertools.compress(texts, is_regular)):
             meta = task_meta(episode, [text]) | self._outcome(table, rows)
@@ -153,7 +154,7 @@ class StepsDescriber:
         return described
 
     def _eager_names(self, wanted: Sequence[DeclaredFeature]) -> list[str]:
-        return [feature.name for feature in wanted if feature.is_small and self._is_eager]
+        return list({f.name: None for f in wanted if f.is_small and self._is_eager})
 
     def _locate(self, episode: Listed, columns: list[str]) -> Located:
         table, rows = self._tables.locate(episode, columns)
@@ -165,7 +166,7 @@ class StepsDescriber:
             )
         return Located(episode, table, rows)
 
-    def _from_table(self, feature: DeclaredFeature, spans: _Spans) -> Arrays:
+    def _from_table(self, feature: DeclaredFeature, run: list[Located], spans: _Spans) -> Arrays:
         """Any feature but a video that is there: its array, its refusal, or nothing."""
         if feature.refusal is not None:
             return {feature.path: feature.refusal}
@@ -176,17 +177,20 @@ class StepsDescriber:
             )
             self._notice("absent-key", message, key=feature.path)
             return {feature.path: Unsupported(message)}
+        files = tuple(table.file for table, _ in spans)
+        if feature.compute is not None:
+            pieces = [feature.compute(episode.number, table, rows) for episode, table, rows in run]
+            return {feature.path: MemoryArray(np.concatenate(pieces), (*files, *feature.files))}
         if feature.name not in spans[0][0].names:
             return {}
         if feature.dtype == "image":
             parts = [self._cameras.images(feature, table.file, rows) for table, rows in spans]
         elif feature.is_small and self._is_eager:
-            pieces = [table.values(feature.name, rows) for table, rows in spans]
+            pieces = [_dims_of(feature, table.values(feature.name, rows)) for table, rows in spans]
             _require_alike(pieces)
             layout = pieces[0].shape[1:], pieces[0].dtype
             buffer = self._buffers.setdefault((feature, *layout), AppendBuffer(self._rows, *layout))
             values = buffer.append(pieces)
-            files = tuple(table.file for table, _ in spans)
             parts = [MemoryArray(_as_declared(feature, values), files)]
         else:
             parts = [_unread(feature, table, rows) for table, rows in spans]
@@ -257,10 +261,26 @@ def _require_alike(parts: list[Any]) -> None:
 
 def _as_declared(feature: DeclaredFeature, values: np.ndarray) -> np.ndarray:
     """LeRobot's shape of a scalar is `[1]`, which other writers store as a list of one."""
-    return values[:, 0] if feature.shape == values.shape[1:] == (1,) else values
+    is_scalar = feature.dims is None and feature.shape == values.shape[1:] == (1,)
+    return values[:, 0] if is_scalar else values
+
+
+def _dims_of(feature: DeclaredFeature, values: np.ndarray) -> np.ndarray:
+    if (dims := feature.dims) is None:
+        return values
+    if values.ndim > 2 or dims.stop > values[0].size:
+        raise FormatError(
+            f"{MODALITY} makes it dimensions {dims.start} to {dims.stop} of {feature.name!r}, "
+            f"whose steps have the shape {values.shape[1:]}. Repair the file."
+        )
+    return values.reshape(len(values), -1)[:, dims.start : dims.stop]
 
 
 def _unread(feature: DeclaredFeature, table: StepTable, rows: range) -> Array:
     example = _as_declared(feature, table.example(feature.name))
     shape = (len(rows), *example.shape[1:])
-    return ArrowArray(shape, example.dtype, (table.file,), feature.name, rows.start)
+    array = ArrowArray(shape, example.dtype, (table.file,), feature.name, rows.start)
+    if feature.dims is None:
+        return array
+    _dims_of(feature, example)  # Refuses dimensions that are not there.
+    return SlicedArray(array, feature.dims.start, feature.dims.stop)

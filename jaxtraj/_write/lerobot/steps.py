@@ -52,7 +52,7 @@ class StepsWriter:
         self._task_numbers = np.array(task_numbers, np.int64)
         self._columns = [feature for feature in manifest.features if not feature.is_video]
         row_bytes = sum(math.prod(f.shape) * f.dtype.itemsize for f in self._columns)
-        row_bytes += sum(len(text or "") + language.ROW_BYTES for _, text in episode.subtasks)
+        row_bytes += sum(len(text) + language.ROW_BYTES for _, text in episode.subtasks)
         self._starts = range(0, self._length, max(1, BLOCK_BYTES // row_bytes))
         self._only_block: dict[str, np.ndarray] = {}
         self.statistics: dict[str, Statistics] = {}
@@ -80,8 +80,6 @@ class StepsWriter:
         unsigned = [f for f in measured if f.dtype == np.uint64]
         if odd := [f.path for f in unsigned if self.statistics[f.name]["max"].max() >= 2**63]:
             notice(f"LeRobot cannot read integers of 2**63 and more, as {listing(odd)} has.")
-        if self._episode.has_subtasks and language.COLUMN not in self._manifest.declared:
-            notice("The dataset was begun without subtasks, so those of new episodes are left out.")
         rounding = np.spacing(np.float32(self._length / self._manifest.fps)) / 2
         if self._manifest.videos and rounding > _TOLERANCE_S:
             notice(
@@ -127,10 +125,10 @@ class StepsWriter:
             self.statistics[feature.name] = own | {"count": np.array([self._length])}
 
     def _language(self, steps: int) -> dict[str, Any]:
-        if language.COLUMN not in self._manifest.declared:
+        if language.PERSISTENT not in self._manifest.declared:
             return {}
         changes, fps = self._episode.subtasks, self._manifest.fps
-        return {language.COLUMN: language.language_column(changes, fps, steps)}
+        return {language.PERSISTENT: language.language_column(changes, fps, steps)}
 
     def _blocks(self, feature: ExportedFeature) -> Iterator[np.ndarray]:
         return (self._read(feature, start).reshape(-1, feature.dims) for start in self._starts)

@@ -8,10 +8,12 @@ from typing import Any
 
 from jaxtraj._arrays.array import TEXT
 from jaxtraj._base.errors import FormatError, warn
-from jaxtraj._base.loose_values import whole_if_possible
+from jaxtraj._base.loose_values import as_dict, whole_if_possible
 from jaxtraj._containers.arrow.values import arrow
 from jaxtraj._episodes.mixture import DATASETS
+from jaxtraj._episodes.subtasks import subtasks_in
 from jaxtraj._formats.lerobot.info import as_number
+from jaxtraj._formats.lerobot.language import EVENTS
 from jaxtraj._formats.lerobot.listing import MARK
 from jaxtraj._io.atomic import AtomicFile, another_writer, is_temporary, written_in_order
 from jaxtraj._io.disk import locked, make_folder, remove_empty_folders, remove_file
@@ -70,6 +72,7 @@ class LeRobotWriter(FormatWriter):
         arrow("lerobot")
         self._noticed: set[str] = set()
         self._tasks: dict[str, int] = {}
+        self._subtasks = subtasks_in(options.info)
         self._rows = None  # The last part of the list, unless it is full or has not been read.
         self._is_current = False
         self._splits: set[Splits] = set()
@@ -109,6 +112,7 @@ class LeRobotWriter(FormatWriter):
         kept: set[str] = set()
         splits = set()
         for episode in episodes:
+            episode = language.with_subtasks(episode, self._subtasks)
             splits.add(episode.meta["splits"])
             for name in counter_leaves(episode):
                 with contextlib.suppress(FormatError):  # `add` will meet it again.
@@ -199,14 +203,13 @@ class LeRobotWriter(FormatWriter):
         items = self.options.info.items()
         if info := {k: value for k, value in items if k not in _INFO_KEYS and value is not None}:
             mark["info"] = json.loads(as_json("info", info))
-        if self.options.subtasks:  # The language column has the texts, but not their numbers.
-            mark["subtasks"] = list(self.options.subtasks)
         if skipped:
             mark["skipped"] = list(skipped)
         return json.dumps(mark).encode()
 
     def _as_stored(self, episode: EpisodeToWrite) -> EpisodeToWrite:
         """With the leaves that are named as counters kept under other names, or left out."""
+        episode = language.with_subtasks(episode, self._subtasks)
         if self._kept_counters is not None:
             return with_counters_kept(episode, self._kept_counters)
         kept = []
@@ -288,8 +291,10 @@ class LeRobotWriter(FormatWriter):
         }
         robot = info.get("robot_type")
         declared = declarations(features_of(specs), self._fps, info)
-        if self.options.subtasks or episode.has_subtasks:
+        if episode.subtasks:
             declared |= language.DECLARATION
+        if EVENTS in as_dict(info.get("features")):
+            self._notice("Of the source's language columns, only the subtasks are exported.")
         return ExportManifest(
             self._fps, robot if isinstance(robot, str) else None, leaves, declared
         )
