@@ -263,6 +263,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         own, (folder, commit), headers = self.own, found, {}
         if verb == "revision":
             value = {"id": f"lab/{repository}", "sha": commit}
+            value["siblings"] = [{"rfilename": name} for name in own._names(folder)]
         elif verb == "refs":
             tags = [_ref(t, own.commit(f)) for t, f in own.tags.get(repository, {}).items()]
             value = {"branches": [_ref("main", commit)], "tags": tags, "converts": []}

@@ -96,8 +96,9 @@ def test_an_allowance_that_is_used_up_is_named(runs, server):
         from_hub(server, "repo")
 
 
-def test_the_bytes_of_the_hub_take_the_way_of_its_listing(
-    runs, server, tmp_path, monkeypatch, new_hub_client
+@pytest.mark.parametrize("where", ["hub", "web"])
+def test_all_goes_through_a_proxy_and_a_netrc_beside_a_token_does_no_harm(
+    runs, server, tmp_path, monkeypatch, new_hub_client, where
 ):
     """The stand-in serves as its own proxy, which is asked for whole addresses."""
     (tmp_path / "netrc").write_text("machine 127.0.0.1 login someone password dummy\n")
@@ -105,7 +106,11 @@ def test_the_bytes_of_the_hub_take_the_way_of_its_listing(
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     monkeypatch.setenv("ALL_PROXY", server.endpoint)
-    assert_all_same(from_hub(server, "repo", TOKEN), runs)
+    if where == "hub":
+        assert_all_same(from_hub(server, "repo", TOKEN), runs)
+    else:
+        login = {"headers": {"Authorization": f"Bearer {TOKEN}"}}
+        assert_all_same(load(server.url("repo/run_0.h5"), storage_options=login), runs[:1])
     assert all(request.target.startswith("http://") for request in server.log)
 
 

@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 
-from jaxtraj._arrays.array import OPAQUE, Array, Chunk, ChunkKind, Chunks, Numbers, listed
+from jaxtraj._arrays.array import OPAQUE, Array, Chunk, ChunkKind, Chunks, Numbers, as_array, listed
 from jaxtraj._arrays.chunk_cache import ChunkCache
 from jaxtraj._arrays.chunked import ChunkedArray, PlainArray
 from jaxtraj._arrays.images import BUFFERS, ByteStrings, put_strings
-from jaxtraj._arrays.views import MappedArray
+from jaxtraj._arrays.views import MappedArray, MemoryArray
 from jaxtraj._base.errors import FormatError
+from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._base.storable import storable
 
 
@@ -30,30 +31,39 @@ class PackedStrings(ChunkedArray, ByteStrings):
 
     @property
     def knows_chunks(self) -> bool:
-        return self._is_plain and len(self.shape) == 1
+        is_near = isinstance(self.offsets, MemoryArray) or not self.files[0].is_remote
+        return self._is_plain and len(self.shape) == 1 and is_near
 
     @property
     def _is_plain(self) -> bool:
         """Not if the file was repacked."""
-        return isinstance(self.data, PlainArray) and isinstance(self.offsets, PlainArray)
+        has_offsets = isinstance(self.offsets, PlainArray | MemoryArray)
+        return isinstance(self.data, PlainArray) and has_offsets
 
     def chunks(self, rows: Numbers, cache: ChunkCache | None = None) -> Chunks:
-        data, offsets = self.data, self.offsets
-        if cache is None or not (isinstance(data, PlainArray) and isinstance(offsets, PlainArray)):
+        data, file = self.data, self.files[0]
+        if not (isinstance(data, PlainArray) and self._is_plain):
             return OPAQUE
-        first_rows, per_row = listed(rows), math.prod(self.shape[1:])
-        first, stop = first_rows[0] * per_row, (first_rows[-1] + 1) * per_row
-        size = offsets.dtype.itemsize
-        stored = offsets.files[0].read(offsets.offset + first * size, (stop + 1 - first) * size)
-        edges = np.frombuffer(stored, offsets.dtype)
-        starts, sizes = [], []
-        for row in first_rows:
-            for at in range(row * per_row - first, (row + 1) * per_row - first):
-                start, end = self._checked(edges.item(at), edges.item(at + 1))
-                starts.append(data.offset + start)
-                sizes.append(end - start)
+        if cache is None and not file.is_remote:  # From a disk, nothing is worth fetching ahead.
+            return OPAQUE
+        per_row = math.prod(self.shape[1:])
+        elements = (as_array(rows)[:, None] * per_row + np.arange(per_row)).ravel()
+        edges = self._edges(elements.item(0), elements.item(-1) + 2)
+        elements -= elements.item(0)
+        starts, stops = edges[elements], edges[elements + 1]
+        for wrong in np.flatnonzero((starts < 0) | (starts >= stops) | (stops > data.rows))[:1]:
+            self._checked(starts[wrong], stops[wrong])
         kind: ChunkKind = "rowwise" if len(self.shape) == 1 else "encoded"
-        return Chunks(kind, first_rows, data.files[:1] * len(starts), starts, sizes, _decode)
+        ranges = [file] * len(starts), (starts + data.offset).tolist(), (stops - starts).tolist()
+        return Chunks(kind, listed(rows), *ranges, _decode)
+
+    def _edges(self, start: int, stop: int) -> np.ndarray:
+        offsets = self.offsets
+        if isinstance(offsets, MemoryArray):
+            return offsets.values[start:stop]
+        if self.files[0].is_remote:  # One request serves all later reads.
+            return LRU_CACHE.get(offsets, lambda: (offsets.load(), offsets.nbytes))[start:stop]
+        return offsets.part(start, stop).load()
 
     def read_rising(self, rows: np.ndarray, out: np.ndarray, cache: ChunkCache) -> None:
         if self._is_plain:

@@ -4,7 +4,9 @@ Its own calls show neither the status nor the headers of an answer, so they cann
 tell a missing file from a fault.
 """
 
+import os
 import re
+import urllib.request
 import uuid
 from collections.abc import Mapping
 from typing import Any
@@ -33,7 +35,13 @@ class WebSession(Session):
         fsspec = require("fsspec", "http", "Reading over HTTP")
         stall = store.STALL_SECONDS
         timeout = aiohttp.ClientTimeout(total=None, sock_connect=stall, sock_read=stall)
-        settings = {"trust_env": True, "timeout": timeout, **options.get("client_kwargs", {})}
+        settings = {"timeout": timeout, **options.get("client_kwargs", {})}
+        is_set = "proxy" in {**options, **settings} or settings.get("trust_env") is False
+        self._proxies = {} if is_set else urllib.request.getproxies()
+        # For `.netrc` alone, whose login aiohttp would refuse beside a given one.
+        headers = {**options.get("headers", {}), **settings.get("headers", {})}
+        has_login = "authorization" in map(str.lower, headers)
+        settings.setdefault("trust_env", _has_netrc() and not has_login)
         own = {name: settings.pop(name) for name in _CREDENTIALS if name in settings}
         options = {**options, "client_kwargs": {"read_bufsize": 1 << 18, **settings}}
         self._files = fsspec.filesystem("http", skip_instance_cache=True, **options)
@@ -52,9 +60,12 @@ class WebSession(Session):
         arguments = self._arguments | (self._credentials if is_home else {})
         arguments["headers"] = {**arguments.get("headers", {}), **headers}
         arguments["allow_redirects"] = False
+        url = yarl.URL(address, encoded=True)
+        proxy = self._proxies.get(url.scheme) or self._proxies.get("all", "")
+        if proxy.startswith("http") and not urllib.request.proxy_bypass(url.host or ""):
+            arguments["proxy"] = proxy
 
         async def send() -> Response:
-            url = yarl.URL(address, encoded=True)
             async with self._session.request(method, url, **arguments) as response:
                 answer = Response(address, response.status, response.headers)
                 if answer.has_data:
@@ -64,6 +75,11 @@ class WebSession(Session):
                 return answer
 
         return self._run(send)
+
+
+def _has_netrc() -> bool:
+    places = os.environ.get("NETRC", ""), "~/.netrc", "~/_netrc"
+    return any(os.path.isfile(os.path.expanduser(place)) for place in places)
 
 
 class WebStore(Store):
