@@ -23,7 +23,8 @@ from jaxtraj._episodes.alignment import moving_outcomes, with_outcomes_kept
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import make_meta, plain
-from jaxtraj._episodes.tasks import Tasks
+from jaxtraj._episodes.selection import STEP_VALID
+from jaxtraj._episodes.tasks import Tasks, are_flags, valid_leaf
 from jaxtraj._episodes.values import as_rows, meta_rows, require_tree, stack_episodes
 from jaxtraj._io.locations import Location
 
@@ -39,6 +40,7 @@ def from_episodes(trees: Iterable[Mapping[str, Any]], *, meta: MetaArgument = No
             rows of `action`. A tuple of arrays becomes the keys "0", "1" and so on. Leaves under
             `obs` may have T + 1 rows; the last is then the terminal observation, which only
             `next_obs` and `goal_obs` show. A camera may be a list of JPEG or PNG files as `bytes`.
+            Bools under `step_valid` are no leaf, but say which steps are valid.
         meta: A mapping for each episode, or a mapping from keys to one value per episode.
 
     Examples:
@@ -54,6 +56,8 @@ def from_episodes(trees: Iterable[Mapping[str, Any]], *, meta: MetaArgument = No
     known = _known(meta, len(flats))
     lengths = np.array([_length(flat) for flat in flats], np.int64)
     numbers = _with_steps(lengths, known)
+    if any(STEP_VALID in flat for flat in flats):
+        flats = [{STEP_VALID: np.ones(n, bool)} | flat for flat, n in zip(flats, lengths)]
     reference = flats[numbers[0]]
     for number in numbers:
         odd = flats[number].keys() ^ reference.keys()
@@ -75,7 +79,7 @@ def from_episodes(trees: Iterable[Mapping[str, Any]], *, meta: MetaArgument = No
             at = int(wrong.argmax())
             raise FormatError(f"{places[at]}: {_wrong_rows(len(arrays[at]), lengths[numbers[at]])}")
         leaves[path] = _leaf(path, stack_episodes(arrays, places), lengths[numbers], surplus)
-    return _episodes(leaves, lengths, numbers, known)
+    return _with_validity_taken(_episodes(leaves, lengths, numbers, known))
 
 
 def from_steps(
@@ -134,7 +138,7 @@ def from_steps(
         )
         first = starts + (align == "drop_first_action" and not is_obs)
         leaves[path] = Leaf(column, first, final=final, has_terminal=is_obs and align is not None)
-    episodes = _episodes(leaves, steps, numbers, known)
+    episodes = _with_validity_taken(_episodes(leaves, steps, numbers, known), align)
     return with_outcomes_kept(episodes, moving_outcomes(episodes, align))
 
 
@@ -159,7 +163,21 @@ def one_episode(tree: Mapping[str, Any], meta: Mapping[str, Any]) -> Episodes:
             column = MemoryArray(array)
         final = np.array([array.shape[0] - 1]) if root(path) in ("obs", "next_obs") else None
         leaves[path] = Leaf(column, np.zeros(1, np.int64), final=final, has_terminal=bool(surplus))
-    return _episodes(leaves, np.array([length]), [0], known)
+    return _with_validity_taken(_episodes(leaves, np.array([length]), [0], known))
+
+
+def _with_validity_taken(episodes: Episodes, align: str | None = None) -> Episodes:
+    """Bools under `step_valid` are no leaf, but say which steps are valid."""
+    leaves, tasks = dict(episodes._leaves), episodes._tasks
+    leaf = leaves.pop(STEP_VALID, None)
+    if not (leaf and leaves and are_flags(leaf.column)):
+        return episodes
+    flags = leaf.values(episodes.lengths).ravel()
+    if align == "drop_first_action":  # The step's observation comes from the row before.
+        flags &= leaf.shifted(-1).values(episodes.lengths).ravel()
+    return episodes._with(
+        leaves=leaves, tasks=tasks.with_valid(valid_leaf(flags, episodes.lengths))
+    )
 
 
 def _wrong_rows(rows: int, steps: int) -> str:

@@ -13,10 +13,11 @@ from jaxtraj._arrays.array import TEXT
 from jaxtraj._base.arguments import CacheMode, SaveFormat, whole_number
 from jaxtraj._base.errors import SelectionError, listing, printable, warn
 from jaxtraj._base.lazy import cached_property
-from jaxtraj._base.memory import available_memory, format_bytes, require_memory
+from jaxtraj._base.memory import available_memory, collection_paused, format_bytes, require_memory
 from jaxtraj._base.paths import Tree, as_patterns, nest
 from jaxtraj._episodes.agreement import with_names_moved, with_recomputed
 from jaxtraj._episodes.corrections import following_leaves, with_corrections
+from jaxtraj._episodes.cutting import Cuts, cut_leaves, listed_cuts, segment_meta, stretches
 from jaxtraj._episodes.deriving import (
     EpisodeFunction,
     RowFunction,
@@ -26,8 +27,9 @@ from jaxtraj._episodes.deriving import (
 )
 from jaxtraj._episodes.implied import chosen_leaves, recount
 from jaxtraj._episodes.leaf import Leaf, narrow_leaves
-from jaxtraj._episodes.meta import FrozenDict, Meta, having, make_meta
+from jaxtraj._episodes.meta import FrozenDict, Meta, having, make_meta, plain, with_steps
 from jaxtraj._episodes.mixture import regrouped
+from jaxtraj._episodes.selection import STEP_VALID
 from jaxtraj._episodes.split import held_out
 from jaxtraj._episodes.subsampling import (
     Reduction,
@@ -37,8 +39,17 @@ from jaxtraj._episodes.subsampling import (
     subsampled_lengths,
     without_restated_actions,
 )
-from jaxtraj._episodes.tasks import Tasks
-from jaxtraj._episodes.values import as_indices, meta_rows, require_tree
+from jaxtraj._episodes.tasks import Tasks, are_flags, valid_in_groups
+from jaxtraj._episodes.values import (
+    Positions,
+    as_indices,
+    counts_for,
+    meta_rows,
+    require_settable,
+    require_tree,
+)
+
+Counts = int | Sequence[int] | np.ndarray | Mapping[str, int]
 
 _MOST_LEAVES_SHOWN = 16
 READ_LESS = "Take fewer episodes or keys, or go through the episodes one at a time."
@@ -238,8 +249,8 @@ class Episodes(Sequence[Tree]):
     ) -> tuple["Episodes", "Episodes"]:
         """Returns `(rest, held_out)`, the same on every machine and in every release.
 
-        Repeats of an episode stay on one side and count once. So do copies, which have the same
-        small observations and actions bit for bit; no frame is read to find them.
+        Repeats and segments of an episode stay on one side and count once. So do copies, which have
+        the same small observations and actions bit for bit; no frame is read to find them.
 
         Args:
             fraction: `round(fraction * n)` episodes are held out, but neither side is empty.
@@ -267,15 +278,31 @@ class Episodes(Sequence[Tree]):
         """The same episodes, with meta keys added or replaced.
 
         Args:
-            **columns: For a meta key, one value for each episode. `task` also renumbers `tasks`.
+            **columns: For a meta key, one value for each episode; such a `task` also renumbers
+                `tasks`. Or a mapping from some episodes' names or positions to their values. The
+                others keep theirs, or get `None`.
 
         Examples:
             >>> episodes[:2].with_meta(operator=[7, 9]).meta[1]["operator"]
             9
+            >>> episodes.with_meta(success={"traj_3": False}).meta[3]["success"]
+            False
         """
-        rows = [old | new for old, new in zip(self._meta, meta_rows(columns, len(self)))]
+        require_settable(columns)
+        by_name = {key: own for key, own in columns.items() if isinstance(own, Mapping)}
+        listed = {key: own for key, own in columns.items() if key not in by_name}
+        rows = [old | new for old, new in zip(self._meta, meta_rows(listed, len(self)))]
+        tasks = self._tasks
+        if "task" in listed:
+            tasks = Tasks.of([row["task"] for row in rows]).with_valid(tasks.valid)
+        for key, values in by_name.items():
+            positions = Positions(self._meta)
+            given = {positions.of(episode): plain(value) for episode, value in values.items()}
+            for number, row in enumerate(rows):
+                row[key] = given.get(number, row.get(key))
+            if key == "task":
+                tasks = tasks.relabelled(given, self.lengths)
         meta = [make_meta(r["id"], str(r["name"]), r["file"], r["length"], r) for r in rows]
-        tasks = Tasks.of([entry["task"] for entry in meta]) if "task" in columns else self._tasks
         info = regrouped(self._info, meta) if "dataset" in columns else self._info
         return self._with(meta=meta, tasks=tasks, info=info)._recounted({})
 
@@ -284,7 +311,7 @@ class Episodes(Sequence[Tree]):
 
         Args:
             keys: Slash paths, or `{new path: old path}`. A prefix takes its subtree. `next_obs`,
-                `goal_obs`, `episode_id`, `step_id` and `task_id` can be named here too;
+                `goal_obs`, `episode_id`, `step_id`, `task_id` and `step_valid` can be named too;
                 `["*", "step_id"]` adds one to the other leaves. So can a mixture's `dataset_id`
                 and `present`, which then mirrors the chosen leaves.
 
@@ -294,38 +321,72 @@ class Episodes(Sequence[Tree]):
         """
         leaves, sources = chosen_leaves(keys, self._leaves, self._meta, self._tasks, self._info)
         info = with_names_moved(following_leaves(self._info, sources.items()), sources)
-        return self._with(leaves=leaves, info=info)
+        return self._with(leaves=leaves, info=info)._with_validity()
 
-    def trim(self, start: int = 0, end: int = 0) -> "Episodes":
+    def trim(self, start: Counts = 0, end: Counts = 0) -> "Episodes":
         """Cuts steps off both ends of each episode.
 
         `step_id` counts from the new first step; `goal_obs` stays as it is. Episodes with no
         step left are dropped, with a warning.
 
         Args:
-            start: How many of the first steps to leave out.
-            end: How many of the last steps to leave out.
+            start: How many of the first steps to leave out: one count for all episodes, a list with
+                one for each, or a mapping from some episodes' names to theirs.
+            end: How many of the last steps to leave out, likewise.
 
         Examples:
             >>> episodes.trim(start=4, end=10)[0]["action"].shape
             (60, 4)
         """
-        cut = whole_number("start", start, least=0) + whole_number("end", end, least=0)
-        kept = self[self.lengths > cut]
+        starts = counts_for("start", start, self._meta)
+        cuts = starts + counts_for("end", end, self._meta)
+        left = self.lengths - cuts
+        kept, starts = self[left > 0], starts[left > 0]
+        cut = cuts[0] if len(set(cuts.tolist())) == 1 else "these"
         if len(self) and not len(kept):
             raise SelectionError(
                 f"Trimming {cut} steps leaves no episode: the longest has {self.lengths.max()}."
             )
         if len(kept) < len(self):
-            names = [entry["name"] for entry in self._meta if entry["length"] <= cut]
+            names = [self._meta[number]["name"] for number in np.flatnonzero(left <= 0)]
             warn(f"Trimming {cut} steps leaves nothing of {listing(names)}; they are left out.")
-        tasks = kept._tasks.with_ids(kept._tasks.ids.shifted(start))
-        meta = [
-            Meta(entry | {"length": entry["length"] - cut, "task": task})
-            for entry, task in zip(kept._meta, tasks.first())
-        ]
-        leaves = {path: leaf.shifted(start) for path, leaf in kept._leaves.items()}
+        tasks = kept._tasks.changed(lambda leaf: leaf.shifted(starts))
+        steps = zip(kept._meta, starts.tolist(), left[left > 0].tolist(), tasks.first())
+        meta = [with_steps(entry, first, count, task=task) for entry, first, count, task in steps]
+        leaves = {path: leaf.shifted(starts) for path, leaf in kept._leaves.items()}
         return kept._with(meta=meta, tasks=tasks)._recounted(leaves)
+
+    def cut(
+        self, segments: Iterable[Mapping[str, Any]] | None = None, *, by: str | None = None
+    ) -> "Episodes":
+        """Makes stretches of steps into episodes of their own. Nothing is copied.
+
+        Windows, `next_obs`, `goal_obs` and goals stop at a segment's edge, and `split` keeps an
+        episode's segments together. Each has its episode's meta, with a new `id`, a name such as
+        `traj_3[12:40]`, `segment_of` and `segment_start`. Its `success` is `None`, unless it ends
+        where its episode does.
+
+        Args:
+            segments: For each, `{"episode": name or position, "start": 12, "stop": 40}`, with
+                `stop` left out of it as in a slice. Other keys go into its meta, `task` among them.
+            by: Instead, the path of a leaf. A segment is a stretch of one value, or for a bool
+                leaf a stretch of True.
+
+        Examples:
+            >>> grasp = {"episode": "traj_3", "start": 12, "stop": 40, "task": "grasp"}
+            >>> meta = episodes.cut([grasp]).meta[0]
+            >>> meta["name"], meta["length"], meta["task"]
+            ('traj_3[12:40]', 28, 'grasp')
+        """
+        if (segments is None) == (by is None):
+            raise TypeError("`cut` needs either `segments` or `by`, to tell where to cut.")
+        if segments is not None:
+            return self._cut(listed_cuts(segments, self._meta))
+        [path] = as_patterns("by", [by])
+        leaf = self.select({"by": path})._leaves.get("by")
+        if leaf is None:
+            raise ValueError(f"`by` must name one leaf, but {path!r} is a branch.")
+        return self._cut(stretches(path, leaf, self.lengths))
 
     def derive(
         self,
@@ -337,6 +398,7 @@ class Episodes(Sequence[Tree]):
         """Adds or replaces a leaf, computed now and kept in RAM.
 
         Integers under `task_id` are places in `tasks`, and become the task of each step.
+        Bools under `step_valid` become its validity.
 
         Args:
             path: Where the new leaf goes.
@@ -388,6 +450,7 @@ class Episodes(Sequence[Tree]):
         `next_obs` becomes the next observation that is kept, and `info["fps"]` is divided by k.
         Rewards are summed, discounts multiplied, and an end or success flag is set if any of its k
         steps had it; an episode's last `success` stays. All of these keep their dtypes.
+        A step is valid if all of its k steps were.
 
         Args:
             k: How many steps become one.
@@ -406,12 +469,13 @@ class Episodes(Sequence[Tree]):
         kept, reduce, left_out = without_restated_actions(self._leaves, k, reduce)
         leaves, folded = subsampled_leaves(kept, self.lengths, k, reduce)
         ids, _ = subsampled_leaves({"ids": self._tasks.ids}, self.lengths, k, {})
-        lengths = subsampled_lengths(self.lengths, k).tolist()
+        counts = subsampled_lengths(self.lengths, k)
+        valid = valid_in_groups(self._tasks.valid, self.lengths, counts, k)
         corrections = subsample_corrections(reduce, left_out, folded)
         return self._with(
             leaves=kept,
-            meta=[Meta(entry | {"length": n}) for entry, n in zip(self._meta, lengths)],
-            tasks=self._tasks.with_ids(ids.get("ids", self._tasks.ids)),
+            meta=[with_steps(entry, 0, n, k) for entry, n in zip(self._meta, counts.tolist())],
+            tasks=self._tasks.with_ids(ids.get("ids", self._tasks.ids)).with_valid(valid),
             info=with_corrections(subsampled_info(self._info, k), corrections),
         )._with_values(leaves)
 
@@ -493,8 +557,35 @@ class Episodes(Sequence[Tree]):
             leaves={path: leaf.subset(numbers) for path, leaf in self._leaves.items()},
             meta=[self._meta[number] for number in numbers.tolist()],
             origins=[self._origins[number] for number in numbers.tolist()],
-            tasks=self._tasks.with_ids(self._tasks.ids.subset(numbers)),
+            tasks=self._tasks.changed(lambda leaf: leaf.subset(numbers)),
         )
+
+    def _cut(self, cuts: Cuts) -> "Episodes":
+        tasks = self._tasks.changed(lambda leaf: leaf.subset(cuts.episodes).shifted(cuts.starts))
+        texts = {number: own["task"] for number, own in cuts.given.items() if "task" in own}
+        tasks = tasks.relabelled(texts, cuts.stops - cuts.starts)
+        numbers = cuts.episodes.tolist()
+        rows = zip(numbers, cuts.starts.tolist(), cuts.stops.tolist(), tasks.first())
+        with collection_paused():
+            meta = [
+                segment_meta(self._meta[episode], n, start, stop, task, cuts.given.get(n))
+                for n, (episode, start, stop, task) in enumerate(rows)
+            ]
+        is_regrouped = any("dataset" in own for own in cuts.given.values())
+        return self._with(
+            meta=meta,
+            origins=[self._origins[number] for number in numbers],
+            tasks=tasks,
+            info=regrouped(self._info, meta) if is_regrouped else self._info,
+        )._recounted(cut_leaves(self._leaves, self.lengths, cuts))
+
+    def _with_validity(self) -> "Episodes":
+        """A user's bool leaf under `step_valid` becomes the validity, and then follows that."""
+        leaf = self._leaves.get(STEP_VALID)
+        if leaf is None or leaf.role or not are_flags(leaf.column):
+            return self
+        tasks = self._tasks.with_flags(leaf, self.lengths)
+        return self._with(tasks=tasks)._recounted({STEP_VALID: leaf.replace(role=STEP_VALID)})
 
     def _with_values(self, changed: Mapping[str, Leaf]) -> "Episodes":
         """With leaves that a user has computed. The episodes' tasks follow a new `task_id`."""
@@ -502,11 +593,13 @@ class Episodes(Sequence[Tree]):
         # A dataset's own leaf of that name, or a one-hot vector, is no place in `tasks`.
         is_ours = bool(self._tasks.texts) and (old is None or old.role == "task_id")
         if new is None or not is_ours or new.column.row_shape or new.column.dtype == TEXT:
-            return self._recounted(changed)
+            return self._recounted(changed)._with_validity()
         tasks = self._tasks.following(new, self.lengths)
         meta = [Meta(entry | {"task": task}) for entry, task in zip(self._meta, tasks.first())]
         counter = {"task_id": new.replace(role="task_id")}
-        return self._with(meta=meta, tasks=tasks)._recounted({**changed, **counter})
+        return (
+            self._with(meta=meta, tasks=tasks)._recounted({**changed, **counter})._with_validity()
+        )
 
     def _recounted(self, changed: Mapping[str, Leaf]) -> "Episodes":
         """With these leaves, and with the counters and `present` made anew."""
@@ -514,11 +607,11 @@ class Episodes(Sequence[Tree]):
         return self._with(leaves=leaves)
 
     def _all_leaves(self) -> list[Leaf]:
-        """With the task ids last, which have a column too."""
-        return [*self._leaves.values(), self._tasks.ids]
+        """With those of the tasks last."""
+        return [*self._leaves.values(), *self._tasks.leaves]
 
     def _with_all_leaves(self, leaves: list[Leaf]) -> "Episodes":
-        tasks = self._tasks.with_ids(leaves[-1])
+        tasks = Tasks(self._tasks.texts, *leaves[len(self._leaves) :])
         return self._with(leaves=dict(zip(self._leaves, leaves)), tasks=tasks)
 
     def _with(self, **changes: Any) -> "Episodes":
@@ -559,6 +652,13 @@ def leaves_of(episodes: Episodes) -> Mapping[str, Leaf]:
 
 def tasks_of(episodes: Episodes) -> Tasks:
     return episodes._tasks
+
+
+def valid_steps(episodes: Episodes) -> np.ndarray | None:
+    """A bool for each step, episodes end to end; `None` if all are valid."""
+    valid = episodes._tasks.valid
+    flags = None if valid is None else valid.values(episodes.lengths)
+    return None if flags is None or flags.all() else flags
 
 
 def _unpickled(

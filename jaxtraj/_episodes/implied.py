@@ -1,6 +1,7 @@
 """The leaves that cost no storage, and how `Episodes.select` chooses among them and the others.
 
-They are `next_obs`, `goal_obs`, the counters, and a mixture's `dataset_id` and `present`.
+They are `next_obs`, `goal_obs`, the counters, `step_valid`, and a mixture's `dataset_id` and
+`present`.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from jaxtraj._episodes.kinds import renamed
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import Meta
 from jaxtraj._episodes.mixture import part_ids, part_names
-from jaxtraj._episodes.selection import OBS_VIEWS, Selection, implied_paths
+from jaxtraj._episodes.selection import OBS_VIEWS, STEP_VALID, Selection, implied_paths
 from jaxtraj._episodes.tasks import UNKNOWN_TASK, Tasks
 from jaxtraj._episodes.values import require_tree
 
@@ -30,13 +31,16 @@ def implied_leaf(path: str, leaves: Mapping[str, Leaf], meta: Sequence[Meta], ta
         longest = max((entry["length"] for entry in meta), default=0)
         steps = MemoryArray(np.arange(longest, dtype=np.int32))
         return Leaf(steps, np.zeros(len(meta), np.int64), role="step_id")
+    if path == STEP_VALID:
+        return tasks.validity().replace(role="step_valid")
     if path == "task_id":
-        unknown = tasks.ids.column.take(tasks.ids.starts) == UNKNOWN_TASK
+        unknown = _lack_a_task(tasks, meta)
         if unknown.any():
             entry = meta[int(unknown.argmax())]
             raise SelectionError(
-                f"{place(entry['file'], entry['name'], path)}: this episode has no task. Give "
-                "each one a text: episodes.with_meta(task=[...]).select(['*', 'task_id']). "
+                f"{place(entry['file'], entry['name'], path)}: this episode has no task, at some "
+                "or all of its steps. Give each a text, in `edits` or with "
+                "episodes.with_meta(task=[...]).select(['*', 'task_id']). "
                 "In a padded mixture, you may instead select 'present' too."
             )
         return tasks.ids.replace(role="task_id")
@@ -60,6 +64,16 @@ def implied_leaf(path: str, leaves: Mapping[str, Leaf], meta: Sequence[Meta], ta
         "Load it with align='drop_last_action' to use the last row as the terminal observation, "
         "or align='drop_first_action' if observations were recorded after their action."
     )
+
+
+def _lack_a_task(tasks: Tasks, meta: Sequence[Meta]) -> np.ndarray:
+    """For each episode, whether any of its steps does."""
+    ids = tasks.ids
+    if not ids.stride:
+        return ids.column.take(ids.starts) == UNKNOWN_TASK
+    unknown = np.flatnonzero(ids.column.load() == UNKNOWN_TASK)
+    stops = ids.starts + np.array([entry["length"] for entry in meta], np.int64)
+    return np.searchsorted(unknown, ids.starts) < np.searchsorted(unknown, stops)
 
 
 def observation_view(view: str, observation: Leaf) -> Leaf | None:
@@ -91,7 +105,7 @@ def recount(
         if leaf.role == "dataset_id":
             made[path] = dataset_id_leaf(info, meta)
         elif leaf.role == "task_id" and leaf.widths is not None:
-            made[path] = padded_task_ids(tasks)
+            made[path] = padded_task_ids(tasks, meta)
         elif leaf.role and leaf.role != "present":
             made[path] = implied_leaf(leaf.role, leaves, meta, tasks)
     mirrors = [path for path, leaf in leaves.items() if leaf.role == "present"]
@@ -102,10 +116,10 @@ def present_leaf(leaf: Leaf) -> Leaf:
     return Leaf.per_episode(leaf.presence()).replace(role="present")
 
 
-def padded_task_ids(tasks: Tasks) -> Leaf:
-    """In a padded mixture, an episode with no task lacks the leaf."""
+def padded_task_ids(tasks: Tasks, meta: Sequence[Meta]) -> Leaf:
+    """In a padded mixture, an episode that has a step with no task lacks the leaf."""
     ids = tasks.ids.column.take(np.arange(tasks.ids.column.rows))
-    widths = (ids[tasks.ids.starts] != UNKNOWN_TASK).astype(np.int64)
+    widths = (~_lack_a_task(tasks, meta)).astype(np.int64)
     return tasks.ids.replace(column=MemoryArray(ids.clip(0)), role="task_id", widths=widths)
 
 
@@ -139,7 +153,7 @@ def chosen_leaves(
         if path == "dataset_id":
             return dataset_id_leaf(info, meta)
         if path == "task_id" and mirrors and shows_presence:
-            return padded_task_ids(tasks)
+            return padded_task_ids(tasks, meta)
         return implied_leaf(path, data, meta, tasks)
 
     # The whole of `present` mirrors whatever else is chosen. A part of it is taken as named.

@@ -127,7 +127,8 @@ def renamed(leaf: Leaf, old: str, new: str) -> Leaf:
     if old == new:
         return leaf
     is_next = root(new) != "obs" and (leaf.is_next or root(old) == "next_obs")
-    return leaf.replace(is_next=is_next, kind=kind_of(old, leaf))
+    is_goal = leaf.is_goal or root(old) == "goal_obs"
+    return leaf.replace(is_next=is_next, is_goal=is_goal, kind=kind_of(old, leaf))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -14,6 +14,7 @@ from jaxtraj._base.segments import Ranges, expand, starts_of
 # "not_end" is 1 - "end". A "discount" multiplies what follows the step.
 Outcome = Literal["reward", "end", "not_end", "start", "success", "discount"]
 Kind = Literal["observation", "action", "subtask"] | Outcome
+Role = Literal["episode_id", "step_id", "task_id", "step_valid", "dataset_id", "present"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,6 +34,7 @@ class Leaf:
             dimensions of a vector, and 1 for any other leaf. 0 is absent.
         some_terminals: `has_terminal` for each episode, in a mixture whose parts differ in it.
         is_next: Marks `next_obs` under whatever name it has, for `subsample`.
+        is_goal: Marks `goal_obs` likewise, for `cut`.
         kind: What it was before it was renamed. `kind_of` also goes by its present path.
     """
 
@@ -41,10 +43,11 @@ class Leaf:
     stride: int = 1
     final: np.ndarray | None = None
     has_terminal: bool = False
-    role: Literal["episode_id", "step_id", "task_id", "dataset_id", "present"] | None = None
+    role: Role | None = None
     widths: np.ndarray | None = None
     some_terminals: np.ndarray | None = None
     is_next: bool = False
+    is_goal: bool = False
     kind: Kind | None = None
 
     @classmethod
@@ -68,6 +71,10 @@ class Leaf:
             return np.full(len(self.starts), self.has_terminal)
         return self.some_terminals
 
+    def values(self, lengths: np.ndarray) -> np.ndarray:
+        """Every step, episodes end to end, in a new array."""
+        return self.column.take(self.rows(lengths))
+
     @property
     def full_width(self) -> int:
         return full_width(self.column.row_shape)
@@ -89,7 +96,7 @@ class Leaf:
             return np.arange(self.full_width) < self.real_widths()[:, None]
         return self.real_widths() > 0
 
-    def shifted(self, steps: int) -> "Leaf":
+    def shifted(self, steps: int | np.ndarray) -> "Leaf":
         return self.replace(starts=self.starts + steps * self.stride)
 
     def rows(self, lengths: np.ndarray) -> np.ndarray:
@@ -190,6 +197,7 @@ def join_leaves(
         widths=np.concatenate([leaf.real_widths() for leaf in leaves]) if is_padded else None,
         some_terminals=terminals if terminals.any() and not has_terminal else None,
         is_next=any(leaf.is_next for leaf in leaves),
+        is_goal=any(leaf.is_goal for leaf in leaves),
         kind=next((leaf.kind for leaf in leaves if leaf.kind), None),
     )
 

@@ -14,6 +14,8 @@ from jaxtraj._episodes.corrections import correction
 
 # These follow from the data, so neither a dataset nor a user may set them.
 COMPUTED_KEYS = ("id", "length")
+# A segment has the name of the episode that it was cut from, and its first step there.
+SEGMENT_OF, SEGMENT_START = "segment_of", "segment_start"
 
 
 class UnknownMetaKey(SelectionError, KeyError):
@@ -62,6 +64,13 @@ def make_meta(number: int, name: str, file: str | None, length: int, known: Mapp
         "splits": (splits,) if isinstance(splits, str) else tuple(splits),
     }
     return Meta(meta | {key: value for key, value in known.items() if key not in meta})
+
+
+def with_steps(meta: Meta, start: int, length: int, k: int = 1, **changes: Any) -> Meta:
+    """For `length` of the episode's steps: every `k`-th, from `start` on."""
+    if isinstance(first := meta.get(SEGMENT_START), int):
+        changes[SEGMENT_START] = (first + start) // k
+    return Meta(meta, length=length, **changes)
 
 
 def _outcome(value: Any, name: str) -> bool | None:

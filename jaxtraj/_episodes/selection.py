@@ -18,7 +18,8 @@ from jaxtraj._base.paths import (
 )
 
 OBS_VIEWS = ("next_obs", "goal_obs")
-COUNTERS = ("episode_id", "step_id", "task_id")
+STEP_VALID = "step_valid"
+COUNTERS = ("episode_id", "step_id", "task_id", STEP_VALID)
 MIXTURE_KEYS = ("present", "dataset_id")
 
 
@@ -80,6 +81,8 @@ class Selection:
 
         @functools.lru_cache(maxsize=4096)
         def wants(path: str) -> bool:
+            if path == STEP_VALID:
+                return True
             if root(path) in ("obs", "next_obs") and any(map(self.names, OBS_VIEWS)):
                 return True
             if root(path) == "obs" and any(reroot(path, v) in self.defaults for v in OBS_VIEWS):

@@ -1,6 +1,6 @@
 """Choosing the held-out episodes. A seed keeps its split, so this arithmetic never changes.
 
-Episodes that are one recording, taken twice from a dataset or stored twice, stay on one side.
+Episodes that are one recording, cut up, taken twice or stored twice, stay on one side.
 The names that datasets give to their own sides are here too.
 """
 
@@ -22,10 +22,11 @@ from jaxtraj._base.segments import expand
 from jaxtraj._episodes.corrections import correction
 from jaxtraj._episodes.kinds import kind_of
 from jaxtraj._episodes.leaf import Leaf
-from jaxtraj._episodes.meta import Meta, column_of, comparable, group, plain
+from jaxtraj._episodes.meta import SEGMENT_OF, Meta, column_of, comparable, group, plain
 
 _HELD_OUT_WORDS = ("val", "valid", "validation", "test", "eval")
 _HELD_OUT = re.compile(rf"({'|'.join(_HELD_OUT_WORDS)}|testing|evaluation|dev|h[eo]ld(out)?)(set)?")
+_STEPS = re.compile(r"\[[0-9]+:[0-9]+\]$")
 _TRAINING = re.compile(r"train(ing)?(set)?")
 
 # True for each episode that is held out, and the entries for `info["corrections"]`.
@@ -86,8 +87,9 @@ def held_out(
     if not units.any():
         offer = " To split them all the same, pass by='id'." if ids > 1 else ""
         raise SelectionError(
-            f"These {count} {what} cannot be split: repeats and copies, whose small observations "
-            f"and actions are the same, tie them all together. Leave out the copies.{offer}"
+            f"These {count} {what} cannot be split: segments, repeats and copies, whose small "
+            f"observations and actions are the same, tie them all together. Leave out the copies, "
+            f"or split by something that an episode's segments share.{offer}"
         )
     chosen = _by_count(meta, units, fraction, seed, stratify)
     if np.array_equal(chosen, as_given):
@@ -141,9 +143,10 @@ def _by_own_draw(
         )
     given = column_of(meta, by or "name")
     values = given if by else [_lasting_name(entry) for entry in meta]
-    if by is None and 2 * len(set(values)) < len(values):
+    names = [] if by else [name for name, entry in zip(values, meta) if SEGMENT_OF not in entry]
+    if 2 * len(set(names)) < len(names):
         warn(
-            f"These {len(values)} episodes have only {len(set(values))} names, and a stable split "
+            f"These {len(names)} episodes have only {len(set(names))} names, and a stable split "
             "keeps those of one name together. Give each a lasting one with `with_meta`, and `by`."
         )
     chosen = _drawn(values, fraction, seed)
@@ -158,10 +161,15 @@ def _by_own_draw(
 
 
 def _lasting_name(meta: Meta) -> str:
-    """An export renames its episodes, and a flat file its first when it gets a second."""
-    source = meta.get("source_name")
-    name: str = source if isinstance(source, str) and source else meta["name"]
-    return name.removesuffix("/episode_0")
+    """An export renames its episodes, and a flat file its first when it gets a second.
+
+    A segment goes by its episode's name.
+    """
+    name, source = meta["name"], meta.get("source_name")
+    if isinstance(whole := meta.get(SEGMENT_OF), str):
+        name, source = whole, _STEPS.sub("", source) if isinstance(source, str) else None
+    name = source if isinstance(source, str) and source else name
+    return str(name).removesuffix("/episode_0")
 
 
 def _drawn(values: Sequence[Any], fraction: float, seed: int) -> np.ndarray:
@@ -225,12 +233,18 @@ def _origin_key(meta: Meta) -> Hashable:
     return (meta["file"], meta["name"]) if isinstance(meta["file"], str) else id(meta)
 
 
-def repeat_marks(origins: Sequence[Meta]) -> dict[int, str]:
-    """By position, a text for each episode that has a repeat. It gives away no path."""
+def repeat_marks(meta: Sequence[Meta], origins: Sequence[Meta]) -> dict[int, str]:
+    """By position, a text for each segment and each repeated episode. It gives away no path.
+
+    A segment's siblings may be saved elsewhere, and must get the same text there.
+    """
     firsts, marks = first_of_origin(origins), {}
-    for number in _with_company(firsts).tolist():
+    segments = [number for number, entry in enumerate(meta) if SEGMENT_OF in entry]
+    were_cut = set(firsts[segments].tolist())
+    for number in sorted({*_with_company(firsts).tolist(), *segments}):
         first, origin = int(firsts[number]), origins[number]
-        identity = ascii((first, origin["file"], origin["name"], origin["length"]))
+        position = None if first in were_cut else first
+        identity = ascii((position, origin["file"], origin["name"], origin["length"]))
         marks[number] = origin.get(REPEAT) or _digest(identity.encode()).hex()
     return marks
 

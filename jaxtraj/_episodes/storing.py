@@ -26,7 +26,7 @@ def with_absent_zeroed(episodes: Episodes) -> Episodes:
 
 def meta_to_save(episodes: Episodes) -> Sequence[Meta]:
     """With a mark on repeats, which would otherwise pass for strangers in their new files."""
-    marks = repeat_marks(episodes._origins)
+    marks = repeat_marks(episodes._meta, episodes._origins)
     return [
         Meta(entry | {REPEAT: marks[number]}) if number in marks else entry
         for number, entry in enumerate(episodes._meta)

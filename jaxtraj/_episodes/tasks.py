@@ -1,16 +1,19 @@
-"""The task texts of a dataset, and which of them holds at each step."""
+"""What episodes know of each step beside their leaves: its task, and whether it is valid."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxtraj._arrays.array import Array
 from jaxtraj._arrays.views import MemoryArray
 from jaxtraj._base.errors import SelectionError
+from jaxtraj._base.segments import expand, starts_of
 from jaxtraj._episodes.leaf import Leaf, join_leaves
 
 UNKNOWN_TASK = -1
+_UNCHANGED = -2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -20,10 +23,12 @@ class Tasks:
     Attributes:
         texts: The distinct tasks.
         ids: An int32 leaf of places in `texts`, or `UNKNOWN_TASK`.
+        valid: A bool leaf in RAM, or `None` if every step is valid.
     """
 
     texts: tuple[str, ...]
     ids: Leaf
+    valid: Leaf | None = None
 
     @classmethod
     def of(cls, tasks: Sequence[str | None], texts: Iterable[str] = ()) -> "Tasks":
@@ -36,7 +41,43 @@ class Tasks:
         return cls(tuple(numbers), Leaf.per_episode(ids))
 
     def with_ids(self, ids: Leaf) -> "Tasks":
-        return Tasks(self.texts, ids)
+        return Tasks(self.texts, ids, self.valid)
+
+    def with_valid(self, valid: Leaf | None) -> "Tasks":
+        return Tasks(self.texts, self.ids, valid)
+
+    @property
+    def leaves(self) -> list[Leaf]:
+        """The fields after `texts`, which have columns as the episodes' own leaves do."""
+        return [self.ids, self.valid] if self.valid else [self.ids]
+
+    def changed(self, change: Callable[[Leaf], Leaf]) -> "Tasks":
+        return Tasks(self.texts, *map(change, self.leaves))
+
+    def validity(self) -> Leaf:
+        """`valid`, also where every step is."""
+        return self.valid or Leaf.per_episode(np.ones(len(self.ids.starts), bool))
+
+    def with_flags(self, leaf: Leaf, lengths: np.ndarray) -> "Tasks":
+        """With the values of a bool leaf as the validity, in each episode that has that leaf."""
+        is_given = np.repeat(leaf.real_widths() > 0, lengths)
+        flags = np.where(is_given, leaf.values(lengths).ravel(), self.validity().values(lengths))
+        return self.with_valid(valid_leaf(flags, lengths))
+
+    def relabelled(self, tasks: Mapping[int, str | None], lengths: np.ndarray) -> "Tasks":
+        """With these tasks for all steps of these episodes. The old texts keep their numbers."""
+        if not tasks:
+            return self
+        given = Tasks.of(list(tasks.values()), self.texts)
+        new = np.full(len(lengths), _UNCHANGED, np.int32)
+        new[list(tasks)] = given.ids.column.load()
+        if self.ids.stride and len(tasks) < len(lengths):
+            new = np.repeat(new, lengths)
+            ids = Leaf.per_step(np.where(new == _UNCHANGED, self.ids.values(lengths), new), lengths)
+        else:
+            old = self.ids.column.take(self.ids.starts)
+            ids = Leaf.per_episode(np.where(new == _UNCHANGED, old, new))
+        return Tasks(given.texts, ids, self.valid)
 
     def following(self, leaf: Leaf, lengths: np.ndarray) -> "Tasks":
         """With the values of a new `task_id` as the ids, in each episode that has that leaf."""
@@ -58,6 +99,26 @@ class Tasks:
         return [texts[number] for number in self.ids.column.take(self.ids.starts).tolist()]
 
 
+def are_flags(array: Array) -> bool:
+    """Whether it has one bool a step."""
+    return array.dtype == bool and array.row_bytes == 1
+
+
+def valid_leaf(flags: np.ndarray, lengths: np.ndarray) -> Leaf | None:
+    """For `Tasks.valid`, from a bool for each step."""
+    return None if flags.all() else Leaf.per_step(flags, lengths)
+
+
+def valid_in_groups(
+    valid: Leaf | None, lengths: np.ndarray, counts: np.ndarray, k: int
+) -> Leaf | None:
+    """For `subsample`. All k steps must be valid, since any may be folded into the new one."""
+    if valid is None or not len(lengths):
+        return None
+    firsts = expand(starts_of(lengths), counts, k)
+    return valid_leaf(np.logical_and.reduceat(valid.values(lengths), firsts), counts)
+
+
 def numbering(texts: Iterable[str | None]) -> dict[Any, int]:
     distinct = dict.fromkeys(text for text in texts if text is not None)
     return {text: number for number, text in enumerate(distinct)}
@@ -75,4 +136,8 @@ def join_tasks(parts: Sequence[Tasks], lengths: Sequence[np.ndarray]) -> Tasks:
     leaves = [part.ids.replace(column=columns[id(part.texts), part.ids.column]) for part in parts]
     ids = join_leaves(leaves, lengths, {})
     column = MemoryArray(ids.column.take(np.arange(ids.column.rows)))
-    return Tasks(tuple(numbers), ids.replace(column=column))
+    tasks = Tasks(tuple(numbers), ids.replace(column=column))
+    if not any(part.valid for part in parts):
+        return tasks
+    flags = [part.validity().values(own) for part, own in zip(parts, lengths)]
+    return tasks.with_valid(valid_leaf(np.concatenate(flags), np.concatenate(lengths)))

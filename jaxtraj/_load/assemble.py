@@ -16,7 +16,7 @@ from jaxtraj._arrays.fill import UnreadableEpisodes
 from jaxtraj._arrays.resize import ResizedArray, Size
 from jaxtraj._arrays.streamed import StreamedArray
 from jaxtraj._arrays.views import ReorderedArray, RepeatedRow
-from jaxtraj._base.errors import FormatError, SelectionError
+from jaxtraj._base.errors import FormatError, SelectionError, Unsupported
 from jaxtraj._base.paths import reroot, root, under
 from jaxtraj._base.segments import starts_of
 from jaxtraj._episodes.agreement import Orders
@@ -32,8 +32,8 @@ from jaxtraj._episodes.kinds import kind_of
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import Meta
 from jaxtraj._episodes.mixture import part_names
-from jaxtraj._episodes.selection import deciding_keys
-from jaxtraj._episodes.tasks import Tasks, numbering
+from jaxtraj._episodes.selection import STEP_VALID, deciding_keys
+from jaxtraj._episodes.tasks import UNKNOWN_TASK, Tasks, are_flags, numbering, valid_leaf
 from jaxtraj._load.catalog import Catalog, Described, OpenDataset
 from jaxtraj._load.consistency import consistent, joined
 from jaxtraj._load.plan import LeafPlan, leaf_sizes, plan_leaves, stored_sizes, without_images
@@ -105,11 +105,13 @@ def _episodes(
     steps = _StepRows(described, plan)
     meta = [episode.meta for episode in described]
     tasks = _tasks(described, task_texts)
+    if request.gives_values:
+        tasks = tasks.with_valid(_validity(described))
 
     leaves = {}
     for path, source in sources.items():
         if source is None and path == "task_id" and padding:
-            leaves[path] = padded_task_ids(tasks)
+            leaves[path] = padded_task_ids(tasks, meta)
         elif source is None:
             leaves[path] = implied_leaf(path, {}, meta, tasks)
         elif path not in plan.is_implied and not columns.is_constant(source):
@@ -311,8 +313,42 @@ def _tasks(described: Sequence[Described], texts: Iterable[str]) -> Tasks:
     ids, starts = tasks.ids.column.take(tasks.ids.rows(lengths)), starts_of(lengths)
     for number, steps in changing.items():
         kept = steps[described[number].first_step :][: lengths[number]]
-        ids[starts[number] :][: len(kept)] = [numbers[text] for text in kept]
+        ids[starts[number] :][: len(kept)] = [numbers.get(text, UNKNOWN_TASK) for text in kept]
     return Tasks(tuple(numbers), Leaf.per_step(ids, lengths))
+
+
+def _validity(described: Sequence[Described]) -> Leaf | None:
+    """From each episode's `step_valid`, if it has one, and from the edits."""
+    stored: dict[int, np.ndarray] = {}  # Episodes may share an array.
+    found, errors = {}, {}
+    for number, episode in enumerate(described):
+        contents, flags = episode.contents, None
+        array = contents.arrays.get(STEP_VALID)
+        try:
+            if isinstance(array, Array) and are_flags(array):
+                if id(array) not in stored:
+                    stored[id(array)] = array.load().ravel()
+                flags = stored[id(array)][contents.start or 0 :][: contents.length]
+                if len(flags) < contents.length:
+                    raise FormatError("it has fewer rows than the episode. Record it again.")
+                # A step's observation and its action may come from two rows.
+                length, first = episode.meta["length"], episode.first_step
+                flags = flags[:length] & flags[first:][:length]
+            elif isinstance(array, FormatError) and not isinstance(array, Unsupported):
+                raise array
+        except FormatError as error:
+            errors[number] = error.within(episode.entry.file, episode.entry.name, STEP_VALID)
+        if flags is not None:
+            found[number] = flags
+    if errors:
+        raise UnreadableEpisodes(errors)
+    if not found:
+        return None
+    lengths = np.array([episode.meta["length"] for episode in described])
+    starts, valid = starts_of(lengths), np.ones(lengths.sum(), bool)
+    for number, flags in found.items():
+        valid[starts[number] :][: len(flags)] = flags
+    return valid_leaf(valid, lengths)
 
 
 def _with_mixture_keys(

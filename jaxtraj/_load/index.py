@@ -137,7 +137,7 @@ def write_index(
     assert request.index is not None
     root = _root(request)
     kept = functools.cache(functools.partial(relative, root=root))
-    leaves = [*leaves_of(episodes).values(), tasks_of(episodes).ids]
+    leaves = [*leaves_of(episodes).values(), *tasks_of(episodes).leaves]
     columns = {column: n for n, column in enumerate(dict.fromkeys(x.column for x in leaves))}
     used = [file for c in columns if isinstance(c, StreamedArray) for file in c.used_files()]
     sources = {*seen.access_log.files, *(file.path for file in used)}
@@ -214,12 +214,12 @@ def read_index(
     meta = _meta(decoder.decode_table(described["meta"]), moved)
     owners = [(entry["file"], entry["name"]) for entry in meta]
     columns = [_column(file, decoder, record, owners) for record in described["columns"]]
-    *leaves, task_ids = (
+    leaves = [
         Leaf(**fields | {"column": columns[fields["column"]]})
         for fields in map(decoder.decode, described["leaves"])
-    )
+    ]
     info = _info_with_files(decoder.decode(described["info"]), moved)
-    tasks = Tasks(tuple(described["tasks"]), task_ids)
+    tasks = Tasks(tuple(described["tasks"]), *leaves[len(described["paths"]) :])
     episodes = Episodes(dict(zip(described["paths"], leaves)), meta, tasks, info, "none")
     return episodes, [message.replace(_ROOT, root) for message in described["warnings"]]
 

@@ -18,7 +18,15 @@ from jaxtraj._arrays.views import RepeatedRow
 from jaxtraj._base.errors import FormatError, SelectionError, Unsupported, listing, place, warn
 from jaxtraj._base.paths import covers, depth, moved, overlaps, reroot, root, under
 from jaxtraj._episodes.kinds import PER_STEP, names_a_label, names_an_action
-from jaxtraj._episodes.selection import COUNTERS, OBS_VIEWS, Selection, deciding_keys, implied_paths
+from jaxtraj._episodes.selection import (
+    COUNTERS,
+    OBS_VIEWS,
+    STEP_VALID,
+    Selection,
+    deciding_keys,
+    implied_paths,
+)
+from jaxtraj._episodes.tasks import are_flags
 from jaxtraj._formats.reader import Contents
 from jaxtraj._load.catalog import Described
 from jaxtraj._load.request import Request
@@ -136,6 +144,8 @@ def _stored_arrays(described: Sequence[Described], request: Request) -> tuple[Ar
     with contextlib.closing(dataset):
         first = dataset.contents(described[0].entry, lambda path: True)
     found = _survey(first, described, request.skips)
+    if isinstance(flags := found.get(STEP_VALID), Array) and are_flags(flags):
+        del found[STEP_VALID]  # It is the episodes' validity, and is implied from that.
     if described[0].align is not None:
         _require_no_terminal(first, described[0].entry.file)
     if any(episode.align is not None for episode in described):

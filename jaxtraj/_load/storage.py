@@ -140,7 +140,7 @@ class Storage:
 
     def columns(self, kind: Any) -> list[Any]:
         """Those of this class, each once."""
-        leaves = [*leaves_of(self.episodes).values(), tasks_of(self.episodes).ids]
+        leaves = [*leaves_of(self.episodes).values(), *tasks_of(self.episodes).leaves]
         return [c for c in dict.fromkeys(leaf.column for leaf in leaves) if isinstance(c, kind)]
 
     def large(self) -> list[StreamedArray]:

@@ -1,0 +1,165 @@
+"""Segments: stretches of episodes that are episodes themselves. Only row numbers change."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxtraj._arrays.array import TEXT
+from jaxtraj._base.arguments import whole_number
+from jaxtraj._base.errors import SelectionError, place
+from jaxtraj._base.paths import root
+from jaxtraj._base.segments import starts_of
+from jaxtraj._episodes.leaf import Leaf
+from jaxtraj._episodes.meta import SEGMENT_OF, SEGMENT_START, Meta, make_meta, plain
+from jaxtraj._episodes.tasks import are_flags
+from jaxtraj._episodes.values import Positions, require_settable
+
+_PLACE = frozenset(("episode", "start", "stop"))
+_BLOCK_BYTES = 1 << 25
+_COMPARED_GOALS = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Cuts:
+    """Segment n is steps `starts[n]` to `stops[n]` of episode `episodes[n]`.
+
+    Attributes:
+        given: By a segment's number, the meta that the user gave it.
+    """
+
+    episodes: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+    given: Mapping[int, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
+
+
+def listed_cuts(segments: Iterable[Mapping[str, Any]], meta: Sequence[Meta]) -> Cuts:
+    """The argument `segments` of `cut`, checked."""
+    if isinstance(segments, Mapping | str) or not isinstance(segments, Iterable):
+        raise TypeError("`segments` is a list such as [{'episode': 0, 'start': 12, 'stop': 80}].")
+    positions, given = Positions(meta), {}
+    numbers: list[int] = []
+    for number, segment in enumerate(segments):
+        try:
+            numbers += _place_of(segment, positions, meta)
+            if len(segment) > len(_PLACE):
+                given[number] = {k: plain(v) for k, v in segment.items() if k not in _PLACE}
+                require_settable(given[number])
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"segments[{number}]: {error}") from None
+    episodes, starts, stops = np.array(numbers, np.int64).reshape(-1, 3).T.copy()
+    return Cuts(episodes, starts, stops, given)
+
+
+def _place_of(segment: Any, positions: Positions, meta: Sequence[Meta]) -> tuple[int, int, int]:
+    try:
+        episode, start, stop = segment["episode"], segment["start"], segment["stop"]
+    except (KeyError, IndexError, TypeError):
+        raise TypeError(f"it needs 'episode', 'start' and 'stop', but is {segment!r}.") from None
+    number = positions.of(episode)
+    if type(start) is not int or type(stop) is not int:
+        start, stop = whole_number("start", start), whole_number("stop", stop)
+    if not 0 <= start < stop <= meta[number]["length"]:
+        entry = meta[number]
+        raise SelectionError(
+            f"{place(entry['file'], entry['name'])}: it has no steps {start} to {stop}. Give "
+            f"0 <= start < stop <= {entry['length']}."
+        )
+    return number, start, stop
+
+
+def stretches(path: str, leaf: Leaf, lengths: np.ndarray) -> Cuts:
+    """Where the leaf keeps one value; for one bool a step, where it is True."""
+    column = leaf.column
+    if not column.is_low_dim:
+        raise ValueError(f"`by` needs a small leaf, not {path!r}. Make one with `derive`.")
+    is_flag = are_flags(column)
+    blocks = np.cumsum(lengths) * max(column.row_bytes, 32) // _BLOCK_BYTES
+    found = [np.empty((3, 0), np.int64)]
+    for own in np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(blocks)) + 1):
+        if not len(own):
+            continue
+        values = leaf.subset(own).values(lengths[own])
+        values, firsts = values.reshape(len(values), -1), starts_of(lengths[own])
+        is_edge = np.append(True, _differs(values[1:], values[:-1]).any(axis=1))
+        is_edge[firsts] = True
+        begins = np.flatnonzero(is_edge)
+        episode = np.searchsorted(firsts, begins, "right") - 1
+        ends = np.append(begins[1:], len(values))
+        table = np.stack([own[episode], begins - firsts[episode], ends - firsts[episode]])
+        found.append(table[:, values[begins, 0]] if is_flag else table)
+    episodes, starts, stops = np.concatenate(found, axis=1)
+    return Cuts(episodes, starts, stops)
+
+
+def _differs(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """All NaNs are one value."""
+    differs: np.ndarray = first != second
+    return differs if first.dtype == TEXT else differs & ((first == first) | (second == second))
+
+
+def segment_meta(
+    episode: Meta, number: int, start: int, stop: int, task: str | None, given: Mapping | None
+) -> Meta:
+    """`number` is its `id`. A segment of a segment counts its steps in their stored episode."""
+    whole, first = episode.get(SEGMENT_OF), episode.get(SEGMENT_START)
+    if not (isinstance(whole, str) and isinstance(first, int)):
+        whole, first = episode["name"], 0
+    meta = Meta(
+        episode,
+        id=number,
+        name=f"{whole}[{first + start}:{first + stop}]",
+        length=stop - start,
+        success=episode["success"] if stop == episode["length"] else None,
+        task=task,
+        **{SEGMENT_OF: whole, SEGMENT_START: first + start},
+    )
+    if not given:
+        return meta
+    known = {**meta, **given}
+    return make_meta(number, str(known["name"]), known["file"], stop - start, known)
+
+
+def cut_leaves(leaves: Mapping[str, Leaf], lengths: np.ndarray, cuts: Cuts) -> dict[str, Leaf]:
+    """A segment's goal is its own last observation, unless it ends where its episode does."""
+    is_inner = cuts.stops < lengths[cuts.episodes]
+    made = {}
+    for path, leaf in leaves.items():
+        own = leaf.subset(cuts.episodes)
+        if own.final is not None:
+            last = own.starts + (cuts.stops - 1 + own.terminals()) * own.stride
+            own = own.replace(final=np.where(is_inner, last, own.final))
+        made[path] = own.shifted(cuts.starts)
+    for path, leaf in leaves.items() if is_inner.any() else ():
+        if not leaf.stride and (leaf.is_goal or root(path) == "goal_obs"):
+            source = made[_source_of_goal(path, leaves)]
+            made[path] = made[path].replace(column=source.column, starts=source.final, final=None)
+    return made
+
+
+def _source_of_goal(path: str, leaves: Mapping[str, Leaf]) -> str:
+    """The leaf whose `final` rows the goal shows: the very same, or by their values."""
+    goal = leaves[path]
+    rest = path.removeprefix(root(path))
+    count = _COMPARED_GOALS if goal.column.is_low_dim else 2
+    sample = np.unique(np.linspace(0, len(goal.starts) - 1, count).astype(int))
+    for other, leaf in leaves.items():
+        if leaf.final is None or not leaf.stride:
+            continue
+        if leaf.column is goal.column and goal.lies_at(leaf.final):
+            return other
+        is_alike = (leaf.column.row_shape, leaf.column.dtype) == (
+            goal.column.row_shape,
+            goal.column.dtype,
+        )
+        if is_alike and other in (f"obs{rest}", f"next_obs{rest}"):
+            rows = leaf.column.take(leaf.final[sample]), goal.column.take(goal.starts[sample])
+            if not _differs(*rows).any():
+                return other
+    raise SelectionError(
+        f"A segment's goal is its own last observation, but no loaded leaf has the observations "
+        f"that {path!r} comes from. Load 'obs' and 'next_obs' too, and cut before you `select` "
+        "or `map`; or leave the goal out."
+    )
