@@ -238,7 +238,9 @@ def _compact(plan: SourcePlan) -> tuple[Addressing, Tables, list[np.ndarray]]:
         zeros = np.concatenate([leaf.starts[absent[path]] for path, leaf in users.items()])
         needed.append(np.append(rows, zeros[:1]))
     compacted = {path: leaf.replace(starts=starts[path]) for path, leaf in leaves.items()}
-    addressing, tables, _ = make_addressing(compacted, lengths, plan.windows, plan.masks, goals)
+    addressing, tables, _ = make_addressing(
+        compacted, lengths, plan.windows, plan.masks, goals, plan.tables.gaps
+    )
     return addressing, tables, needed
 
 

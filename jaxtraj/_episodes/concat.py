@@ -11,10 +11,11 @@ from jaxtraj._arrays.array import Array
 from jaxtraj._arrays.dtypes import common_dtype
 from jaxtraj._arrays.views import ReorderedArray, ZeroArray, fitted
 from jaxtraj._base.arguments import whole_number
+from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import FormatError, SelectionError
 from jaxtraj._base.paths import find_clash, reroot, root
 from jaxtraj._episodes.agreement import FPS_RANGE, Orders, Part, Rows, agree, joined_rate
-from jaxtraj._episodes.corrections import CORRECTIONS, with_corrections
+from jaxtraj._episodes.corrections import CORRECTIONS, EDITS_DIGEST, with_corrections
 from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
 from jaxtraj._episodes.implied import dataset_id_leaf, implied_leaf, recount, with_present
 from jaxtraj._episodes.kinds import kind_of
@@ -139,6 +140,8 @@ def merge_info(infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     merged.pop(FPS_RANGE, None)
     if any(info.get("fps") or info.get(FPS_RANGE) for info in infos):
         merged |= joined_rate(infos)
+    if EDITS_DIGEST in merged and merged[EDITS_DIGEST] is None:
+        merged[EDITS_DIGEST] = digest([info.get(EDITS_DIGEST) for info in infos])
     merged["splits"] = list(dict.fromkeys(n for info in infos for n in info.get("splits", ())))
     for key in ("skipped", "notices"):
         merged[key] = [entry for info in infos for entry in info.get(key, ())]

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 CORRECTIONS = "corrections"
+# The key of `info` for the decisions of `load(edits=...)`, which a saved state must share.
+EDITS_DIGEST = "edits_digest"
 
 
 def correction(change: str, undo: str | None, key: str | None = None) -> dict[str, str | None]:

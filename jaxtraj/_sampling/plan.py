@@ -19,11 +19,13 @@ from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import require_memory
 from jaxtraj._base.paths import Tree, nest, root
 from jaxtraj._base.segments import Segments, expand, starts_of
+from jaxtraj._episodes.corrections import EDITS_DIGEST
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.values import as_indices
 from jaxtraj._sampling.goals import Future, Goal, find_goal, goal_paths, host_key, random_bits
 from jaxtraj._sampling.single import SingleReader
+from jaxtraj._sampling.validity import Gaps, Valid, valid_for
 from jaxtraj._sampling.windows import (
     AT_T,
     Addressing,
@@ -43,7 +45,7 @@ _HUGE_BATCH_BYTES = 1 << 30
 class Records:
     """Which steps of which episodes are records, numbered by episode and then by step.
 
-    They are evenly spaced in each episode, or the listed `steps` where anchors pick among them.
+    They are evenly spaced in each episode, or the listed `steps` where only some of those count.
 
     Attributes:
         episodes: How many records each episode has.
@@ -62,20 +64,25 @@ class Records:
         windows: Iterable[Window] = (),
         stride: int = 1,
         anchors: np.ndarray | None = None,
+        valid: np.ndarray | None = None,
     ) -> "Records":
-        """Each t that is a multiple of `stride`, an anchor, and leaves no `"drop"` window short.
+        """Each valid t that is a multiple of `stride` and an anchor, with whole `"drop"` windows.
 
-        `anchors` has a bool for every step, episodes end to end.
+        `anchors` and `valid` have a bool for every step, episodes end to end.
         """
         reach = [0, *(step for w in windows if w.pad == "drop" for step in w.steps)]
         skipped = -(min(reach) // stride)
         counts = np.maximum((lengths - 1 - max(reach)) // stride + 1 - skipped, 0)
         origins = starts_of(counts) - skipped
-        if anchors is None:
+        if anchors is None and valid is None:
             return cls(Segments(counts), origins, stride)
         steps = expand(np.full(len(counts), skipped * stride), counts, stride)
         episode = np.repeat(np.arange(len(counts)), counts)
-        kept = anchors[starts_of(lengths)[episode] + steps]
+        rows = starts_of(lengths)[episode] + steps
+        kept = np.ones(len(rows), bool) if anchors is None else anchors[rows]
+        if valid is not None:
+            for step in set(reach):
+                kept &= valid[rows + step]
         counts = np.bincount(episode[kept], minlength=len(counts))
         return cls(Segments(counts), origins, stride, steps[kept])
 
@@ -113,6 +120,7 @@ class SourcePlan:
         leaves: The episodes' leaves and the goals', by their path in a record.
         addressing: With `tables`, what `locate` needs. Its `reads` are the leaves to gather.
         columns: The distinct columns of `leaves`.
+        valid: The source's argument.
     """
 
     kind: str
@@ -125,6 +133,7 @@ class SourcePlan:
     addressing: Addressing
     tables: Tables
     columns: Sequence[Array]
+    valid: Valid
 
     @classmethod
     def of(
@@ -135,21 +144,22 @@ class SourcePlan:
         windows: Mapping[str, Window],
         masks: Mapping[str, Window],
         futures: Mapping[str, Future],
+        valid: Valid,
     ) -> "SourcePlan":
         stored, lengths = leaves_of(episodes), episodes.lengths
         goals = {name: find_goal(name, future, stored, lengths) for name, future in futures.items()}
         leaves = dict(stored)
         for goal in goals.values():
             leaves.update(goal.leaves)
-        addressing, tables, columns = make_addressing(leaves, lengths, windows, masks, goals)
-        return cls(
-            kind, episodes, records, windows, masks, goals, leaves, addressing, tables, columns
-        )
+        flags = valid_for(episodes, valid) if masks or goals else None
+        gaps = None if flags is None else Gaps.of(flags, lengths)
+        located = make_addressing(leaves, lengths, windows, masks, goals, gaps)
+        return cls(kind, episodes, records, windows, masks, goals, leaves, *located, valid)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It is planned anew, since the episodes pickle with columns of only their own rows."""
         arguments = self.kind, self.episodes, self.records, self.windows, self.masks, self.futures
-        return _unpickled, (arguments, {read.path for read in self.addressing.reads})
+        return _unpickled, ((*arguments, self.valid), {read.path for read in self.addressing.reads})
 
     def __len__(self) -> int:
         return self.records.episodes.total
@@ -195,12 +205,14 @@ class SourcePlan:
             sorted((key, w.offsets, w.pad) for key, w in self.masks.items()),
             [records.episodes.counts, records.stride, records.steps],
             *sorted((name, f.path, f.max_steps, f.discount) for name, f in self.futures.items()),
+            *(self.tables.gaps or ()),
+            *([episodes.info[EDITS_DIGEST]] if episodes.info.get(EDITS_DIGEST) else ()),
         )
 
     @cached_property
     def single_reader(self) -> SingleReader | None:
-        """`None` where `take` is needed: to share a decoding or check the memory."""
-        if self.is_streamed or self.record_bytes > _HUGE_BATCH_BYTES:
+        """`None` where `take` is needed: to share a decoding, check the memory or fill gaps."""
+        if self.is_streamed or self.tables.gaps or self.record_bytes > _HUGE_BATCH_BYTES:
             return None
         return SingleReader(self.addressing, self.tables, self.columns)
 
@@ -222,7 +234,7 @@ class SourcePlan:
         """The same records, with these leaves in place of their own. A pickle loses them."""
         leaves = {**self.leaves, **changed}
         addressing, tables, columns = make_addressing(
-            leaves, self.episodes.lengths, self.windows, self.masks, self.goals
+            leaves, self.episodes.lengths, self.windows, self.masks, self.goals, self.tables.gaps
         )
         return dataclasses.replace(
             self, leaves=leaves, addressing=addressing, tables=tables, columns=columns

@@ -8,13 +8,15 @@ import numpy as np
 
 from jaxtraj._base.arguments import one_of, whole_number
 from jaxtraj._base.errors import SelectionError, listing, place, warn
-from jaxtraj._base.paths import Tree, most_specific, no_match, root
+from jaxtraj._base.paths import Tree, most_specific, root
+from jaxtraj._base.segments import starts_of
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._sampling.batching import Batching, Remainder, make_order
 from jaxtraj._sampling.goals import MAX_OFFSET, Future, checked_goals
 from jaxtraj._sampling.orders import OrderOptions
 from jaxtraj._sampling.plan import Records, SourcePlan, require_no_mask_leaf
 from jaxtraj._sampling.shares import Weights
+from jaxtraj._sampling.validity import Valid, flags_of, valid_for
 from jaxtraj._sampling.windows import Window
 
 if TYPE_CHECKING:
@@ -34,13 +36,16 @@ class Source:
         windows: Mapping[str, Window],
         masks: Mapping[str, Window],
         goals: Mapping[str, Future],
+        valid: Valid = None,
     ) -> None:
         """`windows` is by leaf path, and `masks` by the key that the user gave."""
         if masks:
             require_no_mask_leaf(episodes)
         _report_unused(episodes, records)
         self.episodes = episodes
-        self._plan = SourcePlan.of(type(self).__name__, episodes, records, windows, masks, goals)
+        self._plan = SourcePlan.of(
+            type(self).__name__, episodes, records, windows, masks, goals, valid
+        )
 
     def __len__(self) -> int:
         return self._plan.records.episodes.total
@@ -116,12 +121,14 @@ class Source:
 
 
 class StepSource(Source):
-    """One record for each step, numbered by episode and then by step.
+    """One record for each valid step, numbered by episode and then by step.
 
     Args:
         episodes: The data.
         anchors: The path of a bool leaf that says which steps count.
         goals: For a new key of the record, the `Future` step that it shows.
+        valid: A bool leaf whose False steps are not valid, beside those that the episodes know of.
+            False takes every step for valid.
 
     Examples:
         >>> source = jaxtraj.StepSource(episodes)
@@ -137,17 +144,19 @@ class StepSource(Source):
         *,
         anchors: str | None = None,
         goals: Mapping[str, Future] | None = None,
+        valid: Valid = None,
     ) -> None:
         _require_episodes(episodes)
-        records = Records.of(episodes.lengths, anchors=_anchor_flags(episodes, anchors))
-        super().__init__(episodes, records, {}, {}, checked_goals(goals, episodes.paths))
+        flags = flags_of(episodes, "anchors", anchors), valid_for(episodes, valid)
+        records = Records.of(episodes.lengths, (), 1, *flags)
+        super().__init__(episodes, records, {}, {}, checked_goals(goals, episodes.paths), valid)
 
 
 class WindowSource(Source):
     """One record for each step t, with the steps around it. A window never leaves its episode.
 
     `record["mask"]` has a bool array for each key of `offsets`, shaped as its offsets and True
-    for real data.
+    for real data. A step that is not valid is no t, and in a window it is padding.
 
     Args:
         episodes: The data.
@@ -158,6 +167,8 @@ class WindowSource(Source):
         stride: Keeps t = 0, `stride`, 2 * `stride`, ... of each episode.
         anchors: The path of a bool leaf that says which t count.
         goals: For a new key of the record, the `Future` step that it shows.
+        valid: A bool leaf whose False steps are not valid, beside those that the episodes know of.
+            False takes every step for valid.
 
     Examples:
         >>> source = jaxtraj.WindowSource(episodes, {"obs": range(-1, 1), "action": range(16)})
@@ -177,6 +188,7 @@ class WindowSource(Source):
         stride: int = 1,
         anchors: str | None = None,
         goals: Mapping[str, Future] | None = None,
+        valid: Valid = None,
     ) -> None:
         _require_episodes(episodes)
         if not isinstance(offsets, Mapping):
@@ -190,17 +202,20 @@ class WindowSource(Source):
             episodes.lengths,
             masks.values(),
             whole_number("stride", stride, least=1),
-            _anchor_flags(episodes, anchors),
+            flags_of(episodes, "anchors", anchors),
+            valid_for(episodes, valid),
         )
         windows = {path: masks[key] for path, key in winners.items()}
-        super().__init__(episodes, records, windows, masks, checked_goals(goals, episodes.paths))
+        super().__init__(
+            episodes, records, windows, masks, checked_goals(goals, episodes.paths), valid
+        )
 
 
 class EpisodeSource(Source):
     """One record for each episode, padded at the end to shape `(length, ...)`.
 
     `record["mask"]` has a bool array of shape `(length,)` for each top-level key, True for
-    real steps.
+    real steps. Those that are not valid are padding.
 
     Args:
         episodes: The data.
@@ -236,7 +251,10 @@ class EpisodeSource(Source):
         steps = tuple(range(length))
         masks = {key: Window(steps, mode) for key, mode in pads.items()}
         windows = {path: masks[root(path)] for path in paths}
-        super().__init__(episodes, Records.of(np.ones_like(episodes.lengths)), windows, masks, {})
+        valid, lengths = valid_for(episodes, None), episodes.lengths
+        has_steps = None if valid is None else np.logical_or.reduceat(valid, starts_of(lengths))
+        records = Records.of(np.ones_like(lengths), valid=has_steps)
+        super().__init__(episodes, records, windows, masks, {})
 
 
 def plan_of(source: Any, caller: str = "This") -> SourcePlan:
@@ -252,7 +270,7 @@ def plan_of(source: Any, caller: str = "This") -> SourcePlan:
 
 def _report_unused(episodes: Episodes, records: Records) -> None:
     unused = np.flatnonzero(records.episodes.counts == 0).tolist()
-    why = "too short for a window with pad='drop', or without an anchor"
+    why = "too short for a window with pad='drop', or without an anchor or a valid step"
     if len(unused) == len(episodes):
         raise SelectionError(
             f"The source has no record: every episode is {why} (the longest has "
@@ -300,19 +318,3 @@ def _pads(pad: Any, keys: Mapping[str, Any], modes: tuple[str, ...]) -> dict[str
     if unknown:
         raise ValueError(f"`pad` has {listing(unknown)}, but only {listing(keys)} are padded.")
     return {key: one_of(f"pad[{key!r}]", pad.get(key, modes[0]), modes) for key in keys}
-
-
-def _anchor_flags(episodes: Episodes, path: str | None) -> np.ndarray | None:
-    if path is None:
-        return None
-    if not isinstance(path, str):
-        raise TypeError("`anchors` is the path of a bool leaf. Make one with `episodes.derive`.")
-    if path not in leaves_of(episodes):
-        raise no_match("anchors", path, episodes.paths)
-    leaf = leaves_of(episodes)[path]
-    if leaf.column.dtype != bool or leaf.column.row_bytes != 1:
-        raise ValueError(
-            f"`anchors` needs one bool for each step, but {path!r} is {leaf.column.dtype} of "
-            f"shape {leaf.column.row_shape}. Make such a leaf with `episodes.derive`."
-        )
-    return leaf.column.take(leaf.rows(episodes.lengths)).ravel()

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtraj._arrays.array import Array
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._sampling.goals import Goal, distances, quantiles_of
+from jaxtraj._sampling.validity import Gaps
 
 _MAX_KNOWN_MOVES = 1 << 17
 
@@ -65,11 +66,13 @@ class Tables(NamedTuple):
     Attributes:
         last_steps: One entry for each episode, like each of `starts`.
         goals: For each goal, its own last steps, and its quantiles unless it is uniform.
+        gaps: Set if some steps are not valid.
     """
 
     last_steps: Any
     starts: Sequence[Any]
     goals: Sequence[tuple[Any, Any]]
+    gaps: Gaps | None
 
 
 def make_addressing(
@@ -78,6 +81,7 @@ def make_addressing(
     windows: Mapping[str, Window],
     masks: Mapping[str, Window],
     goals: Mapping[str, Goal],
+    gaps: Gaps | None,
 ) -> tuple[Addressing, Tables, list[Array]]:
     """`leaves` has the goals' too. `windows` is by leaf path, and `masks` by the user's key."""
     drawn = {path: name for name, goal in goals.items() for path in goal.leaves}
@@ -100,6 +104,7 @@ def make_addressing(
         lengths - 1,
         [np.frombuffer(table, np.int64) for table in starts],
         [(goal.last_steps, quantiles_of(goal.future.discount)) for goal in goals.values()],
+        gaps,
     )
     return addressing, tables, list(columns)
 
@@ -114,7 +119,8 @@ def locate(
 ) -> tuple[list, list, dict[str, Any]]:
     """Where the steps of these records lie. `xp` is `numpy` or `jax.numpy`.
 
-    A step outside the episode is moved to its nearest end, so a window never leaves it.
+    A step outside the episode is moved to its nearest end, so a window never leaves it. One that
+    is not valid is moved towards t, to the nearest that is.
 
     Returns:
         The rows for each of `addressing.addresses`; which steps are real, for each of
@@ -127,6 +133,9 @@ def locate(
             addressing.goals, tables.goals, bits
         )
     }
+    gaps = tables.gaps
+    if gaps is not None:
+        steps_to = {name: k + gaps.shift(episode, t, k) for name, k in steps_to.items()}
     moves: list[Any] = []
     real: list[Any] = []
     found: tuple[Any, Any]
@@ -136,6 +145,9 @@ def locate(
         else:
             known = _known_moves(offsets) if xp is np else None
             found = known.look_up(t, room) if known else _moves(xp, offsets, t, room)
+            if gaps is not None:
+                shift = gaps.shift(episode, t, found[0])
+                found = found[0] + shift, found[1] & (shift == 0)
         moves.append(found[0])
         real.append(found[1])
     firsts = [starts[episode] for starts in tables.starts]
