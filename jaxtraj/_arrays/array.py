@@ -19,7 +19,7 @@ import numpy as np
 from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.segments import Ranges
-from jaxtraj._base.storable import storable
+from jaxtraj._base.storable import NAMES, arguments, storable
 from jaxtraj._io.files import File
 
 LARGE_ROW_BYTES = 4096
@@ -178,6 +178,14 @@ class Array(abc.ABC):
         """
         return False
 
+    def stored_form(self, rows: range) -> "StoredForm":
+        """What decides the values of these rows, so that the disk cache can know them again.
+
+        By default that is all of `files`. An array that tells its own bytes from the rest is still
+        known after its file has grown.
+        """
+        return StoredForm((self.shape, rows), [(file, 0, file.size) for file in self.files])
+
     def prepare(self) -> None:
         """Does now, rather than in the first batches, any indexing that `read` would need."""
         for array in self.inputs:
@@ -259,6 +267,23 @@ class Chunks(NamedTuple):
 OPAQUE = Chunks("opaque")
 
 
+class StoredForm(NamedTuple):
+    """Rows of one key of one episode are the same if these settings and bytes are.
+
+    Attributes:
+        settings: Plain data.
+        spans: The file, start and stop of the bytes. With none, nothing is known.
+    """
+
+    settings: Any
+    spans: list[tuple[File, int, int]]
+
+    def through(self, wrapper: Array) -> "StoredForm":
+        """Of a `storable` array that makes each of its rows from one of these."""
+        own = [value for value in arguments(wrapper) if not isinstance(value, Array | File)]
+        return self._replace(settings=(NAMES[type(wrapper)], own, self.settings))
+
+
 class Checksum(Protocol):
     """One checksum over all the bytes of an array, which a read of some rows cannot compare."""
 
@@ -325,6 +350,11 @@ class IndexedArray(Array):
 
         first_rows = [row - start for row in first_rows]
         return Chunks(kind, first_rows, files, offsets, sizes, decode and decode_shifted, check)
+
+    def stored_form(self, rows: range) -> StoredForm:
+        if not isinstance(self.index, range):
+            return Array.stored_form(self, rows)
+        return self.array.stored_form(self.index[rows.start : rows.stop])
 
     def checksum(self) -> Covered | None:
         whole = self.array.checksum()

@@ -22,6 +22,7 @@ from jaxtraj._arrays.array import (
     Chunks,
     Decode,
     Numbers,
+    StoredForm,
     as_array,
     listed,
 )
@@ -106,6 +107,10 @@ class PlainArray(ChunkedArray):
 
     def chunks(self, rows: Numbers, cache: ChunkCache | None = None) -> Chunks:
         return Chunks("plain", (0,), self.files[:1], (self.offset,))
+
+    def stored_form(self, rows: range) -> StoredForm:
+        start, stop = (self.offset + row * self.row_bytes for row in (rows.start, rows.stop))
+        return StoredForm((self.row_shape, self.dtype), [(self.files[0], start, stop)])
 
     def part(self, start: int, stop: int) -> Array:
         if stop - start == self.shape[0]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.array import OPAQUE, Array, Chunk, Chunks, Decode, Numbers
+from jaxtraj._arrays.array import OPAQUE, Array, Chunk, Chunks, Decode, Numbers, StoredForm
 from jaxtraj._arrays.chunk_cache import ChunkCache
 from jaxtraj._arrays.chunked import ChunkedArray
 from jaxtraj._arrays.image_codec import decode_image, decode_rgb_jpegs, image_layout
@@ -107,6 +107,9 @@ class EncodedFrames(ChunkedArray):
             return OPAQUE
         decode = decode and functools.partial(self._decode, decode)
         return Chunks(kind, first_rows, files, offsets, sizes, decode, check)
+
+    def stored_form(self, rows: range) -> StoredForm:
+        return self.strings.stored_form(rows).through(self)
 
     def read_rising(self, rows: np.ndarray, out: np.ndarray, cache: ChunkCache) -> None:
         self._decode_rows(rows.tolist(), self.strings.take(rows, cache), out)

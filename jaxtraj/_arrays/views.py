@@ -21,6 +21,7 @@ from jaxtraj._arrays.array import (
     Decode,
     IndexedArray,
     Numbers,
+    StoredForm,
     blank,
 )
 from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
@@ -315,6 +316,9 @@ class MappedArray(Array):
         return chunks._replace(
             kind="encoded", decode=functools.partial(self._decode, chunks.decode)
         )
+
+    def stored_form(self, rows: range) -> StoredForm:
+        return self.inner.stored_form(rows).through(self)
 
     def narrowed(self, needed: Ranges) -> tuple[Array, Ranges]:
         other = copy.copy(self)

@@ -20,7 +20,7 @@ import socket
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import psutil
@@ -62,8 +62,7 @@ _UNFINISHED = re.compile(r"\.(\w+)-([0-9]{1,9})\.\w+\.partial")
 _MEMBER = re.compile(rf"data\.bin|\.?(entry|checked)\.json.*|{_UNFINISHED.pattern}")
 _CONTENDED = "other processes keep replacing the entry"
 _ELSEWHERE = "Set JAXTRAJ_CACHE_DIR to another folder, or load with cache='low_dim'."
-# The dataset's files are checksummed up to this size, or this many times the entry's. Beyond
-# that, building the entry again is the cheaper way to be sure.
+# The dataset's files are checksummed up to this size, or this many times the entry's.
 _ALWAYS_CHECKSUMMED_BYTES, _MAX_CHECKSUMMED_RATIO = 1 << 30, 64
 
 
@@ -88,6 +87,13 @@ class EntryFile(CacheFile):
             self.verify(section)
             self.note_checked("data", stamp)
         return SectionRows(self, section, is_verified=True)
+
+    def table(self, name: str) -> Any:
+        """One of the JSON tables that it was built with. Raises `OSError` or `Outdated`."""
+        section = self.header(CACHE_VERSION)["tables"].get(name)
+        if section is None:
+            raise Outdated(f"it has no table {name!r}")
+        return json.loads(self.load(Section(*section)).tobytes())
 
     def sampled_stamp(self) -> list[int]:
         """Size, times and the CRC of 64 pages; reading all of it would make reopening slow."""
@@ -117,6 +123,21 @@ def reopen_entry(folder: Path, section: Section) -> SectionRows | None:
         return None
 
 
+class Content(NamedTuple):
+    """What goes into an entry.
+
+    Attributes:
+        fill: Writes the `nbytes` of data.
+        tables: JSON-like values, by name.
+        worth: The bytes of the whole result, some of which may lie in other entries.
+    """
+
+    nbytes: int
+    fill: Callable[[WriteAt], object]
+    tables: dict[str, Any]
+    worth: int
+
+
 @dataclasses.dataclass(frozen=True)
 class CacheEntry:
     """A place in the cache for one result.
@@ -125,12 +146,14 @@ class CacheEntry:
         files: Those that the result is made from.
         dataset: The first of the files, or the folder that they share; for listings.
         label: What the entry holds; for listings.
+        is_usable: A further test of its file. One that fails it is built again.
     """
 
     folder: Path
     files: list[File]
     dataset: str
     label: str
+    is_usable: Callable[[EntryFile], object] = lambda _: True
 
     @classmethod
     def of(cls, files: Iterable[File], label: str, request: Any) -> "CacheEntry":
@@ -147,16 +170,21 @@ class CacheEntry:
             header = file.header(CACHE_VERSION)
         except (OSError, Outdated):
             return None
-        if not self._is_current(file, header):
+        if not (self._is_current(file, header) and self.is_usable(file)):
             return None
         try:
             return file.data(Section(*header["data"]))
         except OSError:
             return None
 
-    def open_or_build(self, nbytes: int, fill: Callable[[WriteAt], object]) -> SectionRows:
-        """The data. If no process has made them yet, `fill` writes so many bytes."""
-        return self.open() or self._build(nbytes, fill, replace=False)
+    def open_or_build(self, content: Content) -> SectionRows:
+        """The data, which are made unless some process has done that."""
+        return self.open() or self._build(content, replace=False)
+
+    def is_worth_checksums(self, nbytes: int) -> bool:
+        """Whether reading all of `files` is a cheaper way to be sure than making these again."""
+        most = max(_ALWAYS_CHECKSUMMED_BYTES, _MAX_CHECKSUMMED_RATIO * nbytes)
+        return sum(file.size for file in self.files) <= most
 
     def read(self) -> bytes | None:
         """All the data of a small entry, if `open` gives them."""
@@ -168,7 +196,8 @@ class CacheEntry:
 
     def write(self, data: bytes) -> None:
         """Replaces a small entry."""
-        self._build(len(data), lambda write_at: write_at(0, data), replace=True)
+        content = Content(len(data), lambda write_at: write_at(0, data), {}, len(data))
+        self._build(content, replace=True)
 
     def _is_current(self, file: EntryFile, header: dict[str, Any]) -> bool:
         """A fault of the dataset's storage is raised, since it says nothing about the entry."""
@@ -187,7 +216,7 @@ class CacheEntry:
             file.note_checked("dataset", stamps)
         return True
 
-    def _build(self, nbytes: int, fill: Callable[[WriteAt], object], replace: bool) -> SectionRows:
+    def _build(self, content: Content, replace: bool) -> SectionRows:
         try:
             make_private_folder(self.folder.parent)
             with _locked(self.folder, timeout=-1):
@@ -197,7 +226,7 @@ class CacheEntry:
                 self.folder.mkdir(exist_ok=True)
                 _remove_leftovers(self.folder)
                 with AtomicFile(self.folder, f"{_host()}-{os.getpid()}.") as new:
-                    section = self._write(CacheFileWriter(new), nbytes, fill)
+                    section = self._write(CacheFileWriter(new), content)
                     new.close()
                     # Set back, so that any write moves it, even within one tick of a coarse clock.
                     with contextlib.suppress(OSError):
@@ -213,14 +242,15 @@ class CacheEntry:
                 f"{self.folder.parent}: {error}. {_ELSEWHERE}"
             ) from error
 
-    def _write(
-        self, writer: CacheFileWriter, nbytes: int, fill: Callable[[WriteAt], object]
-    ) -> Section:
-        section = writer.fill_section(nbytes, fill)
-        most_bytes = max(_ALWAYS_CHECKSUMMED_BYTES, _MAX_CHECKSUMMED_RATIO * nbytes)
-        fingerprint = Fingerprint.of_whole(self.files, most_bytes)
+    def _write(self, writer: CacheFileWriter, content: Content) -> Section:
+        section = writer.fill_section(content.nbytes, content.fill)
+        fingerprint = Fingerprint.of_whole(self.files, self.is_worth_checksums(content.worth))
         header = {
             "data": section,
+            "tables": {
+                name: writer.end_section(json.dumps(table).encode())
+                for name, table in content.tables.items()
+            },
             "stamps": stamps_digest(self.files),
             "fingerprint": writer.end_section(fingerprint.to_bytes()),
             "about": {"dataset": self.dataset, "label": self.label},

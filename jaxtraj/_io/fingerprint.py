@@ -72,14 +72,8 @@ class Fingerprint(NamedTuple):
         return cls(rows, np.concatenate([np.empty((0, 2), np.int64), *listed]))
 
     @classmethod
-    def of_whole(cls, files: Sequence[File], most_bytes: int) -> "Fingerprint":
-        """With checksums of the local files, if those are no more to read than this."""
-        is_cheap = sum(file.size for file in files) <= most_bytes
-        spans: list[np.ndarray | None] = []
-        for file in files:
-            # A growing file may have changed since it was read, and nothing would have noticed.
-            is_comparable = is_cheap and not file.growing and not isinstance(file, RemoteFile)
-            spans.append(_whole(file) if is_comparable else None)
+    def of_whole(cls, files: Sequence[File], has_checksums: bool) -> "Fingerprint":
+        spans = [_whole(file) if has_checksums and is_comparable(file) else None for file in files]
         return cls.take(files, spans)
 
     def to_bytes(self) -> bytes:
@@ -113,6 +107,11 @@ class Fingerprint(NamedTuple):
         changed = doubtful[found != then["checksum"][doubtful]]
         if len(changed):
             raise Outdated(f"{files[changed[0]].path} has other content")
+
+
+def is_comparable(file: File) -> bool:
+    """Whether a checksum is cheap, and of what was read. A growing file changes unnoticed."""
+    return not (file.growing or file.is_unsaved or isinstance(file, RemoteFile))
 
 
 def stamps_digest(files: Sequence[File]) -> str:

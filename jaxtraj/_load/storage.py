@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxtraj._arrays.array import Array
-from jaxtraj._arrays.cached import entry_of, onto_disk, raise_known_damage
+from jaxtraj._arrays.cached import bytes_to_cache, entry_of, onto_disk, raise_known_damage
 from jaxtraj._arrays.fill import UnreadableEpisodes, into_memory, prepare_streaming, read_through
 from jaxtraj._arrays.streamed import StreamedArray, Streaming
 from jaxtraj._base.errors import (
@@ -259,8 +259,8 @@ class Storage:
     def _require_disk(self) -> None:
         if self._request.skips:
             self._skip_known_damage()
-        entries = ((entry_of(column), column.nbytes) for column in self.large())
-        if missing := [(entry, nbytes) for entry, nbytes in entries if not entry.open()]:
+        entries = ((entry_of(column), column) for column in self.large())
+        if missing := [(e, bytes_to_cache(column, e)) for e, column in entries if not e.open()]:
             require_room(missing)
 
     def _warn_of_streaming(self, mode: str) -> None:

@@ -17,7 +17,7 @@ import deflate
 import h5py
 import numpy as np
 
-from jaxtraj._arrays.array import Chunk, Chunks, Numbers, as_array
+from jaxtraj._arrays.array import Array, Chunk, Chunks, Numbers, StoredForm, as_array
 from jaxtraj._arrays.chunk_cache import ChunkCache
 from jaxtraj._arrays.chunked import ChunkedArray, chunks_holding
 from jaxtraj._base.errors import FormatError
@@ -113,6 +113,15 @@ class SlabArray(ChunkedArray):
     @property
     def _holds_plain_rows(self) -> bool:
         return not self.is_deflated and self.chunk[1:] == self.shape[1:]
+
+    def stored_form(self, rows: range) -> StoredForm:
+        if not self._indexed().size:
+            return Array.stored_form(self, rows)
+        slabs = chunks_holding(rows, self.chunk[0])
+        offsets, sizes = self._indexed()[:, slabs].reshape(2, -1).tolist()
+        layout = self.row_shape, self.dtype, self.chunk, self.is_deflated, self.is_shuffled
+        spans = [(self.files[0], at, at + size) for at, size in zip(offsets, sizes)]
+        return StoredForm((layout, rows), spans)
 
     def chunks(self, rows: Numbers, cache: ChunkCache | None = None) -> Chunks:
         if cache is None or not self._indexed().size:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtraj._arrays.array import Chunk, Chunks, Numbers, as_array, listed
+from jaxtraj._arrays.array import Chunk, Chunks, Numbers, StoredForm, as_array, listed
 from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
 from jaxtraj._arrays.chunked import ChunkedArray
 from jaxtraj._arrays.views import JoinedArray
@@ -18,7 +18,7 @@ from jaxtraj._base.errors import LEAVE_OUT, FormatError
 from jaxtraj._base.lru import KeyedLock
 from jaxtraj._base.segments import equal_runs
 from jaxtraj._base.storable import storable
-from jaxtraj._containers.video.decoder import DECODERS, new_context
+from jaxtraj._containers.video.decoder import DECODERS, is_recovery_point, new_context
 from jaxtraj._containers.video.index import VideoIndex, frames_between
 from jaxtraj._containers.video.mp4_index import pyav, read_index
 from jaxtraj._containers.video.surplus import Sharing, Surplus, shift_of_clips, without_surplus
@@ -202,6 +202,18 @@ class VideoArray(ChunkedArray):
 
         with chunk.cache.view(file).open() as handle, DECODERS.lend(index, frames[0]) as decoder:
             decoder.decode(file.path, read, index, frames, deliver)
+
+    def stored_form(self, rows: range) -> StoredForm:
+        index, file = self.video.index, self.video.file
+        frames = as_array(self.frame_numbers()[rows.start : rows.stop])
+        own = _packets_of(index, int(frames[0]), int(frames[-1]) + 1)
+        if is_recovery_point(lambda *where: memoryview(file.read(*where)), index, own.start):
+            own = slice(0, own.stop)
+        offsets, ends = index.offsets[own], index.ends[own]
+        start, stop = int(offsets.min()), int(ends.max())
+        packets = offsets - start, ends - start, as_array(index.frame_of[own])
+        numbers = [each.tolist() for each in (frames, _starts_of(index, frames), *packets)]
+        return StoredForm((index.coding, self.depths, numbers), [(file, start, stop)])
 
     def prepare(self) -> None:
         self.frame_numbers()

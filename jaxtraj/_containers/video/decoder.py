@@ -134,7 +134,7 @@ class Decoder:
                 yield from self._pictures(read, index, start, stop, awaited)
             except self._av.FFmpegError as error:  # It may only miss a picture before the sweep.
                 failure = error
-            if not (awaited and _is_recovery_point(read, index, start)):
+            if not (awaited and is_recovery_point(read, index, start)):
                 break
             earlier = index.start_of(max(0, int(index.frame_of[start]) - 2**attempt))
             if not 0 <= earlier < start:
@@ -231,7 +231,7 @@ def _can_skip(index: VideoIndex) -> bool:
     return index.reordering > 0 and (codec == "h264" or has_one_layer)
 
 
-def _is_recovery_point(read: Fetch, index: VideoIndex, packet: int) -> bool:
+def is_recovery_point(read: Fetch, index: VideoIndex, packet: int) -> bool:
     """Whether a key frame of H.264 is a picture other than an IDR, which would stand alone."""
     parameters, offset = index.coding.parameters or b"", int(index.offsets[packet])
     if index.coding.codec != "h264" or len(parameters) < 5:

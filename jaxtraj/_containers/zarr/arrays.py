@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxtraj._arrays.array import TEXT, Chunk, Chunks, Numbers, as_array, shifted
+from jaxtraj._arrays.array import TEXT, Array, Chunk, Chunks, Numbers, StoredForm, as_array, shifted
 from jaxtraj._arrays.chunk_cache import ChunkCache
 from jaxtraj._arrays.chunked import ChunkedArray, chunks_holding, fetch
 from jaxtraj._base.errors import FormatError
@@ -104,6 +104,15 @@ class ZarrRows(ChunkedArray):
                 sizes.append(tile.size)
         decode = functools.partial(self.decode, tiles)
         return Chunks("encoded", first_rows, files, offsets, sizes, decode)
+
+    def stored_form(self, rows: range) -> StoredForm:
+        own = range(self.start + rows.start, self.start + rows.stop)
+        slabs = chunks_holding(own, self.codec.chunk[0])
+        blobs = list(dict.fromkeys(blob for slab in slabs for blob in self._blobs_of(slab)))
+        if any(blob is None or blob.is_member for blob in blobs):
+            return Array.stored_form(self, rows)
+        settings = self.codec.metadata | {"shape": self.row_shape}, own
+        return StoredForm(settings, [(blob.file, 0, blob.size) for blob in blobs if blob])
 
     def decode(self, tiles: dict[int, list[_Tile]], chunk: Chunk, out: np.ndarray) -> None:
         rows, slab = chunk.rows, (chunk.first_row + self.start) // self.codec.chunk[0]
