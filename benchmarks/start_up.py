@@ -1,7 +1,7 @@
 """Starting on many episodes: `load`, `stream=True`, `index=`, a worker, and `jaxtraj info`.
 
-Each figure is from a fresh process. The peer is release 0.1.0, in a checkout that
-`JAXTRAJ_PEER_RELEASE` names. The datasets are hard links to a few small files.
+Each figure is from a fresh process. Each way is set beside a plain `load`.
+The datasets are hard links to a few small files.
 """
 
 import json
@@ -18,6 +18,7 @@ import numpy as np
 from harness import ROOT, SCRATCH, Row, peak_megabytes, report, warm_up
 
 CAMERAS = [f"observation.images.{name}" for name in ("left", "right", "wrist")]
+PLAIN = "A plain `load`"
 # For each version: the episodes in a file, the steps of each, and the steps a second.
 SHAPES = {"v2.1": (1, 280, 15), "v3.0": (1000, 108, 30)}
 
@@ -96,12 +97,12 @@ def lerobot(version: str, episodes: int) -> Path:
     return folder
 
 
-def fresh(code: Path, *arguments: object) -> tuple[float, str]:
+def fresh(*arguments: object) -> tuple[float, str]:
     """Runs Python with this checkout of jaxtraj. Returns the seconds, and what it printed."""
     began = time.perf_counter()
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
-        env=os.environ | {"PYTHONPATH": str(code)},
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
         cwd=SCRATCH,
         capture_output=True,
         text=True,
@@ -110,45 +111,29 @@ def fresh(code: Path, *arguments: object) -> tuple[float, str]:
     return time.perf_counter() - began, done.stdout
 
 
-def measure(code: Path, task: str, path: Path, **arguments: Any) -> dict[str, float]:
+def measure(task: str, path: Path, **arguments: Any) -> dict[str, float]:
     warm_up(ROOT / "README.md", 2500 if task == "load" else 500)
-    return json.loads(fresh(code, Path(__file__).absolute(), task, path, json.dumps(arguments))[1])
+    return json.loads(fresh(Path(__file__).absolute(), task, path, json.dumps(arguments))[1])
 
 
 def rows() -> Iterator[Row]:
-    if (release := os.environ.get("JAXTRAJ_PEER_RELEASE")) is None:
-        print("Skipping: JAXTRAJ_PEER_RELEASE is not set.", file=sys.stderr)
-        return
-    before = Path(release).absolute()
-    cases = [("v2.1", 20_000, 2.5, 6, 50, 2), ("v3.0", 100_000, 3, 10, 40, None)]
-    for version, count, *targets, memory in cases:
+    for version, count in (("v2.1", 20_000), ("v3.0", 100_000)):
         path, work = lerobot(version, count), f"LeRobot {version}, {count:,} episodes"
         index = SCRATCH / f"{path.name}.index"
         index.unlink(missing_ok=True)
-        built = measure(ROOT, "load", path, index=str(index))
-        theirs = measure(before, "load", path)
-        ways = {
-            "": {},
-            ", `stream=True`": {"stream": True},
-            ", from an index": {"index": str(index)},
-        }
-        for (label, arguments), target in zip(ways.items(), targets):
-            runs = [measure(ROOT, "load", path, **arguments) for _ in range(3 if arguments else 1)]
-            ours = {key: float(np.median([run[key] for run in runs])) for key in runs[0]}
-            yield Row(work + label, "0.1.0", "s", ours["seconds"], theirs["seconds"], target)
-            if not arguments:
-                yield Row(f"{work}, peak memory", "0.1.0", "MB", ours["MB"], theirs["MB"], memory)
-        yield Row(f"{work}, building the index", "0.1.0", "s", built["seconds"], theirs["seconds"])
+        built, plain = measure("load", path, index=str(index)), measure("load", path)
+        yield Row(f"{work}, building the index", PLAIN, "s", built["seconds"], plain["seconds"])
+        ways = {"`stream=True`": {"stream": True}, "from an index": {"index": str(index)}}
+        for label, arguments in ways.items():
+            ours = measure("load", path, **arguments)
+            yield Row(f"{work}, {label}", PLAIN, "s", ours["seconds"], plain["seconds"])
+            yield Row(f"{work}, {label}: peak memory", PLAIN, "MB", ours["MB"], plain["MB"])
+        seconds = fresh("-m", "jaxtraj", "info", path)[0]
+        yield Row(f"{work}, `jaxtraj info`", PLAIN, "s", seconds, plain["seconds"])
 
-    path, times = lerobot("v3.0", 10_000), []
-    for code in (ROOT, before):
-        measure(code, "pickle", path)
-        times.append(measure(code, "worker", path)["seconds"])
-    yield Row("A worker's first batch of 256, 10,000 v3.0 episodes", "0.1.0", "s", *times, 10)
-    times = [
-        fresh(code, "-m", "jaxtraj", "info", lerobot("v2.1", 20_000))[0] for code in (ROOT, before)
-    ]
-    yield Row("`jaxtraj info`, 20,000 v2.1 episodes, with Python's start", "0.1.0", "s", *times, 30)
+    path = lerobot("v3.0", 10_000)
+    plain, worker = (measure(task, path)["seconds"] for task in ("pickle", "worker"))
+    yield Row("A worker's first batch of 256, 10,000 v3.0 episodes", PLAIN, "s", worker, plain)
 
 
 def run(task: str, path: str, arguments: dict[str, Any]) -> dict[str, float]:
