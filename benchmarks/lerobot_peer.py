@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -98,6 +99,22 @@ def measure(
     return rates
 
 
+def rate(path: str, actions: str, size: str, batch_size: str) -> dict[int, float]:
+    """`measure` for video on which a batch takes seconds, and the workers' come in pairs."""
+    dataset, count, rates = _dataset(path, actions, size), int(batch_size), {}
+    for workers in (2, 0):
+        sampler = torch.utils.data.RandomSampler(dataset, num_samples=10**12)
+        loader = torch.utils.data.DataLoader(dataset, count, sampler=sampler, num_workers=workers)
+        rounds = zip(*[iter(loader)] * max(1, workers))
+        next(rounds)
+        samples, began = 0, time.perf_counter()
+        while time.perf_counter() - began < 6:
+            samples += count * len(next(rounds))
+        rates[workers] = samples / (time.perf_counter() - began)
+        del rounds
+    return rates
+
+
 def _save(records: list[dict[str, Any]], target: str) -> None:
     """With frames as uint8 and channels last."""
     arrays: dict[str, Any] = {key: np.stack([r[key] for r in records]) for key in records[0]}
@@ -108,5 +125,5 @@ def _save(records: list[dict[str, Any]], target: str) -> None:
 
 
 if __name__ == "__main__":
-    task = {task.__name__: task for task in (build, measure)}[sys.argv[1]]
+    task = {task.__name__: task for task in (build, measure, rate)}[sys.argv[1]]
     print("\n" + json.dumps(task(*sys.argv[2:])))

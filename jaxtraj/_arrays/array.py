@@ -27,6 +27,8 @@ TEXT = np.dtype(object)
 
 # Whole numbers: a range where they are evenly spaced, which takes no memory and no arithmetic.
 Numbers = range | np.ndarray
+# An array without `inputs`, some of its rows, and a tag for each.
+StoredRows = tuple["Array", np.ndarray, np.ndarray]
 
 
 class Array(abc.ABC):
@@ -115,9 +117,9 @@ class Array(abc.ABC):
         """The arrays that this one's rows are made from."""
         return ()
 
-    def stored_rows(self, rows: np.ndarray) -> Iterator[tuple["Array", np.ndarray]]:
-        """What reading a column's `rows` reads: the arrays without `inputs`, and their rows."""
-        yield self, rows
+    def stored_rows(self, rows: np.ndarray, tags: np.ndarray) -> Iterator[StoredRows]:
+        """What reading a column's `rows` reads. Each stored row gets the tag of its reader."""
+        yield self, rows, tags
 
     @property
     def is_streamed(self) -> bool:
@@ -228,6 +230,11 @@ class Chunk:
     offsets: Sequence[int]
     cache: ChunkCache
 
+    def count_decoded(self, rows: int, array: Array) -> None:
+        """For a decoder that had to decode so many for the wanted ones, which its column counts."""
+        if array.is_large:
+            self.cache.timings.add("rows_decoded", rows - len(self.rows))
+
 
 # Fills a C-contiguous array with the wanted rows of a chunk, or raises `FormatError`.
 Decode = Callable[[Chunk, np.ndarray], None]
@@ -317,8 +324,8 @@ class IndexedArray(Array):
     def inputs(self) -> Sequence[Array]:
         return [self.array]
 
-    def stored_rows(self, rows: np.ndarray) -> Iterator[tuple[Array, np.ndarray]]:
-        return self.array.stored_rows(self._original(rows))
+    def stored_rows(self, rows: np.ndarray, tags: np.ndarray) -> Iterator[StoredRows]:
+        return self.array.stored_rows(self._original(rows), tags)
 
     def read(
         self,

@@ -1,4 +1,4 @@
-"""Bytes of files that were fetched ahead of the reads that need them.
+"""Bytes of files that were fetched ahead of the reads that need them, and rows decoded ahead.
 
 An iterator owns one cache. It pins the chunks of the coming episodes, passes the cache to every
 read as an argument, and releases them after their last batch. A parser reads through `view`, so
@@ -14,7 +14,9 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jaxtraj._arrays.kept_rows import KeptRows
 from jaxtraj._base.errors import FormatError
+from jaxtraj._base.timings import UNTIMED, Timings
 from jaxtraj._io.files import File, Handle, new_buffer
 from jaxtraj._io.remote.files import concurrently
 
@@ -64,10 +66,14 @@ class ChunkCache:
 
     Attributes:
         nbytes: What is pinned or being fetched. It never exceeds `max_bytes`.
+        kept: Decoded rows, which have a budget of their own.
+        timings: Of the iterator that owns it. Reads add to them.
     """
 
-    def __init__(self, max_bytes: float) -> None:
+    def __init__(self, max_bytes: float, timings: Timings = UNTIMED) -> None:
         self.max_bytes = max_bytes
+        self.kept = KeptRows({})
+        self.timings = timings
         self.nbytes = 0
         self._lock = threading.Lock()
         # Sorted by start. Reads search a list without the lock, so it is replaced, never changed.
@@ -99,7 +105,9 @@ class ChunkCache:
             kept = {each: self._keep(entry) for each, entry in found.items() if entry is not None}
         fetched: dict[ByteRange, memoryview | FormatError] = {}
         try:
-            fetched = {each: fetch(each) for each in missing}
+            with self.timings.span("fetch"):
+                fetched = {each: fetch(each) for each in missing}
+            self.timings.add("bytes_fetched", reserved)
         finally:
             with self._lock:
                 self.nbytes -= reserved
@@ -212,6 +220,7 @@ class _PinnedFile(File):
                 buffer[:] = data
         if missing:
             self._real.read_ranges(*zip(*missing))
+            self._cache.timings.add("bytes_fetched", sum(len(buffer) for buffer, _ in missing))
 
     def open(self) -> Handle:
         return _PinnedHandle(self, self._real.open())

@@ -9,7 +9,6 @@ import bisect
 import dataclasses
 import functools
 import itertools
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -231,7 +230,12 @@ def gather(wanted: Sequence[WantedRows], out: np.ndarray, cache: ChunkCache) -> 
             tasks.append(functools.partial(_decode, group, out, cache))
         group.append(chunk)
         room -= chunk.nbytes
-    run(operator.call, tasks)
+
+    def timed(task: _Task) -> None:
+        with cache.timings.span("decode"):
+            task()
+
+    run(timed, tasks)
 
 
 def _one_by_one(work: Callable[[Any], object], tasks: Iterable[Any]) -> None:
@@ -250,7 +254,7 @@ def _read_plain(chunks: Chunks, wanted: WantedRows, out: np.ndarray, cache: Chun
     if len(chunks.first_rows) == 1 and isinstance(rows, range) and isinstance(targets, range):
         offset = chunks.offsets[0] + (rows.start - chunks.first_rows[0]) * size
         own = buffer[targets.start * size : targets.stop * size]
-        cache.view(chunks.files[0]).read_ranges([own], [int(offset)])
+        _read_ranges(chunks.files[:1], [own], [int(offset)], cache)
         return
     rows, first_rows = as_array(rows), as_array(chunks.first_rows)
     numbers = first_rows.searchsorted(rows, side="right") - 1
@@ -370,8 +374,14 @@ def fetch(
     if cache.nbytes:
         pinned = [cache.pinned(f, at, at + size) for f, at, size in zip(files, offsets, sizes)]
         sizes = [0 if data else size for data, size in zip(pinned, sizes)]
-        return [data or rest for data, rest in zip(pinned, fetch(files, offsets, sizes, NO_CACHE))]
+        fetched = _fetch_unpinned(files, offsets, sizes, cache)
+        return [data or rest for data, rest in zip(pinned, fetched)]
+    return _fetch_unpinned(files, offsets, sizes, cache)
 
+
+def _fetch_unpinned(
+    files: Sequence[File], offsets: Sequence[int], sizes: Sequence[int], cache: ChunkCache
+) -> list[memoryview]:
     reads = join_ranges(files, offsets, sizes, _MAX_GAP_BYTES)
     nbytes = 0
     for read in reads:
@@ -389,7 +399,7 @@ def fetch(
             place = offsets[number] + shift
             data[number] = buffer[place : place + sizes[number]]
         base = read.stop + shift
-    _read_ranges([read.file for read in reads], buffers, [read.start for read in reads], NO_CACHE)
+    _read_ranges([read.file for read in reads], buffers, [read.start for read in reads], cache)
     return data
 
 
@@ -397,11 +407,15 @@ def _read_ranges(
     files: Iterable[File], buffers: list[memoryview], offsets: list[int], cache: ChunkCache
 ) -> None:
     """Fills each buffer from its file. Neighbours that have the same file open it once."""
-    begin = 0
-    for file, same in itertools.groupby(files):
-        end = begin + len(list(same))
-        cache.view(file).read_ranges(buffers[begin:end], offsets[begin:end])
-        begin = end
+    begin = nbytes = 0
+    with cache.timings.span("fetch"):
+        for file, same in itertools.groupby(files):
+            end, view = begin + len(list(same)), cache.view(file)
+            view.read_ranges(buffers[begin:end], offsets[begin:end])
+            if view is file:  # Otherwise the pins and the view count them.
+                nbytes += sum(map(len, buffers[begin:end]))
+            begin = end
+    cache.timings.add("bytes_fetched", nbytes)
 
 
 def piece_starts(array: Array, rows: int) -> Sequence[int]:

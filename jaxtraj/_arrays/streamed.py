@@ -28,6 +28,7 @@ from jaxtraj._arrays.chunked import (
     piece_starts,
     read_each_once,
 )
+from jaxtraj._arrays.kept_rows import DEFAULT_BUDGET, Budget
 from jaxtraj._arrays.views import CastArray
 from jaxtraj._base.errors import FormatError, place
 from jaxtraj._base.lazy import cached_property
@@ -73,6 +74,7 @@ class StreamedArray(Array):
         key: The path under which the format gave the arrays.
         owners: The file and name of each episode, for messages and cache keys.
         variant: JSON-like decode options that change the values, for cache keys.
+        budget: For its decoded rows, together with those of the dataset's other columns.
     """
 
     is_streamed = True
@@ -86,6 +88,7 @@ class StreamedArray(Array):
         owners: Sequence[tuple[str, str]],
         variant: Any = None,
         streaming: Streaming | None = None,
+        budget: Budget = DEFAULT_BUDGET,
     ) -> None:
         self.counts = spans[2]
         self._episode_rows = Segments(self.counts)
@@ -97,18 +100,25 @@ class StreamedArray(Array):
         self.owners = owners
         self.variant = variant
         self.streaming = streaming
+        self.budget = budget
         self._parts: dict[int, Array] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         layout = self.spans, self.dtype, self.key, self.owners
-        return StreamedArray, (list(self.arrays), *layout, self.variant, self.streaming)
+        return StreamedArray, (
+            list(self.arrays),
+            *layout,
+            self.variant,
+            self.streaming,
+            self.budget,
+        )
 
     def with_streaming(self, streaming: Streaming) -> "StreamedArray":
         """Itself, unless it is large or has frames."""
         if not (self.is_large or len(self.row_shape) >= 3):
             return self
         layout = self.spans, self.dtype, self.key, self.owners
-        return StreamedArray(self.arrays, *layout, self.variant, streaming)
+        return StreamedArray(self.arrays, *layout, self.variant, streaming, self.budget)
 
     def narrowed(self, needed: Ranges) -> tuple[Array, Ranges]:
         firsts, lasts = self.episodes_of(needed.starts), self.episodes_of(needed.stops - 1)
@@ -120,7 +130,7 @@ class StreamedArray(Array):
         arrays = [self.arrays[number] for number in used.tolist()]
         owners = [self.owners[episode] for episode in episodes.tolist()]
         other = StreamedArray(
-            arrays, spans, self.dtype, self.key, owners, self.variant, self.streaming
+            arrays, spans, self.dtype, self.key, owners, self.variant, self.streaming, self.budget
         )
         return other, Ranges.covering(self.starts[episodes], self.starts[episodes] + spans[2])
 
@@ -184,11 +194,22 @@ class StreamedArray(Array):
             return
         if targets is None and is_rising(rows):
             own = compact(rows)
-            self._read_distinct(own, out, range(len(rows)), cache)
+            self._read_unless_kept(own, out, range(len(rows)), cache)
             for _, error in self.failed_checksums(own, out) if isinstance(own, range) else ():
                 raise error
         else:
-            read_each_once(self, rows, out, targets, cache, self._read_distinct)
+            read_each_once(self, rows, out, targets, cache, self._read_unless_kept)
+
+    def _read_unless_kept(
+        self, rows: Numbers, out: np.ndarray, targets: Numbers, cache: ChunkCache
+    ) -> None:
+        if cache.kept.may_have(self):
+            missing = cache.kept.fill(self, listed(rows), out, listed(targets))
+            if len(missing) < len(rows):
+                rows, targets = as_array(rows)[missing], as_array(targets)[missing]
+        if len(rows):
+            self._read_distinct(rows, out, targets, cache)
+            cache.timings.add("rows_decoded", len(rows) * self.is_large)
 
     def _read_distinct(
         self, rows: Numbers, out: np.ndarray, targets: Numbers, cache: ChunkCache

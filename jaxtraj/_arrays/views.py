@@ -22,6 +22,7 @@ from jaxtraj._arrays.array import (
     IndexedArray,
     Numbers,
     StoredForm,
+    StoredRows,
     blank,
 )
 from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
@@ -131,7 +132,7 @@ class ZeroArray(Array):
         real = np.full(() if self.is_large else self.shape, blank(self.dtype), self.dtype)
         return np.broadcast_to(real, self.shape)
 
-    def stored_rows(self, rows: np.ndarray) -> Iterator[tuple[Array, np.ndarray]]:
+    def stored_rows(self, rows: np.ndarray, tags: np.ndarray) -> Iterator[StoredRows]:
         return iter(())
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -180,9 +181,9 @@ class JoinedArray(Array):
     def inputs(self) -> Sequence[Array]:
         return self.parts
 
-    def stored_rows(self, rows: np.ndarray) -> Iterator[tuple[Array, np.ndarray]]:
-        for part, local, _ in self._by_part(rows):
-            yield from part.stored_rows(local)
+    def stored_rows(self, rows: np.ndarray, tags: np.ndarray) -> Iterator[StoredRows]:
+        for part, local, places in self._by_part(rows):
+            yield from part.stored_rows(local, tags[places])
 
     def read(
         self,
@@ -291,8 +292,8 @@ class MappedArray(Array):
     def inputs(self) -> Sequence[Array]:
         return [self.inner]
 
-    def stored_rows(self, rows: np.ndarray) -> Iterator[tuple[Array, np.ndarray]]:
-        return self.inner.stored_rows(rows)
+    def stored_rows(self, rows: np.ndarray, tags: np.ndarray) -> Iterator[StoredRows]:
+        return self.inner.stored_rows(rows, tags)
 
     def read(
         self,

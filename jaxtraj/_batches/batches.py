@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxtraj._base.arguments import one_of, require_transform, whole_number
 from jaxtraj._base.paths import Tree
+from jaxtraj._batches.advice import warn_of_decoding
 from jaxtraj._batches.stream import OnError, Stream
 from jaxtraj._devices.agreement import data_facts, require_agreement, values_digest
 from jaxtraj._devices.narrowing import device_dtype, narrow_all, records_at_risk
@@ -52,7 +53,8 @@ def batches(
 
     Batch n is `source.take(sampler.indices(n * batch_size, (n + 1) * batch_size))`, whatever the
     number of threads, devices or hosts; only its goals are drawn anew, from the seed and each
-    position. It has a `len` if it is finite, and its iterator has `get_state` and `set_state`.
+    position. It has a `len` if it is finite, and its iterator has `get_state`, `set_state` and
+    `timings`.
 
     Args:
         source: A `StepSource`, `WindowSource` or `EpisodeSource`.
@@ -127,6 +129,7 @@ def batches(
         }
         require_agreement(stream.placement, data_facts(plan) | facts)
     _check(stream, start)
+    warn_of_decoding(stream)
     return BatchDataset(stream, start, num_threads)
 
 

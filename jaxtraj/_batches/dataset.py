@@ -4,8 +4,10 @@ import threading
 from typing import Any, Generic, TypeVar
 
 import grain
+import jax
 
 from jaxtraj._base.threads import ThreadPool, default_threads
+from jaxtraj._base.timings import Timings
 from jaxtraj._batches.damage import DamageWarnings, MaskedRecord
 from jaxtraj._batches.prefetch import BlockReader, Prefetch
 from jaxtraj._batches.state import Position, StateError, make_state, read_state
@@ -13,6 +15,7 @@ from jaxtraj._batches.stream import Stream
 from jaxtraj._devices.agreement import require_agreement
 from jaxtraj._devices.placement import is_simulated, queue_drain
 from jaxtraj._devices.transfer import put_batch
+from jaxtraj._sampling.coming import large_rows
 
 _Batch = TypeVar("_Batch")
 
@@ -151,6 +154,8 @@ class BatchIterator(grain.DatasetIterator, Generic[_Batch]):
         self._ready: list[Any] = []
         self._error: BaseException | None = None
         self._damage: dict[int, list[MaskedRecord]] = {}
+        self._timings = Timings(jax.profiler.TraceAnnotation)
+        self._batches = self._records = self._records_a_batch = 0
 
     def __iter__(self) -> "BatchIterator[_Batch]":
         return self
@@ -158,11 +163,30 @@ class BatchIterator(grain.DatasetIterator, Generic[_Batch]):
     def __next__(self) -> _Batch:
         with self._lock:
             if not self._ready or self._closed:
-                self._refill()
+                with self._timings.span("waited", is_whole=True):
+                    self._refill()
             if self._damage:
                 self._warnings.report(self._damage.get(self._next, ()))
             self._next += self._step
+            self._batches += 1
+            self._records += self._records_a_batch
             return self._ready.pop()
+
+    def timings(self) -> dict[str, float]:
+        """Where the time has gone since this iterator began.
+
+        Returns:
+            `batches` handed over; the seconds that the caller `waited` for them; the seconds of
+            all threads on `fetch`, `decode`, `transform` and `transfer`, with the work done ahead;
+            and of large leaves, `bytes_fetched`, `rows_decoded` and `rows_delivered`.
+        """
+        seconds = "waited", "fetch", "decode", "transform", "transfer"
+        return {
+            "batches": self._batches,
+            **{name: float(self._timings[name]) for name in seconds},
+            **{name: int(self._timings[name]) for name in ("bytes_fetched", "rows_decoded")},
+            "rows_delivered": self._records * large_rows(self._stream.plan),
+        }
 
     def get_state(self) -> dict[str, Any]:
         return make_state(self._stream, Position(self._next, self._step, self._offset))
@@ -226,6 +250,7 @@ class BatchIterator(grain.DatasetIterator, Generic[_Batch]):
                     raise RuntimeError(_EXITING)
                 self._ready = block.batches[::-1]
                 self._error, self._damage = block.error, block.damage
+                self._records_a_batch = len(self._stream.rows_of(self._next))
             if not self._ready and self._error is not None:
                 self._error.add_note(f"While jaxtraj was reading batch {self._next}.")
                 if isinstance(self._error, StopIteration):  # It would end the loop quietly.
@@ -252,7 +277,7 @@ class BatchIterator(grain.DatasetIterator, Generic[_Batch]):
         if self._prefetch is None or self._prefetch.workers.is_inherited:
             first = self._next + len(self._ready) * self._step
             numbers = range(first, self._stream.length, self._step)
-            self._prefetch = Prefetch(self._stream, numbers, self._threads)
+            self._prefetch = Prefetch(self._stream, numbers, self._threads, self._timings)
         return self._prefetch
 
     def _drop_read_ahead(self) -> None:

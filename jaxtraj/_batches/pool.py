@@ -119,6 +119,21 @@ class Pool:
         self._done: set[int] = set()
         self._overflows = self._has_warned = False
 
+    @property
+    def nbytes(self) -> int:
+        """What it holds, or will once the open episodes and those to follow are fetched."""
+        plan = self._plan
+        episodes = plan.open_episodes + max(plan.open_episodes, MAX_IN_FLIGHT)
+        usual = min(episodes, len(self._sizes)) * plan.episode_bytes
+        return min(plan.budget, max(usual, self._cache.nbytes))
+
+    def has_fetched(self, batch: int) -> bool:
+        """Whether a batch's episodes are pinned. It goes by its place in `numbers`."""
+        with self._changed:
+            if batch < self._oldest:
+                return True
+            return self._schedule.episodes_of(batch, self._oldest) <= self._pinned.keys()
+
     @contextlib.contextmanager
     def waiting_for(self, number: int) -> Iterator[None]:
         """Waits for the episodes of a batch, which is then gathered inside the block."""

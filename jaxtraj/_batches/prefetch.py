@@ -22,7 +22,9 @@ import numpy as np
 from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
 from jaxtraj._base.paths import Tree
 from jaxtraj._base.threads import ThreadPool, thread_budget
+from jaxtraj._base.timings import Timings
 from jaxtraj._batches.damage import MaskedRecord
+from jaxtraj._batches.look_ahead import LookAhead
 from jaxtraj._batches.pool import Pool
 from jaxtraj._batches.stream import Stream
 from jaxtraj._devices.jax_versions import enable_x64
@@ -80,21 +82,25 @@ class Prefetch:
         stream: What the batches hold.
         numbers: Which to read.
         threads: How many cores to use. With 0, `next_block` does the reading.
+        timings: The iterator's.
     """
 
-    def __init__(self, stream: Stream, numbers: range, threads: int) -> None:
+    def __init__(self, stream: Stream, numbers: range, threads: int, timings: Timings) -> None:
         self._stream = stream
         self._unplanned = numbers
         self._threads = threads
         self._pending: collections.deque[tuple[Future[Block], range]] = collections.deque()
         self._batch_bytes = max(1, stream.plan.record_bytes * len(stream.local_rows))
         self._batch_seconds = None if stream.may_be_slow else 0.0
+        self._look_ahead: LookAhead | None = None
         self.workers = ThreadPool(min(threads, self._most_blocks()), "jaxtraj-reader")
-        pool, cache = None, NO_CACHE
+        pool = None
+        cache = ChunkCache(stream.pool_plan.budget if stream.pool_plan else 0, timings)
         if stream.pool_plan is not None:
-            cache = ChunkCache(stream.pool_plan.budget)
             pool = Pool(stream, stream.rows_of, stream.pool_plan, numbers, self.workers, cache)
-        self._reader = BlockReader(stream, self.workers, pool, cache)
+        if stream.shared_columns.columns:
+            self._look_ahead = LookAhead(stream, numbers, threads, self.workers, pool, cache)
+        self._reader = BlockReader(stream, self.workers, pool, self._look_ahead, cache)
 
     def next_block(self) -> Block | None:
         """Waits for the next block. `None` if the workers were stopped meanwhile."""
@@ -146,6 +152,8 @@ class Prefetch:
         if self._stream.pool_plan:  # Several batches would need their episodes all at once.
             return 1
         fitting = PREFETCH_BYTES // _MAX_BLOCK_SHARE // self._batch_bytes
+        if self._look_ahead is not None:
+            fitting = min(fitting, self._look_ahead.longest_block)
         return min(max(1, fitting), _MAX_BLOCK_BATCHES)
 
     def _block_size(self) -> int:
@@ -174,7 +182,8 @@ class BlockReader:
         stream: What the batches hold.
         workers: Those that call it. Once they are stopped, blocks may come out short.
         pool: Fetches the episodes of a stream that needs it. Blocks are then single batches.
-        cache: Where it pins them.
+        look_ahead: Decodes the rows that several batches share a chunk of.
+        cache: Where these two put their work.
     """
 
     def __init__(
@@ -182,11 +191,13 @@ class BlockReader:
         stream: Stream,
         workers: ThreadPool,
         pool: Pool | None = None,
+        look_ahead: LookAhead | None = None,
         cache: ChunkCache = NO_CACHE,
     ) -> None:
         self._stream = stream
         self._workers = workers
         self._pool = pool
+        self._look_ahead = look_ahead
         self._cache = cache
         self._buffers = Buffers()
         self._x64 = _has_x64()  # May be set for the consumer's thread alone.
@@ -208,7 +219,11 @@ class BlockReader:
         with thread_budget(cores), mode:
             try:
                 rows = stream.rows_of(numbers[0])
-                with self._pool.waiting_for(numbers[0]) if self._pool else contextlib.nullcontext():
+                with contextlib.ExitStack() as waiting:
+                    if self._pool:
+                        waiting.enter_context(self._pool.waiting_for(numbers[0]))
+                    if self._look_ahead:
+                        waiting.enter_context(self._look_ahead.waiting_for(numbers))
                     stack, damage = stream.gather(
                         stream.choose(numbers, rows), self._buffers.empty, self._cache
                     )
@@ -220,7 +235,8 @@ class BlockReader:
             block.damage = {numbers[place]: found for place, found in damage.items()}
 
             if stream.transforms_each_batch:
-                self._transform(block, numbers, rows)
+                with self._cache.timings.span("transform"):
+                    self._transform(block, numbers, rows)
             if block.batches and stream.is_transformed:
                 leaves = jax.tree.leaves(block.batches[-1])
                 block.batch_bytes = sum(getattr(leaf, "nbytes", 0) for leaf in leaves)
@@ -228,7 +244,8 @@ class BlockReader:
                 block.batch_seconds = (time.perf_counter() - began) / len(numbers)
             if stream.placement is not None:
                 as_stack = as_stack and block.error is None and not self._workers.stopped
-                self._transfer(block, stream.placement, stack if as_stack else None)
+                with self._cache.timings.span("transfer"):
+                    self._transfer(block, stream.placement, stack if as_stack else None)
             return block
 
     def _read_singly(self, numbers: range, cores: int | None) -> Block:

@@ -17,6 +17,7 @@ from jaxtraj._batches.transforms import require_rows, transform_batch, transform
 from jaxtraj._devices.placement import Placement, is_simulated
 from jaxtraj._normalize.precomputed import NormalisedBlocks
 from jaxtraj._sampling.batching import Batching, Chosen
+from jaxtraj._sampling.coming import SharedColumns
 from jaxtraj._sampling.plan import Allocate
 
 OnError = Literal["raise", "mask"]
@@ -77,6 +78,15 @@ class Stream(Batching):
         return plan_pool(self, self.local_rows)
 
     @cached_property
+    def shared_columns(self) -> SharedColumns:
+        """Those whose decoded rows are worth keeping for coming batches."""
+        return SharedColumns(self.plan)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker's plan has other columns."""
+        return {name: value for name, value in vars(self).items() if name != "shared_columns"}
+
+    @cached_property
     def can_stack(self) -> bool:
         """Whether several batches may go to the devices as one stack, to be cut up there.
 
@@ -120,7 +130,8 @@ class Stream(Batching):
             stack["mask"]["record"][batch, row] = False
             by_batch.setdefault(batch, []).append(found)
         if self.block_transform is not None:
-            stack = self.block_transform(stack)
+            with cache.timings.span("transform"):
+                stack = self.block_transform(stack)
         return stack, by_batch
 
     def transformed(self, batch: Any, number: int, rows: np.ndarray) -> Any:

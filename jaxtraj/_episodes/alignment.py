@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jaxtraj._arrays.array import Array
+from jaxtraj._arrays.array import Array, StoredRows
 from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
 from jaxtraj._arrays.views import copied, is_worth_copying
 from jaxtraj._base.segments import Ranges, expand, starts_of
@@ -33,8 +33,8 @@ class PatchedArray(Array):
     def inputs(self) -> Sequence[Array]:
         return [self._column]
 
-    def stored_rows(self, rows: np.ndarray) -> Iterator[tuple[Array, np.ndarray]]:
-        return self._column.stored_rows(rows)
+    def stored_rows(self, rows: np.ndarray, tags: np.ndarray) -> Iterator[StoredRows]:
+        return self._column.stored_rows(rows, tags)
 
     def read(
         self,

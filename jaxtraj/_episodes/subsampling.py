@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxtraj._arrays.array import TEXT, Array, IndexedArray
+from jaxtraj._arrays.array import TEXT, Array, IndexedArray, StoredRows
 from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
 from jaxtraj._base.arguments import one_of
 from jaxtraj._base.errors import SelectionError, listing, warn
@@ -150,8 +150,9 @@ class FoldedArray(Array):
     def inputs(self) -> Sequence[Array]:
         return [self._column]
 
-    def stored_rows(self, rows: np.ndarray) -> Iterator[tuple[Array, np.ndarray]]:
-        return self._column.stored_rows(expand(self._firsts[rows], self._counts[rows]))
+    def stored_rows(self, rows: np.ndarray, tags: np.ndarray) -> Iterator[StoredRows]:
+        counts = self._counts[rows]
+        return self._column.stored_rows(expand(self._firsts[rows], counts), tags.repeat(counts))
 
     def read(
         self,

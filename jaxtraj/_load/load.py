@@ -18,7 +18,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from jaxtraj._arrays.fill import prepare_streaming
+from jaxtraj._arrays.kept_rows import DEFAULT_BUDGET, Budget
 from jaxtraj._arrays.streamed import StreamedArray
+from jaxtraj._arrays.views import MemoryArray
 from jaxtraj._base.arguments import Align, Cache, LoadFormat, OnLoadError, SizeArgument
 from jaxtraj._base.errors import (
     CacheError,
@@ -98,8 +100,9 @@ def load(
             the cache folder, `"low_dim"` in the dataset. `"none"` or `None` leaves the small ones
             there too. `"auto"` takes `"all"` if it fits, else `"disk"` if that is already built,
             else `"low_dim"`. The values are the same in every mode.
-        max_memory: What must fit for `"all"`: bytes, or text such as `"8GB"`. By default,
-            `"auto"` allows half of what the process may still use.
+        max_memory: What must fit for `"all"`, and otherwise the bound on decoded rows that wait
+            for coming batches: bytes, or text such as `"8GB"`. By default, half of what the
+            process may still use.
         dtypes: `{path: dtype}`. A value that does not fit is an error.
         resize: `{path: (height, width)}`, or `(height, width, "pad")` to keep the aspect; see
             `jaxtraj.resize`. A prefix reaches the frames under it and leaves the rest alone.
@@ -183,6 +186,10 @@ class Loading:
             self._describe(request.access_log())
         elif not self._open_index(request.index):
             self._build_index(request.index)
+        given = request.max_loaded_bytes
+        self._budget = DEFAULT_BUDGET if given is None else Budget(given)
+        for column in self._storage.columns(StreamedArray):
+            column.budget = self._budget
         if info := request.remotes.info():
             self._storage.episodes = with_info(self.episodes, **info)
 
@@ -204,6 +211,9 @@ class Loading:
     def finish(self) -> Episodes:
         """The episodes, after the warnings about what was skipped and noticed."""
         self._note_findings()
+        if self._budget.max_bytes is not None:
+            loaded = nbytes_of(self._storage.columns(MemoryArray))
+            self._budget.max_bytes = max(0, self._budget.max_bytes - loaded)
         self._problems.report()
         report_notices(self.episodes.info["notices"])
         episodes = with_repeats_known(self.episodes)

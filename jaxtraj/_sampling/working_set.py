@@ -98,7 +98,8 @@ class WorkingSet:
 
     def _stored_rows(self, episodes: slice) -> Iterator[tuple[StreamedArray, np.ndarray]]:
         for leaf in self._leaves:
-            for column, rows in leaf.column.stored_rows(leaf.starts[episodes]):
+            starts = leaf.starts[episodes]
+            for column, rows, _ in leaf.column.stored_rows(starts, starts):
                 if isinstance(column, StreamedArray) and column.streaming:
                     yield column, rows
 

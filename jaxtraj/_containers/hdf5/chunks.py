@@ -162,6 +162,7 @@ class SlabArray(ChunkedArray):
         except deflate.DeflateError:  # h5py knows every legal variation, and names real damage.
             self._with_h5py().read(as_array(rows), out)
             return
+        chunk.count_decoded(self.chunk[0], self)
         first, count = rows[0] - chunk.first_row, rows[-1] + 1 - rows[0]
         if count == len(rows):
             layout.copy(slab, first, count, out)

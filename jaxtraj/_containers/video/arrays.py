@@ -176,6 +176,7 @@ class VideoArray(ChunkedArray):
         numbers, index, file = self.frame_numbers(), self.video.index, self.video.file
         frames = [int(numbers[row]) for row in chunk.rows]
         block, block_offset, layout = memoryview(b""), 0, None
+        source, timings = chunk.cache.view(file), chunk.cache.timings
 
         def read(offset: int, count: int) -> memoryview:
             """The decoder may need packets beyond the chunk, as when it holds a frame back."""
@@ -185,7 +186,9 @@ class VideoArray(ChunkedArray):
                 block, block_offset = chunk.data[number], chunk.offsets[number]
             if not 0 <= offset - block_offset <= len(block) - count:
                 ahead = 0 if file.is_remote else min(_BLOCK_BYTES, file.size - offset)
-                block, block_offset = handle.read(offset, max(count, ahead)), offset
+                with timings.span("fetch"):
+                    block, block_offset = handle.read(offset, max(count, ahead)), offset
+                timings.add("bytes_fetched", len(block) * (source is file))
             return block[offset - block_offset : offset - block_offset + count]
 
         def deliver(row: int, picture: Any) -> None:
@@ -200,8 +203,10 @@ class VideoArray(ChunkedArray):
             else:
                 self.depths.take(picture.to_ndarray(), out=out[row, ..., 0], mode="clip")
 
-        with chunk.cache.view(file).open() as handle, DECODERS.lend(index, frames[0]) as decoder:
+        with source.open() as handle, DECODERS.lend(index, frames[0]) as decoder:
+            before = decoder.pictures
             decoder.decode(file.path, read, index, frames, deliver)
+            chunk.count_decoded(decoder.pictures - before, self)
 
     def stored_form(self, rows: range) -> StoredForm:
         index, file = self.video.index, self.video.file

@@ -61,6 +61,7 @@ class Decoder:
         self.reformatter = self._av.video.reformatter.VideoReformatter()
         self.index: VideoIndex | None = None
         self.nbytes = 1  # An estimate.
+        self.pictures = 0  # How many it has decoded.
         self._context: Any = None
         self._colours: list[tuple[str, int]] = []  # The context's, before any packet.
         self._next_packet = -1  # Negative when it must begin anew.
@@ -195,6 +196,7 @@ class Decoder:
     def _decoded(self, packet: Any) -> list[Any]:
         """A decoder gives pictures in their true order, which must be that of the index."""
         pictures = self._context.decode(packet)
+        self.pictures += len(pictures)
         for picture in pictures:
             frame = picture.pts
             if frame is not None:

@@ -119,6 +119,7 @@ class ZarrRows(ChunkedArray):
         wanted: _SlabRows = slice(rows[0] - chunk.first_row, rows[-1] + 1 - chunk.first_row)
         if rows[-1] - rows[0] >= len(rows):
             wanted = as_array(rows) - chunk.first_row
+        chunk.count_decoded(0 if self._is_shared(slab) else self.codec.chunk[0], self)
         if slab in tiles:
             self._decode_tiles(tiles[slab], chunk.data, wanted, out)
         elif self._is_shared(slab):
@@ -156,6 +157,7 @@ class ZarrRows(ChunkedArray):
             first, stop = self._rows_of(slab)
             is_new, values = True, np.empty((stop - first, *self.shape[1:]), self.dtype)
             self._read_slab(slab, slice(0, len(values)), values, cache)
+            cache.timings.add("rows_decoded", len(values) * self.is_large)
             return _SharedSlab(values, len(values)), _CACHE_WEIGHT * values.nbytes
 
         shared = LRU_CACHE.get(key, decode)

@@ -1,0 +1,115 @@
+"""Decoded rows that wait for the batches that need them, and the memory that they may take."""
+
+import collections
+import dataclasses
+import time
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxtraj._base.memory import available_memory
+
+# Free memory is looked up again after so long.
+_FRESH_SECONDS = 1.0
+
+
+@dataclasses.dataclass(slots=True)
+class KeptRow:
+    """`values` is `None` until the row is decoded, and stays so if that fails."""
+
+    nbytes: int
+    last_batch: int
+    values: np.ndarray | None = None
+
+
+class KeptRows:
+    """Rows of several columns, each until its last batch. One thread at a time may change it.
+
+    Args:
+        first_rows: The rows of all columns are numbered end to end, and each column's begin here.
+
+    Attributes:
+        nbytes: With the rows that are still to be decoded.
+    """
+
+    def __init__(self, first_rows: Mapping[Any, int]) -> None:
+        self.nbytes = 0
+        self.rows: dict[int, KeptRow] = {}
+        self._first_rows = first_rows
+        self._by_last_batch: dict[int, list[int]] = collections.defaultdict(list)
+
+    def fill(
+        self, column: Hashable, rows: Sequence[int], out: np.ndarray, targets: Sequence[int]
+    ) -> list[int]:
+        """Copies the rows that are here into `out`. Returns the places in `rows` of the others."""
+        first, missing = self._first_rows[column], []
+        for place, (row, target) in enumerate(zip(rows, targets)):
+            kept = self.rows.get(first + row)
+            if kept is None or kept.values is None:
+                missing.append(place)
+            else:
+                out[target] = kept.values
+        return missing
+
+    def may_have(self, column: Hashable) -> bool:
+        return bool(self.rows) and column in self._first_rows
+
+    def keep(self, row: int, nbytes: int, last_batch: int) -> None:
+        """Makes a place for a row, or keeps it for longer."""
+        if row not in self.rows:
+            self.rows[row] = KeptRow(nbytes, -1)
+            self.nbytes += nbytes
+        if last_batch > self.rows[row].last_batch:
+            self.rows[row].last_batch = last_batch
+            self._by_last_batch[last_batch].append(row)
+
+    def release(self, batch: int) -> None:
+        """Frees the rows whose last batch this is."""
+        for row in self._by_last_batch.pop(batch, ()):
+            if row in self.rows and self.rows[row].last_batch == batch:
+                self.nbytes -= self.rows.pop(row).nbytes
+
+    def shrink_to(self, nbytes: float) -> None:
+        """Frees the rows that would stay longest."""
+        for batch in sorted(self._by_last_batch, reverse=True):
+            if self.nbytes <= nbytes:
+                break
+            self.release(batch)
+
+
+class Budget:
+    """What all iterators over a loaded dataset may keep between them.
+
+    Args:
+        max_bytes: `None` for half of what the process may use.
+
+    Attributes:
+        holders: Each has `nbytes`.
+    """
+
+    def __init__(self, max_bytes: int | None) -> None:
+        self.max_bytes = max_bytes
+        self.holders: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+        self._limit, self._looked_up = 0, -_FRESH_SECONDS
+
+    def __reduce__(self) -> Any:
+        return "DEFAULT_BUDGET" if self is DEFAULT_BUDGET else (Budget, (self.max_bytes,))
+
+    def living_holders(self) -> list[Any]:
+        """Safe while another thread adds one."""
+        holders = (reference() for reference in self.holders.keyrefs())
+        return [holder for holder in holders if holder is not None]
+
+    def limit(self) -> int:
+        """It follows the free memory, so that the processes of a machine leave each other room."""
+        if time.monotonic() - self._looked_up >= _FRESH_SECONDS:
+            room = available_memory() + sum(holder.nbytes for holder in self.living_holders())
+            self._limit = room // 2 if self.max_bytes is None else min(self.max_bytes, room)
+            self._looked_up = time.monotonic()
+        return self._limit
+
+
+# Of all datasets that were loaded without `max_memory`.
+DEFAULT_BUDGET = Budget(None)

@@ -1,0 +1,314 @@
+"""Decoding a chunk once for all the coming batches that need it, within a number of bytes.
+
+The batches are gone through in order, some way ahead of their readers. Where one needs a row that
+is not kept, its chunk is decoded for a **window** of batches, and each row that these need is kept
+until the last of them has it. Decoding begins as soon as there is room, so a pool's next episodes
+come in at the rate at which the open ones are used up.
+
+How long a window is follows from the **span**: the number of batches whose rows fit the budget.
+
+- If the chunk is needed for no longer than a span, as in a pool or in stored order, that is its
+  window, and it is decoded once.
+- Otherwise it must be decoded again and again. The chunks then take turns, spread evenly over a
+  period. On average half of a window's rows are used up, so the period is nearly two spans.
+
+Nothing here decides a value. A batch reads for itself the rows that are not kept: those that no
+other batch shares a chunk with, that found no room, or that failed to decode. So an error is
+raised by the batch that it belongs to.
+"""
+
+import contextlib
+import math
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxtraj._arrays.chunk_cache import ChunkCache
+from jaxtraj._arrays.kept_rows import Budget, KeptRows
+from jaxtraj._base.lru import KeyedLock
+from jaxtraj._base.segments import equal_runs
+from jaxtraj._base.threads import WAIT_SECONDS, ThreadPool, thread_budget
+from jaxtraj._batches.pool import Pool
+from jaxtraj._batches.stream import Stream
+from jaxtraj._sampling.coming import Coming, SharedColumns, large_rows
+
+# In spans. What the period leaves of two is room to work ahead in.
+PERIOD = 1.6
+_LONGEST_WINDOW, _HORIZON = 3, 5
+# Of the period. A shorter window is not worth a decoding, and joins the next.
+_SHORTEST_WINDOW = 0.1
+# A chunk's use has ended if none comes where so many would be expected.
+_USES_MISSED = 8
+# The order is worked out for at most so many uses of a row, or epochs, and at least these batches.
+_MAX_USES, _MAX_EPOCHS, _MIN_BATCHES = 1 << 21, 8, 64
+_BATCHES_AT_ONCE, _BLOCKS_A_SPAN = 16, 16
+# Small chunks share a task of this size. A video is decoded a piece at a time, and goes on.
+_TASK_BYTES, _VIDEO_PIECE_BYTES = 2 << 20, 16 << 20
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+
+_RESERVING = KeyedLock()
+
+
+class _Wanted(NamedTuple):
+    """Rising rows, each with the start of its chunk, and its first and last batch in the window."""
+
+    rows: np.ndarray
+    chunks: np.ndarray
+    firsts: np.ndarray
+    lasts: np.ndarray
+
+    def only(self, places: np.ndarray) -> "_Wanted":
+        return _Wanted(*(field[places] for field in self))
+
+
+def budget_of(columns: SharedColumns) -> Budget:
+    """The least of the datasets' that were given one, or else the default."""
+    budgets = [column.budget for column in columns.columns]
+    return min(budgets, key=lambda own: math.inf if own.max_bytes is None else own.max_bytes)
+
+
+class LookAhead:
+    """Keeps the rows of an iterator's coming batches in its cache.
+
+    Args:
+        numbers: The batches, each of which must go through `waiting_for`, about in this order.
+            Here they go by their place among these.
+        threads: How many decode. With 0, a batch's reader does, when it has to.
+        readers: Stopping them stops the decoding too.
+        pool: If there is one, a chunk waits for it to fetch its episode.
+
+    Attributes:
+        longest_block: In batches. A block frees its rows only at its end.
+    """
+
+    def __init__(
+        self,
+        stream: Stream,
+        numbers: range,
+        threads: int,
+        readers: ThreadPool,
+        pool: Pool | None,
+        cache: ChunkCache,
+    ) -> None:
+        self._stream, self._columns, self._numbers = stream, stream.shared_columns, numbers
+        self._threads, self._readers, self._pool, self._cache = threads, readers, pool, cache
+        self._kept = cache.kept = KeptRows(self._columns.first_rows)
+        self._decoders = ThreadPool(threads, "jaxtraj-reader")
+        self._changed = threading.Condition()
+        self._coming: Coming | None = None
+        self._longest_span = 0
+        self.longest_block = 1
+        # The first batch that is not done, and later ones that are.
+        self._oldest = 0
+        self._done: set[int] = set()
+        # The first batch that is not planned for. Batch 0 reads for itself, so that it comes soon.
+        self._planned = 1
+        self._postponed: _Wanted | None = None  # What that batch wants, if it had to wait.
+        self._turn = 0.0  # How far the chunks' turns have come, in periods.
+        self._running: list[int] = []  # For each task that has not ended, the batch that it is for.
+        self._early: list[int] = []  # The same for those whose batch has not begun.
+        self._budget = budget_of(self._columns)
+        self._budget.holders[self] = None
+
+    @property
+    def nbytes(self) -> int:
+        """What it takes of the budget."""
+        return self._kept.nbytes + (self._pool.nbytes if self._pool else 0)
+
+    @contextlib.contextmanager
+    def waiting_for(self, numbers: range) -> Iterator[None]:
+        """Waits for the kept rows of these batches, which are then gathered inside the block."""
+        first = self._numbers.index(numbers[0])
+        batches = range(first, first + len(numbers))
+        try:
+            self._wait_for(batches)
+            yield
+        finally:
+            with self._changed:
+                self._done.update(batch for batch in batches if batch >= self._oldest)
+                while self._oldest in self._done:
+                    self._done.remove(self._oldest)
+                    self._kept.release(self._oldest)
+                    self._oldest += 1
+                self._planned = max(self._planned, self._oldest)
+                self._work_ahead()
+
+    def _wait_for(self, batches: range) -> None:
+        with self._changed:
+            while not self._readers.stopped:
+                # Only the oldest goes on without room: the others can expect it to free some.
+                is_forced = batches.start <= self._oldest
+                while self._planned < batches.stop and self._plan_next(is_forced, is_due=True):
+                    pass
+                self._work_ahead()
+                if min([self._planned, *self._running]) >= batches.stop:
+                    return
+                self._changed.wait(WAIT_SECONDS)
+        raise RuntimeError("The reading threads were stopped.")
+
+    def _work_ahead(self) -> None:
+        """It runs under the lock, whenever a batch or a task has ended."""
+        self._changed.notify_all()
+        if self._coming is None or self._readers.stopped:
+            return
+        for _ in range(_BATCHES_AT_ONCE):
+            has_threads = len(self._running) < 2 * self._threads
+            if not (has_threads and self._planned < len(self._numbers) and self._plan_next()):
+                break
+
+    def _plan_next(self, is_forced: bool = False, is_due: bool = False) -> bool:
+        """Starts what the next batch needs decoded, unless that had better wait."""
+        batch = self._planned
+        if self._pool and not is_forced and not self._pool.has_fetched(batch):
+            return False
+        span = self._span()
+        if not is_due and batch > self._oldest + span:
+            return False
+        wanted = self._postponed = self._postponed or self._wanted(batch, span)
+        if len(wanted.rows):
+            if not (is_due or self._is_time_for(batch, wanted)):
+                return False
+            is_new = np.array([row not in self._kept.rows for row in wanted.rows.tolist()])
+            sizes = self._columns.bytes_of(wanted.rows)
+            with _RESERVING.holding(self._budget):
+                room = self._room(int(sizes[is_new].sum()), is_due)
+                soonest = np.argsort(wanted.firsts, kind="stable")
+                fits = np.sort(soonest[np.cumsum((sizes * is_new)[soonest]) <= room])
+                if len(fits) < len(sizes) and not is_forced:
+                    return False
+                for kept in np.stack([wanted.rows, sizes, wanted.lasts])[:, fits].T.tolist():
+                    self._kept.keep(*kept)
+            self._start(batch, wanted.only(fits[is_new[fits]]))
+        self._planned, self._postponed = batch + 1, None
+        return True
+
+    def _is_time_for(self, batch: int, wanted: _Wanted) -> bool:
+        """Rows are made as long before their window as that lasts, or to keep the threads busy.
+
+        Any earlier, a pass in stored order would fill the whole budget for nothing.
+        """
+        self._early = [early for early in self._early if early > self._oldest]
+        is_near = batch - self._oldest <= wanted.lasts.max() - batch
+        return is_near or len(self._early) < 2 * self._threads
+
+    # What to keep.
+
+    def _span(self) -> int:
+        """How many batches' rows fit. Works out more of the order where a window would pass it."""
+        limit, others = self._limit_and_others()
+        share = max(limit / (len(others) + 1), limit - sum(other.nbytes for other in others))
+        nbytes = share - (self.nbytes - self._kept.nbytes)
+        stream, columns, coming = self._stream, self._columns, self._coming
+        rows = len(stream.local_rows)
+        reach = min(self._planned + _LONGEST_WINDOW * self._longest_span, len(self._numbers))
+        if coming is None or self._planned not in coming.batches or reach > coming.batches.stop:
+            most = min(
+                _HORIZON * limit // (rows * int(columns.row_bytes.min())),
+                _MAX_EPOCHS * len(stream.plan) // stream.batch_size,
+                _MAX_USES // (rows * max(1, large_rows(stream.plan))),
+            )
+            count = max(most, _MIN_BATCHES)
+            batches = range(self._planned, min(self._planned + count, len(self._numbers)))
+            last_rows = stream.rows_of(self._numbers[batches[-1]])
+            coming = Coming(stream, columns, self._numbers, batches, stream.local_rows, last_rows)
+            self._coming, self._longest_span = coming, count // _HORIZON
+        span = min(coming.batches_within(nbytes), self._longest_span)
+        self.longest_block = 1 << (span // _BLOCKS_A_SPAN >> 1).bit_length()
+        return span
+
+    def _wanted(self, batch: int, span: int) -> _Wanted:
+        """The rows to keep of the chunks that this batch needs decoded."""
+        assert self._coming is not None
+        kept = self._kept.rows
+        missing = [
+            row
+            for row in (self._coming.rows_of(batch).tolist() if span else ())
+            if row not in kept or kept[row].last_batch < batch
+        ]
+        self._turn += 1 / (PERIOD * max(1, span))
+        if not missing:
+            return _Wanted(*np.empty((4, 0), np.int64))
+        starts, stops = self._columns.chunks_of(np.array(missing))
+        uses = self._coming.uses(starts, stops)
+        uses = uses[:, (uses[2] >= batch) & (uses[2] < batch + _LONGEST_WINDOW * span)]
+        ends = batch + self._windows(starts, uses[0], uses[1], uses[2] - batch, span)
+        uses = uses[:, uses[2] < ends[uses[0]]]
+        is_shared = np.bincount(uses[0], uses[2] > batch, len(starts)) > 0
+        chunks, rows, batches = uses[:, is_shared[uses[0]]]
+        firsts = np.flatnonzero(np.diff(rows, prepend=-1))
+        lasts = np.flatnonzero(np.diff(rows, append=-1))
+        return _Wanted(rows[firsts], starts[chunks[firsts]], batches[firsts], batches[lasts])
+
+    def _windows(
+        self, starts: np.ndarray, chunks: np.ndarray, rows: np.ndarray, waits: np.ndarray, span: int
+    ) -> np.ndarray:
+        """For how many batches each chunk is decoded now, given how soon each of its uses comes."""
+        is_first = np.diff(rows, prepend=-1) != 0
+        chunks, waits = chunks[is_first], waits[is_first]
+        within = np.bincount(chunks, waits < span, len(starts))
+        is_next = (waits >= span) & (waits < span * (1 + _USES_MISSED / within[chunks]))
+        goes_on = np.bincount(chunks, is_next, len(starts)) > 0
+        phases = starts.astype(np.uint64) * _GOLDEN_RATIO / 2.0**64
+        periods = (phases - self._turn - _SHORTEST_WINDOW) % 1 + _SHORTEST_WINDOW
+        return np.where(goes_on, np.ceil(periods * PERIOD * span), span)
+
+    # The budget.
+
+    def _limit_and_others(self) -> tuple[int, list["LookAhead"]]:
+        """Worker processes take every n-th batch, and cannot see what the others hold."""
+        holders = self._budget.living_holders()
+        others = [each for each in holders if each is not self and not each._readers.stopped]
+        return self._budget.limit() // max(1, self._numbers.step - len(others)), others
+
+    def _room(self, needed: int, is_due: bool) -> int:
+        """What is free. For a batch that is due, others give up what they have over their share."""
+        limit, others = self._limit_and_others()
+        share = limit // (len(others) + 1)
+        for other in others if is_due else ():
+            held = self.nbytes + sum(each.nbytes for each in others)
+            lacking = min(needed, share - self.nbytes) + held - limit
+            if lacking > 0 and other.nbytes > share:
+                other._shrink_to(max(share, other.nbytes - lacking))
+        return max(0, limit - self.nbytes - sum(other.nbytes for other in others))
+
+    def _shrink_to(self, nbytes: int) -> None:
+        """Called by another iterator's thread, for which this one's may be waiting."""
+        if not self._readers.is_inherited and self._changed.acquire(timeout=WAIT_SECONDS):
+            try:
+                self._kept.shrink_to(nbytes - (self.nbytes - self._kept.nbytes))
+                self._planned, self._postponed = max(1, self._oldest), None
+            finally:
+                self._changed.release()
+
+    # Decoding.
+
+    def _start(self, batch: int, wanted: _Wanted) -> None:
+        for number, begin, end in equal_runs(self._columns.rows.search(wanted.rows)):
+            chunks = wanted.chunks[begin:end]
+            before = chunks.searchsorted(chunks) * self._columns.row_bytes[number]
+            for _, first, stop in equal_runs(before // _TASK_BYTES):
+                self._running.append(batch)
+                self._early += [batch] * (batch > self._oldest)
+                rows = wanted.rows[begin + first : begin + stop]
+                self._decoders.submit(self._decode, batch, number, rows)
+
+    def _decode(self, batch: int, number: int, rows: np.ndarray) -> None:
+        """Runs in a decoding thread, for rows of one column."""
+        column, step = self._columns.columns[number], len(rows)
+        if frame_bytes := self._columns.frame_bytes[number]:
+            step = max(1, _VIDEO_PIECE_BYTES // frame_bytes)
+        try:
+            with thread_budget(1), contextlib.suppress(Exception):
+                for piece in np.split(rows, range(step, len(rows), step)):
+                    if self._readers.stopped:
+                        break
+                    values = column.take(piece - self._columns.first_rows[column], self._cache)
+                    for kept, value in zip(map(self._kept.rows.get, piece.tolist()), values):
+                        if kept is not None:
+                            kept.values = value.copy()  # So that each is freed on its own.
+        finally:
+            with self._changed:
+                self._running.remove(batch)
+                self._work_ahead()

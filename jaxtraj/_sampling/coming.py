@@ -1,0 +1,223 @@
+"""Which stored rows the coming batches read, and which of them are decoded together."""
+
+import bisect
+import collections
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from jaxtraj._arrays.array import Array, StoredRows, as_array
+from jaxtraj._arrays.chunk_cache import NO_CACHE
+from jaxtraj._arrays.images import EncodedFrames
+from jaxtraj._arrays.streamed import StreamedArray
+from jaxtraj._base.errors import FormatError
+from jaxtraj._base.segments import Segments, expand
+from jaxtraj._containers.video.arrays import VideoArray
+from jaxtraj._io.remote.files import concurrently
+from jaxtraj._sampling.batching import Batching, Chosen
+from jaxtraj._sampling.plan import SourcePlan
+from jaxtraj._sampling.windows import AT_T, locate
+
+_RECORDS_AT_ONCE = 1 << 14
+
+
+class SharedColumns:
+    """The stored columns of which several records need one chunk, with their rows end to end.
+
+    These have chunks of many rows, or rows that must be decoded and that several records read.
+
+    Attributes:
+        frame_bytes: For each that is video, the size of a frame before any resizing; else 0.
+    """
+
+    def __init__(self, plan: SourcePlan) -> None:
+        uses: dict[StreamedArray, int] = {}
+        for column, steps in _rows_a_record(plan).items():
+            for stored in dict.fromkeys(_streamed_in(column)):
+                uses[stored] = uses.get(stored, 0) + steps
+        self.columns = [c for c, count in uses.items() if c.is_large and _is_shared(c, count)]
+        videos = [_inside(column.array_of(0), VideoArray) for column in self.columns]
+        self.frame_bytes = [video.row_bytes if video else 0 for video in videos]
+        self.row_bytes = np.array([column.row_bytes for column in self.columns], np.int64)
+        self.rows = Segments(np.array([column.rows for column in self.columns], np.int64))
+        self.first_rows = dict(zip(self.columns, self.rows.starts.tolist()))
+        self._episodes = Segments(
+            np.concatenate([np.empty(0, np.int64), *(column.counts for column in self.columns)])
+        )
+        self._columns_episodes = Segments(np.array([len(c.counts) for c in self.columns], np.int64))
+        self._is_rowwise = np.array(
+            [bool(_inside(c.array_of(0), EncodedFrames)) for c in self.columns]
+        )
+        self._edges: dict[int, Sequence[int]] = {}
+
+    def bytes_of(self, rows: np.ndarray) -> np.ndarray:
+        return self.row_bytes[self.rows.search(rows)]
+
+    def chunks_of(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The starts and stops of the chunks that hold these rows, each once and rising."""
+        starts, stops = rows.copy(), rows + 1
+        places = np.flatnonzero(~self._is_rowwise[self.rows.search(rows)])
+        episodes = self._episodes.search(rows[places]).tolist()
+        self._find_edges({*episodes}.difference(self._edges))
+        for place, row, episode in zip(places.tolist(), rows[places].tolist(), episodes):
+            edges = self._edges[episode]
+            after = bisect.bisect_right(edges, row)
+            starts[place], stops[place] = edges[after - 1], edges[after]
+        starts, distinct = np.unique(starts, return_index=True)
+        return starts, np.minimum(
+            stops[distinct], self._episodes.ends[self._episodes.search(starts)]
+        )
+
+    def _find_edges(self, episodes: set[int]) -> None:
+        """Only for episodes that a batch reads, since a video's header may have to be fetched."""
+
+        def find(episode: int) -> None:
+            number = int(self._columns_episodes.search(episode))
+            own = episode - self._columns_episodes.starts.item(number)
+            first, array = self._episodes.starts.item(episode), self.columns[number].array_of(own)
+            starts = _chunk_starts(array)
+            step = int(starts[1]) if len(starts) > 1 else array.rows
+            if np.array_equal(starts, np.arange(0, array.rows, step)):  # These take no memory.
+                self._edges[episode] = range(first, first + array.rows + step, step)
+            else:
+                self._edges[episode] = memoryview(np.append(starts, array.rows) + first)
+
+        if episodes and any(c.streaming and c.streaming.is_remote for c in self.columns):
+            concurrently(find, [*episodes])
+        else:
+            for episode in episodes:
+                find(episode)
+
+
+class Coming:
+    """Each use of a row of some columns, by a stretch of this process's batches.
+
+    Args:
+        numbers: All its batches. Here they go by their place among these.
+        batches: The stretch.
+        rows: Which it reads of a whole batch.
+        last_rows: Which it reads of the last of `numbers`.
+    """
+
+    def __init__(
+        self,
+        batching: Batching,
+        columns: SharedColumns,
+        numbers: range,
+        batches: range,
+        rows: np.ndarray,
+        last_rows: np.ndarray,
+    ) -> None:
+        self.batches = batches
+        numbers = numbers[batches.start : batches.stop]
+        whole = numbers[: len(numbers) - (numbers[-1] >= batching.whole_batches)]
+        found = [np.empty((2, 0), np.int64)]
+        for first, own, held in (0, whole, rows), (len(whole), numbers[len(whole) :], last_rows):
+            if not own:
+                continue
+            chosen = batching.choose(own, held)
+            for column, stored, records in _stored_rows(batching.plan, chosen):
+                if column in columns.first_rows:
+                    batch = batches.start + first + records // len(held)
+                    found.append(np.stack([stored + columns.first_rows[column], batch]))
+        used, by = np.concatenate(found, axis=1)
+        # Sorted by row, and then by batch. One number sorts several times quicker than two.
+        keys = np.sort(used * len(batches) + (by - batches.start))
+        self._rows, self._batches = np.divmod(keys, len(batches))
+        self._batches += batches.start
+        by_batch = np.argsort(by, kind="stable")  # It is a few rising runs.
+        self._rows_by_batch = used[by_batch]
+        self._batch_starts = by[by_batch].searchsorted(np.arange(batches.start, batches.stop + 1))
+        is_first = np.diff(self._rows, prepend=-1) != 0
+        new_bytes = columns.bytes_of(self._rows[is_first])
+        self._bytes = np.bincount(self._batches[is_first] - batches.start, new_bytes).cumsum()
+
+    def rows_of(self, batch: int) -> np.ndarray:
+        place = batch - self.batches.start
+        return self._rows_by_batch[self._batch_starts[place] : self._batch_starts[place + 1]]
+
+    def uses(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """Three lines: for each use of a row of these chunks, its chunk, its row and its batch."""
+        first = self._rows.searchsorted(starts)
+        counts = self._rows.searchsorted(stops) - first
+        places = expand(first, counts)
+        chunks = np.repeat(np.arange(len(starts)), counts)
+        return np.stack([chunks, self._rows[places], self._batches[places]])
+
+    def batches_within(self, nbytes: float) -> int:
+        """How many batches in a row have distinct rows of at most this size."""
+        count = int(self._bytes.searchsorted(nbytes, side="right"))
+        return len(self.batches) if count == len(self._bytes) else count
+
+
+def large_rows(plan: SourcePlan) -> int:
+    """How many rows of large leaves a record has."""
+    return sum(count for column, count in _rows_a_record(plan).items() if column.is_large)
+
+
+def _rows_a_record(plan: SourcePlan) -> dict[Array, int]:
+    counts: dict[Array, int] = collections.Counter()
+    for read in plan.addressing.reads:
+        counts[plan.columns[read.column]] += len(plan.windows.get(read.path, AT_T).steps)
+    return counts
+
+
+def _stored_rows(plan: SourcePlan, chosen: Chosen) -> Iterator[StoredRows]:
+    """What gathering these records reads of large leaves, tagged with each record's place."""
+    reads = [read for read in plan.addressing.reads if _reads_large(plan.columns[read.column])]
+    indices = chosen.indices.ravel()
+    # A piece at a time, since `locate` also finds the long windows of small leaves.
+    for start in range(0, len(indices), _RECORDS_AT_ONCE):
+        own = slice(start, start + _RECORDS_AT_ONCE)
+        episode, t = plan.records.find(indices[own])
+        bits = [draws[own] for draws in chosen.bits]
+        rows, *_ = locate(np, plan.addressing, plan.tables, episode, t, bits)
+        for read in reads:
+            found = rows[read.address].ravel()
+            places = np.arange(start, start + len(t)).repeat(len(found) // len(t))
+            yield from plan.columns[read.column].stored_rows(found, places)
+
+
+def _reads_large(column: Array) -> bool:
+    return any(stored.is_large for stored in _streamed_in(column))
+
+
+def _streamed_in(array: Array) -> Iterator[StreamedArray]:
+    if isinstance(array, StreamedArray):
+        yield array
+    elif array.is_streamed:
+        for inner in array.inputs:
+            yield from _streamed_in(inner)
+
+
+def _inside(array: Array, kind: type[Array]) -> Array | None:
+    """The first array of this class that one is made from."""
+    found = (_inside(inner, kind) for inner in array.inputs)
+    return array if isinstance(array, kind) else next(filter(None, found), None)
+
+
+def _is_shared(column: StreamedArray, uses: int) -> bool:
+    """Judged by the first episode, since a wrong answer costs only time."""
+    if not column.rows:
+        return False
+    array = column.array_of(0)
+    if _inside(array, VideoArray):
+        return True
+    if _inside(array, EncodedFrames):
+        return uses > 1
+    with contextlib.suppress(FormatError, OSError):
+        if array.knows_chunks and array.chunks(range(array.rows), NO_CACHE).kind == "plain":
+            return False
+    return uses > 1 or len(_chunk_starts(array)) < array.rows
+
+
+def _chunk_starts(array: Array) -> np.ndarray:
+    """Rising from 0."""
+    # If it fails, each batch reads its own rows, and says why.
+    with contextlib.suppress(FormatError, OSError):
+        chunks = array.chunks(range(array.rows))
+        if chunks.kind != "plain" and (len(chunks.first_rows) or chunks.files):
+            starts = as_array(chunks.first_rows).astype(np.int64)
+            return np.append(0, starts[(starts > 0) & (starts < array.rows)])
+    return np.arange(array.rows)
