@@ -20,6 +20,7 @@ from pathlib import Path
 
 import jax
 import pytest
+from buckets import gs, s3  # noqa: F401
 from insides import set_limits, watch_reads
 
 jax.config.update("jax_num_cpu_devices", 8)

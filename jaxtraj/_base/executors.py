@@ -8,8 +8,16 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
+
 from jaxtraj._base.errors import warnings_muted
 
+# Of a task: seconds of decoding, so that sending it costs little and losing it no more.
+TASK_BYTES, TASK_EPISODES = 1 << 30, 256
+# A byte of a small leaf counts as so many, since a task's small leaves are in memory together.
+SMALL_LEAF_WEIGHT = 32
+# So many that a small dataset has work for every worker or shard.
+_LEAST_TASKS = 64
 # Enough to keep some hundred workers busy while the earliest task is waited for.
 TASKS_IN_FLIGHT = 2048
 
@@ -30,6 +38,18 @@ def require_executor(executor: Any) -> None:
             "`executor` must have a method `submit`, as a ProcessPoolExecutor() has, not be "
             f"{executor!r}."
         )
+
+
+def task_edges(nbytes: np.ndarray) -> list[int]:
+    """Where the tasks begin and end, for episodes of these sizes."""
+    most = min(TASK_EPISODES, -(-len(nbytes) // _LEAST_TASKS))
+    edges, held = [0], 0
+    for number, size in enumerate(nbytes.tolist()):
+        if number - edges[-1] >= most or (held and held + size > TASK_BYTES):
+            edges.append(number)
+            held = 0
+        held += size
+    return [*edges, len(nbytes)]
 
 
 def run_on(

@@ -1,10 +1,15 @@
 """`jaxtraj cache`, `index` and `convert`: work that is done once, ahead of training."""
 
 import argparse
+import contextlib
 import json
+import re
 from typing import Any
 
+import numpy as np
+
 from jaxtraj._base.errors import CacheError, counted, printable
+from jaxtraj._base.executors import Executor
 from jaxtraj._base.memory import format_bytes
 from jaxtraj._cli.common import (
     ExitCode,
@@ -14,14 +19,16 @@ from jaxtraj._cli.common import (
     print_json,
     print_table,
 )
+from jaxtraj._cli.workers import add_workers, executor_of
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._io.disk import cache_folder
 from jaxtraj._io.disk_cache import ListedEntry, list_entries
 from jaxtraj._io.remote.download import list_downloads
 from jaxtraj._io.remote.remotes import CannotStream
-from jaxtraj._io.urls import is_url
-from jaxtraj._load.load import load, open_dataset
-from jaxtraj._write.writer import WRITERS, save
+from jaxtraj._io.urls import is_url, without_secrets
+from jaxtraj._load.load import load, load_for_one_pass, open_dataset
+from jaxtraj._write.save import save
+from jaxtraj._write.writer import WRITERS
 
 
 def register(commands: Any) -> None:
@@ -131,6 +138,7 @@ def _register_index(commands: Any) -> None:
         "index gs://gresearch/robotics/bridge/0.1.0 -o bridge.index",
     )
     parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the index")
+    add_workers(parser)
     add_dataset(parser)
     parser.set_defaults(run=_index)
 
@@ -139,12 +147,14 @@ def _index(arguments: argparse.Namespace) -> ExitCode:
     # With this mode, the small leaves are not read back into RAM.
     given: dict[str, Any] = load_arguments(arguments) | {"index": arguments.output, "cache": "none"}
     streams = arguments.stream or any(map(is_url, arguments.path))
-    try:
-        episodes = open_dataset(**{**given, "stream": streams}).finish()
-    except CannotStream:
-        if arguments.stream:
-            raise
-        episodes, streams = open_dataset(**given).finish(), False
+    with executor_of(arguments) as executor:
+        given["executor"] = executor
+        try:
+            episodes = open_dataset(**{**given, "stream": streams}).finish()
+        except CannotStream:
+            if arguments.stream:
+                raise
+            episodes, streams = open_dataset(**given).finish(), False
     note = ", for stream=True" if streams and not arguments.stream else ""
     print(printable(f"Indexed {_extent(episodes)} in {arguments.output}{note}"))
     return ExitCode.DONE
@@ -161,48 +171,75 @@ def _register_convert(commands: Any) -> None:
         "save a dataset, or a part of it, in another format",
         "convert demo.h5 curated --success-only --keys obs action",
         "convert my_dataset small --resize obs/images=168x224 --jpeg 95",
+        "convert s3://lab/raw s3://lab/small --jpeg 95 --dask tcp://scheduler:8786 --resume",
+        "convert my_dataset small --jpeg 95 --shard $SLURM_ARRAY_TASK_ID/100",
         "convert demo.h5 for_lerobot --to lerobot --fps 20",
         "convert lift.hdf5 for_lerobot --to lerobot --fps 20 --split all",
     )
     add_dataset(parser)
     parser.usage = "%(prog)s PATH [PATH ...] OUT [options]"
     add = parser.add_argument
-    add("output", metavar="OUT", help="a new folder")
+    add("output", metavar="OUT", help="a new folder, here or in a bucket")
     add("--to", choices=list(WRITERS), default="arrays", help="the format (default: %(default)s)")
     add("--jpeg", type=int, metavar="QUALITY", help="store colour frames as JPEG, such as 95")
     add("--fps", type=float, help="steps per second, in place of the dataset's own")
     add("--overwrite", action="store_true", help="replace a saved dataset at OUT")
+    add("--resume", action="store_true", help="write only what an earlier run left undone")
+    add("--shard", type=_shard, metavar="I/N", help="do share I of N, from 0; implies --resume")
+    add_workers(parser)
     parser.set_defaults(run=_convert)
 
 
+def _shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]+)/([0-9]+)", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise argparse.ArgumentTypeError(f"expected I/N with I from 0 to N - 1, not {text!r}")
+    return int(match[1]), int(match[2])
+
+
 def _convert(arguments: argparse.Namespace) -> ExitCode:
-    episodes = _episodes(arguments)
-    saved = save(
-        episodes,
-        arguments.output,
-        format=arguments.to,
-        jpeg=arguments.jpeg,
-        fps=arguments.fps,
-        overwrite=arguments.overwrite,
-        skips=arguments.on_error == "skip",
-    )
-    episodes = episodes[saved]
-    print(printable(f"Saved {_extent(episodes)} in {arguments.output}"))
+    with executor_of(arguments) as executor:
+        episodes = _episodes(arguments, executor)
+        outcome = save(
+            episodes,
+            arguments.output,
+            format=arguments.to,
+            jpeg=arguments.jpeg,
+            fps=arguments.fps,
+            overwrite=arguments.overwrite,
+            on_error=arguments.on_error,
+            executor=executor,
+            resume=arguments.resume,
+            storage_options=dict(arguments.storage_options),
+            shard=arguments.shard,
+        )
+    output = without_secrets(arguments.output) if is_url(arguments.output) else arguments.output
+    if outcome.missing:
+        left = counted(outcome.missing, "episode")
+        print(printable(f"Saved this shard in {output}, which waits for {left} of other shards"))
+    else:
+        saved = episodes[np.delete(np.arange(len(episodes)), list(outcome.skipped))]
+        print(printable(f"Saved {_extent(saved)} in {output}"))
     return ExitCode.DONE
 
 
-def _episodes(arguments: argparse.Namespace) -> Episodes:
+def _to_convert(options: dict[str, Any], is_spread: bool) -> Episodes:
+    """A job that is spread leaves the large leaves to its tasks, and downloads nothing."""
+    if is_spread and not options["stream"]:
+        with contextlib.suppress(CannotStream):
+            return load_for_one_pass(**options | {"stream": True})
+    return load_for_one_pass(**options)
+
+
+def _episodes(arguments: argparse.Namespace, executor: Executor | None) -> Episodes:
     """With `--split all`, those of every split, which for LeRobot become one."""
-    # Frames are read once, so keeping them would gain nothing.
-    options = load_arguments(arguments)
-    options["cache"] = "low_dim"
+    options = load_arguments(arguments) | {"executor": executor}
+    is_spread = bool(executor or arguments.shard or arguments.resume or is_url(arguments.output))
     if arguments.split != "all":
-        return load(**options)
-    options["split"] = None
-    episodes = load(**options)
+        return _to_convert(options, is_spread)
+    episodes = _to_convert(options | {"split": None}, is_spread)
     if "all" in episodes.info["splits"]:
-        options["split"] = "all"
-        episodes = load(**options)
+        episodes = _to_convert(options, is_spread)
     if arguments.to != "lerobot":
         return episodes
     before = [json.dumps(meta["splits"]) if meta["splits"] else None for meta in episodes.meta]

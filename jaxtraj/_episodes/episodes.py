@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxtraj._arrays.array import TEXT
-from jaxtraj._base.arguments import CacheMode, SaveFormat, whole_number
+from jaxtraj._base.arguments import CacheMode, OnLoadError, SaveFormat, whole_number
 from jaxtraj._base.errors import SelectionError, listing, printable, warn
+from jaxtraj._base.executors import Executor
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import available_memory, collection_paused, format_bytes, require_memory
 from jaxtraj._base.paths import Tree, as_patterns, nest
@@ -487,25 +488,47 @@ class Episodes(Sequence[Tree]):
         jpeg: int | None = None,
         fps: float | None = None,
         overwrite: bool = False,
+        on_error: OnLoadError = "raise",
+        executor: Executor | None = None,
+        resume: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         """Writes these episodes into a new folder, a piece at a time.
 
         Args:
-            path: A folder that does not exist yet, or is empty.
+            path: A folder that does not exist yet, or is empty. Also a bucket's URL.
             format: `"arrays"` is plain HDF5 that `load` gives back exactly. `"lerobot"` is v3.0.
             jpeg: For `"arrays"`: stores colour frames as JPEG of this quality, from 1 to 100.
             fps: Steps per second, in place of `info["fps"]`.
             overwrite: Replaces a saved dataset at `path`, once the new one is complete. It never
-                replaces anything else, nor a dataset that is being read from.
+                replaces anything else, nor a dataset that is being read from. In a bucket, the old
+                one is removed first.
+            on_error: `"skip"` goes on past episodes that do not decode, and lists them in
+                `jaxtraj.json`.
+            executor: Anything with `submit(fn, *args).result()`, such as a process pool or Dask's.
+                Its workers read and write the episodes themselves. The result is the same.
+            resume: Writes only what an earlier call with the same data and options left undone.
+            storage_options: For a bucket, as in `load`. Workers are sent them.
 
         Examples:
             >>> episodes[:3].save("curated")
             >>> len(jaxtraj.load("curated"))
             3
         """
-        from jaxtraj._write.writer import save  # Writing and drawing lie above this package.
+        from jaxtraj._write.save import save  # Writing and drawing lie above this package.
 
-        save(self, path, format, jpeg, fps, overwrite)
+        save(
+            self,
+            path,
+            format=format,
+            jpeg=jpeg,
+            fps=fps,
+            overwrite=overwrite,
+            on_error=on_error,
+            executor=executor,
+            resume=resume,
+            storage_options=storage_options,
+        )
 
     def show(self, n: int | str = 0) -> Displayable:
         """Plays an episode in a notebook: its cameras, instruction and traces, with a slider.

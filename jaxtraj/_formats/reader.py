@@ -16,6 +16,7 @@ from typing import Any, ClassVar
 
 from jaxtraj._arrays.array import Array, Arrays
 from jaxtraj._base.errors import FormatError, SelectionError, listing
+from jaxtraj._base.executors import Executor
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.loose_values import as_bool, as_int
 from jaxtraj._base.paths import Wants, under
@@ -84,6 +85,7 @@ class ReadOptions:
         budget: What `max_memory` allows. It bounds the values that a reader holds on to.
         keeps_scans: Whether the result of a slow scan goes into the disk cache.
         trusts_lists: Set if only a summary is wanted, and no array will be read.
+        executor: For a reader whose listing takes a slow pass over each file.
         shared: For the readers' own use. It is the same for all datasets of one load.
     """
 
@@ -98,6 +100,7 @@ class ReadOptions:
     budget: float = math.inf
     keeps_scans: bool = False
     trusts_lists: bool = False
+    executor: Executor | None = None
     shared: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
 

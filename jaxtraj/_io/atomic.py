@@ -69,7 +69,7 @@ def publish_file(temporary: str, path: str | os.PathLike[str], replace: bool) ->
         if os.path.lexists(path):  # As on exFAT, which so is safe for one writer only.
             return False
         os.rename(temporary, path)
-    sync_folder(os.path.dirname(temporary))
+    sync_folder(os.path.dirname(path))
     return True
 
 
@@ -175,7 +175,7 @@ def new_folder(path: str, replaces: bool, last: str) -> Iterator[str]:
             if replaces:
                 _exchange(stage, target)
             elif is_inside:
-                _move_up(stage, last)
+                _move_up(stage, target, last)
             else:
                 _rename(stage / _NEW, target)
             sync_folder(str(place))
@@ -183,8 +183,11 @@ def new_folder(path: str, replaces: bool, last: str) -> Iterator[str]:
         _remove(stage)
 
 
-def remove_abandoned(path: str) -> None:
-    """Removes what killed writers of this folder left. Raises `FileExistsError` if one lives."""
+def remove_abandoned(path: str, keep: str | None = None) -> None:
+    """Removes what killed writers of this folder left. Raises `FileExistsError` if one lives.
+
+    What one left moves into the folder instead, if it has the name `keep` and the folder is free.
+    """
     target = Path(path)
     for stage in [*_stages(target, _INSIDE), *_stages(target.parent, _prefix(target))]:
         try:
@@ -192,6 +195,10 @@ def remove_abandoned(path: str) -> None:
                 pass
         except filelock.Timeout:
             raise another_writer(path) from None
+        if keep is not None and (stage / _NEW / keep).exists():
+            make_folder(path)
+            with contextlib.suppress(FileExistsError):
+                _move_up(stage, target, keep)
         _remove(stage)
 
 
@@ -216,8 +223,7 @@ def _rename(new: Path, target: Path) -> None:
         raise
 
 
-def _move_up(stage: Path, last: str) -> None:
-    folder = stage.parent
+def _move_up(stage: Path, folder: Path, last: str) -> None:
     names = sorted(os.listdir(stage / _NEW), key=lambda name: name == last)
     with locked(str(folder)):
         if not all(map(is_temporary, os.listdir(folder))):
@@ -244,7 +250,7 @@ def _exchange(stage: Path, target: Path) -> None:
 def _remove(stage: Path) -> None:
     """With whatever has left it, unless that was all."""
     with contextlib.suppress(OSError, ValueError):
-        if left := set(os.listdir(stage / _NEW)):
+        if stage.name.startswith(_INSIDE) and (left := set(os.listdir(stage / _NEW))):
             moved = set(json.loads((stage / _MOVED).read_text())) - left
             for name in moved.intersection(os.listdir(stage.parent)):
                 os.rename(stage.parent / name, stage / _NEW / name)

@@ -33,6 +33,7 @@ class ReadLog:
     Attributes:
         ranges: Of each file, the start and stop of each read, end to end.
         opaque: The files that a library has read by their path, so that `ranges` are not all.
+        elsewhere: The files that workers have read, of which nothing is known.
         fetches: Of each streamed file, the same of each request, and the CRC-32 of all that came.
     """
 
@@ -48,6 +49,7 @@ class ReadLog:
         self.is_recording, self._lock = False, None
         self.ranges: dict[File, array.array[int]] = {}
         self.opaque: set[File] = set()
+        self.elsewhere: set[File] = set()
         self.fetches: dict[File, tuple[list[int], int]] = {}
 
     def note_read(self, file: "File", start: int, stop: int) -> None:
@@ -59,6 +61,10 @@ class ReadLog:
     def note_opaque(self, file: "File") -> None:
         if self.is_recording:
             self.opaque.add(file)
+
+    def note_elsewhere(self, file: "File") -> None:
+        if self.is_recording:
+            self.elsewhere.add(file)
 
     def note_fetch(self, file: "File", start: int, data: memoryview) -> None:
         if self.is_recording:

@@ -170,7 +170,9 @@ def _spans_read(
     checksums: dict[int, int] = {}
     opaque_bytes = 0
     for number, file in enumerate(files):
-        if file in log.fetches:  # Reading a streamed file again would double the requests.
+        if file in log.elsewhere:
+            spans.append(None)
+        elif file in log.fetches:  # Reading a streamed file again would double the requests.
             edges, checksums[number] = log.fetches[file]
             spans.append(np.array(edges, np.int64).reshape(-1, 2))
         elif file in log.opaque or file not in logged:

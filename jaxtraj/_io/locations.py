@@ -13,6 +13,7 @@ from jaxtraj._base.errors import FormatError
 from jaxtraj._base.paths import natural_key
 from jaxtraj._io.faults import ABSENT, AccessError, retrying
 from jaxtraj._io.files import File, ReadLog
+from jaxtraj._io.urls import real_path
 
 _Result = TypeVar("_Result")
 
@@ -69,7 +70,7 @@ class AccessLog:
             self.reads.start()
         self.answers: dict[tuple[str, str], Any] = {}
         self.files: dict[str, File] = {}
-        self._hidden = hidden and os.path.split(os.path.realpath(hidden))
+        self._hidden = hidden and os.path.split(real_path(hidden))
         self.remotes = remotes
 
     @property
@@ -104,11 +105,7 @@ class AccessLog:
 
     def visible(self, folder: str, names: Iterable[str]) -> list[str]:
         names = list(names)
-        if (
-            self._hidden
-            and self._hidden[1] in names
-            and os.path.realpath(folder) == self._hidden[0]
-        ):
+        if self._hidden and self._hidden[1] in names and real_path(folder) == self._hidden[0]:
             names.remove(self._hidden[1])
         return names
 

@@ -21,8 +21,8 @@ def local_path(path: str | os.PathLike[str], argument: str) -> str:
     if "://" in name or _URL_AS_PATH.match(name):
         shown = without_secrets(re.sub(r":/+", "://", name, count=1))
         raise ValueError(
-            f"{argument} must be a local path, not the URL {shown!r}. Use a local one, and copy "
-            "the result with the store's own tools."
+            f"{argument} must be a local path, not the URL {shown!r}. Where a URL is allowed, "
+            "pass it as a string, not as a `Path`."
         )
     return os.path.expanduser(name)
 

@@ -12,7 +12,9 @@ from jaxtraj._formats import FORMATS, READERS, STREAMING_READERS
 from jaxtraj._formats.arrays.advice import conversion
 from jaxtraj._formats.arrays.reader import ArraysReader
 from jaxtraj._formats.reader import Probe, Reader
+from jaxtraj._formats.saved.manifest import summary_file
 from jaxtraj._formats.saved.reader import SavedReader
+from jaxtraj._formats.saved.unfinished import require_finished
 from jaxtraj._io.faults import AccessError
 from jaxtraj._io.locations import AccessLog, Location, is_clutter
 from jaxtraj._io.metadata import wrong_content
@@ -204,7 +206,8 @@ class _Search:
         with self._guard(path):
             if not location.is_readable():
                 raise FormatError("not a readable folder. Check its permissions.", file=path)
-            if location.is_remote:
+            require_finished(location)
+            if location.is_remote and summary_file(0) not in location.names():
                 _read_heads([location / name for name in location.names()])
             if reader := _recognise(Probe(location)):
                 if self._format in (None, reader.format):
@@ -309,8 +312,8 @@ def _recognise(probe: Probe) -> type[Reader] | None:
 def _why_missing(name: str, folder: Location) -> str:
     if not folder.can_list:
         return (
-            f"No file at {name}, and no LeRobot or RLDS dataset under it. A web server cannot "
-            "list folders, so give the address of each file, or of a zip."
+            f"No file at {name}, and no LeRobot, RLDS or saved dataset under it. A web server "
+            "cannot list folders, so give the address of each file, or of a zip."
         )
     if folder.is_remote:
         return f"No such file or folder: {name}."

@@ -19,9 +19,10 @@ from jaxtraj._arrays.array import TEXT, Array
 from jaxtraj._arrays.cached import SectionArray
 from jaxtraj._arrays.fill import in_pieces, into_memory
 from jaxtraj._arrays.streamed import StreamedArray
-from jaxtraj._arrays.views import MemoryArray
+from jaxtraj._arrays.views import MemoryArray, copied
 from jaxtraj._base.errors import CacheError, JaxtrajError
 from jaxtraj._base.progress import Advance
+from jaxtraj._base.segments import Ranges
 from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import Meta
@@ -34,19 +35,22 @@ from jaxtraj._io.cache_file import (
     Section,
     SectionRows,
 )
+from jaxtraj._io.destination import destination_at
 from jaxtraj._io.disk import make_folder, mode_like
 from jaxtraj._io.faults import Outdated, retrying
 from jaxtraj._io.files import File, bytes_of
 from jaxtraj._io.fingerprint import Fingerprint, absolute, confirm_load, describe_load, relative
 from jaxtraj._io.locations import AccessLog, Location
-from jaxtraj._io.urls import real_path
+from jaxtraj._io.urls import is_url, real_path
 from jaxtraj._load.discover import split_pattern
 from jaxtraj._load.index_encoding import IndexDecoder, IndexEncoder, LazyObjects, dtype_name
+from jaxtraj._load.index_tasks import by_tasks, is_worth_sending
 from jaxtraj._load.request import Request
 
 # Raise this whenever the layout, a `Storable`'s arguments or the values of a load change.
 INDEX_VERSION = 2
 
+_MOST_COPIED_BYTES = 32 << 20
 _ROOT = "\0"  # Stands for the dataset's folder in a message.
 
 
@@ -69,11 +73,42 @@ def open_index(path: str) -> IndexFile | None:
         return None
     file = retrying(path, lambda: IndexFile(path)) if kind == "file" else None
     if file is None or not file.start().startswith(file.signature):
-        raise CacheError(
-            f"{path} is not an index of jaxtraj's, so it is left as it is. Give `index` another "
-            "path, or remove what is there."
-        )
+        raise _no_index(path)
     return file
+
+
+def find_index(request: Request) -> IndexFile | None:
+    """`open_index`, for the argument. One at a URL is downloaded, as a dataset's file would be."""
+    assert request.index is not None
+    if not is_url(request.index):
+        return open_index(request.index)
+    if _remote_index(request.locate_index()) is None:
+        return None
+    location = request.locate_index(downloads=True)
+    return open_index(location.file().by_path(os.path.realpath))
+
+
+def _remote_index(location: Location) -> File | None:
+    file = location.find()
+    if location.exists() and not (file and file.head().startswith(IndexFile.signature)):
+        raise _no_index(location.path)
+    return file
+
+
+def _no_index(path: str) -> CacheError:
+    return CacheError(
+        f"{path} is not an index of jaxtraj's, so it is left as it is. Give `index` another "
+        "path, or remove what is there."
+    )
+
+
+@contextlib.contextmanager
+def _new_remote_index(request: Request) -> Iterator[CacheFileWriter]:
+    destination = destination_at(request.locate_index().parent)
+    with destination.new_file() as file:
+        yield CacheFileWriter(file)
+        location = request.locate_index()  # Building took time.
+        destination.publish(file, location.name, replace=_remote_index(location) is not None)
 
 
 @contextlib.contextmanager
@@ -113,6 +148,12 @@ class IndexArray(SectionArray):
         values = self._data.file.load(self._data.section).view(self.dtype)
         return MemoryArray(values.reshape(self.rows, *self.row_shape))
 
+    def narrowed(self, needed: Ranges) -> tuple[Array, Ranges]:
+        """A task's few rows go by value, since its worker may not see the index."""
+        if needed.rows < self.rows and needed.rows * self.row_bytes <= _MOST_COPIED_BYTES:
+            return copied(self, needed), needed
+        return super().narrowed(needed)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self._data.file.path, self._data.section, self.shape, self.dtype)
 
@@ -141,9 +182,12 @@ def write_index(
     columns = {column: n for n, column in enumerate(dict.fromkeys(x.column for x in leaves))}
     used = [file for c in columns if isinstance(c, StreamedArray) for file in c.used_files()]
     sources = {*seen.access_log.files, *(file.path for file in used)}
-    with _new_index(request.index, sources) as writer:
+    new = (
+        _new_remote_index(request) if is_url(request.index) else _new_index(request.index, sources)
+    )
+    with new as writer:
         values = {
-            column: _write_values(writer, column, advance, request.skips)
+            column: _write_values(writer, column, advance, request)
             for column in columns
             if not column.is_large
         }
@@ -175,7 +219,8 @@ def write_index(
         }
         start = writer.finish(IndexFile.signature, INDEX_VERSION, header)
     # Opened only now, since Windows does not rename a file that is open.
-    file = retrying(request.index, functools.partial(IndexFile, request.index))
+    if (file := find_index(request)) is None:
+        raise CacheError(f"The index {request.index} was removed as soon as it was written.")
     return file, files if file.start() == start else None
 
 
@@ -249,8 +294,18 @@ def _arguments(request: Request, root: str) -> dict[str, Any]:
     }
 
 
-def _write_values(writer: CacheFileWriter, column: Array, advance: Advance, find_all: bool) -> Any:
+def _write_values(
+    writer: CacheFileWriter, column: Array, advance: Advance, request: Request
+) -> Any:
     """The section that holds the column; or for text, the texts."""
+    find_all = request.skips
+    if request.executor and isinstance(column, StreamedArray) and is_worth_sending(column):
+        pieces = by_tasks(request.executor, into_memory, column, advance, find_all)
+        if column.dtype == TEXT:
+            return np.concatenate(list(pieces))
+        for piece in pieces:
+            writer.write(bytes_of(piece))
+        return writer.end_section()
     if column.dtype == TEXT and isinstance(column, StreamedArray):
         return into_memory(column, advance, find_all).view(0, column.rows)
 

@@ -29,6 +29,7 @@ from jaxtraj._base.errors import (
     warnings_muted,
     warnings_noted,
 )
+from jaxtraj._base.executors import Executor
 from jaxtraj._base.memory import collection_paused
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._base.threads import thread_budget
@@ -43,13 +44,15 @@ from jaxtraj._io.locations import AccessLog
 from jaxtraj._io.remote.store import MAX_IN_FLIGHT
 from jaxtraj._load.assemble import assemble
 from jaxtraj._load.catalog import Catalog
-from jaxtraj._load.index import IndexFile, Seen, open_index, read_index, write_index
+from jaxtraj._load.index import IndexFile, Seen, find_index, read_index, write_index
+from jaxtraj._load.index_tasks import by_tasks
 from jaxtraj._load.request import PathArgument, Problems, Request, report_notices
 from jaxtraj._load.storage import Storage, nbytes_of
 
 # How every error words it, as the last of its remedies.
 _SKIPPING = re.compile(r", or [^.,]*on_error='skip'")
 _MOST_EPISODES_TRIED = 100
+_FEW_BYTES = 64 << 20
 
 
 def load(
@@ -74,6 +77,7 @@ def load(
     stream: bool = False,
     index: str | os.PathLike[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    executor: Executor | None = None,
 ) -> Episodes:
     """Reads a dataset as it is. Each leaf of an episode has shape `(T, ...)`, for T actions.
 
@@ -118,10 +122,13 @@ def load(
             opening of each video. Damage there then shows in a batch. Implies `cache="low_dim"`.
         index: A file that keeps what this call had to find out, and the small leaves. It is written
             if absent, used if it fits the dataset and the arguments, and otherwise rebuilt with a
-            warning. Small leaves that exceed `max_memory` are read from it for each batch.
+            warning. Small leaves that exceed `max_memory` are read from it for each batch. It
+            may lie in a bucket.
         storage_options: For a URL: passed to fsspec or the hub's client, as for credentials or an
             endpoint. They are never printed or stored, but in a pickle of a stream, whose workers
             need them.
+        executor: Its workers do the reading for a new `index`, and step through RLDS shards. See
+            `Episodes.save`.
 
     Raises:
         FileNotFoundError: The path does not exist.
@@ -133,10 +140,18 @@ def load(
         >>> len(episodes), episodes[0]["obs"].shape, episodes[0]["action"].shape
         (10, (74, 42), (74, 4))
     """
-    request = Request(locals())
+    return _loaded(Request(locals()), Loading.keep_columns)
+
+
+def load_for_one_pass(path: PathArgument, **arguments: Any) -> Episodes:
+    """No large leaf is kept, and the small ones only if they are few."""
+    given = {**(load.__kwdefaults__ or {}), "path": path, **arguments, "cache": "low_dim"}
+    return _loaded(Request(given), Loading.keep_few_columns)
+
+
+def _loaded(request: Request, keep: Callable[["Loading"], None]) -> Episodes:
     try:
-        loading = Loading(request)
-        loading.keep_columns()
+        keep(loading := Loading(request))
         return loading.finish()
     except FormatError as error:
         if _SKIPPING.search(str(error)) and not _skipping_may_help(request, error):
@@ -155,6 +170,7 @@ def _skipping_may_help(request: Request, error: FormatError) -> bool:
     if request.has_urls:
         return True
     trial = copy.copy(request)
+    trial.executor = None
     trial.skips, trial.index, trial.progress, trial.cache = True, None, False, "low_dim"
     try:
         with warnings_muted():
@@ -208,6 +224,13 @@ class Loading:
         reads_outcomes_now = mode == "none" and self._request.skips
         self._storage.keep(mode, self._outcomes() if reads_outcomes_now else ())
 
+    def keep_few_columns(self) -> None:
+        small = [column for column in self._storage.columns(StreamedArray) if not column.is_large]
+        if nbytes_of(small) <= _FEW_BYTES:
+            self.keep_columns()
+        else:
+            self._verify()
+
     def finish(self) -> Episodes:
         """The episodes, after the warnings about what was skipped and noticed."""
         self._note_findings()
@@ -237,7 +260,7 @@ class Loading:
         self._storage.fetch_by_episode()
 
     def _open_index(self, path: str) -> bool:
-        if (file := open_index(path)) is None:
+        if (file := find_index(self._request)) is None:
             return False
         try:
             self._use_index(file)
@@ -262,7 +285,14 @@ class Loading:
 
             def write() -> tuple[IndexFile, list[File] | None]:
                 for column in self._storage.large() if request.checks_ahead else ():
-                    prepare_streaming(column, advance, request.skips)
+                    if request.executor is None:
+                        prepare_streaming(column, advance, request.skips)
+                    else:
+                        list(
+                            by_tasks(
+                                request.executor, prepare_streaming, column, advance, request.skips
+                            )
+                        )
                 self._note_findings()
                 return write_index(request, self.episodes, seen, advance)
 

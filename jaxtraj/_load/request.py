@@ -13,6 +13,7 @@ import numpy as np
 from jaxtraj._arrays.resize import Size
 from jaxtraj._base.arguments import Cache, OnLoadError, one_of, whole_number
 from jaxtraj._base.errors import FormatError, place, warn
+from jaxtraj._base.executors import Executor, require_executor
 from jaxtraj._base.memory import available_memory, parse_bytes
 from jaxtraj._base.paths import as_patterns, natural_key
 from jaxtraj._containers.video.surplus import SurplusFrames
@@ -21,9 +22,10 @@ from jaxtraj._episodes.corrections import correction
 from jaxtraj._episodes.selection import Selection
 from jaxtraj._formats import FORMATS, STREAMING_READERS
 from jaxtraj._formats.reader import REMARK, ReadOptions
+from jaxtraj._io.destination import locate
 from jaxtraj._io.locations import AccessLog
 from jaxtraj._io.remote.remotes import Remotes
-from jaxtraj._io.urls import is_url, local_path
+from jaxtraj._io.urls import is_url, local_path, without_secrets
 
 PathArgument = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -39,6 +41,7 @@ class Request:
     Attributes:
         paths: `path`, as a list. URLs are without their passwords and queries.
         selection: `keys` and `exclude`.
+        locate_index: Gives the location of `index`, as it is at that moment.
         skips: Whether `on_error` is `"skip"`.
         cache: As given, but `"low_dim"` where a stream was left at `"auto"`.
         checks_ahead: Whether the load scans shards and opens each video. Otherwise damage in a
@@ -79,6 +82,9 @@ class Request:
         self.paths = [self.remotes.add(p) if is_url(p) else p for p in _path_list(given["path"])]
         self.has_urls = any(map(is_url, self.paths))
         self.index = _index_path(given["index"])
+        self.locate_index = functools.partial(locate, given["index"], storage_options, "`index`")
+        self.executor: Executor | None = given["executor"]
+        require_executor(self.executor)
 
         # Only `jaxtraj info` gives these two.
         self._reads_values = given.get("reads_values", True)
@@ -113,6 +119,7 @@ class Request:
             progress=self.progress,
             checks_ahead=self.checks_ahead,
             downloads=self.downloads,
+            executor=self.executor,
             budget=self.budget(),
         )
         if self.index is not None:  # What it holds must not depend on the cache mode.
@@ -177,6 +184,8 @@ def _sizes(resize: Any) -> dict[str, Size]:
 def _index_path(index: Any) -> str | None:
     if not isinstance(index, str | os.PathLike | None) or index == "":
         raise TypeError(f"`index` must be the path of a file, not {index!r}.")
+    if isinstance(index, str) and is_url(index := index.removeprefix("file://")):
+        return without_secrets(index)
     return None if index is None else os.path.abspath(local_path(index, "`index`"))
 
 

@@ -133,21 +133,27 @@ class Normalizer(GrainMap):
         return cls._of(fitting.by_dataset() if by else fitting.pooled(), bool(clip))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Normalizer":
+    def load(
+        cls, path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
+    ) -> "Normalizer":
         """Reads a file from `save`. The result equals the normaliser that was saved.
 
         Args:
-            path: The local JSON file, from this release or an earlier one.
+            path: The JSON file or its URL, from this release or an earlier one.
+            storage_options: For a URL, as in `jaxtraj.load`.
         """
-        return cls._of(*normalizer_file.read(path))
+        return cls._of(*normalizer_file.read(path, storage_options))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(
+        self, path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
+    ) -> None:
         """Writes the statistics and options as versioned JSON, atomically.
 
         Args:
-            path: A local file. Only an empty one, or another normaliser's, is replaced.
+            path: A file, here or in a bucket. Only an empty one or a normaliser's is replaced.
+            storage_options: For a bucket, as in `jaxtraj.load`.
         """
-        normalizer_file.write(path, self._text)
+        normalizer_file.write(path, self._text, storage_options)
 
     @property
     def stats(self) -> dict[Any, Any]:

@@ -9,17 +9,15 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxtraj._base.arguments import whole_number
 from jaxtraj._base.errors import FormatError
-from jaxtraj._io.atomic import written_atomically
+from jaxtraj._io.destination import destination_at, locate
 from jaxtraj._io.locations import Location
 from jaxtraj._io.metadata import read_json
-from jaxtraj._io.urls import local_path
 from jaxtraj._normalize.scaling import Name, PartScalings, Scaling
 from jaxtraj._stats.accumulators import Stats
 
@@ -60,15 +58,18 @@ def _lines(brackets: str, items: list[str]) -> str:
     return brackets[0] + inside + brackets[1]
 
 
-def write(path: str | os.PathLike[str], text: str) -> None:
-    target = Path(local_path(path, "`path`")).resolve()
-    if not _may_replace(Location(str(target))):
+def write(
+    path: str | os.PathLike[str], text: str, storage_options: Mapping[str, Any] | None
+) -> None:
+    target = locate(path, storage_options, "`path`").resolved()
+    destination = destination_at(target.parent)
+    if not _may_replace(target):
         raise FileExistsError(
-            f"{target} is not a file from `Normalizer.save`, so it is left as it is. Give another "
-            "path, or remove what is there."
+            f"{target.path} is not a file from `Normalizer.save`, so it is left as it is. Give "
+            "another path, or remove what is there."
         )
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with written_atomically(target) as stream:
+    destination.make_folder("")
+    with destination.writing(target.name, replace=True) as stream:
         stream.write(text.encode())
 
 
@@ -86,10 +87,12 @@ def _may_replace(location: Location) -> bool:
         return False
 
 
-def read(path: str | os.PathLike[str]) -> tuple[dict[str, Scaling] | PartScalings, bool]:
+def read(
+    path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None
+) -> tuple[dict[str, Scaling] | PartScalings, bool]:
     """What `to_text` was given."""
-    file = local_path(path, "`path`")
-    location = Location(file)
+    location = locate(path, storage_options, "`path`")
+    file = location.path
     if not location.exists():  # A wrong argument, not a damaged dataset.
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), file)
     content = read_json(location.file())

@@ -2,8 +2,9 @@
 
 import array
 import dataclasses
+import functools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -20,19 +21,34 @@ from jaxtraj._formats.saved.manifest import (
     EPISODE_FILE,
     MANIFEST,
     MARKER,
+    SUMMARY_FILE,
     VERSION,
     Manifest,
     episode_file,
     stored_dtype,
     stored_name,
+    summary_file,
 )
-from jaxtraj._io.atomic import AtomicFile, another_writer, is_temporary, written_in_order
+from jaxtraj._formats.saved.summary import (
+    Summarised,
+    checksums_of,
+    decode_summary,
+    encode_summary,
+    summarise,
+)
+from jaxtraj._formats.saved.unfinished import WORK
+from jaxtraj._io.atomic import AtomicFile, another_writer, is_temporary
+from jaxtraj._io.destination import Destination
 from jaxtraj._io.disk import locked, scratch_file
+from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
 from jaxtraj._write.episodes import BLOCK_BYTES, EpisodeToWrite, LeafRows
-from jaxtraj._write.format import FormatWriter, Skipped, WriteOptions, as_json, require_same
+from jaxtraj._write.format import FormatWriter, WriteOptions, as_json, require_same
+from jaxtraj._write.job import Parts, SaveLayout, WriteEpisode
 from jaxtraj._write.jpeg import is_stored_as_jpeg, jpeg_files
 
+# A summary takes one request, and is in memory whole.
+SUMMARY_BYTES = 64 << 20
 # These are about one call of `load`, not about the data.
 _NOT_SAVED = ("format", "skipped", "notices", "corrections")
 
@@ -69,17 +85,12 @@ class ArraysWriter(FormatWriter):
             name
             for name in folder.names()
             if name in folders
-            or not (
-                name in (MANIFEST, ".DS_Store")
-                or is_temporary(name)
-                or EPISODE_FILE.fullmatch(name)
-            )
+            or not (name == ".DS_Store" or is_temporary(name) or ArraysLayout.is_own(name))
         ]
 
     def require_match(self, episode: EpisodeToWrite) -> None:
         require_same({path: x.spec for path, x in self._arrays(episode).items()}, self.specs)
-        if too_deep := [path for path in episode.leaves if depth(path) >= MAX_DEPTH]:
-            raise FormatError("it nests too deeply to be read again. Rename it.", key=too_deep[0])
+        _require_shallow(episode)
         implied = {*self._manifest.paths} - {*self._manifest.arrays} if self._manifest else ()
         if "task_id" in implied and episode.meta["task"] is None and not episode.is_padded:
             raise FormatError("the dataset has `task_id`, so give this episode a `task`.")
@@ -89,24 +100,12 @@ class ArraysWriter(FormatWriter):
 
         Another writer's manifest may have come meanwhile. The episode must then match that one.
         """
-        manifest = None if self._manifest else self._describe(episode).encode()
+        manifest = None if self._manifest else _describe(episode, self.options).encode()
         arrays = self._arrays(episode)
-        if self._is_first and self.options.jpeg and not any(map(self._is_jpeg, arrays.items())):
-            warn(
-                f"`jpeg` changes nothing: none of {listing(arrays)} holds colour frames, which are "
-                "uint8 of shape (height, width, 3)."
-            )
+        if self._is_first:
+            _warn_unless_frames(arrays, self.options.jpeg)
         with AtomicFile(self.folder.path) as temporary:
-            with new_hdf5(temporary, _attributes(episode, arrays)) as file:
-                for path, rows in arrays.items():
-                    if rows.width == 0 and rows.spec.full_width:
-                        continue
-                    try:
-                        self._write(file, path, rows)
-                    except FormatError as error:
-                        if error.key is not None:
-                            raise
-                        raise error.within(None, episode.meta.get("name"), path) from error
+            _write_file(temporary, episode, arrays, self.options.jpeg)
             if manifest is not None:
                 self._begin(manifest)
                 self.require_match(episode)
@@ -117,27 +116,6 @@ class ArraysWriter(FormatWriter):
                 self._number += 1
         self._number += 1
         self._is_first = False
-
-    def record_skipped(self, skipped: Skipped, saved: int) -> None:
-        assert self._manifest is not None
-        manifest = dataclasses.replace(self._manifest, episodes=saved)
-        with written_in_order([(self.folder / MANIFEST).path]) as [stream]:
-            stream.write(manifest.encode(skipped))
-
-    def _describe(self, episode: EpisodeToWrite) -> Manifest:
-        info = _saved_info(self.options.info)
-        info |= {"fps": self.options.fps} if self.options.fps else {}
-        as_json("info", info)
-        return Manifest(
-            {path: rows.spec for path, rows in self._arrays(episode).items()},
-            list(episode.leaves),
-            list(episode.goals),
-            list(episode.unknown_goals),
-            list(self.options.tasks),
-            info,
-            self.options.episodes,
-            episode.is_padded,
-        )
 
     def _begin(self, manifest: bytes) -> None:
         with AtomicFile(self.folder.path) as temporary, locked(self.folder.path):
@@ -163,13 +141,12 @@ class ArraysWriter(FormatWriter):
             )
         self.require_same_names(manifest.info.get(NAMES))
         matches = filter(None, map(EPISODE_FILE.fullmatch, self.folder.names()))
-        self._number = max((int(match[1]) + 1 for match in matches), default=0)
+        self._number = max([manifest.numbered, *(int(match[1]) + 1 for match in matches)])
         self._manifest, self.specs = manifest, manifest.arrays
 
     def _arrays(self, episode: EpisodeToWrite) -> dict[str, LeafRows]:
         """What is stored. Where the others keep their goals apart, so must an appended episode."""
-        arrays = {path: rows for path, rows in episode.leaves.items() if not rows.is_implied}
-        arrays = {**episode.goals, **arrays}
+        arrays = _stored(episode)
         for path in self._manifest.goals if self._manifest else ():
             rows = arrays.get(reroot(path, "next_obs")) or arrays.get(reroot(path, "obs"))
             if path not in arrays and rows is not None:
@@ -177,28 +154,153 @@ class ArraysWriter(FormatWriter):
                 arrays[path] = LeafRows(rows.column, last, episode.length, is_constant=True)
         return {path: arrays[path] for path in [*episode.leaves, *arrays] if path in arrays}
 
-    def _is_jpeg(self, leaf: tuple[str, LeafRows]) -> bool:
-        """Not for labels, depths or a small grid of symbols: one level off is another meaning."""
-        path, (shape, dtype, _) = leaf[0], leaf[1].spec
-        has_colour = dtype == np.uint8 and len(shape) >= 3 and shape[-1] == 3 and all(shape)
-        is_picture = has_colour and min(shape[-3:-1]) >= MIN_SIDE and not is_coded(path)
-        return self.options.jpeg is not None and is_picture
 
-    def _write(self, file: HDF5Writer, path: str, rows: LeafRows) -> None:
-        name, dtype = stored_name(path), stored_dtype(rows.dtype)
-        if rows.is_constant:
-            rows = dataclasses.replace(rows, count=1)
-        quality = self.options.jpeg if self._is_jpeg((path, rows)) else None
-        if quality is None and not is_stored_as_jpeg(rows):
-            blocks = (block.view(dtype) for block in rows.blocks())
-            return file.write(name, (rows.count, *rows.shape), dtype, blocks)
-        # A contiguous dataset must know its size before its first byte.
-        with scratch_file(self.folder.path) as scratch:
-            sizes = array.array("q", [0])
-            sizes.extend(map(scratch.write, jpeg_files(rows, quality)))
-            offsets = np.cumsum(sizes, dtype=np.int64)
-            file.write(f"{name}/offsets", offsets.shape, offsets.dtype, [offsets])
-            file.write(f"{name}/jpeg", (int(offsets[-1]),), dtype, _blocks_of(scratch))
+class ArraysLayout(SaveLayout):
+    """An episode's file has its number among those that were to be saved."""
+
+    last = mark = MANIFEST
+
+    def __init__(self, options: WriteOptions, episodes: Callable[[], Iterable[EpisodeToWrite]]):
+        if options.jpeg is not None:
+            require_decoders("images")
+        first = next(iter(episodes()))
+        _require_shallow(first)
+        self._jpeg, self._manifest = options.jpeg, _describe(first, options)
+        _warn_unless_frames(_stored(first), options.jpeg)
+
+    @staticmethod
+    def is_own(name: str) -> bool:
+        return name == MANIFEST or bool(
+            EPISODE_FILE.fullmatch(name) or SUMMARY_FILE.fullmatch(name)
+        )
+
+    def description(self) -> str:
+        return f"{self._jpeg} {self._manifest.encode().decode()}"
+
+    def writing(self, number: int, episode: EpisodeToWrite) -> tuple[WriteEpisode, EpisodeToWrite]:
+        return functools.partial(_save_episode, number, self._jpeg), episode
+
+    encode = staticmethod(encode_summary)
+
+    def merge(self, destination: Destination, parts: Parts) -> None:
+        summaries = 0
+        for episodes in _joined(parts):
+            with destination.writing(summary_file(summaries), WORK) as stream:
+                stream.write(encode_summary(episodes))
+            summaries += 1
+        gaps = sorted(parts.unreadable)
+        manifest = dataclasses.replace(
+            self._manifest,
+            episodes=self._manifest.numbered - len(gaps),
+            gaps=gaps,
+            summaries=summaries,
+            job=parts.digest,
+        )
+        with destination.writing(MANIFEST, WORK) as stream:
+            stream.write(manifest.encode(parts.skipped))
+
+
+def _joined(parts: Parts) -> Iterator[list[Summarised]]:
+    held: list[Summarised] = []
+    nbytes = 0
+    for part in parts:
+        held += decode_summary(part)
+        if (nbytes := nbytes + len(part)) >= SUMMARY_BYTES:
+            yield held
+            held, nbytes = [], 0
+    if held:
+        yield held
+
+
+def _save_episode(
+    number: int,
+    jpeg: int | None,
+    destination: Destination,
+    episode: EpisodeToWrite,
+    confirm: Callable[[], None],
+) -> Summarised:
+    name = episode_file(number)
+    with destination.new_file(WORK) as file:
+        _write_file(file, episode, _stored(episode), jpeg)
+        with File(file.path).stream() as written:
+            summary = summarise(number, written)._replace(known_as=checksums_of(written))
+        confirm()
+        # A file from an earlier try stays, and only its checksums can tell that it is the same.
+        if destination.publish(file, name) and (version := destination.version_of(name)):
+            summary.known_as["version"] = version
+    return summary
+
+
+def _stored(episode: EpisodeToWrite) -> dict[str, LeafRows]:
+    arrays = {path: rows for path, rows in episode.leaves.items() if not rows.is_implied}
+    arrays = {**episode.goals, **arrays}
+    return {path: arrays[path] for path in [*episode.leaves, *arrays] if path in arrays}
+
+
+def _describe(episode: EpisodeToWrite, options: WriteOptions) -> Manifest:
+    info = _saved_info(options.info) | ({"fps": options.fps} if options.fps else {})
+    as_json("info", info)
+    return Manifest(
+        {path: rows.spec for path, rows in _stored(episode).items()},
+        list(episode.leaves),
+        list(episode.goals),
+        list(episode.unknown_goals),
+        list(options.tasks),
+        info,
+        options.episodes,
+        episode.is_padded,
+    )
+
+
+def _require_shallow(episode: EpisodeToWrite) -> None:
+    if too_deep := [path for path in episode.leaves if depth(path) >= MAX_DEPTH]:
+        raise FormatError("it nests too deeply to be read again. Rename it.", key=too_deep[0])
+
+
+def _is_picture(path: str, rows: LeafRows) -> bool:
+    """Not labels, depths or a small grid of symbols, where one level off is another meaning."""
+    shape, dtype, _ = rows.spec
+    has_colour = dtype == np.uint8 and len(shape) >= 3 and shape[-1] == 3 and all(shape)
+    return has_colour and min(shape[-3:-1]) >= MIN_SIDE and not is_coded(path)
+
+
+def _warn_unless_frames(arrays: Mapping[str, LeafRows], jpeg: int | None) -> None:
+    if jpeg and not any(map(_is_picture, arrays, arrays.values())):
+        warn(
+            f"`jpeg` changes nothing: none of {listing(arrays)} holds colour frames, which are "
+            "uint8 of shape (height, width, 3)."
+        )
+
+
+def _write_file(
+    file: AtomicFile, episode: EpisodeToWrite, arrays: Mapping[str, LeafRows], jpeg: int | None
+) -> None:
+    with new_hdf5(file, _attributes(episode, arrays)) as writer:
+        for path, rows in arrays.items():
+            if rows.width == 0 and rows.spec.full_width:
+                continue
+            try:
+                _write(writer, path, rows, jpeg if _is_picture(path, rows) else None, file.folder)
+            except FormatError as error:
+                if error.key is not None:
+                    raise
+                raise error.within(None, episode.meta.get("name"), path) from error
+
+
+def _write(file: HDF5Writer, path: str, rows: LeafRows, quality: int | None, folder: str) -> None:
+    name, dtype = stored_name(path), stored_dtype(rows.dtype)
+    if rows.is_constant:
+        rows = dataclasses.replace(rows, count=1)
+    if quality is None and not is_stored_as_jpeg(rows):
+        blocks = (block.view(dtype) for block in rows.blocks())
+        return file.write(name, (rows.count, *rows.shape), dtype, blocks)
+    # A contiguous dataset must know its size before its first byte.
+    with scratch_file(folder) as scratch:
+        sizes = array.array("q", [0])
+        sizes.extend(map(scratch.write, jpeg_files(rows, quality)))
+        offsets = np.cumsum(sizes, dtype=np.int64)
+        file.write(f"{name}/offsets", offsets.shape, offsets.dtype, [offsets])
+        file.write(f"{name}/jpeg", (int(offsets[-1]),), dtype, _blocks_of(scratch))
 
 
 def _blocks_of(stream: IO[bytes]) -> Iterator[np.ndarray]:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._arrays.array import Array, IndexedArray
+from jaxtraj._base.executors import SMALL_LEAF_WEIGHT
 from jaxtraj._base.paths import reroot, root
 from jaxtraj._base.progress import Advance
 from jaxtraj._base.threads import default_threads, for_each
@@ -130,7 +131,8 @@ class EpisodesToWrite:
     """A dataset's episodes one at a time, with nothing read.
 
     Attributes:
-        nbytes: Of the leaves that take storage.
+        sizes: Each episode's bytes, of the leaves that take storage.
+        weights: The same, for cutting tasks.
     """
 
     def __init__(self, episodes: Episodes) -> None:
@@ -145,14 +147,19 @@ class EpisodesToWrite:
         self._natural = {reroot(p, "goal_obs"): self._last_observation(p) for p in observations}
         self._implied = self._implied_paths()
         self._goals, self._unknown_goals = self._goals_apart()
-        self.nbytes = sum(
-            leaf.column.row_bytes * self._stored_rows(path, leaf)
-            for path, leaf in self._leaves.items()
-            if path not in self._implied
-        )
+        self._meta = meta_to_save(episodes)
+        self.sizes, self.weights = np.zeros((2, len(episodes)), np.int64)
+        for path, leaf in self._leaves.items():
+            if path not in self._implied:
+                nbytes = leaf.column.row_bytes * self._stored_rows(path, leaf)
+                self.sizes += nbytes
+                self.weights += nbytes * (1 if leaf.column.is_large else SMALL_LEAF_WEIGHT)
 
-    def each(self, advance: Advance = lambda amount: None) -> Iterator[EpisodeToWrite]:
-        for number, meta in enumerate(meta_to_save(self._episodes)):
+    def each(
+        self, advance: Advance = lambda amount: None, numbers: range | None = None
+    ) -> Iterator[EpisodeToWrite]:
+        for number in numbers or range(len(self._meta)):
+            meta = self._meta[number]
             yield EpisodeToWrite(
                 meta["length"],
                 {key: value for key, value in meta.items() if key not in _NOT_SAVED},
@@ -181,9 +188,9 @@ class EpisodesToWrite:
             repeats_last=repeats_last,
         )
 
-    def _stored_rows(self, path: str, leaf: Leaf) -> int:
+    def _stored_rows(self, path: str, leaf: Leaf) -> np.ndarray:
         counts = self._episodes.lengths * leaf.stride + (path in self._terminals or not leaf.stride)
-        return int(counts[leaf.real_widths() > 0].sum())
+        return counts * (leaf.real_widths() > 0)
 
     def _task_changes(self, number: int) -> list[tuple[int, str | None]]:
         tasks = tasks_of(self._episodes)

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from jaxtraj._base.errors import FormatError, JaxtrajError, listing
@@ -42,11 +42,10 @@ class WriteOptions:
 
 
 class FormatWriter(abc.ABC):
-    """A dataset of one format that is being written.
+    """A dataset of one format that a `Writer` adds to. For `save`, a format has a `SaveLayout`.
 
     The constructor refuses options that the format cannot honour, and writes nothing. The folder is
-    there by the first `add`. It is empty, or with `append` one that `holds_dataset`. It may be
-    renamed after `close`, so nothing in it may name it.
+    there by the first `add`. It is empty, or with `append` one that `holds_dataset`.
 
     Attributes:
         format: The name for `format=`.
@@ -73,9 +72,6 @@ class FormatWriter(abc.ABC):
     def foreign_files(cls, folder: Location) -> list[str]:
         """What else lies in a folder that `holds_dataset`. Anything here stops an overwrite."""
 
-    def expect(self, episodes: Iterable[EpisodeToWrite]) -> None:  # noqa: B027
-        """`save` shows all episodes first, so that a refusal need not wait for its episode."""
-
     def require_free(self) -> None:
         """For the first `add`, which may come long after the folder was found empty."""
         if is_taken(self.folder) and not (self.options.append and self.holds_dataset(self.folder)):
@@ -97,10 +93,6 @@ class FormatWriter(abc.ABC):
     @abc.abstractmethod
     def add(self, episode: EpisodeToWrite) -> None:
         """Stores an episode that matches. If it raises, the dataset is as it was before."""
-
-    @abc.abstractmethod
-    def record_skipped(self, skipped: Skipped, saved: int) -> None:
-        """For `save`, after the last `add`: what was left out as unreadable, and how many stay."""
 
     def close(self) -> None:  # noqa: B027
         """Called once. A `Writer` does so also after an `add` that failed, and with none."""

@@ -1,7 +1,6 @@
-"""`Writer` and `Episodes.save`: the checks that all formats share."""
+"""`Writer`, and the checks that all formats share."""
 
 import dataclasses
-import gc
 import math
 import numbers
 import os
@@ -9,15 +8,12 @@ import threading
 from collections.abc import Collection, Mapping, Sequence, Set
 from typing import Any, Self
 
-from jaxtraj._arrays.streamed import StreamedArray
 from jaxtraj._base.arguments import SaveFormat, one_of, whole_number
-from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
+from jaxtraj._base.errors import FormatError
 from jaxtraj._base.loose_values import whole_if_possible
-from jaxtraj._base.progress import progress_bar
 from jaxtraj._episodes.agreement import NAMES
 from jaxtraj._episodes.build import one_episode
-from jaxtraj._episodes.episodes import Episodes, leaves_of, live_episodes
-from jaxtraj._io.atomic import new_folder, remove_abandoned
+from jaxtraj._io.atomic import remove_abandoned
 from jaxtraj._io.disk import make_folder
 from jaxtraj._io.locations import Location
 from jaxtraj._io.urls import local_path
@@ -64,10 +60,11 @@ class Writer:
         names: Mapping[str, Sequence[str]] | None = None,
         append: bool = False,
     ) -> None:
-        kind, folder = _writer_type(format), _folder(path)
+        kind = WRITERS[one_of("format", format, WRITERS)]
+        folder = Location(local_path(path, "The folder to save to"))
         self._names = _names(names)
         info = {NAMES: self._names} if self._names else {}
-        options = WriteOptions(_quality(jpeg), _rate(fps), bool(append), info)
+        options = WriteOptions(checked_quality(jpeg), checked_fps(fps), bool(append), info)
         remove_abandoned(folder.resolved().path)
         if is_taken(folder) and not (append and kind.holds_dataset(folder)):
             raise FileExistsError(
@@ -108,7 +105,8 @@ class Writer:
             if self._writer is None:
                 raise ValueError("This writer is closed. Open another with append=True.")
             _require_match(self._writer, to_write, self._writer.folder.path)
-            _add(self._writer, to_write)
+            self._writer.add(to_write)
+            self._writer.specs = self._writer.specs or to_write.specs
 
     def close(self) -> None:
         """Finishes the dataset, as the end of a `with` block does."""
@@ -124,67 +122,6 @@ class Writer:
         self.close()
 
 
-def save(
-    episodes: Episodes,
-    path: str | os.PathLike[str],
-    format: str,
-    jpeg: int | None,
-    fps: float | None,
-    overwrite: bool,
-    skips: bool = False,
-) -> list[int]:
-    """`Episodes.save`. With `skips`, it goes on past unreadable episodes. Returns those saved."""
-    kind, folder = _writer_type(format), _folder(path)
-    if not len(episodes):
-        raise SelectionError("There is nothing to save: no episode is selected.")
-    options = WriteOptions(
-        _quality(jpeg), _rate(fps), False, episodes.info, episodes.tasks, len(episodes)
-    )
-    place = folder.resolved()
-    remove_abandoned(place.path)
-    replaces = is_taken(folder)
-    if replaces:
-        if not overwrite:
-            raise FileExistsError(
-                f"{folder.path} already exists. Choose another path, or pass overwrite=True."
-            )
-        _require_replaceable(place, episodes)
-    with new_folder(place.path, replaces, last=kind.vital) as temporary:
-        saved = _write(episodes, kind(Location(temporary), options), folder.path, skips)
-        if replaces:
-            _require_replaceable(place, episodes)  # Hours may have passed.
-    return saved
-
-
-def _write(episodes: Episodes, writer: FormatWriter, path: str, skips: bool) -> list[int]:
-    to_write, saved, unreadable = EpisodesToWrite(episodes), [], []
-    try:
-        writer.expect(to_write.each())
-    except FormatError as error:
-        raise error.within(path) from None
-    with progress_bar(None, "Saving", to_write.nbytes, "B") as advance:
-        for number, episode in enumerate(to_write.each(advance)):
-            _require_match(writer, episode, path)
-            try:
-                _add(writer, episode)
-                saved.append(number)
-            except FormatError as error:
-                if not skips:
-                    raise
-                meta = episodes.meta[number]
-                entry = {"file": meta["file"], "episode": meta["name"], "reason": str(error)}
-                unreadable.append(entry)
-    if not saved:
-        raise FormatError(f"No episode could be saved. The first: {unreadable[0]['reason']}")
-    if skipped := [*episodes.info.get("skipped", ()), *unreadable]:
-        writer.record_skipped(skipped, len(saved))
-    writer.close()
-    if unreadable:
-        reasons = "".join(f"\n  {entry['reason']}" for entry in unreadable)
-        warn(f"Skipped {len(unreadable)} unreadable episode(s):{reasons}")
-    return saved
-
-
 def _require_match(writer: FormatWriter, episode: EpisodeToWrite, path: str) -> None:
     try:
         writer.require_match(episode)
@@ -192,65 +129,7 @@ def _require_match(writer: FormatWriter, episode: EpisodeToWrite, path: str) -> 
         raise error.within(path, episode.meta.get("name")) from None
 
 
-def _add(writer: FormatWriter, episode: EpisodeToWrite) -> None:
-    writer.add(episode)
-    writer.specs = writer.specs or episode.specs
-
-
-def _require_replaceable(folder: Location, episodes: Episodes) -> None:
-    if _come_from(episodes, folder):
-        raise FileExistsError(
-            f"These episodes were loaded from {folder.path}, so they cannot replace it. Save them "
-            "to another path."
-        )
-    kind = next((kind for kind in WRITERS.values() if kind.holds_dataset(folder)), None)
-    if kind is None:
-        raise FileExistsError(
-            f"{folder.path} is not a dataset that jaxtraj saved, so overwrite=True does not remove "
-            "it. Choose another path, or remove it yourself."
-        )
-    if foreign := kind.foreign_files(folder):
-        raise FileExistsError(
-            f"{folder.path} also holds {listing(foreign)}, which overwrite=True would remove. Move "
-            "that out, or choose another path."
-        )
-    if _is_streamed_from(folder):
-        gc.collect()  # Those that only a cycle of references keeps do not count.
-        if _is_streamed_from(folder):
-            raise FileExistsError(
-                f"Other episodes of this process still read from {folder.path}. Delete them and "
-                "their sources and iterators, or choose another path."
-            )
-
-
-def _is_streamed_from(folder: Location) -> bool:
-    """Whether any episodes of this process would fail in a later batch if the folder went."""
-    for episodes in live_episodes():
-        streams = any(leaf.column.is_streamed for leaf in leaves_of(episodes).values())
-        if streams and _come_from(episodes, folder):
-            return True
-    return False
-
-
-def _come_from(episodes: Episodes, folder: Location) -> bool:
-    columns = (leaf.column for leaf in leaves_of(episodes).values())
-    paths = {file.path for c in columns if isinstance(c, StreamedArray) for file in c.used_files()}
-    paths |= {meta["file"] for meta in episodes.meta if isinstance(meta["file"], str)}
-    # Through its own folder too, since a file in there may be a link to elsewhere.
-    places = {place for path in paths for place in (path, os.path.dirname(path))}
-    inside = os.path.join(folder.path, "")
-    return any((Location(p).resolved().path + os.sep).startswith(inside) for p in places)
-
-
-def _writer_type(format: str) -> type[FormatWriter]:
-    return WRITERS[one_of("format", format, WRITERS)]
-
-
-def _folder(path: str | os.PathLike[str]) -> Location:
-    return Location(local_path(path, "The folder to save to"))
-
-
-def _quality(jpeg: Any) -> int | None:
+def checked_quality(jpeg: Any) -> int | None:
     if jpeg is None:
         return None
     quality = whole_number("jpeg", jpeg)
@@ -269,7 +148,7 @@ def _names(names: Any) -> dict[str, list[str]]:
     return {path: list(map(str, own)) for path, own in (names or {}).items()}
 
 
-def _rate(fps: Any) -> float | None:
+def checked_fps(fps: Any) -> float | None:
     if fps is None:
         return None
     if isinstance(fps, bool) or not isinstance(fps, numbers.Real) or not 0 < float(fps) < math.inf:

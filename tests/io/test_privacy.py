@@ -115,15 +115,15 @@ def test_a_url_is_never_taken_for_a_local_path(tmp_path, monkeypatch, capsys, ur
     monkeypatch.chdir(tmp_path / "here")
     refused = pytest.raises(ValueError, match="local path, not the URL 'memory://bucket/x.png'")
     for attempt in (
-        lambda: load(path, index=url),
-        lambda: episodes.save(url),
+        lambda: load(path, index=Path(url)),
+        lambda: episodes.save(Path(url)),
         lambda: jaxtraj.Writer(url),
     ):
         with refused:
             attempt()
-    for command in ("plot", "index"):
+    for command, output in (("plot", url), ("index", Path(url))):
         with contextlib.suppress(SystemExit):
-            main([command, str(path), "-o", str(url)])
+            main([command, str(path), "-o", str(output)])
         assert "not the URL" in capsys.readouterr().err
     monkeypatch.setenv("JAXTRAJ_CACHE_DIR", str(url))
     with refused:

@@ -240,8 +240,8 @@ def test_save_replaces_only_a_normaliser_or_an_empty_file(episodes, tmp_path):
         assert file.read_bytes() == other
 
 
-@pytest.mark.parametrize("url", ["memory://run/norm.json", Path("memory://run/norm.json")])
-def test_a_url_is_not_taken_for_a_local_path(episodes, url, tmp_path, monkeypatch):
+def test_a_url_is_not_taken_for_a_local_path(episodes, tmp_path, monkeypatch):
+    url = Path("memory://run/norm.json")
     monkeypatch.chdir(tmp_path)
     for call in (Normalizer.fit(episodes, {"obs": "standard"}).save, Normalizer.load):
         with pytest.raises(ValueError, match="must be a local path"):

@@ -116,7 +116,9 @@ def test_only_the_door_touches_files():
         }
     # HDF5 follows links and takes locks by itself, so it gets a path, through `File.by_path`.
     # For writing it gets a stream, a `AtomicFile`.
-    assert found == {(f"_containers/hdf5/{n}.py", "h5py.File") for n in ("library", "writing")}
+    given_a_stream = {("_formats/saved/summary.py", call) for call in ("h5py.File", "np.load")}
+    hdf5 = {(f"_containers/hdf5/{n}.py", "h5py.File") for n in ("library", "writing")}
+    assert found == hdf5 | given_a_stream
 
 
 def without_docstrings(text):

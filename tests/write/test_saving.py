@@ -7,6 +7,7 @@ import os
 import pickle
 import tracemalloc
 import warnings
+from unittest.mock import ANY
 
 import h5py
 import jax
@@ -205,9 +206,8 @@ def test_every_dtype_text_and_odd_name_comes_back(tmp_path):
     episodes = jaxtraj.from_episodes([tree] * 2, meta={"name": ["../../out", "/etc/out"]})
     assert_round_trip(episodes, tmp_path / "in" / "here")
     files = sorted(str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*.*"))
-    assert files == [
-        f"in/here/{n}" for n in ("episode_000000.h5", "episode_000001.h5", "jaxtraj.json")
-    ]
+    names = "episode_000000.h5", "episode_000001.h5", "episodes_000000.summary", "jaxtraj.json"
+    assert files == [f"in/here/{name}" for name in names]
     streamed = pickle.loads(pickle.dumps(load(tmp_path / "in" / "here", cache="none")))
     assert_same(streamed[1], episodes[1])
 
@@ -250,7 +250,7 @@ def test_h5py_alone_reads_it_and_a_release_never_changes_it(tmp_path):
     goals = jaxtraj.load(GOLDEN, keys=["*", "goal_obs"])
     goals.save(tmp_path, jpeg=95)
     manifests = [json.loads((folder / "jaxtraj.json").read_text()) for folder in (tmp_path, GOLDEN)]
-    assert manifests[0] == manifests[1] | {"paths": goals.paths}
+    assert manifests[0] == manifests[1] | {"paths": goals.paths, "summaries": 1, "job": ANY}
     for name in ("episode_000000.h5", "episode_000001.h5"):
         with h5py.File(tmp_path / name) as new, h5py.File(GOLDEN / name) as old:
             assert dict(new.attrs) == dict(old.attrs)
@@ -404,6 +404,6 @@ def test_convert_can_skip_an_episode_whose_frames_are_damaged(tmp_path, capsys):
 
 def test_the_progress_bar_ends_at_its_total(tmp_path, monkeypatch, capsys):
     always = lambda show, *rest: progress_bar(True, *rest)  # noqa: E731
-    monkeypatch.setattr("jaxtraj._write.writer.progress_bar", always)
+    monkeypatch.setattr("jaxtraj._write.save.progress_bar", always)
     some_episodes().trim(end=1).select(["*", *IMPLIED]).save(tmp_path)
     assert "Saving: 100%" in capsys.readouterr().err.split("\r")[-1]

@@ -20,6 +20,7 @@ from jaxtraj._arrays.image_codec import image_layout, require_decoders
 from jaxtraj._arrays.images import DeclaredFrames, UnsizedFrames
 from jaxtraj._arrays.views import MemoryArray
 from jaxtraj._base.errors import FormatError, SelectionError, Unsupported, listing, require, warn
+from jaxtraj._base.executors import Executor, run_on
 from jaxtraj._base.loose_values import as_bool, as_int
 from jaxtraj._base.paths import Wants
 from jaxtraj._base.progress import progress_bar
@@ -51,6 +52,7 @@ _VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
 _IMAGE_HEAD_BYTES = 1000
 # A list with more for each step is wide, as an embedding is.
 _NARROW_ROW_BYTES = 256
+_SHARDS_IN_FLIGHT = 512
 _interned = np.frompyfunc(sys.intern, 1, 1)
 
 # More than can ask at once, since those that are done wait for their turn.
@@ -71,6 +73,7 @@ class RLDSReader(StreamingReader, ScanningReader):
         self._files: dict[File, tuple[File, ...]] = {}
         self._has_verified = self._has_decoders = False
         self._ahead: ShardsAhead | None = None
+        self._learnt: dict[Entry, Arrays] = {}
         # For values, by whether they are wide. Wide ones must not crowd out the many narrow ones,
         # since what is not held costs a request for each list.
         self._room = options.shared.setdefault(
@@ -116,14 +119,17 @@ class RLDSReader(StreamingReader, ScanningReader):
         return Listing(self._entries, info, cameras=cameras, terminal_roots=())
 
     def expect(self, entries: Sequence[Entry], wants: Wants, limit: int | None) -> None:
-        if self.location.is_remote:
+        # Workers have no keys for what is being downloaded.
+        if self.options.executor and not (self.location.is_remote and self.options.downloads):
+            self._describe_elsewhere(self.options.executor, entries[:limit], wants)
+        elif self.location.is_remote:
             for scan in self._scans:
                 scan.open()
             remote = [e for e in entries if e.locator[0].split.shards[e.locator[1]].is_remote]
             self._ahead = ShardsAhead(remote, functools.partial(self._describe, wants), limit)
 
     def contents(self, entry: Entry, wants: Wants) -> Contents:
-        ready = self._ahead.arrays(entry) if self._ahead else {}
+        ready = self._ahead.arrays(entry) if self._ahead else self._learnt.get(entry, {})
         outline = _outline(entry)
         arrays = self._arrays(outline.record, wants, ready)
         meta = _meta(outline) | entry.meta
@@ -143,6 +149,7 @@ class RLDSReader(StreamingReader, ScanningReader):
         self._has_verified = True
 
     def close(self) -> None:
+        self._learnt = {}
         if self._ahead:
             self._ahead.stop()
             self._ahead = None
@@ -168,6 +175,67 @@ class RLDSReader(StreamingReader, ScanningReader):
                     texts |= {text: None for _, text in _outline(entry).tasks}
                 advance(1)
         return list(texts)
+
+    def _describe_elsewhere(
+        self, executor: Executor, entries: Sequence[Entry], wants: Wants
+    ) -> None:
+        """A task for each shard. What one cannot read is left for `contents` to meet."""
+        for scan in self._scans:
+            scan.open()
+        unknown = (e for e in entries if not e.locator[0].knows(*e.locator[1:]))
+        by_shard = (list(own) for _, own in itertools.groupby(unknown, lambda e: e.locator[:2]))
+        shards = [
+            own for own in by_shard if own[0].locator[0].split.shards[own[0].locator[1]].records
+        ]
+        options = ReadOptions(
+            checks_ahead=self.options.checks_ahead, downloads=self.options.downloads
+        )
+        reader = RLDSReader(Location(""), options)
+        reader._schema, paths = self._schema, set(filter(wants, self._schema.steps))
+        tasks = (
+            functools.partial(
+                reader._describe_shard,
+                own[0].locator[0].of_shard(own[0].locator[1]),
+                [entry.locator[2] for entry in own],
+                paths,
+            )
+            for own in shards
+        )
+        with progress_bar(self.options.progress, "Scanning", len(shards), " shards") as advance:
+            for results, own in zip(run_on(executor, tasks, _SHARDS_IN_FLIGHT), shards):
+                for entry, (outline, values) in zip(own, results):
+                    if outline is not None:
+                        file = entry.locator[0].learn(entry.locator[1], outline).file
+                        files = self._files.setdefault(file, (file, self._schema.file))
+                        arrays = {path: MemoryArray(x, files) for path, x in values.items()}
+                        self._learnt[entry] = {
+                            p: x for p, x in arrays.items() if self._takes_room(x)
+                        }
+                advance(1)
+
+    def _describe_shard(
+        self, scan: SplitScan, numbers: list[int], paths: set[str]
+    ) -> list[tuple[Outline | None, dict[str, np.ndarray]]]:
+        """In a worker: each record's outline, and the values that came along the way."""
+        entries = [Entry("", "", locator=(scan, 0, number)) for number in numbers]
+        results: list[tuple[Outline | None, dict[str, np.ndarray]]] = []
+        for entry, arrays in zip(entries, self._describe(paths.__contains__, entries)):
+            if isinstance(arrays, FormatError):
+                results.append((None, {}))
+                continue
+            if self.options.checks_ahead:
+                with contextlib.suppress(FormatError):
+                    self.verify(entry)
+            values = {p: x.values for p, x in arrays.items() if isinstance(x, MemoryArray)}
+            results.append((_outline(entry), values))
+        return results
+
+    def _takes_room(self, array: Array) -> bool:
+        """Whether its values may be held. If so, they count from now on."""
+        is_wide = array.row_bytes > _NARROW_ROW_BYTES
+        fits = array.nbytes <= self._room[is_wide]
+        self._room[is_wide] -= array.nbytes * fits
+        return fits
 
     def _describe(self, wants: Wants, entries: list[Entry]) -> Iterator[Arrays | FormatError]:
         """Of one remote shard. Stepping through a record fetches its small lists along the way,
@@ -199,10 +267,8 @@ class RLDSReader(StreamingReader, ScanningReader):
         feature = self._schema.steps[path]
         if not isinstance(array, Array) or isinstance(feature, str):
             return array
-        is_wide = array.row_bytes > _NARROW_ROW_BYTES
-        if feature.is_large or feature.encoding == "image" or array.nbytes > self._room[is_wide]:
+        if feature.is_large or feature.encoding == "image" or not self._takes_room(array):
             return array
-        self._room[is_wide] -= array.nbytes
         try:
             with record.open(through) as opened:
                 values = opened.values(feature, record.rows).copy()

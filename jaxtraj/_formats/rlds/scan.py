@@ -47,7 +47,10 @@ class SplitScan:
     Only what was read without an error is kept, so neither damage nor a fault is remembered.
     """
 
-    def __init__(self, split: Split, schema: RLDSSchema, is_streaming: bool) -> None:
+    def __init__(
+        self, split: Split, schema: RLDSSchema, is_streaming: bool, uses_cache: bool = True
+    ) -> None:
+        self._uses_cache = uses_cache
         self.split = split
         self._schema = schema
         self._is_streaming = is_streaming
@@ -57,7 +60,7 @@ class SplitScan:
 
     def open(self) -> None:
         """Takes what the disk cache has. After this, threads may work on different shards."""
-        if self._entry is None:
+        if self._entry is None and self._uses_cache:
             shards = self.split.shards
             files = [self._schema.file, *(s.records.file for s in shards if s.records)]
             request = [_VERSION, [s.records is not None for s in shards]]
@@ -74,6 +77,20 @@ class SplitScan:
             outline = self._read(self.split.shards[shard], number, through)
             self._outlines.setdefault((shard, number), outline)
         return self._outlines[shard, number]
+
+    def of_shard(self, shard: int) -> "SplitScan":
+        """For a worker: a scan of this one shard, which knows nothing and uses no cache."""
+        split = Split(self.split.name, [self.split.shards[shard]])
+        return SplitScan(split, self._schema, self._is_streaming, uses_cache=False)
+
+    def learn(self, shard: int, outline: Outline) -> Record:
+        """Takes an outline that a worker has read. Returns its record, in this scan's own file."""
+        file = self.split.shards[shard].require_records().file
+        if file.log:
+            file.log.note_elsewhere(file)
+        record = dataclasses.replace(outline.record, file=file, features=self._schema.features)
+        own = dataclasses.replace(outline, record=record)
+        return self._outlines.setdefault((shard, record.number), own).record
 
     def keep(self) -> None:
         """Writes the cache entry, unless it has all that is known."""

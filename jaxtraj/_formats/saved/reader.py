@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from jaxtraj._formats.reader import (
     Entry,
     Listing,
     Probe,
-    Reader,
+    StreamingReader,
     missing_numbers,
     remedy_for_missing,
 )
@@ -30,14 +30,20 @@ from jaxtraj._formats.saved.manifest import (
     EPISODE_FILE,
     MALFORMED,
     MANIFEST,
+    SUMMARY_FILE,
     Manifest,
     Spec,
     episode_file,
     from_json,
     stored_dtype,
     stored_name,
+    summary_file,
 )
+from jaxtraj._formats.saved.summary import Summarised, read_summary, summary_of
+from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location, MissingFile
+from jaxtraj._io.remote.files import RemoteFile, concurrently
+from jaxtraj._io.urls import is_url
 
 _ALTERED = "The file was altered or is damaged; restore it, or save the dataset again."
 _NO_GOAL = (
@@ -51,19 +57,20 @@ class _Header:
     """What an episode's attributes say.
 
     Attributes:
+        store: The file, or at a URL its summary.
         tasks: Each task with its number of steps, if the task changes.
         constant: The paths that have one row for all steps.
         padding: As in `Contents`, for the paths that have any.
     """
 
-    store: HDF5Store
+    store: HDF5Store | tuple[Summarised, File]
     length: int
     tasks: list[tuple[str, int]]
     constant: list[str]
     padding: dict[str, tuple[int, bool]]
 
 
-class SavedReader(Reader):
+class SavedReader(StreamingReader):
     format = "arrays"
 
     @classmethod
@@ -74,6 +81,17 @@ class SavedReader(Reader):
         is_named_so = EPISODE_FILE.fullmatch(probe.location.name) is not None
         return is_named_so and (probe.location.parent / MANIFEST).exists()
 
+    @classmethod
+    def look_for(cls, folder: Location) -> None:
+        if (file := (folder / MANIFEST).find()) is None:
+            return
+        manifest = Manifest.read(file)
+        folder.look_up(map(summary_file, range(manifest.summaries)))
+        folder.look_up(map(episode_file, missing_numbers(set(manifest.gaps), manifest.numbered)))
+        for number in itertools.count(manifest.numbered):  # What a `Writer` added.
+            if (folder / episode_file(number)).find() is None:
+                return
+
     def listing(self) -> Listing:
         is_whole = self.location.is_folder()
         folder = self.location if is_whole else self.location.parent
@@ -82,8 +100,9 @@ class SavedReader(Reader):
         self._zero_rows: dict[str, Array] = {}
         names = folder.names() if is_whole else [self.location.name]
         files = [name for name in names if EPISODE_FILE.fullmatch(name)]
-        entries = [_entry(folder / name) for name in files]
-        if is_whole and (missing := _missing(folder, files, manifest.episodes or 0)):
+        summaries = _summaries(folder, manifest) if is_whole and is_url(folder.path) else {}
+        entries = [self._entry(folder / name, summaries) for name in files]
+        if is_whole and (missing := _missing(folder, files, manifest)):
             entries = sorted(entries + missing, key=lambda entry: _number(entry.file))
         data = (n for n in names if n.endswith((".h5", ".hdf5", ".npz")) and not n.startswith("."))
         if others := [name for name in data if not EPISODE_FILE.fullmatch(name)]:
@@ -110,13 +129,33 @@ class SavedReader(Reader):
     def contents(self, entry: Entry, wants: Wants) -> Contents:
         header: _Header = entry.locator
         paths = [path for path in self._names if wants(path)]
-        with contextlib.closing(header.store) as store:
-            stored = store.arrays("", {}, lambda name: True) if paths else {}
+        if isinstance(header.store, HDF5Store):
+            with contextlib.closing(header.store) as store:
+                stored = store.arrays("", {}, lambda name: True) if paths else {}
+        else:
+            stored = Summarised.arrays(*header.store)
         arrays = {path: self._array(path, stored, header) for path in paths}
         arrays |= {p: FormatError(_NO_GOAL) for p in self._manifest.unknown_goals if wants(p)}
         tasks = [*itertools.chain.from_iterable(itertools.repeat(*run) for run in header.tasks)]
         padding = header.padding if self._manifest.is_padded else None
         return Contents(header.length, arrays, step_tasks=tasks or None, padding=padding)
+
+    def _entry(self, location: Location, summaries: Mapping[int, Summarised]) -> Entry:
+        number = _number(location.name)
+        try:
+            file = location.file() if is_url(location.path) else None
+            summary = summaries.get(number)
+            if not (summary and isinstance(file, RemoteFile) and summary.describes(file.stored)):
+                summary = summary_of(number, file) if file and not self.options.downloads else None
+            if summary and file:
+                meta, header = _parsed((summary, file), summary.attributes)
+            else:
+                with contextlib.closing(HDF5Store(location)) as store:
+                    meta, header = _parsed(store, store.attributes(""))
+        except FormatError as error:
+            return Entry(f"episode_{number}", location.path, error=error)
+        name = str(meta.get("name", f"episode_{number}"))
+        return Entry(name, location.path, meta, header, header.length)
 
     def _array(self, path: str, stored: Arrays, header: _Header) -> Array | Unreadable:
         name, spec = self._names[path], self._manifest.arrays[path]
@@ -150,31 +189,33 @@ def _number(file: str) -> int:
     return int(file.rpartition("episode_")[2].partition(".")[0])
 
 
-def _missing(folder: Location, files: Sequence[str], declared: int) -> list[Entry]:
+def _missing(folder: Location, files: Sequence[str], manifest: Manifest) -> list[Entry]:
     """By number, so that episodes appended since do not make up for lost ones."""
+    declared = manifest.numbered
     found = {number for number in map(_number, files) if number < declared}
     cause = (
-        f"the file is missing, and the folder has {len(found)} of the {declared} episodes that "
-        f"were to be saved. {remedy_for_missing()} If saving was cut short, save again. If you "
+        f"the file is missing, and the folder has {len(found)} of the {manifest.episodes} episodes "
+        f"that were saved. {remedy_for_missing()} If saving was cut short, save again. If you "
         f"removed some yourself, set `episodes` to null in {MANIFEST}."
     )
     return [
         Entry(f"episode_{number}", (folder / episode_file(number)).path, error=MissingFile(cause))
-        for number in missing_numbers(found, declared)
+        for number in missing_numbers(found | set(manifest.gaps), declared)
     ]
 
 
-def _entry(location: Location) -> Entry:
-    name = f"episode_{_number(location.name)}"
-    try:
-        with contextlib.closing(HDF5Store(location)) as store:
-            meta, header = _parsed(store, store.attributes(""))
-    except FormatError as error:
-        return Entry(name, location.path, error=error)
-    return Entry(str(meta.get("name", name)), location.path, meta, header, header.length)
+def _summaries(folder: Location, manifest: Manifest) -> dict[int, Summarised]:
+    """By the episode's number. A copy of the dataset may lack them."""
+    found: dict[int, Summarised] = {}
+    names = itertools.islice(filter(SUMMARY_FILE.fullmatch, folder.names()), manifest.summaries)
+    concurrently(
+        lambda file: found.update({own.number: own for own in read_summary(file)}),
+        [(folder / name).file() for name in names],
+    )
+    return found
 
 
-def _parsed(store: HDF5Store, attributes: dict[str, Any]) -> tuple[dict[str, Any], _Header]:
+def _parsed(store: Any, attributes: dict[str, Any]) -> tuple[dict[str, Any], _Header]:
     try:
         meta, length = from_json(json.loads(attributes["meta"])), int(attributes["length"])
         changes = json.loads(attributes.get("tasks", "[]"))

@@ -12,12 +12,15 @@ A summary is an uncompressed `.npz`, with a checksum for each member:
     values_N  the rows of dataset N that are here, end to end; text as places in `texts`
 """
 
+import functools
+import hashlib
 import io
 import json
 import math
+import re
 import zipfile
 from collections.abc import Mapping, Sequence
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -28,10 +31,13 @@ from jaxtraj._arrays.dtypes import is_numeric
 from jaxtraj._arrays.views import MemoryArray
 from jaxtraj._base.errors import FormatError
 from jaxtraj._formats.saved.manifest import MALFORMED
+from jaxtraj._io.faults import StorageError
 from jaxtraj._io.files import File
+from jaxtraj._io.remote.store import Stored
 
 # Of one dataset of one episode. A longer one is worth a request of its own.
 _MAX_REPEATED_BYTES = 8 << 20
+_MD5_ETAG = re.compile(r'"[0-9a-f]{32}"')
 
 
 class InFile(NamedTuple):
@@ -47,15 +53,24 @@ class Summarised(NamedTuple):
 
     Attributes:
         size: Of the file. One of another size is not the file that this describes.
-        version: What the bucket called that version of the file; `None` if it was saved to a disk.
+        known_as: Its `md5` and `sha256`, and the `version` of the bucket that it was saved to.
         datasets: By their name in the file.
     """
 
     number: int
     size: int
-    version: str | None
+    known_as: dict[str, str]
     attributes: dict[str, Any]
     datasets: Mapping[str, np.ndarray | InFile]
+
+    def describes(self, file: Stored) -> bool:
+        """Not if someone has edited the file, as far as the server's listing tells."""
+        if file.size != self.size or file.version == self.known_as.get("version"):
+            return file.size == self.size
+        kind, _, checksum = (file.checksum or "").partition(":")
+        if not kind and _MD5_ETAG.fullmatch(file.version):
+            kind, checksum = "md5", file.version.strip('"')
+        return self.known_as.get(kind, checksum) == checksum
 
     def arrays(self, file: File) -> Arrays:
         """What `HDF5Store.arrays` would give for the episode's file, without reading it."""
@@ -67,27 +82,39 @@ class Summarised(NamedTuple):
         }
 
 
-def summarise(number: int, stream: IO[bytes]) -> Summarised:
+def checksums_of(stream: Any) -> dict[str, str]:
+    """Those that buckets and the hub list."""
+    checksums = {}
+    for kind in ("md5", "sha256"):
+        stream.seek(0)
+        make = functools.partial(hashlib.new, kind, usedforsecurity=False)
+        checksums[kind] = hashlib.file_digest(stream, make).hexdigest()
+    return checksums
+
+
+def summarise(number: int, stream: Any) -> Summarised:
     """Of an episode's file as `save` wrote it."""
     datasets: dict[str, np.ndarray | InFile] = {}
 
     def add(name: str, dataset: Any) -> None:
         if not isinstance(dataset, h5py.Dataset):
             return
-        shape, dtype = dataset.shape, dataset.dtype
+        shape, dtype, offset = dataset.shape, dataset.dtype, dataset.id.get_offset()
+        if not shape or (dataset.size and offset is None):  # Its values may lie in any file.
+            raise ValueError(f"{name} is not stored as one block of rows")
         is_jpeg = name.endswith("/jpeg") and "offsets" in dataset.parent
         is_large = len(shape) > 3 or math.prod(shape[1:]) * dtype.itemsize >= LARGE_ROW_BYTES
         if dtype == TEXT:
             datasets[name] = dataset.asstr()[...]
         elif dataset.size and (is_jpeg or is_large or dataset.nbytes > _MAX_REPEATED_BYTES):
-            datasets[name] = InFile(shape, dtype, dataset.id.get_offset())
+            datasets[name] = InFile(shape, dtype, offset)
         else:
             datasets[name] = dataset[...]
 
     with h5py.File(stream, "r") as file:
         file.visititems(add)
         attributes = {k: v if isinstance(v, str) else int(v) for k, v in file.attrs.items()}
-    return Summarised(number, stream.seek(0, io.SEEK_END), None, attributes, datasets)
+    return Summarised(number, stream.seek(0, io.SEEK_END), {}, attributes, datasets)
 
 
 def encode_summary(episodes: Sequence[Summarised]) -> bytes:
@@ -140,10 +167,23 @@ def decode_summary(data: bytes | bytearray) -> list[Summarised]:
     return episodes
 
 
+def summary_of(number: int, file: File) -> Summarised:
+    """For an episode that no summary describes. It takes some requests."""
+    try:
+        with file.stream() as stream:
+            return summarise(number, stream)
+    except StorageError:
+        raise
+    except (*MALFORMED, OSError, RuntimeError) as error:
+        raise FormatError(
+            f"it is not as it was saved ({error}). Restore it, or load without stream=True."
+        ) from error
+
+
 def read_summary(file: File) -> list[Summarised]:
     try:
         return decode_summary(file.read(0, file.size))
-    except (*MALFORMED, zipfile.BadZipFile, EOFError) as error:
+    except (*MALFORMED, zipfile.BadZipFile, EOFError, NotImplementedError) as error:
         raise FormatError(
             f"it is not the summary that was saved ({error!r}). Restore it, or remove it: the "
             "dataset then opens more slowly.",

@@ -71,6 +71,22 @@ class FsspecStore(Store):
             raise self.changed(file.name, "was changed or removed") from None
         self.require_count(file.name, count, len(into))
 
+    def put(self, name: str, source: str, replace: bool) -> bool:
+        """Uploads a local file, which appears whole. False if, without `replace`, one is there."""
+        path = self._path(name)
+        temporary = f"{path.rpartition('/')[0]}/.{uuid.uuid4().hex}.partial"
+        self.client.makedirs(path.rpartition("/")[0], exist_ok=True)
+        self.client.put_file(source, temporary)
+        if not replace and self.client.exists(path):
+            self.client.rm_file(temporary)
+            return False
+        self.client.mv(temporary, path)
+        return True
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.client.rm_file(self._path(name))
+
     def explain(self, error: Exception, name: str) -> Exception:
         said = self.describe(error)
         if self._is_refusal(error):
@@ -115,7 +131,22 @@ class FsspecStore(Store):
         return Stored(name, info["size"], str(version or f"unknown {uuid.uuid4().hex}"))
 
 
-class CloudStorage(FsspecStore):
+class _ObjectStore(FsspecStore):
+    """An object appears whole, and the server can be told to refuse a name that is taken."""
+
+    def put(self, name: str, source: str, replace: bool) -> bool:
+        try:
+            self.client.put_file(
+                source, self._path(name), mode="overwrite" if replace else "create"
+            )
+        except OSError as error:
+            if not (isinstance(error, FileExistsError) or _status_of(error) == 412):
+                raise
+            return False
+        return True
+
+
+class CloudStorage(_ObjectStore):
     """A Google Cloud Storage bucket, pinned by each object's generation."""
 
     how_to_log_in = (
@@ -153,7 +184,7 @@ class CloudStorage(FsspecStore):
         return Stored(name, info["size"], f"{info['generation']}{encoding}", md5)
 
 
-class S3(FsspecStore):
+class S3(_ObjectStore):
     """An S3 bucket, pinned by each object's ETag."""
 
     how_to_log_in = (

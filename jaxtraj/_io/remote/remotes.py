@@ -250,7 +250,7 @@ class RemoteLocation(Location):
 
     def _list(self, ask: Callable[[Any], bool]) -> dict[str, bool]:
         members = self.tree.members(self.key)
-        names = sorted(members, key=natural_key)
+        names = sorted(self._access_log.visible(self.path, members), key=natural_key)
         if self.can_list:
             self._access_log.told("names", self.path, names)
         return {name: members[name] for name in names}

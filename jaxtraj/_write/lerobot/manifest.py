@@ -66,6 +66,7 @@ class ExportManifest:
         meta_kinds: The list's columns of metadata.
         moments: Of each column, with `count` in steps.
         pixels: The counts of each video's histogram, of the frames before they were encoded.
+        skipped: How many numbers no file has, since `save` skipped those episodes.
     """
 
     fps: float
@@ -78,6 +79,11 @@ class ExportManifest:
     moments: dict[str, Any] = dataclasses.field(default_factory=dict)
     pixels: dict[str, Any] = dataclasses.field(default_factory=dict)
     version: int = VERSION
+    skipped: int = 0
+
+    @property
+    def next_file(self) -> int:
+        return self.episodes + self.skipped
 
     @cached_property
     def specs(self) -> Specs:
@@ -124,9 +130,9 @@ class ExportManifest:
         """The next episode's row in the list, without its metadata."""
         number = self.episodes
         row: dict[str, Any] = {"episode_index": number, "tasks": list(tasks), "length": length}
-        row |= {f"data/{key}": value for key, value in position(number).items()}
+        row |= {f"data/{key}": value for key, value in position(self.next_file).items()}
         row |= {"dataset_from_index": self.steps, "dataset_to_index": self.steps + length}
-        clip = position(number) | {"from_timestamp": 0.0, "to_timestamp": length / self.fps}
+        clip = position(self.next_file) | {"from_timestamp": 0.0, "to_timestamp": length / self.fps}
         row |= {f"videos/{f.name}/{key}": value for f in self.videos for key, value in clip.items()}
         for name in filter(statistics.__contains__, self.declared):
             row |= {f"stats/{name}/{key}": own.tolist() for key, own in statistics[name].items()}
@@ -160,6 +166,8 @@ class ExportManifest:
     def write_list(self, stream: BinaryIO, rows: Any) -> None:
         """`rows` are an Arrow table from `with_meta_columns`."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        if not self.skipped:  # A release that does not know of it refuses to append.
+            del fields["skipped"]
         rows = rows.replace_schema_metadata({_KEY: json.dumps(fields)})
         _parquet().write_table(rows, stream, use_dictionary=False, write_statistics=False)
 

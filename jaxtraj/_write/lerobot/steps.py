@@ -17,7 +17,7 @@ from jaxtraj._base.threads import default_threads, for_each
 from jaxtraj._containers.arrow.table import open_table
 from jaxtraj._containers.arrow.values import to_numpy, write_parquet
 from jaxtraj._containers.video.encoder import encode_video
-from jaxtraj._io.locations import Location
+from jaxtraj._io.locations import Location, MissingFile
 from jaxtraj._stats.accumulators import Moments
 from jaxtraj._write.episodes import EpisodeToWrite
 from jaxtraj._write.lerobot import language, statistics
@@ -58,9 +58,9 @@ class StepsWriter:
         self.statistics: dict[str, Statistics] = {}
         self.pixels: dict[str, np.ndarray] = {}
 
-    def write(self, table: BinaryIO, videos: Sequence[BinaryIO]) -> None:
-        """The table and each video in a thread of their own."""
-        threads = max(1, default_threads() // max(1, len(videos)))
+    def write(self, table: BinaryIO, videos: Sequence[BinaryIO], threads: int = 0) -> None:
+        """The table and each video in a thread of their own. `threads` are for each encoder."""
+        threads = threads or max(1, default_threads() // max(1, len(videos)))
         jobs = [
             functools.partial(self._write_video, feature, stream, threads)
             for feature, stream in zip(self._manifest.videos, videos)
@@ -158,9 +158,16 @@ def stored_quantiles(
 ) -> dict[str, statistics.Statistics]:
     """Small columns are read together, since opening a table costs more than reading one."""
 
+    tables = [(folder / numbered(TABLE, n)).find() for n in range(manifest.next_file)]
+    if (found_tables := sum(map(bool, tables))) != manifest.episodes:
+        raise MissingFile(
+            f"it has {found_tables} of its {manifest.episodes} tables. Restore the others.",
+            file=folder.path,
+        )
+
     def blocks(features: Sequence[ExportedFeature]) -> Iterator[tuple[ExportedFeature, np.ndarray]]:
-        for number in range(manifest.episodes):
-            with open_table((folder / numbered(TABLE, number)).file(), "lerobot") as table:
+        for file in filter(None, tables):
+            with open_table(file, "lerobot") as table:
                 for group, rows in enumerate(table.group_rows()):
                     for feature in features:
                         for block in table.blocks(feature.name, group, rows):

@@ -40,7 +40,7 @@ from jaxtraj._write.lerobot.manifest import ExportManifest, numbered
 from jaxtraj._write.lerobot.meta import Splits, are_mixed, meta_columns, require_unmixed
 from jaxtraj._write.lerobot.steps import StepsWriter, stored_quantiles
 
-_OWN_FILE = re.compile(
+OWN_FILE = re.compile(
     r"meta/(jaxtraj\.json|info\.json|stats\.json|tasks\.parquet)"
     r"|(data|meta/episodes|videos/[^/]+)/chunk-\d+/file-\d+\.(parquet|mp4)"
 )
@@ -100,7 +100,7 @@ class LeRobotWriter(FormatWriter):
     def foreign_files(cls, folder: Location) -> list[str]:
         names = _files_in(folder)
         foreign = [
-            n for n in names if not (_OWN_FILE.fullmatch(n) or is_temporary(n.split("/")[-1]))
+            n for n in names if not (OWN_FILE.fullmatch(n) or is_temporary(n.split("/")[-1]))
         ]
         try:
             files.read_manifest(folder)
@@ -109,6 +109,7 @@ class LeRobotWriter(FormatWriter):
         return foreign
 
     def expect(self, episodes: Iterable[EpisodeToWrite]) -> None:
+        """`save` shows all episodes first."""
         kept: set[str] = set()
         splits = set()
         for episode in episodes:
@@ -123,7 +124,7 @@ class LeRobotWriter(FormatWriter):
         self._kept_counters = kept
 
     def require_match(self, episode: EpisodeToWrite) -> None:
-        episode = self._as_stored(episode)
+        episode = self.as_stored(episode)
         require_unpadded(episode)
         specs = stored_specs(episode)
         if self._manifest is None:
@@ -138,16 +139,11 @@ class LeRobotWriter(FormatWriter):
         with locked(self.folder.path), self._marked():
             self._catch_up()
             self.require_match(episode)
-            episode = self._as_stored(episode)
+            episode = self.as_stored(episode)
             self._is_current = False  # Until all of it is written.
-            self._add(episode, self._manifest or self._first_manifest(episode))
+            self._add(episode, self._manifest or self.first_manifest(episode))
             self._splits.add(episode.meta["splits"])
             self._is_current = True
-
-    def record_skipped(self, skipped: Skipped, saved: int) -> None:
-        with written_in_order(self._paths(MARK)) as [stream]:
-            stream.write(self._encoded_mark(skipped))
-        self._mark = (self.folder / MARK).file()
 
     def close(self) -> None:
         """Adds the quantiles, which take a pass over all tables."""
@@ -181,7 +177,7 @@ class LeRobotWriter(FormatWriter):
             yield
         except BaseException:
             if is_first and files.read_manifest(self.folder) is None:
-                for path in self._paths(*filter(_OWN_FILE.fullmatch, _files_in(self.folder))):
+                for path in self._paths(*filter(OWN_FILE.fullmatch, _files_in(self.folder))):
                     remove_file(path)
                 self._mark = None
             for path in self._paths("meta", "data", "videos") if self._mark is None else ():
@@ -192,22 +188,24 @@ class LeRobotWriter(FormatWriter):
     def _write_mark(self) -> bool:
         """False if another writer was quicker."""
         folder, name = (self.folder / MARK).parent.path, (self.folder / MARK).name
-        content = self._encoded_mark()
+        content = self.encoded_mark()
         make_folder(folder)
         with AtomicFile(folder) as temporary:
             temporary.stream.write(content)
             return temporary.publish(name)
 
-    def _encoded_mark(self, skipped: Skipped = ()) -> bytes:
+    def encoded_mark(self, skipped: Skipped = (), job: str | None = None) -> bytes:
         mark: dict[str, Any] = {"version": files.VERSION}
         items = self.options.info.items()
         if info := {k: value for k, value in items if k not in _INFO_KEYS and value is not None}:
             mark["info"] = json.loads(as_json("info", info))
+        if job:
+            mark["job"] = job
         if skipped:
             mark["skipped"] = list(skipped)
         return json.dumps(mark).encode()
 
-    def _as_stored(self, episode: EpisodeToWrite) -> EpisodeToWrite:
+    def as_stored(self, episode: EpisodeToWrite) -> EpisodeToWrite:
         """With the leaves that are named as counters kept under other names, or left out."""
         episode = language.with_subtasks(episode, self._subtasks)
         if self._kept_counters is not None:
@@ -240,7 +238,7 @@ class LeRobotWriter(FormatWriter):
         for message in losses(episode, before.features):
             self._notice(message)
         meta, kinds = meta_columns(episode, before.meta_kinds)
-        texts = [self._unknown_task(episode) if text is None else text for _, text in episode.tasks]
+        texts = self.task_texts(episode)
         tasks = self._tasks
         has_new_tasks = self._manifest is None or not all(text in tasks for text in texts)
         if has_new_tasks:
@@ -249,8 +247,8 @@ class LeRobotWriter(FormatWriter):
         steps = StepsWriter(episode, before, [tasks[text] for text in texts])
 
         number = before.episodes
-        table = numbered(files.TABLE, number)
-        videos = [numbered(files.VIDEO, number, feature.name) for feature in before.videos]
+        table = numbered(files.TABLE, before.next_file)
+        videos = [numbered(files.VIDEO, before.next_file, f.name) for f in before.videos]
         first_list = numbered(files.LIST, 0)
         last_list = numbered(files.LIST, number // files.EPISODES_PER_LIST)
         # LeRobot reads all parts of the list as having the columns of the first.
@@ -283,7 +281,7 @@ class LeRobotWriter(FormatWriter):
         self._manifest, self._tasks = manifest, tasks
         self._rows = rows if manifest.episodes % files.EPISODES_PER_LIST else None
 
-    def _first_manifest(self, episode: EpisodeToWrite) -> ExportManifest:
+    def first_manifest(self, episode: EpisodeToWrite) -> ExportManifest:
         info, specs = self.options.info, stored_specs(episode)
         leaves = {
             path: [list(shape), "text" if dtype == TEXT else dtype.name]
@@ -301,23 +299,21 @@ class LeRobotWriter(FormatWriter):
 
     def _catch_up(self) -> None:
         """With other writers, and with an `add` that failed or was killed, whose files go."""
-        count = self._manifest.episodes if self._manifest else 0
-        if self._is_current and not (self.folder / numbered(files.TABLE, count)).exists():
+        file = self._manifest.next_file if self._manifest else 0
+        if self._is_current and not (self.folder / numbered(files.TABLE, file)).exists():
             return
         self._manifest = manifest = files.read_manifest(self.folder)
         self._require_same_rate()
         self._tasks, self._rows = {}, None
         self._splits = files.read_splits(self.folder, manifest) if manifest else set()
-        count = manifest.episodes if manifest else 0
+        count, file = (manifest.episodes, manifest.next_file) if manifest else (0, 0)
         if count:
             self._tasks = {text: n for n, text in enumerate(files.read_tasks(self.folder))}
         if count % files.EPISODES_PER_LIST:
             self._rows = files.read_list(self.folder, count // files.EPISODES_PER_LIST)
-        unlisted = [
-            numbered(files.VIDEO, count, n) for n in (self.folder / "videos").folder_names()
-        ]
+        unlisted = [numbered(files.VIDEO, file, n) for n in (self.folder / "videos").folder_names()]
         temporaries = [name for name in _files_in(self.folder) if is_temporary(name.split("/")[-1])]
-        for path in self._paths(*temporaries, *unlisted, numbered(files.TABLE, count)):
+        for path in self._paths(*temporaries, *unlisted, numbered(files.TABLE, file)):
             remove_file(path)
         self._is_current = True
 
@@ -327,6 +323,9 @@ class LeRobotWriter(FormatWriter):
                 f"{self.folder.path} has fps={self._manifest.fps}, so episodes at {self._fps} "
                 "cannot be appended to it."
             )
+
+    def task_texts(self, episode: EpisodeToWrite) -> list[str]:
+        return [self._unknown_task(episode) if text is None else text for _, text in episode.tasks]
 
     def _unknown_task(self, episode: EpisodeToWrite) -> str:
         name = episode.meta.get("env_id") or self.options.info.get("env_id")
