@@ -54,7 +54,7 @@ def _of_array(array: Array, of_input: Any) -> str:
         own = np.asarray(array.index)
     elif array.inputs:
         own = [type(array).__name__, getattr(array, "order", None)]
-    elif next(array.stored_rows(np.arange(0)), None) is not None:
+    elif next(array.stored_rows(np.arange(0), np.arange(0)), None) is not None:
         own = list(map(_checksum, LeafRows(array, 0, array.rows).blocks()))
     return digest(array.shape, array.dtype.name, own, list(map(of_input, array.inputs)))
 
