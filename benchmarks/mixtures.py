@@ -1,4 +1,4 @@
-"""What mixing costs: `balance` over many groups, and padded, normalised mixtures of robots."""
+"""What mixing costs: `balance`, `step_weights`, schedules, and padded, normalised mixtures of robots."""
 
 import itertools
 from collections.abc import Iterator
@@ -21,6 +21,7 @@ ROBOTS = {
 
 def rows() -> Iterator[Row]:
     yield from _many_groups()
+    yield from _weighted_steps()
     yield from _state_datasets()
     for kind, cache in (("JPEG", "low_dim"), ("in RAM", "all")):
         yield _image_datasets(kind, cache)
@@ -112,6 +113,35 @@ def _many_groups() -> Iterator[Row]:
     streams = [jaxtraj.batches(source, 256, balance=balance) for balance in ("group", None)]
     work = "State batches of 256 over 1,000 groups"
     yield Row(work, "no `balance`", "samples/s", *rates_in_turn(streams, 256))
+
+
+def _weighted_steps() -> Iterator[Row]:
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(50, 150, 10_000)
+    count = lengths.sum()
+    steps = {
+        "obs": rng.random((count, 42), np.float32),
+        "action": rng.random((count, 8), np.float32),
+        "score": rng.lognormal(0, 1, count).astype(np.float32),
+        "phase": np.repeat(rng.integers(8, size=count // 20 + 1, dtype=np.int32), 20)[:count],
+    }
+    episodes = jaxtraj.from_steps(steps, lengths, meta={"group": rng.permutation(10_000) % 2})
+    schedule = [(stage * 1_000_000, {0: 1, 1: 1 + stage}) for stage in range(20)]
+    orders = {
+        "`step_weights`": {"step_weights": "score"},
+        "`balance` by a leaf": {"balance": "phase"},
+        "`balance` by a leaf, and `step_weights`": {"balance": "phase", "step_weights": "score"},
+        "a schedule of 20 stages": {"balance": "group", "weights": schedule},
+    }
+    for kind, source in (
+        ("steps", jaxtraj.StepSource(episodes)),
+        ("windows", jaxtraj.WindowSource(episodes, OFFSETS)),
+    ):
+        streams = [jaxtraj.batches(source, 256, **options) for options in ({}, *orders.values())]
+        plain, *rates = rates_in_turn(streams, 256, 0.3)
+        for name, rate in zip(orders, rates):
+            work = f"State batches of 256 {kind} out of a million, with {name}"
+            yield Row(work, "the plain order", "samples/s", rate, plain, 0.5)
 
 
 if __name__ == "__main__":

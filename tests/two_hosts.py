@@ -17,10 +17,14 @@ from jax.sharding import Mesh
 import jaxtraj
 from jaxtraj._batches import dataset, prefetch
 
+SCHEDULE = [(0, {"a": 1}), (40, {"a": 1, "b": 2})]
+WEIGHTED = {"balance": "task", "weights": SCHEDULE, "step_weights": "weight", "pool": 16, "run": 4}
+
 
 def make_source(seed=0, lengths=(40, 13, 50)):
     trees = random_trees(np.random.default_rng(seed), lengths)
     episodes = jaxtraj.from_episodes(trees, meta={"task": list("abb")})
+    episodes = episodes.derive("weight", lambda _, meta: np.arange(meta["length"]), keys=[])
     goals = {"goal": jaxtraj.Future("obs/state"), "soon": jaxtraj.Future("reward", discount=0.5)}
     return jaxtraj.WindowSource(episodes, {"obs": [-1, 0], "action": range(3)}, goals=goals)
 
@@ -123,6 +127,20 @@ def refusals_of_one_late_value():
     return refusals
 
 
+def under_a_schedule_and_step_weights(source):
+    """Returns the state, from inside the second stage."""
+    options = WEIGHTED
+    iterator = iter(jaxtraj.batches(source, 16, device="all", **options))
+    for whole in itertools.islice(jaxtraj.batches(source, 16, **options), 6):
+        assert_shards(next(iterator), whole)
+    shares = {"balance": "task", "step_weights": "weight"}
+    spread = jaxtraj.DeviceSource(source, **shares)
+    alone = jaxtraj.DeviceSource(source, jax.local_devices()[0], **shares)
+    key = jax.random.key(0)
+    assert_shards(spread.sample(key, 8), jax.device_get(alone.sample(key, 8)))
+    return iterator.get_state()
+
+
 def main(port, process, saved_state, damaged_file):
     address = f"127.0.0.1:{port}"
     jax.config.update("jax_num_cpu_devices", 2)
@@ -182,6 +200,7 @@ def main(port, process, saved_state, damaged_file):
     report["state"] = iterator.get_state()
 
     report["collectives"] = collectives_after_a_restore(source, saved_state)
+    report["weighted"] = under_a_schedule_and_step_weights(source)
     report["stacks"] = stacks_for_a_local_device(source)
     report["warnings"] = warnings_while_masking(damaged_file)
     report["late"] = refusals_of_one_late_value()
@@ -191,6 +210,10 @@ def main(port, process, saved_state, damaged_file):
     attempts = {
         "position": lambda: next(iterator),
         "seed": lambda: jaxtraj.batches(source, 16, device="all", seed=process),
+        "sampler": lambda: jaxtraj.batches(
+            source, 16, device="all", balance="task", weights=[*SCHEDULE, (99 + process, {"b": 1})]
+        ),
+        "shares": lambda: jaxtraj.DeviceSource(source, balance="task", weights={"a": process, "b": 1}),
         "on_error": lambda: jaxtraj.batches(
             source, 16, device="all", on_error=("raise", "mask")[process]
         ),

@@ -15,13 +15,14 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxtraj._base.errors import JaxtrajError
-from jaxtraj._base.segments import Segments
 from jaxtraj._batches.stream import Stream
 from jaxtraj._devices.agreement import values_digest
 from jaxtraj._episodes.corrections import CORRECTIONS
 from jaxtraj._sampling.orders import GroupedOrder
-from jaxtraj._sampling.plan import SourcePlan
+from jaxtraj._sampling.plan import Records, SourcePlan
 
 STATE_VERSIONS = (1, 2, 3)
 
@@ -99,25 +100,28 @@ def _differences(stream: Stream, state: Mapping[str, Any], position: Position) -
     return reasons
 
 
-def _without_unused_parts(stream: Stream, records: int) -> Iterator[Stream]:
-    """The stream as it was before its last parts were appended, if these have had no share."""
-    if not isinstance(stream.order, GroupedOrder) or stream.order.options.balance is None:
+def _without_unused_parts(stream: Stream, position: int) -> Iterator[Stream]:
+    """The stream as it may have been before parts were appended that have had no share."""
+    whole = stream.order
+    if not isinstance(whole, GroupedOrder) or whole.options.balance is None:
         return
     parts = [entry.get("dataset") for entry in stream.plan.episodes.meta]
-    for count in range(len(parts) - 1, 0, -1):
+    least = whole.grouping.sizes[: whole.grouping.schedule.before(position).groups].sum()
+    for count in np.flatnonzero(stream.plan.records.episodes.starts >= least).tolist():
         if parts[count] != parts[count - 1]:
-            plan = _first_episodes(stream.plan, count)
-            if order := stream.order.of_first(plan, records):
-                values = values_digest(plan.episodes)
-                yield dataclasses.replace(stream, plan=plan, order=order, values_digest=values)
+            for plan in _plans_of_first(stream.plan, count):
+                if order := whole.of_first(plan, position):
+                    values = values_digest(plan.episodes)
+                    yield dataclasses.replace(stream, plan=plan, order=order, values_digest=values)
 
 
-def _first_episodes(plan: SourcePlan, count: int) -> SourcePlan:
-    """For its fingerprint and its order only: it is not fit to gather."""
-    records, counts = plan.records, Segments(plan.records.episodes.counts[:count])
-    steps = None if records.steps is None else records.steps[: counts.total]
-    records = dataclasses.replace(records, episodes=counts, steps=steps)
-    return dataclasses.replace(plan, episodes=plan.episodes[:count], records=records)
+def _plans_of_first(whole: SourcePlan, count: int) -> Iterator[SourcePlan]:
+    """Their steps may be listed only because a later episode has some that are not valid."""
+    plan = whole.of_episodes(np.arange(count))
+    yield plan
+    evenly = Records.of(plan.episodes.lengths, plan.masks.values(), plan.records.stride)
+    if plan.records.steps is not None and evenly.episodes.total == len(plan):
+        yield dataclasses.replace(plan, records=evenly)
 
 
 def _schedule_advice(stream: Stream, state: Mapping[str, Any], position: Position) -> str:

@@ -221,6 +221,6 @@ def _read(
             f"but {meta.get('dataset')!r} lacks it. Add it there with `derive`, before `concat`."
         )
     require_memory(_BYTES_A_RECORD * episodes.num_steps, f"`{option}={path!r}`", "Use fewer steps.")
-    values = column.take(leaf.rows(episodes.lengths)).ravel()
+    values = leaf.values(episodes.lengths).ravel()
     episode, t = plan.records.find(np.arange(len(plan)))
     return values, values[starts_of(episodes.lengths)[episode] + t]

@@ -245,16 +245,13 @@ class GroupedOrder(Order):
 
     def of_first(self, plan: SourcePlan, position: int) -> Self | None:
         """The order of a plan of only the first episodes, if it is the same up to `position`."""
-        schedule, sizes = self.grouping.schedule.before(position), self.grouping.sizes
-        groups = int(np.flatnonzero(schedule.turns.any(axis=0))[-1]) + 1
-        if len(plan) < sizes[:groups].sum():
-            return None
+        schedule = self.grouping.schedule.before(position)
         try:
             grouping = self.options.grouping(plan, schedule)
         except ValueError:  # Such as step weights that are all zero there.
             return None
-        groups = max(groups, len(grouping.sizes))
-        is_same = np.array_equal(grouping.sizes, sizes[:groups])
+        groups = max(schedule.groups, len(grouping.sizes))
+        is_same = np.array_equal(grouping.sizes, self.grouping.sizes[:groups])
         return type(self)(grouping, self.options) if is_same else None
 
     def _mixture_before(self, position: int) -> str:

@@ -90,6 +90,11 @@ class Schedule(NamedTuple):
         changes = np.flatnonzero([True, *(turns[1:] != turns[:-1]).any(axis=1)])
         return cls([stages[number][0] for number in changes], turns[changes])
 
+    @property
+    def groups(self) -> int:
+        """How many there are, up to the last that ever has a share."""
+        return int(np.flatnonzero(self.turns.any(axis=0))[-1]) + 1
+
     def stage_at(self, position: int) -> int:
         return bisect.bisect_right(self.firsts, position) - 1
 

@@ -35,6 +35,11 @@ def test_hosts_get_their_own_noise_and_the_state_of_a_single_process(reports):
     assert reports[0]["state"] == reports[1]["state"] == state_at(8)
 
 
+def test_a_schedule_with_step_weights_has_the_state_of_a_single_process(reports):
+    alone = jaxtraj.batches(two_hosts.make_source(), 16, start=6, **two_hosts.WEIGHTED)
+    assert reports[0]["weighted"] == reports[1]["weighted"] == iter(alone).get_state()
+
+
 def test_only_the_training_thread_starts_a_collective_and_readers_launch_no_program(reports):
     for report in reports:
         assert (report["collectives"], report["stacks"]) == (["MainThread"], 0)
@@ -52,7 +57,7 @@ def test_both_hosts_refuse_a_value_that_only_one_would_meet(reports):
 
 
 @pytest.mark.parametrize(
-    "cause", ["position", "seed", "batch_size", "on_error", "episodes", "values", "local"]
+    "cause", ["position", "seed", "batch_size", "on_error", "episodes", "values", "local", "sampler", "shares"]
 )
 def test_hosts_that_differ_are_both_told(reports, cause):
     for report in reports:

@@ -13,13 +13,15 @@ ORDERS = [{}, {"pool": 8}, {"pool": 64, "run": 5}, {"pool": 4, "step_weights": "
 
 
 def mixture(names, pad=True):
-    """Part "a" has the numbers from 0, "b" those from 1000, and so on."""
+    """Part "a" has the numbers from 0, "b" those from 1000, and so on. "d" has gaps."""
     parts = {}
     for name in names:
         number = ord(name) - ord("a")
         lengths = np.random.default_rng(number).integers(3, 40, 4 + 5 * number)
         steps = 1000 * number + np.arange(lengths.sum())
         tree = {"n": steps, "w": 1 + steps % 3, "action": np.ones((len(steps), 2), np.float32)}
+        if name == "d":
+            tree["step_valid"] = steps % 7 > 0
         parts[name] = jaxtraj.from_steps(tree, lengths, meta={"task": [name] * len(lengths)})
     return jaxtraj.WindowSource(jaxtraj.concat(parts, pad=pad), {"action": range(2)})
 
