@@ -1,6 +1,7 @@
 """What the episodes of a source with `stream=True` take in RAM, and so which pools fit."""
 
 import bisect
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,9 +14,11 @@ from jaxtraj._base.errors import MemoryLimitError
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import available_memory, format_bytes
 from jaxtraj._io.remote.files import concurrently
-from jaxtraj._sampling.orders import MAX_POOL, Grouping, OrderOptions
+from jaxtraj._sampling.grouping import Grouping
+from jaxtraj._sampling.orders import MAX_POOL, OrderOptions
 from jaxtraj._sampling.plan import SourcePlan
 from jaxtraj._sampling.pool_order import PoolOrder
+from jaxtraj._sampling.shares import Schedule
 
 _SAMPLED_EPISODES = 64
 # What is open varies by chance. A pool fits if it does so with this many standard deviations.
@@ -64,8 +67,15 @@ class WorkingSet:
 
     @cached_property
     def sizes(self) -> "Sizes":
-        """From the episodes that a pool opens with, since slots stay longer in long ones."""
+        """Of the heaviest stage of the shares, among those in which some group has its most."""
         grouping = self._grouping or Grouping.of(self._plan, None, None)
+        turns = grouping.schedule.turns
+        stages = np.unique((turns / turns.sum(axis=1, keepdims=True)).argmax(axis=0))
+        schedules = (Schedule([0], turns[[stage]]) for stage in stages)
+        return max(self._sample(dataclasses.replace(grouping, schedule=own)) for own in schedules)
+
+    def _sample(self, grouping: Grouping) -> "Sizes":
+        """From the episodes that a pool opens with, since slots stay longer in long ones."""
         order = PoolOrder(grouping, OrderOptions(pool=_SAMPLED_EPISODES))
         records = order.compute(0, _SAMPLED_EPISODES)
         episodes, sizes = self._plan.records.episodes.find(records).tolist(), {}
