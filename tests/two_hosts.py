@@ -213,7 +213,9 @@ def main(port, process, saved_state, damaged_file):
         "sampler": lambda: jaxtraj.batches(
             source, 16, device="all", balance="task", weights=[*SCHEDULE, (99 + process, {"b": 1})]
         ),
-        "shares": lambda: jaxtraj.DeviceSource(source, balance="task", weights={"a": process, "b": 1}),
+        "shares": lambda: jaxtraj.DeviceSource(
+            source, balance="task", weights={"a": process, "b": 1}
+        ),
         "on_error": lambda: jaxtraj.batches(
             source, 16, device="all", on_error=("raise", "mask")[process]
         ),

@@ -253,6 +253,37 @@ def test_a_mixture_of_views_is_fetched_ahead_too(load, server, count_calls):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("run", [None, 4])
+def test_two_hosts_stream_under_a_schedule_and_one_resumes(load, monkeypatch, count_calls, run):
+    def scheduled(local):
+        keys = ["obs/image", "obs/state", "action"]
+        parts = {
+            "blind": load("v2", True, keys=keys[1:]),
+            "records": load("rlds", local, keys=keys),
+        }
+        parts["records"] = parts["records"].select({"obs": "obs", "action": "action/world_vector"})
+        source = jaxtraj.StepSource(jaxtraj.concat(parts, pad=True))
+        # Nothing is streamed at first, and the shares change in the middle of a batch.
+        weights = [(0, {"blind": 1}), (20, {"blind": 1, "records": 3}), (150, {"records": 1})]
+        return iter(jaxtraj.batches(source, 8, pool=8, run=run, balance="dataset", weights=weights))
+
+    expected = first(scheduled(True), 40)
+    fetched_late = count_calls(StreamedArray, "_pinned_now")
+    for rows in (np.arange(4), np.arange(4, 8)):
+        with monkeypatch.context() as patch:
+            patch.setattr(Stream, "_rows_held", lambda self, size, rows=rows: rows)
+            host = scheduled(False)
+            forget_cached()
+            fetched_late.clear()
+            own = jax.tree.map(lambda leaf, rows=rows: leaf[rows], expected[:12])
+            assert_same(first(host, 12), own)
+            assert not fetched_late
+    alone = scheduled(False)
+    alone.set_state(host.get_state())
+    assert_same(first(alone, 28), expected[12:])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["rlds", "v3", "v2_images"])
 def test_other_reads_fetch_whole_episodes_too(load, server, kind):
     remote, local = load(kind), load(kind, local=True)

@@ -57,7 +57,18 @@ def test_both_hosts_refuse_a_value_that_only_one_would_meet(reports):
 
 
 @pytest.mark.parametrize(
-    "cause", ["position", "seed", "batch_size", "on_error", "episodes", "values", "local", "sampler", "shares"]
+    "cause",
+    [
+        "position",
+        "seed",
+        "batch_size",
+        "on_error",
+        "episodes",
+        "values",
+        "local",
+        "sampler",
+        "shares",
+    ],
 )
 def test_hosts_that_differ_are_both_told(reports, cause):
     for report in reports:
