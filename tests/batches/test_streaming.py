@@ -261,7 +261,6 @@ def test_two_hosts_stream_under_a_schedule_and_one_resumes(load, monkeypatch, co
             "blind": load("v2", True, keys=keys[1:]),
             "records": load("rlds", local, keys=keys),
         }
-        parts["records"] = parts["records"].select({"obs": "obs", "action": "action/world_vector"})
         source = jaxtraj.StepSource(jaxtraj.concat(parts, pad=True))
         # Nothing is streamed at first, and the shares change in the middle of a batch.
         weights = [(0, {"blind": 1}), (20, {"blind": 1, "records": 3}), (150, {"records": 1})]

@@ -1,5 +1,6 @@
 """Shares that change during a run, and the states that fit them."""
 
+import hashlib
 import itertools
 import pickle
 
@@ -17,7 +18,7 @@ def mixture(names, pad=True):
     parts = {}
     for name in names:
         number = ord(name) - ord("a")
-        lengths = np.random.default_rng(number).integers(3, 40, 4 + 5 * number)
+        lengths = 3 + (11 * np.arange(4 + 5 * number) + number) % 37
         steps = 1000 * number + np.arange(lengths.sum())
         tree = {"n": steps, "w": 1 + steps % 3, "action": np.ones((len(steps), 2), np.float32)}
         if name == "d":
@@ -155,3 +156,31 @@ def test_a_wrong_schedule_is_refused(weights, message):
 def test_a_device_source_says_why_it_takes_no_schedule():
     with pytest.raises(ValueError, match="has no position"):
         jaxtraj.DeviceSource(mixture("ab"), balance="dataset", weights=[(0, EVEN), (9, {"a": 1})])
+
+
+THREE_STAGES = [
+    (0, {"a": 3, "b": 1}),
+    (100, {"a": 1, "b": 1, "c": 2}),
+    (70_001, {"b": 0.3, "c": 1}),
+]
+
+
+@pytest.mark.parametrize(
+    ("options", "order", "fingerprint"),
+    [
+        ({"pool": 4, "run": 5}, "6d87b32b", "bb8fba3a"),
+        ({"balance": "dataset", "pool": 8, "run": 3}, "ab9ff98d", "0116fa4a"),
+        ({"step_weights": "w"}, "6add0017", "1284aa63"),
+        ({"step_weights": "w", "pool": 4}, "a2bfc2f0", "6a5d266f"),
+        ({"balance": "w"}, "edea9ba2", "eb9071c5"),
+        ({"balance": "w", "step_weights": "n", "pool": 4, "run": 8}, "c41db755", "9f741228"),
+        ({"balance": "dataset", "weights": THREE_STAGES}, "22ebbc0f", "db9df49b"),
+        ({"balance": "dataset", "weights": THREE_STAGES, "pool": 16}, "98a62b54", "7c528120"),
+    ],
+)
+def test_these_orders_and_their_states_never_change(options, order, fingerprint):
+    source = mixture("abc")
+    indices = Sampler(source, seed=3, **options).indices(0, 100_000)
+    assert hashlib.sha256(indices.astype("<i8")).hexdigest()[:8] == order
+    state = iter(jaxtraj.batches(source, 16, seed=3, start=10, **options)).get_state()
+    assert state["order"][:8] == fingerprint
