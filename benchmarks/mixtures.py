@@ -1,4 +1,4 @@
-"""What mixing costs: `balance`, `step_weights`, schedules, and padded, normalised mixtures of robots."""
+"""What mixing costs: shares, weights for steps, and padded, normalised mixtures of robots."""
 
 import itertools
 from collections.abc import Iterator
