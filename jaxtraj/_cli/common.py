@@ -53,6 +53,7 @@ def add_dataset(parser: argparse.ArgumentParser, on_error: str = "raise") -> Non
     )
     add_list("--keys", "KEY", "slash paths to load; '*' is the default selection")
     add_list("--exclude", "KEY", "slash paths to leave out")
+    add("--edits", metavar="FILE", help="a JSON Lines file of what to drop, keep and relabel")
     add("--split", metavar="NAME", help="a subset that the dataset names")
     add("--success-only", action="store_true", help="only the successful episodes")
     add_list("--where", "KEY=VALUE", "only episodes with these meta values", _setting)
@@ -83,6 +84,7 @@ def load_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
     plain: tuple[str, ...] = (
         "path",
         "exclude",
+        "edits",
         "split",
         "success_only",
         "limit",

@@ -24,7 +24,7 @@ from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import make_meta, plain
 from jaxtraj._episodes.selection import STEP_VALID
-from jaxtraj._episodes.tasks import Tasks, are_flags, valid_leaf
+from jaxtraj._episodes.tasks import Tasks, are_flags
 from jaxtraj._episodes.values import as_rows, meta_rows, require_tree, stack_episodes
 from jaxtraj._io.locations import Location
 
@@ -175,9 +175,8 @@ def _with_validity_taken(episodes: Episodes, align: str | None = None) -> Episod
     flags = leaf.values(episodes.lengths).ravel()
     if align == "drop_first_action":  # The step's observation comes from the row before.
         flags &= leaf.shifted(-1).values(episodes.lengths).ravel()
-    return episodes._with(
-        leaves=leaves, tasks=tasks.with_valid(valid_leaf(flags, episodes.lengths))
-    )
+    valid = Leaf.per_step(flags, episodes.lengths)
+    return episodes._with(leaves=leaves, tasks=tasks.with_valid(valid))
 
 
 def _wrong_rows(rows: int, steps: int) -> str:

@@ -6,11 +6,15 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._arrays.array import Array
+from jaxtraj._episodes.cutting import Cuts
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.leaf import narrow_leaves
 from jaxtraj._episodes.meta import Meta
 from jaxtraj._episodes.mixture import absent_zeroed
 from jaxtraj._episodes.split import REPEAT, repeat_marks
+
+# During a load, the key of meta for the start, stop and own meta of each segment that is to be cut.
+SEGMENTS = "jaxtraj_segments"
 
 
 def with_storage(episodes: Episodes, columns: Mapping[Array, Array], cache: str) -> Episodes:
@@ -39,6 +43,26 @@ def with_repeats_known(episodes: Episodes) -> Episodes:
         return episodes
     meta = [Meta({k: v for k, v in entry.items() if k != REPEAT}) for entry in episodes._meta]
     return episodes._with(meta=meta, origins=episodes._meta)
+
+
+def with_segments_cut(episodes: Episodes) -> Episodes:
+    """Finishes a load with `edits`: cuts the episodes whose meta lists segments."""
+    if not any(SEGMENTS in entry for entry in episodes._meta):
+        return episodes
+    stored = [Meta({k: v for k, v in entry.items() if k != SEGMENTS}) for entry in episodes._meta]
+    places, given = [], {}
+    for number, entry in enumerate(episodes._meta):
+        for start, stop, own in entry.get(SEGMENTS, [(0, entry["length"], None)]):
+            if own:
+                given[len(places)] = own
+            places.append((number, start, stop))
+    numbers, starts, stops = np.array(places, np.int64).T
+    cut = episodes._with(meta=stored)._cut(Cuts(numbers, starts, stops, given))
+    meta = [
+        own if SEGMENTS in episodes._meta[number] else Meta(stored[number], id=own["id"])
+        for own, (number, _, _) in zip(cut._meta, places)
+    ]
+    return cut._with(meta=meta)
 
 
 def with_info(episodes: Episodes, **changes: Any) -> Episodes:

@@ -44,6 +44,11 @@ def read_json_lines(file: File) -> list[dict[str, Any]]:
     return _loads(_read(file), file.path, cls=_Lines, path=file.path)
 
 
+def read_text(file: File) -> str:
+    """A file of JSON that is not one value, in any encoding that `json.loads` takes."""
+    return _loads(_read(file), file.path, cls=_Text) if file.size else ""
+
+
 def embedded_json(text: Any) -> dict[str, Any] | None:
     """The object in an attribute's text, or `None` if it holds anything else."""
     try:
@@ -51,6 +56,11 @@ def embedded_json(text: Any) -> dict[str, Any] | None:
     except (TypeError, ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
+
+
+class _Text(json.JSONDecoder):
+    def decode(self, s: str, *_: Any) -> str:  # type: ignore[override]
+        return s
 
 
 class _Lines(json.JSONDecoder):

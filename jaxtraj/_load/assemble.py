@@ -338,6 +338,9 @@ def _validity(described: Sequence[Described]) -> Leaf | None:
                 raise array
         except FormatError as error:
             errors[number] = error.within(episode.entry.file, episode.entry.name, STEP_VALID)
+        if episode.edit is not None:
+            flags = np.ones(episode.meta["length"], bool) if flags is None else flags
+            episode.edit.mark(flags)
         if flags is not None:
             found[number] = flags
     if errors:

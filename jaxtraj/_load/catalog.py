@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -22,9 +23,11 @@ from jaxtraj._base.progress import progress_bar
 from jaxtraj._base.threads import for_each
 from jaxtraj._episodes.agreement import RECOMPUTED
 from jaxtraj._episodes.concat import merge_info
-from jaxtraj._episodes.corrections import with_corrections
+from jaxtraj._episodes.corrections import EDITS_DIGEST, with_corrections
+from jaxtraj._episodes.cutting import segment_meta
 from jaxtraj._episodes.meta import Meta, make_meta
 from jaxtraj._episodes.selection import OBS_VIEWS
+from jaxtraj._episodes.storing import SEGMENTS
 from jaxtraj._formats.reader import (
     Contents,
     Entry,
@@ -38,7 +41,8 @@ from jaxtraj._io.locations import AccessLog, Location, MissingFile
 from jaxtraj._io.remote.download import download
 from jaxtraj._io.remote.remotes import CannotStream
 from jaxtraj._io.urls import is_url
-from jaxtraj._load.discover import Found, discover
+from jaxtraj._load.discover import Found, discover, split_pattern
+from jaxtraj._load.edits import Edit
 from jaxtraj._load.request import Problems, Request
 
 _MOST_SELECTIONS = 8
@@ -226,6 +230,7 @@ class Described:
 
     Attributes:
         align: Which action is dropped, if one is: as `load` was told, or else as its format says.
+        edit: What `edits` says of it. `contents` and `meta` have its labels already.
     """
 
     dataset: OpenDataset
@@ -233,6 +238,7 @@ class Described:
     contents: Contents
     meta: Meta
     align: str | None
+    edit: Edit | None = None
 
     @property
     def first_step(self) -> int:
@@ -269,6 +275,10 @@ class Catalog:
         # By `meta["id"]`.
         self._entries = [(own, entry) for own in self.datasets for entry in own.listing.entries]
         self._name = first.path + (f" and {len(found) - 1} more" if len(found) > 1 else "")
+        self._edits: Mapping[Entry, Edit] = {}
+        if request.edits.digest:
+            entries = [entry for _, entry in self._entries]
+            self._edits = request.edits.by_entry(entries, _folders(request, access_log))
 
     @property
     def size(self) -> int:
@@ -279,6 +289,8 @@ class Catalog:
         standard = {"format": self.format, "env_id": None, "fps": None}
         ours: dict[str, Any] = {"format": self.format, "skipped": [], "notices": []}
         merged = merge_info([dataset.listing.info | ours for dataset in self.datasets])
+        if self._request.edits.digest:
+            merged[EDITS_DIGEST] = self._request.edits.digest
         return with_corrections(standard | merged, self.corrections())
 
     def corrections(self) -> list[Mapping[str, Any]]:
@@ -303,6 +315,7 @@ class Catalog:
             for entry in dataset.listing.entries:
                 if entry.meta.get("task") is not None:
                     yield entry.meta["task"]
+        yield from self._request.edits.tasks()
 
     def notices(self, chosen: Sequence[Mapping[str, Any]]) -> list[dict[str, str | None]]:
         """What the readers noticed of the chosen keys, in the episodes with this meta."""
@@ -324,7 +337,7 @@ class Catalog:
         """The chosen episodes that have steps, with their wanted arrays."""
         empty: list[str] = []
         with contextlib.closing(self._chosen(wants, empty)) as chosen:
-            described = list(itertools.islice(chosen, self._request.limit))
+            described = list(_limited(chosen, self._request.limit))
         self._problems.require_survivors(len(described))
         if not described:
             raise self._nothing_left(empty)
@@ -384,7 +397,10 @@ class Catalog:
         """One at a time, so that a `limit` spares the rest. Adds those with no step to `empty`."""
         request = self._request
         left_out = self._outside_split()
-        _fetch_episodes(request, (own for own in self._entries if own[1] not in left_out))
+        dropped = {entry for entry, edit in self._edits.items() if edit.drops} - left_out
+        left_out |= {entry for entry in dropped if not self._edits[entry].has_guard}
+        unwanted = left_out | dropped
+        _fetch_episodes(request, (own for own in self._entries if own[1] not in unwanted))
         numbers = itertools.count()
         with progress_bar(request.progress, "Listing", len(self._entries), " episodes") as advance:
             for dataset in self.datasets:
@@ -394,6 +410,10 @@ class Catalog:
                     for entry, number in zip(entries, numbers):
                         advance(1)
                         if entry in left_out:
+                            continue
+                        if entry in dropped:
+                            with contextlib.suppress(FormatError):  # That may be why it is dropped.
+                                self._described(dataset, entry, number, wants_nothing)
                             continue
                         episode = self._describe(dataset, entry, number, wants)
                         if episode is not None and episode.meta["length"]:
@@ -416,32 +436,67 @@ class Catalog:
         """`None` for an episode that is filtered out or skipped."""
         request = self._request
         is_filtered = request.success_only or request.where is not None
-        if is_filtered and not self._passes(dataset, entry, number):
+        passed = self._filtered(dataset, entry, number) if is_filtered else None
+        if is_filtered and passed is None:
             return None
         try:
-            contents = dataset.contents(entry, wants)
+            episode = self._described(dataset, entry, number, wants)
         except FormatError as error:
             self._problems.add(error.within(entry.file, entry.name), entry.file, entry.name)
             return None
-        align = self._align(dataset)
-        return Described(dataset, entry, contents, _meta(entry, number, contents, align), align)
+        if passed is not None and SEGMENTS in passed:
+            episode.meta = Meta(episode.meta | {SEGMENTS: passed[SEGMENTS]})
+        return episode
 
-    def _passes(self, dataset: OpenDataset, entry: Entry, number: int) -> bool:
-        """Asks `success_only` and `where`, with no array described."""
-        request = self._request
+    def _described(
+        self, dataset: OpenDataset, entry: Entry, number: int, wants: Wants | None
+    ) -> Described:
+        """With its edits. Without `wants`, it is described from the list alone."""
+        contents = dataset.contents(entry, wants) if wants else Contents(entry.length or 0, {})
+        align, edit = self._align(dataset), self._edits.get(entry)
+        meta = _meta(entry, number, contents, align)
+        if edit is not None:
+            edit.require_fit(contents.length, meta["length"])
+            contents = edit.labelled(entry, contents, int(align == "drop_first_action"))
+            meta = _meta(entry, number, contents, align)
+            if (segments := edit.segments(meta["length"])) is not None:
+                meta = Meta(meta | {SEGMENTS: segments})
+        return Described(dataset, entry, contents, meta, align, edit)
+
+    def _filtered(self, dataset: OpenDataset, entry: Entry, number: int) -> Meta | None:
+        """Its meta, with the segments that pass, unless nothing does. No array is described."""
         is_missing = False
         try:
-            contents = dataset.contents(entry, wants_nothing)
+            episode = self._described(dataset, entry, number, wants_nothing)
         except FormatError as error:
             # The list tells enough for `where` to pass over what was not downloaded.
             if not (isinstance(error, MissingFile) and entry.length):
                 self._problems.add(error.within(entry.file, entry.name), entry.file, entry.name)
-                return False
-            contents, is_missing = Contents(entry.length, {}), True
-        meta = _meta(entry, number, contents, self._align(dataset))
+                return None
+            episode, is_missing = self._described(dataset, entry, number, None), True
+        meta, tasks = episode.meta, episode.contents.step_tasks
         if not meta["length"]:
-            return True  # So that it is reported.
-        if request.success_only and not is_missing and not _succeeded(meta):
+            return meta  # So that it is reported.
+        needs_success = self._request.success_only and not is_missing
+        if episode.edit is None or SEGMENTS not in meta:
+            return meta if self._passes(meta, needs_success) else None
+
+        whole, passed = Meta({k: v for k, v in meta.items() if k != SEGMENTS}), []
+        for segment in meta[SEGMENTS]:
+            start, stop, given = segment
+            task = tasks[episode.first_step + start] if tasks else meta["task"]
+            own = segment_meta(whole, number, start, stop, task, given)
+            if needs_success and own["success"] is None:
+                if _succeeded(whole):
+                    raise episode.edit.unknown_outcome(own["name"])
+            elif self._passes(own, needs_success):
+                passed.append(segment)
+        return Meta(whole | {SEGMENTS: passed}) if passed else None
+
+    def _passes(self, meta: Meta, needs_success: bool) -> bool:
+        """Asks `success_only` and `where`."""
+        request = self._request
+        if needs_success and not _succeeded(meta):
             return False
         if request.where is None:
             return True
@@ -472,7 +527,9 @@ class Catalog:
 
     def _nothing_left(self, empty: list[str]) -> Exception:
         names = ("split", "success_only", "where")
-        if not (filters := [name for name in names if getattr(self._request, name)]):
+        filters = ["edits"] if any(edit.drops for edit in self._edits.values()) else []
+        filters += [name for name in names if getattr(self._request, name)]
+        if not filters:
             return FormatError(
                 f"no episode has any steps ({listing(empty)}). Record it again.", file=self._name
             )
@@ -480,6 +537,27 @@ class Catalog:
             f"{self._name}: no episode of its {len(self._entries)} is left after "
             f"{' and '.join(filters)}. Load without that, and look at `episodes.meta`."
         )
+
+
+def _folders(request: Request, access_log: AccessLog) -> list[str]:
+    """What the `"file"` of an edit may be relative to: the paths' common folder, or any one's."""
+    folders = list(dict.fromkeys(split_pattern(path, access_log)[0].path for path in request.paths))
+    if len(folders) > 1 and not request.has_urls:
+        with contextlib.suppress(ValueError):  # They are on several drives.
+            folders.insert(0, os.path.commonpath(folders))
+    return folders
+
+
+def _limited(chosen: Iterator[Described], limit: int | None) -> Iterator[Described]:
+    """Each segment counts as an episode."""
+    for episode in chosen:
+        if limit is not None and SEGMENTS in episode.meta:
+            episode.meta = Meta(episode.meta | {SEGMENTS: episode.meta[SEGMENTS][:limit]})
+        yield episode
+        if limit is not None:
+            limit -= len(episode.meta.get(SEGMENTS, [episode]))
+            if not limit:
+                return
 
 
 def _meta(entry: Entry, number: int, contents: Contents, align: str | None) -> Meta:

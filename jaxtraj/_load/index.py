@@ -285,6 +285,7 @@ def _arguments(request: Request, root: str) -> dict[str, Any]:
         "dtypes": {key: dtype_name(np.dtype(dtype)) for key, dtype in request.dtypes.items()},
         "options": repr(sorted(request.options.items())),
         "on_error": request.skips,
+        "edits": request.edits.digest and [request.edits.digest, request.edits.guards],
         # What is skipped depends on how much is checked.
         "stream": request.skips and not request.checks_ahead,
         **{

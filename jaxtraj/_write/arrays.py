@@ -14,6 +14,7 @@ from jaxtraj._arrays.frames import MIN_SIDE, is_coded
 from jaxtraj._arrays.image_codec import require_decoders
 from jaxtraj._base.errors import FormatError, listing, warn
 from jaxtraj._base.paths import depth, reroot
+from jaxtraj._base.segments import equal_runs
 from jaxtraj._containers.hdf5.writing import HDF5Writer, new_hdf5
 from jaxtraj._episodes.agreement import NAMES
 from jaxtraj._episodes.mixture import DATASETS, part_names
@@ -50,7 +51,7 @@ from jaxtraj._write.jpeg import is_stored_as_jpeg, jpeg_files
 # A summary takes one request, and is in memory whole.
 SUMMARY_BYTES = 64 << 20
 # These are about one call of `load`, not about the data.
-_NOT_SAVED = ("format", "skipped", "notices", "corrections")
+_NOT_SAVED = ("format", "skipped", "notices", "corrections", "edits_digest")
 
 
 class ArraysWriter(FormatWriter):
@@ -315,6 +316,10 @@ def _attributes(episode: EpisodeToWrite, arrays: Mapping[str, LeafRows]) -> dict
     attributes[MARKER] = VERSION
     if len(episode.tasks) > 1:
         attributes["tasks"] = json.dumps(episode.tasks)
+    if episode.valid is not None:
+        runs = equal_runs(episode.valid.read(0, episode.length))
+        if invalid := [(start, stop) for is_valid, start, stop in runs if not is_valid]:
+            attributes["invalid"] = json.dumps(invalid)
     constant = [path for path, rows in arrays.items() if rows.is_constant]
     if constant:
         attributes["constant"] = json.dumps(constant)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._arrays.array import Array, IndexedArray
+from jaxtraj._base.errors import SelectionError
 from jaxtraj._base.executors import SMALL_LEAF_WEIGHT
 from jaxtraj._base.paths import reroot, root
 from jaxtraj._base.progress import Advance
@@ -18,7 +19,7 @@ from jaxtraj._base.threads import default_threads, for_each
 from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
 from jaxtraj._episodes.implied import observation_view
 from jaxtraj._episodes.leaf import Leaf
-from jaxtraj._episodes.selection import COUNTERS, OBS_VIEWS
+from jaxtraj._episodes.selection import COUNTERS, OBS_VIEWS, STEP_VALID
 from jaxtraj._episodes.storing import meta_to_save
 from jaxtraj._formats.saved.manifest import Spec
 
@@ -108,6 +109,8 @@ class EpisodeToWrite:
             It is here whether or not it is among the leaves.
         unknown_goals: The paths of `goal_obs` that the leaves cannot tell.
         subtasks: As `tasks`, where a format keeps them in place of the leaf `subtask_id`.
+        valid: Which steps are valid, if the episodes say. It is here whether or not it is among
+            the leaves.
     """
 
     length: int
@@ -117,6 +120,7 @@ class EpisodeToWrite:
     goals: Mapping[str, LeafRows] = dataclasses.field(default_factory=dict)
     unknown_goals: Sequence[str] = ()
     subtasks: Sequence[tuple[int, str]] = ()
+    valid: LeafRows | None = None
 
     @property
     def is_padded(self) -> bool:
@@ -138,6 +142,14 @@ class EpisodesToWrite:
     def __init__(self, episodes: Episodes) -> None:
         self._episodes = episodes
         self._leaves = leaves_of(episodes)
+        self._valid = tasks_of(episodes).valid
+        if self._valid and any(
+            root(p) == STEP_VALID and not x.role for p, x in self._leaves.items()
+        ):
+            raise SelectionError(
+                f"The data has a key named {STEP_VALID!r}, where the steps' validity would go. "
+                "Rename or drop it with `select`."
+            )
         observations = [path for path in self._leaves if root(path) == "obs"]
         self._terminals = {
             path: self._leaves[path].terminals()
@@ -167,6 +179,7 @@ class EpisodesToWrite:
                 self._task_changes(number),
                 {p: self._rows(p, x, number, lambda amount: None) for p, x in self._goals.items()},
                 self._unknown_goals,
+                valid=self._valid and self._rows(STEP_VALID, self._valid, number, lambda _: None),
             )
 
     def _rows(self, path: str, leaf: Leaf, number: int, advance: Advance) -> LeafRows:

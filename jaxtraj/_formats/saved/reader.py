@@ -17,6 +17,7 @@ from jaxtraj._base.errors import FormatError, listing
 from jaxtraj._base.paths import Wants
 from jaxtraj._containers.hdf5.packed import PackedStrings, Reinterpreted
 from jaxtraj._containers.hdf5.store import HDF5Store
+from jaxtraj._episodes.selection import STEP_VALID
 from jaxtraj._formats.reader import (
     Contents,
     Entry,
@@ -61,6 +62,7 @@ class _Header:
         tasks: Each task with its number of steps, if the task changes.
         constant: The paths that have one row for all steps.
         padding: As in `Contents`, for the paths that have any.
+        invalid: The start and stop of each run of steps that are not valid.
     """
 
     store: HDF5Store | tuple[Summarised, File]
@@ -68,6 +70,7 @@ class _Header:
     tasks: list[tuple[str, int]]
     constant: list[str]
     padding: dict[str, tuple[int, bool]]
+    invalid: list[tuple[int, int]]
 
 
 class SavedReader(StreamingReader):
@@ -136,6 +139,11 @@ class SavedReader(StreamingReader):
             stored = Summarised.arrays(*header.store)
         arrays = {path: self._array(path, stored, header) for path in paths}
         arrays |= {p: FormatError(_NO_GOAL) for p in self._manifest.unknown_goals if wants(p)}
+        if header.invalid and wants(STEP_VALID):
+            valid = np.ones(header.length, bool)
+            for start, stop in header.invalid:
+                valid[start:stop] = False
+            arrays[STEP_VALID] = MemoryArray(valid)
         tasks = [*itertools.chain.from_iterable(itertools.repeat(*run) for run in header.tasks)]
         padding = header.padding if self._manifest.is_padded else None
         return Contents(header.length, arrays, step_tasks=tasks or None, padding=padding)
@@ -228,7 +236,10 @@ def _parsed(store: Any, attributes: dict[str, Any]) -> tuple[dict[str, Any], _He
         constant, padding = json.loads(attributes.get("constant", "[]")), {}
         for path, own in json.loads(attributes.get("padding", "{}")).items():
             padding[path] = int(own["width"]), bool(own.get("terminal", True))
-        return meta, _Header(store, length, tasks, constant, padding)
+        invalid = [(int(a), int(b)) for a, b in json.loads(attributes.get("invalid", "[]"))]
+        if not all(0 <= start < stop <= length for start, stop in invalid):
+            raise ValueError("bad step numbers")
+        return meta, _Header(store, length, tasks, constant, padding, invalid)
     except MALFORMED as error:
         raise FormatError(
             f"its attributes do not describe a saved episode ({error!r}). {_ALTERED}"
