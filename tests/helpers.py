@@ -69,17 +69,18 @@ def load(path, **arguments):
         return jaxtraj.load(path, **arguments)
 
 
-def naive_windows(episodes, offsets, pad="edge", stride=1, anchors=None):
-    """Every record of a window source, built one sample at a time from a list of trees."""
+def naive_windows(episodes, offsets, pad="edge", stride=1, anchors=None, valid=None):
+    """Every record of a window source, built one sample at a time from a list of trees.
+
+    `valid` has a list of bools for each episode.
+    """
     mode = {key: pad if isinstance(pad, str) else pad.get(key, "edge") for key in offsets}
     records = []
-    for episode in map(flat, episodes):
+    for number, episode in enumerate(map(flat, episodes)):
         length = len(next(iter(episode.values())))
-        for t in range(0, length, stride):
-            real = {
-                key: (t + np.array(o) >= 0) & (t + np.array(o) < length)
-                for key, o in offsets.items()
-            }
+        good = [t for t in range(length) if valid is None or valid[number][t]]
+        for t in (t for t in good if t % stride == 0):
+            real = {key: np.isin(t + np.array(o), good) for key, o in offsets.items()}
             if any(mode[key] == "drop" and not real[key].all() for key in offsets):
                 continue
             if anchors is not None and not episode[anchors][t]:
@@ -91,10 +92,11 @@ def naive_windows(episodes, offsets, pad="edge", stride=1, anchors=None):
                 steps = offsets.get(key, 0)
                 rows = []
                 for step in t + np.atleast_1d(steps):
-                    row = values[min(max(step, 0), length - 1)]
-                    rows.append(
-                        row if 0 <= step < length or mode[key] == "edge" else np.zeros_like(row)
-                    )
+                    nearest = step
+                    while nearest not in good:
+                        nearest += 1 if step < t else -1
+                    row = values[nearest]
+                    rows.append(row if step in good or mode[key] == "edge" else np.zeros_like(row))
                 record[path] = np.stack(rows) if np.ndim(steps) else rows[0]
             records.append(record)
     return records

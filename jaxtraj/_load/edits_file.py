@@ -178,7 +178,7 @@ def _meta(fields: Mapping[str, Any], name: str) -> dict[str, Any]:
 def _ranges(given: Any) -> list[StepRange]:
     if not isinstance(given, list) or not given:
         raise ValueError(
-            f'"keep" must be like [[12, 80], [95, 140]], not {given!r}. To keep nothing, use "drop".'
+            f'"keep" must be like [[12, 80], [95, 140]], not {given!r}. For no step, use "drop".'
         )
     pairs = given if isinstance(given[0], list) else [given]
     ranges = sorted((_range("keep", pair) for pair in pairs), key=lambda pair: pair[0])

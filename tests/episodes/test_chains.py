@@ -1,25 +1,36 @@
 """Random chains of reshaping, over every format, against a reference that copies everything."""
 
 import dataclasses
+import itertools
 import pickle
+import warnings
 
 import numpy as np
 import pytest
-from helpers import assert_same, flat, load
+from helpers import assert_same, flat, load, naive_windows, stack
 from samples import write_sample, writers
 
 import jaxtraj
 
-COUNTERS = ["episode_id", "step_id", "task_id"]
+COUNTERS = ["episode_id", "step_id", "task_id", "step_valid"]
 
 
 @dataclasses.dataclass
 class Naive:
-    """One episode. `steps` has every leaf but the counters, and `tasks` a text for each step."""
+    """One episode. `steps` has every leaf but the counters, and `tasks` a text for each step.
+
+    `valid` has a bool for each step, and `origin` is the stored episode's number.
+    """
 
     id: int
     steps: dict
     tasks: list
+    valid: list
+    origin: object
+
+    def part(self, start, stop):
+        steps = {path: values[start:stop] for path, values in self.steps.items()}
+        return Naive(self.id, steps, self.tasks[start:stop], self.valid[start:stop], self.origin)
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +71,8 @@ def begin(sample, rng):
             following = rerooted({p: v[1:] for p, v in obs.items()}, "next_obs")
             obs = {p: v[:-1] for p, v in obs.items()}
         goal = {p: np.broadcast_to(v[-1], v.shape) for p, v in following.items()}
-        naive.append(Naive(number, steps | obs | following | rerooted(goal, "goal_obs"), texts))
+        steps |= obs | following | rerooted(goal, "goal_obs")
+        naive.append(Naive(number, steps, texts, [True] * len(texts), (sample.path, number)))
     if not tasks:
         episodes = episodes.with_meta(task=[episode.tasks[0] for episode in naive])
     return episodes.select(["*", *COUNTERS]), naive
@@ -77,12 +89,73 @@ def trim(episodes, naive, rng):
     if not kept:
         return episodes, naive
 
-    def cut(values):
-        return values[start : len(values) - end]
-
     return episodes[kept].trim(start, end), [
-        Naive(e.id, {p: cut(v) for p, v in e.steps.items()}, cut(e.tasks))
-        for e in (naive[number] for number in kept)
+        naive[number].part(start, len(naive[number].tasks) - end) for number in kept
+    ]
+
+
+def some_steps(episode, rng):
+    return sorted(rng.choice(len(episode.tasks) + 1, 2, replace=False).tolist())
+
+
+def trim_each(episodes, naive, rng):
+    ranges = [some_steps(episode, rng) for episode in naive]
+    starts, stops = np.array(ranges).T
+    parts = [episode.part(*steps) for episode, steps in zip(naive, ranges)]
+    return episodes.trim(starts, (episodes.lengths - stops).tolist()), parts
+
+
+def as_segments(naive, segments):
+    parts = []
+    for number, segment in enumerate(segments):
+        whole = naive[segment["episode"]]
+        part = dataclasses.replace(whole.part(segment["start"], segment["stop"]), id=number)
+        if segment["stop"] < len(whole.tasks):
+            following = {p: v for p, v in part.steps.items() if p.startswith("next_obs")}
+            goal = {p: np.broadcast_to(v[-1], v.shape) for p, v in following.items()}
+            part.steps |= rerooted(goal, "goal_obs")
+        if "task" in segment:
+            part.tasks = [segment["task"]] * len(part.tasks)
+        parts.append(part)
+    return parts
+
+
+def cut(episodes, naive, rng):
+    segments = []
+    for number in rng.integers(0, len(naive), rng.integers(2, 7)).tolist():
+        start, stop = some_steps(naive[number], rng)
+        task = {"task": f"part {start}"} if rng.random() < 0.3 else {}
+        segments.append({"episode": number, "start": start, "stop": stop, **task})
+    return episodes.cut(segments), as_segments(naive, segments)
+
+
+def cut_by_validity(episodes, naive, rng):
+    segments = []
+    for number, episode in enumerate(naive):
+        for is_valid, run in itertools.groupby(
+            range(len(episode.valid)), episode.valid.__getitem__
+        ):
+            steps = list(run)
+            segments += [{"episode": number, "start": steps[0], "stop": steps[-1] + 1}] * is_valid
+    if not segments:
+        return episodes, naive
+    return episodes.cut(by="step_valid"), as_segments(naive, segments)
+
+
+def invalidate(episodes, naive, rng):
+    valid = [(rng.random(len(episode.tasks)) < 0.85).tolist() for episode in naive]
+    flags = iter(valid)
+    marked = episodes.derive("step_valid", lambda episode, meta: next(flags), keys=[])
+    return marked, [dataclasses.replace(e, valid=own) for e, own in zip(naive, valid)]
+
+
+def relabel_one(episodes, naive, rng):
+    number = int(rng.integers(len(naive)))
+    changed = dataclasses.replace(naive[number], tasks=["one"] * len(naive[number].tasks))
+    return episodes.with_meta(task={number: "one"}), [
+        *naive[:number],
+        changed,
+        *naive[number + 1 :],
     ]
 
 
@@ -94,7 +167,8 @@ def subsample(episodes, naive, rng):
         lasts = np.minimum(firsts + k, len(episode.tasks)) - 1
         at_last = ("next_obs", "action") if how == "last" else ("next_obs",)
         steps = {p: v[lasts if p.startswith(at_last) else firsts] for p, v in episode.steps.items()}
-        return Naive(episode.id, steps, episode.tasks[::k])
+        valid = [all(episode.valid[first : first + k]) for first in firsts]
+        return Naive(episode.id, steps, episode.tasks[::k], valid, episode.origin)
 
     return episodes.subsample(k, reduce={"action": how}), list(map(fewer, naive))
 
@@ -129,10 +203,12 @@ def branch_and_join(episodes, naive, rng):
     return joined(parts, as_mixture=len(rates) > 1 or "datasets" in episodes.info)
 
 
-RESHAPINGS = [subset, trim, subsample, relabel, select_again, through_pickle, branch_and_join]
+CURATINGS = [trim_each, cut, cut_by_validity, invalidate, invalidate, relabel_one]
+RESHAPINGS = [subset, trim, subsample, relabel, select_again, through_pickle]
+RESHAPINGS += [*CURATINGS, branch_and_join]
 
 
-def chain(episodes, naive, rng, reshapings=RESHAPINGS, length=4):
+def chain(episodes, naive, rng, reshapings=RESHAPINGS, length=6):
     for number in rng.integers(0, len(reshapings), length):
         episodes, naive = reshapings[number](episodes, naive, rng)
     return episodes, naive
@@ -146,7 +222,9 @@ def in_common(episodes, naive):
         return np.concatenate(parts, axis=1).astype(np.float64).max(axis=1)
 
     derived = episodes.derive("most", lambda episode, _: total(flat(episode)), keys="action")
-    renamed = derived.select({name: name for name in ("most", *COUNTERS[:2])} | {"said": "task_id"})
+    renamed = derived.select(
+        {name: name for name in ("most", *COUNTERS[:2], "step_valid")} | {"said": "task_id"}
+    )
     return renamed, [dataclasses.replace(e, steps={"most": total(e.steps)}) for e in naive]
 
 
@@ -157,6 +235,7 @@ def assert_agree(episodes, naive, atol=0, task_key="task_id"):
         | {
             "episode_id": np.full(len(episode.tasks), episode.id, np.int32),
             "step_id": np.arange(len(episode.tasks), dtype=np.int32),
+            "step_valid": np.array(episode.valid),
             task_key: np.array([episodes.tasks.index(text) for text in episode.tasks], np.int32),
         }
         for episode in naive
@@ -165,7 +244,20 @@ def assert_agree(episodes, naive, atol=0, task_key="task_id"):
         assert_same(found, own, atol)
     order = np.random.default_rng(0).integers(0, episodes.num_steps, 40)
     steps = {path: np.concatenate([own[path] for own in expected])[order] for path in expected[0]}
-    assert_same(jaxtraj.StepSource(episodes).take(order), steps, atol)
+    assert_same(jaxtraj.StepSource(episodes, valid=False).take(order), steps, atol)
+
+    small = [path for path in episodes.paths if path.split("/")[0] in ("action", "most", "step_id")]
+    offsets, trees = {"step_id": range(-2, 3)}, [{p: own[p] for p in small} for own in expected]
+    windows = naive_windows(trees, offsets, valid=[episode.valid for episode in naive])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* give no record")
+        if windows:
+            source = jaxtraj.WindowSource(episodes.select(small), offsets)
+            assert_same(source.take(np.arange(len(source))), stack(windows))
+    if len({episode.origin for episode in naive}) > 1:
+        numbered = episodes.select("step_id").with_meta(n=range(len(naive)))
+        sides = [{naive[m["n"]].origin for m in side.meta} for side in numbered.split(0.5)]
+        assert not sides[0] & sides[1]
 
 
 @pytest.mark.parametrize("name", sorted(writers()))
@@ -177,6 +269,15 @@ def test_chains_on_one_format(samples, name):
             assert_agree(*chain(*start, rng), samples[name].atol)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_chain_is_saved_as_it_is(samples, seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    sample = samples[sorted(samples)[seed % len(samples)]]
+    episodes, naive = chain(*begin(sample, rng), rng, CURATINGS, 4)
+    episodes.save(tmp_path / "saved")
+    assert_agree(load(tmp_path / "saved"), naive, sample.atol)
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_chains_across_formats(samples, seed):
     rng = np.random.default_rng(seed)
@@ -185,7 +286,7 @@ def test_chains_across_formats(samples, seed):
     # Their rates differ, which only a mixture may.
     whole = joined([parts[number] for number in rng.permutation(len(parts))], as_mixture=True)
     assert_agree(*whole, task_key="said")
-    reshapings = [subset, trim, relabel, through_pickle]
+    reshapings = [subset, trim, relabel, through_pickle, *CURATINGS]
     assert_agree(*chain(*whole, rng, reshapings), task_key="said")
 
 

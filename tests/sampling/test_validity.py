@@ -1,0 +1,120 @@
+"""Steps that are not valid, under every source."""
+
+import pickle
+
+import numpy as np
+import pytest
+from helpers import assert_same, first, load, naive_windows, random_trees, stack, without_terminal
+
+import jaxtraj
+
+pytestmark = pytest.mark.filterwarnings("ignore:.* give no record")
+
+
+def marked(valid, **leaves):
+    """Its action is the step's number, or NaN where that is not valid."""
+    trees = [
+        {"action": np.where(own, np.arange(len(own)), np.nan), "step_valid": np.array(own, bool)}
+        for own in valid
+    ]
+    return jaxtraj.from_episodes([tree | leaves for tree in trees])
+
+
+def everything(source):
+    return source.take(np.arange(len(source)))
+
+
+@pytest.mark.parametrize("pad", ["edge", "zero", "drop"])
+@pytest.mark.parametrize("seed", range(3))
+def test_windows_equal_the_naive_ones(seed, pad):
+    rng = np.random.default_rng(seed)
+    trees = random_trees(rng, [1, 30, 7, 19, 4, 25])
+    valid = [rng.random(n) < p for n, p in zip([1, 30, 7, 19, 4, 25], [0.5, 0.9, 0, 1, 0.5, 0.6])]
+    episodes = jaxtraj.from_episodes([t | {"step_valid": v} for t, v in zip(trees, valid)])
+    offsets = {"obs": [-3, -1, 0], "action": range(3), "reward": 2}
+    options = {"pad": pad, "stride": 1 + seed % 2, "anchors": [None, None, "flag"][seed]}
+    expected = naive_windows(without_terminal(trees), offsets, valid=valid, **options)
+    source = jaxtraj.WindowSource(episodes, offsets, **options)
+    assert_same(everything(source), stack(expected))
+    assert_same(stack(source), stack(expected))
+    assert_same(everything(pickle.loads(pickle.dumps(source))), stack(expected))
+    assert_same(everything(jaxtraj.DeviceSource(source, device=None)), stack(expected))
+
+
+def test_a_named_leaf_adds_to_the_validity_and_false_ignores_it():
+    episodes = marked([[1, 0, 1, 1]], calm=np.array([True, True, False, True]))
+    assert episodes.paths == ["action", "calm"]
+    episodes = episodes.select(["step_id", "calm"])
+
+    def steps(**options):
+        source = pickle.loads(
+            pickle.dumps(jaxtraj.WindowSource(episodes, {"*": [0, 1]}, **options))
+        )
+        return everything(source)["step_id"].tolist()
+
+    assert steps() == [[0, 0], [2, 3], [3, 3]]
+    assert steps(valid="calm") == [[0, 0], [3, 3]]
+    assert steps(valid=False) == [[0, 1], [1, 2], [2, 3], [3, 3]]
+    with pytest.raises(ValueError, match="`valid` needs one bool for each step"):
+        steps(valid="step_id")
+
+
+def test_a_part_that_lacks_the_named_leaf_is_valid():
+    parts = [marked([[1, 1]], calm=np.array([True, False])), marked([[0, 1, 1]])]
+    mixed = jaxtraj.concat(parts, pad=True)
+    assert everything(jaxtraj.StepSource(mixed, valid="calm"))["action"].tolist() == [0, 1, 2]
+
+
+def test_padded_episodes():
+    source = jaxtraj.EpisodeSource(marked([[0, 1, 0, 1], [0, 0], [1, 0]]), pad="edge")
+    batch = everything(source)
+    assert batch["action"].tolist() == [[1, 1, 1, 3], [0, 0, 0, 0]]
+    assert batch["mask"]["action"].tolist() == [[0, 1, 0, 1], [1, 0, 0, 0]]
+
+
+def test_neither_a_goal_nor_a_next_observation_is_a_step_that_is_not_valid():
+    episodes = marked([[1, 1, 0, 0, 1, 1]], obs=np.array([0, 1, np.nan, np.nan, 4, 5, 6]))
+    source = jaxtraj.StepSource(episodes, goals={"goal": jaxtraj.Future("obs")})
+    batch = next(iter(jaxtraj.batches(source, 200)))
+    assert set(batch["goal"]) == {1, 4, 5, 6}
+    np.testing.assert_array_equal(batch["goal"], batch["obs"] + batch["steps_to"]["goal"])
+    assert_same(
+        everything(jaxtraj.DeviceSource(source, device=None)),
+        jaxtraj.device_put(everything(source), None),
+    )
+    transitions = everything(jaxtraj.StepSource(episodes.select(["obs", "next_obs"])))
+    assert transitions["next_obs"].tolist() == [1, 5, 6]
+
+
+def test_statistics_skip_them():
+    episodes = marked([[1, 0, 1, 1], [0, 1]])
+    stats = jaxtraj.stats(episodes)["action"]
+    assert (stats.count, stats.mean) == (4, np.mean([0, 2, 3, 1]))
+    stats = jaxtraj.stats(jaxtraj.WindowSource(episodes, {"action": range(2)}))["action"]
+    assert (stats.count, stats.mean) == (5, np.mean([0, 2, 3, 3, 1]))
+
+
+def test_an_aligned_step_needs_both_its_rows():
+    tree = {"obs": np.arange(5), "action": np.arange(5), "step_valid": np.arange(5) != 2}
+    for align, expected in ("drop_first_action", [0, 3]), ("drop_last_action", [0, 1, 3]):
+        episodes = jaxtraj.from_steps(tree, [5], align=align)
+        assert everything(jaxtraj.StepSource(episodes))["obs"].tolist() == expected
+
+
+@pytest.mark.parametrize("format", ["arrays", "lerobot"])
+def test_it_survives_writing_and_keys(tmp_path, format):
+    valid = [[True] * 3, [False, True, False]]
+    tree = {"obs": np.arange(3.0), "action": np.arange(3.0)}
+    with jaxtraj.Writer(tmp_path / "written", format=format, fps=10) as writer:
+        for own in valid:
+            writer.add(tree | {"step_valid": np.array(own)}, {"task": "x"})
+        writer.add(tree, {"task": "x"})
+    load(tmp_path / "written", keys="action")[::-1].save(tmp_path / "saved", format=format)
+    for _ in range(2):
+        both = load([tmp_path / "written", tmp_path / "saved"], keys="action", index=tmp_path / "i")
+        assert "step_valid" not in both.paths
+        found = [episode["step_valid"].tolist() for episode in both.select("step_valid")]
+        assert found == [*valid, [True] * 3, [True] * 3, *valid[::-1]]
+    named = load(tmp_path / "saved", keys=["*", "step_valid"])
+    assert named[1]["step_valid"].tolist() == valid[1]
+    assert len(first(jaxtraj.StepSource(named), 99)) == 7
