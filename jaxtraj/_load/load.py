@@ -36,7 +36,12 @@ from jaxtraj._base.threads import thread_budget
 from jaxtraj._episodes.alignment import moving_outcomes, with_outcomes_kept
 from jaxtraj._episodes.corrections import with_corrections
 from jaxtraj._episodes.episodes import Episodes
-from jaxtraj._episodes.storing import with_absent_zeroed, with_info, with_repeats_known
+from jaxtraj._episodes.storing import (
+    with_absent_zeroed,
+    with_info,
+    with_repeats_known,
+    with_segments_cut,
+)
 from jaxtraj._io.cache_file import DamagedCacheFile
 from jaxtraj._io.faults import Outdated
 from jaxtraj._io.files import File
@@ -78,6 +83,7 @@ def load(
     index: str | os.PathLike[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     executor: Executor | None = None,
+    edits: str | os.PathLike[str] | None = None,
 ) -> Episodes:
     """Reads a dataset as it is. Each leaf of an episode has shape `(T, ...)`, for T actions.
 
@@ -88,8 +94,8 @@ def load(
             the format. Also a URL, such as `hf://datasets/ORG/NAME` or `gs://BUCKET/PATH`.
         keys: Slash paths to load. A prefix takes its subtree, and `*` matches within a segment.
             `"*"` alone is the default selection, so `["*", "next_obs"]` adds to it. Simulator
-            state, text, `next_obs`, `goal_obs`, `episode_id`, `step_id` and `task_id` load only
-            when named.
+            state, text, `next_obs`, `goal_obs`, `episode_id`, `step_id`, `task_id` and
+            `step_valid` load only when named.
         exclude: Paths to leave out. What is not selected is never decoded.
         split: A subset that the dataset names: a robomimic filter key, an RLDS or LeRobot split.
         success_only: Keeps the successful episodes. An error where success is unknown.
@@ -129,6 +135,8 @@ def load(
             need them.
         executor: Its workers do the reading for a new `index`, and step through RLDS shards. See
             `Episodes.save`.
+        edits: A JSON Lines file of decisions: episodes to drop, ranges to keep, meta, and the task
+            or validity of some steps. `success_only`, `where` and `limit` see the result.
 
     Raises:
         FileNotFoundError: The path does not exist.
@@ -240,7 +248,8 @@ class Loading:
         self._problems.report()
         report_notices(self.episodes.info["notices"])
         episodes = with_repeats_known(self.episodes)
-        return with_absent_zeroed(with_outcomes_kept(episodes, self._outcomes()))
+        episodes = with_absent_zeroed(with_outcomes_kept(episodes, self._outcomes()))
+        return with_segments_cut(episodes)
 
     def _outcomes(self) -> dict[str, str]:
         request = self._request
