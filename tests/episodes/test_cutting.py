@@ -61,7 +61,7 @@ def test_a_goal_that_cannot_be_made_again_is_refused(episodes, change):
         changed = episodes.select(["goal_obs", "action"])
     else:
         changed = episodes.select(["*", "goal_obs"]).map({"goal_obs": np.negative})
-    with pytest.raises(jaxtraj.SelectionError, match="'goal_obs/state'.*cut before"):
+    with pytest.raises(jaxtraj.JaxtrajError, match="'goal_obs/state'.*cut before"):
         changed.cut([segment("a", 0, 3)])
     assert_same(changed.cut([segment("a", 0, 10)])[0], changed[0])
 
@@ -118,7 +118,7 @@ def test_trimming_and_labelling_by_name(episodes):
         (False, None),
         (False, 7),
     ]
-    with pytest.raises(jaxtraj.SelectionError, match="Several episodes are named 'b'.*1, 4"):
+    with pytest.raises(jaxtraj.JaxtrajError, match="Several episodes are named 'b'.*1, 4"):
         jaxtraj.concat([episodes, episodes]).with_meta(success={"b": False})
 
 

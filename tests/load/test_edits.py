@@ -78,7 +78,7 @@ def test_each_kind_of_decision(data, edits):
         *range(305, 310),
     ]
     # The segment has a task at its first step alone.
-    with pytest.raises(jaxtraj.SelectionError, match=r"traj_1\[6:10\].*no task"):
+    with pytest.raises(jaxtraj.JaxtrajError, match=r"traj_1\[6:10\].*no task"):
         episodes[1:2].select("task_id")
 
 
@@ -124,7 +124,7 @@ def test_filters_and_the_limit_see_the_edited_episodes(data, edits, tmp_path, ha
         "traj_2",
     ]
     assert chosen(path, limit=1) == ["traj_1[1:4]"]
-    with pytest.raises(jaxtraj.SelectionError, match=r"line 2: 'traj_1\[1:4\]' ends before"):
+    with pytest.raises(jaxtraj.JaxtrajError, match=r"line 2: 'traj_1\[1:4\]' ends before"):
         chosen(path, success_only=True)
     path = edits(
         LINES[1] | {"meta": {"success": True}}, LINES[3], {"episode": "traj_2", "keep": [0, 2]}
@@ -165,7 +165,7 @@ def test_steps_count_by_observation_under_align(tmp_path, edits):
 
 def test_file_tells_equal_names_apart(tmp_path, edits):
     paths = [record(tmp_path / "data" / name, 1) for name in ("a.h5", "b.h5")]
-    with pytest.raises(jaxtraj.SelectionError, match="line 1: several.*'a.h5', 'b.h5'"):
+    with pytest.raises(jaxtraj.JaxtrajError, match="line 1: several.*'a.h5', 'b.h5'"):
         load(tmp_path / "data", edits=edits(LINES[0]))
     for given in paths, tmp_path / "data", tmp_path / "data" / "*.h5":
         [meta] = load(given, edits=edits(LINES[0] | {"file": ".\\a.h5"})).meta
@@ -226,7 +226,7 @@ def test_the_file_as_people_save_it(data, edits, data_of):
     ],
 )
 def test_a_wrong_line_is_named_even_where_errors_are_skipped(data, edits, line, message):
-    with pytest.raises(jaxtraj.SelectionError, match=f"edits.jsonl, line 7: .*{message}"):
+    with pytest.raises(jaxtraj.JaxtrajError, match=f"edits.jsonl, line 7: .*{message}"):
         load(data, edits=edits(*LINES, "", line), on_error="skip")
 
 

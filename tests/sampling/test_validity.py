@@ -2,13 +2,14 @@
 
 import pickle
 
+import jax
 import numpy as np
 import pytest
 from helpers import assert_same, first, load, naive_windows, random_trees, stack, without_terminal
 
 import jaxtraj
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* give no record")
+pytestmark = pytest.mark.filterwarnings("ignore:.* give no record", "ignore:Most of LeRobot")
 
 
 def marked(valid, **leaves):
@@ -38,7 +39,7 @@ def test_windows_equal_the_naive_ones(seed, pad):
     assert_same(everything(source), stack(expected))
     assert_same(stack(source), stack(expected))
     assert_same(everything(pickle.loads(pickle.dumps(source))), stack(expected))
-    assert_same(everything(jaxtraj.DeviceSource(source, device=None)), stack(expected))
+    assert_same(everything(jaxtraj.DeviceSource(source, jax.devices()[0])), stack(expected))
 
 
 def test_a_named_leaf_adds_to_the_validity_and_false_ignores_it():
@@ -79,8 +80,8 @@ def test_neither_a_goal_nor_a_next_observation_is_a_step_that_is_not_valid():
     assert set(batch["goal"]) == {1, 4, 5, 6}
     np.testing.assert_array_equal(batch["goal"], batch["obs"] + batch["steps_to"]["goal"])
     assert_same(
-        everything(jaxtraj.DeviceSource(source, device=None)),
-        jaxtraj.device_put(everything(source), None),
+        everything(jaxtraj.DeviceSource(source, jax.devices()[0])),
+        jaxtraj.device_put(everything(source), jax.devices()[0]),
     )
     transitions = everything(jaxtraj.StepSource(episodes.select(["obs", "next_obs"])))
     assert transitions["next_obs"].tolist() == [1, 5, 6]
