@@ -26,6 +26,7 @@ from jaxtraj._io.destination import locate
 from jaxtraj._io.locations import AccessLog
 from jaxtraj._io.remote.remotes import Remotes
 from jaxtraj._io.urls import is_url, local_path, without_secrets
+from jaxtraj._load.edits import Edits
 
 PathArgument = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -40,6 +41,7 @@ class Request:
 
     Attributes:
         paths: `path`, as a list. URLs are without their passwords and queries.
+        edits: The decisions of that file.
         selection: `keys` and `exclude`.
         locate_index: Gives the location of `index`, as it is at that moment.
         skips: Whether `on_error` is `"skip"`.
@@ -67,6 +69,7 @@ class Request:
         self.limit = _optional(whole_number, "limit", given["limit"], least=1)
         self.rename = _renames(given["rename"])
         self.success_only = bool(given["success_only"])
+        self.edits = Edits(given["edits"])
         self.selection = Selection(given["keys"], given["exclude"])
         self.skips = one_of("on_error", given["on_error"], get_args(OnLoadError)) == "skip"
         self.dtypes = _mapping(given["dtypes"] or None, "`dtypes` must be a mapping from paths")
