@@ -51,7 +51,7 @@ def names(episodes):
 
 
 def test_each_kind_of_decision(data, edits):
-    episodes = load(data, edits=edits(*LINES), keys=["action", "goal_obs", "episode_id"])
+    episodes = load(data, edits=edits(*LINES), keys=["*", "goal_obs", "episode_id"])
     assert [(m["name"], m["success"], m["task"]) for m in episodes.meta] == [
         ("traj_1[1:4]", None, None),
         ("traj_1[6:10]", True, "reach"),
