@@ -44,7 +44,7 @@ def read_json_lines(file: File) -> list[dict[str, Any]]:
     return _loads(_read(file), file.path, cls=_Lines, path=file.path)
 
 
-def read_text(file: File) -> str:
+def read_json_text(file: File) -> str:
     """A file of JSON that is not one value, in any encoding that `json.loads` takes."""
     return _loads(_read(file), file.path, cls=_Text) if file.size else ""
 

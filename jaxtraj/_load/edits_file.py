@@ -14,7 +14,7 @@ from jaxtraj._base.errors import SelectionError, listing
 from jaxtraj._base.loose_values import as_bool, as_int
 from jaxtraj._episodes.meta import COMPUTED_KEYS, SEGMENT_OF, SEGMENT_START, make_meta
 from jaxtraj._io.locations import Location
-from jaxtraj._io.metadata import read_text
+from jaxtraj._io.metadata import read_json_text
 
 # A stop of `None` is the episode's end.
 StepRange = tuple[int, int | None]
@@ -57,7 +57,7 @@ def read_decisions(path: str) -> list[Decision]:
     decisions = []
     if (file := Location(path).find()) is None:
         raise FileNotFoundError(f"`edits` is {path!r}, but there is no such file.")
-    text = read_text(file).replace("\r\n", "\n").replace("\r", "\n")
+    text = read_json_text(file).replace("\r\n", "\n").replace("\r", "\n")
     for line, fields in _objects(text, path):
         try:
             decisions.append(_decision(path, line, fields))

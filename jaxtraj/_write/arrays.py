@@ -317,7 +317,7 @@ def _attributes(episode: EpisodeToWrite, arrays: Mapping[str, LeafRows]) -> dict
     if len(episode.tasks) > 1:
         attributes["tasks"] = json.dumps(episode.tasks)
     if episode.valid is not None:
-        runs = equal_runs(episode.valid.read(0, episode.length))
+        runs = equal_runs(episode.valid)
         if invalid := [(start, stop) for is_valid, start, stop in runs if not is_valid]:
             attributes["invalid"] = json.dumps(invalid)
     constant = [path for path, rows in arrays.items() if rows.is_constant]

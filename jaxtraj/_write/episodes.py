@@ -120,7 +120,7 @@ class EpisodeToWrite:
     goals: Mapping[str, LeafRows] = dataclasses.field(default_factory=dict)
     unknown_goals: Sequence[str] = ()
     subtasks: Sequence[tuple[int, str]] = ()
-    valid: LeafRows | None = None
+    valid: np.ndarray | None = None
 
     @property
     def is_padded(self) -> bool:
@@ -179,7 +179,7 @@ class EpisodesToWrite:
                 self._task_changes(number),
                 {p: self._rows(p, x, number, lambda amount: None) for p, x in self._goals.items()},
                 self._unknown_goals,
-                valid=self._valid and self._rows(STEP_VALID, self._valid, number, lambda _: None),
+                valid=self._valid.read(number, 0, meta["length"]) if self._valid else None,
             )
 
     def _rows(self, path: str, leaf: Leaf, number: int, advance: Advance) -> LeafRows:

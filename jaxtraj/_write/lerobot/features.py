@@ -16,11 +16,13 @@ import numpy as np
 
 from jaxtraj._arrays.array import TEXT
 from jaxtraj._arrays.frames import frames_in, has_channels_first, is_coded
+from jaxtraj._arrays.views import MemoryArray
 from jaxtraj._base.errors import FormatError, listing
 from jaxtraj._base.loose_values import as_dict
 from jaxtraj._base.paths import root
 from jaxtraj._containers.video.encoder import CODEC, MAX_SIDE, SETTINGS, pixel_format
 from jaxtraj._episodes.kinds import is_under_the_future
+from jaxtraj._episodes.selection import STEP_VALID
 from jaxtraj._formats.lerobot.info import MAX_DEPTH, RENAMES, tree_paths
 from jaxtraj._formats.saved.manifest import Spec
 from jaxtraj._write.episodes import EpisodeToWrite, LeafRows, Specs
@@ -123,6 +125,16 @@ def _becomes_video(path: str, shape: tuple[int, ...], dtype: np.dtype) -> bool:
         return False
     fits = min(shape[:2]) >= MIN_VIDEO_SIDE and max(shape) <= MAX_SIDE
     return fits and not is_coded(path) and not is_under_the_future(path)
+
+
+def with_validity(episode: EpisodeToWrite, stored: Specs | None) -> EpisodeToWrite:
+    """With the feature `step_valid`, if the episode needs it or the `stored` ones have it."""
+    valid = np.ones(episode.length, bool) if episode.valid is None else episode.valid
+    is_usual = episode.valid is not None if stored is None else STEP_VALID in stored
+    if STEP_VALID in episode.leaves or (valid.all() and not is_usual):
+        return episode
+    rows = LeafRows(MemoryArray(valid), 0, episode.length)
+    return dataclasses.replace(episode, leaves={**episode.leaves, STEP_VALID: rows})
 
 
 def require_unpadded(episode: EpisodeToWrite) -> None:

@@ -35,6 +35,7 @@ from jaxtraj._write.lerobot.features import (
     stored_specs,
     tells_more,
     with_counters_kept,
+    with_validity,
 )
 from jaxtraj._write.lerobot.manifest import ExportManifest, numbered
 from jaxtraj._write.lerobot.meta import Splits, are_mixed, meta_columns, require_unmixed
@@ -47,7 +48,7 @@ OWN_FILE = re.compile(
 # Keys of `Episodes.info` that are written anew, or that tell of a load and not of the data.
 _INFO_KEYS = {
     *("format", "fps", "splits", "skipped", "notices", "names", "robot_type"),
-    *("corrections", "fps_range"),
+    *("corrections", "edits_digest", "fps_range"),
     DATASETS,  # Each episode keeps its `dataset`.
     *("codebase_version", "features", "data_path", "video_path", "chunks_size"),
     *("data_files_size_in_mb", "video_files_size_in_mb"),
@@ -208,6 +209,7 @@ class LeRobotWriter(FormatWriter):
     def as_stored(self, episode: EpisodeToWrite) -> EpisodeToWrite:
         """With the leaves that are named as counters kept under other names, or left out."""
         episode = language.with_subtasks(episode, self._subtasks)
+        episode = with_validity(episode, self._manifest.specs if self._manifest else None)
         if self._kept_counters is not None:
             return with_counters_kept(episode, self._kept_counters)
         kept = []
