@@ -45,6 +45,7 @@ LIMITS = {
     "stats_free_memory": "_stats.stats.available_memory",
     "precomputed_bytes": "_normalize.precomputed._MOST_BYTES",
     "save_array_block_bytes": "_write.arrays.BLOCK_BYTES",
+    "summary_bytes": "_write.arrays.SUMMARY_BYTES",
     "save_block_bytes": "_write.episodes.BLOCK_BYTES",
     "export_episodes_per_list": "_write.lerobot.manifest.EPISODES_PER_LIST",
     "export_files_per_chunk": "_write.lerobot.manifest.FILES_PER_CHUNK",

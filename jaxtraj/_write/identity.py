@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxtraj._arrays.array import TEXT, Array, IndexedArray
 from jaxtraj._arrays.streamed import StreamedArray
+from jaxtraj._arrays.views import ZeroArray
 from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import FormatError
 from jaxtraj._io.files import bytes_of
@@ -54,7 +55,7 @@ def _of_array(array: Array, of_input: Any) -> str:
         own = np.asarray(array.index)
     elif array.inputs:
         own = [type(array).__name__, getattr(array, "order", None)]
-    elif next(array.stored_rows(np.arange(0), np.arange(0)), None) is not None:
+    elif not isinstance(array, ZeroArray):
         own = list(map(_checksum, LeafRows(array, 0, array.rows).blocks()))
     return digest(array.shape, array.dtype.name, own, list(map(of_input, array.inputs)))
 

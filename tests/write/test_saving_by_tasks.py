@@ -1,0 +1,334 @@
+"""A save gives the same files whoever runs its tasks, wherever to, and however it is cut short."""
+
+import concurrent.futures
+import json
+import pickle
+import shutil
+import uuid
+
+import fsspec
+import h5py
+import numpy as np
+import pytest
+from builders.exports import frames
+from executors import Unkind, run_sent
+from helpers import ROOT, assert_all_same, load
+
+import jaxtraj
+from jaxtraj.__main__ import main
+
+COUNT = 6
+FORMATS = {"arrays": {"jpeg": 90}, "lerobot": {"format": "lerobot"}}
+FLAGS = {"arrays": ["--jpeg", "90"], "lerobot": ["--to", "lerobot"]}
+each_format = pytest.mark.parametrize("format", FORMATS)
+
+
+def tree(number):
+    rows = np.full((3 + number % 3, 2), number, np.float32)
+    image = frames(10 * number + np.arange(len(rows)))
+    return {"obs": {"state": rows + 0.5, "image": image}, "action": rows}
+
+
+@pytest.fixture
+def source(tmp_path):
+    """On the disk, with frames that no task has to be sent."""
+    meta = [{"task": f"task {n % 2}", "late": n if n > 3 else None} for n in range(COUNT)]
+    episodes = jaxtraj.from_episodes(list(map(tree, range(COUNT))), meta=meta)
+    episodes.save(tmp_path / "source", jpeg=100, fps=10)
+    return tmp_path / "source"
+
+
+class Folder:
+    """Somewhere to save to."""
+
+    def __init__(self, url, options):
+        self.url, self.options = url, {"storage_options": options}
+        self.client, self.path = fsspec.url_to_fs(url, use_listings_cache=False, **options)
+        pairs = [f"{key}={value}" for key, value in options.items()]
+        self.flags = ["--storage-options", *pairs] if pairs else []
+
+    def files(self):
+        found = self.client.find(self.path)
+        return {path[len(self.path) + 1 :]: self.client.cat_file(path) for path in found}
+
+
+@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.slow)])
+def out(request, tmp_path):
+    if request.param == "disk":
+        return Folder(str(tmp_path / "out"), {})
+    options = request.getfixturevalue(request.param)
+    return Folder(f"{request.param}://lab/{uuid.uuid4().hex}", options)
+
+
+def assert_as_in_one_process(out, source, format):
+    """Byte for byte. A bucket's summaries also have its own names for the files' versions."""
+    load(source).save(expected := source.with_name(uuid.uuid4().hex), **FORMATS[format])
+    found, expected_files = out.files(), Folder(str(expected), {}).files()
+    assert found.keys() == expected_files.keys()
+    for name in (name for name in found if not (out.flags and name.endswith(".summary"))):
+        assert found[name] == expected_files[name], name
+    assert_all_same(load(out.url, stream=True, **out.options), load(expected))
+
+
+def spoil(source, number):
+    with h5py.File(source / f"episode_{number:06}.h5", "r+") as file:
+        file["obs/image/jpeg"][file["obs/image/offsets"][1] :] = 0
+
+
+@each_format
+def test_tasks_may_run_backwards_twice_and_late(source, out, format, limits):
+    limits(export_episodes_per_list=4)
+    load(source).save(out.url, executor=(executor := Unkind()), **FORMATS[format], **out.options)
+    for sent in executor.sent:
+        run_sent(sent)
+    assert_as_in_one_process(out, source, format)
+
+
+@pytest.mark.slow
+@each_format
+def test_cloud_storage(source, gs, format):
+    out = Folder(f"gs://lab/{uuid.uuid4().hex}", gs)
+    load(source).save(out.url, **FORMATS[format], **out.options)
+    assert_as_in_one_process(out, source, format)
+
+
+@each_format
+def test_resuming_does_only_what_is_missing(source, out, format):
+    options = FORMATS[format] | out.options
+    with pytest.raises(concurrent.futures.BrokenExecutor):
+        load(source).save(out.url, executor=Unkind(most=2), **options)
+    with pytest.raises(jaxtraj.FormatError, match=r"lacks 4 of 6 episodes \(0 to 3\).*resume"):
+        load(out.url, **out.options)
+    with pytest.raises(FileExistsError, match="not finished.*resume=True"):
+        load(source).save(out.url, **options)
+    for tasks in (4 + 1, 0):
+        episodes, executor = load(source, cache="low_dim"), Unkind()
+        episodes.save(out.url, executor=executor, resume=True, **options)
+        assert len(executor.sent) == tasks
+    assert_as_in_one_process(out, source, format)
+
+
+def brighter(amount):
+    return lambda path: load(path, cache="low_dim").map({"obs/image": lambda x: x + amount})
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda path: brighter(1)(path)[::-1],
+        lambda path: brighter(1)(path).trim(start=1),
+        lambda path: brighter(1)(path).with_meta(success=[True] * COUNT),
+        lambda path: brighter(1)(path).map({"action": np.negative}),
+        lambda path: (spoil(path, 2), brighter(1)(path))[1],
+        brighter(2),
+    ],
+)
+def test_other_data_or_options_are_not_resumed(source, tmp_path, other):
+    def assert_refused(words):
+        before = Folder(str(out), {}).files()
+        with pytest.raises(FileExistsError, match=words):
+            begun.save(out, jpeg=80, resume=True)
+        with pytest.raises(FileExistsError, match=words):
+            other(shutil.copytree(source, tmp_path / words)).save(out, jpeg=90, resume=True)
+        assert Folder(str(out), {}).files() == before
+
+    out, begun = tmp_path / "out", brighter(1)(source)
+    with pytest.raises(concurrent.futures.BrokenExecutor):
+        begun.save(out, jpeg=90, executor=Unkind(most=1))
+    assert_refused("other data or options")
+    brighter(1)(shutil.copytree(source, tmp_path / "moved")).save(out, jpeg=90, resume=True)
+    assert_refused("not saved from the same data")
+
+
+@each_format
+def test_shards_finish_in_any_order_with_no_further_step(source, out, format, capsys):
+    def convert(shard):
+        return main(["convert", str(source), out.url, "--shard", shard, *FLAGS[format], *out.flags])
+
+    assert [convert("2/3"), convert("0/3"), convert("2/3"), convert("3/3")] == [0, 0, 0, 2]
+    assert "waits for 2 episodes" in capsys.readouterr().out
+    with pytest.raises(jaxtraj.FormatError, match=r"lacks 2 of 6 episodes \(1, 4\)"):
+        load(out.url, **out.options)
+    assert [convert("1/3"), convert("0/3")] == [0, 0]
+    assert_as_in_one_process(out, source, format)
+
+
+@each_format
+def test_shards_that_begin_and_end_together(source, out, format):
+    command = ["convert", str(source), out.url, *FLAGS[format], *out.flags, "--shard"]
+    with concurrent.futures.ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(lambda n: main([*command, f"{n % 3}/3"]), range(6))) == [0] * 6
+    assert_as_in_one_process(out, source, format)
+
+
+@each_format
+def test_a_job_that_met_damage_goes_on_with_skipping(source, out, format, tmp_path, limits):
+    limits(export_episodes_per_list=2)
+    kept = [0, 2, 3, 4]
+    load(source)[kept].save(tmp_path / "expected", **FORMATS[format])
+    spoil(source, 1), spoil(source, 5)
+    episodes, options = load(source, cache="low_dim"), FORMATS[format] | out.options
+    with pytest.raises(jaxtraj.FormatError, match="episode_000001.h5"):
+        episodes.save(out.url, resume=True, **options)
+    with pytest.warns(UserWarning, match="Skipped 2"):
+        episodes.save(out.url, resume=True, on_error="skip", executor=Unkind(), **options)
+    files = out.files()
+    [record] = [json.loads(data) for name, data in files.items() if name.endswith("jaxtraj.json")]
+    assert [entry["episode"] for entry in record["skipped"]] == ["episode_1", "episode_5"]
+    assert all("obs/image" in entry["reason"] for entry in record["skipped"])
+    keys = ["*", "index", "episode_index"] if format == "lerobot" else None
+    expected = load(tmp_path / "expected", keys=keys)
+    assert_all_same(load(out.url, keys=keys, **out.options), expected)
+    if format == "lerobot":
+        assert files["meta/stats.json"] == (tmp_path / "expected/meta/stats.json").read_bytes()
+    if not out.flags:
+        with jaxtraj.Writer(out.url, format=format, append=True) as writer:
+            writer.add(tree(9), {"task": "more"})
+        found = load(out.url, keys=keys)
+        assert_all_same(found[:4], expected)
+        assert [episode["action"][0, 0] for episode in found] == [*kept, 9]
+
+
+@each_format
+def test_only_what_we_wrote_is_overwritten(source, out, format):
+    episodes, options = load(source), FORMATS[format] | out.options
+    with pytest.raises(concurrent.futures.BrokenExecutor):
+        episodes[::-1].save(out.url, executor=(lost := Unkind(most=2)), **options)
+    for state in ("unfinished", "whole"):
+        out.client.pipe_file(f"{out.path}/notes.txt", state.encode())
+        before = out.files()
+        with pytest.raises(FileExistsError, match="also holds 'notes.txt'"):
+            episodes.save(out.url, overwrite=True, **options)
+        assert out.files() == before
+        out.client.rm_file(f"{out.path}/notes.txt")
+        episodes.save(out.url, overwrite=True, **options)
+    with pytest.raises(FileExistsError, match="not the folder in which this job began"):
+        run_sent(lost.sent[0])
+    assert_as_in_one_process(out, source, format)
+    with pytest.raises(FileExistsError, match="loaded from"):
+        load(out.url, **out.options).save(out.url, overwrite=True, **options)
+
+
+def test_a_folder_of_other_files_is_never_taken(source, out):
+    out.client.makedirs(out.path, exist_ok=True)
+    out.client.pipe_file(f"{out.path}/episode_000000.h5", b"mine")
+    for how in ({}, {"resume": True}, {"overwrite": True}, {"executor": Unkind()}):
+        with pytest.raises(FileExistsError):
+            load(source).save(out.url, **how, **out.options)
+    assert out.files() == {"episode_000000.h5": b"mine"}
+
+
+@pytest.mark.slow
+def test_of_two_who_find_a_prefix_free_one_gets_it(source, s3, monkeypatch):
+    from s3fs import S3FileSystem
+
+    out, put = Folder(f"s3://lab/{uuid.uuid4().hex}", s3), S3FileSystem._put_file
+    job = f"{out.path}/jaxtraj.unfinished/job.json"
+
+    async def second(client, *arguments, **options):
+        await client._pipe_file(job, b"the first's")
+        return await put(client, *arguments, **options)
+
+    monkeypatch.setattr(S3FileSystem, "_put_file", second)
+    with pytest.raises(FileExistsError, match="already exists"):
+        load(source).save(out.url, **out.options)
+    assert list(out.files().values()) == [b"the first's"]
+
+
+@each_format
+def test_a_task_has_no_frames_and_no_other_episodes(source, tmp_path, format):
+    sizes = []
+    for times in (1, 8):
+        copies = [shutil.copytree(source, tmp_path / f"{times}-{n}") for n in range(times)]
+        episodes = load(copies, cache="all", resize={"obs/image": (128, 128)})
+        episodes.save(tmp_path / str(times), executor=(executor := Unkind()), **FORMATS[format])
+        sizes.append(max(map(len, executor.sent[:-1])))
+    assert sizes[1] < 1.1 * sizes[0] < episodes[0]["obs"]["image"][0].nbytes / 4
+
+
+def test_a_worker_that_cannot_see_the_folder_says_so(source, tmp_path):
+    class Elsewhere(Unkind):
+        def work(self):
+            shutil.rmtree(tmp_path / "out")
+            super().work()
+
+    with pytest.raises(OSError, match="a bucket or a shared file system"):
+        load(source).save(tmp_path / "out", executor=Elsewhere())
+
+
+def test_a_task_that_cannot_be_sent_leaves_the_path_free(source, tmp_path):
+    with open(__file__, "rb") as stream, pytest.raises((TypeError, pickle.PicklingError)):  # noqa: PT012
+        stream = stream.raw
+        episodes = load(source, cache="low_dim").map({"obs/image": lambda x: x * stream.readable()})
+        episodes.save(tmp_path / "out", executor=Unkind())
+    load(source).save(tmp_path / "out")
+
+
+def test_a_normaliser_goes_to_a_bucket_and_replaces_only_another(source, out):
+    url, episodes = f"{out.url}/norm.json", load(source)
+    for mode in ("standard", "minmax"):
+        (norm := jaxtraj.Normalizer.fit(episodes, {"action": mode})).save(url, **out.options)
+        assert jaxtraj.Normalizer.load(url, **out.options) == norm
+    out.client.pipe_file(f"{out.path}/norm.json", b"mine")
+    with pytest.raises(FileExistsError, match="left as it is"):
+        norm.save(url, **out.options)
+    with pytest.raises(FileNotFoundError):
+        jaxtraj.Normalizer.load(f"{url}2", **out.options)
+    assert out.files() == {"norm.json": b"mine"}
+
+
+@pytest.mark.slow
+def test_opening_takes_no_request_for_each_episode(s3, count_calls, limits):
+    from s3fs import S3FileSystem
+
+    limits(summary_bytes=40_000)
+    out = Folder(f"s3://lab/{uuid.uuid4().hex}", s3)
+    trees = [tree(n) | {"says": ["à", "b", "b", "c", ""][: 3 + n % 3]} for n in range(40)]
+    (episodes := jaxtraj.from_episodes(trees)).save(out.url, **out.options)
+    requests = count_calls(S3FileSystem, "_call_s3")
+    streamed = load(out.url, stream=True, **out.options)
+    assert 0 < len(requests) < 10
+    assert_all_same(streamed, episodes)
+
+
+@pytest.mark.parametrize("has_summaries", [True, False])
+def test_a_stream_gives_what_the_files_hold_also_after_an_edit(source, server, has_summaries):
+    with h5py.File(source / "episode_000002.h5", "r+") as file:
+        file["action"][1] = 77
+    with jaxtraj.Writer(source, append=True) as writer:
+        writer.add(tree(9))
+    for summary in () if has_summaries else source.glob("*.summary"):
+        summary.unlink()
+    streamed = load(server.hub("source"), stream=True, storage_options=server.options)
+    assert_all_same(streamed, load(source))
+    assert len(load(server.url("source"), stream=True)) == COUNT + 1
+
+
+@pytest.mark.slow
+def test_an_edit_shows_in_a_bucket_too(source, s3):
+    with h5py.File(source / "episode_000002.h5", "r+") as file:
+        file["action"][1] = 77
+    out = Folder(f"s3://lab/{uuid.uuid4().hex}", s3)
+    out.client.put(f"{source}/", out.path, recursive=True)
+    assert_all_same(load(out.url, stream=True, **out.options), load(source))
+
+
+def test_a_damaged_summary_is_named(source, server):
+    summary = source / "episodes_000000.summary"
+    summary.write_bytes(summary.read_bytes().replace(np.float32(2.5).tobytes(), bytes(4)))
+    with pytest.raises(jaxtraj.FormatError, match="000000.summary.*Restore it, or remove it"):
+        load(server.url("source"), stream=True)
+
+
+def test_version_2_stays_readable(server):
+    """It was saved from episodes 0 to 3 of `tree` without their frames, and 1 was skipped."""
+    server.folder = ROOT / "tests/golden"
+    for path in (server.folder / "saved_2", server.url("saved_2")):
+        server.log.clear()
+        episodes = load(path, stream=True)
+        assert [meta["name"] for meta in episodes.meta] == ["episode_0", "episode_2", "episode_3"]
+        expected = [
+            {"obs": tree(n)["obs"]["state"], "action": tree(n)["action"]} for n in (0, 2, 3)
+        ]
+        assert_all_same(episodes, expected)
+    assert sum(request.nbytes for request in server.log if request.name.endswith(".h5")) < 10
