@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from jaxtraj._base.errors import warnings_muted
+from jaxtraj._base.memory import available_memory
 
 # Of a task: seconds of decoding, so that sending it costs little and losing it no more.
 TASK_BYTES, TASK_EPISODES = 1 << 30, 256
@@ -61,16 +62,20 @@ def run_on(
     """
     import cloudpickle
 
-    futures: collections.deque[Any] = collections.deque()
+    futures: collections.deque[tuple[Any, int]] = collections.deque()
+    room = available_memory() // 4  # For tasks that carry leaves which are in memory.
     try:
         for task in tasks:
-            futures.append(executor.submit(run_task, cloudpickle.dumps(task)))
-            if len(futures) > ahead:
-                yield futures.popleft().result()
+            sent = cloudpickle.dumps(task)
+            futures.append((executor.submit(run_task, sent), len(sent)))
+            room -= len(sent)
+            while len(futures) > (ahead if room > 0 else 1):
+                room += futures[0][1]
+                yield futures.popleft()[0].result()
         while futures:
-            yield futures.popleft().result()
+            yield futures.popleft()[0].result()
     finally:
-        for future in reversed(futures):
+        for future, _ in reversed(futures):
             if hasattr(future, "cancel"):
                 future.cancel()
 

@@ -154,7 +154,7 @@ def load(
 def load_for_one_pass(path: PathArgument, **arguments: Any) -> Episodes:
     """No large leaf is kept, and the small ones only if they are few."""
     given = {**(load.__kwdefaults__ or {}), "path": path, **arguments, "cache": "low_dim"}
-    return _loaded(Request(given), Loading.keep_few_columns)
+    return _loaded(Request(given | {"eager_bytes": _FEW_BYTES}), Loading.keep_few_columns)
 
 
 def _loaded(request: Request, keep: Callable[["Loading"], None]) -> Episodes:

@@ -89,6 +89,7 @@ class Request:
         self.executor: Executor | None = given["executor"]
         require_executor(self.executor)
 
+        self._eager_bytes = given.get("eager_bytes", math.inf)  # From `jaxtraj convert`.
         # Only `jaxtraj info` gives these two.
         self._reads_values = given.get("reads_values", True)
         self._trusts_lists = given.get("trusts_lists", False)
@@ -126,10 +127,10 @@ class Request:
             budget=self.budget(),
         )
         if self.index is not None:  # What it holds must not depend on the cache mode.
-            return dataclasses.replace(options, eager_bytes=self.budget())
+            return dataclasses.replace(options, eager_bytes=0 if self.executor else self.budget())
         return dataclasses.replace(
             options,
-            eager_bytes=0 if self.cache == "none" else math.inf,
+            eager_bytes=0 if self.cache == "none" else self._eager_bytes,
             keeps_scans=self.cache == "disk",
             trusts_lists=self._trusts_lists,
         )

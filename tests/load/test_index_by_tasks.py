@@ -28,8 +28,7 @@ def test_workers_build_it(name, stream, tmp_path):
         before = len(executor.sent)
         found = load(path, index=tmp_path / "index", stream=stream, executor=executor)
         assert_as_without(found, path)
-    # LeRobot's reader has the values already, and a stream opens no video.
-    assert before == len(executor.sent) >= ((name, stream) != ("lerobot_dataset", True))
+    assert 0 < before == len(executor.sent)
 
 
 def test_only_workers_read_the_shards_at_a_url(tmp_path, server):

@@ -1,0 +1,123 @@
+"""Converting on a Dask cluster: how it scales, and what the driver pays.
+
+python benchmarks/clusters.py
+
+The video is real 480x640 AV1 from two cameras, saved at 168x224 as JPEG. The scheduler runs in the
+driver's process, and counts as the driver. At 10,000 and 100,000 episodes the driver runs alone:
+every task is made and sent, and none is run.
+"""
+
+import importlib
+import json
+import os
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import psutil
+from harness import DATA, ROOT, SCRATCH, Row, in_own_process, peak_megabytes, report, warm_up
+
+from jaxtraj._load.load import load_for_one_pass
+
+EPISODES, ROUNDS, IDLE_SECONDS = 8, 2, 5
+OUT = SCRATCH / "clusters_out"
+
+
+def rows() -> Iterator[Row]:
+    import start_up
+
+    if any(DATA.glob("public/real_camera/*.mp4")) and hasattr(os, "sched_setaffinity"):
+        yield from on_dask()
+    else:
+        print("Skipping Dask: it needs the real video, and cores to pin to.", file=sys.stderr)
+    for count in (10_000, 100_000):
+        found = in_own_process(Path(__file__), start_up.lerobot("v3.0", count))
+        work = (
+            f"The driver's peak for {count:,} episodes ({found['seconds'] / count * 1e3:.2f} ms of "
+            f"CPU for each, and tasks of up to {found['largest'] / 1e3:.0f} kB)"
+        )
+        yield Row(work, "Only listing the episodes", "MB", found["saving"], found["listing"])
+
+
+def on_dask() -> Iterator[Row]:
+    import shuffled_video
+
+    sys.path.append(str(ROOT / "tests"))
+    from executors import dask_cluster
+
+    warm_up(dataset := shuffled_video.dataset("av1_2", 64), 500)
+    options = {"resize": {"obs/images": shuffled_video.SMALL}, "stream": True}
+    with dask_cluster(2) as client:
+        pids = client.run(os.getpid)
+        for address, core in zip(pids, sorted(os.sched_getaffinity(0))):
+            client.run(pin, core, workers=[address])
+        workers = [psutil.Process(pid) for pid in pids.values()]
+
+        def convert(addresses: list[str], episodes: int) -> tuple[float, float, float, int]:
+            """Seconds, the driver's CPU time, the workers', and frames."""
+            shutil.rmtree(OUT, ignore_errors=True)
+            before = time.perf_counter(), time.process_time(), cpu_seconds(workers)
+            loaded = load_for_one_pass(dataset, limit=episodes, **options)
+            loaded.save(OUT, jpeg=95, executor=client.get_executor(pure=False, workers=addresses))
+            after = time.perf_counter(), time.process_time(), cpu_seconds(workers)
+            seconds, driver, busy = (now - then for now, then in zip(after, before))
+            return seconds, driver, busy, loaded.num_steps * len(shuffled_video.CAMERAS)
+
+        for address in pids:  # Its imports.
+            convert([address], 1)
+        began = time.process_time()
+        time.sleep(IDLE_SECONDS)
+        idle = (time.process_time() - began) / IDLE_SECONDS
+        runs = [[convert(list(pids)[:n], EPISODES) for n in (1, 2)] for _ in range(ROUNDS)]
+    shutil.rmtree(OUT)
+    one, two = ([sum(values) for values in zip(*own)] for own in zip(*runs))
+    work = "AV1 480x640 to JPEG 168x224 on two Dask workers"
+    yield Row(work, "One worker", "frames/s", two[3] / two[0], one[3] / one[0], 1.7)
+    work = "The driver's CPU time for that, above an idle cluster's"
+    yield Row(work, "The workers'", "s", two[1] - idle * two[0], two[2], 100)
+
+
+def pin(core: int) -> None:
+    for thread in psutil.Process().threads():
+        os.sched_setaffinity(thread.id, {core})
+
+
+def cpu_seconds(processes: list[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+class Discarding:
+    """It holds each task until its result is asked for, as a cluster's client does."""
+
+    def __init__(self) -> None:
+        self.sizes: list[int] = []
+
+    def submit(self, fn: Any, task: bytes) -> Future:
+        self.sizes.append(len(task))
+        future: Any = Future()
+        future.task = task
+        future.set_result(({}, []))
+        return future
+
+
+def driver_alone(dataset: str) -> dict[str, float]:
+    shutil.rmtree(OUT, ignore_errors=True)
+    importlib.import_module("jaxtraj._write.save")
+    before, began = peak_megabytes(), time.process_time()
+    episodes = load_for_one_pass(dataset, stream=True)
+    found = {"listing": peak_megabytes() - before}
+    episodes.save(OUT, jpeg=95, executor=(executor := Discarding()))
+    found |= {"saving": peak_megabytes() - before, "seconds": time.process_time() - began}
+    shutil.rmtree(OUT)
+    return found | {"largest": max(executor.sizes[:-1])}
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        print(json.dumps(driver_alone(sys.argv[1])))
+    else:
+        report(rows())
