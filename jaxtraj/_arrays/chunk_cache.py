@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 
 from jaxtraj._arrays.kept_rows import KeptRows
 from jaxtraj._base.errors import FormatError
+from jaxtraj._base.threads import for_each, thread_budget
 from jaxtraj._base.timings import UNTIMED, Timings
 from jaxtraj._io.files import File, Handle, new_buffer
-from jaxtraj._io.remote.files import concurrently
+from jaxtraj._io.remote.store import MAX_IN_FLIGHT
 
 
 class ByteRange(NamedTuple):
@@ -91,7 +92,8 @@ class ChunkCache:
         """Fetches the ranges of each key, and keeps them until that key is released.
 
         A range that lies within a pinned one is shared, as when two cameras are in one record.
-        Returns False, and fetches nothing, if the others do not fit.
+        Returns False, and fetches nothing, if the others do not fit. They are fetched by as many
+        threads as the caller's budget allows.
         """
         wanted = dict.fromkeys(each for own in ranges.values() for each in own)
         with self._lock:
@@ -106,14 +108,16 @@ class ChunkCache:
         fetched: dict[ByteRange, memoryview | FormatError] = {}
         try:
             with self.timings.span("fetch"):
-                fetched = {each: fetch(each) for each in missing}
+                for_each(lambda each: fetched.update({each: fetch(each)}), missing)
             self.timings.add("bytes_fetched", reserved)
         finally:
             with self._lock:
                 self.nbytes -= reserved
                 if len(fetched) == len(missing):
-                    for each, data in fetched.items():
-                        kept[each] = self._keep(self._find(*each[:3]) or _CachedRange(each, data))
+                    # Last first, since `_find` looks through all that begin before a range.
+                    for each in reversed(missing):
+                        entry = self._find(*each[:3]) or _CachedRange(each, fetched[each])
+                        kept[each] = self._keep(entry)
                     for key, own in ranges.items():
                         entries = [self._keep(kept[each]) for each in own]
                         self._pins.setdefault(key, []).append(entries)
@@ -180,15 +184,9 @@ NO_CACHE = ChunkCache(0)
 
 def cache_of(ranges: Sequence[ByteRange]) -> ChunkCache:
     """A cache of these ranges, fetched all at once. They are freed when it is."""
-    fetched: dict[ByteRange, memoryview | FormatError] = {}
-
-    def fetch(each: ByteRange) -> None:
-        fetched[each] = each.fetch()
-
-    concurrently(fetch, ranges)
     cache = ChunkCache(math.inf)
-    # Last first, since `pin` looks through all that begin before a range, and these may be many.
-    cache.pin({"all": ranges[::-1]}, fetched.__getitem__)
+    with thread_budget(MAX_IN_FLIGHT):
+        cache.pin({"all": ranges})
     return cache
 
 

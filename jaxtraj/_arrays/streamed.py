@@ -21,6 +21,7 @@ from jaxtraj._arrays.array import (
 )
 from jaxtraj._arrays.chunk_cache import NO_CACHE, ByteRange, ChunkCache
 from jaxtraj._arrays.chunked import (
+    PlainArray,
     WantedRows,
     compact,
     gather,
@@ -34,6 +35,7 @@ from jaxtraj._base.errors import FormatError, place
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._base.segments import Ranges, Segments, equal_runs, expand
+from jaxtraj._base.timings import Timings
 from jaxtraj._io.faults import FileChanged
 from jaxtraj._io.files import File
 from jaxtraj._io.ranges import join_ranges
@@ -46,8 +48,9 @@ _MAX_TABLE_ROWS = 1 << 25
 # Finding a row takes some 60 bytes of index arithmetic, which is more than many rows hold.
 _LEAST_ROW_BYTES = 64
 _LONG_RUN_ROWS = 1 << 16
-# A remote read that nothing has fetched ahead for pins this many episodes at a time.
-_EPISODES_AT_ONCE = 8
+# A remote read that nothing has fetched ahead for takes this many episodes at a time, or as many
+# more as fit these bytes.
+_EPISODES_AT_ONCE, _FETCHED_BYTES = 8, 64 << 20
 # While loading, an array is verified if it is this small, or if this share of it is used. A few
 # episodes of a vast array are not worth a pass over all of it.
 _ALWAYS_VERIFIED_BYTES, _VERIFIED_SHARE = 16 << 20, 0.5
@@ -55,7 +58,7 @@ _WHOLE = 1 - 1e-9
 
 
 class Streaming(NamedTuple):
-    """Marks the frames of `stream=True`, which are fetched an episode at a time, still encoded."""
+    """Marks the frames of `stream=True`, which are fetched ahead of their batches."""
 
     is_remote: bool
     max_memory: int | None
@@ -112,6 +115,10 @@ class StreamedArray(Array):
             self.streaming,
             self.budget,
         )
+
+    @property
+    def is_remote(self) -> bool:
+        return self.streaming is not None and self.streaming.is_remote
 
     def with_streaming(self, streaming: Streaming) -> "StreamedArray":
         """Itself, unless it is large or has frames."""
@@ -214,8 +221,8 @@ class StreamedArray(Array):
     def _read_distinct(
         self, rows: Numbers, out: np.ndarray, targets: Numbers, cache: ChunkCache
     ) -> None:
-        """Of a remote stream, whole episodes are fetched, unless the cache has them already."""
-        if self.streaming is None or not self.streaming.is_remote:
+        """Of a remote stream, what the cache lacks is fetched first, many requests at once."""
+        if not self.is_remote:
             self._gather(rows, out, targets, cache)
             return
         rows, targets = as_array(rows), as_array(targets)
@@ -224,10 +231,12 @@ class StreamedArray(Array):
         is_pinned = ~np.isin(owners, missing) if missing else slice(None)
         if len(rows[is_pinned]):
             self._gather(rows[is_pinned], out, targets[is_pinned], cache)
-        for first in range(0, len(missing), _EPISODES_AT_ONCE):
-            episodes = missing[first : first + _EPISODES_AT_ONCE]
-            own = np.isin(owners, episodes)
-            self._gather(rows[own], out, targets[own], self._pinned_now(episodes))
+        count = _EPISODES_AT_ONCE
+        while missing:
+            own, missing = np.isin(owners, missing[:count]), missing[count:]
+            fetched = self.fetched(rows[own], cache.timings)
+            self._gather(rows[own], out, targets[own], fetched)
+            count = max(_EPISODES_AT_ONCE, count * _FETCHED_BYTES // max(1, fetched.nbytes))
 
     def _gather(self, rows: Numbers, out: np.ndarray, targets: Numbers, cache: ChunkCache) -> None:
         """Reads all episodes together. If that fails, one at a time, to tell whose fault it is."""
@@ -335,39 +344,44 @@ class StreamedArray(Array):
         table = Chunks(chunks.kind, columns[0], files, columns[1], columns[2], chunks.decode)
         return table if len(kinds) == 1 else None
 
-    # Fetching episodes ahead.
+    # Fetching ahead.
 
-    def byte_ranges(self, episode: int) -> list[ByteRange]:
-        """What to pin for an episode. To find that, a video's header may have to be read.
+    def by_episode(self, rows: np.ndarray) -> dict[int, np.ndarray]:
+        """Rising rows, as each episode's own."""
+        runs = equal_runs(self.episodes_of(rows))
+        return {own: rows[begin:end] - self.starts[own] for own, begin, end in runs}
 
-        Close chunks are joined here, though `fetch` and a remote file join reads too, since a read
-        is served from the cache only if it lies within one range.
-        """
-        array = self.array_of(episode)
-        try:
-            chunks = array.chunks(range(array.rows))
-        except FileChanged as error:
-            raise self._located(error, episode) from error
-        except FormatError:
-            return []  # Reading it says why.
-        return [
-            ByteRange(each.file, each.start, each.stop, chunks.check)
-            for each in join_ranges(chunks.files, chunks.offsets, chunks.sizes, AHEAD_BYTES)
-        ]
+    def byte_ranges(self, episode: int, rows: np.ndarray | None = None) -> list[ByteRange]:
+        """What to pin for an episode, or for some of its rows, which rise."""
+        return _joined(self._planned_chunks(episode, rows))
 
-    def _pinned_now(self, episodes: list[int]) -> ChunkCache:
-        """A cache of these episodes, for one read."""
-        cache = ChunkCache(math.inf)
+    def fetched(self, rows: np.ndarray, timings: Timings) -> ChunkCache:
+        """A cache for one read of these rising rows. It serves no other rows of their episodes."""
+        cache, wanted = ChunkCache(math.inf, timings), self.by_episode(rows)
 
         def pin(episode: int) -> None:
-            ranges = self.byte_ranges(episode)
+            chunks = self._planned_chunks(episode, wanted[episode])
+            fetch = _fetch_unless_recent if chunks.kind == "opaque" else ByteRange.fetch
             try:
-                cache.pin({(self, episode): ranges}, _fetch_unless_recent)
+                cache.pin({(self, episode): _joined(chunks)}, fetch)
             except (FormatError, FileChanged) as error:
                 raise self._located(error, episode) from error
 
-        concurrently(pin, episodes)
+        concurrently(pin, list(wanted))
         return cache
+
+    def _planned_chunks(self, episode: int, rows: np.ndarray | None) -> Chunks:
+        """Only their byte ranges count. To find those, a video's header may have to be read."""
+        array = self.array_of(episode)
+        try:
+            chunks = array.chunks(range(array.rows) if rows is None else compact(rows))
+        except FileChanged as error:
+            raise self._located(error, episode) from error
+        except FormatError:
+            return OPAQUE  # Reading it says why.
+        if len(chunks.sizes) or not self.is_remote:
+            return chunks
+        return _plain_rows(array, np.arange(array.rows) if rows is None else rows)
 
     # Going through all of it.
 
@@ -427,8 +441,30 @@ class StreamedArray(Array):
                     yield episode, error.within(*self.owners[episode], self.key)
 
 
+def _plain_rows(array: Array, rows: np.ndarray) -> Chunks:
+    """A byte range for each row, if they are stored as they are, behind whatever converts them."""
+    for stored, own, _ in array.stored_rows(rows, rows):
+        if isinstance(stored, PlainArray):
+            offsets = (stored.offset + np.unique(own) * stored.row_bytes).tolist()
+            count = len(offsets)
+            return Chunks(
+                "plain", (), stored.files[:1] * count, offsets, [stored.row_bytes] * count
+            )
+    return OPAQUE
+
+
+def _joined(chunks: Chunks) -> list[ByteRange]:
+    """Close chunks are joined here, though `fetch` and a remote file join reads too, since a read
+    is served from the cache only if it lies within one range.
+    """
+    return [
+        ByteRange(each.file, each.start, each.stop, chunks.check)
+        for each in join_ranges(chunks.files, chunks.offsets, chunks.sizes, AHEAD_BYTES)
+    ]
+
+
 def _fetch_unless_recent(byte_range: ByteRange) -> memoryview | FormatError:
-    """The latest are kept, since the next read often wants another camera, or later steps.
+    """For a whole record or row group, of which the next read often wants another camera or step.
 
     Reads get them from a `ChunkCache` all the same. But that frees a range when it is told to,
     and outside a pool nobody knows when. So they wait in `LRU_CACHE`, within the process's bound.

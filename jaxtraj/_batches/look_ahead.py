@@ -12,6 +12,9 @@ How long a window is follows from the **span**: the number of batches whose rows
 - Otherwise it must be decoded again and again. The chunks then take turns, spread evenly over a
   period. On average half of a window's rows are used up, so the period is nearly two spans.
 
+In a full shuffle of remote data, every chunk is worth doing ahead, since its batch would otherwise
+wait for the server. Each is fetched by its byte range, in threads that only wait, and then decoded.
+
 Nothing here decides a value. A batch reads for itself the rows that are not kept: those that no
 other batch shares a chunk with, that found no room, or that failed to decode. So an error is
 raised by the batch that it belongs to.
@@ -32,6 +35,7 @@ from jaxtraj._base.segments import equal_runs
 from jaxtraj._base.threads import WAIT_SECONDS, ThreadPool, thread_budget
 from jaxtraj._batches.pool import Pool
 from jaxtraj._batches.stream import Stream
+from jaxtraj._io.remote.store import MAX_IN_FLIGHT
 from jaxtraj._sampling.coming import Coming, SharedColumns, large_rows
 
 # In spans. What the period leaves of two is room to work ahead in.
@@ -46,6 +50,8 @@ _MAX_USES, _MAX_EPOCHS, _MIN_BATCHES = 1 << 21, 8, 64
 _BATCHES_AT_ONCE, _BLOCKS_A_SPAN = 16, 16
 # Small chunks share a task of this size. A video is decoded a piece at a time, and goes on.
 _TASK_BYTES, _VIDEO_PIECE_BYTES = 2 << 20, 16 << 20
+# Enough that no connection idles between one batch's requests and the next's.
+_FETCHES_AHEAD = 4 * MAX_IN_FLIGHT
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 _RESERVING = KeyedLock()
@@ -96,6 +102,9 @@ class LookAhead:
         self._threads, self._readers, self._pool, self._cache = threads, readers, pool, cache
         self._kept = cache.kept = KeptRows(self._columns.first_rows)
         self._decoders = ThreadPool(threads, "jaxtraj-reader")
+        self._fetchers = ThreadPool(MAX_IN_FLIGHT, "jaxtraj-reader")
+        self._is_fetched = self._columns.is_fetched & (threads > 0)
+        self._most_tasks = 2 * threads + _FETCHES_AHEAD * self._is_fetched.any()
         self._changed = threading.Condition()
         self._coming: Coming | None = None
         self._longest_span = 0
@@ -154,7 +163,7 @@ class LookAhead:
         if self._coming is None or self._readers.stopped:
             return
         for _ in range(_BATCHES_AT_ONCE):
-            has_threads = len(self._running) < 2 * self._threads
+            has_threads = len(self._running) < self._most_tasks
             if not (has_threads and self._planned < len(self._numbers) and self._plan_next()):
                 break
 
@@ -191,7 +200,7 @@ class LookAhead:
         """
         self._early = [early for early in self._early if early > self._oldest]
         is_near = batch - self._oldest <= wanted.lasts.max() - batch
-        return is_near or len(self._early) < 2 * self._threads
+        return is_near or len(self._early) < self._most_tasks
 
     # What to keep.
 
@@ -236,7 +245,8 @@ class LookAhead:
         ends = batch + self._windows(starts, uses[0], uses[1], uses[2] - batch, span)
         uses = uses[:, uses[2] < ends[uses[0]]]
         is_shared = np.bincount(uses[0], uses[2] > batch, len(starts)) > 0
-        chunks, rows, batches = uses[:, is_shared[uses[0]]]
+        is_fetched = self._is_fetched[self._columns.rows.search(starts)]
+        chunks, rows, batches = uses[:, (is_shared | is_fetched)[uses[0]]]
         firsts = np.flatnonzero(np.diff(rows, prepend=-1))
         lasts = np.flatnonzero(np.diff(rows, append=-1))
         return _Wanted(rows[firsts], starts[chunks[firsts]], batches[firsts], batches[lasts])
@@ -286,15 +296,30 @@ class LookAhead:
 
     def _start(self, batch: int, wanted: _Wanted) -> None:
         for number, begin, end in equal_runs(self._columns.rows.search(wanted.rows)):
-            chunks = wanted.chunks[begin:end]
-            before = chunks.searchsorted(chunks) * self._columns.row_bytes[number]
-            for _, first, stop in equal_runs(before // _TASK_BYTES):
+            rows, chunks = wanted.rows[begin:end], wanted.chunks[begin:end]
+            if self._is_fetched[number]:  # A task for each request, which neighbours share.
+                is_apart = (np.diff(chunks) != 0) & (np.diff(rows) > 1)
+                tasks, pool, work = np.append(0, is_apart.cumsum()), self._fetchers, self._fetch
+            else:
+                before = chunks.searchsorted(chunks) * self._columns.row_bytes[number]
+                tasks, pool, work = before // _TASK_BYTES, self._decoders, self._decode
+            for _, first, stop in equal_runs(tasks):
                 self._running.append(batch)
                 self._early += [batch] * (batch > self._oldest)
-                rows = wanted.rows[begin + first : begin + stop]
-                self._decoders.submit(self._decode, batch, number, rows)
+                pool.submit(work, batch, number, rows[first:stop], self._cache)
 
-    def _decode(self, batch: int, number: int, rows: np.ndarray) -> None:
+    def _fetch(self, batch: int, number: int, rows: np.ndarray, cache: ChunkCache) -> None:
+        """Runs in a fetching thread. If it fails, the rows are left to their batches."""
+        column, fetched = self._columns.columns[number], None
+        if not self._readers.stopped:
+            with contextlib.suppress(Exception):
+                fetched = column.fetched(rows - self._columns.first_rows[column], cache.timings)
+        if fetched is None:
+            self._end_task(batch)
+        else:
+            self._decoders.submit(self._decode, batch, number, rows, fetched)
+
+    def _decode(self, batch: int, number: int, rows: np.ndarray, cache: ChunkCache) -> None:
         """Runs in a decoding thread, for rows of one column."""
         column, step = self._columns.columns[number], len(rows)
         if frame_bytes := self._columns.frame_bytes[number]:
@@ -304,11 +329,14 @@ class LookAhead:
                 for piece in np.split(rows, range(step, len(rows), step)):
                     if self._readers.stopped:
                         break
-                    values = column.take(piece - self._columns.first_rows[column], self._cache)
+                    values = column.take(piece - self._columns.first_rows[column], cache)
                     for kept, value in zip(map(self._kept.rows.get, piece.tolist()), values):
                         if kept is not None:
                             kept.values = value.copy()  # So that each is freed on its own.
         finally:
-            with self._changed:
-                self._running.remove(batch)
-                self._work_ahead()
+            self._end_task(batch)
+
+    def _end_task(self, batch: int) -> None:
+        with self._changed:
+            self._running.remove(batch)
+            self._work_ahead()

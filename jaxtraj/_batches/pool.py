@@ -40,7 +40,8 @@ class PoolPlan:
 def plan_pool(batching: Batching, rows: np.ndarray) -> PoolPlan | None:
     """For the process that reads these rows of each batch; `None` if nothing is fetched ahead.
 
-    Local files are, only with `pool`: that says that they are costly to reach.
+    Local files are, only with `pool`: that says that they are costly to reach. A full shuffle
+    of remote files fetches no episode, but the chunks that `LookAhead` finds it needs.
     """
     order, pool, size = batching.order, batching.order.options.pool, batching.batch_size
     working_set = WorkingSet(
@@ -48,7 +49,7 @@ def plan_pool(batching: Batching, rows: np.ndarray) -> PoolPlan | None:
     )
     if (
         not working_set.columns
-        or not (pool or working_set.is_remote)
+        or not (pool or (working_set.is_remote and not order.options.shuffle))
         or not working_set.sizes.largest
     ):
         return None

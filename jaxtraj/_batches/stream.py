@@ -80,7 +80,7 @@ class Stream(Batching):
     @cached_property
     def shared_columns(self) -> SharedColumns:
         """Those whose decoded rows are worth keeping for coming batches."""
-        return SharedColumns(self.plan)
+        return SharedColumns(self.plan, self.pool_plan is not None)
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker's plan has other columns."""

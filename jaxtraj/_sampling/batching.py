@@ -20,7 +20,7 @@ Remainder = Literal["keep", "drop", "pad"]
 
 
 def make_order(plan: SourcePlan, options: OrderOptions) -> Order:
-    """The order that these options ask for. It refuses a full shuffle of remote data."""
+    """The order that these options ask for. It refuses too costly a shuffle of remote data."""
     if options.pool is not None:
         return PoolOrder(options.grouping(plan), options)
     order: Order
@@ -29,7 +29,8 @@ def make_order(plan: SourcePlan, options: OrderOptions) -> Order:
     else:
         order = PlainOrder(len(plan), options)
     if options.shuffle:
-        WorkingSet(plan).require_local()
+        grouping = order.grouping if isinstance(order, MixedOrder) else None
+        WorkingSet(plan, grouping).require_cheap_shuffle()
     return order
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxtraj._arrays.array import Array, StoredRows, as_array
+from jaxtraj._arrays.array import Array, as_array
 from jaxtraj._arrays.chunk_cache import NO_CACHE
 from jaxtraj._arrays.images import EncodedFrames
 from jaxtraj._arrays.streamed import StreamedArray
@@ -15,11 +15,9 @@ from jaxtraj._base.errors import FormatError
 from jaxtraj._base.segments import Segments, expand
 from jaxtraj._containers.video.arrays import VideoArray
 from jaxtraj._io.remote.files import concurrently
-from jaxtraj._sampling.batching import Batching, Chosen
+from jaxtraj._sampling.batching import Batching
 from jaxtraj._sampling.plan import SourcePlan
-from jaxtraj._sampling.windows import AT_T, locate
-
-_RECORDS_AT_ONCE = 1 << 14
+from jaxtraj._sampling.windows import AT_T
 
 
 class SharedColumns:
@@ -27,16 +25,22 @@ class SharedColumns:
 
     These have chunks of many rows, or rows that must be decoded and that several records read.
 
+    Args:
+        has_pool: If not, all large remote columns are among them, to be fetched chunk by chunk.
+
     Attributes:
+        is_fetched: For each, whether it is such a remote one.
         frame_bytes: For each that is video, the size of a frame before any resizing; else 0.
     """
 
-    def __init__(self, plan: SourcePlan) -> None:
+    def __init__(self, plan: SourcePlan, has_pool: bool) -> None:
         uses: dict[StreamedArray, int] = {}
         for column, steps in _rows_a_record(plan).items():
             for stored in dict.fromkeys(_streamed_in(column)):
                 uses[stored] = uses.get(stored, 0) + steps
-        self.columns = [c for c, count in uses.items() if c.is_large and _is_shared(c, count)]
+        fetched = {column for column in uses if column.is_remote and not has_pool}
+        self.columns = [c for c in uses if c.is_large and (c in fetched or _is_shared(c, uses[c]))]
+        self.is_fetched = np.array([column in fetched for column in self.columns], bool)
         videos = [_inside(column.array_of(0), VideoArray) for column in self.columns]
         self.frame_bytes = [video.row_bytes if video else 0 for video in videos]
         self.row_bytes = np.array([column.row_bytes for column in self.columns], np.int64)
@@ -76,6 +80,11 @@ class SharedColumns:
             number = int(self._columns_episodes.search(episode))
             own = episode - self._columns_episodes.starts.item(number)
             first, array = self._episodes.starts.item(episode), self.columns[number].array_of(own)
+            if self.is_fetched[number] and isinstance(
+                video := _inside(array, VideoArray), VideoArray
+            ):
+                with contextlib.suppress(FormatError, OSError):
+                    video.frame_numbers()  # Until its header is read, a file is one chunk.
             starts = _chunk_starts(array)
             step = int(starts[1]) if len(starts) > 1 else array.rows
             if np.array_equal(starts, np.arange(0, array.rows, step)):  # These take no memory.
@@ -83,7 +92,7 @@ class SharedColumns:
             else:
                 self._edges[episode] = memoryview(np.append(starts, array.rows) + first)
 
-        if episodes and any(c.streaming and c.streaming.is_remote for c in self.columns):
+        if episodes and any(c.is_remote for c in self.columns):
             concurrently(find, [*episodes])
         else:
             for episode in episodes:
@@ -117,7 +126,7 @@ class Coming:
             if not own:
                 continue
             chosen = batching.choose(own, held)
-            for column, stored, records in _stored_rows(batching.plan, chosen):
+            for column, stored, records in batching.plan.stored_rows(chosen.indices, chosen.bits):
                 if column in columns.first_rows:
                     batch = batches.start + first + records // len(held)
                     found.append(np.stack([stored + columns.first_rows[column], batch]))
@@ -161,26 +170,6 @@ def _rows_a_record(plan: SourcePlan) -> dict[Array, int]:
     for read in plan.addressing.reads:
         counts[plan.columns[read.column]] += len(plan.windows.get(read.path, AT_T).steps)
     return counts
-
-
-def _stored_rows(plan: SourcePlan, chosen: Chosen) -> Iterator[StoredRows]:
-    """What gathering these records reads of large leaves, tagged with each record's place."""
-    reads = [read for read in plan.addressing.reads if _reads_large(plan.columns[read.column])]
-    indices = chosen.indices.ravel()
-    # A piece at a time, since `locate` also finds the long windows of small leaves.
-    for start in range(0, len(indices), _RECORDS_AT_ONCE):
-        own = slice(start, start + _RECORDS_AT_ONCE)
-        episode, t = plan.records.find(indices[own])
-        bits = [draws[own] for draws in chosen.bits]
-        rows, *_ = locate(np, plan.addressing, plan.tables, episode, t, bits)
-        for read in reads:
-            found = rows[read.address].ravel()
-            places = np.arange(start, start + len(t)).repeat(len(found) // len(t))
-            yield from plan.columns[read.column].stored_rows(found, places)
-
-
-def _reads_large(column: Array) -> bool:
-    return any(stored.is_large for stored in _streamed_in(column))
 
 
 def _streamed_in(array: Array) -> Iterator[StreamedArray]:

@@ -5,12 +5,12 @@ and statistics take a `SourcePlan`, and know nothing of the three public classes
 """
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.array import Array, blank
+from jaxtraj._arrays.array import Array, StoredRows, blank
 from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
 from jaxtraj._base.arguments import seed_number
 from jaxtraj._base.digest import digest
@@ -38,6 +38,7 @@ from jaxtraj._sampling.windows import (
 
 Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 # A batch of this size is checked against free memory first.
+_RECORDS_AT_ONCE = 1 << 14
 _HUGE_BATCH_BYTES = 1 << 30
 
 
@@ -290,6 +291,21 @@ class SourcePlan:
                 for key, number in addressing.masks
             }
         return batch
+
+    def stored_rows(self, indices: np.ndarray, bits: Sequence[np.ndarray]) -> Iterator[StoredRows]:
+        """What `gather` would read of frames and large leaves, tagged with each record's place."""
+        reads = [(self.columns[read.column], read.address) for read in self.addressing.reads]
+        reads = [own for own in reads if own[0].is_streamed and not own[0].is_low_dim]
+        indices = indices.ravel()
+        # A piece at a time, since `locate` also finds the long windows of small leaves.
+        for start in range(0, len(indices), _RECORDS_AT_ONCE):
+            own = slice(start, start + _RECORDS_AT_ONCE)
+            episode, t = self.records.find(indices[own])
+            rows, *_ = locate(np, self.addressing, self.tables, episode, t, [x[own] for x in bits])
+            for column, address in reads:
+                found = rows[address].ravel()
+                places = np.arange(start, start + len(t)).repeat(len(found) // len(t))
+                yield from column.stored_rows(found, places)
 
     @cached_property
     def _reads_by_column(self) -> list[tuple[Array, tuple[int, ...], list[LeafRead]]]:

@@ -1,6 +1,7 @@
-"""What the episodes of a source with `stream=True` take in RAM, and so which pools fit."""
+"""What the episodes of a source with `stream=True` take in RAM and cost to fetch."""
 
 import bisect
+import collections
 import dataclasses
 import math
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from jaxtraj._arrays.streamed import StreamedArray
 from jaxtraj._base.errors import MemoryLimitError
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import available_memory, format_bytes
-from jaxtraj._io.remote.files import concurrently
+from jaxtraj._io.remote.files import RemoteFile, concurrently
 from jaxtraj._sampling.grouping import Grouping
 from jaxtraj._sampling.orders import MAX_POOL, OrderOptions
 from jaxtraj._sampling.plan import SourcePlan
@@ -27,6 +28,10 @@ _DEVIATIONS = 4
 _USUAL_POOL = 1024
 # Each slot fetches one episode twice in an epoch, so a pool of this share costs a tenth more.
 _EPISODES_A_SLOT = 10
+# A full shuffle may fetch so many times what a record's rows take on average, or else these few
+# bytes; and make so many requests for a record.
+_MAX_WASTE, _FEW_BYTES, _MAX_REQUESTS = 8, 64 << 10, 16
+_COSTED_RECORDS = 16
 
 # By each column that an episode has rows in, and its number there.
 EpisodeRanges = dict[tuple[StreamedArray, int], list[ByteRange]]
@@ -67,32 +72,28 @@ class WorkingSet:
 
     @cached_property
     def sizes(self) -> "Sizes":
-        """Of the heaviest stage of the shares, among those in which some group has its most."""
-        grouping = self._grouping or Grouping.of(self._plan, None, None)
-        turns = grouping.schedule.turns
-        stages = np.unique((turns / turns.sum(axis=1, keepdims=True)).argmax(axis=0))
-        schedules = (Schedule([0], turns[[stage]]) for stage in stages)
-        return max(self._sample(dataclasses.replace(grouping, schedule=own)) for own in schedules)
+        """Of the heaviest stage of the shares."""
+        return max(map(self._sizes_of, self._usual_records(_SAMPLED_EPISODES)))
 
-    def _sample(self, grouping: Grouping) -> "Sizes":
-        """From the episodes that a pool opens with, since slots stay longer in long ones."""
-        order = PoolOrder(grouping, OrderOptions(pool=_SAMPLED_EPISODES))
-        records = order.compute(0, _SAMPLED_EPISODES)
+    def _sizes_of(self, records: np.ndarray) -> "Sizes":
         episodes, sizes = self._plan.records.episodes.find(records).tolist(), {}
         concurrently(lambda episode: sizes.update({episode: self.size(episode)}), [*{*episodes}])
         sample = np.array([sizes[episode] for episode in episodes], float)
         return Sizes(sample.mean(), sample.std(), sample.max())
 
-    def require_local(self) -> None:
-        """For a shuffle of all records, which would fetch an episode for each of them."""
-        if self.is_remote:
+    def require_cheap_shuffle(self) -> None:
+        """For a shuffle of all records, which fetches the chunks of each by themselves."""
+        if not self.is_remote:
+            return
+        costs = map(self._cost_of_records, self._usual_records(_COSTED_RECORDS))
+        if cost := next(filter(None, costs), None) or self._cost_of_files():
             pool = min(_USUAL_POOL, len(self._plan.episodes) // _EPISODES_A_SLOT)
             pool = min(pool, self.sizes.most_within(self.budget) // 2)
             raise ValueError(
                 "This source is streamed from remote storage, where shuffling all its records "
-                f"would fetch a whole episode for each. Pass pool={_power_of_two(pool)}, which "
-                "keeps that many episodes open; on several hosts, a multiple of the batch size. "
-                "Or pass shuffle=False, or download the dataset by loading without stream=True."
+                f"would {cost}. Pass pool={_power_of_two(pool)}, which keeps that many episodes "
+                "open; on several hosts, a multiple of the batch size. Or pass shuffle=False, or "
+                "download the dataset by loading without stream=True."
             )
 
     def too_large(self, pool: int | None, open_episodes: int, fitting: int) -> MemoryLimitError:
@@ -105,6 +106,53 @@ class WorkingSet:
             f"{format_bytes(needed)}, but `max_memory` allows {format_bytes(self.budget)}. "
             f"{remedy}, or load with max_memory={needed:_} or more."
         )
+
+    def _cost_of_records(self, records: np.ndarray) -> str | None:
+        """What is too costly about fetching each of these by itself, if anything is."""
+        rows: dict[tuple[int, StreamedArray], set[int]] = collections.defaultdict(set)
+        for column, found, places in self._plan.stored_rows(records, self._plan.draw(0, records)):
+            if isinstance(column, StreamedArray) and column.is_remote:
+                for place, row in zip(places.tolist(), found.tolist()):
+                    rows[place, column].add(row)
+        fetched: set[tuple[int, ByteRange]] = set()
+        shares: dict[tuple[int, ByteRange], float] = {}  # Cameras may lie in the same range.
+
+        def measure(key: tuple[int, StreamedArray]) -> None:
+            place, column = key
+            for episode, own in column.by_episode(np.array(sorted(rows[key]))).items():
+                fetched.update([(place, each) for each in column.byte_ranges(episode, own)])
+                share = len(own) / column.counts[episode]
+                shares.update({(place, x): share * x.nbytes for x in column.byte_ranges(episode)})
+
+        concurrently(measure, list(rows))
+        nbytes = sum(each.nbytes for _, each in fetched) / len(records)
+        needed = sum(shares.values()) / len(records)
+        if nbytes > max(_FEW_BYTES, _MAX_WASTE * needed):
+            return f"fetch {format_bytes(nbytes)} for each, to use {format_bytes(needed)}"
+        if len(fetched) > _MAX_REQUESTS * len(records):
+            return f"make {len(fetched) / len(records):.0f} requests for each"
+        return None
+
+    def _cost_of_files(self) -> str | None:
+        files = {
+            file for column in self.columns if column.is_remote for file in column.used_files()
+        }
+        stores = collections.Counter(file.store for file in files if isinstance(file, RemoteFile))
+        for store, count in stores.items():
+            if count > store.max_shuffled_files:
+                return f"open {count:,} files at once, which the rate limit of {store.url} delays"
+        return None
+
+    def _usual_records(self, count: int) -> Iterator[np.ndarray]:
+        """For each stage of the shares in which some group has its most, and for any seed.
+
+        They are those that a pool opens with, since slots stay longer in long episodes.
+        """
+        grouping = self._grouping or Grouping.of(self._plan, None, None)
+        turns = grouping.schedule.turns
+        for stage in np.unique((turns / turns.sum(axis=1, keepdims=True)).argmax(axis=0)):
+            own = dataclasses.replace(grouping, schedule=Schedule([0], turns[[stage]]))
+            yield PoolOrder(own, OrderOptions(pool=count)).compute(0, count)
 
     def _stored_rows(self, episodes: slice) -> Iterator[tuple[StreamedArray, np.ndarray]]:
         for leaf in self._leaves:

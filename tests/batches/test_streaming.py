@@ -1,4 +1,4 @@
-"""`stream=True` with `pool=`: from a server on loopback, against the same files read locally."""
+"""`stream=True`: from a server on loopback, against the same files read locally."""
 
 import contextlib
 import itertools
@@ -9,6 +9,7 @@ import re
 import shutil
 import threading
 
+import av
 import jax
 import numpy as np
 import pytest
@@ -29,6 +30,8 @@ KINDS = {
     "v2": ("v2.1", "h264"),
     "v3_images": ("v3.0", "image"),
     "v2_images": ("v2.1", "image"),
+    "saved_jpeg": None,
+    "saved_raw": None,
 }
 
 
@@ -46,6 +49,8 @@ def written(tmp_path_factory):
             episodes = [rlds.stored_episode(rng, n, at) for at, n in enumerate(lengths)]
             shards = [episodes[first : first + 5] for first in range(0, EPISODES, 5)]
             rlds.write_dataset(folder, rlds.FEATURES, {"train": shards}, version=kind)
+        elif kind.startswith("saved"):
+            jaxtraj.load(write("v3")).save(path, jpeg=90 if kind == "saved_jpeg" else None)
         else:
             episodes = lerobot.stored_episodes(rng, lengths)
             lerobot.write_dataset(path, episodes, *KINDS[kind], per_file=20)
@@ -212,10 +217,12 @@ def test_episodes_that_outgrow_the_budget_cost_time_and_no_batch(load, monkeypat
 
 
 @pytest.mark.slow
-def test_shuffling_a_remote_stream_needs_a_pool(load):
+def test_shuffling_whole_records_needs_a_pool(load):
     source = jaxtraj.StepSource(load("rlds"))
     for shuffle in (jaxtraj.Sampler, lambda source: jaxtraj.batches(source, 8)):
-        with pytest.raises(ValueError, match="Pass pool=4"):
+        with pytest.raises(
+            ValueError, match=r"would fetch [0-9.]+ kB for each, to use .*Pass pool=4"
+        ):
             shuffle(source)
     in_order = {"pool": None, "shuffle": False}
     assert_same(steps(source.episodes, **in_order), steps(load("rlds", local=True), **in_order))
@@ -247,7 +254,7 @@ def test_a_mixture_of_views_is_fetched_ahead_too(load, server, count_calls):
 
     expected, streamed = first(mixture(True), 40), mixture(False)
     forget_cached()
-    fetched_late = count_calls(StreamedArray, "_pinned_now")
+    fetched_late = count_calls(StreamedArray, "fetched")
     assert_same(first(streamed, 40), expected)
     assert not fetched_late
 
@@ -267,7 +274,7 @@ def test_two_hosts_stream_under_a_schedule_and_one_resumes(load, monkeypatch, co
         return iter(jaxtraj.batches(source, 8, pool=8, run=run, balance="dataset", weights=weights))
 
     expected = first(scheduled(True), 40)
-    fetched_late = count_calls(StreamedArray, "_pinned_now")
+    fetched_late = count_calls(StreamedArray, "fetched")
     for rows in (np.arange(4), np.arange(4, 8)):
         with monkeypatch.context() as patch:
             patch.setattr(Stream, "_rows_held", lambda self, size, rows=rows: rows)
@@ -284,7 +291,7 @@ def test_two_hosts_stream_under_a_schedule_and_one_resumes(load, monkeypatch, co
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["rlds", "v3", "v2_images"])
-def test_other_reads_fetch_whole_episodes_too(load, server, kind):
+def test_other_reads_make_few_requests_too(load, server, kind):
     remote, local = load(kind), load(kind, local=True)
     server.counts()
     assert_same([remote[7]], [local[7]])
@@ -375,3 +382,110 @@ def test_bytes_that_arrived_corrupt_do_not_pass_because_another_copy_did(load, s
     assert not server.counts()["file"]
     forget_cached()
     assert_same([remote[7]], [load("rlds", local=True)[7]])
+
+
+# A full shuffle.
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "rlds"])
+def test_a_full_shuffle_is_the_local_one(load, kind):
+    def batches(episodes):
+        goals = {"goal": jaxtraj.Future("obs/images/wrist")}
+        source = jaxtraj.WindowSource(episodes, {"obs": (-1, 0), "action": range(3)}, goals=goals)
+        return first(jaxtraj.batches(source, 8, seed=3), 6)
+
+    assert_same(batches(load(kind)), batches(load(kind, local=True)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["v2", "saved_jpeg", "saved_raw"])
+@pytest.mark.parametrize(("threads", "max_memory"), [(0, None), (2, 1000), (3, 300_000)])
+def test_threads_memory_and_views_change_no_shuffled_batch(load, kind, threads, max_memory):
+    def batches(**options):
+        episodes = load(kind, resize={"obs/images/front": (20, 24)}, **options)
+        mixed = jaxtraj.concat([episodes[::3].trim(start=2), episodes[1::3]])
+        return steps(mixed, 16, 4, pool=None, num_threads=threads)
+
+    assert_same(batches(max_memory=max_memory), batches(local=True))
+
+
+@pytest.fixture
+def noise(tmp_path, server):
+    """`noise(kind)` streams 4 episodes of 100 frames that take some 10 kB each."""
+
+    def stream(kind, **encoder):
+        rng, path = np.random.default_rng(0), tmp_path / "noise"
+        episodes = lerobot.stored_episodes(rng, [100] * 4, cameras=["front"])
+        for episode in episodes:
+            episode["observation.images.front"] = rng.integers(0, 255, (100, 96, 96, 3), np.uint8)
+        if kind.startswith("saved"):
+            trees = [{"obs": {"front": own["observation.images.front"]}} for own in episodes]
+            jaxtraj.from_episodes(trees).save(path, jpeg=95 if kind == "saved_jpeg" else None)
+        else:
+            lerobot.ENCODERS["noise"] = "libx264", {"bf": "0", "sc_threshold": "0", **encoder}
+            lerobot.write_dataset(path, episodes, kind, "noise")
+            del lerobot.ENCODERS["noise"]
+        return jaxtraj.load(server.hub("noise"), stream=True, storage_options=server.options)
+
+    return stream
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["v3.0", "v2.1", "saved_jpeg", "saved_raw"])
+def test_a_full_shuffle_fetches_its_frames_alone_and_many_at_once(noise, server, tmp_path, kind):
+    source = jaxtraj.WindowSource(noise(kind, g="2"), {}, stride=25)
+    dataset = jaxtraj.batches(source, 4, num_epochs=1, num_threads=2)
+    server.counts()
+    server.delay = 0.05
+    found, counts = first(dataset), server.counts()
+    local = jaxtraj.WindowSource(jaxtraj.load(tmp_path / "noise"), {}, stride=25)
+    assert_same(found, first(jaxtraj.batches(local, 4, num_epochs=1)))
+    if kind.startswith("saved"):
+        needed = stored_bytes(tmp_path, "*.h5") / 25
+    else:
+        sizes = []
+        for path in sorted(tmp_path.rglob("*.mp4")):
+            with av.open(str(path)) as container:
+                sizes += [packet.size for packet in container.demux() if packet.size]
+        needed = sum(sum(sizes[frame // 2 * 2 : frame + 1]) for frame in range(0, 400, 25))
+    assert counts["file"] == len(source) and counts["bytes"] < 1.05 * needed
+    assert counts["most_at_once"] > 2 * 4  # More than the batches that the two threads are at.
+
+
+@pytest.mark.slow
+def test_far_key_frames_give_a_pool(noise):
+    episodes = noise("v3.0", g="100")
+    with pytest.raises(ValueError, match=r"would fetch [0-9.]+ kB for each") as caught:
+        steps(episodes, pool=None)
+    assert steps(episodes, count=1, pool=int(re.search(r"pool=(\d+)", str(caught.value))[1]))
+
+
+@pytest.mark.slow
+def test_too_many_requests_or_files_give_a_pool(load, server, monkeypatch):
+    source = jaxtraj.WindowSource(load("v2_images"), {})
+    assert jaxtraj.Sampler(source)
+    monkeypatch.setattr("jaxtraj._sampling.working_set._MAX_REQUESTS", 1)
+    with pytest.raises(ValueError, match="would make 2 requests for each. Pass pool=4"):
+        jaxtraj.Sampler(source)
+    monkeypatch.setattr("jaxtraj._sampling.working_set._MAX_REQUESTS", 2)
+    monkeypatch.setattr("jaxtraj._io.remote.hub.HubStore.max_shuffled_files", 50)
+    with pytest.raises(ValueError, match=r"files at once, which the rate limit of hf://.*pool=4"):
+        steps(load("v2"), pool=None)
+    assert steps(jaxtraj.load(server.url("v2"), stream=True), count=1, pool=None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["v3_av1", "saved_jpeg"])
+def test_a_full_shuffle_outlasts_faults_and_masks_no_outage(load, server, limits, kind):
+    limits(retry_pauses=(0.001,) * 4)
+    options = {"pool": None, "on_error": "mask"}
+    expected = steps(load(kind, local=True), count=6, **options)
+    dataset = jaxtraj.batches(jaxtraj.StepSource(load(kind)), 8, **options)
+    with contextlib.closing(iter(dataset)) as iterator:
+        server.fail(503, times=100_000)
+        with pytest.raises(OSError, match="503"):
+            next(iterator)
+        server.expire_redirects()
+        wrong = [429, 503, "cut", "drop"]
+        server._faults = [("file", fault, None) for each in wrong for fault in (each, None, None)]
+        assert_same(list(itertools.islice(iterator, 6)), expected)

@@ -69,6 +69,10 @@ class VideoFile:
     def index(self) -> VideoIndex:
         return self._index or self.indexed(NO_CACHE)
 
+    @property
+    def is_indexed(self) -> bool:
+        return self._index is not None
+
     def indexed(self, cache: ChunkCache) -> VideoIndex:
         """`index`, by one thread alone, since each would fetch the header over the network."""
         if self._index is None:
@@ -120,7 +124,8 @@ class VideoArray(ChunkedArray):
 
     def chunks(self, rows: Numbers, cache: ChunkCache | None = None) -> Chunks:
         file = self.video.file
-        if cache is None and file.is_remote and self.clip.end is None:
+        is_whole_file = self.clip.end is None and len(rows) == self.rows
+        if cache is None and file.is_remote and is_whole_file and not self.video.is_indexed:
             # One request brings the header too.
             return Chunks("opaque", (), [file], [0], [file.size])
         index = self.video.indexed(cache or NO_CACHE)

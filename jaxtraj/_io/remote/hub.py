@@ -88,6 +88,9 @@ class HubStore(Store):
         revision: The branch, tag or commit that is read; `None` until a default is chosen.
     """
 
+    # Each is resolved, again whenever its address expires, and an account gets 5,000 in 5 minutes.
+    max_shuffled_files = 10_000
+
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url, options)
         if unknown := sorted(set(options) - set(_OPTIONS)):

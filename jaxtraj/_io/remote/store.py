@@ -4,6 +4,7 @@ import abc
 import contextlib
 import errno
 import json
+import math
 import os
 import sys
 import threading
@@ -56,6 +57,7 @@ class Store(abc.ABC):
         url: Where names begin, without a password or a query.
         can_list: False if files can only be asked for by name.
         is_pinned: Whether an answer about its files holds for ever.
+        max_shuffled_files: A full shuffle, which soon touches every file, may go over this many.
         activity: What a progress bar calls copying its files.
         cache: The folder that all that is kept of it lies under.
         is_streamed: Whether batches read from it, so that a worker needs its credentials.
@@ -63,6 +65,7 @@ class Store(abc.ABC):
     """
 
     can_list: ClassVar[bool] = True
+    max_shuffled_files: ClassVar[float] = math.inf
     activity: ClassVar[str] = "Downloading"
     is_pinned = False
     is_streamed = False
