@@ -142,6 +142,7 @@ class LookAhead:
                     self._kept.release(self._oldest)
                     self._oldest += 1
                 self._planned = max(self._planned, self._oldest)
+                self._changed.notify_all()
                 self._work_ahead()
 
     def _wait_for(self, batches: range) -> None:
@@ -159,7 +160,6 @@ class LookAhead:
 
     def _work_ahead(self) -> None:
         """It runs under the lock, whenever a batch or a task has ended."""
-        self._changed.notify_all()
         if self._coming is None or self._readers.stopped:
             return
         for _ in range(_BATCHES_AT_ONCE):
@@ -191,6 +191,7 @@ class LookAhead:
                     self._kept.keep(*kept)
             self._start(batch, wanted.only(fits[is_new[fits]]))
         self._planned, self._postponed = batch + 1, None
+        self._changed.notify_all()
         return True
 
     def _is_time_for(self, batch: int, wanted: _Wanted) -> bool:
@@ -339,4 +340,6 @@ class LookAhead:
     def _end_task(self, batch: int) -> None:
         with self._changed:
             self._running.remove(batch)
+            if batch not in self._running:
+                self._changed.notify_all()
             self._work_ahead()
