@@ -355,6 +355,11 @@ class StreamedArray(Array):
         """What to pin for an episode, or for some of its rows, which rise."""
         return _joined(self._planned_chunks(episode, rows))
 
+    @property
+    def has_exact_ranges(self) -> bool:
+        """Whether rows can be fetched without a whole record or row group, by its first episode."""
+        return self._planned_chunks(0, np.arange(1)).kind != "opaque"
+
     def fetched(self, rows: np.ndarray, timings: Timings) -> ChunkCache:
         """A cache for one read of these rising rows. It serves no other rows of their episodes."""
         cache, wanted = ChunkCache(math.inf, timings), self.by_episode(rows)

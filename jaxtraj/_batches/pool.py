@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 
-from jaxtraj._arrays.chunk_cache import ChunkCache
+from jaxtraj._arrays.chunk_cache import ByteRange, ChunkCache
 from jaxtraj._base.errors import warn
 from jaxtraj._base.memory import format_bytes
 from jaxtraj._base.threads import WAIT_SECONDS, ThreadPool, default_threads
@@ -40,8 +40,8 @@ class PoolPlan:
 def plan_pool(batching: Batching, rows: np.ndarray) -> PoolPlan | None:
     """For the process that reads these rows of each batch; `None` if nothing is fetched ahead.
 
-    Local files are, only with `pool`: that says that they are costly to reach. A full shuffle
-    of remote files fetches no episode, but the chunks that `LookAhead` finds it needs.
+    Local files are, only with `pool`: that says that they are costly to reach. Of remote files, a
+    full shuffle or short runs fetch no episode, but the chunks that `LookAhead` finds they need.
     """
     order, pool, size = batching.order, batching.order.options.pool, batching.batch_size
     working_set = WorkingSet(
@@ -50,6 +50,7 @@ def plan_pool(batching: Batching, rows: np.ndarray) -> PoolPlan | None:
     if (
         not working_set.columns
         or not (pool or (working_set.is_remote and not order.options.shuffle))
+        or working_set.prefers_chunks(order.options.run)
         or not working_set.sizes.largest
     ):
         return None
@@ -202,8 +203,11 @@ class Pool:
             ranges = self._working_set.byte_ranges(episode)
             if not self._has_room_for(episode, bytes_in(ranges)):
                 keys = None
-            elif self._cache.pin(ranges):
-                keys = list(ranges)
+            else:
+                # Segments of one stored episode share its key, so their bytes go by their own.
+                own: dict[Hashable, list[ByteRange]] = {key: [] for key in ranges}
+                own[episode] = [each for part in ranges.values() for each in part]
+                keys = list(own) if self._cache.pin(own) else []
         with self._changed:
             self._fetching.remove(episode)
             if keys is None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxtraj._arrays.array import Array
 from jaxtraj._arrays.chunk_cache import ByteRange
 from jaxtraj._arrays.streamed import StreamedArray
 from jaxtraj._base.errors import MemoryLimitError
@@ -32,6 +33,8 @@ _EPISODES_A_SLOT = 10
 # bytes; and make so many requests for a record.
 _MAX_WASTE, _FEW_BYTES, _MAX_REQUESTS = 8, 64 << 10, 16
 _COSTED_RECORDS = 16
+# For more of a stored episode, all of it is fetched, which spares the requests for its header.
+_MOST_OF_EPISODE = 0.75
 
 # By each column that an episode has rows in, and its number there.
 EpisodeRanges = dict[tuple[StreamedArray, int], list[ByteRange]]
@@ -50,15 +53,35 @@ class WorkingSet:
     def __init__(self, plan: SourcePlan, grouping: Grouping | None = None) -> None:
         self._plan, self._grouping = plan, grouping
         self._leaves = [x for x in plan.leaves.values() if x.column.is_streamed]
-        self.columns = {column for column, _ in self._stored_rows(slice(None))}
+        self.columns = {
+            column for leaf in self._leaves for column, _ in _stored_rows(leaf.column, leaf.starts)
+        }
         self._streamings = {column.streaming for column in self.columns if column.streaming}
         self.is_remote = any(streaming.is_remote for streaming in self._streamings)
 
     def byte_ranges(self, episode: int) -> EpisodeRanges:
-        """What to pin for an episode of the source."""
-        found = self._stored_rows(slice(episode, episode + 1))
-        parts = {(column, int(column.episodes_of(rows[0]))): None for column, rows in found}
-        return {(column, own): column.byte_ranges(own) for column, own in parts}
+        """What to pin for an episode of the source, which may be a part of a stored one."""
+        parts: dict[tuple[StreamedArray, int], list[int]] = collections.defaultdict(list)
+        length = self._plan.episodes.lengths[episode]
+        for leaf in self._leaves:
+            steps = np.arange(length + leaf.has_terminal)
+            for column, rows in _stored_rows(
+                leaf.column, leaf.starts[episode] + leaf.stride * steps
+            ):
+                for own, local in column.by_episode(np.unique(rows)).items():
+                    parts[column, own] += local[[0, -1]].tolist()
+        ranges = {}
+        for (column, own), ends in parts.items():
+            rows = np.arange(min(ends), max(ends) + 1)
+            is_most = len(rows) > _MOST_OF_EPISODE * column.counts[own]
+            ranges[column, own] = column.byte_ranges(own, None if is_most else rows)
+        return ranges
+
+    def prefers_chunks(self, run: int | None) -> bool:
+        """Whether stretches are better fetched chunk by chunk than with their whole episodes."""
+        remote = [column for column in self.columns if column.is_remote]
+        is_short = run is not None and 2 * run < self._plan.episodes.lengths.mean()
+        return bool(is_short and remote) and all(column.has_exact_ranges for column in remote)
 
     def size(self, episode: int) -> int:
         return bytes_in(self.byte_ranges(episode))
@@ -154,12 +177,11 @@ class WorkingSet:
             own = dataclasses.replace(grouping, schedule=Schedule([0], turns[[stage]]))
             yield PoolOrder(own, OrderOptions(pool=count)).compute(0, count)
 
-    def _stored_rows(self, episodes: slice) -> Iterator[tuple[StreamedArray, np.ndarray]]:
-        for leaf in self._leaves:
-            starts = leaf.starts[episodes]
-            for column, rows, _ in leaf.column.stored_rows(starts, starts):
-                if isinstance(column, StreamedArray) and column.streaming:
-                    yield column, rows
+
+def _stored_rows(column: Array, rows: np.ndarray) -> Iterator[tuple[StreamedArray, np.ndarray]]:
+    for stored, own, _ in column.stored_rows(rows, rows):
+        if isinstance(stored, StreamedArray) and stored.streaming:
+            yield stored, own
 
 
 class Sizes(NamedTuple):

@@ -8,6 +8,7 @@ import pickle
 import re
 import shutil
 import threading
+import time
 
 import av
 import jax
@@ -21,6 +22,7 @@ from jaxtraj._arrays.chunk_cache import ChunkCache
 from jaxtraj._arrays.streamed import StreamedArray
 from jaxtraj._batches import pool as pool_module
 from jaxtraj._batches.stream import Stream
+from jaxtraj._io.remote.store import MAX_IN_FLIGHT
 
 EPISODES = 40
 KINDS = {
@@ -432,11 +434,10 @@ def noise(tmp_path, server):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["v3.0", "v2.1", "saved_jpeg", "saved_raw"])
-def test_a_full_shuffle_fetches_its_frames_alone_and_many_at_once(noise, server, tmp_path, kind):
+def test_a_full_shuffle_fetches_its_frames_alone(noise, server, tmp_path, kind):
     source = jaxtraj.WindowSource(noise(kind, g="2"), {}, stride=25)
     dataset = jaxtraj.batches(source, 4, num_epochs=1, num_threads=2)
     server.counts()
-    server.delay = 0.05
     found, counts = first(dataset), server.counts()
     local = jaxtraj.WindowSource(jaxtraj.load(tmp_path / "noise"), {}, stride=25)
     assert_same(found, first(jaxtraj.batches(local, 4, num_epochs=1)))
@@ -449,7 +450,42 @@ def test_a_full_shuffle_fetches_its_frames_alone_and_many_at_once(noise, server,
                 sizes += [packet.size for packet in container.demux() if packet.size]
         needed = sum(sum(sizes[frame // 2 * 2 : frame + 1]) for frame in range(0, 400, 25))
     assert counts["file"] == len(source) and counts["bytes"] < 1.05 * needed
-    assert counts["most_at_once"] > 2 * 4  # More than the batches that the two threads are at.
+
+
+@pytest.mark.slow
+def test_a_full_shuffle_asks_for_many_batches_at_once(load, server):
+    dataset = jaxtraj.batches(jaxtraj.StepSource(load("saved_jpeg")), 1, num_threads=1)
+    server.counts()
+    server.fail("stall", times=1000, after=2)  # After the two cameras of the first batch.
+    with contextlib.closing(iter(dataset)) as iterator:
+        next(iterator)
+        for _ in range(400):
+            time.sleep(0.05 * (server.most_at_once < MAX_IN_FLIGHT))
+    assert server.most_at_once == MAX_IN_FLIGHT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["v3.0", "v2.1", "saved_jpeg"])
+def test_a_pool_of_segments_fetches_only_those(noise, server, tmp_path, count_calls, kind):
+    cuts = [{"episode": n, "start": at, "stop": at + 10} for n in range(4) for at in (10, 70)]
+    segments = noise(kind, g="2").cut(cuts)
+    dataset = jaxtraj.batches(jaxtraj.StepSource(segments), 4, pool=4, num_epochs=1)
+    server.counts()
+    fetched_late = count_calls(StreamedArray, "fetched")
+    found, counts = first(dataset), server.counts()
+    assert_same(found, steps(jaxtraj.load(tmp_path / "noise").cut(cuts), 4, pool=4))
+    whole = stored_bytes(tmp_path, "*.h5" if kind == "saved_jpeg" else "*.mp4")
+    assert counts["file"] == len(cuts) and counts["bytes"] < 0.25 * whole and not fetched_late
+
+
+@pytest.mark.slow
+def test_short_runs_fetch_no_episode_again_and_again(noise, server, tmp_path):
+    options = {"pool": 2, "run": 10}
+    episodes = noise("v3.0", g="10")
+    server.counts()
+    found = steps(episodes, 2, **options)
+    assert server.counts()["bytes"] < 1.2 * stored_bytes(tmp_path, "*.mp4")
+    assert_same(found, steps(jaxtraj.load(tmp_path / "noise"), 2, **options))
 
 
 @pytest.mark.slow
