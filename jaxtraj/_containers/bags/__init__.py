@@ -1,0 +1,1 @@
+"""MCAP files and ROS bags: where their messages lie, and how they decode."""
