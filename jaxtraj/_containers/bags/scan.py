@@ -117,10 +117,11 @@ class BagScan:
         self._is_unfinished = True
         self.cut_off.append(error)
 
-    def unwrapped(self, data: Any) -> bytes:
+    def unwrapped(self, channel: int, data: Any) -> bytes:
         """A message of ROS 2 without the compression that it may have of its own."""
-        if data[:4] != ZSTD_MAGIC:
-            return bytes(data)
+        data = bytes(data)
+        if not (data.startswith(ZSTD_MAGIC) and self.channels[channel].encoding == "cdr"):
+            return data
         self._has_parts = True
         return unpack(Packing.ZSTD, data)
 

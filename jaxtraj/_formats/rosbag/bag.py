@@ -1,0 +1,153 @@
+"""Which files make a bag, and the one pass over them."""
+
+import contextlib
+import re
+from collections.abc import Callable, Sequence
+
+from jaxtraj._arrays.chunked import MAX_EXPANSION
+from jaxtraj._base.digest import digest
+from jaxtraj._base.errors import CacheError, FormatError, JaxtrajError, shortened
+from jaxtraj._base.paths import natural_key
+from jaxtraj._base.progress import progress_bar
+from jaxtraj._containers.bags.arrays import ZSTD_MAGIC, damaged, library
+from jaxtraj._containers.bags.definitions import Definitions
+from jaxtraj._containers.bags.scan import MCAP_MAGIC, ROS1_MAGIC, SQLITE_MAGIC, BagScan
+from jaxtraj._formats.reader import Probe, ReadOptions
+from jaxtraj._formats.rosbag.options import TopicSource
+from jaxtraj._formats.rosbag.tracks import Track
+from jaxtraj._io.atomic import AtomicFile
+from jaxtraj._io.disk_cache import UNPACKED, CacheEntry
+from jaxtraj._io.files import File
+from jaxtraj._io.locations import Location
+
+_METADATA, _METADATA_KEY = "metadata.yaml", "rosbag2_bagfile_information"
+_SUFFIX = r"\.(mcap|db3|bag)(\.zstd|\.active)?"
+_MAX_METADATA_BYTES = 4 << 20
+
+
+def is_bag(probe: Probe) -> bool:
+    if not probe.is_folder:
+        # By its name too, so that a damaged one is reported.
+        is_named = re.search(rf"{_SUFFIX}$", probe.path) is not None
+        is_database = probe.head.startswith(SQLITE_MAGIC) and probe.path.endswith((".db", "sqlite3"))
+        is_database = is_database and b"serialization_format" in probe.location.file().head(1 << 14)
+        return is_named or is_database or probe.head.startswith((MCAP_MAGIC, ROS1_MAGIC))
+    if not probe.location.can_list:
+        return False
+    return _has_metadata(probe.location) or bool(_split_files(probe.location))
+
+
+def bag_name(location: Location) -> str:
+    return re.sub(rf"{_SUFFIX}$", "", location.name)
+
+
+def _has_metadata(folder: Location) -> bool:
+    file = (folder / _METADATA).find() if _METADATA in folder.names() else None
+    return file is not None and _METADATA_KEY.encode() in file.head()
+
+
+def _split_files(folder: Location) -> list[str]:
+    """Those that the recorder of ROS 2 names after their folder."""
+    pattern = rf"{re.escape(folder.name)}_\d+\.(mcap|db3)(\.zstd)?"
+    names = sorted((name for name in folder.names() if re.fullmatch(pattern, name)), key=natural_key)
+    if not names or (folder / names[0]).kind() != "file":
+        return []
+    head = (folder / names[0]).file().head()
+    is_recorded = not head.startswith(MCAP_MAGIC) or b"ros2" in head[:32]
+    # A crash may come between compressing a file and removing it.
+    return [name for name in names if name.removesuffix(".zstd") not in {*names} - {name}] * is_recorded
+
+
+def _members(location: Location, scan: BagScan) -> list[Location]:
+    if not location.is_folder():
+        return [location]
+    if not _has_metadata(location):
+        cause = f"it has no {_METADATA}, which `ros2 bag reindex` writes"
+        scan.unfinished(location.path, cause)
+        return [location / name for name in _split_files(location)]
+    file, yaml = (location / _METADATA).file(), library("ruamel.yaml")
+    try:
+        if file.size > _MAX_METADATA_BYTES:
+            raise ValueError("it is too large")
+        described = yaml.YAML(typ="safe").load(bytes(file.read(0, file.size)))[_METADATA_KEY]
+        # Old versions put the folder's name in front.
+        names = [re.split(r"[/\\]", name)[-1] for name in described["relative_file_paths"]]
+    except (yaml.YAMLError, KeyError, TypeError, ValueError, RecursionError) as error:
+        raise damaged(f"its {_METADATA} lists no files: {shortened(error, 100)}") from None
+    members, present = [], location.names()
+    for name in dict.fromkeys(names):
+        spellings = (name, name.removesuffix(".zstd"), f"{name}.zstd")
+        if not (found := next((own for own in spellings if own in present), None)):
+            raise damaged(f"its file {name!r} is missing")
+        members.append(location / found)
+    return members
+
+
+def _unpacked(file: File) -> File:
+    """A file that is compressed as a whole cannot be read in place, so the cache gets a copy."""
+    entry, zstandard = CacheEntry.of([file], "(unpacked)", None), library("zstandard")
+    path = entry.folder / f"{UNPACKED}{digest(file.version)}"
+    if path.exists() and entry.read() is not None:
+        return File(path)
+    entry.write(b"unpacked")  # By this, `jaxtraj cache` lists the folder.
+    try:
+        for old in entry.folder.glob(f"{UNPACKED}*"):
+            old.unlink(missing_ok=True)
+        with file.stream() as packed, AtomicFile(entry.folder, UNPACKED) as new:
+            for block in zstandard.ZstdDecompressor().read_to_iter(packed):
+                new.stream.write(block)
+                if new.stream.tell() > MAX_EXPANSION * file.size:
+                    raise damaged("it expands beyond reason")
+            with contextlib.suppress(FileExistsError):  # Another process was quicker.
+                new.publish(path.name, replace=False)
+    except zstandard.ZstdError as error:
+        raise damaged(error) from None
+    except JaxtrajError:
+        raise
+    except OSError as error:
+        raise CacheError(
+            f"Cannot unpack {file.path} in {entry.folder.parent}: {error}. Set JAXTRAJ_CACHE_DIR "
+            "to another folder."
+        ) from error
+    return File(path)
+
+
+def scan_bag(
+    location: Location,
+    options: ReadOptions,
+    definitions: Definitions,
+    sources: Callable[[str], Sequence[TopicSource]],
+    faults: dict[str, FormatError] | None = None,
+) -> tuple[BagScan, dict[TopicSource, Track]]:
+    """Follows the `sources` of each topic. With `faults`, a topic's error ends that topic alone."""
+    scan, tracks = BagScan(options.skips), dict[TopicSource, Track]()
+    members = _members(location, scan)
+    total = sum(member.file().size for member in members)
+    listeners: dict[int, list[Track]] = {}
+
+    def tracks_of(channel: int) -> list[Track]:
+        own = dict.fromkeys(sources(scan.channels[channel].topic))
+        return [tracks.setdefault(source, Track(source, scan, definitions)) for source in own]
+
+    with progress_bar(options.progress, f"Scanning {location.name}", total, "B") as advance:
+        for member in members:
+            file, log = member.file(), None
+            if file.head().startswith(ZSTD_MAGIC):
+                scan.files.append(file)
+                file = _unpacked(file)
+            elif member.name.endswith(".db3"):
+                log = (member.parent / f"{member.name}-wal").find()
+            for message in scan.messages(file, log if log and log.size else None, advance):
+                if message[0] not in listeners:
+                    listeners[message[0]] = tracks_of(message[0])
+                for track in listeners[message[0]]:
+                    try:
+                        track.add(*message)
+                    except FormatError as error:
+                        if faults is None:
+                            raise
+                        faults.setdefault(track.source.topic, error)
+                        listeners[message[0]] = []
+    for channel in range(len(scan.channels)):  # Also those without a message.
+        tracks_of(channel)
+    return scan, tracks
