@@ -1,11 +1,9 @@
 """Which files make a bag, and the one pass over them."""
 
-import contextlib
 import re
 from collections.abc import Callable, Sequence
 
 from jaxtraj._arrays.chunked import MAX_EXPANSION
-from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import CacheError, FormatError, JaxtrajError, shortened
 from jaxtraj._base.paths import natural_key
 from jaxtraj._base.progress import progress_bar
@@ -86,20 +84,20 @@ def _members(location: Location, scan: BagScan) -> list[Location]:
 def _unpacked(file: File) -> File:
     """A file that is compressed as a whole cannot be read in place, so the cache gets a copy."""
     entry, zstandard = CacheEntry.of([file], "(unpacked)", None), library("zstandard")
-    path = entry.folder / f"{UNPACKED}{digest(file.version)}"
-    if path.exists() and entry.read() is not None:
+    path = entry.folder / UNPACKED
+    is_changed = entry.read() is None
+    if path.exists() and not is_changed:
         return File(path)
-    entry.write(b"unpacked")  # By this, `jaxtraj cache` lists the folder.
     try:
-        for old in entry.folder.glob(f"{UNPACKED}*"):
-            old.unlink(missing_ok=True)
-        with file.stream() as packed, AtomicFile(entry.folder, UNPACKED) as new:
+        if is_changed:
+            path.unlink(missing_ok=True)
+            entry.write(b"unpacked")  # The entry tells whether the file is still the same.
+        with file.stream() as packed, AtomicFile(entry.folder, f"{UNPACKED}.") as new:
             for block in zstandard.ZstdDecompressor().read_to_iter(packed):
                 new.stream.write(block)
                 if new.stream.tell() > MAX_EXPANSION * file.size:
                     raise damaged("it expands beyond reason")
-            with contextlib.suppress(FileExistsError):  # Another process was quicker.
-                new.publish(path.name, replace=False)
+            new.publish(path.name)
     except zstandard.ZstdError as error:
         raise damaged(error) from None
     except JaxtrajError:

@@ -92,7 +92,8 @@ def _leaves(tracks: list[Track]) -> dict[str, Any]:
     leaves: dict[str, list[Any]] = {}
     for track in tracks:
         topic = track.source.topic
-        name = "_".join(word for word in words(topic) if word not in _NOT_A_NAME) or "camera"
+        parts = re.findall(r"[^\W_]+", topic)
+        name = "_".join(part for part in parts if part not in _NOT_A_NAME) or "camera"
         source: Any = {"topic": topic, "field": ".".join(track.field)} if track.field else topic
         if track.layout:
             path, source = f"obs/images/{name}", topic
