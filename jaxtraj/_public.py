@@ -10,6 +10,7 @@ from jaxtraj._episodes import pytree  # noqa: F401
 from jaxtraj._episodes.build import from_episodes, from_steps
 from jaxtraj._episodes.concat import concat
 from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._episodes.synchronize import synchronize
 from jaxtraj._load.load import load
 from jaxtraj._normalize.flatten import flatten
 from jaxtraj._normalize.normalizer import Normalizer
@@ -43,4 +44,5 @@ __all__ = [
     "load",
     "resize",
     "stats",
+    "synchronize",
 ]

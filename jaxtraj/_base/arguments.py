@@ -17,7 +17,7 @@ Align = Literal["drop_last_action", "drop_first_action", "as_stored"]
 CacheMode = Literal["all", "low_dim", "disk", "none"]
 Cache = Literal["auto", CacheMode]
 LoadFormat = Literal[
-    "arrays", "maniskill", "robomimic", "lerobot", "rlds", "aloha", "minari", "zarr"
+    "arrays", "maniskill", "robomimic", "lerobot", "rlds", "aloha", "minari", "zarr", "rosbag"
 ]
 OnLoadError = Literal["raise", "skip"]
 SaveFormat = Literal["arrays", "lerobot"]

@@ -21,6 +21,7 @@ from jaxtraj._cli.common import (
 from jaxtraj._containers.codings import codings_of
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._episodes.meta import column_of, comparable
+from jaxtraj._formats.rosbag.overview import NoTopics
 from jaxtraj._io.disk_cache import list_entries
 from jaxtraj._load.load import open_dataset
 
@@ -54,13 +55,17 @@ def run(arguments: argparse.Namespace) -> ExitCode:
     budget = None if size is None else parse_bytes("--max-memory", size)
     # Whether a disk cache is current depends on every file.
     may_be_cached = any(entry.is_of(path) for entry in list_entries() for path in arguments.path)
-    dataset = open_dataset(
-        **load_arguments(arguments),
-        cache="none",
-        max_memory=budget,
-        trusts_lists=not may_be_cached,
-        reads_values=False,
-    )
+    try:
+        dataset = open_dataset(
+            **load_arguments(arguments),
+            cache="none",
+            max_memory=budget,
+            trusts_lists=not may_be_cached,
+            reads_values=False,
+        )
+    except NoTopics as overview:
+        print_json(overview.summary) if arguments.json else print(overview)
+        return ExitCode.DONE
     summary = _summary(dataset.finish(), arguments.by, dataset.automatic_mode())
     if arguments.json:
         print_json(summary)

@@ -11,6 +11,7 @@ from jaxtraj._arrays.image_codec import image_format
 from jaxtraj._arrays.images import EncodedFrames
 from jaxtraj._arrays.streamed import StreamedArray
 from jaxtraj._base.errors import FormatError
+from jaxtraj._containers.bags.cameras import BagVideo
 from jaxtraj._containers.video.arrays import VideoArray
 from jaxtraj._containers.video.mp4_index import pyav
 
@@ -52,8 +53,8 @@ def _some_episodes(column: Array) -> Iterator[Array]:
 
 
 def _codings_in(array: Array) -> Iterator[FrameCoding]:
-    if isinstance(array, VideoArray):
-        index = array.video.index
+    if isinstance(array, VideoArray | BagVideo):
+        index = array.index if isinstance(array, BagVideo) else array.video.index
         interval = np.diff(as_array(index.groups), append=len(index.times)).max()
         yield FrameCoding(pyav().Codec(index.coding.codec).canonical_name, int(interval))
     elif isinstance(array, EncodedFrames):

@@ -9,6 +9,7 @@ from jaxtraj._formats.reader import Reader, StreamingReader
 from jaxtraj._formats.replay_buffer import ReplayBufferReader
 from jaxtraj._formats.rlds.reader import RLDSReader
 from jaxtraj._formats.robomimic import RobomimicReader
+from jaxtraj._formats.rosbag.reader import RosbagReader
 from jaxtraj._formats.saved.reader import SavedReader
 
 # The first that recognises a path reads it.
@@ -21,6 +22,7 @@ READERS: tuple[type[Reader], ...] = (
     AlohaReader,
     MinariReader,
     ReplayBufferReader,
+    RosbagReader,
     ArraysReader,  # It takes any file, so it counts only where no other finds a dataset.
 )
 FORMATS = tuple(dict.fromkeys(reader.format for reader in READERS))

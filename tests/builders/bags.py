@@ -115,7 +115,9 @@ def write_mcap(path, schemas, messages, compression="none", chunk_size=16 << 10)
         channels = {}
         for topic, schema in schemas.items():
             encoding = "protobuf" if schema[1] == "protobuf" else "cdr"
-            channels[topic] = writer.register_channel(topic, encoding, writer.register_schema(*schema))
+            channels[topic] = writer.register_channel(
+                topic, encoding, writer.register_schema(*schema)
+            )
         for topic, time, data in messages:
             writer.add_message(channels[topic], time, bytes(data), time)
         writer.finish()
@@ -162,7 +164,9 @@ def naive_steps(streams, fps, actions, ticks=None):
     """The values of each stream, and whether each step is valid, by looking at every message."""
     begin = max(stream[0][0] for stream in streams.values())
     end = min(stream[-1][0] for stream in streams.values())
-    ticks = ticks or (begin + round(Fraction(n * SECOND) / Fraction(fps)) for n in itertools.count())
+    ticks = ticks or (
+        begin + round(Fraction(n * SECOND) / Fraction(fps)) for n in itertools.count()
+    )
     values, valid = {name: [] for name in streams}, []
     for tick in itertools.takewhile(lambda tick: tick <= end, ticks):
         if tick < begin:

@@ -158,7 +158,9 @@ def test_converting_loses_nothing_and_does_not_grow(messages, tmp_path):
         copy = load(tmp_path / name, keys=ALL)
         assert_same(flat(copy[0]), flat(episodes[0]))
         assert list(copy.info["names"]["obs/state"]) == JOINTS
-        assert sum(file.stat().st_size for file in (tmp_path / name).iterdir()) < path.stat().st_size
+        assert (
+            sum(file.stat().st_size for file in (tmp_path / name).iterdir()) < path.stat().st_size
+        )
 
 
 def test_header_time_and_a_stream_as_the_clock(messages, tmp_path):
@@ -238,7 +240,10 @@ def test_joints_have_one_order_in_every_topic_and_bag(tmp_path):
             state = {"name": order, "position": list(map(len, order))}
             state["velocity"] = [-value for value in state["position"]]
             goal = {"joint_names": order[::-1], "points": [{"positions": state["position"][::-1]}]}
-            written += [("/state", time, JOINT_STATE, state), ("/goal", time, "lab_msgs/msg/Path", goal)]
+            written += [
+                ("/state", time, JOINT_STATE, state),
+                ("/goal", time, "lab_msgs/msg/Path", goal),
+            ]
         write_bag(tmp_path / f"run{number}", written)
     topics = {"obs": {"topic": "/state", "field": ["position", "velocity"]}, "action": "/goal"}
     episodes = load(tmp_path, options={"fps": 10, "topics": topics})
@@ -261,7 +266,10 @@ def test_marks_cut_a_bag_into_episodes_with_their_tasks(marks, tmp_path):
     episodes = load(path, options=options)
     found = [episode["obs"].ravel().tolist() for episode in episodes]
     assert found == [[100, 200, 300], [60_700, 60_800, 60_900]]
-    assert [(m["name"], m["task"]) for m in episodes.meta] == [("day_0", "fold"), ("day_1", "stack")]
+    assert [(m["name"], m["task"]) for m in episodes.meta] == [
+        ("day_0", "fold"),
+        ("day_1", "stack"),
+    ]
 
 
 def test_protobuf_with_a_file_for_each_episode(tmp_path):
@@ -281,7 +289,10 @@ def test_protobuf_with_a_file_for_each_episode(tmp_path):
     written, topics = [], {"/top-camera": "Video", "/left-arm-state": "RobotState"}
     topics |= {"/left-ee-state": "RobotState", "/left-arm-action": "RobotState"}
     for n, packet in enumerate(packets):
-        values = [{"data": packet, "format": "h264"}, *({"position": p} for p in ([n, 0], [7], [-n]))]
+        values = [
+            {"data": packet, "format": "h264"},
+            *({"position": p} for p in ([n, 0], [7], [-n])),
+        ]
         for (topic, name), fields in zip(topics.items(), values):
             message = classes[name](timestamp={"nanos": n * 100 * MS}, **fields)
             written.append((topic, EPOCH + n * 100 * MS, message.SerializeToString()))
@@ -322,7 +333,10 @@ def test_without_options_the_topics_are_listed_with_a_call_that_works(messages, 
     assert main(["info", str(path), "--json"]) == 0
     summary = json.loads(capsys.readouterr().out)
     assert summary["topics"]["/arm/commands"]["rate"] == pytest.approx(48, abs=3)
-    assert main(["info", str(path), "--options", "fps=20", f"topics={json.dumps(OPTIONS['topics'])}"]) == 0
+    assert (
+        main(["info", str(path), "--options", "fps=20", f"topics={json.dumps(OPTIONS['topics'])}"])
+        == 0
+    )
     assert "jpeg" in capsys.readouterr().out
 
 

@@ -13,7 +13,10 @@ import jaxtraj
 from jaxtraj.__main__ import main
 
 RNG = np.random.default_rng(0)
-RGB, DEEP = RNG.integers(0, 256, (6, 10, 3), np.uint8), RNG.integers(0, 65536, (6, 10, 3), np.uint16)
+RGB, DEEP = (
+    RNG.integers(0, 256, (6, 10, 3), np.uint8),
+    RNG.integers(0, 65536, (6, 10, 3), np.uint16),
+)
 RGBA = np.dstack([RGB, RGB[..., :1]])
 METRES = RNG.uniform(0.3, 5, (6, 10, 1)).astype(np.float32)
 OPTIONS = {"fps": 10, "topics": {"obs/camera": "/camera"}}
@@ -123,7 +126,9 @@ def test_a_camera_may_not_change_its_encoding(tmp_path):
 def test_video_is_read_from_its_first_key_frame_in_any_order(codec, kind, tmp_path, capsys):
     noise = RNG.integers(0, 20, (36, 64, 64, 3), np.uint8)
     packets, frames = bags.video_packets(smooth_frames(RNG, 36) + noise, codec)
-    path = camera(tmp_path / "run", VIDEO, [{"format": codec, "data": p} for p in packets[3:]], kind)
+    path = camera(
+        tmp_path / "run", VIDEO, [{"format": codec, "data": p} for p in packets[3:]], kind
+    )
     options, expected = OPTIONS | {"fps": 20}, np.repeat(frames[8:], 2, axis=0)[:-1]
     assert_same(load(path, options=options)[0]["obs"]["camera"], expected)
     for _ in range(2):
@@ -131,7 +136,9 @@ def test_video_is_read_from_its_first_key_frame_in_any_order(codec, kind, tmp_pa
     source = jaxtraj.StepSource(episodes)
     for rows in RNG.integers(0, len(expected), (4, 9)):
         assert_same(source.take(rows)["obs"]["camera"], expected[rows])
-    small = load(path, keys=["*", "step_id"], options=options, resize={"obs": (32, 32)}, stream=True)
+    small = load(
+        path, keys=["*", "step_id"], options=options, resize={"obs": (32, 32)}, stream=True
+    )
     for batch in jaxtraj.batches(jaxtraj.StepSource(small), 11, num_epochs=1):
         assert_same(batch["obs"]["camera"], jaxtraj.resize(expected[batch["step_id"]], (32, 32)))
     assert main(["info", str(path), "--options", "fps=10", 'topics={"obs": "/camera"}']) == 0

@@ -120,7 +120,10 @@ FAULTS = {
         "never overlap: .* ends at 17.*'/arm/commands' begins at 1750000005",
     ),
     "width": (
-        lambda ms: [*ms[:300], *((*m[:3], {"data": [1]}) if "arm" in m[0] else m for m in ms[300:])],
+        lambda ms: [
+            *ms[:300],
+            *((*m[:3], {"data": [1]}) if "arm" in m[0] else m for m in ms[300:]),
+        ],
         "'/arm/commands' at 17.* has 1 numbers, where the first has 4",
     ),
 }
@@ -146,7 +149,9 @@ def test_stamps_that_jump_against_the_recorders_clock(messages, tmp_path):
 
 def test_a_pause_is_accepted_with_a_max_age_and_warned_of(tmp_path):
     times = [*range(0, 1000, 100), *range(20_000, 21_000, 100)]
-    path = write_bag(tmp_path / "run", [("/x", EPOCH + t * MS, FLOATS, {"data": [t]}) for t in times])
+    path = write_bag(
+        tmp_path / "run", [("/x", EPOCH + t * MS, FLOATS, {"data": [t]}) for t in times]
+    )
     with pytest.warns(UserWarning, match="Of 210 steps, 190 are not valid"):
         episodes = load(path, options={"fps": 10, "topics": {"obs": {"topic": "/x", "max_age": 0}}})
     assert jaxtraj.StepSource(episodes).take(np.arange(20))["obs"].ravel().tolist() == times
@@ -178,7 +183,7 @@ ABSURD = {
     "sequences": (idl("struct A { " + "sequence<" * 50 + "double x; };"), "ros2idl"),
     "modules": (idl("module a { " * 40), "ros2idl"),
     "typedefs": (idl("typedef B C; typedef C B; struct A { B x; };"), "ros2idl"),
-    "comments": (idl("/* \" @a( const " * 60_000), "ros2idl"),
+    "comments": (idl('/* " @a( const ' * 60_000), "ros2idl"),
     "descriptors": ("no descriptor", "protobuf"),
 }
 

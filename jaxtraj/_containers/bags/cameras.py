@@ -292,7 +292,9 @@ class BagVideo(ChunkedArray):
             ChunkedArray.read_rising(self, rows, out, cache)
             return
         for _, begin, end in equal_runs(self.keys.searchsorted(self.frames[rows], "right")):
-            self._decode(Chunk(rows[begin], rows[begin:end].tolist(), (), (), cache), out[begin:end])
+            self._decode(
+                Chunk(rows[begin], rows[begin:end].tolist(), (), (), cache), out[begin:end]
+            )
 
     def _decode(self, chunk: Chunk, out: np.ndarray) -> None:
         index, own = self.index, self.frames[as_array(chunk.rows)]

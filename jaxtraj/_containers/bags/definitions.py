@@ -20,7 +20,9 @@ Definitions = tuple[tuple[str, str], ...]
 _MAX_BYTES, _MAX_LINES, _MAX_TYPES, _MAX_DEPTH, _MAX_OBJECTS = 1 << 20, 4000, 200, 32, 10_000
 _BASE_TYPE = re.compile(r"bool|byte|char|float(32|64)|u?int(8|16|32|64)|string")
 _MSG_FIELD = re.compile(r"(\S+)\s+(\w+)\s*(=?)")
-_IDL_TEXT = re.compile(r'"(?:\\.|[^"\\])*+"?|/\*.*?(?:\*/|\Z)|(?://|#|^IDL: |^=)[^\n]*', re.S | re.M)
+_IDL_TEXT = re.compile(
+    r'"(?:\\.|[^"\\])*+"?|/\*.*?(?:\*/|\Z)|(?://|#|^IDL: |^=)[^\n]*', re.S | re.M
+)
 _IDL_UNUSED = re.compile(r"@\w+\s*+(\([^()@]*+\))?|\bconst\s[^;]*+;?")
 _IDL_EMPTY = re.compile(r"\bmodule\s++\w++\s*+{\s*+}\s*+;")
 _IDL_ARITHMETIC = re.compile(r"[^\w\s{};:<>,\[\]]|<\s*+<|<[^;<]*+<[^;<]*+<")

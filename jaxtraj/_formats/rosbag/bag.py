@@ -27,7 +27,9 @@ def is_bag(probe: Probe) -> bool:
     if not probe.is_folder:
         # By its name too, so that a damaged one is reported.
         is_named = re.search(rf"{_SUFFIX}$", probe.path) is not None
-        is_database = probe.head.startswith(SQLITE_MAGIC) and probe.path.endswith((".db", "sqlite3"))
+        is_database = probe.head.startswith(SQLITE_MAGIC) and probe.path.endswith(
+            (".db", "sqlite3")
+        )
         is_database = is_database and b"serialization_format" in probe.location.file().head(1 << 14)
         return is_named or is_database or probe.head.startswith((MCAP_MAGIC, ROS1_MAGIC))
     if not probe.location.can_list:
@@ -47,13 +49,17 @@ def _has_metadata(folder: Location) -> bool:
 def _split_files(folder: Location) -> list[str]:
     """Those that the recorder of ROS 2 names after their folder."""
     pattern = rf"{re.escape(folder.name)}_\d+\.(mcap|db3)(\.zstd)?"
-    names = sorted((name for name in folder.names() if re.fullmatch(pattern, name)), key=natural_key)
+    names = sorted(
+        (name for name in folder.names() if re.fullmatch(pattern, name)), key=natural_key
+    )
     if not names or (folder / names[0]).kind() != "file":
         return []
     head = (folder / names[0]).file().head()
     is_recorded = not head.startswith(MCAP_MAGIC) or b"ros2" in head[:32]
     # A crash may come between compressing a file and removing it.
-    return [name for name in names if name.removesuffix(".zstd") not in {*names} - {name}] * is_recorded
+    return [
+        name for name in names if name.removesuffix(".zstd") not in {*names} - {name}
+    ] * is_recorded
 
 
 def _members(location: Location, scan: BagScan) -> list[Location]:

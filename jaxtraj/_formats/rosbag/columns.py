@@ -41,7 +41,9 @@ class Strand:
 
     def needed(self) -> np.ndarray:
         """Which of its messages the picks take."""
-        own = (p.rows if p.edges is None else np.arange(p.edges[0], p.edges[-1]) for p in self.picks)
+        own = (
+            p.rows if p.edges is None else np.arange(p.edges[0], p.edges[-1]) for p in self.picks
+        )
         return np.unique(np.concatenate([[0], *own]))
 
 

@@ -96,7 +96,9 @@ class RosbagReader(Reader):
         dimensions = {path: columns.dimensions(own) for path, own in leaves.items()}
         info = {
             "fps": self._fps(rate, agreed),
-            "names": {path: own for path, own in dimensions.items() if own and _is_vector(leaves[path])},
+            "names": {
+                path: own for path, own in dimensions.items() if own and _is_vector(leaves[path])
+            },
         }
         self.options.shared.setdefault(RosbagReader, _Agreed(joints, info))
         for error in scan.cut_off[-1:]:
@@ -110,7 +112,10 @@ class RosbagReader(Reader):
             is_valid = np.logical_and.reduce([strand.picks[number].valid for strand in strands])
             arrays["step_valid"] = MemoryArray(is_valid, tuple(scan.files))
             ages = {p: self._note_ages(name, p, own, number, step) for p, own in leaves.items()}
-            meta = with_standard_keys(scan.metadata) | {"start_time": int(ticks[0]), "staleness": ages}
+            meta = with_standard_keys(scan.metadata) | {
+                "start_time": int(ticks[0]),
+                "staleness": ages,
+            }
             tasks = None
             if texts is not None:
                 rows = texts[0].searchsorted(ticks, "right") - 1
@@ -137,7 +142,9 @@ class RosbagReader(Reader):
                 )
             if tracks[source].first is None:
                 times = [own.times[[0, -1]] for own in tracks.values() if len(own.times)]
-                span = f" from {seconds(np.min(times))} to {seconds(np.max(times))}" if times else ""
+                span = (
+                    f" from {seconds(np.min(times))} to {seconds(np.max(times))}" if times else ""
+                )
                 raise FormatError(
                     f"topic {source.topic!r} is empty: it has no messages{span}. Leave it out of "
                     "'topics', or leave the bag out with on_error='skip'."

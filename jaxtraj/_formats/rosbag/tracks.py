@@ -134,7 +134,9 @@ class Track:
         """Returns the tag, which is negative for a message that has no frame."""
         payload, skip, tag = bytes(fields.value_at(message, ("data",))), 0, 0
         if (encoding := fields.find(message, ("encoding",))) is None or not self._is_raw(message):
-            layout, skip = cameras.compressed_layout(str(fields.find(message, ("format",))), payload)
+            layout, skip = cameras.compressed_layout(
+                str(fields.find(message, ("format",))), payload
+            )
         else:
             sizes = [fields.find(message, (name,)) for name in ("height", "width", "step")]
             is_big_endian = bool(fields.find(message, ("is_bigendian",)))
@@ -251,5 +253,7 @@ def stored_messages(
         blocks = strings.places[start : start + _READ_AT_ONCE, 0]
         stop = start + int(blocks.searchsorted(blocks[0] + 16))
         own = order[start:stop]
-        yield from zip(pairs[own].tolist(), positions[own].tolist(), strings.take(np.arange(start, stop)))
+        yield from zip(
+            pairs[own].tolist(), positions[own].tolist(), strings.take(np.arange(start, stop))
+        )
         start = stop
