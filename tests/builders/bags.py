@@ -10,11 +10,12 @@ import statistics
 from fractions import Fraction
 
 import numpy as np
+from helpers import assert_same
 from mcap.writer import CompressionType, Writer
 from rosbags import rosbag1, rosbag2
 from rosbags.interfaces import Nodetype
 from rosbags.typesys import Stores, get_types_from_msg, get_typestore
-from samples.frames import encoded, smooth_frames
+from samples.frames import decoded, encoded, smooth_frames
 
 EPOCH, SECOND, MS = 1_750_000_000 * 10**9, 10**9, 10**6
 ARM = ["shoulder", "elbow", "wrist"]
@@ -24,7 +25,7 @@ COMPRESSED, IMAGE = "sensor_msgs/msg/CompressedImage", "sensor_msgs/msg/Image"
 VIDEO, GRASP = "foxglove_msgs/msg/CompressedVideo", "lab_msgs/msg/Grasp"
 CUSTOM = {
     VIDEO: "builtin_interfaces/Time timestamp\nstring frame_id\nuint8[] data\nstring format\n",
-    GRASP: "uint8 OPEN=1\ngeometry_msgs/Pose[] poses\nfloat32[2] force\nbool closed\nint32 lambda\n",
+    GRASP: "uint8 ON=1\ngeometry_msgs/Pose[] poses\nfloat32[2] force\nbool closed\nint32 lambda\n",
     "lab_msgs/msg/Path": "string[] joint_names\ntrajectory_msgs/JointTrajectoryPoint[] points\n",
 }
 OPTIONS = {
@@ -70,6 +71,10 @@ def built(store, name, given):
                 value = np.array(value, item[0])
         values[field] = value
     return store.types[name](*values.values())
+
+
+def assert_frames(found, expected, atol=0):
+    assert_same({"frames": found}, {"frames": expected}, atol)
 
 
 def stamp(time):
@@ -185,8 +190,6 @@ def naive_steps(streams, fps, actions, ticks=None):
 
 def naive_episode(messages, fps=OPTIONS["fps"], ticks=None):
     """What `OPTIONS` must give for a `recording`."""
-    from samples.frames import decoded
-
     values, valid = naive_steps(streams_of(messages), fps, ["/arm/commands"], ticks)
     return {
         "obs/state": np.array([values[name] for name in JOINTS]).T,

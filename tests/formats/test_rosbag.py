@@ -49,7 +49,7 @@ def test_every_kind_of_bag_gives_the_naive_alignment(kind, messages, tmp_path):
     assert len(source) == expected["step_valid"].sum()
     rows = np.random.default_rng(0).integers(0, len(source), 16)
     frames = pickle.loads(pickle.dumps(source)).take(rows)["obs"]["images"]["front"]
-    assert_same(frames, expected["obs/images/front"][expected["step_valid"]][rows], atol=2)
+    bags.assert_frames(frames, expected["obs/images/front"][expected["step_valid"]][rows], atol=2)
 
 
 def test_big_endian_messages(messages, tmp_path):
@@ -301,7 +301,7 @@ def test_protobuf_with_a_file_for_each_episode(tmp_path):
     steps = flat(proposed_call(path)[0])
     assert steps["obs/state"].tolist() == [[n, 0, 7] for n in range(10)]
     assert steps["action"].ravel().tolist() == [-n for n in range(10)]
-    assert_same(steps["obs/images/top_camera"], frames)
+    bags.assert_frames(steps["obs/images/top_camera"], frames)
     stamped = {"obs": {"topic": "/left-arm-state", "time": "header"}}
     assert loaded(path, stamped, 5)["obs"][:, 0].tolist() == [0, 2, 4, 6, 8]
 

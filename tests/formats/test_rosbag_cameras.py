@@ -5,8 +5,8 @@ import struct
 import numpy as np
 import pytest
 from builders import bags
-from builders.bags import COMPRESSED, EPOCH, IMAGE, MS, VIDEO, write_bag
-from helpers import assert_same, load
+from builders.bags import COMPRESSED, EPOCH, IMAGE, MS, VIDEO, assert_frames, write_bag
+from helpers import load
 from samples.frames import encoded, smooth_frames
 
 import jaxtraj
@@ -55,7 +55,7 @@ def test_raw_images_are_rgb_or_one_channel(order, tmp_path):
         "32FC1": (METRES,) * 2,
     }
     for encoding, (stored, expected) in cases.items():
-        assert_same(frame_of(tmp_path, IMAGE, raw(stored, encoding, order)), expected)
+        assert_frames(frame_of(tmp_path, IMAGE, raw(stored, encoding, order)), expected)
 
 
 @pytest.mark.parametrize("pattern", ["rggb", "bggr", "gbrg", "grbg"])
@@ -68,8 +68,8 @@ def test_bayer_images_are_interpolated(pattern, tmp_path):
     png = {"format": f"bayer_{pattern}8; png compressed ", "data": encoded(mosaic, "PNG")}
     for name, fields in ((IMAGE, raw(mosaic, f"bayer_{pattern}8")), (COMPRESSED, png)):
         found = frame_of(tmp_path, name, fields)
-        assert_same(found[1:-1, 1:-1], scene[1:-1, 1:-1])
-        assert_same(found, scene, atol=4)
+        assert_frames(found[1:-1, 1:-1], scene[1:-1, 1:-1])
+        assert_frames(found, scene, atol=4)
 
 
 def test_yuv_images(tmp_path):
@@ -89,10 +89,10 @@ def test_image_files_and_compressed_depth(tmp_path):
         fields = {"format": format, "data": header + encoded(pixels, "PNG")}
         return frame_of(tmp_path, COMPRESSED, fields)
 
-    assert_same(frame("png", RGB), RGB)
-    assert_same(frame("bgra8; png compressed bgra8", RGBA), RGB)
-    assert_same(frame("rgb8; png compressed rgb8", RGB[..., ::-1].copy()), RGB)
-    assert_same(frame("16UC1; compressedDepth png", DEEP[..., 0], RNG.bytes(12)), DEEP[..., :1])
+    assert_frames(frame("png", RGB), RGB)
+    assert_frames(frame("bgra8; png compressed bgra8", RGBA), RGB)
+    assert_frames(frame("rgb8; png compressed rgb8", RGB[..., ::-1].copy()), RGB)
+    assert_frames(frame("16UC1; compressedDepth png", DEEP[..., 0], RNG.bytes(12)), DEEP[..., :1])
     scale, shift = 100 * 101, 1 - 100 * 101 / 10
     codes = (scale / METRES[..., 0] + shift).astype(np.uint16)
     codes[0] = 0
@@ -130,17 +130,17 @@ def test_video_is_read_from_its_first_key_frame_in_any_order(codec, kind, tmp_pa
         tmp_path / "run", VIDEO, [{"format": codec, "data": p} for p in packets[3:]], kind
     )
     options, expected = OPTIONS | {"fps": 20}, np.repeat(frames[8:], 2, axis=0)[:-1]
-    assert_same(load(path, options=options)[0]["obs"]["camera"], expected)
+    assert_frames(load(path, options=options)[0]["obs"]["camera"], expected)
     for _ in range(2):
         episodes = load(path, options=options, cache="low_dim", index=tmp_path / "index")
     source = jaxtraj.StepSource(episodes)
     for rows in RNG.integers(0, len(expected), (4, 9)):
-        assert_same(source.take(rows)["obs"]["camera"], expected[rows])
+        assert_frames(source.take(rows)["obs"]["camera"], expected[rows])
     small = load(
         path, keys=["*", "step_id"], options=options, resize={"obs": (32, 32)}, stream=True
     )
     for batch in jaxtraj.batches(jaxtraj.StepSource(small), 11, num_epochs=1):
-        assert_same(batch["obs"]["camera"], jaxtraj.resize(expected[batch["step_id"]], (32, 32)))
+        assert_frames(batch["obs"]["camera"], jaxtraj.resize(expected[batch["step_id"]], (32, 32)))
     assert main(["info", str(path), "--options", "fps=10", 'topics={"obs": "/camera"}']) == 0
     assert "key frame every 8" in capsys.readouterr().out
 
@@ -150,7 +150,7 @@ def test_pictures_after_a_lost_packet_are_never_shown(tmp_path):
     messages = [None if n == 10 else {"format": "h264", "data": p} for n, p in enumerate(packets)]
     path = camera(tmp_path / "run", VIDEO, messages)
     [episode] = load(path, keys=["*", "step_valid"], options=OPTIONS)
-    assert_same(episode["obs"]["camera"], frames[[*range(10), *[9] * 6, *range(16, 24)]])
+    assert_frames(episode["obs"]["camera"], frames[[*range(10), *[9] * 6, *range(16, 24)]])
     assert np.flatnonzero(~episode["step_valid"]).tolist() == [13, 14, 15]
 
 

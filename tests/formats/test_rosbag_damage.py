@@ -31,7 +31,8 @@ def salvaged(path):
         return flat(load(path, keys=ALL, options=OPTIONS, on_error="skip")[0])
 
 
-@pytest.mark.parametrize("kind", [kind for kind in bags.KINDS if not kind.endswith("-file")])
+# These two would have all their messages in one compressed block.
+@pytest.mark.parametrize("kind", [k for k in bags.KINDS if not k.endswith(("-file", "-storage"))])
 def test_a_bag_that_is_cut_off_gives_its_whole_messages_only_when_asked(kind, messages, tmp_path):
     path, expected = write_bag(tmp_path / "run", messages, kind), bags.naive_episode(messages)
     file = next(path.glob("run.*")) if path.is_dir() else path
@@ -55,7 +56,7 @@ def test_a_compressed_file_that_is_cut_off_or_cleared_from_the_cache(messages, t
         assert_same(flat(load(path, **arguments)[0]), bags.naive_episode(messages), atol=2)
     [file] = path.glob("*.zstd")
     file.write_bytes(file.read_bytes()[:-100])
-    with pytest.raises(jaxtraj.FormatError, match="run.*(not finished|damaged)"):
+    with pytest.raises(jaxtraj.FormatError, match="run.mcap.zstd: "):
         load(path, options=OPTIONS)
 
 

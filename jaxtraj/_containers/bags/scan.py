@@ -4,6 +4,7 @@ The libraries parse the records, but tell no offsets, and stop at a file without
 step from one record to the next is taken here.
 """
 
+import contextlib
 import functools
 import io
 import sqlite3
@@ -77,9 +78,11 @@ class BagScan:
         self._numbers: dict[Channel, int] = {}
         self._has_parts = False
 
-    def messages(self, file: File, log: File | None, advance: Advance) -> Iterator[Message]:
-        """Of the next file. `log` is a database's write-ahead log, if that holds anything."""
-        self._file, self._advance = len(self.files), advance
+    def messages(
+        self, path: str, file: File, log: File | None, advance: Advance
+    ) -> Iterator[Message]:
+        """Of the next file, which errors call `path`. `log` is a database's write-ahead log."""
+        self._path, self._file, self._advance = path, len(self.files), advance
         self.files += [file] if log is None else [file, log]
         self._ids: dict[int, int] = {}  # The file's own, for channels.
         self._schemas: dict[int, Any] = {}
@@ -91,7 +94,7 @@ class BagScan:
                 read = BufferedReader(handle.read, file.size, _BUFFER_BYTES).read
                 if head.startswith(MCAP_MAGIC):
                     if read(file.size - len(MCAP_MAGIC), len(MCAP_MAGIC)) != MCAP_MAGIC:
-                        self.unfinished(file.path, "it has no index and no end")
+                        self.unfinished(path, "it has no index and no end")
                     yield from self._mcap(read, len(MCAP_MAGIC), file.size, self._block())
                 elif head.startswith(ROS1_MAGIC):
                     yield from self._ros1(read, len(ROS1_MAGIC), file.size, self._block())
@@ -103,7 +106,7 @@ class BagScan:
         except (ValueError, KeyError, OverflowError, struct.error, *faults) as error:
             if not self._is_unfinished:
                 found = error if isinstance(error, FormatError) else damaged(repr(error))
-                raise found.within(file.path) from None
+                raise found.within(path) from None
 
     def unfinished(self, path: str, cause: str) -> None:
         """Raises, unless what is whole is to be read. The first fault then ends the file."""
@@ -233,20 +236,23 @@ class BagScan:
             elif kind == kinds.BAGHEADER:
                 unlisted_chunks = header.get_uint32("chunk_count")
                 if not 0 < header.get_uint64("index_pos") <= stop:
-                    self.unfinished(self.files[-1].path, "it has no index")
+                    self.unfinished(self._path, "it has no index")
             elif kind == kinds.CHUNK_INFO:
                 unlisted_chunks -= 1
             if is_top:
                 self._advance(at - first)
         if unlisted_chunks > 0 and not self._is_unfinished:
-            self.unfinished(self.files[-1].path, "its index is cut off")
+            self.unfinished(self._path, "its index is cut off")
 
     def _sqlite(self, file: File, head: bytes, has_log: bool) -> Iterator[Message]:
         packing = Packing.SQLITE_WITH_LOG if has_log else Packing.SQLITE
         block, self._has_parts = self._block(packing), True
         page, pages = struct.unpack_from(">H10xI", head, 16)
-        if file.size < pages * (page if page > 1 else 1 << 16):
-            self.unfinished(file.path, "its database has no end")
+        page, stop = page if page > 1 else 1 << 16, 2**63 - 1
+        if file.size < pages * page:
+            self.unfinished(self._path, "its database has no end")
+            if file.size % page:
+                stop = query(file, packing, functools.partial(_first_doubtful, page))
         for own_id, channel in query(file, packing, _topics):
             self._declare(own_id, channel)
         rows: list[Any] = []
@@ -254,10 +260,10 @@ class BagScan:
         while True:
             fault = None
             try:
-                query(file, packing, functools.partial(_read_page, after, rows))
+                query(file, packing, functools.partial(_read_page, after, stop, rows))
             except FormatError as error:
                 fault = error
-            for after, own_id, time, data in rows:  # noqa: B020
+            for after, own_id, time, data in rows:
                 if not (isinstance(time, int) and isinstance(data, bytes)):
                     raise damaged(f"record {after} is no message")
                 yield self._ids[own_id], time, data, block, after
@@ -297,12 +303,22 @@ def _topics(database: sqlite3.Connection) -> Sequence[tuple[int, Channel]]:
     ]
 
 
-def _read_page(after: int, rows: list[Any], database: sqlite3.Connection) -> None:
+def _first_doubtful(page: int, database: sqlite3.Connection) -> int:
+    """SQLite fills a page that is cut off with zeros. It may be the end of a late, long message."""
+    last = last_long = -page
+    select = "SELECT rowid, length(data) > ?, substr(data, -1) FROM messages ORDER BY rowid"
+    with contextlib.suppress(sqlite3.DatabaseError):
+        for last, is_long, _ in database.execute(select, (page - 100,)):
+            last_long = last if is_long else last_long
+    return last_long if last - last_long < page // 16 else last + 1
+
+
+def _read_page(after: int, stop: int, rows: list[Any], database: sqlite3.Connection) -> None:
     """Fills `rows` with the next records, which then outlast an error."""
     rows.clear()
-    select = "SELECT rowid, topic_id, timestamp, data FROM messages WHERE rowid > ? ORDER BY rowid"
+    select = "SELECT rowid, topic_id, timestamp, data FROM messages WHERE rowid > ? AND rowid < ?"
     room = _PAGE_BYTES
-    for row in database.execute(select, (after,)):
+    for row in database.execute(f"{select} ORDER BY rowid", (after, stop)):
         if row[0] <= after:
             raise damaged("its records are out of order")
         rows.append(row)

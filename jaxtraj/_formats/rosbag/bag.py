@@ -141,7 +141,8 @@ def scan_bag(
                 file = _unpacked(file)
             elif member.name.endswith(".db3"):
                 log = (member.parent / f"{member.name}-wal").find()
-            for message in scan.messages(file, log if log and log.size else None, advance):
+            log = log if log and log.size else None
+            for message in scan.messages(member.path, file, log, advance):
                 if message[0] not in listeners:
                     listeners[message[0]] = tracks_of(message[0])
                 for track in listeners[message[0]]:

@@ -93,13 +93,14 @@ class Track:
     def _stamp(self, message: Any, received: int) -> int:
         if (stamp := self._own_stamp(message)) is None:
             raise FormatError("it has no stamp. Leave out 'time': 'header'.")
-        if self._latency is not None and abs(received - stamp - self._latency) > _MAX_SLIP:
-            if self.source.take != "latest":  # A latched message is older than its recording.
-                way = "runs backwards" if stamp < self._rows[-6] else "jumps"
-                raise FormatError(
-                    f"the clock of its stamps {way}, from {seconds(self._rows[-6])} to "
-                    f"{seconds(stamp)}. Leave out 'time': 'header'."
-                )
+        slip = 0 if self._latency is None else abs(received - stamp - self._latency)
+        # A latched message is older than its recording.
+        if slip > _MAX_SLIP and self.source.take != "latest":
+            before = self._rows[-6]
+            raise FormatError(
+                f"the clock of its stamps {'runs backwards' if stamp < before else 'jumps'}, from "
+                f"{seconds(before)} to {seconds(stamp)}. Leave out 'time': 'header'."
+            )
         self._latency = received - stamp
         return stamp
 
