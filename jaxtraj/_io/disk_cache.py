@@ -59,7 +59,9 @@ _FOLDER = re.compile(r"jaxtraj-[0-9a-f]{32}(?:(?:\.\w+-[0-9]{1,9}-\w+)?\.partial
 _DATA, _CHECKED, _OLD_MANIFEST = "data.bin", "checked.json", "entry.json"
 # The name of an unfinished file has its builder's host and process.
 _UNFINISHED = re.compile(r"\.(\w+)-([0-9]{1,9})\.\w+\.partial")
-_MEMBER = re.compile(rf"data\.bin|\.?(entry|checked)\.json.*|{_UNFINISHED.pattern}")
+# A dataset's file that is compressed as a whole is unpacked under this name.
+UNPACKED = "unpacked"
+_MEMBER = re.compile(rf"\.?{UNPACKED}.*|data\.bin|\.?(entry|checked)\.json.*|{_UNFINISHED.pattern}")
 _CONTENDED = "other processes keep replacing the entry"
 _ELSEWHERE = "Set JAXTRAJ_CACHE_DIR to another folder, or load with cache='low_dim'."
 # The dataset's files are checksummed up to this size, or this many times the entry's.

@@ -4,6 +4,7 @@ The libraries parse the records, but tell no offsets, and stop at a file without
 step from one record to the next is taken here.
 """
 
+import collections
 import contextlib
 import functools
 import io
@@ -304,13 +305,16 @@ def _topics(database: sqlite3.Connection) -> Sequence[tuple[int, Channel]]:
 
 
 def _first_doubtful(page: int, database: sqlite3.Connection) -> int:
-    """SQLite fills a page that is cut off with zeros. It may be the end of a late, long message."""
-    last = last_long = -page
-    select = "SELECT rowid, length(data) > ?, substr(data, -1) FROM messages ORDER BY rowid"
+    """SQLite fills a page that is cut off with zeros, so the last page's worth may be wrong."""
+    latest: collections.deque[tuple[int, int]] = collections.deque(maxlen=page)
+    select = "SELECT rowid, length(substr(data, 1)) FROM messages ORDER BY rowid"
     with contextlib.suppress(sqlite3.DatabaseError):
-        for last, is_long, _ in database.execute(select, (page - 100,)):
-            last_long = last if is_long else last_long
-    return last_long if last - last_long < page // 16 else last + 1
+        latest.extend(database.execute(select))
+    first, room = 0, page
+    while latest and room > 0:
+        first, size = latest.pop()
+        room -= size or 0
+    return first
 
 
 def _read_page(after: int, stop: int, rows: list[Any], database: sqlite3.Connection) -> None:
