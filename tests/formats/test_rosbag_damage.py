@@ -175,7 +175,7 @@ ABSURD = {
     "deep": ("".join(f"T{n} a\n{LINE}\nMSG: lab/T{n}\n" for n in range(99)) + "int8 x", "ros2msg"),
     "doubling": (DOUBLING + "int8 x", "ros2msg"),
     "unrolled": ("string[2000000000] x", "ros2msg"),
-    "nothings": (f"E[] x\n{LINE}\nMSG: lab/E\n", "ros2msg"),
+    "nothings": (f"E[] x\n{LINE}\nMSG: lab/E\nint8[0] y", "ros2msg"),
     "fields": ("".join(f"int8 x{n}\n" for n in range(50_000)), "ros2msg"),
     "long": ("#" * (2 << 20), "ros2msg"),
     "code": ("__import__('os').getpid() x", "ros2msg"),

@@ -101,7 +101,7 @@ def _ros(channel: Channel, given: Definitions) -> Deserialize:
             f"the text of its .msg file, with options={{'definitions': {{{name!r}: TEXT}}}}."
         )
 
-    numbered = _NumberedTypes(fields)
+    numbered = _NumberedTypes(fields, is_ros1)
     root, _, _ = numbered.add(library("rosbags.typesys.msg").normalize_msgtype(channel.type), 0)
     store = typesys.get_typestore(typesys.Stores.EMPTY)
     store.register(numbered.types)
@@ -135,10 +135,10 @@ def _parse_idl(text: str) -> dict[str, Any]:
 class _NumberedTypes:
     """The types that a message needs, as `rosbags` takes them, with names of our own."""
 
-    def __init__(self, fields: Callable[[str], list[Any]]) -> None:
+    def __init__(self, fields: Callable[[str], list[Any]], is_ros1: bool) -> None:
         self.types: dict[str, Any] = {}
         self.attributes: dict[str, dict[str, str]] = {}
-        self._fields = fields
+        self._fields, self._is_ros1 = fields, is_ros1
         self._added: dict[str, tuple[str, int, int]] = {}
         self._lines = 0
 
@@ -173,6 +173,7 @@ class _NumberedTypes:
             attributes[field] = f"f{len(fields)}"
             own = (kind, ((item_kind, item), count * (kind == node.ARRAY))) if is_list else None
             fields.append((attributes[field], own or (kind, item)))
+        stored = stored or int(not self._is_ros1)
         if len(self.types) == _MAX_TYPES:
             raise ValueError("it has too many types")
         new_name = f"bag/msg/T{len(self.types)}"

@@ -55,11 +55,11 @@ def _split_files(folder: Location) -> list[str]:
     if not names or (folder / names[0]).kind() != "file":
         return []
     head = (folder / names[0]).file().head()
-    is_recorded = not head.startswith(MCAP_MAGIC) or b"ros2" in head[:32]
+    if head.startswith(MCAP_MAGIC) and b"ros2" not in head[:32]:
+        return []
     # A crash may come between compressing a file and removing it.
-    return [
-        name for name in names if name.removesuffix(".zstd") not in {*names} - {name}
-    ] * is_recorded
+    copies = {f"{name}.zstd" for name in names}
+    return [name for name in names if name not in copies]
 
 
 def _members(location: Location, scan: BagScan) -> list[Location]:

@@ -12,6 +12,7 @@ from jaxtraj._episodes.synchronize import SECOND, Timeline, ticks_of
 from jaxtraj._formats.reader import ReadOptions
 from jaxtraj._formats.rosbag import columns
 from jaxtraj._formats.rosbag.bag import scan_bag
+from jaxtraj._formats.rosbag.fields import find
 from jaxtraj._formats.rosbag.options import TopicSource
 from jaxtraj._formats.rosbag.tracks import Track
 from jaxtraj._io.locations import Location
@@ -56,7 +57,8 @@ def overview(location: Location, options: ReadOptions, definitions: Definitions)
     lines: list[Timeline] = []
     kept = []
     for track in usable:
-        if _HOUSEKEEPING.search(track.source.topic) and not track.layout:
+        is_text = isinstance(find(track.first, track.field), str)
+        if is_text or (_HOUSEKEEPING.search(track.source.topic) and not track.layout):
             continue
         try:
             strands = columns.strands_of(track, _is_command(track), track.joints)

@@ -71,11 +71,8 @@ class Track:
         self._rows.extend((stamp, channel, tag, block, start, len(stored)))
 
     def _begin(self, message: Any) -> None:
-        known, source = fields_of(message) or {}, self.source
-        is_image = "format" in known or {"encoding", "step", "height", "width"} <= known.keys()
-        data = fields.find(message, ("data",))
-        is_bytes = isinstance(data, bytes) or getattr(data, "itemsize", 0) == 1
-        self._is_camera = is_image and is_bytes and source.field in (None, ("data",))
+        source = self.source
+        self._is_camera = source.field in (None, ("data",)) and _has_frame(_values(message))
         self.field = fields.usual_field(message) if source.field is None else source.field
         self._names_field = None if self._is_camera else fields.names_field(message, self.field)
         self._stamp_field = fields.stamp_field(message)
@@ -133,15 +130,14 @@ class Track:
 
     def _note_frame(self, message: Any, data: bytes, time: int) -> int:
         """Returns the tag, which is negative for a message that has no frame."""
-        payload, skip, tag = bytes(fields.value_at(message, ("data",))), 0, 0
-        if (encoding := fields.find(message, ("encoding",))) is None or not self._is_raw(message):
-            layout, skip = cameras.compressed_layout(
-                str(fields.find(message, ("format",))), payload
-            )
+        if not _has_frame(own := _values(message)):
+            raise FormatError("it holds no frame, as the first did. Leave it out.")
+        payload, skip, tag = bytes(own["data"]), 0, 0
+        if "format" in own:
+            layout, skip = cameras.compressed_layout(own["format"], payload)
         else:
-            sizes = [fields.find(message, (name,)) for name in ("height", "width", "step")]
-            is_big_endian = bool(fields.find(message, ("is_bigendian",)))
-            layout = cameras.FrameLayout(str(encoding), (*sizes, is_big_endian))  # type: ignore[arg-type]
+            raw = own["height"], own["width"], own["step"], bool(np.any(own.get("is_bigendian")))
+            layout = cameras.FrameLayout(own["encoding"], raw)
         if len(payload) <= skip:
             return -1
         if self.layout not in (None, layout):
@@ -162,10 +158,6 @@ class Track:
         stamp = codec and self._own_stamp(message)
         self._extras.extend((start + skip, len(payload) - skip, stamp or time))
         return tag
-
-    @staticmethod
-    def _is_raw(message: Any) -> bool:
-        return all(isinstance(fields.find(message, (n,)), int) for n in ("height", "width", "step"))
 
     def _at(self, time: int, error: FormatError) -> FormatError:
         return FormatError(f"{self.label} at {seconds(time)}: {error}")
@@ -231,6 +223,20 @@ class Track:
             return values if names == joints else values[[names.index(name) for name in joints]]
         except FormatError as error:
             raise self._at(self._rows[6 * row], error) from None
+
+
+def _values(message: Any) -> dict[str, Any]:
+    return {name: getattr(message, field) for name, field in (fields_of(message) or {}).items()}
+
+
+def _has_frame(values: dict[str, Any]) -> bool:
+    """By its fields, which the images and videos of ROS and of Foxglove share."""
+    data = values.get("data")
+    if not (isinstance(data, bytes) or getattr(data, "itemsize", 0) == 1):
+        return False
+    kinds = {"encoding": str, "height": int, "width": int, "step": int}
+    kinds = {"format": str} if "format" in values else kinds
+    return all(isinstance(values.get(name), kind) for name, kind in kinds.items())
 
 
 def stored_messages(
