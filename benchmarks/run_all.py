@@ -15,6 +15,7 @@ NAMES = [
     *("lerobot_video", "rlds_frames", "maniskill_demos", "robomimic_windows", "minari_and_zarr"),
     *("device_feeding", "mixtures", "normalisation", "billion_steps", "start_up"),
     *("own_arrays", "saved_jpeg", "goals", "grain_pipelines", "downloads", "streaming"),
+    "recordings",
     "openpi_loader",
     "clusters",
     "shuffled_video",

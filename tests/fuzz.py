@@ -1,6 +1,6 @@
 """Coverage-guided fuzzing of our own parsers, under a cap on memory and time.
 
-    pip install atheris && python tests/fuzz.py hdf5|mp4|tfrecord|parquet|index [SECONDS]
+    pip install atheris && python tests/fuzz.py hdf5|mp4|tfrecord|parquet|index|mcap|ros1|definition [SECONDS]
 
 Each input takes the place of one file of a tiny dataset, which must then load or raise one of our
 errors. What does neither is written to `tests/fuzzed/`, and `test_fuzzed.py` replays it.
@@ -87,6 +87,37 @@ def tfrecord(folder):
     return shard[12:-4], lambda record: check(rlds.framed(record))
 
 
+def bag(folder, kind):
+    from builders import bags
+
+    messages = bags.recording(np.random.default_rng(0), seconds=0.25, drops=0)
+    path = bags.write_bag(folder / "run", messages, kind)
+    return one_file(path, path, options=bags.OPTIONS, on_error="skip")
+
+
+def mcap(folder):
+    """Without chunks, whose checksums would stop most inputs."""
+    return bag(folder, "mcap-unchunked")
+
+
+def ros1(folder):
+    return bag(folder, "ros1")
+
+
+def definition(folder):
+    """The input is a message definition, in either language."""
+    from builders import bags
+
+    messages = [("/x", time * bags.SECOND, b"\0\1" + bytes(14)) for time in range(3)]
+
+    def check(text):
+        schema = "lab/msg/A", "ros2idl" if b"{" in text else "ros2msg", bytes(text)
+        path = bags.write_mcap(folder / "run.mcap", {"/x": schema}, messages)
+        return steps_of(path, options={"fps": 1, "topics": {"action": "/x"}})
+
+    return b"int8 ON=1\nB[2] b\nstring[] c\n" + b"=" * 80 + b"\nMSG: lab/B\nint32 x 3\n", check
+
+
 def index(folder):
     """Whatever is in an index, the values are the dataset's."""
     from helpers import assert_same
@@ -105,7 +136,10 @@ def index(folder):
 
 
 # Each writes its dataset in a folder, and returns a sound input and the function that tries one.
-TARGETS = {target.__name__: target for target in (hdf5, mp4, parquet, tfrecord, index)}
+TARGETS = {
+    target.__name__: target
+    for target in (hdf5, mp4, parquet, tfrecord, index, mcap, ros1, definition)
+}
 
 
 def main(name, seconds=120):

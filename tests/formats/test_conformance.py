@@ -14,9 +14,13 @@ from jaxtraj._formats import READERS
 OFFSETS = {"obs": [-1, 0], "action": range(5)}
 
 
-@pytest.fixture(scope="module", params=sorted(writers()))
+@pytest.fixture(scope="module", params=sorted(writers(with_options=True)))
 def sample(request, tmp_path_factory):
     return write_sample(request.param, tmp_path_factory.mktemp("dätä [1] .h5"))
+
+
+def load_sample(sample, **arguments):
+    return load(sample.path, options=sample.options, **arguments)
 
 
 def is_large(values):
@@ -24,20 +28,20 @@ def is_large(values):
 
 
 def test_every_format_has_a_sample(tmp_path):
-    formats = {write_sample(name, tmp_path).format for name in writers()}
+    formats = {write_sample(name, tmp_path).format for name in writers(with_options=True)}
     assert formats == {reader.format for reader in READERS}
 
 
 @pytest.mark.parametrize("cache", CACHE_MODES)
 def test_episodes_and_windows_hold_what_was_written(sample, cache):
-    episodes = load(sample.path, cache=cache)
+    episodes = load_sample(sample, cache=cache)
     assert (episodes.cache, episodes.info["format"]) == (cache, sample.format)
     assert len(episodes) == len(sample.episodes)
     for found, expected in zip(episodes, sample.episodes):
         assert_same(found, expected, sample.atol)
 
     # Even a lossy codec gives the very same pixels in every mode.
-    records = naive_windows(load(sample.path, cache="all"), OFFSETS, {"action": "zero"})
+    records = naive_windows(load_sample(sample, cache="all"), OFFSETS, {"action": "zero"})
     source = jaxtraj.WindowSource(episodes, OFFSETS, pad={"action": "zero"})
     indices = np.random.default_rng(0).integers(0, len(records), 48)
     expected = stack([records[index] for index in indices])
@@ -47,14 +51,14 @@ def test_episodes_and_windows_hold_what_was_written(sample, cache):
 
 def test_repr_is_the_same_in_every_mode_and_pickles_carry_no_large_leaf(sample):
     large = sum(v.nbytes for e in sample.episodes for v in e.values() if is_large(v))
-    sources = [jaxtraj.StepSource(load(sample.path, cache=cache)) for cache in CACHE_MODES]
+    sources = [jaxtraj.StepSource(load_sample(sample, cache=cache)) for cache in CACHE_MODES]
     assert len(set(map(repr, sources))) == 1
     for source in sources:
         assert len(pickle.dumps(source)) < large / 3
 
 
 def test_meta_and_info_have_the_standard_keys(sample):
-    episodes = load(sample.path)
+    episodes = load_sample(sample)
     assert {"format", "env_id", "fps", "splits", "skipped"} <= episodes.info.keys()
     for number, (meta, expected) in enumerate(zip(episodes.meta, sample.episodes)):
         assert list(meta)[:8] == [
@@ -74,10 +78,10 @@ def test_meta_and_info_have_the_standard_keys(sample):
 
 @pytest.mark.parametrize("cache", ["all", "low_dim", "disk"])
 def test_a_selection_gives_its_part_of_the_whole(sample, cache):
-    load(sample.path, cache=cache, limit=2)  # A cache of other episodes must not be taken.
+    load_sample(sample, cache=cache, limit=2)  # A cache of other episodes must not be taken.
     large = next(path for path, values in sample.episodes[0].items() if is_large(values))
     keys = [large, "action", "episode_id", "step_id"]
-    episodes = load(sample.path, keys=keys, where=lambda m: m["id"] % 2, limit=2, cache=cache)
+    episodes = load_sample(sample, keys=keys, where=lambda m: m["id"] % 2, limit=2, cache=cache)
     assert [meta["id"] for meta in episodes.meta] == [1, 3]
     for found, number in zip(episodes, [1, 3]):
         whole = sample.episodes[number]
@@ -90,12 +94,12 @@ def test_a_selection_gives_its_part_of_the_whole(sample, cache):
 def test_next_obs_and_goal_obs(sample, cache):
     if sample.next_obs is None:
         with pytest.raises(ValueError, match="align="):
-            load(sample.path, keys=["*", "next_obs"], cache=cache)
+            load_sample(sample, keys=["*", "next_obs"], cache=cache)
     else:
-        episodes = load(sample.path, keys=["next_obs"], cache=cache)
+        episodes = load_sample(sample, keys=["next_obs"], cache=cache)
         for found, expected in zip(episodes, sample.next_obs):
             assert_same(found, expected, sample.atol)
-    episodes = load(sample.path, keys=["goal_obs"], cache=cache)
+    episodes = load_sample(sample, keys=["goal_obs"], cache=cache)
     for found, latest in zip(episodes, sample.next_obs or sample.episodes):
         goals = {
             "goal_" + path.removeprefix("next_"): np.broadcast_to(values[-1], values.shape)
@@ -111,7 +115,7 @@ ENDINGS = {"reward", "done", "terminated", "truncated", "success", "is_last", "i
 @pytest.mark.parametrize("align", ["drop_last_action", "drop_first_action"])
 def test_align_gives_one_step_less_and_a_terminal_observation(sample, align):
     try:
-        episodes = load(sample.path, keys=["*", "next_obs"], align=align, cache="low_dim")
+        episodes = load_sample(sample, keys=["*", "next_obs"], align=align, cache="low_dim")
     except ValueError as error:
         refusal = str(error)
     else:
@@ -137,6 +141,6 @@ def test_the_dataset_is_found_from_the_folder_above_and_left_untouched(sample):
     before = listing()
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        episodes = load(sample.path.parent, cache="disk")
+        episodes = load(sample.path.parent, options=sample.options, cache="disk")
     assert_same(flat(episodes[-1]), sample.episodes[-1], sample.atol)
     assert listing() == before

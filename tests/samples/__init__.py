@@ -2,7 +2,7 @@
 
 Each module here has `WRITERS`, a mapping from a file or folder name to `write(path, rng)`, which
 returns a `Sample`. The conformance tests run over all of them, and the manual's examples find
-each under its name.
+each under its name. Those that load only with `options` are in `NEEDING_OPTIONS` instead.
 """
 
 import dataclasses
@@ -28,13 +28,16 @@ class Sample:
     episodes: list
     next_obs: list | None = None
     atol: int = 0
+    options: dict | None = None
 
 
-def writers():
+def writers(with_options=False):
     names = (module.name for module in pkgutil.iter_modules(__path__))
     modules = [importlib.import_module(f"{__name__}.{name}") for name in names]
-    return {name: write for module in modules for name, write in module.WRITERS.items()}
+    tables = [module.WRITERS for module in modules]
+    tables += [getattr(module, "NEEDING_OPTIONS", {}) for module in modules if with_options]
+    return {name: write for table in tables for name, write in table.items()}
 
 
 def write_sample(name, folder):
-    return writers()[name](Path(folder) / name, np.random.default_rng(0))
+    return writers(with_options=True)[name](Path(folder) / name, np.random.default_rng(0))
