@@ -71,6 +71,14 @@ def test_a_ros_1_bag_whose_last_chunk_was_never_closed(messages, tmp_path):
     assert_same(salvaged(path), bags.naive_episode(messages), atol=2)
 
 
+def test_a_ros_1_bag_with_unused_bytes_before_its_index(messages, tmp_path):
+    content = bytearray((path := write_bag(tmp_path / "run", messages, "ros1")).read_bytes())
+    (index,) = struct.unpack_from("<Q", content, at := content.index(b"index_pos=") + 10)
+    struct.pack_into("<Q", content, at, index + 50)
+    path.write_bytes(content[:index] + bytes(50) + content[index:])
+    assert_same(flat(load(path, keys=ALL, options=OPTIONS)[0]), bags.naive_episode(messages), 2)
+
+
 def test_messages_in_a_write_ahead_log_are_read(messages, tmp_path):
     path = write_bag(tmp_path / "run", messages, "ros2-sqlite3")
     with contextlib.closing(sqlite3.connect(path / "run.db3", isolation_level=None)) as database:

@@ -206,7 +206,7 @@ class BagScan:
 
     def _ros1(self, read: Any, at: int, stop: int, block: int, is_top: bool = True) -> Iterator:
         reader = library("rosbags.rosbag1.reader")
-        kinds, unlisted_chunks = reader.RecordType, 0
+        kinds, index, unread_chunks, unlisted_chunks = reader.RecordType, 0, 0, 0
         while at < stop:
             first, size = at, int.from_bytes(read(at, min(4, stop - at)), "little")
             source = io.BytesIO(read(at, min(size + 8, stop - at)))
@@ -229,14 +229,17 @@ class BagScan:
                 compression = header.get_string("compression")
                 inner = self._chunk(compression, data, start, 1 << 28 if is_open else size, block)
                 yield from self._ros1(*inner, is_top=False)
+                unread_chunks -= 1
+                if not (unread_chunks or self._is_unfinished):  # Anything may lie in between.
+                    at = max(at, index)
             elif kind == kinds.CONNECTION:
                 fields = reader.Header.read(io.BytesIO(read(start - 4, size + 4)))
                 names = header.get_string("topic"), fields.get_string("type")
                 definition = "ros1", "ros1msg", fields["message_definition"]
                 self._declare(header.get_uint32("conn"), Channel(*names, *definition))
             elif kind == kinds.BAGHEADER:
-                unlisted_chunks = header.get_uint32("chunk_count")
-                if not 0 < header.get_uint64("index_pos") <= stop:
+                unread_chunks = unlisted_chunks = header.get_uint32("chunk_count")
+                if not 0 < (index := header.get_uint64("index_pos")) <= stop:
                     self.unfinished(self._path, "it has no index")
             elif kind == kinds.CHUNK_INFO:
                 unlisted_chunks -= 1
