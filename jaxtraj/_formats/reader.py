@@ -27,6 +27,8 @@ from jaxtraj._io.locations import Location
 
 # The code of a notice that is no reason to warn.
 REMARK = "remark"
+# With it, the codes that only `check` tells of.
+QUIET_CODES = (REMARK, "dropout", "stale")
 # A count beyond reason, as in damaged metadata, must not fill the memory with entries.
 _MAX_MISSING = 100_000
 
@@ -78,6 +80,7 @@ class ReadOptions:
         asks_for: Whether `keys` or `rename` names a path or a branch above it, other than by `*`.
             For leaves that it takes reading to describe.
         progress: For `progress_bar`.
+        skips: Whether `on_error` is "skip". For a reader that can save part of a damaged episode.
         checks_ahead: False if a large leaf's bytes must wait until a batch needs them.
         downloads: False if remote files are read in place, so that each read is a request.
         eager_bytes: The small arrays will be in RAM anyway if they take no more than this in all.
@@ -94,6 +97,7 @@ class ReadOptions:
     chooses: Wants = lambda path: True
     asks_for: Wants = lambda path: False
     progress: bool | None = None
+    skips: bool = False
     checks_ahead: bool = True
     downloads: bool = True
     eager_bytes: float = math.inf

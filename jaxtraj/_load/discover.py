@@ -13,6 +13,7 @@ from jaxtraj._formats.arrays.advice import conversion
 from jaxtraj._formats.arrays.reader import ArraysReader
 from jaxtraj._formats.reader import Probe, Reader
 from jaxtraj._formats.saved.manifest import summary_file
+from jaxtraj._formats.rosbag.reader import RosbagReader
 from jaxtraj._formats.saved.reader import SavedReader
 from jaxtraj._formats.saved.unfinished import require_finished
 from jaxtraj._io.faults import AccessError
@@ -168,12 +169,17 @@ class _Search:
         if not matches or (not matches[0].exists() and folder.is_remote):
             raise FileNotFoundError(printable(_why_missing(name, folder)))
         before, plain_before = len(self.known) + len(self.errors), len(self.plain)
+        known_before = len(self.known)
         visited: dict[str, Location] = {}
         if rest.lower().endswith(".zip"):
             matches = [match.locate(match.path) for match in matches]
         _read_heads(matches)
         for match in matches:
             self._walk(match, match.resolved().path, visited)
+        # Bags often lie beside what was converted from them. Then they load only when asked for.
+        others = [own for own in self.known[known_before:] if own[0] is not RosbagReader]
+        if self._format is None and (others or len(self.plain) > plain_before):
+            self.known[known_before:] = others
         if len(self.known) + len(self.errors) > before:
             return
         members = [match.path for match in matches] if rest else folder.names()

@@ -21,7 +21,7 @@ from jaxtraj._episodes.build import ALIGNMENTS
 from jaxtraj._episodes.corrections import correction
 from jaxtraj._episodes.selection import Selection
 from jaxtraj._formats import FORMATS, STREAMING_READERS
-from jaxtraj._formats.reader import REMARK, ReadOptions
+from jaxtraj._formats.reader import QUIET_CODES, ReadOptions
 from jaxtraj._io.destination import locate
 from jaxtraj._io.locations import AccessLog
 from jaxtraj._io.remote.remotes import Remotes
@@ -75,6 +75,8 @@ class Request:
         self.dtypes = _mapping(given["dtypes"] or None, "`dtypes` must be a mapping from paths")
         self.resize = _sizes(given["resize"])
         self.format = one_of("format", given["format"], [None, *FORMATS])
+        if self.format is None and "topics" in self.options:
+            self.format = "rosbag"
         self.progress: bool | None = given["progress"]
 
         storage_options = given["storage_options"]
@@ -121,6 +123,7 @@ class Request:
             chooses=functools.partial(self.selection.touches, opt_in=("next_obs",)),
             asks_for=named.names,
             progress=self.progress,
+            skips=self.skips,
             checks_ahead=self.checks_ahead,
             downloads=self.downloads,
             executor=self.executor,
@@ -259,7 +262,7 @@ def report_notices(notices: Iterable[Mapping[str, Any]]) -> None:
     """One warning for each code and key, but for what only `check` need tell."""
     alike: dict[tuple[str, str | None], list[Mapping[str, Any]]] = {}
     for notice in notices:
-        if notice["code"] != REMARK:
+        if notice["code"] not in QUIET_CODES:
             alike.setdefault((notice["code"], notice["key"]), []).append(notice)
     for first, *others in alike.values():
         more = f" So it is with {len(others)} more; see info['notices']." if others else ""
