@@ -12,8 +12,8 @@ from jaxtraj._formats import FORMATS, READERS, STREAMING_READERS
 from jaxtraj._formats.arrays.advice import conversion
 from jaxtraj._formats.arrays.reader import ArraysReader
 from jaxtraj._formats.reader import Probe, Reader
-from jaxtraj._formats.saved.manifest import summary_file
 from jaxtraj._formats.rosbag.reader import RosbagReader
+from jaxtraj._formats.saved.manifest import summary_file
 from jaxtraj._formats.saved.reader import SavedReader
 from jaxtraj._formats.saved.unfinished import require_finished
 from jaxtraj._io.faults import AccessError
