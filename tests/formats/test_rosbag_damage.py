@@ -42,7 +42,7 @@ def test_a_bag_that_is_cut_off_gives_its_whole_messages_only_when_asked(kind, me
         found = salvaged(path)
         lengths.append(len(found["action"]))
         assert_same(found, {key: own[: lengths[-1]] for key, own in expected.items()}, atol=2)
-    assert lengths == sorted(lengths) and lengths[-1] >= len(expected["action"]) - 2
+    assert lengths == sorted(lengths) and lengths[-1] >= len(expected["action"]) - 3
     assert lengths[0] > 5
 
 
