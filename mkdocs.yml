@@ -64,6 +64,7 @@ nav:
   - Open a dataset:
       - loading.md
       - formats.md
+      - recordings.md
       - own-data.md
       - checking-data.md
       - episodes.md

@@ -29,6 +29,8 @@ SEVERITIES = {
     "bleed": "warning",
     "mixed_control_modes": "warning",
     "success_mismatch": "warning",
+    "dropout": "warning",
+    "stale": "warning",
     "blank_camera": "warning",
     "frozen_camera": "warning",
     "idle": "warning",
