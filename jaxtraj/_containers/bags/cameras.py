@@ -37,7 +37,7 @@ _COLOURS |= {"bgra": (4, [2, 1, 0]), "mono": (1, [0])}
 _LIKE = {"8uc3": "bgr8", "8uc4": "bgra8", "yuv422": "uyvy", "yuv422_yuy2": "yuyv", "yuy2": "yuyv"}
 
 
-class FrameLayout(NamedTuple):
+class CameraLayout(NamedTuple):
     """How a camera's messages hold their frames, which must not change within a bag.
 
     Attributes:
@@ -56,12 +56,12 @@ class FrameLayout(NamedTuple):
         return _CODECS.get(self.format.lower())
 
 
-def compressed_layout(format: str, data: bytes) -> tuple[FrameLayout, int]:
+def compressed_layout(format: str, data: bytes) -> tuple[CameraLayout, int]:
     """With the number of bytes that come before the image file or packet."""
     if "compressedDepth" not in format or data.startswith(SIGNATURES):
-        return FrameLayout(format), 0
+        return CameraLayout(format), 0
     is_quantised = format.startswith("32FC1")  # Otherwise its header is whatever was in memory.
-    return FrameLayout(format, None, data[4:12] if is_quantised else b""), _DEPTH_HEADER.size
+    return CameraLayout(format, None, data[4:12] if is_quantised else b""), _DEPTH_HEADER.size
 
 
 def picture_in(codec: str, packet: bytes) -> tuple[int, bool] | None:
@@ -70,7 +70,7 @@ def picture_in(codec: str, packet: bytes) -> tuple[int, bool] | None:
     return found and (found.start(), bool(found[2]))
 
 
-def frames_of(layout: FrameLayout, strings: BagStrings) -> Array:
+def frames_of(layout: CameraLayout, strings: BagStrings) -> Array:
     """Of a camera that is no video: RGB, or one channel of grey or depth."""
     encoding = layout.format.partition(";")[0].strip().lower()
     if layout.raw is not None:

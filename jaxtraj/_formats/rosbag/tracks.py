@@ -39,7 +39,7 @@ class Track:
         self.source, self.label = source, f"topic {source.topic!r}"
         self.first: Any = None
         self.field: fields.FieldPath = ()
-        self.layout: cameras.FrameLayout | None = None
+        self.layout: cameras.CameraLayout | None = None
         self.joint_sets: list[tuple[str, ...]] = []
         self._scan, self._definitions = scan, definitions
         self._rows, self._extras = array.array("q"), array.array("q")
@@ -137,7 +137,7 @@ class Track:
             layout, skip = cameras.compressed_layout(own["format"], payload)
         else:
             raw = own["height"], own["width"], own["step"], bool(np.any(own.get("is_bigendian")))
-            layout = cameras.FrameLayout(own["encoding"], raw)
+            layout = cameras.CameraLayout(own["encoding"], raw)
         if len(payload) <= skip:
             return -1
         if self.layout not in (None, layout):
