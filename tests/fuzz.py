@@ -1,7 +1,8 @@
 """Coverage-guided fuzzing of our own parsers, under a cap on memory and time.
 
-    pip install atheris && python tests/fuzz.py hdf5|mp4|tfrecord|parquet|index|mcap|ros1|definition [SECONDS]
+    pip install atheris && python tests/fuzz.py TARGET [SECONDS]
 
+The targets are hdf5, mp4, tfrecord, parquet, index, mcap, ros1 and definition.
 Each input takes the place of one file of a tiny dataset, which must then load or raise one of our
 errors. What does neither is written to `tests/fuzzed/`, and `test_fuzzed.py` replays it.
 """

@@ -144,7 +144,9 @@ def test_only_the_formats_know_a_format():
 def test_containers_stand_alone():
     for name, text in sources("_containers").items():
         imported = re.findall(r"^\s*from jaxtraj\._containers\.(\w+)", text, re.M)
-        assert set(imported) <= set(Path(name).parts), name
+        # A bag may hold video. `codings.py` is no container, and describes them.
+        allowed = {*Path(name).parts, *(["video"] if "/bags/" in name else [])}
+        assert set(imported) <= allowed or name == "_containers/codings.py", name
 
 
 def test_other_packages_keep_out_of_episodes():

@@ -3,8 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
-from jaxtraj._arrays.chunked import MAX_EXPANSION
-from jaxtraj._base.errors import CacheError, FormatError, JaxtrajError, shortened
+from jaxtraj._base.errors import FormatError, shortened
 from jaxtraj._base.paths import natural_key
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._containers.bags.arrays import ZSTD_MAGIC, damaged, library
@@ -13,10 +12,8 @@ from jaxtraj._containers.bags.scan import MCAP_MAGIC, ROS1_MAGIC, SQLITE_MAGIC, 
 from jaxtraj._formats.reader import Probe, ReadOptions
 from jaxtraj._formats.rosbag.options import TopicSource
 from jaxtraj._formats.rosbag.tracks import Track
-from jaxtraj._io.atomic import AtomicFile
-from jaxtraj._io.disk_cache import UNPACKED, CacheEntry
-from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
+from jaxtraj._io.unpacked import unpacked_zstd
 
 _METADATA, _METADATA_KEY = "metadata.yaml", "rosbag2_bagfile_information"
 _SUFFIX = r"\.(mcap|db3|bag)(\.zstd|\.active)?"
@@ -87,35 +84,6 @@ def _members(location: Location, scan: BagScan) -> list[Location]:
     return members
 
 
-def _unpacked(file: File) -> File:
-    """A file that is compressed as a whole cannot be read in place, so the cache gets a copy."""
-    entry, zstandard = CacheEntry.of([file], "(unpacked)", None), library("zstandard")
-    path = entry.folder / UNPACKED
-    is_changed = entry.read() is None
-    if path.exists() and not is_changed:
-        return File(path)
-    try:
-        if is_changed:
-            path.unlink(missing_ok=True)
-            entry.write(b"unpacked")  # The entry tells whether the file is still the same.
-        with file.stream() as packed, AtomicFile(entry.folder, f"{UNPACKED}.") as new:
-            for block in zstandard.ZstdDecompressor().read_to_iter(packed):
-                new.stream.write(block)
-                if new.stream.tell() > MAX_EXPANSION * file.size:
-                    raise damaged("it expands beyond reason")
-            new.publish(path.name)
-    except zstandard.ZstdError as error:
-        raise damaged(error) from None
-    except JaxtrajError:
-        raise
-    except OSError as error:
-        raise CacheError(
-            f"Cannot unpack {file.path} in {entry.folder.parent}: {error}. Set JAXTRAJ_CACHE_DIR "
-            "to another folder."
-        ) from error
-    return File(path)
-
-
 def scan_bag(
     location: Location,
     options: ReadOptions,
@@ -138,7 +106,7 @@ def scan_bag(
             file, log = member.file(), None
             if file.head().startswith(ZSTD_MAGIC):
                 scan.files.append(file)
-                file = _unpacked(file)
+                file = unpacked_zstd(file, "rosbag")
             elif member.name.endswith(".db3"):
                 log = (member.parent / f"{member.name}-wal").find()
             log = log if log and log.size else None
