@@ -40,6 +40,7 @@ from jaxtraj._sampling.coming import Coming, SharedColumns, large_rows
 
 # In spans. What the period leaves of two is room to work ahead in.
 PERIOD = 1.6
+GAP = 2
 _LONGEST_WINDOW, _HORIZON = 3, 5
 # Of the period. A shorter window is not worth a decoding, and joins the next.
 _SHORTEST_WINDOW = 0.1
@@ -115,6 +116,7 @@ class LookAhead:
         # The first batch that is not planned for. Batch 0 reads for itself, so that it comes soon.
         self._planned = 1
         self._postponed: _Wanted | None = None  # What that batch wants, if it had to wait.
+        self._period = PERIOD
         self._turn = 0.0  # How far the chunks' turns have come, in periods.
         self._running: list[int] = []  # For each task that has not ended, the batch that it is for.
         self._early: list[int] = []  # The same for those whose batch has not begun.
@@ -237,7 +239,7 @@ class LookAhead:
             for row in (self._coming.rows_of(batch).tolist() if span else ())
             if row not in kept or kept[row].last_batch < batch
         ]
-        self._turn += 1 / (PERIOD * max(1, span))
+        self._turn += 1 / (self._period * max(1, span))
         if not missing:
             return _Wanted(*np.empty((4, 0), np.int64))
         starts, stops = self._columns.chunks_of(np.array(missing))
@@ -261,9 +263,12 @@ class LookAhead:
         within = np.bincount(chunks, waits < span, len(starts))
         is_next = (waits >= span) & (waits < span * (1 + _USES_MISSED / within[chunks]))
         goes_on = np.bincount(chunks, is_next, len(starts)) > 0
+        # A chunk holds nothing until its first use in a period, so rare uses allow a longer one.
+        between_uses = _LONGEST_WINDOW * len(starts) / len(waits)
+        self._period = min(PERIOD + GAP * between_uses, _LONGEST_WINDOW / (1 + _SHORTEST_WINDOW))
         phases = starts.astype(np.uint64) * _GOLDEN_RATIO / 2.0**64
         periods = (phases - self._turn - _SHORTEST_WINDOW) % 1 + _SHORTEST_WINDOW
-        return np.where(goes_on, np.ceil(periods * PERIOD * span), span)
+        return np.where(goes_on, np.ceil(periods * self._period * span), span)
 
     # The budget.
 
