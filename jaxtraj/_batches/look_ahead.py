@@ -35,12 +35,12 @@ from jaxtraj._base.segments import equal_runs
 from jaxtraj._base.threads import WAIT_SECONDS, ThreadPool, thread_budget
 from jaxtraj._batches.pool import Pool
 from jaxtraj._batches.stream import Stream
+from jaxtraj._containers.video.decoder import DECODERS
 from jaxtraj._io.remote.store import MAX_IN_FLIGHT
 from jaxtraj._sampling.coming import Coming, SharedColumns, large_rows
 
 # In spans. What the period leaves of two is room to work ahead in.
-PERIOD = 1.6
-GAP = 2
+PERIOD = 1.7
 _LONGEST_WINDOW, _HORIZON = 3, 5
 # Of the period. A shorter window is not worth a decoding, and joins the next.
 _SHORTEST_WINDOW = 0.1
@@ -265,7 +265,7 @@ class LookAhead:
         goes_on = np.bincount(chunks, is_next, len(starts)) > 0
         # A chunk holds nothing until its first use in a period, so rare uses allow a longer one.
         between_uses = _LONGEST_WINDOW * len(starts) / len(waits)
-        self._period = min(PERIOD + GAP * between_uses, _LONGEST_WINDOW / (1 + _SHORTEST_WINDOW))
+        self._period = min(PERIOD + 2 * between_uses, _LONGEST_WINDOW / (1 + _SHORTEST_WINDOW))
         phases = starts.astype(np.uint64) * _GOLDEN_RATIO / 2.0**64
         periods = (phases - self._turn - _SHORTEST_WINDOW) % 1 + _SHORTEST_WINDOW
         return np.where(goes_on, np.ceil(periods * self._period * span), span)
@@ -331,7 +331,7 @@ class LookAhead:
         if frame_bytes := self._columns.frame_bytes[number]:
             step = max(1, _VIDEO_PIECE_BYTES // frame_bytes)
         try:
-            with thread_budget(1), contextlib.suppress(Exception):
+            with thread_budget(1), DECODERS.reserving(), contextlib.suppress(Exception):
                 for piece in np.split(rows, range(step, len(rows), step)):
                     if self._readers.stopped:
                         break

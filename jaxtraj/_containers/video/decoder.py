@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import math
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -259,12 +260,35 @@ class DecoderPool:
 
     def __init__(self) -> None:
         self.idle: list[Decoder] = []
+        self._thread = threading.local()
 
     @contextlib.contextmanager
     def lend(self, index: VideoIndex, frame: int) -> Iterator[Decoder]:
         """The idle decoder that is nearest to this frame. One that has failed is not taken back."""
-        decoder = self._take(index, frame)
+        reserved = getattr(self._thread, "reserved", None)
+        decoder = reserved.pop() if reserved else None
+        if decoder is not None and decoder.index is not index:
+            self._give_back(decoder)
+            decoder = None
+        decoder = decoder or self._take(index, frame)
         yield decoder
+        if reserved is None:
+            self._give_back(decoder)
+        else:
+            reserved.append(decoder)
+
+    @contextlib.contextmanager
+    def reserving(self) -> Iterator[None]:
+        """This thread keeps its decoder between reads, so that no other makes it begin anew."""
+        reserved = self._thread.reserved = list[Decoder]()
+        try:
+            yield
+        finally:
+            self._thread.reserved = None
+            if reserved:
+                self._give_back(reserved.pop())
+
+    def _give_back(self, decoder: Decoder) -> None:
         self.idle.append(decoder)
         room = min(MAX_IDLE_DECODERS, _MAX_IDLE_BYTES // decoder.nbytes)
         del self.idle[: -max(1, room)]
