@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -21,14 +22,15 @@ class Timings:
     def __init__(self, annotate: Callable[[str], AbstractContextManager] | None = None) -> None:
         self._annotate = annotate
         self._totals: dict[str, Any] = collections.defaultdict(int)
-        self._lock = threading.Lock()
+        # By process, since a fork lacks the thread that may have held it.
+        self._locks: dict[int, Any] = collections.defaultdict(threading.Lock)
 
     def __getitem__(self, name: str) -> Any:
         return self._totals.get(name, 0)
 
     def add(self, name: str, amount: float) -> None:
         if self._annotate is not None:
-            with self._lock:
+            with self._locks[os.getpid()]:
                 self._totals[name] += amount
 
     def span(self, name: str, is_whole: bool = False) -> AbstractContextManager[None]:

@@ -43,7 +43,8 @@ def warn_of_decoding(stream: Stream) -> None:
         fitting = memory * hosts / (open_steps * step_bytes * min(1, window * density))
         used = min(stretch, interval)
         share = 1 if fitting >= 1 else min(1, PERIOD * fitting / max(1, window * density))
-        records = max(1, used * density * share / readers)
+        records = used * density * share / readers
+        records = max(1, records + (min(1.5, records / 2) if share < 1 else 0))
         # Decoding goes from the key frame to the last frame that is kept.
         return max(1, ((interval - used) / 2 + used * records / (records + 1)) / records / window)
 
@@ -59,13 +60,15 @@ def warn_of_decoding(stream: Stream) -> None:
     size = stream.batch_size
     if pool := int(fitting_steps / length) // size * size:
         remedies.append((f"batches(..., pool={pool})", decodes(budget, pool, None)))
-    elif (run := 2 ** int(math.log2(max(1, fitting_steps / size)))) > 1:
-        remedies.append((f"batches(..., pool={size}, run={run})", decodes(budget, size, run)))
+    run = 2 ** int(math.log2(max(1, min(fitting_steps / size, interval / 3))))
+    if run > 1:
+        pool = int(fitting_steps / run) // size * size
+        remedies.append((f"batches(..., pool={pool}, run={run})", decodes(budget, pool, run)))
     remedies.append(("a copy from `jaxtraj convert DATASET NEW --jpeg 95`", 1))
     warn(
         f"{video.key!r} has a key frame every {interval:.0f} frames, so with "
         f"{format_bytes(budget)} of `max_memory` these batches decode about {now:.0f} frames for "
         "each that they deliver. It would be "
         + ", ".join(f"{figure:.2g} with {remedy}" for remedy, figure in remedies if figure < now)
-        + ". Smaller frames, by `resize`, count as more memory."
+        + ". Smaller frames, by `resize`, count as more memory. A pool is a weaker shuffle."
     )

@@ -20,6 +20,7 @@ other batch shares a chunk with, that found no room, or that failed to decode. S
 raised by the batch that it belongs to.
 """
 
+import bisect
 import contextlib
 import math
 import threading
@@ -119,7 +120,7 @@ class LookAhead:
         self._period = PERIOD
         self._turn = 0.0  # How far the chunks' turns have come, in periods.
         self._running: list[int] = []  # For each task that has not ended, the batch that it is for.
-        self._early: list[int] = []  # The same for those whose batch has not begun.
+        self._early: list[int] = []  # The same, sorted, until that batch is the oldest.
         self._budget = budget_of(self._columns)
         self._budget.holders[self] = None
 
@@ -144,6 +145,7 @@ class LookAhead:
                     self._kept.release(self._oldest)
                     self._oldest += 1
                 self._planned = max(self._planned, self._oldest)
+                del self._early[: bisect.bisect_right(self._early, self._oldest)]
                 self._changed.notify_all()
                 self._work_ahead()
 
@@ -201,7 +203,6 @@ class LookAhead:
 
         Any earlier, a pass in stored order would fill the whole budget for nothing.
         """
-        self._early = [early for early in self._early if early > self._oldest]
         is_near = batch - self._oldest <= wanted.lasts.max() - batch
         return is_near or len(self._early) < self._most_tasks
 
@@ -311,7 +312,7 @@ class LookAhead:
                 tasks, pool, work = before // _TASK_BYTES, self._decoders, self._decode
             for _, first, stop in equal_runs(tasks):
                 self._running.append(batch)
-                self._early += [batch] * (batch > self._oldest)
+                bisect.insort(self._early, batch)
                 pool.submit(work, batch, number, rows[first:stop], self._cache)
 
     def _fetch(self, batch: int, number: int, rows: np.ndarray, cache: ChunkCache) -> None:
