@@ -1,7 +1,8 @@
 """The `check` function: it cuts the episodes into tasks, and merges what each has seen.
 
-A task scans its episodes one by one (`scan.py`, `motion.py`). What takes all episodes to tell, such
-as a dimension that never changes, is found afterwards from the merged results (`dataset.py`).
+A task scans its episodes one by one (`scan.py`, `motion.py`, `course.py`, `stretches.py`). What takes
+all episodes to tell, such as a dimension that never changes, is found afterwards from the merged
+results (`dataset.py`, `copies.py`).
 """
 
 import contextlib
@@ -16,6 +17,8 @@ from jaxtraj._base.errors import printable
 from jaxtraj._base.executors import Executor, require_executor, run_on
 from jaxtraj._base.progress import Advance, progress_bar
 from jaxtraj._base.threads import map_in_threads, thread_budget
+from jaxtraj._checks.copies import about_near_duplicates, landmarks
+from jaxtraj._checks.course import UsualCourse, attempts, usual_course
 from jaxtraj._checks.dataset import (
     Metas,
     about_dimensions,
@@ -28,6 +31,7 @@ from jaxtraj._checks.findings import Finding, Findings, with_remedies
 from jaxtraj._checks.motion import UsualMotion, bleed, usual_motion
 from jaxtraj._checks.roles import Roles, robots_of
 from jaxtraj._checks.scan import EpisodeScan, about_steps
+from jaxtraj._checks.stretches import about_stretches
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.leaf import narrow_leaves
 from jaxtraj._stats.accumulators import Extremes
@@ -41,9 +45,10 @@ _TASK_EPISODES = 256
 def check(episodes: Episodes, *, executor: Executor | None = None) -> list[Finding]:
     """Looks for what silently ruins training. It reads every value once, in bounded memory.
 
-    Errors are NaN or infinite values and data that does not decode. Warnings are duplicates,
-    bleed between episodes, odd lengths, doubtful success labels, an observation that equals the
-    action, constant dimensions, blank or frozen cameras, idle stretches and mixed control modes.
+    Errors are NaN or infinite values and data that does not decode. Warnings are duplicates and
+    near-duplicates, bleed between episodes, several attempts in one, odd lengths, doubtful success
+    labels, an observation that equals the action, constant dimensions, blank or frozen cameras, a
+    frozen state, idle stretches and mixed control modes.
     So is what `load` noticed (`info["notices"]`), and so are checks that could not run because no
     leaf is recognised as the action or the state. Each part of a padded mixture is checked on its
     own, without what it lacks.
@@ -55,7 +60,8 @@ def check(episodes: Episodes, *, executor: Executor | None = None) -> list[Findi
     Returns:
         The findings, gravest first. Each has the attributes `kind`, `severity` (`"error"` or
         `"warning"`), `episode` (a name, or `None` for the whole dataset), `path` (a leaf, or
-        `None`), `message` and `file`. Printing the list groups the repeated ones.
+        `None`), `message`, `file` and `steps` (a half-open range, or `None`). Printing the list
+        groups the repeated ones.
 
     Raises:
         OSError: The storage failed, or a file changed. That is never a finding about the data.
@@ -98,18 +104,21 @@ class Inspection:
     Attributes:
         findings: Of each episode.
         digests: Of each episode's content; `None` where some of it is unreadable.
+        landmarks: Of each episode, by which near-duplicates are found.
         extremes: Of each vector of the observation and the action.
         samples: Some steps of the state and the action, in pieces, for their quantiles.
     """
 
     findings: list[list[Finding]] = dataclasses.field(default_factory=list)
     digests: list[bytes | None] = dataclasses.field(default_factory=list)
+    landmarks: list[np.ndarray] = dataclasses.field(default_factory=list)
     extremes: dict[str, Extremes] = dataclasses.field(default_factory=dict)
     samples: dict[str, list[np.ndarray]] = dataclasses.field(default_factory=dict)
 
     def merge(self, later: "Inspection") -> None:
         self.findings += later.findings
         self.digests += later.digests
+        self.landmarks += later.landmarks
         for path, extremes in later.extremes.items():
             if path in self.extremes:
                 self.extremes[path].merge(extremes)
@@ -127,6 +136,7 @@ class CheckTask:
         roles: The robot's leaves.
         usual: How far each leaf of the state and the action moves in a step.
         shares: For each of those, the share of its steps to sample.
+        course: Where the state starts, and how far it travels.
         first: The number of the first episode, among the robot's.
         meta: Of each of these episodes.
         left_out: How many of the robot's first episodes `roles` lacks.
@@ -135,6 +145,7 @@ class CheckTask:
     roles: Roles
     usual: Mapping[str, UsualMotion]
     shares: Mapping[str, float]
+    course: UsualCourse | None
     first: int
     meta: Metas
     left_out: int = 0
@@ -155,8 +166,14 @@ class CheckTask:
             seed = number + self.left_out
             with np.errstate(all="ignore"):  # Bad values are findings, not warnings.
                 scan = EpisodeScan(self.roles, self.usual, self.shares, number, entry, seed)
-                findings = [*about_steps(scan), *bleed(self.roles, self.usual, number, entry)]
-            inspection.merge(Inspection([findings], [scan.digest], scan.extremes, scan.samples))
+                cuts = list(bleed(self.roles, self.usual, number, entry))
+                if self.course is not None:
+                    cuts += list(attempts(self.roles, self.course, number, entry, cuts))
+                findings = [*about_steps(scan), *about_stretches(scan, cuts), *cuts]
+                marks = landmarks(self.roles, self.usual, number, entry["length"])
+            inspection.merge(
+                Inspection([findings], [scan.digest], [marks], scan.extremes, scan.samples)
+            )
             if advance is not None:
                 advance(1)
         return inspection
@@ -175,9 +192,11 @@ def check_tasks(roles: Roles, meta: Metas) -> Iterator[CheckTask]:
         if leaf.column.dtype.kind == "f":
             steps = max(_FEWEST_SAMPLED_STEPS, _SAMPLED_VALUES // math.prod(leaf.column.row_shape))
             shares[path] = steps / int(lengths.sum())
+    with np.errstate(all="ignore"):
+        course = usual_course(roles, usual, lengths)
     size = 1 if roles.has_large else _TASK_EPISODES
     for first in range(0, len(meta), size):
-        yield CheckTask(roles, usual, shares, first, meta[first : first + size])
+        yield CheckTask(roles, usual, shares, course, first, meta[first : first + size])
 
 
 def _check_alike(
@@ -197,6 +216,7 @@ def _check_alike(
                 whole.merge(inspection)
 
     findings = list(with_remedies(whole.findings, roles, meta))
+    findings += about_near_duplicates(roles, tasks[0].usual, meta, whole.landmarks, whole.digests)
     findings += about_metadata(meta)
     findings += about_unchecked(roles)
     findings += about_dimensions(roles, meta, whole.extremes, whole.samples)

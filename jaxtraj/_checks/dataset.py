@@ -226,6 +226,12 @@ def _constant_dimensions(roles: Roles, extremes: Mapping[str, Extremes]) -> Iter
         yield finding("constant_dimension", message, path=path)
 
 
+def name_beside(other: Mapping[str, Any], own: Mapping[str, Any], files: Mapping[str, str]) -> str:
+    """Another episode's name, with its entry of `short_file_names` if that is needed."""
+    file = files.get(str(other["file"])) if other["file"] != own["file"] else None
+    return f"{other['name']!r} of {file}" if file else repr(other["name"])
+
+
 def about_duplicates(meta: Metas, digests: list[bytes | None]) -> Iterator[Finding]:
     originals: dict[bytes, int] = {}
     files = short_file_names(meta)
@@ -233,10 +239,7 @@ def about_duplicates(meta: Metas, digests: list[bytes | None]) -> Iterator[Findi
         if digest is None or originals.setdefault(digest, number) == number:
             continue
         copy, original = meta[number], meta[originals[digest]]
-        same = f"it has the same observations and actions as {original['name']!r}"
-        file = files.get(str(original["file"]))
-        if file and original["file"] != copy["file"]:
-            same += f" of {file}"
+        same = f"it has the same observations and actions as {name_beside(original, copy, files)}"
         here = [name for name in copy["splits"] if name not in original["splits"]]
         there = [name for name in original["splits"] if name not in copy["splits"]]
         remedy = f"Leave one out with {episode_tool(copy)}."

@@ -25,14 +25,17 @@ SEVERITIES = {
     "leaked_label": "warning",
     "duplicate_across_splits": "warning",
     "duplicate": "warning",
+    "near_duplicate": "warning",
     "split_overlap": "warning",
     "bleed": "warning",
+    "several_attempts": "warning",
     "mixed_control_modes": "warning",
     "success_mismatch": "warning",
     "dropout": "warning",
     "stale": "warning",
     "blank_camera": "warning",
     "frozen_camera": "warning",
+    "frozen_state": "warning",
     "idle": "warning",
     "length_outlier": "warning",
     "length_groups": "warning",
@@ -44,7 +47,7 @@ _RANKS = {kind: rank for rank, kind in enumerate(SEVERITIES)}
 _MOST_NAMES_SHOWN = 8
 
 # These spoil one leaf of an episode. Whether to give up the one or the other takes all findings.
-_SPOILING = ("non_finite", "blank_camera", "frozen_camera")
+SPOILING = ("non_finite", "blank_camera", "frozen_camera", "frozen_state")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,7 +164,9 @@ def with_remedies(
     by_episode: Sequence[Sequence[Finding]], roles: Roles, meta: Sequence[Mapping[str, Any]]
 ) -> Iterator[Finding]:
     """No advice leaves out every episode, the action, or the only leaf."""
-    counts = collections.Counter((f.kind, f.path) for own in by_episode for f in own)
+    counts = collections.Counter(
+        key for own in by_episode for key in {(f.kind, f.path) for f in own}
+    )
     for entry, own in zip(meta, by_episode):
         for found in own:
             ways = []
@@ -171,7 +176,7 @@ def with_remedies(
                 ways.append(f"leave out the key with {key_tool(entry)}")
             if found.kind == "non_finite":
                 ways.append("replace the values with `map`")
-            if found.kind in _SPOILING and ways:
+            if found.kind in SPOILING and ways:
                 message = f"{found.message} You can {', or '.join(ways)}."
                 found = dataclasses.replace(found, message=message)
             yield found

@@ -17,11 +17,15 @@ _SAMPLED_STEPS = 1024
 # In multiples of the usual step: a jump, a dimension that takes part in it, and a jump in few.
 _JUMP, _TAKES_PART, _LONE_JUMP = 5, 3, 50
 _WIDE_SHARE = 0.15
+# The quantile of an episode's steps that is a quick one.
+_QUICK = 0.9
 # A change under this share of a leaf's largest value is solver noise.
 _NOISE = 1e-4
 # A reset moves a leaf about as far as episodes lie apart, so smaller steps than this share of that
 # distance are never unusual.
 _LEAST_STEP = 0.02
+# A real encoder at rest flickers by up to this share of the usual largest step.
+FLICKER = 0.2
 
 
 class UsualMotion(NamedTuple):
@@ -31,10 +35,18 @@ class UsualMotion(NamedTuple):
         step: The largest step in the middle of a typical episode.
         unit: What jumps are measured in. For an object that mostly rests, `step` is mere noise,
             and every nudge would be a jump; so this is at least a share of what a reset moves it.
+        pace: As `unit`, of a quick step rather than the largest, which in episodes that all hold
+            several attempts is a reset.
     """
 
     step: np.ndarray
     unit: np.ndarray
+    pace: np.ndarray
+
+
+def sampled_episodes(lengths: np.ndarray) -> list[int]:
+    long_enough = np.flatnonzero(lengths >= 4)
+    return list(map(int, long_enough[:: max(1, -(-len(long_enough) // _SAMPLED_EPISODES))]))
 
 
 def usual_motion(leaf: Leaf, lengths: np.ndarray) -> UsualMotion | None:
@@ -44,27 +56,30 @@ def usual_motion(leaf: Leaf, lengths: np.ndarray) -> UsualMotion | None:
     episode are where a reset would lie, so only its middle counts. Quantiles over the episodes keep
     a few faulty ones from setting the scale.
     """
-    long_enough = np.flatnonzero(lengths >= 4)
-    stride = max(1, -(-len(long_enough) // _SAMPLED_EPISODES))
     largest, magnitudes, centres = [], [], []
-    for number in long_enough[::stride].tolist():
+    for number in sampled_episodes(lengths):
         length = int(lengths[number])
         margin = max(_edge(length), (length - _SAMPLED_STEPS) // 2)
         with contextlib.suppress(FormatError):  # The scan reports damage.
             values = as_matrix(leaf.read(number, margin, length - margin))
-            largest.append(_changes(values).max(axis=0))
+            changes = np.sort(changes_of(values), axis=0)
+            largest.append(changes[[-1, int(_QUICK * (len(changes) - 1))]])
             magnitudes.append(np.abs(values[np.isfinite(values)]).max(initial=0))
             centres.append(np.nan_to_num(np.median(values, axis=0), posinf=0, neginf=0))
     if not largest:
         return None
-    usual = np.quantile(largest, 0.75, axis=0)
     noise = _NOISE * np.median(magnitudes)
-    # A dimension that mostly rests, such as an object's height, may move as the others do.
-    moving = usual[usual > noise]
-    step = np.maximum(usual, np.median(moving)) if len(moving) else np.zeros_like(usual)
+
+    def shared(usual: np.ndarray) -> np.ndarray:
+        """A dimension that mostly rests, such as an object's height, may move as the others do."""
+        moving = usual[usual > noise]
+        return np.maximum(usual, np.median(moving)) if len(moving) else np.zeros_like(usual)
+
+    step, quick = map(shared, np.quantile(largest, 0.75, axis=0))
     apart = np.ptp(np.quantile(centres, [0.1, 0.9], axis=0), axis=0)
     apart = apart[apart > noise]
-    return UsualMotion(step, np.maximum(step, _LEAST_STEP * np.median(apart) if len(apart) else 0))
+    least = _LEAST_STEP * np.median(apart) if len(apart) else 0
+    return UsualMotion(step, np.maximum(step, least), np.maximum(quick, least) * quick.any())
 
 
 def bleed(
@@ -81,7 +96,7 @@ def bleed(
     if not leaves:
         return
     rows = min(rows_held(leaf, number, length) for leaf in leaves.values())
-    usual_steps, units = np.hstack([usual[path] for path in leaves])
+    usual_steps, units, _ = np.hstack([usual[path] for path in leaves])
     # The rows that a jump may lead into.
     for at_start, steps in ((True, range(1, edge + 1)), (False, range(length - edge, rows))):
         if not steps:
@@ -92,10 +107,10 @@ def bleed(
             values = np.hstack([as_matrix(x.read(number, first, stop)) for x in leaves.values()])
         if values is None:
             continue
-        changes = _changes(values)
+        changes = changes_of(values)
         if first == 0 and values[0].any():
             changes[0, values[0] == 0] = 0  # Velocities start from rest.
-        ratios = _jumps(changes / units)[steps.start - first - 1 : steps.stop - first - 1]
+        ratios = jumps_in(changes / units)[steps.start - first - 1 : steps.stop - first - 1]
         if not ratios.any():
             continue
         row, column = np.unravel_index(ratios.argmax(), ratios.shape)
@@ -111,10 +126,11 @@ def bleed(
             f"{'before' if at_start else 'from there on'} may belong to another episode or to a "
             f"reset. Cut it off with `trim({cut})`."
         )
-        yield finding("bleed", message, meta, path)
+        stretch = (0, step) if at_start else (length - (rows - step), length)
+        yield finding("bleed", message, meta, path, stretch)
 
 
-def _jumps(ratios: np.ndarray) -> np.ndarray:
+def jumps_in(ratios: np.ndarray) -> np.ndarray:
     """Of steps as multiples of the usual, those that are jumps; the others become 0."""
     if ratios.max() < _JUMP:
         return np.zeros_like(ratios)
@@ -132,7 +148,7 @@ def _edge(length: int) -> int:
     return min(max(5, length // 10), 50, (length - 1) // 3)
 
 
-def _changes(values: np.ndarray) -> np.ndarray:
+def changes_of(values: np.ndarray) -> np.ndarray:
     """The size of each step, without what only looks like a jump."""
     before, after = values[:-1], values[1:]
     changes = np.abs(after - before)

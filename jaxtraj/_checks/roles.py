@@ -17,6 +17,10 @@ from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import comparable
 from jaxtraj._episodes.selection import OBS_VIEWS
 
+# Half-open.
+Stretch = tuple[int, int]
+_PIECE_STEPS = 4096
+
 
 def is_camera(path: str, column: Array) -> bool:
     """Whether a step is one frame that can be shown: grey, depth, labels, RGB or RGBA."""
@@ -37,6 +41,18 @@ def is_vector(path: str, column: Array) -> bool:
 def as_matrix(values: np.ndarray) -> np.ndarray:
     """As float64 of shape `(steps, dimensions)`."""
     return values.reshape(len(values), math.prod(values.shape[1:])).astype(np.float64)
+
+
+def stretches_of(flags: np.ndarray, least: int = 1, most: int | None = None) -> list[Stretch]:
+    """The runs of True of `least` steps or more. Beyond `most`, the closest ones are joined."""
+    if not flags.any():
+        return []
+    runs = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
+    starts, stops = runs[runs[:, 1] - runs[:, 0] >= least].T
+    if most is not None and len(starts) > most:
+        gaps = np.sort(np.argsort(stops[:-1] - starts[1:], kind="stable")[: most - 1])
+        starts, stops = starts[[0, *(gaps + 1)]], stops[[*gaps, -1]]
+    return list(zip(starts.tolist(), stops.tolist()))
 
 
 class Roles:
@@ -85,6 +101,15 @@ class Roles:
         if known and not _under(columns, ["obs"]):
             known.update(self.cameras)
         self.content = [path for path in columns if path in known] or list(columns)
+
+
+def matrix_pieces(
+    roles: Roles, paths: Sequence[str], number: int, start: int, stop: int, overlap: int = 0
+) -> Iterator[np.ndarray]:
+    """These steps of some leaves side by side. Later pieces repeat `overlap` rows."""
+    for first in range(start, stop, _PIECE_STEPS):
+        steps = max(start, first - overlap), min(stop, first + _PIECE_STEPS)
+        yield np.hstack([as_matrix(roles.leaves[path].read(number, *steps)) for path in paths])
 
 
 def _under(paths: Iterable[str], roots: Sequence[str]) -> list[str]:

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._base.errors import FormatError, place, printable
-from jaxtraj._checks.findings import Finding, cutting, episode_tool, finding, key_tool
-from jaxtraj._checks.motion import UsualMotion
-from jaxtraj._checks.roles import Roles, as_matrix, rows_held
+from jaxtraj._checks.findings import Finding, cutting, finding, key_tool
+from jaxtraj._checks.motion import FLICKER, UsualMotion
+from jaxtraj._checks.roles import Roles, as_matrix, rows_held, stretches_of
 from jaxtraj._stats.accumulators import Extremes
 
 _PIECE_BYTES = 16 << 20
@@ -23,13 +23,13 @@ _PIECE_STEPS = 1024
 # A step under this share of the usual largest step is no movement.
 _STILL = 0.02
 # A real encoder at rest flickers by more than that, but gets nowhere in so many steps.
-_FLICKER, _DRIFT_STEPS = 0.2, 10
+_DRIFT_STEPS = 10
+# In multiples of the usual largest step.
+_LEAP = 3
 # Levels of uint8 by which a lossy codec may vary a flat or repeated frame.
 _CODEC_NOISE = 3
-# A stretch is long from a quarter of the episode, but within these numbers of steps.
-_LONG_IDLE = 20, 150
-_LONG_FREEZE = 10, 50
-_SHORTEST_FROZEN_EPISODE = 5
+# Findings of one kind, for one leaf of one episode.
+MOST_STRETCHES = 32
 
 
 class EpisodeScan:
@@ -42,6 +42,8 @@ class EpisodeScan:
         samples: For each vector in `shares`, that share of its rows, drawn at random.
         still: For each vector with a usual step and each camera, whether a row repeats the one
             before.
+        repeats, leaps: For each leaf of the state that moves, whether a row equals the one before
+            exactly, and whether it is far from it.
         blank: For each camera, whether a row has one colour.
         zero: For each action, whether a row commands no motion.
         last_success: The `success` leaf at the last step.
@@ -57,11 +59,13 @@ class EpisodeScan:
         seed: int,
     ) -> None:
         self.roles, self.number, self.meta, self._seed = roles, number, meta, seed
-        self._usual, self._shares = usual, shares
+        self.usual, self._shares = usual, shares
         self.samples: dict[str, list[np.ndarray]] = {}
         self.findings: list[Finding] = []
         self.extremes: dict[str, Extremes] = {}
         self.still: dict[str, np.ndarray] = {}
+        self.repeats: dict[str, np.ndarray] = {}
+        self.leaps: dict[str, np.ndarray] = {}
         self.blank: dict[str, np.ndarray] = {}
         self.zero: dict[str, np.ndarray] = {}
         self.last_success: bool | None = None
@@ -72,7 +76,7 @@ class EpisodeScan:
                 self._scan(path)
             except FormatError as error:
                 is_whole = False
-                for marks in (self.still, self.blank, self.zero):
+                for marks in (self.still, self.repeats, self.blank, self.zero):
                     marks.pop(path, None)
                 reason = str(error).removeprefix(f"{place(meta['file'], meta['name'], path)}: ")
                 # A damaged record fails in the same way for every leaf that it holds.
@@ -105,10 +109,12 @@ class EpisodeScan:
                 previous = self._look_at_vectors(path, start, steps, previous)
             elif path == "success" and steps.dtype.kind in "buif" and steps[-1].size == 1:
                 self.last_success = bool(steps[-1].item())
-        if non_finite.any():
-            cut = cutting(non_finite, self.roles, path, self.meta)
-            message = " ".join(filter(None, [_about(non_finite, length), cut]))
-            self.findings.append(finding("non_finite", message, self.meta, path))
+        cut = cutting(non_finite, self.roles, path, self.meta) if non_finite.any() else None
+        for start, stop in stretches_of(non_finite, most=MOST_STRETCHES):
+            message = " ".join(filter(None, [_about(non_finite, start, stop, length), cut]))
+            # The terminal observation is the last step's `next_obs`.
+            stretch = min(start, length - 1), min(stop, length)
+            self.findings.append(finding("non_finite", message, self.meta, path, stretch))
 
     def _look_at_vectors(
         self, path: str, start: int, steps: np.ndarray, previous: np.ndarray | None
@@ -125,16 +131,19 @@ class EpisodeScan:
         if path in self._shares:
             drawn = np.random.default_rng([self._seed, start]).random(len(values))
             self.samples.setdefault(path, []).append(values[drawn < self._shares[path]])
-        if path not in self._usual:
+        if path not in self.usual:
             return None
-        usual = self._usual[path].step
+        usual = self.usual[path].step
         before = values[:1].repeat(_DRIFT_STEPS, axis=0) if previous is None else previous
         history = np.concatenate([before, values])
         change = np.abs(values - history[_DRIFT_STEPS - 1 : -1])
         drift = np.abs(values - history[:-_DRIFT_STEPS])
         tolerance = _STILL * usual
-        rests = (change <= tolerance) | (np.maximum(change, drift) <= _FLICKER * usual)
+        rests = (change <= tolerance) | (np.maximum(change, drift) <= FLICKER * usual)
         self._mark(self.still, path, start, rests.all(axis=1))
+        if path in self.roles.state and usual.any():
+            self._mark(self.repeats, path, start, ~change.any(axis=1))
+            self._mark(self.leaps, path, start, (change > _LEAP * usual).any(axis=1))
         if path in self.roles.actions and steps.dtype.kind == "f":
             zeros = (np.abs(values) <= tolerance).sum(axis=1)
             # Up to a third of the dimensions may be grippers, held at -1 or 1.
@@ -216,9 +225,9 @@ def _content(steps: np.ndarray) -> Any:
     return np.ascontiguousarray(steps).reshape(-1).view(np.uint8)
 
 
-def _about(non_finite: np.ndarray, length: int) -> str:
-    first = int(non_finite.argmax())
-    where = f"{np.count_nonzero(non_finite[:length]):,} of {length:,} steps, first at step {first}"
+def _about(non_finite: np.ndarray, first: int, stop: int, length: int) -> str:
+    count = np.count_nonzero(non_finite[first : min(stop, length)])
+    where = f"{count:,} of {length:,} steps, first at step {first}"
     if first == length:
         where = "the terminal observation, which `next_obs` and `goal_obs` show"
     return f"NaN or infinite values in {where}. One is enough to make the loss NaN."
@@ -229,11 +238,6 @@ def about_steps(scan: EpisodeScan) -> Iterator[Finding]:
     with contextlib.suppress(FormatError):  # The scan reports damage.
         yield from _leaked_labels(scan)
     yield from _success_mismatch(scan)
-    idle = _idle_steps(scan)
-    yield from _idle_stretch(scan, idle)
-    for path in scan.blank:
-        yield from _blank_camera(scan, path)
-        yield from _frozen_camera(scan, path, idle)
 
 
 def _leaked_labels(scan: EpisodeScan) -> Iterator[Finding]:
@@ -259,67 +263,3 @@ def _success_mismatch(scan: EpisodeScan) -> Iterator[Finding]:
             "last step. `success_only` goes by the label; correct it with `with_meta`."
         )
         yield finding("success_mismatch", message, scan.meta, "success")
-
-
-def _idle_steps(scan: EpisodeScan) -> np.ndarray:
-    """Where the action stays the same, and either it is zero or the state stays the same too."""
-
-    def all_of(marks: dict[str, np.ndarray], paths: list[str]) -> np.ndarray:
-        if not paths or any(path not in marks for path in paths):
-            return np.zeros(scan.meta["length"], bool)
-        return np.logical_and.reduce([marks[path] for path in paths])
-
-    actions, state = scan.roles.actions, scan.roles.state
-    if not actions:
-        return all_of(scan.still, state)
-    return all_of(scan.still, actions) & (all_of(scan.still, state) | all_of(scan.zero, actions))
-
-
-def _idle_stretch(scan: EpisodeScan, idle: np.ndarray) -> Iterator[Finding]:
-    start, stop = _longest_run(idle)
-    if stop - start >= np.clip(len(idle) // 4, *_LONG_IDLE):
-        remedy = "Pass over it with `anchors`"
-        if stop - start == len(idle):
-            remedy = f"Leave out the episode with {episode_tool(scan.meta)}"
-        elif start == 0 or stop == len(idle):
-            side = "start" if start == 0 else "end"
-            remedy += f", or cut it off with `trim({side}={stop - start})`"
-        message = (
-            f"the robot is idle from step {start} to {stop - 1} of {len(idle)}. A policy that "
-            f"imitates this can get stuck. {remedy}."
-        )
-        yield finding("idle", message, scan.meta)
-
-
-def _blank_camera(scan: EpisodeScan, path: str) -> Iterator[Finding]:
-    blank = scan.blank[path]
-    # A mask or depth map is rightly blank while nothing is in view.
-    if blank.all() or (path in scan.roles.colour and blank.any()):
-        message = (
-            f"{np.count_nonzero(blank):,} of {len(blank):,} frames are of one colour, first at "
-            f"step {blank.argmax()}."
-        )
-        yield finding("blank_camera", message, scan.meta, path)
-
-
-def _frozen_camera(scan: EpisodeScan, path: str, idle: np.ndarray) -> Iterator[Finding]:
-    repeats = scan.still[path] & ~scan.blank[path]
-    start, stop = _longest_run(repeats)
-    if not (repeats.all() and len(repeats) >= _SHORTEST_FROZEN_EPISODE):
-        # In a simulator nothing changes on screen while the robot rests.
-        start, stop = _longest_run(repeats & ~idle)
-        if stop - start < np.clip(len(repeats) // 4, *_LONG_FREEZE):
-            return
-    message = (
-        f"the frame does not change from step {max(0, start - 1)} to {stop - 1} of {len(repeats)}. "
-        "The camera may have stalled."
-    )
-    yield finding("frozen_camera", message, scan.meta, path)
-
-
-def _longest_run(flags: np.ndarray) -> tuple[int, int]:
-    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
-    if not len(edges):
-        return 0, 0
-    start, stop = edges[np.argmax(edges[:, 1] - edges[:, 0])].tolist()
-    return start, stop
