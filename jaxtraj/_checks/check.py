@@ -1,8 +1,8 @@
 """The `check` function: it cuts the episodes into tasks, and merges what each has seen.
 
-A task scans its episodes one by one (`scan.py`, `motion.py`, `course.py`, `stretches.py`). What takes
-all episodes to tell, such as a dimension that never changes, is found afterwards from the merged
-results (`dataset.py`, `copies.py`).
+A task scans its episodes one by one (`scan.py`, `motion.py`, `course.py`, `stretches.py`). What
+takes all episodes to tell, such as a dimension that never changes, is found afterwards from the
+merged results (`dataset.py`, `copies.py`).
 """
 
 import contextlib

@@ -22,8 +22,8 @@ _LANDMARKS, _FEWEST_SHARED = 32, 6
 _NEIGHBOURS = 16
 # A landmark that more than this share of the episodes have, such as a home pose, tells nothing.
 _COMMON = 0.1
-# By how much copies differ in each dimension, as a share of its usual largest step.
-_TOLERANCE = 0.1
+# By how much copies differ in each dimension, as a share of its `UsualMotion.extent`.
+_TOLERANCE = 0.015
 _OVERLAP, _FEWEST_STEPS = 0.9, 10
 # Levels of uint8 by which a codec changes a frame, on average.
 _CODEC_ERROR = 6
@@ -31,7 +31,7 @@ _CODEC_ERROR = 6
 
 def _scaled(roles: Roles, usual: Mapping[str, UsualMotion]) -> list[str]:
     paths = (*roles.state, *roles.actions)
-    return [path for path in paths if path in usual and usual[path].unit.any()]
+    return [path for path in paths if path in usual and usual[path].extent.any()]
 
 
 @functools.lru_cache(maxsize=4)
@@ -45,7 +45,7 @@ def landmarks(
     """Of shape `(2, landmarks)`: how far each lies, and its step. NaN if there are none."""
     found = np.full((2, _LANDMARKS), np.nan, np.float32)
     if length >= _FEWEST_STEPS and (paths := _scaled(roles, usual)):
-        units, first = np.hstack([usual[path].unit for path in paths]), 0
+        units, first = np.hstack([usual[path].extent for path in paths]), 0
         with contextlib.suppress(FormatError):  # The scan reports damage.
             for values in matrix_pieces(roles, paths, number, 0, length):
                 along = np.einsum("td,dl->lt", values / units, _directions(len(units)))
@@ -123,7 +123,7 @@ def _shared_steps(
         ours = matrix_pieces(roles, [path], copy, first, stop)
         theirs = matrix_pieces(roles, [path], original, first + lead, stop + lead)
         for one, other in zip(ours, theirs):
-            unit = usual[path].unit if path in usual else 3 * other.std(axis=0)
+            unit = np.maximum(np.ptp(other, axis=0), usual[path].extent if path in usual else 0)
             rounding = 1e-3 * np.abs(other).max(axis=0)  # As float16 does.
             if not (np.abs(one - other).mean(axis=0) <= _TOLERANCE * unit + rounding).all():
                 return None

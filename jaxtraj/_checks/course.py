@@ -22,9 +22,10 @@ _TELLING = 3
 _NEAR, _FAR = 0.3, 0.6
 # As shares of a usual episode's travel: an attempt, and two of them.
 _ONE, _TWO = 0.6, 1.5
-# Before the first reset or after the last, less than this share of an attempt's travel is bleed.
+# Before the first reset or after the last, less than this share of an attempt is bleed.
 _SCRAP = 0.35
 _SHORTEST_REST = 5
+_ENOUGH_EPISODES = 5
 _SAMPLED_STEPS = 4096
 
 
@@ -32,26 +33,30 @@ class UsualCourse(NamedTuple):
     """Of the state's leaves side by side.
 
     Attributes:
-        pace, unit: As in `UsualMotion`.
+        pace: As in `UsualMotion`.
+        largest: The largest step of most episodes.
         telling: The dimensions in which episodes start alike, and which they then leave.
         start, reach: Of those dimensions: where episodes start, and how far from there they get.
+        rank: Which of them, from the nearest on, tells the distance. Some are objects that
+            each reset puts elsewhere, and few episodes cannot show which.
         travel: Of a usual episode, in steps at the usual pace.
     """
 
     paths: list[str]
     pace: np.ndarray
-    unit: np.ndarray
+    largest: np.ndarray
     telling: np.ndarray
     start: np.ndarray
     reach: np.ndarray
+    rank: int
     travel: float
 
     def distances(self, values: np.ndarray) -> np.ndarray:
-        """From the start. The median passes over objects that each reset puts elsewhere."""
+        """From the start."""
         if not len(self.telling):
             return np.full(len(values), np.nan)
         shares = np.abs(values[:, self.telling] - self.start) / self.reach
-        return np.sort(shares, axis=1)[:, len(self.telling) // 2]
+        return np.sort(shares, axis=1)[:, self.rank]
 
     def moves(self, values: np.ndarray) -> np.ndarray:
         """How far each step gets. A rest adds nothing, and a jump no more than a quick step."""
@@ -64,18 +69,18 @@ def usual_course(
 ) -> UsualCourse | None:
     """From a sample of the episodes; `None` without a state that moves."""
     paths = [path for path in roles.state if path in usual and usual[path].pace.any()]
-    firsts, lows, highs, shapes, travels = [], [], [], [], []
     if not paths:
         return None
+    firsts, lows, highs, shapes, travels, largest = [], [], [], [], [], []
     pace = np.hstack([usual[path].pace for path in paths])
-    unit = np.hstack([usual[path].unit for path in paths])
     nothing = np.zeros(0, np.int64)
-    course = UsualCourse(paths, pace, unit, nothing, nothing, nothing, 0)
+    course = UsualCourse(paths, pace, pace, nothing, nothing, nothing, 0, 0)
     for number in sampled_episodes(lengths):
         steps = min(int(lengths[number]), _SAMPLED_STEPS)
         with contextlib.suppress(FormatError):  # The scan reports damage.
             values = np.concatenate([*matrix_pieces(roles, paths, number, 0, steps)])
             travels.append(course.moves(values).sum() * lengths[number] / steps)
+            largest.append(changes_of(values).max(axis=0))
             if len(values := values[np.isfinite(values).all(axis=1)]):
                 firsts.append(values[0])
                 lows.append(values.min(axis=0))
@@ -87,9 +92,14 @@ def usual_course(
     reach = np.median(np.maximum(highs - start, start - lows), axis=0)
     spread = np.median(np.abs(firsts - start), axis=0)
     telling = np.flatnonzero(reach > _TELLING * np.maximum(spread, pace))
-    course = course._replace(telling=telling, start=start[telling], reach=reach[telling])
+    rank = int(len(telling) * (0.8 if len(firsts) >= _ENOUGH_EPISODES else 0.5))
+    course = course._replace(telling=telling, start=start[telling], reach=reach[telling], rank=rank)
     furthest = np.median([course.distances(values).max() for values in shapes])
-    return course._replace(reach=course.reach * furthest, travel=float(np.median(travels)))
+    return course._replace(
+        largest=np.maximum(pace, np.median(largest, axis=0)),
+        reach=course.reach * furthest,
+        travel=float(np.median(travels)),
+    )
 
 
 def attempts(
@@ -107,6 +117,8 @@ def attempts(
     except FormatError:  # The scan reports damage.
         return
     travels = np.diff(course.travelled[[0, *boundaries, -1]])
+    lengths = np.diff([0, *boundaries, stop - first])
+    is_scrap = (travels < _SCRAP * travels.max()) & (lengths < _SCRAP * lengths.max())
     # The step before a boundary has the next attempt for its `next_obs`.
     lost = (
         int(any(roles.leaves[path].terminals()[number] for path in usual.paths))
@@ -117,7 +129,6 @@ def attempts(
         step += first
         kind, steps, remedy = "several_attempts", (step - lost, step), "Divide it with `cut`."
         what = "Another attempt may begin there."
-        is_scrap = travels < _SCRAP * travels.max()
         if place == 0 and is_scrap[0]:
             kind, steps, remedy = "bleed", (0, step), f"Cut it off with `trim(start={step})`."
             what = "What comes before may belong to another episode."
@@ -154,7 +165,7 @@ class _Course:
         resets, doubtful = {}, {}
         jumps = self._jumps(self._usual.pace) if visits else np.zeros(0)
         for before, (start, stop) in visits.items():
-            step = start + int(jumps[start:stop].argmax())
+            step = start + int((jumps[start:stop] > 0).argmax())
             leaves_again = before < len(far)
             if jumps[step] and (leaves_again or far[before - 1] == step - 1):
                 resets[step] = "jumps back to where episodes start"
@@ -164,7 +175,7 @@ class _Course:
                     doubtful[start + (begin + end) // 2] = "is back at rest where episodes start"
         if not is_long:
             return resets
-        for step in np.flatnonzero(self._jumps(self._usual.unit)).tolist():
+        for step in np.flatnonzero(self._jumps(self._usual.largest)).tolist():
             doubtful[step] = "jumps"
         for step in sorted(doubtful.keys() - resets.keys()):
             earlier = max((other for other in resets if other < step), default=0)

@@ -17,7 +17,7 @@ _SAMPLED_STEPS = 1024
 # In multiples of the usual step: a jump, a dimension that takes part in it, and a jump in few.
 _JUMP, _TAKES_PART, _LONE_JUMP = 5, 3, 50
 _WIDE_SHARE = 0.15
-# The quantile of an episode's steps that is a quick one.
+# The quantile of an episode's steps that is a quick one, and of episodes that is a lively one.
 _QUICK = 0.9
 # A change under this share of a leaf's largest value is solver noise.
 _NOISE = 1e-4
@@ -37,11 +37,13 @@ class UsualMotion(NamedTuple):
             and every nudge would be a jump; so this is at least a share of what a reset moves it.
         pace: As `unit`, of a quick step rather than the largest, which in episodes that all hold
             several attempts is a reset.
+        extent: The range that it covers in a lively episode; at least `unit`.
     """
 
     step: np.ndarray
     unit: np.ndarray
     pace: np.ndarray
+    extent: np.ndarray
 
 
 def sampled_episodes(lengths: np.ndarray) -> list[int]:
@@ -56,7 +58,7 @@ def usual_motion(leaf: Leaf, lengths: np.ndarray) -> UsualMotion | None:
     episode are where a reset would lie, so only its middle counts. Quantiles over the episodes keep
     a few faulty ones from setting the scale.
     """
-    largest, magnitudes, centres = [], [], []
+    largest, magnitudes, centres, ranges = [], [], [], []
     for number in sampled_episodes(lengths):
         length = int(lengths[number])
         margin = max(_edge(length), (length - _SAMPLED_STEPS) // 2)
@@ -65,6 +67,7 @@ def usual_motion(leaf: Leaf, lengths: np.ndarray) -> UsualMotion | None:
             changes = np.sort(changes_of(values), axis=0)
             largest.append(changes[[-1, int(_QUICK * (len(changes) - 1))]])
             magnitudes.append(np.abs(values[np.isfinite(values)]).max(initial=0))
+            ranges.append(np.nan_to_num(np.ptp(values, axis=0), posinf=0))
             centres.append(np.nan_to_num(np.median(values, axis=0), posinf=0, neginf=0))
     if not largest:
         return None
@@ -79,7 +82,8 @@ def usual_motion(leaf: Leaf, lengths: np.ndarray) -> UsualMotion | None:
     apart = np.ptp(np.quantile(centres, [0.1, 0.9], axis=0), axis=0)
     apart = apart[apart > noise]
     least = _LEAST_STEP * np.median(apart) if len(apart) else 0
-    return UsualMotion(step, np.maximum(step, least), np.maximum(quick, least) * quick.any())
+    unit, pace = np.maximum(step, least), np.maximum(quick, least) * quick.any()
+    return UsualMotion(step, unit, pace, np.maximum(unit, np.quantile(ranges, _QUICK, axis=0)))
 
 
 def bleed(
@@ -96,7 +100,7 @@ def bleed(
     if not leaves:
         return
     rows = min(rows_held(leaf, number, length) for leaf in leaves.values())
-    usual_steps, units, _ = np.hstack([usual[path] for path in leaves])
+    usual_steps, units, *_ = np.hstack([usual[path] for path in leaves])
     # The rows that a jump may lead into.
     for at_start, steps in ((True, range(1, edge + 1)), (False, range(length - edge, rows))):
         if not steps:

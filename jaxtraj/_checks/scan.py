@@ -141,7 +141,7 @@ class EpisodeScan:
         tolerance = _STILL * usual
         rests = (change <= tolerance) | (np.maximum(change, drift) <= FLICKER * usual)
         self._mark(self.still, path, start, rests.all(axis=1))
-        if path in self.roles.state and usual.any():
+        if path in self.roles.state and self.usual[path].pace.any():
             self._mark(self.repeats, path, start, ~change.any(axis=1))
             self._mark(self.leaps, path, start, (change > _LEAP * usual).any(axis=1))
         if path in self.roles.actions and steps.dtype.kind == "f":

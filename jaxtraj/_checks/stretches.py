@@ -16,6 +16,8 @@ _LONG_IDLE = 20, 150
 _LONG_FREEZE = 10, 50
 # At an attempt's start or end, where leaving it out costs nothing.
 _SHORTEST_WAIT = 10
+# As a share of `UsualMotion.extent`.
+_SETTLING = 0.15
 _SHORTEST_STALL = 10
 _SHORTEST_FROZEN_EPISODE = 5
 
@@ -73,17 +75,26 @@ def _wait(scan: EpisodeScan, idle: np.ndarray, steps: range) -> int:
     """How many of these steps, which run from an attempt's edge inwards, are spent waiting.
 
     An arm may settle or twitch meanwhile. So the wait lasts until the last idle step before the
-    command first leaves what it was at the edge.
+    action leaves what it was at the edge, or the state gets somewhere.
     """
-    own, paths = idle[np.asarray(steps, np.int64)], scan.roles.actions or scan.roles.state
+    own, roles, usual = idle[np.asarray(steps, np.int64)], scan.roles, scan.usual
     if np.count_nonzero(own) < _SHORTEST_WAIT:
         return 0
-    [[command]] = matrix_pieces(scan.roles, paths, scan.number, steps[0], steps[0] + 1)
-    tolerance = FLICKER * np.hstack([scan.usual[path].step for path in paths])
-    pieces = matrix_pieces(scan.roles, paths, scan.number, min(steps), max(steps) + 1)
-    is_same = np.concatenate([(np.abs(x - command) <= tolerance).all(axis=1) for x in pieces])
+    limits = {path: FLICKER * usual[path].step for path in roles.actions}
+    limits |= {path: _SETTLING * usual[path].extent for path in roles.state if path in usual}
+    paths, limit = list(limits), np.hstack([*limits.values()])
+    [[edge]] = matrix_pieces(roles, paths, scan.number, steps[0], steps[0] + 1)
+    pieces = matrix_pieces(roles, paths, scan.number, min(steps), max(steps) + 1)
+    is_same = np.concatenate([(np.abs(x - edge) <= limit).all(axis=1) for x in pieces])
     waiting = np.flatnonzero(own & np.logical_and.accumulate(is_same[:: steps.step] | own))
-    return int(waiting[-1]) + 1 if len(waiting) >= _SHORTEST_WAIT else 0
+    if len(waiting) < _SHORTEST_WAIT:
+        return 0
+    # Beside wild episodes, all of a calm one's motion may pass for rest.
+    last = steps[waiting[-1]]
+    [[after]] = matrix_pieces(roles, paths, scan.number, last, last + 1)
+    covered = np.hstack([scan.extremes[path].max - scan.extremes[path].min for path in paths])
+    moved, whole = (np.sum(x / limit, where=limit > 0) for x in (np.abs(after - edge), covered))
+    return int(waiting[-1]) + 1 if own.all() or not moved > _SETTLING * whole else 0
 
 
 def _stalls(scan: EpisodeScan, idle: np.ndarray, cuts: Sequence[Stretch]) -> Iterator[Finding]:
