@@ -27,12 +27,12 @@ from jaxtraj._checks.dataset import (
     about_notices,
     about_unchecked,
 )
-from jaxtraj._checks.findings import Finding, Findings, with_remedies
+from jaxtraj._checks.findings import SPOILING, Finding, Findings, key_of, with_remedies
 from jaxtraj._checks.motion import UsualMotion, bleed, usual_motion
 from jaxtraj._checks.roles import Roles, robots_of
 from jaxtraj._checks.scan import EpisodeScan, about_steps
 from jaxtraj._checks.stretches import about_stretches
-from jaxtraj._episodes.episodes import Episodes
+from jaxtraj._episodes.episodes import Episodes, valid_steps
 from jaxtraj._episodes.leaf import narrow_leaves
 from jaxtraj._stats.accumulators import Extremes
 
@@ -51,7 +51,7 @@ def check(episodes: Episodes, *, executor: Executor | None = None) -> list[Findi
     frozen state, idle stretches and mixed control modes.
     So is what `load` noticed (`info["notices"]`), and so are checks that could not run because no
     leaf is recognised as the action or the state. Each part of a padded mixture is checked on its
-    own, without what it lacks.
+    own, without what it lacks. Bad values in steps that are not valid are passed over.
 
     Args:
         episodes: The data. Only the leaves that are loaded are checked.
@@ -94,7 +94,31 @@ def check(episodes: Episodes, *, executor: Executor | None = None) -> list[Findi
                 findings.append(one)
     findings += about_duplicates(meta, digests.tolist())
     findings += about_notices(episodes.info.get("notices", ()), meta)
-    return Findings(findings, meta)
+    return Findings(_in_valid_steps(findings, episodes), meta)
+
+
+def _in_valid_steps(findings: list[Finding], episodes: Episodes) -> list[Finding]:
+    """Without those about bad values that no batch will have."""
+    if (valid := valid_steps(episodes)) is None:
+        return findings
+    flags = dict(zip(map(key_of, episodes.meta), np.split(valid, np.cumsum(episodes.lengths))))
+    return [
+        found
+        for found in findings
+        if found.kind not in (*SPOILING, "idle")
+        or flags[found.file, found.episode][slice(*found.steps or [None])].any()
+    ]
+
+
+def ranges_in(episodes: Episodes, position: int, with_large: bool) -> list[Finding]:
+    """What `check` finds in some steps of one episode. The others show what is usual."""
+    robot = next(robot for robot in robots_of(episodes) if position in robot.numbers)
+    roles = Roles({p: x for p, x in robot.leaves.items() if with_large or not x.column.is_large})
+    meta = [episodes.meta[number] for number in robot.numbers.tolist()]
+    first = int(robot.numbers.searchsorted(position))
+    task = dataclasses.replace(next(check_tasks(roles, meta)), first=first, meta=[meta[first]])
+    findings = [found for found in task.run().findings[0] if found.steps is not None]
+    return _in_valid_steps(findings, episodes[[position]])
 
 
 @dataclasses.dataclass

@@ -77,6 +77,11 @@ class Finding:
         return printable(": ".join(filter(None, parts)))
 
 
+def key_of(meta: Mapping[str, Any]) -> tuple[str | None, str | None]:
+    """The `file` and `episode` of the findings about an episode."""
+    return None if meta["file"] is None else str(meta["file"]), meta["name"]
+
+
 def finding(
     kind: str,
     message: str,
@@ -84,8 +89,7 @@ def finding(
     path: str | None = None,
     steps: tuple[int, int] | None = None,
 ) -> Finding:
-    name, file = (None, None) if meta is None else (meta["name"], meta["file"])
-    file = None if file is None else str(file)
+    file, name = (None, None) if meta is None else key_of(meta)
     return Finding(kind, SEVERITIES[kind], name, path, printable(message), file, steps)
 
 

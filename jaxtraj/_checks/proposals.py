@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._checks.findings import SPOILING, Finding
+from jaxtraj._checks.findings import SPOILING, Finding, key_of
 from jaxtraj._checks.roles import Stretch, stretches_of
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 
@@ -22,7 +22,7 @@ Edit = dict[str, Any]
 
 def spoiled_leaves(episodes: Episodes, findings: Iterable[Finding]) -> dict[str, int]:
     """Those to leave out, each with the number of episodes in which none of it is of use."""
-    lengths = {_key(entry): entry["length"] for entry in episodes.meta}
+    lengths = {key_of(entry): entry["length"] for entry in episodes.meta}
     counts = collections.Counter(
         str(found.path)
         for found in findings
@@ -42,12 +42,8 @@ def proposals(
             by_episode[found.file, found.episode].append(found)
     with_next = {path for path, leaf in leaves_of(episodes).items() if leaf.terminals().any()}
     for meta in episodes.meta:
-        if own := by_episode.get(_key(meta)):
+        if own := by_episode.get(key_of(meta)):
             yield from ((meta, edit) for edit in _edits(meta, own, with_next))
-
-
-def _key(meta: Mapping[str, Any]) -> tuple[str | None, str | None]:
-    return meta["file"] and str(meta["file"]), meta["name"]
 
 
 def _edits(meta: Mapping[str, Any], findings: list[Finding], with_next: set[str]) -> list[Edit]:

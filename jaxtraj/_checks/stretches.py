@@ -87,14 +87,7 @@ def _wait(scan: EpisodeScan, idle: np.ndarray, steps: range) -> int:
     pieces = matrix_pieces(roles, paths, scan.number, min(steps), max(steps) + 1)
     is_same = np.concatenate([(np.abs(x - edge) <= limit).all(axis=1) for x in pieces])
     waiting = np.flatnonzero(own & np.logical_and.accumulate(is_same[:: steps.step] | own))
-    if len(waiting) < _SHORTEST_WAIT:
-        return 0
-    # Beside wild episodes, all of a calm one's motion may pass for rest.
-    last = steps[waiting[-1]]
-    [[after]] = matrix_pieces(roles, paths, scan.number, last, last + 1)
-    covered = np.hstack([scan.extremes[path].max - scan.extremes[path].min for path in paths])
-    moved, whole = (np.sum(x / limit, where=limit > 0) for x in (np.abs(after - edge), covered))
-    return int(waiting[-1]) + 1 if own.all() or not moved > _SETTLING * whole else 0
+    return int(waiting[-1]) + 1 if len(waiting) >= _SHORTEST_WAIT else 0
 
 
 def _stalls(scan: EpisodeScan, idle: np.ndarray, cuts: Sequence[Stretch]) -> Iterator[Finding]:

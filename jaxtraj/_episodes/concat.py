@@ -23,6 +23,14 @@ from jaxtraj._episodes.leaf import Leaf, join_leaves
 from jaxtraj._episodes.meta import FrozenDict, Meta, comparable
 from jaxtraj._episodes.mixture import DATASETS, part_names
 from jaxtraj._episodes.selection import MIXTURE_KEYS, OBS_VIEWS, deciding_keys
+from jaxtraj._episodes.subtasks import (
+    NO_SUBTASK,
+    SUBTASK_ID,
+    SUBTASKS,
+    holding,
+    numbered,
+    renumbered,
+)
 from jaxtraj._episodes.tasks import join_tasks
 
 _SLOWEST_FIRST = ("none", "low_dim", "disk", "all")
@@ -38,7 +46,7 @@ def concat(
 ) -> Episodes:
     """Puts datasets end to end. Nothing is read or copied, and each keeps its cache mode.
 
-    `meta["id"]`, `episode_id` and `task_id` are renumbered for the whole.
+    `meta["id"]`, `episode_id`, `task_id` and `subtask_id` are renumbered for the whole.
 
     The parts of a list must mean the same. Joints that have the same names get the first part's
     order. Unlike control modes, quaternion orders, or rates over 1% apart are an error. The parts
@@ -58,7 +66,7 @@ def concat(
         >>> jaxtraj.concat({"sim": episodes}, pad={"action": 6})[0]["present"]["action"][0]
         array([ True,  True,  True,  True, False, False])
     """
-    named = _named(parts)
+    named = _with_one_list_of_subtasks(_named(parts), fills=pad is False)
     members, is_mapping = list(named.values()), isinstance(parts, Mapping)
     if not isinstance(pad, bool | Mapping):
         raise TypeError(f"`pad` is True, False or widths such as {{'action': 32}}, not {pad!r}.")
@@ -105,6 +113,26 @@ def _named(parts: Iterable[Episodes] | Mapping[str, Episodes]) -> dict[Any, Epis
         if not isinstance(part, Episodes):
             raise TypeError(f"Part {name!r} is a {type(part).__name__}, not an Episodes.")
     return named
+
+
+def _with_one_list_of_subtasks(parts: dict[Any, Episodes], fills: bool) -> dict[Any, Episodes]:
+    """With `fills`, a part that knows of no subtasks gets the leaf that the others have."""
+    if len({tuple(part.subtasks) for part in parts.values()}) == 1:
+        return parts
+    numbers: dict[str, int] = {}
+    numbered((text for part in parts.values() for text in part.subtasks), numbers)
+    fills = fills and any(SUBTASK_ID in part.paths for part in parts.values())
+    made = {}
+    for name, part in parts.items():
+        leaves = made[name] = dict(part._leaves)
+        change = functools.partial(renumbered, texts=part.subtasks, numbers=numbers)
+        for path, leaf in part._leaves.items():
+            if kind_of(path, leaf) == "subtask":
+                leaves[path] = holding(leaf, part.lengths, change)
+        if fills and not part.subtasks and SUBTASK_ID not in leaves:
+            leaves[SUBTASK_ID] = Leaf.per_episode(numbered([NO_SUBTASK] * len(part), numbers))
+    whole = {SUBTASKS: list(numbers)}
+    return {name: x._with(leaves=made[name], info=x._info | whole) for name, x in parts.items()}
 
 
 def _as_part(number: int, part: Episodes) -> Part:

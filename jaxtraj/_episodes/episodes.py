@@ -28,7 +28,15 @@ from jaxtraj._episodes.deriving import (
 )
 from jaxtraj._episodes.implied import chosen_leaves, recount
 from jaxtraj._episodes.leaf import Leaf, narrow_leaves
-from jaxtraj._episodes.meta import FrozenDict, Meta, having, make_meta, plain, with_steps
+from jaxtraj._episodes.meta import (
+    SEGMENT_OF,
+    FrozenDict,
+    Meta,
+    having,
+    make_meta,
+    plain,
+    with_steps,
+)
 from jaxtraj._episodes.mixture import regrouped
 from jaxtraj._episodes.selection import STEP_VALID
 from jaxtraj._episodes.split import held_out
@@ -40,6 +48,7 @@ from jaxtraj._episodes.subsampling import (
     subsampled_lengths,
     without_restated_actions,
 )
+from jaxtraj._episodes.subtasks import SUBTASK_ID, SUBTASKS, holding, numbered, subtasks_in
 from jaxtraj._episodes.tasks import Tasks, are_flags, valid_in_groups
 from jaxtraj._episodes.values import (
     Positions,
@@ -157,6 +166,11 @@ class Episodes(Sequence[Tree]):
     def tasks(self) -> list[str]:
         """The dataset's distinct task texts. Subsets keep all, so a `task_id` keeps its meaning."""
         return list(self._tasks.texts)
+
+    @property
+    def subtasks(self) -> list[str]:
+        """The texts that `subtask_id` holds places in. A step that has no subtask gets `""`."""
+        return subtasks_in(self._info)
 
     @property
     def info(self) -> Mapping[str, Any]:
@@ -399,7 +413,7 @@ class Episodes(Sequence[Tree]):
         """Adds or replaces a leaf, computed now and kept in RAM.
 
         Integers under `task_id` are places in `tasks`, and become the task of each step.
-        Bools under `step_valid` become its validity.
+        Bools under `step_valid` become its validity, and texts under `subtask_id` its subtask.
 
         Args:
             path: Where the new leaf goes.
@@ -426,6 +440,13 @@ class Episodes(Sequence[Tree]):
         sources += [(new, old) for new in made if made[new].role is None for old in read.values()]
         info = with_recomputed(following_leaves(self._info, sources), made)
         info = with_corrections(info, filled(path, self._leaves.get(path), made[path]))
+        if path == SUBTASK_ID and (made[path].column.dtype, made[path].column.row_shape) == (
+            TEXT,
+            (),
+        ):
+            numbers: dict[str, int] = {}
+            made[path] = holding(made[path], self.lengths, lambda texts: numbered(texts, numbers))
+            info = {**info, SUBTASKS: list(numbers)}
         return self._with(info=info)._with_values(made)
 
     def map(self, functions: Mapping[str, RowFunction], /) -> "Episodes":
@@ -682,6 +703,12 @@ def valid_steps(episodes: Episodes) -> np.ndarray | None:
     valid = episodes._tasks.valid
     flags = None if valid is None else valid.values(episodes.lengths)
     return None if flags is None or flags.all() else flags
+
+
+def shortened_episodes(episodes: Episodes) -> list[str]:
+    """The names of those whose steps no longer count as the stored ones do. A segment knows how."""
+    pairs = zip(episodes._meta, episodes._origins)
+    return [m["name"] for m, old in pairs if m["length"] != old["length"] and SEGMENT_OF not in m]
 
 
 def _unpickled(

@@ -14,6 +14,7 @@ from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._view.scene import (
     BLUE,
     GREEN,
+    GREY,
     LINE_COLOURS,
     MOST_CAMERAS,
     MOST_DIMENSIONS,
@@ -27,7 +28,7 @@ from jaxtraj._view.scene import (
     traces_of,
 )
 
-INK, MUTED, FAINT = "#1f2933", "#66727f", "#e4e8ec"
+INK, MUTED, FAINT = "#1f2933", GREY, "#e4e8ec"
 _STYLE = {
     "text.parse_math": False,  # A dataset's `$` is a dollar sign.
     "text.usetex": False,
@@ -55,6 +56,7 @@ _SAMPLED_EPISODES, _SAMPLED_STEPS = 200, 1000
 _LENGTHS_WIDTH = 3.7
 _ACTIONS_LEFT = LEFT + _LENGTHS_WIDTH + 0.45
 _GAP = 0.25
+_MOST_MARKS_NAMED = 8
 _LEGEND_LETTERS_PER_INCH, _LEGEND_ROW = 14, 0.14
 
 
@@ -177,9 +179,17 @@ def draw_traces(page: FigurePage, scene: Scene) -> list[Any]:
         axes.set_xlim(-0.5 - 0.01 * scene.length, 1.01 * scene.length - 0.5)
         axes.tick_params(labelbottom=axes is panels[-1])
         axes.grid()
+        for mark in scene.marks:
+            axes.axvspan(mark.start - 0.5, mark.stop - 0.5, color=mark.colour, alpha=0.25, lw=1.5)
     if panels:
         panels[-1].set_xlabel("step")
         page.top += 0.35
+    for mark in scene.marks[:_MOST_MARKS_NAMED]:
+        page.top += 0.2
+        page.text(f"■ {mark}", color=mark.colour)
+    if len(scene.marks) > _MOST_MARKS_NAMED:
+        page.top += 0.2
+        page.text(f"and {len(scene.marks) - _MOST_MARKS_NAMED} more", color=MUTED)
     return panels
 
 

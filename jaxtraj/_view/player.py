@@ -20,6 +20,7 @@ from jaxtraj._view.scene import (
     MOST_CAMERAS,
     MOST_DIMENSIONS,
     Camera,
+    Mark,
     Scene,
     Trace,
     in_panels,
@@ -113,6 +114,7 @@ def _player(scene: Scene) -> Element:
         heading(shortened(scene.title, 100), [*scene.facts, *_omissions(scene, stride)]),
         tag("div", "jt-instruction", instructions[0]),
         _controls(len(steps)),
+        *(tag("span", "jt-marked", str(m), style=f"border-color:{m.colour}") for m in scene.marks),
         tag("div", "jt-stage", *columns),
         tag("script", "jt-data", stored, type="application/json"),
         tag("script", "", asset("player.js")),
@@ -152,7 +154,10 @@ def _charts(scene: Scene, steps: np.ndarray) -> tuple[list[Element], list[list[s
             own = [traces[column] for column in columns]
             values.extend(list(map(as_number, line)) for line in scene.read(own, steps).T.tolist())
             lines = scene.read(own, scene.traced)
-            yield chart(title, [trace.label for trace in own], scene.traced, lines)
+            made = chart(title, [trace.label for trace in own], scene.traced, lines)
+            for plot in made.iterfind(".//div[@class='jt-plot']"):
+                plot.extend(_band(mark, scene.length) for mark in scene.marks)
+            yield made
 
     shown = [*charts("action", scene.actions)]
     for signal in scene.signals:
@@ -161,6 +166,12 @@ def _charts(scene: Scene, steps: np.ndarray) -> tuple[list[Element], list[list[s
     if state and scene.actions:
         state = [tag("details", "", tag("summary", "jt-muted", "obs"), *state)]
     return shown + state, values
+
+
+def _band(mark: Mark, length: int) -> Element:
+    left, right = (min(max((x - 0.5) / max(1, length - 1), 0), 1) for x in (mark.start, mark.stop))
+    style = f"left:{left:.2%};width:{right - left:.2%};background:{mark.colour}"
+    return tag("div", "jt-band", style=style)
 
 
 def _frames(cameras: list[Camera], steps: np.ndarray) -> list[list[str]]:

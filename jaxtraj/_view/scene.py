@@ -15,8 +15,9 @@ from jaxtraj._arrays.array import TEXT
 from jaxtraj._arrays.frames import is_segmentation
 from jaxtraj._base.arguments import whole_number
 from jaxtraj._base.errors import SelectionError, counted, listing, require, shortened
-from jaxtraj._checks.roles import Roles, as_matrix, is_vector
-from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
+from jaxtraj._checks.check import ranges_in
+from jaxtraj._checks.roles import Roles, as_matrix, is_vector, stretches_of
+from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of, valid_steps
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.mixture import DATASETS, part_names
 
@@ -26,6 +27,11 @@ _USUAL_FPS = 20.0
 BLUE, GREEN, RED = "#2f6fba", "#1b9e77", "#d95f02"
 LINE_COLOURS = (BLUE, RED, GREEN, "#8458b3", "#d4a017", "#d6549b", "#39a9c9", "#96704f")
 OUTCOMES = {True: ("success", GREEN), False: ("failure", RED), None: ("outcome unknown", BLUE)}
+GREY = "#66727f"
+_MARK_COLOURS = {"idle": "#d4a017", "bleed": "#8458b3", "several_attempts": BLUE}
+_MOST_MARKS = 64
+# Finding a frozen camera takes every frame.
+_MOST_CHECKED_BYTES = 2 << 30
 MOST_DIMENSIONS = 32
 # Matplotlib cannot lay out an axis much longer than this.
 _LARGEST_VALUE = 1e30
@@ -190,6 +196,20 @@ def _known(frames: Iterator[np.ndarray]) -> np.ndarray:
     return values[np.isfinite(values)]
 
 
+@dataclasses.dataclass(frozen=True)
+class Mark:
+    """Steps `start` to `stop`, as a band. With no steps, it is a line before `start`."""
+
+    start: int
+    stop: int
+    label: str
+    colour: str
+
+    def __str__(self) -> str:
+        steps = f"{self.start} to {self.stop - 1}" if self.stop - self.start > 1 else self.start
+        return f"{self.label}: {steps}"
+
+
 class Scene:
     """One episode, less what it lacks as a part of a padded mixture.
 
@@ -199,11 +219,13 @@ class Scene:
         traced: The steps that lines are drawn through.
         camera_paths: All of them; `cameras()` gives those that there is room for.
         signals: The reward and the success flag, as far as there are any.
+        marks: The ranges that `check` finds, and those that are not valid.
     """
 
     def __init__(self, episodes: Episodes, wanted: int | str, source: object = None) -> None:
         """`source` is for the title, unless the episode has a part's or an environment's name."""
-        self.episode = episodes[[_position(episodes, wanted)]]
+        position = _position(episodes, wanted)
+        self.episode = episodes[[position]]
         [self.meta] = self.episode.meta
         self.length: int = self.meta["length"]
         info, part = episodes.info, self.meta.get("dataset")
@@ -227,6 +249,24 @@ class Scene:
             for path in ("reward", "success")
             if path in self._leaves and is_vector(path, self._leaves[path].column)
         ]
+        self.marks = self._marks(episodes, position % len(episodes))
+
+    def _marks(self, episodes: Episodes, position: int) -> list[Mark]:
+        step_bytes = sum(self._leaves[path].column.row_bytes for path in self.camera_paths)
+        with_cameras = self.length * step_bytes <= _MOST_CHECKED_BYTES
+        if not with_cameras:
+            self.facts.append("cameras not checked")
+        marks = []
+        for found in ranges_in(episodes, position, with_cameras):
+            label = found.kind + (f" in {ending(found.path, 30)}" if found.path else "")
+            marks.append(Mark(*found.steps or (0, 0), label, _MARK_COLOURS.get(found.kind, RED)))
+        if (valid := valid_steps(self.episode)) is not None:
+            marks += [
+                Mark(*own, "not valid", GREY) for own in stretches_of(~valid, most=_MOST_MARKS)
+            ]
+        if len(marks) > _MOST_MARKS:
+            self.facts.append(f"{_MOST_MARKS} of {len(marks):,} ranges")
+        return sorted(marks, key=lambda mark: mark.start)[:_MOST_MARKS]
 
     def cameras(self) -> list[Camera]:
         paths = self.camera_paths[:MOST_CAMERAS]

@@ -1,15 +1,13 @@
 """`rlds_data_dir`: DROID's samples as openpi draws them, without TensorFlow."""
 
-import json
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import jaxtraj
-from jaxtraj.openpi._config import openpi_module
+from jaxtraj.openpi._ranges import name_of, read_ranges, steps_in
 from jaxtraj.openpi._samples import FlatRecord, FrameSize, Sample, Samples, load, resize_argument
 
 _EXTERIOR = ("obs/exterior_image_1_left", "obs/exterior_image_2_left")
@@ -23,9 +21,6 @@ _JOINT_ACTIONS = {
     "JOINT_VELOCITY": "action_dict/joint_velocity",
 }
 _INSTRUCTIONS = ("language_instruction", "language_instruction_2", "language_instruction_3")
-
-# For each episode, the half-open ranges of steps to train on.
-_StepRanges = dict[str, list[list[int]]]
 
 
 class Droid:
@@ -55,7 +50,7 @@ class Droid:
         episodes = episodes.select(["*", *_INSTRUCTIONS, "episode_id", "step_id"])
         offsets = dict.fromkeys(self._actions, range(self._horizon))
         source = jaxtraj.WindowSource(episodes, offsets, anchors="kept")
-        names = [_name_of(meta) for meta in episodes.meta]
+        names = [name_of(meta) for meta in episodes.meta]
 
         def make(record: FlatRecord, rng: np.random.Generator) -> Sample:
             camera, instruction = divmod(rng.integers(6), 3)
@@ -81,7 +76,8 @@ class Droid:
         """The successful episodes of one dataset. The leaf `kept` marks the steps to train on."""
         dataset, field = self._datasets[number], f"data.datasets[{number}]"
         path = f"{self._folder}/{dataset.name}/{dataset.version}"
-        ranges = _read_ranges(dataset.filter_dict_path, f"{field}.filter_dict_path")
+        listed = dataset.filter_dict_path
+        ranges = None if listed is None else read_ranges(listed, f"{field}.filter_dict_path")
         numbers = [_JOINTS, _GRIPPER, *self._actions]
         options: dict[str, Any] = {
             "format": "rlds",
@@ -100,8 +96,8 @@ class Droid:
         def is_chosen(meta: Mapping[str, Any]) -> bool:
             if "success" not in meta.get("file_path", "") or not own_choice(meta):
                 return False
-            has_steps[_name_of(meta)] = bool(_kept_steps(meta, ranges).any())
-            return has_steps[_name_of(meta)]
+            has_steps[name_of(meta)] = bool(steps_in(meta, ranges).any())
+            return has_steps[name_of(meta)]
 
         try:
             episodes = load(path, where=is_chosen, **options)
@@ -120,36 +116,4 @@ class Droid:
                 f"`{field}` must have DROID's layout, and episodes with 'success' in `file_path`."
             )
             raise
-        return episodes.derive("kept", lambda _, meta: _kept_steps(meta, ranges), keys=[])
-
-
-def _kept_steps(meta: Mapping[str, Any], ranges: _StepRanges | None) -> np.ndarray:
-    steps = np.full(meta["length"], ranges is None)
-    for start, stop in (ranges or {}).get(_name_of(meta), ()):
-        steps[max(start, 0) : max(stop, 0)] = True
-    return steps
-
-
-def _name_of(meta: Mapping[str, Any]) -> str:
-    """As the filter file has it."""
-    return f"{meta.get('recording_folderpath', '')}--{meta['file_path']}"
-
-
-def _read_ranges(path: Any, field: str) -> _StepRanges | None:
-    if path is None:
-        return None
-    try:
-        if "://" in str(path):  # Into openpi's cache, where it may be already.
-            path = openpi_module("shared.download").maybe_download(path)
-        ranges = json.loads(Path(path).read_bytes())
-    except (OSError, ValueError) as error:
-        raise ValueError(f"`{field}` cannot be read as JSON: {error}") from error
-    if not isinstance(ranges, dict) or not all(map(_are_ranges, ranges.values())):
-        raise ValueError(f"`{field}` must hold {{EPISODE: [[start, stop], ...]}}; see {path}.")
-    return ranges
-
-
-def _are_ranges(ranges: Any) -> bool:
-    return isinstance(ranges, list) and all(
-        isinstance(pair, list) and list(map(type, pair)) == [int, int] for pair in ranges
-    )
+        return episodes.derive("kept", lambda _, meta: steps_in(meta, ranges), keys=[])
