@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import sys
 import warnings
 from typing import Any
 
@@ -9,6 +10,7 @@ from jaxtraj._base.errors import counted, place
 from jaxtraj._checks.check import check
 from jaxtraj._checks.findings import SEVERITIES, Finding, Findings, finding
 from jaxtraj._cli.common import ExitCode, add_command, add_dataset, load_arguments, print_json
+from jaxtraj._cli.propose import require_place, write_proposals
 from jaxtraj._cli.workers import add_workers, executor_of
 from jaxtraj._load.load import open_dataset
 
@@ -20,10 +22,12 @@ def register(commands: Any) -> None:
         "look for what silently ruins training; exits with 1 if there are errors",
         "check demo.h5",
         "check demo.h5 --exclude 'obs/sensor_data' --json",
+        "check demo.h5 --propose edits.jsonl",
         "check recordings/ --strict --ignore no_failures constant_dimension",
     )
     parser.add_argument("--json", action="store_true", help="print JSON, with every finding")
     parser.add_argument("--strict", action="store_true", help="exit with 1 for warnings too")
+    parser.add_argument("--propose", metavar="FILE", help="write a new file of edits, to review")
     parser.add_argument(
         "--ignore",
         nargs="+",
@@ -39,6 +43,7 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> ExitCode:
+    proposed = None if arguments.propose is None else require_place(arguments)
     dataset = open_dataset(**load_arguments(arguments), cache="none")
     with warnings.catch_warnings(action="ignore"):  # What these would say becomes findings.
         dataset.keep_columns()  # Keeps nothing, but lets the readers verify their files.
@@ -64,6 +69,11 @@ def run(arguments: argparse.Namespace) -> ExitCode:
             f"{counted(errors, 'error')}, {counted(others, 'warning')}."
             + (" Some checks could not run." if unchecked else "")
         )
+    if proposed is not None:
+        told = write_proposals(
+            proposed, episodes, findings, dataset.telling_files(), arguments.align
+        )
+        print(told, file=sys.stderr if arguments.json else sys.stdout)
     return ExitCode.FOUND_ERRORS if errors or (arguments.strict and others) else ExitCode.DONE
 
 

@@ -217,7 +217,7 @@ def test_duplicates_are_found_whatever_their_bookkeeping(trees):
         tree["index"] = 100 * number + np.arange(len(tree["action"]))
     assert "'episode_3'" in only(check(trees), "duplicate", 8).message
     trees[8]["obs"]["rgb"][40, 2, 2, 1] ^= 1
-    assert check(trees) == []
+    assert "'episode_3'" in only(check(trees), "near_duplicate", 8).message
 
 
 def test_duplicates_are_found_under_any_key_names(trees):
@@ -650,6 +650,7 @@ def test_the_clean_recordings_are_quiet(real_data):
         findings = jaxtraj.check(episodes)
         reported += [(path.name, f.kind, f.episode) for f in findings if f.kind != "no_failures"]
     assert reported == [
+        ("pickcube_mixed_first_fails.h5", "idle", "traj_2"),  # Its goal is just above its cube.
         ("toy_rlds", "length_outlier", "val_1"),  # It has one step.
         ("umi_like.zarr.zip", "unchecked", None),  # It has no action.
         ("umi_like.zarr.zip", "constant_dimension", None),  # Its gripper never moves.
