@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxtraj._base.errors import FormatError
 from jaxtraj._checks.findings import Finding, episode_tool, finding
-from jaxtraj._checks.motion import FLICKER
+from jaxtraj._checks.motion import FLICKER, changes_of
 from jaxtraj._checks.roles import Stretch, matrix_pieces, stretches_of
 from jaxtraj._checks.scan import MOST_STRETCHES, EpisodeScan
 
@@ -80,14 +80,21 @@ def _wait(scan: EpisodeScan, idle: np.ndarray, steps: range) -> int:
     own, roles, usual = idle[np.asarray(steps, np.int64)], scan.roles, scan.usual
     if np.count_nonzero(own) < _SHORTEST_WAIT:
         return 0
-    limits = {path: FLICKER * usual[path].step for path in roles.actions}
+    limits = {path: FLICKER * _largest_step(scan, path) for path in roles.actions}
     limits |= {path: _SETTLING * usual[path].extent for path in roles.state if path in usual}
     paths, limit = list(limits), np.hstack([*limits.values()])
     [[edge]] = matrix_pieces(roles, paths, scan.number, steps[0], steps[0] + 1)
     pieces = matrix_pieces(roles, paths, scan.number, min(steps), max(steps) + 1)
     is_same = np.concatenate([(np.abs(x - edge) <= limit).all(axis=1) for x in pieces])
-    waiting = np.flatnonzero(own & np.logical_and.accumulate(is_same[:: steps.step] | own))
+    waiting = np.flatnonzero(own & np.logical_and.accumulate(is_same[:: steps.step]))
     return int(waiting[-1]) + 1 if len(waiting) >= _SHORTEST_WAIT else 0
+
+
+def _largest_step(scan: EpisodeScan, path: str) -> np.ndarray:
+    """The usual one, or the episode's own: beside wild episodes, a calm one's motion is flicker."""
+    pieces = matrix_pieces(scan.roles, [path], scan.number, 0, scan.meta["length"], overlap=1)
+    own = np.max([changes_of(values).max(axis=0) for values in pieces], axis=0)
+    return np.minimum(scan.usual[path].step, np.maximum(own, np.median(own)))
 
 
 def _stalls(scan: EpisodeScan, idle: np.ndarray, cuts: Sequence[Stretch]) -> Iterator[Finding]:

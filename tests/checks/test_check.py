@@ -650,7 +650,6 @@ def test_the_clean_recordings_are_quiet(real_data):
         findings = jaxtraj.check(episodes)
         reported += [(path.name, f.kind, f.episode) for f in findings if f.kind != "no_failures"]
     assert reported == [
-        ("pickcube_mixed_first_fails.h5", "idle", "traj_2"),  # Its goal is just above its cube.
         ("toy_rlds", "length_outlier", "val_1"),  # It has one step.
         ("umi_like.zarr.zip", "unchecked", None),  # It has no action.
         ("umi_like.zarr.zip", "constant_dimension", None),  # Its gripper never moves.
