@@ -32,6 +32,7 @@ def chunks(episodes, file):
     return [source[number]["action"].tolist() for number in range(len(source))]
 
 
+@pytest.mark.filterwarnings("ignore:2 of 3 episodes give no record")
 def test_chunks_begin_in_a_range_and_reach_outside_it(episodes, file):
     assert chunks(episodes, file) == [[2, 6], [3, 7], [4, 8], [10, 13], [11, 13]]
     segment = episodes.cut([{"episode": 0, "start": 4, "stop": 11}])
@@ -39,7 +40,7 @@ def test_chunks_begin_in_a_range_and_reach_outside_it(episodes, file):
 
 
 def test_ranges_that_would_mean_other_steps_or_episodes_are_refused(episodes, file):
-    with pytest.raises(jaxtraj.SelectionError, match="before `trim` and `subsample`"):
+    with pytest.raises(ValueError, match="before `trim` and `subsample`"):
         with_ranges(episodes.trim(start=1), file)
-    with pytest.raises(jaxtraj.SelectionError, match="must be like 'gs://c--c.h5'"):
+    with pytest.raises(ValueError, match="must be like 'gs://c--c.h5'"):
         with_ranges(episodes[2:], file)
