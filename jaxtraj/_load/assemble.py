@@ -38,6 +38,7 @@ from jaxtraj._load.catalog import Catalog, Described, OpenDataset
 from jaxtraj._load.consistency import consistent, joined
 from jaxtraj._load.plan import LeafPlan, leaf_sizes, plan_leaves, stored_sizes, without_images
 from jaxtraj._load.request import Problems, Request
+from jaxtraj._load.subtasks import join_subtasks
 
 # An episode that lacks a leaf keeps this many rows in its column, so that the column's episodes
 # stay those of the load. `with_absent_zeroed` moves it off them when the load is finished.
@@ -54,6 +55,7 @@ def assemble(catalog: Catalog, request: Request, problems: Problems) -> Episodes
     selection, cameras = request.selection, catalog.cameras()
     wanted = without_images(selection, cameras)
     described = catalog.describe(wanted.filter(catalog.opt_in))
+    subtasks = join_subtasks(catalog, described, request.rename)
     plan = plan_leaves(described, request, cameras)
     catalog.used = plan.stored
     sizes = leaf_sizes(request.resize, plan, described, request.rename)
@@ -69,7 +71,7 @@ def assemble(catalog: Catalog, request: Request, problems: Problems) -> Episodes
         info = catalog.info()
     while True:
         try:
-            return _episodes(described, plan, request, sizes, orders, texts, info)
+            return _episodes(described, plan, request, sizes, orders, texts, info | subtasks)
         except UnreadableEpisodes as damage:
             for number, error in sorted(damage.errors.items()):
                 problems.add(error, described[number].entry.file, described[number].entry.name)

@@ -7,6 +7,7 @@ Remote files are read by ranges until it is known which are needed. Ranges are s
 is sure to be among those is downloaded at once.
 """
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -37,12 +38,14 @@ from jaxtraj._formats.reader import (
     StreamingReader,
     wants_nothing,
 )
+from jaxtraj._io.fingerprint import relative
 from jaxtraj._io.locations import AccessLog, Location, MissingFile
 from jaxtraj._io.remote.download import download
 from jaxtraj._io.remote.remotes import CannotStream
 from jaxtraj._io.urls import is_url
 from jaxtraj._load.discover import Found, discover, split_pattern
 from jaxtraj._load.edits import Edit
+from jaxtraj._load.edits_file import comparable_name
 from jaxtraj._load.request import Problems, Request
 
 _MOST_SELECTIONS = 8
@@ -299,6 +302,13 @@ class Catalog:
     def default_paths(self) -> list[str]:
         paths = (path for dataset in self.datasets for path in dataset.listing.default_paths)
         return list(dict.fromkeys(paths))
+
+    def telling_files(self) -> dict[tuple[str | None, str | None], str]:
+        """The `"file"` that an edit needs, by the file and name of each episode that shares one."""
+        counts = collections.Counter(comparable_name(entry.name) for _, entry in self._entries)
+        folder = _folders(self._request, self._request.access_log())[0]
+        shared = (e for _, e in self._entries if counts[comparable_name(e.name)] > 1)
+        return {(entry.file, entry.name): relative(entry.file, folder) for entry in shared}
 
     def cameras(self) -> set[str]:
         return {path for dataset in self.datasets for path in dataset.listing.cameras}

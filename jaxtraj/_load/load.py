@@ -221,6 +221,11 @@ class Loading:
     def episodes(self) -> Episodes:
         return self._storage.episodes
 
+    def telling_files(self) -> dict[tuple[str | None, str | None], str]:
+        """As `Catalog.telling_files`, for a load without an index."""
+        assert self._catalog is not None
+        return self._catalog.telling_files()
+
     def automatic_mode(self) -> str:
         """The mode that `"auto"` would take, before `keep_columns`."""
         return self._storage.automatic_mode()

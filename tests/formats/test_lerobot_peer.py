@@ -41,6 +41,9 @@ def test_values_are_those_of_the_own_reader(written, name, cache):
     episodes = load(written / name, keys=["*", "task_id"], cache=cache)
     found = flat(episodes.steps())
     assert [episodes.tasks[n] for n in found.pop("task_id")] == expected.pop("task").tolist()
+    if name == "language":  # Two of every three rows have it.
+        subtasks = [episodes.subtasks[n] for n in found.pop("subtask_id")]
+        assert subtasks[:3] == ["", "left", "left"]
     paths = PATHS | ({"next.reward": "next/reward"} if "reward" in expected else {})
     for key, values in expected.items():
         ours = found.pop(paths.get(key, key.replace("observation", "obs").replace(".", "/")))
