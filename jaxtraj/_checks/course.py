@@ -20,6 +20,9 @@ from jaxtraj._checks.roles import Roles, matrix_pieces, stretches_of
 _TELLING = 3
 # As shares of how far from the start a usual episode gets.
 _NEAR, _FAR = 0.3, 0.6
+# A reset leaves less than this share of the distance from the start.
+_FALL = 0.65
+_RESET = "jumps back to where episodes start"
 # As shares of a usual episode's travel: an attempt, and two of them.
 _ONE, _TWO = 0.6, 1.5
 # Before the first reset or after the last, less than this share of an attempt is bleed.
@@ -162,28 +165,36 @@ class _Course:
             if before:
                 visits[before] = visits.get(before, (start, stop))[0], stop
         is_long = self.travelled[-1] >= _TWO * self._usual.travel > 0
-        resets, doubtful = {}, {}
-        jumps = self._jumps(self._usual.pace) if visits else np.zeros(0)
+        falls = self._falls()
+        jumps = self._jumps(self._usual.pace) if visits or falls else np.zeros(0)
+        resets, doubtful = {step: _RESET for step in falls if jumps[step]}, {}
         for before, (start, stop) in visits.items():
-            step = start + int((jumps[start:stop] > 0).argmax())
-            leaves_again = before < len(far)
-            if jumps[step] and (leaves_again or far[before - 1] == step - 1):
-                resets[step] = "jumps back to where episodes start"
-            elif leaves_again and (rests := stretches_of(self._moves[start:stop] == 0)):
+            if before == len(far) or any(start <= step < stop for step in resets):
+                continue
+            if jumps[start:stop].any():
+                resets[start + int((jumps[start:stop] > 0).argmax())] = _RESET
+            elif rests := stretches_of(self._moves[start:stop] == 0):
                 begin, end = max(rests, key=np.ptp)
                 if end - begin >= _SHORTEST_REST:
                     doubtful[start + (begin + end) // 2] = "is back at rest where episodes start"
-        if not is_long:
-            return resets
-        for step in np.flatnonzero(self._jumps(self._usual.largest)).tolist():
-            doubtful[step] = "jumps"
-        for step in sorted(doubtful.keys() - resets.keys()):
+        if is_long:
+            doubtful |= dict.fromkeys(
+                self._jumps(self._usual.largest).nonzero()[0].tolist(), "jumps"
+            )
+        for step in sorted(doubtful.keys() - resets.keys()) if is_long else ():
             earlier = max((other for other in resets if other < step), default=0)
             later = min((other for other in resets if other > step), default=-1)
             parts = np.diff(self.travelled[[earlier, step, later]]) / self._usual.travel
             if parts.min() >= _ONE and parts.sum() >= _TWO:
                 resets[step] = doubtful[step]
         return dict(sorted(resets.items()))
+
+    def _falls(self) -> list[int]:
+        """The steps that are near the start, and much nearer than the three before them."""
+        distances = self._distances
+        earlier = np.minimum.reduce([distances[:-3], distances[1:-2], distances[2:-1]])
+        falls = (distances[3:] < np.minimum(_NEAR, _FALL * earlier)) & (earlier > _NEAR / 2)
+        return list(map(int, np.flatnonzero(falls) + 3))
 
     def _jumps(self, scale: np.ndarray) -> np.ndarray:
         """For each step, the size of the jump that leads into it, or 0."""
