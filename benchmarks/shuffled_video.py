@@ -11,6 +11,7 @@ import argparse
 import functools
 import itertools
 import json
+import math
 import os
 import shutil
 import sys
@@ -42,6 +43,7 @@ STEPS, EPISODES_A_FILE = 250, 8
 EPISODE_BYTES = STEPS * len(CAMERAS) * SMALL[0] * SMALL[1] * 3
 # The loop's start, which is not paced; and the share of the rate that it then asks for.
 START_BATCHES, PACE = 16, 0.7
+# Each group of pictures is as long as it may be, also at a cut.
 ENCODERS = {
     "h264_250": ("libx264", {"g": "250", "sc_threshold": "0"}),
     "h264_30": ("libx264", {"g": "30", "sc_threshold": "0"}),
@@ -52,27 +54,30 @@ LEROBOT, RERUN, IN_ORDER = "`LeRobotDataset`", "Rerun's block shuffle", "Decodin
 
 
 class Case(NamedTuple):
-    """The decoded data is `times` of `max_memory`. `paced` counts the batches of the slow loop."""
+    """The decoded data is `times` of `max_memory`. `timed` and `paced` count batches.
+
+    The timed batches end their stream, or the work ahead for later ones would be billed to them.
+    """
 
     video: str
     episodes: int
     times: float
     order: dict[str, int]
-    epochs: float
+    timed: int
     paced: int
     targets: dict[str, float]
 
 
 POOL = {"pool": 32}
 CASES = {
-    "4x": Case("h264_250", 32, 4, {}, 2, 150, {LEROBOT: 20}),
-    # Two epochs would take 20 minutes. This is seven times what the memory holds.
-    "100x": Case("h264_250", 160, 100, {}, 0.07, 30, {LEROBOT: 2.5}),
-    "pool": Case("h264_250", 160, 4, POOL, 1, 300, {IN_ORDER: 0.8, RERUN: 1.5}),
-    "run": Case("h264_250", 160, 10, POOL | {"run": 64}, 0.3, 150, {IN_ORDER: 0.4}),
-    "every_30": Case("h264_30", 32, 4, {}, 2, 150, {LEROBOT: 4}),
-    "av1": Case("av1_2", 64, 1.6, POOL, 1, 0, {IN_ORDER: 0.85}),
-    "ten_epochs": Case("h264_30", 8, 2, {}, 10, 0, {}),
+    "4x": Case("h264_250", 32, 4, {}, 500, 120, {LEROBOT: 20}),
+    # Two epochs would take 20 minutes. This is five times what the memory holds.
+    "100x": Case("h264_250", 160, 100, {}, 64, 20, {LEROBOT: 2.5}),
+    "pool": Case("h264_250", 160, 4, POOL, 500, 270, {IN_ORDER: 0.8, RERUN: 1.5}),
+    "run": Case("h264_250", 160, 10, POOL | {"run": 64}, 250, 80, {IN_ORDER: 0.4}),
+    "every_30": Case("h264_30", 16, 4, {}, 250, 100, {LEROBOT: 4}),
+    "av1": Case("av1_2", 64, 1.6, POOL, 500, 0, {IN_ORDER: 0.85}),
+    "ten_epochs": Case("h264_30", 4, 2, {}, 312, 0, {}),
 }
 
 
@@ -98,7 +103,7 @@ def rows(names: list[str] | None = None, has_peers: bool = True) -> Iterator[Row
             )
         allowed = (_max_memory(case) + PREFETCH_BYTES) / 1e6
         yield Row(f"{work}: peak", "`max_memory` and read-ahead", "MB", ours["peak"], allowed, 1)
-        if case.epochs >= 10:
+        if name == "ten_epochs":
             half, end = ours["peaks"][len(ours["peaks"]) // 2], ours["peaks"][-1]
             yield Row(f"{work}: peak after ten epochs", "After five", "MB", end, half, 0.95)
 
@@ -107,13 +112,14 @@ def measure(case: Case) -> dict[str, Any]:
     """In a process of its own, for the sake of the peak."""
     warnings.simplefilter("ignore")
     source = _source(_dataset(case.video, case.episodes), _max_memory(case))
-    count = round(case.epochs * len(source) / BATCH_SIZE)
-    batches = jaxtraj.batches(
-        source, BATCH_SIZE, num_epochs=int(np.ceil(case.epochs)), **case.order
-    )
+    count, epochs = case.timed, math.ceil(case.timed * BATCH_SIZE / len(source))
+    start = epochs * len(source) // BATCH_SIZE - count
+    options = {"num_epochs": epochs, "remainder": "drop", **case.order}
+    batches = jaxtraj.batches(source, BATCH_SIZE, start=start, **options)
+    endless = jaxtraj.batches(source, BATCH_SIZE, **case.order)
     before, peaks = psutil.Process().memory_info().rss / 1e6, []
     began, iterator = time.perf_counter(), iter(batches)
-    for number, _ in enumerate(itertools.islice(iterator, count), 1):
+    for number, _ in enumerate(iterator, 1):
         if number == 1:
             first = time.perf_counter() - began
         if number % (count // 10) == 0:
@@ -126,7 +132,7 @@ def measure(case: Case) -> dict[str, Any]:
         "decodes_a_frame": timings["rows_decoded"] / timings["rows_delivered"],
         "peak": peak_megabytes() - before,
         "peaks": peaks,
-        "waited": case.paced and _percent_waited(batches, case.paced, seconds / PACE),
+        "waited": case.paced and _percent_waited(endless, case.paced, seconds / PACE),
     }
 
 
@@ -137,7 +143,9 @@ def _percent_waited(batches: Any, count: int, step_seconds: float) -> float:
     waited, began = iterator.timings()["waited"], time.perf_counter()
     for _ in itertools.islice(iterator, count):
         time.sleep(step_seconds)
-    return 100 * (iterator.timings()["waited"] - waited) / (time.perf_counter() - began)
+    share = (iterator.timings()["waited"] - waited) / (time.perf_counter() - began)
+    iterator.close()
+    return 100 * share
 
 
 def _max_memory(case: Case) -> int:
@@ -218,7 +226,7 @@ def _dataset(video: str, episodes: int) -> Path:
             "info": {"video.codec": video.split("_")[0], "video.fps": FPS},
         }
         (folder := unfinished / f"videos/{camera}/chunk-000").mkdir(parents=True)
-        for number in range(episodes // EPISODES_A_FILE):
+        for number in range(math.ceil(episodes / EPISODES_A_FILE)):
             os.link(_video_file(video, camera), folder / f"file-{number:03d}.mp4")
     info.write_text(json.dumps(fields))
     return unfinished.rename(dataset)
