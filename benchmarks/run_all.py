@@ -19,6 +19,7 @@ NAMES = [
     "openpi_loader",
     "clusters",
     "shuffled_video",
+    "streamed_shuffle",
 ]
 LOADERS = ("ManiSkill", "robomimic", "`LeRobotDataset`", "tf.data", "iterate_episodes", "slicing")
 LOADERS += ("openpi",)

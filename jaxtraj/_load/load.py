@@ -126,6 +126,7 @@ def load(
             so all other arguments see the new paths.
         stream: Touches a large leaf's bytes only when a batch needs them: no scan of shards, and no
             opening of each video. Damage there then shows in a batch. Implies `cache="low_dim"`.
+            A saved, LeRobot or RLDS dataset at a URL is then read by ranges, not downloaded.
         index: A file that keeps what this call had to find out, and the small leaves. It is written
             if absent, used if it fits the dataset and the arguments, and otherwise rebuilt with a
             warning. Small leaves that exceed `max_memory` are read from it for each batch. It

@@ -281,3 +281,11 @@ def test_a_fresh_process_needs_neither_torch_nor_pandas(tmp_path):
         print(jaxtraj.load(sys.argv[1]).num_steps, {"torch", "pandas"} & set(sys.modules))
     """
     assert run_script(tmp_path, code, tmp_path / "data").split() == ["46", "set()"]
+
+
+def test_droids_column_says_which_episodes_succeeded(tmp_path):
+    episodes = stored_episodes(np.random.default_rng(0), [3, 4, 5], cameras=())
+    for number, episode in enumerate(episodes):
+        steps = len(episode.pop("next.success"))
+        episode["is_episode_successful"] = np.full(steps, number != 1)
+    assert load(write_dataset(tmp_path, episodes), success_only=True).lengths.tolist() == [3, 5]

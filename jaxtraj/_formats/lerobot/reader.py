@@ -48,6 +48,8 @@ _LISTS = ("episodes", "episodes.jsonl", "tasks.jsonl", "tasks.parquet")
 # How many tables are read and described at a time, if each has one episode or many.
 _TABLES_AT_A_TIME = {False: 64, True: 4}
 _ALWAYS_OPENED = 1000
+# The last is DROID's.
+_SUCCESS_COLUMNS = ("next.success", "success", "is_episode_successful")
 _BY_PLACE = "took the splits' ranges for places in the list of episodes"
 _NOT_OPENED = (
     "only the first episodes' files were opened; the others are counted as the dataset lists "
@@ -106,7 +108,7 @@ class LeRobotReader(StreamingReader):
         self._layout = layout = FileLayout(self.location)
         self._features = list_features(layout)
         readable = {feature.name for feature in self._features if not feature.refusal}
-        success = next((name for name in ("next.success", "success") if name in readable), None)
+        success = next((name for name in _SUCCESS_COLUMNS if name in readable), None)
         self._tables = StepTables(layout, success)
         episodes, unreadable = list_episodes(layout)
         texts = list_tasks(layout)
