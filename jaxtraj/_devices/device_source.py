@@ -279,7 +279,7 @@ def _require_room(
         )
         host_bytes = max(host_bytes, len(rows) * column.row_bytes)
     total = sum(sizes.values()) + 8 * len(plan)
-    total += sum(table.nbytes for table in jax.tree.leaves(draws))
+    total += sum(table.nbytes for table in jax.tree.leaves((draws, plan.tables.gaps)))
     devices: set[Any] = everywhere.addressable_devices
     for device in devices:
         usage = device.memory_stats() or {}

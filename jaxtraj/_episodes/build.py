@@ -24,7 +24,7 @@ from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import make_meta, plain
 from jaxtraj._episodes.selection import STEP_VALID
-from jaxtraj._episodes.tasks import Tasks, are_flags
+from jaxtraj._episodes.tasks import Tasks, are_flags, valid_leaf, with_terminals
 from jaxtraj._episodes.values import as_rows, meta_rows, require_tree, stack_episodes
 from jaxtraj._io.locations import Location
 
@@ -172,11 +172,13 @@ def _with_validity_taken(episodes: Episodes, align: str | None = None) -> Episod
     leaf = leaves.pop(STEP_VALID, None)
     if not (leaf and leaves and are_flags(leaf.column)):
         return episodes
-    flags = leaf.values(episodes.lengths).ravel()
-    if align == "drop_first_action":  # The step's observation comes from the row before.
-        flags &= leaf.shifted(-1).values(episodes.lengths).ravel()
-    valid = Leaf.per_step(flags, episodes.lengths)
-    return episodes._with(leaves=leaves, tasks=tasks.with_valid(valid))
+    lengths = episodes.lengths
+    flags = with_terminals(leaf.values(lengths).ravel(), lengths)
+    if align == "drop_first_action":  # The observations come from the rows before the actions.
+        flags &= leaf.shifted(-1).values(lengths + 1).ravel()
+    elif align == "drop_last_action":
+        flags = leaf.values(lengths + 1).ravel()
+    return episodes._with(leaves=leaves, tasks=tasks.with_valid(valid_leaf(flags, lengths)))
 
 
 def _wrong_rows(rows: int, steps: int) -> str:

@@ -32,7 +32,7 @@ def implied_leaf(path: str, leaves: Mapping[str, Leaf], meta: Sequence[Meta], ta
         steps = MemoryArray(np.arange(longest, dtype=np.int32))
         return Leaf(steps, np.zeros(len(meta), np.int64), role="step_id")
     if path == STEP_VALID:
-        return tasks.validity().replace(role="step_valid")
+        return tasks.validity().replace(role="step_valid", has_terminal=False)
     if path == "task_id":
         unknown = _lack_a_task(tasks, meta)
         if unknown.any():

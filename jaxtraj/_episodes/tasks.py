@@ -23,7 +23,8 @@ class Tasks:
     Attributes:
         texts: The distinct tasks.
         ids: An int32 leaf of places in `texts`, or `UNKNOWN_TASK`.
-        valid: A bool leaf in RAM, or `None` if every step is valid.
+        valid: A bool leaf in RAM, or `None` if every step is valid. The row after an episode's
+            steps is about its terminal observation, which in a segment is another step's.
     """
 
     texts: tuple[str, ...]
@@ -62,6 +63,9 @@ class Tasks:
         """With the values of a bool leaf as the validity, in each episode that has that leaf."""
         is_given = np.repeat(leaf.real_widths() > 0, lengths)
         flags = np.where(is_given, leaf.values(lengths).ravel(), self.validity().values(lengths))
+        flags, ends = with_terminals(flags, lengths), np.cumsum(lengths + 1) - 1
+        old = self.validity().values(lengths + 1)
+        flags[ends] &= old[ends] | ~old[ends - 1]  # The leaf says nothing of a step beyond it.
         return self.with_valid(valid_leaf(flags, lengths))
 
     def relabelled(self, tasks: Mapping[int, str | None], lengths: np.ndarray) -> "Tasks":
@@ -104,9 +108,15 @@ def are_flags(array: Array) -> bool:
     return array.dtype == bool and array.row_bytes == 1
 
 
-def valid_leaf(flags: np.ndarray, lengths: np.ndarray) -> Leaf | None:
-    """For `Tasks.valid`, from a bool for each step."""
-    return None if flags.all() else Leaf.per_step(flags, lengths)
+def with_terminals(flags: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """A bool for each step, and after each episode its last once more."""
+    stops = np.cumsum(lengths)
+    return np.insert(flags, stops, flags[stops - 1])
+
+
+def valid_leaf(flags: np.ndarray, lengths: np.ndarray) -> Leaf:
+    """For `Tasks.valid`, from T + 1 bools for each episode."""
+    return Leaf.per_step(flags, lengths + 1).replace(has_terminal=True)
 
 
 def valid_in_groups(
@@ -115,8 +125,9 @@ def valid_in_groups(
     """For `subsample`. All k steps must be valid, since any may be folded into the new one."""
     if valid is None or not len(lengths):
         return None
-    firsts = expand(starts_of(lengths), counts, k)
-    return valid_leaf(np.logical_and.reduceat(valid.values(lengths), firsts), counts)
+    starts = starts_of(lengths + 1)
+    firsts = np.minimum(expand(starts, counts + 1, k), np.repeat(starts + lengths, counts + 1))
+    return valid_leaf(np.logical_and.reduceat(valid.values(lengths + 1), firsts), counts)
 
 
 def numbering(texts: Iterable[str | None]) -> dict[Any, int]:
@@ -139,5 +150,5 @@ def join_tasks(parts: Sequence[Tasks], lengths: Sequence[np.ndarray]) -> Tasks:
     tasks = Tasks(tuple(numbers), ids.replace(column=column))
     if not any(part.valid for part in parts):
         return tasks
-    flags = [part.validity().values(own) for part, own in zip(parts, lengths)]
+    flags = [part.validity().values(own + 1) for part, own in zip(parts, lengths)]
     return tasks.with_valid(valid_leaf(np.concatenate(flags), np.concatenate(lengths)))

@@ -5,7 +5,8 @@ of the same rows. The leaves of a saved mixture get back what they knew of its p
 """
 
 import collections
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -321,39 +322,45 @@ def _tasks(described: Sequence[Described], texts: Iterable[str]) -> Tasks:
 
 def _validity(described: Sequence[Described]) -> Leaf | None:
     """From each episode's `step_valid`, if it has one, and from the edits."""
-    stored: dict[int, np.ndarray] = {}  # Episodes may share an array.
+    load = functools.cache(lambda array: array.load().ravel())  # Episodes may share an array.
     found, errors = {}, {}
     for number, episode in enumerate(described):
-        contents, flags = episode.contents, None
-        array = contents.arrays.get(STEP_VALID)
+        if episode.edit is None and STEP_VALID not in episode.contents.arrays:
+            continue
         try:
-            if isinstance(array, Array) and are_flags(array):
-                if id(array) not in stored:
-                    stored[id(array)] = array.load().ravel()
-                flags = stored[id(array)][contents.start or 0 :][: contents.length]
-                if len(flags) < contents.length:
-                    raise FormatError("it has fewer rows than the episode. Record it again.")
-                # A step's observation and its action may come from two rows.
-                length, first = episode.meta["length"], episode.first_step
-                flags = flags[:length] & flags[first:][:length]
-            elif isinstance(array, FormatError) and not isinstance(array, Unsupported):
-                raise array
+            found[number] = _stored_validity(episode, load)
         except FormatError as error:
             errors[number] = error.within(episode.entry.file, episode.entry.name, STEP_VALID)
+            continue
         if episode.edit is not None:
-            flags = np.ones(episode.meta["length"], bool) if flags is None else flags
-            episode.edit.mark(flags)
-        if flags is not None:
-            found[number] = flags
+            episode.edit.mark(found[number])
     if errors:
         raise UnreadableEpisodes(errors)
-    if not found:
+    if all(flags.all() for flags in found.values()):
         return None
     lengths = np.array([episode.meta["length"] for episode in described])
-    starts, valid = starts_of(lengths), np.ones(lengths.sum(), bool)
+    starts, valid = starts_of(lengths + 1), np.ones((lengths + 1).sum(), bool)
     for number, flags in found.items():
         valid[starts[number] :][: len(flags)] = flags
     return valid_leaf(valid, lengths)
+
+
+def _stored_validity(episode: Described, load: Callable[[Array], np.ndarray]) -> np.ndarray:
+    """For each step, and then for the terminal observation."""
+    contents, length = episode.contents, episode.meta["length"]
+    array = contents.arrays.get(STEP_VALID)
+    if isinstance(array, FormatError) and not isinstance(array, Unsupported):
+        raise array
+    if not (isinstance(array, Array) and are_flags(array)):
+        return np.ones(length + 1, bool)
+    if not 0 <= contents.rows(array) - contents.length <= 1:
+        raise FormatError(
+            f"it has {contents.rows(array)} rows for {contents.length} steps. Give it one for each."
+        )
+    rows = load(array)[contents.start or 0 :][: contents.rows(array)]
+    flags = np.append(rows, rows[-1])[: length + 1]
+    flags[:length] &= rows[episode.first_step :][:length]  # The action may come from the next row.
+    return flags
 
 
 def _with_mixture_keys(

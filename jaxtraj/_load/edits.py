@@ -131,9 +131,9 @@ class Edit:
         return dataclasses.replace(contents, meta=meta, step_tasks=tasks)
 
     def mark(self, valid: np.ndarray) -> None:
-        """Changes the episode's bools for its steps."""
+        """Changes the episode's bools. The last is its terminal observation's."""
         for (start, stop), flag, _ in self._over_steps("valid"):
-            valid[start:stop] = flag
+            valid[start : None if stop == len(valid) - 1 else stop] = flag
 
     def segments(self, length: int) -> list[tuple[int, int, Mapping[str, Any]]] | None:
         """The start, stop and own meta of each; `None` if the episode stays whole."""

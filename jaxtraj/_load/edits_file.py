@@ -86,7 +86,7 @@ def _objects(text: str, path: str) -> Iterator[tuple[int, Any]]:
         except json.JSONDecodeError as error:
             message = (
                 f"it is not JSON ({error.msg}: line {error.lineno}, column {error.colno}). Write "
-                f"it as {_EXAMPLE}, with straight double quotes."
+                f"it as {_EXAMPLE}, with straight double quotes, and no comma before a bracket."
             )
             raise _error(path, line, message) from None
         except (ValueError, RecursionError) as error:

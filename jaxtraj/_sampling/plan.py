@@ -25,7 +25,7 @@ from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.values import as_indices
 from jaxtraj._sampling.goals import Future, Goal, find_goal, goal_paths, host_key, random_bits
 from jaxtraj._sampling.single import SingleReader
-from jaxtraj._sampling.validity import Gaps, Valid, valid_for
+from jaxtraj._sampling.validity import Gaps, Valid
 from jaxtraj._sampling.windows import (
     AT_T,
     Addressing,
@@ -152,8 +152,7 @@ class SourcePlan:
         leaves = dict(stored)
         for goal in goals.values():
             leaves.update(goal.leaves)
-        flags = valid_for(episodes, valid) if masks or goals else None
-        gaps = None if flags is None else Gaps.of(flags, lengths)
+        gaps = Gaps.of(episodes, valid) if masks or goals else None
         located = make_addressing(leaves, lengths, windows, masks, goals, gaps)
         return cls(kind, episodes, records, windows, masks, goals, leaves, *located, valid)
 

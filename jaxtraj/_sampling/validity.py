@@ -6,8 +6,8 @@ import numpy as np
 
 from jaxtraj._base.paths import no_match, root
 from jaxtraj._base.segments import expand, starts_of
-from jaxtraj._episodes.episodes import Episodes, leaves_of, valid_steps
-from jaxtraj._episodes.tasks import are_flags
+from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
+from jaxtraj._episodes.tasks import are_flags, with_terminals
 
 # The argument `valid` of a source.
 Valid = str | bool | None
@@ -34,21 +34,28 @@ def flags_of(episodes: Episodes, argument: str, path: str | None) -> np.ndarray 
 
 def valid_for(episodes: Episodes, valid: Valid) -> np.ndarray | None:
     """A bool for each step, episodes end to end; `None` if all are valid."""
-    if valid is False:
+    flags = _with_terminals(episodes, valid)
+    if flags is not None:
+        flags = np.delete(flags, np.cumsum(episodes.lengths + 1) - 1)
+    return None if flags is None or flags.all() else flags
+
+
+def _with_terminals(episodes: Episodes, valid: Valid) -> np.ndarray | None:
+    """As `valid_for`, with one more for each episode's terminal observation."""
+    leaves, lengths, tasks = leaves_of(episodes), episodes.lengths, tasks_of(episodes)
+    named = None if isinstance(valid, bool) else flags_of(episodes, "valid", valid)
+    if valid is False or (named is None and tasks.valid is None):
         return None
-    flags, leaves, lengths = valid_steps(episodes), leaves_of(episodes), episodes.lengths
-    named = flags_of(episodes, "valid", None if valid is True else valid)
+    flags = tasks.validity().values(lengths + 1)
     if named is not None:
         # A part of a mixture that lacks the leaf has no bad step, though it is padded with False.
         named |= np.repeat(leaves[str(valid)].real_widths() == 0, lengths)
-        flags = named if flags is None else flags & named
-    if flags is None or flags.all():
-        return None
+        flags &= with_terminals(named, lengths)
     if any(leaf.is_next or root(path) == "next_obs" for path, leaf in leaves.items()):
         following = np.append(flags[1:], True)  # It is the step's `next_obs`.
-        following[np.cumsum(lengths) - 1] = True
+        following[np.cumsum(lengths + 1) - 1] = True
         flags &= following
-    return flags
+    return None if flags.all() else flags
 
 
 class Gaps(NamedTuple):
@@ -66,21 +73,24 @@ class Gaps(NamedTuple):
     shifts: Any
 
     @classmethod
-    def of(cls, valid: np.ndarray, lengths: np.ndarray) -> "Gaps":
-        firsts = starts_of(lengths)
+    def of(cls, episodes: Episodes, argument: Valid) -> "Gaps | None":
+        if (valid := _with_terminals(episodes, argument)) is None:
+            return None
+        rows = episodes.lengths + 1
+        firsts = starts_of(rows)
         counts = np.add.reduceat(valid, firsts, dtype=np.int64)
-        has_gaps = (counts > 0) & (counts < lengths)
-        own = (lengths + 1) * has_gaps
+        has_gaps = (counts > 0) & (counts < rows)
+        own = rows * has_gaps
         starts = np.where(has_gaps, starts_of(own), own.sum())
-        shifts = np.zeros((own.sum() + lengths.max() + 1, 2), np.int32)
+        shifts = np.zeros((own.sum() + rows.max(), 2), np.int32)
 
-        steps = expand(firsts[has_gaps], lengths[has_gaps])
+        steps = expand(firsts[has_gaps], rows[has_gaps])
         good, bad = steps[valid[steps]], steps[~valid[steps]]
         episode = np.searchsorted(firsts, bad, "right") - 1
         first, places = firsts[episode], np.searchsorted(good, bad)
         before, after = good.take(places - 1, mode="clip"), good.take(places, mode="clip")
         before = np.where(before < first, after, before)
-        after = np.where(after >= first + lengths[episode], before, after)
+        after = np.where(after >= first + rows[episode], before, after)
         shifts[starts[episode] + bad - first] = np.stack([before - bad, after - bad], axis=1)
         return cls(starts, shifts)
 

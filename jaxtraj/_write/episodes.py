@@ -109,8 +109,8 @@ class EpisodeToWrite:
             It is here whether or not it is among the leaves.
         unknown_goals: The paths of `goal_obs` that the leaves cannot tell.
         subtasks: As `tasks`, where a format keeps them in place of the leaf `subtask_id`.
-        valid: Which steps are valid, if the episodes say. It is here whether or not it is among
-            the leaves.
+        valid: If the episodes say: whether each step is valid, and then the terminal observation.
+            It is here whether or not it is among the leaves.
     """
 
     length: int
@@ -179,7 +179,7 @@ class EpisodesToWrite:
                 self._task_changes(number),
                 {p: self._rows(p, x, number, lambda amount: None) for p, x in self._goals.items()},
                 self._unknown_goals,
-                valid=self._valid.read(number, 0, meta["length"]) if self._valid else None,
+                valid=self._valid.read(number, 0, meta["length"] + 1) if self._valid else None,
             )
 
     def _rows(self, path: str, leaf: Leaf, number: int, advance: Advance) -> LeafRows:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import jaxtraj
+from jaxtraj._load.edits import Edits
 from jaxtraj.openpi._ranges import name_of, read_ranges, steps_in
 from jaxtraj.openpi._samples import FlatRecord, FrameSize, Sample, Samples, load, resize_argument
 
@@ -38,6 +39,11 @@ class Droid:
             raise ValueError(
                 f"`data.datasets` has the weights {weights}. They must add up to 1, and none may "
                 "be negative."
+            )
+        if Edits(options.get("edits")).tasks():
+            raise ValueError(
+                "`edits` gives tasks, but DROID's prompts are drawn from its three stored "
+                "instructions. Remove those lines, or drop their episodes."
             )
         self._folder = str(data.rlds_data_dir).rstrip("/")
         self._datasets = {n: d for n, d in enumerate(data.datasets) if d.weight > 0}

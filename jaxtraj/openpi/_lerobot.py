@@ -58,7 +58,7 @@ class LeRobot:
         return self._info_of(url)
 
     def _info_of(self, path: str) -> Any:
-        shared = ("storage_options", "stream", "options", "split", "where", "on_error")
+        shared = ("storage_options", "stream", "options", "split", "where", "on_error", "edits")
         options = {name: self._options[name] for name in shared if name in self._options}
         return load(path, format="lerobot", keys="episode_index", limit=1, **options).info
 

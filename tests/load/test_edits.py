@@ -139,6 +139,16 @@ def test_an_index_is_rebuilt_for_other_edits(data, edits, tmp_path):
         assert names(load(data, edits=edits(LINES[0]), index=tmp_path / "index"))[0] == "traj_1"
 
 
+def test_a_range_to_the_end_has_the_terminal_observation(data, edits):
+    path = edits({"episode": "traj_0", "steps": [8, 10], "valid": False})
+    source = jaxtraj.StepSource(load(data, edits=path)[:1], goals={"goal": jaxtraj.Future("obs")})
+    assert next(iter(jaxtraj.batches(source, 200)))["goal"].max() == 7
+
+
+def test_lists_with_other_edits_are_joined(data, edits):
+    assert len(jaxtraj.concat([load(data, edits=edits(*LINES)), load(data)])) == 8
+
+
 def test_a_dropped_episode_is_not_read(data, edits):
     with h5py.File(data, "a") as file:
         del file["traj_0/obs"]

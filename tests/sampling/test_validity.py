@@ -87,6 +87,31 @@ def test_neither_a_goal_nor_a_next_observation_is_a_step_that_is_not_valid():
     assert transitions["next_obs"].tolist() == [1, 5, 6]
 
 
+@pytest.mark.parametrize("way", ["as cut", "joined", "subsampled", "derived", "pickled", "saved"])
+def test_nor_is_the_terminal_observation_of_a_segment(tmp_path, way):
+    obs = np.array([0, 1, 2, 3, np.nan, 5, 6, np.nan, np.nan])
+    parts = marked([[1, 1, 1, 1, 0, 1, 1, 0]], obs=obs).cut(by="step_valid")
+    if way == "joined":
+        parts = jaxtraj.concat([parts[:1], parts[1:]])
+    elif way == "subsampled":
+        parts = parts.subsample(2, reduce={"action": "first"})
+    elif way == "derived":
+        parts = parts.derive("step_valid", lambda e, meta: e["action"] >= 0, keys="action")
+    elif way == "pickled":
+        parts = pickle.loads(pickle.dumps(parts))
+    elif way == "saved":
+        parts.save(tmp_path / "saved")
+        parts = load(tmp_path / "saved")
+    steps, following = (
+        ([0, 2, 5], [2]) if way == "subsampled" else ([0, 1, 2, 3, 5, 6], [1, 2, 3, 6])
+    )
+    source = jaxtraj.StepSource(parts, goals={"goal": jaxtraj.Future("obs")})
+    assert everything(source)["obs"].tolist() == steps
+    assert np.isfinite(next(iter(jaxtraj.batches(source, 100)))["goal"]).all()
+    transitions = everything(jaxtraj.StepSource(parts.select(["obs", "next_obs"])))
+    assert transitions["next_obs"].tolist() == following
+
+
 def test_statistics_skip_them():
     episodes = marked([[1, 0, 1, 1], [0, 1]])
     stats = jaxtraj.stats(episodes)["action"]

@@ -62,7 +62,8 @@ class _Header:
         tasks: Each task with its number of steps, if the task changes.
         constant: The paths that have one row for all steps.
         padding: As in `Contents`, for the paths that have any.
-        invalid: The start and stop of each run of steps that are not valid.
+        invalid: The start and stop of each run of steps that are not valid. Step T is the
+            terminal observation.
     """
 
     store: HDF5Store | tuple[Summarised, File]
@@ -140,7 +141,7 @@ class SavedReader(StreamingReader):
         arrays = {path: self._array(path, stored, header) for path in paths}
         arrays |= {p: FormatError(_NO_GOAL) for p in self._manifest.unknown_goals if wants(p)}
         if header.invalid and wants(STEP_VALID):
-            valid = np.ones(header.length, bool)
+            valid = np.ones(header.length + 1, bool)
             for start, stop in header.invalid:
                 valid[start:stop] = False
             arrays[STEP_VALID] = MemoryArray(valid)
@@ -237,7 +238,7 @@ def _parsed(store: Any, attributes: dict[str, Any]) -> tuple[dict[str, Any], _He
         for path, own in json.loads(attributes.get("padding", "{}")).items():
             padding[path] = int(own["width"]), bool(own.get("terminal", True))
         invalid = [(int(a), int(b)) for a, b in json.loads(attributes.get("invalid", "[]"))]
-        if not all(0 <= start < stop <= length for start, stop in invalid):
+        if not all(0 <= start < stop <= length + 1 for start, stop in invalid):
             raise ValueError("bad step numbers")
         return meta, _Header(store, length, tasks, constant, padding, invalid)
     except MALFORMED as error:

@@ -129,7 +129,7 @@ def _becomes_video(path: str, shape: tuple[int, ...], dtype: np.dtype) -> bool:
 
 def with_validity(episode: EpisodeToWrite, stored: Specs | None) -> EpisodeToWrite:
     """With the feature `step_valid`, if the episode needs it or the `stored` ones have it."""
-    valid = np.ones(episode.length, bool) if episode.valid is None else episode.valid
+    valid = np.ones(episode.length, bool) if episode.valid is None else episode.valid[:-1]
     is_usual = episode.valid is not None if stored is None else STEP_VALID in stored
     if STEP_VALID in episode.leaves or (valid.all() and not is_usual):
         return episode
