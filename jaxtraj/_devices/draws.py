@@ -51,7 +51,7 @@ class Draws:
             )
         owners = np.repeat(np.arange(len(sizes)), grouping.schedule.turns[0])
         tables = owners, starts_of(sizes), sizes, grouping.records_of(np.arange(sizes.sum()))
-        draws = cls(*(table.astype(np.int32) for table in tables))
+        draws = cls(*jax.tree.map(lambda table: table.astype(np.int32), tables))
         if weighting is None:
             return draws
         return dataclasses.replace(

@@ -20,7 +20,7 @@ from jaxtraj._sampling.stretches import stretches_of
 from jaxtraj._sampling.weighting import Weighting
 
 # At the peak, while the records are sorted and weighted.
-_BYTES_A_RECORD = 96
+_BYTES_A_RECORD = 128
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -88,7 +88,7 @@ class Schedule(NamedTuple):
             )
         turns = np.stack([_turns(_fractions(shares, names)) for shares in given])
         changes = np.flatnonzero([True, *(turns[1:] != turns[:-1]).any(axis=1)])
-        return cls([stages[number][0] for number in changes], turns[changes])
+        return cls([stages[number][0] for number in changes.tolist()], turns[changes])
 
     @property
     def groups(self) -> int:
