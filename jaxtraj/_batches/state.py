@@ -20,6 +20,7 @@ import numpy as np
 from jaxtraj._base.errors import JaxtrajError
 from jaxtraj._batches.stream import Stream
 from jaxtraj._devices.agreement import values_digest
+from jaxtraj._episodes.concat import without_other_parts
 from jaxtraj._episodes.corrections import CORRECTIONS
 from jaxtraj._sampling.orders import GroupedOrder
 from jaxtraj._sampling.plan import Records, SourcePlan
@@ -116,9 +117,11 @@ def _without_unused_parts(stream: Stream, position: int) -> Iterator[Stream]:
 
 
 def _plans_of_first(whole: SourcePlan, count: int) -> Iterator[SourcePlan]:
-    """Their steps may be listed only because a later episode has some that are not valid."""
+    """What the plan of these episodes alone may have been."""
     plan = whole.of_episodes(np.arange(count))
+    plan = dataclasses.replace(plan, episodes=without_other_parts(plan.episodes))
     yield plan
+    # Their steps may be listed only because a later episode has some that are not valid.
     evenly = Records.of(plan.episodes.lengths, plan.masks.values(), plan.records.stride)
     if plan.records.steps is not None and evenly.episodes.total == len(plan):
         yield dataclasses.replace(plan, records=evenly)

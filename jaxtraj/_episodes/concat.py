@@ -183,6 +183,20 @@ def merge_info(infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return with_corrections(merged, (c for info in infos for c in info.get(CORRECTIONS, ())))
 
 
+def without_other_parts(episodes: Episodes) -> Episodes:
+    """A subset of a mixture, less the edits and corrections of the parts that it has nothing of."""
+    info, names = dict(episodes.info), {entry.get("dataset") for entry in episodes.meta}
+    kept = [info[DATASETS][name] for name in part_names(info) if name in names]
+    if not kept:
+        return episodes
+    whole, own = merge_info(list(info[DATASETS].values())), merge_info(kept)
+    if info.get(EDITS_DIGEST) == whole.get(EDITS_DIGEST):  # Or else the mixture has its own.
+        info[EDITS_DIGEST] = own.get(EDITS_DIGEST)
+    others = [one for one in whole.get(CORRECTIONS, ()) if one not in own.get(CORRECTIONS, ())]
+    info[CORRECTIONS] = [one for one in info.get(CORRECTIONS) or () if one not in others]
+    return episodes._with(info=info)
+
+
 def _require_same_spec(parts: Mapping[Any, Episodes]) -> None:
     def spec(part: Episodes) -> dict[str, str]:
         return {

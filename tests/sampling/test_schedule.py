@@ -2,7 +2,9 @@
 
 import hashlib
 import itertools
+import json
 import pickle
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import jaxtraj
 from jaxtraj import Sampler
 
 ORDERS = [{}, {"pool": 8}, {"pool": 64, "run": 5}, {"pool": 4, "step_weights": "w"}]
+EVEN, ALL = {"a": 1, "b": 1}, {"a": 1, "b": 1, "c": 1}
 
 
 def mixture(names, pad=True):
@@ -105,7 +108,39 @@ def test_the_advice_for_changed_shares_works(old):
         iterator(source, [*same, (160, new)]).set_state(first.get_state())
 
 
-EVEN, ALL = {"a": 1, "b": 1}, {"a": 1, "b": 1, "c": 1}
+@pytest.mark.parametrize("edited", ["a", "c", "abc"])
+def test_the_edits_of_a_new_part_do_not_count_but_those_of_an_old_one_do(tmp_path, edited):
+    jaxtraj.from_steps({"action": np.arange(60.0)}, [20] * 3).save(tmp_path / "data")
+
+    def source(names, operator=1):
+        edits = tmp_path / "edits.jsonl"
+        edits.write_text(json.dumps({"episode": "episode_1", "meta": {"operator": operator}}))
+        parts = {
+            n: jaxtraj.load(tmp_path / "data", edits=edits if n in edited else None) for n in names
+        }
+        return jaxtraj.StepSource(jaxtraj.concat(parts))
+
+    state = iterator(source("ab"), EVEN, start=10).get_state()
+    schedule = [(0, EVEN), (160, ALL)]
+    iterator(source("abc"), schedule).set_state(state)
+    with pytest.raises(ValueError, match="other data") if "a" in edited else nullcontext():
+        iterator(source("abc", operator=2), schedule).set_state(state)
+
+
+def test_each_slice_of_a_round_takes_the_state_of_a_sibling_after_a_change():
+    def host(number, weights):
+        dataset = jaxtraj.batches(mixture("ab"), 16, balance="dataset", weights=weights)
+        dataset.set_slice(slice(number, None, 2))
+        return iter(dataset)
+
+    schedule, saver = [(0, EVEN), (6 * 16, {"b": 1})], host(1, EVEN)
+    for _ in range(3):
+        next(saver)
+    expected = numbers(mixture("ab"), 8 * 16, weights=schedule).reshape(8, 16)
+    for number in range(2):
+        resumed = host(number, schedule)
+        resumed.set_state(saver.get_state())
+        np.testing.assert_array_equal(next(resumed)["n"], expected[6 + number])
 
 
 @pytest.mark.parametrize(
