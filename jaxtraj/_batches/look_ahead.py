@@ -67,7 +67,7 @@ class _Wanted(NamedTuple):
     firsts: np.ndarray
     lasts: np.ndarray
 
-    def only(self, places: np.ndarray) -> "_Wanted":
+    def only(self, places: np.ndarray | slice) -> "_Wanted":
         return _Wanted(*(field[places] for field in self))
 
 
@@ -183,20 +183,41 @@ class LookAhead:
         if len(wanted.rows):
             if not (is_due or self._is_time_for(batch, wanted)):
                 return False
-            is_new = np.array([row not in self._kept.rows for row in wanted.rows.tolist()])
-            sizes = self._columns.bytes_of(wanted.rows)
             with _RESERVING.holding(self._budget):
-                room = self._room(int(sizes[is_new].sum()), is_due)
-                soonest = np.argsort(wanted.firsts, kind="stable")
-                fits = np.sort(soonest[np.cumsum((sizes * is_new)[soonest]) <= room])
-                if len(fits) < len(sizes) and not is_forced:
-                    return False
-                for kept in np.stack([wanted.rows, sizes, wanted.lasts])[:, fits].T.tolist():
+                if is_forced:
+                    taken = self._soonest_that_fit(wanted)
+                else:
+                    count = self._whole_chunks_that_fit(wanted, is_due)
+                    taken, self._postponed = (
+                        wanted.only(slice(count)),
+                        wanted.only(slice(count, None)),
+                    )
+                is_new, sizes = self._are_new(taken.rows), self._columns.bytes_of(taken.rows)
+                for kept in zip(taken.rows.tolist(), sizes.tolist(), taken.lasts.tolist()):
                     self._kept.keep(*kept)
-            self._start(batch, wanted.only(fits[is_new[fits]]))
+            self._start(batch, taken.only(is_new))
+            if not is_forced and len(taken.rows) < len(wanted.rows):
+                return False
         self._planned, self._postponed = batch + 1, None
         self._changed.notify_all()
         return True
+
+    def _whole_chunks_that_fit(self, wanted: _Wanted, is_due: bool) -> int:
+        """How many rows the first chunks have. All of a pool's may be wanted by one batch."""
+        room = self._room(int(self._columns.bytes_of(wanted.rows).sum()) if is_due else 0)
+        sizes = self._columns.bytes_of(wanted.rows[: room // self._columns.row_bytes.min()])
+        count = int(sizes.cumsum().searchsorted(room, side="right"))
+        if count == len(wanted.rows):
+            return count
+        return int(wanted.chunks.searchsorted(wanted.chunks[count]))
+
+    def _soonest_that_fit(self, wanted: _Wanted) -> _Wanted:
+        sizes = self._columns.bytes_of(wanted.rows) * self._are_new(wanted.rows)
+        soonest, room = np.argsort(wanted.firsts, kind="stable"), self._room(int(sizes.sum()))
+        return wanted.only(np.sort(soonest[sizes[soonest].cumsum() <= room]))
+
+    def _are_new(self, rows: np.ndarray) -> np.ndarray:
+        return np.array([row not in self._kept.rows for row in rows.tolist()], bool)
 
     def _is_time_for(self, batch: int, wanted: _Wanted) -> bool:
         """Rows are made as long before their window as that lasts, or to keep the threads busy.
@@ -279,11 +300,11 @@ class LookAhead:
         others = [each for each in holders if each is not self and not each._readers.stopped]
         return self._budget.limit() // max(1, self._numbers.step - len(others)), others
 
-    def _room(self, needed: int, is_due: bool) -> int:
-        """What is free. For a batch that is due, others give up what they have over their share."""
+    def _room(self, needed: int) -> int:
+        """What is free. For what is `needed` now, others give up what they have over their share."""
         limit, others = self._limit_and_others()
         share = limit // (len(others) + 1)
-        for other in others if is_due else ():
+        for other in others if needed else ():
             held = self.nbytes + sum(each.nbytes for each in others)
             lacking = min(needed, share - self.nbytes) + held - limit
             if lacking > 0 and other.nbytes > share:

@@ -173,16 +173,20 @@ def test_windows_share_their_images(jpeg):
 
 def test_the_next_episodes_are_decoded_while_the_open_ones_are_used(video):
     """Were they decoded when they open, the loop would stall at each turn of the pool."""
-    source = jaxtraj.StepSource(loaded(video, 3.3))
+    source, ahead = jaxtraj.StepSource(loaded(video, 3.6)), []
+    alone = iter(jaxtraj.batches(source, 4, pool=4, num_threads=0))
+    next(alone)
+    opening = alone.timings()["rows_decoded"] + 4 * STEPS
     iterator = iter(jaxtraj.batches(source, 4, pool=4, num_threads=1))
-    first(iterator, STEPS - 8)
-    deadline, goal = time.monotonic() + 20, 7 * STEPS
-    iterator_start = iter(jaxtraj.batches(source, 4, pool=4, num_threads=0))
-    next(iterator_start)
-    goal += iterator_start.timings()["rows_decoded"]
-    while iterator.timings()["rows_decoded"] < goal:
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    alone.close()
+    for quarter in (1, 2, 3):  # Each frees the room of an episode.
+        first(iterator, STEPS // 4)
+        deadline = time.monotonic() + 20
+        while (decoded := iterator.timings()["rows_decoded"] - opening) < quarter * STEPS - 8:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        ahead.append(decoded)
+    assert ahead[0] < 3 * STEPS
 
 
 def test_the_first_batch_decodes_no_more_than_it_needs(video):
