@@ -144,7 +144,8 @@ class LookAhead:
                     self._done.remove(self._oldest)
                     self._kept.release(self._oldest)
                     self._oldest += 1
-                self._planned = max(self._planned, self._oldest)
+                if self._planned < self._oldest:  # It had to give up rows, and went back.
+                    self._planned, self._postponed = self._oldest, None
                 del self._early[: bisect.bisect_right(self._early, self._oldest)]
                 self._changed.notify_all()
                 self._work_ahead()
@@ -301,7 +302,7 @@ class LookAhead:
         return self._budget.limit() // max(1, self._numbers.step - len(others)), others
 
     def _room(self, needed: int) -> int:
-        """What is free. For what is `needed` now, others give up what they have over their share."""
+        """What is free. For bytes `needed` now, others give up what they have over their share."""
         limit, others = self._limit_and_others()
         share = limit // (len(others) + 1)
         for other in others if needed else ():
