@@ -3,10 +3,12 @@
 python benchmarks/streamed_shuffle.py [NAME ...]
 
 Two cameras of real 480x640 footage, beside the same batches from local files. A run is one epoch of
-every 19th step, so that no two samples share a chunk, as in a large dataset. It counts from the
+every 11th step, so that no two samples share a chunk, as in a large dataset. It counts from the
 call of `batches`, and so pays for the videos' headers. The server shares the cores.
 """
 
+import functools
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -23,58 +25,58 @@ from stand_in import StandInProcess
 
 import jaxtraj
 
-DELAY, STRIDE, BATCH_SIZE, ACTIONS = 0.03, 19, 32, 50
-ROUNDS = 3
+DELAY, STRIDE, BATCH_SIZE, ACTIONS = 0.03, 11, 32, 50
+EPISODES, ROUNDS = 64, 2
 
 
 def rows(*names: str) -> Iterator[Row]:
     if (footage := min(DATA.glob("public/real_camera/*.mp4"), default=None)) is None:
         print("Skipping the streamed shuffle: it needs a video.", file=sys.stderr)
         return
-    cases = {
-        "v3": ("LeRobot v3.0, AV1", "web", 0.6),
-        "hub": ("LeRobot v3.0, AV1", "hub", 0.6),
-        "v2": ("LeRobot v2.1, AV1", "web", 0.6),
-        "jpeg": ("Saved JPEG", "web", None),
+    os.environ["HF_HUB_CACHE"] = str(SCRATCH / "hub_cache")
+    datasets = {
+        "v3": ("LeRobot v3.0, AV1", lambda: shuffled_video._dataset("av1_2", EPISODES), 0.6),
+        "v2": ("LeRobot v2.1, AV1", lambda: gil_share._dataset("av1", footage), 0.6),
+        "jpeg": ("Saved JPEG", lambda: gil_share._dataset("jpeg", footage), None),
     }
     with StandInProcess(SCRATCH, DELAY) as server:
-        for name in names or cases:
-            if name in ("v3", "hub"):
-                folder = shuffled_video._dataset("av1_2", 64)
-            else:
-                folder = gil_share._dataset("av1" if name == "v2" else "jpeg", footage)
-            yield from _compare(folder, server, *cases[name])
+        for name in names or datasets:
+            work, make, target = datasets[name]
+            warm_up(folder := make(), 1000)
+            places = {"a web server": {"path": server.url(folder.name)}}
+            if name == "v3":
+                hub = {"path": server.hub(folder.name), "storage_options": server.options}
+                places["the hub"] = hub
+            yield from _compare(work, folder, places, server, target)
 
 
 def _compare(
-    folder: Path, server: StandInProcess, work: str, where: str, target: float | None
+    work: str, folder: Path, places: dict[str, Any], server: StandInProcess, target: float | None
 ) -> Iterator[Row]:
-    warm_up(folder, 1000)
-    remote: dict[str, Any] = {"path": server.url(folder.name), "stream": True}
-    if where == "hub":
-        remote |= {"path": server.hub(folder.name), "storage_options": server.options}
-    fetched = []
+    fetched = {}
 
-    def rate(**options: Any) -> float:
-        episodes = jaxtraj.load(**options, limit=64, progress=False)
-        source = jaxtraj.WindowSource(episodes, {"action": range(ACTIONS)}, stride=STRIDE)
+    def source_of(**options: Any) -> jaxtraj.WindowSource:
+        episodes = jaxtraj.load(**options, cache="low_dim", limit=EPISODES, progress=False)
+        return jaxtraj.WindowSource(episodes, {"action": range(ACTIONS)}, stride=STRIDE)
+
+    def rate(place: str | None) -> float:
+        source = source_of(**places[place], stream=True) if place else source_of(path=folder)
         server.counts()
         began = time.perf_counter()
         for _ in jaxtraj.batches(source, BATCH_SIZE, num_epochs=1):
             pass
         seconds = time.perf_counter() - began
-        fetched.append({**server.counts(), "samples": len(source)})
+        fetched[place] = server.counts()
         return len(source) / seconds
 
-    local, ours = in_rounds(
-        lambda: rate(path=folder, cache="low_dim"), lambda: rate(**remote), rounds=ROUNDS
-    )
-    work = f"{work}, shuffled from the {where}"
-    yield Row(work, "Local files", "samples/s", ours, local, target)
-    counts, episodes = fetched[-1], jaxtraj.load(folder, cache="low_dim", limit=64)
-    needed = len(episodes) * _needed_bytes(folder, int(episodes.lengths[0]))
-    work += f": {counts['requests'] / counts['samples']:.2f} requests a sample"
-    work += f", and {counts['bytes'] / needed:.2f} of the bytes needed"
+    measures = [functools.partial(rate, place) for place in (None, *places)]
+    local, *rates = in_rounds(*measures, rounds=ROUNDS)
+    for place, ours in zip(places, rates):
+        yield Row(f"{work}, shuffled from {place}", "Local files", "samples/s", ours, local, target)
+    counts, source = fetched["a web server"], source_of(path=folder)
+    needed = len(source.episodes) * _needed_bytes(folder, int(source.episodes.lengths[0]))
+    work += f", at {counts['requests'] / len(source):.2f} requests a sample"
+    work += f" and {counts['bytes'] / needed:.2f} of the bytes needed"
     yield Row(work, "1.5 times those", "MB", counts["bytes"] / 1e6, 1.5 * needed / 1e6, 1)
 
 
