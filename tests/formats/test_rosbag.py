@@ -3,6 +3,7 @@
 import contextlib
 import json
 import pickle
+import shutil
 import sqlite3
 
 import numpy as np
@@ -220,6 +221,32 @@ def test_any_dotted_path_of_a_custom_message(kind, tmp_path):
     assert episodes.info["names"]["obs/pose"][2:4] == ["position.z", "orientation.x"]
     with pytest.raises(jaxtraj.FormatError, match="'/grasp'.*no field 'forse'.*'force'"):
         loaded(path, {"obs": {"topic": "/grasp", "field": "forse"}})
+
+
+def test_names_neither_reorder_fields_nor_stop_a_driver_that_has_one_for_its_arm(tmp_path):
+    arm = [(t, at, JOINT_STATE, {"name": ["arm"], "position": [1, 2]}) for t, at, *_ in grasps()]
+    assert loaded(write_bag(tmp_path / "arm", arm), {"obs": "/grasp"})["obs"][0].tolist() == [1, 2]
+    source = {"topic": "/grasp", "field": "poses.0.position", "names": ["z", "y", "x"]}
+    with pytest.raises(ValueError, match="does not pick or order"):
+        loaded(write_bag(tmp_path / "run", grasps()), {"obs": source})
+
+
+def test_a_topic_that_ends_early_is_warned_of(tmp_path):
+    path = write_bag(tmp_path / "run", floats("/x", range(0, 3001, 100)) + floats("/y", [0, 500]))
+    with pytest.warns(UserWarning, match="only 0.500 s of 3.000 s.*shortest is topic '/y'"):
+        assert len(loaded(path, {"obs": "/x", "action": "/y"})["obs"]) == 6
+
+
+@pytest.mark.parametrize("kind", ["mcap-zstd", "ros2-sqlite3"])
+def test_a_bag_in_a_zip_at_a_url_with_edits(kind, messages, tmp_path, server):
+    (folder := tmp_path / "bags").mkdir()
+    write_bag(folder / "run", messages, kind)
+    shutil.make_archive(str(folder), "zip", folder)
+    (edits := tmp_path / "edits.jsonl").write_text('{"episode": "run", "keep": [[5, 20]]}')
+    server.folder = tmp_path
+    [episode] = load(f"{server.url}/bags.zip", keys=ALL, options=OPTIONS, edits=edits)
+    expected = {path: values[5:20] for path, values in bags.naive_episode(messages).items()}
+    assert_same(flat(episode), expected, atol=2)
 
 
 def test_a_database_without_definitions_takes_standard_and_given_ones(messages, tmp_path):

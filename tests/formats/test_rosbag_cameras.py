@@ -145,13 +145,50 @@ def test_video_is_read_from_its_first_key_frame_in_any_order(codec, kind, tmp_pa
     assert "key frame every 8" in capsys.readouterr().out
 
 
-def test_pictures_after_a_lost_packet_are_never_shown(tmp_path):
-    packets, frames = bags.video_packets(smooth_frames(RNG, 24), "h264")
-    messages = [None if n == 10 else {"format": "h264", "data": p} for n, p in enumerate(packets)]
-    path = camera(tmp_path / "run", VIDEO, messages)
-    [episode] = load(path, keys=["*", "step_valid"], options=OPTIONS)
-    assert_frames(episode["obs"]["camera"], frames[[*range(10), *[9] * 6, *range(16, 24)]])
-    assert np.flatnonzero(~episode["step_valid"]).tolist() == [13, 14, 15]
+@pytest.mark.parametrize("codec", ["h264", "h265"])
+@pytest.mark.filterwarnings("ignore:.*dropout")
+def test_a_lost_packet_spoils_its_group_and_a_dropped_frame_does_not(codec, tmp_path):
+    packets, frames = bags.video_packets(smooth_frames(RNG, 32), codec)
+    whole = [{"format": codec, "data": packet} for packet in packets]
+
+    def require(messages, shown):
+        [episode] = load(camera(tmp_path / "run", VIDEO, messages), options=OPTIONS)
+        assert_frames(episode["obs"]["camera"], frames[shown])
+
+    for first, count in [(9, 1), (10, 1), (8, 1), (15, 1), (11, 3), (10, 8), (3, 16)]:
+        next_key = -(-(first + count) // 8) * 8
+        shown = [first - 1 if first <= n < next_key else n for n in range(32)]
+        require([*whole[:first], *[None] * count, *whole[first + count :]], shown)
+        if count < 7:
+            shown = [*range(first), *[first - 1] * count, *range(first, 32)]
+            require([*whole[:first], *[None] * count, *whole[first:]], shown)
+
+
+def test_shuffled_batches_decode_a_group_of_pictures_once(tmp_path):
+    packets, frames = bags.video_packets(smooth_frames(RNG, 64), "h264")
+    path = camera(tmp_path / "run", VIDEO, [{"format": "h264", "data": p} for p in packets])
+    episodes = load(path, keys=["*", "step_id"], options=OPTIONS, cache="low_dim")
+    iterator = iter(jaxtraj.batches(jaxtraj.StepSource(episodes), 4, num_epochs=1))
+    for batch in iterator:
+        assert_frames(batch["obs"]["camera"], frames[batch["step_id"]])
+    assert iterator.timings()["rows_decoded"] == 64
+
+
+def test_the_disk_cache_tells_clocks_and_episodes_of_one_bag_apart(tmp_path):
+    frames, messages = RNG.integers(0, 256, (12, 40, 40, 3), np.uint8), []
+    for n, frame in enumerate(frames):
+        header = {"header": {"stamp": bags.stamp(EPOCH + (n - 1) * 100 * MS)}}
+        messages.append(("/camera", EPOCH + n * 100 * MS, IMAGE, raw(frame, "rgb8") | header))
+        messages.append(("/on", EPOCH + n * 100 * MS, "std_msgs/msg/Bool", {"data": n % 4 < 2}))
+    path = write_bag(tmp_path / "run", messages)
+    for shift, time in enumerate(["received", "header"]):
+        options = {
+            "fps": 10,
+            "episodes": "/on",
+            "topics": {"obs": {"topic": "/camera", "time": time}},
+        }
+        found = load(path, options=options, cache="disk").steps()["obs"]
+        assert_frames(found, frames[np.array([0, 1, 4, 5, 8, 9]) + shift])
 
 
 def test_video_with_b_frames_or_no_key_frame_is_refused(tmp_path):

@@ -28,7 +28,7 @@ _PICTURES = {
     "h264": re.compile(rb"\0\0\x01([\x01\x21\x41\x61]|([\x25\x45\x65]))"),
     "hevc": re.compile(rb"\0\0\x01([\x00-\x13]|([\x20-\x2b]))"),
 }
-_PACKETS_TRIED = 8
+_PACKETS_TRIED, _HEADER_BITS = 8, 40
 # A quantised depth map begins with the number of its format and two floats.
 _DEPTH_HEADER = struct.Struct("<4xff")
 # By encoding: the channels that are stored, and which of them are red, green and blue.
@@ -64,10 +64,35 @@ def compressed_layout(format: str, data: bytes) -> tuple[CameraLayout, int]:
     return CameraLayout(format, None, data[4:12] if is_quantised else b""), _DEPTH_HEADER.size
 
 
-def picture_in(codec: str, packet: bytes) -> tuple[int, bool] | None:
-    """Where a packet's picture begins, and whether it is a key frame. `None` if it has none."""
-    found = _PICTURES[codec].search(packet)
-    return found and (found.start(), bool(found[2]))
+def picture_in(codec: str, packet: bytes) -> tuple[int, bool, int] | None:
+    """Where a packet's picture begins, whether it is a key frame, and its header's first bits."""
+    if (found := _PICTURES[codec].search(packet)) is None:
+        return None
+    header = packet[found.end() : found.end() + _HEADER_BITS // 8].ljust(_HEADER_BITS // 8, b"\0")
+    return found.start(), bool(found[2]), int.from_bytes(header)
+
+
+def intact_pictures(periods: np.ndarray, is_key: np.ndarray, headers: np.ndarray) -> np.ndarray:
+    """Whether each has all packets since its key frame. A decoder would make up the others.
+
+    A gap in time is a lost packet, or a frame that the camera dropped before it was encoded. In the
+    second case, the counter in the pictures' headers goes on. Where in there it lies depends on the
+    codec's settings, so we look for the four bits that count. Without them, a gap is a loss.
+
+    Args:
+        periods: For each picture, how many usual periods after the one before it came.
+    """
+    numbers, is_lost = np.arange(len(is_key)), periods > 1.75
+    others = np.flatnonzero(~is_key)
+    # Losing this many could bring the counter round to the next value.
+    is_short = periods < np.diff(np.flatnonzero(is_key)).min(initial=16)
+    for shift in range(_HEADER_BITS - 3) if len(others) > 4 and is_lost.any() else ():
+        counters = np.where(is_key, 0, headers >> shift & 15)
+        goes_on = np.diff(counters, prepend=0) % 16 == 1
+        if goes_on[others].mean() > 0.7:
+            is_lost = np.where(goes_on, is_lost & ~is_short, periods > 1.25)
+            break
+    return np.maximum.accumulate(numbers * is_lost) <= np.maximum.accumulate(numbers * is_key)
 
 
 def frames_of(layout: CameraLayout, strings: BagStrings) -> Array:
@@ -300,6 +325,7 @@ class BagVideo(ChunkedArray):
         index, own = self.index, self.frames[as_array(chunk.rows)]
         runs = list(equal_runs(own))
         needed = range(index.start_of(runs[0][0]), runs[-1][0] + 1)
+        chunk.count_decoded(len(needed), self)
         fetched: Sequence[Any]
         if chunk.data:
             fetched = self.packets.strings_in(needed, chunk.data)

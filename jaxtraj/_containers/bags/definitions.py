@@ -32,7 +32,8 @@ _PLACEHOLDER = "structure_needs_at_least_one_member"
 
 def fields_of(message: Any) -> Mapping[str, str] | None:
     """The attribute of each of its fields, in order; `None` for a value that is no message."""
-    return _fields_of_class(type(message))
+    kind: Any = type(message)
+    return _fields_of_class(kind)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -149,7 +150,8 @@ class _NumberedTypes:
         if depth > _MAX_DEPTH:
             raise ValueError("it contains itself, or is nested too deeply")
         node = library("rosbags.interfaces").Nodetype
-        fields, attributes, objects, stored = [], {}, 1, 0
+        fields: list[Any] = []
+        attributes, objects, stored = {}, 1, 0
         for field, (kind, about) in self._fields(name):
             if field == _PLACEHOLDER:
                 continue

@@ -234,9 +234,9 @@ class BagScan:
                     at = max(at, index)
             elif kind == kinds.CONNECTION:
                 fields = reader.Header.read(io.BytesIO(read(start - 4, size + 4)))
-                names = header.get_string("topic"), fields.get_string("type")
-                definition = "ros1", "ros1msg", fields["message_definition"]
-                self._declare(header.get_uint32("conn"), Channel(*names, *definition))
+                topic, name = header.get_string("topic"), fields.get_string("type")
+                declared = Channel(topic, name, "ros1", "ros1msg", fields["message_definition"])
+                self._declare(header.get_uint32("conn"), declared)
             elif kind == kinds.BAGHEADER:
                 unread_chunks = unlisted_chunks = header.get_uint32("chunk_count")
                 if not 0 < (index := header.get_uint64("index_pos")) <= stop:

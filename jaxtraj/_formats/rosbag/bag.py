@@ -104,6 +104,8 @@ def scan_bag(
     with progress_bar(options.progress, f"Scanning {location.name}", total, "B") as advance:
         for member in members:
             file, log = member.file(), None
+            if scan.cut_off and not file.size:  # The crash came just after a split.
+                continue
             if file.head().startswith(ZSTD_MAGIC):
                 scan.files.append(file)
                 file = unpacked_zstd(file, "rosbag")

@@ -116,8 +116,14 @@ def dimensions(strands: Sequence[Strand]) -> list[str] | None:
         if track.layout is not None:
             return None
         own: Sequence[str] | None = strand.joints or track.source.names
-        if own is None and fields_of(value := value_at(track.first, track.field)):
-            own = [name for name, _ in named_numbers(value)]
+        if fields_of(value := value_at(track.first, track.field)):
+            stored = [name for name, _ in named_numbers(value)]
+            if any(new != old and new in stored for new, old in zip(own or (), stored)):
+                raise ValueError(
+                    f"{track.label} has the fields {listing(stored)}, which 'names' does not pick "
+                    "or order. Give a list of them as 'field'."
+                )
+            own = own or stored
         width = strand.values[0][0].size
         if own is not None and len(own) != width:
             raise FormatError(

@@ -77,14 +77,22 @@ def named_numbers(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def names_field(message: Any, path: FieldPath) -> FieldPath | None:
-    """The nearest list of names beside or above a list of numbers."""
+    """The nearest list of names beside or above a list of numbers, if it can be theirs.
+
+    Some drivers give one name to a whole arm, or the same to each joint.
+    """
     value = value_at(message, path)
     if not _is_list(value) or (len(value) and fields_of(value[0])):
         return None
+
+    def fits(names: Any) -> bool:
+        if not (_is_list(names) and all(isinstance(name, str) for name in names)):
+            return False
+        return not (len(names) and len(value)) or len(set(names)) == len(names) == len(value)
+
     for depth in reversed(range(len(path))):
         for field in _NAME_FIELDS:
-            names = find(message, own := (*path[:depth], field))
-            if _is_list(names) and all(isinstance(name, str) for name in names):
+            if fits(find(message, own := (*path[:depth], field))):
                 return own
     return None
 

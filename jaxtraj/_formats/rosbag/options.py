@@ -91,7 +91,7 @@ def _sources(path: str, given: Any) -> list[TopicSource]:
     take = one_of("take", given.get("take"), (None, "latest", "sum"))
     paths = [fields] if fields is None or isinstance(fields, str) else fields or [None]
     steps = [None if own is None else tuple(re.findall(r"[^.\[\]]+", own)) for own in paths]
-    names = None if names is None else tuple(names)
+    names, age = None if names is None else tuple(names), None if age is None else float(age)
     return [TopicSource(given["topic"], own, names, time, take, age) for own in steps]
 
 

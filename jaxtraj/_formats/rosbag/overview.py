@@ -20,7 +20,7 @@ from jaxtraj._io.locations import Location
 _COMMAND = re.compile(r"cmds?|commands?|actions?|targets?|goals?|leader|master|trajectory")
 _NOT_A_NAME = {"image", "raw", "rect", "compressed", "color", "video"}
 _HOUSEKEEPING = re.compile(r"rosout|diagnostic|parameter_events|^/?(tf|clock)|info$|statistics")
-_USUAL_FPS, _MAX_WIDTH = 30, 64
+_USUAL_FPS, _TRIED_FPS, _MAX_WIDTH = 30, 100, 64
 
 
 class NoTopics(SelectionError):
@@ -37,7 +37,7 @@ def overview(location: Location, options: ReadOptions, definitions: Definitions)
     scan, found = scan_bag(location, options, definitions, lambda t: [TopicSource(t)], faults)
     types = {channel.topic: channel.type for channel in scan.channels}
     tracks = sorted(found.values(), key=lambda track: track.source.topic)
-    topics = {}
+    topics: dict[str, dict[str, Any]] = {}
     for track in tracks:
         topic, times = track.source.topic, track.times
         span = int(np.ptp(times)) if len(times) else 0
@@ -62,8 +62,8 @@ def overview(location: Location, options: ReadOptions, definitions: Definitions)
             continue
         try:
             strands = columns.strands_of(track, _is_command(track), track.joints)
-            ticks, step = ticks_of([*lines, *(strand.line for strand in strands)], 1000)
-            if lines and len(ticks) < len(ticks_of(lines, 1000)[0]) / 2:
+            ticks, step = ticks_of([*lines, *(strand.line for strand in strands)], _TRIED_FPS)
+            if lines and len(ticks) < len(ticks_of(lines, _TRIED_FPS)[0]) / 2:
                 continue
             for strand in strands:
                 strand.picks = [strand.line.pick(ticks[:: max(1, len(ticks) // 16)], step)]

@@ -89,6 +89,8 @@ class RosbagReader(Reader):
         filled = {name: own for name, own in zip(names, steps) if len(own[0])}
         if not filled:
             raise FormatError("its streams never overlap within an episode. Check the marks.")
+        if not asked.episodes:
+            self._note_loss([strand.line for strand in strands], steps[0][0])
         for strand in strands:
             strand.picks = [strand.line.pick(*own) for own in filled.values()]
         columns.read_values(scan, strands)
@@ -195,6 +197,21 @@ class RosbagReader(Reader):
             raise FormatError(f"{track.label} holds no text. Give 'task' a 'field' that does.")
         return Timeline(track.label, track.times, take="latest").times, texts
 
+    def _note_loss(self, lines: Sequence[Timeline], ticks: np.ndarray) -> None:
+        """A camera that died early ends the episode, which must not go unseen."""
+        spans = {line: int(np.ptp(line.times)) for line in lines if not line.holds}
+        longest = max(spans.values(), default=0)
+        lost = longest - int(np.ptp(ticks))
+        if lost > max(SECOND, _ALARMING_SHARE * longest):
+            shortest = min(spans, key=spans.__getitem__)
+            self.notice(
+                "short-overlap",
+                f"its topics overlap for only {seconds(longest - lost)} of {seconds(longest)}, so "
+                f"the rest is left out. The shortest is {shortest.label}, from "
+                f"{seconds(shortest.times[0])} to {seconds(shortest.times[-1])}. If it is "
+                "published on change, give it 'take': 'latest'.",
+            )
+
     def _note_ages(
         self, episode: str, path: str, strands: Sequence[Strand], number: int, step: int
     ) -> float:
@@ -206,7 +223,7 @@ class RosbagReader(Reader):
                 continue
             near = line.times[max(0, picks.rows[0] - line.is_action) : picks.rows[-1] + 2]
             gaps, lost = np.diff(near), np.count_nonzero(~picks.valid)
-            if (count := np.count_nonzero(gaps > line.limit)) or lost:
+            if (count := int(np.count_nonzero(gaps > line.limit))) or lost:
                 message = (
                     f"{line.label} has {counted(count, 'dropout')}, the longest of "
                     f"{seconds(gaps.max())} from {seconds(near[gaps.argmax()])}, where its usual "

@@ -21,7 +21,7 @@ from jaxtraj._formats.rosbag.options import TopicSource
 
 # The columns of `Track.table`. The tag is a message's set of joints, or whether it is a key frame.
 _TIME, _CHANNEL, _TAG, _PLACE = 0, 1, 2, slice(3, 6)
-_READ_AT_ONCE = 1024
+_READ_AT_ONCE, _MAX_NAMES = 1024, 2000
 # A stamp that moves this far against the recorder's clock has jumped.
 _MAX_SLIP = 5 * SECOND
 
@@ -42,7 +42,7 @@ class Track:
         self.layout: cameras.CameraLayout | None = None
         self.joint_sets: list[tuple[str, ...]] = []
         self._scan, self._definitions = scan, definitions
-        self._rows, self._extras = array.array("q"), array.array("q")
+        self._rows, self._frames = array.array("q"), array.array("q")
         self._decoders: dict[int, Any] = {}
         self._tags: dict[frozenset[str], int] = {}
         self._known_names: dict[int, tuple[int, bytes, int]] = {}
@@ -85,7 +85,7 @@ class Track:
         return self._decoders[channel](data)
 
     def _own_stamp(self, message: Any) -> int | None:
-        return self._stamp_field and fields.nanoseconds(fields.find(message, self._stamp_field))
+        return fields.nanoseconds(self._stamp_field and fields.find(message, self._stamp_field))
 
     def _stamp(self, message: Any, received: int) -> int:
         if (stamp := self._own_stamp(message)) is None:
@@ -110,6 +110,8 @@ class Track:
         names, _ = self._joints(self._deserialize(channel, data))
         tag = self._tags.setdefault(frozenset(names), len(self._tags))
         if tag == len(self.joint_sets):
+            if sum(map(len, self.joint_sets)) + len(names) > _MAX_NAMES:
+                raise FormatError(f"its messages name over {_MAX_NAMES:,} joints. Leave it out.")
             self.joint_sets.append(names)
         if names:
             last = names[-1].encode()
@@ -132,7 +134,7 @@ class Track:
         """Returns the tag, which is negative for a message that has no frame."""
         if not _has_frame(own := _values(message)):
             raise FormatError("it holds no frame, as the first did. Leave it out.")
-        payload, skip, tag = bytes(own["data"]), 0, 0
+        payload, skip, tag, header = bytes(own["data"]), 0, 0, 0
         if "format" in own:
             layout, skip = cameras.compressed_layout(own["format"], payload)
         else:
@@ -144,7 +146,7 @@ class Track:
             raise FormatError(f"its frames change from {self.layout} to {layout}. Leave it out.")
         self.layout = layout
         if codec := layout.codec:
-            start, is_key = cameras.picture_in(codec, payload) or (None, False)
+            start, is_key, header = cameras.picture_in(codec, payload) or (None, False, 0)
             if not self._rows and (start is None or is_key):
                 self._parameters = self._parameters[-4096:] + payload[:start][:4096]
             if start is None or not (is_key or self._rows):
@@ -156,7 +158,7 @@ class Track:
         if start < 0:
             raise FormatError("its frame is not stored as bytes. Leave it out.")
         stamp = codec and self._own_stamp(message)
-        self._extras.extend((start + skip, len(payload) - skip, stamp or time))
+        self._frames.extend((start + skip, len(payload) - skip, stamp or time, header))
         return tag
 
     def _at(self, time: int, error: FormatError) -> FormatError:
@@ -167,6 +169,11 @@ class Track:
     @property
     def table(self) -> np.ndarray:
         return np.frombuffer(self._rows, np.int64).reshape(-1, 6)
+
+    @property
+    def _frame_table(self) -> np.ndarray:
+        """Each frame's start and size in its message; and for video, its stamp and header."""
+        return np.frombuffer(self._frames, np.int64).reshape(-1, 4)
 
     @property
     def times(self) -> np.ndarray:
@@ -186,20 +193,14 @@ class Track:
         elif self.layout and self.layout.codec:
             if not len(rows):
                 raise FormatError(f"{label} has no key frame, so none decodes. Leave it out.")
-            rows = rows[self._is_intact()]
+            stamps, headers = self._frame_table[:, 2:].T
+            periods = np.diff(stamps, prepend=stamps[0]) / max(1, usual_period(stamps))
+            rows = rows[cameras.intact_pictures(periods, self.table[:, _TAG] == 1, headers)]
         return Timeline(label, self.times[rows], is_action, source.take, source.max_age), rows
-
-    def _is_intact(self) -> np.ndarray:
-        """After a lost packet, a decoder makes up pictures until the next key frame."""
-        stamps, rows = np.array(self._extras[2::3]), np.arange(len(self.table))
-        follows_gap = np.diff(stamps, prepend=stamps[0]) > 1.75 * usual_period(stamps)
-        latest_key = np.maximum.accumulate(rows * self.table[:, _TAG])
-        return np.maximum.accumulate(rows * follows_gap) <= latest_key
 
     def frames(self, rows: np.ndarray) -> Array:
         assert self.layout is not None
-        parts = np.frombuffer(self._extras, np.int64).reshape(-1, 3)[:, :2]
-        strings = self._scan.strings(self.table[:, _PLACE], parts)
+        strings = self._scan.strings(self.table[:, _PLACE], self._frame_table[:, :2])
         if (codec := self.layout.codec) is None:
             return cameras.frames_of(self.layout, strings.only(rows))
         keys = np.flatnonzero(self.table[:, _TAG])
@@ -256,7 +257,7 @@ def stored_messages(
     strings = scan.strings(joined[order])
     start = 0
     while start < len(order):
-        # A string keeps its whole block in memory.
+        # Few blocks at a time, since each may be large.
         blocks = strings.places[start : start + _READ_AT_ONCE, 0]
         stop = start + int(blocks.searchsorted(blocks[0] + 16))
         own = order[start:stop]
