@@ -13,11 +13,14 @@ from jaxtraj._arrays.images import EncodedFrames
 from jaxtraj._arrays.streamed import StreamedArray
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.segments import Segments, expand
+from jaxtraj._containers.bags.cameras import BagVideo
 from jaxtraj._containers.video.arrays import VideoArray
 from jaxtraj._io.remote.files import concurrently
 from jaxtraj._sampling.batching import Batching
 from jaxtraj._sampling.plan import SourcePlan
 from jaxtraj._sampling.windows import AT_T
+
+_VIDEOS = (VideoArray, BagVideo)
 
 
 class SharedColumns:
@@ -41,7 +44,7 @@ class SharedColumns:
         fetched = {column for column in uses if column.is_remote and not has_pool}
         self.columns = [c for c in uses if c.is_large and (c in fetched or _is_shared(c, uses[c]))]
         self.is_fetched = np.array([column in fetched for column in self.columns], bool)
-        videos = [_inside(column.array_of(0), VideoArray) for column in self.columns]
+        videos = [_inside(column.array_of(0), _VIDEOS) for column in self.columns]
         self.frame_bytes = [video.row_bytes if video else 0 for video in videos]
         self.row_bytes = np.array([column.row_bytes for column in self.columns], np.int64)
         self.rows = Segments(np.array([column.rows for column in self.columns], np.int64))
@@ -180,7 +183,7 @@ def _streamed_in(array: Array) -> Iterator[StreamedArray]:
             yield from _streamed_in(inner)
 
 
-def _inside(array: Array, kind: type[Array]) -> Array | None:
+def _inside(array: Array, kind: type[Array] | tuple[type[Array], ...]) -> Array | None:
     """The first array of this class that one is made from."""
     found = (_inside(inner, kind) for inner in array.inputs)
     return array if isinstance(array, kind) else next(filter(None, found), None)
@@ -191,7 +194,7 @@ def _is_shared(column: StreamedArray, uses: int) -> bool:
     if not column.rows:
         return False
     array = column.array_of(0)
-    if _inside(array, VideoArray):
+    if _inside(array, _VIDEOS):
         return True
     if _inside(array, EncodedFrames):
         return uses > 1

@@ -244,7 +244,7 @@ def test_a_bag_in_a_zip_at_a_url_with_edits(kind, messages, tmp_path, server):
     shutil.make_archive(str(folder), "zip", folder)
     (edits := tmp_path / "edits.jsonl").write_text('{"episode": "run", "keep": [[5, 20]]}')
     server.folder = tmp_path
-    [episode] = load(f"{server.url}/bags.zip", keys=ALL, options=OPTIONS, edits=edits)
+    [episode] = load(server.url("bags.zip"), keys=ALL, options=OPTIONS, edits=edits)
     expected = {path: values[5:20] for path, values in bags.naive_episode(messages).items()}
     assert_same(flat(episode), expected, atol=2)
 

@@ -325,7 +325,6 @@ class BagVideo(ChunkedArray):
         index, own = self.index, self.frames[as_array(chunk.rows)]
         runs = list(equal_runs(own))
         needed = range(index.start_of(runs[0][0]), runs[-1][0] + 1)
-        chunk.count_decoded(len(needed), self)
         fetched: Sequence[Any]
         if chunk.data:
             fetched = self.packets.strings_in(needed, chunk.data)
@@ -346,4 +345,6 @@ class BagVideo(ChunkedArray):
                 rgb = decoder.reformatter.reformat(picture, format="rgb24", threads=1)
                 out[runs[position][1] : runs[position][2]] = rgb.to_ndarray()
 
+            before = decoder.pictures
             decoder.decode("the bag's video", read, index, [run[0] for run in runs], deliver)
+            chunk.count_decoded(decoder.pictures - before, self)
