@@ -49,7 +49,7 @@ def on_dask() -> Iterator[Row]:
     sys.path.append(str(ROOT / "tests"))
     from executors import dask_cluster
 
-    warm_up(dataset := shuffled_video.dataset("av1_2", 64), 500)
+    warm_up(dataset := shuffled_video._dataset("av1_2", 64), 500)
     options = {"resize": {"obs/images": shuffled_video.SMALL}, "stream": True}
     with dask_cluster(2) as client:
         pids = client.run(os.getpid)

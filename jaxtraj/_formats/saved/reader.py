@@ -15,6 +15,7 @@ from jaxtraj._arrays.images import EncodedFrames
 from jaxtraj._arrays.views import MemoryArray, RepeatedRow
 from jaxtraj._base.errors import FormatError, listing
 from jaxtraj._base.paths import Wants
+from jaxtraj._base.threads import map_in_threads
 from jaxtraj._containers.hdf5.packed import PackedStrings, Reinterpreted
 from jaxtraj._containers.hdf5.store import HDF5Store
 from jaxtraj._episodes.selection import STEP_VALID
@@ -105,7 +106,9 @@ class SavedReader(StreamingReader):
         names = folder.names() if is_whole else [self.location.name]
         files = [name for name in names if EPISODE_FILE.fullmatch(name)]
         summaries = _summaries(folder, manifest) if is_whole and is_url(folder.path) else {}
-        entries = [self._entry(folder / name, summaries) for name in files]
+        # At a URL, an episode without a summary takes requests.
+        each = map_in_threads if is_url(folder.path) and not summaries else map
+        entries = list(each(lambda name: self._entry(folder / name, summaries), files))
         if is_whole and (missing := _missing(folder, files, manifest)):
             entries = sorted(entries + missing, key=lambda entry: _number(entry.file))
         data = (n for n in names if n.endswith((".h5", ".hdf5", ".npz")) and not n.startswith("."))

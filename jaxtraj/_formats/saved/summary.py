@@ -31,8 +31,8 @@ from jaxtraj._arrays.dtypes import is_numeric
 from jaxtraj._arrays.views import MemoryArray
 from jaxtraj._base.errors import FormatError
 from jaxtraj._formats.saved.manifest import MALFORMED
-from jaxtraj._io.faults import StorageError
-from jaxtraj._io.files import File
+from jaxtraj._io.files import File, FileObject
+from jaxtraj._io.remote.files import AHEAD_BYTES
 from jaxtraj._io.remote.store import Stored
 
 # Of one dataset of one episode. A longer one is worth a request of its own.
@@ -167,17 +167,41 @@ def decode_summary(data: bytes | bytearray) -> list[Summarised]:
     return episodes
 
 
+class _Fetched:
+    """The ranges of a file that have come. A read of any other fails, and is noted."""
+
+    def __init__(self) -> None:
+        self.pieces: list[tuple[int, bytearray]] = []
+        self.wanted: tuple[int, int] | None = (0, 0)
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        for start, data in self.pieces:
+            if start <= offset <= start + len(data) - len(buffer):
+                buffer[:] = memoryview(data)[offset - start :][: len(buffer)]
+                return
+        if buffer:
+            self.wanted = self.wanted or (offset, len(buffer))
+            raise LookupError
+
+
 def summary_of(number: int, file: File) -> Summarised:
-    """For an episode that no summary describes. It takes some requests."""
-    try:
-        with file.stream() as stream:
-            return summarise(number, stream)
-    except StorageError:
-        raise
-    except (*MALFORMED, OSError, RuntimeError) as error:
-        raise FormatError(
-            f"it is not as it was saved ({error}). Restore it, or load without stream=True."
-        ) from error
+    """For an episode that no summary describes. It takes some requests.
+
+    They are made between tries. h5py holds a lock while it reads, and the client's thread would
+    wait for that one as soon as it collected any object of h5py's.
+    """
+    fetched: Any = _Fetched()
+    while True:
+        (start, count), fetched.wanted = fetched.wanted, None
+        count = min(max(count, AHEAD_BYTES), file.size - start)
+        fetched.pieces.append((start, file.read(start, count)))
+        try:
+            return summarise(number, FileObject(fetched, file.size))
+        except (*MALFORMED, LookupError, OSError, RuntimeError) as error:
+            if fetched.wanted is None:
+                raise FormatError(
+                    f"it is not as it was saved ({error}). Restore it, or load without stream=True."
+                ) from error
 
 
 def read_summary(file: File) -> list[Summarised]:
