@@ -79,6 +79,7 @@ nav:
       - large-data.md
       - devices.md
       - saving.md
+      - clusters.md
   - Look up:
       - api.md
       - benchmarks.md

@@ -196,7 +196,9 @@ def summary_of(number: int, file: File) -> Summarised:
         count = min(max(count, AHEAD_BYTES), file.size - start)
         fetched.pieces.append((start, file.read(start, count)))
         try:
-            return summarise(number, FileObject(fetched, file.size))
+            summary = summarise(number, FileObject(fetched, file.size))
+            if fetched.wanted is None:
+                return summary
         except (*MALFORMED, LookupError, OSError, RuntimeError) as error:
             if fetched.wanted is None:
                 raise FormatError(
