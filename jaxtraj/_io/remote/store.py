@@ -9,10 +9,13 @@ import os
 import sys
 import threading
 import time
+import uuid
 import weakref
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import cachetools
 
 from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import JaxtrajError
@@ -27,6 +30,7 @@ MAX_IN_FLIGHT = 32
 # A request is given up, and made again, after this long without a byte.
 STALL_SECONDS = 30.0
 LOCK = ".lock"
+_MOST_CLIENTS = 8
 
 _Result = TypeVar("_Result")
 _Error = TypeVar("_Error", bound=StorageError)
@@ -74,6 +78,7 @@ class Store(abc.ABC):
         self.url = url
         self._options = dict(options)
         self._clients: dict[int, Any] = {}
+        self._original, self._is_copy = uuid.uuid4().hex, False
         self.refused: dict[str, Exception] = {}
         self._has_answered = False
         self._has_credentials = True
@@ -135,7 +140,11 @@ class Store(abc.ABC):
         """This process's own. One from before a fork hangs or mixes up answers."""
         with _process.connecting:
             if (pid := os.getpid()) not in self._clients:
-                self._clients[pid] = self.connect()
+                # Each task brings a copy, and making a client may take longer than its requests.
+                known = _process.clients_of_copies if self._is_copy else {}
+                if (client := known.get(self._original)) is None:
+                    client = known[self._original] = self.connect()
+                self._clients[pid] = client
                 _process.connected.add(self)
             return self._clients[pid]
 
@@ -215,7 +224,7 @@ class Store(abc.ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """What was downloaded is read from its copy, so its pickle needs no secret."""
-        state: dict[str, Any] = vars(self) | {"_clients": {}, "refused": {}}
+        state: dict[str, Any] = vars(self) | {"_clients": {}, "_is_copy": True, "refused": {}}
         if self.is_streamed:
             return state
         return state | self._without_secrets() | {"_options": {}, "_has_credentials": False}
@@ -266,6 +275,7 @@ class _Process:
     def __init__(self) -> None:
         self.connected: weakref.WeakSet[Store] = weakref.WeakSet()
         self._inherited: list[Any] = []
+        self.clients_of_copies: Any = {}
         self.reset()
 
     def reset(self) -> None:
@@ -273,6 +283,8 @@ class _Process:
         self.connecting = threading.RLock()
         # A client that is collected closes its connections, which the parent is still using.
         self._inherited += [store._clients for store in self.connected]
+        self._inherited.append(self.clients_of_copies)
+        self.clients_of_copies = cachetools.LRUCache(_MOST_CLIENTS)
         self.connected.clear()
 
 
