@@ -16,6 +16,7 @@ NAMES = [
     *("device_feeding", "mixtures", "normalisation", "billion_steps", "start_up"),
     *("own_arrays", "saved_jpeg", "goals", "grain_pipelines", "downloads", "streaming"),
     "recordings",
+    "segments",
     "openpi_loader",
     "clusters",
     "shuffled_video",

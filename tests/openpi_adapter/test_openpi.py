@@ -360,6 +360,20 @@ def test_wrong_arguments(batch_size, options, said, tmp_path):
         create_data_loader(config_of(tmp_path, lerobot_data(), batch_size), **options)
 
 
+def test_edits_reach_the_batches(tmp_path):
+    (tmp_path / "edits.jsonl").write_text(
+        '{"episode": "episode_000000", "drop": true}\n'
+        '{"episode": "episode_000001", "keep": [[2, 7]], "task": "wave"}\n'
+        '{"episode": "episode_000002", "steps": [0, 3], "valid": false}\n'
+    )
+    options = {"edits": tmp_path / "edits.jsonl"}
+    found = take(config_of(tmp_path, lerobot_data()), 1, load_options=options)
+    np.testing.assert_array_equal(marks(found["base_0_rgb"]), np.r_[9:14, 22:25])
+    assert found["prompt"].tolist()[:5] == ["wave"] * 5
+    # The segment's last chunk repeats its own last action.
+    np.testing.assert_array_equal(found["actions"][4], DELTAS[13, [0] * HORIZON])
+
+
 def test_the_call_that_the_refusal_of_masking_offers(tmp_path, home):
     folder = shutil.copytree(home / "lab/pictures", tmp_path / "damaged")
     path = folder / "data/chunk-000/episode_000001.parquet"

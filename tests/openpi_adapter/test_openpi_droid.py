@@ -166,6 +166,13 @@ def test_a_wrong_config_names_its_field(changes, said, folder):
         create_data_loader(config_of(folder, droid_data(folder, **changes)))
 
 
+def test_a_task_that_no_prompt_would_show_is_refused(folder, tmp_path):
+    (tmp_path / "edits.jsonl").write_text('{"episode": "any", "task": "wave"}')
+    options = {"edits": tmp_path / "edits.jsonl"}
+    with pytest.raises(ValueError, match="`edits` gives tasks"):
+        create_data_loader(config_of(folder, droid_data(folder)), load_options=options)
+
+
 @pytest.mark.parametrize(
     ("text", "said"),
     [("{", "as JSON"), ('{"a": [0, 5]}', "start, stop"), ('{"a": [[0, 5]]}', "keeps no step")],
