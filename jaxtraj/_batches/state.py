@@ -28,7 +28,7 @@ from jaxtraj._sampling.plan import Records, SourcePlan
 STATE_VERSIONS = (1, 2, 3)
 
 _MEANINGS = {
-    "source": "episodes, their values, keys or window options",
+    "source": "episodes, their values, edits, keys or window options",
     "order": "number of records, seed, shuffle, balance, weights, step weights, pool or run",
     "batch_size": "batch size",
 }

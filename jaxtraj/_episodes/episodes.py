@@ -397,7 +397,7 @@ class Episodes(Sequence[Tree]):
             raise TypeError("`cut` needs either `segments` or `by`, to tell where to cut.")
         if segments is not None:
             return self._cut(listed_cuts(segments, self._meta))
-        [path] = as_patterns("by", [by])
+        [path] = as_patterns("by", [cast(str, by)])
         leaf = self.select({"by": path})._leaves.get("by")
         if leaf is None:
             raise ValueError(f"`by` must name one leaf, but {path!r} is a branch.")

@@ -50,7 +50,8 @@ def with_segments_cut(episodes: Episodes) -> Episodes:
     if not any(SEGMENTS in entry for entry in episodes._meta):
         return episodes
     stored = [Meta({k: v for k, v in entry.items() if k != SEGMENTS}) for entry in episodes._meta]
-    places, given = [], {}
+    places: list[tuple[int, int, int]] = []
+    given = {}
     for number, entry in enumerate(episodes._meta):
         for start, stop, own in entry.get(SEGMENTS, [(0, entry["length"], None)]):
             if own:
