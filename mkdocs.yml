@@ -67,6 +67,7 @@ nav:
       - recordings.md
       - own-data.md
       - checking-data.md
+      - curating.md
       - episodes.md
   - Train:
       - batches.md
