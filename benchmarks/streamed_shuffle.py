@@ -33,7 +33,8 @@ def rows(*names: str) -> Iterator[Row]:
     if (footage := min(DATA.glob("public/real_camera/*.mp4"), default=None)) is None:
         print("Skipping the streamed shuffle: it needs a video.", file=sys.stderr)
         return
-    os.environ["HF_HUB_CACHE"] = str(SCRATCH / "hub_cache")
+    os.environ |= {"HF_HUB_CACHE": str(SCRATCH / "hub_cache"), "HF_HUB_OFFLINE": "0"}
+    os.environ |= {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     datasets = {
         "v3": ("LeRobot v3.0, AV1", lambda: shuffled_video._dataset("av1_2", EPISODES), 0.6),
         "v2": ("LeRobot v2.1, AV1", lambda: gil_share._dataset("av1", footage), 0.6),

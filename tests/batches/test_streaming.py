@@ -525,3 +525,32 @@ def test_a_full_shuffle_outlasts_faults_and_masks_no_outage(load, server, limits
         wrong = [429, 503, "cut", "drop"]
         server._faults = [("file", fault, None) for each in wrong for fault in (each, None, None)]
         assert_same(list(itertools.islice(iterator, 6)), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_summaries", [True, False])
+@pytest.mark.parametrize("pool", [None, 4])
+def test_every_kind_of_saved_leaf_streams_through_an_index(server, tmp_path, pool, has_summaries):
+    rng = np.random.default_rng(0)
+
+    def episode(steps):
+        obs = {
+            "pair": rng.integers(0, 255, (steps, 2, 40, 40, 3), np.uint8),
+            "tiny": rng.integers(0, 255, (steps, 8, 8, 3), np.uint8),
+            "depth": rng.integers(0, 999, (steps, 48, 48, 1), np.uint16),
+            "cloud": rng.random((steps, 1024, 3)).astype(jax.numpy.bfloat16),
+        }
+        return {"obs": obs, "action": rng.random((steps, 2), np.float32)}
+
+    def batches(path, **options):
+        episodes = jaxtraj.load(path, dtypes={"obs/depth": "float32"}, **options)
+        source = jaxtraj.WindowSource(episodes, {"obs": (-2, 0)})
+        return first(jaxtraj.batches(source, 4, pool=pool), 5)
+
+    jaxtraj.from_episodes([episode(5 + n) for n in range(6)]).save(tmp_path / "saved", jpeg=90)
+    for summary in () if has_summaries else list(tmp_path.rglob("*.summary")):
+        summary.unlink()
+    server.forbids = {"absent"}
+    for _ in ("writes the index", "reads it"):
+        found = batches(server.url("saved"), stream=True, index=tmp_path / "index")
+        assert_same(found, batches(tmp_path / "saved"))

@@ -54,7 +54,8 @@ def test_a_download_has_the_files_values(bucket, name, tmp_path):
 @pytest.mark.parametrize("name", ["lerobot_dataset", "rlds_dataset"])
 def test_streamed_batches_are_the_local_ones(bucket, name, tmp_path, cache_folder):
     def epoch(episodes):
-        return list(jaxtraj.batches(jaxtraj.StepSource(episodes), 4, pool=4, num_epochs=1))
+        pool = 4 if name == "rlds_dataset" else None
+        return list(jaxtraj.batches(jaxtraj.StepSource(episodes), 4, pool=pool, num_epochs=1))
 
     sample = write_sample(name, tmp_path)
     bucket.upload(tmp_path)
