@@ -30,7 +30,7 @@ def warn_of_decoding(stream: Stream) -> None:
     step_bytes = sum(column.row_bytes for column in cameras)
     lengths = plan.episodes.lengths
     length = float(np.average(lengths, weights=lengths))  # Long episodes are open for longer.
-    interval = min(length, max((own.key_frame_interval for own in codings_of(video)), default=1))
+    interval = length  # At worst. Headers are read only if that would be too much.
     steps = int(lengths.sum())
     # The share of the steps that are records, and the frames of a camera that each one has.
     density, window = len(plan) / steps, max(1, large_rows(plan) / len(cameras))
@@ -48,14 +48,20 @@ def warn_of_decoding(stream: Stream) -> None:
         # Decoding goes from the key frame to the last frame that is kept.
         return max(1, ((interval - used) / 2 + used * records / (records + 1)) / records / window)
 
+    if decodes(budget, options.pool, options.run) < _MANY:
+        return
+    try:
+        interval = min(length, max((c.key_frame_interval for c in codings_of(video)), default=1))
+    except OSError:  # A batch says why.
+        return
     now = decodes(budget, options.pool, options.run)
     if now < _MANY:
         return
     remedies = []
     enough = (2**power * 10**unit for unit in (6, 9, 12) for power in range(10))
     if memory := next((n for n in enough if decodes(n, options.pool, options.run) <= _FEW), None):
-        figure, size = decodes(memory, options.pool, options.run), format_bytes(memory)
-        remedies.append((f"load(..., max_memory={size.replace('.0 ', '')!r})", figure))
+        call = f"load(..., max_memory={format_bytes(memory).replace('.0 ', '')!r})"
+        remedies.append((call, decodes(memory, options.pool, options.run)))
     fitting_steps = _POOL_SHARE * budget * hosts / step_bytes
     size = stream.batch_size
     if pool := int(fitting_steps / length) // size * size:

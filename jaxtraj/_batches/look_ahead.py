@@ -361,7 +361,8 @@ class LookAhead:
                     values = column.take(piece - self._columns.first_rows[column], cache)
                     for kept, value in zip(map(self._kept.rows.get, piece.tolist()), values):
                         if kept is not None:
-                            kept.values = value.copy()  # So that each is freed on its own.
+                            # A copy, so that each is freed on its own.
+                            kept.values = value.copy() if len(values) > 1 else value
         finally:
             self._end_task(batch)
 

@@ -80,7 +80,9 @@ class Stream(Batching):
     @cached_property
     def shared_columns(self) -> SharedColumns:
         """Those whose decoded rows are worth keeping for coming batches."""
-        return SharedColumns(self.plan, self.pool_plan is not None)
+        options = self.order.options
+        is_dense = options.pool is not None or not options.shuffle
+        return SharedColumns(self.plan, self.pool_plan is not None, is_dense)
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker's plan has other columns."""

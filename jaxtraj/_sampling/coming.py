@@ -22,6 +22,8 @@ from jaxtraj._sampling.windows import AT_T
 
 _VIDEOS = (VideoArray, BagVideo)
 
+_JOINED_FRAMES = 16
+
 
 class SharedColumns:
     """The stored columns of which several records need one chunk, with their rows end to end.
@@ -30,13 +32,16 @@ class SharedColumns:
 
     Args:
         has_pool: If not, all large remote columns are among them, to be fetched chunk by chunk.
+        is_dense: Whether neighbouring rows are needed at about the same time. Short groups of
+            pictures then count as one chunk, since a decoder is quicker going on than starting.
 
     Attributes:
         is_fetched: For each, whether it is such a remote one.
         frame_bytes: For each that is video, the size of a frame before any resizing; else 0.
     """
 
-    def __init__(self, plan: SourcePlan, has_pool: bool) -> None:
+    def __init__(self, plan: SourcePlan, has_pool: bool, is_dense: bool) -> None:
+        self._is_dense = is_dense
         uses: dict[StreamedArray, int] = {}
         for column, steps in _rows_a_record(plan).items():
             for stored in dict.fromkeys(_streamed_in(column)):
@@ -89,6 +94,8 @@ class SharedColumns:
                 with contextlib.suppress(FormatError, OSError):
                     video.frame_numbers()  # Until its header is read, a file is one chunk.
             starts = _chunk_starts(array)
+            if self._is_dense and self.frame_bytes[number]:
+                starts = starts[np.diff(starts // _JOINED_FRAMES, prepend=-1) > 0]
             step = int(starts[1]) if len(starts) > 1 else array.rows
             if np.array_equal(starts, np.arange(0, array.rows, step)):  # These take no memory.
                 self._edges[episode] = range(first, first + array.rows + step, step)
