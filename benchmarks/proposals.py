@@ -220,9 +220,6 @@ def measure(trees, fault, rng):
         edits = dict(zip(data, map(edits_of(list(data.values())).__getitem__, range(len(data)))))
         missed = [n for n in expected if not is_right(edits[n], expected[n])]
         alarms = [n for n in data if n not in expected and edits[n]]
-        if os.environ.get("SHOW"):
-            for n in (missed + alarms)[:2]:
-                print("   ", fault.__name__, n, expected.get(n), edits[n])
         counts += len(expected), len(missed), len(data) - len(expected), len(alarms)
     return counts
 
@@ -243,7 +240,7 @@ def as_it_is():
 def main():
     warnings.simplefilter("ignore")
     as_it_is()
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(1)
     sources = {name: trees_of(name, rng) for name in SOURCES}
     print("| Missed, of those put in |", " | ".join(sources), "| False alarms |")
     print("|---" * (len(sources) + 2) + "|")

@@ -64,8 +64,5 @@ info["features"] |= language.language_feature_info()
 
 annotated = LeRobotDataset("a/b", COPY)
 scores.add_scores(annotated, "sarm", score, info={}, episodes=[0, 2])
-read = [
-    scores.load_episode_scores(annotated, "sarm", n, download=False) for n in range(len(records))
-]
-columns = {name: np.concatenate([own[name] for own in read]).tolist() for name in read[0]}
-Path(f"{COPY}.json").write_text(json.dumps(language_of(annotated) | columns))
+rows = scores.load_scores(annotated, "sarm", download=False).to_dict()
+Path(f"{COPY}.json").write_text(json.dumps(language_of(annotated) | rows))

@@ -52,8 +52,8 @@ def _edits(meta: Mapping[str, Any], findings: list[Finding], with_next: set[str]
     length = meta["length"]
     ranges = {found: found.steps for found in findings if found.steps is not None}
     for found, (start, stop) in ranges.items():
-        if found.kind == "non_finite" and found.path in with_next:
-            ranges[found] = max(0, start - 1), stop  # That step has it for its `next_obs`.
+        if found.kind == "non_finite" and found.path in with_next and stop == length:
+            ranges[found] = max(0, start - 1), stop  # The segment needs a terminal observation.
 
     # A rest is cut only where it touches an end or a boundary: a pause inside a task is none.
     cuts = {found: steps for found, steps in ranges.items() if found.kind in _CUTTING}

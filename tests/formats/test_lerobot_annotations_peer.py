@@ -50,4 +50,6 @@ def test_lerobot_and_we_read_each_others_annotations(tmp_path):
     events = [[row["content"] for row in json.loads(text)] for text in steps["language_events"]]
     assert events == read["events"] and any(events)
     for name in ("progress", "stage"):
-        np.testing.assert_array_equal(steps["scores"]["sarm"][name], read[name])
+        ours = steps["scores"]["sarm"][name]
+        assert np.flatnonzero(~np.isnan(ours)).tolist() == read["index"]
+        assert ours[read["index"]].tolist() == read[name]
