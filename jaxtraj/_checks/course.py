@@ -148,7 +148,8 @@ class _Course:
 
     def __init__(self, roles: Roles, usual: UsualCourse, number: int, first: int, stop: int):
         self._usual, self._place = usual, (roles, usual.paths, number, first, stop)
-        distances, moves = [], [np.zeros(1)]
+        distances: list[np.ndarray] = []
+        moves = [np.zeros(1)]
         for values in matrix_pieces(*self._place, overlap=1):
             distances.append(usual.distances(values[bool(distances) :]))
             moves.append(usual.moves(values))

@@ -17,7 +17,7 @@ _WIDESPREAD, _FEWEST_WIDESPREAD = 0.2, 3
 # What cuts leave between them may be too short to be an attempt.
 _SHORTEST_SEGMENT = 3
 
-Edit = dict[str, Any]
+Proposal = dict[str, Any]
 
 
 def spoiled_leaves(episodes: Episodes, findings: Iterable[Finding]) -> dict[str, int]:
@@ -34,7 +34,7 @@ def spoiled_leaves(episodes: Episodes, findings: Iterable[Finding]) -> dict[str,
 
 def proposals(
     episodes: Episodes, findings: Sequence[Finding]
-) -> Iterator[tuple[Mapping[str, Any], Edit]]:
+) -> Iterator[tuple[Mapping[str, Any], Proposal]]:
     """Each edit with its episode's meta, in the order of the episodes."""
     spoiled, by_episode = spoiled_leaves(episodes, findings), collections.defaultdict(list)
     for found in findings:
@@ -46,7 +46,7 @@ def proposals(
             yield from ((meta, edit) for edit in _edits(meta, own, with_next))
 
 
-def _edits(meta: Mapping[str, Any], findings: list[Finding], with_next: set[str]) -> list[Edit]:
+def _edits(meta: Mapping[str, Any], findings: list[Finding], with_next: set[str]) -> list[Proposal]:
     if dropping := [found for found in findings if found.kind in _DROPPING]:
         return [{"drop": True, "why": _why(dropping[:1])}]
     length = meta["length"]
@@ -67,7 +67,7 @@ def _edits(meta: Mapping[str, Any], findings: list[Finding], with_next: set[str]
     kept, is_valid = _between(cuts.values(), length), _outside(invalid.values(), length)
     if not any(is_valid[start:stop].any() for start, stop in kept):
         return [{"drop": True, "why": _why([*cuts, *invalid])}]
-    edits: list[Edit] = []
+    edits: list[Proposal] = []
     if cuts:
         # A segment that ends before its episode does would lose the label.
         is_trimmed = len(kept) == 1 and kept[0][1] < length and meta["success"] is not None

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from jaxtraj._checks.findings import Finding, key_of
 from jaxtraj._checks.proposals import proposals, spoiled_leaves
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._io.atomic import AtomicFile
+from jaxtraj._io.locations import Location
 from jaxtraj._io.urls import local_path
 
 _HEADER = (
@@ -28,15 +28,15 @@ def require_place(arguments: argparse.Namespace) -> Path:
             "--propose counts steps in the episodes as they are stored, so leave out --edits. "
             "Then copy the lines that you want into your file."
         )
-    if os.path.lexists(path):
+    if Location(path).exists():
         raise FileExistsError(
             f"{path} exists, and --propose replaces no file. Choose another name."
         )
-    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-        raise ValueError(
-            f"--propose cannot write into {str(path.parent)!r}. Choose another folder."
-        )
-    return path
+    try:
+        with AtomicFile(path.parent):
+            return path
+    except OSError as error:
+        raise ValueError(f"Cannot write {path}: {error.strerror}. Choose another.") from error
 
 
 def write_proposals(

@@ -19,8 +19,8 @@ from jaxtraj._view.scene import (
     LINE_COLOURS,
     MOST_CAMERAS,
     MOST_DIMENSIONS,
+    Band,
     Camera,
-    Mark,
     Scene,
     Trace,
     in_panels,
@@ -168,7 +168,7 @@ def _charts(scene: Scene, steps: np.ndarray) -> tuple[list[Element], list[list[s
     return shown + state, values
 
 
-def _band(mark: Mark, length: int) -> Element:
+def _band(mark: Band, length: int) -> Element:
     left, right = (min(max((x - 0.5) / max(1, length - 1), 0), 1) for x in (mark.start, mark.stop))
     style = f"left:{left:.2%};width:{right - left:.2%};background:{mark.colour}"
     return tag("div", "jt-band", style=style)

@@ -197,7 +197,7 @@ def _known(frames: Iterator[np.ndarray]) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
-class Mark:
+class Band:
     """Steps `start` to `stop`, as a band. With no steps, it is a line before `start`."""
 
     start: int
@@ -251,7 +251,7 @@ class Scene:
         ]
         self.marks = self._marks(episodes, position % len(episodes))
 
-    def _marks(self, episodes: Episodes, position: int) -> list[Mark]:
+    def _marks(self, episodes: Episodes, position: int) -> list[Band]:
         step_bytes = sum(self._leaves[path].column.row_bytes for path in self.camera_paths)
         with_cameras = self.length * step_bytes <= _MOST_CHECKED_BYTES
         if not with_cameras:
@@ -259,10 +259,10 @@ class Scene:
         marks = []
         for found in ranges_in(episodes, position, with_cameras):
             label = found.kind + (f" in {ending(found.path, 30)}" if found.path else "")
-            marks.append(Mark(*found.steps or (0, 0), label, _MARK_COLOURS.get(found.kind, RED)))
+            marks.append(Band(*found.steps or (0, 0), label, _MARK_COLOURS.get(found.kind, RED)))
         if (valid := valid_steps(self.episode)) is not None:
             marks += [
-                Mark(*own, "not valid", GREY) for own in stretches_of(~valid, most=_MOST_MARKS)
+                Band(*own, "not valid", GREY) for own in stretches_of(~valid, most=_MOST_MARKS)
             ]
         if len(marks) > _MOST_MARKS:
             self.facts.append(f"{_MOST_MARKS} of {len(marks):,} ranges")

@@ -186,6 +186,7 @@ def test_no_file_is_replaced_and_an_ignored_kind_is_not_proposed(trees, tmp_path
     (tmp_path / "edits.jsonl").rename(mine := tmp_path / "mine.jsonl")
     arguments = ["check", tmp_path / "data", "--edits", mine, "--propose", tmp_path / "new.jsonl"]
     assert main(list(map(str, arguments))) == 2
+    assert main(["check", str(tmp_path / "data"), "--propose", str(tmp_path / "no/folder")]) == 2
     assert proposed(tmp_path, "--ignore", "duplicate") == []
 
 
