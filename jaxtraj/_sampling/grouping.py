@@ -14,8 +14,9 @@ from jaxtraj._base.paths import no_match
 from jaxtraj._base.segments import Segments, starts_of
 from jaxtraj._episodes.episodes import leaves_of
 from jaxtraj._episodes.meta import UnknownMetaKey, column_of, group
+from jaxtraj._episodes.subtasks import SUBTASK_ID
 from jaxtraj._sampling.plan import SourcePlan
-from jaxtraj._sampling.shares import Schedule, Shares
+from jaxtraj._sampling.shares import Shares, ShareSchedule
 from jaxtraj._sampling.stretches import stretches_of
 from jaxtraj._sampling.weighting import Weighting
 
@@ -46,7 +47,7 @@ class Grouping:
     by_group: np.ndarray
     members: np.ndarray
     sizes: np.ndarray
-    schedule: Schedule
+    schedule: ShareSchedule
     contents: np.ndarray | str
     listed: np.ndarray | None = None
     weighting: Weighting | None = None
@@ -56,20 +57,20 @@ class Grouping:
         cls,
         plan: SourcePlan,
         balance: str | None,
-        weights: Sequence[tuple[int, Shares]] | Schedule | None,
+        weights: Sequence[tuple[int, Shares]] | ShareSchedule | None,
         run: int | None = None,
         step_weights: str | None = None,
     ) -> "Grouping":
-        """Without `balance` there is one group. A `Schedule` may have further groups."""
+        """Without `balance` there is one group. A `ShareSchedule` may have further groups."""
         stretches = stretches_of(plan.records, run)
         used = np.flatnonzero(stretches.counts)
         labels = _labels(plan, balance, stretches.starts[used])
-        if isinstance(weights, Schedule):
+        if isinstance(weights, ShareSchedule):
             schedule = weights._replace(turns=weights.turns[:, : len(labels.names)])
         elif balance is None:
-            schedule = Schedule([0], np.ones((1, 1), np.int64))
+            schedule = ShareSchedule([0], np.ones((1, 1), np.int64))
         else:
-            schedule = Schedule.of(weights, labels.names, labels.possible, labels.label)
+            schedule = ShareSchedule.of(weights, labels.names, labels.possible, labels.label)
 
         counts, groups = stretches.counts, labels.groups
         if not labels.is_by_record and step_weights is None:
@@ -92,7 +93,7 @@ class Grouping:
         weighting = None if values is None else Weighting(values[listed], sizes)
         return cls(len(plan), counts, pieces, members, sizes, schedule, contents, listed, weighting)
 
-    def fingerprint(self, schedule: Schedule) -> str:
+    def fingerprint(self, schedule: ShareSchedule) -> str:
         """With these stages. Stored states carry it, so what goes into it never changes."""
         later = list(zip(schedule.firsts, schedule.turns))[1:]
         return digest(self.contents, schedule.turns[0], *later)
@@ -158,6 +159,8 @@ def _labels_of_leaf(plan: SourcePlan, path: str) -> _Labels:
     possible = np.unique(of_steps).tolist()
     if leaves_of(plan.episodes)[path].role == "task_id":
         possible += range(len(plan.episodes.tasks))
+    elif path == SUBTASK_ID:
+        possible += range(len(plan.episodes.subtasks))
     return _Labels(names[order].tolist(), np.argsort(order)[groups], True, possible, repr(path))
 
 
@@ -167,7 +170,7 @@ def _sorted_by_group(groups: np.ndarray) -> np.ndarray:
 
 
 def _step_weights(
-    plan: SourcePlan, path: str, groups: np.ndarray, labels: _Labels, schedule: Schedule
+    plan: SourcePlan, path: str, groups: np.ndarray, labels: _Labels, schedule: ShareSchedule
 ) -> np.ndarray:
     """Each record's weight. Every group has a positive one."""
     values = _read(plan, "step_weights", path, "biuf", "one number")[1].astype(np.float64)

@@ -18,7 +18,7 @@ from jaxtraj._base.permutation import MAX_SIZE, Grid, halves, mix, permute, shuf
 from jaxtraj._base.segments import expand, starts_of
 from jaxtraj._sampling.grouping import Grouping
 from jaxtraj._sampling.plan import SourcePlan
-from jaxtraj._sampling.shares import Schedule, Shares, checked_weights
+from jaxtraj._sampling.shares import Shares, ShareSchedule, checked_weights
 
 MAX_POOL = 1 << 20
 # Positions are computed this many at a time, so that NumPy's cost per call does not count.
@@ -84,7 +84,7 @@ class OrderOptions:
     def is_grouped(self) -> bool:
         return (self.balance, self.step_weights, self.pool) != (None, None, None)
 
-    def grouping(self, plan: SourcePlan, schedule: Schedule | None = None) -> Grouping:
+    def grouping(self, plan: SourcePlan, schedule: ShareSchedule | None = None) -> Grouping:
         """A `schedule` takes the place of `weights`."""
         return Grouping.of(
             plan, self.balance, schedule or self.weights, self.run, self.step_weights

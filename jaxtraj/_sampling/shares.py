@@ -50,7 +50,7 @@ def _is_stage(stage: Any) -> bool:
     return isinstance(stage, Sequence) and len(stage) == 2 and isinstance(stage[1], Mapping)
 
 
-class Schedule(NamedTuple):
+class ShareSchedule(NamedTuple):
     """Stages, in each of which the groups have fixed shares. Neighbours differ.
 
     Attributes:
@@ -68,7 +68,7 @@ class Schedule(NamedTuple):
         names: Sequence[Hashable],
         possible: Iterable[Any],
         label: str,
-    ) -> "Schedule":
+    ) -> "ShareSchedule":
         """For the groups with these `names`, which are values of `label`.
 
         A stage may leave a group out, if another names it. It may also name `possible` values,
@@ -98,10 +98,10 @@ class Schedule(NamedTuple):
     def stage_at(self, position: int) -> int:
         return bisect.bisect_right(self.firsts, position) - 1
 
-    def before(self, position: int) -> "Schedule":
+    def before(self, position: int) -> "ShareSchedule":
         """The first stage, and all others that have begun by then."""
         count = max(1, bisect.bisect_left(self.firsts, position))
-        return Schedule(self.firsts[:count], self.turns[:count])
+        return ShareSchedule(self.firsts[:count], self.turns[:count])
 
 
 def _fractions(shares: Shares, names: Sequence[Hashable]) -> list[Fraction]:

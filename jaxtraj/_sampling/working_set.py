@@ -20,7 +20,7 @@ from jaxtraj._sampling.grouping import Grouping
 from jaxtraj._sampling.orders import MAX_POOL, OrderOptions
 from jaxtraj._sampling.plan import SourcePlan
 from jaxtraj._sampling.pool_order import PoolOrder
-from jaxtraj._sampling.shares import Schedule
+from jaxtraj._sampling.shares import ShareSchedule
 
 _SAMPLED_EPISODES = 64
 # What is open varies by chance. A pool fits if it does so with this many standard deviations.
@@ -174,7 +174,7 @@ class WorkingSet:
         grouping = self._grouping or Grouping.of(self._plan, None, None)
         turns = grouping.schedule.turns
         for stage in np.unique((turns / turns.sum(axis=1, keepdims=True)).argmax(axis=0)):
-            own = dataclasses.replace(grouping, schedule=Schedule([0], turns[[stage]]))
+            own = dataclasses.replace(grouping, schedule=ShareSchedule([0], turns[[stage]]))
             yield PoolOrder(own, OrderOptions(pool=count)).compute(0, count)
 
 

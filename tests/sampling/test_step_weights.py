@@ -193,3 +193,13 @@ def test_a_state_is_refused_if_one_step_of_the_leaf_has_changed(options):
     assert other.get_state()["source"] == state["source"]
     with pytest.raises(ValueError, match="step weights"):
         other.set_state(state)
+
+
+def test_a_subset_takes_the_weights_for_all_subtasks():
+    def subtask(_, meta):
+        return np.array(["reach", "reach", "lift" if meta["id"] else "push"])
+
+    episodes = episodes_of(np.ones(6), [3, 3]).derive("subtask_id", subtask, keys=[])
+    weights = {number: text == "lift" for number, text in enumerate(episodes.subtasks)}
+    sampler = Sampler(jaxtraj.StepSource(episodes[1:]), balance="subtask_id", weights=weights)
+    assert set(sampler.indices(0, 50)) == {2}
