@@ -68,7 +68,7 @@ def onto_disk(column: StreamedArray, advance: Advance, find_all: bool) -> "Cache
     others = _other_parts(file)
     if others is None:  # One was removed just now.
         return onto_disk(column, advance, find_all)
-    return CachedArray(_Parts.of([data, *others], np.array(file.table("runs"))), column)
+    return CachedArray(_Whereabouts.of([data, *others], np.array(file.table("runs"))), column)
 
 
 def _content(column: StreamedArray, entry: CacheEntry, advance: Advance, find_all: bool) -> Content:
@@ -119,7 +119,7 @@ def _has_all_parts(file: EntryFile) -> bool:
         return False
 
 
-class _Parts(NamedTuple):
+class _Whereabouts(NamedTuple):
     """Where a column's rows lie.
 
     Attributes:
@@ -132,31 +132,13 @@ class _Parts(NamedTuple):
     run_rows: Segments
 
     @classmethod
-    def of(cls, sections: list[SectionRows], runs: np.ndarray) -> "_Parts":
+    def of(cls, sections: list[SectionRows], runs: np.ndarray) -> "_Whereabouts":
         return cls(sections, runs, Segments(runs[2]))
 
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The section of each row, and its row there."""
         run = self.run_rows.search(rows)
         return self.runs[0, run], rows - self.run_rows.starts[run] + self.runs[1, run]
-
-
-class SectionArray(Array):
-    """Rows that lie end to end in a section of an index, and stay on disk."""
-
-    def __init__(self, data: SectionRows, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        super().__init__(shape, dtype)
-        self._data = data
-
-    def read(
-        self,
-        rows: np.ndarray,
-        out: np.ndarray,
-        targets: np.ndarray | None = None,
-        cache: ChunkCache = NO_CACHE,
-    ) -> None:
-        if len(rows) and self.row_bytes:
-            self._data.gather(rows.astype(np.int64, copy=False) * self.row_bytes, out, targets)
 
 
 class CachedArray(Array):
@@ -167,7 +149,7 @@ class CachedArray(Array):
         kept: Which of the cached column's rows these are, if not all.
     """
 
-    def __init__(self, parts: _Parts, origin: Array, kept: Ranges | None = None) -> None:
+    def __init__(self, parts: _Whereabouts, origin: Array, kept: Ranges | None = None) -> None:
         super().__init__(origin.shape, origin.dtype)
         self._parts, self.origin, self.kept = parts, origin, kept
 
@@ -219,4 +201,4 @@ def _reopen(
     found = list(itertools.starmap(reopen_entry, places))
     if not all(found):
         return origin
-    return CachedArray(_Parts.of(cast(list[SectionRows], found), runs), origin, kept)
+    return CachedArray(_Whereabouts.of(cast(list[SectionRows], found), runs), origin, kept)

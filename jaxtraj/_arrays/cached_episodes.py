@@ -29,7 +29,7 @@ from jaxtraj._io.urls import real_path
 MAX_ENTRIES = 64
 
 
-class _Place(NamedTuple):
+class _Held(NamedTuple):
     folder: Path
     section: Section
     first_row: int
@@ -82,8 +82,8 @@ class CachedEpisodes:
             if digest
         ]
 
-    def _find(self, places: dict[str, list[_Place]]) -> dict[int, list[_Place]]:
-        found: dict[int, list[_Place]] = {}
+    def _find(self, places: dict[str, list[_Held]]) -> dict[int, list[_Held]]:
+        found: dict[int, list[_Held]] = {}
 
         def look_up(episode: int) -> None:
             by_times = places.get(self._digest(episode, reads=False))
@@ -110,7 +110,8 @@ class CachedEpisodes:
             evidence: list[Any] = []
             for file, own in by_file.items():
                 if reads:
-                    joined = [list(span) for span in join_spans(file, *np.array(own).T, 0)]
+                    starts, stops = np.array(own).T
+                    joined = [list(span) for span in join_spans(file, starts, stops, 0)]
                     # Chunks that have changed places give the same checksum, but not these.
                     lowest = min(own)[0]
                     places = [(start - lowest, stop - lowest) for start, stop in own]
@@ -131,7 +132,7 @@ def _digest_of(*values: Any) -> str:
     return hashlib.sha256(stream.getvalue()).hexdigest()[:32]
 
 
-def _places(own: CacheEntry) -> dict[str, list[_Place]]:
+def _places(own: CacheEntry) -> dict[str, list[_Held]]:
     """Where episodes of this key lie, by their digests."""
     places = collections.defaultdict(list)
     for entry in list_entries():
@@ -140,5 +141,5 @@ def _places(own: CacheEntry) -> dict[str, list[_Place]]:
                 file = EntryFile(entry.folder)
                 section = Section(*file.header(CACHE_VERSION)["data"])
                 for digest, first_row in file.table("episodes"):
-                    places[digest].append(_Place(entry.folder, section, first_row))
+                    places[digest].append(_Held(entry.folder, section, first_row))
     return dict(places)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxtraj._arrays.array import TEXT, Array
-from jaxtraj._arrays.cached import SectionArray
+from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
 from jaxtraj._arrays.fill import in_pieces, into_memory
 from jaxtraj._arrays.streamed import StreamedArray
 from jaxtraj._arrays.views import MemoryArray, copied
@@ -141,8 +141,22 @@ class Seen(NamedTuple):
     warnings: Sequence[str]
 
 
-class IndexArray(SectionArray):
+class IndexArray(Array):
     """A small column that is read from the index, whose pages all processes of a host share."""
+
+    def __init__(self, data: SectionRows, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        super().__init__(shape, dtype)
+        self._data = data
+
+    def read(
+        self,
+        rows: np.ndarray,
+        out: np.ndarray,
+        targets: np.ndarray | None = None,
+        cache: ChunkCache = NO_CACHE,
+    ) -> None:
+        if len(rows) and self.row_bytes:
+            self._data.gather(rows.astype(np.int64, copy=False) * self.row_bytes, out, targets)
 
     def in_memory(self) -> MemoryArray:
         values = self._data.file.load(self._data.section).view(self.dtype)
