@@ -45,13 +45,21 @@ class MemoryStrings(MemoryArray, ByteStrings):
     __slots__ = ()
 
 
+def is_image_file(value: Any) -> bool:
+    """Whether it is a JPEG or PNG file, as bytes or as the vector of uint8 that encoders give."""
+    is_vector = isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim == 1
+    is_bytes = is_vector or isinstance(value, bytes | bytearray | memoryview)
+    return is_bytes and bytes(value[:8]).startswith(SIGNATURES)
+
+
 def frames_in_memory(value: Any) -> "EncodedFrames | None":
     """The frames of a sequence of JPEG or PNG files; `None` for anything else."""
     is_sequence = isinstance(value, list | tuple) or getattr(value, "dtype", None) == BUFFERS
-    if not (is_sequence and np.iterable(value) and len(value) and isinstance(value[0], bytes)):
+    if not (is_sequence and np.iterable(value) and len(value) and is_image_file(next(iter(value)))):
         return None
-    strings = MemoryStrings(np.fromiter(value, BUFFERS, len(value)))
-    return EncodedFrames.like_first(strings) if strings.begins_with_image() else None
+    # What is no file, such as `None` for a lost frame, then fails to decode at its row.
+    files = (bytes(file) if is_image_file(file) else b"" for file in value)
+    return EncodedFrames.like_first(MemoryStrings(np.fromiter(files, BUFFERS, len(value))))
 
 
 @storable("padded_strings")

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from jaxtraj._arrays.images import is_image_file
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.paths import flatten_tree, nest, root
 from jaxtraj._episodes.kinds import ACTION_ALIASES, names_a_label
@@ -223,7 +224,7 @@ def synchronize(streams: Mapping[str, Any], *, fps: float) -> dict[str, Any]:
         is_valid &= picks.valid
         if isinstance(values, list | tuple):
             chosen = [values[row] for row in picks.rows.tolist()]
-            episode[path] = chosen if isinstance(chosen[0], bytes) else np.asarray(chosen)
+            episode[path] = chosen if is_image_file(chosen[0]) else np.asarray(chosen)
         else:
             episode[path] = np.asarray(values)[picks.rows]
     episode["step_valid"] = is_valid & episode.get("step_valid", True)

@@ -54,9 +54,8 @@ def _stored_files(array: Array, rows: np.ndarray) -> list[bytes] | None:
         return _stored_files(array.array, own)
     if isinstance(array, JoinedArray):
         start = int(rows.min())
-        part = array.part(
-            start, int(rows.max()) + 1
-        )  # It would be the join again, if it spans two.
+        # The part would be the join again, if it spans two.
+        part = array.part(start, int(rows.max()) + 1)
         return None if array in (part, *part.inputs) else _stored_files(part, rows - start)
     if isinstance(array, StreamedArray):
         episode = int(array.episodes_of(rows[0]))

@@ -312,6 +312,17 @@ def test_jpeg_files_are_stored_as_they_are(cache, tmp_path):
         assert_same(jaxtraj.load(tmp_path / "orphan")[0], first[0])
 
 
+def test_jpeg_files_may_be_any_kind_of_bytes(tmp_path):
+    files = [encoded(frame) for frame in smooth_frames(np.random.default_rng(0), 3)]
+    given = [np.frombuffer(files[0], np.uint8), bytearray(files[1]), memoryview(files[2])]
+    episode = jaxtraj.synchronize({"obs/rgb": ([0.0, 1.0, 2.0], given)}, fps=1)
+    with jaxtraj.Writer(tmp_path) as writer:
+        writer.add(episode)
+        with pytest.raises(jaxtraj.FormatError, match="obs/rgb.*at row 1"):
+            writer.add({"obs": {"rgb": [files[0], None]}})
+    assert stored_files(tmp_path) == files
+
+
 @pytest.mark.parametrize("format", ["arrays", "lerobot"])
 @pytest.mark.filterwarnings("ignore:Most of LeRobot")
 def test_a_writer_keeps_the_names_of_dimensions(format, tmp_path):
