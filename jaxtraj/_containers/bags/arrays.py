@@ -76,11 +76,11 @@ def query(file: File, packing: int, work: Callable[[sqlite3.Connection], _Result
             with contextlib.closing(sqlite3.connect(uri, uri=True)) as database:
                 database.executescript("PRAGMA trusted_schema = OFF; PRAGMA writable_schema = ON")
                 return work(database)
-        except (sqlite3.Error, UnicodeDecodeError) as error:
+        except (sqlite3.Error, UnicodeDecodeError, MemoryError) as error:  # A size may be absurd.
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN):
                 raise OSError(errno.EIO, str(error), path) from None
-            raise damaged(error) from None
+            raise damaged(repr(error)) from None
 
     return file.by_path(opened)
 
