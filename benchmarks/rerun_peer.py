@@ -1,6 +1,7 @@
 """Rerun's block shuffle over a LeRobot dataset. Runs in its environment, and prints JSON.
 
-It needs `rerun-sdk[catalog,dataloader]`. Its server listens on loopback, and its analytics are off.
+It needs `rerun-sdk[catalog,dataloader]`. It also needs `ffmpeg`.
+Its server listens on loopback, and its analytics are off.
 """
 
 import itertools
@@ -52,8 +53,9 @@ def measure(folder: Path, root: Path, actions: int, size: list[int], batch_size:
 
     reader, converted = LeRobotReader(root), folder / "rrd"
     converted.mkdir()
+    # Rerun encodes video with B-frames anew, which is slow. All episodes have the same frames.
+    store = reader.stream(0).collect(optimize=OptimizationProfile.OBJECT_STORE)
     for episode in reader.episodes():
-        store = reader.stream(episode).collect(optimize=OptimizationProfile.OBJECT_STORE)
         name = f"episode_{episode:06}"
         store.write_rrd(converted / f"{name}.rrd", application_id="peer", recording_id=name)
 
