@@ -55,11 +55,11 @@ def is_image_file(value: Any) -> bool:
 def frames_in_memory(value: Any) -> "EncodedFrames | None":
     """The frames of a sequence of JPEG or PNG files; `None` for anything else."""
     is_sequence = isinstance(value, list | tuple) or getattr(value, "dtype", None) == BUFFERS
-    if not (is_sequence and np.iterable(value) and len(value) and is_image_file(next(iter(value)))):
+    if not (is_sequence and np.iterable(value) and is_image_file(next(iter(value), None))):
         return None
     # What is no file, such as `None` for a lost frame, then fails to decode at its row.
-    files = (bytes(file) if is_image_file(file) else b"" for file in value)
-    return EncodedFrames.like_first(MemoryStrings(np.fromiter(files, BUFFERS, len(value))))
+    files = [bytes(file) if is_image_file(file) else b"" for file in value]
+    return EncodedFrames.like_first(MemoryStrings(np.fromiter(files, BUFFERS, len(files))))
 
 
 @storable("padded_strings")

@@ -52,6 +52,13 @@ def usual_period(times: np.ndarray) -> int:
     return int(long if long > 10 * median else median)
 
 
+def usual_rate(times: np.ndarray) -> float | None:
+    """Messages a second, without the dropouts."""
+    gaps = np.diff(np.sort(times))
+    usual = gaps[gaps < 1.5 * usual_period(np.sort(times))]
+    return SECOND / float(usual.mean()) if len(usual) else None
+
+
 class Picks(NamedTuple):
     """For each tick.
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtraj._base.errors import FormatError, SelectionError, listing, shortened
 from jaxtraj._base.paths import words
 from jaxtraj._containers.bags.definitions import Definitions, fields_of
-from jaxtraj._episodes.synchronize import SECOND, Timeline, ticks_of
+from jaxtraj._episodes.synchronize import Timeline, ticks_of, usual_rate
 from jaxtraj._formats.reader import ReadOptions
 from jaxtraj._formats.rosbag import columns
 from jaxtraj._formats.rosbag.bag import scan_bag
@@ -40,11 +40,10 @@ def overview(location: Location, options: ReadOptions, definitions: Definitions)
     topics: dict[str, dict[str, Any]] = {}
     for track in tracks:
         topic, times = track.source.topic, track.times
-        span = int(np.ptp(times)) if len(times) else 0
         topics[topic] = {
             "type": types[topic],
             "messages": None if topic in faults else len(times),
-            "rate": (len(times) - 1) * SECOND / span if span and topic not in faults else None,
+            "rate": None if topic in faults else usual_rate(times),
             "joints": track.joints,
             "fields": list(fields_of(track.first) or ()),
             "frames": track.layout and track.layout.format,

@@ -11,7 +11,7 @@ from jaxtraj._arrays.views import MemoryArray
 from jaxtraj._base.errors import FormatError, counted, listing
 from jaxtraj._base.paths import Wants, moved
 from jaxtraj._containers.bags.scan import BagScan
-from jaxtraj._episodes.synchronize import SECOND, Timeline, is_action, seconds, ticks_of
+from jaxtraj._episodes.synchronize import SECOND, Timeline, is_action, seconds, ticks_of, usual_rate
 from jaxtraj._formats.reader import (
     Contents,
     Entry,
@@ -179,11 +179,8 @@ class RosbagReader(Reader):
     def _fps(self, rate: float | Timeline, agreed: _Agreed | None) -> float:
         if not isinstance(rate, Timeline):
             return rate
-        gaps = np.diff(rate.times)
-        usual = gaps[(gaps > 0) & (gaps < 1.5 * rate.period)]
-        if not len(usual):
+        if (fps := usual_rate(np.unique(rate.times))) is None:
             raise FormatError(f"{rate.label} has one time only, so it cannot be the 'clock'.")
-        fps = SECOND / float(usual.mean())
         if agreed and abs(fps / agreed.info["fps"] - 1) > _RATE_TOLERANCE:
             raise FormatError(
                 f"{rate.label} has {fps:.3g} messages a second, where the first bag's has "
