@@ -18,12 +18,13 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 from harness import DATA, ROOT, SCRATCH, Row, in_own_process, peak_megabytes, report, warm_up
 
 from jaxtraj._load.load import load_for_one_pass
 
-EPISODES, ROUNDS, IDLE_SECONDS = 8, 2, 5
+EPISODES, ROUNDS, IDLE_SECONDS = 8, 2, 8
 OUT = SCRATCH / "clusters_out"
 
 
@@ -57,28 +58,37 @@ def on_dask() -> Iterator[Row]:
             client.run(pin, core, workers=[address])
         workers = [psutil.Process(pid) for pid in pids.values()]
 
-        def convert(addresses: list[str], episodes: int) -> tuple[float, float, float, int]:
-            """Seconds, the driver's CPU time, the workers', and frames."""
+        def clocks() -> np.ndarray:
+            """Seconds; then the CPU time of the calling thread, of the others, and of workers."""
+            own = time.thread_time()
+            return np.array(
+                [time.perf_counter(), own, time.process_time() - own, cpu_seconds(workers)]
+            )
+
+        def convert(addresses: list[str], episodes: int) -> np.ndarray:
             shutil.rmtree(OUT, ignore_errors=True)
-            before = time.perf_counter(), time.process_time(), cpu_seconds(workers)
+            before = clocks()
             loaded = load_for_one_pass(dataset, limit=episodes, **options)
             loaded.save(OUT, jpeg=95, executor=client.get_executor(pure=False, workers=addresses))
-            after = time.perf_counter(), time.process_time(), cpu_seconds(workers)
-            seconds, driver, busy = (now - then for now, then in zip(after, before))
-            return seconds, driver, busy, loaded.num_steps * len(shuffled_video.CAMERAS)
+            return clocks() - before
 
         for address in pids:  # Its imports.
             convert([address], 1)
-        began = time.process_time()
-        time.sleep(IDLE_SECONDS)
-        idle = (time.process_time() - began) / IDLE_SECONDS
-        runs = [[convert(list(pids)[:n], EPISODES) for n in (1, 2)] for _ in range(ROUNDS)]
+        one, two, idle = np.zeros((3, 4))
+        for _ in range(ROUNDS):
+            one += convert(list(pids)[:1], EPISODES)
+            two += convert(list(pids), EPISODES)
+            before = clocks()
+            time.sleep(IDLE_SECONDS)
+            idle += clocks() - before
     shutil.rmtree(OUT)
-    one, two = ([sum(values) for values in zip(*own)] for own in zip(*runs))
+    frames = ROUNDS * EPISODES * shuffled_video.STEPS * len(shuffled_video.CAMERAS)
     work = "AV1 480x640 to JPEG 168x224 on two Dask workers"
-    yield Row(work, "One worker", "frames/s", two[3] / two[0], one[3] / one[0], 1.7)
+    yield Row(work, "One worker", "frames/s", frames / two[0], frames / one[0], 1.7)
+    # The scheduler's idling varies by more than a job adds to it, which must not count as a gain.
+    driver = two[1] + max(0, two[2] - idle[2] * two[0] / idle[0])
     work = "The driver's CPU time for that, above an idle cluster's"
-    yield Row(work, "The workers'", "s", two[1] - idle * two[0], two[2], 100)
+    yield Row(work, "The workers'", "s", driver, two[3], 100)
 
 
 def pin(core: int) -> None:

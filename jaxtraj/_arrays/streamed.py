@@ -32,6 +32,7 @@ from jaxtraj._arrays.chunked import (
 from jaxtraj._arrays.kept_rows import DEFAULT_BUDGET, Budget
 from jaxtraj._arrays.views import CastArray
 from jaxtraj._base.errors import FormatError, place
+from jaxtraj._base.executors import TASK_EPISODES
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._base.segments import Ranges, Segments, equal_runs, expand
@@ -135,6 +136,11 @@ class StreamedArray(Array):
         spans = self.spans[:, episodes]
         used, spans[0] = np.unique(spans[0], return_inverse=True)
         arrays = [self.arrays[number] for number in used.tolist()]
+        is_sliver = 4 * spans[2].sum() < sum(array.rows for array in arrays)
+        if self.is_large and is_sliver and len(episodes) <= TASK_EPISODES:
+            # An array that thousands of episodes share describes each, and a task needs few.
+            arrays = list(map(self.array_of, episodes.tolist()))
+            spans[0], spans[1] = np.arange(len(episodes)), 0
         owners = [self.owners[episode] for episode in episodes.tolist()]
         other = StreamedArray(
             arrays, spans, self.dtype, self.key, owners, self.variant, self.streaming, self.budget

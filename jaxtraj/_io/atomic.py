@@ -107,6 +107,11 @@ class AtomicFile:
                 raise OSError(error.errno, error.strerror, self.folder) from error
             self.stream.close()
 
+    def reading(self) -> BinaryIO:
+        """What was written so far, for a `with` block."""
+        self.stream.flush()
+        return open(self.path, "rb")
+
     def publish(self, name: str, replace: bool = False) -> bool:
         """Gives it a name in its folder. False if that is taken; another may then be tried."""
         self.close()

@@ -41,7 +41,6 @@ from jaxtraj._formats.saved.unfinished import WORK
 from jaxtraj._io.atomic import AtomicFile, another_writer, is_temporary
 from jaxtraj._io.destination import Destination
 from jaxtraj._io.disk import locked, scratch_file
-from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
 from jaxtraj._write.episodes import BLOCK_BYTES, EpisodeToWrite, LeafRows
 from jaxtraj._write.format import FormatWriter, WriteOptions, as_json, require_same
@@ -181,7 +180,9 @@ class ArraysLayout(SaveLayout):
     def writing(self, number: int, episode: EpisodeToWrite) -> tuple[WriteEpisode, EpisodeToWrite]:
         return functools.partial(_save_episode, number, self._jpeg), episode
 
-    encode = staticmethod(encode_summary)
+    @staticmethod
+    def encode(written: Sequence[Summarised]) -> bytes:
+        return encode_summary(written)
 
     def merge(self, destination: Destination, parts: Parts) -> None:
         summaries = 0
@@ -223,7 +224,7 @@ def _save_episode(
     name = episode_file(number)
     with destination.new_file(WORK) as file:
         _write_file(file, episode, _stored(episode), jpeg)
-        with File(file.path).stream() as written:
+        with file.reading() as written:
             summary = summarise(number, written)._replace(known_as=checksums_of(written))
         confirm()
         # A file from an earlier try stays, and only its checksums can tell that it is the same.

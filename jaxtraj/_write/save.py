@@ -192,9 +192,9 @@ class _Saving:
         with contextlib.nullcontext() if has_large else thread_budget(1):
             for_each(run, tasks)
 
-    def _task(self, claim: Claim, task: int, *advance: Advance) -> SaveTask:
+    def _task(self, claim: Claim, task: int, advance: Advance = lambda amount: None) -> SaveTask:
         numbers, meta = range(*self._job.edges[task : task + 2]), self._episodes.meta
-        own = self._to_write.each(*advance, numbers=numbers)
+        own = self._to_write.each(advance, numbers)
         writes, episodes = zip(*map(self._layout.writing, numbers, own))
         owners = [(n, meta[n]["file"], meta[n]["name"]) for n in numbers]
         return SaveTask(claim, task, owners, writes, episodes, self._layout.encode, self._skips)

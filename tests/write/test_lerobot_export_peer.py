@@ -55,6 +55,26 @@ def write_killed(folder, patch):
     return {"unusual": episodes} | dict.fromkeys(KILLED, episodes[:2])
 
 
+def write_skipping(folder):
+    """Its files' numbers have a gap."""
+
+    def spoilt(rows):
+        if (rows == bad).all(axis=(1, 2, 3)).any():
+            raise jaxtraj.FormatError("it is damaged")
+        return rows
+
+    trees = [tree(n, 6) for n in range(3)]
+    for number, own in enumerate(trees):
+        own["obs"] = {"state": own["action"], "image": frames(np.arange(6) + 10 * number, 48, 64)}
+    episodes, bad = (
+        jaxtraj.from_episodes(trees, meta=[{"task": "a"}] * 3),
+        trees[1]["obs"]["image"][3],
+    )
+    options = {"format": "lerobot", "fps": 10, "on_error": "skip"}
+    episodes.map({"obs/image": spoilt}).save(folder / "skipping", **options)
+    return {"skipping": episodes[[0, 2]]}
+
+
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     if not (python := os.environ.get("JAXTRAJ_LEROBOT_PYTHON")):
@@ -69,7 +89,7 @@ def exported(tmp_path_factory):
                 rename = {"obs/state": state} if state != "obs/state" else None
                 sources[name] = load(data / path, rename=rename, limit=6)
                 sources[name].save(folder / name, format="lerobot", fps=fps)
-        sources |= write_killed(folder, patch)
+        sources |= write_killed(folder, patch) | write_skipping(folder)
     command = [python, ROOT / "tests/read_with_lerobot.py", *(folder / name for name in sources)]
     subprocess.run(command, check=True, env=os.environ | {"HF_HOME": str(folder / "hub")})
     return folder, sources
@@ -97,7 +117,7 @@ def assert_frames(theirs, ours):
     assert error.mean() < 5 and error.mean(axis=(-3, -2, -1)).max() < 8
 
 
-@pytest.mark.parametrize("name", [*SOURCES, "unusual", *KILLED])
+@pytest.mark.parametrize("name", [*SOURCES, "unusual", "skipping", *KILLED])
 def test_values_and_windows_by_its_reader(exported, name):
     episodes, features, found = both_sides(exported, name)
     tasks = [own["task"] or own["env_id"] for own in episodes.meta]

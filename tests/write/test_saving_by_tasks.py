@@ -246,6 +246,19 @@ def test_a_task_has_no_frames_and_no_other_episodes(source, tmp_path, format):
     assert sizes[1] < 1.1 * sizes[0] < episodes[0]["obs"]["image"][0].nbytes / 4
 
 
+def test_a_task_has_only_its_own_clips_of_a_shared_video(tmp_path):
+    path = tmp_path / "video"
+    trees = [{"obs": {"state": np.ones((1, 2)), "image": frames([n])}} for n in range(12)]
+    meta = [{"task": "a"}] * 12
+    jaxtraj.from_episodes([x | {"action": np.ones((1, 2))} for x in trees], meta=meta).save(
+        path, format="lerobot", fps=10
+    )
+    episodes = load(path, stream=True)
+    episodes.save(tmp_path / "out", executor=(executor := Unkind()))
+    assert_all_same(load(tmp_path / "out"), episodes)
+    assert 0 < max(sent.count(b".mp4") for sent in executor.sent) < 6  # One, named a few times.
+
+
 def test_a_worker_that_cannot_see_the_folder_says_so(source, tmp_path):
     class Elsewhere(Unkind):
         def work(self):

@@ -87,7 +87,7 @@ def checksums_of(stream: Any) -> dict[str, str]:
     checksums = {}
     for kind in ("md5", "sha256"):
         stream.seek(0)
-        make = functools.partial(hashlib.new, kind, usedforsecurity=False)
+        make: Any = functools.partial(hashlib.new, kind, usedforsecurity=False)
         checksums[kind] = hashlib.file_digest(stream, make).hexdigest()
     return checksums
 
@@ -121,7 +121,8 @@ def encode_summary(episodes: Sequence[Summarised]) -> bytes:
     examples = {name: own for episode in episodes for name, own in episode.datasets.items()}
     rows = np.full((len(episodes), len(examples)), -1, np.int64)
     offsets = rows.copy()
-    members, texts = {}, {}  # type: ignore[var-annotated]
+    members: dict[str, Any] = {}
+    texts: dict[str, int] = {}
     for column, (name, example) in enumerate(examples.items()):
         here = [np.empty((0, *example.shape[1:]), example.dtype)]
         for row, own in enumerate(episode.datasets.get(name) for episode in episodes):
