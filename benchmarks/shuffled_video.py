@@ -3,8 +3,8 @@
 python benchmarks/shuffled_video.py [--no-peers] [NAME ...]
 
 Two cameras of real 480x640 footage, resized, in episodes of equal length. A rate counts from the
-call of `iter`, so it pays for filling the memory. JAXTRAJ_PEER_LEROBOT and JAXTRAJ_PEER_RERUN name
-the peers' Pythons.
+first batch on. That batch keeps nothing, so the rate pays for filling the memory.
+JAXTRAJ_PEER_LEROBOT and JAXTRAJ_PEER_RERUN name the peers' Pythons.
 """
 
 import argparse
@@ -124,10 +124,12 @@ def measure(case: Case) -> dict[str, Any]:
             first = time.perf_counter() - began
         if number % (count // 10) == 0:
             peaks.append(round(peak_megabytes() - before))
-    seconds, timings = (time.perf_counter() - began) / count, iterator.timings()
+    total, timings = time.perf_counter() - began, iterator.timings()
+    seconds = (total - first) / (count - 1)
     iterator.close()
     return {
         "rate": BATCH_SIZE / seconds,
+        "rate_with_first_batch": count * BATCH_SIZE / total,
         "first_batch": first,
         "decodes_a_frame": timings["rows_decoded"] / timings["rows_delivered"],
         "peak": peak_megabytes() - before,
