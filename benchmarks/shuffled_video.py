@@ -77,7 +77,7 @@ CASES = {
     "run": Case("h264_250", 160, 10, POOL | {"run": 64}, 250, 80, {IN_ORDER: 0.4}),
     "every_30": Case("h264_30", 16, 4, {}, 250, 100, {LEROBOT: 4}),
     "av1": Case("av1_2", 64, 1.6, POOL, 500, 0, {IN_ORDER: 0.85}),
-    "ten_epochs": Case("h264_30", 4, 2, {}, 312, 0, {}),
+    "ten_epochs": Case("h264_30", 8, 2, {}, 625, 0, {}),
 }
 
 
@@ -228,7 +228,7 @@ def _dataset(video: str, episodes: int) -> Path:
             "info": {"video.codec": video.split("_")[0], "video.fps": FPS},
         }
         (folder := unfinished / f"videos/{camera}/chunk-000").mkdir(parents=True)
-        for number in range(math.ceil(episodes / EPISODES_A_FILE)):
+        for number in range(episodes // EPISODES_A_FILE):
             os.link(_video_file(video, camera), folder / f"file-{number:03d}.mp4")
     info.write_text(json.dumps(fields))
     return unfinished.rename(dataset)
