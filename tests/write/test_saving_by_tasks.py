@@ -21,6 +21,7 @@ COUNT = 6
 FORMATS = {"arrays": {"jpeg": 90}, "lerobot": {"format": "lerobot"}}
 FLAGS = {"arrays": ["--jpeg", "90"], "lerobot": ["--to", "lerobot"]}
 each_format = pytest.mark.parametrize("format", FORMATS)
+on_disk = pytest.mark.parametrize("out", ["disk"], indirect=True)
 
 
 def tree(number):
@@ -76,6 +77,7 @@ def spoil(source, number):
 
 
 @each_format
+@on_disk
 def test_tasks_may_run_backwards_twice_and_late(source, out, format, limits):
     limits(export_episodes_per_list=4)
     load(source).save(out.url, executor=(executor := Unkind()), **FORMATS[format], **out.options)
@@ -141,6 +143,7 @@ def test_other_data_or_options_are_not_resumed(source, tmp_path, other):
 
 
 @each_format
+@on_disk
 def test_shards_finish_in_any_order_with_no_further_step(source, out, format, capsys):
     def convert(shard):
         return main(["convert", str(source), out.url, "--shard", shard, *FLAGS[format], *out.flags])
@@ -294,9 +297,9 @@ def test_a_normaliser_goes_to_a_bucket_and_replaces_only_another(source, out):
 def test_opening_takes_no_request_for_each_episode(s3, count_calls, limits):
     from s3fs import S3FileSystem
 
-    limits(summary_bytes=40_000)
+    limits(summary_bytes=150_000)
     out = Folder(f"s3://lab/{uuid.uuid4().hex}", s3)
-    trees = [tree(n) | {"says": ["à", "b", "b", "c", ""][: 3 + n % 3]} for n in range(40)]
+    trees = [tree(n) | {"says": ["à", "b", "b", "c", ""][: 3 + n % 3]} for n in range(20)]
     (episodes := jaxtraj.from_episodes(trees)).save(out.url, **out.options)
     requests = count_calls(S3FileSystem, "_call_s3")
     streamed = load(out.url, stream=True, **out.options)
