@@ -6,6 +6,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from fractions import Fraction
 from typing import Any, get_args
 
 import numpy as np
@@ -203,8 +204,18 @@ def _optional(parse: Callable[..., int], name: str, value: Any, **limits: int) -
 def _mapping(value: Any, expectation: str) -> dict[str, Any]:
     if not (value is None or isinstance(value, Mapping)):
         raise TypeError(f"{expectation}, not {value!r}.")
-    # NumPy's scalars become Python's, since the values go into the names of cache entries.
-    return {k: v.item() if isinstance(v, np.generic) else v for k, v in (value or {}).items()}
+    return _plain(value or {})
+
+
+def _plain(value: Any) -> Any:
+    """With the numbers and mappings of JSON, since it goes into the names of cache entries."""
+    if isinstance(value, Mapping):
+        return {key: _plain(own) for key, own in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    if isinstance(value, Fraction):
+        return float(value)
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _path_list(path: Any) -> list[str]:

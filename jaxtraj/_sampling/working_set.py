@@ -27,8 +27,6 @@ _SAMPLED_EPISODES = 64
 _DEVIATIONS = 4
 # It mixes as well as the shuffle buffers of published Open X and DROID pipelines.
 _USUAL_POOL = 1024
-# Each slot fetches one episode twice in an epoch, so a pool of this share costs a tenth more.
-_EPISODES_A_SLOT = 10
 # A full shuffle may fetch so many times what a record's rows take on average, or else these few
 # bytes; and make so many requests for a record.
 _MAX_WASTE, _FEW_BYTES, _MAX_REQUESTS = 8, 64 << 10, 16
@@ -110,13 +108,14 @@ class WorkingSet:
             return
         costs = map(self._cost_of_records, self._usual_records(_COSTED_RECORDS))
         if cost := next(filter(None, costs), None) or self._cost_of_files():
-            pool = min(_USUAL_POOL, len(self._plan.episodes) // _EPISODES_A_SLOT)
-            pool = min(pool, self.sizes.most_within(self.budget) // 2)
+            fitting = self.sizes.most_within(self.budget) // 2  # As many again are fetched ahead.
+            pool = min(_USUAL_POOL, len(self._plan.episodes), fitting)
             raise ValueError(
                 "This source is streamed from remote storage, where shuffling all its records "
                 f"would {cost}. Pass pool={_power_of_two(pool)}, which keeps that many episodes "
-                "open; on several hosts, a multiple of the batch size. Or pass shuffle=False, or "
-                "download the dataset by loading without stream=True."
+                "open; a larger pool shuffles better, and on several hosts it is a multiple of the "
+                "batch size. Or pass shuffle=False, or download the dataset by loading without "
+                "stream=True."
             )
 
     def too_large(self, pool: int | None, open_episodes: int, fitting: int) -> MemoryLimitError:

@@ -1,14 +1,17 @@
 """A dataset that grows or changes puts only what is new into the disk cache."""
 
+import json
 import pickle
 import shutil
+from fractions import Fraction
+from types import MappingProxyType
 
 import h5py
 import numpy as np
 import pytest
 import zarr
 from helpers import assert_same, load
-from samples import lerobot
+from samples import lerobot, rosbag
 
 import jaxtraj
 
@@ -145,6 +148,44 @@ def test_a_video_that_was_exchanged_is_decoded_again(tmp_path, decoded):
     first, second, _ = sorted(path.rglob("*.mp4"))
     shutil.copy(second, first)
     assert load_counting(decoded, path) == 2 * STEPS
+
+
+@pytest.mark.parametrize("where", [None, lambda meta: meta["id"] == 1])
+@pytest.mark.parametrize("kind", ["image", "h264"])
+def test_a_changed_modality_file_gives_its_own_camera_and_slice(kind, where, tmp_path, decoded):
+    rng = np.random.default_rng(0)
+    episodes = lerobot.stored_episodes(rng, [3, 3])
+    episodes = [own | {"observation.state": rng.normal(size=(3, 1025))} for own in episodes]
+    path = lerobot.write_dataset(tmp_path / "a", episodes, "v2.1", kind)
+    for start, camera in enumerate(["front", "wrist"]):
+        modality = {
+            "video": {"ego": {"original_key": f"observation.images.{camera}"}},
+            "state": {"cloud": {"start": start, "end": start + 1024}},
+        }
+        (path / "meta/modality.json").write_text(json.dumps(modality))
+        load_counting(decoded, path, options={"modality": True}, where=where if start else None)
+
+
+@pytest.mark.slow
+def test_a_bag_on_another_clock_gives_its_own_frames(tmp_path, decoded):
+    sample = rosbag.write(tmp_path / "a", np.random.default_rng(0))
+    state = sample.options["topics"]["obs/state"] | {"max_age": np.float32(1)}
+    topics = MappingProxyType(sample.options["topics"] | {"obs/state": state})
+    for fps in (20, Fraction(20_000, 1001)):
+        options = {"fps": fps, "topics": topics}
+        assert load_counting(decoded, sample.path, options=options, resize={"obs/images": (40, 40)})
+
+
+def test_an_entry_is_not_read_through_another_that_was_built_anew(tmp_path, decoded):
+    path, second = tmp_path / "a", {"where": lambda meta: meta["id"] == 1}
+    for number in range(3):
+        add_npz(path, number)
+    load(path, cache="disk")
+    assert load_counting(decoded, path, **second) == 0
+    shutil.copy(path / "2.npz", path / "0.npz")
+    load(path, cache="disk", where=lambda meta: meta["id"] == 0)
+    load(path, cache="disk")  # It no longer holds episode 0, so the others have moved up.
+    assert load_counting(decoded, path, **second) == 0
 
 
 def test_rows_of_an_entry_that_has_gone_are_decoded_again(tmp_path, decoded, cache_folder):

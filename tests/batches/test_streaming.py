@@ -223,9 +223,10 @@ def test_shuffling_whole_records_needs_a_pool(load):
     source = jaxtraj.StepSource(load("rlds"))
     for shuffle in (jaxtraj.Sampler, lambda source: jaxtraj.batches(source, 8)):
         with pytest.raises(
-            ValueError, match=r"would fetch [0-9.]+ kB for each, to use .*Pass pool=4"
+            ValueError, match=r"would fetch [0-9.]+ kB for each, to use .*Pass pool=32"
         ):
             shuffle(source)
+    assert_same(steps(source.episodes, pool=32), steps(load("rlds", local=True), pool=32))
     in_order = {"pool": None, "shuffle": False}
     assert_same(steps(source.episodes, **in_order), steps(load("rlds", local=True), **in_order))
     assert steps(source.episodes.select(["action"]), pool=None)
@@ -501,11 +502,11 @@ def test_too_many_requests_or_files_give_a_pool(load, server, monkeypatch):
     source = jaxtraj.WindowSource(load("v2_images"), {})
     assert jaxtraj.Sampler(source)
     monkeypatch.setattr("jaxtraj._sampling.working_set._MAX_REQUESTS", 1)
-    with pytest.raises(ValueError, match="would make 2 requests for each. Pass pool=4"):
+    with pytest.raises(ValueError, match="would make 2 requests for each. Pass pool=32"):
         jaxtraj.Sampler(source)
     monkeypatch.setattr("jaxtraj._sampling.working_set._MAX_REQUESTS", 2)
     monkeypatch.setattr("jaxtraj._io.remote.hub.HubStore.max_shuffled_files", 50)
-    with pytest.raises(ValueError, match=r"files at once, which the rate limit of hf://.*pool=4"):
+    with pytest.raises(ValueError, match=r"files at once, which the rate limit of hf://.*pool=32"):
         steps(load("v2"), pool=None)
     assert steps(jaxtraj.load(server.url("v2"), stream=True), count=1, pool=None)
 

@@ -11,6 +11,7 @@ import pytest
 
 import jaxtraj
 from jaxtraj import Sampler
+from jaxtraj._episodes.storing import with_info
 
 ORDERS = [{}, {"pool": 8}, {"pool": 64, "run": 5}, {"pool": 4, "step_weights": "w"}]
 EVEN, ALL = {"a": 1, "b": 1}, {"a": 1, "b": 1, "c": 1}
@@ -125,6 +126,30 @@ def test_the_edits_of_a_new_part_do_not_count_but_those_of_an_old_one_do(tmp_pat
     iterator(source("abc"), schedule).set_state(state)
     with pytest.raises(ValueError, match="other data") if "a" in edited else nullcontext():
         iterator(source("abc", operator=2), schedule).set_state(state)
+
+
+@pytest.mark.parametrize("corrected", ["c", "a", "ac"])
+def test_the_corrections_of_a_new_part_do_not_count(corrected):
+    def source(names, corrected):
+        whole = jaxtraj.from_steps({"obs": np.arange(60.0), "action": np.ones((60, 2))}, [20] * 3)
+        info = {"corrections": [{"change": "mended", "undo": None, "key": "action"}]}
+        parts = {name: with_info(whole, **info) if name in corrected else whole for name in names}
+        return jaxtraj.StepSource(jaxtraj.concat(parts))
+
+    schedule = [(0, EVEN), (160, ALL)]
+    resumed = iterator(source("abc", corrected), schedule)
+    resumed.set_state(iterator(source("ab", corrected), EVEN, start=10).get_state())
+    expected = iterator(source("abc", corrected), schedule, start=10)
+    np.testing.assert_array_equal(next(resumed)["obs"], next(expected)["obs"])
+    iterator(source("abc", corrected), schedule).set_state(resumed.get_state())
+    with pytest.raises(ValueError, match="mended") if "a" in corrected else nullcontext():
+        resumed.set_state(iterator(source("ab", ""), EVEN, start=10).get_state())
+
+
+def test_shares_may_name_a_flag_that_no_step_has():
+    episodes = jaxtraj.from_steps({"is_good": np.ones(9, bool)}, [9])
+    sampler = Sampler(jaxtraj.StepSource(episodes), balance="is_good", weights={True: 3, False: 1})
+    assert sorted(sampler.indices(0, 9)) == list(range(9))
 
 
 def test_each_slice_of_a_round_takes_the_state_of_a_sibling_after_a_change():

@@ -99,9 +99,10 @@ class ArrowBytes(ChunkedArray, ByteStrings):
     file: File
     column: ColumnName
     start: int = 0
+    other_files: tuple[File, ...] = ()
 
     def __post_init__(self) -> None:
-        self.shape, self.dtype, self.files = (self.count,), BUFFERS, (self.file,)
+        self.shape, self.dtype, self.files = (self.count,), BUFFERS, (self.file, *self.other_files)
 
     def chunks(self, rows: Numbers, cache: ChunkCache | None = None) -> Chunks:
         file, layout = self.file, _layout(self.file)

@@ -252,7 +252,8 @@ class Cameras:
     def images(self, feature: DeclaredFeature, table: File, rows: range) -> Array:
         require_decoders("lerobot")
         shape, dtype = self._usual(feature)
-        frames = EncodedFrames(ArrowBytes(len(rows), table, feature.name, rows.start), shape, dtype)
+        strings = ArrowBytes(len(rows), table, feature.name, rows.start, feature.files)
+        frames = EncodedFrames(strings, shape, dtype)
         is_metres = feature.is_depth_in_metres and dtype.kind == "f"
         return Millimetres(frames, self._layout.info_file) if is_metres else frames
 

@@ -45,7 +45,9 @@ def with_modality(
                 made.append(DeclaredFeature(source, path, "", (), {}, refusal))
             else:
                 dims = None if section == "video" else _dims(as_dict(entry), where)
-                made.append(dataclasses.replace(by_name[source], path=path, dims=dims))
+                made.append(
+                    dataclasses.replace(by_name[source], path=path, dims=dims, files=(file,))
+                )
                 replaced.add(source)
 
     def stays(feature: DeclaredFeature) -> bool:

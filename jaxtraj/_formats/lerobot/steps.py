@@ -279,7 +279,7 @@ def _dims_of(feature: DeclaredFeature, values: np.ndarray) -> np.ndarray:
 def _unread(feature: DeclaredFeature, table: StepTable, rows: range) -> Array:
     example = _as_declared(feature, table.example(feature.name))
     shape = (len(rows), *example.shape[1:])
-    array = ArrowArray(shape, example.dtype, (table.file,), feature.name, rows.start)
+    array = ArrowArray(shape, example.dtype, (table.file, *feature.files), feature.name, rows.start)
     if feature.dims is None:
         return array
     _dims_of(feature, example)  # Refuses dimensions that are not there.
