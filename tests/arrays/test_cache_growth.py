@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import zarr
 from helpers import assert_same, load
-from samples import lerobot, rosbag
+from samples import lerobot, rlds, rosbag
 
 import jaxtraj
 
@@ -174,6 +174,18 @@ def test_a_bag_on_another_clock_gives_its_own_frames(tmp_path, decoded):
     for fps in (20, Fraction(20_000, 1001)):
         options = {"fps": fps, "topics": topics}
         assert load_counting(decoded, sample.path, options=options, resize={"obs/images": (40, 40)})
+
+
+@pytest.mark.parametrize("split", ["train", "train[2:4]"])
+def test_records_whose_names_have_shifted_keep_their_own_frames(split, tmp_path, decoded):
+    rng = np.random.default_rng(0)
+    episodes = [rlds.stored_episode(rng, 3, number) for number in range(6)]
+    for name, first in (("a", episodes[:2]), ("b", episodes[:1])):
+        rlds.write_dataset(tmp_path / name, rlds.FEATURES, {"train": [first, episodes[2:]]})
+    load(tmp_path / "a", cache="disk", split=split)
+    for name in ("dataset_info.json", "toy-train.tfrecord-00000-of-00002"):
+        shutil.copy(tmp_path / "b/1.0.0" / name, tmp_path / "a/1.0.0")
+    assert load_counting(decoded, tmp_path / "a", split=split)
 
 
 def test_an_entry_is_not_read_through_another_that_was_built_anew(tmp_path, decoded):

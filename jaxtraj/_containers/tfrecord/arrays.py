@@ -12,7 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxtraj._arrays.array import OPAQUE, Array, Chunk, ChunkKind, Chunks, Numbers, listed
+from jaxtraj._arrays.array import (
+    OPAQUE,
+    Array,
+    Chunk,
+    ChunkKind,
+    Chunks,
+    Numbers,
+    StoredForm,
+    listed,
+)
 from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
 from jaxtraj._arrays.chunked import ChunkedArray, fetch
 from jaxtraj._arrays.images import BUFFERS, ByteStrings, put_strings
@@ -44,6 +53,12 @@ class _FeatureList(ChunkedArray):
     def __post_init__(self) -> None:
         shape = (self.record.rows, *self.feature.shape)
         Array.__init__(self, shape, self.feature.dtype, self.files)
+
+    def stored_form(self, rows: range) -> StoredForm:
+        """The record, and the second of `files`, which describes its features."""
+        file, start, stop, _ = self.record.byte_range()
+        described = [(own, 0, own.size) for own in self.files[1:2]]
+        return StoredForm((self.feature.number, rows), [(file, start, stop), *described])
 
     def _whole_record(self) -> Chunks:
         """What to fetch ahead, since one checksum covers all its lists."""

@@ -74,6 +74,7 @@ class RLDSReader(StreamingReader, ScanningReader):
         self._has_verified = self._has_decoders = False
         self._ahead: ShardsAhead | None = None
         self._learnt: dict[Entry, Arrays] = {}
+        self._metadata: tuple[File, ...] = ()
         # For values, by whether they are wide. Wide ones must not crowd out the many narrow ones,
         # since what is not held costs a request for each list.
         self._room = options.shared.setdefault(
@@ -91,8 +92,9 @@ class RLDSReader(StreamingReader, ScanningReader):
     def listing(self) -> Listing:
         require("google_crc32c", "rlds", "Reading RLDS")
         folder = self._version_folder()
-        about = read_json((folder / _INFO_FILE).file())
+        about = read_json(info_file := (folder / _INFO_FILE).file())
         self._schema = schema = RLDSSchema((folder / FEATURES_FILE).file())
+        self._metadata = schema.file, info_file  # Its counts decide which record a name means.
         if schema.unread_fields:
             example, reason = next(iter(schema.unread_fields.items()))
             warn(
@@ -206,7 +208,7 @@ class RLDSReader(StreamingReader, ScanningReader):
                 for entry, (outline, values) in zip(own, results):
                     if outline is not None:
                         file = entry.locator[0].learn(entry.locator[1], outline).file
-                        files = self._files.setdefault(file, (file, self._schema.file))
+                        files = self._files.setdefault(file, (file, *self._metadata))
                         arrays = {path: MemoryArray(x, files) for path, x in values.items()}
                         self._learnt[entry] = {
                             p: x for p, x in arrays.items() if self._takes_room(x)
@@ -296,7 +298,7 @@ class RLDSReader(StreamingReader, ScanningReader):
     def _array(
         self, record: Record, feature: Feature, through: Handle | None
     ) -> Array | Unreadable:
-        files = self._files.setdefault(record.file, (record.file, self._schema.file))
+        files = self._files.setdefault(record.file, (record.file, *self._metadata))
         # One checksum covers the frames too, so a stream reads its small leaves without it.
         is_checked = feature.is_large or self.options.checks_ahead
         if feature.encoding != "image":
