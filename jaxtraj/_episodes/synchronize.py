@@ -160,15 +160,30 @@ def ticks_of(
     if window is not None:
         begin, end = max(begin, window[0]), min(end, window[1] - 1)
     if isinstance(rate, Timeline):
-        return np.unique(rate.times[(begin <= rate.times) & (rate.times <= end)]), rate.period
+        return _own_ticks(rate, begin, end), rate.period
     count = (end - begin) * rate / SECOND + 2
+    _require_few_steps(count, last_to_begin, begin, end)
+    ticks = begin + np.round(np.arange(max(0, int(count))) * SECOND / rate).astype(np.int64)
+    return ticks[ticks <= end + min(line.slack for line in lines)], round(SECOND / rate)
+
+
+def _own_ticks(clock: Timeline, begin: int, end: int) -> np.ndarray:
+    """They go on through a dropout, or a window would join what lies seconds apart."""
+    ticks = np.unique(clock.times[(begin <= clock.times) & (clock.times <= end)])
+    gaps = np.diff(ticks)
+    rows = np.flatnonzero(gaps > clock.limit)
+    counts = np.round(gaps[rows] / max(1, clock.period)).astype(np.int64).clip(1)
+    _require_few_steps(counts.sum(), clock, begin, end)
+    missed = (ticks[row] + gaps[row] // n * np.arange(1, n) for row, n in zip(rows, counts))
+    return np.sort(np.concatenate([ticks, *missed]))
+
+
+def _require_few_steps(count: float, line: Timeline, begin: int, end: int) -> None:
     if count > _MAX_STEPS:
         raise FormatError(
             f"from {seconds(begin)} to {seconds(end)} are over {_MAX_STEPS:,} steps. Check `fps` "
-            f"and the clock of {last_to_begin.label}."
+            f"and the clock of {line.label}."
         )
-    ticks = begin + np.round(np.arange(max(0, int(count))) * SECOND / rate).astype(np.int64)
-    return ticks[ticks <= end + min(line.slack for line in lines)], round(SECOND / rate)
 
 
 def _require_no_jump(lines: Sequence[Timeline], window: tuple[int, int] | None) -> None:

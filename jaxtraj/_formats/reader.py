@@ -89,6 +89,7 @@ class ReadOptions:
         keeps_scans: Whether the result of a slow scan goes into the disk cache.
         trusts_lists: Set if only a summary is wanted, and no array will be read.
         executor: For a reader whose listing takes a slow pass over each file.
+        companions: By a dataset's path, the files that `Reader.companions` gave to it.
         shared: For the readers' own use. It is the same for all datasets of one load.
     """
 
@@ -105,6 +106,7 @@ class ReadOptions:
     keeps_scans: bool = False
     trusts_lists: bool = False
     executor: Executor | None = None
+    companions: Mapping[str, Sequence[Location]] = dataclasses.field(default_factory=dict)
     shared: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
 
@@ -244,6 +246,11 @@ class Reader(abc.ABC):
         It is asked of everything under the user's path. So it judges by content, reads little, and
         imports no extra.
         """
+
+    @classmethod
+    def companions(cls, found: Sequence[Location]) -> Mapping[str, Sequence[Location]]:
+        """Those of a load's files that are only a part of another's dataset, by its path."""
+        return {}
 
     @abc.abstractmethod
     def listing(self) -> Listing:

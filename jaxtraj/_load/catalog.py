@@ -383,6 +383,10 @@ class Catalog:
     def _list(self, found: Sequence[Found]) -> list[OpenDataset]:
         """The datasets that have episodes."""
         options, moves = self._request.for_readers(), _Moves(self._request.rename)
+        companions = found[0][0].companions([location for _, location in found])
+        options = dataclasses.replace(options, companions=companions)
+        parts = {part.path for own in companions.values() for part in own}
+        found = [own for own in found if own[1].path not in parts]
         datasets, empty = [], []
         for reader_type, location in found:
             with (

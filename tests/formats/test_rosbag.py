@@ -173,8 +173,73 @@ def test_header_time_and_a_stream_as_the_clock(messages, tmp_path):
     options = {"clock": "obs/images/front", "topics": OPTIONS["topics"]}
     episodes = load(path, keys=ALL, options=options)
     ticks = [message[1] for message in messages if message[0] == camera]
-    assert_same(flat(episodes[0]), bags.naive_episode(messages, ticks=ticks), atol=2)
+    found, expected = flat(episodes[0]), bags.naive_episode(messages, ticks=ticks)
+    is_valid = found["step_valid"]
+    assert_same(
+        {path: values[is_valid] for path, values in found.items()},
+        {path: values[expected["step_valid"]] for path, values in expected.items()},
+        atol=2,
+    )
     assert episodes.info["fps"] == pytest.approx(30, abs=1)
+
+
+def test_a_clocks_dropout_is_steps_that_are_not_valid(tmp_path):
+    written = floats("/x", range(0, 1001, 10)) + floats("/tick", [0, 100, 200, 700, 800, 1000])
+    options = {"clock": "obs/tick", "topics": {"obs/tick": "/tick", "action": "/x"}}
+    [episode] = load(write_bag(tmp_path / "run", written), keys=ALL, options=options)
+    assert episode["action"].ravel().tolist() == [*range(0, 801, 100), 1000]
+    assert episode["step_valid"].tolist() == [True] * 3 + [False] * 4 + [True] * 3
+
+
+@pytest.mark.parametrize("name", ["run_{n}", "run_2025-06-15-10-00-{n:02}_{n}"])
+def test_the_split_files_of_a_ros_1_bag_are_one_episode(name, messages, tmp_path):
+    (folder := tmp_path / "bags").mkdir()
+    parts = [[messages[row] for row in rows] for rows in np.array_split(range(len(messages)), 11)]
+    parts.append([(topic, time + 2 * SECOND, *rest) for topic, time, *rest in messages])
+    paths = [write_bag(folder / name.format(n=n), part, "ros1") for n, part in enumerate(parts)]
+    for _ in range(2):
+        episodes = load(folder, keys=ALL, options=OPTIONS, index=tmp_path / "index")
+        assert [meta["name"] for meta in episodes.meta] == [paths[0].stem, paths[-1].stem]
+        for episode in episodes:
+            assert_same(flat(episode), bags.naive_episode(messages), atol=2)
+    assert_same(loaded(paths[0], **OPTIONS), bags.naive_episode(parts[0]), atol=2)
+
+
+def test_numbered_episodes_stay_apart_though_one_begins_as_the_other_ends(tmp_path):
+    for n in range(2):
+        write_bag(
+            tmp_path / f"episode_{n}", floats("/x", range(n * 500, n * 500 + 500, 10)), "ros1"
+        )
+    assert len(load(tmp_path, options={"fps": 10, "topics": {"obs": "/x"}})) == 2
+
+
+def test_a_folder_for_each_episode_with_its_labels_in_a_file_of_their_own(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        write_bag(tmp_path / name / "episode", floats("/x", range(0, 500, 10)))
+        label = "/subtask", EPOCH, "std_msgs/msg/String", {"data": f"fold {name}"}
+        write_bag(tmp_path / name / "annotation", [label])
+    episodes = load(tmp_path, options={"fps": 10, "topics": {"obs": "/x"}, "task": "/subtask"})
+    assert [(m["name"], m["task"]) for m in episodes.meta] == [("a", "fold a"), ("b", "fold b")]
+
+
+@pytest.mark.parametrize(("later", "names"), [("bac", None), ("ba", None), ("abc", ["b", "a"])])
+def test_joints_whose_names_do_not_fit_are_never_permuted(later, names, tmp_path):
+    written = [
+        ("/arm", EPOCH + n * 100 * MS, JOINT_STATE, {"name": list(own), "position": [1, 2]})
+        for n, own in enumerate(["abc", later, later])
+    ]
+    with pytest.raises(jaxtraj.FormatError, match="'/arm' at 17.*cannot be matched with 'b', 'a'"):
+        loaded(write_bag(tmp_path / "run", written), {"obs": {"topic": "/arm", "names": names}})
+
+
+def test_the_proposed_call_takes_no_report_for_a_command_and_finds_the_task(tmp_path):
+    times, controller = range(0, 500, 10), "/joint_trajectory_controller"
+    written = floats(f"{controller}/controller_state", times) + floats("/goal/feedback", times)
+    written += floats(f"{controller}/joint_trajectory", times, [7] * 50)
+    written.append(("/instruction", EPOCH, "std_msgs/msg/String", {"data": "fold"}))
+    episodes = proposed_call(write_bag(tmp_path / "run", written))
+    assert (episodes[0]["action"][0].tolist(), episodes.meta[0]["task"]) == ([7], "fold")
 
 
 def test_latest_sum_and_max_age(tmp_path):

@@ -70,6 +70,8 @@ def test_bayer_images_are_interpolated(pattern, tmp_path):
         found = frame_of(tmp_path, name, fields)
         assert_frames(found[1:-1, 1:-1], scene[1:-1, 1:-1])
         assert_frames(found, scene, atol=4)
+    grey = {"format": f"bayer_{pattern}8; jpeg compressed mono8", "data": encoded(scene[..., 0])}
+    assert_frames(frame_of(tmp_path, COMPRESSED, grey), scene[..., :1], atol=4)
 
 
 def test_yuv_images(tmp_path):

@@ -113,8 +113,10 @@ def frames_of(layout: CameraLayout, strings: BagStrings) -> Array:
             frames = SwappedChannels(frames)
         if layout.header:
             frames = InverseDepth(frames, *_DEPTH_HEADER.unpack(bytes(4) + layout.header))
-    if bayer := re.fullmatch(r"bayer_(rggb|bggr|gbrg|grbg)(8|16)", encoding):
-        return Demosaiced(frames, bayer[1]) if frames.shape[3] == 1 else frames
+    bayer = re.fullmatch(r"bayer_(rggb|bggr|gbrg|grbg)(8|16)", encoding)
+    # ROS 2 turns a mosaic into grey before it makes a JPEG of it.
+    if bayer and frames.shape[3] == 1 and "compressed mono" not in layout.format:
+        return Demosaiced(frames, bayer[1])
     return frames
 
 

@@ -278,6 +278,24 @@ class BagScan:
                 return
 
 
+def ros1_span(file: File) -> tuple[int, int] | None:
+    """When a ROS 1 bag begins and ends, by its index. `None` if that is missing or damaged."""
+    reader, times = library("rosbags.rosbag1.reader"), []
+    try:
+        at = reader.Header.read(io.BytesIO(file.head()[len(ROS1_MAGIC) :])).get_uint64("index_pos")
+        if not 0 < at < file.size < at + MAX_RECORD_BYTES:
+            return None
+        index = io.BytesIO(file.read(at, file.size - at))
+        while index.tell() < file.size - at:
+            header = reader.Header.read(index)
+            index.seek(reader.read_uint32(index), io.SEEK_CUR)
+            if header.get_uint8("op") == reader.RecordType.CHUNK_INFO:
+                times += header.get_time("start_time"), header.get_time("end_time")
+    except (reader.ReaderError, ValueError, struct.error):
+        return None
+    return (min(times), max(times)) if times else None
+
+
 class _Slices:
     """A stream that copies nothing."""
 

@@ -1,5 +1,6 @@
 """Which files make a bag, and the one pass over them."""
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 
@@ -8,7 +9,7 @@ from jaxtraj._base.paths import natural_key
 from jaxtraj._base.progress import progress_bar
 from jaxtraj._containers.bags.arrays import ZSTD_MAGIC, damaged, library
 from jaxtraj._containers.bags.definitions import Definitions
-from jaxtraj._containers.bags.scan import MCAP_MAGIC, ROS1_MAGIC, SQLITE_MAGIC, BagScan
+from jaxtraj._containers.bags.scan import MCAP_MAGIC, ROS1_MAGIC, SQLITE_MAGIC, BagScan, ros1_span
 from jaxtraj._formats.reader import Probe, ReadOptions
 from jaxtraj._formats.rosbag.options import TopicSource
 from jaxtraj._formats.rosbag.tracks import Track
@@ -18,6 +19,12 @@ from jaxtraj._io.unpacked import unpacked_zstd
 _METADATA, _METADATA_KEY = "metadata.yaml", "rosbag2_bagfile_information"
 _SUFFIX = r"\.(mcap|db3|bag)(\.zstd|\.active)?"
 _MAX_METADATA_BYTES = 4 << 20
+# As in ABC-130k, which has a folder for each episode.
+_EPISODE, _LABELS = "episode.mcap", "annotation.mcap"
+_ROS1_SPLIT = re.compile(r"(?P<stem>.*?)_?(\d{4}(-\d\d){5})?_(?P<n>\d+)\.bag")
+_ONE_TRY = re.compile(r"(episode|\bep|_ep|demo|trial|traj|trajectory|rollout)$", re.IGNORECASE)
+# In nanoseconds. Starting a recorder again takes longer than this gap.
+_SPLIT_OVERLAP, _SPLIT_GAP = 20_000_000, 200_000_000
 
 
 def is_bag(probe: Probe) -> bool:
@@ -35,7 +42,36 @@ def is_bag(probe: Probe) -> bool:
 
 
 def bag_name(location: Location) -> str:
+    if location.name == _EPISODE:
+        return location.parent.name
     return re.sub(rf"{_SUFFIX}$", "", location.name)
+
+
+def companions_of(found: Sequence[Location]) -> dict[str, list[Location]]:
+    """By a bag's first file: its labels, or the later files of a split ROS 1 bag.
+
+    People number their recordings just as `rosbag record --split` numbers its files. So a file
+    must also begin at the moment when the one before it ends.
+    """
+    companions: dict[str, list[Location]] = {}
+    paths, span = (
+        {location.path for location in found},
+        functools.cache(lambda own: ros1_span(own.file())),
+    )
+    latest: dict[tuple[str, str, int], tuple[Location, Location]] = {}  # With its bag's first.
+    for location in sorted(found, key=lambda own: natural_key(own.path)):
+        if location.name == _LABELS and (episode := (location.parent / _EPISODE).path) in paths:
+            companions[episode] = [location]
+        if not (named := _ROS1_SPLIT.fullmatch(location.name)) or _ONE_TRY.search(named["stem"]):
+            continue
+        series, number, first = (location.parent.path, named["stem"]), int(named["n"]), location
+        if before := latest.get((*series, number - 1)):
+            ended, own = span(before[0]), span(location)
+            if ended and own and -_SPLIT_OVERLAP < own[0] - ended[1] < _SPLIT_GAP:
+                first = before[1]
+                companions.setdefault(first.path, []).append(location)
+        latest[*series, number] = location, first
+    return companions
 
 
 def _has_metadata(folder: Location) -> bool:
@@ -93,7 +129,7 @@ def scan_bag(
 ) -> tuple[BagScan, dict[TopicSource, Track]]:
     """Follows the `sources` of each topic. With `faults`, a topic's error ends that topic alone."""
     scan, tracks = BagScan(options.skips), dict[TopicSource, Track]()
-    members = _members(location, scan)
+    members = [*_members(location, scan), *options.companions.get(location.path, ())]
     total = sum(member.file().size for member in members)
     listeners: dict[int, list[Track]] = {}
 

@@ -76,25 +76,22 @@ def named_numbers(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield name[1:], value
 
 
-def names_field(message: Any, path: FieldPath) -> FieldPath | None:
-    """The nearest list of names beside or above a list of numbers, if it can be theirs.
+def names_field(message: Any, path: FieldPath) -> tuple[FieldPath | None, bool]:
+    """The nearest list of names beside or above a list of numbers, and whether it can be theirs.
 
     Some drivers give one name to a whole arm, or the same to each joint.
     """
-    value = value_at(message, path)
+    value, nearest = value_at(message, path), None
     if not _is_list(value) or (len(value) and fields_of(value[0])):
-        return None
-
-    def fits(names: Any) -> bool:
-        if not (_is_list(names) and all(isinstance(name, str) for name in names)):
-            return False
-        return not (len(names) and len(value)) or len(set(names)) == len(names) == len(value)
-
+        return None, False
     for depth in reversed(range(len(path))):
         for field in _NAME_FIELDS:
-            if fits(find(message, own := (*path[:depth], field))):
-                return own
-    return None
+            names = find(message, own := (*path[:depth], field))
+            if _is_list(names) and all(isinstance(name, str) for name in names):
+                if not (len(names) and len(value)) or len(set(names)) == len(names) == len(value):
+                    return own, True
+                nearest = nearest or own
+    return nearest, False
 
 
 def stamp_field(message: Any) -> FieldPath | None:

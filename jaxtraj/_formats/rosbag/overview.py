@@ -18,6 +18,9 @@ from jaxtraj._formats.rosbag.tracks import Track
 from jaxtraj._io.locations import Location
 
 _COMMAND = re.compile(r"cmds?|commands?|actions?|targets?|goals?|leader|master|trajectory")
+# A controller or an action server also reports under its name.
+_REPORT = re.compile(r"controller.*state$|(feedback|status|result)$")
+_TASK = re.compile(r"(instruction|task|prompt)$")
 _NOT_A_NAME = {"image", "raw", "rect", "compressed", "color", "video"}
 _HOUSEKEEPING = re.compile(r"rosout|diagnostic|parameter_events|^/?(tf|clock)|info$|statistics")
 _USUAL_FPS, _TRIED_FPS, _MAX_WIDTH = 30, 100, 64
@@ -56,8 +59,7 @@ def overview(location: Location, options: ReadOptions, definitions: Definitions)
     lines: list[Timeline] = []
     kept = []
     for track in usable:
-        is_text = isinstance(find(track.first, track.field), str)
-        if is_text or (_HOUSEKEEPING.search(track.source.topic) and not track.layout):
+        if _is_text(track) or (_HOUSEKEEPING.search(track.source.topic) and not track.layout):
             continue
         try:
             strands = columns.strands_of(track, _is_command(track), track.joints)
@@ -79,13 +81,23 @@ def overview(location: Location, options: ReadOptions, definitions: Definitions)
     rates = [topics[track.source.topic]["rate"] for track in kept if track.layout]
     fps = max(1, round(min(rates, default=_USUAL_FPS)))
     proposed = {"fps": fps, "topics": _leaves([track for track in tracks if track in kept])}
+    texts = (track.source.topic for track in tracks if _is_text(track))
+    if task := next(filter(_TASK.search, texts), None):
+        proposed["task"] = task
     if definitions:
         proposed["definitions"] = dict(definitions)
     return {"format": "rosbag", "file": location.path, "topics": topics, "options": proposed}
 
 
+def _is_text(track: Track) -> bool:
+    return isinstance(find(track.first, track.field), str)
+
+
 def _is_command(track: Track) -> bool:
-    return not track.layout and any(map(_COMMAND.fullmatch, words(track.source.topic)))
+    topic = track.source.topic
+    return not (track.layout or _REPORT.search(topic)) and any(
+        map(_COMMAND.fullmatch, words(topic))
+    )
 
 
 def _leaves(tracks: list[Track]) -> dict[str, Any]:

@@ -21,11 +21,12 @@ from jaxtraj._formats.reader import (
     with_standard_keys,
 )
 from jaxtraj._formats.rosbag import columns
-from jaxtraj._formats.rosbag.bag import bag_name, is_bag, scan_bag
+from jaxtraj._formats.rosbag.bag import bag_name, companions_of, is_bag, scan_bag
 from jaxtraj._formats.rosbag.columns import Strand
 from jaxtraj._formats.rosbag.options import OPTION_NAMES, TopicSource, bag_options
 from jaxtraj._formats.rosbag.overview import NoTopics, overview
 from jaxtraj._formats.rosbag.tracks import Track
+from jaxtraj._io.locations import Location
 
 _RATE_TOLERANCE = 0.1
 # `check` tells of a stream that falls so many steps behind, and `load` if this share is not valid.
@@ -51,6 +52,10 @@ class RosbagReader(Reader):
     @classmethod
     def recognises(cls, probe: Probe) -> bool:
         return is_bag(probe)
+
+    @classmethod
+    def companions(cls, found: Sequence[Location]) -> Mapping[str, Sequence[Location]]:
+        return companions_of(found)
 
     def listing(self) -> Listing:
         self._asked = bag_options(self.options.options)
@@ -112,6 +117,8 @@ class RosbagReader(Reader):
         for number, (name, (ticks, step)) in enumerate(filled.items()):
             arrays: Arrays = {p: columns.array_of(scan, own, number) for p, own in leaves.items()}
             is_valid = np.logical_and.reduce([strand.picks[number].valid for strand in strands])
+            if isinstance(rate, Timeline):
+                is_valid &= np.isin(ticks, rate.times)
             arrays["step_valid"] = MemoryArray(is_valid, tuple(scan.files))
             ages = {p: self._note_ages(name, p, own, number, step) for p, own in leaves.items()}
             meta = with_standard_keys(scan.metadata) | {

@@ -50,7 +50,7 @@ class Track:
         self._stamp_field: fields.FieldPath | None = None
         self._parameters = b""
         self._latency: int | None = None
-        self._is_camera = self._needs_all = False
+        self._is_camera = self._needs_all = self._goes_by_name = False
 
     # During the pass.
 
@@ -61,7 +61,7 @@ class Track:
                 message = self._deserialize(channel, data)
                 if self.first is None:
                     self._begin(message)
-            if self._names_field is not None:
+            if self._goes_by_name:
                 tag = self._joints_tag(channel, data)
             elif self._is_camera and (tag := self._note_frame(message, data, time)) < 0:
                 return
@@ -74,7 +74,8 @@ class Track:
         source = self.source
         self._is_camera = source.field in (None, ("data",)) and _has_frame(_values(message))
         self.field = fields.usual_field(message) if source.field is None else source.field
-        self._names_field = None if self._is_camera else fields.names_field(message, self.field)
+        if not self._is_camera:
+            self._names_field, self._goes_by_name = fields.names_field(message, self.field)
         self._stamp_field = fields.stamp_field(message)
         self._needs_all = self._is_camera or source.time == "header"
         self.first = message
@@ -216,6 +217,7 @@ class Track:
         try:
             message = self._deserialize(channel, bytes(stored))
             if joints is None:
+                self._require_one_order(message)
                 value = fields.value_at(message, self.field)
                 return value if isinstance(value, str) else fields.numbers_in(value)
             names, values = self._joints(message)
@@ -224,6 +226,20 @@ class Track:
             return values if names == joints else values[[names.index(name) for name in joints]]
         except FormatError as error:
             raise self._at(self._rows[6 * row], error) from None
+
+    def _require_one_order(self, message: Any) -> None:
+        """Numbers whose names do not fit them go by position, which must then keep its meaning."""
+        if self._names_field is None or self._goes_by_name:
+            return
+        first, own = ([*fields.value_at(m, self._names_field)] for m in (self.first, message))
+        given = self.source.names or ()
+        is_reordered = any(new in own and own[n : n + 1] != [new] for n, new in enumerate(given))
+        if own != first or is_reordered:
+            raise FormatError(
+                f"its first message has not one value for each of its names, {listing(first)}, so "
+                f"they cannot be matched with {listing(given if own == first else own)}. If each "
+                f"place keeps its meaning, give fields such as '{'.'.join(self.field)}.0'."
+            )
 
 
 def _values(message: Any) -> dict[str, Any]:
