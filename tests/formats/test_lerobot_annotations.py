@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from builders.lerobot import both_versions, edit_info, edit_list, refused, set_column, written
-from helpers import flat, load
+from helpers import assert_same, flat, load
 from samples.lerobot import FPS, LENGTHS, TASKS, write_table
 
 import jaxtraj
@@ -46,6 +46,10 @@ def annotated(folder, rows, version="v3.0"):
     return [[at(own, step / FPS) for step in range(n)] for own, n in zip(rows, LENGTHS)]
 
 
+def with_subtasks(path, **options):
+    return load(path, keys=["*", *(options.get("rename") or ["subtask_id"])], **options)
+
+
 def texts(episodes, path="subtask_id"):
     return [[episodes.subtasks[n] for n in flat(episode)[path]] for episode in episodes]
 
@@ -54,10 +58,10 @@ def texts(episodes, path="subtask_id"):
 @both_versions
 def test_a_subtask_holds_from_its_time_until_the_next(tmp_path, version, seed):
     expected = annotated(tmp_path, random_rows(seed), version)
-    whole = load(tmp_path, cache="none" if seed % 2 else "all")
+    whole = with_subtasks(tmp_path, cache="none" if seed % 2 else "all")
     assert texts(whole) == expected
     assert whole.spec["subtask_id"].dtype == np.int32
-    last = load(tmp_path, where=lambda meta: meta["episode_index"] == 5)
+    last = with_subtasks(tmp_path, where=lambda meta: meta["episode_index"] == 5)
     assert last.subtasks == whole.subtasks
     assert texts(last) == expected[5:]
 
@@ -65,7 +69,7 @@ def test_a_subtask_holds_from_its_time_until_the_next(tmp_path, version, seed):
 def test_subtasks_follow_their_steps(tmp_path):
     expected = annotated(tmp_path / "data", random_rows(0))
     for _ in range(2):
-        episodes = load(tmp_path / "data", index=tmp_path / "data.index")
+        episodes = with_subtasks(tmp_path / "data", index=tmp_path / "data.index")
         assert texts(episodes) == expected
     assert texts(episodes.trim(start=1)) == [own[1:] for own in expected]
     thinned = episodes.subsample(2, reduce={"action": "first"})
@@ -79,9 +83,9 @@ def test_subtasks_follow_their_steps(tmp_path):
 def test_joined_datasets_get_one_numbering(tmp_path, rename):
     expected = annotated(tmp_path / "a", random_rows(1)) + annotated(tmp_path / "b", random_rows(2))
     path = "phase" if rename else "subtask_id"
-    parts = [load(tmp_path / name, rename=rename) for name in "ab"]
+    parts = [with_subtasks(tmp_path / name, rename=rename) for name in "ab"]
     assert parts[0].subtasks != parts[1].subtasks
-    assert texts(load([tmp_path / "a", tmp_path / "b"], rename=rename), path) == expected
+    assert texts(with_subtasks([tmp_path / "a", tmp_path / "b"], rename=rename), path) == expected
     assert texts(jaxtraj.concat(parts), path) == expected
     assert texts(jaxtraj.concat(dict(zip("ab", parts)), pad=True), path) == expected
 
@@ -89,17 +93,41 @@ def test_joined_datasets_get_one_numbering(tmp_path, rename):
 def test_a_dataset_without_subtasks_joins_one_that_has_them(tmp_path):
     written(tmp_path / "a")
     expected = [[""] * length for length in LENGTHS] + annotated(tmp_path / "b", random_rows(1))
-    assert texts(load(tmp_path)) == expected
-    assert texts(jaxtraj.concat([load(tmp_path / "a"), load(tmp_path / "b")])) == expected
+    assert texts(with_subtasks(tmp_path)) == expected
+    assert texts(jaxtraj.concat([load(tmp_path / "a"), with_subtasks(tmp_path / "b")])) == expected
+
+
+@pytest.mark.filterwarnings("ignore:Most of LeRobot")
+def test_annotations_change_no_batch_and_no_state_unless_they_are_named(tmp_path):
+    written(tmp_path / "a")
+    annotated(tmp_path / "b", random_rows(1))
+    plain, own = (iter(jaxtraj.batches(jaxtraj.StepSource(load(tmp_path / n)), 4)) for n in "ab")
+    next(plain)
+    own.set_state(plain.get_state())
+    assert_same(next(own), next(plain))
+    assert load(tmp_path).paths == load(tmp_path / "a").paths
+    with pytest.warns(UserWarning, match="names 'subtask_id'"):
+        load(tmp_path / "b").save(tmp_path / "export", format="lerobot")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@both_versions
+def test_subtasks_at_a_url_have_the_local_numbers(tmp_path, server, version, stream):
+    expected = annotated(tmp_path / "data", random_rows(1), version)
+    options = {"stream": stream, "storage_options": server.options}
+    for limit in (2, None):
+        episodes = with_subtasks(server.hub("data"), limit=limit, **options)
+        assert texts(episodes) == expected[:limit]
+        assert episodes.subtasks == with_subtasks(tmp_path / "data").subtasks
 
 
 @pytest.mark.filterwarnings("ignore:.*LeRobot")
 @pytest.mark.parametrize("format", ["arrays", "lerobot"])
 def test_saved_subtasks_keep_their_texts_and_numbers(tmp_path, format):
     expected = annotated(tmp_path / "data", random_rows(3))
-    episodes = load(tmp_path / "data")[::-1].trim(start=1)
+    episodes = with_subtasks(tmp_path / "data")[::-1].trim(start=1)
     episodes.save(tmp_path / "saved", format=format)
-    again = load(tmp_path / "saved")
+    again = with_subtasks(tmp_path / "saved")
     assert texts(again) == [own[1:] for own in expected[::-1]]
     assert again.subtasks == episodes.subtasks
 
@@ -111,6 +139,10 @@ def test_texts_that_are_derived_become_subtasks():
     labelled = episodes.derive("subtask_id", lambda _, meta: words[meta["length"]], keys=[])
     assert labelled.subtasks == ["reach", "", "lift"]
     assert labelled.steps()["subtask_id"].tolist() == [0, 1, 2, 2, 2]
+    again = labelled.select({"old": "subtask_id"}).derive(
+        "subtask_id", lambda _, meta: ["wave"] * meta["length"], keys=[]
+    )
+    assert texts(again, "old") == list(words.values()) and texts(again)[1] == ["wave"] * 2
     own = episodes.derive("subtask_id", lambda _, meta: np.full(meta["length"], 1), keys=[])
     with pytest.raises(jaxtraj.FormatError, match="must hold places in `episodes.subtasks`"):
         jaxtraj.concat([labelled, own])
@@ -118,8 +150,8 @@ def test_texts_that_are_derived_become_subtasks():
 
 def test_two_subtasks_at_one_time_are_an_error_unless_left_out(tmp_path):
     annotated(tmp_path, [[row("left", 0.0), row("right", 0.0)]] * len(LENGTHS))
-    refused(tmp_path, "two subtasks of one episode begin at 0 s")
-    assert "subtask_id" not in load(tmp_path, exclude="subtask_id").paths
+    refused(tmp_path, "two subtasks of one episode begin at 0 s", keys=["*", "subtask_id"])
+    assert "subtask_id" not in load(tmp_path).paths
 
 
 def test_other_styles_load_as_json_when_named(tmp_path):
@@ -136,11 +168,11 @@ def test_a_subtask_index_is_a_row_of_the_list_of_subtasks(tmp_path, column):
     written(tmp_path, change=lambda e: e | {"subtask_index": e["index"] % 5 - 1})
     listed = tmp_path / "meta/subtasks.parquet"
     write_table(listed, pa.table({"subtask_index": range(4), column: WORDS}))
-    episodes = load(tmp_path)
+    episodes = with_subtasks(tmp_path)
     assert episodes.subtasks == [*WORDS, ""]
     assert texts(episodes) == [[("", *WORDS)[n % 5] for n in e["index"]] for e in episodes]
     write_table(listed, pa.table({"subtask_index": range(3), column: WORDS[:3]}))
-    refused(tmp_path, "a `subtask_index` that meta/subtasks.parquet lacks")
+    refused(tmp_path, "a `subtask_index` that meta/subtasks.parquet lacks", keys="subtask_id")
 
 
 def scored(folder, total_episodes=6, shift=0):

@@ -43,7 +43,7 @@ def test_lerobot_and_we_read_each_others_annotations(tmp_path):
     assert read["task"][STEPS : 2 * STEPS] == ["stack"] * 5 + ["put it back"] * 4 + ["stack"] * 16
 
     read = json.loads((tmp_path / "its.json").read_text())
-    annotated = load(tmp_path / "its", keys=["*", "scores", "language_events"])
+    annotated = load(tmp_path / "its", keys=["*", "subtask_id", "scores", "language_events"])
     steps = annotated.steps()
     assert [annotated.subtasks[number] for number in steps["subtask_id"]] == read["subtask"]
     assert len(set(read["subtask"])) == 6

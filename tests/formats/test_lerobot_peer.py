@@ -38,7 +38,8 @@ def test_values_are_those_of_the_own_reader(written, name, cache):
     if name == "converted" and not (written / name).exists():
         pytest.skip("there is no v2.1 recording to convert; set JAXTRAJ_TEST_DATA")
     expected = dict(np.load(written / f"{name}.npz"))
-    episodes = load(written / name, keys=["*", "task_id"], cache=cache)
+    keys = ["*", "task_id", *["subtask_id"] * (name == "language")]
+    episodes = load(written / name, keys=keys, cache=cache)
     found = flat(episodes.steps())
     assert [episodes.tasks[n] for n in found.pop("task_id")] == expected.pop("task").tolist()
     if name == "language":  # Two of every three rows have it.

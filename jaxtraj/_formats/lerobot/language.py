@@ -28,7 +28,7 @@ PERSISTENT, EVENTS = "language_persistent", "language_events"
 _INDEX, _INDEX_TEXTS = "subtask_index", "meta/subtasks.parquet"
 # Every step repeats all rows of its episode, so a whole column can take gigabytes.
 _BLOCK_STEPS = 2048
-_REPAIR = f"Repair the annotations, or load with exclude={SUBTASK_ID!r}."
+_REPAIR = f"Repair the annotations, or leave {SUBTASK_ID!r} out of `keys`."
 
 # A table's distinct texts, and each step's place in them.
 _StepTexts = tuple[list[str], np.ndarray]
@@ -68,11 +68,6 @@ class Subtasks:
                 self._ids[file.path] = labels
             else:
                 self._ids[file.path] = numbered(labels[0], self.numbers)[labels[1]]
-
-    def are_absent(self) -> bool:
-        """Whether the language column has only rows of other styles."""
-        is_sound = not any(isinstance(ids, FormatError) for ids in self._ids.values())
-        return is_sound and not any(self.numbers)
 
     def feature(self) -> DeclaredFeature:
         """Without `read`, it only tells the shape."""

@@ -142,7 +142,7 @@ class LeRobotReader(StreamingReader):
             entries,
             info,
             tasks=list(texts.values()),
-            opt_in=(PERSISTENT, EVENTS),
+            opt_in=(PERSISTENT, EVENTS, *{SUBTASK_ID}.difference(layout.info["features"])),
             cameras=cameras,
             terminal_roots=(),
         )
@@ -225,10 +225,8 @@ class LeRobotReader(StreamingReader):
         if not Subtasks.are_declared(layout):
             return []
         subtasks = Subtasks(layout, subtasks_in(self._exported or {}))
-        if (self.options.chooses(SUBTASK_ID) or asks_for(SUBTASK_ID)) and not self._trusts_list():
+        if asks_for(SUBTASK_ID) and not self._trusts_list():
             subtasks.read(self._episodes)
-            if subtasks.are_absent():
-                return []
         self._features.append(subtasks.feature())
         return list(subtasks.numbers)
 

@@ -13,7 +13,7 @@ from jaxtraj._containers.arrow.values import arrow
 from jaxtraj._episodes.mixture import DATASETS
 from jaxtraj._episodes.subtasks import subtasks_in
 from jaxtraj._formats.lerobot.info import as_number
-from jaxtraj._formats.lerobot.language import EVENTS
+from jaxtraj._formats.lerobot.language import EVENTS, PERSISTENT
 from jaxtraj._formats.lerobot.listing import MARK
 from jaxtraj._io.atomic import AtomicFile, another_writer, is_temporary, written_in_order
 from jaxtraj._io.disk import locked, make_folder, remove_empty_folders, remove_file
@@ -293,8 +293,12 @@ class LeRobotWriter(FormatWriter):
         declared = declarations(features_of(specs), self._fps, info)
         if episode.subtasks:
             declared |= language.DECLARATION
-        if EVENTS in as_dict(info.get("features")):
-            self._notice("Of the source's language columns, only the subtasks are exported.")
+        source = as_dict(info.get("features"))
+        if EVENTS in source or (PERSISTENT in source and not episode.subtasks):
+            self._notice(
+                "Of the source's language columns, only the subtasks are exported, and only if "
+                "`keys` names 'subtask_id'."
+            )
         return ExportManifest(
             self._fps, robot if isinstance(robot, str) else None, leaves, declared
         )
