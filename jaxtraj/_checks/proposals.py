@@ -35,7 +35,7 @@ def spoiled_leaves(episodes: Episodes, findings: Iterable[Finding]) -> dict[str,
 def proposals(
     episodes: Episodes, findings: Sequence[Finding]
 ) -> Iterator[tuple[Mapping[str, Any], Proposal]]:
-    """Each edit with its episode's meta, in the order of the episodes."""
+    """Each edit with its episode's meta, in the order of the episodes, and then the skipped."""
     spoiled, by_episode = spoiled_leaves(episodes, findings), collections.defaultdict(list)
     for found in findings:
         if not (found.kind in SPOILING and found.path in spoiled):
@@ -43,7 +43,12 @@ def proposals(
     with_next = {path for path, leaf in leaves_of(episodes).items() if leaf.terminals().any()}
     for meta in episodes.meta:
         if own := by_episode.get(key_of(meta)):
-            yield from ((meta, edit) for edit in _edits(meta, own, with_next))
+            edits = _edits(meta, own, with_next)
+            yield from ((meta, {"length": meta["length"], **edit}) for edit in edits)
+    loaded = set(map(key_of, episodes.meta))
+    for (file, name), own in by_episode.items():
+        if name is not None and (file, name) not in loaded and own[0].kind == "unreadable":
+            yield {"file": file, "name": name}, {"drop": True, "why": _why(own[:1])}
 
 
 def _edits(meta: Mapping[str, Any], findings: list[Finding], with_next: set[str]) -> list[Proposal]:
@@ -59,7 +64,6 @@ def _edits(meta: Mapping[str, Any], findings: list[Finding], with_next: set[str]
     cuts = {found: steps for found, steps in ranges.items() if found.kind in _CUTTING}
     edges = {0, length, *(step for steps in cuts.values() for step in steps)}
     for found, steps in ranges.items():
-        # A segment has its last observation for a goal, whether or not that is valid.
         if found.kind in ("idle", "non_finite") and not edges.isdisjoint(steps):
             cuts[found] = steps
     invalid = {f: steps for f, steps in ranges.items() if f.kind in SPOILING and f not in cuts}

@@ -50,7 +50,7 @@ def write_proposals(
     edits = [
         {"episode": meta["name"]}
         | ({"file": files[key_of(meta)]} if key_of(meta) in files else {})
-        | {"length": meta["length"], **edit}
+        | edit
         for meta, edit in proposals(episodes, findings)
     ]
     lines = [f"# {printable(text)}" for text in _comments(episodes, findings, align)]

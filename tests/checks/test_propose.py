@@ -159,6 +159,15 @@ def test_a_leaf_that_is_spoiled_everywhere_drops_no_episode(trees, tmp_path):
     assert "--exclude force" in (tmp_path / "edits.jsonl").read_text()
 
 
+def test_an_episode_that_does_not_load_is_dropped(trees, tmp_path):
+    files = sorted((saved(trees[:4], tmp_path) / "data").rglob("*.h5"))
+    files[2].write_bytes(b"damaged")
+    [line] = proposed(tmp_path, code=1)
+    assert line["drop"] and line["why"].startswith("unreadable")
+    episodes = jaxtraj.load(tmp_path / "data", edits=tmp_path / "edits.jsonl")
+    assert [meta["name"] for meta in episodes.meta] == ["episode_0", "episode_1", "episode_3"]
+
+
 def test_scattered_faults_are_a_bounded_number_of_ranges_that_cover_them(trees):
     trees[0]["action"][1::2, 0] = np.nan
     found = [steps for _, _, steps in ranges(trees)]
