@@ -2,7 +2,7 @@
 
     pip install atheris && python tests/fuzz.py TARGET [SECONDS]
 
-The targets are hdf5, mp4, tfrecord, parquet, index, mcap, ros1 and definition.
+The targets are hdf5, mp4, tfrecord, parquet, index, edits, mcap, ros1 and definition.
 Each input takes the place of one file of a tiny dataset, which must then load or raise one of our
 errors. What does neither is written to `tests/fuzzed/`, and `test_fuzzed.py` replays it.
 """
@@ -136,10 +136,22 @@ def index(folder):
     return path.read_bytes(), check
 
 
+def edits(folder):
+    import jaxtraj
+
+    trees = [{"obs": np.arange(10.0), "action": np.arange(9.0)}] * 2
+    jaxtraj.from_episodes(trees, meta={"name": ["a", "b"]}).save(folder / "data")
+    (path := folder / "edits.jsonl").write_text(
+        '{"episode": "a", "length": 9, "keep": [[1, 4], [5, null]], "meta": {"success": true}}\n'
+        '{"episode": "b", "steps": [2, 4], "task": "lift", "valid": false} # why\n'
+    )
+    return one_file(folder / "data", path, edits=path)
+
+
 # Each writes its dataset in a folder, and returns a sound input and the function that tries one.
 TARGETS = {
     target.__name__: target
-    for target in (hdf5, mp4, parquet, tfrecord, index, mcap, ros1, definition)
+    for target in (hdf5, mp4, parquet, tfrecord, index, edits, mcap, ros1, definition)
 }
 
 
