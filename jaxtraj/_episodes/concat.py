@@ -98,7 +98,8 @@ def concat(
         leaves = with_present(leaves)
     cache = min((part.cache for part in members), key=_SLOWEST_FIRST.index)
     origins = [origin for part in members for origin in part._origins]
-    return Episodes(recount(leaves, meta, tasks, info), meta, tasks, info, cache, origins)
+    places = np.concatenate([part._places for part in members])
+    return Episodes(recount(leaves, meta, tasks, info), meta, tasks, info, cache, origins, places)
 
 
 def _named(parts: Iterable[Episodes] | Mapping[str, Episodes]) -> dict[Any, Episodes]:

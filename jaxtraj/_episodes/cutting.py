@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -19,6 +19,14 @@ from jaxtraj._episodes.values import Positions, require_settable
 _PLACE = frozenset(("episode", "start", "stop"))
 _BLOCK_BYTES = 1 << 25
 _COMPARED_GOALS = 64
+_OF_SEGMENTS = (
+    "a segment's goal is its own last one. Load 'obs' and 'next_obs' too, and cut before you "
+    "`select` or `map`"
+)
+_OF_INVALID_ENDS = (
+    "an episode's end is not valid, so its goal is an earlier one. Load and keep 'obs' and "
+    "'next_obs' too"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,12 +109,18 @@ def _differs(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def segment_meta(
-    episode: Meta, number: int, start: int, stop: int, task: str | None, given: Mapping | None
+    episode: Meta,
+    number: int,
+    start: int,
+    stop: int,
+    task: str | None,
+    given: Mapping | None,
+    trimmed: int = 0,
 ) -> Meta:
-    """`number` is its `id`. A segment of a segment counts its steps in their stored episode."""
+    """`number` is its `id`. It counts its steps in the stored episode, also after cuts or trims."""
     whole, first = episode.get(SEGMENT_OF), episode.get(SEGMENT_START)
     if not (isinstance(whole, str) and isinstance(first, int)):
-        whole, first = episode["name"], 0
+        whole, first = episode["name"], trimmed
     meta = Meta(
         episode,
         id=number,
@@ -132,14 +146,40 @@ def cut_leaves(leaves: Mapping[str, Leaf], lengths: np.ndarray, cuts: Cuts) -> d
             last = own.starts + (cuts.stops - 1 + own.terminals()) * own.stride
             own = own.replace(final=np.where(is_inner, last, own.final))
         made[path] = own.shifted(cuts.starts)
-    for path, leaf in leaves.items() if is_inner.any() else ():
-        if not leaf.stride and (leaf.is_goal or root(path) == "goal_obs"):
-            source = made[_source_of_goal(path, leaves)]
-            made[path] = made[path].replace(column=source.column, starts=source.final, final=None)
+    for path in _goals_among(leaves) if is_inner.any() else ():
+        source = made[_source_of_goal(path, leaves, _OF_SEGMENTS)]
+        made[path] = made[path].replace(column=source.column, starts=source.final, final=None)
     return made
 
 
-def _source_of_goal(path: str, leaves: Mapping[str, Leaf]) -> str:
+def valid_goals(
+    leaves: Mapping[str, Leaf], lengths: np.ndarray, valid: np.ndarray
+) -> dict[str, Leaf]:
+    """The leaves that change if each goal is the last valid observation, from T + 1 bools each."""
+    firsts, changed = starts_of(lengths + 1), {}
+    is_spoiled = ~(valid[firsts + lengths - 1] & valid[firsts + lengths])
+    for path in _goals_among(leaves):
+        if not (is_spoiled & (leaves[path].real_widths() > 0)).any():
+            continue
+        other = _source_of_goal(path, leaves, _OF_INVALID_ENDS)
+        source = leaves[other]
+        is_next = source.is_next or root(other) == "next_obs"
+        good = np.flatnonzero(valid & np.append(valid[1:], False) if is_next else valid)
+        last = lengths - 1 + source.terminals()
+        steps = np.append(-1, good)[good.searchsorted(firsts + last, "right")] - firsts
+        # After `trim`, the goal lies beyond the steps that `valid` is about.
+        moves = (steps >= 0) & (source.final == source.starts + last)
+        final = np.where(moves, source.starts + steps, cast(np.ndarray, source.final))
+        changed[other] = source.replace(final=final)
+        changed[path] = leaves[path].replace(column=source.column, starts=final, final=None)
+    return changed
+
+
+def _goals_among(leaves: Mapping[str, Leaf]) -> list[str]:
+    return [p for p, x in leaves.items() if not x.stride and (x.is_goal or root(p) == "goal_obs")]
+
+
+def _source_of_goal(path: str, leaves: Mapping[str, Leaf], advice: str) -> str:
     """The leaf whose `final` rows the goal shows: the very same, or by their values."""
     goal = leaves[path]
     rest = path.removeprefix(root(path))
@@ -159,7 +199,6 @@ def _source_of_goal(path: str, leaves: Mapping[str, Leaf]) -> str:
             if not _differs(*rows).any():
                 return other
     raise SelectionError(
-        f"A segment's goal is its own last observation, but no loaded leaf has the observations "
-        f"that {path!r} comes from. Load 'obs' and 'next_obs' too, and cut before you `select` "
-        "or `map`; or leave the goal out."
+        f"No loaded leaf has the observations that {path!r} comes from, but {advice}; or leave "
+        "the goal out."
     )

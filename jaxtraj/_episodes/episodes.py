@@ -49,7 +49,7 @@ from jaxtraj._episodes.subsampling import (
     without_restated_actions,
 )
 from jaxtraj._episodes.subtasks import SUBTASK_ID, SUBTASKS, holding, numbered, subtasks_in
-from jaxtraj._episodes.tasks import Tasks, are_flags, valid_in_groups
+from jaxtraj._episodes.tasks import Tasks, are_flags, numbering, valid_in_groups
 from jaxtraj._episodes.values import (
     Positions,
     as_indices,
@@ -100,6 +100,7 @@ class Episodes(Sequence[Tree]):
         info: Mapping[str, Any],
         cache: str,
         origins: Sequence[Meta] | None = None,
+        places: np.ndarray | None = None,
     ) -> None:
         self._leaves = dict(leaves)
         self._meta = tuple(meta)
@@ -108,6 +109,8 @@ class Episodes(Sequence[Tree]):
         self._cache = cache
         # Each episode's meta as it was loaded or built, by which `split` knows a repeat.
         self._origins = self._meta if origins is None else tuple(origins)
+        # For each, the steps that `trim` has taken off its start, and the k of `subsample`.
+        self._places = np.tile([0, 1], (len(self._meta), 1)) if places is None else places
         _LIVE[id(self)] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -116,7 +119,7 @@ class Episodes(Sequence[Tree]):
         own = self._with_all_leaves(narrow)
         held = [path for path, leaf in self._leaves.items() if not leaf.column.is_streamed]
         fields = own._leaves, self._meta, own._tasks, self._info, self._cache
-        return _unpickled, (*fields, held, self._origins)
+        return _unpickled, (*fields, held, self._origins, self._places)
 
     def __copy__(self) -> "Episodes":
         return self
@@ -369,7 +372,8 @@ class Episodes(Sequence[Tree]):
         steps = zip(kept._meta, starts.tolist(), left[left > 0].tolist(), tasks.first())
         meta = [with_steps(entry, first, count, task=task) for entry, first, count, task in steps]
         leaves = {path: leaf.shifted(starts) for path, leaf in kept._leaves.items()}
-        return kept._with(meta=meta, tasks=tasks)._recounted(leaves)
+        places = kept._places + np.outer(starts, [1, 0])
+        return kept._with(meta=meta, tasks=tasks, places=places)._recounted(leaves)
 
     def cut(
         self, segments: Iterable[Mapping[str, Any]] | None = None, *, by: str | None = None
@@ -440,11 +444,11 @@ class Episodes(Sequence[Tree]):
         sources += [(new, old) for new in made if made[new].role is None for old in read.values()]
         info = with_recomputed(following_leaves(self._info, sources), made)
         info = with_corrections(info, filled(path, self._leaves.get(path), made[path]))
-        if path == SUBTASK_ID and (made[path].column.dtype, made[path].column.row_shape) == (
-            TEXT,
-            (),
-        ):
-            numbers: dict[str, int] = {}
+        column = made[path].column
+        if path == SUBTASK_ID and column.dtype == TEXT and not column.row_shape:
+            # Under another path, the earlier subtasks need their numbers.
+            others = (x for p, x in self._leaves.items() if p != path)
+            numbers = numbering(self.subtasks if any(x.kind == "subtask" for x in others) else ())
             made[path] = holding(made[path], self.lengths, lambda texts: numbered(texts, numbers))
             info = {**info, SUBTASKS: list(numbers)}
         return self._with(info=info)._with_values(made)
@@ -494,11 +498,13 @@ class Episodes(Sequence[Tree]):
         counts = subsampled_lengths(self.lengths, k)
         valid = valid_in_groups(self._tasks.valid, self.lengths, counts, k)
         corrections = subsample_corrections(reduce, left_out, folded)
+        trimmed, strides = self._places.T
         return self._with(
             leaves=kept,
             meta=[with_steps(entry, 0, n, k) for entry, n in zip(self._meta, counts.tolist())],
             tasks=self._tasks.with_ids(ids.get("ids", self._tasks.ids)).with_valid(valid),
             info=with_corrections(subsampled_info(self._info, k), corrections),
+            places=np.stack([trimmed // k, strides * k], axis=1),
         )._with_values(leaves)
 
     def save(
@@ -601,6 +607,7 @@ class Episodes(Sequence[Tree]):
             leaves={path: leaf.subset(numbers) for path, leaf in self._leaves.items()},
             meta=[self._meta[number] for number in numbers.tolist()],
             origins=[self._origins[number] for number in numbers.tolist()],
+            places=self._places[numbers],
             tasks=self._tasks.changed(lambda leaf: leaf.subset(numbers)),
         )
 
@@ -608,17 +615,18 @@ class Episodes(Sequence[Tree]):
         tasks = self._tasks.changed(lambda leaf: leaf.subset(cuts.episodes).shifted(cuts.starts))
         texts = {number: own["task"] for number, own in cuts.given.items() if "task" in own}
         tasks = tasks.relabelled(texts, cuts.stops - cuts.starts)
-        numbers = cuts.episodes.tolist()
+        numbers, trimmed = cuts.episodes.tolist(), self._places[:, 0].tolist()
         rows = zip(numbers, cuts.starts.tolist(), cuts.stops.tolist(), tasks.first())
         with collection_paused():
             meta = [
-                segment_meta(self._meta[episode], n, start, stop, task, cuts.given.get(n))
-                for n, (episode, start, stop, task) in enumerate(rows)
+                segment_meta(self._meta[old], n, start, stop, task, cuts.given.get(n), trimmed[old])
+                for n, (old, start, stop, task) in enumerate(rows)
             ]
         is_regrouped = any("dataset" in own for own in cuts.given.values())
         return self._with(
             meta=meta,
             origins=[self._origins[number] for number in numbers],
+            places=self._places[cuts.episodes],
             tasks=tasks,
             info=regrouped(self._info, meta) if is_regrouped else self._info,
         )._recounted(cut_leaves(self._leaves, self.lengths, cuts))
@@ -660,7 +668,9 @@ class Episodes(Sequence[Tree]):
 
     def _with(self, **changes: Any) -> "Episodes":
         fields: dict[str, Any] = {"leaves": self._leaves, "meta": self._meta, "tasks": self._tasks}
-        fields.update(info=self._info, cache=self._cache, origins=self._origins)
+        fields.update(
+            info=self._info, cache=self._cache, origins=self._origins, places=self._places
+        )
         return Episodes(**fields | changes)
 
 
@@ -694,6 +704,10 @@ def leaves_of(episodes: Episodes) -> Mapping[str, Leaf]:
     return episodes._leaves
 
 
+def with_leaves(episodes: Episodes, changed: Mapping[str, Leaf]) -> Episodes:
+    return episodes._with(leaves={**episodes._leaves, **changed})
+
+
 def tasks_of(episodes: Episodes) -> Tasks:
     return episodes._tasks
 
@@ -707,8 +721,11 @@ def valid_steps(episodes: Episodes) -> np.ndarray | None:
 
 def shortened_episodes(episodes: Episodes) -> list[str]:
     """The names of those whose steps no longer count as the stored ones do. A segment knows how."""
-    pairs = zip(episodes._meta, episodes._origins)
-    return [m["name"] for m, old in pairs if m["length"] != old["length"] and SEGMENT_OF not in m]
+    return [
+        meta["name"]
+        for meta, (trimmed, stride) in zip(episodes._meta, episodes._places.tolist())
+        if stride > 1 or (trimmed and SEGMENT_OF not in meta)
+    ]
 
 
 def _unpickled(
@@ -719,6 +736,7 @@ def _unpickled(
     cache: str,
     held: list[str],
     origins: Any,
+    places: np.ndarray,
 ) -> Episodes:
     lost = [path for path in held if leaves[path].column.is_streamed]
     if lost:
@@ -728,4 +746,4 @@ def _unpickled(
             "gone. Load with cache='disk', which workers share, and keep that cache."
         )
         cache = cache if cache == "none" else "low_dim"
-    return Episodes(leaves, meta, tasks, info, cache, origins)
+    return Episodes(leaves, meta, tasks, info, cache, origins, places)

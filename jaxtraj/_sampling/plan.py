@@ -25,7 +25,7 @@ from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.values import as_indices
 from jaxtraj._sampling.goals import Future, Goal, find_goal, goal_paths, host_key, random_bits
 from jaxtraj._sampling.single import SingleReader
-from jaxtraj._sampling.validity import Gaps, Valid
+from jaxtraj._sampling.validity import Gaps, Valid, with_valid_goals
 from jaxtraj._sampling.windows import (
     AT_T,
     Addressing,
@@ -147,6 +147,7 @@ class SourcePlan:
         futures: Mapping[str, Future],
         valid: Valid,
     ) -> "SourcePlan":
+        episodes = with_valid_goals(episodes, valid)
         stored, lengths = leaves_of(episodes), episodes.lengths
         goals = {name: find_goal(name, future, stored, lengths) for name, future in futures.items()}
         leaves = dict(stored)

@@ -6,7 +6,8 @@ import numpy as np
 
 from jaxtraj._base.paths import no_match, root
 from jaxtraj._base.segments import expand, starts_of
-from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
+from jaxtraj._episodes.cutting import valid_goals
+from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of, with_leaves
 from jaxtraj._episodes.tasks import are_flags, with_terminals
 
 # The argument `valid` of a source.
@@ -40,8 +41,15 @@ def valid_for(episodes: Episodes, valid: Valid) -> np.ndarray | None:
     return None if flags is None or flags.all() else flags
 
 
-def _with_terminals(episodes: Episodes, valid: Valid) -> np.ndarray | None:
-    """As `valid_for`, with one more for each episode's terminal observation."""
+def with_valid_goals(episodes: Episodes, valid: Valid) -> Episodes:
+    """With `goal_obs` moved back to the last valid observation."""
+    flags = _observed(episodes, valid)
+    changed = {} if flags is None else valid_goals(leaves_of(episodes), episodes.lengths, flags)
+    return with_leaves(episodes, changed) if changed else episodes
+
+
+def _observed(episodes: Episodes, valid: Valid) -> np.ndarray | None:
+    """A bool for each step, and one more for each episode's terminal observation."""
     leaves, lengths, tasks = leaves_of(episodes), episodes.lengths, tasks_of(episodes)
     named = None if isinstance(valid, bool) else flags_of(episodes, "valid", valid)
     if valid is False or (named is None and tasks.valid is None):
@@ -51,6 +59,14 @@ def _with_terminals(episodes: Episodes, valid: Valid) -> np.ndarray | None:
         # A part of a mixture that lacks the leaf has no bad step, though it is padded with False.
         named |= np.repeat(leaves[str(valid)].real_widths() == 0, lengths)
         flags &= with_terminals(named, lengths)
+    return flags
+
+
+def _with_terminals(episodes: Episodes, valid: Valid) -> np.ndarray | None:
+    """As `_observed`, where a step also needs its `next_obs`; `None` if all are valid."""
+    leaves, lengths = leaves_of(episodes), episodes.lengths
+    if (flags := _observed(episodes, valid)) is None:
+        return None
     if any(leaf.is_next or root(path) == "next_obs" for path, leaf in leaves.items()):
         following = np.append(flags[1:], True)  # It is the step's `next_obs`.
         following[np.cumsum(lengths + 1) - 1] = True

@@ -1,5 +1,7 @@
 """`cut`, and `trim` and `with_meta` by episode. `test_chains.py` has them among the others."""
 
+import pickle
+
 import numpy as np
 import pytest
 from helpers import assert_same, flat, load, random_trees
@@ -42,6 +44,13 @@ def test_a_segment_knows_where_it_comes_from_and_shares_its_memory(episodes):
     inner = parts.trim(start=1).cut([segment("b[2:7]", 1, 3)])
     assert (inner.meta[0]["name"], inner.meta[0]["segment_start"]) == ("b[4:6]", 4)
     np.testing.assert_array_equal(inner[0]["action"], episodes[1]["action"][4:6])
+
+
+def test_a_segment_of_a_trimmed_episode_counts_in_the_stored_one(episodes):
+    trimmed = jaxtraj.concat([episodes[2:], episodes.trim(start={"b": 3})[:2].trim(start=1)])
+    part = pickle.loads(pickle.dumps(trimmed)).cut([segment("b", 1, 5)]).cut([segment(0, 1, 3)])
+    assert (part.meta[0]["name"], part.meta[0]["segment_start"]) == ("b[6:8]", 6)
+    np.testing.assert_array_equal(part[0]["action"], episodes[1]["action"][6:8])
 
 
 def test_goals_stop_at_a_segments_edge(episodes, trees):

@@ -37,10 +37,14 @@ def test_chunks_begin_in_a_range_and_reach_outside_it(episodes, file):
     assert chunks(episodes, file) == [[2, 6], [3, 7], [4, 8], [10, 13], [11, 13]]
     segment = episodes.cut([{"episode": 0, "start": 4, "stop": 11}])
     assert chunks(segment, file) == [[4, 8], [10, 10]]
+    segment = episodes.trim(start=3).cut([{"episode": 0, "start": 1, "stop": 8}])
+    assert chunks(segment, file) == [[4, 8], [10, 10]]
 
 
 def test_ranges_that_would_mean_other_steps_or_episodes_are_refused(episodes, file):
-    with pytest.raises(ValueError, match="before `trim` and `subsample`"):
-        with_ranges(episodes.trim(start=1), file)
+    segment = episodes.cut([{"episode": 0, "start": 4, "stop": 11}])
+    for other in episodes.trim(start=1), segment.subsample(2, reduce={"action": "first"}):
+        with pytest.raises(ValueError, match="before `trim` and `subsample`"):
+            with_ranges(other, file)
     with pytest.raises(ValueError, match="must be like 'gs://c--c.h5'"):
         with_ranges(episodes[2:], file)

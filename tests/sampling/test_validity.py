@@ -112,6 +112,35 @@ def test_nor_is_the_terminal_observation_of_a_segment(tmp_path, way):
     assert transitions["next_obs"].tolist() == following
 
 
+@pytest.mark.parametrize("way", ["terminal", "no terminal", "stored next_obs"])
+def test_goal_obs_is_the_last_valid_observation(tmp_path, way):
+    valid = np.array([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0], [0, 0, 0, 0, 0], [1, 1, 0, 1, 0]], bool)
+    obs = np.where(valid[:, [0, 1, 2, 3, 4, 4]], np.arange(24).reshape(4, 6), np.nan)
+    trees = [
+        {"action": np.zeros(5), "step_valid": flags, "obs": own if way == "terminal" else own[:5]}
+        | ({"next_obs": own[1:]} if way == "stored next_obs" else {})
+        for own, flags in zip(obs, valid)
+    ]
+    expected = {
+        "terminal": [5] * 5 + [8] * 3 + [21] * 3,
+        "no terminal": [4] * 5 + [8] * 3 + [21] * 3,
+        "stored next_obs": [5] * 5 + [8] * 2 + [19],
+    }[way]
+    made = jaxtraj.from_episodes(trees).select(["*", "goal_obs"])
+    made.save(tmp_path / "saved")
+    for episodes in made, load(tmp_path / "saved", cache="none"):
+        source = jaxtraj.StepSource(episodes)
+        for own in source, pickle.loads(pickle.dumps(source)):
+            assert everything(own)["goal_obs"].tolist() == expected
+        assert [record["goal_obs"] for record in source] == expected
+        assert jaxtraj.stats(episodes)["goal_obs"].mean == pytest.approx(np.mean(expected))
+    on_device = jaxtraj.DeviceSource(jaxtraj.StepSource(made), jax.devices()[0])
+    assert everything(on_device)["goal_obs"].tolist() == expected
+    assert np.isnan(everything(jaxtraj.StepSource(made, valid=False))["goal_obs"][5:]).all()
+    with pytest.raises(jaxtraj.JaxtrajError, match="end is not valid"):
+        jaxtraj.StepSource(made.select("goal_obs"))
+
+
 def test_statistics_skip_them():
     episodes = marked([[1, 0, 1, 1], [0, 1]])
     stats = jaxtraj.stats(episodes)["action"]
