@@ -473,7 +473,9 @@ def test_a_pool_of_segments_fetches_only_those(noise, server, tmp_path, count_ca
     dataset = jaxtraj.batches(jaxtraj.StepSource(segments), 4, pool=4, num_epochs=1)
     server.counts()
     fetched_late = count_calls(StreamedArray, "fetched")
-    found, counts = first(dataset), server.counts()
+    with contextlib.closing(iter(dataset)) as iterator:
+        found, counts = list(iterator), server.counts()
+        assert 0 < iterator.timings()["rows_decoded"] <= 1.2 * segments.num_steps
     assert_same(found, steps(jaxtraj.load(tmp_path / "noise").cut(cuts), 4, pool=4))
     whole = stored_bytes(tmp_path, "*.h5" if kind == "saved_jpeg" else "*.mp4")
     assert counts["file"] == len(cuts) and counts["bytes"] < 0.25 * whole and not fetched_late
