@@ -199,14 +199,14 @@ def naive_episode(messages, fps=OPTIONS["fps"], ticks=None):
     }
 
 
-def video_packets(frames, codec, b_frames=0):
+def video_packets(frames, codec, b_frames=0, is_open=False):
     """Annex B with a key frame every 8, and the frames that decoding all in turn gives."""
     import av
 
     encoder = av.CodecContext.create({"h264": "libx264", "h265": "libx265"}[codec], "w")
     encoder.height, encoder.width = frames.shape[1:3]
     encoder.pix_fmt, encoder.time_base, encoder.thread_count = "yuv420p", Fraction(1, 30), 1
-    settings = f"keyint=8:min-keyint=8:scenecut=0:bframes={b_frames}:b-adapt=0:open-gop=0"
+    settings = f"keyint=8:min-keyint=8:scenecut=0:bframes={b_frames}:b-adapt=0:open-gop={is_open:d}"
     quiet = ":log-level=none:pools=none" * (codec == "h265")
     encoder.options = {f"x{codec[1:]}-params": settings + quiet}
     packets = []

@@ -166,6 +166,19 @@ def test_a_lost_packet_spoils_its_group_and_a_dropped_frame_does_not(codec, tmp_
             require([*whole[:first], *[None] * count, *whole[first:]], shown)
 
 
+@pytest.mark.parametrize(("codec", "is_open"), [("h264", False), ("h265", False), ("h265", True)])
+def test_jitter_neither_makes_a_loss_nor_hides_one(codec, is_open, tmp_path):
+    packets, frames = bags.video_packets(smooth_frames(RNG, 40), codec, is_open=is_open)
+    # Packets after a key frame are late, and so is the one before the lost packet 28.
+    times = [EPOCH + (100 * n + 45 * (n % 8 == 1) + 90 * (n == 27)) * MS for n in range(40)]
+    fields = [{"format": codec, "data": packet} for packet in packets]
+    messages = [("/camera", times[n], VIDEO, fields[n]) for n in range(40) if n != 28]
+    options = {"clock": "obs", "topics": {"obs": "/camera"}}
+    path = write_bag(tmp_path / "run", messages)
+    [episode] = load(path, keys=["*", "step_valid"], options=options)
+    assert_frames(episode["obs"][episode["step_valid"]], frames[[*range(28), *range(32, 40)]])
+
+
 def test_shuffled_batches_share_a_group_of_pictures(tmp_path):
     packets, frames = bags.video_packets(smooth_frames(RNG, 64), "h264")
     path = camera(tmp_path / "run", VIDEO, [{"format": "h264", "data": p} for p in packets])

@@ -75,24 +75,42 @@ def picture_in(codec: str, packet: bytes) -> tuple[int, bool, int] | None:
 def intact_pictures(periods: np.ndarray, is_key: np.ndarray, headers: np.ndarray) -> np.ndarray:
     """Whether each has all packets since its key frame. A decoder would make up the others.
 
-    A gap in time is a lost packet, or a frame that the camera dropped before it was encoded. In the
-    second case, the counter in the pictures' headers goes on. Where in there it lies depends on the
-    codec's settings, so we look for the four bits that count. Without them, a gap is a loss.
+    A gap in time is a lost packet, or a frame that came late or was dropped before it was encoded.
+    Only in the first case does the counter in the pictures' headers skip. Without one, a gap is a
+    loss.
 
     Args:
         periods: For each picture, how many usual periods after the one before it came.
     """
     numbers, is_lost = np.arange(len(is_key)), periods > 1.75
-    others = np.flatnonzero(~is_key)
-    # Losing this many could bring the counter round to the next value.
-    is_short = periods < np.diff(np.flatnonzero(is_key)).min(initial=16)
-    for shift in range(_HEADER_BITS - 3) if len(others) > 4 and is_lost.any() else ():
-        counters = np.where(is_key, 0, headers >> shift & 15)
-        goes_on = np.diff(counters, prepend=0) % 16 == 1
-        if goes_on[others].mean() > 0.7:
-            is_lost = np.where(goes_on, is_lost & ~is_short, periods > 1.25)
-            break
+    if (skipped := _skipped_counts(is_key, headers)) is not None:
+        # Losing this many could bring the counter round to the next value.
+        is_lost &= periods >= np.diff(np.flatnonzero(is_key)).min(initial=16)
+        # Jitter can hide a gap. A header of another layout would also upset the next count, and a
+        # picture that no other needs repeats one.
+        is_odd = np.pad(skipped != 0, 1)
+        is_sure = ~(is_odd[:-2] | is_odd[2:] | np.roll(is_key, 1)) & (skipped < 15)
+        is_lost |= (skipped != 0) & (is_sure | (periods > 1.25))
     return np.maximum.accumulate(numbers * is_lost) <= np.maximum.accumulate(numbers * is_key)
+
+
+def _skipped_counts(is_key: np.ndarray, headers: np.ndarray) -> np.ndarray | None:
+    """Where the counter lies depends on the codec's settings, so we look for four bits that count.
+
+    A key frame sets it to 0, unless the groups of pictures are open, as x265 makes them.
+    """
+    others = np.flatnonzero(~is_key)
+    since_key = (others - np.maximum.accumulate(np.arange(len(is_key)) * is_key)[others]) == 1
+    for shift in range(_HEADER_BITS - 3) if len(others) > 4 else ():
+        counters = headers[others] >> shift & 15
+        running = (np.diff(counters, prepend=0) - np.diff(others, prepend=0)) % 16
+        restarting = np.where(since_key, (counters - 1) % 16, running)
+        own = min(restarting, running, key=np.count_nonzero)
+        if np.count_nonzero(own) < 0.3 * len(own):
+            skipped = np.zeros(len(is_key), np.int64)
+            skipped[others] = own * (others > 1 if own is running else 1)
+            return skipped
+    return None
 
 
 def frames_of(layout: CameraLayout, strings: BagStrings) -> Array:
