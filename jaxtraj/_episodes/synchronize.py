@@ -26,7 +26,7 @@ _DISORDER = SECOND // 1000
 # A silence of all streams for this long is no dropout of one.
 _JUMP = 10 * SECOND
 _MAX_STEPS = 50_000_000
-_SHORTEST_PERIOD = SECOND // 5000
+_SHORTEST_PERIOD, _MOST_REPEATS = SECOND // 5000, 50
 
 
 def is_action(path: str) -> bool:
@@ -233,12 +233,8 @@ def synchronize(streams: Mapping[str, Any], *, fps: float) -> dict[str, Any]:
     if not flat or not all(isinstance(x, tuple | list) and len(x) == 2 for x in flat.values()):
         raise TypeError("`streams` must be like {'action': (times, values)}.")
     lines = {path: _timeline(path, *pair) for path, pair in flat.items()}
+    _require_known_unit(list(lines.values()), fps)
     ticks, step = ticks_of(list(lines.values()), fps)
-    if len(ticks) < 2 and max(line.period for line in lines.values()) < _SHORTEST_PERIOD:
-        raise FormatError(
-            "the streams overlap for less than a step. Integer times are nanoseconds; give any "
-            "other unit as float seconds."
-        )
     episode: dict[str, Any] = {}
     is_valid = np.ones(len(ticks), bool)
     for path, (_, values) in flat.items():
@@ -251,6 +247,17 @@ def synchronize(streams: Mapping[str, Any], *, fps: float) -> dict[str, Any]:
             episode[path] = np.asarray(values)[picks.rows]
     episode["step_valid"] = is_valid & episode.get("step_valid", True)
     return nest(episode)
+
+
+def _require_known_unit(lines: Sequence[Timeline], fps: float) -> None:
+    """Milliseconds or microseconds would give a thousand times too many steps, or too few."""
+    periods, are_integers = [line.period for line in lines], not any(line.slack for line in lines)
+    is_too_fast = are_integers and max(periods) < _SHORTEST_PERIOD
+    if is_too_fast or min(periods) > max(SECOND, _MOST_REPEATS * SECOND / fps):
+        raise FormatError(
+            f"the fastest stream has a value every {min(periods) / SECOND:.3g} s. Integer times "
+            "are nanoseconds, and floats are seconds; convert any other unit to float seconds."
+        )
 
 
 def _timeline(path: str, times: Any, values: Any) -> Timeline:

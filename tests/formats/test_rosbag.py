@@ -138,9 +138,10 @@ def test_synchronize_refuses_bad_clocks(times, message):
         jaxtraj.synchronize(streams, fps=10)
 
 
-def test_synchronize_refuses_integers_that_are_no_nanoseconds():
+@pytest.mark.parametrize("period", [33, 33_333, 33.3, 33_333.3])
+def test_synchronize_refuses_milliseconds_and_microseconds(period):
     with pytest.raises(jaxtraj.FormatError, match="Integer times are nanoseconds"):
-        jaxtraj.synchronize({"obs": (range(0, 3300, 33), range(100))}, fps=10)
+        jaxtraj.synchronize({"obs": (np.arange(9000) * period, range(9000))}, fps=10)
 
 
 def test_converting_loses_nothing_and_does_not_grow(messages, tmp_path):
