@@ -39,6 +39,9 @@ LIMITS = {
     "load_checked_bytes": "_load.storage.CHECKED_BYTES",
     "device_free_memory": "_devices.device_source.available_memory",
     "damage_warnings": "_batches.damage._MOST_WARNINGS",
+    "kept_free_memory": "_arrays.kept_rows.available_memory",
+    "decoding_task_bytes": "_batches.look_ahead._TASK_BYTES",
+    "fresh_memory_seconds": "_arrays.kept_rows._FRESH_SECONDS",
     "prefetch_bytes": "_batches.prefetch.PREFETCH_BYTES",
     "stats_block_bytes": "_stats.reading._BLOCK_BYTES",
     "stats_task_blocks": "_stats.stats._TASK_BLOCKS",
@@ -77,3 +80,9 @@ def watch_reads(patch, act, place="files"):
 def forget_cached():
     """Drops the tables and chunks that this process has kept from earlier reads."""
     LRU_CACHE.reset()
+
+
+def kept_bytes(iterator):
+    """Of the decoded rows that wait for its coming batches."""
+    rows = iterator._running()._look_ahead._kept.rows.values()
+    return sum(row.values.nbytes for row in rows if row.values is not None)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import threading
 import time
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
@@ -12,7 +13,9 @@ import numpy as np
 from jaxtraj._base.memory import available_memory
 
 # Free memory is looked up again after so long.
-_FRESH_SECONDS = 1.0
+_FRESH_SECONDS = 0.2
+# Of what the process may use: by default, and whatever `max_memory` allows.
+_DEFAULT_SHARE, _LARGEST_SHARE = 0.5, 0.75
 
 
 @dataclasses.dataclass(slots=True)
@@ -25,17 +28,21 @@ class KeptRow:
 
 
 class KeptRows:
-    """Rows of several columns, each until its last batch. One thread at a time may change it.
+    """Rows of several columns, each until its last batch.
+
+    Any thread may `fill` or `put`. The other changes are for one thread at a time.
 
     Args:
         first_rows: The rows of all columns are numbered end to end, and each column's begin here.
 
     Attributes:
         nbytes: With the rows that are still to be decoded.
+        decoded_bytes: Without them.
     """
 
     def __init__(self, first_rows: Mapping[Any, int]) -> None:
-        self.nbytes = 0
+        self.nbytes = self.decoded_bytes = 0
+        self._counting = threading.Lock()
         self.rows: dict[int, KeptRow] = {}
         self._first_rows = first_rows
         self._by_last_batch: dict[int, list[int]] = collections.defaultdict(list)
@@ -65,11 +72,22 @@ class KeptRows:
             self.rows[row].last_batch = last_batch
             self._by_last_batch[last_batch].append(row)
 
+    def put(self, row: int, values: np.ndarray) -> None:
+        """Fills a row's place, if it still has one."""
+        with self._counting:
+            kept = self.rows.get(row)
+            if kept is not None and kept.values is None:
+                kept.values = values
+                self.decoded_bytes += kept.nbytes
+
     def release(self, batch: int) -> None:
         """Frees the rows whose last batch this is."""
-        for row in self._by_last_batch.pop(batch, ()):
-            if row in self.rows and self.rows[row].last_batch == batch:
-                self.nbytes -= self.rows.pop(row).nbytes
+        with self._counting:
+            for row in self._by_last_batch.pop(batch, ()):
+                if row in self.rows and self.rows[row].last_batch == batch:
+                    kept = self.rows.pop(row)
+                    self.nbytes -= kept.nbytes
+                    self.decoded_bytes -= kept.nbytes * (kept.values is not None)
 
     def shrink_to(self, nbytes: float) -> None:
         """Frees the rows that would stay longest."""
@@ -86,7 +104,7 @@ class Budget:
         max_bytes: `None` for half of what the process may use.
 
     Attributes:
-        holders: Each has `nbytes`.
+        holders: Each has `resident_bytes`, which the free memory lacks on its account.
     """
 
     def __init__(self, max_bytes: int | None) -> None:
@@ -105,8 +123,9 @@ class Budget:
     def limit(self) -> int:
         """It follows the free memory, so that the processes of a machine leave each other room."""
         if time.monotonic() - self._looked_up >= _FRESH_SECONDS:
-            room = available_memory() + sum(holder.nbytes for holder in self.living_holders())
-            self._limit = room // 2 if self.max_bytes is None else min(self.max_bytes, room)
+            room = available_memory() + sum(each.resident_bytes for each in self.living_holders())
+            wanted = _DEFAULT_SHARE * room if self.max_bytes is None else self.max_bytes
+            self._limit = int(min(wanted, _LARGEST_SHARE * room))
             self._looked_up = time.monotonic()
         return self._limit
 

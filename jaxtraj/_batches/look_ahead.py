@@ -54,6 +54,8 @@ _BATCHES_AT_ONCE, _BLOCKS_A_SPAN = 16, 16
 _TASK_BYTES, _VIDEO_PIECE_BYTES = 2 << 20, 16 << 20
 # Enough that no connection idles between one batch's requests and the next's.
 _FETCHES_AHEAD = 4 * MAX_IN_FLIGHT
+# The limit wavers with the free memory. Rows are given up only once they are this far over it.
+_OVERDRAFT = 1.15
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 _RESERVING = KeyedLock()
@@ -129,12 +131,18 @@ class LookAhead:
         """What it takes of the budget."""
         return self._kept.nbytes + (self._pool.nbytes if self._pool else 0)
 
+    @property
+    def resident_bytes(self) -> int:
+        """Without what is only reserved."""
+        return self._kept.decoded_bytes + self._cache.nbytes
+
     @contextlib.contextmanager
     def waiting_for(self, numbers: range) -> Iterator[None]:
         """Waits for the kept rows of these batches, which are then gathered inside the block."""
         first = self._numbers.index(numbers[0])
         batches = range(first, first + len(numbers))
         try:
+            self._follow_limit()
             self._wait_for(batches)
             yield
         finally:
@@ -297,8 +305,11 @@ class LookAhead:
 
     def _limit_and_others(self) -> tuple[int, list["LookAhead"]]:
         """Worker processes take every n-th batch, and cannot see what the others hold."""
-        holders = self._budget.living_holders()
-        others = [each for each in holders if each is not self and not each._readers.stopped]
+        others = [
+            each
+            for each in self._budget.living_holders()
+            if not (each is self or each._readers.stopped or each._readers.is_inherited)
+        ]
         return self._budget.limit() // max(1, self._numbers.step - len(others)), others
 
     def _room(self, needed: int) -> int:
@@ -312,9 +323,17 @@ class LookAhead:
                 other._shrink_to(max(share, other.nbytes - lacking))
         return max(0, limit - self.nbytes - sum(other.nbytes for other in others))
 
+    def _follow_limit(self) -> None:
+        """Room is reserved long before it is filled, and other processes may take it meanwhile."""
+        limit, others = self._limit_and_others()
+        held = self.nbytes + sum(other.nbytes for other in others)
+        if held > _OVERDRAFT * limit:
+            for each in self, *others:
+                each._shrink_to(each.nbytes * limit // held)
+
     def _shrink_to(self, nbytes: int) -> None:
-        """Called by another iterator's thread, for which this one's may be waiting."""
-        if not self._readers.is_inherited and self._changed.acquire(timeout=WAIT_SECONDS):
+        """May be called by another iterator's thread, for which this one's may be waiting."""
+        if self._kept.nbytes and self._changed.acquire(timeout=WAIT_SECONDS):
             try:
                 self._kept.shrink_to(nbytes - (self.nbytes - self._kept.nbytes))
                 self._planned, self._postponed = max(1, self._oldest), None
@@ -335,18 +354,20 @@ class LookAhead:
             for _, first, stop in equal_runs(tasks):
                 self._running.append(batch)
                 bisect.insort(self._early, batch)
-                pool.submit(work, batch, number, rows[first:stop], self._cache)
+                try:
+                    pool.submit(work, batch, number, rows[first:stop], self._cache)
+                except RuntimeError:  # The system allows no more threads.
+                    self._running.remove(batch)
 
     def _fetch(self, batch: int, number: int, rows: np.ndarray, cache: ChunkCache) -> None:
         """Runs in a fetching thread. If it fails, the rows are left to their batches."""
-        column, fetched = self._columns.columns[number], None
+        column = self._columns.columns[number]
         if not self._readers.stopped:
             with contextlib.suppress(Exception):
                 fetched = column.fetched(rows - self._columns.first_rows[column], cache.timings)
-        if fetched is None:
-            self._end_task(batch)
-        else:
-            self._decoders.submit(self._decode, batch, number, rows, fetched)
+                self._decoders.submit(self._decode, batch, number, rows, fetched)
+                return
+        self._end_task(batch)
 
     def _decode(self, batch: int, number: int, rows: np.ndarray, cache: ChunkCache) -> None:
         """Runs in a decoding thread, for rows of one column."""
@@ -358,11 +379,12 @@ class LookAhead:
                 for piece in np.split(rows, range(step, len(rows), step)):
                     if self._readers.stopped:
                         break
-                    values = column.take(piece - self._columns.first_rows[column], cache)
-                    for kept, value in zip(map(self._kept.rows.get, piece.tolist()), values):
-                        if kept is not None:
-                            # A copy, so that each is freed on its own.
-                            kept.values = value.copy() if len(values) > 1 else value
+                    self._follow_limit()
+                    own = piece[~self._are_new(piece)]  # The others were given up.
+                    values = column.take(own - self._columns.first_rows[column], cache)
+                    for row, value in zip(own.tolist(), values):
+                        # A copy, so that each is freed on its own.
+                        self._kept.put(row, value.copy() if len(values) > 1 else value)
         finally:
             self._end_task(batch)
 

@@ -4,6 +4,7 @@ import gc
 import json
 import pickle
 import re
+import threading
 import time
 import tracemalloc
 import warnings
@@ -15,6 +16,7 @@ import numpy as np
 import pytest
 from builders import videos
 from helpers import assert_all_same, assert_same, first
+from insides import kept_bytes
 from samples import replay_buffer
 from samples.lerobot import marks
 
@@ -224,6 +226,38 @@ def test_iterators_share_one_budget_and_give_it_back(video, traced):
         assert iterator.timings()["rows_decoded"] < 5 * iterator.timings()["rows_delivered"]
         iterator.close()
     assert traced() - before < 0.25 * budget
+
+
+@pytest.mark.parametrize(("processes", "max_memory"), [(8, None), (1, "1TB")])
+def test_kept_rows_leave_the_machine_some_memory(gzip, limits, processes, max_memory):
+    """The other processes do as this one does, so all see the same free memory at the start."""
+    source = jaxtraj.StepSource(jaxtraj.load(gzip, cache="low_dim", max_memory=max_memory))
+    expected = first(jaxtraj.batches(jaxtraj.StepSource(jaxtraj.load(gzip)), 32), 12)
+    iterator = iter(jaxtraj.batches(source, 32, num_threads=0))
+    machine, used = processes * DATA_BYTES // 4, [0]
+
+    def free():
+        used.append(processes * kept_bytes(iterator))
+        return max(0, machine - used[-1])
+
+    limits(kept_free_memory=free, fresh_memory_seconds=0, decoding_task_bytes=1)
+    for batch in expected:
+        assert_same(next(iterator), batch)
+    assert 0.4 * machine < max(used) < (0.8 if max_memory else 1) * machine
+
+
+def test_it_goes_on_where_no_more_threads_may_start(gzip, monkeypatch):
+    expected = first(jaxtraj.batches(jaxtraj.StepSource(jaxtraj.load(gzip)), 8, num_threads=0), 12)
+    iterator = iter(jaxtraj.batches(jaxtraj.StepSource(loaded(gzip, 2)), 8, num_threads=1))
+    start = threading.Thread.start
+
+    def start_from_main(thread):
+        if threading.current_thread() is not threading.main_thread():
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_from_main)
+    assert_all_same(first(iterator, 12), expected)
 
 
 def test_stored_order_keeps_little_of_a_large_budget(video, traced):
