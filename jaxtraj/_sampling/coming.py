@@ -83,30 +83,30 @@ class SharedColumns:
 
     def _find_edges(self, episodes: set[int]) -> None:
         """Only for episodes that a batch reads, since a video's header may have to be fetched."""
-
-        def find(episode: int) -> None:
+        slow = []
+        for episode in episodes:
             number = int(self._columns_episodes.search(episode))
-            own = episode - self._columns_episodes.starts.item(number)
-            first, array = self._episodes.starts.item(episode), self.columns[number].array_of(own)
-            if self.is_fetched[number] and isinstance(
-                video := _inside(array, VideoArray), VideoArray
-            ):
-                with contextlib.suppress(FormatError, OSError):
-                    video.frame_numbers()  # Until its header is read, a file is one chunk.
-            starts = _chunk_starts(array)
-            if self._is_dense and self.frame_bytes[number]:
-                starts = starts[np.diff(starts // _JOINED_FRAMES, prepend=-1) > 0]
-            step = int(starts[1]) if len(starts) > 1 else array.rows
-            if np.array_equal(starts, np.arange(0, array.rows, step)):  # These take no memory.
-                self._edges[episode] = range(first, first + array.rows + step, step)
+            column = self.columns[number]
+            array = column.array_of(episode - self._columns_episodes.starts.item(number))
+            video = _inside(array, VideoArray)
+            # A mounted bucket or a network file system takes as long to open a file as a server.
+            if column.is_remote or (isinstance(video, VideoArray) and not video.video.is_indexed):
+                slow.append((episode, number, array))
             else:
-                self._edges[episode] = memoryview(np.append(starts, array.rows) + first)
+                self._edges[episode] = self._edges_of(episode, number, array)
+        concurrently(lambda own: self._edges.update({own[0]: self._edges_of(*own)}), slow)
 
-        if episodes and any(c.is_remote for c in self.columns):
-            concurrently(find, [*episodes])
-        else:
-            for episode in episodes:
-                find(episode)
+    def _edges_of(self, episode: int, number: int, array: Array) -> Sequence[int]:
+        if self.is_fetched[number] and isinstance(video := _inside(array, VideoArray), VideoArray):
+            with contextlib.suppress(FormatError, OSError):
+                video.frame_numbers()  # Until its header is read, a file is one chunk.
+        first, starts = self._episodes.starts.item(episode), _chunk_starts(array)
+        if self._is_dense and self.frame_bytes[number]:
+            starts = starts[np.diff(starts // _JOINED_FRAMES, prepend=-1) > 0]
+        step = int(starts[1]) if len(starts) > 1 else array.rows
+        if np.array_equal(starts, np.arange(0, array.rows, step)):  # These take no memory.
+            return range(first, first + array.rows + step, step)
+        return memoryview(np.append(starts, array.rows) + first)
 
 
 class Coming:
