@@ -8,6 +8,7 @@ import threading
 import time
 import tracemalloc
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import av
 import h5py
@@ -15,12 +16,13 @@ import jax
 import numpy as np
 import pytest
 from builders import videos
-from helpers import assert_all_same, assert_same, first
+from helpers import ROOT, assert_all_same, assert_same, first
 from insides import kept_bytes
 from samples import replay_buffer
 from samples.lerobot import marks
 
 import jaxtraj
+from jaxtraj._containers.video import arrays
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* has a key frame every")
 
@@ -110,6 +112,36 @@ def test_batches_are_those_of_data_in_memory(video, gzip, zarr, jpeg, seed):
         for each, threads in ((kept, pick(0, 1, 4)), (jaxtraj.load(path, resize=resize), 0))
     )
     assert_all_same(found, expected)
+
+
+def test_two_threads_iterate_over_a_mixture_of_segments_with_goals(video):
+    def batches(load, seed, **options):
+        episodes = load()
+        overlapping = [{"episode": n // 2, "start": 5 * n, "stop": 5 * n + 20} for n in range(6)]
+        parts = {"cut": episodes.cut(overlapping), "whole": episodes[1:4], "other": load()[2:5]}
+        goals = {"goal": jaxtraj.Future("obs", max_steps=30)}
+        source = jaxtraj.WindowSource(jaxtraj.concat(parts), {"obs": [-2, 0]}, goals=goals)
+        return jaxtraj.batches(source, 6, seed=seed, balance="dataset", **options)
+
+    kept = batches(lambda: loaded(video, 8), 1, num_threads=2)
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(lambda count: first(kept, count), (40, 25)))
+    expected = first(batches(lambda: jaxtraj.load(video), 1, num_threads=0), 40)
+    for own in found:
+        assert_all_same(own, expected[: len(own)])
+
+
+def test_the_headers_of_coming_videos_are_read_at_once(monkeypatch, count_calls):
+    """On a mounted bucket, each takes as long as a request."""
+    episodes = jaxtraj.load(ROOT / "tests/recordings/lerobot/v21_video", cache="low_dim")
+    source = jaxtraj.StepSource(pickle.loads(pickle.dumps(episodes)))
+    iterator = iter(jaxtraj.batches(source, 1, num_threads=0))
+    next(iterator)
+    read_index, both_cameras = arrays.read_index, threading.Barrier(2, timeout=20)
+    monkeypatch.setattr(arrays, "read_index", lambda f: (both_cameras.wait(), read_index(f))[1])
+    calls = count_calls(arrays, "read_index")
+    first(iterator, 4)
+    assert calls
 
 
 def test_frames_show_their_records_after_a_resume_and_in_a_slice(video):
