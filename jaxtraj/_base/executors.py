@@ -4,6 +4,7 @@ All that is asked of one is `submit(fn, *args).result()`. It may run a task twic
 """
 
 import collections
+import dataclasses
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, TypeVar
@@ -67,7 +68,7 @@ def run_on(
     try:
         for task in tasks:
             sent = cloudpickle.dumps(task)
-            futures.append((executor.submit(run_task, sent), len(sent)))
+            futures.append((executor.submit(run_task, _Sent(sent)), len(sent)))
             room -= len(sent)
             while len(futures) > (ahead if room > 0 else 1):
                 room += futures[0][1]
@@ -80,7 +81,14 @@ def run_on(
                 future.cancel()
 
 
-def run_task(sent: bytes) -> Any:
+@dataclasses.dataclass(repr=False)
+class _Sent:
+    """Engines log the arguments of a task that fails, and these may hold `storage_options`."""
+
+    pickled: bytes
+
+
+def run_task(sent: _Sent) -> Any:
     with warnings_muted():  # That frames are read from the dataset is the very purpose.
-        task = pickle.loads(sent)
+        task = pickle.loads(sent.pickled)
     return task()

@@ -13,11 +13,14 @@ from typing import Any, BinaryIO
 from jaxtraj._io.atomic import AtomicFile, publish_file
 from jaxtraj._io.disk import make_folder, remove_empty_folders, remove_file
 from jaxtraj._io.faults import StorageError
+from jaxtraj._io.files import File
 from jaxtraj._io.locations import AccessLog, Location
 from jaxtraj._io.remote.buckets import FsspecStore
 from jaxtraj._io.remote.files import RemoteFile, concurrently
 from jaxtraj._io.remote.remotes import RemoteLocation, Remotes
 from jaxtraj._io.urls import is_url, local_path
+
+_COMPARED_BYTES = 32 << 20
 
 
 def locate(
@@ -82,11 +85,22 @@ class Destination:
         return None
 
     def has(self, name: str) -> bool:
-        return Location(self._path(name)).find() is not None
+        return self._find(name) is not None
 
     def read(self, name: str) -> bytes | None:
-        file = Location(self._path(name)).find()
+        file = self._find(name)
         return None if file is None else bytes(file.read(0, file.size))
+
+    def has_copy(self, file: AtomicFile, name: str) -> bool:
+        """Whether what took the name, when `file` was to be published, has the same bytes."""
+        own, other = Location(file.path).file(), self._find(name)
+        if other is None or other.size != own.size:
+            return False
+        spans = (
+            (start, min(_COMPARED_BYTES, own.size - start))
+            for start in range(0, own.size, _COMPARED_BYTES)
+        )
+        return all(own.read(*span) == other.read(*span) for span in spans)
 
     def names(self, folder: str = "") -> list[str]:
         """Of all that is under a folder, at any depth, but for the folders themselves."""
@@ -107,6 +121,9 @@ class Destination:
     def on_disk(self, names: Sequence[str]) -> Iterator[Location]:
         """A local folder that has at least these files."""
         yield Location(self.path)
+
+    def _find(self, name: str) -> File | None:
+        return Location(self._path(name)).find()
 
     def _path(self, name: str) -> str:
         return os.path.join(self.path, *filter(None, name.split("/")))
@@ -139,13 +156,6 @@ class _Bucket(Destination):
     def version_of(self, name: str) -> str | None:
         file = self._find(name)
         return None if file is None else file.stored.version
-
-    def has(self, name: str) -> bool:
-        return self._find(name) is not None
-
-    def read(self, name: str) -> bytes | None:
-        file = self._find(name)
-        return None if file is None else bytes(file.read(0, file.size))
 
     def names(self, folder: str = "") -> list[str]:
         store, key = self._store, self._path(folder)

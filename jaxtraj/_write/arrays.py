@@ -39,12 +39,11 @@ from jaxtraj._formats.saved.summary import (
 )
 from jaxtraj._formats.saved.unfinished import WORK
 from jaxtraj._io.atomic import AtomicFile, another_writer, is_temporary
-from jaxtraj._io.destination import Destination
 from jaxtraj._io.disk import locked, scratch_file
 from jaxtraj._io.locations import Location
 from jaxtraj._write.episodes import BLOCK_BYTES, EpisodeToWrite, LeafRows
 from jaxtraj._write.format import FormatWriter, WriteOptions, as_json, require_same
-from jaxtraj._write.job import Parts, SaveLayout, WriteEpisode
+from jaxtraj._write.job import Claim, Parts, SaveLayout, WriteEpisode
 from jaxtraj._write.jpeg import is_stored_as_jpeg, jpeg_files
 
 # A summary takes one request, and is in memory whole.
@@ -184,12 +183,14 @@ class ArraysLayout(SaveLayout):
     def encode(written: Sequence[Summarised]) -> bytes:
         return encode_summary(written)
 
-    def merge(self, destination: Destination, parts: Parts) -> None:
-        summaries = 0
+    def merge(self, claim: Claim, parts: Parts) -> None:
+        summaries, own = 0, set()
         for episodes in _joined(parts):
-            with destination.writing(summary_file(summaries), WORK) as stream:
+            own.update(episode_file(episode.number) for episode in episodes)
+            with claim.writing(summary_file(summaries)) as stream:
                 stream.write(encode_summary(episodes))
             summaries += 1
+        claim.require_none(lambda name: name not in own and bool(EPISODE_FILE.fullmatch(name)))
         gaps = sorted(parts.unreadable)
         manifest = dataclasses.replace(
             self._manifest,
@@ -198,7 +199,7 @@ class ArraysLayout(SaveLayout):
             summaries=summaries,
             job=parts.digest,
         )
-        with destination.writing(MANIFEST, WORK) as stream:
+        with claim.writing(MANIFEST) as stream:
             stream.write(manifest.encode(parts.skipped))
 
 
@@ -215,20 +216,14 @@ def _joined(parts: Parts) -> Iterator[list[Summarised]]:
 
 
 def _save_episode(
-    number: int,
-    jpeg: int | None,
-    destination: Destination,
-    episode: EpisodeToWrite,
-    confirm: Callable[[], None],
+    number: int, jpeg: int | None, claim: Claim, episode: EpisodeToWrite
 ) -> Summarised:
-    name = episode_file(number)
+    name, destination = episode_file(number), claim.destination
     with destination.new_file(WORK) as file:
         _write_file(file, episode, _stored(episode), jpeg)
         with file.reading() as written:
             summary = summarise(number, written)._replace(known_as=checksums_of(written))
-        confirm()
-        # A file from an earlier try stays, and only its checksums can tell that it is the same.
-        if destination.publish(file, name) and (version := destination.version_of(name)):
+        if claim.publish(file, name) and (version := destination.version_of(name)):
             summary.known_as["version"] = version
     return summary
 

@@ -26,21 +26,22 @@ def job_digest(description: str, episodes: Iterable[EpisodeToWrite]) -> str:
     """Files count by their size and version, and values in memory by a checksum. No path counts."""
     whole = hashlib.sha256(description.encode())
     of_column = functools.lru_cache(_COLUMNS_KEPT)(lambda array: _of_array(array, of_column))
-    first_rows: dict[Array, Any] = {}
 
     def plain(value: Any) -> Any:
         if isinstance(value, Mapping):
             return list(value.items())
         if not isinstance(value, LeafRows):
             return value.tolist()
-        if value.column.runs_user_code and value.width != 0 and value.column not in first_rows:
-            first_rows[value.column] = _first_row(value)
         numbers = [x for name, x in vars(value).items() if name not in ("column", "advance")]
-        return [of_column(value.column), first_rows.get(value.column), numbers]
+        return [of_column(value.column), numbers]
 
-    for episode in episodes:
+    for number, episode in enumerate(episodes):
         fields = vars(dataclasses.replace(episode, meta={"": as_json("meta", episode.meta)}))
         whole.update(json.dumps(fields, default=plain).encode())
+        if not number & (number - 1):  # Episodes 0, 1, 2, 4, 8 and so on.
+            for rows in episode.leaves.values():
+                if rows.column.runs_user_code and rows.width != 0:
+                    whole.update(str(_probed(rows)).encode())
     return whole.hexdigest()[:32]
 
 
@@ -60,10 +61,11 @@ def _of_array(array: Array, of_input: Any) -> str:
     return digest(array.shape, array.dtype.name, own, list(map(of_input, array.inputs)))
 
 
-def _first_row(rows: LeafRows) -> Any:
-    """A user's function is known only by what it gives."""
+def _probed(rows: LeafRows) -> Any:
+    """A user's function is known only by what it gives. At the first step, that is often 0."""
+    middle = rows.count // 2
     try:
-        return _checksum(rows.read(0, 1))
+        return _checksum(rows.read(middle, middle + 1))
     except FormatError:  # Its task will meet it again.
         return None
 

@@ -2,23 +2,24 @@
 
 The job claims its folder by creating its description there. A task writes its episodes' files,
 and then a *part*, which says what the merge needs of them. The merge writes the manifest last, and
-clears the parts away. No file that exists is written again, so a repeated task does no harm.
+clears the parts away. Every file goes through `Claim.publish`, so a repeated task does no harm.
 """
 
 import abc
+import contextlib
 import dataclasses
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 
 from jaxtraj._arrays.array import Array
-from jaxtraj._base.errors import FormatError, JaxtrajError
+from jaxtraj._base.errors import FormatError, JaxtrajError, listing
 from jaxtraj._base.segments import Ranges
 from jaxtraj._base.threads import ThreadPool, map_in_order
 from jaxtraj._formats.saved.unfinished import JOB, PART, WORK, JobFile, part_file
-from jaxtraj._io.atomic import is_temporary
+from jaxtraj._io.atomic import AtomicFile, is_temporary
 from jaxtraj._io.destination import Destination
 from jaxtraj._io.faults import StorageError
 from jaxtraj._write.episodes import EpisodeToWrite, LeafRows
@@ -26,9 +27,8 @@ from jaxtraj._write.format import Skipped, WriteOptions
 
 _PARTS_AT_ONCE = 8
 
-# Writes an episode's files under temporary names, calls its last argument, and publishes them.
-# Returns what the merge needs to know.
-WriteEpisode = Callable[[Destination, EpisodeToWrite, Callable[[], None]], Any]
+# Writes an episode's files, and returns what the merge needs to know.
+WriteEpisode = Callable[["Claim", EpisodeToWrite], Any]
 
 
 class SaveLayout(abc.ABC):
@@ -67,7 +67,7 @@ class SaveLayout(abc.ABC):
         """What a task's `WriteEpisode` calls returned."""
 
     @abc.abstractmethod
-    def merge(self, destination: Destination, parts: "Parts") -> None:
+    def merge(self, claim: "Claim", parts: "Parts") -> None:
         """Writes the remaining files, `last` at the end."""
 
 
@@ -77,12 +77,46 @@ class ClaimLost(JaxtrajError, FileExistsError):
 
 @dataclasses.dataclass(frozen=True)
 class Claim:
-    """A job's right to write into a folder. `last` and `mark` are as in its `SaveLayout`."""
+    """A job's right to write into a folder. `last` and `mark` are as in its `SaveLayout`.
+
+    Attributes:
+        part: In a task, its part. Once a twin has written that, the task's files are settled.
+    """
 
     destination: Destination
     digest: str
     last: str
     mark: str
+    part: str | None = None
+
+    def publish(self, file: AtomicFile, name: str, replace: bool = False) -> bool:
+        """Returns whether the name now has these bytes.
+
+        What has taken the name is usually the same, from an earlier try, and stays. But it may
+        be of a job that this one has overwritten, whose upload was still on its way.
+        """
+        destination = self.destination
+        self.require()
+        if destination.publish(file, name, replace) or destination.has_copy(file, name):
+            return True
+        if self.part is not None and destination.has(self.part):
+            return False
+        return self.publish(file, name, replace=True)
+
+    @contextlib.contextmanager
+    def writing(self, name: str, replace: bool = False) -> Iterator[BinaryIO]:
+        with self.destination.new_file(WORK) as file:
+            yield file.stream
+            self.publish(file, name, replace)
+
+    def require_none(self, is_stray: Callable[[str], bool]) -> None:
+        """For files that would pass for episodes of this job's."""
+        path = self.destination.path
+        if strays := list(filter(is_stray, self.destination.names())):
+            raise FileExistsError(
+                f"{path} also holds {listing(strays)}, which is not of this job, and may be of "
+                "one that it has overwritten. Remove that, and go on with resume=True or --resume."
+            )
 
     def require(self) -> None:
         """Or a late task might write into the dataset that has replaced its own."""
@@ -164,20 +198,20 @@ class SaveTask:
         self.claim.unless_finished(self._run)
 
     def _run(self) -> None:
-        destination, written, skipped = self.claim.destination, [], {}
-        self.claim.require()
-        if destination.has(part_file(self.number)):
+        part, written, skipped = part_file(self.claim.digest, self.number), [], {}
+        claim = dataclasses.replace(self.claim, part=part)
+        claim.require()
+        if claim.destination.has(part):
             return
         for (number, file, name), write, episode in zip(self.owners, self.writes, self.episodes):
             try:
-                written.append(write(destination, episode, self.claim.require))
+                written.append(write(claim, episode))
             except FormatError as error:
                 if not self.skips:
                     raise
                 skipped[number] = {"file": file, "episode": name, "reason": str(error)}
-        with destination.writing(part_file(self.number), WORK) as stream:
+        with claim.writing(part) as stream:
             stream.write(json.dumps(skipped).encode() + b"\n" + self.encode(written))
-            self.claim.require()
 
 
 class Parts(Iterable[bytes]):
@@ -200,7 +234,7 @@ class Parts(Iterable[bytes]):
         return [*self._skipped_by_load, *self.unreadable.values()]
 
     def __iter__(self) -> Iterator[bytes]:
-        names = map(part_file, range(len(self._edges) - 1))
+        names = (part_file(self.digest, task) for task in range(len(self._edges) - 1))
         with ThreadPool(_PARTS_AT_ONCE) as pool:
             for data in map_in_order(pool, self._read, names, _PARTS_AT_ONCE):
                 skipped, _, own = data.partition(b"\n")
@@ -210,7 +244,6 @@ class Parts(Iterable[bytes]):
             raise FormatError(
                 f"No episode could be saved. The first: {self.unreadable[0]['reason']}"
             )
-        self._claim.require()
 
     def _read(self, name: str) -> bytes:
         if (data := self._claim.destination.read(name)) is None:
@@ -227,7 +260,7 @@ def merge(
 
     def work() -> None:
         claim.require()
-        layout.merge(claim.destination, parts)
+        layout.merge(claim, parts)
         claim.release()
 
     claim.unless_finished(work)

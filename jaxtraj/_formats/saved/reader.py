@@ -219,6 +219,8 @@ def _missing(folder: Location, files: Sequence[str], manifest: Manifest) -> list
 def _summaries(folder: Location, manifest: Manifest) -> dict[int, Summarised]:
     """By the episode's number. A copy of the dataset may lack them."""
     found: dict[int, Summarised] = {}
+    if manifest.episodes is None:  # Files were removed, so others may now have their numbers.
+        return found
     names = itertools.islice(filter(SUMMARY_FILE.fullmatch, folder.names()), manifest.summaries)
     concurrently(
         lambda file: found.update({own.number: own for own in read_summary(file)}),

@@ -16,14 +16,15 @@ WORK = "jaxtraj.unfinished"
 JOB = f"{WORK}/job.json"
 # In each format, what is written last.
 LAST_FILES = (MANIFEST, "meta/info.json")
-PART = re.compile(rf"{re.escape(WORK)}/([0-9]{{6,}})\.part")
+PART = re.compile(rf"{re.escape(WORK)}/[0-9]{{6,}}\.[0-9a-f]+\.part")
 
 _VERSION = 1
 _MOST_SHOWN = 6
 
 
-def part_file(task: int) -> str:
-    return f"{WORK}/{task:06}.part"
+def part_file(digest: str, task: int) -> str:
+    """It is named for its job, so that a late one of another job is never taken for it."""
+    return f"{WORK}/{task:06}.{digest[:12]}.part"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,8 +57,8 @@ class JobFile:
 
     def missing(self, names: Iterable[str]) -> list[int]:
         """The tasks whose parts are not among these files."""
-        done = {int(match[1]) for match in map(PART.fullmatch, names) if match}
-        return [task for task in range(len(self.edges) - 1) if task not in done]
+        done = set(names)
+        return [n for n in range(len(self.edges) - 1) if part_file(self.digest, n) not in done]
 
 
 def require_finished(folder: Location) -> None:

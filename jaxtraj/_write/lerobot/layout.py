@@ -17,13 +17,11 @@ from jaxtraj._base.errors import warn
 from jaxtraj._containers.arrow.values import arrow
 from jaxtraj._formats.lerobot.listing import MARK
 from jaxtraj._formats.saved.manifest import from_json
-from jaxtraj._formats.saved.unfinished import WORK
-from jaxtraj._io.destination import Destination
 from jaxtraj._io.locations import Location
 from jaxtraj._io.remote.files import concurrently
 from jaxtraj._write.episodes import EpisodeToWrite
 from jaxtraj._write.format import WriteOptions, as_json
-from jaxtraj._write.job import Parts, SaveLayout, WriteEpisode
+from jaxtraj._write.job import Claim, Parts, SaveLayout, WriteEpisode
 from jaxtraj._write.lerobot import manifest as files
 from jaxtraj._write.lerobot.features import losses
 from jaxtraj._write.lerobot.manifest import ExportManifest, numbered
@@ -69,9 +67,9 @@ class LeRobotLayout(SaveLayout):
     def encode(written: Sequence[Any]) -> bytes:
         return json.dumps(written, default=np.ndarray.tolist).encode()
 
-    def merge(self, destination: Destination, parts: Parts) -> None:
+    def merge(self, claim: Claim, parts: Parts) -> None:
         manifest, tables, moved = self._manifest, [], []
-        lists = _Lists(destination)
+        lists = _Lists(claim)
         for own in (written for part in parts for written in json.loads(part)):
             number, length = own["number"], own["length"]
             manifest = dataclasses.replace(manifest, skipped=number - manifest.episodes)
@@ -91,36 +89,38 @@ class LeRobotLayout(SaveLayout):
             lists.add(manifest, record, meta)
             manifest = manifest.after(length, kinds, statistics, pixels)
             parts.notices += set(own["notices"]).difference(parts.notices)
+        written = set(tables)  # LeRobot reads every table that it finds.
+        claim.require_none(
+            lambda name: name.startswith("data/") and self.is_own(name) and name not in written
+        )
         lists.close(manifest)
-        concurrently(lambda own: _renumber(destination, *own), moved)
-        with destination.on_disk(tables) as folder:
+        concurrently(lambda own: _renumber(claim, *own), moved)
+        with claim.destination.on_disk(tables) as folder:
             quantiles = stored_quantiles(folder, manifest)
-        with destination.writing(files.TASKS, WORK) as stream:
+        with claim.writing(files.TASKS) as stream:
             files.write_tasks(stream, list(self._tasks))
-        with destination.writing(files.STATS, WORK) as stream:
+        with claim.writing(files.STATS) as stream:
             manifest.write_stats(stream, quantiles)
-        with destination.writing(MARK, WORK) as stream:
+        with claim.writing(MARK) as stream:
             stream.write(self._writer.encoded_mark(parts.skipped, parts.digest))
-        with destination.writing(files.INFO, WORK) as stream:
+        with claim.writing(files.INFO) as stream:
             manifest.write_info(stream, len(self._tasks))
 
 
 def _write(
     before: ExportManifest,
     tasks: Sequence[tuple[str, int]],
-    destination: Destination,
+    claim: Claim,
     episode: EpisodeToWrite,
-    confirm: Callable[[], None],
 ) -> dict[str, Any]:
     number = before.episodes
     names = [numbered(files.VIDEO, number, feature.name) for feature in before.videos]
     names.append(numbered(files.TABLE, number))
     steps = StepsWriter(episode, before, [own for _, own in tasks])
     with contextlib.ExitStack() as stack:
-        *videos, table = (stack.enter_context(destination.writing(name, WORK)) for name in names)
+        *videos, table = (stack.enter_context(claim.writing(name)) for name in names)
         # With more threads the encoder gives other pixels, and machines differ in their cores.
         steps.write(table, videos, threads=1)
-        confirm()
     notices: list[str] = []
     steps.inspect(notices.append)
     return {
@@ -138,8 +138,8 @@ def _write(
 class _Lists:
     """Writes the list of episodes in parts. The first waits, since it must have all columns."""
 
-    def __init__(self, destination: Destination) -> None:
-        self._destination = destination
+    def __init__(self, claim: Claim) -> None:
+        self._claim = claim
         self._first: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._rows = self._first
 
@@ -163,7 +163,7 @@ class _Lists:
             manifest.with_meta_columns(pa.Table.from_pylist([record | meta]), list(record))
             for record, meta in rows
         ]
-        with self._destination.writing(numbered(files.LIST, number), WORK) as stream:
+        with self._claim.writing(numbered(files.LIST, number)) as stream:
             manifest.write_list(stream, pa.concat_tables(tables).combine_chunks())
 
 
@@ -172,13 +172,13 @@ def _shift(statistics: dict[str, np.ndarray], amount: int) -> None:
         statistics[key] = statistics[key] - amount
 
 
-def _renumber(destination: Destination, name: str, episode: int, first_step: int) -> None:
+def _renumber(claim: Claim, name: str, episode: int, first_step: int) -> None:
     pa, parquet = arrow("lerobot"), arrow("lerobot", "pyarrow.parquet")
-    stored = parquet.ParquetFile(pa.BufferReader(destination.read(name)))
+    stored = parquet.ParquetFile(pa.BufferReader(claim.destination.read(name)))
     if stored.read_row_group(0, ["index"], use_threads=False)["index"][0].as_py() == first_step:
         return  # An earlier merge got this far.
     with (
-        destination.writing(name, WORK, replace=True) as stream,
+        claim.writing(name, replace=True) as stream,
         parquet.ParquetWriter(stream, stored.schema_arrow) as writer,
     ):
         for group in range(stored.num_row_groups):
