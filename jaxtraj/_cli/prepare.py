@@ -25,7 +25,7 @@ from jaxtraj._io.disk import cache_folder
 from jaxtraj._io.disk_cache import ListedEntry, list_entries
 from jaxtraj._io.remote.download import list_downloads
 from jaxtraj._io.remote.remotes import CannotStream
-from jaxtraj._io.urls import is_url, without_secrets
+from jaxtraj._io.urls import is_url, shares_options, without_secrets
 from jaxtraj._load.load import load, load_for_one_pass, open_dataset
 from jaxtraj._write.save import save
 from jaxtraj._write.writer import WRITERS
@@ -198,6 +198,7 @@ def _shard(text: str) -> tuple[int, int]:
 
 
 def _convert(arguments: argparse.Namespace) -> ExitCode:
+    shares = shares_options(arguments.output, arguments.path)
     with executor_of(arguments) as executor:
         episodes = _episodes(arguments, executor)
         outcome = save(
@@ -210,7 +211,7 @@ def _convert(arguments: argparse.Namespace) -> ExitCode:
             on_error=arguments.on_error,
             executor=executor,
             resume=arguments.resume,
-            storage_options=dict(arguments.storage_options),
+            storage_options=dict(arguments.storage_options) if shares else None,
             shard=arguments.shard,
         )
     output = without_secrets(arguments.output) if is_url(arguments.output) else arguments.output

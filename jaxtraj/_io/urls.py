@@ -3,10 +3,12 @@
 import itertools
 import os
 import re
+from collections.abc import Iterable
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 # `pathlib` makes one slash of the two. A drive has a single letter.
 _URL_AS_PATH = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:[/\\]")
+_USUAL_SCHEMES = {"gcs": "gs", "s3a": "s3"}
 
 
 def is_url(path: str) -> bool:
@@ -35,6 +37,20 @@ def without_secrets(text: str) -> str:
 def real_path(path: str) -> str:
     """With every symbolic link followed. A URL stays as it is."""
     return path if is_url(path) else os.path.realpath(path)
+
+
+def usual_spelling(path: str) -> str:
+    """`gs://` for `gcs://`, and the like. A local path stays as it is."""
+    scheme, _, rest = path.partition("://")
+    return (
+        f"{_USUAL_SCHEMES.get(scheme.lower(), scheme.lower())}://{rest}" if is_url(path) else path
+    )
+
+
+def shares_options(url: str, sources: Iterable[str]) -> bool:
+    """Whether a dataset's `storage_options` go to this URL too. Another service gets no token."""
+    urls = (usual_spelling(own) for own in (url, *sources) if is_url(own))
+    return len({own.partition("://")[0] for own in urls}) <= 1
 
 
 def is_under(path: str, top: str) -> bool:

@@ -26,7 +26,7 @@ from jaxtraj._formats.reader import QUIET_CODES, ReadOptions
 from jaxtraj._io.destination import locate
 from jaxtraj._io.locations import AccessLog
 from jaxtraj._io.remote.remotes import Remotes
-from jaxtraj._io.urls import is_url, local_path, without_secrets
+from jaxtraj._io.urls import is_url, local_path, shares_options, without_secrets
 from jaxtraj._load.edits import Edits
 
 PathArgument = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -88,6 +88,8 @@ class Request:
         self.paths = [self.remotes.add(p) if is_url(p) else p for p in _path_list(given["path"])]
         self.has_urls = any(map(is_url, self.paths))
         self.index = _index_path(given["index"])
+        if not shares_options(self.index or "", self.paths):
+            storage_options = None
         self.locate_index = functools.partial(locate, given["index"], storage_options, "`index`")
         self.executor: Executor | None = given["executor"]
         require_executor(self.executor)

@@ -20,7 +20,7 @@ from jaxtraj._formats.saved.unfinished import JOB, LAST_FILES, WORK, JobFile
 from jaxtraj._io.atomic import is_temporary, new_folder, remove_abandoned
 from jaxtraj._io.destination import Destination, destination_at, locate
 from jaxtraj._io.locations import Location
-from jaxtraj._io.urls import real_path
+from jaxtraj._io.urls import real_path, usual_spelling
 from jaxtraj._write.arrays import ArraysLayout
 from jaxtraj._write.episodes import EpisodesToWrite
 from jaxtraj._write.format import WriteOptions, is_taken
@@ -82,8 +82,8 @@ def save(
         raise error.within(folder.path) from None
 
     if replaces and (is_unfinished or not destination.is_local):
-        _clear(destination)
-        replaces = False
+        _take_over(destination, saving.job)
+        replaces, resume = False, True
     if not destination.is_local or ((resume or executor is not None) and not replaces):
         return saving.run(destination, resume, shard or (0, 1))
     # Nothing shows until all is there, and an error leaves nothing behind.
@@ -110,10 +110,10 @@ class _Saving:
         self._layout = layout(options, to_write.each)
         edges = task_edges(to_write.weights)
         digest = job_digest(f"{edges} {self._layout.description()}", to_write.each())
-        self._job = JobFile(digest, edges)
+        self.job = JobFile(digest, edges)
 
     def run(self, destination: Destination, resume: bool, shard: tuple[int, int]) -> SaveResult:
-        job, layout = self._job, self._layout
+        job, layout = self.job, self._layout
         claim = Claim(destination, job.digest, layout.last, layout.mark)
         claim.unless_finished(lambda: self._claim(claim, resume))
         if claim.is_finished():
@@ -148,7 +148,7 @@ class _Saving:
             if is_empty:
                 destination.make_folder(WORK)
                 with destination.new_file(WORK) as file:
-                    file.stream.write(self._job.encode())
+                    file.stream.write(self.job.encode())
                     if destination.publish(file, JOB):
                         return
         # Another shard may have begun just now.
@@ -162,7 +162,7 @@ class _Saving:
             )
 
     def _run_tasks(self, claim: Claim, tasks: Sequence[int]) -> None:
-        edges, sizes = self._job.edges, self._to_write.sizes
+        edges, sizes = self.job.edges, self._to_write.sizes
         nbytes = [int(sizes[edges[task] : edges[task + 1]].sum()) for task in tasks]
         with progress_bar(None, "Saving", sum(nbytes), "B") as advance:
             if self._executor is None:
@@ -193,7 +193,7 @@ class _Saving:
             for_each(run, tasks)
 
     def _task(self, claim: Claim, task: int, advance: Advance = lambda amount: None) -> SaveTask:
-        numbers, meta = range(*self._job.edges[task : task + 2]), self._episodes.meta
+        numbers, meta = range(*self.job.edges[task : task + 2]), self._episodes.meta
         own = self._to_write.each(advance, numbers)
         writes, episodes = zip(*map(self._layout.writing, numbers, own))
         owners = [(n, meta[n]["file"], meta[n]["name"]) for n in numbers]
@@ -212,13 +212,15 @@ def _taken(path: str, is_unfinished: bool, resume: bool = False) -> FileExistsEr
     )
 
 
-def _clear(destination: Destination) -> None:
+def _take_over(destination: Destination, job: JobFile) -> None:
     """At every moment, what is left is a whole dataset or an unfinished one that nobody resumes."""
     with destination.writing(JOB, WORK, replace=True) as stream:
         stream.write(JobFile("", []).encode())
     destination.remove([name for name in LAST_FILES if destination.has(name)])
     destination.remove([name for name in destination.names() if name != JOB and _is_ours(name)])
-    destination.remove([JOB])
+    # The folder is never unclaimed, or what the old job's workers still upload would block it.
+    with destination.writing(JOB, WORK, replace=True) as stream:
+        stream.write(job.encode())
 
 
 def _is_ours(name: str) -> bool:
@@ -270,5 +272,6 @@ def _come_from(episodes: Episodes, folder: Location) -> bool:
     paths |= {meta["file"] for meta in episodes.meta if isinstance(meta["file"], str)}
     # Through its own folder too, since a file in there may be a link to elsewhere.
     places = {place for path in paths for place in (path, os.path.dirname(path))}
-    inside = f"{folder.path}/".replace(os.sep, "/")
-    return any(f"{real_path(p)}/".replace(os.sep, "/").startswith(inside) for p in places)
+    inside = usual_spelling(f"{folder.path}/").replace(os.sep, "/")
+    spelt = (usual_spelling(real_path(place)).replace(os.sep, "/") for place in places)
+    return any(f"{place}/".startswith(inside) for place in spelt)

@@ -85,7 +85,7 @@ source, out, gate, scheduler, endpoint = sys.argv[1:]
 fatal = frames([5])[0]
 
 def stalling(images):
-    while (images[0] == fatal).all() and os.path.exists(gate):
+    while len(images) > 1 and (images[0] == fatal).all() and os.path.exists(gate):
         open(gate + ".reached", "w").close()
         time.sleep(0.05)
     return images

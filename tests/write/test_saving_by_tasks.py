@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import json
+import os
 import pickle
 import shutil
 import uuid
@@ -210,6 +211,89 @@ def test_only_what_we_wrote_is_overwritten(source, out, format):
     assert_as_in_one_process(out, source, format)
     with pytest.raises(FileExistsError, match="loaded from"):
         load(out.url, **out.options).save(out.url, overwrite=True, **options)
+
+
+def overwrite_during_uploads(old, new, path, format):
+    """All that the tasks of `old` wrote lands only when `new` has taken their folder over."""
+
+    class Overtaken(Unkind):
+        def work(self):
+            if landing.exists():
+                shutil.copytree(landing, path, dirs_exist_ok=True)
+                shutil.rmtree(landing)
+            super().work()
+
+    with pytest.raises(concurrent.futures.BrokenExecutor):
+        old.save(path, executor=Unkind(most=len(old)), **FORMATS[format])
+    landing = shutil.copytree(path, path.with_name("landing"), ignore=lambda *_: ["job.json"])
+    new.save(path, executor=Overtaken(), overwrite=True, **FORMATS[format])
+
+
+@each_format
+def test_uploads_of_an_overwritten_job_are_not_taken_for_ours(source, tmp_path, format):
+    episodes, path = load(source), tmp_path / "out"
+    overwrite_during_uploads(episodes[::-1], episodes, path, format)
+    assert_as_in_one_process(Folder(str(path), {}), source, format)
+
+
+@each_format
+def test_one_that_would_be_a_further_episode_is_named(source, tmp_path, format):
+    episodes, path = load(source), tmp_path / "out"
+    with pytest.raises(FileExistsError, match=r"also holds '[^']*005\.(h5|parquet)'") as error:
+        overwrite_during_uploads(episodes, episodes[:5], path, format)
+    (path / str(error.value).split("'")[1]).unlink()
+    episodes[:5].save(path, resume=True, **FORMATS[format])
+    assert [episode["action"][0, 0] for episode in load(path)] == [0, 1, 2, 3, 4]
+
+
+def test_a_function_that_differs_after_the_first_step_is_not_resumed(source, tmp_path):
+    episodes = load(source, cache="none")
+    episodes.map({"action": lambda x: x * 2}).save(tmp_path / "out")
+    with pytest.raises(FileExistsError, match="not saved from the same data"):
+        episodes.map({"action": lambda x: x * 3}).save(tmp_path / "out", resume=True)
+
+
+@pytest.mark.slow
+def test_a_source_is_not_overwritten_under_another_spelling(source, s3):
+    out = Folder(f"s3://lab/{uuid.uuid4().hex}", s3)
+    load(source)[:1].save(out.url, **out.options)
+    streamed = load(out.url.replace("s3:", "s3a:"), stream=True, **out.options)
+    with pytest.raises(FileExistsError, match="loaded from"):
+        streamed.save(out.url, overwrite=True, **out.options)
+
+
+def test_the_hubs_token_goes_to_no_bucket(source, server, monkeypatch):
+    given, connect = [], fsspec.url_to_fs
+    monkeypatch.setattr(fsspec, "url_to_fs", lambda url, **x: given.append(x) or connect(url, **x))
+    options, top = server.options | {"token": "hf_dummy"}, f"memory://{uuid.uuid4().hex}"
+    load(server.hub("source"), index=f"{top}/index", storage_options=options)
+    flags = ["--storage-options", *(f"{key}={value}" for key, value in options.items())]
+    assert main(["convert", server.hub("source"), f"{top}/out", *flags]) == 0
+    assert given
+    assert "hf_dummy" not in str(given)
+
+
+def test_an_engine_that_logs_a_task_shows_no_key(source):
+    class Logging(Unkind):
+        def submit(self, fn, *arguments):
+            assert "dummy-secret" not in repr(arguments)
+            return super().submit(fn, *arguments)
+
+    url, executor = f"memory://{uuid.uuid4().hex}", Logging()
+    load(source).save(url, executor=executor, storage_options={"password": "dummy-secret"})
+    assert b"dummy-secret" in executor.sent[0]
+
+
+def test_a_number_that_is_used_again_is_not_read_from_the_summary(source, server):
+    size = (last := source / "episode_000005.h5").stat().st_size
+    last.unlink()
+    manifest = json.loads((source / "jaxtraj.json").read_text())
+    (source / "jaxtraj.json").write_text(json.dumps(manifest | {"episodes": None}))
+    with jaxtraj.Writer(source, append=True, jpeg=10) as writer:
+        writer.add(tree(8))
+    assert last.stat().st_size <= size
+    os.truncate(last, size)
+    assert load(server.url("source"), stream=True)[5]["action"][0, 0] == 8
 
 
 def test_a_folder_of_other_files_is_never_taken(source, out):
