@@ -82,7 +82,7 @@ def forget_cached():
     LRU_CACHE.reset()
 
 
-def kept_bytes(iterator):
-    """Of the decoded rows that wait for its coming batches."""
-    rows = iterator._running()._look_ahead._kept.rows.values()
-    return sum(row.values.nbytes for row in rows if row.values is not None)
+def kept_rows(iterator):
+    """The decoded rows that wait for its coming batches."""
+    rows = iterator._running()._look_ahead._kept.rows.copy().values()
+    return [row.values for row in rows if row.values is not None]

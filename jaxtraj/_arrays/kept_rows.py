@@ -84,10 +84,15 @@ class KeptRows:
         """Frees the rows whose last batch this is."""
         with self._counting:
             for row in self._by_last_batch.pop(batch, ()):
-                if row in self.rows and self.rows[row].last_batch == batch:
-                    kept = self.rows.pop(row)
+                if (kept := self.rows.get(row)) and kept.last_batch == batch:
+                    self.rows.pop(row, None)
                     self.nbytes -= kept.nbytes
                     self.decoded_bytes -= kept.nbytes * (kept.values is not None)
+
+    def clear(self) -> None:
+        """For good. It takes no lock, so that a destructor may call it."""
+        self.rows.clear()
+        self.decoded_bytes = 0
 
     def shrink_to(self, nbytes: float) -> None:
         """Frees the rows that would stay longest."""

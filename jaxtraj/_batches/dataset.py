@@ -282,7 +282,7 @@ class BatchIterator(grain.DatasetIterator, Generic[_Batch]):
 
     def _drop_read_ahead(self) -> None:
         if self._prefetch is not None:
-            self._prefetch.workers.stop()
+            self._prefetch.close()
         self._prefetch, self._ready, self._error, self._damage = None, [], None, {}
 
 

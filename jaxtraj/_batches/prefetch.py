@@ -96,11 +96,17 @@ class Prefetch:
         self.workers = ThreadPool(min(threads, self._most_blocks()), "jaxtraj-reader")
         pool = None
         cache = ChunkCache(stream.pool_plan.budget if stream.pool_plan else 0, timings)
+        self._cache = cache
         if stream.pool_plan is not None:
             pool = Pool(stream, stream.rows_of, stream.pool_plan, numbers, self.workers, cache)
         if stream.shared_columns.columns:
             self._look_ahead = LookAhead(stream, numbers, threads, self.workers, pool, cache)
         self._reader = BlockReader(stream, self.workers, pool, self._look_ahead, cache)
+
+    def close(self) -> None:
+        """Frees the kept rows now. An error's traceback may hold their owner for a long time."""
+        self.workers.stop()
+        self._cache.kept.clear()
 
     def next_block(self) -> Block | None:
         """Waits for the next block. `None` if the workers were stopped meanwhile."""
@@ -229,6 +235,8 @@ class BlockReader:
                     )
                 block = Block(_unstack(stack))
             except BaseException as error:
+                if self._workers.stopped:  # Nobody wants it, and its traceback would close a cycle.
+                    return Block()
                 if len(numbers) > 1 and isinstance(error, Exception):
                     return self._read_singly(numbers, cores)
                 return Block(error=error)

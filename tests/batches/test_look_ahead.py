@@ -8,6 +8,7 @@ import threading
 import time
 import tracemalloc
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import av
@@ -17,7 +18,7 @@ import numpy as np
 import pytest
 from builders import videos
 from helpers import ROOT, assert_all_same, assert_same, first
-from insides import kept_bytes
+from insides import kept_rows
 from samples import replay_buffer
 from samples.lerobot import marks
 
@@ -269,13 +270,43 @@ def test_kept_rows_leave_the_machine_some_memory(gzip, limits, processes, max_me
     machine, used = processes * DATA_BYTES // 4, [0]
 
     def free():
-        used.append(processes * kept_bytes(iterator))
+        used.append(processes * len(kept_rows(iterator)) * FRAME_BYTES)
         return max(0, machine - used[-1])
 
     limits(kept_free_memory=free, fresh_memory_seconds=0, decoding_task_bytes=1)
     for batch in expected:
         assert_same(next(iterator), batch)
     assert 0.4 * machine < max(used) < (0.8 if max_memory else 1) * machine
+
+
+@pytest.mark.parametrize("end", ["close", "set_state", "drop", "error"])
+def test_kept_rows_are_freed_without_the_garbage_collector(gzip, before_reads, end):
+    """A full collection may be hours away, and each validation would leave its rows behind."""
+    iterator = iter(jaxtraj.batches(jaxtraj.StepSource(loaded(gzip, 2)), 4, num_threads=2))
+    first(iterator, 3)
+    rows, is_over = list(map(weakref.ref, kept_rows(iterator))), threading.Event()
+
+    def fail(array, rows):
+        if end == "error":
+            raise OSError("gone")
+        is_over.wait(20)
+
+    gc.disable()
+    try:
+        before_reads(fail)
+        if end == "error":
+            with pytest.raises(OSError, match="gone") as _kept_error:
+                first(iterator, 20)
+        elif end == "close":
+            iterator.close()
+        elif end == "set_state":
+            iterator.set_state(iterator.get_state())
+        else:
+            del iterator
+        assert rows and sum(row() is not None for row in rows) <= 4  # Readers may hold one each.
+    finally:
+        is_over.set()
+        gc.enable()
 
 
 def test_it_goes_on_where_no_more_threads_may_start(gzip, monkeypatch):
