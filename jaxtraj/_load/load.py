@@ -133,7 +133,7 @@ def load(
             may lie in a bucket.
         storage_options: For a URL: passed to fsspec or the hub's client, as for credentials or an
             endpoint. They are never printed or stored, but in a pickle of a stream, whose workers
-            need them.
+            need them. An `index` at another service than the dataset's gets none.
         executor: Its workers do the reading for a new `index`, and step through RLDS shards. See
             `Episodes.save`.
         edits: A JSON Lines file of decisions: episodes to drop, ranges to keep, meta, and the task

@@ -246,6 +246,29 @@ def test_one_that_would_be_a_further_episode_is_named(source, tmp_path, format):
     assert [episode["action"][0, 0] for episode in load(path)] == [0, 1, 2, 3, 4]
 
 
+def test_a_slow_twin_leaves_a_table_that_was_numbered_anew(source, tmp_path, monkeypatch):
+    from jaxtraj._write.lerobot import layout
+
+    spoil(source, 0)
+    path, executor, aside = tmp_path / "out", Unkind(), tmp_path / "part"
+    quantiles, steps = layout.stored_quantiles, layout.StepsWriter
+
+    def after_renumbering(*arguments):
+        """The twin of the last task began when that had no part yet."""
+        (part := max(path.rglob("*.part"))).rename(aside)
+        monkeypatch.setattr(layout, "StepsWriter", lambda *own: aside.rename(part) and steps(*own))
+        run_sent(executor.sent[COUNT - 1])
+        return quantiles(*arguments)
+
+    monkeypatch.setattr(layout, "stored_quantiles", after_renumbering)
+    with pytest.warns(UserWarning, match="Skipped 1"):
+        load(source, cache="low_dim").save(
+            path, format="lerobot", on_error="skip", executor=executor
+        )
+    index = load(path, keys=["action", "index"]).steps()["index"]
+    assert index.tolist() == list(range(len(index)))
+
+
 def test_a_function_that_differs_after_the_first_step_is_not_resumed(source, tmp_path):
     episodes = load(source, cache="none")
     episodes.map({"action": lambda x: x * 2}).save(tmp_path / "out")
@@ -413,9 +436,14 @@ def test_an_edit_shows_in_a_bucket_too(source, s3):
     assert_all_same(load(out.url, stream=True, **out.options), load(source))
 
 
-def test_a_damaged_summary_is_named(source, server):
-    summary = source / "episodes_000000.summary"
-    summary.write_bytes(summary.read_bytes().replace(np.float32(2.5).tobytes(), bytes(4)))
+@pytest.mark.parametrize("damage", ["a value", "a flag"])
+def test_a_damaged_summary_is_named(source, server, damage):
+    data = bytearray((summary := source / "episodes_000000.summary").read_bytes())
+    if damage == "a value":
+        data = data.replace(np.float32(2.5).tobytes(), bytes(4))
+    else:
+        data[data.rindex(b"PK\1\2") + 8] |= 1  # It says that a member is encrypted.
+    summary.write_bytes(data)
     with pytest.raises(jaxtraj.FormatError, match="000000.summary.*Restore it, or remove it"):
         load(server.url("source"), stream=True)
 

@@ -208,9 +208,10 @@ def summary_of(number: int, file: File) -> Summarised:
 
 
 def read_summary(file: File) -> list[Summarised]:
+    data = file.read(0, file.size)
     try:
-        return decode_summary(file.read(0, file.size))
-    except (*MALFORMED, zipfile.BadZipFile, EOFError, NotImplementedError) as error:
+        return decode_summary(data)
+    except (*MALFORMED, zipfile.BadZipFile, EOFError, OSError, RuntimeError) as error:
         raise FormatError(
             f"it is not the summary that was saved ({error!r}). Restore it, or remove it: the "
             "dataset then opens more slowly.",
