@@ -40,6 +40,8 @@ ACTIONS, BATCH_SIZE, CAMERAS = 50, 32, 2
 SMALL = (168, 224)
 # Of encoded frames in each dataset: more than any cache, on either side.
 MEGABYTES = 320
+# A twentieth of the resized frames, so that few are kept.
+MAX_MEMORY = "230MB"
 # Decoded, these take 1.5 GB.
 EPISODES_ON_DISK = 4
 PEER = "`LeRobotDataset`"
@@ -130,7 +132,8 @@ def _dataset(name: str, kind: str, footage: Path) -> Path:
 
 
 def _source(dataset: Path, size: tuple[int, int] | None, **options: Any) -> jaxtraj.WindowSource:
-    options = {"cache": "low_dim", "resize": size and {"obs/images": size}} | options
+    resize = size and {"obs/images": size}
+    options = {"cache": "low_dim", "resize": resize, "max_memory": MAX_MEMORY} | options
     return jaxtraj.WindowSource(jaxtraj.load(dataset, **options), {"action": range(ACTIONS)})
 
 

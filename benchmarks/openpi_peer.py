@@ -28,8 +28,8 @@ sys.path.append(f"{os.environ['JAXTRAJ_OPENPI']}/scripts")
 import compute_norm_stats
 
 HOME = Path(os.environ["OPENPI_DATA_HOME"])
-# We would otherwise decode all frames once, if they fit in memory.
-AS_STORED = {"cache": "low_dim"}
+# We would otherwise keep all frames, if they fit in memory. This is a twentieth of them.
+AS_STORED = {"cache": "low_dim", "max_memory": "450MB"}
 
 
 def config_of(workers: int = 0) -> Any:

@@ -20,6 +20,8 @@ FOLDER = DATA / "recorded/robomimic"
 LOW_DIM = ["object", "robot0_eef_pos", "robot0_eef_quat", "robot0_gripper_qpos"]
 WITH_CAMERAS = [*LOW_DIM, "agentview_image"]
 PEER = "robomimic"
+# A tenth of the images, so that most are read from the file.
+BUDGET = "27MB"
 
 
 def rows() -> Iterator[Row]:
@@ -36,7 +38,9 @@ def rows() -> Iterator[Row]:
     for kind, path, names, batch_size, peer_cache, targets in cases:
         peer = torch_peer("robomimic", path, batch_size, peer_cache, *names)
         for cache, target in targets.items():
-            episodes = _load(path, names, cache=cache)
+            episodes = _load(
+                path, names, cache=cache, max_memory=None if cache == "all" else BUDGET
+            )
             bare = [] if cache == "low_dim" else [bare_gather(episodes, batch_size, 10)]
             rate, *limit = rates_in_turn([_batches(episodes, batch_size), *bare], batch_size)
             work = f'{kind} windows, batch {batch_size}, `"{cache}"`'

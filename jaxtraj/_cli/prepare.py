@@ -228,7 +228,8 @@ def _to_convert(options: dict[str, Any], is_spread: bool) -> Episodes:
     """A job that is spread leaves the large leaves to its tasks, and downloads nothing."""
     if is_spread and not options["stream"]:
         with contextlib.suppress(CannotStream):
-            return load_for_one_pass(**dict(options, stream=True))
+            streamed: dict[str, Any] = options | {"stream": True}
+            return load_for_one_pass(**streamed)
     return load_for_one_pass(**options)
 
 
