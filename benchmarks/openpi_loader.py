@@ -24,6 +24,9 @@ from harness import DATA, ROOT, SCRATCH, Row, in_own_process, report, warm_up
 
 from jaxtraj._base.threads import default_threads
 
+sys.path.append(str(ROOT / "tests"))
+from samples.lerobot import leave_real_time
+
 CAMERAS = [f"observation.images.cam_{place}" for place in ("high", "left_wrist", "right_wrist")]
 EPISODES, STEPS, JOINTS, FPS = 100, 200, 14, 50
 HEIGHT, WIDTH = 480, 640
@@ -128,6 +131,7 @@ def _encode(path: Path, footage: Path, first: int) -> None:
         for picture in itertools.islice(itertools.cycle(pictures), first, first + STEPS):
             target.mux(stream.encode(av.VideoFrame.from_image(picture)))
         target.mux(stream.encode())
+    leave_real_time()
 
 
 if __name__ == "__main__":

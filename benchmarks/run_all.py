@@ -15,15 +15,11 @@ NAMES = [
     *("lerobot_video", "rlds_frames", "maniskill_demos", "robomimic_windows", "minari_and_zarr"),
     *("device_feeding", "mixtures", "normalisation", "billion_steps", "start_up"),
     *("own_arrays", "saved_jpeg", "goals", "grain_pipelines", "downloads", "streaming"),
-    "recordings",
-    "segments",
-    "openpi_loader",
-    "clusters",
-    "shuffled_video",
-    "streamed_shuffle",
+    *("recordings", "segments", "openpi_loader", "clusters", "shuffled_video"),
+    *("streamed_shuffle", "gil_share"),
 ]
 LOADERS = ("ManiSkill", "robomimic", "`LeRobotDataset`", "tf.data", "iterate_episodes", "slicing")
-LOADERS += ("openpi",)
+LOADERS += ("openpi", "Rerun")
 # In these rows we read a copy that is quicker to read, and the peer decodes the original.
 PREPARED = ('"disk"', "jpeg=")
 DARK, LIGHT = "#2a78b8", "#a9cce8"

@@ -189,5 +189,5 @@ def test_the_public_names():
         *("load", "from_episodes", "from_steps", "concat", "Episodes", "flatten", "resize"),
         *("StepSource", "WindowSource", "EpisodeSource", "Future", "Sampler", "batches"),
         *("device_put", "DeviceSource", "stats", "Stats", "Normalizer"),
-        *("check", "Writer", "JaxtrajError", "FormatError"),
+        *("check", "Writer", "synchronize", "JaxtrajError", "FormatError"),
     }

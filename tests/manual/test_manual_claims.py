@@ -27,7 +27,7 @@ OPTIONAL = {
 
 def commands_in(page):
     blocks = re.findall(r"^```sh\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
-    lines = "".join(blocks).replace("\\\n", "").splitlines()
+    lines = "".join(blocks).replace("\\\n", "").replace("$SLURM_ARRAY_TASK_ID", "0").splitlines()
     commands = [shlex.split(line, comments=True) for line in lines if line.startswith("jaxtraj ")]
     # Brackets mark a synopsis.
     return [words[1:] for words in commands if not any(word[0] == "[" for word in words)]

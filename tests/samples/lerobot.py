@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 from fractions import Fraction
 
 import av
@@ -55,7 +56,14 @@ def write_video(
             frame.time_base = 1 / Fraction(fps)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+    leave_real_time()
     return path
+
+
+def leave_real_time():
+    """Run by root, the AV1 encoder makes its caller a real-time thread, which starves the rest."""
+    if hasattr(os, "sched_getscheduler") and os.sched_getscheduler(0) == os.SCHED_FIFO:
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def encoded(frame, format="PNG"):
