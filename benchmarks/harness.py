@@ -102,12 +102,16 @@ def median_seconds(work: Callable[[], object], repeats: int = 3) -> float:
     return statistics.median(times)
 
 
-def in_own_process(script: Path, *arguments: object, python: str = sys.executable) -> Any:
+def in_own_process(
+    script: Path, *arguments: object, python: str = sys.executable, shows_log: bool = False
+) -> Any:
     """Runs a script, such as a peer in its own environment; returns its last line as JSON."""
     command = [python, str(script), *map(str, arguments)]
     done = subprocess.run(command, env=os.environ | OFFLINE, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
+    if shows_log:
+        print(done.stderr, end="", file=sys.stderr)
     return json.loads(done.stdout.splitlines()[-1])
 
 

@@ -65,7 +65,7 @@ def main() -> None:
 
     SCRATCH.mkdir(parents=True, exist_ok=True)
     for name in args.names:
-        results = in_own_process(Path(__file__), "--json", name)
+        results = in_own_process(Path(__file__), "--json", name, shows_log=True)
         (SCRATCH / f"{name}.json").write_text(json.dumps(results))
         print(f"\n{name}\n")
         report(Row(**fields) for fields in results)
