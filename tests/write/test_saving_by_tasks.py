@@ -424,7 +424,7 @@ def test_a_stream_gives_what_the_files_hold_also_after_an_edit(source, server, h
         summary.unlink()
     streamed = load(server.hub("source"), stream=True, storage_options=server.options)
     assert_all_same(streamed, load(source))
-    assert len(load(server.url("source"), stream=True)) == COUNT + 1
+    assert_all_same(load(server.url("source"), stream=True), load(source))  # It lists no checksum.
 
 
 @pytest.mark.slow
@@ -451,9 +451,12 @@ def test_a_damaged_summary_is_named(source, server, damage):
 def test_version_2_stays_readable(server):
     """It was saved from episodes 0 to 3 of `tree` without their frames, and 1 was skipped."""
     server.folder = ROOT / "tests/golden"
-    for path in (server.folder / "saved_2", server.url("saved_2")):
+    for path, options in (
+        (server.folder / "saved_2", None),
+        (server.hub("saved_2"), server.options),
+    ):
         server.log.clear()
-        episodes = load(path, stream=True)
+        episodes = load(path, stream=True, storage_options=options)
         assert [meta["name"] for meta in episodes.meta] == ["episode_0", "episode_2", "episode_3"]
         expected = [
             {"obs": tree(n)["obs"]["state"], "action": tree(n)["action"]} for n in (0, 2, 3)

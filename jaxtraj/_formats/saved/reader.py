@@ -107,7 +107,7 @@ class SavedReader(StreamingReader):
         files = [name for name in names if EPISODE_FILE.fullmatch(name)]
         summaries = _summaries(folder, manifest) if is_whole and is_url(folder.path) else {}
         # At a URL, an episode without a summary takes requests.
-        each = map_in_threads if is_url(folder.path) and not summaries else map
+        each = map_in_threads if is_url(folder.path) and len(summaries) < len(files) else map
         entries = list(each(lambda name: self._entry(folder / name, summaries), files))
         if is_whole and (missing := _missing(folder, files, manifest)):
             entries = sorted(entries + missing, key=lambda entry: _number(entry.file))
@@ -157,8 +157,8 @@ class SavedReader(StreamingReader):
         try:
             file = location.file() if is_url(location.path) else None
             summary = summaries.get(number)
-            if not (summary and isinstance(file, RemoteFile) and summary.describes(file.stored)):
-                summary = summary_of(number, file) if file and not self.options.downloads else None
+            if summary is None and file and not self.options.downloads:
+                summary = summary_of(number, file)
             if summary and file:
                 meta, header = _parsed((summary, file), summary.attributes)
             else:
@@ -217,7 +217,7 @@ def _missing(folder: Location, files: Sequence[str], manifest: Manifest) -> list
 
 
 def _summaries(folder: Location, manifest: Manifest) -> dict[int, Summarised]:
-    """By the episode's number. A copy of the dataset may lack them."""
+    """Those that are true of their files, by number. A copy of the dataset may lack them."""
     found: dict[int, Summarised] = {}
     if manifest.episodes is None:  # Files were removed, so others may now have their numbers.
         return found
@@ -226,7 +226,14 @@ def _summaries(folder: Location, manifest: Manifest) -> dict[int, Summarised]:
         lambda file: found.update({own.number: own for own in read_summary(file)}),
         [(folder / name).file() for name in names],
     )
-    return found
+    files = {
+        _number(name): folder / name for name in filter(EPISODE_FILE.fullmatch, folder.names())
+    }
+    return {n: own for n, own in found.items() if n in files and _describes(own, files[n].find())}
+
+
+def _describes(summary: Summarised, file: File | None) -> bool:
+    return isinstance(file, RemoteFile) and summary.describes(file.stored)
 
 
 def _parsed(store: Any, attributes: dict[str, Any]) -> tuple[dict[str, Any], _Header]:

@@ -64,13 +64,13 @@ class Summarised(NamedTuple):
     datasets: Mapping[str, np.ndarray | InFile]
 
     def describes(self, file: Stored) -> bool:
-        """Not if someone has edited the file, as far as the server's listing tells."""
+        """Only if the server's listing shows that nobody has edited the file."""
         if file.size != self.size or file.version == self.known_as.get("version"):
             return file.size == self.size
         kind, _, checksum = (file.checksum or "").partition(":")
         if not kind and _MD5_ETAG.fullmatch(file.version):
             kind, checksum = "md5", file.version.strip('"')
-        return self.known_as.get(kind, checksum) == checksum
+        return self.known_as.get(kind) == checksum
 
     def arrays(self, file: File) -> Arrays:
         """What `HDF5Store.arrays` would give for the episode's file, without reading it."""
