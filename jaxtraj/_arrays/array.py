@@ -180,6 +180,11 @@ class Array(abc.ABC):
         """
         return False
 
+    @property
+    def assigns_rows(self) -> bool:
+        """Whether all that its `decode` does with `out` is `out[n] = row`."""
+        return False
+
     def stored_form(self, rows: range) -> "StoredForm":
         """What decides the values of these rows, so that the disk cache can know them again.
 

@@ -2,11 +2,11 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from jaxtraj._arrays.array import Array
+from jaxtraj._arrays.array import Array, Chunk, Decode
 from jaxtraj._arrays.bilinear import REVISION, filter_frames, require_pillow
 from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
 from jaxtraj._arrays.chunked import is_rising, piece_starts
@@ -133,6 +133,12 @@ class ResizedArray(MappedArray):
                 own = slice(begin, min(begin + most, stop))
                 MappedArray.read(self, rows[own], out[own], None, cache)
 
+    def _decode(self, decode: Decode, chunk: Chunk, out: np.ndarray) -> None:
+        if self.inner.assigns_rows:
+            decode(chunk, cast(np.ndarray, _ResizedAsAssigned(self, out)))
+        else:
+            MappedArray._decode(self, decode, chunk, out)
+
     def part(self, start: int, stop: int) -> Array:
         inner = self.inner.part(start, stop)
         return self if inner is self.inner else ResizedArray(inner, self.size)
@@ -140,6 +146,16 @@ class ResizedArray(MappedArray):
     def prepare(self) -> None:
         require_pillow()  # So that a missing extra shows at load, not in the first batch.
         self.inner.prepare()
+
+
+class _ResizedAsAssigned:
+    """Stands in for full-size frames. Each is resized while it is in the processor's cache."""
+
+    def __init__(self, array: ResizedArray, out: np.ndarray) -> None:
+        self._size, self._out = array.size, out
+
+    def __setitem__(self, row: int, frame: np.ndarray) -> None:
+        resize_into(frame, self._out[row], self._size, frame.shape)
 
 
 def resize_into(images: np.ndarray, out: np.ndarray, size: Size, frame: tuple[int, ...]) -> None:

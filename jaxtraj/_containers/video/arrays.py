@@ -177,6 +177,10 @@ class VideoArray(ChunkedArray):
         ranges = [file] * len(firsts), starts.tolist(), sizes.tolist()
         return Chunks("encoded", rows[firsts].tolist(), *ranges, self.decode)
 
+    @property
+    def assigns_rows(self) -> bool:
+        return self.depths is None
+
     def decode(self, chunk: Chunk, out: np.ndarray) -> None:
         numbers, index, file = self.frame_numbers(), self.video.index, self.video.file
         frames = [int(numbers[row]) for row in chunk.rows]
@@ -204,7 +208,7 @@ class VideoArray(ChunkedArray):
                 layout = own
             if self.depths is None:
                 (rgb,) = decoder.reformatter.reformat(picture, format="rgb24", threads=1).planes
-                out[row] = np.ndarray(out.shape[1:], _UINT8, rgb, strides=(rgb.line_size, 3, 1))
+                out[row] = np.ndarray(self.shape[1:], _UINT8, rgb, strides=(rgb.line_size, 3, 1))
             else:
                 self.depths.take(picture.to_ndarray(), out=out[row, ..., 0], mode="clip")
 
