@@ -106,8 +106,8 @@ class Discarding:
     def __init__(self) -> None:
         self.sizes: list[int] = []
 
-    def submit(self, fn: Any, task: bytes) -> Future:
-        self.sizes.append(len(task))
+    def submit(self, fn: Any, task: Any) -> Future:
+        self.sizes.append(len(task.pickled))
         future: Any = Future()
         future.task = task
         future.set_result(({}, []))

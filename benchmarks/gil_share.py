@@ -9,6 +9,7 @@ GIL. Two profilers sample it at once: one counts running threads, and one the ho
 import argparse
 import collections
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -89,9 +90,9 @@ def _profile(name: str, dataset: Path) -> list[collections.Counter[str]]:
 
 def _samples_by_line(profile: Path) -> collections.Counter[str]:
     counts: collections.Counter[str] = collections.Counter()
-    for line in profile.read_text().splitlines():
-        stack, _, count = line.rpartition(" ")
-        counts[stack.rpartition(";")[2]] += int(count)
+    # A frame that changes while it is sampled can give any bytes.
+    for line, count in re.findall(rb"([^;\n]*) ([0-9]+)\n", profile.read_bytes()):
+        counts[line.decode(errors="replace")] += int(count)
     return counts
 
 
