@@ -156,7 +156,7 @@ def _labels_of_leaf(plan: SourcePlan, path: str) -> _Labels:
     of_steps, of_records = _read(plan, "balance", path, "biu", "one bool or integer")
     names, firsts, groups = np.unique(of_records, return_index=True, return_inverse=True)
     order = np.argsort(firsts)
-    possible = [False, True] if of_steps.dtype == bool else np.unique(of_steps).tolist()
+    possible: list[int] = [False, True] if of_steps.dtype == bool else np.unique(of_steps).tolist()
     if leaves_of(plan.episodes)[path].role == "task_id":
         possible += range(len(plan.episodes.tasks))
     elif path == SUBTASK_ID:

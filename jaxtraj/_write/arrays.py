@@ -184,7 +184,8 @@ class ArraysLayout(SaveLayout):
         return encode_summary(written)
 
     def merge(self, claim: Claim, parts: Parts) -> None:
-        summaries, own = 0, set()
+        summaries = 0
+        own: set[str] = set()
         for episodes in _joined(parts):
             own.update(episode_file(episode.number) for episode in episodes)
             with claim.writing(summary_file(summaries)) as stream:

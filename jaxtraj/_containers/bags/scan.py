@@ -280,7 +280,8 @@ class BagScan:
 
 def ros1_span(file: File) -> tuple[int, int] | None:
     """When a ROS 1 bag begins and ends, by its index. `None` if that is missing or damaged."""
-    reader, times = library("rosbags.rosbag1.reader"), []
+    reader = library("rosbags.rosbag1.reader")
+    times: list[int] = []
     try:
         at = reader.Header.read(io.BytesIO(file.head()[len(ROS1_MAGIC) :])).get_uint64("index_pos")
         if not 0 < at < file.size < at + MAX_RECORD_BYTES:
