@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -158,20 +158,24 @@ def valid_goals(
     """The leaves that change if each goal is the last valid observation, from T + 1 bools each."""
     firsts, changed = starts_of(lengths + 1), {}
     is_spoiled = ~(valid[firsts + lengths - 1] & valid[firsts + lengths])
-    for path in _goals_among(leaves):
-        if not (is_spoiled & (leaves[path].real_widths() > 0)).any():
+    for path, leaf in leaves.items():
+        if leaf.final is None or not leaf.stride:
             continue
-        other = _source_of_goal(path, leaves, _OF_INVALID_ENDS)
-        source = leaves[other]
-        is_next = source.is_next or root(other) == "next_obs"
+        is_next = leaf.is_next or root(path) == "next_obs"
         good = np.flatnonzero(valid & np.append(valid[1:], False) if is_next else valid)
-        last = lengths - 1 + source.terminals()
-        steps = np.append(-1, good)[good.searchsorted(firsts + last, "right")] - firsts
-        # After `trim`, the goal lies beyond the steps that `valid` is about.
-        moves = (steps >= 0) & (source.final == source.starts + last)
-        final = np.where(moves, source.starts + steps, cast(np.ndarray, source.final))
-        changed[other] = source.replace(final=final)
-        changed[path] = leaves[path].replace(column=source.column, starts=final, final=None)
+        goals, last = leaf.final - leaf.starts, lengths - 1 + leaf.terminals()
+        steps = np.append(-1, good)[good.searchsorted(firsts + goals, "right")] - firsts
+        # After `trim` or `subsample`, the goal may lie beyond the steps that `valid` is about.
+        moves = (steps >= 0) & (steps < goals) & (goals <= last) & (leaf.real_widths() > 0)
+        if moves.any():
+            changed[path] = leaf.replace(final=np.where(moves, leaf.starts + steps, leaf.final))
+            is_spoiled |= moves
+    for path in _goals_among(leaves):
+        if (is_spoiled & (leaves[path].real_widths() > 0)).any():
+            source = changed.get(_source_of_goal(path, leaves, _OF_INVALID_ENDS))
+            if source is not None:
+                goal = leaves[path]
+                changed[path] = goal.replace(column=source.column, starts=source.final, final=None)
     return changed
 
 

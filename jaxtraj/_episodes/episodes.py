@@ -15,10 +15,17 @@ from jaxtraj._base.errors import SelectionError, listing, printable, warn
 from jaxtraj._base.executors import Executor
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import available_memory, collection_paused, format_bytes, require_memory
-from jaxtraj._base.paths import Tree, as_patterns, nest
+from jaxtraj._base.paths import Tree, as_patterns, nest, root
 from jaxtraj._episodes.agreement import with_names_moved, with_recomputed
 from jaxtraj._episodes.corrections import following_leaves, with_corrections
-from jaxtraj._episodes.cutting import Cuts, cut_leaves, listed_cuts, segment_meta, stretches
+from jaxtraj._episodes.cutting import (
+    Cuts,
+    cut_leaves,
+    listed_cuts,
+    segment_meta,
+    stretches,
+    valid_goals,
+)
 from jaxtraj._episodes.deriving import (
     EpisodeFunction,
     RowFunction,
@@ -344,8 +351,8 @@ class Episodes(Sequence[Tree]):
     def trim(self, start: Counts = 0, end: Counts = 0) -> "Episodes":
         """Cuts steps off both ends of each episode.
 
-        `step_id` counts from the new first step; `goal_obs` stays as it is. Episodes with no
-        step left are dropped, with a warning.
+        `step_id` counts from the new first step. `goal_obs` stays the last valid observation of
+        the whole episode. Episodes with no step left are dropped, with a warning.
 
         Args:
             start: How many of the first steps to leave out: one count for all episodes, a list with
@@ -356,10 +363,10 @@ class Episodes(Sequence[Tree]):
             >>> episodes.trim(start=4, end=10)[0]["action"].shape
             (60, 4)
         """
-        starts = counts_for("start", start, self._meta)
-        cuts = starts + counts_for("end", end, self._meta)
+        starts, ends = counts_for("start", start, self._meta), counts_for("end", end, self._meta)
+        cuts = starts + ends
         left = self.lengths - cuts
-        kept, starts = self[left > 0], starts[left > 0]
+        kept, starts = self._with_valid_goals(ends > 0)[left > 0], starts[left > 0]
         cut = cuts[0] if len(set(cuts.tolist())) == 1 else "these"
         if len(self) and not len(kept):
             raise SelectionError(
@@ -492,7 +499,11 @@ class Episodes(Sequence[Tree]):
             (8, 4)
         """
         k, reduce = whole_number("k", k, least=1), {} if reduce is None else reduce
-        kept, reduce, left_out = without_restated_actions(self._leaves, k, reduce)
+        loses_goal = (self.lengths - 1) % k > 0
+        for path, leaf in self._leaves.items():
+            loses_goal &= ~(leaf.terminals() | leaf.is_next | (root(path) == "next_obs"))
+        whole = self._with_valid_goals(loses_goal)._leaves
+        kept, reduce, left_out = without_restated_actions(whole, k, reduce)
         leaves, folded = subsampled_leaves(kept, self.lengths, k, reduce)
         ids, _ = subsampled_leaves({"ids": self._tasks.ids}, self.lengths, k, {})
         counts = subsampled_lengths(self.lengths, k)
@@ -630,6 +641,13 @@ class Episodes(Sequence[Tree]):
             tasks=tasks,
             info=regrouped(self._info, meta) if is_regrouped else self._info,
         )._recounted(cut_leaves(self._leaves, self.lengths, cuts))
+
+    def _with_valid_goals(self, among: np.ndarray) -> "Episodes":
+        """For episodes that are about to lose their last steps, and with those their validity."""
+        if self._tasks.valid is None or not among.any():
+            return self
+        valid = self._tasks.valid.values(self.lengths + 1) | np.repeat(~among, self.lengths + 1)
+        return with_leaves(self, valid_goals(self._leaves, self.lengths, valid))
 
     def _with_validity(self) -> "Episodes":
         """A user's bool leaf under `step_valid` becomes the validity, and then follows that."""

@@ -19,7 +19,8 @@ COUNTERS = ["episode_id", "step_id", "task_id", "step_valid"]
 class Naive:
     """One episode. `steps` has every leaf but the counters, and `tasks` a text for each step.
 
-    `valid` has a bool for each step, and `origin` is the stored episode's number.
+    `valid` has a bool for each step, and `origin` is the stored episode's number. If its end was
+    trimmed after it was `marked`, the goal may have moved to a valid step, and is not compared.
     """
 
     id: int
@@ -27,10 +28,17 @@ class Naive:
     tasks: list
     valid: list
     origin: object
+    marked: bool = False
+    knows_goal: bool = True
 
     def part(self, start, stop):
-        steps = {path: values[start:stop] for path, values in self.steps.items()}
-        return Naive(self.id, steps, self.tasks[start:stop], self.valid[start:stop], self.origin)
+        return dataclasses.replace(
+            self,
+            steps={path: values[start:stop] for path, values in self.steps.items()},
+            tasks=self.tasks[start:stop],
+            valid=self.valid[start:stop],
+            knows_goal=self.knows_goal and not (self.marked and stop < len(self.tasks)),
+        )
 
 
 @pytest.fixture(scope="module")
@@ -114,6 +122,7 @@ def as_segments(naive, segments):
             following = {p: v for p, v in part.steps.items() if p.startswith("next_obs")}
             goal = {p: np.broadcast_to(v[-1], v.shape) for p, v in following.items()}
             part.steps |= rerooted(goal, "goal_obs")
+            part.knows_goal = True
         if "task" in segment:
             part.tasks = [segment["task"]] * len(part.tasks)
         parts.append(part)
@@ -146,7 +155,10 @@ def invalidate(episodes, naive, rng):
     valid = [(rng.random(len(episode.tasks)) < 0.85).tolist() for episode in naive]
     flags = iter(valid)
     marked = episodes.derive("step_valid", lambda episode, meta: next(flags), keys=[])
-    return marked, [dataclasses.replace(e, valid=own) for e, own in zip(naive, valid)]
+    return marked, [
+        dataclasses.replace(e, valid=own, marked=e.marked or not all(own))
+        for e, own in zip(naive, valid)
+    ]
 
 
 def relabel_one(episodes, naive, rng):
@@ -168,7 +180,7 @@ def subsample(episodes, naive, rng):
         at_last = ("next_obs", "action") if how == "last" else ("next_obs",)
         steps = {p: v[lasts if p.startswith(at_last) else firsts] for p, v in episode.steps.items()}
         valid = [all(episode.valid[first : first + k]) for first in firsts]
-        return Naive(episode.id, steps, episode.tasks[::k], valid, episode.origin)
+        return dataclasses.replace(episode, steps=steps, tasks=episode.tasks[::k], valid=valid)
 
     return episodes.subsample(k, reduce={"action": how}), list(map(fewer, naive))
 
@@ -240,7 +252,9 @@ def assert_agree(episodes, naive, atol=0, task_key="task_id"):
         }
         for episode in naive
     ]
-    for found, own in zip(episodes, expected, strict=True):
+    for found, own, episode in zip(episodes, expected, naive, strict=True):
+        if not episode.knows_goal:
+            own |= {path: x for path, x in flat(found).items() if path.startswith("goal_obs")}
         assert_same(found, own, atol)
     order = np.random.default_rng(0).integers(0, episodes.num_steps, 40)
     steps = {path: np.concatenate([own[path] for own in expected])[order] for path in expected[0]}

@@ -140,6 +140,19 @@ def test_goal_obs_is_the_last_valid_observation(tmp_path, way):
     with pytest.raises(jaxtraj.JaxtrajError, match="end is not valid"):
         jaxtraj.StepSource(made.select("goal_obs"))
 
+    def goals(episodes):
+        records = everything(jaxtraj.StepSource(episodes.select(["goal_obs", "*", "episode_id"])))
+        return dict(zip(records["episode_id"].tolist(), records["goal_obs"].tolist()))
+
+    # Also where the steps that tell of its validity are gone, and if it is chosen only then.
+    for episodes in made, jaxtraj.from_episodes(trees), load(tmp_path / "saved", cache="none"):
+        for end in 1, 2, 3:
+            trimmed = pickle.loads(pickle.dumps(episodes.trim(end=end)))
+            assert goals(trimmed) == goals(made)
+        for k in 2, 3:
+            found = goals(episodes.subsample(k, reduce={"action": "sum"}))
+            assert found and np.isfinite(list(found.values())).all()
+
 
 def test_statistics_skip_them():
     episodes = marked([[1, 0, 1, 1], [0, 1]])
