@@ -14,6 +14,7 @@ import functools
 import importlib.util
 import math
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,30 +27,35 @@ REVISION = 3
 _HAS_RESIZER = importlib.util.find_spec("cykooz_resizer") is not None
 _LEAST_FACTOR = 2
 _MOST_BITS = 21
+_UINT8 = np.dtype(np.uint8)
 _thread = threading.local()
+
+# Fills the second frame from the first. They may have any strides.
+Filter = Callable[[np.ndarray, np.ndarray], None]
 
 
 def require_pillow() -> Any:
     return require("PIL.Image", "images", "Resizing frames")
 
 
-def filter_frames(frames: np.ndarray, targets: np.ndarray) -> None:
-    """Fills `targets` from `frames`. Both are `(N, H, W, C)`, with any strides."""
-    is_rgb = frames.dtype == np.uint8 and frames.shape[3] == 3
-    (height, width), (rows, columns) = frames.shape[1:3], targets.shape[1:3]
-    halves = height >= _LEAST_FACTOR * rows and width >= _LEAST_FACTOR * columns
-    if is_rgb and halves:
-        (_shrink if _HAS_RESIZER else _shrink_portably)(frames, targets)
-        return
-    pillow, size = require_pillow(), (columns, rows)
-    dtype = np.uint8 if frames.dtype == np.uint8 else np.float32
-    needs_rounding = frames.dtype.kind in "biu" and frames.dtype != np.uint8
-    for frame, target in zip(frames, targets):
-        # Anything but RGB goes a channel at a time: Pillow would weigh colours by a fourth channel.
-        for part in [slice(None)] if is_rgb else range(frames.shape[3]):
-            image = pillow.fromarray(np.ascontiguousarray(frame[..., part], dtype))
-            pixels = np.asarray(image.resize(size, pillow.Resampling.BILINEAR))
-            target[..., part] = pixels.round() if needs_rounding else pixels
+def bilinear_filter(old: tuple[int, ...], new: tuple[int, ...], dtype: np.dtype) -> Filter:
+    """For frames of the shapes `(H, W, C)`."""
+    halves = old[0] >= _LEAST_FACTOR * new[0] and old[1] >= _LEAST_FACTOR * new[1]
+    if dtype == np.uint8 and old[2] == 3 and halves:
+        return _shrink if _HAS_RESIZER else _shrink_portably
+    return _filter_with_pillow
+
+
+def _filter_with_pillow(frame: np.ndarray, target: np.ndarray) -> None:
+    pillow, size = require_pillow(), (target.shape[1], target.shape[0])
+    is_rgb = frame.dtype == np.uint8 and frame.shape[2] == 3
+    dtype = np.uint8 if frame.dtype == np.uint8 else np.float32
+    needs_rounding = frame.dtype.kind in "biu" and frame.dtype != np.uint8
+    # Anything but RGB goes a channel at a time: Pillow would weigh colours by a fourth channel.
+    for part in [slice(None)] if is_rgb else range(frame.shape[2]):
+        image = pillow.fromarray(np.ascontiguousarray(frame[..., part], dtype))
+        pixels = np.asarray(image.resize(size, pillow.Resampling.BILINEAR))
+        target[..., part] = pixels.round() if needs_rounding else pixels
 
 
 @functools.cache
@@ -67,40 +73,36 @@ class _Shrinker:
     def __init__(self, old: tuple[int, ...], new: tuple[int, ...]) -> None:
         library = _resizer_library()
         self.sizes = old, new
-        self._resizer, rgb = library.Resizer(), library.PixelType.U8x3
+        self.resize, rgb = library.Resizer().resize, library.PixelType.U8x3
         bilinear = library.ResizeAlg.convolution(library.FilterType.bilinear)
-        self._options = library.ResizeOptions(bilinear)
-        self._small = library.ImageData(new[1], new[0], rgb)
-        # It takes only `bytes`. `tobytes` would hold the GIL for its copy, and `memmove` does not.
-        self._pixels = bytes(math.prod(old))
-        self._image = functools.partial(library.ImageData, old[1], old[0], rgb, self._pixels)
-
-    def shrink(self, frame: np.ndarray, target: np.ndarray) -> None:
-        frame = np.ascontiguousarray(frame)
-        ctypes.memmove(self._pixels, frame.ctypes.data, len(self._pixels))  # type: ignore[arg-type]
-        self._resizer.resize(self._image(), self._small, self._options)
-        target[...] = np.ndarray(target.shape, np.uint8, self._small.get_buffer())
+        self.options = library.ResizeOptions(bilinear)
+        self.small = library.ImageData(new[1], new[0], rgb)
+        # It takes only `bytes`. `tobytes` would hold the GIL for its copy, and NumPy does not.
+        data = bytes(math.prod(old))
+        address = ctypes.cast(data, ctypes.POINTER(ctypes.c_uint8))  # type: ignore[arg-type]
+        self.pixels = np.ctypeslib.as_array(address, old)
+        self.image = functools.partial(library.ImageData, old[1], old[0], rgb, data)
 
 
-def _shrink(frames: np.ndarray, targets: np.ndarray) -> None:
-    sizes = frames.shape[1:], targets.shape[1:]
-    shrinker = getattr(_thread, "shrinker", None)
-    if shrinker is None or shrinker.sizes != sizes:
-        shrinker = _thread.shrinker = _Shrinker(*sizes)
-    for number in range(len(frames)):
-        shrinker.shrink(frames[number], targets[number])
+def _shrink(frame: np.ndarray, target: np.ndarray) -> None:
+    sizes = frame.shape, target.shape
+    own = getattr(_thread, "shrinker", None)
+    if own is None or own.sizes != sizes:
+        own = _thread.shrinker = _Shrinker(*sizes)
+    own.pixels[...] = frame
+    own.resize(own.image(), own.small, own.options)
+    target[...] = np.ndarray(sizes[1], _UINT8, own.small.get_buffer())
 
 
-def _shrink_portably(frames: np.ndarray, targets: np.ndarray) -> None:
-    for pixels, target in zip(frames, targets):
-        for new in target.shape[:2]:  # Each pass shrinks the first axis, and swaps the two.
-            weights, bits = _weights(len(pixels), new)
-            sums = weights @ pixels.reshape(len(pixels), -1)
-            sums += 1 << (bits - 1)
-            sums >>= bits
-            levels = np.minimum(sums, 255, out=sums).astype(np.uint8)
-            pixels = levels.reshape(new, -1, 3).swapaxes(0, 1)
-        target[...] = pixels
+def _shrink_portably(frame: np.ndarray, target: np.ndarray) -> None:
+    for new in target.shape[:2]:  # Each pass shrinks the first axis, and swaps the two.
+        weights, bits = _weights(len(frame), new)
+        sums = weights @ frame.reshape(len(frame), -1)
+        sums += 1 << (bits - 1)
+        sums >>= bits
+        levels = np.minimum(sums, 255, out=sums).astype(np.uint8)
+        frame = levels.reshape(new, -1, 3).swapaxes(0, 1)
+    target[...] = frame
 
 
 @functools.lru_cache(maxsize=64)

@@ -30,7 +30,7 @@ from jaxtraj._base.errors import FormatError
 from jaxtraj._base.memory import format_bytes
 from jaxtraj._base.segments import adjacent_runs, equal_runs
 from jaxtraj._base.storable import storable
-from jaxtraj._base.threads import for_each
+from jaxtraj._base.threads import for_each, own_threads
 from jaxtraj._io.faults import FileChanged
 from jaxtraj._io.files import File, bytes_of, ends_early
 from jaxtraj._io.ranges import join_ranges
@@ -43,8 +43,12 @@ MAX_EXPANSION = 20_000
 MAX_DEPTH = 32
 MAX_NODES = 10_000
 
-# Small chunks are fetched and decoded about this much at a time.
-_TASK_BYTES = 512 << 10
+# Chunks are fetched and decoded in tasks, which are as large as keeps all threads busy, within
+# these sizes of their rows.
+_LEAST_TASK_BYTES, _MOST_TASK_BYTES = 512 << 10, 32 << 20
+_TASKS_A_THREAD = 4
+# Any more of the stored bytes would have left the processor's cache before they were decoded.
+_MOST_FETCHED_BYTES = 1 << 20
 # Reading so many bytes between two ranges costs less than a second read.
 _MAX_GAP_BYTES = 16 << 10
 # Where a chunk is longer than this many pieces, memory matters more than time.
@@ -206,6 +210,7 @@ def gather(wanted: Sequence[WantedRows], out: np.ndarray, cache: ChunkCache) -> 
     tasks: list[_Task] = []
     encoded: list[list[_EncodedChunk]] = [[]] * len(wanted)
     row_bytes = out.nbytes // len(out)
+    task_bytes = _task_bytes(row_bytes * sum([len(own.rows) for own in wanted]))
 
     def plan(number: int) -> None:
         own = wanted[number]
@@ -215,7 +220,7 @@ def gather(wanted: Sequence[WantedRows], out: np.ndarray, cache: ChunkCache) -> 
         elif chunks.kind == "opaque":
             tasks.append(functools.partial(_read_opaque, own, out, cache))
         else:
-            encoded[number] = _encoded_chunks(chunks, own, row_bytes, cache)
+            encoded[number] = _encoded_chunks(chunks, own, row_bytes, task_bytes, cache)
 
     run: Callable[[Any, Sequence[Any]], None] = for_each
     if row_bytes < LARGE_ROW_BYTES:
@@ -223,19 +228,25 @@ def gather(wanted: Sequence[WantedRows], out: np.ndarray, cache: ChunkCache) -> 
         run = concurrently if waits and not cache.nbytes else _one_by_one
     run(plan, range(len(wanted)))
     group: list[_EncodedChunk] = []
-    room = 0
+    room = 0.0
     for chunk in itertools.chain.from_iterable(encoded):
         if room <= 0:
-            group, room = [], _TASK_BYTES
+            group, room = [], 1.0
             tasks.append(functools.partial(_decode, group, out, cache))
         group.append(chunk)
-        room -= chunk.nbytes
+        room -= chunk.share
 
     def timed(task: _Task) -> None:
         with cache.timings.span("decode"):
             task()
 
     run(timed, tasks)
+
+
+def _task_bytes(nbytes: int) -> int:
+    threads = own_threads()
+    share = nbytes if threads == 1 else nbytes // (threads * _TASKS_A_THREAD)
+    return min(max(_LEAST_TASK_BYTES, share), _MOST_TASK_BYTES)
 
 
 def _one_by_one(work: Callable[[Any], object], tasks: Iterable[Any]) -> None:
@@ -279,18 +290,18 @@ def _read_opaque(wanted: WantedRows, out: np.ndarray, cache: ChunkCache) -> None
 
 @dataclasses.dataclass(slots=True)
 class _EncodedChunk(Chunk):
-    """With what it takes to fetch it, where its rows go, and about how much work it is."""
+    """With what it takes to fetch it, where its rows go, and its share of a task."""
 
     files: Sequence[File]
     sizes: Sequence[int]
     decode: Decode
     targets: Sequence[int]
-    nbytes: int
+    share: float
     is_rowwise: bool
 
 
 def _encoded_chunks(
-    chunks: Chunks, wanted: WantedRows, row_bytes: int, cache: ChunkCache
+    chunks: Chunks, wanted: WantedRows, row_bytes: int, task_bytes: int, cache: ChunkCache
 ) -> list[_EncodedChunk]:
     """Deals the wanted rows out to their chunks.
 
@@ -304,8 +315,9 @@ def _encoded_chunks(
     width, is_rowwise = len(offsets) // count, kind == "rowwise"
     # Small strings may lie in one block, which is then each one's range, and is fetched once.
     stored = sum(dict(zip(offsets, sizes)).values() if is_rowwise else sizes)
-    nbytes = max(stored, len(rows) * row_bytes) // count + 1
-    step = min(count, max(1, _TASK_BYTES // nbytes)) if is_rowwise else 1
+    fetched = stored / min(task_bytes, _MOST_FETCHED_BYTES)
+    share = max(fetched, (len(rows) * row_bytes + 1) / task_bytes) / count
+    step = min(count, max(1, int(1 / share))) if is_rowwise else 1
     found, begin = [], 0
     for number in range(0, count, step):
         end = stop = number + step
@@ -323,7 +335,7 @@ def _encoded_chunks(
                 sizes[own],
                 decode,
                 targets[begin:end],
-                nbytes * step,
+                share * step,
                 is_rowwise,
             )
         )

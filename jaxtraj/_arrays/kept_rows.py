@@ -13,7 +13,7 @@ import numpy as np
 from jaxtraj._base.memory import available_memory
 
 # Free memory is looked up again after so long.
-_FRESH_SECONDS = 0.2
+_FRESH_SECONDS = 0.5
 # Of what the process may use: by default, and whatever `max_memory` allows.
 _DEFAULT_SHARE, _LARGEST_SHARE = 0.5, 0.75
 

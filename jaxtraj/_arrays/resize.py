@@ -1,13 +1,14 @@
 """Resizing frames. Live frames and stored arrays go through the same code."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from jaxtraj._arrays.array import Array, Chunk, Decode
-from jaxtraj._arrays.bilinear import REVISION, filter_frames, require_pillow
+from jaxtraj._arrays.bilinear import REVISION, Filter, bilinear_filter, require_pillow
 from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
 from jaxtraj._arrays.chunked import is_rising, piece_starts
 from jaxtraj._arrays.dtypes import is_numeric, native
@@ -152,40 +153,59 @@ class _ResizedAsAssigned:
     """Stands in for full-size frames. Each is resized while it is in the processor's cache."""
 
     def __init__(self, array: ResizedArray, out: np.ndarray) -> None:
-        self._size, self._out = array.size, out
+        old, size = array.inner.shape[1:], array.size
+        self._targets = _between_margins(out, old) if size.pad else out
+        self._filter = _filter_for(old, self._targets.shape[1:], out.dtype, size)
 
     def __setitem__(self, row: int, frame: np.ndarray) -> None:
-        resize_into(frame, self._out[row], self._size, frame.shape)
+        self._filter(frame, self._targets[row])
 
 
 def resize_into(images: np.ndarray, out: np.ndarray, size: Size, frame: tuple[int, ...]) -> None:
     """`out` is C-contiguous, and `frame` is the shape of one of `images`."""
-    height, width, channels = (*frame, 1)[:3]
-    frames = images.reshape(-1, height, width, channels)
-    targets = out.reshape(-1, size.height, size.width, channels)
+    old = (*frame, 1)[:3]
+    frames, targets = images.reshape(-1, *old), out.reshape(-1, size.height, size.width, old[2])
     if size.pad:
-        targets[...] = 0
-        # A policy that openpi serves must see the same rows. So this divides in floats and rounds
-        # down as it does, even where that leaves the longer side one pixel short.
-        shrinkage = max(height / size.height, width / size.width)
-        rows, columns = (max(1, int(side / shrinkage)) for side in (height, width))
-        top, left = (size.height - rows) // 2, (size.width - columns) // 2
-        targets = targets[:, top : top + rows, left : left + columns]
+        targets = _between_margins(targets, old)
+    fill = _filter_for(old, targets.shape[1:], frames.dtype, size)
+    if fill in (_copy, _take_nearest):  # These take any number of frames.
+        fill(frames, targets)
+        return
+    count = max(1, _TASK_BYTES // (math.prod(old) * frames.itemsize))
 
-    blends = size.filter == "bilinear" if size.filter else is_colour(channels, frames.dtype)
-    if frames.shape == targets.shape:
-        targets[...] = frames
-    elif blends and len(frames) == 1:
-        filter_frames(frames, targets)
-    elif blends:
-        count = max(1, _TASK_BYTES // (height * width * channels * frames.itemsize))
-        for_each(
-            lambda at: filter_frames(frames[at : at + count], targets[at : at + count]),
-            range(0, len(frames), count),
-        )
-    else:
-        lines = frames[:, _nearest(height, targets.shape[1])]
-        targets[...] = lines[:, :, _nearest(width, targets.shape[2])]
+    def fill_some(first: int) -> None:
+        for number in range(first, min(first + count, len(frames))):
+            fill(frames[number], targets[number])
+
+    for_each(fill_some, range(0, len(frames), count))
+
+
+def _between_margins(targets: np.ndarray, old: tuple[int, ...]) -> np.ndarray:
+    """Zeroes the frames, and returns the part of them that has the old ones' aspect."""
+    targets[...] = 0
+    height, width = targets.shape[1:3]
+    # A policy that openpi serves must see the same rows. So this divides in floats and rounds
+    # down as it does, even where that leaves the longer side one pixel short.
+    shrinkage = max(old[0] / height, old[1] / width)
+    rows, columns = (max(1, int(side / shrinkage)) for side in old[:2])
+    top, left = (height - rows) // 2, (width - columns) // 2
+    return targets[:, top : top + rows, left : left + columns]
+
+
+def _filter_for(old: tuple[int, ...], new: tuple[int, ...], dtype: np.dtype, size: Size) -> Filter:
+    if old == new:
+        return _copy
+    blends = size.filter == "bilinear" if size.filter else is_colour(old[2], dtype)
+    return bilinear_filter(old, new, dtype) if blends else _take_nearest
+
+
+def _copy(frames: np.ndarray, targets: np.ndarray) -> None:
+    targets[...] = frames
+
+
+def _take_nearest(frames: np.ndarray, targets: np.ndarray) -> None:
+    lines = frames[..., _nearest(frames.shape[-3], targets.shape[-3]), :, :]
+    targets[...] = lines[..., _nearest(frames.shape[-2], targets.shape[-2]), :]
 
 
 def _nearest(old: int, new: int) -> np.ndarray:

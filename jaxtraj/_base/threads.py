@@ -202,11 +202,18 @@ def thread_budget(threads: int | None) -> Iterator[None]:
         _local.budget = previous
 
 
+def own_threads() -> int:
+    """How many threads a `for_each` in this thread may use."""
+    return getattr(_local, "budget", None) or default_threads()
+
+
 def _share_budget(tasks: int) -> tuple[int, int]:
     """How many threads these tasks get, and the budget of each. With one, the caller does all."""
-    budget = getattr(_local, "budget", None) or default_threads()
+    budget = own_threads()
+    if budget == 1 or tasks <= 1:
+        return 1, budget
     can_start = threading.main_thread().is_alive()  # No thread starts after it has ended.
-    count = max(1, min(budget, tasks)) if can_start else 1
+    count = min(budget, tasks) if can_start else 1
     return count, budget // count
 
 

@@ -2,14 +2,15 @@
 
 import collections
 import contextlib
-import os
+import functools
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 _local = threading.local()
+_NO_SPAN = contextlib.nullcontext()
 
 
 class Timings:
@@ -21,34 +22,40 @@ class Timings:
 
     def __init__(self, annotate: Callable[[str], AbstractContextManager] | None = None) -> None:
         self._annotate = annotate
-        self._totals: dict[str, Any] = collections.defaultdict(int)
-        # By process, since a fork lacks the thread that may have held it.
-        self._locks: dict[int, Any] = collections.defaultdict(threading.Lock)
+        # By thread, so that they need no lock. A new thread takes over the number of an ended one.
+        self._totals: dict[int, dict[str, Any]] = collections.defaultdict(
+            functools.partial(collections.defaultdict, int)
+        )
 
     def __getitem__(self, name: str) -> Any:
-        return self._totals.get(name, 0)
+        return sum(own.get(name, 0) for own in self._totals.copy().values())
 
     def add(self, name: str, amount: float) -> None:
         if self._annotate is not None:
-            with self._locks[os.getpid()]:
-                self._totals[name] += amount
+            self._totals[threading.get_ident()][name] += amount
 
     def span(self, name: str, is_whole: bool = False) -> AbstractContextManager[None]:
         """Adds the seconds of a block: unless `is_whole`, less those of the spans inside it."""
         if self._annotate is None:
-            return contextlib.nullcontext()
-        return self._timed(name, is_whole, self._annotate(f"jaxtraj.{name}"))
+            return _NO_SPAN
+        return _Span(self, name, is_whole, self._annotate(f"jaxtraj.{name}"))
 
-    @contextlib.contextmanager
-    def _timed(self, name: str, is_whole: bool, annotation: Any) -> Iterator[None]:
-        counted, began = getattr(_local, "seconds", 0.0), time.perf_counter()
-        try:
-            with annotation:
-                yield
-        finally:
-            inside, seconds = getattr(_local, "seconds", 0.0) - counted, time.perf_counter() - began
-            _local.seconds = counted + seconds
-            self.add(name, seconds if is_whole else seconds - inside)
+
+class _Span:
+    def __init__(self, timings: Timings, name: str, is_whole: bool, annotation: Any) -> None:
+        self._timings, self._name, self._is_whole = timings, name, is_whole
+        self._annotation = annotation
+
+    def __enter__(self) -> None:
+        self._counted, self._began = getattr(_local, "seconds", 0.0), time.perf_counter()
+        self._annotation.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._annotation.__exit__(*error)
+        seconds = time.perf_counter() - self._began
+        inside = getattr(_local, "seconds", 0.0) - self._counted
+        _local.seconds = self._counted + seconds
+        self._timings.add(self._name, seconds if self._is_whole else seconds - inside)
 
 
 UNTIMED = Timings()

@@ -50,8 +50,10 @@ _USES_MISSED = 8
 # The order is worked out for at most so many uses of a row, or epochs, and at least these batches.
 _MAX_USES, _MAX_EPOCHS, _MIN_BATCHES = 1 << 21, 8, 64
 _BATCHES_AT_ONCE, _BLOCKS_A_SPAN = 16, 16
-# Small chunks share a task of this size. A video is decoded a piece at a time, and goes on.
-_TASK_BYTES, _VIDEO_PIECE_BYTES = 2 << 20, 16 << 20
+# Small chunks share a task of this size.
+_TASK_BYTES = 2 << 20
+# A video is decoded a piece at a time, and goes on. These are before and after resizing.
+_PIECE_FRAME_BYTES, _PIECE_ROW_BYTES = 64 << 20, 16 << 20
 # Enough that no connection idles between one batch's requests and the next's.
 _FETCHES_AHEAD = 4 * MAX_IN_FLIGHT
 # The limit wavers with the free memory. Rows are given up only once they are this far over it.
@@ -373,7 +375,9 @@ class LookAhead:
         """Runs in a decoding thread, for rows of one column."""
         column, step = self._columns.columns[number], len(rows)
         if frame_bytes := self._columns.frame_bytes[number]:
-            step = max(1, _VIDEO_PIECE_BYTES // frame_bytes)
+            step = max(
+                1, min(_PIECE_FRAME_BYTES // frame_bytes, _PIECE_ROW_BYTES // column.row_bytes)
+            )
         try:
             with thread_budget(1), DECODERS.reserving(), contextlib.suppress(Exception):
                 for piece in np.split(rows, range(step, len(rows), step)):

@@ -37,7 +37,7 @@ PREFETCH_BYTES = 256 << 20
 _MAX_BLOCK_SHARE = 8
 _MAX_BLOCK_BATCHES = 128
 # A block is handed over whole, so slow files or a slow transform get small ones.
-_BLOCK_SECONDS = 0.02
+_BLOCK_SECONDS = 0.1
 # For a larger batch, cutting it out of a stack costs more than a transfer of its own.
 _MAX_STACKED_BYTES = 1 << 20
 

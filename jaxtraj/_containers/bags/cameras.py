@@ -357,14 +357,12 @@ class BagVideo(ChunkedArray):
                 return fetched[number - needed.start]
             return self.packets.take(np.array([number]), chunk.cache)[0]
 
-        with DECODERS.lend(index, runs[0][0]) as decoder:
+        def deliver(position: int, picture: Any) -> None:
+            if (size := (picture.height, picture.width)) != self.size:
+                raise FormatError(f"its frames change from {self.size} to {size}. {LEAVE_OUT}")
+            out[runs[position][1] : runs[position][2]] = decoder.rgb(picture, (*size, 3))
 
-            def deliver(position: int, picture: Any) -> None:
-                if (size := (picture.height, picture.width)) != self.size:
-                    raise FormatError(f"its frames change from {self.size} to {size}. {LEAVE_OUT}")
-                rgb = decoder.reformatter.reformat(picture, format="rgb24", threads=1)
-                out[runs[position][1] : runs[position][2]] = rgb.to_ndarray()
-
-            before = decoder.pictures
-            decoder.decode("the bag's video", read, index, [run[0] for run in runs], deliver)
-            chunk.count_decoded(decoder.pictures - before, self)
+        decoder = DECODERS.take(index, runs[0][0])
+        decoded = decoder.decode("the bag's video", read, index, [run[0] for run in runs], deliver)
+        DECODERS.give_back(decoder)
+        chunk.count_decoded(decoded, self)

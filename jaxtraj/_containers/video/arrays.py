@@ -116,6 +116,7 @@ class VideoArray(ChunkedArray):
     clip: Clip
     depths: np.ndarray | None = None
     _frames: Numbers | None = dataclasses.field(default=None, init=False)
+    _known_layout: Any = dataclasses.field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self.dtype = _UINT8 if self.depths is None else self.depths.dtype
@@ -184,7 +185,7 @@ class VideoArray(ChunkedArray):
     def decode(self, chunk: Chunk, out: np.ndarray) -> None:
         numbers, index, file = self.frame_numbers(), self.video.index, self.video.file
         frames = [int(numbers[row]) for row in chunk.rows]
-        block, block_offset, layout = memoryview(b""), 0, None
+        block, block_offset = chunk.data[0], chunk.offsets[0]
         source, timings = chunk.cache.view(file), chunk.cache.timings
 
         def read(offset: int, count: int) -> memoryview:
@@ -201,21 +202,20 @@ class VideoArray(ChunkedArray):
             return block[offset - block_offset : offset - block_offset + count]
 
         def deliver(row: int, picture: Any) -> None:
-            nonlocal layout
-            own = (picture.height, picture.width), picture.format.name
-            if own != layout:
-                self._require_layout(*own)
-                layout = own
+            layout = (picture.height, picture.width), picture.format.name
+            if layout != self._known_layout:
+                self._require_layout(*layout)
+                self._known_layout = layout
             if self.depths is None:
-                (rgb,) = decoder.reformatter.reformat(picture, format="rgb24", threads=1).planes
-                out[row] = np.ndarray(self.shape[1:], _UINT8, rgb, strides=(rgb.line_size, 3, 1))
+                out[row] = decoder.rgb(picture, self.shape[1:])
             else:
                 self.depths.take(picture.to_ndarray(), out=out[row, ..., 0], mode="clip")
 
-        with source.open() as handle, DECODERS.lend(index, frames[0]) as decoder:
-            before = decoder.pictures
-            decoder.decode(file.path, read, index, frames, deliver)
-            chunk.count_decoded(decoder.pictures - before, self)
+        decoder = DECODERS.take(index, frames[0])
+        with source.open() as handle:
+            decoded = decoder.decode(file.path, read, index, frames, deliver)
+        DECODERS.give_back(decoder)
+        chunk.count_decoded(decoded, self)
 
     def stored_form(self, rows: range) -> StoredForm:
         index, file = self.video.index, self.video.file

@@ -12,6 +12,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxtraj._arrays.array import listed
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.threads import default_threads
@@ -26,7 +28,9 @@ _MAX_IDLE_BYTES = MAX_IDLE_DECODERS * (8 << 20)
 _MAX_DELAY = 16
 # This far past a key frame, a decoder is worth keeping ready for the frames that follow.
 _WORTH_RESUMING = 16
+_PACKETS_AT_ONCE = 32
 _NON_IDR_SLICE = 1
+_UINT8 = np.dtype(np.uint8)
 # A decoder holds about eight reference pictures, of 1.5 bytes a pixel.
 _DECODER_BYTES_PER_PIXEL = 12
 
@@ -59,12 +63,13 @@ class Decoder:
 
     def __init__(self) -> None:
         self._av = pyav()
-        self.reformatter = self._av.video.reformatter.VideoReformatter()
+        self._reformat = self._av.video.reformatter.VideoReformatter().reformat
         self.index: VideoIndex | None = None
         self.nbytes = 1  # An estimate.
-        self.pictures = 0  # How many it has decoded.
+        self._count = 0
         self._context: Any = None
         self._colours: list[tuple[str, int]] = []  # The context's, before any packet.
+        self._is_skipping = False
         self._next_packet = -1  # Negative when it must begin anew.
         self._first_frame = 0
         self._last_frame = 0
@@ -92,8 +97,12 @@ class Decoder:
         index: VideoIndex,
         frames: Sequence[int],
         deliver: Callable[[int, Any], None],
-    ) -> None:
-        """Calls `deliver(position in frames, picture)` for each of `frames`, which rise."""
+    ) -> int:
+        """Calls `deliver(position in frames, picture)` for each of `frames`, which rise.
+
+        Returns how many pictures it had to decode.
+        """
+        self._count = 0
         for start, stop, awaited in _runs(index, frames):
             cause = "the decoder gave no intact picture"
             try:
@@ -117,6 +126,12 @@ class Decoder:
                 f"frame {first} of {path} does not decode ({cause}). The video is "
                 "damaged; download it again, or leave the episode out."
             )
+        return self._count
+
+    def rgb(self, picture: Any, shape: tuple[int, ...]) -> np.ndarray:
+        """Of a picture that is known to have this shape. `to_ndarray` holds the GIL for longer."""
+        (plane,) = self._reformat(picture, format="rgb24", threads=1).planes
+        return np.ndarray(shape, _UINT8, plane, 0, (plane.line_size, 3, 1))
 
     def _recovered(
         self, read: Fetch, index: VideoIndex, start: int, stop: int, awaited: dict[int, int]
@@ -154,7 +169,7 @@ class Decoder:
                 setattr(self._context, tag, value)
             self.index = index
         else:
-            self._context, self.index = new_context(index), index
+            self._context, self.index, self._is_skipping = new_context(index), index, False
             self._colours = [(tag, getattr(self._context, tag)) for tag, _ in index.coding.colours]
             self.nbytes = math.prod(index.coding.size) * _DECODER_BYTES_PER_PIXEL
         self._next_packet = packet
@@ -166,38 +181,53 @@ class Decoder:
     ) -> Iterator[Any]:
         """Decodes up to packet `stop`, and then until nothing is `awaited`."""
         # A frame that is held back comes out after more packets, or by ending the stream.
-        if stop - start >= _WORTH_RESUMING:
-            stop = min(stop + _MAX_DELAY, len(index.offsets))
+        end = (
+            min(stop + _MAX_DELAY, len(index.offsets)) if stop - start >= _WORTH_RESUMING else stop
+        )
         # Later frames are not skipped, since the next run may go on to them.
-        skips_before = max(awaited) if _can_skip(index) else None
-        new_packet, context, first = self._av.Packet, self._context, self._next_packet
-        own = slice(first, stop)
-        places = listed(index.frame_of[own]), index.offsets[own].tolist(), index.ends[own].tolist()
-        for number, (frame, offset, end) in enumerate(zip(*places), first):
-            if not awaited:
-                return
-            self._next_packet = number + 1
-            # An earlier frame refers to pictures before the key frame, and none after needs it.
-            if frame < self._first_frame or end <= offset:
-                continue
-            packet = new_packet(end - offset)  # A view of the bytes would lack FFmpeg's padding.
-            memoryview(packet)[:] = read(offset, end - offset)
-            packet.pts = frame
-            # Without the mark, the PNG decoder adds each picture to the one before.
-            if frame >= 0 and index.start_of(frame) == number:
-                packet.is_keyframe = True
-            if skips_before is not None:
+        skips_before = max(awaited) if _can_skip(index) else -math.inf
+        context = self._context
+        while awaited and self._next_packet < end:
+            # A codec pushes the interpreter out of the processor's caches, so Python between two
+            # frames is slow. Packets that are sure to be needed are made beforehand.
+            first = self._next_packet
+            count = min(max(1, stop - first), _PACKETS_AT_ONCE)
+            for frame, packet in self._packets(read, index, slice(first, first + count)):
+                if not awaited:
+                    return
+                self._next_packet += 1
+                if packet is None:
+                    continue
                 is_spare = frame < skips_before and frame not in awaited
-                context.skip_frame = "NONREF" if is_spare else "DEFAULT"
-            yield from self._decoded(packet)
+                if is_spare != self._is_skipping:
+                    context.skip_frame = "NONREF" if is_spare else "DEFAULT"
+                    self._is_skipping = is_spare
+                yield from self._decoded(packet)
         if awaited:
             self._next_packet = -1
             yield from self._decoded(None)
 
+    def _packets(self, read: Fetch, index: VideoIndex, own: slice) -> list[tuple[int, Any]]:
+        """The frame of each, and the packet, unless it is to be passed over."""
+        found = []
+        places = listed(index.frame_of[own]), index.offsets[own].tolist(), index.ends[own].tolist()
+        for number, (frame, offset, end) in enumerate(zip(*places), own.start):
+            packet = None
+            # An earlier frame refers to pictures before the key frame, and none after needs it.
+            if frame >= self._first_frame and end > offset:
+                packet = self._av.Packet(end - offset)  # A view would lack FFmpeg's padding.
+                memoryview(packet)[:] = read(offset, end - offset)
+                packet.pts = frame
+                # Without the mark, the PNG decoder adds each picture to the one before.
+                if frame >= 0 and index.start_of(frame) == number:
+                    packet.is_keyframe = True
+            found.append((frame, packet))
+        return found
+
     def _decoded(self, packet: Any) -> list[Any]:
         """A decoder gives pictures in their true order, which must be that of the index."""
         pictures = self._context.decode(packet)
-        self.pictures += len(pictures)
+        self._count += len(pictures)
         for picture in pictures:
             frame = picture.pts
             if frame is not None:
@@ -262,18 +292,32 @@ class DecoderPool:
         self.idle: list[Decoder] = []
         self._thread = threading.local()
 
-    @contextlib.contextmanager
-    def lend(self, index: VideoIndex, frame: int) -> Iterator[Decoder]:
-        """The idle decoder that is nearest to this frame. One that has failed is not taken back."""
+    def take(self, index: VideoIndex, frame: int) -> Decoder:
+        """The decoder that is nearest to this frame. Give it back, unless it fails."""
+        if reserved := getattr(self._thread, "reserved", None):
+            decoder = reserved.pop()
+            if decoder.index is index:
+                return decoder
+            self._retire(decoder)
+        waiting = self.idle.copy()
+        choices = [decoder for decoder in waiting if decoder.index is index]
+        if len(choices) > 1:
+            choices[:0] = [each for each in reversed(choices) if each.leads_to(index, frame)]
+        if len(waiting) >= MAX_IDLE_DECODERS:
+            choices += itertools.islice((each for each in waiting if each.suits(index)), 1)
+            choices += waiting
+        for decoder in choices:
+            try:
+                self.idle.remove(decoder)
+            except ValueError:
+                continue
+            return decoder
+        return Decoder()
+
+    def give_back(self, decoder: Decoder) -> None:
         reserved = getattr(self._thread, "reserved", None)
-        decoder = reserved.pop() if reserved else None
-        if decoder is not None and decoder.index is not index:
-            self._give_back(decoder)
-            decoder = None
-        decoder = decoder or self._take(index, frame)
-        yield decoder
         if reserved is None:
-            self._give_back(decoder)
+            self._retire(decoder)
         else:
             reserved.append(decoder)
 
@@ -286,24 +330,12 @@ class DecoderPool:
         finally:
             self._thread.reserved = None
             if reserved:
-                self._give_back(reserved.pop())
+                self._retire(reserved.pop())
 
-    def _give_back(self, decoder: Decoder) -> None:
+    def _retire(self, decoder: Decoder) -> None:
         self.idle.append(decoder)
         room = min(MAX_IDLE_DECODERS, _MAX_IDLE_BYTES // decoder.nbytes)
         del self.idle[: -max(1, room)]
-
-    def _take(self, index: VideoIndex, frame: int) -> Decoder:
-        waiting = self.idle.copy()
-        same_file = [decoder for decoder in waiting if decoder.index is index]
-        ready = [decoder for decoder in same_file if decoder.leads_to(index, frame)]
-        spare = waiting if len(waiting) >= MAX_IDLE_DECODERS else []
-        suitable = (decoder for decoder in spare if decoder.suits(index))
-        for decoder in itertools.chain(ready[::-1], same_file, suitable, spare):
-            with contextlib.suppress(ValueError):
-                self.idle.remove(decoder)
-                return decoder
-        return Decoder()
 
 
 DECODERS = DecoderPool()
