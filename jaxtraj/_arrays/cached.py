@@ -4,7 +4,6 @@ A column has one entry. That holds the episodes which no other entry had, and sa
 lie. So a dataset that grows, or a subset of one, decodes and stores only what is new.
 """
 
-import dataclasses
 import itertools
 import json
 from pathlib import Path
@@ -22,18 +21,13 @@ from jaxtraj._base.progress import Advance
 from jaxtraj._base.segments import Ranges, Segments, starts_of
 from jaxtraj._io.cache_file import Section, SectionRows, WriteAt
 from jaxtraj._io.disk_cache import CacheEntry, Content, EntryFile, reopen_entry
-from jaxtraj._io.faults import Outdated
 from jaxtraj._io.files import bytes_of
 from jaxtraj._io.urls import real_path
 
 _DAMAGE = " (unreadable episodes)"
 
 
-def entry_of(column: StreamedArray) -> CacheEntry:
-    return dataclasses.replace(_entry(column, ""), is_usable=_has_all_parts)
-
-
-def _entry(column: StreamedArray, note: str) -> CacheEntry:
+def entry_of(column: StreamedArray, note: str = "") -> CacheEntry:
     numbers: dict[str, int] = {}
     episodes = [(numbers.setdefault(file, len(numbers)), name) for file, name in column.owners]
     owners = [real_path(file) for file in numbers]
@@ -46,7 +40,7 @@ def _entry(column: StreamedArray, note: str) -> CacheEntry:
 
 def raise_known_damage(column: StreamedArray) -> None:
     """Repeats what an earlier build found, so that skipping it again needs no decoding."""
-    data = _entry(column, _DAMAGE).read()
+    data = entry_of(column, _DAMAGE).read()
     if data:
         found = json.loads(data)
         raise UnreadableEpisodes({number: FormatError(message) for number, message in found})
@@ -59,16 +53,15 @@ def bytes_to_cache(column: StreamedArray, entry: CacheEntry) -> int:
 def onto_disk(column: StreamedArray, advance: Advance, find_all: bool) -> "CachedArray":
     entry = entry_of(column)
     try:
-        data = entry.open() or entry.open_or_build(_content(column, entry, advance, find_all))
+        data = entry.open() or entry.build(_content(column, entry, advance, find_all))
     except UnreadableEpisodes as damage:
         found = json.dumps([(n, str(error)) for n, error in damage.errors.items()]).encode()
-        _entry(column, _DAMAGE).write(found)
+        entry_of(column, _DAMAGE).write(found)
         raise
     file = cast(EntryFile, data.file)
-    others = _other_parts(file)
-    if others is None:  # One was removed just now.
+    if file.others is None:  # One was removed just now.
         return onto_disk(column, advance, find_all)
-    return CachedArray(_Whereabouts.of([data, *others], np.array(file.table("runs"))), column)
+    return CachedArray(_Whereabouts.of([data, *file.others], np.array(file.table("runs"))), column)
 
 
 def _content(column: StreamedArray, entry: CacheEntry, advance: Advance, find_all: bool) -> Content:
@@ -103,20 +96,6 @@ def _content(column: StreamedArray, entry: CacheEntry, advance: Advance, find_al
         "runs": runs.tolist(),
     }
     return Content(nbytes, fill, tables, column.nbytes)
-
-
-def _other_parts(file: EntryFile) -> list[SectionRows] | None:
-    """The data of the entries that this one rests on, unless one is gone or has changed."""
-    folder = file.folder.parent
-    found = [reopen_entry(folder / name, Section(*own)) for name, own in file.table("others")]
-    return cast(list[SectionRows], found) if all(found) else None
-
-
-def _has_all_parts(file: EntryFile) -> bool:
-    try:
-        return _other_parts(file) is not None
-    except (OSError, Outdated):
-        return False
 
 
 class _Whereabouts(NamedTuple):

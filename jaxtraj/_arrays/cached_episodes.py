@@ -9,6 +9,7 @@ import collections
 import contextlib
 import hashlib
 import io
+import itertools
 import pickle
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,6 +50,7 @@ class CachedEpisodes:
         self._column = column
         self._has_checksums = own.is_worth_checksums(column.nbytes)
         self._uses = collections.Counter(map(tuple, column.owners))
+        self._digests: dict[tuple[int, bool], str] = {}
         self.parts = np.full(len(column.counts), -1)
         self.firsts = np.zeros(len(column.counts), np.int64)
         self.entries: list[tuple[Path, Section]] = []
@@ -69,18 +71,9 @@ class CachedEpisodes:
 
     def table(self, firsts: np.ndarray) -> list[tuple[str, int]]:
         """For the column's own entry: each digest of a missing episode, and its first row."""
-        digests: dict[int, list[str]] = {}
-
-        def describe(episode: int) -> None:
-            digests[episode] = [self._digest(episode, reads) for reads in (False, True)]
-
-        for_each(describe, self.missing.tolist())
-        return [
-            (digest, int(firsts[episode]))
-            for episode in self.missing.tolist()
-            for digest in digests[episode]
-            if digest
-        ]
+        wanted = list(itertools.product(self.missing.tolist(), (False, True)))
+        for_each(lambda own: self._digest(*own), wanted)
+        return [(self._digests[own], int(firsts[own[0]])) for own in wanted if self._digests[own]]
 
     def _find(self, places: dict[str, list[_Held]]) -> dict[int, list[_Held]]:
         found: dict[int, list[_Held]] = {}
@@ -93,6 +86,11 @@ class CachedEpisodes:
         return dict(sorted(found.items()))
 
     def _digest(self, episode: int, reads: bool) -> str:
+        if (episode, reads) not in self._digests:
+            self._digests[episode, reads] = self._new_digest(episode, reads)
+        return self._digests[episode, reads]
+
+    def _new_digest(self, episode: int, reads: bool) -> str:
         """Empty where there is none. If the episode is damaged, decoding it says so."""
         column = self._column
         path, name = column.owners[episode]

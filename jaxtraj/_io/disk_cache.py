@@ -20,13 +20,14 @@ import socket
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import filelock
 import psutil
 
 from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import CacheError, JaxtrajError
+from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.memory import format_bytes
 from jaxtraj._io.atomic import AtomicFile, is_long_abandoned, written_atomically
 from jaxtraj._io.cache_file import (
@@ -97,6 +98,16 @@ class EntryFile(CacheFile):
             raise Outdated(f"it has no table {name!r}")
         return json.loads(self.load(Section(*section)).tobytes())
 
+    @cached_property
+    def others(self) -> list[SectionRows] | None:
+        """The data of the entries that it rests on; `None` if one is gone or has changed."""
+        try:
+            listed = self.table("others")
+        except (OSError, Outdated):
+            return None
+        found = [reopen_entry(self.folder.parent / name, Section(*own)) for name, own in listed]
+        return cast(list[SectionRows], found) if all(found) else None
+
     def sampled_stamp(self) -> list[int]:
         """Size, times and the CRC of 64 pages; reading all of it would make reopening slow."""
         count = min(self.size, 4096)
@@ -130,7 +141,8 @@ class Content(NamedTuple):
 
     Attributes:
         fill: Writes the `nbytes` of data.
-        tables: JSON-like values, by name.
+        tables: JSON-like values, by name. `others` has the folder's name and the section of each
+            entry that this one rests on.
         worth: The bytes of the whole result, some of which may lie in other entries.
     """
 
@@ -148,14 +160,12 @@ class CacheEntry:
         files: Those that the result is made from.
         dataset: The first of the files, or the folder that they share; for listings.
         label: What the entry holds; for listings.
-        is_usable: A further test of its file. One that fails it is built again.
     """
 
     folder: Path
     files: list[File]
     dataset: str
     label: str
-    is_usable: Callable[[EntryFile], object] = lambda _: True
 
     @classmethod
     def of(cls, files: Iterable[File], label: str, request: Any) -> "CacheEntry":
@@ -172,16 +182,12 @@ class CacheEntry:
             header = file.header(CACHE_VERSION)
         except (OSError, Outdated):
             return None
-        if not (self._is_current(file, header) and self.is_usable(file)):
+        if not self._is_current(file, header) or file.others is None:
             return None
         try:
             return file.data(Section(*header["data"]))
         except OSError:
             return None
-
-    def open_or_build(self, content: Content) -> SectionRows:
-        """The data, which are made unless some process has done that."""
-        return self.open() or self._build(content, replace=False)
 
     def is_worth_checksums(self, nbytes: int) -> bool:
         """Whether reading all of `files` is a cheaper way to be sure than making these again."""
@@ -198,8 +204,8 @@ class CacheEntry:
 
     def write(self, data: bytes) -> None:
         """Replaces a small entry."""
-        content = Content(len(data), lambda write_at: write_at(0, data), {}, len(data))
-        self._build(content, replace=True)
+        content = Content(len(data), lambda write_at: write_at(0, data), {"others": []}, len(data))
+        self.build(content, replace=True)
 
     def _is_current(self, file: EntryFile, header: dict[str, Any]) -> bool:
         """A fault of the dataset's storage is raised, since it says nothing about the entry."""
@@ -218,7 +224,8 @@ class CacheEntry:
             file.note_checked("dataset", stamps)
         return True
 
-    def _build(self, content: Content, replace: bool) -> SectionRows:
+    def build(self, content: Content, replace: bool = False) -> SectionRows:
+        """The data. Without `replace`, they are made only if no process has done that."""
         try:
             make_private_folder(self.folder.parent)
             with _locked(self.folder, timeout=-1):
