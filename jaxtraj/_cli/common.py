@@ -12,10 +12,11 @@ import math
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 import numpy as np
 
+from jaxtraj._base.arguments import Align, OnLoadError
 from jaxtraj._base.errors import printable
 from jaxtraj._episodes.episodes import Episodes
 from jaxtraj._episodes.meta import comparable, plain
@@ -60,14 +61,14 @@ def add_dataset(parser: argparse.ArgumentParser, on_error: str = "raise") -> Non
     add("--limit", type=int, metavar="N", help="at most this many episodes")
     add(
         "--align",
-        choices=("drop_last_action", "drop_first_action", "as_stored"),
+        choices=get_args(Align),
         help="how to pair observations with actions, where there are as many of each",
     )
     add_list("--dtypes", "KEY=DTYPE", "such as obs/state=float32", _dtype)
     add_list("--resize", "KEY=HxW", "such as obs/image=96x128; add ,pad to keep the aspect", _size)
     add(
         "--on-error",
-        choices=("raise", "skip"),
+        choices=get_args(OnLoadError),
         default=on_error,
         help="for unreadable files and episodes (default: %(default)s)",
     )

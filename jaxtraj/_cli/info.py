@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._arrays.array import TEXT
-from jaxtraj._base.errors import shortened
+from jaxtraj._base.errors import listing, shortened
 from jaxtraj._base.memory import format_bytes, parse_bytes
 from jaxtraj._cli.common import (
     ExitCode,
@@ -21,6 +21,7 @@ from jaxtraj._cli.common import (
 from jaxtraj._containers.codings import codings_of
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._episodes.meta import column_of, comparable
+from jaxtraj._episodes.subtasks import NO_SUBTASK, SUBTASK_ID
 from jaxtraj._formats.rosbag.overview import NoTopics
 from jaxtraj._io.disk_cache import list_entries
 from jaxtraj._load.load import open_dataset
@@ -60,7 +61,7 @@ def run(arguments: argparse.Namespace) -> ExitCode:
             **load_arguments(arguments),
             cache="none",
             max_memory=budget,
-            trusts_lists=not may_be_cached,
+            trusts_lists=not (may_be_cached or SUBTASK_ID in arguments.keys),
             reads_values=False,
         )
     except NoTopics as overview:
@@ -90,6 +91,7 @@ def _summary(episodes: Episodes, by: str | None, mode: str) -> dict[str, Any]:
         **_tally(meta),
         "splits": {name: members[name] for name in info.get("splits", ())},
         "tasks": episodes.tasks,
+        "subtasks": [text for text in episodes.subtasks if text != NO_SUBTASK],
         "meta_keys": list({key: None for entry in meta for key in entry}),
         "leaves": {
             path: {
@@ -146,6 +148,7 @@ def _print_facts(summary: dict[str, Any]) -> None:
         "success": _success(summary),
         "task": len(tasks) == 1 and shortened(tasks[0], 200),
         "tasks": len(tasks) > 1 and f"{len(tasks):,}",
+        "subtasks": summary["subtasks"] and shortened(listing(summary["subtasks"]), 400),
         "splits": ", ".join(f"{name} ({count:,})" for name, count in summary["splits"].items()),
         "meta keys": shortened(", ".join(map(str, summary["meta_keys"])), 400),
         "decoded size": format_bytes(summary["bytes"]),

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 from jaxtraj._base.errors import printable
 from jaxtraj._cli.common import ExitCode, add_command, add_dataset, open_episodes
 from jaxtraj._io.atomic import written_atomically
-from jaxtraj._io.urls import local_path
+from jaxtraj._io.urls import as_shown, local_path
 from jaxtraj._view.figures import episode_figure, our_style, overview_figure
 from jaxtraj._view.film import write_gif, write_mp4
 from jaxtraj._view.player import write_page
@@ -53,7 +53,7 @@ def _draw(stream: BinaryIO, arguments: argparse.Namespace) -> None:
         raise ValueError(f"A {suffix} file plays one episode. Choose it, as with --episode 0.")
     with our_style():
         episodes = open_episodes(arguments)
-        name = os.path.basename(os.path.abspath(arguments.path[0]))
+        name = os.path.basename(os.path.abspath(as_shown(arguments.path[0])))
         if wanted is None:
             overview_figure(episodes, name).savefig(stream, format=suffix[1:])
             return

@@ -25,7 +25,7 @@ from jaxtraj._io.disk import cache_folder
 from jaxtraj._io.disk_cache import ListedEntry, list_entries
 from jaxtraj._io.remote.download import list_downloads
 from jaxtraj._io.remote.remotes import CannotStream
-from jaxtraj._io.urls import is_url, shares_options, without_secrets
+from jaxtraj._io.urls import as_shown, is_url, shares_options
 from jaxtraj._load.load import load, load_for_one_pass, open_dataset
 from jaxtraj._write.save import save
 from jaxtraj._write.writer import WRITERS
@@ -156,7 +156,7 @@ def _index(arguments: argparse.Namespace) -> ExitCode:
                 raise
             episodes, streams = open_dataset(**given).finish(), False
     note = ", for stream=True" if streams and not arguments.stream else ""
-    print(printable(f"Indexed {_extent(episodes)} in {arguments.output}{note}"))
+    print(printable(f"Indexed {_extent(episodes)} in {as_shown(arguments.output)}{note}"))
     return ExitCode.DONE
 
 
@@ -214,7 +214,7 @@ def _convert(arguments: argparse.Namespace) -> ExitCode:
             storage_options=dict(arguments.storage_options) if shares else None,
             shard=arguments.shard,
         )
-    output = without_secrets(arguments.output) if is_url(arguments.output) else arguments.output
+    output = as_shown(arguments.output)
     if outcome.missing:
         left = counted(outcome.missing, "episode")
         print(printable(f"Saved this shard in {output}, which waits for {left} of other shards"))

@@ -34,6 +34,11 @@ def without_secrets(text: str) -> str:
     return re.sub(r"\?\S+|(?<=://)[^/\s]*@", "", text)
 
 
+def as_shown(path: str) -> str:
+    """A URL without its secrets. A local path stays as it is, also with a `?` in it."""
+    return without_secrets(path) if is_url(path) else path
+
+
 def real_path(path: str) -> str:
     """With every symbolic link followed. A URL stays as it is."""
     return path if is_url(path) else os.path.realpath(path)
@@ -55,7 +60,7 @@ def shares_options(url: str, sources: Iterable[str]) -> bool:
 
 def is_under(path: str, top: str) -> bool:
     """Whether a path or URL is at or under another."""
-    top = without_secrets(top) if is_url(top) else top
+    top = as_shown(top)
     own, other = (real_path(os.path.expanduser(name)).replace(os.sep, "/") for name in (path, top))
     return f"{own}/".startswith(f"{other.rstrip('/')}/")
 

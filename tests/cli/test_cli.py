@@ -359,6 +359,17 @@ def test_a_picture_that_cannot_be_written_leaves_nothing(run, tmp_path):
     assert os.listdir(tmp_path) == ["a.png"]
 
 
+def test_a_signed_address_is_neither_drawn_nor_printed(run, server, tmp_path):
+    np.savez(demo := tmp_path / "demo.npz", obs=np.ones((5, 2)), action=np.ones((5, 2)))
+    url = f"{server.url(demo.name)}?signature=hunter2"
+    for name, episode in ("a.svg", []), ("a.html", ["--episode", 0]):
+        run("plot", url, *episode, "-o", tmp_path / name)
+        drawn = (tmp_path / name).read_text()
+        assert demo.name in drawn and "hunter2" not in drawn
+    printed = run("index", demo, "-o", f"memory://me:hunter2@lab/{tmp_path.name}.index")
+    assert "Indexed" in printed.out and "hunter2" not in printed.out
+
+
 def test_index_writes_what_load_then_uses(run, tmp_path):
     path, index = write_sample("lerobot_v21", tmp_path).path, tmp_path / "kept.index"
     assert "Indexed" in run("index", path, "--keys", "action", "obs", "--stream", "-o", index).out

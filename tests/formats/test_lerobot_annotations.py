@@ -11,6 +11,7 @@ from helpers import assert_same, flat, load
 from samples.lerobot import FPS, LENGTHS, TASKS, write_table
 
 import jaxtraj
+from jaxtraj._cli.main import main
 
 WORDS = ("reach", "grasp", "hebe es an", "put it down")
 LANGUAGE = {"dtype": "language", "shape": [1], "names": None}
@@ -64,6 +65,14 @@ def test_a_subtask_holds_from_its_time_until_the_next(tmp_path, version, seed):
     last = with_subtasks(tmp_path, where=lambda meta: meta["episode_index"] == 5)
     assert last.subtasks == whole.subtasks
     assert texts(last) == expected[5:]
+
+
+def test_info_lists_them_if_they_are_named(tmp_path, capsys):
+    expected = set().union(*annotated(tmp_path, random_rows(1))) - {""}
+    assert main(["info", str(tmp_path), "--keys", "subtask_id", "--json"]) == 0
+    assert {*json.loads(capsys.readouterr().out)["subtasks"]} == expected
+    assert main(["info", str(tmp_path), "--keys", "subtask_id"]) == 0
+    assert repr(max(expected)) in capsys.readouterr().out
 
 
 def test_subtasks_follow_their_steps(tmp_path):
