@@ -77,6 +77,11 @@ class StepsWriter:
                 f"Some values of {listing(odd)} are NaN or infinite, and so are their statistics. "
                 "A policy that normalises by them cannot train. `jaxtraj check` finds them."
             )
+        if self._episode.valid is not None and not self._episode.valid[:-1].all():
+            notice(
+                "LeRobot ignores `step_valid`, and would train on the steps that are not valid. "
+                "For its own loader, export episodes.cut(by='step_valid')."
+            )
         unsigned = [f for f in measured if f.dtype == np.uint64]
         if odd := [f.path for f in unsigned if self.statistics[f.name]["max"].max() >= 2**63]:
             notice(f"LeRobot cannot read integers of 2**63 and more, as {listing(odd)} has.")
