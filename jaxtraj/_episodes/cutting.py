@@ -10,14 +10,13 @@ from jaxtraj._arrays.array import TEXT
 from jaxtraj._base.arguments import whole_number
 from jaxtraj._base.errors import SelectionError, place
 from jaxtraj._base.paths import root
-from jaxtraj._base.segments import starts_of
+from jaxtraj._base.segments import in_blocks, starts_of
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import SEGMENT_OF, SEGMENT_START, Meta, make_meta, plain
 from jaxtraj._episodes.tasks import are_flags
 from jaxtraj._episodes.values import Positions, require_settable
 
 _PLACE = frozenset(("episode", "start", "stop"))
-_BLOCK_BYTES = 1 << 25
 _COMPARED_GOALS = 64
 _OF_SEGMENTS = (
     "a segment's goal is its own last one. Load 'obs' and 'next_obs' too, and cut before you "
@@ -84,11 +83,8 @@ def stretches(path: str, leaf: Leaf, lengths: np.ndarray) -> Cuts:
     if not column.is_low_dim:
         raise ValueError(f"`by` needs a small leaf, not {path!r}. Make one with `derive`.")
     is_flag = are_flags(column)
-    blocks = np.cumsum(lengths) * max(column.row_bytes, 32) // _BLOCK_BYTES
     found = [np.empty((3, 0), np.int64)]
-    for own in np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(blocks)) + 1):
-        if not len(own):
-            continue
+    for own in in_blocks(lengths, column.row_bytes):
         values = leaf.subset(own).values(lengths[own])
         values, firsts = values.reshape(len(values), -1), starts_of(lengths[own])
         is_edge = np.append(True, _differs(values[1:], values[:-1]).any(axis=1))

@@ -86,6 +86,10 @@ def names_a_label(name: str) -> bool:
     return names_an_action(name) and {"last", "prev", "previous"}.isdisjoint(words(name))
 
 
+def is_action_path(path: str) -> bool:
+    return names_a_label(root(path)) or root(path) in ACTION_ALIASES
+
+
 def may_name_an_action(name: str) -> bool:
     """Loosely, as `cmd` or `u`, since the array is only offered to the user as the action."""
     return bool(_LIKE_ACTION.search(name.lower().replace("_", " ")))
@@ -115,7 +119,7 @@ def kind_of(path: str, leaf: Leaf) -> Kind | None:
         return None
     if root(path) == "obs":
         return "observation"
-    if names_a_label(root(path)) or root(path) in ACTION_ALIASES:
+    if is_action_path(path):
         return "action"
     if path == SUBTASK_ID:
         return "subtask"

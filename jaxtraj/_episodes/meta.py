@@ -1,9 +1,10 @@
 """What is known about each episode, and grouping and filtering episodes by it."""
 
 import datetime
+import decimal
 import difflib
 import json
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,6 +17,20 @@ from jaxtraj._episodes.corrections import correction
 COMPUTED_KEYS = ("id", "length")
 # A segment has the name of the episode that it was cut from, and its first step there.
 SEGMENT_OF, SEGMENT_START = "segment_of", "segment_start"
+# Values that JSON lacks, with the way there and back. Saved datasets and indexes hold these forms.
+# A datetime is a date too, so it comes first.
+JSON_FORMS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
+    complex: (lambda number: repr(complex(number)), complex),
+    bytes: (bytes.hex, bytes.fromhex),
+    decimal.Decimal: (str, decimal.Decimal),
+    datetime.datetime: (datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    datetime.date: (datetime.date.isoformat, datetime.date.fromisoformat),
+    datetime.time: (datetime.time.isoformat, datetime.time.fromisoformat),
+    datetime.timedelta: (
+        lambda span: [span.days, span.seconds, span.microseconds],
+        lambda parts: datetime.timedelta(*parts),
+    ),
+}
 
 
 class UnknownMetaKey(SelectionError, KeyError):

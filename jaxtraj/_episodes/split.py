@@ -18,7 +18,7 @@ from jaxtraj._base.arguments import seed_number
 from jaxtraj._base.errors import SelectionError, place, warn
 from jaxtraj._base.paths import words
 from jaxtraj._base.permutation import permutation, stream_key
-from jaxtraj._base.segments import expand
+from jaxtraj._base.segments import expand, in_blocks
 from jaxtraj._episodes.corrections import correction
 from jaxtraj._episodes.kinds import kind_of
 from jaxtraj._episodes.leaf import Leaf
@@ -34,10 +34,6 @@ Sides = tuple[np.ndarray, list[dict[str, Any]]]
 
 # The key of stored metadata whose value the repeats of an episode share.
 REPEAT = "jaxtraj_repeat"
-
-_BLOCK_BYTES = 1 << 25
-# Reading a row takes this much for its index, however small it is.
-_LEAST_ROW_BYTES = 64
 
 
 def held_out_sisters(split: str) -> list[str]:
@@ -336,12 +332,10 @@ def _middle_rows(leaf: Leaf, numbers: np.ndarray, lengths: np.ndarray) -> Iterat
 def _read(leaf: Leaf, lengths: np.ndarray) -> Iterator[bytes]:
     """Each episode's rows, read for many episodes at once."""
     size = leaf.column.row_bytes
-    blocks = np.cumsum(lengths) * max(size, _LEAST_ROW_BYTES) // _BLOCK_BYTES
-    for own in np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(blocks)) + 1):
-        if len(own):
-            data = leaf.column.take(expand(leaf.starts[own], lengths[own], leaf.stride)).tobytes()
-            stops = (np.cumsum(lengths[own]) * size).tolist()
-            yield from (data[start:stop] for start, stop in zip([0, *stops], stops))
+    for own in in_blocks(lengths, size):
+        data = leaf.column.take(expand(leaf.starts[own], lengths[own], leaf.stride)).tobytes()
+        stops = (np.cumsum(lengths[own]) * size).tolist()
+        yield from (data[start:stop] for start, stop in zip([0, *stops], stops))
 
 
 def _digest(data: bytes) -> bytes:

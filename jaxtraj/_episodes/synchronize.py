@@ -14,8 +14,8 @@ import numpy as np
 
 from jaxtraj._arrays.images import is_image_file
 from jaxtraj._base.errors import FormatError
-from jaxtraj._base.paths import flatten_tree, nest, root
-from jaxtraj._episodes.kinds import ACTION_ALIASES, names_a_label
+from jaxtraj._base.paths import flatten_tree, nest
+from jaxtraj._episodes.kinds import is_action_path
 
 SECOND = 10**9
 Take = Literal["latest", "sum"]
@@ -27,10 +27,6 @@ _DISORDER = SECOND // 1000
 _JUMP = 10 * SECOND
 _MAX_STEPS = 50_000_000
 _SHORTEST_PERIOD, _MOST_REPEATS = SECOND // 5000, 50
-
-
-def is_action(path: str) -> bool:
-    return names_a_label(root(path)) or root(path) in ACTION_ALIASES
 
 
 def seconds(time: Any) -> str:
@@ -281,4 +277,4 @@ def _timeline(path: str, times: Any, values: Any) -> Timeline:
         # A message that was meant to lie on its tick must not miss it by a rounding error.
         slack = 1 + round(2 * float(rounding) * SECOND)
         times = np.round(times.astype(np.float64) * SECOND)
-    return Timeline(f"stream {path!r}", times.astype(np.int64), is_action(path), slack=slack)
+    return Timeline(f"stream {path!r}", times.astype(np.int64), is_action_path(path), slack=slack)

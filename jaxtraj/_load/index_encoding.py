@@ -4,8 +4,6 @@ Plain scalars stand for themselves. Any other value is a JSON list that begins w
 objects that can be made are the library's own `storable` ones, through their constructors.
 """
 
-import datetime
-import decimal
 import itertools
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,22 +14,12 @@ import numpy as np
 from jaxtraj._arrays.resize import Size
 from jaxtraj._base.errors import CacheError
 from jaxtraj._base.storable import CLASSES, NAMES, arguments
-from jaxtraj._episodes.meta import numpy_time
+from jaxtraj._episodes.meta import JSON_FORMS, numpy_time
 from jaxtraj._io.files import File
 
 _SCALARS = {type(None), bool, int, float, str}
-# What else a Parquet file's metadata can hold, with the way to and from text.
 _AS_TEXT: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
-    bytes: (bytes.hex, bytes.fromhex),
-    complex: (repr, complex),
-    decimal.Decimal: (str, decimal.Decimal),
-    datetime.datetime: (datetime.datetime.isoformat, datetime.datetime.fromisoformat),
-    datetime.date: (datetime.date.isoformat, datetime.date.fromisoformat),
-    datetime.time: (datetime.time.isoformat, datetime.time.fromisoformat),
-    datetime.timedelta: (
-        lambda span: [span.days, span.seconds, span.microseconds],
-        lambda parts: datetime.timedelta(*parts),
-    ),
+    **JSON_FORMS,
     range: (lambda numbers: [numbers.start, numbers.stop, numbers.step], lambda ends: range(*ends)),
     Size: (list, lambda fields: Size(*fields)),
 }

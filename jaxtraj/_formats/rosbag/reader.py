@@ -11,7 +11,8 @@ from jaxtraj._arrays.views import MemoryArray
 from jaxtraj._base.errors import FormatError, counted, listing
 from jaxtraj._base.paths import Wants, moved
 from jaxtraj._containers.bags.scan import BagScan
-from jaxtraj._episodes.synchronize import SECOND, Timeline, is_action, seconds, ticks_of, usual_rate
+from jaxtraj._episodes.kinds import is_action_path
+from jaxtraj._episodes.synchronize import SECOND, Timeline, seconds, ticks_of, usual_rate
 from jaxtraj._formats.reader import (
     Contents,
     Entry,
@@ -79,7 +80,9 @@ class RosbagReader(Reader):
         joints = self._joints(tracks, agreed)
         leaves: dict[str, list[Strand]] = {}
         for path, sources in asked.leaves.items():
-            acts = is_action(moved(path, {old: new for new, old in self.options.rename.items()}))
+            acts = is_action_path(
+                moved(path, {old: new for new, old in self.options.rename.items()})
+            )
             own = (columns.strands_of(tracks[source], acts, joints[source]) for source in sources)
             leaves[path] = [strand for strands in own for strand in strands]
         strands = [strand for own in leaves.values() for strand in own]

@@ -9,8 +9,6 @@ files, so a tag never changes its meaning. Nothing here can run code.
 """
 
 import dataclasses
-import datetime
-import decimal
 import json
 import math
 import os
@@ -24,7 +22,7 @@ from jaxtraj._arrays.array import TEXT, full_width
 from jaxtraj._arrays.dtypes import is_numeric
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.paths import find_clash
-from jaxtraj._episodes.meta import numpy_time
+from jaxtraj._episodes.meta import JSON_FORMS, numpy_time
 from jaxtraj._io.files import File
 from jaxtraj._io.metadata import read_json
 
@@ -43,20 +41,10 @@ _OPTIONAL = ("gaps", "summaries", "job")
 # What HDF5 cannot have in a name: "." is the group itself.
 _UNSAFE = re.compile("[%\0\ud800-\udfff]|(?<![^/])\\.(?![^/])")
 
-# By tag: the type, and the way to JSON and back. A datetime is a date too, so it comes first.
+# By tag: the type, and the way to JSON and back.
 _TAGGED: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "$float": (float, lambda number: repr(float(number)), float),
-    "$complex": (complex, lambda number: repr(complex(number)), complex),
-    "$bytes": (bytes, bytes.hex, bytes.fromhex),
-    "$decimal": (decimal.Decimal, str, decimal.Decimal),
-    "$datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
-    "$date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
-    "$time": (datetime.time, datetime.time.isoformat, datetime.time.fromisoformat),
-    "$timedelta": (
-        datetime.timedelta,
-        lambda span: [span.days, span.seconds, span.microseconds],
-        lambda parts: datetime.timedelta(*parts),
-    ),
+    **{f"${kind.__name__.lower()}": (kind, *ways) for kind, ways in JSON_FORMS.items()},
 }
 
 
