@@ -2,22 +2,32 @@
 
     pip install atheris && python tests/fuzz.py TARGET [SECONDS]
 
-The targets are hdf5, mp4, tfrecord, parquet, index, edits, mcap, ros1 and definition.
 Each input takes the place of one file of a tiny dataset, which must then load or raise one of our
 errors. What does neither is written to `tests/fuzzed/`, and `test_fuzzed.py` replays it.
+`TARGETS` lists them.
 """
 
 import contextlib
+import functools
+import gc
+import inspect
 import itertools
+import json
 import os
+import random
+import shutil
 import sys
 import tempfile
+import traceback
 import warnings
+import weakref
 from pathlib import Path
 
 import numpy as np
 
 FOUND = Path(__file__).parent / "fuzzed"
+ODD_VALUES = [None, True, -1, 0, 1, 2, 3, 0.5, 10**9, 2**63, 10**30, 1e999, [], {}, [[]], [None]]
+ODD_VALUES += ["", "*", "/", "obs", "action", "goal_obs", "step_valid", "text", "O", "\ud800", "\0"]
 _times = itertools.count(1)
 
 
@@ -27,13 +37,13 @@ def replace(path, content):
     os.utime(path, (0, next(_times)))
 
 
-def steps_of(path, **options):
+def steps_of(path, cache="low_dim", **options):
     """`None` for one of our errors."""
     import jaxtraj
 
     with warnings.catch_warnings(), contextlib.suppress(jaxtraj.JaxtrajError):
         warnings.simplefilter("ignore")
-        return jaxtraj.load(path, cache="low_dim", max_memory="200MB", **options).steps()
+        return jaxtraj.load(path, cache=cache, max_memory="200MB", **options).steps()
 
 
 def one_file(dataset, path, **options):
@@ -42,6 +52,20 @@ def one_file(dataset, path, **options):
         return steps_of(dataset, **options)
 
     return path.read_bytes(), check
+
+
+def unchanged(sound, check):
+    """For a file that only spares work: whatever is in it, the values are the dataset's."""
+    from helpers import assert_same
+
+    expected = check(sound)
+
+    def compare(content):
+        if (found := check(content)) is not None:
+            assert_same(found, expected)
+        return found
+
+    return sound, compare
 
 
 def hdf5(folder):
@@ -66,6 +90,26 @@ def lerobot_dataset(folder, frames):
 def mp4(folder):
     dataset = lerobot_dataset(folder, "h264")
     return one_file(dataset, next(dataset.rglob("*.mp4")))
+
+
+def reordered(folder, coding):
+    """A video with B-frames and no display times."""
+    from builders import videos
+
+    dataset = videos.dataset(folder / "data", [6], encoder=coding)
+    return one_file(dataset, videos.without_display_times(dataset / videos.VIDEO))
+
+
+def h264(folder):
+    from builders import videos
+
+    return reordered(folder, videos.x264("keyint=4:bframes=2:open-gop=1:b-adapt=0:scenecut=0"))
+
+
+def hevc(folder):
+    from builders import videos
+
+    return reordered(folder, videos.x265("keyint=4:bframes=2:open-gop=1:b-adapt=0:info=0"))
 
 
 def parquet(folder):
@@ -119,21 +163,110 @@ def definition(folder):
     return b"int8 ON=1\nB[2] b\nstring[] c\n" + b"=" * 80 + b"\nMSG: lab/B\nint32 x 3\n", check
 
 
-def index(folder):
-    """Whatever is in an index, the values are the dataset's."""
-    from helpers import assert_same
+def npz(folder, save=np.savez):
+    arrays = {"obs": np.ones((4, 2), "f4", order="F"), "actions": np.ones((3, 1)), "task": "lift"}
+    save(path := folder / "a.npz", **arrays)
+    return one_file(path, path)
 
+
+def deflated(folder):
+    return npz(folder, np.savez_compressed)
+
+
+def index(folder):
     hdf5(folder)
-    dataset, path = folder / "a.h5", folder / "index"
-    expected = steps_of(dataset, index=path)
+    steps_of(dataset := folder / "a.h5", index=(path := folder / "index"))
+    return unchanged(*one_file(dataset, path, index=path))
+
+
+def cache(folder):
+    hdf5(folder)
+    steps_of(dataset := folder / "a.h5", cache="disk")
+    [path] = Path(os.environ["JAXTRAJ_CACHE_DIR"]).glob("*/data.bin")
+    return unchanged(*one_file(dataset, path, cache="disk"))
+
+
+def saved_dataset(folder):
+    """A padded mixture, with a step that is not valid and a task that changes."""
+    import jaxtraj
+
+    def part(width):
+        tree = {
+            "obs": np.ones((5, width)),
+            "action": np.arange(4.0),
+            "step_valid": np.arange(4) > 0,
+        }
+        episodes = jaxtraj.from_episodes([tree], meta={"task": ["lift"], "at": [(1, np.ones(2))]})
+        return episodes.select(["*", "goal_obs"])
+
+    mixed = jaxtraj.concat({"a": part(2), "b": part(3)}, pad=True).with_meta(task=["a", "b"])
+    mixed.derive("task_id", lambda *_: np.arange(4) // 2, keys=[]).save(folder / "data")
+    return folder / "data"
+
+
+def manifest(folder):
+    dataset = saved_dataset(folder)
+    return one_file(dataset, dataset / "jaxtraj.json")
+
+
+def attributes(folder):
+    """The input is those of a saved episode's file, as one JSON object."""
+    import h5py
+
+    dataset = saved_dataset(folder)
+    sound = shutil.copy(path := dataset / "episode_000000.h5", folder)
+    with h5py.File(path) as file:
+        found = {name: json.loads(str(value)) for name, value in file.attrs.items()}
 
     def check(content):
-        replace(path, content)
-        if (found := steps_of(dataset, index=path)) is not None:
-            assert_same(found, expected)
-        return found
+        try:
+            given = json.loads(content)
+        except ValueError:
+            return None
+        with h5py.File(edited := shutil.copy(sound, folder / "edited"), "r+") as file:
+            file.attrs.clear()
+            for name in found.keys() & (given if isinstance(given, dict) else ()):
+                is_number = type(given[name]) is int and abs(given[name]) < 2**63
+                file.attrs[name] = given[name] if is_number else json.dumps(given[name])
+        replace(path, Path(edited).read_bytes())
+        return steps_of(dataset)
 
-    return path.read_bytes(), check
+    return json.dumps(found).encode(), check
+
+
+def summary(folder):
+    """Only a dataset at a URL is opened by its summaries."""
+    from stand_in import StandIn
+
+    [path] = saved_dataset(folder).glob("*.summary")
+    server = StandIn(folder)
+    options = {"stream": True, "storage_options": server.options}
+    sound, check = unchanged(*one_file(server.hub("data"), path, **options))
+    weakref.finalize(check, server.close)
+    return sound, check
+
+
+def state(folder):
+    import jaxtraj
+
+    part = jaxtraj.from_episodes([{"action": np.arange(9.0)}] * 2)
+    source = jaxtraj.StepSource(jaxtraj.concat({"a": part, "b": part}))
+    shares = [(0, {"a": 1, "b": 0}), (40, {"a": 1, "b": 2})]
+    batches = jaxtraj.batches(source, 4, balance="dataset", weights=shares)
+    batches.set_slice(slice(1, None, 2))
+
+    def check(content):
+        try:
+            given = json.loads(content)
+        except ValueError:
+            return None
+        with contextlib.closing(iter(batches)) as iterator:
+            with contextlib.suppress(jaxtraj.JaxtrajError, StopIteration):
+                iterator.set_state(given)
+                return next(iterator)
+            return None
+
+    return json.dumps(iter(batches).get_state()).encode(), check
 
 
 def edits(folder):
@@ -149,26 +282,89 @@ def edits(folder):
 
 
 # Each writes its dataset in a folder, and returns a sound input and the function that tries one.
-TARGETS = {
-    target.__name__: target
-    for target in (hdf5, mp4, parquet, tfrecord, index, edits, mcap, ros1, definition)
+# Beside it are the modules whose coverage guides the search: with all, it is too slow.
+_PARSERS = {
+    hdf5: "_containers.hdf5",
+    mp4: "_containers.video",
+    h264: "_containers.video.display_times",
+    hevc: "_containers.video.display_times",
+    parquet: "_containers.arrow",
+    tfrecord: "_containers.tfrecord",
+    mcap: "_containers.bags _formats.rosbag",
+    ros1: "_containers.bags _formats.rosbag",
+    definition: "_containers.bags.definitions",
+    npz: "_containers.npz _io.zip",
+    deflated: "_containers.npz _io.zip",
+    index: "_io.cache_file",
+    cache: "_io.cache_file _io.disk_cache",
+    manifest: "_formats.saved",
+    attributes: "_formats.saved",
+    summary: "_formats.saved.summary",
+    state: "_batches.state",
+    edits: "_load.edits",
 }
+TARGETS = {target.__name__: target for target in _PARSERS}
+
+
+def with_odd_value(value, rng):
+    """JSON with one part exchanged, repeated or left out. Changed bytes seldom parse."""
+    if not (value and isinstance(value, dict | list)) or rng.random() < 0.1:
+        return rng.choice(ODD_VALUES)
+    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    if (chance := rng.random()) < 0.1:
+        del value[key]
+    elif chance < 0.2 and isinstance(value, list):
+        value.append(value[key])
+    else:
+        value[key] = with_odd_value(value[key], rng)
+    return value
+
+
+def mutated(content, most, seed):
+    import atheris
+
+    rng = random.Random(seed)
+    for texts in ([content], content.splitlines()) if rng.random() < 0.8 else ():
+        with contextlib.suppress(ValueError):
+            place = rng.randrange(len(texts))
+            texts[place] = json.dumps(with_odd_value(json.loads(texts[place]), rng)).encode()
+            return b"\n".join(texts)[:most]
+    return atheris.Mutate(content, most)
+
+
+def noting_errors(name, check, content):
+    """Keeps the first input for each line that raises, and goes on."""
+    try:
+        check(content)
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        last = [frame for frame in frames if "site-packages" not in frame.filename][-1]
+        if not (path := FOUND / f"{name}-{Path(last.filename).stem}-{last.lineno}").exists():
+            path.write_bytes(content)
+            traceback.print_exception(error, limit=-4)
 
 
 def main(name, seconds=120):
     import atheris
-
-    with atheris.instrument_imports(include=["jaxtraj"]):
-        import jaxtraj._public  # noqa: F401
+    import conftest  # noqa: F401  It keeps every client on this machine.
 
     with tempfile.TemporaryDirectory() as scratch:
+        os.environ.update(JAXTRAJ_CACHE_DIR=f"{scratch}/cache", HF_HUB_CACHE=f"{scratch}/hub")
         (corpus := Path(scratch, "corpus")).mkdir()
         sound, check = TARGETS[name](Path(scratch))
+        assert check(sound) is not None
+        modules = tuple(f"jaxtraj.{module}" for module in _PARSERS[TARGETS[name]].split())
+        for function in filter(inspect.isfunction, gc.get_objects()):
+            if str(function.__module__).startswith(modules):
+                atheris.instrument_func(function)
         (corpus / "sound").write_bytes(sound)
-        FOUND.mkdir(exist_ok=True)
         limits = [f"-max_total_time={seconds}", "-timeout=20", "-rss_limit_mb=2048"]
         output = [f"-artifact_prefix={FOUND / name}-", f"-max_len={len(sound) + 256}"]
-        atheris.Setup([sys.argv[0], str(corpus), *limits, *output], check)
+        atheris.Setup(
+            [sys.argv[0], str(corpus), *limits, *output, "-len_control=0", "-print_final_stats=1"],
+            functools.partial(noting_errors, name, check),
+            custom_mutator=mutated,
+        )
         atheris.Fuzz()
 
 
