@@ -169,12 +169,12 @@ def test_an_aligned_step_needs_both_its_rows():
         assert everything(jaxtraj.StepSource(episodes))["obs"].tolist() == expected
 
 
+@pytest.mark.filterwarnings("error:LeRobot ignores", "ignore:Some values")
 def test_an_export_tells_that_lerobot_would_train_on_them(tmp_path):
     episodes = marked([[1, 0, 1, 1]]).with_meta(task=["x"])
-    with pytest.warns(UserWarning) as said:
+    with pytest.warns(UserWarning, match="LeRobot ignores `step_valid`"):
         episodes.save(tmp_path / "whole", format="lerobot", fps=10)
-        episodes.cut(by="step_valid").save(tmp_path / "cut", format="lerobot", fps=10)
-    assert sum("LeRobot ignores `step_valid`" in str(own.message) for own in said) == 1
+    episodes.cut(by="step_valid").save(tmp_path / "cut", format="lerobot", fps=10)
 
 
 @pytest.mark.parametrize("format", ["arrays", "lerobot"])
