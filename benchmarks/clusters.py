@@ -4,7 +4,8 @@ python benchmarks/clusters.py
 
 The video is real 480x640 AV1 from two cameras, saved at 168x224 as JPEG. The scheduler runs in the
 driver's process, and counts as the driver. At 10,000 and 100,000 episodes the driver runs alone:
-every task is made and sent, and none is run.
+every task is made and sent, and none is run. The 100,000 saved episodes that are opened from a
+loopback web server are hard links to ten, of 108 steps as the LeRobot dataset beside them has.
 """
 
 import importlib
@@ -22,6 +23,7 @@ import numpy as np
 import psutil
 from harness import DATA, ROOT, SCRATCH, Row, in_own_process, peak_megabytes, report, warm_up
 
+import jaxtraj
 from jaxtraj._load.load import load_for_one_pass
 
 EPISODES, ROUNDS, IDLE_SECONDS = 8, 2, 8
@@ -42,6 +44,64 @@ def rows() -> Iterator[Row]:
             f"CPU for each, and tasks of up to {found['largest'] / 1e3:.0f} kB)"
         )
         yield Row(work, "Only listing the episodes", "MB", found["saving"], found["listing"])
+    yield from opening(saved(100_000), start_up.lerobot("v3.0", 100_000))
+
+
+def saved(count: int) -> Path:
+    from jaxtraj._formats.saved.manifest import MANIFEST, episode_file, summary_file
+    from jaxtraj._formats.saved.summary import decode_summary, encode_summary
+    from jaxtraj._write.arrays import SUMMARY_BYTES
+
+    folder, ten = SCRATCH / f"clusters_saved_{count}", SCRATCH / "clusters_saved_10"
+    if (folder / MANIFEST).exists():
+        return folder
+    rng, frames = np.random.default_rng(0), np.zeros((108, 64, 64, 3), np.uint8)
+    trees = [
+        {
+            "obs": {"state": rng.random((108, 8), np.float32), "image": frames + n},
+            "action": rng.random((108, 7), np.float32),
+        }
+        for n in range(10)
+    ]
+    jaxtraj.from_episodes(trees).save(ten, jpeg=95, overwrite=True)
+    originals = decode_summary(data := (ten / summary_file(0)).read_bytes())
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    for number in range(count):
+        os.link(ten / episode_file(number % 10), folder / episode_file(number))
+    firsts = range(0, count, SUMMARY_BYTES * 10 // len(data))
+    for number, first in enumerate(firsts):
+        own = range(first, min(first + firsts.step, count))
+        episodes = [originals[n % 10]._replace(number=n) for n in own]
+        (folder / summary_file(number)).write_bytes(encode_summary(episodes))
+    manifest = json.loads((ten / MANIFEST).read_text())
+    (folder / MANIFEST).write_text(
+        json.dumps(manifest | {"episodes": count, "summaries": len(firsts)})
+    )
+    return folder
+
+
+def opening(ours: Path, lerobot: Path) -> Iterator[Row]:
+    sys.path.append(str(ROOT / "tests"))
+    from stand_in import StandIn
+
+    found = []
+    with StandIn(SCRATCH) as server:
+        for folder in (ours, lerobot):
+            warm_up(ROOT / "README.md", 2000)
+            own = in_own_process(Path(__file__), server.url(folder.name))
+            found.append(own | {"requests": server.counts()["requests"]})
+    work = f"Opening 100,000 saved episodes at a URL, in {found[0]['requests']} requests"
+    against = f"As many of LeRobot v3.0, in {found[1]['requests']}"
+    yield Row(work, against, "s", *(own["seconds"] for own in found))
+    yield Row("The peak of that", "The same", "MB", *(own["peak"] for own in found))
+
+
+def opened(url: str) -> dict[str, float]:
+    load = jaxtraj.load  # Its imports.
+    before, began = peak_megabytes(), time.perf_counter()
+    assert len(load(url, stream=True)) == 100_000
+    return {"seconds": time.perf_counter() - began, "peak": peak_megabytes() - before}
 
 
 def on_dask() -> Iterator[Row]:
@@ -128,6 +188,6 @@ def driver_alone(dataset: str) -> dict[str, float]:
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        print(json.dumps(driver_alone(sys.argv[1])))
+        print(json.dumps((opened if "://" in sys.argv[1] else driver_alone)(sys.argv[1])))
     else:
         report(rows())

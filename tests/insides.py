@@ -34,6 +34,8 @@ LIMITS = {
     "npz_checkpoint_bytes": "_containers.npz._CHECKPOINT_BYTES",
     "idle_decoders": "_containers.video.decoder.MAX_IDLE_DECODERS",
     "zarr_search_distance": "_containers.zarr.hierarchy._MAX_DISTANCE",
+    "saved_listed_episodes": "_formats.saved.reader.LISTING_PAGE",
+    "saved_asked_episodes": "_formats.saved.reader.MAX_IN_FLIGHT",
     "lerobot_always_opened": "_formats.lerobot.reader._ALWAYS_OPENED",
     "episodes_free_memory": "_episodes.episodes.available_memory",
     "load_checked_bytes": "_load.storage.CHECKED_BYTES",

@@ -262,7 +262,7 @@ class Catalog:
     def __init__(self, request: Request, problems: Problems, access_log: AccessLog) -> None:
         self._request = request
         self._problems = problems
-        found = discover(request.paths, request.format, problems, access_log)
+        found = discover(request, problems, access_log)
         _fetch_datasets(request, found)
         reader_type, first = found[0]
         if unknown := set(request.options) - set(reader_type.option_names):
@@ -355,6 +355,12 @@ class Catalog:
             warn(f"{self._name}: left out {len(empty)} episode(s) with no steps: {listing(empty)}.")
         self._note_corrections(described)
         return described
+
+    def release(self) -> None:
+        """After describing. What a locator holds, such as values, is then freed with its column."""
+        if not isinstance(self.datasets[0].reader, ScanningReader):
+            for _, entry in self._entries:
+                entry.locator = None
 
     def verify(self, chosen: Sequence[Mapping[str, Any]]) -> dict[int, FormatError]:
         """Lets the readers make their slow passes. Returns the errors by position in `chosen`."""

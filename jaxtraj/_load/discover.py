@@ -14,7 +14,7 @@ from jaxtraj._formats.arrays.reader import ArraysReader
 from jaxtraj._formats.reader import Probe, Reader
 from jaxtraj._formats.rosbag.reader import RosbagReader
 from jaxtraj._formats.saved.manifest import summary_file
-from jaxtraj._formats.saved.reader import SavedReader
+from jaxtraj._formats.saved.reader import SavedReader, UnseenReader
 from jaxtraj._formats.saved.unfinished import require_finished
 from jaxtraj._io.faults import AccessError
 from jaxtraj._io.locations import AccessLog, Location, is_clutter
@@ -22,7 +22,7 @@ from jaxtraj._io.metadata import wrong_content
 from jaxtraj._io.remote.download import CachedRemoteFile
 from jaxtraj._io.remote.files import concurrently
 from jaxtraj._io.urls import is_url
-from jaxtraj._load.request import Problems
+from jaxtraj._load.request import Problems, Request
 
 Found = tuple[type[Reader], Location]
 
@@ -44,13 +44,14 @@ _OTHER_SUFFIXES = (
 )
 
 
-def discover(
-    names: list[str], format: str | None, problems: Problems, access_log: AccessLog
-) -> list[Found]:
+def discover(request: Request, problems: Problems, access_log: AccessLog) -> list[Found]:
     """Datasets of one format. A list keeps its order; folders and globs are in natural order."""
-    search = _Search(format, access_log)
+    names, search = request.paths, _Search(request.format, access_log)
     for name in names:
-        search.under(name)
+        if request.defers_looking and UnseenReader.suits(folder := access_log.locate(name)):
+            search.known.append((UnseenReader, folder))
+        else:
+            search.under(name)
     found = search.known or search.plain
     for error, file, is_plain in search.errors:
         if search.known or not is_plain:

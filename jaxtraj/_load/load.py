@@ -42,6 +42,7 @@ from jaxtraj._episodes.storing import (
     with_repeats_known,
     with_segments_cut,
 )
+from jaxtraj._formats.saved.unseen import UnseenRows
 from jaxtraj._io.cache_file import DamagedCacheFile
 from jaxtraj._io.faults import Outdated
 from jaxtraj._io.files import File
@@ -149,7 +150,7 @@ def load(
         >>> len(episodes), episodes[0]["obs"].shape, episodes[0]["action"].shape
         (10, (74, 42), (74, 4))
     """
-    return _loaded(Request(locals()), Loading.keep_columns)
+    return _loaded(Request({**locals(), "may_defer": True}), Loading.keep_columns)
 
 
 def load_for_one_pass(path: PathArgument, **arguments: Any) -> Episodes:
@@ -249,7 +250,7 @@ class Loading:
         """The episodes, after the warnings about what was skipped and noticed."""
         self._note_findings()
         if self._budget.max_bytes is not None:
-            loaded = nbytes_of(self._storage.columns(MemoryArray))
+            loaded = nbytes_of(self._storage.columns(MemoryArray | UnseenRows))
             self._budget.max_bytes = max(0, self._budget.max_bytes - loaded)
         self._problems.report()
         report_notices(self.episodes.info["notices"])
@@ -269,6 +270,7 @@ class Loading:
         with collection_paused(), threads:
             self._catalog = Catalog(request, self._problems, access_log)
             episodes = assemble(self._catalog, request, self._problems)
+            self._catalog.release()
         self._storage = Storage(episodes, request, self._problems, not request.checks_ahead)
         self._storage.download()
         self._note_findings()

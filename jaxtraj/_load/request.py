@@ -51,6 +51,8 @@ class Request:
             large leaf shows in a batch. False for a stream.
         downloads: Whether remote files are copied to this machine. False for a stream.
         fetches_episodes: Whether iterators fetch whole episodes ahead. True for a stream.
+        defers_looking: Whether a large saved dataset's files are looked at only when first read.
+            Not if the load must skip or index them, or may leave small leaves out of RAM.
         max_loaded_bytes: What the leaves may take in RAM, if `max_memory` says; see `budget`.
         max_fetched_bytes: What an iterator's fetched episodes may take, if `max_memory` says.
     """
@@ -94,6 +96,11 @@ class Request:
         self.executor: Executor | None = given["executor"]
         require_executor(self.executor)
 
+        self.defers_looking = (
+            given.get("may_defer", False)
+            and (stream and self.has_urls and self.cache == "low_dim")
+            and (self.index is None and not self.skips and self.format in (None, "arrays"))
+        )
         self._eager_bytes = given.get("eager_bytes", math.inf)  # From `jaxtraj convert`.
         # Only `jaxtraj info` gives these two.
         self._reads_values = given.get("reads_values", True)

@@ -28,6 +28,7 @@ from jaxtraj._base.progress import Advance, progress_bar
 from jaxtraj._episodes.corrections import correction, with_corrections
 from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
 from jaxtraj._episodes.storing import with_info, with_own_streams, with_storage
+from jaxtraj._formats.saved.unseen import UnseenRows
 from jaxtraj._io.disk import cache_folder
 from jaxtraj._io.disk_cache import has_entries, require_room
 from jaxtraj._io.remote.download import download
@@ -155,6 +156,8 @@ class Storage:
             room = _BYTES_AT_ONCE
             for column in (c for c in small if only is None or c.key in only):
                 kept[column] = into_memory(column, advance, self._request.skips)
+                if self._request.defers_looking:
+                    kept[column] = UnseenRows.where_needed(kept[column], column)
                 room -= column.nbytes
                 if room <= 0:
                     break

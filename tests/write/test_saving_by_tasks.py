@@ -6,6 +6,7 @@ import os
 import pickle
 import shutil
 import uuid
+import warnings
 
 import fsspec
 import h5py
@@ -17,6 +18,8 @@ from helpers import ROOT, assert_all_same, load
 
 import jaxtraj
 from jaxtraj.__main__ import main
+from jaxtraj._io.remote.buckets import FsspecStore
+from jaxtraj._io.remote.files import RemoteFile
 
 COUNT = 6
 FORMATS = {"arrays": {"jpeg": 90}, "lerobot": {"format": "lerobot"}}
@@ -434,6 +437,65 @@ def test_an_edit_shows_in_a_bucket_too(source, s3):
     out = Folder(f"s3://lab/{uuid.uuid4().hex}", s3)
     out.client.put(f"{source}/", out.path, recursive=True)
     assert_all_same(load(out.url, stream=True, **out.options), load(source))
+
+
+@pytest.fixture(params=["web", pytest.param("s3", marks=pytest.mark.slow)])
+def stream_of_many(request, source, server, limits):
+    """Serves a copy of `source`, which counts as too many episodes to look at, and opens it."""
+    limits(saved_listed_episodes=2, saved_asked_episodes=2)
+
+    def opened(**options):
+        if request.param == "web":
+            return load(server.url("source"), stream=True, **options)
+        out = Folder(f"s3://lab/{uuid.uuid4().hex}", request.getfixturevalue("s3"))
+        out.client.put(f"{source}/", out.path, recursive=True)
+        return load(out.url, stream=True, **out.options, **options)
+
+    return opened
+
+
+def test_many_episodes_are_looked_at_only_when_they_are_read(stream_of_many, source, count_calls):
+    looks = count_calls(RemoteFile, "fetch"), count_calls(FsspecStore, "walk")
+    streamed, expected = stream_of_many(), load(source)
+    assert [len(own) for own in looks] == [3, 0]  # The manifest twice, and the summary.
+    assert_all_same(pickle.loads(pickle.dumps(streamed)), expected)
+    windows = (jaxtraj.WindowSource(x, {"action": range(2)}) for x in (streamed, expected))
+    assert_all_same(*([*jaxtraj.batches(own, 4, seed=1, num_epochs=1)] for own in windows))
+    streamed.save(source.with_name("again"), executor=Unkind())
+    assert_all_same(load(source.with_name("again")), expected)
+
+
+@pytest.mark.parametrize("keys", [["action"], ["obs/image"]])
+@pytest.mark.parametrize("change", ["a value", "meta", "another episode", "removed"])
+def test_no_summary_stands_in_for_a_file_that_has_changed(stream_of_many, source, change, keys):
+    path = source / "episode_000002.h5"
+    with h5py.File(path, "r+") as file:
+        if change == "a value":
+            file["action"][1] = 77
+        elif change == "meta":
+            file.attrs.modify("meta", file.attrs["meta"].replace("task 0", "task 7"))
+    if change == "another episode":
+        shutil.copy(source / "episode_000005.h5", path)
+    elif change == "removed":
+        path.unlink()
+    streamed = stream_of_many(keys=keys)
+    assert_all_same(streamed[3:], load(source / "episode_00000[345].h5", keys=keys))
+    for read in (
+        lambda: streamed[2],
+        lambda: pickle.loads(pickle.dumps(streamed))[2],
+        lambda: jaxtraj.stats(streamed, keys=keys, executor=Unkind()),
+        lambda: [*jaxtraj.batches(jaxtraj.WindowSource(streamed, {}), 4, num_epochs=1)],
+    ):
+        with pytest.raises(OSError, match="000002.h5 is (missing|not the file).*on_error='skip'"):
+            read()
+    with warnings.catch_warnings(action="ignore"):
+        assert_all_same(stream_of_many(on_error="skip"), load(source, on_error="skip"))
+
+
+def test_episodes_that_were_appended_to_many_are_found(stream_of_many, source):
+    with jaxtraj.Writer(source, append=True) as writer:
+        writer.add(tree(9))
+    assert_all_same(stream_of_many(), load(source))
 
 
 @pytest.mark.parametrize("damage", ["a value", "a flag"])

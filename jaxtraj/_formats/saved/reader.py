@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from jaxtraj._arrays.images import EncodedFrames
 from jaxtraj._arrays.views import MemoryArray, RepeatedRow
 from jaxtraj._base.errors import FormatError, listing
 from jaxtraj._base.paths import Wants
-from jaxtraj._base.threads import map_in_threads
+from jaxtraj._base.threads import map_in_threads, thread_budget
 from jaxtraj._containers.hdf5.packed import PackedStrings, Reinterpreted
 from jaxtraj._containers.hdf5.store import HDF5Store
 from jaxtraj._episodes.selection import STEP_VALID
@@ -42,11 +42,15 @@ from jaxtraj._formats.saved.manifest import (
     summary_file,
 )
 from jaxtraj._formats.saved.summary import Summarised, read_summary, summary_of
+from jaxtraj._formats.saved.unseen import LISTING_PAGE, UnseenFile, UnseenFolder
 from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location, MissingFile
-from jaxtraj._io.remote.files import RemoteFile, concurrently
+from jaxtraj._io.remote.files import RemoteFile
+from jaxtraj._io.remote.remotes import RemoteLocation
+from jaxtraj._io.remote.store import MAX_IN_FLIGHT
 from jaxtraj._io.urls import is_url
 
+_SUMMARIES_AT_ONCE = 4
 _ALTERED = "The file was altered or is damaged; restore it, or save the dataset again."
 _NO_GOAL = (
     "the dataset was saved without it, and its last observation is not the goal. Load the source "
@@ -88,14 +92,15 @@ class SavedReader(StreamingReader):
 
     @classmethod
     def look_for(cls, folder: Location) -> None:
-        if (file := (folder / MANIFEST).find()) is None:
-            return
-        manifest = Manifest.read(file)
-        folder.look_up(map(summary_file, range(manifest.summaries)))
-        folder.look_up(map(episode_file, missing_numbers(set(manifest.gaps), manifest.numbered)))
-        for number in itertools.count(manifest.numbered):  # What a `Writer` added.
-            if (folder / episode_file(number)).find() is None:
-                return
+        """Enough to recognise it. `listing` asks for the other episodes."""
+        if (file := (folder / MANIFEST).find()) is not None:
+            manifest = Manifest.read(file)
+            first = missing_numbers(set(manifest.gaps), manifest.numbered, MAX_IN_FLIGHT)
+            folder.look_up(map(summary_file, range(manifest.summaries)))
+            folder.look_up(map(episode_file, first))
+            for number in itertools.count(manifest.numbered):  # What a `Writer` added.
+                if (folder / episode_file(number)).find() is None:
+                    return
 
     def listing(self) -> Listing:
         is_whole = self.location.is_folder()
@@ -103,9 +108,8 @@ class SavedReader(StreamingReader):
         manifest = self._manifest = Manifest.read((folder / MANIFEST).file())
         self._names = {path: stored_name(path) for path in manifest.arrays}
         self._zero_rows: dict[str, Array] = {}
-        names = folder.names() if is_whole else [self.location.name]
+        names, summaries = self._survey(folder) if is_whole else ([self.location.name], {})
         files = [name for name in names if EPISODE_FILE.fullmatch(name)]
-        summaries = _summaries(folder, manifest) if is_whole and is_url(folder.path) else {}
         # At a URL, an episode without a summary takes requests.
         each = map_in_threads if is_url(folder.path) and len(summaries) < len(files) else map
         entries = list(each(lambda name: self._entry(folder / name, summaries), files))
@@ -152,11 +156,30 @@ class SavedReader(StreamingReader):
         padding = header.padding if self._manifest.is_padded else None
         return Contents(header.length, arrays, step_tasks=tasks or None, padding=padding)
 
+    def _survey(self, folder: Location) -> tuple[list[str], dict[int, Summarised]]:
+        """What the folder holds, and by number the summaries that are true of their files."""
+        manifest, names = self._manifest, folder.names()
+        # Without a count, files were removed, so others may now have their numbers.
+        if not is_url(folder.path) or manifest.episodes is None:
+            return names, {}
+        listed = itertools.islice(filter(SUMMARY_FILE.fullmatch, names), manifest.summaries)
+        found = _summaries(folder, listed)
+        if not folder.can_list:
+            declared = missing_numbers(set(manifest.gaps), manifest.numbered)
+            folder.look_up(map(episode_file, {*found, *declared}))
+            names = folder.names()
+        files = {_number(name): folder / name for name in filter(EPISODE_FILE.fullmatch, names)}
+        return names, {
+            n: own for n, own in found.items() if n in files and _describes(own, files[n].find())
+        }
+
+    def _file(self, location: Location, summary: Summarised | None) -> File | None:
+        return location.file() if is_url(location.path) else None
+
     def _entry(self, location: Location, summaries: Mapping[int, Summarised]) -> Entry:
         number = _number(location.name)
         try:
-            file = location.file() if is_url(location.path) else None
-            summary = summaries.get(number)
+            file = self._file(location, summary := summaries.get(number))
             if summary is None and file and not self.options.downloads:
                 summary = summary_of(number, file)
             if summary and file:
@@ -197,6 +220,39 @@ class SavedReader(StreamingReader):
         return self._zero_rows[path]
 
 
+class UnseenReader(SavedReader):
+    """Opens a large dataset at a URL from its summaries alone; see `unseen.py`."""
+
+    @staticmethod
+    def suits(folder: Location) -> bool:
+        """Not where it is quick to look at every file. The hub's listing is kept on the disk."""
+        if not isinstance(folder, RemoteLocation) or not is_url(folder.path):
+            return False
+        if folder.tree.store.is_pinned or folder.find() or not (file := (folder / MANIFEST).find()):
+            return False
+        try:
+            manifest = Manifest.read(file)
+        except FormatError:  # Anyone may have given a file that name.
+            return False
+        is_large = manifest.numbered > (LISTING_PAGE if folder.can_list else MAX_IN_FLIGHT)
+        summaries = (folder / summary_file(number) for number in range(manifest.summaries))
+        appended = folder / episode_file(manifest.numbered)
+        is_summarised = is_large and manifest.summaries and all(own.find() for own in summaries)
+        return bool(is_summarised) and appended.find() is None
+
+    def _survey(self, folder: Location) -> tuple[list[str], dict[int, Summarised]]:
+        assert isinstance(folder, RemoteLocation)
+        manifest, gaps = self._manifest, set(self._manifest.gaps)
+        self._folder = UnseenFolder(folder.tree.store, folder.key, manifest.numbered)
+        found = _summaries(folder, map(summary_file, range(manifest.summaries)))
+        numbers = (n for n in sorted(found) if n < manifest.numbered and n not in gaps)
+        return list(map(episode_file, numbers)), found
+
+    def _file(self, location: Location, summary: Summarised | None) -> File:
+        assert summary is not None
+        return UnseenFile(self._folder, summary, summary.checksum())
+
+
 def _number(file: str) -> int:
     return int(file.rpartition("episode_")[2].partition(".")[0])
 
@@ -216,20 +272,11 @@ def _missing(folder: Location, files: Sequence[str], manifest: Manifest) -> list
     ]
 
 
-def _summaries(folder: Location, manifest: Manifest) -> dict[int, Summarised]:
-    """Those that are true of their files, by number. A copy of the dataset may lack them."""
-    found: dict[int, Summarised] = {}
-    if manifest.episodes is None:  # Files were removed, so others may now have their numbers.
-        return found
-    names = itertools.islice(filter(SUMMARY_FILE.fullmatch, folder.names()), manifest.summaries)
-    concurrently(
-        lambda file: found.update({own.number: own for own in read_summary(file)}),
-        [(folder / name).file() for name in names],
-    )
-    files = {
-        _number(name): folder / name for name in filter(EPISODE_FILE.fullmatch, folder.names())
-    }
-    return {n: own for n, own in found.items() if n in files and _describes(own, files[n].find())}
+def _summaries(folder: Location, names: Iterable[str]) -> dict[int, Summarised]:
+    """By number. Few are fetched at once, since each is in RAM twice until it is decoded."""
+    with thread_budget(_SUMMARIES_AT_ONCE):
+        parts = map_in_threads(read_summary, [(folder / name).file() for name in names])
+        return {own.number: own for part in parts for own in part}
 
 
 def _describes(summary: Summarised, file: File | None) -> bool:
@@ -239,17 +286,18 @@ def _describes(summary: Summarised, file: File | None) -> bool:
 def _parsed(store: Any, attributes: dict[str, Any]) -> tuple[dict[str, Any], _Header]:
     try:
         meta, length = from_json(json.loads(attributes["meta"])), int(attributes["length"])
-        changes = json.loads(attributes.get("tasks", "[]"))
-        counts = np.diff([*(step for step, _ in changes), length]).tolist()
+        changes = _optional(attributes, "tasks", [])
+        edges = [*(step for step, _ in changes), length]
+        counts = [stop - start for start, stop in itertools.pairwise(edges)]
         tasks = [(task, count) for (_, task), count in zip(changes, counts)]
         if length < 1 or (tasks and (min(counts) < 1 or sum(counts) != length)):
             raise ValueError("bad step numbers")
         if not (isinstance(meta["task"], str | None) and isinstance(meta["splits"], list)):
             raise ValueError("bad task or splits")
-        constant, padding = json.loads(attributes.get("constant", "[]")), {}
-        for path, own in json.loads(attributes.get("padding", "{}")).items():
+        constant, padding = _optional(attributes, "constant", []), {}
+        for path, own in _optional(attributes, "padding", {}).items():
             padding[path] = int(own["width"]), bool(own.get("terminal", True))
-        invalid = [(int(a), int(b)) for a, b in json.loads(attributes.get("invalid", "[]"))]
+        invalid = [(int(a), int(b)) for a, b in _optional(attributes, "invalid", [])]
         if not all(0 <= start < stop <= length + 1 for start, stop in invalid):
             raise ValueError("bad step numbers")
         return meta, _Header(store, length, tasks, constant, padding, invalid)
@@ -257,6 +305,10 @@ def _parsed(store: Any, attributes: dict[str, Any]) -> tuple[dict[str, Any], _He
         raise FormatError(
             f"its attributes do not describe a saved episode ({error!r}). {_ALTERED}"
         ) from error
+
+
+def _optional(attributes: dict[str, Any], name: str, default: Any) -> Any:
+    return json.loads(attributes[name]) if name in attributes else default
 
 
 def _frames(stored: Arrays, name: str, rows: int, spec: Spec) -> Array:
@@ -272,7 +324,7 @@ def _expect(stored: Arrays, name: str, shape: tuple[int, ...] | None, dtype: np.
     if not isinstance(array, Array):
         raise array or FormatError(f"the file has no dataset {name!r}. {_ALTERED}")
     shape = shape or array.shape[:1]
-    if (array.shape, array.dtype.name) != (shape, dtype.name):
+    if array.shape != shape or (array.dtype != dtype and array.dtype.name != dtype.name):
         raise FormatError(
             f"{name!r} is {array.dtype} of shape {array.shape}, but {dtype} of shape {shape} was "
             f"saved. {_ALTERED}"

@@ -19,6 +19,7 @@ import json
 import math
 import re
 import zipfile
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -71,6 +72,17 @@ class Summarised(NamedTuple):
         if not kind and _MD5_ETAG.fullmatch(file.version):
             kind, checksum = "md5", file.version.strip('"')
         return self.known_as.get(kind) == checksum
+
+    def checksum(self) -> int:
+        """Of all that it says of the file's content."""
+        said: list[Any] = sorted(self.attributes.items())
+        for name, own in sorted(self.datasets.items()):
+            if isinstance(own, InFile):
+                values: Any = own.offset
+            else:
+                values = own.tolist() if own.dtype == TEXT else zlib.crc32(own.tobytes())
+            said += name, own.shape, own.dtype.str, values
+        return zlib.crc32(ascii(said).encode())
 
     def arrays(self, file: File) -> Arrays:
         """What `HDF5Store.arrays` would give for the episode's file, without reading it."""
