@@ -36,11 +36,14 @@ from jaxtraj._base.executors import TASK_EPISODES
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._base.segments import Ranges, Segments, equal_runs, expand
+from jaxtraj._base.threads import thread_budget
 from jaxtraj._base.timings import Timings
 from jaxtraj._io.faults import FileChanged
-from jaxtraj._io.files import File
+from jaxtraj._io.files import File, new_buffer
 from jaxtraj._io.ranges import join_ranges
-from jaxtraj._io.remote.files import AHEAD_BYTES, concurrently
+from jaxtraj._io.remote.files import AHEAD_BYTES, RemoteFile, concurrently
+from jaxtraj._io.remote.store import Get
+from jaxtraj._io.remote.together import try_together
 
 # Cutting an episode out of a shared array costs a third of decoding a small frame.
 _MAX_KEPT_PARTS = 8192
@@ -369,16 +372,35 @@ class StreamedArray(Array):
     def fetched(self, rows: np.ndarray, timings: Timings) -> ChunkCache:
         """A cache for one read of these rising rows. It serves no other rows of their episodes."""
         cache, wanted = ChunkCache(math.inf, timings), self.by_episode(rows)
+        ranges: dict[int, list[ByteRange]] = {}
+        opaque: set[int] = set()
+        gets: dict[ByteRange, tuple[memoryview, Get]] = {}
+
+        def plan(episode: int) -> None:
+            chunks = self._planned_chunks(episode, wanted[episode])
+            ranges[episode] = _joined(chunks)
+            if chunks.kind == "opaque":
+                opaque.add(episode)
+            else:
+                gets.update(_gets_in_loop(ranges[episode]))
 
         def pin(episode: int) -> None:
-            chunks = self._planned_chunks(episode, wanted[episode])
-            fetch = _fetch_unless_recent if chunks.kind == "opaque" else ByteRange.fetch
+            fetch = _fetch_unless_recent if episode in opaque else ByteRange.fetch
             try:
-                cache.pin({(self, episode): _joined(chunks)}, fetch)
+                cache.pin(
+                    {(self, episode): ranges[episode]}, lambda own: came.get(own) or fetch(own)
+                )
             except (FormatError, FileChanged) as error:
                 raise self._located(error, episode) from error
 
-        concurrently(pin, list(wanted))
+        concurrently(plan, list(wanted))
+        with timings.span("fetch"):
+            succeeded = try_together([get for _, get in gets.values()])
+        came = {own: gets[own][0] for own in itertools.compress(gets, succeeded)}
+        whole = {(self, e): own for e, own in ranges.items() if all(map(came.__contains__, own))}
+        with thread_budget(1):
+            cache.pin(whole, came.__getitem__)
+        concurrently(pin, [episode for episode in wanted if (self, episode) not in whole])
         return cache
 
     def _planned_chunks(self, episode: int, rows: np.ndarray | None) -> Chunks:
@@ -472,6 +494,15 @@ def _joined(chunks: Chunks) -> list[ByteRange]:
         ByteRange(each.file, each.start, each.stop, chunks.check)
         for each in join_ranges(chunks.files, chunks.offsets, chunks.sizes, AHEAD_BYTES)
     ]
+
+
+def _gets_in_loop(ranges: list[ByteRange]) -> Iterator[tuple[ByteRange, tuple[memoryview, Get]]]:
+    """Those that `try_together` can fetch, each with a buffer and the request that fills it."""
+    for each in ranges:
+        if isinstance(each.file, RemoteFile) and each.check is None:
+            data = new_buffer(each.nbytes)
+            if get := each.file.fetch_in_loop(data, each.start):
+                yield each, (data, get)
 
 
 def _fetch_unless_recent(byte_range: ByteRange) -> memoryview | FormatError:

@@ -83,9 +83,14 @@ def retrying(path: str, work: Callable[[], _Result], more_pauses: Sequence[float
             is_final = getattr(error, "is_final", False) or wait > MAX_WAIT_SECONDS
             if (tries := tries + 1) > len(pauses) or is_final:
                 raise _gave_up(path, error, tries) from error
-        if wait > _QUIET_SECONDS:
-            warn("The server limits requests, so jaxtraj waits. Logging in may raise the limit.")
-        time.sleep(max(wait, pauses[tries - 1]))
+        wait_out(wait, pauses[tries - 1])
+
+
+def wait_out(limit: float, least: float = 0) -> None:
+    """Sleeps for the seconds that a server has asked for."""
+    if limit > _QUIET_SECONDS:
+        warn("The server limits requests, so jaxtraj waits. Logging in may raise the limit.")
+    time.sleep(max(limit, least))
 
 
 def _gave_up(path: str, fault: OSError, tries: int) -> StorageError:

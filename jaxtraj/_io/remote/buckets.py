@@ -3,6 +3,7 @@
 Their retries are switched off, since they would run within each of the tries of `Store.ask`.
 """
 
+import abc
 import base64
 import contextlib
 import functools
@@ -17,7 +18,7 @@ from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import require
 from jaxtraj._io.faults import AccessError, NetworkFault, StorageError
 from jaxtraj._io.remote import store
-from jaxtraj._io.remote.store import Store, Stored, copy_piece, receive
+from jaxtraj._io.remote.store import Get, Store, Stored, copy_piece, receive
 
 _VERSION_KEYS = ("ETag", "etag", "sha", "mtime", "LastModified", "last_modified", "created")
 _GZIPPED = " gzip"
@@ -134,6 +135,14 @@ class FsspecStore(Store):
 class _ObjectStore(FsspecStore):
     """An object appears whole, and the server can be told to refuse a name that is taken."""
 
+    def get_in_loop(self, file: Stored, start: int, into: memoryview) -> Get:
+        client = self.client  # Not in the loop, for which a thread that connects may be waiting.
+
+        async def get() -> None:
+            self.require_count(file.name, await self._request(client, file, start, into), len(into))
+
+        return get
+
     def put(self, name: str, source: str, replace: bool) -> bool:
         try:
             self.client.put_file(
@@ -144,6 +153,14 @@ class _ObjectStore(FsspecStore):
                 raise
             return False
         return True
+
+    def _get(self, file: Stored, start: int, into: memoryview) -> int:
+        sync, client = require("fsspec.asyn", "http", f"Reading {self.url}").sync, self.client
+        return sync(client.loop, self._request, client, file, start, into)
+
+    @abc.abstractmethod
+    async def _request(self, client: Any, file: Stored, start: int, into: memoryview) -> int:
+        """Fills the buffer from this version. Returns how many bytes came."""
 
 
 class CloudStorage(_ObjectStore):
@@ -165,13 +182,14 @@ class CloudStorage(_ObjectStore):
         client._request = functools.partial(inspect.unwrap(type(client)._request), client)
         return client
 
-    def _get(self, file: Stored, start: int, into: memoryview) -> int:
+    async def _request(self, client: Any, file: Stored, start: int, into: memoryview) -> int:
         """Not by `cat_file`, which in older gcsfs ignores a `generation` and reads the newest."""
         if file.version.endswith(_GZIPPED):
             raise self.gzipped(file.name)
-        address = f"{self.client.url(self._path(file.name))}&generation={file.version}"
+        path = client._strip_protocol(f"{self._address}/{file.name}")
+        address = f"{client.url(path)}&generation={file.version}"
         wanted = {"Range": f"bytes={start}-{start + len(into) - 1}"}
-        return copy_piece(self.client.call("GET", address, headers=wanted)[1], into)
+        return copy_piece((await client._call("GET", address, headers=wanted))[1], into)
 
     def _is_refusal(self, error: Exception) -> bool:
         """In the middle of a run, a 401 is for a token that is about to be renewed."""
@@ -205,21 +223,14 @@ class S3(_ObjectStore):
         client.retries = 1
         return client
 
-    def _get(self, file: Stored, start: int, into: memoryview) -> int:
-        client, stop = self.client, start + len(into)
-
-        async def request() -> tuple[Mapping[str, Any], int]:
-            """`cat_file` cannot send a condition."""
-            bucket, key = urlsplit(self.url).netloc, file.name
-            wanted = {"Range": f"bytes={start}-{stop - 1}", "IfMatch": file.version}
-            answer = await client._call_s3(
-                "get_object", client.req_kw, Bucket=bucket, Key=key, **wanted
-            )
-            with contextlib.closing(answer["Body"]) as body:
-                return answer, await receive(lambda: body.read(1 << 20), into)
-
+    async def _request(self, client: Any, file: Stored, start: int, into: memoryview) -> int:
+        """`cat_file` cannot send a condition."""
+        place = {"Bucket": urlsplit(self.url).netloc, "Key": file.name}
+        wanted = {"Range": f"bytes={start}-{start + len(into) - 1}", "IfMatch": file.version}
         try:
-            answer, count = require("fsspec.asyn", "s3", "S3").sync(client.loop, request)
+            answer = await client._call_s3("get_object", client.req_kw, **place, **wanted)
+            with contextlib.closing(answer["Body"]) as body:
+                count = await receive(lambda: body.read(1 << 20), into)
         except OSError as error:
             if _status_of(error) in (412, 416):
                 raise self.changed(file.name) from None

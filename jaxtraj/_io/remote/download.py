@@ -82,6 +82,9 @@ class CachedRemoteFile(RemoteFile):
             data = LRU_CACHE.get((self, start), lambda: (self._blocks(start, stop), BLOCK_BYTES))
         buffer[:] = data[offset - start :][: len(buffer)]
 
+    def fetch_in_loop(self, buffer: memoryview, offset: int) -> None:
+        return None
+
     def download(self, advance: Advance, threads: int) -> File:
         """The local copy. A process that finds another at work on it waits for that one."""
         with self.copy.writing():

@@ -10,7 +10,7 @@ from jaxtraj._base.threads import for_each, thread_budget
 from jaxtraj._io.buffered import BufferedReader
 from jaxtraj._io.files import File, Handle, ReadLog, ends_early
 from jaxtraj._io.ranges import JoinedRange, join_ranges
-from jaxtraj._io.remote.store import MAX_IN_FLIGHT, Store, Stored
+from jaxtraj._io.remote.store import MAX_IN_FLIGHT, Get, Store, Stored
 
 # So many bytes cost less than one more request.
 AHEAD_BYTES = 64 << 10
@@ -84,10 +84,17 @@ class RemoteFile(File):
         return bool(buffer)
 
     def fetch(self, buffer: memoryview, offset: int) -> None:
-        """Every byte that comes from the store passes through here."""
+        """Every byte that a load gets from the store passes through here."""
         self.store.read(self.stored, offset, buffer)
         if self.log:
             self.log.note_fetch(self, offset, buffer)
+
+    def fetch_in_loop(self, buffer: memoryview, offset: int) -> Get | None:
+        """`fetch`, for `try_together`; `None` where it needs a thread, or must be noted."""
+        is_noted = self.log is not None and self.log.is_recording
+        if is_noted or not self.store.is_connected or offset + len(buffer) > self.size:
+            return None
+        return self.store.get_in_loop(self.stored, offset, buffer)
 
     def _fetch_block(self, offset: int, count: int) -> memoryview:
         data = np.empty(count, np.uint8).data

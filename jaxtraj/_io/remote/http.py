@@ -9,13 +9,13 @@ import contextlib
 import email.utils
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import ClassVar, NamedTuple
 from urllib.parse import urljoin, urlsplit
 
 from jaxtraj._base.lru import KeyedLock, LRUCache
 from jaxtraj._io.faults import AccessError, NetworkFault, StorageError
-from jaxtraj._io.remote.store import Store, Stored
+from jaxtraj._io.remote.store import Get, Store, Stored
 
 REFUSALS = (401, 403)
 ABSENT = (404, 410)
@@ -63,6 +63,9 @@ class Response(NamedTuple):
         return self.status in (408, 429) or self.status >= 500
 
 
+Send = Callable[[], Awaitable[Response]]
+
+
 class Session(abc.ABC):
     """One process's connections. Credentials go only to the host of the address first asked.
 
@@ -82,6 +85,33 @@ class Session(abc.ABC):
     ) -> Response:
         """One request, which follows no redirect. It has the credentials if `is_home`."""
 
+    @abc.abstractmethod
+    def request_in_loop(
+        self, method: str, address: str, is_home: bool, headers: Mapping[str, str], into: memoryview
+    ) -> Send | None:
+        """The same for fsspec's event loop; `None` if it needs a thread."""
+
+    def get_in_loop(
+        self,
+        home: str,
+        start: int,
+        into: memoryview,
+        headers: Mapping[str, str],
+        check: Callable[[Response], None],
+    ) -> Get | None:
+        """`get`, if it is known where `home` leads. `check` is shown the answer."""
+        if (known := self._addresses.find(home)) is None:
+            return None
+        headers = _with_range(headers, start, len(into))
+        send = self.request_in_loop("GET", known, is_same_host(known, home), headers, into)
+        if send is None:
+            return None
+
+        async def get() -> None:
+            check(await send())
+
+        return get
+
     def get(
         self,
         home: str,
@@ -95,8 +125,7 @@ class Session(abc.ABC):
         An address that is signed in answer to a range may hold for that range alone. So it is
         asked for without one if `is_signed` says that there will be one, and once one is refused.
         """
-        wanted = f"bytes={start}-{start + len(into) - 1}"
-        headers = {"Range": wanted, "Accept-Encoding": "identity", **headers}
+        headers = _with_range(headers, start, len(into))
         if (known := self._addresses.find(home)) is not None:
             answer = self._follow(home, known, "GET", headers, into)
             if known == home or answer.status < 400 or answer.may_pass:
@@ -162,8 +191,14 @@ def refusal(source: Store, name: str, answer: Response) -> Exception:
 
 
 def is_same_host(first: str, second: str) -> bool:
+    if first == second:
+        return True
     one, other = urlsplit(first), urlsplit(second)
     return (one.scheme, one.hostname, one.port) == (other.scheme, other.hostname, other.port)
+
+
+def _with_range(headers: Mapping[str, str], start: int, count: int) -> dict[str, str]:
+    return {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity", **headers}
 
 
 def _seconds_to_wait(headers: Mapping[str, str]) -> float:

@@ -1,15 +1,18 @@
 """A dataset repository on the Hugging Face hub, at one commit.
 
-huggingface_hub resolves revisions, lists, finds the token, and makes every connection. Bytes come
-by ranges from the address that the hub redirects to: `HfFileSystem` would ask the hub again for
-each, and fetch 5 MB.
+huggingface_hub resolves revisions, lists, finds the token, and connects. Bytes come by ranges from
+the address that the hub redirects to: `HfFileSystem` would ask the hub again for each, and fetch
+5 MB.
 """
 
 import contextlib
 import os
 import queue
 import re
+import ssl
+import sys
 import time
+import urllib.request
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -24,8 +27,9 @@ from jaxtraj._io.disk import make_private_folder, read_own_json
 from jaxtraj._io.faults import AccessError, NetworkFault, NotFound, StorageError, Unreachable
 from jaxtraj._io.remote import store
 from jaxtraj._io.remote.copies import LocalCopy
-from jaxtraj._io.remote.http import Response, Session, is_same_host, refusal, require_range
-from jaxtraj._io.remote.store import Store, Stored, copy_piece
+from jaxtraj._io.remote.http import Response, Send, Session, is_same_host, refusal, require_range
+from jaxtraj._io.remote.store import Get, Store, Stored, copy_piece
+from jaxtraj._io.remote.web import WebSession
 from jaxtraj._io.urls import is_plain_name, without_secrets
 
 # In the place of a large file's hash, to one who may not read a gated repository.
@@ -49,7 +53,11 @@ def split_hub_url(url: str) -> tuple[str, str]:
 
 
 class HubSession(Session):
-    """huggingface_hub's own client, with its proxies and certificates."""
+    """huggingface_hub's own client, with its proxies and certificates.
+
+    That takes several times as long over a request as aiohttp, and keeps fewer connections than we
+    use. So unless it has been told how to connect, aiohttp has the first try at a shuffle's frames.
+    """
 
     signing_method = "HEAD"
 
@@ -57,6 +65,8 @@ class HubSession(Session):
         super().__init__()
         self._get_client = _hub().get_session
         self._credentials = _hub().utils.build_hf_headers(token=token)
+        self._direct: WebSession | None = None
+        self._may_go_direct = True
 
     def request(
         self, method: str, address: str, is_home: bool, headers: Mapping[str, str], into: memoryview
@@ -79,6 +89,28 @@ class HubSession(Session):
                     if count > len(into):
                         break
             return answer._replace(nbytes=count)
+
+    def request_in_loop(
+        self, method: str, address: str, is_home: bool, headers: Mapping[str, str], into: memoryview
+    ) -> Send | None:
+        if is_home or not self._may_go_direct or not _has_default_client():
+            return None
+        with self._asking.holding(WebSession):
+            if self._direct is None:
+                if urllib.request.getproxies().keys() - {"no"}:
+                    self._may_go_direct = False
+                    return None
+                self._direct = WebSession({"client_kwargs": {"trust_env": False}})
+        request = self._direct.request_in_loop(method, address, is_home, headers, into)
+
+        async def send() -> Response:
+            try:
+                return await request()
+            except ssl.SSLError:  # The two need not trust the same certificates.
+                self._may_go_direct = False
+                raise
+
+        return send
 
 
 class HubStore(Store):
@@ -165,9 +197,7 @@ class HubStore(Store):
 
     def get(self, file: Stored, start: int, into: memoryview) -> None:
         self._require_online(file.name)
-        # Before 1.0, `hf_hub_url` can keep the endpoint that was set when it was imported.
-        folder = f"{self._endpoint}/datasets/{self.repository}/resolve/{self.commit}"
-        address = f"{folder}/{quote(file.name)}"
+        address = self._address(file.name)
         is_in_git = len(file.version) == 40  # The hub serves those itself.
         answer = self.client.get(address, start, into, {}, is_signed=not is_in_git)
         if answer.status >= 400 and not answer.may_pass:
@@ -175,6 +205,13 @@ class HubStore(Store):
                 raise NetworkFault(f"its signed address gives {answer.status}", has_answered=True)
             raise self._refusal(file.name, answer)
         require_range(answer, self, file, start, len(into))
+
+    def get_in_loop(self, file: Stored, start: int, into: memoryview) -> Get | None:
+        def check(answer: Response) -> None:
+            require_range(answer, self, file, start, len(into))
+
+        self._require_online(file.name)
+        return self.client.get_in_loop(self._address(file.name), start, into, {}, check)
 
     def recall(self, question: Any, name: str) -> dict[str, Any]:
         """From what `hf download` has left in the shared cache."""
@@ -238,6 +275,10 @@ class HubStore(Store):
 
     def _without_secrets(self) -> dict[str, Any]:
         return {"_endpoint": without_secrets(self._endpoint)}
+
+    def _address(self, name: str) -> str:
+        # Before 1.0, `hf_hub_url` can keep the endpoint that was set when it was imported.
+        return f"{self._endpoint}/datasets/{self.repository}/resolve/{self.commit}/{quote(name)}"
 
     def _cached_files(self, commit: str) -> dict[str, Stored]:
         """By the client's listing, so that a file which was not downloaded is missed.
@@ -335,6 +376,15 @@ def _hub() -> ModuleType:
     for part in ("constants", "errors", "utils"):
         require(f"huggingface_hub.{part}", "hub", "Reading from the hub")
     return require("huggingface_hub", "hub", "Reading from the hub")
+
+
+def _has_default_client() -> bool:
+    """No public name tells. In a version without these private ones, it counts as the user's."""
+    http: Any = sys.modules.get("huggingface_hub.utils._http")
+    for name in ("_GLOBAL_CLIENT_FACTORY", "_GLOBAL_BACKEND_FACTORY"):
+        if hasattr(http, name):
+            return bool(getattr(getattr(http, name), "__module__", None) == http.__name__)
+    return False
 
 
 def _stored(name: str, size: int, hashed: str) -> Stored:

@@ -32,6 +32,9 @@ STALL_SECONDS = 30.0
 LOCK = ".lock"
 _MOST_CLIENTS = 8
 
+# One try at filling a buffer, to be run in fsspec's event loop.
+Get = Callable[[], Awaitable[None]]
+
 _Result = TypeVar("_Result")
 _Error = TypeVar("_Error", bound=StorageError)
 
@@ -101,6 +104,10 @@ class Store(abc.ABC):
     def connect(self) -> Any:
         """A new client."""
 
+    def get_in_loop(self, file: Stored, start: int, into: memoryview) -> Get | None:
+        """`get`, for `try_together`; `None` where it needs a thread."""
+        return None
+
     def explain(self, error: Exception, name: str) -> Exception:
         """What a client's error means: a `NetworkFault` to try again, or a `StorageError`."""
         return NetworkFault(self.describe(error))
@@ -136,6 +143,10 @@ class Store(abc.ABC):
         return f"{self.url}/{name}" if name else self.url
 
     @property
+    def is_connected(self) -> bool:
+        return os.getpid() in self._clients
+
+    @property
     def client(self) -> Any:
         """This process's own. One from before a fork hangs or mixes up answers."""
         with _process.connecting:
@@ -160,7 +171,7 @@ class Store(abc.ABC):
 
         def attempt() -> _Result:
             try:
-                with _process.in_flight:
+                with in_flight():
                     result = request()
             except (JaxtrajError, ImportError):
                 raise
@@ -232,6 +243,11 @@ class Store(abc.ABC):
     def _without_secrets(self) -> dict[str, Any]:
         """Clean values for those attributes of a kind of store that may hold one."""
         return {}
+
+
+def in_flight() -> threading.BoundedSemaphore:
+    """Each request of the process holds it."""
+    return _process.in_flight
 
 
 def downloads_folder() -> Path:

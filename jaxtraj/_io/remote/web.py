@@ -4,6 +4,7 @@ Its own calls show neither the status nor the headers of an answer, so they cann
 tell a missing file from a fault.
 """
 
+import functools
 import os
 import re
 import urllib.request
@@ -19,11 +20,12 @@ from jaxtraj._io.remote.http import (
     ABSENT,
     REFUSALS,
     Response,
+    Send,
     Session,
     refusal,
     require_range,
 )
-from jaxtraj._io.remote.store import Store, Stored, receive
+from jaxtraj._io.remote.store import Get, Store, Stored, receive
 
 _CREDENTIALS = ("headers", "auth", "cookies", "params")
 
@@ -55,6 +57,11 @@ class WebSession(Session):
     def request(
         self, method: str, address: str, is_home: bool, headers: Mapping[str, str], into: memoryview
     ) -> Response:
+        return self._run(self.request_in_loop(method, address, is_home, headers, into))
+
+    def request_in_loop(
+        self, method: str, address: str, is_home: bool, headers: Mapping[str, str], into: memoryview
+    ) -> Send:
         import yarl
 
         arguments = self._arguments | (self._credentials if is_home else {})
@@ -74,7 +81,11 @@ class WebSession(Session):
                     await response.read()
                 return answer
 
-        return self._run(send)
+        return send
+
+
+def _condition(file: Stored) -> dict[str, str]:
+    return {"If-Match": file.version} if file.version.startswith('"') else {}
 
 
 def _has_netrc() -> bool:
@@ -144,12 +155,19 @@ class WebStore(Store):
         return Stored(name, size, answer.version or f"unknown {uuid.uuid4().hex}")
 
     def get(self, file: Stored, start: int, into: memoryview) -> None:
-        headers = {"If-Match": file.version} if file.version.startswith('"') else {}
-        answer = self.client.get(self._address(file.name), start, into, headers)
+        answer = self.client.get(self._address(file.name), start, into, _condition(file))
+        self._require_range(file, start, len(into), answer)
+
+    def get_in_loop(self, file: Stored, start: int, into: memoryview) -> Get | None:
+        address = self._address(file.name)
+        check = functools.partial(self._require_range, file, start, len(into))
+        return self.client.get_in_loop(address, start, into, _condition(file), check)
+
+    def _require_range(self, file: Stored, start: int, count: int, answer: Response) -> None:
         is_known = not file.version.startswith("unknown ")
         if answer.has_data and is_known and answer.version != file.version:
             raise self.changed(file.name)
-        require_range(answer, self, file, start, len(into))
+        require_range(answer, self, file, start, count)
 
     def _without_secrets(self) -> dict[str, Any]:
         return {"_given": {name: self.url_of(name) for name in self._given}}
