@@ -180,6 +180,8 @@ class ChunkCache:
 
 # For a read that nothing was fetched ahead for.
 NO_CACHE = ChunkCache(0)
+# The same, for records that a user's loader asks for, in an order that only it knows.
+UNPLANNED = ChunkCache(0)
 
 
 def cache_of(ranges: Sequence[ByteRange]) -> ChunkCache:

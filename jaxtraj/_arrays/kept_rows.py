@@ -20,11 +20,15 @@ _DEFAULT_SHARE, _LARGEST_SHARE = 0.5, 0.75
 
 @dataclasses.dataclass(slots=True)
 class KeptRow:
-    """`values` is `None` until the row is decoded, and stays so if that fails."""
+    """`values` is `None` until the row is decoded, and stays so if that fails.
+
+    A remote row that its batch is to decode has instead a `ChunkCache` that it was `fetched` into.
+    """
 
     nbytes: int
     last_batch: int
     values: np.ndarray | None = None
+    fetched: Any = None
 
 
 class KeptRows:
@@ -60,6 +64,14 @@ class KeptRows:
                 out[target] = kept.values
         return missing
 
+    def by_fetch(self, column: Hashable, rows: Sequence[int]) -> dict[Any, list[int]]:
+        """The places in `rows`, by what they were `fetched` into, or else under `None`."""
+        first, places = self._first_rows[column], collections.defaultdict(list)
+        for place, row in enumerate(rows):
+            kept = self.rows.get(first + row)
+            places[kept and kept.fetched].append(place)
+        return places
+
     def may_have(self, column: Hashable) -> bool:
         return bool(self.rows) and column in self._first_rows
 
@@ -79,6 +91,10 @@ class KeptRows:
             if kept is not None and kept.values is None:
                 kept.values = values
                 self.decoded_bytes += kept.nbytes
+
+    def put_fetched(self, rows: Sequence[int], fetched: Any) -> None:
+        for kept in filter(None, map(self.rows.get, rows)):
+            kept.fetched = fetched
 
     def release(self, batch: int) -> None:
         """Frees the rows whose last batch this is."""

@@ -4,6 +4,7 @@ import array as packed
 import collections
 import itertools
 import math
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from jaxtraj._arrays.array import (
     listed,
     shifted,
 )
-from jaxtraj._arrays.chunk_cache import NO_CACHE, ByteRange, ChunkCache
+from jaxtraj._arrays.chunk_cache import NO_CACHE, UNPLANNED, ByteRange, ChunkCache
 from jaxtraj._arrays.chunked import (
     PlainArray,
     WantedRows,
@@ -34,7 +35,7 @@ from jaxtraj._arrays.views import CastArray
 from jaxtraj._base.errors import FormatError, place
 from jaxtraj._base.executors import TASK_EPISODES
 from jaxtraj._base.lazy import cached_property
-from jaxtraj._base.lru import LRU_CACHE
+from jaxtraj._base.lru import LRU_CACHE, LRUCache
 from jaxtraj._base.segments import Ranges, Segments, equal_runs, expand
 from jaxtraj._base.threads import thread_budget
 from jaxtraj._base.timings import Timings
@@ -59,6 +60,13 @@ _EPISODES_AT_ONCE, _FETCHED_BYTES = 8, 64 << 20
 # episodes of a vast array are not worth a pass over all of it.
 _ALWAYS_VERIFIED_BYTES, _VERIFIED_SHARE = 16 << 20, 0.5
 _WHOLE = 1 - 1e-9
+# Unplanned reads fetch a stretch of an episode whole, and keep it, from this visit on. That comes
+# soon in stored order, in a pool or in a small dataset, and hardly ever in a large one's shuffle.
+_VISITS, _STRETCH_ROWS, _MAX_STRETCH_BYTES = 4, 256, 32 << 20
+
+_visits = LRUCache()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_visits.reset)  # Another thread may have held the lock.
 
 
 class Streaming(NamedTuple):
@@ -230,11 +238,20 @@ class StreamedArray(Array):
     def _read_distinct(
         self, rows: Numbers, out: np.ndarray, targets: Numbers, cache: ChunkCache
     ) -> None:
-        """Of a remote stream, what the cache lacks is fetched first, many requests at once."""
         if not self.is_remote:
             self._gather(rows, out, targets, cache)
             return
         rows, targets = as_array(rows), as_array(targets)
+        if cache.kept.may_have(self):
+            for fetched, places in cache.kept.by_fetch(self, rows.tolist()).items():
+                self._read_remote(rows[places], out, targets[places], fetched or cache)
+        else:
+            self._read_remote(rows, out, targets, cache)
+
+    def _read_remote(
+        self, rows: np.ndarray, out: np.ndarray, targets: np.ndarray, cache: ChunkCache
+    ) -> None:
+        """What the cache lacks is fetched first, many requests at once."""
         owners = self.episodes_of(rows)
         missing = [each for each in np.unique(owners).tolist() if (self, each) not in cache]
         is_pinned = ~np.isin(owners, missing) if missing else slice(None)
@@ -243,7 +260,7 @@ class StreamedArray(Array):
         count = _EPISODES_AT_ONCE
         while missing:
             own, missing = np.isin(owners, missing[:count]), missing[count:]
-            fetched = self.fetched(rows[own], cache.timings)
+            fetched = self.fetched(rows[own], cache.timings, cache is UNPLANNED)
             self._gather(rows[own], out, targets[own], fetched)
             count = max(_EPISODES_AT_ONCE, count * _FETCHED_BYTES // max(1, fetched.nbytes))
 
@@ -369,23 +386,26 @@ class StreamedArray(Array):
         """Whether rows can be fetched without a whole record or row group, by its first episode."""
         return self._planned_chunks(0, np.arange(1)).kind != "opaque"
 
-    def fetched(self, rows: np.ndarray, timings: Timings) -> ChunkCache:
+    def fetched(self, rows: np.ndarray, timings: Timings, is_unplanned: bool = False) -> ChunkCache:
         """A cache for one read of these rising rows. It serves no other rows of their episodes."""
         cache, wanted = ChunkCache(math.inf, timings), self.by_episode(rows)
         ranges: dict[int, list[ByteRange]] = {}
-        opaque: set[int] = set()
+        lasting: set[int] = set()
         gets: dict[ByteRange, tuple[memoryview, Get]] = {}
 
         def plan(episode: int) -> None:
             chunks = self._planned_chunks(episode, wanted[episode])
             ranges[episode] = _joined(chunks)
             if chunks.kind == "opaque":
-                opaque.add(episode)
+                lasting.add(episode)
+            elif is_unplanned and (wider := self._revisited(episode, wanted[episode])):
+                lasting.add(episode)
+                ranges[episode] = wider
             else:
                 gets.update(_gets_in_loop(ranges[episode]))
 
         def pin(episode: int) -> None:
-            fetch = _fetch_unless_recent if episode in opaque else ByteRange.fetch
+            fetch = _fetch_unless_recent if episode in lasting else ByteRange.fetch
             try:
                 cache.pin(
                     {(self, episode): ranges[episode]}, lambda own: came.get(own) or fetch(own)
@@ -402,6 +422,16 @@ class StreamedArray(Array):
             cache.pin(whole, came.__getitem__)
         concurrently(pin, [episode for episode in wanted if (self, episode) not in whole])
         return cache
+
+    def _revisited(self, episode: int, rows: np.ndarray) -> list[ByteRange]:
+        """The whole stretches that hold these rows, if reads keep coming back to each of them."""
+        ranges, is_worth = [], True
+        for start in (np.unique(rows // _STRETCH_ROWS) * _STRETCH_ROWS).tolist():
+            stretch = np.arange(start, min(start + _STRETCH_ROWS, self.counts[episode]))
+            own = self.byte_ranges(episode, stretch)
+            is_worth &= _is_revisited(own)
+            ranges += own
+        return ranges if is_worth else []
 
     def _planned_chunks(self, episode: int, rows: np.ndarray | None) -> Chunks:
         """Only their byte ranges count. To find those, a video's header may have to be read."""
@@ -505,8 +535,16 @@ def _gets_in_loop(ranges: list[ByteRange]) -> Iterator[tuple[ByteRange, tuple[me
                 yield each, (data, get)
 
 
+def _is_revisited(stretch: list[ByteRange]) -> bool:
+    """Counts a visit. They are forgotten as the bytes would be, had each visit fetched them."""
+    nbytes = sum(each.nbytes for each in stretch)
+    if nbytes > _MAX_STRETCH_BYTES:
+        return False
+    return next(_visits.get(tuple(stretch), lambda: (itertools.count(1), nbytes))) >= _VISITS
+
+
 def _fetch_unless_recent(byte_range: ByteRange) -> memoryview | FormatError:
-    """For a whole record or row group, of which the next read often wants another camera or step.
+    """For a record, row group or stretch, of which the next read often wants another part.
 
     Reads get them from a `ChunkCache` all the same. But that frees a range when it is told to,
     and outside a pool nobody knows when. So they wait in `LRU_CACHE`, within the process's bound.

@@ -244,7 +244,8 @@ def for_each(work: Callable[[_Task], object], tasks: Sequence[_Task]) -> None:
                     waiting.clear()
 
     with ThreadPool(count - 1) as pool:
-        helpers = [pool.submit(drain) for _ in range(count - 1)]
+        # Quick tasks may be gone before all threads have started.
+        helpers = [pool.submit(drain) for _ in range(count - 1) if waiting]
         try:
             drain()
         finally:

@@ -13,7 +13,8 @@ How long a window is follows from the **span**: the number of batches whose rows
   period. On average half of a window's rows are used up, so the period is nearly two spans.
 
 In a full shuffle of remote data, every chunk is worth doing ahead, since its batch would otherwise
-wait for the server. Each is fetched by its byte range, in threads that only wait, and then decoded.
+wait for the server. They are fetched by their byte ranges, many to a thread. One that no other
+batch shares is kept as it came, and its batch decodes it as it would a local one.
 
 Nothing here decides a value. A batch reads for itself the rows that are not kept: those that no
 other batch shares a chunk with, that found no room, or that failed to decode. So an error is
@@ -22,9 +23,10 @@ raised by the batch that it belongs to.
 
 import bisect
 import contextlib
+import functools
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -162,6 +164,8 @@ class LookAhead:
 
     def _wait_for(self, batches: range) -> None:
         with self._changed:
+            if self._is_fetched.any():  # Requests must keep ahead of the newest reader.
+                del self._early[: bisect.bisect_left(self._early, batches.stop)]
             while not self._readers.stopped:
                 # Only the oldest goes on without room: the others can expect it to free some.
                 is_forced = batches.start <= self._oldest
@@ -346,30 +350,49 @@ class LookAhead:
 
     def _start(self, batch: int, wanted: _Wanted) -> None:
         for number, begin, end in equal_runs(self._columns.rows.search(wanted.rows)):
-            rows, chunks = wanted.rows[begin:end], wanted.chunks[begin:end]
-            if self._is_fetched[number]:  # A task for each request, which neighbours share.
-                is_apart = (np.diff(chunks) != 0) & (np.diff(rows) > 1)
-                tasks, pool, work = np.append(0, is_apart.cumsum()), self._fetchers, self._fetch
+            own = wanted.only(slice(begin, end))
+            if self._is_fetched[number]:  # Neighbours share a request.
+                is_apart = (np.diff(own.chunks) != 0) & (np.diff(own.rows) > 1)
+                requests = np.append(0, is_apart.cumsum())
+                for _, first, stop in equal_runs(requests // MAX_IN_FLIGHT):
+                    part = slice(first, stop)
+                    numbers = requests[part] % MAX_IN_FLIGHT
+                    fetch = functools.partial(self._fetch, batch, number, own.only(part), numbers)
+                    self._submit(self._fetchers, fetch, batch, int(numbers[-1]) + 1)
             else:
-                before = chunks.searchsorted(chunks) * self._columns.row_bytes[number]
-                tasks, pool, work = before // _TASK_BYTES, self._decoders, self._decode
-            for _, first, stop in equal_runs(tasks):
-                self._running.append(batch)
-                bisect.insort(self._early, batch)
-                try:
-                    pool.submit(work, batch, number, rows[first:stop], self._cache)
-                except RuntimeError:  # The system allows no more threads.
-                    self._running.remove(batch)
+                before = own.chunks.searchsorted(own.chunks) * self._columns.row_bytes[number]
+                for _, first, stop in equal_runs(before // _TASK_BYTES):
+                    rows = own.rows[first:stop]
+                    decode = functools.partial(self._decode, batch, number, rows, self._cache)
+                    self._submit(self._decoders, decode, batch, 1)
 
-    def _fetch(self, batch: int, number: int, rows: np.ndarray, cache: ChunkCache) -> None:
-        """Runs in a fetching thread. If it fails, the rows are left to their batches."""
-        column = self._columns.columns[number]
+    def _submit(self, pool: ThreadPool, work: Callable[[], None], batch: int, tasks: int) -> None:
+        for _ in range(tasks):
+            self._running.append(batch)
+            bisect.insort(self._early, batch)
+        try:
+            pool.submit(work)
+        except RuntimeError:  # The system allows no more threads.
+            for _ in range(tasks):
+                self._running.remove(batch)
+
+    def _fetch(self, batch: int, number: int, wanted: _Wanted, requests: np.ndarray) -> None:
+        """Runs in a fetching thread. If it fails, the rows are left to their batches.
+
+        `requests` has each row's, from 0. Each counts as a task, which lasts until it is decoded.
+        """
+        column, left = self._columns.columns[number], int(requests[-1]) + 1
         if not self._readers.stopped:
             with contextlib.suppress(Exception):
-                fetched = column.fetched(rows - self._columns.first_rows[column], cache.timings)
-                self._decoders.submit(self._decode, batch, number, rows, fetched)
-                return
-        self._end_task(batch)
+                rows = wanted.rows - self._columns.first_rows[column]
+                fetched = column.fetched(rows, self._cache.timings)
+                is_shared = np.bincount(requests, wanted.lasts > batch) > 0
+                self._kept.put_fetched(wanted.rows[~is_shared[requests]].tolist(), fetched)
+                for request in np.flatnonzero(is_shared).tolist():
+                    rows = wanted.rows[requests == request]
+                    self._decoders.submit(self._decode, batch, number, rows, fetched)
+                    left -= 1
+        self._end_tasks(batch, left)
 
     def _decode(self, batch: int, number: int, rows: np.ndarray, cache: ChunkCache) -> None:
         """Runs in a decoding thread, for rows of one column."""
@@ -390,11 +413,12 @@ class LookAhead:
                         # A copy, so that each is freed on its own.
                         self._kept.put(row, value.copy() if len(values) > 1 else value)
         finally:
-            self._end_task(batch)
+            self._end_tasks(batch, 1)
 
-    def _end_task(self, batch: int) -> None:
+    def _end_tasks(self, batch: int, count: int) -> None:
         with self._changed:
-            self._running.remove(batch)
+            for _ in range(count):
+                self._running.remove(batch)
             if batch not in self._running:
                 self._changed.notify_all()
             self._work_ahead()

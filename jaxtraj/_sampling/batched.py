@@ -8,6 +8,7 @@ from typing import Any, overload
 import grain
 import numpy as np
 
+from jaxtraj._arrays.chunk_cache import UNPLANNED
 from jaxtraj._base.paths import Tree
 from jaxtraj._sampling.batching import Batching
 
@@ -40,7 +41,7 @@ class Batched(grain.MapDataset):
         if repetition < -1 or (repetition and batching.is_endless):
             raise IndexError(f"There is no batch {index}: there are {batching.length}.")
         chosen = batching.choose_one(number, max(repetition, 0))
-        batch = batching.plan.gather(chosen.indices, chosen.bits, np.empty)
+        batch = batching.plan.gather(chosen.indices, chosen.bits, np.empty, UNPLANNED)
         batching.add_record_mask(batch, chosen)
         return batch
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._arrays.array import Array, StoredRows, blank
-from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
+from jaxtraj._arrays.chunk_cache import NO_CACHE, UNPLANNED, ChunkCache
 from jaxtraj._base.arguments import seed_number
 from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import SelectionError
@@ -247,7 +247,7 @@ class SourcePlan:
         nbytes = numbers.size * self.record_bytes
         if nbytes > _HUGE_BATCH_BYTES:
             require_memory(nbytes, f"A batch of {numbers.size} records", "Take fewer at a time.")
-        return self.gather(numbers, self.draw(seed_number(seed), numbers), np.empty)
+        return self.gather(numbers, self.draw(seed_number(seed), numbers), np.empty, UNPLANNED)
 
     def draw(self, seed: int, numbers: np.ndarray) -> list[np.ndarray]:
         """For each goal, flat random bits that follow from the seed and each number."""
