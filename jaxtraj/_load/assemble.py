@@ -35,9 +35,10 @@ from jaxtraj._episodes.meta import Meta
 from jaxtraj._episodes.mixture import part_names
 from jaxtraj._episodes.selection import STEP_VALID, deciding_keys
 from jaxtraj._episodes.tasks import UNKNOWN_TASK, Tasks, are_flags, numbering, valid_leaf
-from jaxtraj._load.catalog import Catalog, Described, OpenDataset
+from jaxtraj._load.catalog import Catalog, Described
 from jaxtraj._load.consistency import consistent, joined
 from jaxtraj._load.plan import LeafPlan, leaf_sizes, plan_leaves, stored_sizes, without_images
+from jaxtraj._load.renaming import OpenDataset
 from jaxtraj._load.request import Problems, Request
 from jaxtraj._load.subtasks import join_subtasks
 

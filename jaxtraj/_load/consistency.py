@@ -17,8 +17,9 @@ from jaxtraj._base.errors import FormatError, listing, place
 from jaxtraj._base.paths import covers, find_clash, root, under
 from jaxtraj._episodes.agreement import Orders, Part, Rows, agree
 from jaxtraj._episodes.meta import comparable
-from jaxtraj._load.catalog import Catalog, Described, OpenDataset
+from jaxtraj._load.catalog import Catalog, Described
 from jaxtraj._load.plan import is_action
+from jaxtraj._load.renaming import OpenDataset
 from jaxtraj._load.request import Problems
 
 # For each path: `None` if absent, else the shape of a step and the rows beyond the last step.

@@ -15,6 +15,9 @@ import numpy as np
 
 from jaxtraj._base.digest import digest
 from jaxtraj._base.errors import listing
+from jaxtraj._episodes.cutting import segment_meta
+from jaxtraj._episodes.meta import Meta
+from jaxtraj._episodes.storing import SEGMENTS
 from jaxtraj._episodes.values import near_names
 from jaxtraj._formats.reader import Contents, Entry
 from jaxtraj._io.fingerprint import relative
@@ -181,3 +184,12 @@ class Edit:
                         f'line {first.line} gives step {start} another "{key}". Let the ranges '
                         "meet rather than overlap: a range does not include its stop."
                     )
+
+
+def segment_metas(meta: Meta, tasks: Sequence[str | None] | None) -> Iterator[tuple[Any, Meta]]:
+    """For the filters: each segment that is to be cut, and the meta that it will have."""
+    whole = Meta({key: value for key, value in meta.items() if key != SEGMENTS})
+    for segment in meta[SEGMENTS]:
+        start, stop, given = segment
+        task = tasks[start] if tasks else meta["task"]
+        yield segment, segment_meta(whole, meta["id"], start, stop, task, given)
