@@ -112,6 +112,29 @@ def hevc(folder):
     return reordered(folder, videos.x265("keyint=4:bframes=2:open-gop=1:b-adapt=0:info=0"))
 
 
+def pictures(folder):
+    """The parsers of those headers alone, which is far quicker. Each gets every input."""
+    import av
+
+    from jaxtraj._containers.video.display_times import ORDERS
+
+    h264(folder)
+    with av.open(next(folder.rglob("*.mp4"))) as video:
+        units = [video.streams.video[0].codec_context.extradata]
+        units += [bytes(packet)[:60] for packet in video.demux(video=0) if packet.size][1:]
+
+    def check(content):
+        parameters, *packets = content.split(b"NEXT")
+        for order in ORDERS.values():
+            with contextlib.suppress(ValueError):
+                parser = order(parameters)
+                for data in map(memoryview, packets):
+                    parser.place(lambda start, stop, own=data: own[start:stop], 0, len(data))
+        return {"action": packets} if packets else None
+
+    return b"NEXT".join(units), check
+
+
 def parquet(folder):
     dataset = lerobot_dataset(folder, "image")
     return one_file(dataset, next(dataset.rglob("*.parquet")))
@@ -288,6 +311,7 @@ _PARSERS = {
     mp4: "_containers.video",
     h264: "_containers.video.display_times",
     hevc: "_containers.video.display_times",
+    pictures: "_containers.video.display_times",
     parquet: "_containers.arrow",
     tfrecord: "_containers.tfrecord",
     mcap: "_containers.bags _formats.rosbag",
@@ -329,7 +353,12 @@ def mutated(content, most, seed):
             place = rng.randrange(len(texts))
             texts[place] = json.dumps(with_odd_value(json.loads(texts[place]), rng)).encode()
             return b"\n".join(texts)[:most]
-    return atheris.Mutate(content, most)
+    if not content or rng.random() < 0.4:
+        return atheris.Mutate(content, most)
+    changed = bytearray(content)  # In place, since a byte more or less spoils every later offset.
+    for place in rng.choices(range(len(content)), k=rng.randint(1, 3)):
+        changed[place] = rng.choice([0, 255, 127, content[place] ^ 1 << rng.randrange(8)])
+    return bytes(changed)
 
 
 def noting_errors(name, check, content):
