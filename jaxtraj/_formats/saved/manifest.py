@@ -24,7 +24,7 @@ from jaxtraj._base.errors import FormatError
 from jaxtraj._base.paths import find_clash
 from jaxtraj._episodes.meta import JSON_FORMS, numpy_time
 from jaxtraj._io.files import File
-from jaxtraj._io.metadata import read_json
+from jaxtraj._io.metadata import MAX_METADATA_BYTES, read_json
 
 # An episode's file is the same in both. Only a dataset with `gaps` needs the later one.
 VERSION, VERSION_WITH_GAPS = 1, 2
@@ -34,7 +34,7 @@ MARKER = "jaxtraj"
 EPISODE_FILE = re.compile(r"episode_([0-9]{6,})\.h5")
 SUMMARY_FILE = re.compile(r"episodes_[0-9]{6,}\.summary")
 # What a malformed description of a dataset or an episode raises on its way in.
-MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, ArithmeticError)
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
 
 _FORMATS = ("arrays", "padded arrays")
 _OPTIONAL = ("gaps", "summaries", "job")
@@ -138,6 +138,7 @@ class Manifest:
                 raise ValueError("bad paths or tasks")
             count = None if stored["episodes"] is None else int(stored["episodes"])
             info, is_padded = {**from_json(stored["info"])}, stored["format"] == _FORMATS[True]
+            require_splits(info.get("splits", ()))
             return cls(
                 arrays,
                 **lists,
@@ -154,6 +155,12 @@ class Manifest:
                 "dataset again.",
                 file=file.path,
             ) from error
+
+
+def require_splits(splits: Any) -> None:
+    if not isinstance(splits, list | tuple):
+        raise TypeError("bad splits")
+    hash(tuple(splits))  # They are the keys of a dict.
 
 
 def episode_file(number: int) -> str:
@@ -229,6 +236,8 @@ def from_json(value: Any) -> Any:
             return dict(from_json(pairs))
         case [("$array", [name, shape, items])]:
             values = from_json(items)
+            if np.dtype(name).itemsize * len(values) > MAX_METADATA_BYTES:
+                raise ValueError(f"an array of {name} is too large")
             is_object = np.dtype(name) == TEXT  # Its items may be lists.
             return (np.fromiter if is_object else np.array)(values, name).reshape(shape)
         case [("$time64", [name, ticks])]:

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import json
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from jaxtraj._base.paths import Wants
 from jaxtraj._base.threads import map_in_threads, thread_budget
 from jaxtraj._containers.hdf5.packed import PackedStrings, Reinterpreted
 from jaxtraj._containers.hdf5.store import HDF5Store
+from jaxtraj._episodes.meta import make_meta
 from jaxtraj._episodes.selection import STEP_VALID
 from jaxtraj._formats.reader import (
     Contents,
@@ -37,6 +39,7 @@ from jaxtraj._formats.saved.manifest import (
     Spec,
     episode_file,
     from_json,
+    require_splits,
     stored_dtype,
     stored_name,
     summary_file,
@@ -51,6 +54,8 @@ from jaxtraj._io.remote.store import MAX_IN_FLIGHT
 from jaxtraj._io.urls import is_url
 
 _SUMMARIES_AT_ONCE = 4
+# A step takes a byte of its file or more, unless all leaves are constants or counters.
+_MOST_UNSTORED_STEPS = 1 << 24
 _ALTERED = "The file was altered or is damaged; restore it, or save the dataset again."
 _NO_GOAL = (
     "the dataset was saved without it, and its last observation is not the goal. Load the source "
@@ -183,10 +188,10 @@ class SavedReader(StreamingReader):
             if summary is None and file and not self.options.downloads:
                 summary = summary_of(number, file)
             if summary and file:
-                meta, header = _parsed((summary, file), summary.attributes)
+                meta, header = _parsed((summary, file), summary.attributes, summary.size)
             else:
                 with contextlib.closing(HDF5Store(location)) as store:
-                    meta, header = _parsed(store, store.attributes(""))
+                    meta, header = _parsed(store, store.attributes(""), location.file().size)
         except FormatError as error:
             return Entry(f"episode_{number}", location.path, error=error)
         name = str(meta.get("name", f"episode_{number}"))
@@ -283,18 +288,22 @@ def _describes(summary: Summarised, file: File | None) -> bool:
     return isinstance(file, RemoteFile) and summary.describes(file.stored)
 
 
-def _parsed(store: Any, attributes: dict[str, Any]) -> tuple[dict[str, Any], _Header]:
+def _parsed(store: Any, attributes: dict[str, Any], size: int) -> tuple[dict[str, Any], _Header]:
     try:
         meta, length = from_json(json.loads(attributes["meta"])), int(attributes["length"])
         changes = _optional(attributes, "tasks", [])
-        edges = [*(step for step, _ in changes), length]
+        edges = [*(operator.index(step) for step, _ in changes), length]
         counts = [stop - start for start, stop in itertools.pairwise(edges)]
         tasks = [(task, count) for (_, task), count in zip(changes, counts)]
-        if length < 1 or (tasks and (min(counts) < 1 or sum(counts) != length)):
+        if not 0 < length <= max(size, _MOST_UNSTORED_STEPS):
+            raise ValueError(f"a file of {size} bytes cannot have {length} steps")
+        if tasks and (min(counts) < 1 or edges[0]):
             raise ValueError("bad step numbers")
-        if not (isinstance(meta["task"], str | None) and isinstance(meta["splits"], list)):
-            raise ValueError("bad task or splits")
-        constant, padding = _optional(attributes, "constant", []), {}
+        if not all(isinstance(x, str | None) for x in (meta["task"], *dict(tasks))):
+            raise ValueError("bad task")
+        require_splits(meta["splits"])
+        meta["success"] = make_meta(0, "", None, length, meta)["success"]
+        constant, padding = list(_optional(attributes, "constant", [])), {}
         for path, own in _optional(attributes, "padding", {}).items():
             padding[path] = int(own["width"]), bool(own.get("terminal", True))
         invalid = [(int(a), int(b)) for a, b in _optional(attributes, "invalid", [])]
