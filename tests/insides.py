@@ -47,7 +47,7 @@ LIMITS = {
     "prefetch_bytes": "_batches.prefetch.PREFETCH_BYTES",
     "stats_block_bytes": "_stats.reading._BLOCK_BYTES",
     "stats_task_blocks": "_stats.stats._TASK_BLOCKS",
-    "stats_free_memory": "_stats.stats.available_memory",
+    "stats_exact_bytes": "_stats.stats._EXACT_BYTES",
     "precomputed_bytes": "_normalize.precomputed._MOST_BYTES",
     "save_array_block_bytes": "_write.arrays.BLOCK_BYTES",
     "summary_bytes": "_write.arrays.SUMMARY_BYTES",

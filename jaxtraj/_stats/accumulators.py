@@ -19,7 +19,7 @@ import numpy as np
 from jaxtraj._base.memory import require_memory
 from jaxtraj._base.threads import for_each
 
-# Values for each dimension that quantiles are taken from when the tails do not fit in memory.
+# Values for each dimension that quantiles are taken from when the tails are too large to keep.
 SAMPLE_SIZE = 2_000_000
 # A dimension that varies by less is shifted, not scaled.
 LEAST_SPREAD = 1e-6

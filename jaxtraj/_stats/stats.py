@@ -25,6 +25,8 @@ from jaxtraj._stats.reading import RecordReader
 _TASK_BLOCKS = 128
 # Smaller data still has this many tasks. More would each send back most of their values.
 _LEAST_TASKS, _LEAST_TASK_BLOCKS = 16, 4
+# For exact quantiles. It is fixed, so that hosts with different memory fit the same normaliser.
+_EXACT_BYTES = 2 << 30
 
 Accumulators = dict[str, LeafAccumulator]
 
@@ -150,8 +152,7 @@ class StatsJob:
     def tasks(self, records: Ranges) -> list[StatsTask]:
         """For these records, or for `max_records` of them. Each task has whole blocks."""
         count = min(records.rows, self._most)
-        leaves = {}
-        room = available_memory() // 2
+        leaves, room = {}, _EXACT_BYTES
         for leaf in self._leaves:
             leaves[leaf] = room
             room -= LeafAccumulator(leaf, count, room).nbytes

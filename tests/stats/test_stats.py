@@ -8,6 +8,7 @@ import tracemalloc
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 import pytest
 from helpers import CACHE_MODES, flat, load, naive_windows, random_trees, stack
 from samples import write_sample
@@ -412,7 +413,7 @@ def test_beyond_memory_the_quantiles_keep_the_stated_error(limits):
     steps = 10 * accumulators.SAMPLE_SIZE
     # Each value is its own rank, and the order is the worst for a sample of the first rows.
     episodes = of_steps(np.arange(steps, dtype=np.int32))
-    limits(stats_free_memory=lambda: 1 << 20, stats_block_bytes=1 << 18)
+    limits(stats_exact_bytes=1 << 19, stats_block_bytes=1 << 18)
     tracemalloc.start()
     found = jaxtraj.stats(episodes)["x"]
     peak = tracemalloc.get_traced_memory()[1]
@@ -421,6 +422,14 @@ def test_beyond_memory_the_quantiles_keep_the_stated_error(limits):
     assert 0.0097 < found.q01 / steps < 0.0103 and 0.9897 < found.q99 / steps < 0.9903
     exact = [steps, (steps - 1) / 2, np.sqrt((steps**2 - 1) / 12), 0, steps - 1]
     np.testing.assert_allclose(found[:5], exact, rtol=1e-12)
+
+
+def test_quantiles_are_the_same_whatever_the_free_memory(monkeypatch):
+    values = np.random.default_rng(0).random(accumulators.SAMPLE_SIZE + 500_000, np.float32)
+    usage = psutil.virtual_memory()._replace(available=1 << 20)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: usage)
+    found = jaxtraj.stats(of_steps(values))["x"]
+    assert found.q01 == pytest.approx(np.quantile(values.astype(np.float64), 0.01), rel=1e-12)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
