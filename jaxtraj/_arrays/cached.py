@@ -6,6 +6,7 @@ lie. So a dataset that grows, or a subset of one, decodes and stores only what i
 
 import itertools
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -20,7 +21,8 @@ from jaxtraj._base.errors import FormatError
 from jaxtraj._base.progress import Advance
 from jaxtraj._base.segments import Ranges, Segments, starts_of
 from jaxtraj._io.cache_file import Section, SectionRows, WriteAt
-from jaxtraj._io.disk_cache import CacheEntry, Content, EntryFile, reopen_entry
+from jaxtraj._io.disk import cache_folder, free_bytes
+from jaxtraj._io.disk_cache import CacheEntry, Content, EntryFile, reopen_entry, require_room
 from jaxtraj._io.files import bytes_of
 from jaxtraj._io.urls import real_path
 
@@ -46,8 +48,15 @@ def raise_known_damage(column: StreamedArray) -> None:
         raise UnreadableEpisodes({number: FormatError(message) for number, message in found})
 
 
-def bytes_to_cache(column: StreamedArray, entry: CacheEntry) -> int:
-    return int(column.counts[CachedEpisodes(column, entry).missing].sum()) * column.row_bytes
+def require_room_for(columns: Sequence[StreamedArray]) -> None:
+    if sum(column.nbytes for column in columns) <= free_bytes(cache_folder()):
+        return  # To find out what other entries have may take a checksum of the dataset.
+    needs = []
+    for column in columns:
+        if not (entry := entry_of(column)).open():
+            rows = int(column.counts[CachedEpisodes(column, entry).missing].sum())
+            needs.append((entry, rows * column.row_bytes))
+    require_room(needs)
 
 
 def onto_disk(column: StreamedArray, advance: Advance, find_all: bool) -> "CachedArray":

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxtraj._arrays.array import Array
-from jaxtraj._arrays.cached import bytes_to_cache, entry_of, onto_disk, raise_known_damage
+from jaxtraj._arrays.cached import entry_of, onto_disk, raise_known_damage, require_room_for
 from jaxtraj._arrays.fill import UnreadableEpisodes, into_memory, prepare_streaming, read_through
 from jaxtraj._arrays.streamed import StreamedArray, Streaming
 from jaxtraj._base.errors import (
@@ -30,7 +30,7 @@ from jaxtraj._episodes.episodes import Episodes, leaves_of, tasks_of
 from jaxtraj._episodes.storing import with_info, with_own_streams, with_storage
 from jaxtraj._formats.saved.unseen import UnseenRows
 from jaxtraj._io.disk import cache_folder
-from jaxtraj._io.disk_cache import has_entries, require_room
+from jaxtraj._io.disk_cache import has_entries
 from jaxtraj._io.remote.download import download
 from jaxtraj._load.index import IndexArray
 from jaxtraj._load.request import Problems, Request
@@ -76,7 +76,9 @@ class Storage:
             mode = "all"
         self._require_memory(mode)
         if mode == "disk":
-            self._require_disk()
+            if self._request.skips:
+                self._skip_known_damage()
+            require_room_for(self.large())
         return mode
 
     def keep(self, mode: str, anyway: Collection[str] = ()) -> None:
@@ -258,13 +260,6 @@ class Storage:
                 f"{format_bytes(given)}. {remedy}"
             )
         require_memory(nbytes_of(columns), what, remedy)
-
-    def _require_disk(self) -> None:
-        if self._request.skips:
-            self._skip_known_damage()
-        entries = ((entry_of(column), column) for column in self.large())
-        if missing := [(e, bytes_to_cache(column, e)) for e, column in entries if not e.open()]:
-            require_room(missing)
 
     def _warn_of_streaming(self, mode: str) -> None:
         request = self._request

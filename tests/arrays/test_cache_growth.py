@@ -14,6 +14,7 @@ from helpers import assert_same, load
 from samples import lerobot, rlds, rosbag
 
 import jaxtraj
+from jaxtraj._io.files import File
 
 STEPS, SHAPE = 8, (32, 48, 3)
 EPISODE_BYTES = STEPS * np.prod(SHAPE)
@@ -235,3 +236,13 @@ def test_room_is_needed_only_for_what_is_new(tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)._replace(free=1.5 * EPISODE_BYTES)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     assert len(load(tmp_path / "a", cache="disk")) == 4
+
+
+def test_an_episode_of_a_grown_file_is_checksummed_once(tmp_path, count_calls):
+    for number in range(3):
+        add_to_gzip(tmp_path / "a.h5", number)
+    load(tmp_path / "a.h5", cache="disk")
+    add_to_gzip(tmp_path / "a.h5", 3)
+    checksums = count_calls(File, "checksum_of")
+    load(tmp_path / "a.h5", cache="disk")
+    assert len(checksums) == 4 + 1  # And the file as a whole.
