@@ -4,10 +4,12 @@ python benchmarks/gil_share.py [--lines] [NAME ...]
 
 It needs `py-spy`, and leave to attach to a process. One thread reads, so that none waits for the
 GIL. Two profilers sample it at once: one counts running threads, and one the holder of the GIL.
+Each case is also run as a bare loop of the codec's and the resizer's own calls, on the same frames.
 """
 
 import argparse
 import collections
+import itertools
 import os
 import re
 import shutil
@@ -20,7 +22,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import av
+import cykooz_resizer as cykooz
 import numpy as np
+import simplejpeg
 from harness import DATA, ROOT, SCRATCH, Row, report
 
 import jaxtraj
@@ -28,8 +32,9 @@ import jaxtraj
 sys.path.append(str(ROOT / "tests"))
 from samples import lerobot
 
-EPISODES, BATCH_SIZE, SECONDS, RATE = 96, 32, 8, 500
-RESIZED = {"resize": {"obs/images": (168, 224)}}
+EPISODES, BATCH_SIZE, SECONDS, RATE = 96, 32, 12, 250
+SMALL = 168, 224
+RESIZED = {"resize": {"obs/images": SMALL}}
 ENCODERS = {"h264": ("libx264", {"g": "250", "preset": "veryfast"})}
 PY_SPY = shutil.which("py-spy") or shutil.which("py-spy", path=sysconfig.get_path("scripts"))
 
@@ -59,16 +64,22 @@ def rows(names: list[str] | None = None, shows_lines: bool = False) -> Iterator[
         return
     for name in names or CASES:
         case = CASES[name]
-        running, holding = _profile(name, _dataset(case.dataset, footage))
-        for line, count in holding.most_common(25 if shows_lines else 0):
-            print(f"{count / running.total():7.2%}  {line}", file=sys.stderr)
-        percent = 100 * holding.total() / running.total()
-        yield Row(f"{case.work}: time with the GIL", "The goal", "%", percent, case.most_percent, 1)
+        command = [sys.executable, __file__, name, "--read", str(_dataset(case.dataset, footage))]
+        ours, bare = _percent(command, shows_lines), _percent([*command, "--bare"], False)
+        work = f"{case.work}: time with the GIL"
+        yield Row(work, "The goal", "%", ours, case.most_percent, 1)
+        yield Row(work, "The libraries' calls alone", "%", ours, bare, None)
 
 
-def _profile(name: str, dataset: Path) -> list[collections.Counter[str]]:
+def _percent(command: list[str], shows_lines: bool) -> float:
+    running, holding = _profile(command)
+    for line, count in holding.most_common(25 if shows_lines else 0):
+        print(f"{count / running.total():7.2%}  {line}", file=sys.stderr)
+    return 100 * holding.total() / running.total()
+
+
+def _profile(command: list[str]) -> list[collections.Counter[str]]:
     """The samples of all running threads, and of those with the GIL, by line."""
-    command = [sys.executable, __file__, name, "--read", str(dataset)]
     with (
         subprocess.Popen(command, stdout=subprocess.PIPE) as reader,
         tempfile.TemporaryDirectory() as folder,
@@ -103,6 +114,39 @@ def _read(case: Case, dataset: Path) -> None:
     for number, _ in enumerate(jaxtraj.batches(source, BATCH_SIZE, num_threads=1, **case.batches)):
         if number == 2:
             print(flush=True)
+
+
+def _read_bare(case: Case, dataset: Path) -> None:
+    """The frames of one episode in order, from RAM, over and over."""
+    frames = _bare_jpegs(dataset) if case.dataset.endswith("jpeg") else _bare_video(dataset)
+    resizer, rgb = cykooz.Resizer(), cykooz.PixelType.U8x3
+    options = cykooz.ResizeOptions(cykooz.ResizeAlg.convolution(cykooz.FilterType.bilinear))
+    first = next(frames)
+    # Filling the resizer's `bytes` would hold the GIL too, so it is left out.
+    (height, width, _), pixels = first.shape, first.tobytes()
+    small = cykooz.ImageData(SMALL[1], SMALL[0], rgb)
+    print(flush=True)
+    for _ in frames:
+        if case.load:
+            resizer.resize(cykooz.ImageData(width, height, rgb, pixels), small, options)
+            small.get_buffer()
+
+
+def _bare_video(dataset: Path) -> Iterator[np.ndarray]:
+    with av.open(str(dataset / "footage")) as container:
+        stream, reformatter = container.streams.video[0], av.video.reformatter.VideoReformatter()
+        stream.thread_count = 1
+        for packet in itertools.cycle([each for each in container.demux(stream) if each.size]):
+            for picture in stream.decode(packet):
+                yield reformatter.reformat(picture, format="rgb24", threads=1).to_ndarray()
+
+
+def _bare_jpegs(dataset: Path) -> Iterator[np.ndarray]:
+    frames = jaxtraj.load(dataset, limit=1)[0]["obs"]["images"]["front"]
+    files = [simplejpeg.encode_jpeg(frame, 95, colorsubsampling="420") for frame in frames]
+    out = np.empty_like(frames[0])
+    for data in itertools.cycle(files):
+        yield simplejpeg.decode_jpeg(data, buffer=out)
 
 
 def _dataset(kind: str, footage: Path) -> Path:
@@ -141,8 +185,9 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", help=f"of {', '.join(CASES)}; by default, all")
     parser.add_argument("--lines", action="store_true", help="lists the lines that hold the GIL")
     parser.add_argument("--read", type=Path, help="only reads this dataset, to be profiled")
+    parser.add_argument("--bare", action="store_true", help="with --read, without jaxtraj")
     args = parser.parse_args()
     if args.read:
-        _read(CASES[args.names[0]], args.read)
+        (_read_bare if args.bare else _read)(CASES[args.names[0]], args.read)
     else:
         report(rows(args.names, args.lines))

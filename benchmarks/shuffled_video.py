@@ -76,7 +76,7 @@ CASES = {
     "pool": Case("h264_250", 160, 4, POOL, 500, 270, {IN_ORDER: 0.8, RERUN: 1.5}),
     "run": Case("h264_250", 160, 10, POOL | {"run": 64}, 250, 80, {IN_ORDER: 0.4}),
     "every_30": Case("h264_30", 16, 4, {}, 250, 100, {LEROBOT: 4}),
-    "av1": Case("av1_2", 64, 1.6, POOL, 500, 0, {IN_ORDER: 0.85}),
+    "av1": Case("av1_2", 64, 1.6, POOL, 500, 270, {IN_ORDER: 0.85}),
     "ten_epochs": Case("h264_30", 8, 2, {}, 625, 0, {}),
 }
 

@@ -173,10 +173,10 @@ class Array(abc.ABC):
 
     @property
     def knows_chunks(self) -> bool:
-        """Whether its chunks are quick to find, and are plain, or rowwise in one file.
+        """Whether its chunks are quick to find, and lie in one file if they are rowwise.
 
-        One table then serves all episodes, and one `decode` all arrays of a class. A batch is
-        found by arithmetic alone.
+        If they are plain or rowwise, one table then serves all episodes, and one `decode` all
+        arrays of a class and shape. A batch is found by arithmetic alone.
         """
         return False
 

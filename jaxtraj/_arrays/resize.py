@@ -1,5 +1,6 @@
 """Resizing frames. Live frames and stored arrays go through the same code."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from jaxtraj._arrays.array import Array, Chunk, Decode
+from jaxtraj._arrays.array import Array, Chunk, Chunks, Decode, Numbers
 from jaxtraj._arrays.bilinear import REVISION, Filter, bilinear_filter, require_pillow
 from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
 from jaxtraj._arrays.chunked import is_rising, piece_starts
@@ -20,6 +21,7 @@ from jaxtraj._base.threads import for_each
 
 # Full-size frames are held this much at a time, and more only to decode nothing twice.
 _PIECE_BYTES = 16 << 20
+_ROWWISE_BYTES = 8 << 20
 # Less than this is not worth starting a thread for.
 _TASK_BYTES = 1 << 19
 
@@ -133,6 +135,33 @@ class ResizedArray(MappedArray):
             for begin in range(start, stop, most):
                 own = slice(begin, min(begin + most, stop))
                 MappedArray.read(self, rows[own], out[own], None, cache)
+
+    @property
+    def knows_chunks(self) -> bool:
+        return self.inner.knows_chunks
+
+    def chunks(self, rows: Numbers, cache: ChunkCache | None = None) -> Chunks:
+        chunks = self.inner.chunks(rows, cache)
+        if chunks.kind != "rowwise":
+            return self.mapped(chunks)
+        return chunks._replace(decode=functools.partial(self._decode_rowwise, chunks.decode))
+
+    def _decode_rowwise(self, decode: Any, chunk: Chunk, places: Any) -> None:
+        """A few frames at a time, so that they are still in the processor's cache."""
+        inner, width = self.inner, len(chunk.data) // len(chunk.rows)
+        count = min(len(places), max(1, _ROWWISE_BYTES // inner.row_bytes))
+        large = np.empty((count, *inner.row_shape), inner.dtype)
+        small = np.empty((count, *self.row_shape), self.dtype)
+        for start in range(0, len(places), count):
+            rows, own = (
+                chunk.rows[start : start + count],
+                slice(start * width, (start + count) * width),
+            )
+            piece = Chunk(rows[0], rows, chunk.data[own], chunk.offsets[own], chunk.cache)
+            decode(piece, large[: len(rows)])
+            resized = self.convert(large[: len(rows)], small[: len(rows)])
+            for place, frame in zip(places[start : start + count], resized):
+                place[...] = frame
 
     def _decode(self, decode: Decode, chunk: Chunk, out: np.ndarray) -> None:
         if self.inner.assigns_rows:

@@ -359,8 +359,10 @@ class StreamedArray(Array):
                 kinds.add(None)
                 first_rows.extend([start + row for row in chunks.first_rows])
                 files += chunks.files
+            elif chunks.kind != "rowwise":
+                return None
             elif self.rows <= _MAX_TABLE_ROWS and max(chunks.sizes) < 1 << 32:
-                kinds.add((type(array), *map(type, array.inputs)))
+                kinds.add(_sort_of(array))
                 sizes.extend(chunks.sizes)
                 files.append(chunks.files[0])
             else:
@@ -502,6 +504,11 @@ class StreamedArray(Array):
             except FormatError as error:
                 for episode in episodes:
                     yield episode, error.within(*self.owners[episode], self.key)
+
+
+def _sort_of(array: Array) -> tuple[Any, ...]:
+    """Equal for arrays that one `decode` serves. Resized frames may be stored in any size."""
+    return type(array), array.row_shape, array.dtype, *map(_sort_of, array.inputs)
 
 
 def _plain_rows(array: Array, rows: np.ndarray) -> Chunks:

@@ -311,7 +311,10 @@ class MappedArray(Array):
             out[targets] = self.convert(values, np.empty((len(rows), *self.row_shape), self.dtype))
 
     def chunks(self, rows: Numbers, cache: ChunkCache | None = None) -> Chunks:
-        chunks = self.inner.chunks(rows, cache)
+        return self.mapped(self.inner.chunks(rows, cache))
+
+    def mapped(self, chunks: Chunks) -> Chunks:
+        """This array's chunks for those of `inner`."""
         if chunks.decode is None:
             return OPAQUE if chunks.kind == "plain" else chunks
         return chunks._replace(

@@ -323,6 +323,21 @@ def test_cameras_of_differing_sizes_load_once_resized(tmp_path):
         load(tmp_path, resize=sizes)
 
 
+@pytest.mark.parametrize("shapes", [[(400, 600)] * 3, [(400, 600), (600, 400), (400, 600)]])
+def test_shuffled_image_files_are_resized_each_from_its_own_size(tmp_path, shapes):
+    rng, size, expected = np.random.default_rng(0), (40, 40, "pad"), []
+    for number, shape in enumerate(shapes):
+        frames = pixels(rng, 14, 10, 10, 3).repeat(shape[0] // 10, 1).repeat(shape[1] // 10, 2)
+        episode = {"obs": {"rgb": frames}, "action": np.zeros((14, 2))}
+        jaxtraj.from_episodes([episode]).save(tmp_path / str(number), jpeg=90)
+        expected += list(jaxtraj.resize(load(tmp_path / str(number))[0]["obs"]["rgb"], size))
+    paths = [tmp_path / str(number) for number in range(len(shapes))]
+    source = jaxtraj.StepSource(load(paths, cache="low_dim", resize={"obs": size}))
+    order = rng.integers(0, len(expected), 60)
+    with thread_budget(1):
+        np.testing.assert_array_equal(source.take(order)["obs"]["rgb"], np.stack(expected)[order])
+
+
 def test_full_size_frames_are_held_a_few_at_a_time(tmp_path):
     depth = np.arange(150, dtype=np.uint16)[:, None, None, None] + np.zeros((512, 512, 1), "u2")
     path = write_demos(tmp_path / "a.h5", [{"depth": depth}])
