@@ -140,6 +140,38 @@ def parquet(folder):
     return one_file(dataset, next(dataset.rglob("*.parquet")))
 
 
+def info(folder):
+    dataset = lerobot_dataset(folder, "h264")
+    return one_file(dataset, dataset / "meta/info.json")
+
+
+def modality(folder):
+    dataset = lerobot_dataset(folder, "h264")
+    sections = {
+        "state": {"arm": {"start": 0, "end": 5}},
+        "action": {"move": {"start": 1, "end": 3}, "turn": {"start": 3, "end": 4}},
+        "video": {"ego": {"original_key": "observation.images.front"}},
+        "annotation": {"human.task": {"original_key": "task_index"}},
+    }
+    (path := dataset / "meta/modality.json").write_text(json.dumps(sections))
+    options = {"keys": ["*", "annotation/human/task"], "options": {"modality": True}}
+    return one_file(dataset, path, **options)
+
+
+def zarr(folder):
+    from samples import replay_buffer
+
+    arrays = {"action": np.ones((6, 2), "f4")}
+    dataset = replay_buffer.write_buffer(folder / "a.zarr", arrays, [6], zarr_format=3)
+    return one_file(dataset, dataset / "data/action/zarr.json")
+
+
+def features(folder):
+    tfrecord(folder)
+    [path] = folder.rglob("features.json")
+    return one_file(path.parent, path, keys=["*", "s"])
+
+
 def tfrecord(folder):
     """The input is a record, which gets the right checksums, so that it reaches the parser."""
     from samples import rlds
@@ -313,6 +345,10 @@ _PARSERS = {
     hevc: "_containers.video.display_times",
     pictures: "_containers.video.display_times",
     parquet: "_containers.arrow",
+    info: "_formats.lerobot",
+    modality: "_formats.lerobot.modality",
+    zarr: "_containers.zarr",
+    features: "_formats.rlds.schema",
     tfrecord: "_containers.tfrecord",
     mcap: "_containers.bags _formats.rosbag",
     ros1: "_containers.bags _formats.rosbag",

@@ -132,7 +132,8 @@ def _final(leaf: Leaf, old: Leaf, following: Leaf | None, lengths: np.ndarray) -
     else:
         return None
     steps = steps * (old.real_widths() > 0)  # An absent leaf's rows are anywhere.
-    return leaf.starts + steps if (steps < lengths + leaf.has_terminal).all() else None
+    is_inside = (steps >= 0) & (steps < lengths + leaf.has_terminal)
+    return leaf.starts + steps if is_inside.all() else None
 
 
 def _views(path: str, leaf: Leaf, leaves: Mapping[str, Leaf]) -> dict[str, Leaf]:

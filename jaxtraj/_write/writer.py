@@ -1,8 +1,6 @@
 """`Writer`, and the checks that all formats share."""
 
 import dataclasses
-import math
-import numbers
 import os
 import threading
 from collections.abc import Collection, Mapping, Sequence, Set
@@ -13,6 +11,7 @@ from jaxtraj._base.errors import FormatError
 from jaxtraj._base.loose_values import whole_if_possible
 from jaxtraj._episodes.agreement import NAMES
 from jaxtraj._episodes.build import one_episode
+from jaxtraj._episodes.synchronize import checked_rate
 from jaxtraj._io.atomic import remove_abandoned
 from jaxtraj._io.disk import make_folder
 from jaxtraj._io.locations import Location
@@ -149,8 +148,4 @@ def _names(names: Any) -> dict[str, list[str]]:
 
 
 def checked_fps(fps: Any) -> float | None:
-    if fps is None:
-        return None
-    if isinstance(fps, bool) or not isinstance(fps, numbers.Real) or not 0 < float(fps) < math.inf:
-        raise ValueError(f"`fps` must be a positive number, not {fps!r}.")
-    return whole_if_possible(float(fps))
+    return None if fps is None else whole_if_possible(float(checked_rate(fps)))

@@ -222,6 +222,16 @@ def test_scores_of_episodes_that_have_moved_are_refused(tmp_path, change):
     refused(tmp_path, "no longer fits the dataset", keys=["*", "scores/sarm"])
 
 
+@pytest.mark.parametrize(
+    ("steps", "pattern"), [(lambda own: own // 4, "several rows"), (np.float32, "an integer")]
+)
+def test_scores_that_name_no_single_step_are_refused(tmp_path, steps, pattern):
+    scored(tmp_path)
+    path = tmp_path / "scores/sarm.parquet"
+    set_column(path, "frame_index", pa.array(steps(pq.read_table(path)["frame_index"].to_numpy())))
+    refused(tmp_path, pattern, keys=["*", "scores/sarm"])
+
+
 def with_modality(folder, version="v2.1", **changes):
     def with_validity(episode):
         return episode | {"annotation.human.validity": episode["index"] % 2}

@@ -1,14 +1,13 @@
 """LeRobot's score files, `scores/NAME.parquet`: further columns for some of the dataset's steps."""
 
 import functools
-import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxtraj._arrays.array import TEXT
-from jaxtraj._base.errors import FormatError, Unsupported
+from jaxtraj._base.errors import FormatError, Unsupported, listing
 from jaxtraj._base.loose_values import as_int
 from jaxtraj._base.paths import Wants
 from jaxtraj._base.segments import equal_runs
@@ -17,8 +16,10 @@ from jaxtraj._containers.arrow.values import to_numpy
 from jaxtraj._formats.lerobot.info import DeclaredFeature, FileLayout
 from jaxtraj._formats.lerobot.listing import Listed
 from jaxtraj._io.files import File
+from jaxtraj._io.metadata import embedded_json
 
 _JOINED_ON = ("episode_index", "frame_index", "index")
+_AGAIN = "Score it again."
 _FORMAT = {b"lerobot.scores.format": b"lerobot.scores", b"lerobot.scores.schema_version": b"1"}
 
 
@@ -46,13 +47,20 @@ def _features_of(
             f"{file.path} is no score file of version 1. Leave it out with `exclude`."
         )
     numbers, steps, indices = (to_numpy(columns.pop(name)) for name in _JOINED_ON)
+    if not all(own.ndim == 1 and own.dtype.kind in "iu" for own in (numbers, steps, indices)):
+        raise FormatError(
+            f"{file.path} needs an integer in each of {listing(_JOINED_ON)}. {_AGAIN}"
+        )
     order = np.lexsort((steps, numbers))
+    if ((np.diff(numbers[order]) == 0) & (np.diff(steps[order]) == 0)).any():
+        raise FormatError(f"{file.path} has several rows for one step. {_AGAIN}")
     rows = {number: order[begin:end] for number, begin, end in equal_runs(numbers[order])}
 
     # LeRobot's tools number the episodes anew when they delete one, and leave scores as they are.
-    scored = json.loads(metadata.get(b"lerobot.scores.dataset", b"{}"))
+    scored = embedded_json(metadata.get(b"lerobot.scores.dataset")) or {}
     fits = all(
-        scored.get(n, 0) <= layout.info.get(n, 0) for n in ("total_episodes", "total_frames")
+        (as_int(scored.get(n)) or 0) <= (as_int(layout.info.get(n)) or 0)
+        for n in ("total_episodes", "total_frames")
     )
     for episode in episodes:
         if (own := rows.get(episode.number)) is not None:
@@ -62,7 +70,7 @@ def _features_of(
     if not fits:
         raise FormatError(
             f"{file.path} no longer fits the dataset, whose episodes were deleted or reordered "
-            "since. Score it again."
+            f"since. {_AGAIN}"
         )
 
     def of(values: np.ndarray, episode: int, table: Any, held: range) -> np.ndarray:
