@@ -6,6 +6,7 @@ whole or not at all, and of those who create one name, only the first succeeds.
 
 import contextlib
 import os
+import posixpath
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
@@ -117,10 +118,9 @@ class Destination:
         for top in {name.partition("/")[0] for name in names if "/" in name}:
             remove_empty_folders(self._path(top))
 
-    @contextlib.contextmanager
-    def on_disk(self, names: Sequence[str]) -> Iterator[Location]:
-        """A local folder that has at least these files."""
-        yield Location(self.path)
+    def files(self, names: Sequence[str]) -> list[File]:
+        """Those of them that there are, to be read where they lie."""
+        return list(filter(None, map(self._find, names)))
 
     def _find(self, name: str) -> File | None:
         return Location(self._path(name)).find()
@@ -167,17 +167,13 @@ class _Bucket(Destination):
         store, keys = self._store, list(map(self._path, names))
         concurrently(lambda key: store.ask(key, lambda: store.remove(key)), keys)
 
-    @contextlib.contextmanager
-    def on_disk(self, names: Sequence[str]) -> Iterator[Location]:
-        with tempfile.TemporaryDirectory(prefix="jaxtraj.") as folder:
-            copies = Destination(folder)
-
-            def copy(name: str) -> None:
-                with copies.writing(name) as stream:
-                    stream.write(self.read(name) or b"")
-
-            concurrently(copy, names)
-            yield Location(folder)
+    def files(self, names: Sequence[str]) -> list[File]:
+        store, key = (
+            self._store,
+            self._path(posixpath.commonpath(list(map(posixpath.dirname, names)))),
+        )
+        found = {file.name: file for file in store.ask(key, lambda: store.walk(key))}
+        return [RemoteFile(store, found[k], None) for k in map(self._path, names) if k in found]
 
     def _find(self, name: str) -> RemoteFile | None:
         store, key = self._store, self._path(name)

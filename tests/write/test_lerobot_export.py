@@ -70,7 +70,9 @@ def test_quantiles_are_exact_without_room_to_sort(dtype, limits):
     limits(export_sorted_bytes=0, export_dims_at_a_time=2, export_values_at_a_time=100)
     values = np.random.default_rng(0).normal(size=(333, 3)) * [30, 1, 0]
     values = (np.abs(values) if dtype[0] in "u?" else values).round(1).astype(dtype)
-    found = statistics.quantiles(lambda: np.split(values, [7, 200]), 333, 3, values.dtype)
+    blocks = [("x", block) for block in np.split(values, [7, 200])]
+    extent = statistics.Extent(333, 3, values.dtype)
+    found = statistics.quantiles(lambda names: blocks, {"x": extent})["x"]
     for name, level in statistics.QUANTILES.items():
         np.testing.assert_allclose(found[name], np.quantile(values.astype(float), level, axis=0))
 

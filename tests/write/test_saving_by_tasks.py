@@ -90,6 +90,32 @@ def test_tasks_may_run_backwards_twice_and_late(source, out, format, limits):
     assert_as_in_one_process(out, source, format)
 
 
+@pytest.mark.parametrize("sorted_bytes", [1 << 20, 100])
+def test_an_export_to_a_bucket_keeps_one_episode_on_the_disk(
+    source, tmp_path, monkeypatch, limits, sorted_bytes
+):
+    def put(store, name, *arguments):
+        held.append(len([path for path in (tmp_path / "tmp").rglob("*") if path.is_file()]))
+        return upload(store, name, *arguments)
+
+    def get(store, file, *arguments):
+        held.append(len(list((tmp_path / "tmp").rglob("*"))))
+        return download(store, file, *arguments)
+
+    limits(export_sorted_bytes=sorted_bytes, export_block_bytes=100)
+    held, upload, download = [], FsspecStore.put, FsspecStore.get
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "tmp"))
+    monkeypatch.setattr(FsspecStore, "put", put), monkeypatch.setattr(FsspecStore, "get", get)
+    out, episodes = Folder(f"memory://{uuid.uuid4().hex}", {}), load(source)
+    episodes.save(out.url, format="lerobot", executor=Unkind())
+    assert max(held) == 2  # A table and a video.
+    found = json.loads(out.client.cat_file(f"{out.path}/meta/stats.json"))
+    for name, values in ("action", episodes.steps()["action"]), ("index", np.arange(24)[:, None]):
+        for key, q in ("q01", 0.01), ("q50", 0.5), ("q90", 0.9):
+            np.testing.assert_allclose(found[name][key], np.quantile(values, q, axis=0), rtol=1e-6)
+
+
 @pytest.mark.slow
 @each_format
 def test_cloud_storage(source, gs, format):

@@ -95,8 +95,7 @@ class LeRobotLayout(SaveLayout):
         )
         lists.close(manifest)
         concurrently(lambda own: _renumber(claim, *own), moved)
-        with claim.destination.on_disk(tables) as folder:
-            quantiles = stored_quantiles(folder, manifest)
+        quantiles = stored_quantiles(claim.destination, manifest)
         with claim.writing(files.TASKS) as stream:
             files.write_tasks(stream, list(self._tasks))
         with claim.writing(files.STATS) as stream:

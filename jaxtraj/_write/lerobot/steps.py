@@ -1,10 +1,11 @@
 """The tables and videos of an export, and the statistics of what they hold.
 
 An episode is written a block at a time, and measured on the way. Quantiles of the whole dataset
-cannot be merged from those of its episodes, so they take one more pass over the tables at the end.
+cannot be merged from those of its episodes, so they take passes over the tables at the end.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO
@@ -13,17 +14,20 @@ import numpy as np
 
 from jaxtraj._base.errors import listing
 from jaxtraj._base.progress import progress_bar
-from jaxtraj._base.threads import default_threads, for_each
+from jaxtraj._base.threads import ThreadPool, default_threads, for_each, map_in_order
 from jaxtraj._containers.arrow.table import open_table
 from jaxtraj._containers.arrow.values import to_numpy, write_parquet
 from jaxtraj._containers.video.encoder import encode_video
-from jaxtraj._io.locations import Location, MissingFile
+from jaxtraj._io.destination import Destination
+from jaxtraj._io.files import File
+from jaxtraj._io.locations import MissingFile
 from jaxtraj._stats.accumulators import Moments
 from jaxtraj._write.episodes import EpisodeToWrite
-from jaxtraj._write.lerobot import language, statistics
+from jaxtraj._write.lerobot import language
 from jaxtraj._write.lerobot.features import COUNTERS, ExportedFeature
 from jaxtraj._write.lerobot.manifest import TABLE, ExportManifest, numbered
 from jaxtraj._write.lerobot.statistics import (
+    Extent,
     Statistics,
     of_moments,
     of_pixels,
@@ -32,6 +36,7 @@ from jaxtraj._write.lerobot.statistics import (
 )
 
 BLOCK_BYTES = 4 << 20
+_TABLES_AHEAD = 16
 # LeRobot refuses a frame whose time is further than this from the step's, unless told otherwise.
 _TOLERANCE_S = 1e-4
 
@@ -123,10 +128,10 @@ class StepsWriter:
                 yield block | self._language(len(block["index"]))
 
         write_parquet(stream, measured())
+        extents = {f.name: Extent(moments.count, f.dims, f.dtype) for f, moments in found.items()}
+        ranked = quantiles(self._blocks, extents)
         for feature, moments in found.items():
-            blocks = functools.partial(self._blocks, feature)
-            own = of_moments(moments)
-            own |= quantiles(blocks, moments.count, feature.dims, feature.dtype)
+            own = of_moments(moments) | ranked[feature.name]
             self.statistics[feature.name] = own | {"count": np.array([self._length])}
 
     def _language(self, steps: int) -> dict[str, Any]:
@@ -135,8 +140,10 @@ class StepsWriter:
         changes, fps = self._episode.subtasks, self._manifest.fps
         return {language.PERSISTENT: language.language_column(changes, fps, steps)}
 
-    def _blocks(self, feature: ExportedFeature) -> Iterator[np.ndarray]:
-        return (self._read(feature, start).reshape(-1, feature.dims) for start in self._starts)
+    def _blocks(self, names: Sequence[str]) -> Iterator[tuple[str, np.ndarray]]:
+        for feature in (feature for feature in self._columns if feature.name in names):
+            for start in self._starts:
+                yield feature.name, self._read(feature, start).reshape(-1, feature.dims)
 
     def _read(self, feature: ExportedFeature, start: int) -> np.ndarray:
         if feature.name in self._only_block:
@@ -158,57 +165,43 @@ class StepsWriter:
         return steps + self._manifest.steps if name == "index" else steps
 
 
-def stored_quantiles(
-    folder: Location, manifest: ExportManifest
-) -> dict[str, statistics.Statistics]:
-    """Small columns are read together, since opening a table costs more than reading one."""
-
-    tables = [(folder / numbered(TABLE, n)).find() for n in range(manifest.next_file)]
-    if (found_tables := sum(map(bool, tables))) != manifest.episodes:
+def stored_quantiles(folder: Destination, manifest: ExportManifest) -> dict[str, Statistics]:
+    """Tables in a bucket are read where they lie, and only a few row groups are held at a time."""
+    tables = folder.files([numbered(TABLE, number) for number in range(manifest.next_file)])
+    if len(tables) != manifest.episodes:
         raise MissingFile(
-            f"it has {found_tables} of its {manifest.episodes} tables. Restore the others.",
+            f"it has {len(tables)} of its {manifest.episodes} tables. Restore the others.",
             file=folder.path,
         )
+    extents = {}
+    for feature in (feature for feature in manifest.features if feature.name in manifest.moments):
+        # The counters' upper bytes are zero, and would take a pass each.
+        is_short = feature.path in COUNTERS and feature.dtype.kind == "i" and manifest.steps < 2**32
+        dtype = np.dtype(np.uint32) if is_short else feature.dtype
+        rows = manifest.steps * math.prod(feature.shape[:-1])
+        extents[feature.name] = Extent(rows, feature.dims, dtype)
 
-    def blocks(features: Sequence[ExportedFeature]) -> Iterator[tuple[ExportedFeature, np.ndarray]]:
-        for file in filter(None, tables):
-            with open_table(file, "lerobot") as table:
-                for group, rows in enumerate(table.group_rows()):
-                    for feature in features:
-                        for block in table.blocks(feature.name, group, rows):
-                            yield feature, to_numpy(block).reshape(-1, feature.dims)
+    def read(file: File, names: Sequence[str]) -> Iterator[list[tuple[str, np.ndarray]]]:
+        with open_table(file, "lerobot") as table:
+            for group, rows in enumerate(table.group_rows()):
+                yield [
+                    (name, to_numpy(block).reshape(-1, extents[name].dims))
+                    for name in names
+                    for block in table.blocks(name, group, rows)
+                ]
 
-    def streamed(feature: ExportedFeature) -> Iterator[np.ndarray]:
-        return (block for _, block in blocks([feature]))
+    def blocks(names: Sequence[str]) -> Iterator[tuple[str, np.ndarray]]:
+        def begun(file: File) -> Iterator[list[tuple[str, np.ndarray]]]:
+            groups = read(file, names)
+            return itertools.chain([next(groups, [])], groups)
 
-    found = {}
-    columns = [feature for feature in manifest.features if feature.name in manifest.moments]
-    with progress_bar(None, "Quantiles", len(columns), "leaf") as advance:
-        for features in _fitting_together(columns, manifest.steps):
-            held: dict[ExportedFeature, list[np.ndarray]] = {}
-            for feature, block in blocks(features) if len(features) > 1 else ():
-                held.setdefault(feature, []).append(block)
-            for feature in features:
-                values = held[feature].copy if held else functools.partial(streamed, feature)
-                rows = manifest.steps * math.prod(feature.shape[:-1])
-                found[feature.name] = statistics.quantiles(
-                    values, rows, feature.dims, feature.dtype
-                )
+        with (
+            ThreadPool(_TABLES_AHEAD) as pool,
+            progress_bar(None, "Quantiles", len(tables), " tables") as advance,
+        ):
+            ahead = map_in_order(pool, begun, tables, _TABLES_AHEAD)
+            for groups in map(begun, tables) if folder.is_local else ahead:
+                yield from itertools.chain.from_iterable(groups)
                 advance(1)
-    return found
 
-
-def _fitting_together(
-    features: Sequence[ExportedFeature], steps: int
-) -> list[list[ExportedFeature]]:
-    """Groups that fit in the memory for sorting. A larger feature is alone."""
-    groups: list[list[ExportedFeature]] = []
-    room = 0
-    for feature in features:
-        nbytes = steps * math.prod(feature.shape) * feature.dtype.itemsize
-        if nbytes > room:
-            groups.append([])
-            room = statistics.MAX_SORTED_BYTES
-        groups[-1].append(feature)
-        room -= nbytes
-    return groups
+    return quantiles(blocks, extents)

@@ -16,6 +16,7 @@ from jaxtraj._formats.lerobot.info import as_number
 from jaxtraj._formats.lerobot.language import EVENTS, PERSISTENT
 from jaxtraj._formats.lerobot.listing import MARK
 from jaxtraj._io.atomic import AtomicFile, another_writer, is_temporary, written_in_order
+from jaxtraj._io.destination import Destination
 from jaxtraj._io.disk import locked, make_folder, remove_empty_folders, remove_file
 from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location
@@ -155,7 +156,7 @@ class LeRobotWriter(FormatWriter):
             self._catch_up()
             if (manifest := self._manifest) is None:
                 return
-            found = stored_quantiles(self.folder, manifest)
+            found = stored_quantiles(Destination(self.folder.path), manifest)
             with written_in_order(self._paths(files.STATS, files.INFO)) as (stats, info):
                 manifest.write_stats(stats, found)
                 manifest.write_info(info, len(self._tasks))
