@@ -50,7 +50,7 @@ def destination_at(folder: Location) -> "Destination":
             f"Nothing can be written to {folder.path}. Give a local path or a bucket's, and upload "
             "the result with that server's own tools."
         )
-    return _Bucket(store, folder.key)
+    return Bucket(store, folder.key)
 
 
 class Destination:
@@ -129,7 +129,7 @@ class Destination:
         return os.path.join(self.path, *filter(None, name.split("/")))
 
 
-class _Bucket(Destination):
+class Bucket(Destination):
     """Each file is made in the system's temporary folder, and uploaded. Its pickle has the keys."""
 
     is_local = False
@@ -166,6 +166,18 @@ class _Bucket(Destination):
     def remove(self, names: Sequence[str]) -> None:
         store, keys = self._store, list(map(self._path, names))
         concurrently(lambda key: store.ask(key, lambda: store.remove(key)), keys)
+
+    def under(self, folder: str) -> "Bucket":
+        return Bucket(self._store, self._path(folder))
+
+    def copy_from(self, source: "Bucket", names: Sequence[str]) -> None:
+        """Within one store."""
+
+        def copy(name: str) -> None:
+            store, key = self._store, self._path(name)
+            store.ask(key, lambda: store.copy(source._path(name), key))
+
+        concurrently(copy, names)
 
     def files(self, names: Sequence[str]) -> list[File]:
         store, key = (

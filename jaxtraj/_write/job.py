@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from posixpath import basename
 from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
@@ -18,7 +19,7 @@ from jaxtraj._arrays.array import Array
 from jaxtraj._base.errors import FormatError, JaxtrajError, listing
 from jaxtraj._base.segments import Ranges
 from jaxtraj._base.threads import ThreadPool, map_in_order
-from jaxtraj._formats.saved.unfinished import JOB, PART, WORK, JobFile, part_file
+from jaxtraj._formats.saved.unfinished import JOB, LAST_FILES, PART, STAGE, WORK, JobFile, part_file
 from jaxtraj._io.atomic import AtomicFile, is_temporary
 from jaxtraj._io.destination import Destination
 from jaxtraj._io.faults import StorageError
@@ -127,6 +128,14 @@ class Claim:
                 "it, or this worker does not see it: workers need a bucket or a shared file system."
             )
 
+    def is_begun(self) -> bool:
+        """Whether the folder is this job's, finished or not."""
+        try:
+            self.require()
+        except ClaimLost:
+            return self.is_finished()
+        return True
+
     def is_finished(self) -> bool:
         try:
             mark = self.destination.has(self.last) and self.destination.read(self.mark)
@@ -146,12 +155,21 @@ class Claim:
 
     def release(self) -> None:
         """Removes the parts and what killed workers left, and the description last."""
-        self.destination.remove(list(filter(is_work, set(self.destination.names(WORK)) - {JOB})))
+        remove_in_order(self.destination, filter(is_work, self.destination.names(WORK)))
         self.destination.remove([JOB])
 
 
 def is_work(name: str) -> bool:
-    return name == JOB or bool(PART.fullmatch(name)) or is_temporary(name.rpartition("/")[2])
+    is_staged = name.startswith(f"{STAGE}/")
+    return name == JOB or is_staged or bool(PART.fullmatch(name)) or is_temporary(basename(name))
+
+
+def remove_in_order(destination: Destination, names: Iterable[str]) -> None:
+    """All but `JOB`. What vouches for other files goes first, in case this is cut short."""
+    rest = set(names) - {JOB}
+    first = rest & {*LAST_FILES, *(f"{STAGE}/{name}" for name in (JOB, *LAST_FILES))}
+    destination.remove(list(first))
+    destination.remove(list(rest - first))
 
 
 @dataclasses.dataclass(frozen=True)

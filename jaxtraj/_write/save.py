@@ -16,16 +16,16 @@ from jaxtraj._base.executors import Executor, require_executor, run_on, task_edg
 from jaxtraj._base.progress import Advance, progress_bar
 from jaxtraj._base.threads import for_each, thread_budget
 from jaxtraj._episodes.episodes import Episodes, leaves_of, live_episodes
-from jaxtraj._formats.saved.unfinished import JOB, LAST_FILES, WORK, JobFile
+from jaxtraj._formats.saved.unfinished import JOB, LAST_FILES, STAGE, WORK, JobFile
 from jaxtraj._io.atomic import is_temporary, new_folder, remove_abandoned
-from jaxtraj._io.destination import Destination, destination_at, locate
+from jaxtraj._io.destination import Bucket, Destination, destination_at, locate
 from jaxtraj._io.locations import Location
 from jaxtraj._io.urls import real_path, usual_spelling
 from jaxtraj._write.arrays import ArraysLayout
 from jaxtraj._write.episodes import EpisodesToWrite
 from jaxtraj._write.format import WriteOptions, is_taken
 from jaxtraj._write.identity import job_digest
-from jaxtraj._write.job import Claim, SaveLayout, SaveTask, is_work, merge
+from jaxtraj._write.job import Claim, SaveLayout, SaveTask, is_work, merge, remove_in_order
 from jaxtraj._write.lerobot.layout import LeRobotLayout
 from jaxtraj._write.writer import WRITERS, checked_fps, checked_quality
 
@@ -70,7 +70,7 @@ def save(
     )
     if destination.is_local:
         remove_abandoned(place.path, keep=WORK if resume else None)
-    is_unfinished = destination.has(JOB) and not any(map(destination.has, LAST_FILES))
+    is_unfinished = _is_unfinished(destination)
     replaces = not resume and (is_taken(folder) if destination.is_local else destination.names())
     if replaces and not overwrite:
         raise _taken(folder.path, is_unfinished)
@@ -81,7 +81,18 @@ def save(
     except FormatError as error:
         raise error.within(folder.path) from None
 
-    if replaces and (is_unfinished or not destination.is_local):
+    if isinstance(destination, Bucket) and shard is None:
+        # The old dataset stays until the new one is whole.
+        stage, begins = destination.under(STAGE), replaces and not is_unfinished
+        if begins:
+            _take_over(stage, saving.job)
+        if begins or (resume and saving.claim_on(stage).is_begun()):
+            outcome = saving.run(stage, True, (0, 1))
+            now = locate(path, storage_options, "The folder to save to")  # Hours may have passed.
+            _require_replaceable(now, episodes, _is_unfinished(destination))
+            _move_in(destination, saving.claim_on(destination), saving.job)
+            return outcome
+    if replaces and is_unfinished:
         _take_over(destination, saving.job)
         replaces, resume = False, True
     if not destination.is_local or ((resume or executor is not None) and not replaces):
@@ -112,9 +123,11 @@ class _Saving:
         digest = job_digest(f"{edges} {self._layout.description()}", to_write.each())
         self.job = JobFile(digest, edges)
 
+    def claim_on(self, destination: Destination) -> Claim:
+        return Claim(destination, self.job.digest, self._layout.last, self._layout.mark)
+
     def run(self, destination: Destination, resume: bool, shard: tuple[int, int]) -> SaveResult:
-        job, layout = self.job, self._layout
-        claim = Claim(destination, job.digest, layout.last, layout.mark)
+        job, layout, claim = self.job, self._layout, self.claim_on(destination)
         claim.unless_finished(lambda: self._claim(claim, resume))
         if claim.is_finished():
             claim.release()
@@ -212,12 +225,26 @@ def _taken(path: str, is_unfinished: bool, resume: bool = False) -> FileExistsEr
     )
 
 
-def _take_over(destination: Destination, job: JobFile) -> None:
+def _is_unfinished(destination: Destination) -> bool:
+    return destination.has(JOB) and not any(map(destination.has, LAST_FILES))
+
+
+def _move_in(bucket: Bucket, claim: Claim, job: JobFile) -> None:
+    """The stage stays whole until its copy is, so `resume` can do this again."""
+    stage = bucket.under(STAGE)
+    _take_over(bucket, job, spares_stage=True)
+    bucket.copy_from(stage, [n for n in stage.names() if n != claim.last and not is_work(n)])
+    claim.require()
+    bucket.copy_from(stage, [claim.last])
+    claim.release()
+
+
+def _take_over(destination: Destination, job: JobFile, spares_stage: bool = False) -> None:
     """At every moment, what is left is a whole dataset or an unfinished one that nobody resumes."""
     with destination.writing(JOB, WORK, replace=True) as stream:
         stream.write(JobFile("", []).encode())
-    destination.remove([name for name in LAST_FILES if destination.has(name)])
-    destination.remove([name for name in destination.names() if name != JOB and _is_ours(name)])
+    names = (n for n in destination.names() if not (spares_stage and n.startswith(f"{STAGE}/")))
+    remove_in_order(destination, filter(_is_ours, names))
     # The folder is never unclaimed, or what the old job's workers still upload would block it.
     with destination.writing(JOB, WORK, replace=True) as stream:
         stream.write(job.encode())

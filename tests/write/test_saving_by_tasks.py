@@ -18,6 +18,7 @@ from helpers import ROOT, assert_all_same, load
 
 import jaxtraj
 from jaxtraj.__main__ import main
+from jaxtraj._io.destination import Bucket
 from jaxtraj._io.remote.buckets import FsspecStore
 from jaxtraj._io.remote.files import RemoteFile
 
@@ -240,6 +241,41 @@ def test_only_what_we_wrote_is_overwritten(source, out, format):
     assert_as_in_one_process(out, source, format)
     with pytest.raises(FileExistsError, match="loaded from"):
         load(out.url, **out.options).save(out.url, overwrite=True, **options)
+
+
+@each_format
+@pytest.mark.parametrize(
+    "kind", ["memory", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("s3", "gs"))]
+)
+def test_a_failed_overwrite_in_a_bucket_loses_nothing(source, format, kind, request, monkeypatch):
+    given = {} if kind == "memory" else request.getfixturevalue(kind)
+    out = Folder(f"{kind}://lab/{uuid.uuid4().hex}", given)
+    episodes, options = load(source), FORMATS[format] | out.options
+    episodes[:0:-1].save(out.url, **out.options)
+    old, new = out.files(), episodes[:4]
+    with pytest.raises(concurrent.futures.BrokenExecutor):
+        new.save(out.url, overwrite=True, executor=Unkind(most=3), **options)
+    assert old.items() <= out.files().items()
+    assert_all_same(load(out.url, stream=True, **out.options), episodes[:0:-1])
+    with pytest.raises(FileExistsError, match="not saved from the same data"):
+        episodes.save(out.url, resume=True, **options)
+
+    def cut_short(bucket, stage, names):
+        copy(bucket, stage, names[:2])
+        raise KeyboardInterrupt
+
+    copy, executor = Bucket.copy_from, Unkind()
+    with monkeypatch.context() as patch:
+        patch.setattr(Bucket, "copy_from", cut_short)
+        with pytest.raises(KeyboardInterrupt):
+            new.save(out.url, resume=True, executor=executor, **options)
+    with pytest.raises(jaxtraj.FormatError, match="not finished.*resume=True"):
+        load(out.url, **out.options)
+    new.save(out.url, resume=True, executor=executor, **options)
+    assert len(executor.sent) == 1 + 1  # The missing task and the merge, in the first of the two.
+    new.save(expected := source.with_name("expected"), **FORMATS[format])
+    assert out.files().keys() == Folder(str(expected), {}).files().keys()
+    assert_all_same(load(out.url, stream=True, **out.options), load(expected))
 
 
 def overwrite_during_uploads(old, new, path, format):

@@ -16,6 +16,8 @@ WORK = "jaxtraj.unfinished"
 JOB = f"{WORK}/job.json"
 # In each format, what is written last.
 LAST_FILES = (MANIFEST, "meta/info.json")
+# In a bucket, the dataset that is to replace the one around it.
+STAGE = f"{WORK}/new"
 PART = re.compile(rf"{re.escape(WORK)}/[0-9]{{6,}}\.[0-9a-f]+\.part")
 
 _VERSION = 1

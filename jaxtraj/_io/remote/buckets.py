@@ -9,6 +9,7 @@ import contextlib
 import functools
 import inspect
 import os
+import tempfile
 import uuid
 from collections.abc import Mapping
 from typing import Any
@@ -83,6 +84,12 @@ class FsspecStore(Store):
             return False
         self.client.mv(temporary, path)
         return True
+
+    def copy(self, source: str, name: str) -> None:
+        """Through the temporary folder, since not every file system copies, or does so whole."""
+        with tempfile.TemporaryDirectory(prefix="jaxtraj.") as folder:
+            self.client.get_file(self._path(source), local := os.path.join(folder, "copy"))
+            self.put(name, local, replace=True)
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -161,6 +168,9 @@ class _ObjectStore(FsspecStore):
     @abc.abstractmethod
     async def _request(self, client: Any, file: Stored, start: int, into: memoryview) -> int:
         """Fills the buffer from this version. Returns how many bytes came."""
+
+    def copy(self, source: str, name: str) -> None:
+        self.client.cp_file(self._path(source), self._path(name))
 
 
 class CloudStorage(_ObjectStore):
