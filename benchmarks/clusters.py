@@ -26,7 +26,8 @@ from harness import DATA, ROOT, SCRATCH, Row, in_own_process, peak_megabytes, re
 import jaxtraj
 from jaxtraj._load.load import load_for_one_pass
 
-EPISODES, ROUNDS, IDLE_SECONDS = 8, 2, 8
+# Episodes for each worker, in a round.
+EPISODES, ROUNDS, IDLE_SECONDS = 8, 2, 6
 OUT = SCRATCH / "clusters_out"
 
 
@@ -125,26 +126,28 @@ def on_dask() -> Iterator[Row]:
                 [time.perf_counter(), own, time.process_time() - own, cpu_seconds(workers)]
             )
 
-        def convert(addresses: list[str], episodes: int) -> np.ndarray:
+        def convert(addresses: list[str], episodes: slice) -> np.ndarray:
             shutil.rmtree(OUT, ignore_errors=True)
             before = clocks()
-            loaded = load_for_one_pass(dataset, limit=episodes, **options)
+            loaded = load_for_one_pass(dataset, limit=episodes.stop, **options)[episodes]
             loaded.save(OUT, jpeg=95, executor=client.get_executor(pure=False, workers=addresses))
             return clocks() - before
 
         for address in pids:  # Its imports.
-            convert([address], 1)
+            convert([address], slice(1))
         one, two, idle = np.zeros((3, 4))
-        for _ in range(ROUNDS):
-            one += convert(list(pids)[:1], EPISODES)
-            two += convert(list(pids), EPISODES)
+        for turn in range(ROUNDS):
+            # Both jobs take about as long, and over the rounds they have the same episodes.
+            first = turn % 2 * EPISODES
+            one += convert([list(pids)[turn % 2]], slice(first, first + EPISODES))
+            two += convert(list(pids), slice(2 * EPISODES))
             before = clocks()
             time.sleep(IDLE_SECONDS)
             idle += clocks() - before
     shutil.rmtree(OUT)
     frames = ROUNDS * EPISODES * shuffled_video.STEPS * len(shuffled_video.CAMERAS)
     work = "AV1 480x640 to JPEG 168x224 on two Dask workers"
-    yield Row(work, "One worker", "frames/s", frames / two[0], frames / one[0], 1.7)
+    yield Row(work, "One worker", "frames/s", 2 * frames / two[0], frames / one[0], 1.7)
     # The scheduler's idling varies by more than a job adds to it, which must not count as a gain.
     driver = two[1] + max(0, two[2] - idle[2] * two[0] / idle[0])
     work = "The driver's CPU time for that, above an idle cluster's"

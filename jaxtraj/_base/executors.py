@@ -4,8 +4,12 @@ All that is asked of one is `submit(fn, *args).result()`. It may run a task twic
 """
 
 import collections
+import ctypes
 import dataclasses
+import functools
+import os
 import pickle
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, TypeVar
 
@@ -22,6 +26,7 @@ SMALL_LEAF_WEIGHT = 32
 _LEAST_TASKS = 64
 # Enough to keep some hundred workers busy while the earliest task is waited for.
 TASKS_IN_FLIGHT = 2048
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 _Result = TypeVar("_Result")
 
@@ -88,7 +93,20 @@ class _Sent:
     pickled: bytes
 
 
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Dask has glibc give back all that is freed, so each frame's buffers would be faulted in anew.
+
+    That adds half to the time of a conversion. These are the limits that glibc comes to by itself.
+    """
+    is_dasks = sys.platform == "linux" and os.environ.get("MALLOC_TRIM_THRESHOLD_") == "65536"
+    if is_dasks and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
 def run_task(sent: _Sent) -> Any:
+    _keep_freed_memory()
     with warnings_muted():  # That frames are read from the dataset is the very purpose.
         task = pickle.loads(sent.pickled)
     return task()

@@ -1,6 +1,7 @@
 """Dask, a process pool and submitit, with workers and drivers that are really killed."""
 
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -57,6 +58,22 @@ def test_from_bucket_to_bucket_on_dask(client, s3, tmp_path):
     assert fitted == jaxtraj.Normalizer.fit(expected, modes)
     with pytest.raises(TypeError, match="get_executor"):
         jaxtraj.check(streamed, executor=client)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Dask's setting is glibc's")
+def test_a_dask_worker_uses_freed_memory_again(client, source):
+    def page_faults():
+        import resource
+
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        for _ in range(100):
+            np.ones(1 << 20, np.uint8)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+    [worker, _] = client.run(os.getpid)
+    executor = client.get_executor(pure=False, workers=[worker])
+    load(source).save(source.with_name("out"), executor=executor)
+    assert executor.submit(page_faults).result() < 2000  # Otherwise 256 for each array.
 
 
 def test_a_dask_worker_is_killed_in_the_middle_of_an_episode(client, source, s3, tmp_path):
