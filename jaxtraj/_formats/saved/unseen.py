@@ -21,7 +21,7 @@ from jaxtraj._formats.saved.manifest import episode_file
 from jaxtraj._formats.saved.summary import Summarised, summary_of
 from jaxtraj._io.faults import FileChanged
 from jaxtraj._io.remote.files import RemoteFile, concurrently
-from jaxtraj._io.remote.store import Store, Stored
+from jaxtraj._io.remote.store import Get, Store, Stored
 
 # The names in one answer of a bucket's listing.
 LISTING_PAGE = 1000
@@ -77,6 +77,10 @@ class UnseenFile(RemoteFile):
     @stored.setter
     def stored(self, stored: Stored) -> None:
         self.confirmed = stored
+
+    def fetch_in_loop(self, buffer: memoryview, offset: int) -> Get | None:
+        """Confirming takes a thread, or the files of a batch would wait for one another."""
+        return super().fetch_in_loop(buffer, offset) if self.confirmed else None
 
     def _confirm(self) -> Stored:
         name = self.folder.name_of(self._summary.number)
