@@ -4,7 +4,7 @@ python benchmarks/gil_share.py [--lines] [NAME ...]
 
 It needs `py-spy`, and leave to attach to a process. One thread reads, so that none waits for the
 GIL. Two profilers sample it at once: one counts running threads, and one the holder of the GIL.
-Each case is also run as a bare loop of the codec's and the resizer's own calls, on the same frames.
+Most cases also run as a bare loop of the same calls to the codec and the resizer.
 """
 
 import argparse
@@ -65,10 +65,11 @@ def rows(names: list[str] | None = None, shows_lines: bool = False) -> Iterator[
     for name in names or CASES:
         case = CASES[name]
         command = [sys.executable, __file__, name, "--read", str(_dataset(case.dataset, footage))]
-        ours, bare = _percent(command, shows_lines), _percent([*command, "--bare"], False)
-        work = f"{case.work}: time with the GIL"
+        work, ours = f"{case.work}: time with the GIL", _percent(command, shows_lines)
         yield Row(work, "The goal", "%", ours, case.most_percent, 1)
-        yield Row(work, "The libraries' calls alone", "%", ours, bare, None)
+        if name != "h264":  # Its calls depend on what is kept.
+            bare = _percent([*command, "--bare"], False)
+            yield Row(work, "The libraries' calls alone", "%", ours, bare)
 
 
 def _percent(command: list[str], shows_lines: bool) -> float:
@@ -117,10 +118,12 @@ def _read(case: Case, dataset: Path) -> None:
 
 
 def _read_bare(case: Case, dataset: Path) -> None:
-    """The frames of one episode in order, from RAM, over and over."""
-    frames = _bare_jpegs(dataset) if case.dataset.endswith("jpeg") else _bare_video(dataset)
+    """The frames of one episode, from RAM, over and over."""
+    is_jpeg = case.dataset.endswith("jpeg")
+    frames = _bare_jpegs(dataset) if is_jpeg else _bare_video(dataset, "pool" in case.batches)
     resizer, rgb = cykooz.Resizer(), cykooz.PixelType.U8x3
     options = cykooz.ResizeOptions(cykooz.ResizeAlg.convolution(cykooz.FilterType.bilinear))
+    np.empty(16 << 20, np.uint8)  # As in jaxtraj, so that glibc keeps the resizer's copies.
     first = next(frames)
     # Filling the resizer's `bytes` would hold the GIL too, so it is left out.
     (height, width, _), pixels = first.shape, first.tobytes()
@@ -132,13 +135,23 @@ def _read_bare(case: Case, dataset: Path) -> None:
             small.get_buffer()
 
 
-def _bare_video(dataset: Path) -> Iterator[np.ndarray]:
+def _bare_video(dataset: Path, is_in_order: bool) -> Iterator[np.ndarray]:
+    """Unless in order, each frame is decoded from its key frame."""
     with av.open(str(dataset / "footage")) as container:
         stream, reformatter = container.streams.video[0], av.video.reformatter.VideoReformatter()
-        stream.thread_count = 1
-        for packet in itertools.cycle([each for each in container.demux(stream) if each.size]):
-            for picture in stream.decode(packet):
-                yield reformatter.reformat(picture, format="rgb24", threads=1).to_ndarray()
+        codec, packets = stream.codec_context, [p for p in container.demux(stream) if p.size]
+        codec.thread_count, shape = 1, (codec.height, codec.width, 3)
+        runs: list[list[av.Packet]] = []
+        for packet in packets:
+            runs.append([packet] if is_in_order or packet.is_keyframe else [*runs[-1], packet])
+        for run in itertools.cycle(runs):
+            if not is_in_order:
+                codec.flush_buffers()
+            for packet in run:
+                pictures = codec.decode(packet)
+            for picture in pictures:
+                (rgb,) = reformatter.reformat(picture, format="rgb24", threads=1).planes
+                yield np.ndarray(shape, np.uint8, rgb, 0, (rgb.line_size, 3, 1))
 
 
 def _bare_jpegs(dataset: Path) -> Iterator[np.ndarray]:
