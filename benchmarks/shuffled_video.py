@@ -71,8 +71,7 @@ class Case(NamedTuple):
 POOL = {"pool": 32}
 CASES = {
     "4x": Case("h264_250", 32, 4, {}, 500, 120, {LEROBOT: 20}),
-    # Two epochs would take 20 minutes. This is five times what the memory holds.
-    "100x": Case("h264_250", 160, 100, {}, 64, 20, {LEROBOT: 2.5}),
+    "100x": Case("h264_250", 32, 100, {}, 500, 30, {LEROBOT: 2.5}),
     "pool": Case("h264_250", 160, 4, POOL, 500, 270, {IN_ORDER: 0.8, RERUN: 1.5}),
     "run": Case("h264_250", 160, 10, POOL | {"run": 64}, 250, 80, {IN_ORDER: 0.4}),
     "every_30": Case("h264_30", 16, 4, {}, 250, 100, {LEROBOT: 4}),
