@@ -11,7 +11,8 @@ from jaxtraj._checks.check import check
 from jaxtraj._checks.findings import SEVERITIES, Finding, Findings, finding
 from jaxtraj._cli.common import ExitCode, add_command, add_dataset, load_arguments, print_json
 from jaxtraj._cli.propose import require_place, write_proposals
-from jaxtraj._cli.workers import add_workers, executor_of
+from jaxtraj._cli.workers import add_workers, executor_of, streamed_if_possible
+from jaxtraj._io.urls import is_url
 from jaxtraj._load.load import open_dataset
 
 
@@ -44,13 +45,16 @@ def register(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> ExitCode:
     proposed = None if arguments.propose is None else require_place(arguments)
-    dataset = open_dataset(**load_arguments(arguments), cache="none")
-    with warnings.catch_warnings(action="ignore"):  # What these would say becomes findings.
-        dataset.keep_columns()  # Keeps nothing, but lets the readers verify their files.
-        episodes = dataset.finish()
-    skipped = [_unreadable(entry) for entry in episodes.info["skipped"]]
+    # A cluster's workers would not see what this machine has downloaded.
+    streams = bool(arguments.dask) and any(map(is_url, arguments.path))
     with executor_of(arguments) as executor:
+        given = load_arguments(arguments) | {"cache": "none", "executor": executor}
+        dataset, _ = streamed_if_possible(open_dataset, given, streams)
+        with warnings.catch_warnings(action="ignore"):  # What these would say becomes findings.
+            dataset.keep_columns()  # Keeps nothing, but lets the readers verify their files.
+            episodes = dataset.finish()
         checked = check(episodes, executor=executor)
+    skipped = [_unreadable(entry) for entry in episodes.info["skipped"]]
     findings = Findings(
         (found for found in (*skipped, *checked) if found.kind not in arguments.ignore),
         [*episodes.meta, *({"file": f.file, "name": f.episode} for f in skipped if f.episode)],

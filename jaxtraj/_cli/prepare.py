@@ -1,7 +1,6 @@
 """`jaxtraj cache`, `index` and `convert`: work that is done once, ahead of training."""
 
 import argparse
-import contextlib
 import json
 import re
 from typing import Any
@@ -19,12 +18,11 @@ from jaxtraj._cli.common import (
     print_json,
     print_table,
 )
-from jaxtraj._cli.workers import add_workers, executor_of
+from jaxtraj._cli.workers import add_workers, executor_of, streamed_if_possible
 from jaxtraj._episodes.episodes import Episodes, leaves_of
 from jaxtraj._io.disk import cache_folder
 from jaxtraj._io.disk_cache import ListedEntry, list_entries
 from jaxtraj._io.remote.download import list_downloads
-from jaxtraj._io.remote.remotes import CannotStream
 from jaxtraj._io.urls import as_shown, is_url, shares_options
 from jaxtraj._load.load import load, load_for_one_pass, open_dataset
 from jaxtraj._write.save import save
@@ -146,15 +144,11 @@ def _register_index(commands: Any) -> None:
 def _index(arguments: argparse.Namespace) -> ExitCode:
     # With this mode, the small leaves are not read back into RAM.
     given: dict[str, Any] = load_arguments(arguments) | {"index": arguments.output, "cache": "none"}
-    streams = arguments.stream or any(map(is_url, arguments.path))
+    has_urls = any(map(is_url, arguments.path))
     with executor_of(arguments) as executor:
         given["executor"] = executor
-        try:
-            episodes = open_dataset(**{**given, "stream": streams}).finish()
-        except CannotStream:
-            if arguments.stream:
-                raise
-            episodes, streams = open_dataset(**given).finish(), False
+        dataset, streams = streamed_if_possible(open_dataset, given, has_urls)
+        episodes = dataset.finish()
     note = ", for stream=True" if streams and not arguments.stream else ""
     print(printable(f"Indexed {_extent(episodes)} in {as_shown(arguments.output)}{note}"))
     return ExitCode.DONE
@@ -226,11 +220,7 @@ def _convert(arguments: argparse.Namespace) -> ExitCode:
 
 def _to_convert(options: dict[str, Any], is_spread: bool) -> Episodes:
     """A job that is spread leaves the large leaves to its tasks, and downloads nothing."""
-    if is_spread and not options["stream"]:
-        with contextlib.suppress(CannotStream):
-            streamed: dict[str, Any] = options | {"stream": True}
-            return load_for_one_pass(**streamed)
-    return load_for_one_pass(**options)
+    return streamed_if_possible(load_for_one_pass, options, is_spread)[0]
 
 
 def _episodes(arguments: argparse.Namespace, executor: Executor | None) -> Episodes:

@@ -5,14 +5,17 @@ import contextlib
 import multiprocessing
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from typing import Any, TypeVar
 
 from jaxtraj._base.arguments import whole_number
 from jaxtraj._base.errors import require
 from jaxtraj._base.executors import Executor
 from jaxtraj._base.threads import WAIT_SECONDS, ThreadPool, default_threads, thread_budget
+from jaxtraj._io.remote.remotes import CannotStream
 
+_Loaded = TypeVar("_Loaded")
 # What lasts as long as a worker does.
 _WORKER = contextlib.ExitStack()
 
@@ -70,3 +73,13 @@ def _end_with_parent(watcher: ThreadPool) -> None:
         parent.join(WAIT_SECONDS)
         if not parent.is_alive():
             os._exit(1)
+
+
+def streamed_if_possible(
+    load: Callable[..., _Loaded], options: dict[str, Any], is_wanted: bool
+) -> tuple[_Loaded, bool]:
+    """What `load(**options)` gives, and whether it is a stream."""
+    if is_wanted and not options["stream"]:
+        with contextlib.suppress(CannotStream):
+            return load(**options | {"stream": True}), True
+    return load(**options), options["stream"]

@@ -18,6 +18,7 @@ from helpers import ROOT, assert_all_same, load
 
 import jaxtraj
 from jaxtraj.__main__ import main
+from jaxtraj._io.remote.download import CachedRemoteFile
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="SIGKILL")]
 
@@ -37,7 +38,7 @@ def source(tmp_path):
     return tmp_path / "source"
 
 
-def test_from_bucket_to_bucket_on_dask(client, s3, tmp_path):
+def test_from_bucket_to_bucket_on_dask(client, s3, tmp_path, count_calls):
     top, options = f"s3://lab/{uuid.uuid4().hex}", {"storage_options": s3}
     executor = client.get_executor(pure=False)
     flags = ["--dask", client.scheduler.address, "--storage-options"]
@@ -45,7 +46,9 @@ def test_from_bucket_to_bucket_on_dask(client, s3, tmp_path):
     load(VIDEO).save(f"{top}/video", format="lerobot", executor=executor, **options)
     assert main(["convert", f"{top}/video", f"{top}/jpeg", "--jpeg", "95", *flags]) == 0
     assert main(["index", f"{top}/video", "-o", f"{top}/video.index", *flags]) == 0
-    assert main(["check", f"{top}/jpeg", "--stream", *flags]) == 0
+    downloads = count_calls(CachedRemoteFile, "download")
+    assert main(["check", f"{top}/jpeg", *flags]) == 0
+    assert not downloads
 
     load(VIDEO).save(tmp_path / "video", format="lerobot")
     load(tmp_path / "video").save(tmp_path / "jpeg", jpeg=95)

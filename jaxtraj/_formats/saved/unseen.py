@@ -90,7 +90,7 @@ class UnseenFile(RemoteFile):
             FileChanged,
             name,
             f"{'is not the file that was saved' if found else 'is missing'}. Restore it, or load "
-            "with on_error='skip' or an `index`, which look at every file when they open it.",
+            "with on_error='skip', which looks at every file first.",
         )
 
     def _is_as_saved(self, found: Stored) -> bool:
