@@ -81,6 +81,7 @@ nav:
       - devices.md
       - saving.md
       - clusters.md
+      - scale.md
   - Look up:
       - api.md
       - benchmarks.md

@@ -27,7 +27,7 @@ import jaxtraj
 from jaxtraj._load.load import load_for_one_pass
 
 # Episodes for each worker, in a round.
-EPISODES, ROUNDS, IDLE_SECONDS = 8, 2, 6
+EPISODES, ROUNDS, IDLE_SECONDS = 8, 2, 8
 OUT = SCRATCH / "clusters_out"
 
 
