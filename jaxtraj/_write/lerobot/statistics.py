@@ -58,7 +58,7 @@ def quantiles(blocks: Blocks, shapes: Mapping[str, Extent]) -> dict[str, Statist
     finders = {name: _finders(shapes[name], ranks[name][0]) for name in shapes}
     waiting = [(name, finder) for name in shapes for finder in finders[name]]
     while waiting:
-        chosen: dict[str, list[_Sorting | _Selection]] = {}
+        chosen: dict[str, list[_Sorting | _RadixSelection]] = {}
         room = 2 * MAX_SORTED_BYTES
         for name, finder in waiting:
             if finder.nbytes <= room or not chosen:
@@ -110,7 +110,7 @@ class _Sorting:
         self.ranked = values[self._ranks]
 
 
-class _Selection:
+class _RadixSelection:
     """Radix selection: the values at some ranks of some dimensions, from the highest byte down.
 
     Each pass counts the next byte of the values that agree with the bytes found so far.
@@ -155,12 +155,12 @@ class _Selection:
         self._counts += np.array([np.bincount(own, minlength=dims * 256) for own in agreeing])
 
 
-def _finders(extent: Extent, ranks: np.ndarray) -> Sequence[_Sorting | _Selection]:
+def _finders(extent: Extent, ranks: np.ndarray) -> Sequence[_Sorting | _RadixSelection]:
     rows, dims, dtype = extent
     if (nbytes := rows * dims * dtype.itemsize) <= MAX_SORTED_BYTES:
         return [_Sorting(ranks, nbytes)]
     groups = (slice(at, min(at + _DIMS_AT_A_TIME, dims)) for at in range(0, dims, _DIMS_AT_A_TIME))
-    return [_Selection(ranks, group, dtype) for group in groups]
+    return [_RadixSelection(ranks, group, dtype) for group in groups]
 
 
 def _flipped(bits: np.ndarray, dtype: np.dtype, is_key: bool) -> np.ndarray:
