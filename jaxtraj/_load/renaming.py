@@ -1,14 +1,16 @@
-"""`rename`: a reader's answers under their new paths, which alone the rest of `load` knows."""
+"""A reader's answers under their new names, which alone the rest of `load` knows."""
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from jaxtraj._arrays.array import Array, Arrays
 from jaxtraj._base.errors import FormatError, SelectionError, printable
 from jaxtraj._base.paths import Wants, find_clash, moved, no_match, reroot, root, under
-from jaxtraj._episodes.agreement import RECOMPUTED
+from jaxtraj._episodes.agreement import FPS_RANGE, RECOMPUTED
+from jaxtraj._episodes.corrections import CORRECTIONS, EDITS_DIGEST
+from jaxtraj._episodes.mixture import DATASETS, part_names
 from jaxtraj._episodes.selection import OBS_VIEWS
 from jaxtraj._formats.reader import (
     Contents,
@@ -55,6 +57,30 @@ def _stored_wants(moves: Mapping[str, str], wants: Wants) -> Wants:
         return any(root(new) == "action" or wants(new) for new in (moved(path, moves), *below))
 
     return wants_stored
+
+
+def _without_our_keys(info: Mapping[str, Any]) -> dict[str, Any]:
+    """What a dataset has under a key that jaxtraj acts on moves aside, unless we saved it so."""
+
+    def is_list_of(kind: Any, values: Any) -> bool:
+        return isinstance(values, list | tuple) and all(isinstance(x, kind) for x in values)
+
+    def is_part(own: Any) -> bool:
+        return isinstance(own, Mapping) and is_list_of(Hashable, own.get("splits"))
+
+    info, parts, rates = dict(info), info.get(DATASETS), info.get(FPS_RANGE, ())
+    is_ours = {
+        DATASETS: not isinstance(parts, Mapping) or all(map(is_part, parts.values())),
+        FPS_RANGE: is_list_of(int | float, rates) and len(rates) == 2 and min(rates) > 0,
+        RECOMPUTED: is_list_of(str, info.get(RECOMPUTED)),
+        **dict.fromkeys((CORRECTIONS, EDITS_DIGEST, "skipped", "notices"), False),
+    }
+    for key in [key for key in info if not is_ours.get(key, True)]:
+        if (value := info.pop(key)) is not None:
+            info[f"stored_{key}"] = value
+    if part_names(info):
+        info[DATASETS] = {name: _without_our_keys(own) for name, own in info[DATASETS].items()}
+    return info
 
 
 def _renamed_listing(listed: Listing, moves: Moves) -> Listing:
@@ -123,6 +149,7 @@ class OpenDataset:
             if error.file is not None or printable(reader.path) in str(error):
                 raise
             raise error.within(reader.path) from error.__cause__
+        self.listing.info = _without_our_keys(self.listing.info)
         if moves.table:
             self.listing = _renamed_listing(self.listing, moves)
         self._moves = moves

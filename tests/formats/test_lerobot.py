@@ -289,3 +289,14 @@ def test_droids_column_says_which_episodes_succeeded(tmp_path):
         steps = len(episode.pop("next.success"))
         episode["is_episode_successful"] = np.full(steps, number != 1)
     assert load(write_dataset(tmp_path, episodes), success_only=True).lengths.tolist() == [3, 5]
+
+
+@pytest.mark.parametrize("key", ["datasets", "corrections", "fps_range", "recomputed", "notices"])
+@pytest.mark.parametrize("value", [{"monday": 3}, {"monday": {"episodes": 3}}])
+def test_a_key_of_info_that_jaxtraj_uses_too_is_kept_aside(tmp_path, key, value):
+    for name in "ab":
+        written(tmp_path / name)
+        edit_info(tmp_path / name, lambda info: info.update({key: value}))
+    episodes = load([tmp_path / "a", tmp_path / "b"], rename={"command": "action"})
+    assert episodes.info[f"stored_{key}"] == value and not episodes.info.get(key)
+    assert len(jaxtraj.concat([episodes, episodes])) == 4 * len(LENGTHS)
