@@ -4,7 +4,8 @@ python benchmarks/streamed_shuffle.py [NAME ...]
 
 Two cameras of real 480x640 footage, beside the same batches from local files. A run is one epoch of
 every 11th step, so that no two samples share a chunk, as in a large dataset. It counts from the
-call of `batches`, and so pays for the videos' headers. The server shares the cores.
+call of `batches`, and so pays for the videos' headers. The server shares the cores, so it is
+a light one; see `light_server.py`.
 """
 
 import functools
@@ -21,7 +22,7 @@ import h5py
 import numpy as np
 import shuffled_video
 from harness import DATA, SCRATCH, Row, in_rounds, report, warm_up
-from stand_in import StandInProcess
+from light_server import LightServer
 
 import jaxtraj
 
@@ -40,7 +41,7 @@ def rows(*names: str) -> Iterator[Row]:
         "v2": ("LeRobot v2.1, AV1", lambda: gil_share._dataset("av1", footage), 0.6),
         "jpeg": ("Saved JPEG", lambda: gil_share._dataset("jpeg", footage), None),
     }
-    with StandInProcess(SCRATCH, DELAY) as server:
+    with LightServer(SCRATCH, DELAY) as server:
         for name in names or datasets:
             work, make, target = datasets[name]
             warm_up(folder := make(), 1000)
@@ -52,7 +53,7 @@ def rows(*names: str) -> Iterator[Row]:
 
 
 def _compare(
-    work: str, folder: Path, places: dict[str, Any], server: StandInProcess, target: float | None
+    work: str, folder: Path, places: dict[str, Any], server: LightServer, target: float | None
 ) -> Iterator[Row]:
     fetched = {}
 

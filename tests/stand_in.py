@@ -58,6 +58,7 @@ class StandIn(_Addresses):
 
     Attributes:
         log: Every request since the last `counts`.
+        elsewhere: The host of the signed addresses.
         tags: By repository, `{tag: folder}`: other revisions than `main`, each in a served folder.
         gated, private: Repositories that want `TOKEN`, for their files or for everything. Without
             it, a gated one lists its large files with stars for a hash.
@@ -75,7 +76,7 @@ class StandIn(_Addresses):
         self._faults, self._signature, self._active = [], 0, 0
         self._lock, self._ended, self._hashes = threading.Lock(), threading.Event(), {}
         self._servers = [_Server(self) for _ in range(2)]
-        self.endpoint, self._elsewhere = (
+        self.endpoint, self.elsewhere = (
             f"http://127.0.0.1:{server.server_port}" for server in self._servers
         )
 
@@ -296,7 +297,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         headers = {"X-Repo-Commit": commit, "X-Linked-Etag": f'"{oid}"'}
         if "lfs" not in entry:
             return self.send_file(f"{folder}/{name}", headers)
-        address = f"{own._elsewhere}/{quote(f'{folder}/{name}')}?Signature={own._signature}"
+        address = f"{own.elsewhere}/{quote(f'{folder}/{name}')}?Signature={own._signature}"
         if self.headers["Range"]:
             address += f"&Range={quote(self.headers['Range'])}"
         self.reply(302, headers | {"Location": address, "X-Linked-Size": entry["size"]})
@@ -340,8 +341,10 @@ def _ref(name, commit):
 class StandInProcess(_Addresses):
     """A `StandIn` that does not share the caller's GIL. It ends when its input closes."""
 
+    script = __file__
+
     def __init__(self, folder, delay=0.0):
-        command = [sys.executable, __file__, str(folder), str(delay)]
+        command = [sys.executable, self.script, str(folder), str(delay)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._process = subprocess.Popen(command, text=True, bufsize=1, **pipes)
         self.endpoint = self._process.stdout.readline().strip()

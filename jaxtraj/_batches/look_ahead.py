@@ -120,8 +120,9 @@ class LookAhead:
         # The first batch that is not done, and later ones that are.
         self._oldest = 0
         self._done: set[int] = set()
-        # The first batch that is not planned for. Batch 0 reads for itself, so that it comes soon.
-        self._planned = 1
+        # The first batch that is not planned for. Batch 0 reads for itself, so that it comes soon,
+        # unless it would then ask a server for one camera after another.
+        self._planned = 0 if self._is_fetched.any() else 1
         self._postponed: _Wanted | None = None  # What that batch wants, if it had to wait.
         self._period = PERIOD
         self._turn = 0.0  # How far the chunks' turns have come, in periods.
