@@ -18,6 +18,7 @@ from typing import Any
 
 import av
 import gil_share
+import grain  # noqa: F401  Importing is not timed.
 import h5py
 import numpy as np
 import shuffled_video
@@ -27,7 +28,7 @@ from light_server import LightServer
 import jaxtraj
 
 DELAY, STRIDE, BATCH_SIZE, ACTIONS = 0.03, 11, 32, 50
-EPISODES, ROUNDS = 64, 2
+EPISODES, ROUNDS = 64, 3
 
 
 def rows(*names: str) -> Iterator[Row]:

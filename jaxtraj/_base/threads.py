@@ -76,6 +76,7 @@ class ThreadPool(Executor):
         self._pid = os.getpid()
         self._queue: collections.deque[_Job] = collections.deque()
         self._threads: set[threading.Thread] = set()
+        self._idle = 0
         self._changed = threading.Condition()
         _pools.add(weakref.ref(self, _pools.discard))
 
@@ -94,7 +95,7 @@ class ThreadPool(Executor):
             if self.stopped:
                 _cancel(future)
                 return future
-            if len(self._threads) < self._limit:
+            if len(self._queue) >= self._idle and len(self._threads) < self._limit:
                 _stop_first_at_exit(len(sys.modules))
                 thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
                 thread.start()
@@ -135,7 +136,9 @@ class ThreadPool(Executor):
 
     def _next_job(self) -> _Job | None:
         with self._changed:
+            self._idle += 1
             self._changed.wait_for(lambda: self._queue or self.stopped, _IDLE_SECONDS)
+            self._idle -= 1
             if self._queue:
                 return self._queue.popleft()
             self._threads.discard(threading.current_thread())
