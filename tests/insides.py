@@ -26,6 +26,7 @@ LIMITS = {
     "append_block_bytes": "_arrays.fill._MAX_BLOCK_BYTES",
     "resize_least_factor": "_arrays.bilinear._LEAST_FACTOR",
     "always_verified_bytes": "_arrays.streamed._ALWAYS_VERIFIED_BYTES",
+    "stretch_rows": "_arrays.streamed._STRETCH_ROWS",
     "fill_block_bytes": "_arrays.fill._PIECE_BYTES",
     "arrow_block_bytes": "_containers.arrow.arrays.BLOCK_BYTES",
     "arrow_block_strings": "_containers.arrow.arrays.BLOCK_STRINGS",

@@ -11,11 +11,13 @@ import threading
 import time
 
 import av
+import huggingface_hub
 import jax
 import numpy as np
 import pytest
 from insides import forget_cached
 from samples import lerobot, rlds
+from stand_in import TOKEN
 
 import jaxtraj
 from jaxtraj._arrays.chunk_cache import ChunkCache
@@ -457,12 +459,81 @@ def test_a_full_shuffle_fetches_its_frames_alone(noise, server, tmp_path, kind):
 def test_a_full_shuffle_asks_for_many_batches_at_once(load, server):
     dataset = jaxtraj.batches(jaxtraj.StepSource(load("saved_jpeg")), 1, num_threads=1)
     server.counts()
-    server.fail("stall", times=1000, after=2)  # After the two cameras of the first batch.
+    server.delay = 1
     with contextlib.closing(iter(dataset)) as iterator:
         next(iterator)
         for _ in range(400):
             time.sleep(0.05 * (server.most_at_once < MAX_IN_FLIGHT))
     assert server.most_at_once == MAX_IN_FLIGHT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", ["none", "proxy", "own client"])
+def test_a_full_shuffle_connects_as_the_hubs_client_was_told_to(load, server, monkeypatch, setting):
+    expected = steps(load("v3", local=True), count=4, pool=None)
+    if setting == "proxy":
+        monkeypatch.setenv("HTTPS_PROXY", server.endpoint)
+    elif setting == "own client":
+        http = huggingface_hub.utils._http
+        [name] = {"_GLOBAL_CLIENT_FACTORY", "_GLOBAL_BACKEND_FACTORY"} & set(vars(http))
+        monkeypatch.setattr(http, name, lambda make=getattr(http, name): make())
+    episodes = load("v3", storage_options=server.options | {"token": TOKEN})
+    assert_same(steps(episodes, count=4, pool=None), expected)
+    direct = [each.headers for each in server.log if "aiohttp" in each.headers["user-agent"]]
+    assert len(direct) > 16 if setting == "none" else not direct
+    assert not any("authorization" in headers for headers in direct)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["replaced", "unconditional", "no ranges"])
+def test_a_full_shuffle_takes_no_other_bytes_than_it_asked_for(load, server, tmp_path, fault):
+    load("saved_raw", local=True)
+    episodes = jaxtraj.load(server.url("saved_raw"), stream=True)
+    steps(episodes, pool=None)
+    server.honours_conditions, server.honours_ranges = fault == "replaced", fault != "no ranges"
+    for path in (tmp_path / "saved_raw").glob("*.h5") if server.honours_ranges else ():
+        path.write_bytes(bytes(path.stat().st_size))
+    with pytest.raises(OSError, match="was changed after it was loaded|ignores requests"):
+        steps(episodes, count=1, pool=None, on_error="mask")
+
+
+@pytest.mark.slow
+def test_a_first_try_that_meets_a_rate_limit_waits(noise, server, monkeypatch):
+    source, waits = jaxtraj.StepSource(noise("v3.0", g="2")), []
+    expected = source[150]
+    monkeypatch.setattr(time, "sleep", waits.append)
+    server.fail(429, wait=7)
+    assert_same(source[150], expected)
+    assert waits == [7]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["v3.0", "v2.1", "saved_jpeg"])
+@pytest.mark.parametrize("loader", ["records", "batched"])
+def test_other_loaders_fetch_what_they_come_back_to_once(
+    noise, server, tmp_path, limits, kind, loader
+):
+    def read(episodes):
+        source = jaxtraj.WindowSource(episodes, {"obs": [-3, 0]})
+        dataset = source if loader == "records" else source.batched(2, pool=2, num_epochs=1)
+        return [dataset[number] for number in range(len(dataset))]
+
+    limits(stretch_rows=64)
+    episodes = noise(kind, g="2")
+    server.counts()
+    assert_same(read(episodes), read(jaxtraj.load(tmp_path / "noise")))
+    counts = server.counts()
+    assert counts["file"] < 60
+    assert counts["bytes"] < 1.4 * stored_bytes(tmp_path, "*.h5" if "saved" in kind else "*.mp4")
+
+
+@pytest.mark.slow
+def test_scattered_records_fetch_their_frames_alone(noise, server, tmp_path):
+    source = jaxtraj.StepSource(noise("v3.0", g="2"))
+    server.counts()
+    for number in range(0, 400, 34):
+        source[number]
+    assert server.counts()["bytes"] < 0.1 * stored_bytes(tmp_path, "*.mp4")
 
 
 @pytest.mark.slow
