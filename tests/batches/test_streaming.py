@@ -459,7 +459,7 @@ def test_a_full_shuffle_fetches_its_frames_alone(noise, server, tmp_path, kind):
 def test_a_full_shuffle_asks_for_many_batches_at_once(load, server):
     dataset = jaxtraj.batches(jaxtraj.StepSource(load("saved_jpeg")), 1, num_threads=1)
     server.counts()
-    server.delay = 1
+    server.delay = 0.5
     with contextlib.closing(iter(dataset)) as iterator:
         next(iterator)
         for _ in range(400):
@@ -476,7 +476,8 @@ def test_a_full_shuffle_connects_as_the_hubs_client_was_told_to(load, server, mo
     elif setting == "own client":
         http = huggingface_hub.utils._http
         [name] = {"_GLOBAL_CLIENT_FACTORY", "_GLOBAL_BACKEND_FACTORY"} & set(vars(http))
-        monkeypatch.setattr(http, name, lambda make=getattr(http, name): make())
+        default = getattr(http, name)
+        monkeypatch.setattr(http, name, lambda: default())
     episodes = load("v3", storage_options=server.options | {"token": TOKEN})
     assert_same(steps(episodes, count=4, pool=None), expected)
     direct = [each.headers for each in server.log if "aiohttp" in each.headers["user-agent"]]
