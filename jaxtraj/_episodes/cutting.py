@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from jaxtraj._arrays.array import TEXT
+from jaxtraj._arrays.views import JoinedArray
 from jaxtraj._base.arguments import whole_number
 from jaxtraj._base.errors import SelectionError, place
-from jaxtraj._base.paths import root
+from jaxtraj._base.paths import reroot, root
 from jaxtraj._base.segments import in_blocks, starts_of
 from jaxtraj._episodes.leaf import Leaf
 from jaxtraj._episodes.meta import SEGMENT_OF, SEGMENT_START, Meta, make_meta, plain
@@ -142,9 +143,15 @@ def cut_leaves(leaves: Mapping[str, Leaf], lengths: np.ndarray, cuts: Cuts) -> d
             last = own.starts + (cuts.stops - 1 + own.terminals()) * own.stride
             own = own.replace(final=np.where(is_inner, last, own.final))
         made[path] = own.shifted(cuts.starts)
+    stored = _stored_goals(leaves)
     for path in _goals_among(leaves) if is_inner.any() else ():
-        source = made[_source_of_goal(path, leaves, _OF_SEGMENTS)]
-        made[path] = made[path].replace(column=source.column, starts=source.final, final=None)
+        if path in stored:
+            source = made[stored[path]]
+            last = cuts.stops - cuts.starts - 1 + source.terminals()
+            made[path] = _partly_from(made[path], source, is_inner, last)
+        else:
+            source = made[_source_of_goal(path, leaves, _OF_SEGMENTS)]
+            made[path] = made[path].replace(column=source.column, starts=source.final, final=None)
     return made
 
 
@@ -153,26 +160,74 @@ def valid_goals(
 ) -> dict[str, Leaf]:
     """The leaves that change if each goal is the last valid observation, from T + 1 bools each."""
     firsts, changed = starts_of(lengths + 1), {}
+
+    def moved_back(path: str, goals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Which of the goals at these steps of a leaf move, and to which steps."""
+        leaf = leaves[path]
+        is_next = leaf.is_next or root(path) == "next_obs"
+        good = np.flatnonzero(valid & np.append(valid[1:], False) if is_next else valid)
+        steps = np.append(-1, good)[good.searchsorted(firsts + goals, "right")] - firsts
+        # After `trim` or `subsample`, the goal may lie beyond the steps that `valid` is about.
+        is_among = (goals < lengths + leaf.terminals()) & (leaf.real_widths() > 0)
+        return is_among & (steps >= 0) & (steps < goals), steps
+
     is_spoiled = ~(valid[firsts + lengths - 1] & valid[firsts + lengths])
     for path, leaf in leaves.items():
         if leaf.final is None or not leaf.stride:
             continue
-        is_next = leaf.is_next or root(path) == "next_obs"
-        good = np.flatnonzero(valid & np.append(valid[1:], False) if is_next else valid)
-        goals, last = leaf.final - leaf.starts, lengths - 1 + leaf.terminals()
-        steps = np.append(-1, good)[good.searchsorted(firsts + goals, "right")] - firsts
-        # After `trim` or `subsample`, the goal may lie beyond the steps that `valid` is about.
-        moves = (steps >= 0) & (steps < goals) & (goals <= last) & (leaf.real_widths() > 0)
+        moves, steps = moved_back(path, leaf.final - leaf.starts)
         if moves.any():
             changed[path] = leaf.replace(final=np.where(moves, leaf.starts + steps, leaf.final))
             is_spoiled |= moves
+    stored = _stored_goals(leaves)
     for path in _goals_among(leaves):
-        if (is_spoiled & (leaves[path].real_widths() > 0)).any():
+        if path not in stored and (is_spoiled & (leaves[path].real_widths() > 0)).any():
             source = changed.get(_source_of_goal(path, leaves, _OF_INVALID_ENDS))
             if source is not None:
                 goal = leaves[path]
                 changed[path] = goal.replace(column=source.column, starts=source.final, final=None)
+
+    # Only its values tell whether a stored goal is the last observation. Frames are asked last.
+    is_last = is_spoiled
+    for path in sorted(stored, key=lambda path: leaves[path].column.row_bytes):
+        is_last = _is_last(leaves[path], leaves[stored[path]], lengths, is_last)
+    for path, other in stored.items():
+        moves, steps = moved_back(other, lengths - 1 + leaves[other].terminals())
+        if (moves := moves & is_last).any():
+            changed[path] = _partly_from(leaves[path], leaves[other], moves, steps)
     return changed
+
+
+def _stored_goals(leaves: Mapping[str, Leaf]) -> dict[str, str]:
+    """For each goal that its file stores, the leaf whose last row it would otherwise be."""
+    return {
+        path: other
+        for path in _goals_among(leaves)
+        for other in (reroot(path, "obs"), reroot(path, "next_obs"))
+        if (leaf := leaves.get(other)) and leaf.has_goal_apart and _are_alike(leaf, leaves[path])
+    }
+
+
+def _is_last(goal: Leaf, source: Leaf, lengths: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """`among`, less the episodes whose goal differs from their last observation."""
+    is_last, rows = among.copy(), source.starts + lengths - 1 + source.terminals()
+    asked = np.flatnonzero(among & (goal.real_widths() > 0))
+    for block in in_blocks(np.ones_like(asked), goal.column.row_bytes):
+        own = asked[block]
+        differs = _differs(source.column.take(rows[own]), goal.column.take(goal.starts[own]))
+        is_last[own] = ~differs.reshape(len(own), -1).any(axis=1)
+    return is_last
+
+
+def _partly_from(goal: Leaf, source: Leaf, moves: np.ndarray, steps: np.ndarray) -> Leaf:
+    """A stored goal that shows these steps of the source in the episodes where it `moves`."""
+    rows = np.where(moves, goal.column.rows + source.starts + steps, goal.starts)
+    return goal.replace(column=JoinedArray([goal.column, source.column]), starts=rows, final=None)
+
+
+def _are_alike(one: Leaf, other: Leaf) -> bool:
+    first, second = one.column, other.column
+    return (first.row_shape, first.dtype) == (second.row_shape, second.dtype)
 
 
 def _goals_among(leaves: Mapping[str, Leaf]) -> list[str]:
@@ -182,7 +237,6 @@ def _goals_among(leaves: Mapping[str, Leaf]) -> list[str]:
 def _source_of_goal(path: str, leaves: Mapping[str, Leaf], advice: str) -> str:
     """The leaf whose `final` rows the goal shows: the very same, or by their values."""
     goal = leaves[path]
-    rest = path.removeprefix(root(path))
     count = _COMPARED_GOALS if goal.column.is_low_dim else 2
     sample = np.unique(np.linspace(0, len(goal.starts) - 1, count).astype(int))
     for other, leaf in leaves.items():
@@ -190,11 +244,7 @@ def _source_of_goal(path: str, leaves: Mapping[str, Leaf], advice: str) -> str:
             continue
         if leaf.column is goal.column and goal.lies_at(leaf.final):
             return other
-        is_alike = (leaf.column.row_shape, leaf.column.dtype) == (
-            goal.column.row_shape,
-            goal.column.dtype,
-        )
-        if is_alike and other in (f"obs{rest}", f"next_obs{rest}"):
+        if _are_alike(leaf, goal) and other in (reroot(path, "obs"), reroot(path, "next_obs")):
             rows = leaf.column.take(leaf.final[sample]), goal.column.take(goal.starts[sample])
             if not _differs(*rows).any():
                 return other

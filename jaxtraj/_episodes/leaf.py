@@ -35,6 +35,8 @@ class Leaf:
         some_terminals: `has_terminal` for each episode, in a mixture whose parts differ in it.
         is_next: Marks `next_obs` under whatever name it has, for `subsample`.
         is_goal: Marks `goal_obs` likewise, for `cut`.
+        has_goal_apart: Set in the place of `final` where the file stores the goal, as one that
+            was saved after `trim` does.
         kind: What it was before it was renamed. `kind_of` also goes by its present path.
     """
 
@@ -48,6 +50,7 @@ class Leaf:
     some_terminals: np.ndarray | None = None
     is_next: bool = False
     is_goal: bool = False
+    has_goal_apart: bool = False
     kind: Kind | None = None
 
     @classmethod
@@ -187,6 +190,7 @@ def join_leaves(
     terminals = np.concatenate([leaf.terminals() for leaf in leaves])
     has_terminal = all(leaf.has_terminal for leaf in leaves)
     is_padded = any(leaf.widths is not None for leaf in leaves)
+    apart = [leaf.has_goal_apart for leaf in leaves if leaf.final is None]
     return Leaf(
         column,
         np.concatenate([leaf.starts + at for leaf, at in zip(leaves, offsets)]),
@@ -198,6 +202,7 @@ def join_leaves(
         some_terminals=terminals if terminals.any() and not has_terminal else None,
         is_next=any(leaf.is_next for leaf in leaves),
         is_goal=any(leaf.is_goal for leaf in leaves),
+        has_goal_apart=bool(apart) and all(apart),
         kind=next((leaf.kind for leaf in leaves if leaf.kind), None),
     )
 

@@ -158,10 +158,11 @@ class _StepRows:
         is_last_observed = root(path) == "next_obs" or (
             root(path) == "obs" and path not in self._plan.has_stored_next
         )
-        gives_goal = is_last_observed and reroot(path, "goal_obs") not in self._plan.own_goals
+        is_apart = is_last_observed and reroot(path, "goal_obs") in self._plan.own_goals
+        final = last_rows if is_last_observed and not is_apart else None
         has_row_beyond = bool(starts[0] + self._first_length <= last_rows[0])
         has_terminal = root(path) == "obs" and self._is_aligned_alike and has_row_beyond
-        return Leaf(column, starts, 1, last_rows if gives_goal else None, has_terminal)
+        return Leaf(column, starts, 1, final, has_terminal, has_goal_apart=is_apart)
 
 
 class _Padding:

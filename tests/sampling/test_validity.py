@@ -194,3 +194,44 @@ def test_it_survives_writing_and_keys(tmp_path, format):
     named = load(tmp_path / "saved", keys=["*", "step_valid"])
     assert named[1]["step_valid"].tolist() == valid[1]
     assert len(first(jaxtraj.StepSource(named), 99)) == 7
+
+
+@pytest.mark.parametrize("way", ["terminal", "no terminal", "stored next_obs"])
+def test_a_goal_that_was_saved_after_trim_is_the_last_valid_observation(tmp_path, way):
+    valid = np.array([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0], [1, 1, 1, 0, 0], [1, 1, 0, 0, 1]], bool)
+    obs = np.where(valid[:, [0, 1, 2, 3, 4, 4]], np.arange(24).reshape(4, 6), np.nan)
+
+    def tree(rows):  # `flag` alone would take every goal for the last observation.
+        return {"x": rows, "flag": np.isnan(rows) | (rows >= 22)}
+
+    trees = [
+        {"action": np.zeros(5), "step_valid": flags, "obs": tree(own[: 5 + (way == "terminal")])}
+        | ({"next_obs": tree(own[1:])} if way == "stored next_obs" else {})
+        for own, flags in zip(obs, valid)
+    ]
+    # The third episode keeps its end, so its goal is saved before a source has moved it.
+    whole = jaxtraj.from_episodes(trees).select(["*", "goal_obs"])
+    whole.trim(end=[1, 1, 0, 2]).save(tmp_path / "saved")
+    beyond = way != "no terminal"
+
+    def goals(episodes):
+        records = everything(jaxtraj.StepSource(episodes.select(["goal_obs", "*", "episode_id"])))
+        ids, goal = records["episode_id"], records["goal_obs"]
+        assert (goal["flag"] == (goal["x"] >= 22)).all()
+        return list(dict(zip(ids.tolist(), goal["x"].tolist())).values())
+
+    for cache in "all", "none":
+        loaded = load(tmp_path / "saved", keys=["*", "goal_obs"], cache=cache)
+        expected = [4 + beyond, 7, 14, 22 + beyond]
+        assert goals(loaded) == goals(pickle.loads(pickle.dumps(loaded))) == expected
+        assert goals(loaded.trim(end=1)) == expected
+        assert goals(jaxtraj.concat([loaded[:2], loaded[2:]])) == expected
+        assert goals(jaxtraj.concat([loaded, whole])) == 2 * expected
+        segments = [{"episode": 0, "start": 0, "stop": stop} for stop in (2, 4)]
+        assert goals(loaded.cut(segments)) == [1 + beyond, 4 + beyond]
+    batch = next(iter(jaxtraj.batches(jaxtraj.StepSource(loaded), 64)))
+    assert np.unique(batch["goal_obs"]["x"]).tolist() == expected
+    on_device = jaxtraj.DeviceSource(jaxtraj.StepSource(loaded), jax.devices()[0])
+    assert np.unique(everything(on_device)["goal_obs"]["x"]).tolist() == expected
+    with pytest.raises(jaxtraj.JaxtrajError, match="end is not valid"):
+        jaxtraj.StepSource(loaded.select("goal_obs"))
