@@ -34,12 +34,17 @@ LIMIT = "The target"
 
 
 class Dataset(NamedTuple):
-    """`pool` is also the batch size. LeRobot's own default is 32."""
+    """`pool` is also the batch size. LeRobot's own default is 32.
+
+    While rates are timed, video has a `max_memory`. The default takes a minute to fill with decoded
+    frames, and until then batches come more slowly than in the steady state.
+    """
 
     name: str
     folder: Path
     url: str
     pool: int
+    max_memory: str | None
 
     @property
     def streamed(self) -> dict[str, Any]:
@@ -59,13 +64,13 @@ def rows(*only: str) -> Iterator[Row]:
     os.environ["JAXTRAJ_CACHE_DIR"] = str(SCRATCH / "cache")
     os.environ["HF_LEROBOT_HOME"] = str(SCRATCH / "lerobot_home")
     folders = {
-        "RLDS like DROID": (droid_like.build(footage), 64),
-        "LeRobot AV1 480x640": (SCRATCH / f"lerobot_av1_{footage.stem}", 32),
+        "RLDS like DROID": (droid_like.build(footage), 64, None),
+        "LeRobot AV1 480x640": (SCRATCH / f"lerobot_av1_{footage.stem}", 32, "1GB"),
     }
     with StandInProcess(SCRATCH, DELAY) as server:
         datasets = [
-            Dataset(name, folder, server.url(folder.relative_to(SCRATCH)), pool)
-            for name, (folder, pool) in folders.items()
+            Dataset(name, folder, server.url(folder.relative_to(SCRATCH)), *options)
+            for name, (folder, *options) in folders.items()
             if folder.exists()
         ]
         for shard in sorted(datasets[0].folder.glob("*.tfrecord-*"))[: droid_like.WRITTEN]:
@@ -95,9 +100,11 @@ def index(datasets: list[Dataset], server: StandInProcess) -> Iterator[Row]:
 
 def rates(datasets: list[Dataset], server: StandInProcess) -> Iterator[Row]:
     for dataset in datasets:
+        budget = {"max_memory": dataset.max_memory}
         # Verified at load, and read from the page cache.
-        local = _rate(source_of(str(dataset.folder), limit=192, cache="low_dim"), dataset, server)
-        ours = _rate(source_of(**dataset.streamed), dataset, server)
+        files = source_of(str(dataset.folder), limit=192, cache="low_dim", **budget)
+        local = _rate(files, dataset, server)
+        ours = _rate(source_of(**dataset.streamed, **budget), dataset, server)
         work = f"Streaming {dataset.name}, batch and pool {dataset.pool}"
         yield Row(work, "Local files, the same order", "samples/s", ours, local, 0.8)
     if (python := os.environ.get("JAXTRAJ_PEER_LEROBOT")) is None or len(datasets) < 2:
@@ -152,10 +159,10 @@ def _rate(source: Any, dataset: Dataset, server: StandInProcess) -> float:
             time.sleep(1)
             if not server.counts()["requests"]:
                 break
-        for seconds in (2, SECONDS):  # The first spell uses up what was read ahead.
+        for _ in range(2):  # The first spell uses up what was read ahead, and fills the budget.
             server.counts()
             count, began = 0, time.perf_counter()
-            while (elapsed := time.perf_counter() - began) < seconds:
+            while (elapsed := time.perf_counter() - began) < SECONDS:
                 count += len(next(iterator)["action"])
         fetched = server.counts()["bytes"] / count
     print(f"{dataset.name}: {fetched:,.0f} bytes fetched for each sample", file=sys.stderr)

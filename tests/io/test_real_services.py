@@ -4,11 +4,13 @@ import asyncio
 import http.server
 import json
 import shutil
+import ssl
 import threading
 import tracemalloc
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import aiohttp
 import huggingface_hub
 import numpy as np
 import pytest
@@ -112,6 +114,19 @@ def test_all_goes_through_a_proxy_and_a_netrc_beside_a_token_does_no_harm(
         login = {"headers": {"Authorization": f"Bearer {TOKEN}"}}
         assert_all_same(load(server.url("repo/run_0.h5"), storage_options=login), runs[:1])
     assert all(request.target.startswith("http://") for request in server.log)
+
+
+def test_a_certificate_that_only_the_hubs_client_trusts_will_do(runs, server, monkeypatch):
+    refused = []
+
+    async def refuse(*_, **__):
+        refused.append(True)
+        raise aiohttp.ClientConnectorCertificateError(None, ssl.SSLCertVerificationError())
+
+    monkeypatch.setattr(aiohttp.ClientConnectorCertificateError, "__str__", lambda _: "untrusted")
+    monkeypatch.setattr(aiohttp.TCPConnector, "connect", refuse)
+    assert_all_same(from_hub(server, "repo"), runs)
+    assert refused
 
 
 @pytest.mark.parametrize("has_listing", [True, False])

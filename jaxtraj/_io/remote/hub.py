@@ -29,6 +29,7 @@ from jaxtraj._io.remote import store
 from jaxtraj._io.remote.copies import LocalCopy
 from jaxtraj._io.remote.http import Response, Send, Session, is_same_host, refusal, require_range
 from jaxtraj._io.remote.store import Get, Store, Stored, copy_piece
+from jaxtraj._io.remote.together import run_in_loop
 from jaxtraj._io.remote.web import WebSession
 from jaxtraj._io.urls import is_plain_name, without_secrets
 
@@ -55,8 +56,8 @@ def split_hub_url(url: str) -> tuple[str, str]:
 class HubSession(Session):
     """huggingface_hub's own client, with its proxies and certificates.
 
-    That takes several times as long over a request as aiohttp, and keeps fewer connections than we
-    use. So unless it has been told how to connect, aiohttp has the first try at a shuffle's frames.
+    That takes twice aiohttp's CPU for a download, and more for a small range. So unless it has been
+    told how to connect, signed addresses go to aiohttp.
     """
 
     signing_method = "HEAD"
@@ -71,6 +72,8 @@ class HubSession(Session):
     def request(
         self, method: str, address: str, is_home: bool, headers: Mapping[str, str], into: memoryview
     ) -> Response:
+        if send := self.request_in_loop(method, address, is_home, headers, into):
+            return run_in_loop(send)
         client = self._get_client()
         arguments = {
             "headers": {**(self._credentials if is_home else {}), **headers},

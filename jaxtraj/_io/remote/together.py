@@ -7,13 +7,21 @@ from it. This is only a first try, which takes nothing but a perfect answer. All
 
 import asyncio
 import functools
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
 
 from jaxtraj._base.errors import require
 from jaxtraj._io import faults
 from jaxtraj._io.remote.store import MAX_IN_FLIGHT, Get, in_flight
 
 _POLL_SECONDS = 0.005
+
+_Result = TypeVar("_Result")
+
+
+def run_in_loop(work: Callable[[], Awaitable[_Result]]) -> _Result:
+    asyn = require("fsspec.asyn", "http", "Reading from a URL")
+    return asyn.sync(asyn.get_loop(), work)
 
 
 def try_together(gets: Sequence[Get]) -> list[bool]:
@@ -40,8 +48,7 @@ def try_together(gets: Sequence[Get]) -> list[bool]:
     async def attempt_all() -> list[bool]:
         return await asyncio.gather(*map(attempt, gets))
 
-    asyn = require("fsspec.asyn", "http", "Reading from a URL")
-    succeeded: list[bool] = asyn.sync(asyn.get_loop(), attempt_all)
+    succeeded = run_in_loop(attempt_all)
     if 0 < (wait := max(waits, default=0)) <= faults.MAX_WAIT_SECONDS:
         faults.wait_out(wait)
     return succeeded
