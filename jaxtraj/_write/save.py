@@ -30,6 +30,7 @@ from jaxtraj._write.lerobot.layout import LeRobotLayout
 from jaxtraj._write.writer import WRITERS, checked_fps, checked_quality
 
 _LAYOUTS: dict[str, type[SaveLayout]] = {"arrays": ArraysLayout, "lerobot": LeRobotLayout}
+_NO_JOB = JobFile("", [])
 
 
 class SaveResult(NamedTuple):
@@ -83,8 +84,10 @@ def save(
 
     if isinstance(destination, Bucket) and shard is None:
         # The old dataset stays until the new one is whole.
-        stage, begins = destination.under(STAGE), replaces and not is_unfinished
-        if begins:
+        stage = destination.under(STAGE)
+        if replaces and is_unfinished:  # After a copy was cut short, only the stage is whole.
+            is_unfinished = not _finish_moving(destination)
+        if begins := replaces and not is_unfinished:
             _take_over(stage, saving.job)
         if begins or (resume and saving.claim_on(stage).is_begun()):
             outcome = saving.run(stage, True, (0, 1))
@@ -239,10 +242,19 @@ def _move_in(bucket: Bucket, claim: Claim, job: JobFile) -> None:
     claim.release()
 
 
+def _finish_moving(bucket: Bucket) -> bool:
+    """Whether the stage had a whole dataset, of whichever job, which is now in its place."""
+    for layout in _LAYOUTS.values():
+        if bucket.under(STAGE).has(layout.last):
+            _move_in(bucket, Claim(bucket, _NO_JOB.digest, layout.last, layout.mark), _NO_JOB)
+            return True
+    return False
+
+
 def _take_over(destination: Destination, job: JobFile, spares_stage: bool = False) -> None:
     """At every moment, what is left is a whole dataset or an unfinished one that nobody resumes."""
     with destination.writing(JOB, WORK, replace=True) as stream:
-        stream.write(JobFile("", []).encode())
+        stream.write(_NO_JOB.encode())
     names = (n for n in destination.names() if not (spares_stage and n.startswith(f"{STAGE}/")))
     remove_in_order(destination, filter(_is_ours, names))
     # The folder is never unclaimed, or what the old job's workers still upload would block it.

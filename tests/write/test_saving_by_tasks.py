@@ -278,6 +278,25 @@ def test_a_failed_overwrite_in_a_bucket_loses_nothing(source, format, kind, requ
     assert_all_same(load(out.url, stream=True, **out.options), load(expected))
 
 
+@each_format
+def test_overwriting_after_a_copy_was_cut_short_keeps_a_whole_dataset(source, format, monkeypatch):
+    url, episodes, copy = f"memory://{uuid.uuid4().hex}", load(source), Bucket.copy_from
+    episodes[:2].save(url)
+
+    def cut_short(bucket, stage, names):
+        copy(bucket, stage, names[:2])
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Bucket, "copy_from", cut_short)
+        episodes[2:5].save(url, overwrite=True, **FORMATS[format])
+    with pytest.raises(concurrent.futures.BrokenExecutor):
+        episodes[::-1].save(url, overwrite=True, executor=Unkind(most=2))
+    assert [episode["action"][0, 0] for episode in load(url, stream=True)] == [2, 3, 4]
+    episodes[::-1].save(url, resume=True)
+    assert_all_same(load(url, stream=True), episodes[::-1])
+
+
 def overwrite_during_uploads(old, new, path, format):
     """All that the tasks of `old` wrote lands only when `new` has taken their folder over."""
 
