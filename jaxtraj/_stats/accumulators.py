@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jaxtraj._base.memory import require_memory
+from jaxtraj._base.memory import available_memory, require_memory
 from jaxtraj._base.threads import for_each
 
 # Values for each dimension that quantiles are taken from when the tails are too large to keep.
@@ -28,6 +28,8 @@ FAR = 100
 _TAIL = 0.01
 _MOST_HISTOGRAMS = 16
 _LEAST_SLOTS = 1 << 13
+# Without ample free memory, a large buffer shrinks and is sorted more often, with the same result.
+_LARGE_BUFFER_BYTES, _AMPLE_BYTES = 16 << 20, 4 << 30
 # So many values at a time stay in the CPU's cache.
 _CHUNK_VALUES = 1 << 18
 
@@ -240,7 +242,7 @@ class Tails:
         if share < 1:
             most = int(1.05 * SAMPLE_SIZE)  # Dozens of standard deviations to spare.
         self._tail = _tail_length(most)
-        self._slots = _slots(most)
+        self._slots, self._least_slots = _slots(most), _slots(most, tails=3)
         self.nbytes = self._slots * dims * dtype.itemsize
         self._buffer = np.empty((dims, 0), dtype)  # It gets all its slots when it is first used.
         self._filled = 0
@@ -289,22 +291,26 @@ class Tails:
         return Stats(moments.count, moments.mean, moments.std, extremes.min, extremes.max, q01, q99)
 
     def _keep(self, columns: np.ndarray) -> None:
-        if self._buffer.shape[1] < self._slots:
+        if self._buffer.shape[1] < self._least_slots:
             self._allocate()
+        slots = self._buffer.shape[1]
         while columns.shape[1]:
-            if self._filled == self._slots:
+            if self._filled == slots:
                 self._discard_middle()
-            taken = min(columns.shape[1], self._slots - self._filled)
+            taken = min(columns.shape[1], slots - self._filled)
             assert taken, "more rows than `most`"
             self._buffer[:, self._filled : self._filled + taken] = columns[:, :taken]
             self._filled += taken
             columns = columns[:, taken:]
 
     def _allocate(self) -> None:
-        kept = self._buffer[:, : self._filled]
+        kept, slots = self._buffer[:, : self._filled], self._slots
+        if self.nbytes > _LARGE_BUFFER_BYTES and available_memory() < _AMPLE_BYTES:
+            slots = self._least_slots
         remedy = "Leave that leaf out of the keys, or measure few records with `max_records`."
-        require_memory(self.nbytes, f"Quantiles of {len(kept):,} dimensions", remedy)
-        self._buffer = np.empty((len(kept), self._slots), kept.dtype)
+        nbytes = slots * len(kept) * kept.itemsize
+        require_memory(nbytes, f"Quantiles of {len(kept):,} dimensions", remedy)
+        self._buffer = np.empty((len(kept), slots), kept.dtype)
         self._buffer[:, : self._filled] = kept
 
     def _discard_middle(self) -> None:
@@ -325,8 +331,8 @@ def _tail_length(most: int) -> int:
     return int(most * _TAIL) + 3
 
 
-def _slots(most: int) -> int:
-    return min(most, max(8 * _tail_length(most), _LEAST_SLOTS))
+def _slots(most: int, tails: int = 8) -> int:
+    return min(most, max(tails * _tail_length(most), _LEAST_SLOTS))
 
 
 def accumulator_for(

@@ -424,12 +424,15 @@ def test_beyond_memory_the_quantiles_keep_the_stated_error(limits):
     np.testing.assert_allclose(found[:5], exact, rtol=1e-12)
 
 
-def test_quantiles_are_the_same_whatever_the_free_memory(monkeypatch):
+def test_quantiles_are_the_same_whatever_the_free_memory(monkeypatch, limits):
     values = np.random.default_rng(0).random(accumulators.SAMPLE_SIZE + 500_000, np.float32)
-    usage = psutil.virtual_memory()._replace(available=1 << 20)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: usage)
-    found = jaxtraj.stats(of_steps(values))["x"]
-    assert found.q01 == pytest.approx(np.quantile(values.astype(np.float64), 0.01), rel=1e-12)
+    episodes, exact = of_steps(values), np.quantile(values.astype(np.float64), [0.01, 0.99])
+    limits(always_fits_bytes=0, stats_large_buffer_bytes=0)
+    for free in (values.nbytes // 20, 1 << 40):  # The first is less than the usual buffer.
+        usage = psutil.virtual_memory()._replace(available=free)
+        monkeypatch.setattr(psutil, "virtual_memory", lambda usage=usage: usage)
+        found = jaxtraj.stats(episodes)["x"]
+        assert [found.q01, found.q99] == pytest.approx(exact, rel=1e-12)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
