@@ -49,7 +49,6 @@ LIMITS = {
     "stats_block_bytes": "_stats.reading._BLOCK_BYTES",
     "stats_task_blocks": "_stats.stats._TASK_BLOCKS",
     "stats_large_buffer_bytes": "_stats.accumulators._LARGE_BUFFER_BYTES",
-    "always_fits_bytes": "_base.memory._ALWAYS_FITS",
     "stats_exact_bytes": "_stats.stats._EXACT_BYTES",
     "precomputed_bytes": "_normalize.precomputed._MOST_BYTES",
     "save_array_block_bytes": "_write.arrays.BLOCK_BYTES",

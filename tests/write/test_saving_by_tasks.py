@@ -287,9 +287,10 @@ def test_overwriting_after_a_copy_was_cut_short_keeps_a_whole_dataset(source, fo
         copy(bucket, stage, names[:2])
         raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch:
         patch.setattr(Bucket, "copy_from", cut_short)
-        episodes[2:5].save(url, overwrite=True, **FORMATS[format])
+        with pytest.raises(KeyboardInterrupt):
+            episodes[2:5].save(url, overwrite=True, **FORMATS[format])
     with pytest.raises(concurrent.futures.BrokenExecutor):
         episodes[::-1].save(url, overwrite=True, executor=Unkind(most=2))
     assert [episode["action"][0, 0] for episode in load(url, stream=True)] == [2, 3, 4]
@@ -566,6 +567,9 @@ def test_no_summary_stands_in_for_a_file_that_has_changed(stream_of_many, source
         lambda: pickle.loads(pickle.dumps(streamed))[2],
         lambda: jaxtraj.stats(streamed, keys=keys, executor=Unkind()),
         lambda: [*jaxtraj.batches(jaxtraj.WindowSource(streamed, {}), 4, num_epochs=1)],
+        lambda: jaxtraj.DeviceSource(jaxtraj.StepSource(streamed)),
+        lambda: jaxtraj.concat([streamed, streamed]).trim(start=1).steps(),
+        lambda: streamed.save(source.with_name("again")),
     ):
         with pytest.raises(OSError, match="000002.h5 is (missing|not the file).*on_error='skip'"):
             read()
