@@ -1,9 +1,11 @@
 """Values of metadata, however loosely they were typed."""
 
+import math
 import re
 from typing import Any
 
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_MAX_RATE = 1e6
 
 
 def as_bool(value: Any) -> bool | None:
@@ -27,6 +29,23 @@ def as_int(value: Any) -> int | None:
     if isinstance(value, float):
         return int(value) if value.is_integer() else None
     return value if isinstance(value, int) and not isinstance(value, bool) else None
+
+
+def as_number(value: Any) -> float | None:
+    """A finite number however it is written; `None` for anything else."""
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
+
+
+def as_rate(value: Any) -> float | None:
+    """Steps a second however they are written; `None` for anything else, such as 0."""
+    rate = None if isinstance(value, bool) else as_number(value)
+    return whole_if_possible(rate) if rate is not None and 0 < rate < _MAX_RATE else None
 
 
 def whole_if_possible(value: float) -> float:

@@ -207,9 +207,7 @@ class MinariReader(HDF5Reader):
             return EncodedFrames(source, shape, _UINT8)
         try:
             shape = EncodedFrames.like_first(source).shape[1:]
-        except FormatError as error:
-            return error
-        except ImportError as error:
+        except (FormatError, ImportError) as error:
             return error
         return EncodedFrames(source, shape[:2] if shape[2] == 1 else shape, _UINT8)
 

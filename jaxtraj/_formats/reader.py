@@ -296,7 +296,7 @@ class Reader(abc.ABC):
     ) -> None:
         """For the reader to call: records something odd that does not stop the load.
 
-        `load` warns once for each code but `REMARK` and each key, and lists all in
+        `load` warns once for each key and each code but the `QUIET_CODES`, and lists all in
         `info["notices"]`, for `check`. Saying it again does no harm.
         """
         self.notices[code, episode, key] = message

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxtraj._arrays.array import TEXT, Array, Arrays, Unreadable
 from jaxtraj._base.errors import FormatError, Unsupported, warn
+from jaxtraj._base.loose_values import as_rate
 from jaxtraj._base.paths import Wants, covers, root, under
 from jaxtraj._containers.video.arrays import Clip, VideoArray, VideoFile
 from jaxtraj._containers.video.surplus import Surplus
@@ -115,6 +116,7 @@ class ReplayBufferReader(Reader):
             for number, span in enumerate(zip([0, *ends], ends))
         ]
         info: dict[str, Any] = self._zarr.attributes() | {"splits": []}
+        info["fps"] = as_rate(info.get("fps"))
         cameras = [] if self._videos is None else list(self._videos.paths)
         return Listing(entries, info, may_be_empty=True, cameras=cameras, terminal_roots=())
 

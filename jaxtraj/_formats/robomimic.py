@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxtraj._arrays.array import TEXT, Array
 from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
-from jaxtraj._base.loose_values import as_bool, as_dict, as_int
+from jaxtraj._base.loose_values import as_bool, as_dict, as_int, as_rate
 from jaxtraj._base.paths import Wants, root
 from jaxtraj._formats.hdf5_reader import HDF5Reader, as_leaves
 from jaxtraj._formats.reader import Contents, Entry, Listing, Probe, ReadOptions
@@ -45,7 +45,7 @@ class RobomimicReader(HDF5Reader):
         self._filters = self._read_filters()
         env_args = as_dict(shared.get("env_args"))
         env_id = env_args.get("env_name") or shared.get("env_name") or shared.get("env")
-        fps = as_dict(env_args.get("env_kwargs")).get("control_freq")
+        fps = as_rate(as_dict(env_args.get("env_kwargs")).get("control_freq"))
         self._conventions = _conventions(self.shared_attributes("", _BULKY_ATTRIBUTES), env_args)
         self._conventions |= _control_mode(env_args)
         self.info = shared | self._conventions

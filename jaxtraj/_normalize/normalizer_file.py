@@ -100,14 +100,14 @@ def read(
         raise FormatError(
             "not a file from `Normalizer.save`. For another tool's statistics, read "
             "them with `json` and pass them to Normalizer(stats, modes).",
-            file=str(file),
+            file=file,
         )
     version, by, clip = content.get("version"), content.get("by"), content.get("clip")
     if version != 1 and (version, by) != (2, "dataset"):
         raise FormatError(
             f"has version {version!r} and by={by!r}, and this jaxtraj reads version 1, and version "
             "2 with by='dataset'. Upgrade jaxtraj.",
-            file=str(file),
+            file=file,
         )
     try:
         if not isinstance(clip, bool):
@@ -118,7 +118,7 @@ def read(
         if not scalings:
             raise ValueError("Its 'leaves' are empty.")
     except (TypeError, ValueError) as error:
-        raise FormatError(f"{error} Repair the file, or save it again.", file=str(file)) from error
+        raise FormatError(f"{error} Repair the file, or save it again.", file=file) from error
     return scalings, clip
 
 

@@ -454,3 +454,15 @@ def test_long_flat_arrays_load_in_little_more_memory_than_they_hold(write):
     later = load(path, where=lambda meta: meta["id"] not in (0, 50), keys="action")
     kept = ~np.isin(np.arange(steps) // 9000, (0, 50))
     assert_same(later.steps(), {"action": arrays["actions"][kept]})
+
+
+@pytest.mark.parametrize("stored", ["30", [30], 30.0, 0, float("nan"), True, "fast"])
+def test_the_rate_is_read_however_it_was_typed(tmp_path, stored):
+    for name, fps in ("a", stored), ("b", 10):
+        with h5py.File(hdf5(tmp_path / f"{name}.h5", STEPS), "a") as file:
+            file.attrs["fps"] = fps
+    is_rate = stored in ("30", [30], 30)
+    assert load(tmp_path / "a.h5").info["fps"] == (30 if is_rate else None)
+    if is_rate:
+        with pytest.raises(jaxtraj.JaxtrajError, match="different rates"):
+            load(tmp_path)

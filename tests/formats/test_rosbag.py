@@ -471,6 +471,7 @@ def test_check_reports_dropouts_and_staleness(messages, tmp_path):
         ({"fps": 1, "topics": {"obs": {"topic": "/x", "take": "nearest"}}}, "'latest'"),
         ({"fps": 1, "topics": {"obs": {"topic": "/x", "names": ["a", "b"]}}}, "name them all"),
         ({"fps": 1, "topics": {"obs": {"topic": "/x", "time": "header"}}}, "no stamp"),
+        ({"fps": 1, "topics": {"obs": "/x"}, "task": ["/a", "/b"]}, "one field of one topic"),
         ({"fps": 1, "topics": {"obs": "x"}}, "no topic 'x', but '/x'"),
     ],
 )

@@ -10,6 +10,7 @@ from jaxtraj._arrays.array import Array, Arrays, Unreadable
 from jaxtraj._arrays.images import ByteStrings, EncodedFrames, SwappedChannels, as_byte_strings
 from jaxtraj._base.errors import FormatError, Unsupported
 from jaxtraj._base.lazy import cached_property
+from jaxtraj._base.loose_values import as_rate
 from jaxtraj._base.paths import Wants, natural_key, overlaps
 from jaxtraj._containers.hdf5.describe import NOT_NUMBERS
 from jaxtraj._containers.hdf5.library import is_hdf5
@@ -141,8 +142,7 @@ class ArraysReader(Reader):
                 f"this is one episode of a saved dataset, and needs the {MANIFEST} of that dataset "
                 "beside it. Copy that too, and keep the episode's name."
             )
-        fps = shared.get("fps")
-        fps = fps if type(fps) in (int, float) else None
+        fps = as_rate(shared.get("fps"))
         return Listing(entries, {"env_id": _text(shared.get("env_id")), "fps": fps, "splits": []})
 
     def _name(self, stem: str) -> str:

@@ -19,12 +19,13 @@ from jaxtraj._arrays.images import EncodedFrames
 from jaxtraj._arrays.views import MappedArray
 from jaxtraj._base.errors import FormatError
 from jaxtraj._base.lazy import cached_property
+from jaxtraj._base.loose_values import as_number
 from jaxtraj._base.storable import storable
 from jaxtraj._containers.arrow.arrays import ArrowBytes
 from jaxtraj._containers.video.arrays import Clip, VideoArray, VideoClips, VideoFile
 from jaxtraj._containers.video.mp4_index import frame_size, pyav
 from jaxtraj._containers.video.surplus import Sharing, Surplus
-from jaxtraj._formats.lerobot.info import DeclaredFeature, FileLayout, as_number, bad_record
+from jaxtraj._formats.lerobot.info import DeclaredFeature, FileLayout, bad_record
 from jaxtraj._formats.lerobot.listing import Listed
 from jaxtraj._io.files import File
 from jaxtraj._io.locations import MissingFile

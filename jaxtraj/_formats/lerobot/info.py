@@ -13,7 +13,7 @@ import numpy as np
 from jaxtraj._arrays.array import LARGE_ROW_BYTES, Unreadable
 from jaxtraj._base.errors import FormatError, Unsupported, listing
 from jaxtraj._base.lazy import cached_property
-from jaxtraj._base.loose_values import as_bool, as_dict, as_int
+from jaxtraj._base.loose_values import as_bool, as_dict, as_int, as_number, as_rate
 from jaxtraj._containers.video.arrays import DEPTH_FORMAT, is_deep_grey
 from jaxtraj._io.files import File
 from jaxtraj._io.locations import Location, MissingFile
@@ -58,8 +58,8 @@ class FileLayout:
         self.info = read_json(self.info_file)
         self._major = self._version()
         self.is_packed = self._major >= 3
-        fps = as_number(self.info.get("fps"))
-        self.fps = fps if fps is not None and 0 < fps < 1e6 else None
+        rate = as_rate(self.info.get("fps"))
+        self.fps = rate and float(rate)
         self._chunk_size = max(0, as_int(self.info.get("chunks_size")) or 0) or _DEFAULT_CHUNK_SIZE
         self.splits = {name: _range(v) for name, v in as_dict(self.info.get("splits")).items()}
         self._names: dict[tuple[Any, ...], str] = {}
@@ -159,17 +159,6 @@ class FileLayout:
                 file=self.info_path,
             )
         return "/".join(parts)
-
-
-def as_number(value: Any) -> float | None:
-    """A finite number however it is written; `None` for anything else."""
-    if isinstance(value, list) and len(value) == 1:
-        value = value[0]
-    try:
-        number = float(value)
-    except (TypeError, ValueError, OverflowError):
-        return None
-    return number if math.isfinite(number) else None
 
 
 def _index(record: Mapping[str, Any], name: str) -> int:

@@ -12,7 +12,7 @@ from types import MappingProxyType
 from typing import Any
 
 from jaxtraj._base.errors import FormatError, SelectionError, listing, warn
-from jaxtraj._base.loose_values import as_bool, as_dict, as_int
+from jaxtraj._base.loose_values import as_bool, as_dict, as_int, as_rate
 from jaxtraj._base.paths import Wants
 from jaxtraj._containers.video.surplus import Surplus
 from jaxtraj._episodes.subtasks import SUBTASK_ID, SUBTASKS, subtasks_in
@@ -205,7 +205,7 @@ class LeRobotReader(StreamingReader):
             for f in self._features
             if not f.compute and f.name in declared
         }
-        fps = as_int(layout.fps) or layout.fps
+        fps = as_rate(layout.fps)
         return layout.info | {"fps": fps, "splits": list(layout.splits), "names": names}
 
     def _add_annotations(self, tasks: Mapping[int, str]) -> list[str]:

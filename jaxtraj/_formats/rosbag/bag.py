@@ -54,10 +54,8 @@ def companions_of(found: Sequence[Location]) -> dict[str, list[Location]]:
     must also begin at the moment when the one before it ends.
     """
     companions: dict[str, list[Location]] = {}
-    paths, span = (
-        {location.path for location in found},
-        functools.cache(lambda own: ros1_span(own.file())),
-    )
+    paths = {location.path for location in found}
+    span = functools.cache(lambda own: ros1_span(own.file()))
     latest: dict[tuple[str, str, int], tuple[Location, Location]] = {}  # With its bag's first.
     for location in sorted(found, key=lambda own: natural_key(own.path)):
         if location.name == _LABELS and (episode := (location.parent / _EPISODE).path) in paths:

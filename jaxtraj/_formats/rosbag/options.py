@@ -61,13 +61,19 @@ def bag_options(options: Mapping[str, Any]) -> BagOptions:
     definitions = options.get("definitions", {})
     if not (isinstance(definitions, Mapping) and _are_texts([*definitions, *definitions.values()])):
         raise TypeError("'definitions' must map each type's name to the text of its .msg file.")
-    episodes, task = (
-        None if options.get(name) is None else _sources(name, options[name])[0]
-        for name in ("episodes", "task")
-    )
+    episodes, task = (_one_source(name, options.get(name)) for name in ("episodes", "task"))
     leaves = {path: _sources(path, given) for path, given in topics.items()}
     fps = None if fps is None else checked_rate(fps)
     return BagOptions(leaves, fps, clock, episodes, task, tuple(definitions.items()))
+
+
+def _one_source(name: str, given: Any) -> TopicSource | None:
+    if given is None:
+        return None
+    first, *others = _sources(name, given)
+    if others:
+        raise ValueError(f"{name!r} takes one field of one topic, not {given!r}.")
+    return first
 
 
 def _sources(path: str, given: Any) -> list[TopicSource]:

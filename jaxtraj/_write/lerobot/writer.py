@@ -8,11 +8,10 @@ from typing import Any
 
 from jaxtraj._arrays.array import TEXT
 from jaxtraj._base.errors import FormatError, warn
-from jaxtraj._base.loose_values import as_dict, whole_if_possible
+from jaxtraj._base.loose_values import as_dict, as_number, whole_if_possible
 from jaxtraj._containers.arrow.values import arrow
 from jaxtraj._episodes.mixture import DATASETS
 from jaxtraj._episodes.subtasks import subtasks_in
-from jaxtraj._formats.lerobot.info import as_number
 from jaxtraj._formats.lerobot.language import EVENTS, PERSISTENT
 from jaxtraj._formats.lerobot.listing import MARK
 from jaxtraj._io.atomic import AtomicFile, another_writer, is_temporary, written_in_order
