@@ -41,8 +41,8 @@ ACTIONS, BATCH_SIZE, FPS, SMALL = 50, 32, 30, (168, 224)
 CAMERAS = ("observation.images.front", "observation.images.wrist")
 STEPS, EPISODES_A_FILE = 250, 8
 EPISODE_BYTES = STEPS * len(CAMERAS) * SMALL[0] * SMALL[1] * 3
-# The loop's start, which is not paced; and the share of the rate that it then asks for.
-START_BATCHES, PACE = 16, 0.7
+# The share of the rate that the loop asks for after its start.
+PACE = 0.7
 # Each group of pictures is as long as it may be, also at a cut.
 ENCODERS = {
     "h264_250": ("libx264", {"g": "250", "sc_threshold": "0"}),
@@ -54,7 +54,7 @@ LEROBOT, RERUN, IN_ORDER = "`LeRobotDataset`", "Rerun's block shuffle", "Decodin
 
 
 class Case(NamedTuple):
-    """The decoded data is `times` of `max_memory`. `timed` and `paced` count batches.
+    """The decoded data is `times` of `max_memory`. `timed`, `paced` and `start` count batches.
 
     The timed batches end their stream, or the work ahead for later ones would be billed to them.
     """
@@ -66,6 +66,7 @@ class Case(NamedTuple):
     timed: int
     paced: int
     targets: dict[str, float]
+    start: int = 16
 
 
 POOL = {"pool": 32}
@@ -75,7 +76,8 @@ CASES = {
     "pool": Case("h264_250", 160, 4, POOL, 500, 270, {IN_ORDER: 0.8, RERUN: 1.5}),
     "run": Case("h264_250", 160, 10, POOL | {"run": 64}, 250, 80, {IN_ORDER: 0.4}),
     "every_30": Case("h264_30", 16, 4, {}, 250, 100, {LEROBOT: 4}),
-    "av1": Case("av1_2", 64, 1.6, POOL, 500, 270, {IN_ORDER: 0.85}),
+    # Short groups are decoded as they are first needed, so the first pool takes longer to fill.
+    "av1": Case("av1_2", 64, 1.6, POOL, 500, 270, {IN_ORDER: 0.85}, start=48),
     "ten_epochs": Case("h264_30", 8, 2, {}, 625, 0, {}),
 }
 
@@ -133,16 +135,16 @@ def measure(case: Case) -> dict[str, Any]:
         "decodes_a_frame": timings["rows_decoded"] / timings["rows_delivered"],
         "peak": peak_megabytes() - before,
         "peaks": peaks,
-        "waited": case.paced and _percent_waited(endless, case.paced, seconds / PACE),
+        "waited": case.paced and _percent_waited(endless, case, seconds / PACE),
     }
 
 
-def _percent_waited(batches: Any, count: int, step_seconds: float) -> float:
+def _percent_waited(batches: Any, case: Case, step_seconds: float) -> float:
     iterator = iter(batches)
-    for _ in range(START_BATCHES):
+    for _ in range(case.start):
         next(iterator)
     waited, began = iterator.timings()["waited"], time.perf_counter()
-    for _ in itertools.islice(iterator, count):
+    for _ in itertools.islice(iterator, case.paced):
         time.sleep(step_seconds)
     share = (iterator.timings()["waited"] - waited) / (time.perf_counter() - began)
     iterator.close()
