@@ -67,7 +67,8 @@ def image_streams(cache: str) -> list:
 
 
 def _image_datasets(kind: str, cache: str) -> Row:
-    ours, *alone = rates_in_turn(image_streams(cache), 32, 0.5)
+    # Long turns, since each begins with what was read ahead during the others'.
+    ours, *alone = rates_in_turn(image_streams(cache), 32, 2)
     # A share of the samples takes that share divided by its rate of the time.
     parts = 1 / sum(robot[-1] / rate for robot, rate in zip(ROBOTS.values(), alone))
     work = f"3 image datasets, {SIDE}x{SIDE} {kind}, padded and normalised by dataset"
