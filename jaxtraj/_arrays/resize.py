@@ -153,10 +153,8 @@ class ResizedArray(MappedArray):
         large = np.empty((count, *inner.row_shape), inner.dtype)
         small = np.empty((count, *self.row_shape), self.dtype)
         for start in range(0, len(places), count):
-            rows, own = (
-                chunk.rows[start : start + count],
-                slice(start * width, (start + count) * width),
-            )
+            rows = chunk.rows[start : start + count]
+            own = slice(start * width, (start + count) * width)
             piece = Chunk(rows[0], rows, chunk.data[own], chunk.offsets[own], chunk.cache)
             decode(piece, large[: len(rows)])
             resized = self.convert(large[: len(rows)], small[: len(rows)])

@@ -36,7 +36,7 @@ from jaxtraj._base.errors import FormatError, place
 from jaxtraj._base.executors import TASK_EPISODES
 from jaxtraj._base.lazy import cached_property
 from jaxtraj._base.lru import LRU_CACHE, LRUCache
-from jaxtraj._base.segments import Ranges, Segments, equal_runs, expand
+from jaxtraj._base.segments import LEAST_ROW_BYTES, Ranges, Segments, equal_runs, expand
 from jaxtraj._base.threads import thread_budget
 from jaxtraj._base.timings import Timings
 from jaxtraj._io.faults import FileChanged
@@ -50,8 +50,6 @@ from jaxtraj._io.remote.together import try_together
 _MAX_KEPT_PARTS = 8192
 # A table of encoded rows takes 12 bytes for each.
 _MAX_TABLE_ROWS = 1 << 25
-# Finding a row takes some 60 bytes of index arithmetic, which is more than many rows hold.
-_LEAST_ROW_BYTES = 64
 _LONG_RUN_ROWS = 1 << 16
 # A remote read that nothing has fetched ahead for takes this many episodes at a time, or as many
 # more as fit these bytes.
@@ -346,6 +344,7 @@ class StreamedArray(Array):
         first_rows, offsets, sizes = packed.array("q"), packed.array("q"), packed.array("I")
         files: list[File] = []
         kinds: set[Any] = set()
+        is_short = self.rows <= _MAX_TABLE_ROWS
         units = itertools.pairwise([*self._units.tolist(), len(self.counts)])
         for (episode, stop), start in zip(units, self._unit_rows.starts.tolist()):
             try:
@@ -359,9 +358,7 @@ class StreamedArray(Array):
                 kinds.add(None)
                 first_rows.extend([start + row for row in chunks.first_rows])
                 files += chunks.files
-            elif chunks.kind != "rowwise":
-                return None
-            elif self.rows <= _MAX_TABLE_ROWS and max(chunks.sizes) < 1 << 32:
+            elif chunks.kind == "rowwise" and is_short and max(chunks.sizes) < 1 << 32:
                 kinds.add(_sort_of(array))
                 sizes.extend(chunks.sizes)
                 files.append(chunks.files[0])
@@ -452,7 +449,7 @@ class StreamedArray(Array):
 
     def pieces(self, nbytes: int) -> Iterator[tuple[int, int]]:
         """Row ranges of about `nbytes` that cover the column and decode nothing twice."""
-        rows = max(1, nbytes // max(_LEAST_ROW_BYTES, self.row_bytes))
+        rows = max(1, nbytes // max(LEAST_ROW_BYTES, self.row_bytes))
         if self.has_long_runs:  # Cut where the chunks end, which is not where the episodes do.
             for episode, stop in itertools.pairwise([*self._runs.tolist(), len(self.counts)]):
                 array, start = self._array_from(episode, stop), int(self.starts[episode])

@@ -11,7 +11,7 @@ from jaxtraj._base.lazy import cached_property
 _MAX_TABLE = 1 << 24
 _BLOCK_BYTES = 1 << 25
 # Reading a row takes this much for its index, however small it is.
-_LEAST_ROW_BYTES = 64
+LEAST_ROW_BYTES = 64
 
 
 def starts_of(counts: Any) -> np.ndarray:
@@ -27,7 +27,7 @@ def expand(starts: np.ndarray, counts: np.ndarray, stride: int = 1) -> np.ndarra
 
 def in_blocks(lengths: np.ndarray, row_bytes: int) -> list[np.ndarray]:
     """The numbers of these runs of rows, in groups that are small enough to be read at once."""
-    blocks = np.cumsum(lengths) * max(row_bytes, _LEAST_ROW_BYTES) // _BLOCK_BYTES
+    blocks = np.cumsum(lengths) * max(row_bytes, LEAST_ROW_BYTES) // _BLOCK_BYTES
     return [np.arange(start, stop) for _, start, stop in equal_runs(blocks)]
 
 

@@ -180,10 +180,8 @@ class Bucket(Destination):
         concurrently(copy, names)
 
     def files(self, names: Sequence[str]) -> list[File]:
-        store, key = (
-            self._store,
-            self._path(posixpath.commonpath(list(map(posixpath.dirname, names)))),
-        )
+        store = self._store
+        key = self._path(posixpath.commonpath(list(map(posixpath.dirname, names))))
         found = {file.name: file for file in store.ask(key, lambda: store.walk(key))}
         return [RemoteFile(store, found[k], None) for k in map(self._path, names) if k in found]
 

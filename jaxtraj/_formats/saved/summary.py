@@ -19,10 +19,10 @@ import json
 import math
 import re
 import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import deflate
 import h5py
 import numpy as np
 
@@ -80,9 +80,9 @@ class Summarised(NamedTuple):
             if isinstance(own, InFile):
                 values: Any = own.offset
             else:
-                values = own.tolist() if own.dtype == TEXT else zlib.crc32(own.tobytes())
+                values = own.tolist() if own.dtype == TEXT else deflate.crc32(own.tobytes())
             said += name, own.shape, own.dtype.str, values
-        return zlib.crc32(ascii(said).encode())
+        return deflate.crc32(ascii(said).encode())
 
     def arrays(self, file: File) -> Arrays:
         """What `HDF5Store.arrays` would give for the episode's file, without reading it."""
