@@ -182,7 +182,7 @@ class Array(abc.ABC):
 
     @property
     def assigns_rows(self) -> bool:
-        """Whether all that its `decode` does with `out` is `out[n] = row`."""
+        """Whether all that its `decode` does with `out`, now or later, is `out[n] = row`."""
         return False
 
     def stored_form(self, rows: range) -> "StoredForm":
@@ -227,6 +227,8 @@ class Chunk:
         data: The bytes of each of its ranges.
         offsets: Where each of those begins in its file.
         cache: For a decoder that finds it needs further bytes.
+        put_off: Set where the rows are not needed before the other chunks of a task have been
+            handed over. Whoever looks at the rows that `decode` gives makes a chunk without it.
     """
 
     first_row: int
@@ -234,6 +236,16 @@ class Chunk:
     data: Sequence[memoryview]
     offsets: Sequence[int]
     cache: ChunkCache
+    put_off: dict[Callable[[list[Any]], None], list[Any]] | None = dataclasses.field(
+        default=None, kw_only=True
+    )
+
+    def decode_together(self, decode: Callable[[list[Any]], None], job: Any) -> None:
+        """Has `decode` called with a list of this job and, if it can wait, other chunks' jobs."""
+        if self.put_off is None:
+            decode([job])
+        else:
+            self.put_off.setdefault(decode, []).append(job)
 
     def count_decoded(self, rows: int, array: Array) -> None:
         """For a decoder that had to decode so many for the wanted ones, which its column counts."""

@@ -9,10 +9,8 @@ see the pixels that the cluster trained on. The quick one is integer arithmetic,
 `_shrink_portably` does the same sums where the library has no wheel, as on Linux for ARM.
 """
 
-import ctypes
 import functools
 import importlib.util
-import math
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -27,7 +25,6 @@ REVISION = 3
 _HAS_RESIZER = importlib.util.find_spec("cykooz_resizer") is not None
 _LEAST_FACTOR = 2
 _MOST_BITS = 21
-_UINT8 = np.dtype(np.uint8)
 _thread = threading.local()
 
 # Fills the second frame from the first. They may have any strides.
@@ -58,30 +55,55 @@ def _filter_with_pillow(frame: np.ndarray, target: np.ndarray) -> None:
         target[..., part] = pixels.round() if needs_rounding else pixels
 
 
-@functools.cache
-def _resizer_library() -> Any:
-    # The library copies each frame. glibc returns such short-lived megabytes to the system, at
-    # four times the filter's cost, until it has seen a larger block freed. This block is never
-    # touched, so it takes no memory.
-    np.empty(16 << 20, np.uint8)
-    return require("cykooz_resizer", "images", "Resizing frames")
-
-
 class _Shrinker:
-    """The library's objects for one pair of sizes. Making them holds the GIL, so they are kept."""
+    """Buffers and the library's objects for one pair of sizes, for one thread.
+
+    The library copies its own kind of image while it holds the GIL, and not Pillow's, which can
+    lie on an array. But those have one or four bytes a pixel. So the vertical pass takes the frame
+    as a grey one of thrice the width, and the horizontal pass gets pixels with a spare byte.
+    """
 
     def __init__(self, old: tuple[int, ...], new: tuple[int, ...]) -> None:
-        library = _resizer_library()
-        self.sizes = old, new
-        self.resize, rgb = library.Resizer().resize, library.PixelType.U8x3
+        library = require("cykooz_resizer", "images", "Resizing frames")
         bilinear = library.ResizeAlg.convolution(library.FilterType.bilinear)
-        self.options = library.ResizeOptions(bilinear)
-        self.small = library.ImageData(new[1], new[0], rgb)
-        # It takes only `bytes`. `tobytes` would hold the GIL for its copy, and NumPy does not.
-        data = bytes(math.prod(old))
-        address = ctypes.cast(data, ctypes.POINTER(ctypes.c_uint8))  # type: ignore[arg-type]
-        self.pixels = np.ctypeslib.as_array(address, old)
-        self.image = functools.partial(library.ImageData, old[1], old[0], rgb, data)
+        self._options = library.ResizeOptions(bilinear, use_alpha=False).rust_options
+        self._resize = library.rust_lib.RustResizer().resize_pil
+        self.sizes = old, new
+        self._large = np.empty(old, np.uint8)
+        low, self._low_words = _frame_and_words(new[0], old[1])
+        self._small, self._small_words = _frame_and_words(new[0], new[1])
+        self._wide_low = np.empty_like(self._low_words)
+        self._wide_small = np.empty_like(self._small_words)
+
+        def image(pixels: np.ndarray, mode: str, width: int, height: int) -> Any:
+            own = require_pillow().frombuffer(mode, (width, height), pixels, "raw", mode, 0, 1)
+            return library.rust_lib.PilImageWrapper(own)
+
+        self._vertical = (
+            image(self._large, "L", 3 * old[1], old[0]),
+            image(low, "L", 3 * old[1], new[0]),
+        )
+        self._horizontal = (
+            image(self._wide_low, "CMYK", old[1], new[0]),
+            image(self._wide_small, "CMYK", new[1], new[0]),
+        )
+
+    def shrink(self, frame: np.ndarray, target: np.ndarray) -> None:
+        self._large[...] = frame
+        self._resize(*self._vertical, self._options)
+        self._wide_low[...] = self._low_words
+        self._resize(*self._horizontal, self._options)
+        self._small_words[...] = (
+            self._wide_small
+        )  # Each pixel overwrites the last one's spare byte.
+        target[...] = self._small
+
+
+def _frame_and_words(height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """An RGB frame, and a view of each of its pixels together with the byte that follows it."""
+    memory = np.zeros(height * width * 3 + 1, np.uint8)
+    words = np.ndarray(height * width, np.uint32, memory, 0, (3,))
+    return memory[:-1].reshape(height, width, 3), words
 
 
 def _shrink(frame: np.ndarray, target: np.ndarray) -> None:
@@ -89,9 +111,7 @@ def _shrink(frame: np.ndarray, target: np.ndarray) -> None:
     own = getattr(_thread, "shrinker", None)
     if own is None or own.sizes != sizes:
         own = _thread.shrinker = _Shrinker(*sizes)
-    own.pixels[...] = frame
-    own.resize(own.image(), own.small, own.options)
-    target[...] = np.ndarray(sizes[1], _UINT8, own.small.get_buffer())
+    own.shrink(frame, target)
 
 
 def _shrink_portably(frame: np.ndarray, target: np.ndarray) -> None:

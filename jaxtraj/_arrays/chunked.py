@@ -359,16 +359,23 @@ def _decode(chunks: list[_EncodedChunk], out: np.ndarray, cache: ChunkCache) -> 
         for chunk in chunks
     ]
     data, done = fetch(files, offsets, sizes, cache), 0
+    put_off: dict[Callable[[list[Any]], None], list[Any]] = {}
+    scattered = []
     for chunk, place in zip(chunks, places):
-        chunk.data = data[done : done + len(chunk.sizes)]
+        chunk.data, chunk.put_off = data[done : done + len(chunk.sizes)], put_off
         done += len(chunk.sizes)
         if place is None:
             place = np.empty((len(chunk.rows), *out.shape[1:]), out.dtype)
-            chunk.decode(chunk, place)
-            out[chunk.targets] = place
-        else:
-            chunk.decode(chunk, place)
-        chunk.data = ()  # The chunks last as long as the whole read.
+            scattered.append((chunk.targets, place))
+        chunk.decode(chunk, place)
+        chunk.data, chunk.put_off = (), None  # The chunks last as long as the whole read.
+        if scattered and not put_off:
+            targets, values = scattered.pop()
+            out[targets] = values
+    for decode, jobs in put_off.items():
+        decode(jobs)
+    for targets, values in scattered:
+        out[targets] = values
 
 
 def _adjacent(out: np.ndarray, targets: Sequence[int]) -> np.ndarray | None:

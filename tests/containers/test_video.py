@@ -27,6 +27,7 @@ from helpers import load
 from samples.lerobot import ENCODERS, marked, marks, stored_episodes, write_dataset, write_video
 
 import jaxtraj
+from jaxtraj._arrays.array import Chunk
 from jaxtraj._arrays.chunk_cache import NO_CACHE
 from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._containers.video import arrays as video_arrays
@@ -42,14 +43,15 @@ CAMERA = "obs/images/front"
 @pytest.fixture
 def packets(monkeypatch):
     """The number of every packet that is decoded."""
-    numbers, decoded = [], video_decoder.Decoder._decoded
+    numbers, decode = [], video_decoder.Decoder._decode
 
-    def recording(decoder, packet):
-        if packet is not None:
-            numbers.append(int(decoder.index.packet_of[packet.pts]))
-        return decoded(decoder, packet)
+    def recording(decoder, runs):
+        for run in runs:
+            frames = [packet.pts for packet, _ in run.packets if packet is not None]
+            numbers.extend(int(run.request.index.packet_of[frame]) for frame in frames)
+        decode(decoder, runs)
 
-    monkeypatch.setattr(video_decoder.Decoder, "_decoded", recording)
+    monkeypatch.setattr(video_decoder.Decoder, "_decode", recording)
     return numbers
 
 
@@ -75,12 +77,10 @@ def test_any_frames_in_any_order_are_those_of_playing_the_file(tmp_path, coding)
 @pytest.mark.parametrize("coding", ["h264, B pyramid", "hevc, 10 bits"])
 def test_frames_that_nothing_refers_to_are_skipped(tmp_path, coding, monkeypatch):
     expected = played(dataset(tmp_path, **CODINGS[coding]) / VIDEO)
-    take, pictures, decoded = frames_of(tmp_path), [], video_decoder.Decoder._decoded
-    monkeypatch.setattr(
-        video_decoder.Decoder, "_decoded", lambda *own: pictures.extend(new := decoded(*own)) or new
-    )
+    take, counts = frames_of(tmp_path), []
+    monkeypatch.setattr(Chunk, "count_decoded", lambda _, rows, array: counts.append(rows))
     np.testing.assert_array_equal(take([28]), expected[[28]])
-    assert len(pictures) < 20
+    assert 1 < sum(counts) < 20
 
 
 @pytest.mark.parametrize("coding", CODINGS)

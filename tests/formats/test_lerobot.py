@@ -219,7 +219,7 @@ def test_a_column_that_the_tables_lack_is_absent(tmp_path):
 @pytest.mark.parametrize("frames", ["av1", "image"])
 def test_streaming_loads_decode_no_frame(tmp_path, frames, count_calls):
     written(tmp_path, cameras=["front", "wrist"], frames=frames)
-    decoded = [count_calls(video_decoder.Decoder, "decode"), count_calls(images, "decode_image")]
+    decoded = [count_calls(video_decoder.Decoder, "add"), count_calls(images, "decode_image")]
     assert load(tmp_path, cache="low_dim").spec["obs"]["images"]["wrist"].shape == (64, 64, 3)
     indexed = count_calls(video, "read_index")
     assert len(load(tmp_path, exclude="obs/images")) == 6

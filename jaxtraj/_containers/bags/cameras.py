@@ -1,6 +1,7 @@
 """The frames of camera messages: image files, raw pixels, and packets of H.264 or HEVC."""
 
 import dataclasses
+import functools
 import re
 import struct
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from jaxtraj._base.errors import LEAVE_OUT, FormatError
 from jaxtraj._base.segments import equal_runs
 from jaxtraj._base.storable import storable
 from jaxtraj._containers.bags.arrays import BagStrings
-from jaxtraj._containers.video.decoder import DECODERS
+from jaxtraj._containers.video.decoder import Request, decode_frames
 from jaxtraj._containers.video.index import Coding, Packets, VideoIndex, index_of
 from jaxtraj._containers.video.mp4_index import pyav
 
@@ -357,12 +358,12 @@ class BagVideo(ChunkedArray):
                 return fetched[number - needed.start]
             return self.packets.take(np.array([number]), chunk.cache)[0]
 
-        def deliver(position: int, picture: Any) -> None:
+        def check(picture: Any) -> None:
             if (size := (picture.height, picture.width)) != self.size:
                 raise FormatError(f"its frames change from {self.size} to {size}. {LEAVE_OUT}")
-            out[runs[position][1] : runs[position][2]] = decoder.rgb(picture, (*size, 3))
 
-        decoder = DECODERS.take(index, runs[0][0])
-        decoded = decoder.decode("the bag's video", read, index, [run[0] for run in runs], deliver)
-        DECODERS.give_back(decoder)
-        chunk.count_decoded(decoded, self)
+        def deliver(position: int, pixels: np.ndarray) -> None:
+            out[runs[position][1] : runs[position][2]] = pixels
+
+        frames, count = [run[0] for run in runs], functools.partial(chunk.count_decoded, array=self)
+        decode_frames([Request("the bag's video", read, index, frames, check, deliver, count)])

@@ -5,6 +5,7 @@
 
 import bisect
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,13 +13,13 @@ import numpy as np
 
 from jaxtraj._arrays.array import Chunk, Chunks, Numbers, StoredForm, as_array, listed
 from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
-from jaxtraj._arrays.chunked import ChunkedArray
+from jaxtraj._arrays.chunked import ChunkedArray, fetch
 from jaxtraj._arrays.views import JoinedArray
 from jaxtraj._base.errors import LEAVE_OUT, FormatError
 from jaxtraj._base.lru import KeyedLock
 from jaxtraj._base.segments import equal_runs
 from jaxtraj._base.storable import storable
-from jaxtraj._containers.video.decoder import DECODERS, is_recovery_point, new_context
+from jaxtraj._containers.video.decoder import Request, decode_frames, is_recovery_point, new_context
 from jaxtraj._containers.video.index import VideoIndex, frames_between
 from jaxtraj._containers.video.mp4_index import pyav, read_index
 from jaxtraj._containers.video.surplus import Sharing, Surplus, shift_of_clips, without_surplus
@@ -27,7 +28,7 @@ from jaxtraj._io.files import File
 DEPTH_FORMAT = "gray12le"
 _UINT8 = np.dtype(np.uint8)
 # More packets than this are read a block at a time: a decoder may be part of the way through them.
-_MAX_FETCHED_BYTES, _BLOCK_BYTES = 256 << 10, 64 << 10
+_MAX_FETCHED_BYTES, _BLOCK_BYTES = 256 << 10, 256 << 10
 # Of decoded frames.
 _MAX_JOINED_BYTES = 4 << 20
 # A measured time names a frame if it is this close, in seconds, plus the rounding of a float32.
@@ -183,39 +184,42 @@ class VideoArray(ChunkedArray):
         return self.depths is None
 
     def decode(self, chunk: Chunk, out: np.ndarray) -> None:
-        numbers, index, file = self.frame_numbers(), self.video.index, self.video.file
-        frames = [int(numbers[row]) for row in chunk.rows]
-        block, block_offset = chunk.data[0], chunk.offsets[0]
-        source, timings = chunk.cache.view(file), chunk.cache.timings
+        numbers, file = self.frame_numbers(), self.video.file
+        data, offsets, cache = chunk.data, chunk.offsets, chunk.cache
+        block, block_offset = data[0], offsets[0]
 
         def read(offset: int, count: int) -> memoryview:
             """The decoder may need packets beyond the chunk, as when it holds a frame back."""
             nonlocal block, block_offset
             if not 0 <= offset - block_offset <= len(block) - count:
-                number = bisect.bisect_right(chunk.offsets, offset) - 1
-                block, block_offset = chunk.data[number], chunk.offsets[number]
+                number = bisect.bisect_right(offsets, offset) - 1
+                block, block_offset = data[number], offsets[number]
             if not 0 <= offset - block_offset <= len(block) - count:
                 ahead = 0 if file.is_remote else min(_BLOCK_BYTES, file.size - offset)
-                with timings.span("fetch"):
-                    block, block_offset = handle.read(offset, max(count, ahead)), offset
-                timings.add("bytes_fetched", len(block) * (source is file))
+                (block,), block_offset = fetch([file], [offset], [max(count, ahead)], cache), offset
             return block[offset - block_offset : offset - block_offset + count]
 
-        def deliver(row: int, picture: Any) -> None:
-            layout = (picture.height, picture.width), picture.format.name
-            if layout != self._known_layout:
-                self._require_layout(*layout)
-                self._known_layout = layout
-            if self.depths is None:
-                out[row] = decoder.rgb(picture, self.shape[1:])
-            else:
-                self.depths.take(picture.to_ndarray(), out=out[row, ..., 0], mode="clip")
+        def deliver_depth(row: int, codes: np.ndarray) -> None:
+            assert self.depths is not None
+            self.depths.take(codes, out=out[row, ..., 0], mode="clip")
 
-        decoder = DECODERS.take(index, frames[0])
-        with source.open() as handle:
-            decoded = decoder.decode(file.path, read, index, frames, deliver)
-        DECODERS.give_back(decoder)
-        chunk.count_decoded(decoded, self)
+        request = Request(
+            file.path,
+            read,
+            self.video.index,
+            [int(numbers[row]) for row in chunk.rows],
+            self._check,
+            out.__setitem__ if self.depths is None else deliver_depth,
+            functools.partial(chunk.count_decoded, array=self),
+            is_rgb=self.depths is None,
+        )
+        chunk.decode_together(decode_frames, request)
+
+    def _check(self, picture: Any) -> None:
+        layout = (picture.height, picture.width), picture.format.name
+        if layout != self._known_layout:
+            self._require_layout(*layout)
+            self._known_layout = layout
 
     def stored_form(self, rows: range) -> StoredForm:
         index, file = self.video.index, self.video.file

@@ -1,10 +1,15 @@
-"""Decoding chosen frames of a video, and the idle decoders that all videos share.
+"""Decoding chosen frames of videos, and the idle decoders that all videos share.
 
 A decoder is fed packets that are read by offset. It has no thread and no open file, so there
 is nothing to break in a forked process, and no limit on the number of files.
+
+A codec pushes the interpreter out of the processor's caches, so Python between two frames is ten
+times slower than usual, and holds the GIL for that long. The work therefore goes in stages, each
+for many frames: making packets, decoding them, and converting the pictures.
 """
 
 import contextlib
+import dataclasses
 import itertools
 import math
 import os
@@ -28,15 +33,87 @@ _MAX_IDLE_BYTES = MAX_IDLE_DECODERS * (8 << 20)
 _MAX_DELAY = 16
 # This far past a key frame, a decoder is worth keeping ready for the frames that follow.
 _WORTH_RESUMING = 16
-_PACKETS_AT_ONCE = 32
+_PACKETS_AT_ONCE, _RUNS_AT_ONCE = 64, 32
+# Pictures wait to be converted until they have so many pixels.
+_WAITING_PIXELS = 2 << 20
 _NON_IDR_SLICE = 1
 _UINT8 = np.dtype(np.uint8)
-# A decoder holds about eight reference pictures, of 1.5 bytes a pixel.
-_DECODER_BYTES_PER_PIXEL = 12
+# A decoder holds about so many pictures besides those that wait, each of 1.5 bytes a pixel.
+_REFERENCES = 8
+
+
+@dataclasses.dataclass(slots=True)
+class Request:
+    """Some frames of one video, and what becomes of them.
+
+    Attributes:
+        frames: They rise.
+        check: Is shown each picture first, and raises if its size or format is unexpected.
+        deliver: Takes a position in `frames`, and the pixels.
+        count: Is told at the end how many pictures had to be decoded.
+        is_rgb: If not, the pixels are those of the picture's only plane.
+    """
+
+    path: str
+    read: Fetch
+    index: VideoIndex
+    frames: Sequence[int]
+    check: Callable[[Any], None]
+    deliver: Callable[[int, np.ndarray], None]
+    count: Callable[[int], None]
+    is_rgb: bool = True
+    decoded: int = 0
+
+
+@dataclasses.dataclass(slots=True)
+class _Run:
+    """A range of packets to decode in one go.
+
+    Attributes:
+        awaited: `{frame: position in the request}` of those that have not come yet.
+        packets: The next ones to feed, each with whether it is only needed as a reference.
+        restart: If decoding begins anew with them, the first frame, and colour tags to go back to.
+    """
+
+    request: Request
+    start: int
+    stop: int
+    awaited: dict[int, int]
+    packets: Sequence[tuple[Any, bool]] = ()
+    restart: tuple[int, Sequence[tuple[str, int]]] | None = None
+
+    @property
+    def is_brief(self) -> bool:
+        """Whether its last packet is sure to bring its frames, and it is not worth going on with."""
+        is_short = self.stop - self.start < _WORTH_RESUMING
+        return is_short and self.request.index.coding.codec == "libdav1d"
 
 
 class _OutOfOrder(Exception):
     pass
+
+
+class _Corrupt(Exception):
+    pass
+
+
+def decode_frames(requests: Sequence[Request]) -> None:
+    """Delivers all their frames, or raises. A decoder that has failed is not used again."""
+    decoder = None
+    for request in requests:
+        runs = list(_runs(request))
+        if decoder is None or not decoder.can_queue(runs[0]):
+            if decoder is not None:
+                decoder.finish()
+                DECODERS.give_back(decoder)
+            decoder = DECODERS.take(request.index, request.frames[0])
+        for run in runs:
+            decoder.add(run)
+    if decoder is not None:
+        decoder.finish()
+        DECODERS.give_back(decoder)
+    for request in requests:
+        request.count(request.decoded)
 
 
 def new_context(index: VideoIndex) -> Any:
@@ -64,14 +141,18 @@ class Decoder:
     def __init__(self) -> None:
         self._av = pyav()
         self._reformat = self._av.video.reformatter.VideoReformatter().reformat
+        self._rgb = self._av.VideoFormat("rgb24")
         self.index: VideoIndex | None = None
         self.nbytes = 1  # An estimate.
-        self._count = 0
         self._context: Any = None
         self._colours: list[tuple[str, int]] = []  # The context's, before any packet.
-        self._is_skipping = False
+        self._most_waiting = 1
+        self._queued: list[_Run] = []
+        # Of the packets that were made.
         self._next_packet = -1  # Negative when it must begin anew.
         self._first_frame = 0
+        # Of those that were decoded.
+        self._is_skipping = False
         self._last_frame = 0
 
     def leads_to(self, index: VideoIndex, frame: int) -> bool:
@@ -90,129 +171,114 @@ class Decoder:
         coding = index.coding
         return coding.codec == "libdav1d" and self.index is not None and self.index.coding == coding
 
-    def decode(
-        self,
-        path: str,
-        read: Fetch,
-        index: VideoIndex,
-        frames: Sequence[int],
-        deliver: Callable[[int, Any], None],
-    ) -> int:
-        """Calls `deliver(position in frames, picture)` for each of `frames`, which rise.
+    def can_queue(self, run: _Run) -> bool:
+        """Whether another request's run can be decoded together with those that it has."""
+        return bool(self._queued) and run.is_brief and self.suits(run.request.index)
 
-        Returns how many pictures it had to decode.
-        """
-        self._count = 0
-        for start, stop, awaited in _runs(index, frames):
-            cause = "the decoder gave no intact picture"
-            try:
-                for picture in self._recovered(read, index, start, stop, awaited):
-                    if picture.is_corrupt:
-                        break
-                    if picture.pts in awaited:
-                        deliver(awaited.pop(picture.pts), picture)
-            except self._av.FFmpegError as error:
-                cause = error.strerror
-            except _OutOfOrder:
-                raise FormatError(
-                    f"{path} shows its frames in another order than its timestamps say. "
-                    "Encode it again, or leave the key out with `exclude`."
-                ) from None
-            else:
-                if not awaited:
-                    continue
-            first = min(awaited, default=index.frame_of[stop - 1])
+    def add(self, run: _Run) -> None:
+        """Its frames are delivered by `finish` at the latest."""
+        if not run.is_brief:
+            self.finish()
+            self._complete(run)
+            return
+        if self._queued or not self.leads_to(run.request.index, min(run.awaited)):
+            self._begin(run)
+        self._make_packets(run, run.stop - self._next_packet)
+        self._queued.append(run)
+        if len(self._queued) >= _RUNS_AT_ONCE:
+            self.finish()
+
+    def finish(self) -> None:
+        """Decodes the queued runs together. One that then lacks a frame is done again alone."""
+        runs, self._queued = self._queued, []
+        try:
+            self._decode(runs)
+        except (self._av.FFmpegError, _OutOfOrder, _Corrupt):
+            self._next_packet = -1
+        for run in runs:
+            if run.awaited:
+                self._next_packet = -1
+                self._complete(run)
+
+    def _complete(self, run: _Run) -> None:
+        path, cause = run.request.path, "the decoder gave no intact picture"
+        try:
+            self._recover(run)
+        except self._av.FFmpegError as error:
+            cause = error.strerror
+        except _Corrupt:
+            self._next_packet = -1
+        except _OutOfOrder:
             raise FormatError(
-                f"frame {first} of {path} does not decode ({cause}). The video is "
-                "damaged; download it again, or leave the episode out."
-            )
-        return self._count
+                f"{path} shows its frames in another order than its timestamps say. "
+                "Encode it again, or leave the key out with `exclude`."
+            ) from None
+        if run.awaited:
+            raise _undecodable(run.request, min(run.awaited), cause)
 
-    def rgb(self, picture: Any, shape: tuple[int, ...]) -> np.ndarray:
-        """Of a picture that is known to have this shape. `to_ndarray` holds the GIL for longer."""
-        (plane,) = self._reformat(picture, format="rgb24", threads=1).planes
-        return np.ndarray(shape, _UINT8, plane, 0, (plane.line_size, 3, 1))
-
-    def _recovered(
-        self, read: Fetch, index: VideoIndex, start: int, stop: int, awaited: dict[int, int]
-    ) -> Iterator[Any]:
-        """The pictures of a run, from an earlier key frame if they need one.
+    def _recover(self, run: _Run) -> None:
+        """Decodes a run, from an earlier key frame if it needs one.
 
         With intra refresh, H.264 has no whole key frames after the first. Those that the file
         marks only begin a sweep over the picture, and the decoder gives nothing until the sweep
         is complete. The index does not tell how long that takes, so the distance is doubled until
         the frames come.
         """
-        if not self.leads_to(index, min(awaited)):
-            self._begin(index, start)
+        read, index = run.request.read, run.request.index
+        if not self.leads_to(index, min(run.awaited)):
+            self._begin(run)
         for attempt in itertools.count():
             failure = None
             try:
-                yield from self._pictures(read, index, start, stop, awaited)
+                self._feed(run)
             except self._av.FFmpegError as error:  # It may only miss a picture before the sweep.
-                failure = error
-            if not (awaited and is_recovery_point(read, index, start)):
+                failure, self._next_packet = error, -1
+            if not (run.awaited and is_recovery_point(read, index, run.start)):
                 break
-            earlier = index.start_of(max(0, int(index.frame_of[start]) - 2**attempt))
-            if not 0 <= earlier < start:
+            earlier = index.start_of(max(0, int(index.frame_of[run.start]) - 2**attempt))
+            if not 0 <= earlier < run.start:
                 break
-            self._begin(index, start := earlier)
+            run.start = earlier
+            self._begin(run)
         if failure is not None:
             raise failure
 
-    def _begin(self, index: VideoIndex, packet: int) -> None:
-        if self.index is index:
-            self._context.flush_buffers()
-        elif self.suits(index):
-            self._context.flush_buffers()
-            for tag, value in self._colours:
-                setattr(self._context, tag, value)
-            self.index = index
-        else:
-            self._context, self.index, self._is_skipping = new_context(index), index, False
-            self._colours = [(tag, getattr(self._context, tag)) for tag, _ in index.coding.colours]
-            self.nbytes = math.prod(index.coding.size) * _DECODER_BYTES_PER_PIXEL
-        self._next_packet = packet
-        self._first_frame = int(index.frame_of[packet])
-        self._last_frame = self._first_frame - 1
-
-    def _pictures(
-        self, read: Fetch, index: VideoIndex, start: int, stop: int, awaited: dict[int, int]
-    ) -> Iterator[Any]:
-        """Decodes up to packet `stop`, and then until nothing is `awaited`."""
+    def _feed(self, run: _Run) -> None:
+        """Decodes up to the run's stop, and then until nothing is awaited."""
+        end = run.stop
         # A frame that is held back comes out after more packets, or by ending the stream.
-        end = (
-            min(stop + _MAX_DELAY, len(index.offsets)) if stop - start >= _WORTH_RESUMING else stop
-        )
-        # Later frames are not skipped, since the next run may go on to them.
-        skips_before = max(awaited) if _can_skip(index) else -math.inf
-        context = self._context
-        while awaited and self._next_packet < end:
-            # A codec pushes the interpreter out of the processor's caches, so Python between two
-            # frames is slow. Packets that are sure to be needed are made beforehand.
-            first = self._next_packet
-            count = min(max(1, stop - first), _PACKETS_AT_ONCE)
-            for frame, packet in self._packets(read, index, slice(first, first + count)):
-                if not awaited:
-                    return
-                self._next_packet += 1
-                if packet is None:
-                    continue
-                is_spare = frame < skips_before and frame not in awaited
-                if is_spare != self._is_skipping:
-                    context.skip_frame = "NONREF" if is_spare else "DEFAULT"
-                    self._is_skipping = is_spare
-                yield from self._decoded(packet)
-        if awaited:
-            self._next_packet = -1
-            yield from self._decoded(None)
+        if run.stop - run.start >= _WORTH_RESUMING:
+            end = min(end + _MAX_DELAY, len(run.request.index.offsets))
+        while run.awaited and self._next_packet < end:
+            self._make_packets(run, min(max(1, run.stop - self._next_packet), _PACKETS_AT_ONCE))
+            self._decode([run])
+        if run.awaited:
+            run.packets, self._next_packet = [(None, False)], -1
+            self._decode([run])
 
-    def _packets(self, read: Fetch, index: VideoIndex, own: slice) -> list[tuple[int, Any]]:
-        """The frame of each, and the packet, unless it is to be passed over."""
-        found = []
+    # The stages.
+
+    def _begin(self, run: _Run) -> None:
+        index, colours = run.request.index, []
+        if self.index is not index and self.suits(index):
+            colours = self._colours
+        elif self.index is not index:
+            self._context, self._is_skipping = new_context(index), False
+            self._colours = [(tag, getattr(self._context, tag)) for tag, _ in index.coding.colours]
+            pixels = math.prod(index.coding.size)
+            self._most_waiting = min(max(1, _WAITING_PIXELS // max(1, pixels)), _RUNS_AT_ONCE)
+            self.nbytes = pixels * (_REFERENCES + self._most_waiting) * 3 // 2
+        self.index, self._next_packet = index, run.start
+        self._first_frame = int(index.frame_of[run.start])
+        run.restart = self._first_frame, colours
+
+    def _make_packets(self, run: _Run, count: int) -> None:
+        read, index, packets = run.request.read, run.request.index, []
+        own = slice(self._next_packet, self._next_packet + max(0, count))
+        # Later frames are not skipped, since the next run may go on to them.
+        skips_before = max(run.awaited) if _can_skip(index) else -math.inf
         places = listed(index.frame_of[own]), index.offsets[own].tolist(), index.ends[own].tolist()
         for number, (frame, offset, end) in enumerate(zip(*places), own.start):
-            packet = None
             # An earlier frame refers to pictures before the key frame, and none after needs it.
             if frame >= self._first_frame and end > offset:
                 packet = self._av.Packet(end - offset)  # A view would lack FFmpeg's padding.
@@ -221,36 +287,77 @@ class Decoder:
                 # Without the mark, the PNG decoder adds each picture to the one before.
                 if frame >= 0 and index.start_of(frame) == number:
                     packet.is_keyframe = True
-            found.append((frame, packet))
-        return found
+                packets.append((packet, frame < skips_before and frame not in run.awaited))
+        run.packets, self._next_packet = packets, own.stop
 
-    def _decoded(self, packet: Any) -> list[Any]:
-        """A decoder gives pictures in their true order, which must be that of the index."""
-        pictures = self._context.decode(packet)
-        self._count += len(pictures)
-        for picture in pictures:
-            frame = picture.pts
-            if frame is not None:
-                if frame < self._last_frame:
-                    raise _OutOfOrder
-                self._last_frame = frame
-        return pictures
+    def _decode(self, runs: Sequence[_Run]) -> None:
+        """Feeds the runs' packets. Pictures come in their true order, which must be the index's."""
+        context = self._context
+        waiting: list[tuple[Request, int, Any]] = []
+        try:
+            for run in runs:
+                if run.restart is not None:
+                    context.flush_buffers()
+                    for tag, value in run.restart[1]:
+                        setattr(context, tag, value)
+                    self._last_frame, run.restart = run.restart[0] - 1, None
+                for packet, is_spare in run.packets:
+                    if is_spare is not self._is_skipping:
+                        context.skip_frame = "NONREF" if is_spare else "DEFAULT"
+                        self._is_skipping = is_spare
+                    for picture in context.decode(packet):
+                        run.request.decoded += 1
+                        if (frame := picture.pts) is not None:
+                            if frame < self._last_frame:
+                                raise _OutOfOrder
+                            self._last_frame = frame
+                        if picture.is_corrupt:
+                            raise _Corrupt
+                        if frame in run.awaited:
+                            waiting.append((run.request, run.awaited.pop(frame), picture))
+                    if len(waiting) >= self._most_waiting:
+                        self._deliver(waiting)
+        finally:
+            self._deliver(waiting)
+
+    def _deliver(self, waiting: list[tuple[Request, int, Any]]) -> None:
+        """Empties the list. Its frames are no longer awaited, so no failure here may be caught."""
+        pictures = waiting.copy()
+        waiting.clear()
+        for request, _, picture in pictures:
+            request.check(picture)
+        for request, position, picture in pictures:
+            if request.is_rgb:  # `to_ndarray` would hold the GIL for longer.
+                try:
+                    (plane,) = self._reformat(picture, format=self._rgb, threads=1).planes
+                except self._av.FFmpegError as error:
+                    raise _undecodable(request, picture.pts, error.strerror) from None
+                shape, strides = (plane.height, plane.width, 3), (plane.line_size, 3, 1)
+                request.deliver(position, np.ndarray(shape, _UINT8, plane, 0, strides))
+            else:
+                request.deliver(position, picture.to_ndarray())
 
 
-def _runs(index: VideoIndex, frames: Sequence[int]) -> Iterator[tuple[int, int, dict[int, int]]]:
-    """Ranges of packets to decode in one go, each with `{frame: position in frames}`."""
-    start = stop = 0
+def _undecodable(request: Request, frame: int, cause: str) -> FormatError:
+    return FormatError(
+        f"frame {frame} of {request.path} does not decode ({cause}). The video is damaged; "
+        "download it again, or leave the episode out."
+    )
+
+
+def _runs(request: Request) -> Iterator[_Run]:
+    index, start, stop = request.index, 0, 0
     awaited: dict[int, int] = {}
-    for position, frame in enumerate(frames):
+    for position, frame in enumerate(request.frames):
         key = index.start_of(frame)
         if awaited and key > stop:
-            yield start, stop, awaited
+            yield _Run(request, start, stop, awaited)
             awaited = {}
         if not awaited:
             start = key
         stop = max(stop, int(index.packet_of[frame]) + 1)
         awaited[frame] = position
-    yield start, stop, awaited
+    yield _Run(request, start, stop, awaited)
 
 
 def _can_skip(index: VideoIndex) -> bool:
