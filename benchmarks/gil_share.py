@@ -3,12 +3,13 @@
 python benchmarks/gil_share.py [--lines] [NAME ...]
 
 It needs `py-spy`, and leave to attach to a process. One thread reads, so that none waits for the
-GIL. Two profilers sample it at once: one counts running threads, and one the holder of the GIL.
-Most cases also run as a bare loop of the same calls to the codec and the resizer.
+GIL, and the share is the time in which `py-spy --gil` finds it held, over the process's CPU time.
+Most cases also run as a bare loop of the calls to the codec and the resizer.
 """
 
 import argparse
 import collections
+import gc
 import itertools
 import os
 import re
@@ -17,22 +18,28 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import av
-import cykooz_resizer as cykooz
+import jax
 import numpy as np
+import psutil
+import rlds_frames
 import simplejpeg
 from harness import DATA, ROOT, SCRATCH, Row, report
 
 import jaxtraj
+from jaxtraj._arrays.bilinear import bilinear_filter
+from jaxtraj._base.memory import reuse_freed_frames
 
 sys.path.append(str(ROOT / "tests"))
 from samples import lerobot
 
-EPISODES, BATCH_SIZE, SECONDS, RATE = 96, 32, 12, 250
+EPISODES, BATCH_SIZES = 96, (32, 256)
+START_SECONDS, SECONDS, RATE = 10, 20, 400
 SMALL = 168, 224
 RESIZED = {"resize": {"obs/images": SMALL}}
 ENCODERS = {"h264": ("libx264", {"g": "250", "preset": "veryfast"})}
@@ -52,8 +59,9 @@ CASES = {
     "av1_resized": Case("The same, resized to 168x224", "av1", RESIZED, {}, 3),
     "h264": Case("H.264 480x640, every 250, resized", "h264", RESIZED, {}, 3),
     "h264_pool": Case("The same, `pool=4`", "h264", RESIZED, {"pool": 4}, 3),
-    "jpeg": Case("JPEG 168x224", "small_jpeg", {}, {}, 6),
-    "jpeg_resized": Case("JPEG 480x640, resized to 168x224", "jpeg", RESIZED, {}, 6),
+    "rlds": Case("RLDS, JPEG 180x320", "rlds", {}, {}, 6),
+    "jpeg": Case("Saved JPEG 168x224", "small_jpeg", {}, {}, 6),
+    "jpeg_resized": Case("Saved JPEG 480x640, resized to 168x224", "jpeg", RESIZED, {}, 6),
 }
 
 
@@ -64,40 +72,37 @@ def rows(names: list[str] | None = None, shows_lines: bool = False) -> Iterator[
         return
     for name in names or CASES:
         case = CASES[name]
+        if case.dataset == "rlds" and "JAXTRAJ_PEER_TFDS" not in os.environ:
+            print("Skipping RLDS: TFDS writes it, so it needs JAXTRAJ_PEER_TFDS.", file=sys.stderr)
+            continue
         command = [sys.executable, __file__, name, "--read", str(_dataset(case.dataset, footage))]
-        work, ours = f"{case.work}: time with the GIL", _percent(command, shows_lines)
-        yield Row(work, "The goal", "%", ours, case.most_percent, 1)
+        for size in BATCH_SIZES:
+            work = f"{case.work}, batch {size}: time with the GIL"
+            ours = _percent([*command, "--batch", str(size)], shows_lines)
+            yield Row(work, "The goal", "%", ours, case.most_percent, 1)
         if name != "h264":  # Its calls depend on what is kept.
-            bare = _percent([*command, "--bare"], False)
-            yield Row(work, "The libraries' calls alone", "%", ours, bare)
+            yield Row(work, "A bare loop of the calls", "%", ours, _percent(command, False))
 
 
 def _percent(command: list[str], shows_lines: bool) -> float:
-    running, holding = _profile(command)
-    for line, count in holding.most_common(25 if shows_lines else 0):
-        print(f"{count / running.total():7.2%}  {line}", file=sys.stderr)
-    return 100 * holding.total() / running.total()
-
-
-def _profile(command: list[str]) -> list[collections.Counter[str]]:
-    """The samples of all running threads, and of those with the GIL, by line."""
     with (
         subprocess.Popen(command, stdout=subprocess.PIPE) as reader,
         tempfile.TemporaryDirectory() as folder,
     ):
         try:
             reader.stdout.readline()
-            files = Path(folder, "running"), Path(folder, "holding")
-            record = f"record --nonblocking -f raw -r {RATE} -d {SECONDS} -p {reader.pid}".split()
-            profilers = [
-                subprocess.Popen([PY_SPY, *record, "-o", file, *more], stdout=subprocess.DEVNULL)
-                for file, more in zip(files, ([], ["--gil"]))
-            ]
-            if sum(profiler.wait() != 0 for profiler in profilers):
-                raise RuntimeError("py-spy could not sample the reader.")
+            process, profile = psutil.Process(reader.pid), Path(folder, "profile")
+            record = f"record --gil --nonblocking -f raw -r {RATE} -d {SECONDS} -p {reader.pid}"
+            before = sum(process.cpu_times()[:2])
+            said = subprocess.check_output([PY_SPY, *record.split(), "-o", profile], text=True)
+            samples = RATE * (sum(process.cpu_times()[:2]) - before)
         finally:
             reader.kill()
-        return [_samples_by_line(file) for file in files]
+        for line, count in _samples_by_line(profile).most_common(25 if shows_lines else 0):
+            print(f"{count / samples:7.2%}  {line}", file=sys.stderr)
+    # A sample fails where Python runs on beneath it, so those count as holding the GIL.
+    found, failed = re.search(r"Samples: (\d+) Errors: (\d+)", said).groups()
+    return 100 * (int(found) + int(failed)) / samples
 
 
 def _samples_by_line(profile: Path) -> collections.Counter[str]:
@@ -108,31 +113,34 @@ def _samples_by_line(profile: Path) -> collections.Counter[str]:
     return counts
 
 
-def _read(case: Case, dataset: Path) -> None:
-    """Until it is killed. It prints a line once the start is behind it."""
+def _read(case: Case, dataset: Path, batch_size: int) -> Iterator[Any]:
     episodes = jaxtraj.load(dataset, cache="low_dim", max_memory="500MB", **case.load)
     source = jaxtraj.WindowSource(episodes, {"action": range(50)})
-    for number, _ in enumerate(jaxtraj.batches(source, BATCH_SIZE, num_threads=1, **case.batches)):
-        if number == 2:
-            print(flush=True)
+    return iter(jaxtraj.batches(source, batch_size, num_threads=1, **case.batches))
 
 
-def _read_bare(case: Case, dataset: Path) -> None:
+def _read_bare(case: Case, dataset: Path) -> Iterator[Any]:
     """The frames of one episode, from RAM, over and over."""
-    is_jpeg = case.dataset.endswith("jpeg")
-    frames = _bare_jpegs(dataset) if is_jpeg else _bare_video(dataset, "pool" in case.batches)
-    resizer, rgb = cykooz.Resizer(), cykooz.PixelType.U8x3
-    options = cykooz.ResizeOptions(cykooz.ResizeAlg.convolution(cykooz.FilterType.bilinear))
-    np.empty(16 << 20, np.uint8)  # As in jaxtraj, so that glibc keeps the resizer's copies.
-    first = next(frames)
-    # Filling the resizer's `bytes` would hold the GIL too, so it is left out.
-    (height, width, _), pixels = first.shape, first.tobytes()
-    small = cykooz.ImageData(SMALL[1], SMALL[0], rgb)
+    reuse_freed_frames()
+    is_video = case.dataset in ("av1", "h264")
+    frames = _bare_video(dataset, "pool" in case.batches) if is_video else _bare_jpegs(dataset)
+    shape = next(frames).shape
+    out = np.empty((*SMALL, 3) if case.load else shape, np.uint8)
+    if case.load:
+        shrink = bilinear_filter(shape, out.shape, out.dtype)
+        return (shrink(frame, out) for frame in frames)
+    return (np.copyto(out, frame) for frame in frames) if is_video else frames
+
+
+def _run(steps: Iterator[Any]) -> None:
+    """Until it is killed. It prints a line once the start is behind it."""
+    next(steps)
+    deadline = time.monotonic() + START_SECONDS
+    while time.monotonic() < deadline:
+        next(steps)
+    gc.collect()  # The first one goes through all that was imported, and is not repeated.
     print(flush=True)
-    for _ in frames:
-        if case.load:
-            resizer.resize(cykooz.ImageData(width, height, rgb, pixels), small, options)
-            small.get_buffer()
+    collections.deque(steps, 0)
 
 
 def _bare_video(dataset: Path, is_in_order: bool) -> Iterator[np.ndarray]:
@@ -155,7 +163,7 @@ def _bare_video(dataset: Path, is_in_order: bool) -> Iterator[np.ndarray]:
 
 
 def _bare_jpegs(dataset: Path) -> Iterator[np.ndarray]:
-    frames = jaxtraj.load(dataset, limit=1)[0]["obs"]["images"]["front"]
+    frames = max(jax.tree.leaves(jaxtraj.load(dataset, limit=1)[0]), key=np.size)
     files = [simplejpeg.encode_jpeg(frame, 95, colorsubsampling="420") for frame in frames]
     out = np.empty_like(frames[0])
     for data in itertools.cycle(files):
@@ -163,6 +171,8 @@ def _bare_jpegs(dataset: Path) -> Iterator[np.ndarray]:
 
 
 def _dataset(kind: str, footage: Path) -> Path:
+    if kind == "rlds":
+        return rlds_frames.build(footage, os.environ["JAXTRAJ_PEER_TFDS"])
     folder = SCRATCH / f"gil_{kind}_{footage.stem}"
     if folder.exists():
         return folder
@@ -198,9 +208,11 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", help=f"of {', '.join(CASES)}; by default, all")
     parser.add_argument("--lines", action="store_true", help="lists the lines that hold the GIL")
     parser.add_argument("--read", type=Path, help="only reads this dataset, to be profiled")
-    parser.add_argument("--bare", action="store_true", help="with --read, without jaxtraj")
+    parser.add_argument("--batch", type=int, help="with --read; without it, the loop is bare")
     args = parser.parse_args()
-    if args.read:
-        (_read_bare if args.bare else _read)(CASES[args.names[0]], args.read)
-    else:
+    if not args.read:
         report(rows(args.names, args.lines))
+    elif args.batch:
+        _run(_read(CASES[args.names[0]], args.read, args.batch))
+    else:
+        _run(_read_bare(CASES[args.names[0]], args.read))

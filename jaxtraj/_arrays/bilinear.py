@@ -6,7 +6,7 @@ few pixels are averaged that the two can round two levels apart, so there Pillow
 
 Which filter runs follows from shapes and the dtype alone, never from the machine: a robot must
 see the pixels that the cluster trained on. The quick one is integer arithmetic, and
-`_shrink_portably` does the same sums where the library has no wheel, as on Linux for ARM.
+`_shrink_portably` does the same sums where the library cannot run, as on Linux for ARM.
 """
 
 import functools
@@ -22,7 +22,9 @@ from jaxtraj._base.errors import require
 # Rises whenever the pixels change, so that the disk cache gives none from an earlier filter.
 REVISION = 3
 
-_HAS_RESIZER = importlib.util.find_spec("cykooz_resizer") is not None
+# The library finds an image's pixels by the layout of Pillow's C struct, which is known up to here.
+_NEWEST_PILLOW = 13
+_SIZES_KEPT = 4
 _LEAST_FACTOR = 2
 _MOST_BITS = 21
 _thread = threading.local()
@@ -36,10 +38,10 @@ def require_pillow() -> Any:
 
 
 def bilinear_filter(old: tuple[int, ...], new: tuple[int, ...], dtype: np.dtype) -> Filter:
-    """For frames of the shapes `(H, W, C)`."""
+    """For frames of the shapes `(H, W, C)`, and for this thread alone."""
     halves = old[0] >= _LEAST_FACTOR * new[0] and old[1] >= _LEAST_FACTOR * new[1]
     if dtype == np.uint8 and old[2] == 3 and halves:
-        return _shrink if _HAS_RESIZER else _shrink_portably
+        return _shrinker(old, new).shrink if _has_resizer() else _shrink_portably
     return _filter_with_pillow
 
 
@@ -55,8 +57,14 @@ def _filter_with_pillow(frame: np.ndarray, target: np.ndarray) -> None:
         target[..., part] = pixels.round() if needs_rounding else pixels
 
 
+@functools.cache
+def _has_resizer() -> bool:
+    is_known = int(require_pillow().__version__.partition(".")[0]) <= _NEWEST_PILLOW
+    return is_known and importlib.util.find_spec("cykooz_resizer") is not None
+
+
 class _Shrinker:
-    """Buffers and the library's objects for one pair of sizes, for one thread.
+    """Buffers and the library's objects for one pair of sizes.
 
     The library copies its own kind of image while it holds the GIL, and not Pillow's, which can
     lie on an array. But those have one or four bytes a pixel. So the vertical pass takes the frame
@@ -68,7 +76,6 @@ class _Shrinker:
         bilinear = library.ResizeAlg.convolution(library.FilterType.bilinear)
         self._options = library.ResizeOptions(bilinear, use_alpha=False).rust_options
         self._resize = library.rust_lib.RustResizer().resize_pil
-        self.sizes = old, new
         self._large = np.empty(old, np.uint8)
         low, self._low_words = _frame_and_words(new[0], old[1])
         self._small, self._small_words = _frame_and_words(new[0], new[1])
@@ -106,12 +113,10 @@ def _frame_and_words(height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
     return memory[:-1].reshape(height, width, 3), words
 
 
-def _shrink(frame: np.ndarray, target: np.ndarray) -> None:
-    sizes = frame.shape, target.shape
-    own = getattr(_thread, "shrinker", None)
-    if own is None or own.sizes != sizes:
-        own = _thread.shrinker = _Shrinker(*sizes)
-    own.shrink(frame, target)
+def _shrinker(old: tuple[int, ...], new: tuple[int, ...]) -> _Shrinker:
+    if not hasattr(_thread, "shrinker"):
+        _thread.shrinker = functools.lru_cache(_SIZES_KEPT)(_Shrinker)
+    return _thread.shrinker(old, new)
 
 
 def _shrink_portably(frame: np.ndarray, target: np.ndarray) -> None:

@@ -9,6 +9,7 @@ import bisect
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -43,12 +44,12 @@ MAX_EXPANSION = 20_000
 MAX_DEPTH = 32
 MAX_NODES = 10_000
 
-# Chunks are fetched and decoded in tasks, which are as large as keeps all threads busy, within
-# these sizes of their rows.
-_LEAST_TASK_BYTES, _MOST_TASK_BYTES = 512 << 10, 32 << 20
-_TASKS_A_THREAD = 4
+# Chunks are fetched and decoded in tasks, within these sizes of their rows. Several tasks for each
+# thread even out the work, but each holds the GIL for a while, so they are cut only down to ample.
+_LEAST_TASK_BYTES, _AMPLE_TASK_BYTES, _MOST_TASK_BYTES = 512 << 10, 3 << 20, 32 << 20
+_MOST_TASKS_A_THREAD = 4
 # Any more of the stored bytes would have left the processor's cache before they were decoded.
-_MOST_FETCHED_BYTES = 1 << 20
+_MOST_FETCHED_BYTES = 4 << 20
 # Reading so many bytes between two ranges costs less than a second read.
 _MAX_GAP_BYTES = 16 << 10
 # Where a chunk is longer than this many pieces, memory matters more than time.
@@ -174,18 +175,20 @@ def read_each_once(
     because windows are padded by repeating their first row more often than not.
     """
     targets = np.arange(len(rows)) if targets is None else targets
-    distinct, last, which = np.unique(rows[::-1], return_index=True, return_inverse=True)
-    homes = targets[::-1][last]
+    order = rows.argsort(kind="stable")
+    rows, targets = rows[order], targets[order]
+    is_last = np.ones(len(rows), bool)
+    np.not_equal(rows[:-1], rows[1:], out=is_last[:-1])
+    distinct, homes = rows[is_last], targets[is_last]
     read_distinct(distinct, out, homes, cache)
     if len(distinct) == len(rows):
         return
-    sources = homes[which[::-1]]
-    repeats = np.flatnonzero(sources != targets)
+    targets, sources = targets[~is_last], homes[distinct.searchsorted(rows[~is_last])]
     if array.is_large:
-        for target, source in zip(targets[repeats].tolist(), sources[repeats].tolist()):
+        for target, source in zip(targets.tolist(), sources.tolist()):
             out[target] = out[source]
     else:
-        out[targets[repeats]] = out[sources[repeats]]
+        out[targets] = out[sources]
 
 
 class WantedRows(NamedTuple):
@@ -210,7 +213,7 @@ def gather(wanted: Sequence[WantedRows], out: np.ndarray, cache: ChunkCache) -> 
     tasks: list[_Task] = []
     encoded: list[list[_EncodedChunk]] = [[]] * len(wanted)
     row_bytes = out.nbytes // len(out)
-    task_bytes = _task_bytes(row_bytes * sum([len(own.rows) for own in wanted]))
+    most_bytes = task_bytes(row_bytes * sum([len(own.rows) for own in wanted]))
 
     def plan(number: int) -> None:
         own = wanted[number]
@@ -220,7 +223,7 @@ def gather(wanted: Sequence[WantedRows], out: np.ndarray, cache: ChunkCache) -> 
         elif chunks.kind == "opaque":
             tasks.append(functools.partial(_read_opaque, own, out, cache))
         else:
-            encoded[number] = _encoded_chunks(chunks, own, row_bytes, task_bytes, cache)
+            encoded[number] = _encoded_chunks(chunks, own, row_bytes, most_bytes, cache)
 
     run: Callable[[Any, Sequence[Any]], None] = for_each
     if row_bytes < LARGE_ROW_BYTES:
@@ -243,9 +246,11 @@ def gather(wanted: Sequence[WantedRows], out: np.ndarray, cache: ChunkCache) -> 
     run(timed, tasks)
 
 
-def _task_bytes(nbytes: int) -> int:
+def task_bytes(nbytes: int) -> int:
+    """How much of some work goes into one task, so that this thread's share of cores is busy."""
     threads = own_threads()
-    share = nbytes if threads == 1 else nbytes // (threads * _TASKS_A_THREAD)
+    each = nbytes // (threads * _AMPLE_TASK_BYTES) if threads > 1 else 1
+    share = nbytes // (threads * min(max(1, each), _MOST_TASKS_A_THREAD))
     return min(max(_LEAST_TASK_BYTES, share), _MOST_TASK_BYTES)
 
 
@@ -301,7 +306,7 @@ class _EncodedChunk(Chunk):
 
 
 def _encoded_chunks(
-    chunks: Chunks, wanted: WantedRows, row_bytes: int, task_bytes: int, cache: ChunkCache
+    chunks: Chunks, wanted: WantedRows, row_bytes: int, most_bytes: int, cache: ChunkCache
 ) -> list[_EncodedChunk]:
     """Deals the wanted rows out to their chunks.
 
@@ -315,9 +320,9 @@ def _encoded_chunks(
     width, is_rowwise = len(offsets) // count, kind == "rowwise"
     # Small strings may lie in one block, which is then each one's range, and is fetched once.
     stored = sum(dict(zip(offsets, sizes)).values() if is_rowwise else sizes)
-    fetched = stored / min(task_bytes, _MOST_FETCHED_BYTES)
-    share = max(fetched, (len(rows) * row_bytes + 1) / task_bytes) / count
-    step = min(count, max(1, int(1 / share))) if is_rowwise else 1
+    fetched = stored / min(most_bytes, _MOST_FETCHED_BYTES)
+    share = max(fetched, (len(rows) * row_bytes + 1) / most_bytes) / count
+    step = min(count, math.ceil(1 / share)) if is_rowwise else 1
     found, begin = [], 0
     for number in range(0, count, step):
         end = stop = number + step

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtraj._arrays.array import Array, Chunk, Chunks, Decode, Numbers
 from jaxtraj._arrays.bilinear import REVISION, Filter, bilinear_filter, require_pillow
 from jaxtraj._arrays.chunk_cache import NO_CACHE, ChunkCache
-from jaxtraj._arrays.chunked import is_rising, piece_starts
+from jaxtraj._arrays.chunked import is_rising, piece_starts, task_bytes
 from jaxtraj._arrays.dtypes import is_numeric, native
 from jaxtraj._arrays.frames import height_axis, is_colour
 from jaxtraj._arrays.views import MAX_INPUT_BYTES, MappedArray
@@ -22,8 +22,6 @@ from jaxtraj._base.threads import for_each
 # Full-size frames are held this much at a time, and more only to decode nothing twice.
 _PIECE_BYTES = 16 << 20
 _ROWWISE_BYTES = 8 << 20
-# Less than this is not worth starting a thread for.
-_TASK_BYTES = 1 << 19
 
 
 class Size(NamedTuple):
@@ -194,15 +192,16 @@ def resize_into(images: np.ndarray, out: np.ndarray, size: Size, frame: tuple[in
     frames, targets = images.reshape(-1, *old), out.reshape(-1, size.height, size.width, old[2])
     if size.pad:
         targets = _between_margins(targets, old)
-    fill = _filter_for(old, targets.shape[1:], frames.dtype, size)
-    if fill in (_copy, _take_nearest):  # These take any number of frames.
+    own_filter = functools.partial(_filter_for, old, targets.shape[1:], frames.dtype, size)
+    if (fill := own_filter()) in (_copy, _take_nearest):  # These take any number of frames.
         fill(frames, targets)
         return
-    count = max(1, _TASK_BYTES // (math.prod(old) * frames.itemsize))
+    count = max(1, task_bytes(frames.nbytes) // (math.prod(old) * frames.itemsize))
 
     def fill_some(first: int) -> None:
-        for number in range(first, min(first + count, len(frames))):
-            fill(frames[number], targets[number])
+        fill = own_filter()
+        for frame, target in zip(frames[first : first + count], targets[first : first + count]):
+            fill(frame, target)
 
     for_each(fill_some, range(0, len(frames), count))
 

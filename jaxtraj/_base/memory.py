@@ -1,11 +1,13 @@
 """How much memory the process may still use, and sizes as text."""
 
 import contextlib
+import functools
 import gc
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from jaxtraj._base.arguments import whole_number
@@ -74,6 +76,16 @@ def cgroup_folders(controller: str) -> Iterator[Path]:
             mount = _CGROUP_ROOT / controller if controllers else _CGROUP_ROOT
             group = Path(name.lstrip("/"))
             yield from (mount / level for level in (group, *group.parents))
+
+
+@functools.cache
+def reuse_freed_frames() -> None:
+    """For a library that allocates each frame anew.
+
+    glibc returns such short-lived megabytes to the system, and faults them in again at a third of
+    a frame's cost, until it has seen a larger block freed. This one is never touched.
+    """
+    np.empty(16 << 20, np.uint8)
 
 
 @contextlib.contextmanager

@@ -77,6 +77,7 @@ class ThreadPool(Executor):
         self._queue: collections.deque[_Job] = collections.deque()
         self._threads: set[threading.Thread] = set()
         self._idle = 0
+        self._helpers: ThreadPool | None = None
         self._changed = threading.Condition()
         _pools.add(weakref.ref(self, _pools.discard))
 
@@ -116,6 +117,17 @@ class ThreadPool(Executor):
         if wait:
             for thread in self._threads.copy():
                 thread.join()
+        if self._helpers is not None:
+            self._helpers.shutdown(wait, cancel_futures=True)
+
+    def helpers(self) -> "ThreadPool | None":
+        """For the `for_each` of this pool's threads, whose budgets limit it. They stop together."""
+        if self.is_inherited:
+            return None
+        with self._changed:
+            if self._helpers is None and not self.stopped:
+                self._helpers = ThreadPool(sys.maxsize, self._name)
+            return self._helpers
 
     def stop(self) -> None:
         """Cancels what is queued, and waits for nothing. A destructor may call this."""
@@ -130,6 +142,7 @@ class ThreadPool(Executor):
         return None if self.stopped else future.result()
 
     def _serve(self) -> None:
+        _local.pool = self
         while job := self._next_job():
             _run(*job, BaseException)
             del job  # An idle thread must not keep its last result alive.
@@ -224,8 +237,9 @@ def for_each(work: Callable[[_Task], object], tasks: Sequence[_Task]) -> None:
     """Runs the tasks in threads, starting them in order; raises the earliest one's error.
 
     The caller is one of the threads, and each gets its share of the caller's budget, so loops
-    within loops never use more than the outermost was given. The threads last for this call only,
-    so there is no pool to break in a forked process.
+    within loops never use more than the outermost was given. Starting a thread holds the GIL for as
+    long as several frames do, so a pool's thread keeps its helpers. Any other's last for this call
+    only, and leave nothing to break in a forked process.
     """
     count, share = _share_budget(len(tasks))
     if count == 1:
@@ -246,16 +260,18 @@ def for_each(work: Callable[[_Task], object], tasks: Sequence[_Task]) -> None:
                     errors[number] = error
                     waiting.clear()
 
-    with ThreadPool(count - 1) as pool:
-        # Quick tasks may be gone before all threads have started.
-        helpers = [pool.submit(drain) for _ in range(count - 1) if waiting]
+    kept = _local.pool.helpers() if hasattr(_local, "pool") else None
+    with contextlib.nullcontext(kept) if kept else ThreadPool(count - 1) as pool:
+        helpers: list[Future[None]] = []
         try:
+            # Quick tasks may be gone before all threads have started.
+            helpers.extend(pool.submit(drain) for _ in range(count - 1) if waiting)
             drain()
         finally:
             waiting.clear()  # After Ctrl-C too.
-    for helper in helpers:
-        if not helper.cancelled():  # By the exit. The other threads took its tasks.
-            helper.result()
+            for helper in helpers:
+                if not helper.cancel():  # Otherwise the other threads took its tasks.
+                    helper.result()
     if errors:
         raise errors[min(errors)]
 

@@ -5,7 +5,9 @@ import io
 import os
 import pickle
 import runpy
+import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -125,14 +127,33 @@ def test_every_processor_gives_the_same_pixels(extension, monkeypatch):
     if extension not in ("none", best) and (extension, best) != ("sse4_1", "avx2"):
         pytest.skip(f"This processor has no {extension}.")
     resizer.cpu_extensions = library.CpuExtensions[extension]
-    monkeypatch.setattr(library, "Resizer", lambda: resizer)
+    monkeypatch.setattr(library.rust_lib, "RustResizer", lambda: resizer._rust_resizer)
+    monkeypatch.setattr(bilinear, "_thread", threading.local())
     rng = np.random.default_rng(1)
     extremes = [(pixels(rng, 9000, 2, 3) | 254, (1, 1)), (pixels(rng, 480, 640, 3), (168, 224))]
     for frame, size in [*shrinkings(rng, 200), *extremes]:
-        monkeypatch.setattr(bilinear, "_HAS_RESIZER", True)
+        monkeypatch.setattr(bilinear, "_has_resizer", lambda: True)
         quick = jaxtraj.resize(frame, size)
-        monkeypatch.setattr(bilinear, "_HAS_RESIZER", False)
+        monkeypatch.setattr(bilinear, "_has_resizer", lambda: False)
         np.testing.assert_array_equal(quick, jaxtraj.resize(frame, size))
+
+
+def test_a_pillow_of_unknown_layout_is_not_handed_to_the_library(monkeypatch, count_calls):
+    frame = pixels(np.random.default_rng(0), 60, 80, 3)
+    expected, portable = jaxtraj.resize(frame, (20, 20)), count_calls(bilinear, "_shrink_portably")
+    monkeypatch.setattr(Image, "__version__", f"{bilinear._NEWEST_PILLOW + 1}.0.0")
+    monkeypatch.setattr(bilinear, "_has_resizer", bilinear._has_resizer.__wrapped__)
+    np.testing.assert_array_equal(jaxtraj.resize(frame, (20, 20)), expected)
+    assert portable
+
+
+def test_threads_that_take_turns_between_sizes_keep_their_frames_apart():
+    rng = np.random.default_rng(2)
+    work = [(pixels(rng, 12, 200 + n, 300, 3)[:, ::-1], (40, 50 + n)) for n in range(6)] * 3
+    with ThreadPoolExecutor(4) as threads:
+        found = list(threads.map(lambda own: jaxtraj.resize(*own), work))
+    for (frames, size), resized in zip(work, found):
+        assert levels_apart(resized, np.stack([by_pillow(each, *size) for each in frames])) <= 1
 
 
 def test_the_pixels_of_this_revision():

@@ -82,6 +82,37 @@ def test_nested_parallel_loops_stay_within_the_budget():
     assert len(used) == 4
 
 
+def test_a_pool_keeps_its_helpers_until_it_ends():
+    used, together = set(), threading.Barrier(4)
+
+    def task(_):
+        used.add(threading.current_thread())
+        together.wait(20)
+
+    def loops():
+        with threads.thread_budget(4):
+            for _ in range(50):
+                threads.for_each(task, range(4))
+
+    with threads.ThreadPool(1) as pool:
+        pool.submit(loops).result()
+    # One that has only just ended its task is not yet idle, so a few more may start.
+    assert 4 <= len(used) < 20
+    assert not any(thread.is_alive() for thread in used)
+
+
+def test_a_loop_in_a_stopped_pool_does_all_its_tasks():
+    pool, done = threads.ThreadPool(1), []
+
+    def loops():
+        with threads.thread_budget(4):
+            threads.for_each(lambda task: pool.stop() or done.append(task), range(20))
+            threads.for_each(done.append, range(20, 40))
+
+    pool.submit(loops).result(20)
+    assert sorted(done) == list(range(40))
+
+
 @pytest.mark.parametrize("limit", [0, 1, 3])
 def test_a_thread_pool_is_an_executor(limit):
     with threads.ThreadPool(limit) as pool:

@@ -29,6 +29,7 @@ from samples.lerobot import ENCODERS, marked, marks, stored_episodes, write_data
 import jaxtraj
 from jaxtraj._arrays.array import Chunk
 from jaxtraj._arrays.chunk_cache import NO_CACHE
+from jaxtraj._arrays.chunked import WantedRows, gather
 from jaxtraj._base.lru import LRU_CACHE
 from jaxtraj._containers.video import arrays as video_arrays
 from jaxtraj._containers.video import decoder as video_decoder
@@ -291,16 +292,91 @@ def test_a_decoder_that_goes_on_to_another_file_takes_no_colours_along(
             packet.stream = stream
             writer.mux(packet)
 
-    def frames(path):
-        return VideoArray((4, 160, 160, 3), (), VideoFile(File(path)), (0, None, 30)).load()
+    def array(path):
+        return VideoArray((4, 160, 160, 3), (), VideoFile(File(path)), (0, None, 30))
 
     video_decoder.DECODERS.idle.clear()
     limits(idle_decoders=1, default_threads=lambda: 1)  # A second thread would need its own.
-    np.testing.assert_array_equal(frames(plain), played(plain))
+    np.testing.assert_array_equal(array(plain).load(), played(plain))
     new_decoders = count_calls(video_decoder, "new_context")
     for path in (mixed, plain, mixed):
-        np.testing.assert_array_equal(frames(path), played(path))
+        np.testing.assert_array_equal(array(path).load(), played(path))
     assert not new_decoders
+
+    # The same where one task decodes them all.
+    paths = (mixed, plain, plain, mixed, plain)
+    out = np.empty((len(paths), 160, 160, 3), np.uint8)
+    gather(
+        [WantedRows(array(path), range(3, 4), np.array([n])) for n, path in enumerate(paths)],
+        out,
+        NO_CACHE,
+    )
+    np.testing.assert_array_equal(out, [played(path)[3] for path in paths])
+    assert not new_decoders
+
+
+@pytest.fixture
+def av1_episodes(tmp_path, limits):
+    """Twelve files of 6 frames, whose short groups one task decodes together."""
+    limits(default_threads=lambda: 1)
+    episodes = stored_episodes(np.random.default_rng(0), [6] * 12, ["front"])
+    write_dataset(tmp_path, episodes, "v2.1", frames="av1")
+    return sorted(tmp_path.glob("videos/**/*.mp4"))
+
+
+@pytest.mark.parametrize("waiting_pixels", [1, 3 * 64 * 64, 1 << 20])
+@pytest.mark.parametrize("size", [None, (32, 50, "pad")])
+def test_frames_of_many_files_are_decoded_together_and_each_packet_once(
+    tmp_path, av1_episodes, size, waiting_pixels, packets, monkeypatch
+):
+    monkeypatch.setattr(video_decoder, "_WAITING_PIXELS", waiting_pixels)
+    monkeypatch.setattr(video_decoder, "_RUNS_AT_ONCE", 5)
+    monkeypatch.setattr(video_decoder, "DECODERS", video_decoder.DecoderPool())
+    expected = np.concatenate([played(path) for path in av1_episodes])
+    expected = jaxtraj.resize(expected, size) if size else expected
+    take, rng = frames_of(tmp_path, resize=size and {CAMERA: size}), np.random.default_rng(0)
+    np.testing.assert_array_equal(take(range(1, 72, 6)), expected[1::6])
+    assert packets == [0, 1] * 12 and len(video_decoder.DECODERS.idle) == 1
+    for count in range(1, 60, 3):
+        indices = rng.integers(0, 72, count)
+        np.testing.assert_array_equal(take(indices), expected[indices])
+
+
+def test_a_damaged_frame_among_many_files_fails_alone(tmp_path, av1_episodes):
+    expected, damaged = np.concatenate([played(path) for path in av1_episodes]), av1_episodes[5]
+    index, data = read_index(File(damaged)), bytearray(damaged.read_bytes())
+    data[index.offsets[2] : index.ends[2]] = b"\xff" * int(index.ends[2] - index.offsets[2])
+    damaged.write_bytes(data)
+    take = frames_of(tmp_path)
+    with pytest.raises(jaxtraj.FormatError, match=f"frame 3 of .*{damaged.name} does not decode"):
+        take(range(3, 72, 6))
+    intact = np.setdiff1d(range(72), [32, 33])
+    np.testing.assert_array_equal(take(intact), expected[intact])
+
+
+def test_a_decoder_that_holds_frames_back_still_gives_each_file_its_own(
+    tmp_path, av1_episodes, monkeypatch
+):
+    class Late:
+        def __init__(self, index):
+            vars(self).update(real=new_context(index), held=[])
+
+        def __getattr__(self, name):
+            return getattr(self.real, name)
+
+        def flush_buffers(self):
+            self.real.flush_buffers()
+            self.held.clear()
+
+        def decode(self, packet):
+            earlier, self.held = self.held, self.real.decode(packet)
+            return earlier + self.held if packet is None else earlier
+
+    new_context = video_decoder.new_context
+    monkeypatch.setattr(video_decoder, "new_context", Late)
+    monkeypatch.setattr(video_decoder, "DECODERS", video_decoder.DecoderPool())
+    indices = np.random.default_rng(0).permutation(72)[:30]
+    assert marks(frames_of(tmp_path)(indices)).tolist() == indices.tolist()
 
 
 def send_marks(source, pipe):

@@ -28,7 +28,7 @@ from jaxtraj._io.files import File
 DEPTH_FORMAT = "gray12le"
 _UINT8 = np.dtype(np.uint8)
 # More packets than this are read a block at a time: a decoder may be part of the way through them.
-_MAX_FETCHED_BYTES, _BLOCK_BYTES = 256 << 10, 256 << 10
+_MAX_FETCHED_BYTES = 256 << 10
 # Of decoded frames.
 _MAX_JOINED_BYTES = 4 << 20
 # A measured time names a frame if it is this close, in seconds, plus the rounding of a float32.
@@ -184,7 +184,8 @@ class VideoArray(ChunkedArray):
         return self.depths is None
 
     def decode(self, chunk: Chunk, out: np.ndarray) -> None:
-        numbers, file = self.frame_numbers(), self.video.file
+        numbers, index, file = self.frame_numbers(), self.video.index, self.video.file
+        frames = [int(numbers[row]) for row in chunk.rows]
         data, offsets, cache = chunk.data, chunk.offsets, chunk.cache
         block, block_offset = data[0], offsets[0]
 
@@ -195,7 +196,8 @@ class VideoArray(ChunkedArray):
                 number = bisect.bisect_right(offsets, offset) - 1
                 block, block_offset = data[number], offsets[number]
             if not 0 <= offset - block_offset <= len(block) - count:
-                ahead = 0 if file.is_remote else min(_BLOCK_BYTES, file.size - offset)
+                _, stop = _bytes_of_group(index, index.start_of(frames[-1]), frames[-1], file.size)
+                ahead = 0 if file.is_remote else min(_MAX_FETCHED_BYTES, stop - offset)
                 (block,), block_offset = fetch([file], [offset], [max(count, ahead)], cache), offset
             return block[offset - block_offset : offset - block_offset + count]
 
@@ -206,8 +208,8 @@ class VideoArray(ChunkedArray):
         request = Request(
             file.path,
             read,
-            self.video.index,
-            [int(numbers[row]) for row in chunk.rows],
+            index,
+            frames,
             self._check,
             out.__setitem__ if self.depths is None else deliver_depth,
             functools.partial(chunk.count_decoded, array=self),

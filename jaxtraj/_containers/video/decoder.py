@@ -3,9 +3,9 @@
 A decoder is fed packets that are read by offset. It has no thread and no open file, so there
 is nothing to break in a forked process, and no limit on the number of files.
 
-A codec pushes the interpreter out of the processor's caches, so Python between two frames is ten
-times slower than usual, and holds the GIL for that long. The work therefore goes in stages, each
-for many frames: making packets, decoding them, and converting the pictures.
+A codec pushes the interpreter out of the processor's caches, so Python between two frames is
+several times slower than usual, and holds the GIL for that long. The work therefore goes in stages,
+each for many frames: making packets, decoding them, and converting the pictures.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ import numpy as np
 
 from jaxtraj._arrays.array import listed
 from jaxtraj._base.errors import FormatError
+from jaxtraj._base.memory import reuse_freed_frames
 from jaxtraj._base.threads import default_threads
 from jaxtraj._containers.video.index import VideoIndex
 from jaxtraj._containers.video.mp4_index import pyav
@@ -37,6 +38,7 @@ _PACKETS_AT_ONCE, _RUNS_AT_ONCE = 64, 32
 # Pictures wait to be converted until they have so many pixels.
 _WAITING_PIXELS = 2 << 20
 _NON_IDR_SLICE = 1
+_FIND_KEY_FRAMES = {"libdav1d", "h264", "hevc"}
 _UINT8 = np.dtype(np.uint8)
 # A decoder holds about so many pictures besides those that wait, each of 1.5 bytes a pixel.
 _REFERENCES = 8
@@ -50,7 +52,7 @@ class Request:
         frames: They rise.
         check: Is shown each picture first, and raises if its size or format is unexpected.
         deliver: Takes a position in `frames`, and the pixels.
-        count: Is told at the end how many pictures had to be decoded.
+        count: Is told at the end how many pictures were `decoded`.
         is_rgb: If not, the pixels are those of the picture's only plane.
     """
 
@@ -72,7 +74,7 @@ class _Run:
     Attributes:
         awaited: `{frame: position in the request}` of those that have not come yet.
         packets: The next ones to feed, each with whether it is only needed as a reference.
-        restart: If decoding begins anew with them, the first frame, and colour tags to go back to.
+        first_frame: Set if decoding begins anew with them.
     """
 
     request: Request
@@ -80,11 +82,11 @@ class _Run:
     stop: int
     awaited: dict[int, int]
     packets: Sequence[tuple[Any, bool]] = ()
-    restart: tuple[int, Sequence[tuple[str, int]]] | None = None
+    first_frame: int | None = None
 
     @property
     def is_brief(self) -> bool:
-        """Whether its last packet is sure to bring its frames, and it is not worth going on with."""
+        """Whether its frames come with its last packet, and it is not worth going on with."""
         is_short = self.stop - self.start < _WORTH_RESUMING
         return is_short and self.request.index.coding.codec == "libdav1d"
 
@@ -139,9 +141,10 @@ class Decoder:
     """For one thread at a time. It goes on from where it stopped when that is the shortest way."""
 
     def __init__(self) -> None:
+        reuse_freed_frames()
         self._av = pyav()
         self._reformat = self._av.video.reformatter.VideoReformatter().reformat
-        self._rgb = self._av.VideoFormat("rgb24")
+        self._rgb24 = self._av.VideoFormat("rgb24")
         self.index: VideoIndex | None = None
         self.nbytes = 1  # An estimate.
         self._context: Any = None
@@ -152,6 +155,7 @@ class Decoder:
         self._next_packet = -1  # Negative when it must begin anew.
         self._first_frame = 0
         # Of those that were decoded.
+        self._coloured_by: VideoIndex | None = None
         self._is_skipping = False
         self._last_frame = 0
 
@@ -177,16 +181,15 @@ class Decoder:
 
     def add(self, run: _Run) -> None:
         """Its frames are delivered by `finish` at the latest."""
-        if not run.is_brief:
+        if not run.is_brief or len(self._queued) >= _RUNS_AT_ONCE:
             self.finish()
+        if not run.is_brief:
             self._complete(run)
             return
         if self._queued or not self.leads_to(run.request.index, min(run.awaited)):
             self._begin(run)
         self._make_packets(run, run.stop - self._next_packet)
         self._queued.append(run)
-        if len(self._queued) >= _RUNS_AT_ONCE:
-            self.finish()
 
     def finish(self) -> None:
         """Decodes the queued runs together. One that then lacks a frame is done again alone."""
@@ -259,24 +262,26 @@ class Decoder:
     # The stages.
 
     def _begin(self, run: _Run) -> None:
-        index, colours = run.request.index, []
-        if self.index is not index and self.suits(index):
-            colours = self._colours
-        elif self.index is not index:
-            self._context, self._is_skipping = new_context(index), False
+        index = run.request.index
+        if not (self.index is index or self.suits(index)):
+            try:
+                self._context, self._is_skipping = new_context(index), False
+            except self._av.FFmpegError as error:
+                raise _undecodable(run.request, min(run.awaited), error.strerror) from None
             self._colours = [(tag, getattr(self._context, tag)) for tag, _ in index.coding.colours]
-            pixels = math.prod(index.coding.size)
+            self._coloured_by, pixels = index, math.prod(index.coding.size)
             self._most_waiting = min(max(1, _WAITING_PIXELS // max(1, pixels)), _RUNS_AT_ONCE)
             self.nbytes = pixels * (_REFERENCES + self._most_waiting) * 3 // 2
         self.index, self._next_packet = index, run.start
-        self._first_frame = int(index.frame_of[run.start])
-        run.restart = self._first_frame, colours
+        self._first_frame = run.first_frame = int(index.frame_of[run.start])
 
     def _make_packets(self, run: _Run, count: int) -> None:
         read, index, packets = run.request.read, run.request.index, []
         own = slice(self._next_packet, self._next_packet + max(0, count))
         # Later frames are not skipped, since the next run may go on to them.
         skips_before = max(run.awaited) if _can_skip(index) else -math.inf
+        # Without the mark, the PNG decoder adds each picture to the one before.
+        marks_keys = index.coding.codec not in _FIND_KEY_FRAMES
         places = listed(index.frame_of[own]), index.offsets[own].tolist(), index.ends[own].tolist()
         for number, (frame, offset, end) in enumerate(zip(*places), own.start):
             # An earlier frame refers to pictures before the key frame, and none after needs it.
@@ -284,8 +289,7 @@ class Decoder:
                 packet = self._av.Packet(end - offset)  # A view would lack FFmpeg's padding.
                 memoryview(packet)[:] = read(offset, end - offset)
                 packet.pts = frame
-                # Without the mark, the PNG decoder adds each picture to the one before.
-                if frame >= 0 and index.start_of(frame) == number:
+                if marks_keys and frame >= 0 and index.start_of(frame) == number:
                     packet.is_keyframe = True
                 packets.append((packet, frame < skips_before and frame not in run.awaited))
         run.packets, self._next_packet = packets, own.stop
@@ -296,11 +300,13 @@ class Decoder:
         waiting: list[tuple[Request, int, Any]] = []
         try:
             for run in runs:
-                if run.restart is not None:
+                if run.first_frame is not None:
                     context.flush_buffers()
-                    for tag, value in run.restart[1]:
+                    self._last_frame, run.first_frame = run.first_frame - 1, None
+                if self._coloured_by is not run.request.index:
+                    self._coloured_by = run.request.index
+                    for tag, value in self._colours:
                         setattr(context, tag, value)
-                    self._last_frame, run.restart = run.restart[0] - 1, None
                 for packet, is_spare in run.packets:
                     if is_spare is not self._is_skipping:
                         context.skip_frame = "NONREF" if is_spare else "DEFAULT"
@@ -327,15 +333,16 @@ class Decoder:
         for request, _, picture in pictures:
             request.check(picture)
         for request, position, picture in pictures:
-            if request.is_rgb:  # `to_ndarray` would hold the GIL for longer.
-                try:
-                    (plane,) = self._reformat(picture, format=self._rgb, threads=1).planes
-                except self._av.FFmpegError as error:
-                    raise _undecodable(request, picture.pts, error.strerror) from None
-                shape, strides = (plane.height, plane.width, 3), (plane.line_size, 3, 1)
-                request.deliver(position, np.ndarray(shape, _UINT8, plane, 0, strides))
-            else:
-                request.deliver(position, picture.to_ndarray())
+            try:
+                pixels = self._rgb(picture) if request.is_rgb else picture.to_ndarray()
+            except self._av.FFmpegError as error:
+                raise _undecodable(request, picture.pts, error.strerror) from None
+            request.deliver(position, pixels)
+
+    def _rgb(self, picture: Any) -> np.ndarray:
+        """`to_ndarray` would hold the GIL for longer."""
+        (plane,) = self._reformat(picture, format=self._rgb24, threads=1).planes
+        return np.ndarray((plane.height, plane.width, 3), _UINT8, plane, 0, (plane.line_size, 3, 1))
 
 
 def _undecodable(request: Request, frame: int, cause: str) -> FormatError:
