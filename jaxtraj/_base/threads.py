@@ -270,7 +270,8 @@ def for_each(work: Callable[[_Task], object], tasks: Sequence[_Task]) -> None:
         finally:
             waiting.clear()  # After Ctrl-C too.
             for helper in helpers:
-                if not helper.cancel():  # Otherwise the other threads took its tasks.
+                # Where the pool was stopped, the other threads took this one's tasks.
+                with contextlib.suppress(CancelledError):
                     helper.result()
     if errors:
         raise errors[min(errors)]

@@ -101,6 +101,17 @@ def test_a_pool_keeps_its_helpers_until_it_ends():
     assert not any(thread.is_alive() for thread in used)
 
 
+def test_quick_loops_start_no_more_and_more_helpers():
+    def loops():
+        with threads.thread_budget(3):
+            for _ in range(2000):
+                threads.for_each(abs, range(3))
+        return sum(thread.name == "quick" for thread in threading.enumerate())
+
+    with threads.ThreadPool(1, "quick") as pool:
+        assert pool.submit(loops).result() < 10
+
+
 def test_a_loop_in_a_stopped_pool_does_all_its_tasks():
     pool, done = threads.ThreadPool(1), []
 

@@ -19,7 +19,7 @@ from jaxtraj._base.errors import LEAVE_OUT, FormatError
 from jaxtraj._base.segments import equal_runs
 from jaxtraj._base.storable import storable
 from jaxtraj._containers.bags.arrays import BagStrings
-from jaxtraj._containers.video.decoder import Request, decode_frames
+from jaxtraj._containers.video.decoder import WantedFrames, decode_frames
 from jaxtraj._containers.video.index import Coding, Packets, VideoIndex, index_of
 from jaxtraj._containers.video.mp4_index import pyav
 
@@ -366,4 +366,4 @@ class BagVideo(ChunkedArray):
             out[runs[position][1] : runs[position][2]] = pixels
 
         frames, count = [run[0] for run in runs], functools.partial(chunk.count_decoded, array=self)
-        decode_frames([Request("the bag's video", read, index, frames, check, deliver, count)])
+        decode_frames([WantedFrames("the bag's video", read, index, frames, check, deliver, count)])

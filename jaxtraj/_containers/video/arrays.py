@@ -19,7 +19,12 @@ from jaxtraj._base.errors import LEAVE_OUT, FormatError
 from jaxtraj._base.lru import KeyedLock
 from jaxtraj._base.segments import equal_runs
 from jaxtraj._base.storable import storable
-from jaxtraj._containers.video.decoder import Request, decode_frames, is_recovery_point, new_context
+from jaxtraj._containers.video.decoder import (
+    WantedFrames,
+    decode_frames,
+    is_recovery_point,
+    new_context,
+)
 from jaxtraj._containers.video.index import VideoIndex, frames_between
 from jaxtraj._containers.video.mp4_index import pyav, read_index
 from jaxtraj._containers.video.surplus import Sharing, Surplus, shift_of_clips, without_surplus
@@ -205,7 +210,7 @@ class VideoArray(ChunkedArray):
             assert self.depths is not None
             self.depths.take(codes, out=out[row, ..., 0], mode="clip")
 
-        request = Request(
+        request = WantedFrames(
             file.path,
             read,
             index,

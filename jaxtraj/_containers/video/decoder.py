@@ -45,7 +45,7 @@ _REFERENCES = 8
 
 
 @dataclasses.dataclass(slots=True)
-class Request:
+class WantedFrames:
     """Some frames of one video, and what becomes of them.
 
     Attributes:
@@ -77,7 +77,7 @@ class _Run:
         first_frame: Set if decoding begins anew with them.
     """
 
-    request: Request
+    request: WantedFrames
     start: int
     stop: int
     awaited: dict[int, int]
@@ -99,7 +99,7 @@ class _Corrupt(Exception):
     pass
 
 
-def decode_frames(requests: Sequence[Request]) -> None:
+def decode_frames(requests: Sequence[WantedFrames]) -> None:
     """Delivers all their frames, or raises. A decoder that has failed is not used again."""
     decoder = None
     for request in requests:
@@ -297,7 +297,7 @@ class Decoder:
     def _decode(self, runs: Sequence[_Run]) -> None:
         """Feeds the runs' packets. Pictures come in their true order, which must be the index's."""
         context = self._context
-        waiting: list[tuple[Request, int, Any]] = []
+        waiting: list[tuple[WantedFrames, int, Any]] = []
         try:
             for run in runs:
                 if run.first_frame is not None:
@@ -326,7 +326,7 @@ class Decoder:
         finally:
             self._deliver(waiting)
 
-    def _deliver(self, waiting: list[tuple[Request, int, Any]]) -> None:
+    def _deliver(self, waiting: list[tuple[WantedFrames, int, Any]]) -> None:
         """Empties the list. Its frames are no longer awaited, so no failure here may be caught."""
         pictures = waiting.copy()
         waiting.clear()
@@ -345,14 +345,14 @@ class Decoder:
         return np.ndarray((plane.height, plane.width, 3), _UINT8, plane, 0, (plane.line_size, 3, 1))
 
 
-def _undecodable(request: Request, frame: int, cause: str) -> FormatError:
+def _undecodable(request: WantedFrames, frame: int, cause: str) -> FormatError:
     return FormatError(
         f"frame {frame} of {request.path} does not decode ({cause}). The video is damaged; "
         "download it again, or leave the episode out."
     )
 
 
-def _runs(request: Request) -> Iterator[_Run]:
+def _runs(request: WantedFrames) -> Iterator[_Run]:
     index, start, stop = request.index, 0, 0
     awaited: dict[int, int] = {}
     for position, frame in enumerate(request.frames):
