@@ -105,9 +105,11 @@ class Destination:
 
     def names(self, folder: str = "") -> list[str]:
         """Of all that is under a folder, at any depth, but for the folders themselves."""
-        names, location = [], Location(self._path(folder))
-        for name in location.names():
-            own, child = f"{folder}/{name}".lstrip("/"), location / name
+        names = []
+        for name in Location(self._path(folder)).names():
+            own = f"{folder}/{name}".lstrip("/")
+            # A location of its own, since a folder that another writer has cleared is no fault.
+            child = Location(self._path(own))
             is_folder = child.link_target() is None and child.is_folder()
             names += self.names(own) if is_folder else [own]
         return names

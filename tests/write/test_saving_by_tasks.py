@@ -18,7 +18,8 @@ from helpers import ROOT, assert_all_same, load
 
 import jaxtraj
 from jaxtraj.__main__ import main
-from jaxtraj._io.destination import Bucket
+from jaxtraj._io.destination import Bucket, Destination
+from jaxtraj._io.locations import Location
 from jaxtraj._io.remote.buckets import FsspecStore
 from jaxtraj._io.remote.files import RemoteFile
 
@@ -193,6 +194,21 @@ def test_shards_that_begin_and_end_together(source, out, format):
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
         assert list(pool.map(lambda n: main([*command, f"{n % 3}/3"]), range(6))) == [0] * 6
     assert_as_in_one_process(out, source, format)
+
+
+def test_a_twin_may_clear_the_work_folder_while_it_is_listed(tmp_path, monkeypatch):
+    (work := tmp_path / "work").mkdir()
+    (work / "part").touch()
+    (tmp_path / "done").touch()
+    link_target = Location.link_target
+
+    def cleared(location):
+        if location.name == "part":
+            shutil.rmtree(work)
+        return link_target(location)
+
+    monkeypatch.setattr(Location, "link_target", cleared)
+    assert "done" in Destination(str(tmp_path)).names()
 
 
 @each_format
