@@ -30,6 +30,7 @@ import pyarrow.parquet as pq
 from harness import DATA, ROOT, SCRATCH, Row, in_own_process, peak_megabytes, report
 
 import jaxtraj
+from jaxtraj._base.memory import reuse_freed_frames
 from jaxtraj._base.threads import default_threads
 from jaxtraj._batches.prefetch import PREFETCH_BYTES
 
@@ -190,6 +191,7 @@ def _in_order(dataset: Path) -> float:
                 count += len(jaxtraj.resize(frame[None], SMALL))
         return count
 
+    reuse_freed_frames()  # As our own decoder does.
     threads, files = default_threads(), itertools.cycle(dataset.glob("videos/*/*/*.mp4"))
     with ThreadPoolExecutor(threads) as pool:
         began = time.perf_counter()

@@ -100,9 +100,8 @@ class _Shrinker:
         self._resize(*self._vertical, self._options)
         self._wide_low[...] = self._low_words
         self._resize(*self._horizontal, self._options)
-        self._small_words[...] = (
-            self._wide_small
-        )  # Each pixel overwrites the last one's spare byte.
+        # NumPy copies forwards, so each pixel overwrites the spare byte of the one before.
+        self._small_words[...] = self._wide_small
         target[...] = self._small
 
 

@@ -35,7 +35,8 @@ _MAX_DELAY = 16
 # This far past a key frame, a decoder is worth keeping ready for the frames that follow.
 _WORTH_RESUMING = 16
 _PACKETS_AT_ONCE, _RUNS_AT_ONCE = 64, 32
-# Pictures wait to be converted until they have so many pixels.
+# Pictures of brief runs wait to be converted until they have so many pixels. A context keeps their
+# memory for good, which long runs gain too little from.
 _WAITING_PIXELS = 2 << 20
 _NON_IDR_SLICE = 1
 _FIND_KEY_FRAMES = {"libdav1d", "h264", "hevc"}
@@ -270,7 +271,8 @@ class Decoder:
                 raise _undecodable(run.request, min(run.awaited), error.strerror) from None
             self._colours = [(tag, getattr(self._context, tag)) for tag, _ in index.coding.colours]
             self._coloured_by, pixels = index, math.prod(index.coding.size)
-            self._most_waiting = min(max(1, _WAITING_PIXELS // max(1, pixels)), _RUNS_AT_ONCE)
+            fitting = _WAITING_PIXELS // max(1, pixels) if run.is_brief else 1
+            self._most_waiting = min(max(1, fitting), _RUNS_AT_ONCE)
             self.nbytes = pixels * (_REFERENCES + self._most_waiting) * 3 // 2
         self.index, self._next_packet = index, run.start
         self._first_frame = run.first_frame = int(index.frame_of[run.start])
