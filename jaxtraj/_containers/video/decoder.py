@@ -39,6 +39,7 @@ _PACKETS_AT_ONCE, _RUNS_AT_ONCE = 64, 32
 # memory for good, which long runs gain too little from.
 _WAITING_PIXELS = 2 << 20
 _NON_IDR_SLICE = 1
+# These decoders tell a key frame by its bytes, so their packets need no mark.
 _FIND_KEY_FRAMES = {"libdav1d", "h264", "hevc"}
 _UINT8 = np.dtype(np.uint8)
 # A decoder holds about so many pictures besides those that wait, each of 1.5 bytes a pixel.
@@ -86,10 +87,13 @@ class _Run:
     first_frame: int | None = None
 
     @property
+    def is_worth_resuming(self) -> bool:
+        return self.stop - self.start >= _WORTH_RESUMING
+
+    @property
     def is_brief(self) -> bool:
-        """Whether its frames come with its last packet, and it is not worth going on with."""
-        is_short = self.stop - self.start < _WORTH_RESUMING
-        return is_short and self.request.index.coding.codec == "libdav1d"
+        """Whether it is short, and its frames come with its last packet."""
+        return not self.is_worth_resuming and self.request.index.coding.codec == "libdav1d"
 
 
 class _OutOfOrder(Exception):
@@ -182,11 +186,12 @@ class Decoder:
 
     def add(self, run: _Run) -> None:
         """Its frames are delivered by `finish` at the latest."""
-        if not run.is_brief or len(self._queued) >= _RUNS_AT_ONCE:
-            self.finish()
         if not run.is_brief:
+            self.finish()
             self._complete(run)
             return
+        if len(self._queued) >= _RUNS_AT_ONCE:
+            self.finish()
         if self._queued or not self.leads_to(run.request.index, min(run.awaited)):
             self._begin(run)
         self._make_packets(run, run.stop - self._next_packet)
@@ -251,7 +256,7 @@ class Decoder:
         """Decodes up to the run's stop, and then until nothing is awaited."""
         end = run.stop
         # A frame that is held back comes out after more packets, or by ending the stream.
-        if run.stop - run.start >= _WORTH_RESUMING:
+        if run.is_worth_resuming:
             end = min(end + _MAX_DELAY, len(run.request.index.offsets))
         while run.awaited and self._next_packet < end:
             self._make_packets(run, min(max(1, run.stop - self._next_packet), _PACKETS_AT_ONCE))
